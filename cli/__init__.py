@@ -1,0 +1,1 @@
+"""Commands, progress display and exit codes."""

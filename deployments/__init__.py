@@ -1,0 +1,1 @@
+"""Where flows run: the embedded Prefect server, schedules and work pools."""

@@ -1,0 +1,1 @@
+"""Reading a user's files into one typed table of events."""

@@ -1,0 +1,58 @@
+"""Failures that txnflow explains. A message names the thing, the cause and the cure."""
+
+import signal
+
+
+class TxnflowError(Exception):
+    """A failure that is shown without a traceback."""
+
+    exit_code = 1
+    retryable = False
+
+
+class ConfigError(TxnflowError):
+    """A setting or an argument is wrong."""
+
+    exit_code = 2
+
+
+class DataError(TxnflowError):
+    """The data cannot be read, or cannot be trained on."""
+
+    exit_code = 2
+
+
+class MismatchError(TxnflowError):
+    """Stored weights do not fit the tokenizer, the architecture or the columns they are used with."""
+
+    exit_code = 2
+
+
+class FormatError(TxnflowError):
+    """Something stored was written by a newer txnflow."""
+
+
+class DamagedError(TxnflowError):
+    """A stored file is missing or fails its checksum."""
+
+
+class DivergedError(TxnflowError):
+    """A loss or a gradient is not finite. The same steps would fail again."""
+
+
+class TransientError(TxnflowError):
+    """A killed process or an I/O fault, which another attempt may get past."""
+
+    retryable = True
+
+
+class Stopped(TxnflowError):
+    """A signal ended the work, after it was saved."""
+
+    def __init__(self, signal_number: int) -> None:
+        super().__init__(signal_number)
+        self.signal_number = signal_number
+        self.exit_code = 128 + signal_number
+
+    def __str__(self) -> str:
+        return f"Stopped by {signal.Signals(self.signal_number).name}."

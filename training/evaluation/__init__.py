@@ -1,0 +1,1 @@
+"""The arms, their calibration and their metrics."""

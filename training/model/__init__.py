@@ -1,0 +1,1 @@
+"""The network: event embedding, LFM2 backbone and heads."""

@@ -1,0 +1,1 @@
+"""A finished model: its folder, scoring with it, and the registry."""

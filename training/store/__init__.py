@@ -1,0 +1,1 @@
+"""Stage folders, checkpoints and runs on disk."""

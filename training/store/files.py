@@ -1,0 +1,119 @@
+"""Files that survive a kill: atomic writes, checksums, versioned JSON and locks."""
+
+import fcntl
+import hashlib
+import json
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from txnflow.training.errors import DamagedError, FormatError
+
+
+def checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def digest(value: Any) -> str:
+    """A hash of JSON data that does not depend on the order of keys."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def sync(path: Path) -> None:
+    """Put a file, or a folder's list of names, on the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
+    """A temporary path that takes the place of `path` when the block succeeds."""
+    temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.tmp")
+    try:
+        yield temporary
+        if durable:
+            sync(temporary)
+        temporary.replace(path)
+        if durable:
+            sync(path.parent)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str, durable: bool = True) -> None:
+    with replacing(path, durable) as temporary:
+        temporary.write_text(text, encoding="utf-8")
+
+
+class Document(BaseModel):
+    """A stored JSON file. Raise `FORMAT` when its meaning changes, and keep reading the older ones."""
+
+    model_config = ConfigDict(ser_json_inf_nan="constants")
+
+    FORMAT: ClassVar[int] = 1
+    format: int = 0
+
+    def write(self, path: Path, durable: bool = True) -> None:
+        write_text(
+            path, self.model_copy(update={"format": self.FORMAT}).model_dump_json(indent=2) + "\n", durable
+        )
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        try:
+            content = json.loads(path.read_bytes())
+            if content["format"] > cls.FORMAT:
+                raise FormatError(
+                    f"{path} has format {content['format']}, and this txnflow reads up to format {cls.FORMAT}. "
+                    "Upgrade txnflow to open it."
+                )
+            return cls.model_validate(content)
+        except (FileNotFoundError, NotADirectoryError):
+            raise DamagedError(f"{path} is missing.") from None
+        except (ValueError, KeyError, TypeError, ValidationError):
+            raise DamagedError(f"{path} is damaged.") from None
+
+
+class Lock:
+    """An OS lock on a file. It ends with the process that holds it, however that process ends."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._descriptor: int | None = None
+
+    def acquire(self, shared: bool = False) -> bool:
+        """Take the lock if it is free. Shared holders exclude only an exclusive one."""
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        descriptor = os.open(self.path, os.O_RDWR | os.O_CREAT, 0o666)
+        try:
+            fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+        except BlockingIOError:
+            os.close(descriptor)
+            return False
+        self._descriptor = descriptor
+        return True
+
+    def release(self) -> None:
+        if self._descriptor is not None:
+            os.close(self._descriptor)
+            self._descriptor = None
+
+    def is_held(self) -> bool:
+        """Whether anyone holds it exclusively. Needs no right to write."""
+        try:
+            with self.path.open("rb") as file:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except FileNotFoundError:
+            return False
+        except BlockingIOError:
+            return True
+        return False

@@ -1,0 +1,148 @@
+"""A run: one config taken through the stages, and the record of how far it got."""
+
+import secrets
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from functools import cached_property
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel
+
+from txnflow.training.config import Config, dump_config, load_config
+from txnflow.training.errors import ConfigError, Stopped, TxnflowError
+from txnflow.training.store.files import Document, Lock, write_text
+from txnflow.training.store.home import STAGES, Home
+
+RunState = Literal["created", "running", "completed", "failed", "stopped", "crashed"]
+StageStatus = Literal["pending", "running", "computed", "resumed", "reused", "skipped", "failed", "stopped"]
+HAS_OUTPUT = ("computed", "resumed", "reused")
+
+
+class StageRecord(BaseModel):
+    status: StageStatus = "pending"
+    key: str | None = None
+    seconds: float = 0.0
+    reason: str | None = None
+    """Why it failed or was skipped."""
+    warnings: list[str] = []
+
+
+class RunRecord(Document):
+    id: str
+    name: str
+    created: datetime
+    state: RunState = "created"
+    until: str | None = None
+    """The last stage that was asked for, if not all of them."""
+    error: str | None = None
+    stages: dict[str, StageRecord] = {stage: StageRecord() for stage in STAGES}
+    flow_runs: list[str] = []
+    """The Prefect flow runs that worked on it, oldest first."""
+
+
+@dataclass(frozen=True)
+class Run:
+    home: Home
+    id: str
+
+    @classmethod
+    def create(cls, home: Home, config: Config, until: str | None = None) -> "Run":
+        now = datetime.now(UTC)
+        run = cls(home, f"{now:%Y%m%d-%H%M%S}-{secrets.token_hex(2)}")
+        run.folder.mkdir(parents=True)
+        write_text(run.folder / "config.yaml", dump_config(config))
+        RunRecord(id=run.id, name=config.name, created=now, until=until).write(run.folder / "run.json")
+        return run
+
+    @classmethod
+    def open(cls, home: Home, run_id: str) -> "Run":
+        run = cls(home, run_id)
+        if Path(run_id).name != run_id or not (run.folder / "run.json").is_file():
+            raise ConfigError(f'There is no run "{run_id}" in {home.path}. List them with: txnflow status')
+        return run
+
+    @classmethod
+    def all(cls, home: Home) -> list["Run"]:
+        """Oldest first. Ids resolve to a second, so the time of the config, written once, breaks ties."""
+
+        def age(folder: Path) -> tuple[str, int]:
+            config = folder / "config.yaml"
+            return folder.name[:15], config.stat().st_mtime_ns if config.exists() else 0
+
+        folders = (path.parent for path in home.runs.glob("*/run.json"))
+        return [cls(home, folder.name) for folder in sorted(folders, key=age)]
+
+    @property
+    def folder(self) -> Path:
+        return self.home.runs / self.id
+
+    @property
+    def lock(self) -> Lock:
+        return Lock(self.folder / ".lock")
+
+    @cached_property
+    def config(self) -> Config:
+        return load_config(self.folder / "config.yaml")
+
+    def record(self) -> RunRecord:
+        """The record as it truly is: a run whose process died while running reads as crashed."""
+        was_alive = self.lock.is_held()
+        record = RunRecord.read(self.folder / "run.json")
+        if record.state == "running" and not was_alive and not self.lock.is_held():
+            record.state, record.error = "crashed", "Its process was killed."
+            for stage in record.stages.values():
+                if stage.status == "running":
+                    stage.status, stage.reason = "failed", record.error
+        return record
+
+    @contextmanager
+    def editing(self) -> Iterator[RunRecord]:
+        """Change the record. Only the process inside `working` may."""
+        record = RunRecord.read(self.folder / "run.json")
+        yield record
+        record.write(self.folder / "run.json")
+
+    def stage_folder(self, stage: str) -> Path | None:
+        """Where the run's output of a stage is or will be, once its key is known."""
+        key = self.record().stages[stage].key
+        return self.home.stage_folder(stage, key) if key else None
+
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        """Own the run, and record how the work on it ends."""
+        lock = self.lock
+        for _ in range(20):  # someone who only asks whether it is held has it for a moment
+            if lock.acquire():
+                break
+            time.sleep(0.05)
+        else:
+            raise TxnflowError(f"Run {self.id} is running in another process. Wait for it, or stop that one.")
+        try:
+            with self.editing() as record:
+                record.state, record.error = "running", None
+            try:
+                yield
+            except Stopped as stop:
+                self._end("stopped", str(stop))
+                raise
+            except Exception as error:
+                self._end("failed", str(error) or type(error).__name__)
+                raise
+            except BaseException:
+                self._end("stopped", "Stopped by a signal.")
+                raise
+            self._end("completed", None)
+        finally:
+            lock.release()
+
+    def _end(self, state: RunState, error: str | None) -> None:
+        try:
+            with self.editing() as record:
+                record.state, record.error = state, error
+        except OSError:
+            if error is None:  # else a full disk would hide the failure that it caused
+                raise
