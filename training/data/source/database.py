@@ -53,9 +53,8 @@ def scratch_folder(con: Connection) -> Path:
 
 def one(con: Connection, query: str, parameters: object = None) -> tuple:
     """The single row of a query."""
-    row = con.execute(query, parameters).fetchone()
-    assert row is not None
-    return row
+    # A result that is only partly fetched keeps the connection busy.
+    return con.execute(query, parameters).fetchall()[0]
 
 
 def identifier(name: str) -> str:
