@@ -1,0 +1,54 @@
+"""The `txnflow` command. A command's module imports what is slow only inside its function."""
+
+import sys
+from collections.abc import Sequence
+from contextlib import nullcontext
+from typing import Annotated
+
+import typer
+
+from txnflow import __version__
+from txnflow.cli import output
+from txnflow.cli.failures import explain
+from txnflow.cli.signals import raising_on_signals
+from txnflow.cli.status import status
+from txnflow.training.telemetry import turn_off_telemetry
+
+# In the order of --help.
+COMMANDS = [
+    status,
+]
+
+app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
+for command in COMMANDS:
+    app.command()(command)
+
+
+@app.callback(invoke_without_command=True, context_settings={"help_option_names": ["-h", "--help"]})
+def _txnflow(
+    context: typer.Context,
+    version: Annotated[bool, typer.Option("--version", help="Show the version and exit.")] = False,
+) -> None:
+    """From a table of transactions to an evaluated fraud model. To see it work: txnflow run"""
+    if version or context.invoked_subcommand is None:
+        output.say(f"txnflow {__version__}" if version else context.get_help())
+        raise typer.Exit
+
+
+def execute(arguments: Sequence[str]) -> int:
+    """Run one command line and give its exit code."""
+    turn_off_telemetry()
+    wants_json = "--json" in arguments and not {"--help", "-h"} & set(arguments)
+    with output.json_only() if wants_json else nullcontext(), raising_on_signals() as signals:
+        try:
+            return app(list(arguments), prog_name="txnflow", standalone_mode=False) or 0
+        except SystemExit:
+            raise
+        except BaseException as error:
+            failure = explain(error, signals[0] if signals else None)
+            output.fail(failure.message, failure.kind, failure.exit_code)
+            return failure.exit_code
+
+
+def main() -> None:
+    sys.exit(execute(sys.argv[1:]))
