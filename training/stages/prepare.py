@@ -1,0 +1,72 @@
+"""Prepare: read the table, split it in time, and encode it for training."""
+
+from duckdb import DuckDBPyConnection
+
+from txnflow.training.config import Config
+from txnflow.training.data import prepared
+from txnflow.training.data.encoding import Selection, encode_events
+from txnflow.training.data.fitting import fit_tokenizer
+from txnflow.training.data.labelling import count_periods, keeps_labels, label_columns, shortfalls
+from txnflow.training.data.periods import labels_as_of, plan_periods, show_time
+from txnflow.training.data.source.database import connect
+from txnflow.training.data.source.events import load_events
+from txnflow.training.errors import DataError
+from txnflow.training.stages.job import Job, Outcome
+from txnflow.training.stages.pinning import pinned_tokenizer
+
+_READING, _FITTING = 0.2, 0.3
+
+
+def run(job: Job) -> Outcome:
+    config, data, folder = job.config, job.config.data, job.output
+    job.watcher.progress(0, 1, "reading")
+    with connect(folder / ".scratch", config.runtime.memory_bytes, config.runtime.threads) as con:
+        source = load_events(con, data, folder / "bad_rows.csv")
+        periods = plan_periods(data, config.split, source.first_time, source.last_time)
+        as_of = labels_as_of(data, source.last_time)
+        counts = count_periods(con, config, periods, as_of)
+        if problems := shortfalls(counts, data.labelled):
+            raise DataError(" ".join(problems))
+
+        job.watcher.progress(_READING, 1, "fitting the tokenizer")
+        if "pinned" in job.inputs:
+            tokenizer = pinned_tokenizer(job.inputs["pinned"], config, periods)
+        else:
+            tokenizer = fit_tokenizer(con, data, config.features, periods.validation_start)
+        entities = con.execute("SELECT count(*) FROM (SELECT DISTINCT entity FROM events)").fetchall()[0][0]
+        warnings = [*source.warnings, *_late_reports(con, config, as_of)]
+
+        def on_progress(share: float) -> None:
+            job.watcher.progress(_FITTING + (1 - _FITTING) * share, 1, "encoding", int(share * source.rows))
+
+        selection = Selection(
+            periods.test_end, as_of, label_columns(config, periods, as_of), keeps_labels(config)
+        )
+        context = encode_events(con, data, config.features, tokenizer, folder, selection, on_progress)
+
+    tokenizer.write(folder / prepared.TOKENIZER)
+    periods.write(folder / prepared.PERIODS_FILE)
+    prepared.PreparedSummary(
+        rows=source.rows,
+        skipped=source.skipped,
+        entities=entities,
+        integer_ids=source.integer_ids,
+        as_of=as_of,
+        periods=counts,
+        context=context,
+        sources=source.checksums,
+        warnings=warnings,
+    ).write(folder / prepared.SUMMARY)
+    for warning in warnings:
+        job.watcher.warn(warning)
+    return Outcome(fingerprints={"tokenizer": tokenizer.fingerprint()})
+
+
+def _late_reports(con: DuckDBPyConnection, config: Config, as_of: int) -> list[str]:
+    late = con.execute("SELECT count(*) FROM events WHERE known_at >= ?", [as_of]).fetchall()[0][0]
+    if not late or config.data.as_of is not None:
+        return []
+    return [
+        f"{late:,} listed frauds became known after the last event ({show_time(as_of, config.data.time_unit)}) "
+        "and do not count as frauds. To count them, set data.as_of to when the labels were extracted."
+    ]
