@@ -1,0 +1,130 @@
+import numpy as np
+import pytest
+from scipy.special import expit
+from sklearn.metrics import f1_score
+
+from txnflow.training.errors import DamagedError
+from txnflow.training.evaluation.arms import Arms, Boosted
+from txnflow.training.evaluation.calibration import fit_blend
+from txnflow.training.evaluation.gbdt import Examples, fit_gbdt, sample_rows
+from txnflow.training.evaluation.metrics import headline
+from txnflow.training.evaluation.selection import choose, choose_threshold, out_of_fold
+
+
+def validation(network, gbdt, count=6000, seed=0):
+    """Two arms that each see the label through noise of their own, with the given strength."""
+    rng = np.random.default_rng(seed)
+    label = (rng.random(count) < 0.05).astype(np.int8)
+    logits = {
+        "finetuned": network * label + rng.normal(size=count),
+        "gbdt": gbdt * label + rng.normal(size=count),
+    }
+    return logits, label, rng.integers(2**32, size=count, dtype=np.uint32)
+
+
+def examples(seed, count=4000):
+    rng = np.random.default_rng(seed)
+    features = np.column_stack([rng.normal(size=(count, 4)), rng.integers(1, 9, count)]).astype(np.float32)
+    odds = 3 * features[:, 0] + 4 * np.isin(features[:, 4], [2, 7]) - 8
+    features[rng.random(count) < 0.1, 1] = np.nan
+    return Examples(
+        features, (rng.random(count) < expit(odds)).astype(np.int8), rng.uniform(1, 2, count)
+    ), odds
+
+
+@pytest.fixture(scope="module")
+def model():
+    return fit_gbdt(examples(0)[0], examples(1)[0], [4], max_trees=200, seed=0, threads=1)
+
+
+def test_boosted_model_comes_close_to_the_truth(model):
+    test, odds = examples(2)
+    precision = headline(test.label, expit(Boosted(model).logits(test.features)))["average_precision"]
+    assert precision > 0.9 * headline(test.label, expit(odds))["average_precision"]
+
+
+def test_boosted_model_has_the_same_bytes_at_any_thread_count():
+    one, two = (fit_gbdt(examples(0)[0], examples(1)[0], [4], max_trees=8, seed=0, threads=n) for n in (1, 2))
+    assert one == two
+
+
+@pytest.mark.parametrize(("frauds", "kept"), [(30, 30), (5000, 250), (9900, 400)])
+def test_sample_keeps_frauds_first_and_weighs_as_much_as_the_whole(frauds, kept):
+    label = np.random.default_rng(0).permutation(10_000) < frauds
+    rows, weight = sample_rows(np.arange(10_000), label, 500, seed=0)
+    assert (len(rows), label[rows].sum()) == (500, kept)
+    assert (np.diff(rows) > 0).all()
+    assert (weight.sum(), weight[label[rows]].sum()) == pytest.approx((10_000, frauds), rel=1e-5)
+
+
+def test_calibration_recovers_true_probabilities():
+    rng = np.random.default_rng(0)
+    truth = rng.normal(-4, 2, 50_000)
+    logits, label = {"gbdt": 3 * truth + 5}, (rng.random(50_000) < expit(truth)).astype(np.int8)
+    assert fit_blend(logits, label, ("gbdt",)).probabilities(logits) == pytest.approx(expit(truth), abs=0.03)
+
+
+@pytest.mark.parametrize("strength", [50, -3])
+def test_calibration_keeps_the_ranking_even_of_a_perfect_or_backward_arm(strength):
+    logits, label, _ = validation(strength, 0)
+    scores = fit_blend(logits, label, ("finetuned",)).probabilities(
+        {"finetuned": np.linspace(-300, 300, 6001)}
+    )
+    assert (np.diff(scores) > 0).all()
+    assert 0 < scores[0] < scores[-1] < 1
+
+
+def test_fusion_ships_when_the_arms_know_different_things():
+    choices, figures = choose(*validation(2, 2), None)
+    assert choices.shipped == "fused"
+    assert figures["fused"]["average_precision"] > figures["gbdt"]["average_precision"] + 0.1
+
+
+@pytest.mark.parametrize(("strengths", "useless"), [((2, 0), "gbdt"), ((0, 2), "finetuned")])
+def test_useless_arm_neither_ships_nor_weighs_in_the_fusion(strengths, useless):
+    choices, _ = choose(*validation(*strengths), None)
+    assert choices.shipped != useless
+    assert choices.blends["fused"].weights[useless] < 0.15
+
+
+def test_a_folds_own_labels_do_not_shape_its_scores():
+    logits, label, entity_hash = validation(2, 2)
+    fold = entity_hash % 5
+    before, after = (
+        out_of_fold(logits, labels, fold, ("finetuned", "gbdt"))
+        for labels in (label, np.where(fold == 0, 1 - label, label))
+    )
+    assert np.array_equal(before == after, fold == 0)
+
+
+def test_one_fraud_in_one_entity_still_gives_a_choice():
+    logits = {"finetuned": np.array([0.0, 1, 9]), "gbdt": np.array([0.0, 3, 2])}
+    choices, figures = choose(logits, np.array([0, 0, 1]), np.zeros(3, np.uint32), None)
+    assert figures[choices.shipped]["average_precision"] == 1 > figures["gbdt"]["average_precision"]
+
+
+def test_threshold_has_the_best_f1_or_keeps_to_the_alert_rate():
+    logits, label, _ = validation(2, 0, count=1000)
+    score = expit(logits["finetuned"]).round(1)
+    best = max(f1_score(label, score >= value) for value in np.unique(score))
+    assert f1_score(label, score >= choose_threshold(label, score, None)) == best
+    exact = expit(logits["finetuned"])
+    assert (exact >= choose_threshold(label, exact, 0.02)).sum() == 20
+    assert (score >= choose_threshold(label, score, 0.02)).sum() <= 20
+
+
+def test_saved_arms_score_the_same_and_a_cut_off_file_is_refused(model, tmp_path):
+    logits, label, entity_hash = validation(2, 2, count=4000)
+    arms, features = (
+        Arms(Boosted(model), choose(logits, label, entity_hash, None)[0]),
+        examples(3)[0].features,
+    )
+    arms.save(tmp_path)
+    loaded = Arms.load(tmp_path)
+    assert (loaded.shipped, loaded.threshold) == (arms.shipped, arms.threshold)
+    np.testing.assert_equal(*(each.scores(logits["finetuned"], features) for each in (loaded, arms)))
+    assert len(loaded.scores(np.empty(0), features[:0])["fused"]) == 0
+
+    (tmp_path / "gbdt.txt").write_text(model[: len(model) // 2])
+    with pytest.raises(DamagedError, match=r"gbdt\.txt"):
+        Arms.load(tmp_path)

@@ -1,0 +1,134 @@
+"""The test period taken apart: curves, days, slices and single events."""
+
+from collections.abc import Iterator
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+
+from txnflow.training.config.data import DataConfig
+from txnflow.training.data.periods import DAY, Periods
+from txnflow.training.data.prepared import Sequences
+from txnflow.training.evaluation.arms import Arms
+from txnflow.training.evaluation.events import Scored, read_rows, unseen_before
+from txnflow.training.evaluation.metrics import headline
+from txnflow.training.evaluation.results import CalibrationBin, Case, Curve, Slice
+
+SHORT_HISTORY = 10
+_CALIBRATION_EDGES = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 0.6, 0.9)
+_CURVE_POINTS = 150
+_MOST_SPANS = 45
+_CASES = 10
+
+
+def curve(events: Scored, arm: str) -> Curve:
+    """Enough points to draw it both against recall and against the logarithm of the alerts."""
+    level = np.unique(-events.scores[arm], return_inverse=True)[1]
+    fraud = events.label == 1
+    if not fraud.any():
+        return Curve(alerts=[], frauds=[], money=None)
+    alerts, frauds = np.bincount(level).cumsum(), np.bincount(level, fraud).cumsum().astype(np.int64)
+    by_recall = np.searchsorted(frauds, np.linspace(1, frauds[-1], _CURVE_POINTS).round())
+    by_alerts = np.searchsorted(alerts, np.geomspace(1, alerts[-1], _CURVE_POINTS).round())
+    points = np.union1d(by_recall, by_alerts)
+    money = None
+    if events.amount is not None and (caught := np.bincount(level, fraud * events.amount).cumsum())[-1] > 0:
+        money = (caught[points] / caught[-1]).round(5).tolist()
+    return Curve(alerts=alerts[points].tolist(), frauds=frauds[points].tolist(), money=money)
+
+
+def calibration_bins(events: Scored, arm: str) -> list[CalibrationBin]:
+    score = events.scores[arm]
+    place = np.searchsorted(_CALIBRATION_EDGES, score)
+    sums = (np.bincount(place, values) for values in (None, events.label, score))
+    return [
+        CalibrationBin(events=count, frauds=frauds, mean_score=total / count)
+        for count, frauds, total in zip(*sums, strict=True)
+        if count
+    ]
+
+
+def by_day(events: Scored, arms: Arms) -> dict[int, Slice]:
+    if not len(events.rows):
+        return {}
+    day = events.time // DAY
+    length = -(-int(day.max() - day.min() + 1) // _MOST_SPANS)
+    start = day - (day - day.min()) % length
+    name = "day" if length == 1 else f"{length} days"
+    return {int(first) * DAY: _slice(name, events.only(start == first), arms) for first in np.unique(start)}
+
+
+def slices(
+    prepared: Path, sequences: Sequences, periods: Periods, data: DataConfig, events: Scored, arms: Arms
+) -> list[Slice]:
+    groups = _groups(prepared, sequences, periods, data, events) if len(events.rows) else ()
+    return [
+        _slice("All events", events, arms),
+        *(_slice(name, events.only(which), arms) for name, which in groups),
+    ]
+
+
+def _groups(
+    prepared: Path, sequences: Sequences, periods: Periods, data: DataConfig, events: Scored
+) -> Iterator[tuple[str, np.ndarray]]:
+    first_row = np.searchsorted(sequences.entity, events.entity)
+    yield "Entity not seen in training", sequences.time[first_row] >= periods.validation_start
+    yield f"Fewer than {SHORT_HISTORY} earlier events", events.rows - first_row < SHORT_HISTORY
+    for index, name in enumerate(data.counterparties):
+        unseen = unseen_before(prepared, sequences, f"p{index}", events.rows, periods.validation_start)
+        yield f"New {name}, not seen in training", unseen
+    if events.amount is not None:
+        # Round edges read better than exact quantiles.
+        cuts = sorted(
+            {float(f"{cut:.2g}") for cut in np.quantile(events.amount, [0.25, 0.5, 0.75, 0.95])} - {0.0}
+        )
+        for low, high in pairwise([0.0, *cuts, np.inf]) if cuts else ():
+            span = f"from {_plain(low)}" if high == np.inf else f"{_plain(low)} to {_plain(high)}"
+            yield f"Amount {span}", (events.amount >= low) & (events.amount < high)
+
+
+def _plain(number: float) -> str:
+    return f"{number:,.0f}" if number >= 10 else f"{number:g}"
+
+
+def _slice(name: str, events: Scored, arms: Arms) -> Slice:
+    alert, fraud = events.scores[arms.shipped] >= arms.threshold, events.label == 1
+    return Slice(
+        name=name,
+        events=len(alert),
+        frauds=int(fraud.sum()),
+        alerts=int(alert.sum()),
+        caught=int((alert & fraud).sum()),
+        average_precision={
+            arm: headline(events.label, score)["average_precision"] for arm, score in events.scores.items()
+        },
+    )
+
+
+def cases(prepared: Path, data: DataConfig, events: Scored, arms: Arms) -> tuple[list[Case], list[Case]]:
+    """The highest-scored events, and the frauds below the threshold that cost most, or else scored lowest."""
+    score = events.scores[arms.shipped]
+    missed = np.flatnonzero((events.label == 1) & (score < arms.threshold))
+    badness = score[missed] if events.amount is None else -events.amount[missed]
+    worst = missed[np.argsort(badness, kind="stable")[:_CASES]]
+    highest = np.argsort(-score, kind="stable")[:_CASES]
+
+    chosen = np.union1d(highest, worst)
+    parties = [f"p{index}" for index in range(len(data.counterparties))]
+    columns = ["id", "entity", *parties, *(["n0"] if data.amount else [])]
+    found = {
+        place: Case(
+            id=row["id"],
+            entity=row["entity"],
+            time=events.time[place],
+            amount=row.get("n0"),
+            counterparties=[row[name] for name in parties],
+            label=events.label[place],
+            rank=1 + int((score > score[place]).sum()),
+            scores={arm: scores[place] for arm, scores in events.scores.items()},
+        )
+        for place, row in zip(
+            chosen, read_rows(prepared, events.rows[chosen], columns).to_pylist(), strict=True
+        )
+    }
+    return [found[place] for place in highest], [found[place] for place in worst]

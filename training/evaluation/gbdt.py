@@ -1,0 +1,95 @@
+"""The boosted baseline. It is meant to be hard to beat: a weak one would flatter the network."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import lightgbm as lgb
+import numpy as np
+
+_PARAMETERS = {
+    "objective": "binary",
+    "metric": "binary_logloss",
+    "learning_rate": 0.05,
+    # With rare positives a leaf's hessian is tiny, and an unregularised Newton step diverges.
+    "lambda_l2": 10.0,
+    "max_delta_step": 4.0,
+    "min_data_in_leaf": 10,
+    "feature_fraction": 0.6,
+    "cat_smooth": 30.0,
+    "min_data_per_group": 50,
+    # Column-wise histograms add each feature's rows in one order, whatever the number of threads.
+    "deterministic": True,
+    "force_col_wise": True,
+    "feature_pre_filter": False,
+    "verbosity": -1,
+}
+# Few frauds want small trees, and many reward larger ones. Validation decides.
+_CANDIDATES = (
+    {"num_leaves": 7, "min_sum_hessian_in_leaf": 0.1},
+    {"num_leaves": 31, "min_sum_hessian_in_leaf": 1.0},
+)
+_PATIENCE = 50
+
+
+@dataclass(frozen=True)
+class Examples:
+    features: np.ndarray
+    label: np.ndarray
+    weight: np.ndarray
+
+
+def sample_rows(rows: np.ndarray, label: np.ndarray, limit: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
+    """At most `limit` of the rows, in order, and the weights that make them stand for all.
+
+    Every fraud is kept, unless frauds alone would fill more than half of the sample.
+    """
+    weight = np.ones(len(rows), np.float32)
+    if len(rows) <= limit:
+        return rows, weight
+    rng = np.random.default_rng(seed)
+    frauds, others = np.flatnonzero(label == 1), np.flatnonzero(label != 1)
+    fraud_count = min(len(frauds), max(limit // 2, limit - len(others)))
+    kept = []
+    for group, count in (frauds, fraud_count), (others, limit - fraud_count):
+        kept.append(rng.choice(group, count, replace=False, shuffle=False))
+        weight[group] = len(group) / max(count, 1)
+    chosen = np.sort(np.concatenate(kept))
+    return rows[chosen], weight[chosen]
+
+
+def fit_gbdt(
+    train: Examples,
+    validation: Examples,
+    categories: list[int],
+    *,
+    max_trees: int,
+    seed: int,
+    threads: int | None = None,
+    on_progress: Callable[[float], None] = lambda share: None,
+) -> str:
+    """The best candidate at its best number of trees, in LightGBM's text format."""
+    shared = _PARAMETERS | {"seed": seed, "num_threads": threads or 0}
+    fitting = lgb.Dataset(
+        train.features, train.label, weight=train.weight, categorical_feature=categories, params=shared
+    )
+    checking = fitting.create_valid(validation.features, validation.label, weight=validation.weight)
+
+    def fit(number: int, candidate: dict[str, Any]) -> tuple[float, str]:
+        def report(state: lgb.callback.CallbackEnv) -> None:
+            # The number of trees is not known ahead, so the share approaches the candidate's end.
+            on_progress((number + state.iteration / (state.iteration + 100)) / len(_CANDIDATES))
+
+        booster = lgb.train(
+            shared | candidate,
+            fitting,
+            max_trees,
+            valid_sets=[checking],
+            callbacks=[lgb.early_stopping(_PATIENCE, verbose=False), report],
+        )
+        # The loss is summed in parallel, so its last bits depend on the number of threads.
+        return round(booster.best_score["valid_0"]["binary_logloss"], 10), booster.model_to_string()
+
+    _, model = min((fit(*numbered) for numbered in enumerate(_CANDIDATES)), key=lambda fitted: fitted[0])
+    return re.sub(r"\[num_threads: -?\d+\]", "[num_threads: 0]", model)

@@ -1,0 +1,154 @@
+"""Metrics of one arm's scores, under any weighting of the entities.
+
+A meter sorts the events once. Called with weights of shape [entities, resamples], it gives every metric for
+every resample through sparse products, which is what makes the bootstrap cheap. Undefined values are NaN.
+"""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from scipy.sparse import csr_array
+
+Figures = dict[str, float | None]
+Measured = dict[str, np.ndarray]
+Meter = Callable[[np.ndarray], Measured]
+"""From weights [entities, resamples] to each metric [resamples]."""
+
+_TINY = 1e-15
+
+
+def ranking_meter(
+    label: np.ndarray,
+    score: np.ndarray,
+    entity: np.ndarray,
+    amount: np.ndarray | None = None,
+    false_positive_rates: Sequence[float] = (),
+) -> Meter:
+    """Average precision, ROC AUC, and the frauds and money caught at each false-positive rate."""
+    fraud = label == 1
+    # The metrics change only at the frauds' scores. These are the levels, highest first.
+    levels = np.unique(-score[fraud])
+    first = np.searchsorted(levels, -score, side="left")
+    tied = ~fraud & (np.append(levels, np.nan)[first] == -score)
+
+    def table(which: np.ndarray, values: np.ndarray | None = None) -> csr_array:
+        return _by_entity(first, len(levels) + 1, entity, which, values)
+
+    frauds, others, ties = table(fraud), table(~fraud), table(tied)
+    money = None if amount is None else table(fraud, amount)
+
+    def measure(weights: np.ndarray) -> Measured:
+        found, wrong = frauds @ weights, (others @ weights).cumsum(0)
+        caught = found.cumsum(0)
+        positives, negatives = caught[-1], wrong[-1]
+        precision = caught / np.maximum(caught + wrong, _TINY)
+        beaten = negatives - wrong + (ties @ weights) / 2
+        result = {
+            "average_precision": _ratio((found * precision).sum(0), positives),
+            "roc_auc": _ratio((found * beaten).sum(0), positives * negatives),
+        }
+        stolen = None if money is None else money @ weights
+        for rate in false_positive_rates:
+            affordable = wrong <= rate * negatives * (1 + 1e-12)
+            for name, gains in ("recall", found), ("money", stolen):
+                if gains is not None:
+                    total = gains.sum(0) * (negatives > 0)
+                    result[at_rate(name, rate)] = _ratio((gains * affordable).sum(0), total)
+        return result
+
+    return measure
+
+
+def at_rate(name: str, rate: float) -> str:
+    return f"{name}_at_fpr_{np.format_float_positional(rate)}"
+
+
+def threshold_meter(label: np.ndarray, score: np.ndarray, entity: np.ndarray, threshold: float) -> Meter:
+    """Precision, recall and the share of events flagged at a threshold."""
+    cells = _by_entity(2 * (label == 1) + (score >= threshold), 4, entity)
+
+    def measure(weights: np.ndarray) -> Measured:
+        passed, false, missed, caught = cells @ weights
+        return {
+            "precision": _ratio(caught, caught + false),
+            "recall": _ratio(caught, caught + missed),
+            "alert_rate": _ratio(caught + false, passed + false + missed + caught),
+        }
+
+    return measure
+
+
+def calibration_meter(label: np.ndarray, score: np.ndarray, entity: np.ndarray) -> Meter:
+    """The Brier score, and the frauds that the scores promise per fraud that happened."""
+    zero = np.zeros(len(label), np.int8)
+    sums = [
+        _by_entity(zero, 1, entity, None, values) for values in (None, label, score, (score - label) ** 2)
+    ]
+
+    def measure(weights: np.ndarray) -> Measured:
+        events, frauds, expected, squares = ((table @ weights)[0] for table in sums)
+        return {"brier": _ratio(squares, events), "expected_per_fraud": _ratio(expected, frauds)}
+
+    return measure
+
+
+def review_meter(label: np.ndarray, score: np.ndarray, entity: np.ndarray, day: np.ndarray, k: int) -> Meter:
+    """Entity precision at k: each day the k entities with the highest scores are reviewed.
+
+    It is the share of the reviews that find a fraud on that day. An entity so caught is blocked, and takes no
+    place on later days.
+    """
+    entities = int(entity.max(initial=0)) + 1
+    visits, visit = np.unique(day.astype(np.int64) * entities + entity, return_inverse=True)
+    highest = np.full(len(visits), -np.inf)
+    np.maximum.at(highest, visit, score)
+    guilty = np.bincount(visit, label == 1, len(visits)) > 0
+    days, who = np.divmod(visits, entities)
+    # Below this depth a queue cannot be reached, even with every culprit blocked and unlucky weights.
+    depth = len(np.unique(who[guilty])) + 3 * k + 50
+    order = np.lexsort((-highest, days))
+    queues = [queue[:depth] for queue in np.split(order, np.flatnonzero(np.diff(days[order])) + 1)]
+
+    def measure(weights: np.ndarray) -> Measured:
+        free = weights.copy()
+        reviews, finds = np.zeros((2, weights.shape[1]))
+        for queue in queues:
+            waiting = free[who[queue]]
+            reviewed = (k - waiting.cumsum(0) + waiting).clip(0, waiting)
+            found = reviewed * guilty[queue, None]
+            free[who[queue]] -= found
+            reviews += reviewed.sum(0)
+            finds += found.sum(0)
+        return {f"entity_precision_at_{k}": _ratio(finds, reviews * guilty.any())}
+
+    return measure
+
+
+def headline(label: np.ndarray, score: np.ndarray) -> Figures:
+    """Average precision, ROC AUC and log loss, with no intervals."""
+    measured = ranking_meter(label, score, np.zeros(len(label), np.int32))(np.ones((1, 1)))
+    likelihood = np.where(label == 1, score, 1 - score).clip(_TINY)
+    measured["log_loss"] = _ratio(np.array([-np.log(likelihood).sum()]), np.array([len(label)]))
+    return {name: defined(values[0]) for name, values in measured.items()}
+
+
+def defined(value: float) -> float | None:
+    return float(value) if np.isfinite(value) else None
+
+
+def _ratio(above: np.ndarray, below: np.ndarray) -> np.ndarray:
+    return np.divide(above, below, out=np.full(above.shape, np.nan), where=below > 0)
+
+
+def _by_entity(
+    row: np.ndarray,
+    rows: int,
+    entity: np.ndarray,
+    which: np.ndarray | None = None,
+    values: np.ndarray | None = None,
+) -> csr_array:
+    """[rows, entities]: the count of the chosen events, or the sum of their values."""
+    chosen = slice(None) if which is None else which
+    data = np.ones(len(row[chosen])) if values is None else values[chosen].astype(np.float64)
+    cells = row[chosen].astype(np.int32), entity[chosen].astype(np.int32)
+    return csr_array((data, cells), shape=(rows, int(entity.max(initial=0)) + 1))

@@ -1,0 +1,123 @@
+"""What an arm relies on: the average precision that it loses when one input is replaced by other events'.
+
+It is measured on a small excerpt of validation that is rich in frauds, since each input costs a scoring pass.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from txnflow.training.data.prepared import Labels, Sequences
+from txnflow.training.evaluation.metrics import headline
+from txnflow.training.evaluation.results import Reliance
+
+Scorer = Callable[[Sequences, np.ndarray, np.ndarray], np.ndarray]
+"""From sequences, context and rows to scores."""
+
+_BUDGET = 600_000
+"""Events that the network may read, over all the passes."""
+_MOST_ENTITIES = 400
+_FEWEST_ENTITIES = 20
+_ROWS_PER_ENTITY = 16
+_ABOUT_LABELS = re.compile("fraud|label|cleared")
+
+
+@dataclass(frozen=True)
+class _Excerpt:
+    sequences: Sequences
+    context: np.ndarray
+    rows: np.ndarray
+    label: np.ndarray
+
+
+def measure_reliance(
+    score: Scorer,
+    sequences: Sequences,
+    labels: Labels,
+    validation: np.ndarray,
+    fields: list[str],
+    context: list[str],
+    *,
+    history: int,
+    seed: int,
+) -> Reliance:
+    rng = np.random.default_rng(seed)
+    groups = _context_groups(context)
+    affordable = _BUDGET // (len(fields) + len(groups) + 1) // (history + _ROWS_PER_ENTITY)
+    entities = int(np.clip(affordable, _FEWEST_ENTITIES, _MOST_ENTITIES))
+    excerpt = _excerpt(rng, sequences, labels, validation, entities, history)
+    donors = rng.choice(validation, len(excerpt.sequences))
+
+    def precision(changed: _Excerpt) -> float:
+        scores = score(changed.sequences, changed.context, changed.rows)
+        return headline(excerpt.label, scores)["average_precision"] or 0.0
+
+    def without_field(column: int) -> _Excerpt:
+        tokens, values = excerpt.sequences.tokens.copy(), excerpt.sequences.values.copy()
+        tokens[:, column] = sequences.tokens[donors, column]
+        if column < values.shape[1]:
+            values[:, column] = sequences.values[donors, column]
+        return replace(excerpt, sequences=replace(excerpt.sequences, tokens=tokens, values=values))
+
+    def without_context(columns: list[int]) -> _Excerpt:
+        changed = excerpt.context.copy()
+        changed[:, columns] = labels.context[donors[:, None], columns]
+        return replace(excerpt, context=changed)
+
+    whole = precision(excerpt)
+    return Reliance(
+        events=len(excerpt.rows),
+        frauds=int(excerpt.label.sum()),
+        average_precision=whole,
+        fields={name: whole - precision(without_field(column)) for column, name in enumerate(fields)},
+        context={name: whole - precision(without_context(columns)) for name, columns in groups.items()},
+    )
+
+
+def _context_groups(names: list[str]) -> dict[str, list[int]]:
+    """Features that say much the same are replaced together, or each would hide behind the others."""
+    groups = defaultdict(list)
+    for column, name in enumerate(names):
+        whose, _, what = name.rpartition(": ")
+        kind = "known labels" if _ABOUT_LABELS.search(what) else "amounts" if "amount" in what else "activity"
+        groups[f"{whose}: {kind}"].append(column)
+    return groups
+
+
+def _excerpt(
+    rng: np.random.Generator,
+    sequences: Sequences,
+    labels: Labels,
+    validation: np.ndarray,
+    entities: int,
+    history: int,
+) -> _Excerpt:
+    """Short stretches of validation, half of them around a fraud, each with the events that lead up to it."""
+    frauds = validation[labels.target[validation] == 1]
+    centres = np.concatenate(
+        [rng.choice(rows, min(len(rows), entities // 2), replace=False) for rows in (frauds, validation)]
+    )
+    # Each stretch counts as an entity of its own, so one huge entity can give many of them.
+    stretches, scored, taken = [], [], -1
+    for centre in np.unique(centres):
+        if centre <= taken:
+            continue
+        near = np.arange(max(centre - _ROWS_PER_ENTITY // 2 - history, 0), centre + _ROWS_PER_ENTITY // 2)
+        near = near[near < len(sequences)]
+        near = near[sequences.entity[near] == sequences.entity[centre]]
+        listed = validation[np.searchsorted(validation, near).clip(max=len(validation) - 1)] == near
+        wanted = listed & (near > taken) & (near >= centre - _ROWS_PER_ENTITY // 2)
+        taken = near[wanted][-1]
+        stretches.append(near[near <= taken])
+        scored.append(wanted[near <= taken])
+    source, rows = np.concatenate(stretches), np.flatnonzero(np.concatenate(scored))
+    entity = np.repeat(np.arange(len(stretches), dtype=np.int32), [len(stretch) for stretch in stretches])
+    return _Excerpt(
+        Sequences(entity, sequences.time[source], sequences.tokens[source], sequences.values[source]),
+        labels.context[source],
+        rows,
+        labels.target[source[rows]],
+    )

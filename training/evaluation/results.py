@@ -1,0 +1,119 @@
+"""What the evaluate stage writes, beside the model.
+
+predictions.parquet   a row per test event: id, label, score, and score_<arm>
+validation.parquet    the same for the validation events that have a label
+metrics.json          the figures, with intervals
+details.json          curves, slices and single events, for the report
+"""
+
+from pydantic import BaseModel
+
+from txnflow.training.store.files import Document
+
+PREDICTIONS = "predictions.parquet"
+VALIDATION = "validation.parquet"
+METRICS = "metrics.json"
+DETAILS = "details.json"
+MODEL = "model"
+BASELINE = "gbdt"
+
+
+class Estimate(BaseModel):
+    """A figure and its 95% interval. Each is None where the data cannot give one."""
+
+    value: float | None = None
+    low: float | None = None
+    high: float | None = None
+
+    @property
+    def interval(self) -> tuple[float, float] | None:
+        return None if self.low is None or self.high is None else (self.low, self.high)
+
+
+class Counts(BaseModel):
+    events: int
+    frauds: int
+    entities: int
+    entities_with_fraud: int
+
+
+class Metrics(Document):
+    shipped: str
+    threshold: float
+    counts: dict[str, Counts]
+    """The events behind the figures, under `validation` and `test`; under `excluded`, those left out."""
+    unlabelled: int
+    """Test events that are scored, but have no label to measure by."""
+    validation: dict[str, dict[str, float | None]]
+    """Out of fold: what the arms were compared by."""
+    test: dict[str, dict[str, float | None]]
+    intervals: dict[str, dict[str, tuple[float, float] | None]]
+    """The 95% interval of each figure in `test`."""
+    differences: dict[str, dict[str, dict[str, Estimate]]]
+    """`differences[a][b][metric]` is arm a's test figure minus arm b's, on the same resamples."""
+    warnings: list[str]
+
+    def estimate(self, arm: str, metric: str) -> Estimate:
+        low, high = self.intervals[arm][metric] or (None, None)
+        return Estimate(value=self.test[arm][metric], low=low, high=high)
+
+
+class Curve(BaseModel):
+    """Points from the highest score down."""
+
+    alerts: list[int]
+    frauds: list[int]
+    money: list[float] | None
+    """The share of the frauds' amount that is caught."""
+
+
+class CalibrationBin(BaseModel):
+    events: int
+    frauds: int
+    mean_score: float
+
+
+class Slice(BaseModel):
+    name: str
+    events: int
+    frauds: int
+    alerts: int
+    caught: int
+    """Alerts and caught frauds are the shipped arm's, at its threshold."""
+    average_precision: dict[str, float | None]
+
+
+class Case(BaseModel):
+    id: str
+    entity: str
+    time: int
+    amount: float | None
+    counterparties: list[str | None]
+    label: int
+    rank: int
+    scores: dict[str, float]
+
+
+class Reliance(BaseModel):
+    """The shipped arm's average precision on a sample of validation, and what it loses with each input."""
+
+    events: int
+    frauds: int
+    average_precision: float | None
+    fields: dict[str, float]
+    context: dict[str, float]
+
+
+class Details(Document):
+    days: int
+    """Days of the test period that have a measured event."""
+    curves: dict[str, Curve]
+    calibration: dict[str, list[CalibrationBin]]
+    by_day: dict[int, Slice]
+    """By the time at which each span starts. A long test period has spans of several days."""
+    slices: list[Slice]
+    highest: list[Case]
+    missed: list[Case]
+    reliance: Reliance
+    gbdt_trees: int
+    fusion: dict[str, float]
