@@ -11,7 +11,7 @@ from txnflow.training.errors import Stopped, TxnflowError
 
 _CURES = {
     errno.ENOSPC: "The disk is full. Free some space (txnflow clean shows what can go) and try again.",
-    errno.EDQUOT: "Your disk quota is used up. Free some space (txnflow clean shows what can go) and try again.",
+    errno.EDQUOT: "Your quota is used up. Free some space (txnflow clean shows what can go) and try again.",
     errno.EACCES: "Change its permissions, or choose a place that you may use (for the home: --home DIR).",
     errno.EROFS: "Choose a place that can be written to (for the home: --home DIR).",
     errno.ENOTDIR: "A file stands where a folder is needed. Choose another place (for the home: --home DIR).",

@@ -10,13 +10,23 @@ import typer
 from txnflow import __version__
 from txnflow.cli import output
 from txnflow.cli.failures import explain
+from txnflow.cli.inspect import inspect
+from txnflow.cli.resume import resume
+from txnflow.cli.run import run
 from txnflow.cli.signals import raising_on_signals
+from txnflow.cli.stage import stage
 from txnflow.cli.status import status
+from txnflow.cli.ui import ui
 from txnflow.training.telemetry import turn_off_telemetry
 
 # In the order of --help.
 COMMANDS = [
+    run,
+    resume,
     status,
+    inspect,
+    stage,
+    ui,
 ]
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)

@@ -1,5 +1,6 @@
 """Arguments and options that several commands share."""
 
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
@@ -20,3 +21,11 @@ SetOption = Annotated[
         "--set", metavar="KEY=VALUE", help="Override a setting, such as finetune.lr=0.001. Repeatable."
     ),
 ]
+
+
+class Stage(StrEnum):
+    prepare = "prepare"
+    pretrain = "pretrain"
+    finetune = "finetune"
+    evaluate = "evaluate"
+    report = "report"

@@ -1,9 +1,8 @@
-"""Turning the signals that ask a command to end into one exception, so that it can tidy up."""
+"""The signals that ask a command to end."""
 
 import signal
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from types import FrameType
 
 
 class Signalled(BaseException):
@@ -15,20 +14,26 @@ class Signalled(BaseException):
 
 
 @contextmanager
-def raising_on_signals() -> Iterator[list[int]]:
-    """Raise Signalled in the main thread. The list has the signals so far: libraries may wrap the exception."""
-    received: list[int] = []
-
-    def handle(number: int, frame: FrameType | None) -> None:
-        received.append(number)
-        raise Signalled(number)
-
+def handling_signals(handle: Callable[[int], None]) -> Iterator[None]:
     numbers = [signal.SIGINT, signal.SIGTERM]
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # else under nohup
         numbers.append(signal.SIGHUP)
-    previous = {number: signal.signal(number, handle) for number in numbers}
+    previous = {number: signal.signal(number, lambda received, _: handle(received)) for number in numbers}
     try:
-        yield received
+        yield
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)
+
+
+@contextmanager
+def raising_on_signals() -> Iterator[list[int]]:
+    """Raise Signalled in the main thread. The signals are listed too: a library may wrap the exception."""
+    received: list[int] = []
+
+    def handle(number: int) -> None:
+        received.append(number)
+        raise Signalled(number)
+
+    with handling_signals(handle):
+        yield received

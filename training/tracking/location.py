@@ -11,6 +11,7 @@ from filelock import FileLock
 
 from txnflow.training.config.operations import TrackingConfig
 from txnflow.training.store.home import Home
+from txnflow.training.store.ports import HOST, usual_port
 from txnflow.training.telemetry import turn_off_telemetry
 
 if TYPE_CHECKING:
@@ -34,8 +35,12 @@ def home_uri(home: Home) -> str:
 
 
 def tracking_uri(home: Home, tracking: TrackingConfig | None = None) -> str:
-    """`tracking.uri`, else MLFLOW_TRACKING_URI, else sqlite in the home. Show it only through `without_secrets`."""
+    """The config's, else the environment's, else the home's. Show it only through `without_secrets`."""
     return (tracking and tracking.uri) or os.environ.get("MLFLOW_TRACKING_URI") or home_uri(home)
+
+
+def is_database(uri: str) -> bool:
+    return re.match(r"(sqlite|postgresql|mysql|mssql)[+:]", uri) is not None
 
 
 def open_client(home: Home, tracking: TrackingConfig | None = None) -> "MlflowClient":
@@ -54,7 +59,23 @@ def open_client(home: Home, tracking: TrackingConfig | None = None) -> "MlflowCl
     database = Path(unquote(uri.removeprefix("sqlite:///").partition("?")[0]))
     # Two processes that create the tables at once leave a database that neither can open.
     with FileLock(database.with_name(f".{database.name}.lock")):
+        if not database.exists():  # and so does one that is killed on the way
+            draft = database.with_name(f".{database.name}.{os.getpid()}.tmp")
+            MlflowClient(f"sqlite:///{quote(str(draft))}").search_experiments()
+            draft.replace(database)
         return MlflowClient(uri, registry)
+
+
+def run_url(home: Home, tracking: TrackingConfig | None, experiment: str, run_id: str) -> str | None:
+    """Where a run is shown. A database has no pages of its own: `txnflow ui` serves the home's."""
+    uri = urlsplit(tracking_uri(home, tracking))
+    if uri.scheme in ("http", "https"):
+        server = f"{uri.scheme}://{uri.netloc.rpartition('@')[2]}{uri.path.rstrip('/')}"
+    elif tracking_uri(home, tracking) == home_uri(home):
+        server = f"http://{HOST}:{usual_port(home, 'mlflow')}"
+    else:
+        return None
+    return f"{server}/#/experiments/{experiment}/runs/{run_id}"
 
 
 def experiment_id(client: "MlflowClient", home: Home, name: str) -> str:
@@ -64,16 +85,9 @@ def experiment_id(client: "MlflowClient", home: Home, name: str) -> str:
     found = client.get_experiment_by_name(name)
     if found is None:
         # A database has no place of its own for artifacts, and MLflow would use the working folder.
-        is_database = urlsplit(client.tracking_uri).scheme.partition("+")[0] in (
-            "sqlite",
-            "postgresql",
-            "mysql",
-            "mssql",
-        )
+        artifacts = (mlflow_folder(home) / "artifacts").as_uri() if is_database(client.tracking_uri) else None
         try:
-            return client.create_experiment(
-                name, (mlflow_folder(home) / "artifacts").as_uri() if is_database else None
-            )
+            return client.create_experiment(name, artifacts)
         except MlflowException:
             found = client.get_experiment_by_name(name)  # another command was faster
             if found is None:

@@ -1,0 +1,137 @@
+"""The MLflow and TensorBoard servers of a home."""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+import urllib.request
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from txnflow.training.errors import DamagedError, FormatError, TxnflowError
+from txnflow.training.store.home import Home
+from txnflow.training.store.ports import HOST, Service, listen, usual_port
+from txnflow.training.store.runs import Run
+from txnflow.training.tracking.location import mlflow_folder, open_client, tracking_uri
+
+# Runs a server until its own input ends, which a killed parent causes too, and then ends the whole group.
+_TETHER = """
+import os, signal, subprocess, sys, threading
+server = subprocess.Popen(sys.argv[1:], stdin=subprocess.DEVNULL)
+end = lambda: os.killpg(0, signal.SIGKILL)
+threading.Thread(target=lambda: (server.wait(), end()), daemon=True).start()
+sys.stdin.read()
+end()
+"""
+
+
+@dataclass(frozen=True)
+class Dashboard:
+    name: str
+    url: str
+    process: subprocess.Popen[bytes]
+    log: Path
+
+    def check(self) -> None:
+        if self.process.poll() is not None:
+            last = (self.log.read_text(errors="replace").strip().splitlines() or ["it was killed"])[-1]
+            raise TxnflowError(f"The {self.name} server ended: {last}\nIts log is {self.log}.")
+
+    def is_ready(self) -> bool:
+        self.check()
+        try:
+            urllib.request.build_opener(urllib.request.ProxyHandler({})).open(self.url, timeout=2).close()
+        except OSError:
+            return False
+        return True
+
+
+@contextmanager
+def mlflow_dashboard(home: Home) -> Iterator[Dashboard]:
+    open_client(home)  # creates the database safely, if no run has yet
+    artifacts = (mlflow_folder(home) / "artifacts").as_uri()
+    command = [
+        "mlflow",
+        "server",
+        "--workers",
+        "1",
+        "--no-serve-artifacts",
+        "--default-artifact-root",
+        artifacts,
+    ]
+    # In the environment, because any user can read a command line and the URI may hold a password.
+    environment = {
+        "MLFLOW_BACKEND_STORE_URI": tracking_uri(home),
+        "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
+    }
+    with _serving(home, "mlflow", command, environment) as dashboard:
+        yield dashboard
+
+
+@contextmanager
+def tensorboard_dashboard(home: Home) -> Iterator[Dashboard]:
+    curves = link_curves(home)
+    command = [
+        "tensorboard.main",
+        "--logdir",
+        str(curves),
+        "--load_fast",
+        "false",
+        "--reload_multifile",
+        "true",
+    ]
+    with _serving(home, "tensorboard", command, {}) as dashboard:
+        yield dashboard
+
+
+def link_curves(home: Home) -> Path:
+    """A folder of links, so that TensorBoard names a curve by the run that trained it and not by a key."""
+    folder = home.path / "ui" / "curves"
+    folder.mkdir(parents=True, exist_ok=True)
+    names = {
+        path.parent: f"{path.parent.parent.name} {path.parent.name}"
+        for path in home.store.glob("*/*/tensorboard")
+    }
+    for run in reversed(Run.all(home)):
+        with suppress(DamagedError, FormatError):
+            record = run.record()
+            for stage, found in record.stages.items():
+                if found.key and (stage_folder := home.stage_folder(stage, found.key)) in names:
+                    names[stage_folder] = " ".join([re.sub(r"[^\w-]+", "_", record.name)[:40], run.id, stage])
+    wanted = {folder / name: stage_folder / "tensorboard" for stage_folder, name in names.items()}
+    for link in folder.iterdir():
+        if link.is_symlink() and wanted.get(link) != link.readlink():
+            link.unlink(missing_ok=True)
+    for link, target in wanted.items():
+        with suppress(FileExistsError):
+            link.symlink_to(target)
+    return folder
+
+
+@contextmanager
+def _serving(
+    home: Home, service: Service, command: Sequence[str], environment: Mapping[str, str]
+) -> Iterator[Dashboard]:
+    with listen(usual_port(home, service)) as probe:
+        port = probe.getsockname()[1]
+    log = home.path / "ui" / f"{service}.log"
+    log.parent.mkdir(parents=True, exist_ok=True)
+    server = [sys.executable, "-P", "-m", *command, "--host", HOST, "--port", str(port)]
+    with log.open("wb") as file:
+        process = subprocess.Popen(
+            [sys.executable, "-I", "-c", _TETHER, *server],
+            env=dict(os.environ) | dict(environment),
+            stdin=subprocess.PIPE,
+            stdout=file,
+            stderr=file,
+            start_new_session=True,
+        )
+    with process:
+        try:
+            yield Dashboard(service, f"http://{HOST}:{port}", process, log)
+        finally:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(process.pid, signal.SIGKILL)

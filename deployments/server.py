@@ -1,0 +1,125 @@
+"""The embedded Prefect server's own process: `python -m txnflow.deployments.server FOLDER SOCKET`.
+
+It is Prefect's full server, with its scheduler and UI, started without the work that a home has already done.
+"""
+
+import asyncio
+import gc
+import os
+import re
+import socket
+import sys
+import threading
+import time
+from collections.abc import Callable
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from txnflow.deployments.embedded import EmbeddedServer
+from txnflow.training.store.files import write_text
+from txnflow.training.store.home import Home
+from txnflow.training.store.ports import HOST
+
+
+def serve(folder: Path, listener: socket.socket) -> None:
+    home = Home(folder.parent)
+    stamp, installed = folder / "migrated-by.txt", version("prefect")
+    migrated_by = stamp.read_text() if stamp.exists() else None
+    if migrated_by is None:  # a first migration that was interrupted cannot be continued
+        for leftover in folder.glob("prefect.db*"):
+            leftover.unlink()
+    os.environ.update(_settings(folder, listener.getsockname()[1], migrate=migrated_by != installed))
+
+    server = None
+
+    def end() -> None:
+        if server and (server.started or migrated_by not in (None, installed)):  # never cut an upgrade short
+            server.should_exit = True
+        else:
+            os._exit(0)
+
+    threading.Thread(target=_when_unused, args=(EmbeddedServer(home), end), daemon=True).start()
+    gc.disable()  # the imports make no garbage, and looking for it is a fifth of their time
+    import uvicorn
+
+    server = uvicorn.Server(uvicorn.Config(_app(home), log_level="warning", timeout_graceful_shutdown=1))
+    gc.freeze()
+    gc.enable()
+
+    async def run() -> None:
+        serving = asyncio.create_task(server.serve([listener]))
+        while not server.started and not serving.done():
+            await asyncio.sleep(0.02)
+        if server.started and migrated_by != installed:
+            write_text(stamp, installed)
+        await serving
+        os._exit(0 if server.started else 1)  # all is written; unloading Prefect would take another second
+
+    asyncio.run(run())
+
+
+def _settings(folder: Path, port: int, migrate: bool) -> dict[str, str]:
+    return {
+        "PREFECT_HOME": str(folder),
+        # Relative to the working folder, so that no character of the home's path needs escaping.
+        "PREFECT_SERVER_DATABASE_CONNECTION_URL": "sqlite+aiosqlite:///prefect.db",
+        "PREFECT_SERVER_DATABASE_MIGRATE_ON_START": str(migrate),
+        "PREFECT_SERVER_REGISTER_BLOCKS_ON_START": "false",
+        # In memory, the slots of a schedule would stay taken after a restart.
+        "PREFECT_SERVER_CONCURRENCY_LEASE_STORAGE": "prefect.server.concurrency.lease_storage.filesystem",
+        "PREFECT_SERVER_API_PORT": str(port),
+        # By default any web page that the user opens may call the API.
+        "PREFECT_SERVER_API_CORS_ALLOWED_ORIGINS": f"http://{HOST}:{port}",
+        "PREFECT_SERVER_UI_ENABLED": "false",
+        "PREFECT_SERVER_UI_API_URL": "/api",
+        "PREFECT_SERVER_UI_STATIC_DIRECTORY": str(folder / "ui"),
+        "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
+    }
+
+
+def _app(home: Home) -> Callable[..., Any]:
+    """The API, and the UI from the first time that someone opens it: its files are copied before use."""
+    from prefect.server.api.server import create_app, create_ui_app
+    from prefect.settings import PREFECT_SERVER_UI_ENABLED, temporary_settings
+    from starlette.responses import FileResponse, PlainTextResponse
+
+    api = create_app(final=True)
+
+    @cache
+    def ui() -> Callable[..., Any]:
+        with temporary_settings({PREFECT_SERVER_UI_ENABLED: True}):
+            return create_ui_app(ephemeral=False)
+
+    def report(run_id: str) -> Callable[..., Any]:
+        """A page cannot link to a file, so the report artifacts link here."""
+        path = home.runs / run_id / "report.html"
+        if not path.is_file():
+            return PlainTextResponse(f"Run {run_id} has no report any more.", 404)
+        return FileResponse(path, headers={"Content-Security-Policy": "sandbox allow-scripts"})
+
+    async def app(scope: dict[str, Any], receive: Any, send: Any) -> None:
+        if scope["type"] != "http" or scope["path"].startswith("/api/"):
+            await api(scope, receive, send)
+        elif asked := re.fullmatch(r"/reports/([\w-]+)", scope["path"]):
+            await report(asked[1])(scope, receive, send)
+        else:
+            await ui()(scope, receive, send)
+
+    return app
+
+
+def _when_unused(embedded: EmbeddedServer, end: Callable[[], None]) -> None:
+    users = embedded.users
+    try:
+        # Kept until the process is gone, so that the next user waits and then starts a new server.
+        while not users.acquire():
+            time.sleep(0.05)
+        (embedded.folder / ".ending").touch()
+    finally:
+        end()
+
+
+if __name__ == "__main__":
+    serve(Path(sys.argv[1]), socket.socket(fileno=int(sys.argv[2])))

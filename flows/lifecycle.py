@@ -1,0 +1,128 @@
+"""Keeping a flow run's state in Prefect true, whether it is cancelled, stopped by a signal or killed."""
+
+import functools
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import copy_context
+from pathlib import Path
+from typing import Any, ParamSpec, TypeVar
+from uuid import UUID
+
+from prefect import get_client
+from prefect.client.orchestration import SyncPrefectClient
+from prefect.client.schemas.filters import FlowRunFilter
+from prefect.client.schemas.objects import StateType
+from prefect.exceptions import CancelledRun, ObjectNotFound
+from prefect.runtime import flow_run
+from prefect.states import Cancelled, Crashed
+
+from txnflow.tasks.watching import FlowWatch, flow_watch
+from txnflow.training.errors import Stopped
+from txnflow.training.store.files import Lock
+from txnflow.training.store.home import Home
+
+P = ParamSpec("P")
+T = TypeVar("T")
+KILLED = "Its process was killed."
+_POLL_SECONDS = 2
+_SETTLE_SECONDS = 3
+
+
+def cancellable(function: Callable[P, T]) -> Callable[P, T]:
+    """A flow that was asked to stop ends Cancelled, not Failed. Its caller gets Prefect's CancelledRun."""
+
+    @functools.wraps(function)
+    def flow(*args: P.args, **kwargs: P.kwargs) -> Any:
+        try:
+            return function(*args, **kwargs)
+        except (Stopped, CancelledRun) as stop:
+            return Cancelled(message=" ".join([str(stop), *getattr(stop, "__notes__", [])]))
+
+    return flow
+
+
+@contextmanager
+def supervised(home: Home) -> Iterator[None]:
+    """Around a flow's work: hold a lock that shows it is alive, and listen for a cancellation."""
+    own_id = UUID(flow_run.id)
+    watch, done = FlowWatch(parent=flow_watch.get()), threading.Event()
+    token = flow_watch.set(watch)
+    try:
+        with _alive(_folder(home) / str(own_id)):
+            mark_dead_runs(home)
+            threading.Thread(
+                target=copy_context().run, args=(_listen, own_id, watch, done), daemon=True
+            ).start()
+            try:
+                yield
+            finally:
+                _wait_for_last_task(watch)
+    finally:
+        done.set()
+        flow_watch.reset(token)
+
+
+def mark_dead_runs(home: Home) -> None:
+    """A killed flow run would stay Running for ever, and keep its deployment's concurrency slot."""
+    for path in _folder(home).glob("[0-9a-f]*"):
+        if Lock(path).is_held() or not path.exists():
+            continue
+        with get_client(sync_client=True) as client, suppress(ObjectNotFound):
+            state = client.read_flow_run(UUID(path.name)).state
+            if state and state.type in (StateType.RUNNING, StateType.CANCELLING):
+                mark_crashed(client, UUID(path.name))
+        path.unlink(missing_ok=True)
+
+
+def is_alive(home: Home, flow_run_id: UUID) -> bool:
+    return Lock(_folder(home) / str(flow_run_id)).is_held()
+
+
+def mark_crashed(client: SyncPrefectClient, flow_run_id: UUID) -> None:
+    for task_run in client.read_task_runs(flow_run_filter=FlowRunFilter(id={"any_": [flow_run_id]})):
+        if not (task_run.state and task_run.state.is_final()):
+            client.set_task_run_state(task_run.id, Crashed(message=KILLED), force=True)
+    client.set_flow_run_state(flow_run_id, Crashed(message=KILLED), force=True)
+
+
+def _folder(home: Home) -> Path:
+    return home.path / "flow-runs"
+
+
+@contextmanager
+def _alive(path: Path) -> Iterator[None]:
+    lock = Lock(path.with_name(f".{path.name}"))
+    lock.acquire()
+    try:
+        lock.path.replace(path)  # nobody sees it before it is held
+        yield
+    finally:
+        path.unlink(missing_ok=True)
+        lock.release()
+
+
+def _listen(flow_run_id: UUID, watch: FlowWatch, done: threading.Event) -> None:
+    """Only a worker turns a cancellation into a signal. A flow that a command started has to ask."""
+    while not done.wait(_POLL_SECONDS):
+        try:
+            with get_client(sync_client=True) as client:
+                state = client.read_flow_run(flow_run_id).state
+        except Exception:
+            watch.server_answers = False
+            continue
+        watch.server_answers = True
+        if state and state.type in (StateType.CANCELLING, StateType.CANCELLED):
+            watch.cancelled.set()
+
+
+def _wait_for_last_task(watch: FlowWatch) -> None:
+    """Task states travel as events, and a server that stops forgets those it has not yet recorded."""
+    deadline = time.monotonic() + _SETTLE_SECONDS
+    with suppress(Exception), get_client(sync_client=True) as client:
+        while watch.last_task and watch.server_answers and time.monotonic() < deadline:
+            with suppress(ObjectNotFound):
+                if (state := client.read_task_run(watch.last_task).state) and state.is_final():
+                    return
+            time.sleep(0.05)

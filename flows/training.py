@@ -1,0 +1,79 @@
+"""The training flow."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, Literal
+
+from prefect import flow, get_client, get_run_logger
+from prefect.runtime import flow_run
+
+from txnflow.flows.lifecycle import cancellable, supervised
+from txnflow.tasks import stages
+from txnflow.tasks.attempts import warner
+from txnflow.tasks.watching import observer, stop_signal
+from txnflow.training.config import load_config
+from txnflow.training.errors import ConfigError
+from txnflow.training.store.home import Home
+from txnflow.training.store.outline import outline
+from txnflow.training.store.runs import Run
+from txnflow.training.store.summary import record_summary
+from txnflow.training.tracking.mirroring import mirroring, run_assignments
+
+
+@flow(name="txnflow-train", persist_result=False)
+@cancellable
+def train(
+    config: str | None = None,
+    overrides: list[str] | None = None,
+    until: Literal["prepare", "pretrain", "finetune", "evaluate"] | None = None,
+    run: str | None = None,
+    home: str | None = None,
+) -> dict[str, Any]:
+    """Take a table of transactions to an evaluated fraud model and its report.
+
+    Args:
+        config: The path of a YAML config, for a new run.
+        overrides: Settings as KEY=VALUE. Prefect stores them, so put no secret here.
+        until: The last stage to run, if not all of them.
+        run: Instead of a config: the id of a run to continue.
+        home: Where state lives. By default TXNFLOW_HOME, else ./.txnflow.
+    """
+    this = _find_or_create(Home.find(home), config, overrides or [], until, run)
+    with working_on(this):
+        stages.prepare(this)
+        stages.pretrain(this)
+        stages.finetune(this)
+        stages.evaluate(this)
+        stages.report(this)
+    return outline(this)
+
+
+@contextmanager
+def working_on(run: Run) -> Iterator[None]:
+    """Own the run, tie it to this flow run, and keep its records up to date however the work ends."""
+    with supervised(run.home), mirroring(run_assignments(run), warner(), stop_signal):
+        try:
+            with run.working():
+                with run.editing() as record:
+                    record.flow_runs += [] if flow_run.id in record.flow_runs else [flow_run.id]
+                with get_client(sync_client=True) as client:
+                    client.set_flow_run_name(flow_run.id, f"{run.config.name} {run.id}")
+                get_run_logger().info("Run %s is in %s", run.id, run.folder)
+                observer().began(run)
+                yield
+        finally:
+            record_summary(run)
+
+
+def _find_or_create(
+    home: Home, config: str | None, overrides: list[str], until: str | None, run: str | None
+) -> Run:
+    if (config is None) == (run is None) or (run and (overrides or until)):
+        raise ConfigError("Give either `config`, with any `overrides` and `until`, or `run` alone.")
+    if run:
+        return Run.open(home, run)
+    if flow_run.run_count > 1:  # retried from Prefect: the same run goes on
+        for earlier in reversed(Run.all(home)):
+            if flow_run.id in earlier.record().flow_runs:
+                return earlier
+    return Run.create(home, load_config(str(config), overrides), until)

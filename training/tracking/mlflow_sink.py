@@ -1,0 +1,122 @@
+"""Mirrors entries into MLflow. What was already sent is read back from MLflow, so a kill repeats nothing."""
+
+import hashlib
+import re
+import tempfile
+import time
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from txnflow.training.config import Config
+from txnflow.training.store.home import Home
+from txnflow.training.tracking.entries import Entry
+from txnflow.training.tracking.location import experiment_id, open_client, run_url, without_secrets
+from txnflow.training.tracking.points import Cursor, Point
+
+IDENTITY_TAG = "txnflow.id"
+_BATCH = 900
+_LONGEST_VALUE = 5000
+
+
+@dataclass
+class _Mirrored:
+    run_id: str
+    parameters: dict[str, str]
+    cursor: Cursor
+    sent: Entry | None = None
+
+
+class MlflowSink:
+    def __init__(self, home: Home, config: Config) -> None:
+        self._home, self._tracking = home, config.tracking
+        self._client = open_client(home, config.tracking)
+        self._experiment = experiment_id(self._client, home, config.tracking.experiment or config.name)
+        self._mirrored: dict[str, _Mirrored] = {}
+
+    def send(self, entry: Entry) -> None:
+        if entry.identity not in self._mirrored:
+            self._mirrored[entry.identity] = self._find_or_create(entry)
+        mirrored = self._mirrored[entry.identity]
+        results = [Point(name, value, 0, time.time()) for name, value in entry.results.items()]
+        self._send_points(mirrored, mirrored.cursor.read(entry.folder) + results)
+        if entry != mirrored.sent:
+            self._send_description(mirrored, entry)
+            for path in entry.files:
+                self._send_file(mirrored, path)
+            if entry.status == "RUNNING":
+                self._client.update_run(mirrored.run_id, entry.status)
+            else:
+                self._client.set_terminated(mirrored.run_id, entry.status)
+            mirrored.sent = entry
+
+    def link(self, entry: Entry) -> str | None:
+        return run_url(self._home, self._tracking, self._experiment, self._mirrored[entry.identity].run_id)
+
+    def close(self) -> None:
+        """Every call was synchronous, so nothing is left to send."""
+
+    def _find_or_create(self, entry: Entry) -> _Mirrored:
+        found = self._client.search_runs(
+            [self._experiment], f"tags.`{IDENTITY_TAG}` = '{entry.identity}'", max_results=1
+        )
+        if not found:
+            tags = {IDENTITY_TAG: entry.identity}
+            return _Mirrored(
+                self._client.create_run(self._experiment, None, tags, entry.name).info.run_id, {}, Cursor()
+            )
+        run_id, data = found[0].info.run_id, found[0].data
+        last_step = {
+            name: max(point.step for point in self._client.get_metric_history(run_id, name))
+            for name in data.metrics
+        }
+        return _Mirrored(run_id, dict(data.params), Cursor(last_step))
+
+    def _send_points(self, mirrored: _Mirrored, points: list[Point]) -> None:
+        from mlflow.entities import Metric
+
+        metrics = [
+            Metric(clean_name(point.name), point.value, int(point.time * 1000), point.step)
+            for point in points
+            if mirrored.cursor.is_new(clean_name(point.name), point.step)
+        ]
+        for start in range(0, len(metrics), _BATCH):
+            self._client.log_batch(mirrored.run_id, metrics[start : start + _BATCH], synchronous=True)
+        mirrored.cursor.last_step |= {metric.key: metric.step for metric in metrics}
+
+    def _send_description(self, mirrored: _Mirrored, entry: Entry) -> None:
+        from mlflow.entities import Param, RunTag
+
+        tags = entry.tags | {"mlflow.runName": entry.name, "mlflow.source.name": "txnflow"}
+        if entry.parent:
+            tags["mlflow.parentRunId"] = self._mirrored[entry.parent].run_id
+        new = []
+        for name, value in entry.parameters.items():
+            name, value = clean_name(name), value[:_LONGEST_VALUE]
+            if name not in mirrored.parameters:
+                new.append(Param(name, value))
+            elif mirrored.parameters[name] != value:  # MLflow refuses to change a parameter
+                tags[f"resumed_with.{name}"] = value
+        was_found = mirrored.sent is None and mirrored.parameters
+        run_tags = [
+            RunTag(name, value[:_LONGEST_VALUE]) for name, value in tags.items() if value or was_found
+        ]
+        self._client.log_batch(mirrored.run_id, params=new, tags=run_tags, synchronous=True)
+        mirrored.parameters |= {parameter.key: parameter.value for parameter in new}
+
+    def _send_file(self, mirrored: _Mirrored, path: Path) -> None:
+        if path.stem != "config":
+            self._client.log_artifact(mirrored.run_id, str(path))
+            return
+        with tempfile.TemporaryDirectory() as folder:
+            copy = Path(folder) / path.name
+            copy.write_text(without_secrets(path.read_text(encoding="utf-8")), encoding="utf-8")
+            self._client.log_artifact(mirrored.run_id, str(copy))
+
+
+@cache
+def clean_name(name: str) -> str:
+    """A name that MLflow accepts. One that had to change ends in a hash, so that two never merge."""
+    parts = (re.sub(r"[^\w.\- :]", "_", part) for part in name.split("/"))
+    cleaned = "/".join(part if part.strip(".") else "_" for part in parts)[:230]
+    return name if cleaned == name else f"{cleaned}-{hashlib.sha256(name.encode()).hexdigest()[:4]}"
