@@ -5,14 +5,14 @@ from duckdb import DuckDBPyConnection
 from txnflow.training.config import Config
 from txnflow.training.data import prepared
 from txnflow.training.data.encoding import Selection, encode_events
-from txnflow.training.data.fitting import fit_tokenizer
+from txnflow.training.data.vocabulary import fit_tokenizer
 from txnflow.training.data.labelling import count_periods, keeps_labels, label_columns, shortfalls
 from txnflow.training.data.periods import labels_as_of, plan_periods, show_time
 from txnflow.training.data.source.database import connect
 from txnflow.training.data.source.events import load_events
 from txnflow.training.errors import DataError
 from txnflow.training.stages.job import Job, Outcome
-from txnflow.training.stages.pinning import pinned_tokenizer
+from txnflow.training.stages.pinning import adopt_pinned
 
 _READING, _FITTING = 0.2, 0.3
 
@@ -30,7 +30,7 @@ def run(job: Job) -> Outcome:
 
         job.watcher.progress(_READING, 1, "fitting the tokenizer")
         if "pinned" in job.inputs:
-            tokenizer = pinned_tokenizer(job.inputs["pinned"], config, periods)
+            tokenizer = adopt_pinned(job.inputs["pinned"], config, periods, folder)
         else:
             tokenizer = fit_tokenizer(con, data, config.features, periods.validation_start)
         entities = con.execute("SELECT count(*) FROM (SELECT DISTINCT entity FROM events)").fetchall()[0][0]
@@ -57,9 +57,7 @@ def run(job: Job) -> Outcome:
         sources=source.checksums,
         warnings=warnings,
     ).write(folder / prepared.SUMMARY)
-    for warning in warnings:
-        job.watcher.warn(warning)
-    return Outcome(fingerprints={"tokenizer": tokenizer.fingerprint()})
+    return Outcome(fingerprints={"tokenizer": tokenizer.fingerprint()}, warnings=warnings)
 
 
 def _late_reports(con: DuckDBPyConnection, config: Config, as_of: int) -> list[str]:
