@@ -12,6 +12,7 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
+from txnflow.training.config.model import SIZES, ModelConfig
 from txnflow.training.config.root import Config
 from txnflow.training.config.values import Section
 from txnflow.training.config.yaml_text import read_yaml
@@ -40,7 +41,7 @@ def parse_config(
         )
     settings = copy.deepcopy(settings)
     _anchor_paths(settings, folder or Path.cwd())
-    for override in overrides:
+    for override in sorted(overrides, key=lambda override: not override.startswith("model.size=")):
         _apply(settings, override)
     _anchor_paths(settings, Path.cwd())
     try:
@@ -94,6 +95,9 @@ def _merge(settings: dict[str, Any], section: type[Section] | None, parts: list[
         for pair in section.rivals:
             if key in pair:
                 settings.pop(pair[1 - pair.index(key)], None)
+    if section is ModelConfig and key == "size":  # else the dimensions in a filled-in config would win
+        for dimension in SIZES["tiny"]:
+            settings.pop(dimension, None)
     if not rest:
         settings[key] = value
         return

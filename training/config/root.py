@@ -26,3 +26,7 @@ class Config(Section):
     evaluate: EvaluateConfig = EvaluateConfig()
     runtime: RuntimeConfig = RuntimeConfig()
     tracking: TrackingConfig = TrackingConfig()
+
+    def without_secrets(self) -> "Config":
+        """For copies that others may see. A tracking URI can hold a password, so it is left out."""
+        return self.model_copy(update={"tracking": self.tracking.model_copy(update={"uri": None})})

@@ -108,7 +108,7 @@ def _sorted_events(
             {selection.labels}
         FROM events WHERE time < {selection.end}
         ORDER BY entity, time, length(id), id"""
-    return con.execute(query).to_arrow_reader(BATCH_ROWS)
+    return con.sql(query).to_arrow_reader(BATCH_ROWS)
 
 
 def _encode_batch(

@@ -114,7 +114,7 @@ def _by_counterparty(
     con.register("parties", pa.RecordBatchReader.from_batches(schema, unsorted()))
     order = ", ".join(keys)
     query = f"SELECT {order}, row FROM parties WHERE party IS NOT NULL ORDER BY {order}, time, row"
-    for batch, starts in starts_of_groups(con.execute(query).to_arrow_reader(BATCH_ROWS), keys):
+    for batch, starts in starts_of_groups(con.sql(query).to_arrow_reader(BATCH_ROWS), keys):
         yield batch["row"].to_numpy(), starts
     con.unregister("parties")
 

@@ -11,6 +11,7 @@ from txnflow.training.data.prepared import Sequences
 PADDING = -1
 FORTNIGHT = 14 * DAY
 _SHORTEST = 4
+_CHUNK = 1 << 20
 
 
 def first_row_from(sequences: Sequences, entity: np.ndarray, time: np.ndarray | int) -> np.ndarray:
@@ -61,6 +62,12 @@ def positions(sequences: Sequences, rows: np.ndarray) -> np.ndarray:
     return index - np.maximum.accumulate(np.where(continues, 0, index), axis=1)
 
 
+def spans(first: np.ndarray, end: np.ndarray) -> np.ndarray:
+    """The ranges [first, end), one after another."""
+    counts = end - first
+    return np.repeat(first - np.cumsum(counts) + counts, counts) + np.arange(counts.sum())
+
+
 @dataclass(frozen=True)
 class ScoringWindows:
     """Windows that score given rows. Where one starts depends on the calendar and on a bounded past alone.
@@ -70,44 +77,43 @@ class ScoringWindows:
     """
 
     start: np.ndarray
+    first: np.ndarray
+    """The first of the given rows that each window scores."""
     end: np.ndarray
-    window_of: np.ndarray
-    """For each given row, the window that scores it. It never falls."""
 
     @classmethod
     def of(cls, sequences: Sequences, rows: np.ndarray, length: int, lookback: int) -> "ScoringWindows":
-        entity, fortnight = sequences.entity[rows], sequences.time[rows] // FORTNIGHT * FORTNIGHT
-        new = np.ones(len(rows), bool)
-        new[1:] = (entity[1:] != entity[:-1]) | (fortnight[1:] != fortnight[:-1])
-        block = np.cumsum(new) - 1
-        opening = first_row_from(sequences, entity[new], fortnight[new])[block]
-        earliest = first_row_from(sequences, entity[new], fortnight[new] - lookback)[block]
-        stride = length // 2
-        first_scored = opening + (rows - opening) // stride * stride
-        new[1:] |= first_scored[1:] != first_scored[:-1]
-        start = np.maximum(first_scored - (length - stride), earliest)[new]
-        return cls(start, rows[np.roll(new, -1)] + 1, np.cumsum(new) - 1)
+        parts = [rows[at : at + _CHUNK] for at in range(0, max(len(rows), 1), _CHUNK)]
+        return cls(*np.concatenate([_cut(sequences, part, length, lookback) for part in parts], axis=1))
 
     def __len__(self) -> int:
         return len(self.start)
 
-    def batches(self, length: int, events: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    def __getitem__(self, chosen: np.ndarray) -> "ScoringWindows":
+        return ScoringWindows(self.start[chosen], self.first[chosen], self.end[chosen])
+
+    def batches(self, length: int, events: int) -> Iterator[tuple["ScoringWindows", np.ndarray]]:
         """Windows and their [windows, width] rows, about `events` at a time; short ones share narrow batches."""
         needed = np.maximum(self.end - self.start, _SHORTEST)
-        quantum = np.maximum(2 ** np.ceil(np.log2(needed)).astype(np.int64) // 4, _SHORTEST)
+        quantum = np.maximum(2 ** np.ceil(np.log2(needed)).astype(np.int64) // 8, _SHORTEST)
         widths = np.minimum(-(-needed // quantum) * quantum, length)
         for width in np.unique(widths):
             alike, count = np.flatnonzero(widths == width), max(1, events // width)
-            for first in range(0, len(alike), count):
-                chosen = alike[first : first + count]
-                rows = self.start[chosen, None] + np.arange(width)
-                yield chosen, np.where(rows < self.end[chosen, None], rows, PADDING)
+            for at in range(0, len(alike), count):
+                chosen = self[alike[at : at + count]]
+                rows = chosen.start[:, None] + np.arange(width)
+                yield chosen, np.where(rows < chosen.end[:, None], rows, PADDING)
 
-    def rows_of(self, windows: np.ndarray) -> np.ndarray:
-        """The places, among the given rows, of those that these windows score."""
-        first, last = (
-            np.searchsorted(self.window_of, windows),
-            np.searchsorted(self.window_of, windows, "right"),
-        )
-        counts = last - first
-        return np.repeat(first - np.cumsum(counts) + counts, counts) + np.arange(counts.sum())
+
+def _cut(sequences: Sequences, rows: np.ndarray, length: int, lookback: int) -> np.ndarray:
+    entity, fortnight = sequences.entity[rows], sequences.time[rows] // FORTNIGHT * FORTNIGHT
+    new = np.ones(len(rows), bool)
+    new[1:] = (entity[1:] != entity[:-1]) | (fortnight[1:] != fortnight[:-1])
+    block = np.cumsum(new) - 1
+    opening = first_row_from(sequences, entity[new], fortnight[new])[block]
+    earliest = first_row_from(sequences, entity[new], fortnight[new] - lookback)[block]
+    stride = length // 2
+    turn = opening + (rows - opening) // stride * stride
+    new[1:] |= turn[1:] != turn[:-1]
+    start = np.maximum(turn - (length - stride), earliest)
+    return np.stack([start[new], rows[new], rows[np.roll(new, -1)] + 1])

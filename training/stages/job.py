@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from txnflow.training.config import Config
-from txnflow.training.store.manifest import Fingerprint
+from txnflow.training.config.training import TrainingConfig
+from txnflow.training.store.manifest import Fingerprint, Parent
 
 
 class Watcher:
@@ -31,7 +32,13 @@ class Job:
     """The folders of the earlier stages that it reads. A stage that was skipped is absent."""
     output: Path
     key: str = ""
+    parents: list[Parent] = field(default_factory=list)
     watcher: Watcher = field(default_factory=Watcher)
+
+    @property
+    def training(self) -> TrainingConfig:
+        """The settings of a training stage."""
+        return self.config.pretrain if self.stage == "pretrain" else self.config.finetune
 
 
 @dataclass(frozen=True)
@@ -41,3 +48,5 @@ class Outcome:
     resumed: bool = False
     step: int | None = None
     fingerprints: dict[str, Fingerprint] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+    """About the result, as opposed to this attempt: shown again whenever the stage is reused."""

@@ -5,11 +5,11 @@ from duckdb import DuckDBPyConnection
 from txnflow.training.config import Config
 from txnflow.training.data import prepared
 from txnflow.training.data.encoding import Selection, encode_events
-from txnflow.training.data.vocabulary import fit_tokenizer
 from txnflow.training.data.labelling import count_periods, keeps_labels, label_columns, shortfalls
 from txnflow.training.data.periods import labels_as_of, plan_periods, show_time
 from txnflow.training.data.source.database import connect
 from txnflow.training.data.source.events import load_events
+from txnflow.training.data.vocabulary import fit_tokenizer
 from txnflow.training.errors import DataError
 from txnflow.training.stages.job import Job, Outcome
 from txnflow.training.stages.pinning import adopt_pinned

@@ -1,5 +1,6 @@
 """The manifest, which makes a stage's folder or a checkpoint complete."""
 
+import json
 import os
 from collections.abc import Iterable
 from pathlib import Path
@@ -42,13 +43,17 @@ class Manifest(Document):
     tags: list[str] = []
     parents: list[Parent] = []
     fingerprints: dict[str, Fingerprint] = {}
+    warnings: list[str] = []
+    """About the result, so they are repeated whenever it is reused."""
     files: dict[str, str] = {}
     """The SHA-256 of each file, by its path in the folder."""
     checksum: str = ""
     """Of the manifest's other fields."""
 
-    def own_checksum(self) -> str:
-        return digest(self.model_dump(mode="json", exclude={"checksum", "format"}))
+
+def _own_checksum(content: dict[str, Any]) -> str:
+    """Of the JSON as stored, so that fields added to the model later leave old manifests valid."""
+    return digest({name: value for name, value in content.items() if name not in ("checksum", "format")})
 
 
 def seal(folder: Path, manifest: Manifest, files: Iterable[str]) -> Manifest:
@@ -58,7 +63,7 @@ def seal(folder: Path, manifest: Manifest, files: Iterable[str]) -> Manifest:
         sync(folder / name)
         checksums[name] = checksum(folder / name)
     manifest = manifest.model_copy(update={"files": checksums})
-    manifest.checksum = manifest.own_checksum()
+    manifest.checksum = _own_checksum(manifest.model_dump(mode="json"))
     manifest.write(folder / MANIFEST)
     return manifest
 
@@ -66,7 +71,7 @@ def seal(folder: Path, manifest: Manifest, files: Iterable[str]) -> Manifest:
 def read_manifest(folder: Path) -> Manifest:
     """The manifest, without looking at the files it lists."""
     manifest = Manifest.read(folder / MANIFEST)
-    if manifest.checksum != manifest.own_checksum():
+    if manifest.checksum != _own_checksum(json.loads((folder / MANIFEST).read_bytes())):
         raise DamagedError(f"{folder / MANIFEST} fails its checksum.")
     return manifest
 

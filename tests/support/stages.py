@@ -1,0 +1,31 @@
+"""Running stages in the test's own process, which is much quicker than in a child."""
+
+import signal
+from contextlib import contextmanager
+
+from txnflow.training.stages.execution import execute
+from txnflow.training.stages.live import STOP_SIGNALS
+from txnflow.training.stages.plan import plan_stage, why_skipped
+from txnflow.training.store.home import STAGES
+
+
+@contextmanager
+def own_signal_handlers():
+    """A training stage takes over the signals of its process."""
+    before = {number: signal.getsignal(number) for number in STOP_SIGNALS}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def run_here(home, config, until="report", on_live=None):
+    """Each stage's StageResult, reused from the home's store where it can be."""
+    results = {}
+    for stage in STAGES[: STAGES.index(until) + 1]:
+        if not why_skipped(config, stage):
+            plan = plan_stage(home, config, stage, {name: result.path for name, result in results.items()})
+            with own_signal_handlers():
+                results[stage] = execute(plan, on_live)
+    return results

@@ -1,0 +1,178 @@
+"""Checkpoints: when they are due, writing them in the background, and finding the newest whole one."""
+
+import math
+import shutil
+import time
+from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor
+
+from txnflow.training.engine.devices import device_name
+from txnflow.training.engine.progress import PROGRESS, Progress
+from txnflow.training.engine.stepper import Stepper
+from txnflow.training.errors import DamagedError, MismatchError
+from txnflow.training.model.spec import WEIGHTS
+from txnflow.training.model.stored import load_weights, write_tensors
+from txnflow.training.store.files import sync
+from txnflow.training.store.lineage import CHECKPOINTS, checkpoints_in, step_of
+from txnflow.training.store.manifest import (
+    Fingerprint,
+    Manifest,
+    Parent,
+    check_fingerprints,
+    files_under,
+    seal,
+    verify,
+)
+
+OPTIMIZERS = "optimizers.safetensors"
+BEST = "best.safetensors"
+
+
+def snapshot(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {name: tensor.detach().to("cpu", copy=True) for name, tensor in tensors.items()}
+
+
+class Checkpoints:
+    def __init__(self, stepper: Stepper, fingerprints: dict[str, Fingerprint]) -> None:
+        self._stepper, self._fingerprints, self._job = stepper, fingerprints, stepper.job
+        self._folder = self._job.output / CHECKPOINTS
+        self._writer = ThreadPoolExecutor(1)
+        self._writing: Future[None] | None = None
+        self._saved_step: int | None = None
+        self._saved_at, self._saved_epoch = time.monotonic(), 0.0
+
+    def restore(self) -> Path | None:
+        """Load the newest whole checkpoint into the stepper, and return its folder."""
+        stepper = self._stepper
+        folder = stepper.world.share(self._newest_whole() if stepper.world.leads else None)
+        if folder is None:
+            return None
+        load_weights(stepper.network, folder / WEIGHTS)
+        stepper.optimizers.load_state_dict(load_file(folder / OPTIMIZERS))
+        stepper.best_weights = snapshot(load_file(folder / BEST))
+        stepper.progress = Progress.read(folder / PROGRESS)
+        stepper.progress.events.checkpoint = stepper.progress.tokens.checkpoint = 0
+        self._saved_step, self._saved_epoch = stepper.progress.step, stepper.progress.epoch
+        before, now = stepper.progress.environment, self._environment()
+        changes = [
+            f"{name} was {before.get(name)} and is {now[name]}"
+            for name in now
+            if before.get(name) != now[name]
+        ]
+        if changes and not stepper.finished:
+            self._job.watcher.warn(
+                f"Resuming from step {stepper.progress.step}, but {'; '.join(changes)}. The batches and schedule "
+                "are the same; the last bits of the weights may differ from an undisturbed run's."
+            )
+        return folder
+
+    def due(self) -> bool:
+        runtime, progress = self._job.config.runtime, self._stepper.progress
+        if count := runtime.checkpoints_per_epoch:
+            return math.floor(progress.epoch * count) > math.floor(self._saved_epoch * count)
+        if isinstance(runtime.checkpoint_every, timedelta):
+            return time.monotonic() - self._saved_at >= runtime.checkpoint_every.total_seconds()
+        return runtime.checkpoint_every is not None and progress.step % runtime.checkpoint_every == 0
+
+    def save(self, journals: dict[str, bytes]) -> None:
+        """Copy the state now, and write it while training goes on."""
+        stepper, progress = self._stepper, self._stepper.progress
+        if progress.step == self._saved_step:
+            return
+        progress.environment = self._environment()
+        if stepper.world.leads:
+            self.wait()
+            tensors = {
+                WEIGHTS: snapshot(stepper.network.state_dict()),
+                OPTIMIZERS: snapshot(stepper.optimizers.state_dict()),
+                BEST: stepper.best_weights,
+            }
+            before = [Parent(stage=self._job.stage, key=self._job.key, step=self._saved_step)]
+            is_best = progress.best is not None and progress.best.step == progress.step
+            manifest = Manifest(
+                stage=self._job.stage,
+                key=self._job.key,
+                step=progress.step,
+                tags=["best"] * is_best + ["final"] * stepper.finished,
+                parents=(before if self._saved_step is not None else []) + self._job.parents,
+                fingerprints=self._fingerprints,
+            )
+            self._writing = self._writer.submit(
+                self._write, manifest, progress.model_copy(deep=True), tensors, journals
+            )
+        self._saved_step, self._saved_at, self._saved_epoch = progress.step, time.monotonic(), progress.epoch
+        progress.events.checkpoint = progress.tokens.checkpoint = 0
+
+    def wait(self, block: bool = True) -> None:
+        """Raise what the write in the background raised."""
+        if self._writing and (block or self._writing.done()):
+            writing, self._writing = self._writing, None
+            writing.result()
+
+    def close(self) -> None:
+        self._writer.shutdown()
+
+    def _write(
+        self,
+        manifest: Manifest,
+        progress: Progress,
+        tensors: dict[str, dict[str, Tensor]],
+        journals: dict[str, bytes],
+    ) -> None:
+        temporary = self._folder / ".writing"
+        try:
+            temporary.mkdir(parents=True)
+            for name, content in tensors.items():
+                write_tensors(temporary / name, content)
+            for name, text in journals.items():
+                (temporary / name).write_bytes(text)
+            progress.write(temporary / PROGRESS, durable=False)
+            seal(temporary, manifest, files_under(temporary))
+            temporary.rename(self._folder / f"step-{progress.step}")
+            sync(self._folder)
+        finally:
+            shutil.rmtree(temporary, ignore_errors=True)
+        for old in checkpoints_in(self._job.output)[: -self._job.config.runtime.keep_checkpoints]:
+            if progress.best is None or step_of(old) != progress.best.step:
+                self._discard(old)
+
+    def _newest_whole(self) -> Path | None:
+        for leftover in self._folder.glob(".*"):
+            shutil.rmtree(leftover, ignore_errors=True)
+        for folder in reversed(checkpoints_in(self._job.output)):
+            try:
+                manifest = verify(folder)
+            except DamagedError as damage:
+                self._job.watcher.warn(
+                    f"Checkpoint {folder.name} is damaged, so training falls back to before it: {damage}"
+                )
+                self._discard(folder)
+                continue
+            check_fingerprints(folder, manifest.fingerprints, self._fingerprints)
+            if manifest.key != self._job.key:
+                raise MismatchError(
+                    f"{folder} has stage key {manifest.key}, not {self._job.key}: it was trained with other "
+                    "settings or data. Move it away."
+                )
+            return folder
+        return None
+
+    def _discard(self, folder: Path) -> None:
+        """Renamed first, so that a kill leaves no half of a checkpoint under a checkpoint's name."""
+        shutil.rmtree(folder.rename(self._folder / f".old-{folder.name}"), ignore_errors=True)
+
+    def _environment(self) -> dict[str, str | int]:
+        stepper = self._stepper
+        return {
+            "torch": str(torch.__version__),
+            "device": device_name(stepper.device),
+            "threads": torch.get_num_threads(),
+            "workers": stepper.world.size,
+            "micro-batch": stepper.micro_batch,
+        }

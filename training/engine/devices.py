@@ -1,0 +1,56 @@
+"""Choosing the device, and making torch repeatable on it."""
+
+import os
+import platform
+
+import torch
+
+from txnflow.training.config.operations import RuntimeConfig
+from txnflow.training.errors import ConfigError
+
+
+def setup_torch(runtime: RuntimeConfig) -> torch.device:
+    """Set the threads and determinism, and return this process's device."""
+    workers = int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
+    if runtime.threads or workers > 1:
+        torch.set_num_threads(max(1, (runtime.threads or _cores()) // workers))
+    # cuBLAS is repeatable only with a fixed workspace, which it reads when it starts.
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.use_deterministic_algorithms(
+        runtime.deterministic != "off", warn_only=runtime.deterministic == "warn"
+    )
+    # Nothing here reads memory that it has not written, and filling each new tensor costs a pass over it.
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+
+    if runtime.device == "cpu" or (runtime.device == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    index = int(os.environ.get("LOCAL_RANK") or 0)
+    if index >= torch.cuda.device_count():
+        raise ConfigError(
+            f"Training needs {max(workers, index + 1)} GPU(s), and torch finds {torch.cuda.device_count()}. "
+            "Lower runtime.workers, or set runtime.device: cpu."
+        )
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
+
+
+def seed_torch(seed: int, device: torch.device) -> None:
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        torch.cuda.default_generators[device.index].manual_seed(seed)
+
+
+def device_name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    return f"{platform.machine()} CPU with {torch.backends.cpu.get_cpu_capability()}"
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or (
+        isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)
+    )
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -1,0 +1,120 @@
+"""Running a network over chosen events, each in its scoring window."""
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from txnflow.training.data.periods import microseconds
+from txnflow.training.data.prepared import Sequences
+from txnflow.training.data.windows import ScoringWindows, positions, spans
+from txnflow.training.engine.world import World
+from txnflow.training.model.networks import Batch, FraudModel, Network
+
+CPU = torch.device("cpu")
+_EVENTS_AT_ONCE = {"cpu": 4_096, "cuda": 32_768}
+
+OnProgress = Callable[[int, int], None]
+"""Hears how many rows are done, and of how many."""
+
+
+def on_device(arrays: dict[str, np.ndarray], device: torch.device) -> Batch:
+    tensors = {name: torch.from_numpy(array) for name, array in arrays.items()}
+    if device.type == "cpu":
+        return tensors
+    return {name: tensor.pin_memory().to(device, non_blocking=True) for name, tensor in tensors.items()}
+
+
+def inputs(sequences: Sequences, rows: np.ndarray) -> dict[str, np.ndarray]:
+    """What the backbone reads for [windows, length] rows. Padding is a history of its own, which nothing sees."""
+    present = np.where(rows < 0, rows[:, :1].clip(0), rows)
+    return {
+        "tokens": sequences.tokens.take(present, axis=0).astype(np.int64),
+        "values": sequences.values.take(present, axis=0),
+        "positions": positions(sequences, rows),
+    }
+
+
+def scoring_windows(network: Network, sequences: Sequences, rows: np.ndarray) -> ScoringWindows:
+    model = network.spec.model
+    return ScoringWindows.of(sequences, rows, model.window, microseconds(model.lookback))
+
+
+@torch.no_grad()
+def states_of(
+    network: Network,
+    sequences: Sequences,
+    rows: np.ndarray,
+    world: World,
+    back: int = 0,
+) -> Iterator[tuple[np.ndarray, Tensor]]:
+    """This rank's share of the sorted `rows`, in batches: their places among them, and their states.
+
+    With `back=1` it is the state of the event before, and rows that open their window are left out.
+    """
+    device = next(network.parameters()).device
+    batches = scoring_windows(network, sequences, rows).batches(
+        network.spec.model.window, _EVENTS_AT_ONCE[device.type]
+    )
+    for number, (windows, window_rows) in enumerate(batches):
+        if number % world.size != world.rank:
+            continue
+        first = np.searchsorted(rows, np.maximum(windows.first, windows.start + back))
+        end = np.searchsorted(rows, windows.end)
+        places, window = spans(first, end), np.repeat(np.arange(len(windows)), end - first)
+        flat = window * window_rows.shape[1] + rows[places] - windows.start[window] - back
+        batch = on_device({**inputs(sequences, window_rows), "wanted": flat}, device)
+        yield places, network.states(batch).flatten(0, 1)[batch["wanted"]]
+
+
+@torch.no_grad()
+def fraud_logits(
+    network: Network,
+    sequences: Sequences,
+    context: np.ndarray,
+    rows: np.ndarray,
+    world: World,
+    on_progress: OnProgress | None = None,
+) -> np.ndarray:
+    assert isinstance(network, FraudModel)
+    logits, done = np.zeros(len(rows), np.float32), 0
+    for places, states in states_of(network, sequences, rows, world):
+        own = on_device(
+            {"values": sequences.values[rows[places]], "context": context[rows[places]]}, states.device
+        )
+        logits[places] = network.head(states, own["values"], own["context"]).float().cpu().numpy()
+        done += len(places)
+        if on_progress:
+            on_progress(done, len(rows))
+    world.add_up(logits)
+    return logits
+
+
+def score_rows(
+    network: Network,
+    sequences: Sequences,
+    context: np.ndarray,
+    rows: np.ndarray,
+    device: torch.device = CPU,
+    on_progress: OnProgress | None = None,
+) -> np.ndarray:
+    """The fraud head's logit for each of the sorted rows, in fp32."""
+    return fraud_logits(network.to(device).eval(), sequences, context, rows, World(), on_progress)
+
+
+def embed_rows(
+    network: Network,
+    sequences: Sequences,
+    rows: np.ndarray,
+    device: torch.device = CPU,
+    on_progress: OnProgress | None = None,
+) -> np.ndarray:
+    """[rows, width]: the backbone's state at each of the sorted rows, in fp32."""
+    vectors, done = np.zeros((len(rows), network.spec.model.width), np.float32), 0
+    for places, states in states_of(network.to(device).eval(), sequences, rows, World()):
+        vectors[places] = states.cpu().numpy()
+        done += len(places)
+        if on_progress:
+            on_progress(done, len(rows))
+    return vectors

@@ -1,0 +1,135 @@
+"""The one loop that trains every objective: step, log, validate, save."""
+
+import math
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+
+import torch
+
+from txnflow.training.engine.checkpoints import Checkpoints, snapshot
+from txnflow.training.engine.diagnostics import diagnostics
+from txnflow.training.engine.divergence import check_steps, check_weights, diverge
+from txnflow.training.engine.precision import autocast
+from txnflow.training.engine.progress import Validation
+from txnflow.training.engine.schedule import judge
+from txnflow.training.engine.stepper import Step, Stepper
+from txnflow.training.errors import Stopped
+from txnflow.training.store.manifest import Fingerprint
+from txnflow.training.tracking.recorder import Recorder
+
+
+def train(stepper: Stepper, fingerprints: dict[str, Fingerprint]) -> bool:
+    """Train to the end, from the newest checkpoint if there is one. Returns whether there was."""
+    with closing(Checkpoints(stepper, fingerprints)) as checkpoints:
+        resumed_from = checkpoints.restore()
+        with closing(Recorder(stepper.job, resumed_from, stepper.world.leads)) as recorder:
+            stepper.job.watcher.defer_stops()
+            _Loop(stepper, checkpoints, recorder).run()
+    return resumed_from is not None
+
+
+class _Loop:
+    def __init__(self, stepper: Stepper, checkpoints: Checkpoints, recorder: Recorder) -> None:
+        self.stepper, self.checkpoints, self.recorder = stepper, checkpoints, recorder
+        self.runtime, self.watcher = stepper.job.config.runtime, stepper.job.watcher
+        self.unread: list[Step] = []
+        self.events_before = stepper.progress.events.total
+
+    def run(self) -> None:
+        stepper = self.stepper
+        while not stepper.finished:
+            step = stepper.step()
+            self.unread.append(step)
+            stop, save = stepper.world.highest(self.watcher.stop_signal or 0, self.checkpoints.due())
+            validate = _due(step, stepper.config.eval_every) or stepper.finished
+            diagnose = _due(step, self.runtime.diagnostics_every)
+            if stop or save or validate or diagnose or step.overflowed or _due(step, self.runtime.log_every):
+                self.log()
+            if diagnose and stepper.world.leads:
+                self.diagnose()
+            improved = validate and self.validate(step)
+            if stop or save or improved or stepper.finished:
+                check_weights(stepper, step)
+                self.checkpoints.save(self.recorder.journals())
+            if stop:
+                self.checkpoints.wait()
+                stepper.world.highest(0)  # no rank leaves before the leader has saved
+                raise Stopped(stop)
+            self.report()
+        if stepper.progress.best is None:  # a stage of no steps still hands on weights and metrics
+            self.validate(None)
+        self.checkpoints.save(self.recorder.journals())
+        self.checkpoints.wait()
+
+    def report(self, doing: str = "training") -> None:
+        progress = self.stepper.progress
+        self.watcher.progress(
+            progress.step, self.stepper.total_steps, doing, progress.events.total - self.events_before
+        )
+
+    def log(self) -> None:
+        """The only place that waits for the device."""
+        steps, self.unread = self.unread, []
+        numbers = torch.stack([step.numbers for step in steps]).cpu().numpy()
+        parts, scale = self.stepper.objective.parts, self.stepper.progress.loss_scale.scale
+        for step, (norm, *losses) in zip(steps, numbers.tolist(), strict=True):
+            if step.overflowed:
+                self.recorder.note(
+                    f"fp16 overflow before step {step.step}: batch skipped, loss scale {scale:g}"
+                )
+                continue
+            if not math.isfinite(norm + sum(losses)):
+                break
+            loss = sum(losses) / len(losses)
+            self.recorder.step(step.step, loss, step.lr, step.seconds)
+            if _due(step, self.runtime.log_every) or step.step in (1, self.stepper.total_steps):
+                metrics = {"loss": loss, "lr": step.lr, "gradient_norm": norm, "batch_size": len(step.rows)}
+                if len(parts) > 1:
+                    metrics |= {f"loss/{part}": value for part, value in zip(parts, losses, strict=True)}
+                if self.stepper.dtype == torch.float16:
+                    metrics["loss_scale"] = scale
+                self.recorder.metrics(step.step, _under("train", metrics))
+        check_steps(self.stepper, steps, numbers)
+        self.checkpoints.wait(block=False)
+
+    def diagnose(self) -> None:
+        with evaluating(self.stepper):
+            found = diagnostics(self.stepper.network, self.stepper.probe)
+        self.recorder.metrics(self.stepper.progress.step, _under("diagnostics", found))
+
+    def validate(self, step: Step | None) -> bool:
+        """Returns whether these are the best weights so far."""
+        stepper, progress, objective = self.stepper, self.stepper.progress, self.stepper.objective
+        self.report("validating")
+        with evaluating(stepper):
+            validation = objective.evaluate("validation", stepper.world)
+            metrics = _under("validation", validation) | _under(
+                "train_eval", objective.evaluate("train", stepper.world)
+            )
+        if step and not all(map(math.isfinite, metrics.values())):
+            diverge(stepper, step, "the validation loss is not finite")
+        progress.history.append(Validation(step=progress.step, epoch=progress.epoch, metrics=metrics))
+        self.recorder.metrics(progress.step, metrics)
+        improved = judge(
+            stepper.config.plateau, progress, validation[objective.monitor], objective.higher_is_better
+        )
+        if improved:
+            stepper.best_weights = snapshot(stepper.network.state_dict())
+        self.recorder.validation(progress, objective.monitor, validation[objective.monitor])
+        return improved
+
+
+@contextmanager
+def evaluating(stepper: Stepper) -> Iterator[None]:
+    stepper.network.eval()
+    with torch.no_grad(), autocast(stepper.dtype, stepper.device):
+        yield
+    stepper.network.train()
+
+
+def _due(step: Step, every: int) -> bool:
+    return every > 0 and step.step % every == 0 and not step.overflowed
+
+
+def _under(prefix: str, metrics: dict[str, float]) -> dict[str, float]:
+    return {f"{prefix}/{name}": value for name, value in metrics.items()}

@@ -1,0 +1,180 @@
+"""One optimizer update, and all the state that it changes."""
+
+import time
+import warnings
+from contextlib import nullcontext
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from txnflow.training.data.sampling import Draw, generator
+from txnflow.training.engine.devices import is_out_of_memory, seed_torch
+from txnflow.training.engine.inference import on_device
+from txnflow.training.engine.micro_batches import choose_micro_batch, read_ceiling, slices, write_ceiling
+from txnflow.training.engine.objective import Objective
+from txnflow.training.engine.optimizers import Optimizers, freeze
+from txnflow.training.engine.precision import (
+    autocast,
+    compute_type,
+    first_loss_scale,
+    keep_in_fp32,
+    update_loss_scale,
+)
+from txnflow.training.engine.progress import Progress
+from txnflow.training.engine.schedule import rate_factor, total_steps
+from txnflow.training.engine.world import World
+from txnflow.training.errors import ConfigError, Restart
+from txnflow.training.model.networks import Batch
+from txnflow.training.stages.job import Job
+
+
+@dataclass(frozen=True)
+class Step:
+    """An attempted update. Its numbers stay on the device until they are logged."""
+
+    step: int
+    rows: np.ndarray
+    lr: float
+    seconds: float
+    numbers: Tensor
+    """The gradient's norm, then each part of the loss."""
+    overflowed: bool
+
+
+class _Loss(nn.Module):
+    """The network and its loss as one module, for DistributedDataParallel to wrap."""
+
+    def __init__(self, objective: Objective) -> None:
+        super().__init__()
+        self.network, self.losses = objective.network, objective.losses
+
+    def forward(self, batch: Batch) -> Tensor:
+        return self.losses(batch)
+
+
+class Stepper:
+    def __init__(self, job: Job, objective: Objective, device: torch.device, world: World) -> None:
+        self.job, self.objective, self.device, self.world = job, objective, device, world
+        self.config = config = job.training
+        self.network = objective.network.to(device)
+        freeze(self.network, config.freeze, job.stage)
+        keep_in_fp32(self.network, config.fp32_modules, job.stage)
+        self.dtype = compute_type(config.precision, device)
+        self.optimizers = Optimizers(self.network, config)
+        self.progress = Progress(
+            seed=job.config.seed, batch_size=config.batch_size, loss_scale=first_loss_scale(config)
+        )
+        self.best_weights: dict[str, Tensor] = {}
+        self._diverged = torch.zeros((), dtype=torch.bool, device=device)
+
+        chosen = choose_micro_batch(job.config.runtime, config.batch_size, world, device, self.probe)
+        self.micro_batch = -world.highest(-min(chosen, read_ceiling(job.output) or chosen))[0]
+        self._loss: nn.Module = _Loss(objective)
+        if world.size > 1:
+            # Looking for unused parameters also keeps the buckets as they are. Else they are rebuilt after the
+            # first step, sums change their order, and a resumed run would not match an undisturbed one.
+            with warnings.catch_warnings(action="ignore"):
+                self._loss = DistributedDataParallel(
+                    self._loss, broadcast_buffers=False, find_unused_parameters=True
+                )
+
+    @property
+    def total_steps(self) -> int:
+        return total_steps(self.config, self.progress, self.objective.sampler.windows_per_epoch)
+
+    @property
+    def finished(self) -> bool:
+        return self.progress.stopped_early or self.progress.step >= self.total_steps
+
+    def batch(self, rows: np.ndarray) -> Batch:
+        return on_device(
+            {**self.objective.arrays(rows), "weights": self.objective.weights(rows)}, self.device
+        )
+
+    def probe(self) -> Tensor:
+        """A forward pass over the first window, which changes nothing."""
+        with autocast(self.dtype, self.device):
+            return self.objective.losses(self.batch(self.objective.sampler.rows(0, 1)))
+
+    def step(self) -> Step:
+        started, progress, config = time.perf_counter(), self.progress, self.config
+        rows = self.objective.sampler.rows(progress.windows, progress.batch_size)
+        factor = rate_factor(config, progress.step + 1, self.total_steps)
+        factor /= config.plateau.factor ** len(progress.rate_cuts)
+
+        losses = self._gradients(rows)
+        scale = progress.loss_scale.scale
+        norm = self.optimizers.gradient_norm() / scale
+        bad_loss, bad_gradient = ~losses.isfinite().all(), ~norm.isfinite()
+        # fp16 alone waits for the device, because the schedule has to know whether the update happened.
+        overflowed = self.dtype == torch.float16 and bool(bad_gradient & ~bad_loss & ~self._diverged)
+        if not overflowed:
+            self._diverged |= bad_loss | bad_gradient  # latched: no later update may touch the weights either
+            excess = (norm / config.clip_norm).clamp(min=1) if config.clip_norm else torch.ones_like(norm)
+            self.optimizers.step(factor, scale * excess, self._diverged)
+        if self.dtype == torch.float16:
+            update_loss_scale(config, progress.loss_scale, overflowed)
+
+        number = progress.step + 1
+        progress.step += not overflowed
+        progress.steps_since_best += not overflowed
+        progress.windows += len(rows)
+        progress.epoch = progress.windows / self.objective.sampler.windows_per_epoch
+        progress.events.add(rows.size)
+        progress.tokens.add(rows.size * len(self.network.spec.field_sizes))
+        numbers = torch.cat([norm[None], losses])
+        return Step(number, rows, config.lr * factor, time.perf_counter() - started, numbers, overflowed)
+
+    def _gradients(self, rows: np.ndarray) -> Tensor:
+        """Leave the global batch's gradients on the parameters, and return each part's mean loss."""
+        while True:
+            self.optimizers.zero_grad()
+            try:
+                return self._accumulate(rows)
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error):
+                    raise
+            self._halve_micro_batch()  # out here, where the traceback no longer holds the activations
+
+    def _accumulate(self, rows: np.ndarray) -> Tensor:
+        progress = self.progress
+        targets = max(1.0, float(self.objective.weights(rows).sum()))
+        # DistributedDataParallel takes the mean over ranks, and the sum is wanted.
+        weight = progress.loss_scale.scale * self.world.size / targets
+        sums = torch.zeros(len(self.objective.parts), device=self.device)
+        passes = slices(rows, self.micro_batch, self.world)
+        for offset, own in passes:
+            if self.config.dropout:
+                random = generator(progress.seed, Draw.DROPOUT, progress.windows + offset)
+                seed_torch(int(random.integers(2**62)), self.device)
+            more_follow = offset != passes[-1][0]
+            with (
+                self._loss.no_sync()
+                if more_follow and isinstance(self._loss, DistributedDataParallel)
+                else nullcontext()
+            ):
+                with autocast(self.dtype, self.device):
+                    losses = self._loss(self.batch(own))
+                (losses.mean() * weight).backward()
+            sums += losses.detach()
+        self.world.add_up(sums)
+        return sums / targets
+
+    def _halve_micro_batch(self) -> None:
+        if self.micro_batch == 1:
+            raise ConfigError(
+                "Out of memory with a single window per forward pass. Lower model.window or model.size, "
+                "or free some memory."
+            )
+        self.micro_batch = -(-self.micro_batch // 2)
+        message = (
+            f"Out of memory: the micro-batch is now {self.micro_batch}. The global batch stays the same."
+        )
+        if self.world.size > 1:  # the other ranks are already waiting for this one's gradients
+            write_ceiling(self.job.output, self.micro_batch)
+            raise Restart(f"{message} The workers have to start again, and go on from their checkpoint.")
+        self.job.watcher.warn(message)
+        torch.cuda.empty_cache()

@@ -1,0 +1,84 @@
+"""The two networks: one embedding and backbone, under the pretraining heads or the fraud head."""
+
+from itertools import accumulate
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from txnflow.training.model.lfm2 import Lfm2
+from txnflow.training.model.spec import NetworkSpec
+
+Batch = dict[str, Tensor]
+"""tokens [B, L, fields], values [B, L, numbers], positions [B, L]; for the fraud head, context [B, L, features]."""
+
+_PRIOR_LOGIT = -4.0
+
+
+class EventEmbedding(nn.Module):
+    """One position per event: the sum of its fields' embeddings, from one table."""
+
+    offsets: Tensor
+
+    def __init__(self, spec: NetworkSpec, dropout: float) -> None:
+        super().__init__()
+        self.table = nn.Parameter(0.1 * torch.randn(sum(spec.field_sizes), spec.model.width))
+        self.numbers = nn.Linear(spec.numbers, spec.model.width, bias=False)
+        nn.init.normal_(self.numbers.weight, std=0.1)
+        self.dropout = nn.Dropout(dropout)
+        offsets = torch.tensor([0, *accumulate(spec.field_sizes[:-1])])
+        self.register_buffer("offsets", offsets, persistent=False)
+
+    def forward(self, tokens: Tensor, values: Tensor) -> Tensor:
+        return self.dropout(F.embedding(tokens + self.offsets, self.table).sum(2) + self.numbers(values))
+
+
+class Network(nn.Module):
+    def __init__(self, spec: NetworkSpec, dropout: float) -> None:
+        super().__init__()
+        self.spec = spec
+        self.embedding = EventEmbedding(spec, dropout)
+        self.backbone = Lfm2(spec.model, dropout)
+
+    def states(self, batch: Batch) -> Tensor:
+        """[B, L, D]: what the backbone makes of each event and its past."""
+        return self.backbone(self.embedding(batch["tokens"], batch["values"]), batch["positions"])
+
+
+class NextEventModel(Network):
+    def __init__(self, spec: NetworkSpec, dropout: float = 0.0) -> None:
+        super().__init__(spec, dropout)
+        self.classes = spec.classes
+        self.next_event = nn.Linear(spec.model.width, sum(self.classes))
+
+    def forward(self, batch: Batch) -> tuple[Tensor, ...]:
+        """Per field, [B, L, classes] logits of the event after each one."""
+        return self.next_event(self.states(batch)).float().split(self.classes, dim=-1)
+
+
+class FraudHead(nn.Module):
+    def __init__(self, spec: NetworkSpec) -> None:
+        super().__init__()
+        self.input = nn.Linear(spec.model.width + spec.numbers + spec.context, spec.head_width)
+        self.hidden = nn.Linear(spec.head_width, spec.head_width)
+        self.output = nn.Linear(spec.head_width, 1)
+        # Starting near the base rate spares the backbone the large first gradients of a 50% guess.
+        nn.init.constant_(self.output.bias, _PRIOR_LOGIT)
+
+    def forward(self, states: Tensor, values: Tensor, context: Tensor) -> Tensor:
+        x = F.silu(self.input(torch.cat([states, values, context.nan_to_num()], dim=-1)))
+        return self.output(x + F.silu(self.hidden(x))).squeeze(-1)
+
+
+class FraudModel(Network):
+    def __init__(self, spec: NetworkSpec, dropout: float = 0.0) -> None:
+        super().__init__(spec, dropout)
+        self.head = FraudHead(spec)
+
+    def forward(self, batch: Batch) -> Tensor:
+        """[B, L] logits."""
+        return self.head(self.states(batch), batch["values"], batch["context"]).float()
+
+
+def build_network(spec: NetworkSpec, dropout: float = 0.0) -> Network:
+    return FraudModel(spec, dropout) if spec.task == "fraud" else NextEventModel(spec, dropout)

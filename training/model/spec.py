@@ -1,0 +1,35 @@
+"""network.json: all that is needed to build a network again. Reading it takes no torch."""
+
+from typing import Literal
+
+from txnflow.training.config.model import ModelConfig
+from txnflow.training.data.tokenizer import Tokenizer
+from txnflow.training.store.files import Document
+from txnflow.training.store.manifest import Fingerprint
+
+NETWORK = "network.json"
+WEIGHTS = "model.safetensors"
+
+
+class NetworkSpec(Document):
+    task: Literal["next_event", "fraud"]
+    model: ModelConfig
+    field_sizes: list[int]
+    numbers: int
+    seen_until: int
+    """No event from this time on had a say in the weights."""
+    max_classes: int = 0
+    context: int = 0
+    head_width: int = 0
+
+    @property
+    def classes(self) -> list[int]:
+        """Per field, the classes of its next-event target."""
+        return [min(size, self.max_classes) for size in self.field_sizes]
+
+
+def fingerprints(model: ModelConfig, tokenizer: Tokenizer) -> dict[str, Fingerprint]:
+    """What must be the same for a backbone's weights to mean the same."""
+    dimensions = model.model_dump(mode="json", exclude={"size", "window", "lookback"})
+    architecture = {"backbone": "lfm2"} | {f"model.{name}": value for name, value in dimensions.items()}
+    return {"tokenizer": tokenizer.fingerprint(), "architecture": Fingerprint.of(architecture)}

@@ -1,0 +1,55 @@
+"""Networks on disk: loading one whole, or only its backbone."""
+
+from pathlib import Path
+
+from safetensors.torch import load_file, save
+from torch import Tensor
+
+from txnflow.training.errors import MismatchError
+from txnflow.training.model.networks import Network, build_network
+from txnflow.training.model.spec import NETWORK, WEIGHTS, NetworkSpec
+from txnflow.training.store.manifest import Fingerprint, check_fingerprints, verify
+
+
+def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
+    """Through Python's own file, so that a full disk is an OSError."""
+    path.write_bytes(save(tensors))
+
+
+def load_network(folder: Path) -> Network:
+    """The network of a folder with network.json and model.safetensors, on the CPU, ready to score."""
+    network = build_network(NetworkSpec.read(folder / NETWORK))
+    load_weights(network, folder / WEIGHTS)
+    return network.eval()
+
+
+def load_backbone(network: Network, parent: Path, expected: dict[str, Fingerprint]) -> None:
+    """Give a fraud model the embedding and backbone of a pretraining stage."""
+    check_fingerprints(parent, verify(parent, [WEIGHTS]).fingerprints, expected)
+    load_weights(network, parent / WEIGHTS, new="head.", dropped="next_event.")
+
+
+def load_weights(network: Network, path: Path, new: str | None = None, dropped: str | None = None) -> None:
+    """Load with strict=False, then refuse any difference but the prefixes that are `new` and `dropped`."""
+    weights, own = load_file(path), network.state_dict()
+    problems = [
+        f"{name} has shape {list(weights[name].shape)}, not {list(own[name].shape)}"
+        for name in own
+        if name in weights and weights[name].shape != own[name].shape
+    ]
+    if not problems:
+        outcome = network.load_state_dict(weights, strict=False)
+        problems = [
+            f"{name} is missing" for name in outcome.missing_keys if not (new and name.startswith(new))
+        ]
+        problems += [
+            f"{name} is unexpected"
+            for name in outcome.unexpected_keys
+            if not (dropped and name.startswith(dropped))
+        ]
+    if problems:
+        more = f", and {len(problems) - 6} more" if len(problems) > 6 else ""
+        raise MismatchError(
+            f"The weights in {path} do not fit the network: {'; '.join(problems[:6])}{more}. "
+            "Use weights that txnflow wrote for this architecture, or train them again."
+        )

@@ -1,0 +1,85 @@
+"""What the two training stages share: start the loop, then write out what it made."""
+
+import csv
+import shutil
+
+import torch
+
+from txnflow.training.config import dump_config
+from txnflow.training.data.prepared import TOKENIZER
+from txnflow.training.data.sampling import Draw, generator
+from txnflow.training.data.tokenizer import Tokenizer
+from txnflow.training.engine.devices import setup_torch
+from txnflow.training.engine.divergence import DUMP
+from txnflow.training.engine.loop import evaluating, train
+from txnflow.training.engine.objective import Objective
+from txnflow.training.engine.progress import PROGRESS, SUMMARY, TrainingSummary
+from txnflow.training.engine.stepper import Stepper
+from txnflow.training.engine.world import World
+from txnflow.training.model.spec import NETWORK, WEIGHTS, fingerprints
+from txnflow.training.model.stored import write_tensors
+from txnflow.training.stages.job import Job, Outcome
+from txnflow.training.store.spreadsheet import as_text
+
+
+def seed_weights(job: Job) -> None:
+    torch.default_generator.manual_seed(int(generator(job.config.seed, Draw.WEIGHTS).integers(2**62)))
+
+
+def fit(job: Job, objective: Objective, tokenizer: Tokenizer) -> Outcome:
+    stepper = Stepper(job, objective, setup_torch(job.config.runtime), World.current())
+    marks = fingerprints(job.config.model, tokenizer)
+    if stepper.world.leads:
+        _describe(job, stepper)
+    resumed = train(stepper, marks)
+    assert stepper.progress.best
+    if stepper.world.leads:
+        _hand_on(job, stepper, stepper.progress.best.step)
+    return Outcome(resumed, stepper.progress.best.step, marks)
+
+
+def _counts(stepper: Stepper) -> tuple[int, int]:
+    trainable = stepper.optimizers.parameters.values()
+    return sum(weight.numel() for weight in trainable), sum(
+        weight.numel() for weight in stepper.network.parameters()
+    )
+
+
+def _describe(job: Job, stepper: Stepper) -> None:
+    config = job.config.without_secrets()
+    (job.output / "config.yaml").write_text(dump_config(config), "utf-8")
+    (job.output / "config.json").write_text(config.model_dump_json(indent=2) + "\n", "utf-8")
+    lines = [str(stepper.network), ""]
+    for name, weight in stepper.network.named_parameters():
+        lines.append(f"{name} {list(weight.shape)}{'' if weight.requires_grad else ' frozen'}")
+    trainable, total = _counts(stepper)
+    lines += ["", f"{trainable:,} of {total:,} parameters are trainable."]
+    (job.output / "architecture.txt").write_text("\n".join(lines) + "\n", "utf-8")
+
+
+def _hand_on(job: Job, stepper: Stepper, best_step: int) -> None:
+    folder, progress = job.output, stepper.progress
+    write_tensors(folder / WEIGHTS, stepper.best_weights)
+    stepper.network.spec.write(folder / NETWORK)
+    shutil.copyfile(job.inputs["prepare"] / TOKENIZER, folder / TOKENIZER)
+    progress.write(folder / PROGRESS)
+    shutil.rmtree(folder / DUMP, ignore_errors=True)
+
+    stepper.network.load_state_dict(stepper.best_weights)
+    with evaluating(stepper):
+        samples = stepper.objective.samples()
+    with (folder / "samples.csv").open("w", newline="", encoding="utf-8") as file:
+        csv.writer(file).writerows([list(samples[0]), *(map(as_text, sample.values()) for sample in samples)])
+
+    at_best = next(entry.metrics for entry in progress.history if entry.step == best_step)
+    trainable, total = _counts(stepper)
+    TrainingSummary(
+        best_step=best_step,
+        metrics=at_best
+        | {f"baseline/{name}": value for name, value in stepper.objective.baselines().items()},
+        steps=progress.step,
+        stopped_early=progress.stopped_early,
+        events=progress.events.total,
+        parameters=total,
+        trainable_parameters=trainable,
+    ).write(folder / SUMMARY)

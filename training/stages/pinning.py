@@ -1,0 +1,63 @@
+"""`pretrain.from`: taking another model's tokenizer and pretrained backbone instead of making new ones.
+
+Prepare checks and copies them, so that a run keeps its backbone when an alias moves or the model is deleted.
+"""
+
+import shutil
+from pathlib import Path
+
+from txnflow.training.config import Config
+from txnflow.training.data.periods import Periods, show_time
+from txnflow.training.data.prepared import TOKENIZER
+from txnflow.training.data.tokenizer import Tokenizer
+from txnflow.training.engine.progress import PROGRESS, SUMMARY
+from txnflow.training.errors import MismatchError
+from txnflow.training.model.spec import NETWORK, WEIGHTS, NetworkSpec, fingerprints
+from txnflow.training.stages.job import Job, Outcome
+from txnflow.training.store.manifest import MANIFEST, check_fingerprints, read_manifest, verify
+
+PINNED = "pinned"
+BACKBONE_FILES = (WEIGHTS, NETWORK, TOKENIZER, SUMMARY, PROGRESS)
+"""With its manifest, what a pretraining stage hands to a model that is exported or pinned."""
+
+
+def copy_backbone(source: Path, target: Path) -> None:
+    target.mkdir(exist_ok=True)
+    for name in (*BACKBONE_FILES, MANIFEST):
+        shutil.copyfile(source / name, target / name)
+
+
+def adopt_pinned(pinned: Path, config: Config, periods: Periods, prepared: Path) -> Tokenizer:
+    manifest = verify(pinned, BACKBONE_FILES)
+    tokenizer, data = Tokenizer.read(pinned / TOKENIZER), config.data
+    numbers = [field.name for field in tokenizer.numbers[:-1]]
+    has_amount = tokenizer.amount_unit is not None
+    for setting, theirs, ours in (
+        ("data.amount", numbers[:has_amount], [data.amount] if data.amount else []),
+        ("data.numeric", numbers[has_amount:], data.numeric),
+        ("data.categorical", [field.name for field in tokenizer.categories], data.categorical),
+    ):
+        if [name.strip().casefold() for name in theirs] != [name.strip().casefold() for name in ours]:
+            raise MismatchError(
+                f"pretrain.from: {setting} is {ours} here, but the backbone was pretrained on {theirs}. "
+                "Name the same columns in the same order, or pretrain anew without pretrain.from."
+            )
+    check_fingerprints(pinned, manifest.fingerprints, fingerprints(config.model, tokenizer))
+    seen_until = NetworkSpec.read(pinned / NETWORK).seen_until
+    if seen_until > periods.test_start:
+        raise MismatchError(
+            f"pretrain.from: the backbone saw events up to {show_time(seen_until, data.time_unit)}, which is in the "
+            f"test period: split.test_start is {show_time(periods.test_start, data.time_unit)}. "
+            "Move the test later, or pin an older backbone."
+        )
+    copy_backbone(pinned, prepared / PINNED)
+    return tokenizer
+
+
+def run(job: Job) -> Outcome:
+    """The pretrain stage of a run with a pinned backbone."""
+    pinned = job.inputs["prepare"] / PINNED
+    for name in BACKBONE_FILES:
+        shutil.copyfile(pinned / name, job.output / name)
+    manifest = read_manifest(pinned)
+    return Outcome(step=manifest.step, fingerprints=manifest.fingerprints)
