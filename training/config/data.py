@@ -1,13 +1,34 @@
 """Settings that say what the table holds and how to read it."""
 
+import zoneinfo
 from datetime import timedelta
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, Field, field_validator, model_validator
 
 from txnflow.training.config.values import Duration, Moment, Names, Section
 
-MICROSECONDS_PER_UNIT = {"day": 86_400_000_000, "hour": 3_600_000_000, "s": 1_000_000, "ms": 1_000}
+MICROSECONDS_PER_UNIT = {
+    "day": 86_400_000_000,
+    "hour": 3_600_000_000,
+    "minute": 60_000_000,
+    "s": 1_000_000,
+    "ms": 1_000,
+    "us": 1,
+}
+# Numbers that stand for dates, and are shown as dates: nanoseconds since 1970, and spreadsheets' days.
+DATE_NUMBERS = ("ns", "excel")
+MAX_FIELDS = 512
+
+
+def _check_time_format(text: str) -> str:
+    if "%" not in text and text not in (*MICROSECONDS_PER_UNIT, *DATE_NUMBERS):
+        units = ", ".join((*MICROSECONDS_PER_UNIT, *DATE_NUMBERS))
+        raise ValueError(f"it must be a strftime pattern such as %d/%m/%Y, or one of {units}")
+    return text
+
+
+TimeFormat = Annotated[str, AfterValidator(_check_time_format)]
 
 
 class LabelValues(Section):
@@ -17,6 +38,13 @@ class LabelValues(Section):
     """Values that mean fraud."""
     negative: Names = Field(min_length=1)
     """Values that mean not fraud."""
+
+    @model_validator(mode="after")
+    def _check_apart(self) -> Self:
+        negative = {value.strip().casefold() for value in self.negative}
+        if both := [value for value in self.positive if value.strip().casefold() in negative]:
+            raise ValueError(f'"{both[0]}" is both positive and negative, letter case aside; keep it in one')
+        return self
 
 
 class LabelFile(Section):
@@ -28,6 +56,8 @@ class LabelFile(Section):
     """The column with the event's `data.id`."""
     known_at: str = "known_at"
     """The column with the time at which the fraud became known."""
+    time_format: TimeFormat | None = None
+    """The format of `known_at`, where it differs from that of `data.time`."""
 
 
 class DataConfig(Section):
@@ -43,8 +73,11 @@ class DataConfig(Section):
     """The column, or list of columns, that says whose history an event belongs to."""
     time: Names = Field(min_length=1)
     """A column, or a list such as `[Year, Month, Day, Time]`."""
-    time_format: str | None = None
-    """Detected, or a strftime pattern. A number needs its unit: `day`, `hour`, `s` or `ms`."""
+    time_format: TimeFormat | None = None
+    """Detected, or a strftime pattern. A number needs its unit: `day`, `hour`, `minute`, `s`, `ms`, `us`,
+    `ns` (since 1970) or `excel` (a spreadsheet's serial date)."""
+    timezone: str | None = None
+    """The zone of times in the table that name none, such as `Europe/Berlin`. By default UTC."""
     amount: str | None = None
     """A numeric field that also weighs the money caught."""
     numeric: Names = []
@@ -54,7 +87,7 @@ class DataConfig(Section):
     counterparties: Names = []
     """Columns that get context, such as a merchant. List one as categorical to make it an input too."""
     label: str | None = None
-    """A column of 0/1, yes/no or true/false; empty is unknown. With no labels a run ends after pretraining."""
+    """A column of 0/1, yes/no or true/false; empty is unknown. Without labels a run only pretrains."""
     label_values: LabelValues | None = None
     """Other spellings of the label."""
     label_file: LabelFile | None = None
@@ -65,9 +98,51 @@ class DataConfig(Section):
     """When the labels were extracted. By default the last event's time."""
     on_bad_rows: Literal["error", "skip"] = "error"
     """`skip` counts bad rows and writes them out with the reason."""
+    decimal: Literal["point", "comma"] | None = None
+    """The decimal mark of numbers written as text. By default detected per column."""
+    delimiter: str | None = None
+    """The character between the values of a text file, or `tab`. By default detected."""
+    encoding: str | None = None
+    """The encoding of a text file, such as `cp1251`. By default UTF-8, UTF-16 or Windows-1252, detected."""
+    sheet: str | None = None
+    """The sheet of a workbook. By default the only one that has the columns."""
+
+    @field_validator("decimal", mode="before")
+    @classmethod
+    def _name_the_mark(cls, value: object) -> object:
+        return "point" if value == "." else "comma" if value == "," else value
+
+    @field_validator("delimiter")
+    @classmethod
+    def _one_character(cls, value: str | None) -> str | None:
+        value = "\t" if value in ("tab", "\\t") else value
+        if value is not None and (len(value) != 1 or value in '"\r\n\0' or value.isalnum()):
+            raise ValueError('it must be one character such as ";", or the word tab')
+        return value
+
+    @field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, value: str | None) -> str | None:
+        try:
+            "a".encode(value or "utf-8")
+        except (LookupError, ValueError):
+            raise ValueError("it must name an encoding, such as utf-8, cp1252 or shift_jis") from None
+        return value
+
+    @field_validator("timezone")
+    @classmethod
+    def _known_zone(cls, value: str | None) -> str | None:
+        try:
+            return None if value in (None, "UTC") else zoneinfo.ZoneInfo(value).key
+        except (zoneinfo.ZoneInfoNotFoundError, ValueError, OSError):
+            raise ValueError("it must name a time zone, such as Europe/Berlin or America/New_York") from None
 
     @model_validator(mode="after")
     def _check_roles(self) -> Self:
+        if len(self.time) > 1 and self.time_format and "%" not in self.time_format:
+            raise ValueError(f"time_format {self.time_format} reads one number; name one column in data.time")
+        if (count := len({*self.numbers, *self.categorical, *self.counterparties})) > MAX_FIELDS:
+            raise ValueError(f"{count:,} fields are named, and the limit is {MAX_FIELDS}; leave some out")
         if self.label_file and not self.id:
             raise ValueError("label_file lists events by id; set data.id to the column that holds it")
         if self.label_values and not self.label:
@@ -102,7 +177,7 @@ class DataConfig(Section):
 
 
 class SplitConfig(Section):
-    """Train, validation, a gap of `label_delay`, then test. By default 70/15/15 of matured time; half-open."""
+    """Train, validation, a gap of `label_delay`, test. By default 70/15/15 of matured time; half-open."""
 
     rivals = (("validation_start", "validation"), ("test_start", "test"))
 

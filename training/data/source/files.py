@@ -2,6 +2,7 @@
 
 import glob
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,24 +10,9 @@ from urllib.parse import unquote
 
 from txnflow.training.errors import DataError
 
-TABLE_SUFFIXES = frozenset(
-    [
-        ".parquet",
-        ".parq",
-        ".pq",
-        ".arrow",
-        ".arrows",
-        ".feather",
-        ".ipc",
-        ".csv",
-        ".tsv",
-        ".tab",
-        ".psv",
-        ".jsonl",
-        ".ndjson",
-        ".xlsx",
-        ".xlsm",
-    ]
+TEXT_SUFFIXES = frozenset({".csv", ".tsv", ".tab", ".psv", ".jsonl", ".ndjson"})
+BINARY_SUFFIXES = frozenset(
+    {".parquet", ".parq", ".pq", ".arrow", ".arrows", ".feather", ".ipc", ".xlsx", ".xlsm"}
 )
 # In a folder these count only if nothing else does: beside a table they are notes and manifests.
 _LOOSE_SUFFIXES = frozenset({".txt", ".asc", ".dat", ".json", ""})
@@ -38,7 +24,7 @@ _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 
 def source_files(path: str) -> list[Path]:
     """The table's files in path order. `path` is a file, a folder (searched to any depth) or a glob."""
-    if "://" in path or (":/" in path and not Path(path).exists()):
+    if re.search(r"(^|/)[a-z][a-z0-9]+:/", path) and not Path(path).exists():
         raise DataError(f"{path} is an address, and txnflow reads local files. Download or mount the data.")
     if Path(path).exists():
         found = _files_under(Path(path)) if Path(path).is_dir() else [Path(path)]
@@ -68,14 +54,15 @@ def table_suffix(file: Path) -> str:
     return file.suffix.lower()
 
 
-def partition_values(file: Path, path: str) -> dict[str, str | None]:
-    """The `key=value` folders of a file, which are columns. Those further up than `path` reaches are not."""
-    root = Path(path)
-    while not root.is_dir() and root != root.parent:
-        root = root.parent
-    while "=" in root.name:
-        root = root.parent
-    pairs = (folder.partition("=") for folder in file.parent.parts[len(root.parts) :])
+def short_names(files: list[Path]) -> list[str]:
+    """Names for messages: each file's path below the folder that they share."""
+    root = os.path.commonpath([file.absolute().parent for file in files])
+    return [os.fsencode(file.absolute().relative_to(root)).decode(errors="replace") for file in files]
+
+
+def partition_values(file: Path) -> dict[str, str | None]:
+    """The `key=value` folders above a file, which are columns."""
+    pairs = (folder.partition("=") for folder in file.absolute().parent.parts)
     return {
         unquote(key): None if value == _HIVE_NULL else unquote(value)
         for key, equals, value in pairs
@@ -139,7 +126,9 @@ def _files_under(folder: Path) -> list[Path]:
             name for name in folders if not _is_bookkeeping(name) and Path(parent, name).resolve() not in seen
         )
         found += [Path(parent, name) for name in names if not _is_bookkeeping(name)]
-    tables = [file for file in found if table_suffix(file) in TABLE_SUFFIXES | _UNREAD_SUFFIXES]
+    tables = [
+        file for file in found if table_suffix(file) in TEXT_SUFFIXES | BINARY_SUFFIXES | _UNREAD_SUFFIXES
+    ]
     return tables or [
         file
         for file in found

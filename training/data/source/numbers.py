@@ -1,0 +1,158 @@
+"""Numbers as people write them, and the decimal mark of a column."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from txnflow.training.data.source.database import literal, one
+from txnflow.training.data.source.headers import quoted
+from txnflow.training.data.source.reading import Reading, is_numeric
+from txnflow.training.data.source.table import Table
+from txnflow.training.data.source.text import present
+from txnflow.training.errors import DataError
+
+LARGEST = 1e20
+
+_CODES = (
+    "AED ARS AUD BDT BGN BHD BRL CAD CHF CLP CNY COP CZK DKK EGP EUR GBP GHS HKD HUF IDR ILS INR ISK JPY KES "
+    "KRW KWD MAD MXN MYR NGN NOK NZD PEN PHP PKR PLN QAR RMB RON RSD RUB SAR SEK SGD THB TRY TWD UAH USD VND "
+    "ZAR"
+)
+_CURRENCY = (
+    rf"(?:[a-z]{{0,2}}\p{{Sc}}|{_CODES.replace(' ', '|')}|(?:kr|fr|rs|rp|руб)\.?|rm|zł|kč|ft|lei|tl|円|元|원)"
+)
+_LOOK_ALIKES = "０１２３４５６７８９．，－＋（）−–‒\xa0\u202f\u2009’'", "0123456789.,-+()---     "
+
+
+def _pattern(mark: str, group: str) -> str:
+    whole = (
+        rf"\d+|[1-9]\d{{0,2}}({group}\d{{3}})+|[1-9]\d{{0,2}}( \d{{3}})+"
+        rf"|[1-9]\d?({group}\d\d)+{group}\d{{3}}"  # lakhs and crores
+    )
+    return rf"[-+]?(({whole})({mark}\d*)?|{mark}\d+)([eE][-+]?\d+)?"
+
+
+_VALID = {"point": _pattern(r"\.", ","), "comma": _pattern(",", r"\.")}
+
+
+@dataclass
+class Marks:
+    """For each way in which a column's text can be read, its first value that shows it: (position, text)."""
+
+    first: dict[str, tuple[int, str]] = field(default_factory=dict)
+    currencies: set[str] = field(default_factory=set)
+
+    @property
+    def proven(self) -> list[str]:
+        return [mark for mark in _VALID if mark in self.first]
+
+
+def read_number(reading: Reading, name: str, mark: str) -> str:
+    """A finite DOUBLE or NULL. `mark` is `point` or `comma`."""
+    column = reading.column(name)
+    value, kind = column.sql, column.type
+    if is_numeric(kind) or kind == "BOOLEAN":
+        # The float32 nearest to 0.1 means 0.1, and a wide decimal is rounded twice by a direct cast.
+        by_spelling = kind == "FLOAT" or (kind.startswith("DECIMAL") and int(kind[8:].split(",")[0]) > 15)
+        number = reading.let(f"nullif({value}{'::VARCHAR' * by_spelling}::DOUBLE, 'nan'::DOUBLE)")
+    else:
+        text, bare = present(reading, name), _bare(reading, name)
+        digits = f"replace(replace({bare}, ' ', ''), ',', '')"
+        if mark == "comma":
+            digits = f"replace(replace(replace({bare}, ' ', ''), '.', ''), ',', '.')"
+        as_it_stands = f"{column.typed} OR {_plain(reading, name)}" if mark == "point" else column.typed
+        number = reading.let(
+            f"""CASE WHEN {as_it_stands} THEN try_cast({text} AS DOUBLE)
+                WHEN regexp_full_match({bare}, '{_VALID[mark]}') THEN try_cast({digits} AS DOUBLE)
+                WHEN lower({text}) IN ('true', 'false') THEN (lower({text}) = 'true')::DOUBLE
+                WHEN regexp_full_match({text}, '(?i)[-+]?(inf|infinity|∞)') THEN 'inf'::DOUBLE END"""
+        )
+        reason = "is not a number" if mark == "point" else "is not a number with a decimal comma"
+        reading.refuse(f"{number} IS NULL AND {text} IS NOT NULL", name, reason)
+    reading.refuse(f"isinf({number})", name, "is infinite")
+    reading.refuse(f"abs({number}) >= {LARGEST}", name, f"is beyond the limit of {LARGEST:g}")
+    return f"({number} + 0.0)"  # turns -0 into 0
+
+
+def survey_numbers(table: Table, names: list[str]) -> dict[str, Marks]:
+    """What each column's text says about its decimal mark, in one pass."""
+    found = {name: Marks() for name in names}
+    for batch in table.batches:
+        reading, asked = Reading(batch), []
+        for name in (name for name in names if not is_numeric(batch.columns[name].type)):
+            text, bare = present(reading, name), _bare(reading, name)
+            point, comma = (f"regexp_full_match({bare}, '{valid}')" for valid in _VALID.values())
+            shows = reading.let(
+                f"""CASE WHEN {batch.columns[name].typed} THEN NULL
+                    WHEN NOT (contains({bare}, '.') OR contains({bare}, ',')) THEN NULL
+                    WHEN NOT {comma} THEN CASE WHEN {point} THEN 'point' END
+                    WHEN NOT {point} THEN 'comma'
+                    WHEN contains({bare}, '.') THEN '1.234' ELSE '1,234' END"""
+            )
+            sign = reading.let(
+                f"""CASE WHEN NOT {_plain(reading, name)}
+                    THEN nullif(upper(regexp_extract({text}, '(?i){_CURRENCY}')), '') END"""
+            )
+            firsts = (
+                f"min((position, {text})) FILTER ({shows} = '{way}')" for way in (*_VALID, "1.234", "1,234")
+            )
+            asked.append((name, f"[{', '.join(firsts)}], [min({sign}), max({sign})]"))
+        if asked:
+            answers = one(table.con, reading.select(*(sql for _, sql in asked)))
+            for (name, _), firsts, signs in zip(asked, answers[::2], answers[1::2], strict=True):
+                marks = found[name]
+                marks.currencies |= set(filter(None, signs))
+                for way, first in zip((*_VALID, "1.234", "1,234"), firsts, strict=True):
+                    if first:
+                        marks.first[way] = min(first, marks.first.get(way, first))
+    return found
+
+
+def decimal_mark(table: Table, name: str, found: Mapping[str, Marks], fallback: str | None) -> str | None:
+    """A column's own values decide, then the other columns, then `fallback`. None if it does not matter."""
+    first = found[name].first
+
+    def example(way: str) -> str:
+        return f"{quoted(first[way][1])} ({table.place(first[way][0])})"
+
+    if len(proven := found[name].proven) == 2:
+        raise DataError(
+            f"Column {quoted(name)} has numbers with a decimal point, such as {example('point')}, and with a "
+            f"decimal comma, such as {example('comma')}. Write them one way, or set data.decimal to point or "
+            "comma, which makes the others bad rows."
+        )
+    if proven or not first:
+        return next(iter(proven), None)
+    if len(others := {mark for marks in found.values() for mark in marks.proven}) == 1:
+        return others.pop()
+    if table.points_are_decimal and "1,234" not in first:
+        if fallback != "comma":
+            return "point"
+    elif fallback:
+        return fallback
+    position, text = min(first.values())
+    raise DataError(
+        f"{table.place(position)}: {quoted(text)} in column {quoted(name)} is ambiguous, since its mark may "
+        "set off thousands or decimals and no other number settles it. Set data.decimal to point (1,234.5) "
+        "or comma (1.234,5)."
+    )
+
+
+def _plain(reading: Reading, name: str) -> str:
+    return reading.let(rf"regexp_full_match({present(reading, name)}, '-?\d+(\.\d+)?')")
+
+
+def _bare(reading: Reading, name: str) -> str:
+    """The text without its currency, and with its sign in front."""
+    text = present(reading, name)
+    bare = f"translate({text}, {literal(_LOOK_ALIKES[0])}, {literal(_LOOK_ALIKES[1])})"
+    for pattern, replacement in (
+        (rf"(?i)^([-+(]?) *{_CURRENCY} *", r"\1"),
+        (rf"(?i) *{_CURRENCY} *([-)]?)$", r"\1"),
+        (r"^-$", "0"),  # "$ -" is the accountant's zero
+        (r"(\d)[.,]--?$", r"\1"),
+        (r"^\( *(.*?) *\)$|^(.*\d) ?-$", r"-\1\2"),
+        (r"^([-+]) +", r"\1"),
+        (r" ?%$", "e-2"),
+    ):
+        bare = f"regexp_replace({bare}, '{pattern}', '{replacement}')"
+    return reading.let(rf"CASE WHEN regexp_full_match({text}, '-?\d[\d.,]*') THEN {text} ELSE {bare} END")
