@@ -6,6 +6,7 @@ from txnflow.training.config.data import DataConfig, FeaturesConfig, SplitConfig
 from txnflow.training.config.evaluation import EvaluateConfig
 from txnflow.training.config.model import ModelConfig
 from txnflow.training.config.operations import RuntimeConfig, TrackingConfig
+from txnflow.training.config.promotion import PromotionConfig
 from txnflow.training.config.training import FinetuneConfig, PretrainConfig
 from txnflow.training.config.values import Section
 
@@ -24,6 +25,7 @@ class Config(Section):
     pretrain: PretrainConfig = PretrainConfig.model_validate({})
     finetune: FinetuneConfig = FinetuneConfig()
     evaluate: EvaluateConfig = EvaluateConfig()
+    promotion: PromotionConfig = PromotionConfig()
     runtime: RuntimeConfig = RuntimeConfig()
     tracking: TrackingConfig = TrackingConfig()
 
