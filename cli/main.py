@@ -16,6 +16,7 @@ from txnflow.cli.run import run
 from txnflow.cli.signals import raising_on_signals
 from txnflow.cli.stage import stage
 from txnflow.cli.status import status
+from txnflow.cli.study import study
 from txnflow.cli.ui import ui
 from txnflow.training.telemetry import turn_off_telemetry
 
@@ -24,6 +25,7 @@ COMMANDS = [
     run,
     resume,
     status,
+    study,
     inspect,
     stage,
     ui,

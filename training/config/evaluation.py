@@ -7,13 +7,15 @@ from pydantic import BeforeValidator, Field
 from txnflow.training.config.values import Duration, Section
 
 Rate = Annotated[float, Field(gt=0, lt=1)]
-Rates = Annotated[list[Rate], BeforeValidator(lambda value: value if isinstance(value, list) else [value])]
+OneOrMore = BeforeValidator(
+    lambda value: value if isinstance(value, list) else [] if value is None else [value]
+)
 
 
 class GbdtConfig(Section):
     """The LightGBM arm."""
 
-    max_rows: int = Field(1_000_000, ge=100)
+    max_rows: int = Field(400_000, ge=100)
     """Above this many training events, negatives are sampled and weighted."""
     max_trees: int = Field(2000, ge=1)
     """The most trees. It stops sooner when validation stops improving."""
@@ -25,7 +27,7 @@ class EvaluateConfig(Section):
     gbdt: GbdtConfig = GbdtConfig()
     alert_rate: Rate | None = None
     """The share of validation events that the threshold flags. By default it is set for the best F1."""
-    false_positive_rates: Rates = Field([0.001, 0.01], min_length=1)
+    false_positive_rates: Annotated[list[Rate], OneOrMore] = Field([0.001, 0.01], min_length=1)
     """The rates at which recall and money caught are measured."""
     alerts_per_day: int = Field(100, ge=1)
     """The k of entity precision at k: how many entities can be reviewed in a day."""

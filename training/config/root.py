@@ -7,6 +7,7 @@ from txnflow.training.config.evaluation import EvaluateConfig
 from txnflow.training.config.model import ModelConfig
 from txnflow.training.config.operations import RuntimeConfig, TrackingConfig
 from txnflow.training.config.promotion import PromotionConfig
+from txnflow.training.config.study import StudyConfig
 from txnflow.training.config.training import FinetuneConfig, PretrainConfig
 from txnflow.training.config.values import Section
 
@@ -26,6 +27,7 @@ class Config(Section):
     finetune: FinetuneConfig = FinetuneConfig()
     evaluate: EvaluateConfig = EvaluateConfig()
     promotion: PromotionConfig = PromotionConfig()
+    study: StudyConfig = StudyConfig()
     runtime: RuntimeConfig = RuntimeConfig()
     tracking: TrackingConfig = TrackingConfig()
 

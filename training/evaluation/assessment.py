@@ -10,6 +10,7 @@ from txnflow.training.evaluation.events import Scored
 from txnflow.training.evaluation.metrics import (
     Figures,
     calibration_meter,
+    defined,
     ranking_meter,
     review_meter,
     threshold_meter,
@@ -22,9 +23,10 @@ class Assessment:
     figures: dict[str, Figures]
     intervals: dict[str, dict[str, tuple[float, float] | None]]
     differences: dict[str, dict[str, dict[str, Estimate]]]
+    resampled: dict[str, list[float | None]]
 
 
-def assess(events: Scored, thresholds: dict[str, float], settings: EvaluateConfig, seed: int) -> Assessment:
+def assess(events: Scored, thresholds: dict[str, float], settings: EvaluateConfig) -> Assessment:
     label, entity = events.label, number_entities(events.entity)
     meters = {
         arm: [
@@ -35,13 +37,15 @@ def assess(events: Scored, thresholds: dict[str, float], settings: EvaluateConfi
         ]
         for arm, score in events.scores.items()
     }
-    draws = resample(meters, label, entity, settings.resamples, seed)
+    # Not the run's seed: every run on the same test gets the same resamples, so a study can pair them.
+    draws = resample(meters, label, entity, settings.resamples, seed=0)
 
-    result = Assessment({}, {}, {arm: {} for arm in draws})
+    result = Assessment({}, {}, {arm: {} for arm in draws}, {})
     for arm, own in draws.items():
         found = {name: estimate(values) for name, values in own.items()}
         result.figures[arm] = {name: figure.value for name, figure in found.items()}
         result.intervals[arm] = {name: figure.interval for name, figure in found.items()}
+        result.resampled[arm] = [defined(value) for value in own["average_precision"][1:].round(6)]
     for arm, other in permutations(draws, 2):
         result.differences[arm][other] = {
             name: estimate(values - draws[other][name]) for name, values in draws[arm].items()

@@ -115,5 +115,7 @@ class Details(Document):
     highest: list[Case]
     missed: list[Case]
     reliance: Reliance
+    resampled: dict[str, list[float | None]]
+    """Each arm's average precision on each resample of the entities."""
     gbdt_trees: int
     fusion: dict[str, float]

@@ -14,14 +14,13 @@ from txnflow.training.engine.devices import setup_torch
 from txnflow.training.engine.inference import score_rows
 from txnflow.training.evaluation import breakdown, results
 from txnflow.training.evaluation.arms import INPUTS, Arms, Boosted
-from txnflow.training.evaluation.assessment import assess
+from txnflow.training.evaluation.assessment import Assessment, assess
 from txnflow.training.evaluation.cautions import cautions, telling_fields
 from txnflow.training.evaluation.events import Scored, known_compromised, read_amounts, write_predictions
 from txnflow.training.evaluation.features import category_columns, gbdt_features
 from txnflow.training.evaluation.gbdt import Examples, fit_gbdt, sample_rows
-from txnflow.training.evaluation.metrics import Figures
 from txnflow.training.evaluation.reliance import measure_reliance
-from txnflow.training.evaluation.results import Details, Metrics, Reliance
+from txnflow.training.evaluation.results import Counts, Details, Metrics, Reliance
 from txnflow.training.evaluation.selection import choose
 from txnflow.training.model.stored import load_network
 from txnflow.training.stages.job import Job, Outcome
@@ -97,12 +96,24 @@ def run(job: Job) -> Outcome:
     write_predictions(job.output / results.PREDICTIONS, data.folder, test, arms.shipped, integer_ids)
 
     _progress(job, "measuring", 0)
-    metrics, measured = _measure(job, data, arms, validation, compared, test)
-    metrics.warnings = [*leaks, *cautions(metrics)]
+    measured, counts = _measurable(job, data, test)
+    found = assess(measured, choices.thresholds, job.config.evaluate)
+    metrics = Metrics(
+        shipped=arms.shipped,
+        threshold=arms.threshold,
+        counts={"validation": validation.counts(), **counts},
+        unlabelled=int((test.label == UNKNOWN).sum()),
+        validation=compared,
+        test=found.figures,
+        intervals=found.intervals,
+        differences=found.differences,
+        warnings=leaks,
+    )
+    metrics.warnings += cautions(metrics)
     metrics.write(job.output / results.METRICS)
     _progress(job, "measuring", 0.5)
     reliance = _reliance(job, data, network, arms, validation.rows)
-    _details(job, data, arms, measured, reliance).write(job.output / results.DETAILS)
+    _details(job, data, arms, measured, found, reliance).write(job.output / results.DETAILS)
     for warning in metrics.warnings:
         job.watcher.warn(warning)
     return Outcome(fingerprints={"tokenizer": data.tokenizer.fingerprint()})
@@ -157,29 +168,15 @@ def _logits(
     return logits
 
 
-def _measure(
-    job: Job, data: _Data, arms: Arms, validation: Scored, compared: dict[str, Figures], test: Scored
-) -> tuple[Metrics, Scored]:
-    settings = job.config.evaluate
-    measured, counts = test.only(test.label != UNKNOWN), {"validation": validation.counts()}
-    if settings.exclude_compromised is not None:
-        since = data.periods.test_start - microseconds(settings.exclude_compromised)
-        delay = microseconds(job.config.data.label_delay)
-        blocked = known_compromised(data.sequences, data.labels, measured, since, delay)
-        measured, counts["excluded"] = measured.only(~blocked), measured.only(blocked).counts()
-    found = assess(measured, arms.choices.thresholds, settings, job.config.seed)
-    metrics = Metrics(
-        shipped=arms.shipped,
-        threshold=arms.threshold,
-        counts=counts | {"test": measured.counts()},
-        unlabelled=int((test.label == UNKNOWN).sum()),
-        validation=compared,
-        test=found.figures,
-        intervals=found.intervals,
-        differences=found.differences,
-        warnings=[],
-    )
-    return metrics, measured
+def _measurable(job: Job, data: _Data, test: Scored) -> tuple[Scored, dict[str, Counts]]:
+    """The test events that count in the metrics, and how many do and do not."""
+    labelled, span = test.only(test.label != UNKNOWN), job.config.evaluate.exclude_compromised
+    if span is None:
+        return labelled, {"test": labelled.counts()}
+    since, delay = data.periods.test_start - microseconds(span), microseconds(job.config.data.label_delay)
+    blocked = known_compromised(data.sequences, data.labels, labelled, since, delay)
+    kept = labelled.only(~blocked)
+    return kept, {"test": kept.counts(), "excluded": labelled.only(blocked).counts()}
 
 
 def _reliance(job: Job, data: _Data, network: Network, arms: Arms, validation: np.ndarray) -> Reliance:
@@ -201,7 +198,9 @@ def _reliance(job: Job, data: _Data, network: Network, arms: Arms, validation: n
     )
 
 
-def _details(job: Job, data: _Data, arms: Arms, events: Scored, reliance: Reliance) -> Details:
+def _details(
+    job: Job, data: _Data, arms: Arms, events: Scored, found: Assessment, reliance: Reliance
+) -> Details:
     highest, missed = breakdown.cases(data.folder, job.config.data, events, arms)
     return Details(
         days=len(np.unique(events.time // DAY)),
@@ -212,6 +211,7 @@ def _details(job: Job, data: _Data, arms: Arms, events: Scored, reliance: Relian
         highest=highest,
         missed=missed,
         reliance=reliance,
+        resampled=found.resampled,
         gbdt_trees=arms.gbdt.booster.num_trees(),
         fusion=arms.choices.blends["fused"].weights,
     )

@@ -1,0 +1,96 @@
+"""The study flow: the training flow over folds, seeds, label budgets, controls and a grid."""
+
+import signal
+from typing import Any
+
+from prefect import flow, get_client
+from prefect.exceptions import CancelledRun
+from prefect.runtime import flow_run
+
+from txnflow.flows.lifecycle import cancellable, supervised
+from txnflow.flows.training import train
+from txnflow.tasks import stages
+from txnflow.tasks.artifacts import figure, publish_table
+from txnflow.tasks.attempts import warner
+from txnflow.tasks.watching import observer, stop_signal
+from txnflow.training.config import load_config
+from txnflow.training.errors import ConfigError, Stopped
+from txnflow.training.stages.live import Live
+from txnflow.training.store.home import Home
+from txnflow.training.store.runs import Run
+from txnflow.training.study.design import Trial, check_design, grid_trials, measured_trials
+from txnflow.training.study.report import write_results
+from txnflow.training.study.results import StudyResults
+from txnflow.training.study.state import Study, study_outline
+from txnflow.training.study.summary import choose_settings, summarise
+from txnflow.training.study.trials import LeftOut, Outcome, ensure_trial, place_folds
+
+
+@flow(name="txnflow-study", persist_result=False)
+@cancellable
+def study(
+    config: str | None = None,
+    overrides: list[str] | None = None,
+    run: str | None = None,
+    home: str | None = None,
+) -> dict[str, Any]:
+    """Measure a config over folds, seeds and label budgets, beside its controls.
+
+    Args:
+        config: The path of a YAML config, for a new study.
+        overrides: Settings as KEY=VALUE. Prefect stores them, so put no secret here.
+        run: Instead of a config: the id of a study to continue.
+        home: Where state lives. By default TXNFLOW_HOME, else ./.txnflow.
+    """
+    this = _find_or_create(Home.find(home), config, overrides or [], run)
+    with supervised(this.home), this.working():
+        with get_client(sync_client=True) as client:
+            client.set_flow_run_name(flow_run.id, f"{this.config.name} {this.id}")
+        folds = place_folds(this, stages.prepare)
+        tried = _run_trials(this, "grid trial", grid_trials(this.config, folds))
+        settings, grid = choose_settings(this.config, tried)
+        outcomes = _run_trials(this, "trial", measured_trials(this.config, folds, settings))
+        results = summarise(folds, outcomes, grid, tried)
+        write_results(this, results)
+        _publish(this, results)
+    return study_outline(this)
+
+
+def _run_trials(this: Study, what: str, trials: list[Trial]) -> list[Outcome]:
+    outcomes = []
+    for done, trial in enumerate(trials):
+        doing = f"{what} {done + 1} of {len(trials)}: {trial.title}"
+        observer().update("study", Live(done=done, total=len(trials), doing=doing))
+        outcomes.append(outcome := ensure_trial(this, trial, _train))
+        if isinstance(outcome, LeftOut):
+            warner()(f"Left out {trial.title}. {outcome.reason}")
+    return outcomes
+
+
+def _train(run: Run) -> None:
+    try:
+        if not stop_signal():
+            train(run=run.id, home=str(run.home.path))
+            return
+    except CancelledRun:
+        pass
+    raise Stopped(stop_signal() or signal.SIGTERM)
+
+
+def _publish(this: Study, results: StudyResults) -> None:
+    rows = [
+        {"label share": budget.label_share}
+        | {arm: figure(metrics["average_precision"].mean) for arm, metrics in budget.arms.items()}
+        for budget in results.budgets
+    ]
+    publish_table(this.config.name, "study", f"Mean test average precision in {this.id}.", rows)
+
+
+def _find_or_create(home: Home, config: str | None, overrides: list[str], run: str | None) -> Study:
+    if (config is None) == (run is None) or (run and overrides):
+        raise ConfigError("Give either `config`, with any `overrides`, or `run` alone.")
+    if run:
+        return Study.open(home, run)
+    settings = load_config(str(config), overrides)
+    check_design(settings)
+    return Study.create(home, settings)

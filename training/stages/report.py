@@ -1,0 +1,55 @@
+"""Report: one offline HTML file that opens with the verdict."""
+
+from txnflow.training.config.values import format_duration
+from txnflow.training.data import prepared
+from txnflow.training.data.periods import Periods
+from txnflow.training.data.prepared import PreparedSummary
+from txnflow.training.data.tokenizer import Tokenizer
+from txnflow.training.evaluation.results import DETAILS, METRICS, Details, Metrics
+from txnflow.training.report.charts import result_charts, training_chart
+from txnflow.training.report.learning import Learning
+from txnflow.training.report.page import render
+from txnflow.training.report.verdict import answers, verdict
+from txnflow.training.stages.job import Job, Outcome
+from txnflow.training.store.files import write_text
+from txnflow.training.store.home import STAGES
+from txnflow.training.store.manifest import read_manifest
+
+REPORT = "report.html"
+
+
+def run(job: Job) -> Outcome:
+    config, inputs = job.config, job.inputs
+    job.watcher.progress(0, 1, "drawing")
+    metrics, details = Metrics.read(inputs["evaluate"] / METRICS), Details.read(inputs["evaluate"] / DETAILS)
+    summary = PreparedSummary.read(inputs["prepare"] / prepared.SUMMARY)
+
+    fields, training = None, []
+    if "pretrain" in inputs:
+        pretraining = Learning.read(inputs["pretrain"])
+        tokenizer = Tokenizer.read(inputs["prepare"] / prepared.TOKENIZER)
+        fields = pretraining.field_losses([field.name for field in tokenizer.fields])
+        training.append(training_chart("Pretraining", pretraining, "loss", "Next-event loss"))
+    finetuning = Learning.read(inputs["finetune"])
+    training.append(training_chart("Fine-tuning", finetuning, "average_precision", "Average precision"))
+
+    html = render(
+        "report.html",
+        verdict=verdict(metrics),
+        answers=answers(metrics, details, fields),
+        warnings=[*metrics.warnings, *summary.warnings],
+        metrics=metrics,
+        details=details,
+        charts=result_charts(metrics, details, config.data.time_unit),
+        training=training,
+        fields=fields,
+        summary=summary,
+        periods=Periods.read(inputs["prepare"] / prepared.PERIODS_FILE),
+        data=config.data,
+        label_delay=format_duration(config.data.label_delay),
+        label_share=config.split.label_share,
+        resamples=config.evaluate.resamples,
+        manifests=[read_manifest(inputs[stage]) for stage in STAGES if stage in inputs],
+    )
+    write_text(job.output / REPORT, html)
+    return Outcome()

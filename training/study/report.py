@@ -1,0 +1,120 @@
+"""A study's report: its verdict, and the label-budget curve."""
+
+import numpy as np
+from matplotlib.ticker import FixedLocator
+
+from txnflow.training.report.drawing import COLOURS, Chart, drawing, logarithmic
+from txnflow.training.report.page import render
+from txnflow.training.report.stamp import stamp
+from txnflow.training.report.verdict import AP, Answer, Verdict, tone_of
+from txnflow.training.report.wording import count, difference, number
+from txnflow.training.store.files import write_text
+from txnflow.training.study.results import Budget, StudyResults
+from txnflow.training.study.state import REPORT, RESULTS, Study
+
+_SHORT = {"better": "Yes", "worse": "No", "level": "Not measurably", "unknown": "Cannot tell"}
+
+
+def write_results(study: Study, results: StudyResults) -> None:
+    left_out = count(len(results.left_out), "trial")
+    html = render(
+        "study.html",
+        verdict=study_verdict(results),
+        answers=[
+            _answer("Is the network alone better than LightGBM?", results, "gbdt"),
+            _answer("Did pretraining help?", results, "scratch"),
+            _answer("Does fine-tuning the backbone help?", results, "frozen"),
+        ],
+        warnings=results.warnings + [f"{left_out} gave no result; see the end."] * bool(results.left_out),
+        results=results,
+        charts=[_curve(results), _gains(results)],
+        config=study.config,
+        sources=study.ledger().sources,
+    )
+    results.write(study.folder / RESULTS)
+    write_text(study.folder / REPORT, stamp(html, study.config.name, study.id))
+
+
+def study_verdict(results: StudyResults) -> Verdict:
+    budget = results.budgets[-1]
+    gain = budget.gain("shipped", "gbdt")
+    if gain is None or gain.value is None:
+        return Verdict(
+            "unknown", "The study cannot say which model is better.", "No test period has a fraud."
+        )
+    headline = {
+        "better": "The shipped arm beats the LightGBM baseline.",
+        "worse": "The shipped arm is worse than the LightGBM baseline.",
+        "level": "The shipped arm is no better than the LightGBM baseline.",
+        "unknown": "There are too few frauds to say which model is better.",
+    }[tone_of(gain)]
+    shipped, baseline = (number(budget.arms[arm][AP].mean) for arm in ("shipped", "gbdt"))
+    reasons = (
+        f"With {_labels(budget)}, over {count(gain.pairs, 'run')}, its mean average precision is {shipped} "
+        f"against the baseline's {baseline}: {difference(gain)}. It is ahead in {gain.wins} of them."
+    )
+    return Verdict(tone_of(gain), headline, reasons)
+
+
+def _labels(budget: Budget) -> str:
+    return "all the labels" if budget.label_share == 1 else f"{100 * budget.label_share:g}% of the labels"
+
+
+def _answer(question: str, results: StudyResults, over: str) -> Answer:
+    gains = [
+        (budget, gain)
+        for budget in results.budgets
+        if (gain := budget.gain("finetuned", over)) and gain.value is not None
+    ]
+    if not gains:
+        return Answer(question, "Not measured", f"No run gave a figure for {over} to compare with.")
+    richest, gain = gains[-1]
+    helped = [budget for budget, found in gains if tone_of(found) == "better"]
+    short = (
+        f"Yes, with {_labels(helped[-1])}" if helped and helped[-1] is not richest else _SHORT[tone_of(gain)]
+    )
+    told = [(budget, found) for budget, found in gains if budget in (gains[0][0], richest, *helped[-1:])]
+    text = "; ".join(f"with {_labels(budget)}, {difference(found)}" for budget, found in reversed(told))
+    return Answer(question, short, f"In average precision: {text}.")
+
+
+def _curve(results: StudyResults) -> Chart:
+    chart = Chart("Average precision by label budget", "Means over folds and seeds. Bars span the runs.")
+    arms = [arm for arm in results.budgets[-1].arms if arm != "shipped"]
+    lines = {}
+    for arm in arms:
+        spreads = {
+            budget.label_share: budget.arms[arm][AP] for budget in results.budgets if arm in budget.arms
+        }
+        lines[arm] = {share: (found.mean, found.lowest, found.highest) for share, found in spreads.items()}
+    return _draw(chart, "Average precision", lines, zero=False)
+
+
+def _gains(results: StudyResults) -> Chart:
+    chart = Chart("What the pretrained network gains", "Over each other model, with 95% intervals.")
+    lines: dict[str, dict[float, tuple[float | None, ...]]] = {}
+    for budget in results.budgets:
+        for gain in budget.gains:
+            if gain.arm == "finetuned":
+                lines.setdefault(gain.over, {})[budget.label_share] = gain.value, gain.low, gain.high
+    return _draw(chart, "Gain in average precision", lines, zero=True)
+
+
+def _draw(
+    chart: Chart, y_label: str, lines: dict[str, dict[float, tuple[float | None, ...]]], zero: bool
+) -> Chart:
+    shares = sorted({share for line in lines.values() for share in line})
+    width = max(np.log(shares[-1] / shares[0]), 1)
+    with drawing(chart, "Entities that keep their labels", y_label) as axes:
+        for place, (arm, line) in enumerate(lines.items()):
+            # Side by side, so that the bars do not hide each other.
+            at = np.array(list(line)) * np.exp(0.018 * width * (place - (len(lines) - 1) / 2))
+            middle, low, high = np.array(list(line.values()), float).T
+            axes.plot(at, middle, "o-", color=COLOURS[arm], label=arm)
+            axes.vlines(at, low, high, color=COLOURS[arm], linewidth=1)
+        if zero:
+            axes.axhline(0, color="#1b2230", linewidth=0.8)
+        logarithmic(axes, percent=True)
+        axes.xaxis.set_major_locator(FixedLocator(shares))
+        axes.set_xlim(shares[0] / np.exp(0.08 * width), shares[-1] * np.exp(0.08 * width))
+    return chart

@@ -1,0 +1,121 @@
+"""A study on disk. It has a run's id, config, record and lock; each of its trials is an ordinary run."""
+
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from txnflow.training.config import Config, dump_config
+from txnflow.training.data.periods import Periods
+from txnflow.training.errors import ConfigError, DamagedError, FormatError
+from txnflow.training.store.files import Document, write_text
+from txnflow.training.store.home import Home
+from txnflow.training.store.resuming import newest_unfinished, reopen
+from txnflow.training.store.runs import Run, RunRecord
+
+LEDGER = "study.json"
+RESULTS = "results.json"
+REPORT = "report.html"
+
+
+class Ledger(Document):
+    periods: Periods | None = None
+    """The config's own split, and the checksums of the source that it was placed on."""
+    sources: dict[str, list[str]] = {}
+    trials: dict[str, str] = {}
+    """The run of each trial that was begun, by the trial's title."""
+
+
+@dataclass(frozen=True)
+class Study(Run):
+    @classmethod
+    def create(cls, home: Home, config: Config, until: str | None = None) -> "Study":
+        now = datetime.now(UTC)
+        study = cls(home, f"study-{now:%Y%m%d-%H%M%S}-{secrets.token_hex(2)}")
+        study.folder.mkdir(parents=True)
+        write_text(study.folder / "config.yaml", dump_config(config))
+        Ledger().write(study.folder / LEDGER)
+        RunRecord(id=study.id, name=config.name, created=now).write(study.folder / "run.json")
+        return study
+
+    @classmethod
+    def open(cls, home: Home, run_id: str) -> "Study":
+        study = cls(home, run_id)
+        if Path(run_id).name != run_id or not (study.folder / "run.json").is_file():
+            raise ConfigError(f'There is no study "{run_id}" in {home.path}. List them with: txnflow status')
+        return study
+
+    @property
+    def folder(self) -> Path:
+        return self.home.path / "studies" / self.id
+
+    def ledger(self) -> Ledger:
+        return Ledger.read(self.folder / LEDGER)
+
+    @contextmanager
+    def editing_ledger(self) -> Iterator[Ledger]:
+        ledger = self.ledger()
+        yield ledger
+        ledger.write(self.folder / LEDGER)
+
+    def runs(self) -> dict[str, Run]:
+        """The runs of its trials, by title, but for those that have been deleted."""
+        found = {title: Run(self.home, run) for title, run in self.ledger().trials.items()}
+        return {title: run for title, run in found.items() if (run.folder / "run.json").exists()}
+
+    def reopen(self, overrides: list[str]) -> "Study":
+        """Ready to go on, with the `runtime` and `tracking` overrides in its unfinished trials too."""
+        reopen(self, overrides)
+        for run in self.runs().values():
+            if run.record().state != "completed":
+                reopen(run, overrides)
+        return Study(self.home, self.id)
+
+
+def is_study(run_id: str) -> bool:
+    return run_id.startswith("study-")
+
+
+def all_studies(home: Home) -> list[Study]:
+    """Those that can be read, oldest first."""
+    created = {}
+    for path in (home.path / "studies").glob("*/run.json"):
+        try:
+            created[path.parent.name] = RunRecord.read(path).created
+            Ledger.read(path.with_name(LEDGER))
+        except (DamagedError, FormatError):
+            created.pop(path.parent.name, None)
+    return [Study(home, name) for name in sorted(created, key=created.__getitem__)]
+
+
+def study_to_resume(home: Home, run_id: str | None) -> Study | None:
+    """The study that `txnflow resume [RUN]` means, or None if it means a run."""
+    if run_id:
+        return Study.open(home, run_id) if is_study(run_id) else None
+    unfinished = [s for s in all_studies(home) if s.record().state != "completed" and not s.lock.is_held()]
+    if not unfinished:
+        return None
+    study, run = unfinished[-1], newest_unfinished(home)
+    is_newer = run and run not in study.runs().values() and run.record().created > study.record().created
+    return None if is_newer else study
+
+
+def study_outline(study: Study) -> dict[str, Any]:
+    """A study as plain data: what `--json` prints and what the study flow returns."""
+    record, is_done = study.record(), (study.folder / REPORT).exists()
+    return {
+        "run": study.id,
+        "run_dir": str(study.folder),
+        "name": record.name,
+        "created": record.created.isoformat(),
+        "state": record.state,
+        "reason": record.error,
+        "trials": {
+            title: {"run": run.id, "state": run.record().state} for title, run in study.runs().items()
+        },
+        "results": str(study.folder / RESULTS) if is_done else None,
+        "report": str(study.folder / REPORT) if is_done else None,
+    }
