@@ -155,9 +155,7 @@ class DataConfig(Section):
         seen = {name.strip().casefold() for name in (*inputs, *self.counterparties, *self.entity)}
         if self.label and self.label.strip().casefold() in seen:
             raise ValueError(f'the label "{self.label}" would reach the model as an input; name it only once')
-        if len(self.entity) == 1 and self.entity[0].strip().casefold() in {
-            name.strip().casefold() for name in inputs
-        }:
+        if len(self.entity) == 1 and self.entity[0].strip().casefold() in {name.strip().casefold() for name in inputs}:
             raise ValueError(f'the entity "{self.entity[0]}" is never an input; take it out of the fields')
         return self
 
@@ -213,8 +211,6 @@ class FeaturesConfig(Section):
 
     @model_validator(mode="after")
     def _check_windows(self) -> Self:
-        if min(self.context_windows) <= timedelta(0) or self.context_windows != sorted(
-            set(self.context_windows)
-        ):
+        if min(self.context_windows) <= timedelta(0) or self.context_windows != sorted(set(self.context_windows)):
             raise ValueError("context_windows must be above zero and rising, such as [1d, 7d, 30d]")
         return self

@@ -56,9 +56,7 @@ class BadRows:
                     writer.writerow(["file", "line", "column", "value", "reason"])
                 for row in chain([first], rows):
                     name, _, line = table.locate(row.position)
-                    writer.writerow(
-                        [_inert(name), line, _inert(", ".join(row.columns)), _inert(row.value), row.reason]
-                    )
+                    writer.writerow([_inert(name), line, _inert(", ".join(row.columns)), _inert(row.value), row.reason])
         self.count += count
 
 
@@ -68,9 +66,7 @@ def fill(table: Table, target: str, columns: Callable[[Reading], list[str]], bad
     queries = []
     for reading in readings:
         selected = columns(reading)
-        queries.append(
-            reading.select("position::BIGINT AS position", *selected, f"{reading.first_fault()} AS fault")
-        )
+        queries.append(reading.select("position::BIGINT AS position", *selected, f"{reading.first_fault()} AS fault"))
     con.execute(f"CREATE TABLE {target} AS {queries[0]}")
     for query in queries[1:]:
         con.execute(f"INSERT INTO {target} {query}")
@@ -82,9 +78,7 @@ def fill(table: Table, target: str, columns: Callable[[Reading], list[str]], bad
     return count
 
 
-def _explain(
-    table: Table, target: str, readings: list[Reading], limit: int | None
-) -> Generator[BadRow, None, None]:
+def _explain(table: Table, target: str, readings: list[Reading], limit: int | None) -> Generator[BadRow, None, None]:
     queries = []
     for index, reading in enumerate(readings):
         values = "".join(f" WHEN {i} THEN {_shown(reading, f)}" for i, f in enumerate(reading.faults))

@@ -37,8 +37,7 @@ def scan_columns(file: PlainFile, picks: Sequence[int]) -> ParquetScan:
     for name, kind in (columns[pick] for pick in picks):
         if pa.types.is_nested(kind):
             raise DataError(
-                f"{file.name}: column {quoted(name)} holds {kind}, not single values. "
-                "Leave it out of the config."
+                f"{file.name}: column {quoted(name)} holds {kind}, not single values. Leave it out of the config."
             )
     with _reading(file):
         if file.kind == "parquet":
@@ -100,6 +99,4 @@ def _reading(file: PlainFile) -> Iterator[None]:
         if getattr(error, "errno", None):  # the disk's fault, not the file's
             raise
         cause = str(error).replace(str(file.path), file.name).splitlines()[0]
-        raise DataError(
-            f"{file.name} is cut off or damaged ({cause}). Export or download it again."
-        ) from None
+        raise DataError(f"{file.name} is cut off or damaged ({cause}). Export or download it again.") from None

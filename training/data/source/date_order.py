@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Sequence
 
 import duckdb
 
@@ -17,12 +18,9 @@ from txnflow.training.errors import ConfigError, DataError
 class AmbiguousTime(DataError):
     """The values fit several formats, or need a unit."""
 
-    def __init__(self, message: str, formats: list[str]) -> None:
+    def __init__(self, message: str, formats: Sequence[str] = ()) -> None:
         super().__init__(message)
         self.formats = formats
-
-    def __reduce__(self) -> tuple[type, tuple[str]]:
-        return DataError, (str(self),)
 
 
 def date_order(table: Table, time: TimeColumns, fallback: str | None) -> str | None:
@@ -79,9 +77,7 @@ def date_order(table: Table, time: TimeColumns, fallback: str | None) -> str | N
         return fallback
     shape = min(readable, key=first.__getitem__)
     formats = [_pattern(shape, order) for order in orders]
-    choices = " or ".join(
-        f'"{pattern}" ({ORDERS[order]})' for pattern, order in zip(formats, orders, strict=True)
-    )
+    choices = " or ".join(f'"{pattern}" ({ORDERS[order]})' for pattern, order in zip(formats, orders, strict=True))
     raise AmbiguousTime(
         f"{table.place(first[shape][0])}: {quoted(first[shape][1])} in {_columns(time)} is ambiguous, and no "
         f"other date settles it. Set {time.setting} to {choices}.",

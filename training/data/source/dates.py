@@ -91,8 +91,7 @@ def parse_spelt(reading: Reading, text: str, order: str | None, timezone: str | 
     )
     named = " ".join(f"WHEN '{name}' THEN {hours * 60}" for name, hours in _ZONE_HOURS.items())
     hours, minutes = (
-        rf"try_cast('0' || regexp_extract({zone}, '[-+](\d\d??):?([0-5]\d)?$', {group}) AS INTEGER)"
-        for group in (1, 2)
+        rf"try_cast('0' || regexp_extract({zone}, '[-+](\d\d??):?([0-5]\d)?$', {group}) AS INTEGER)" for group in (1, 2)
     )
     offset = reading.let(
         rf"""CASE WHEN {zone} = '' THEN NULL WHEN {zone} IN ('Z', '+00', '+00:00') THEN 0

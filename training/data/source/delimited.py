@@ -56,9 +56,7 @@ def read_rows(file: PlainFile, dialect: Dialect) -> Iterator[Row]:
         elif names[0] in cells[0] and [tidy(cell) for cell in cells[: len(names)]] == names:
             continue  # the header again, where exports were joined
         elif len(cells) != width or (width > len(names) and named_width(cells) > len(names)):
-            cause = (
-                "cut off or not part of the table" if len(cells) < width else "missing quotes around a value"
-            )
+            cause = "cut off or not part of the table" if len(cells) < width else "missing quotes around a value"
             count = f"{len(cells)} value{'s' * (len(cells) != 1)}"
             yield Row(line, [text], f"has {count} where the header has {len(names)}, as if {cause}")
         else:
@@ -78,9 +76,7 @@ def line_numbers(file: PlainFile, dialect: Dialect, rows: int) -> Sequence[int]:
 
 def _try(lines: list[str], delimiter: str, wanted: Sequence[str]) -> tuple[tuple[int, float, int], Dialect]:
     quote = _quote(lines, delimiter)
-    records = [(end, cells or []) for _, end, cells, _ in _records(lines, delimiter, quote, None)] or [
-        (0, [])
-    ]
+    records = [(end, cells or []) for _, end, cells, _ in _records(lines, delimiter, quote, None)] or [(0, [])]
     index, matches = find_header([cells for _, cells in records], wanted)
     end, header = records[index]
     names = tuple(tidy(name) for name in header[: named_width(header)]) or ("",)

@@ -20,6 +20,10 @@ from txnflow.training.errors import ConfigError, DataError
 from txnflow.training.store.files import checksum
 
 
+class RepeatedIds(DataError):
+    """Two events have the same id."""
+
+
 @dataclass(frozen=True)
 class Loaded:
     rows: int
@@ -153,13 +157,7 @@ def _columns(reading: Reading, data: DataConfig, found: Mapping[str, str]) -> li
         *(f"{read_text(reading, name)} AS c{i}" for i, name in enumerate(data.categorical)),
         *(f"{read_text(reading, name)} AS p{i}" for i, name in enumerate(data.counterparties)),
     ]
-    label = (
-        read_label(reading, data.label, data.label_values)
-        if data.label
-        else "0"
-        if data.label_file
-        else "NULL"
-    )
+    label = read_label(reading, data.label, data.label_values) if data.label else "0" if data.label_file else "NULL"
     return [*columns, f"{label}::TINYINT AS label", "NULL::BIGINT AS known_at"]
 
 
@@ -173,11 +171,9 @@ def _refuse_repeated_ids(source: Table, target: str, column: str) -> None:
     ).fetchall()
     for value, count in repeated:
         query = f"SELECT position FROM {target} WHERE id = ? ORDER BY 1 LIMIT 2"
-        first, second = (
-            source.place(position) for (position,) in source.con.execute(query, [value]).fetchall()
-        )
+        first, second = (source.place(position) for (position,) in source.con.execute(query, [value]).fetchall())
         others = f" {count:,} ids are repeated in all." if count > 1 else ""
-        raise DataError(
+        raise RepeatedIds(
             f"{second}: the id {quoted(value)} in column {quoted(column)} is a duplicate of {first}.{others} "
             "Remove the repeated rows, or leave data.id out if it does not name single events."
         )

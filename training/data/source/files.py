@@ -11,9 +11,7 @@ from urllib.parse import unquote
 from txnflow.training.errors import DataError
 
 TEXT_SUFFIXES = frozenset({".csv", ".tsv", ".tab", ".psv", ".jsonl", ".ndjson"})
-BINARY_SUFFIXES = frozenset(
-    {".parquet", ".parq", ".pq", ".arrow", ".arrows", ".feather", ".ipc", ".xlsx", ".xlsm"}
-)
+BINARY_SUFFIXES = frozenset({".parquet", ".parq", ".pq", ".arrow", ".arrows", ".feather", ".ipc", ".xlsx", ".xlsm"})
 # In a folder these count only if nothing else does: beside a table they are notes and manifests.
 _LOOSE_SUFFIXES = frozenset({".txt", ".asc", ".dat", ".json", ""})
 # Tables that cannot be read are refused by name, since leaving them out would lose rows unnoticed.
@@ -36,9 +34,7 @@ def source_files(path: str) -> list[Path]:
     else:
         raise DataError(f"{path} does not exist. Check the path; in a config it is relative to the config.")
     if not found:
-        raise DataError(
-            f"{path} holds no table. txnflow reads Parquet, Arrow, CSV, TSV, JSON Lines and xlsx."
-        )
+        raise DataError(f"{path} holds no table. txnflow reads Parquet, Arrow, CSV, TSV, JSON Lines and xlsx.")
     for file in found:
         if not file.is_file():
             raise DataError(f"{file} is not a regular file. Save the data to a file first.")
@@ -64,9 +60,7 @@ def partition_values(file: Path) -> dict[str, str | None]:
     """The `key=value` folders above a file, which are columns."""
     pairs = (folder.partition("=") for folder in file.absolute().parent.parts)
     return {
-        unquote(key): None if value == _HIVE_NULL else unquote(value)
-        for key, equals, value in pairs
-        if key and equals
+        unquote(key): None if value == _HIVE_NULL else unquote(value) for key, equals, value in pairs if key and equals
     }
 
 
@@ -83,8 +77,7 @@ def unchanged(path: str) -> Iterator[list[Path]]:
             after = {}
         if changed := sorted(file for file in before | after if before.get(file) != after.get(file)):
             raise DataError(
-                f"{changed[0]} changed while it was being read. Wait until the export has finished, "
-                "then try again."
+                f"{changed[0]} changed while it was being read. Wait until the export has finished, then try again."
             ) from None
 
     try:
@@ -118,20 +111,15 @@ def _files_under(folder: Path) -> list[Path]:
     found, seen = [], set()
     for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
         if "_delta_log" in folders:
-            raise DataError(
-                f"{parent} is a Delta table, whose folder also holds deleted rows. Export it to Parquet."
-            )
+            raise DataError(f"{parent} is a Delta table, whose folder also holds deleted rows. Export it to Parquet.")
         seen.add(Path(parent).resolve())
         folders[:] = sorted(
             name for name in folders if not _is_bookkeeping(name) and Path(parent, name).resolve() not in seen
         )
         found += [Path(parent, name) for name in names if not _is_bookkeeping(name)]
-    tables = [
-        file for file in found if table_suffix(file) in TEXT_SUFFIXES | BINARY_SUFFIXES | _UNREAD_SUFFIXES
-    ]
+    tables = [file for file in found if table_suffix(file) in TEXT_SUFFIXES | BINARY_SUFFIXES | _UNREAD_SUFFIXES]
     return tables or [
         file
         for file in found
-        if table_suffix(file) in _LOOSE_SUFFIXES
-        and file.stem.upper() not in ("README", "LICENSE", "MANIFEST")
+        if table_suffix(file) in _LOOSE_SUFFIXES and file.stem.upper() not in ("README", "LICENSE", "MANIFEST")
     ]

@@ -87,9 +87,7 @@ def apply_label_file(
         verdicts = {"label", "fraud", "isfraud", "target", "class", "outcome", "verdict"}
         for name in table.all_columns:
             if loose(name).rstrip("?") in verdicts:
-                warnings.append(
-                    f"Every row of {table.name} counts as a fraud: its column {quoted(name)} is not read."
-                )
+                warnings.append(f"Every row of {table.name} counts as a fraud: its column {quoted(name)} is not read.")
     return warnings, order
 
 
@@ -130,8 +128,7 @@ def _mark(table: Table, events: str, data: DataConfig, bad_rows: BadRows, scorin
                 f"and events have ids such as {quoted(own)}. Check data.label_file.id and data.id."
             )
         warnings.append(
-            f"{absent:,} of the {distinct:,} ids in {table.name} are not in the data, "
-            f"such as {quoted(example)}."
+            f"{absent:,} of the {distinct:,} ids in {table.name} are not in the data, such as {quoted(example)}."
         )
     if listed > distinct:
         warnings.append(f"{listed - distinct:,} rows of {table.name} repeat an id. The earliest time counts.")

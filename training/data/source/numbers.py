@@ -17,9 +17,7 @@ _CODES = (
     "KRW KWD MAD MXN MYR NGN NOK NZD PEN PHP PKR PLN QAR RMB RON RSD RUB SAR SEK SGD THB TRY TWD UAH USD VND "
     "ZAR"
 )
-_CURRENCY = (
-    rf"(?:[a-z]{{0,2}}\p{{Sc}}|{_CODES.replace(' ', '|')}|(?:kr|fr|rs|rp|руб)\.?|rm|zł|kč|ft|lei|tl|円|元|원)"
-)
+_CURRENCY = rf"(?:[a-z]{{0,2}}\p{{Sc}}|{_CODES.replace(' ', '|')}|(?:kr|fr|rs|rp|руб)\.?|rm|zł|kč|ft|lei|tl|円|元|원)"
 _LOOK_ALIKES = "０１２３４５６７８９．，－＋（）−–‒\xa0\u202f\u2009’'", "0123456789.,-+()---     "
 
 
@@ -32,6 +30,14 @@ def _pattern(mark: str, group: str) -> str:
 
 
 _VALID = {"point": _pattern(r"\.", ","), "comma": _pattern(",", r"\.")}
+
+
+class AmbiguousNumber(DataError):
+    """A column's mark could set off thousands or decimals."""
+
+    def __init__(self, message: str, likely: str = "point") -> None:
+        super().__init__(message)
+        self.likely = likely
 
 
 @dataclass
@@ -92,9 +98,7 @@ def survey_numbers(table: Table, names: list[str]) -> dict[str, Marks]:
                 f"""CASE WHEN NOT {_plain(reading, name)}
                     THEN nullif(upper(regexp_extract({text}, '(?i){_CURRENCY}')), '') END"""
             )
-            firsts = (
-                f"min((position, {text})) FILTER ({shows} = '{way}')" for way in (*_VALID, "1.234", "1,234")
-            )
+            firsts = (f"min((position, {text})) FILTER ({shows} = '{way}')" for way in (*_VALID, "1.234", "1,234"))
             asked.append((name, f"[{', '.join(firsts)}], [min({sign}), max({sign})]"))
         if asked:
             answers = one(table.con, reading.select(*(sql for _, sql in asked)))
@@ -130,10 +134,12 @@ def decimal_mark(table: Table, name: str, found: Mapping[str, Marks], fallback: 
     elif fallback:
         return fallback
     position, text = min(first.values())
-    raise DataError(
+    raise AmbiguousNumber(
         f"{table.place(position)}: {quoted(text)} in column {quoted(name)} is ambiguous, since its mark may "
         "set off thousands or decimals and no other number settles it. Set data.decimal to point (1,234.5) "
-        "or comma (1.234,5)."
+        "or comma (1.234,5).",
+        # Amounts with three decimals are rarer than whole ones with their thousands set off.
+        "point" if "1,234" in first else "comma",
     )
 
 

@@ -5,9 +5,7 @@ from dataclasses import dataclass
 
 from txnflow.training.data.source.table import Batch, Column
 
-INTEGER_TYPES = {
-    f"{sign}{size}" for sign in ("", "U") for size in ("TINYINT", "SMALLINT", "INTEGER", "BIGINT")
-}
+INTEGER_TYPES = {f"{sign}{size}" for sign in ("", "U") for size in ("TINYINT", "SMALLINT", "INTEGER", "BIGINT")}
 
 
 @dataclass(frozen=True)

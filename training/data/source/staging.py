@@ -95,18 +95,14 @@ class Staging:
     def drop(self) -> None:
         self.con.execute(f"DROP TABLE {self.name}")
 
-    def _insert(
-        self, file: int, rows: list[Row], picks: Sequence[int | None], constants: Sequence[str | None]
-    ) -> None:
+    def _insert(self, file: int, rows: list[Row], picks: Sequence[int | None], constants: Sequence[str | None]) -> None:
         columns = {
             "file": pa.repeat(file, len(rows)),
             "problem": _strings([row.problem for row in rows]),
             "unsplit": _strings([row.cells[0] if row.problem else None for row in rows]),
         }
         for i, pick in enumerate(picks):
-            cells = [
-                None if row.problem else constants[i] if pick is None else row.cells[pick] for row in rows
-            ]
+            cells = [None if row.problem else constants[i] if pick is None else row.cells[pick] for row in rows]
             columns[f"v{i}"] = _strings(cells)
             columns[f"t{i}"] = pa.array([type(cell) is Typed for cell in cells], pa.bool_())
         self.con.register(f"{self.name}_rows", pa.table(columns))

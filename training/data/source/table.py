@@ -131,9 +131,7 @@ def open_table(
             scans = {i: _scan(part) for i, part in enumerate(parts) if part.reader is None}
             staged = any(part.rows for part in parts if part.reader)
             starts = [0, *accumulate(part.rows for part in parts)]
-            batches = (
-                [_staged_batch(staging, parts, starts, list(wanted))] if staged or not starts[-1] else []
-            )
+            batches = [_staged_batch(staging, parts, starts, list(wanted))] if staged or not starts[-1] else []
             batches += _parquet_batches(con, parts, scans, starts, list(wanted))
             noted = {note: part.file.name for part in reversed(parts) for note in sorted(part.file.notes)}
             yield Table(
@@ -166,8 +164,7 @@ def _open(plain: PlainFile, file: Path, wanted: list[str], options: FileOptions)
         reader = open_json(plain, [name for name in wanted if folded(name) not in in_folders])
         if not reader.names and (row := next(reader.rows(), None)) and row.problem:
             raise DataError(
-                f"{plain.name} line {row.line}: {quoted(row.cells[0])} {row.problem}. "
-                "Write one object a line."
+                f"{plain.name} line {row.line}: {quoted(row.cells[0])} {row.problem}. Write one object a line."
             )
     elif plain.kind == "workbook":
         reader = open_workbook(plain, wanted, options.sheet)

@@ -42,9 +42,7 @@ def trimmed(reading: Reading, name: str) -> str:
         f"is longer than the limit of {MAX_VALUE_BYTES:,} bytes",
         "Leave the column out of the config",
     )
-    bare = (
-        f"""regexp_replace(regexp_replace({value}, '^{_SPACE}+|{_SPACE}+$', '', 'g'), '^="(.*)"$', '\\1')"""
-    )
+    bare = f"""regexp_replace(regexp_replace({value}, '^{_SPACE}+|{_SPACE}+$', '', 'g'), '^="(.*)"$', '\\1')"""
     return reading.let(
         f"""CASE WHEN regexp_full_match({value}, '[!-<>-~]([ -~]*[!-~])?|') THEN {value}
             ELSE nfc_normalize(regexp_replace({bare}, '\\r\\n?', chr(10), 'g')) END"""
@@ -57,8 +55,7 @@ def present(reading: Reading, name: str) -> str:
     missing = ", ".join(map(literal, MISSING))
     longest = max(map(len, MISSING))
     return reading.let(
-        f"CASE WHEN strlen({text}) > {longest} THEN {text} "
-        f"WHEN lower({text}) NOT IN ({missing}) THEN {text} END"
+        f"CASE WHEN strlen({text}) > {longest} THEN {text} WHEN lower({text}) NOT IN ({missing}) THEN {text} END"
     )
 
 
@@ -80,9 +77,7 @@ def read_text(reading: Reading, name: str) -> str:
 
     text = present(reading, name)
     marked = reading.let(f"contains({text}, '.') OR contains({text}, ',') OR contains({text}, '+')")
-    exponent = reading.let(
-        rf"CASE WHEN {marked} THEN regexp_full_match({text}, '-?\d([.,]\d+)?[eE]\+\d+') END"
-    )
+    exponent = reading.let(rf"CASE WHEN {marked} THEN regexp_full_match({text}, '-?\d([.,]\d+)?[eE]\+\d+') END")
     number = reading.let(f"CASE WHEN {exponent} THEN try_cast(replace({text}, ',', '.') AS DOUBLE) END")
     # From twelve digits on, a spreadsheet shows and saves a number rounded, with an exponent.
     digits = rf"strlen(regexp_replace({text}, '[eE].*|\D', '', 'g'))"

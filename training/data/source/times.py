@@ -37,15 +37,10 @@ def read_time(reading: Reading, time: TimeColumns, order: str | None) -> str:
     if is_typed(reading.batch, time):
         if unit and unit > MICROSECONDS_PER_UNIT["s"]:
             raise DataError(
-                f"Column {quoted(names[0])} holds dates, but {time.setting} is {time.format}. "
-                "Remove that setting."
+                f"Column {quoted(names[0])} holds dates, but {time.setting} is {time.format}. Remove that setting."
             )
         given, reason = column.sql, "is not a date"
-        value = (
-            f"epoch_us({given})"
-            if "ZONE" in column.type
-            else from_local(f"{given}::TIMESTAMP", time.timezone)
-        )
+        value = f"epoch_us({given})" if "ZONE" in column.type else from_local(f"{given}::TIMESTAMP", time.timezone)
         value = reading.let(f"CASE WHEN isfinite({given}) THEN {value} END")
     elif unit or time.format in DATE_NUMBERS:
         given = column.sql if is_numeric(column.type) else present(reading, names[0])
@@ -54,11 +49,7 @@ def read_time(reading: Reading, time: TimeColumns, order: str | None) -> str:
         cure = f"Fix the row, correct {time.setting}"
     else:
         given = time_text(reading, time)
-        value = (
-            _patterned(reading, given, time)
-            if time.format
-            else parse_spelt(reading, given, order, time.timezone)
-        )
+        value = _patterned(reading, given, time) if time.format else parse_spelt(reading, given, order, time.timezone)
         reason = f"is not a date in the format {time.format}" if time.format else "is not a date"
         if not time.format:
             reading.refuse(
@@ -141,9 +132,7 @@ def _counted(reading: Reading, given: str, time: TimeColumns) -> str:
             spelt = parse_spelt(reading, other, None, time.timezone)
     number = f"try_cast({source} AS DOUBLE)"
     if unit:
-        value = (
-            f"CASE WHEN abs({number}) * {unit} < {_LARGEST_COUNT} THEN round({number} * {unit})::BIGINT END"
-        )
+        value = f"CASE WHEN abs({number}) * {unit} < {_LARGEST_COUNT} THEN round({number} * {unit})::BIGINT END"
     elif time.format == "ns":
         value = f"try_cast({source} AS BIGINT) // 1000"
     else:
@@ -158,9 +147,7 @@ def _patterned(reading: Reading, text: str, time: TimeColumns) -> str:
     parsed = reading.let(f"try_strptime({_padded(text, pattern)}, {literal(pattern)})")
     has_zone = re.search("%z|Z$", pattern, re.IGNORECASE)
     value = f"epoch_us({parsed})" if has_zone else from_local(parsed, time.timezone)
-    value = reading.let(
-        f"CASE WHEN isfinite({parsed}) AND epoch_us({parsed}) >= {_EARLIEST} THEN {value} END"
-    )
+    value = reading.let(f"CASE WHEN isfinite({parsed}) AND epoch_us({parsed}) >= {_EARLIEST} THEN {value} END")
     order = "".join(re.findall("%-?([dmyYbB])", pattern)).lower().replace("b", "m")
     if order == "ydm":
         return value

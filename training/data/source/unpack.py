@@ -74,8 +74,7 @@ class PlainFile:
                     )
                 if not line.isascii() and _UNDECODED.search(line):
                     self.notes.add(
-                        "is not UTF-8 and was read as Windows-1252. "
-                        "If its letters look wrong, set data.encoding."
+                        "is not UTF-8 and was read as Windows-1252. If its letters look wrong, set data.encoding."
                     )
                     line = line.translate(_AS_WINDOWS_1252)
                 yield line

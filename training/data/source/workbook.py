@@ -26,12 +26,10 @@ def open_workbook(file: PlainFile, wanted: Sequence[str], sheet: str | None) -> 
             pages = [page for page in book.worksheets if page.sheet_state == "visible"]
         elif not (pages := [page for page in book.worksheets if folded(page.title) == folded(sheet)]):
             raise DataError(
-                f"{file.name} has no sheet {quoted(sheet)}. Set data.sheet to one of "
-                f"{', '.join(map(quoted, titles))}."
+                f"{file.name} has no sheet {quoted(sheet)}. Set data.sheet to one of {', '.join(map(quoted, titles))}."
             )
         heads = {
-            page.title: [[_text(v) or "" for v in row] for row in islice(_values(page), HEAD_ROWS)]
-            for page in pages
+            page.title: [[_text(v) or "" for v in row] for row in islice(_values(page), HEAD_ROWS)] for page in pages
         }
 
     tables = {}
@@ -102,11 +100,7 @@ def _values(page: Any) -> Iterator[Sequence[Any]]:
 def _padded(cell: Any) -> Any:
     """A whole number in a format such as `000000` is an id with its zeros."""
     if type(cell.value) is int and cell.value >= 0 and set(cell.number_format or "") == {"0"}:
-        return (
-            cell.value
-            if cell.value >= _EXACT_BELOW
-            else Typed(str(cell.value).zfill(len(cell.number_format)))
-        )
+        return cell.value if cell.value >= _EXACT_BELOW else Typed(str(cell.value).zfill(len(cell.number_format)))
     return cell.value
 
 

@@ -1,0 +1,61 @@
+"""What a column's name suggests. The lists are the trade's usual words, most telling first."""
+
+import re
+from collections.abc import Sequence
+
+LABEL = "fraud frauds fraudulent fraude betrug chargeback cbk laundering label target suspicious class y"
+OUTCOME = "fraud fraudulent fraude betrug chargeback cbk dispute disputed laundering label target verdict"
+FRAUD_VALUES = "fraud fraudulent fraude chargeback positive bad suspicious confirmed"
+EVENT = "transaction transactions trans txn tx trx tran payment event auth order purchase transfer buchung"
+TIME = "timestamp datetime time ts date dt datum zeit fecha data epoch unix step created at day days hour seconds"
+OTHER_TIME = (
+    "birth dob born open opened signup registered expiry expires expiration report reported known updated "
+    "modified settled settlement posted posting loaded last first since fraud chargeback dispute"
+)
+CALENDAR = "year month day hour minute second week weekday dow quarter date"
+AMOUNT = "amount amt betrag montant importe importo monto valor bedrag umsatz value total sum price"
+OTHER_AMOUNT = "balance limit fee tax avg mean average count previous prev old new"
+PERSON = "customer cust user client cardholder member kunde cliente buyer shopper payer sender orig originator"
+INSTRUMENT = "account acct acc konto card cc pan karte wallet iban entity"
+COUNTERPARTY = (
+    "merchant terminal device payee beneficiary receiver recipient dest destination counterparty store shop "
+    "vendor seller atm ip händler haendler comercio"
+)
+IDENTIFIER = "id ids uuid guid key no nr num number ref reference hash token"
+NAMING = f"{IDENTIFIER} name code address fingerprint from to source"
+CODE = f"{IDENTIFIER} code mcc zip zipcode postcode postal bin type category kind status country region branch"
+PERSONAL = (
+    "email mail phone mobile tel ssn dob birth birthday birthdate address street passport iban pan cvv cvc "
+    "surname firstname lastname fullname"
+)
+
+
+def words(name: str) -> list[str]:
+    """`isFraud?` is `is fraud`. Names that were run together, such as `CUSTOMERID`, are parted too."""
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", " ", name)
+    heads = "|".join(f"{EVENT} {PERSON} {INSTRUMENT} {COUNTERPARTY} is".split())
+    tails = "|".join(f"{IDENTIFIER} fraud amount amt date time datetime name".split())
+    parted = re.sub(rf"\b({heads})({tails})\b", r"\1 \2", spaced.casefold().replace("_", " "))
+    return re.findall(r"[^\W\d]+|\d+", parted)
+
+
+def rank(name: str, vocabulary: str) -> int | None:
+    """The place in `vocabulary` of the name's most telling word, or None if it has none."""
+    own = words(name)
+    return next((place for place, word in enumerate(vocabulary.split()) if word in own), None)
+
+
+def mentions(name: str, vocabulary: str) -> bool:
+    return rank(name, vocabulary) is not None
+
+
+def identifies(name: str, vocabulary: str) -> bool:
+    """Whether a column names such a thing (`merchant_id`), rather than describes one (`merchant_city`)."""
+    allowed = f"{vocabulary} {NAMING} {EVENT} {INSTRUMENT}".split()
+    return mentions(name, vocabulary) and all(word in allowed or word.isdigit() for word in words(name))
+
+
+def best(names: Sequence[str], vocabulary: str) -> str | None:
+    """The name with the most telling word; among equals the one with the fewest words, then the first."""
+    ranked = [name for name in names if mentions(name, vocabulary)]
+    return min(ranked, key=lambda name: (rank(name, vocabulary), len(words(name))), default=None)
