@@ -9,7 +9,9 @@ import typer
 
 from txnflow import __version__
 from txnflow.cli import output
+from txnflow.cli.check import check
 from txnflow.cli.failures import explain
+from txnflow.cli.init import init
 from txnflow.cli.inspect import inspect
 from txnflow.cli.resume import resume
 from txnflow.cli.run import run
@@ -22,6 +24,8 @@ from txnflow.training.telemetry import turn_off_telemetry
 
 # In the order of --help.
 COMMANDS = [
+    init,
+    check,
     run,
     resume,
     status,
