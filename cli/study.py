@@ -23,10 +23,18 @@ def study(
     settings = load_config(config, overrides or ())
     check_design(settings)
     source_files(settings.data.path)  # a wrong path is answered before a server starts
-    carry_out_study(Study.create(Home.find(home), settings))
+    _carry_out(Study.create(Home.find(home), settings))
 
 
-def carry_out_study(this: Study) -> None:
+def resume_study(this: Study, overrides: list[str]) -> None:
+    if this.record().state == "completed" and study_outline(this)["report"]:
+        output.say("Nothing to resume.")
+        show_study(this)
+    else:
+        _carry_out(this.reopen(overrides))
+
+
+def _carry_out(this: Study) -> None:
     from txnflow.cli.attending import attend
 
     def call_flow(_: object) -> None:
@@ -50,9 +58,7 @@ def show_study(this: Study) -> None:
     output.emit(found)
     output.say(f"{this.id} of {found['name']}: {found['state']}")
     if found["state"] != "completed" or not found["results"]:
-        output.say_table(
-            [], [(trial["run"], trial["state"], title) for title, trial in found["trials"].items()]
-        )
+        output.say_table([], [(trial["run"], trial["state"], title) for title, trial in found["trials"].items()])
         if found["reason"]:
             output.say(found["reason"])
         if found["state"] != "running":

@@ -26,4 +26,4 @@ finetune:
   steps: 700
 
 evaluate:
-  alerts_per_day: 10                # how many customers the team can review in a day
+  alerts_per_day: 15                # how many customers the team can review in a day

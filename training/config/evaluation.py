@@ -7,9 +7,7 @@ from pydantic import BeforeValidator, Field
 from txnflow.training.config.values import Duration, Section
 
 Rate = Annotated[float, Field(gt=0, lt=1)]
-OneOrMore = BeforeValidator(
-    lambda value: value if isinstance(value, list) else [] if value is None else [value]
-)
+OneOrMore = BeforeValidator(lambda value: value if isinstance(value, list) else [] if value is None else [value])
 
 
 class GbdtConfig(Section):

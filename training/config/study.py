@@ -31,9 +31,7 @@ class StudyConfig(Section):
     """By default the length of the test period."""
     seeds: int = Field(3, ge=1, le=100)
     """How many seeds, counting from `seed`."""
-    label_shares: Annotated[list[Annotated[float, Field(gt=0, le=1)]], OneOrMore] = Field(
-        [0.1, 1.0], min_length=1
-    )
+    label_shares: Annotated[list[Annotated[float, Field(gt=0, le=1)]], OneOrMore] = Field([0.1, 1.0], min_length=1)
     """The label budgets: values of `split.label_share`."""
     controls: Annotated[list[Control], OneOrMore] = ["scratch", "frozen"]
     """Networks to compare with: `scratch` has no pretraining, and `frozen` fine-tunes only the head."""

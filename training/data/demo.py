@@ -9,7 +9,7 @@ from txnflow.training.store.home import Home
 
 # Raise the folder's number when the simulator or this size changes, so that old homes get the new table.
 _FOLDER = "demo-1"
-_EVENTS = 150_000
+_EVENTS = 300_000
 
 
 def demo_config(home: Home, overrides: Sequence[str] = ()) -> Config:
@@ -24,5 +24,5 @@ def demo_config(home: Home, overrides: Sequence[str] = ()) -> Config:
 
         folder.mkdir(parents=True, exist_ok=True)
         (folder / "demo.yaml").write_bytes(text)
-        simulate(table, _EVENTS)
+        simulate(table, _EVENTS, turnover=0.15)
     return config

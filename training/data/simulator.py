@@ -84,6 +84,7 @@ def simulate(
     merchants: int | None = None,
     fraud_rate: float | None = None,
     skew: float = 0.0,
+    turnover: float = 0.0,
     label_file: Path | None = None,
 ) -> None:
     """Write exactly `events` payments from 2025-01-01 on, in time order, as Parquet or CSV by extension.
@@ -91,12 +92,11 @@ def simulate(
     The columns are transaction_id, time, customer, merchant, amount, category, channel, country and is_fraud.
     `fraud_rate` is about 1.2% by default, and higher in a small table so that every period has frauds.
     `skew` is the share of the rows given to one customer, and likewise to one merchant.
+    `turnover` is the share of customers and merchants that get a new id on some day, and so look new.
     `label_file` also gets the frauds, as transaction_id and known_at.
     """
     if events < 1 or days < 1 or not 0 <= skew < 1 or not 0 <= (fraud_rate or 0) <= 0.5:
-        raise ConfigError(
-            "Simulate at least one event and one day, with skew below 1 and fraud_rate up to 0.5."
-        )
+        raise ConfigError("Simulate at least one event and one day, with skew below 1 and fraud_rate up to 0.5.")
     if fraud_rate is None:
         fraud_rate = float(np.clip(200 / events, 0.012, 0.07))
     rng = np.random.default_rng([seed, 0])
@@ -105,7 +105,7 @@ def simulate(
 
     with ExitStack() as stack:
         table_file = frauds_file = None
-        for table, frauds in _blocks(people, shops, events, seed, days, fraud_rate, skew):
+        for table, frauds in _blocks(people, shops, events, seed, days, fraud_rate, skew, turnover):
             table_file = table_file or _open(stack, path, table.schema)
             table_file.write_table(table)
             if label_file:
@@ -160,7 +160,14 @@ def _spread(rng: np.random.Generator, count: int) -> np.ndarray:
 
 
 def _blocks(
-    people: _Customers, shops: _Merchants, events: int, seed: int, days: int, fraud_rate: float, skew: float
+    people: _Customers,
+    shops: _Merchants,
+    events: int,
+    seed: int,
+    days: int,
+    fraud_rate: float,
+    skew: float,
+    turnover: float,
 ) -> Iterator[tuple[pa.Table, pa.Table]]:
     """The table and its known frauds, some whole days at a time."""
     block_days = max(1, days * _BLOCK_EVENTS // events)
@@ -184,7 +191,15 @@ def _blocks(
         fraud = (block["stolen"] | skimmed) & (known_at < days * _DAY)
         ids = first_id + np.arange(count)
         frauds = pa.table({"transaction_id": ids[fraud], "known_at": _times(known_at[fraud])})
+        for role, known in ("customer", len(people.hour)), ("merchant", len(shops.price)):
+            renewed = _is_renewed(block[role], block["second"] / (days * _DAY), turnover)
+            block[f"{role}_id"] = block[role] + known * renewed
         yield _table(rng, people, shops, ids, block, fraud), frauds
+
+
+def _is_renewed(number: np.ndarray, elapsed: np.ndarray, turnover: float) -> np.ndarray:
+    """Multiples of an irrational number spread evenly over [0, 1), and need no table."""
+    return ((number + 1) * 2**0.5 % 1 < turnover) & ((number + 1) * 3**0.5 % 1 < elapsed)
 
 
 def _habitual(
@@ -235,9 +250,7 @@ def _bursts(
     customer = customer[burst]
 
     merchant = rng.integers(len(shops.price), size=count)
-    merchant = np.where(
-        rng.random(count) < (0.7 if stolen else 0.2), rng.choice(shops.resaleable, count), merchant
-    )
+    merchant = np.where(rng.random(count) < (0.7 if stolen else 0.2), rng.choice(shops.resaleable, count), merchant)
     spending, country = people.spending[customer], _whereabouts(people, customer, second)
     if stolen:
         # A thief has a spending level and a country of their own, and often tries a small amount first.
@@ -278,8 +291,8 @@ def _table(
         {
             "transaction_id": ids,
             "time": _times(block["second"]),
-            "customer": _names("C", block["customer"]),
-            "merchant": _names("M", block["merchant"]),
+            "customer": _names("C", block["customer_id"]),
+            "merchant": _names("M", block["merchant_id"]),
             "amount": np.maximum(block["amount"].round(2), 0.01),
             "category": pa.array(list(_CATEGORIES)).take(shops.category[block["merchant"]]),
             "channel": pa.array(_CHANNELS).take(np.where(shops.online[block["merchant"]], 2, taps)),

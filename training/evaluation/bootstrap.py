@@ -57,11 +57,7 @@ def resample(
     rng = np.random.default_rng(seed)
 
     def draw(number: int) -> np.ndarray:
-        return (
-            np.bincount(rng.integers(entities, size=entities), minlength=entities)
-            if number
-            else np.ones(entities)
-        )
+        return np.bincount(rng.integers(entities, size=entities), minlength=entities) if number else np.ones(entities)
 
     size = max(1, _CELLS // max(entities, int((label == 1).sum())))
     blocks: dict[str, list[Measured]] = {arm: [] for arm in meters}
@@ -71,6 +67,5 @@ def resample(
         for arm, own in meters.items():
             blocks[arm].append({name: values for meter in own for name, values in meter(weights).items()})
     return {
-        arm: {name: np.concatenate([block[name] for block in own]) for name in own[0]}
-        for arm, own in blocks.items()
+        arm: {name: np.concatenate([block[name] for block in own]) for name in own[0]} for arm, own in blocks.items()
     }

@@ -79,9 +79,7 @@ def _groups(
         yield f"New {name}, not seen in training", unseen
     if events.amount is not None:
         # Round edges read better than exact quantiles.
-        cuts = sorted(
-            {float(f"{cut:.2g}") for cut in np.quantile(events.amount, [0.25, 0.5, 0.75, 0.95])} - {0.0}
-        )
+        cuts = sorted({float(f"{cut:.2g}") for cut in np.quantile(events.amount, [0.25, 0.5, 0.75, 0.95])} - {0.0})
         for low, high in pairwise([0.0, *cuts, np.inf]) if cuts else ():
             span = f"from {_plain(low)}" if high == np.inf else f"{_plain(low)} to {_plain(high)}"
             yield f"Amount {span}", (events.amount >= low) & (events.amount < high)
@@ -127,8 +125,6 @@ def cases(prepared: Path, data: DataConfig, events: Scored, arms: Arms) -> tuple
             rank=1 + int((score > score[place]).sum()),
             scores={arm: scores[place] for arm, scores in events.scores.items()},
         )
-        for place, row in zip(
-            chosen, read_rows(prepared, events.rows[chosen], columns).to_pylist(), strict=True
-        )
+        for place, row in zip(chosen, read_rows(prepared, events.rows[chosen], columns).to_pylist(), strict=True)
     }
     return [found[place] for place in highest], [found[place] for place in worst]

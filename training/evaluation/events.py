@@ -32,9 +32,7 @@ class Scored:
     def only(self, which: np.ndarray) -> "Scored":
         scores = {arm: score[which] for arm, score in self.scores.items()}
         amount = None if self.amount is None else self.amount[which]
-        return Scored(
-            self.rows[which], self.label[which], self.entity[which], self.time[which], scores, amount
-        )
+        return Scored(self.rows[which], self.label[which], self.entity[which], self.time[which], scores, amount)
 
     def counts(self) -> Counts:
         fraud = self.label == 1
@@ -59,9 +57,7 @@ def read_amounts(prepared: Path, rows: np.ndarray) -> np.ndarray:
     return np.abs(read_rows(prepared, rows, ["n0"])["n0"].fill_null(0).to_numpy())
 
 
-def unseen_before(
-    prepared: Path, sequences: Sequences, column: str, rows: np.ndarray, time: int
-) -> np.ndarray:
+def unseen_before(prepared: Path, sequences: Sequences, column: str, rows: np.ndarray, time: int) -> np.ndarray:
     """Whether each row has a value in the column that no event before `time` had."""
     values = read_rows(prepared, rows, [column])[column]
     seen = pa.array([], values.type)
@@ -74,9 +70,7 @@ def unseen_before(
     return ~known.to_numpy().astype(bool)
 
 
-def known_compromised(
-    sequences: Sequences, labels: Labels, events: Scored, since: int, delay: int
-) -> np.ndarray:
+def known_compromised(sequences: Sequences, labels: Labels, events: Scored, since: int, delay: int) -> np.ndarray:
     """Whether the entity had a fraud, from `since` on, that was known when the event's day began."""
     first_fraud = np.full(int(sequences.entity[-1]) + 1, 2**62)
     for part in sequences.chunks():

@@ -81,9 +81,7 @@ def threshold_meter(label: np.ndarray, score: np.ndarray, entity: np.ndarray, th
 def calibration_meter(label: np.ndarray, score: np.ndarray, entity: np.ndarray) -> Meter:
     """The Brier score, and the frauds that the scores promise per fraud that happened."""
     zero = np.zeros(len(label), np.int8)
-    sums = [
-        _by_entity(zero, 1, entity, None, values) for values in (None, label, score, (score - label) ** 2)
-    ]
+    sums = [_by_entity(zero, 1, entity, None, values) for values in (None, label, score, (score - label) ** 2)]
 
     def measure(weights: np.ndarray) -> Measured:
         events, frauds, expected, squares = ((table @ weights)[0] for table in sums)

@@ -105,8 +105,8 @@ class Reliance(BaseModel):
 
 
 class Details(Document):
-    days: int
-    """Days of the test period that have a measured event."""
+    days: float
+    """The length of the test period, up to its last measured event."""
     curves: dict[str, Curve]
     calibration: dict[str, list[CalibrationBin]]
     by_day: dict[int, Slice]

@@ -16,9 +16,7 @@ def choose(
     fold = entity_hash % _FOLDS
     figures = {arm: headline(label, out_of_fold(logits, label, fold, INPUTS[arm])) for arm in INPUTS}
     # With few frauds several arms can rank them all first; the likelihood still tells those apart.
-    shipped = max(
-        figures, key=lambda arm: (figures[arm]["average_precision"] or 0, -(figures[arm]["log_loss"] or 0))
-    )
+    shipped = max(figures, key=lambda arm: (figures[arm]["average_precision"] or 0, -(figures[arm]["log_loss"] or 0)))
     blends = {arm: fit_blend(logits, label, inputs) for arm, inputs in INPUTS.items()}
     thresholds = {
         arm: choose_threshold(label, blend.probabilities(logits), alert_rate) for arm, blend in blends.items()

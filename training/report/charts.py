@@ -33,9 +33,7 @@ def _precision_recall(metrics: Metrics, details: Details) -> Chart:
             recall = np.append(0, frauds / frauds[-1])
             axes.step(recall, np.append(precision[0], precision), color=COLOURS[arm], label=arm)
             if figures["precision"] is not None:
-                axes.plot(
-                    figures["recall"] or 0, figures["precision"], "o", color=COLOURS[arm], ms=8, mec="white"
-                )
+                axes.plot(figures["recall"] or 0, figures["precision"], "o", color=COLOURS[arm], ms=8, mec="white")
         shares(axes, "xy")
     return chart
 
@@ -46,9 +44,7 @@ def _budget(metrics: Metrics, details: Details, money: bool) -> Chart:
     with drawing(chart, "Alerts a day", f"{what} caught") as axes:
         for arm, curve in details.curves.items():
             caught = (curve.money or []) if money else np.array(curve.frauds) / curve.frauds[-1]
-            axes.step(
-                np.array(curve.alerts) / details.days, caught, where="post", color=COLOURS[arm], label=arm
-            )
+            axes.step(np.array(curve.alerts) / details.days, caught, where="post", color=COLOURS[arm], label=arm)
         if alerts := details.slices[0].alerts:
             axes.axvline(alerts / details.days, color=GREY, linestyle="--", linewidth=1)
         counts = metrics.counts["test"]
@@ -102,10 +98,11 @@ def _by_day(details: Details, time_unit: int | None) -> list[Chart]:
 
 def training_chart(title: str, learning: Learning, metric: str, y_label: str) -> Chart:
     summary = learning.summary
+    trained = "All" if summary.trainable_parameters == summary.parameters else f"{summary.trainable_parameters:,} of"
     chart = Chart(
         title,
         f"The dashed line is step {summary.best_step:,} of {summary.steps:,}, whose weights were kept. "
-        f"{summary.trainable_parameters:,} of {count(summary.parameters, 'parameter')} were trained.",
+        f"{trained} {count(summary.parameters, 'parameter')} were trained.",
     )
     with drawing(chart, "Step", y_label) as axes:
         for prefix, name, colour in (

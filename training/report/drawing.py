@@ -37,6 +37,7 @@ _STYLE = {
     "ytick.color": "#4a5363",
     "xtick.major.size": 0,
     "ytick.major.size": 0,
+    "xtick.major.pad": 7,
     "lines.linewidth": 1.7,
     "lines.markersize": 4,
 }

@@ -37,9 +37,7 @@ def verdict(metrics: Metrics) -> Verdict:
     chosen = f"{_opening(shipped)} ships, because it was best on validation."
     if not counts.frauds:
         lacking = "frauds" if counts.events else "labelled events"
-        return Verdict(
-            "unknown", "The test cannot say which model is better.", f"It has no {lacking}. {chosen}"
-        )
+        return Verdict("unknown", "The test cannot say which model is better.", f"It has no {lacking}. {chosen}")
 
     arm = _challenger(metrics)
     challenger, gain = ARM_NAMES[arm], metrics.differences[arm][BASELINE][AP]
@@ -73,9 +71,7 @@ def _challenger(metrics: Metrics) -> str:
     """The arm that ships or, if that is the baseline, the runner-up on validation."""
     if metrics.shipped != BASELINE:
         return metrics.shipped
-    return max(
-        (arm for arm in metrics.test if arm != BASELINE), key=lambda arm: metrics.validation[arm][AP] or 0
-    )
+    return max((arm for arm in metrics.test if arm != BASELINE), key=lambda arm: metrics.validation[arm][AP] or 0)
 
 
 def _against_baseline(metrics: Metrics) -> Answer:
@@ -83,9 +79,7 @@ def _against_baseline(metrics: Metrics) -> Answer:
     gain = metrics.differences[arm][BASELINE][AP]
     if gain.value is None:
         return Answer(question, "Not measured", "Average precision needs frauds in the test period.")
-    short = {"better": "Yes", "worse": "No", "level": "Not measurably", "unknown": "Cannot tell"}[
-        tone_of(gain)
-    ]
+    short = {"better": "Yes", "worse": "No", "level": "Not measurably", "unknown": "Cannot tell"}[tone_of(gain)]
     text = f"{_opening(ARM_NAMES[arm])} changes average precision by {difference(gain)}."
     if arm == "fused":
         alone = metrics.differences["finetuned"][BASELINE][AP]
@@ -118,4 +112,4 @@ def _budget(metrics: Metrics, details: Details) -> Answer:
     name = next(name for name in figures if name.startswith("entity_precision_at_"))
     reviewed = count(int(name.rpartition("_")[2]), "entity", "entities")
     text += f" Reviewing the top {reviewed} a day finds fraud in {percent(figures[name])} of the reviews."
-    return Answer(question, f"{whole.caught:,} of {count(whole.frauds, 'fraud')} caught", text)
+    return Answer(question, f"{whole.caught:,} of {whole.frauds:,} caught", text)

@@ -18,12 +18,12 @@ def signed(value: float | None, digits: int = 3) -> str:
 def percent(share: float | None) -> str:
     if share is None:
         return NOTHING
-    return f"{share:.1%}" if share >= 0.01 or share == 0 else f"{100 * share:.2g}%"
+    return f"{share:.1%}" if share >= 0.01 or share == 0 else f"{100 * share:#.2g}%"
 
 
-def count(value: int, one: str = "", many: str = "") -> str:
+def count(value: float, one: str = "", many: str = "") -> str:
     """`count(2, "fraud")` is "2 frauds"."""
-    return f"{value:,} {one if value == 1 else many or (one and one + 's')}".strip()
+    return f"{value:,.15g} {one if value == 1 else many or (one and one + 's')}".strip()
 
 
 def difference(found: Estimate) -> str:

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from txnflow.training.data import prepared
-from txnflow.training.data.periods import DAY, Periods, microseconds
+from txnflow.training.data.periods import DAY, HOUR, Periods, microseconds
 from txnflow.training.data.prepared import UNKNOWN, Labels, PreparedSummary, Sequences
 from txnflow.training.data.tokenizer import Tokenizer
 from txnflow.training.engine.devices import setup_torch
@@ -17,7 +17,7 @@ from txnflow.training.evaluation.arms import INPUTS, Arms, Boosted
 from txnflow.training.evaluation.assessment import Assessment, assess
 from txnflow.training.evaluation.cautions import cautions, telling_fields
 from txnflow.training.evaluation.events import Scored, known_compromised, read_amounts, write_predictions
-from txnflow.training.evaluation.features import category_columns, gbdt_features
+from txnflow.training.evaluation.features import HABIT_EVENTS, category_columns, gbdt_features
 from txnflow.training.evaluation.gbdt import Examples, fit_gbdt, sample_rows
 from txnflow.training.evaluation.reliance import measure_reliance
 from txnflow.training.evaluation.results import Counts, Details, Metrics, Reliance
@@ -25,7 +25,7 @@ from txnflow.training.evaluation.selection import choose
 from txnflow.training.model.stored import load_network
 from txnflow.training.stages.job import Job, Outcome
 
-_CHUNK = 1 << 18
+_CHUNK = 1 << 16
 # Where on the progress bar each part of the work begins and ends.
 _PHASES = {
     "fitting LightGBM": (0.0, 0.5),
@@ -62,13 +62,9 @@ class _Data:
         rows = self.sequences.rows_between(*self.periods.bounds(period))
         return rows[self.labels.target[rows] != UNKNOWN]
 
-    def scored(
-        self, rows: np.ndarray, label: np.ndarray, scores: dict[str, np.ndarray], money: bool
-    ) -> Scored:
+    def scored(self, rows: np.ndarray, label: np.ndarray, scores: dict[str, np.ndarray], money: bool) -> Scored:
         amount = read_amounts(self.folder, rows) if money else None
-        return Scored(
-            rows, label[rows], self.sequences.entity[rows], self.sequences.time[rows], scores, amount
-        )
+        return Scored(rows, label[rows], self.sequences.entity[rows], self.sequences.time[rows], scores, amount)
 
 
 def run(job: Job) -> Outcome:
@@ -78,14 +74,10 @@ def run(job: Job) -> Outcome:
     rows = data.fitting_rows("validation")
     gbdt, leaks = _fit_baseline(job, data, rows)
     logits = _logits(job, "scoring validation", data, network, gbdt, rows)
-    choices, compared = choose(
-        logits, labels.target[rows], labels.entity_hash[rows], job.config.evaluate.alert_rate
-    )
+    choices, compared = choose(logits, labels.target[rows], labels.entity_hash[rows], job.config.evaluate.alert_rate)
     arms = Arms(gbdt, choices)
     arms.save(job.output / results.MODEL)
-    validation = data.scored(
-        rows, labels.target, arms.blend(logits["finetuned"], logits["gbdt"]), money=False
-    )
+    validation = data.scored(rows, labels.target, arms.blend(logits["finetuned"], logits["gbdt"]), money=False)
     write_predictions(job.output / results.VALIDATION, data.folder, validation, arms.shipped, integer_ids)
 
     # Everything is chosen and saved by now; only from here on are the test's labels read.
@@ -193,17 +185,17 @@ def _reliance(job: Job, data: _Data, network: Network, arms: Arms, validation: n
         validation,
         fields,
         data.summary.context,
-        history=job.config.model.window // 2,
+        history=max(job.config.model.window // 2, HABIT_EVENTS),
         seed=job.config.seed,
     )
 
 
-def _details(
-    job: Job, data: _Data, arms: Arms, events: Scored, found: Assessment, reliance: Reliance
-) -> Details:
+def _details(job: Job, data: _Data, arms: Arms, events: Scored, found: Assessment, reliance: Reliance) -> Details:
     highest, missed = breakdown.cases(data.folder, job.config.data, events, arms)
+    # The period may reach past the events, which would understate the alerts a day.
+    end = int(events.time.max(initial=data.periods.test_start)) + (job.config.data.time_unit or HOUR)
     return Details(
-        days=len(np.unique(events.time // DAY)),
+        days=(min(data.periods.test_end, end) - data.periods.test_start) / DAY,
         curves={arm: breakdown.curve(events, arm) for arm in events.scores},
         calibration={arm: breakdown.calibration_bins(events, arm) for arm in events.scores},
         by_day=breakdown.by_day(events, arms),

@@ -47,16 +47,12 @@ class Trial:
     @property
     def title(self) -> str:
         parts = [f"fold {self.fold.number}", f"seed {self.seed}", f"{100 * self.label_share:g}% of labels"]
-        return ", ".join(
-            [*parts, *as_overrides(self.settings), *([] if self.variant == MAIN else [self.variant])]
-        )
+        return ", ".join([*parts, *as_overrides(self.settings), *([] if self.variant == MAIN else [self.variant])])
 
 
 def as_overrides(settings: Settings) -> list[str]:
     def written(value: Any) -> str:
-        is_plain = (
-            isinstance(value, str) and value.replace(".", "").replace("-", "").isalnum() and value != "null"
-        )
+        is_plain = isinstance(value, str) and value.replace(".", "").replace("-", "").isalnum() and value != "null"
         return value if is_plain else json.dumps(value, ensure_ascii=False)
 
     return [f"{key}={written(value)}" for key, value in settings.items()]
@@ -69,9 +65,7 @@ def overridden(config: Config, overrides: list[str]) -> Config:
 def check_design(config: Config) -> None:
     """Refuse, before any work, a study that would fail on the way."""
     if not config.data.labelled:
-        raise ConfigError(
-            "A study compares fraud models, which need labels. Set data.label or data.label_file."
-        )
+        raise ConfigError("A study compares fraud models, which need labels. Set data.label or data.label_file.")
     for settings in candidates(config):
         overridden(config, [f"seed={seeds(config)[-1]}", *as_overrides(settings)])
 
@@ -81,9 +75,7 @@ def candidates(config: Config) -> list[Settings]:
     for key, values in config.study.grid.items():
         found = [settings | {key: value} for settings in found for value in values]
         if len(found) > _MOST_CANDIDATES:
-            raise ConfigError(
-                f"study.grid has more than {_MOST_CANDIDATES} combinations. Vary fewer settings."
-            )
+            raise ConfigError(f"study.grid has more than {_MOST_CANDIDATES} combinations. Vary fewer settings.")
     return found
 
 
@@ -118,9 +110,7 @@ def rolling_folds(config: Config, last: Periods) -> list[Fold]:
     for number in range(1, count + 1):
         back = (count - number) * step
         moved = {name: time - back for name, time in last.model_dump(exclude={"format", "start"}).items()}
-        overrides = tuple(
-            f"split.{name}={show_time(time - back, unit)}" for name, time in times.items() if back
-        )
+        overrides = tuple(f"split.{name}={show_time(time - back, unit)}" for name, time in times.items() if back)
         folds.append(Fold(number, last.model_copy(update=moved), overrides))
     return folds
 
@@ -130,9 +120,7 @@ def grid_trials(config: Config, folds: list[Fold]) -> list[Trial]:
     choices, share = candidates(config), label_shares(config)[-1]
     if len(choices) == 1:
         return []
-    return [
-        Trial(folds[0], seed, share, MAIN, settings) for settings, seed in product(choices, seeds(config))
-    ]
+    return [Trial(folds[0], seed, share, MAIN, settings) for settings, seed in product(choices, seeds(config))]
 
 
 def measured_trials(config: Config, folds: list[Fold], settings: Settings) -> list[Trial]:

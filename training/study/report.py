@@ -39,9 +39,7 @@ def study_verdict(results: StudyResults) -> Verdict:
     budget = results.budgets[-1]
     gain = budget.gain("shipped", "gbdt")
     if gain is None or gain.value is None:
-        return Verdict(
-            "unknown", "The study cannot say which model is better.", "No test period has a fraud."
-        )
+        return Verdict("unknown", "The study cannot say which model is better.", "No test period has a fraud.")
     headline = {
         "better": "The shipped arm beats the LightGBM baseline.",
         "worse": "The shipped arm is worse than the LightGBM baseline.",
@@ -70,9 +68,7 @@ def _answer(question: str, results: StudyResults, over: str) -> Answer:
         return Answer(question, "Not measured", f"No run gave a figure for {over} to compare with.")
     richest, gain = gains[-1]
     helped = [budget for budget, found in gains if tone_of(found) == "better"]
-    short = (
-        f"Yes, with {_labels(helped[-1])}" if helped and helped[-1] is not richest else _SHORT[tone_of(gain)]
-    )
+    short = f"Yes, with {_labels(helped[-1])}" if helped and helped[-1] is not richest else _SHORT[tone_of(gain)]
     told = [(budget, found) for budget, found in gains if budget in (gains[0][0], richest, *helped[-1:])]
     text = "; ".join(f"with {_labels(budget)}, {difference(found)}" for budget, found in reversed(told))
     return Answer(question, short, f"In average precision: {text}.")
@@ -83,9 +79,7 @@ def _curve(results: StudyResults) -> Chart:
     arms = [arm for arm in results.budgets[-1].arms if arm != "shipped"]
     lines = {}
     for arm in arms:
-        spreads = {
-            budget.label_share: budget.arms[arm][AP] for budget in results.budgets if arm in budget.arms
-        }
+        spreads = {budget.label_share: budget.arms[arm][AP] for budget in results.budgets if arm in budget.arms}
         lines[arm] = {share: (found.mean, found.lowest, found.highest) for share, found in spreads.items()}
     return _draw(chart, "Average precision", lines, zero=False)
 
@@ -100,9 +94,7 @@ def _gains(results: StudyResults) -> Chart:
     return _draw(chart, "Gain in average precision", lines, zero=True)
 
 
-def _draw(
-    chart: Chart, y_label: str, lines: dict[str, dict[float, tuple[float | None, ...]]], zero: bool
-) -> Chart:
+def _draw(chart: Chart, y_label: str, lines: dict[str, dict[float, tuple[float | None, ...]]], zero: bool) -> Chart:
     shares = sorted({share for line in lines.values() for share in line})
     width = max(np.log(shares[-1] / shares[0]), 1)
     with drawing(chart, "Entities that keep their labels", y_label) as axes:

@@ -113,9 +113,7 @@ def study_outline(study: Study) -> dict[str, Any]:
         "created": record.created.isoformat(),
         "state": record.state,
         "reason": record.error,
-        "trials": {
-            title: {"run": run.id, "state": run.record().state} for title, run in study.runs().items()
-        },
+        "trials": {title: {"run": run.id, "state": run.record().state} for title, run in study.runs().items()},
         "results": str(study.folder / RESULTS) if is_done else None,
         "report": str(study.folder / REPORT) if is_done else None,
     }

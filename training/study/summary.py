@@ -32,9 +32,7 @@ def spread(values: Iterable[float | None]) -> Spread:
     if not len(known):
         return Spread(runs=0)
     deviation = known.std(ddof=1) if len(known) > 1 else None
-    return Spread(
-        runs=len(known), mean=known.mean(), deviation=deviation, lowest=known.min(), highest=known.max()
-    )
+    return Spread(runs=len(known), mean=known.mean(), deviation=deviation, lowest=known.min(), highest=known.max())
 
 
 def choose_settings(config: Config, outcomes: Sequence[Outcome]) -> tuple[Settings, list[Candidate]]:
@@ -69,9 +67,7 @@ def summarise(
 ) -> StudyResults:
     measured = _measured(outcomes)
     shares = sorted({found.trial.label_share for found in measured if found.trial.variant == MAIN})
-    by_share = {
-        share: _sources(found for found in measured if found.trial.label_share == share) for share in shares
-    }
+    by_share = {share: _sources(found for found in measured if found.trial.label_share == share) for share in shares}
     richest = by_share[shares[-1]]
     return StudyResults(
         settings=measured[0].trial.settings,
@@ -90,9 +86,7 @@ def summarise(
             )
             for found in measured
         ],
-        left_out={
-            each.trial.title: each.reason for each in (*grid_outcomes, *outcomes) if isinstance(each, LeftOut)
-        },
+        left_out={each.trial.title: each.reason for each in (*grid_outcomes, *outcomes) if isinstance(each, LeftOut)},
         warnings=_warnings([found for found, _ in richest["shipped"].values()]),
     )
 
@@ -155,10 +149,7 @@ def mean_of_resamples(folds: list[list[np.ndarray]]) -> np.ndarray:
 
 
 def _fold(fold: Fold, sources: Sources) -> FoldResult:
-    own = {
-        arm: [run for (number, _), run in runs.items() if number == fold.number]
-        for arm, runs in sources.items()
-    }
+    own = {arm: [run for (number, _), run in runs.items() if number == fold.number] for arm, runs in sources.items()}
     return FoldResult(
         periods=fold.periods,
         counts=next((found.metrics.counts["test"] for found, _ in own["shipped"]), None),
@@ -171,6 +162,4 @@ def _fold(fold: Fold, sources: Sources) -> FoldResult:
 def _warnings(measured: list[Measured]) -> list[str]:
     """Seeds of a fold warn of the same things, so each fold speaks through its first."""
     first = {found.trial.fold.number: found for found in reversed(measured)}
-    return [
-        f"Fold {number}: {warning}" for number in sorted(first) for warning in first[number].metrics.warnings
-    ]
+    return [f"Fold {number}: {warning}" for number in sorted(first) for warning in first[number].metrics.warnings]

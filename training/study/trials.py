@@ -71,9 +71,7 @@ def _measured(trial: Trial, run: Run) -> Measured | None:
     if folder is None or run.record().state != "completed":
         return None
     try:
-        return Measured(
-            trial, run.id, Metrics.read(folder / METRICS), Details.read(folder / DETAILS).resampled
-        )
+        return Measured(trial, run.id, Metrics.read(folder / METRICS), Details.read(folder / DETAILS).resampled)
     except DamagedError:
         return None
 

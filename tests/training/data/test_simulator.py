@@ -54,6 +54,14 @@ def test_skew_gives_one_customer_and_one_merchant_their_share(tmp_path):
     assert len(counts) > 5000
 
 
+def test_turnover_brings_new_customers_and_merchants_late_in_the_table(tmp_path):
+    for turnover in 0, 0.5:
+        table = simulated(tmp_path, 20_000, turnover=turnover)
+        for column in "customer", "merchant":
+            late, early = set(table[column][10_000:].to_pylist()), set(table[column][:10_000].to_pylist())
+            assert len(late - early) / len(late) == pytest.approx(turnover * 0.4, abs=0.07)
+
+
 def test_unknown_format_is_refused_and_leaves_nothing(tmp_path):
     with pytest.raises(ConfigError, match=r"\.parquet or \.csv"):
         simulate(tmp_path / "t.txt", 10)

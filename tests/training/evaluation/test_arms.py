@@ -27,9 +27,7 @@ def examples(seed, count=4000):
     features = np.column_stack([rng.normal(size=(count, 4)), rng.integers(1, 9, count)]).astype(np.float32)
     odds = 3 * features[:, 0] + 4 * np.isin(features[:, 4], [2, 7]) - 8
     features[rng.random(count) < 0.1, 1] = np.nan
-    return Examples(
-        features, (rng.random(count) < expit(odds)).astype(np.int8), rng.uniform(1, 2, count)
-    ), odds
+    return Examples(features, (rng.random(count) < expit(odds)).astype(np.int8), rng.uniform(1, 2, count)), odds
 
 
 @pytest.fixture(scope="module")
@@ -67,9 +65,7 @@ def test_calibration_recovers_true_probabilities():
 @pytest.mark.parametrize("strength", [50, -3])
 def test_calibration_keeps_the_ranking_even_of_a_perfect_or_backward_arm(strength):
     logits, label, _ = validation(strength, 0)
-    scores = fit_blend(logits, label, ("finetuned",)).probabilities(
-        {"finetuned": np.linspace(-300, 300, 6001)}
-    )
+    scores = fit_blend(logits, label, ("finetuned",)).probabilities({"finetuned": np.linspace(-300, 300, 6001)})
     assert (np.diff(scores) > 0).all()
     assert 0 < scores[0] < scores[-1] < 1
 

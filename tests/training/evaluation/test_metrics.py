@@ -42,9 +42,7 @@ def test_metrics_equal_scikit_learns_under_any_weights_of_entities(seed):
             "expected_per_fraud": (score * weight).sum() / (label * weight).sum(),
         }
         for name, worth in ("recall", 1), ("money", np.where(label, amount, 1)):
-            false, true, _ = reference.roc_curve(
-                label, score, sample_weight=weight * worth, drop_intermediate=False
-            )
+            false, true, _ = reference.roc_curve(label, score, sample_weight=weight * worth, drop_intermediate=False)
             expected |= {f"{name}_at_fpr_{rate}": true[false <= rate].max() for rate in (0.01, 0.1)}
         assert {name: values[column] for name, values in found.items()} == pytest.approx(expected)
 
@@ -97,9 +95,7 @@ def test_repeating_an_entitys_events_does_not_narrow_the_interval():
     rng, label, score, entity = events(1, entities=300, decimals=12)
     other = score + rng.normal(0, 0.2, len(score))
     once = paired_bootstrap(label, entity, score, other, resamples=100)
-    tenfold = paired_bootstrap(
-        *(np.tile(column, 10) for column in (label, entity, score, other)), resamples=100
-    )
+    tenfold = paired_bootstrap(*(np.tile(column, 10) for column in (label, entity, score, other)), resamples=100)
     assert once.low < once.high
     assert tenfold.interval == pytest.approx(once.interval)
 

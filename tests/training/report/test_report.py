@@ -1,0 +1,127 @@
+from html import escape
+from html.parser import HTMLParser
+
+import pandas as pd
+import pytest
+
+from support.stages import run_here
+from support.tables import small_config
+from txnflow.training.data.simulator import simulate
+from txnflow.training.evaluation.results import Estimate, Metrics
+from txnflow.training.report.stamp import add_section, stamp
+from txnflow.training.report.verdict import verdict
+from txnflow.training.report.wording import count, metric_row, moment, percent, signed
+from txnflow.training.stages import report
+from txnflow.training.stages.job import Job
+from txnflow.training.store.files import checksum
+from txnflow.training.store.home import STAGES, Home
+
+AWKWARD = "<marquee>{{7*7}} $x^$ <!--sections--> 商店"
+
+
+class Page(HTMLParser):
+    def __init__(self, html):
+        super().__init__()
+        self.tags, self.attributes, self.text = [], [], ""
+        self.feed(html)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append(tag)
+        self.attributes += attributes
+
+    def handle_data(self, data):
+        self.text += data
+
+
+@pytest.fixture(scope="module")
+def html(finished_run):
+    return (finished_run.folder / "report.html").read_text()
+
+
+def test_report_shows_the_runs_figures_and_lineage(finished_run, html):
+    text, metrics = Page(html).text, Metrics.read(finished_run.folder / "metrics.json")
+    for arm in metrics.test:
+        found = metrics.estimate(arm, "average_precision")
+        assert f"{found.value:.3f}" in text
+        assert f"{found.low:.3f}–{found.high:.3f}" in text
+    for warning in metrics.warnings:
+        assert warning in text
+    for stage in STAGES[:-1]:
+        assert finished_run.record().stages[stage].key in text
+    assert finished_run.id in text
+    assert checksum(finished_run.home.path.parent / "payments.parquet") in text
+    assert text.index(verdict(metrics).headline) < text.index("The arms, side by side")
+    assert "same as last time" in text
+
+
+def test_report_needs_nothing_outside_itself(html):
+    page = Page(html)
+    assert page.tags.count("svg") == 8
+    assert "script" not in page.tags
+    links = [value for name, value in page.attributes if name.endswith(("href", "src"))]
+    ids = {value for name, value in page.attributes if name == "id"}
+    assert all(link == "data:," or link.removeprefix("#") in ids for link in links)
+
+
+def test_report_has_the_same_bytes_when_it_is_made_again(finished_run, tmp_path):
+    inputs = {stage: finished_run.stage_folder(stage) for stage in STAGES[:-1]}
+    report.run(Job("report", finished_run.config, inputs, tmp_path))
+    assert checksum(tmp_path / "report.html") == checksum(finished_run.stage_folder("report") / "report.html")
+
+
+def test_users_text_stays_text(tmp_path):
+    simulate(tmp_path / "payments.parquet", 3000)
+    table = pd.read_parquet(tmp_path / "payments.parquet")
+    for column in "transaction_id", "customer", "merchant":
+        table[column] = AWKWARD + table[column].astype(str)
+    table.rename(columns={"merchant": AWKWARD}).to_parquet(tmp_path / "payments.parquet")
+    columns = [f'data.{role}=["{AWKWARD}"]' for role in ("categorical", "counterparties")]
+    config = small_config(tmp_path, *columns, "evaluate.gbdt.max_trees=5", "evaluate.resamples=20")
+    html = (run_here(Home(tmp_path / "home"), config)["report"].path / "report.html").read_text()
+    page = Page(add_section(stamp(html, AWKWARD + r"\1", "run"), "<aside></aside>"))
+    assert "marquee" not in page.tags
+    assert page.tags.count("aside") == 1
+    assert page.text.count(AWKWARD) > 30
+
+
+def test_stamping_again_replaces_the_name_and_sections_follow_the_verdict_in_order(html):
+    stamped = stamp(stamp(html, "first name", "1"), "R&D", "2")
+    assert "first name" not in stamped
+    assert stamped.count(escape("R&D")) == 2
+    added = add_section(add_section(stamped, "<section>one</section>"), "<section>two</section>")
+    places = [added.index(part) for part in ("<h1>", ">one<", ">two<", "The arms, side by side")]
+    assert places == sorted(places)
+
+
+@pytest.mark.parametrize(
+    ("shipped", "interval", "headline", "disagrees"),
+    [
+        ("fused", (0.01, 0.05), "The fused model beats the LightGBM baseline.", False),
+        ("fused", (-0.01, 0.05), "The fused model is no better than the LightGBM baseline.", False),
+        ("finetuned", (-0.05, -0.01), "The network is worse than the LightGBM baseline.", True),
+        ("gbdt", (0.0, 0.0), "The network is no better than the LightGBM baseline.", False),
+        ("gbdt", (0.01, 0.05), "The network beats the LightGBM baseline.", True),
+        ("fused", (None, None), "There are too few frauds to say which model is better.", False),
+    ],
+)
+def test_verdict_follows_the_paired_interval(finished_run, shipped, interval, headline, disagrees):
+    metrics = Metrics.read(finished_run.folder / "metrics.json")
+    metrics.shipped = shipped
+    metrics.validation["fused"]["average_precision"] = 0
+    for arm in "finetuned", "fused":
+        gain = Estimate(value=0.02, low=interval[0], high=interval[1])
+        metrics.differences[arm]["gbdt"]["average_precision"] = gain
+    assert verdict(metrics).headline == headline
+    assert ("The test disagrees" in verdict(metrics).reasons) == disagrees
+
+
+def test_numbers_and_times_read_well():
+    assert [percent(share) for share in (None, 0, 0.006, 0.00004, 0.5)] == ["–", "0.0%", "0.60%", "0.0040%", "50.0%"]
+    assert [signed(value) for value in (-0.0001, -0.25)] == ["+0.000", "−0.250"]
+    assert [count(1, "entity", "entities"), count(20_000_000, "event"), count(7.0)] == [
+        "1 entity",
+        "20,000,000 events",
+        "7",
+    ]
+    assert [moment(86_400 * 10**6, unit) for unit in (None, 3_600 * 10**6)] == ["1970-01-02", "24"]
+    assert metric_row("money_at_fpr_0.0005")[0] == "Money caught at 0.05% false positives"
