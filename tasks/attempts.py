@@ -25,7 +25,7 @@ def run_task(
     retries: int,
     state_name: Callable[[T], str | None] = lambda _: None,
 ) -> T:
-    """Run `work` as a Prefect task. Only a retryable failure is tried again, and a stop reads as Cancelled."""
+    """Run `work` as a Prefect task. Only a retryable failure is tried again; a stop reads as Cancelled."""
     outcome: list[T | Stopped] = []
 
     # The store decides what is reused: a cached result could name files that are gone.

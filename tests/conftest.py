@@ -9,6 +9,8 @@ from txnflow.training.store.home import Home
 from txnflow.training.store.runs import Run
 from txnflow.training.telemetry import turn_off_telemetry
 
+pytest_plugins = ["support.served"]
+
 # No test may reach a server, an account or a home that the developer has configured.
 for name in list(os.environ):
     if name.startswith(("PREFECT_", "MLFLOW_", "WANDB_", "TXNFLOW_")):

@@ -41,12 +41,13 @@ def is_finished(run: Run) -> bool:
 
 
 def reopen(run: Run, overrides: Sequence[str] = ()) -> Run:
-    """The run, ready to go on: with the overrides in its config, and past an `--until` that it has reached."""
+    """The run, ready to go on: with the overrides, and past an `--until` that it has reached."""
     for override in overrides:
         if not override.strip().startswith(("runtime.", "tracking.")):
             raise ConfigError(
-                f"--set {override.partition('=')[0]}: a run keeps its config, so only runtime.* and tracking.* "
-                "can change. For other settings start a new run, which reuses the stages that they do not affect."
+                f"--set {override.partition('=')[0]}: a run keeps its config, so only runtime.* and "
+                "tracking.* can change. For other settings start a new run, which reuses the stages that "
+                "they do not affect."
             )
     path, lock = run.folder / "config.yaml", run.lock
     config = load_config(path, overrides)

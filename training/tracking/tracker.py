@@ -1,9 +1,10 @@
-"""The tracker's process, which copies a run's files to one sink: `python -m txnflow.training.tracking.tracker`.
+"""The tracker's process, which copies a run's files to one sink.
 
 Training only appends to local files, so no server can slow it. The first line of input is an Assignment; the
 end of input, which a killed parent causes too, asks for a last pass. Each line of output is a warning.
 """
 
+import gc
 import io
 import os
 import select
@@ -93,7 +94,7 @@ class Tracker:
         self.receipt = Receipt()
 
     def send_all(self, ending: str | None) -> None:
-        """After a fault, such as a run that someone deleted, it starts over by asking the sink what it has."""
+        """After a fault, such as a deleted run, it starts over by asking the sink what it has."""
         if self.sink:
             try:
                 return self._send(self.sink, ending)
@@ -140,6 +141,7 @@ def _reason(error: BaseException) -> str:
 
 
 def main() -> None:
+    gc.set_threshold(100_000)  # looking for garbage is a fifth of the time that MLflow takes to load
     to_parent = os.dup(1)
     os.dup2(2, 1)
 

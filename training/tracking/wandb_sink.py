@@ -1,9 +1,11 @@
-"""Mirrors entries into Weights & Biases: a group for a run, and in it a W&B run for each stage that trains."""
+"""Mirrors entries into Weights & Biases: a group per run, with a W&B run for each stage that trains."""
 
 import os
 from itertools import groupby
 from pathlib import Path
 from typing import Any
+
+from pydantic import Field
 
 from txnflow.training.config import Config
 from txnflow.training.errors import DamagedError
@@ -15,7 +17,7 @@ from txnflow.training.tracking.points import Cursor
 class SentSteps(Document):
     """Kept here because an offline W&B run cannot be asked."""
 
-    last_step: dict[str, dict[str, int]] = {}
+    last_step: dict[str, dict[str, int]] = Field(default_factory=dict)
     """By W&B run, then by metric."""
 
 

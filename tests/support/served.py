@@ -1,0 +1,83 @@
+"""Fixtures for tests that need Prefect and MLflow. Their databases take long to create, so that is done once."""
+
+import shutil
+import sqlite3
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+from support.tables import small_config_file
+from txnflow.deployments.embedded import EmbeddedServer
+from txnflow.training.store.home import Home
+from txnflow.training.tracking.location import mlflow_folder, open_client
+
+
+@dataclass(frozen=True)
+class Project:
+    """A folder with the small table, its config, and a home whose store already has all its stages."""
+
+    folder: Path
+    config: Path
+    home: Home
+
+
+@pytest.fixture(scope="session")
+def empty_databases(tmp_path_factory):
+    return tmp_path_factory.mktemp("databases")
+
+
+@pytest.fixture(scope="session")
+def prefect_url(tmp_path_factory, empty_databases):
+    """One real server for all tests, in the role of the user's own."""
+    server = EmbeddedServer(Home(tmp_path_factory.mktemp("server")))
+    with server.using() as url:
+        server.wait_until_ready(url)
+        (empty_databases / "prefect").mkdir()
+        with (
+            closing(sqlite3.connect(server.folder / "prefect.db")) as source,
+            closing(sqlite3.connect(empty_databases / "prefect" / "prefect.db")) as copy,
+        ):
+            source.backup(copy)
+        shutil.copy(server.folder / "migrated-by.txt", empty_databases / "prefect")
+        yield url
+
+
+@pytest.fixture(scope="session")
+def mlflow_template(empty_databases):
+    open_client(Home(empty_databases))
+    return mlflow_folder(Home(empty_databases))
+
+
+@pytest.fixture
+def tracked_home(tmp_path, mlflow_template):
+    home = Home(tmp_path / "home")
+    shutil.copytree(mlflow_template, mlflow_folder(home))
+    return home
+
+
+@pytest.fixture
+def project(tmp_path, finished_run, tracked_home, monkeypatch):
+    shutil.copytree(finished_run.home.store, tracked_home.store)
+    shutil.copy(finished_run.config.data.path, tmp_path)
+    monkeypatch.setenv("TXNFLOW_HOME", str(tracked_home.path))
+    return Project(tmp_path, small_config_file(tmp_path), tracked_home)
+
+
+@pytest.fixture
+def embedded(project, prefect_url, empty_databases):
+    """The project's own server, not yet started."""
+    server = EmbeddedServer(project.home)
+    shutil.copytree(empty_databases / "prefect", server.folder)
+    return server
+
+
+@pytest.fixture
+def own_server(prefect_url, monkeypatch):
+    """Points this process and its children at the shared server."""
+    from prefect.settings import PREFECT_API_URL, temporary_settings
+
+    monkeypatch.setenv("PREFECT_API_URL", f"{prefect_url}/api")
+    with temporary_settings({PREFECT_API_URL: f"{prefect_url}/api"}):
+        yield prefect_url
