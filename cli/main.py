@@ -10,11 +10,14 @@ import typer
 from txnflow import __version__
 from txnflow.cli import output
 from txnflow.cli.check import check
+from txnflow.cli.embed import embed
 from txnflow.cli.failures import explain
 from txnflow.cli.init import init
 from txnflow.cli.inspect import inspect
+from txnflow.cli.promote import promote
 from txnflow.cli.resume import resume
 from txnflow.cli.run import run
+from txnflow.cli.score import score
 from txnflow.cli.signals import raising_on_signals
 from txnflow.cli.stage import stage
 from txnflow.cli.status import status
@@ -29,6 +32,9 @@ COMMANDS = [
     run,
     resume,
     status,
+    score,
+    embed,
+    promote,
     study,
     inspect,
     stage,

@@ -1,3 +1,29 @@
 """Fraud models from a table of transactions. The public names are listed in docs/python-api.md."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
 __version__ = "0.1.0"
+__all__ = ["Config", "Model", "ScoringWarning", "TxnflowError", "__version__", "load_config", "load_model"]
+
+if TYPE_CHECKING:
+    from txnflow.training.config import Config, load_config
+    from txnflow.training.errors import TxnflowError
+    from txnflow.training.serving.api import Model, ScoringWarning, load_model
+
+# Every command and every worker imports this package, so a name's module loads only when it is asked for.
+_MODULES = {
+    **dict.fromkeys(["Config", "load_config"], "txnflow.training.config"),
+    **dict.fromkeys(["Model", "ScoringWarning", "load_model"], "txnflow.training.serving.api"),
+    "TxnflowError": "txnflow.training.errors",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'txnflow' has no attribute {name!r}")
+    return getattr(import_module(_MODULES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

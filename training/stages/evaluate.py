@@ -23,6 +23,7 @@ from txnflow.training.evaluation.reliance import measure_reliance
 from txnflow.training.evaluation.results import Counts, Details, Metrics, Reliance
 from txnflow.training.evaluation.selection import choose
 from txnflow.training.model.stored import load_network
+from txnflow.training.serving.folder import complete_model
 from txnflow.training.stages.job import Job, Outcome
 
 _CHUNK = 1 << 16
@@ -108,6 +109,7 @@ def run(job: Job) -> Outcome:
     _details(job, data, arms, measured, found, reliance).write(job.output / results.DETAILS)
     for warning in metrics.warnings:
         job.watcher.warn(warning)
+    complete_model(job.output / results.MODEL, job.config, job.inputs, job.key)
     return Outcome(fingerprints={"tokenizer": data.tokenizer.fingerprint()})
 
 

@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from txnflow.training.errors import Restart, Stopped, TxnflowError
+from txnflow.training.serving.folder import publish_model
 from txnflow.training.stages.child import StopSignal, run_in_child
 from txnflow.training.stages.execution import OnLive, StageResult, reuse
 from txnflow.training.stages.failures import explain
@@ -101,6 +102,7 @@ def _record(run: Run, stage: str, **fields: object) -> StageRecord:
 
 def _publish(run: Run, stage: str, folder: Path) -> None:
     """Copy what people read into the run's folder."""
+    publish_model(run, stage, folder)
     if stage == "evaluate":
         for name in ("predictions.parquet", "metrics.json"):
             with replacing(run.folder / name) as temporary:

@@ -1,0 +1,82 @@
+"""`txnflow score`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from txnflow.cli import output
+from txnflow.cli.options import HomeOption, JsonOption
+from txnflow.training.errors import ConfigError
+from txnflow.training.store.home import Home
+
+if TYPE_CHECKING:
+    from txnflow.training.serving.summary import Summary
+
+DataArgument = Annotated[str, typer.Argument(metavar="DATA", help="The events: a file, folder or glob.")]
+ModelOption = Annotated[str, typer.Option("--model", metavar="MODEL", help="A RUN, a model's folder, or NAME@ALIAS.")]
+OutputOption = Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="Where to write: .parquet or .csv.")]
+# Lists, so that a second one is refused and does not silently replace the first.
+HistoryOption = Annotated[
+    list[str] | None,
+    typer.Option("--history", metavar="PATH", help="Earlier events, which inform and are not written."),
+]
+LabelsOption = Annotated[
+    list[str] | None,
+    typer.Option("--labels", metavar="PATH", help="The known frauds, by id and the time each became known."),
+]
+SinceOption = Annotated[
+    str | None, typer.Option("--since", metavar="TIME", help="Treat the rows of DATA before TIME as history.")
+]
+ReadingOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--set", metavar="KEY=VALUE", help="Change how files are read, such as data.on_bad_rows=skip. Repeatable."
+    ),
+]
+
+
+def score(
+    data: DataArgument,
+    model: ModelOption,
+    file: OutputOption,
+    history: HistoryOption = None,
+    labels: LabelsOption = None,
+    since: SinceOption = None,
+    overrides: ReadingOption = None,
+    home: HomeOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Score events with a trained model."""
+    from txnflow.cli.progress import Display
+    from txnflow.training.serving.scoring import score_file
+
+    with Display() as display:
+        display.waiting("Loading the model")
+        summary = score_file(
+            Home.find(home),
+            model,
+            data,
+            file,
+            history=only_one("--history", history),
+            labels=only_one("--labels", labels),
+            since=since,
+            overrides=overrides or (),
+            on_live=lambda live: display.update("score", live),
+        )
+    show(summary, "score")
+
+
+def only_one(option: str, given: list[str] | None) -> str | None:
+    if given and len(given) > 1:
+        raise ConfigError(f"{option} is given {len(given)} times. For several files, give a folder or a quoted glob.")
+    return given[0] if given else None
+
+
+def show(summary: "Summary", thing: str) -> None:
+    for warning in summary.warnings:
+        output.warn(warning)
+    output.emit(summary.model_dump())
+    output.say(f"Wrote {summary.rows:,} {thing}{'s' * (summary.rows != 1)} to {summary.output}")
+    if summary.rows:
+        output.say_table([], summary.facts())

@@ -1,0 +1,27 @@
+"""Whole runs, made in the test's process, and models that ship a chosen arm."""
+
+import shutil
+
+from support.stages import run_here
+from txnflow.training.evaluation.arms import ARMS_FILE, Choices
+from txnflow.training.stages.runner import run_stages
+from txnflow.training.store.manifest import files_under, read_manifest, seal
+from txnflow.training.store.runs import Run
+
+QUICK = ("evaluate.gbdt.max_trees=20", "evaluate.resamples=20")
+
+
+def trained(home, config, until="evaluate"):
+    """The report takes as long as all the other stages, so it is made only when asked for."""
+    run_here(home, config, until)
+    run = Run.create(home, config, None if until == "report" else until)
+    run_stages(run)
+    return run
+
+
+def shipping(run, arm, folder):
+    """A copy of the run's model in which validation has chosen this arm."""
+    shutil.copytree(run.folder / "model", folder)
+    Choices.read(folder / ARMS_FILE).model_copy(update={"shipped": arm}).write(folder / ARMS_FILE)
+    seal(folder, read_manifest(folder), files_under(folder))
+    return folder
