@@ -7,9 +7,11 @@ import typer
 from txnflow.cli import output
 from txnflow.cli.options import HomeOption, JsonOption
 from txnflow.cli.run import carry_out
+from txnflow.cli.study import resume_study
 from txnflow.training.store.home import Home
 from txnflow.training.store.resuming import is_finished, newest_unfinished, reopen
 from txnflow.training.store.runs import Run
+from txnflow.training.study.state import study_to_resume
 
 
 def resume(
@@ -18,9 +20,7 @@ def resume(
     ] = None,
     overrides: Annotated[
         list[str] | None,
-        typer.Option(
-            "--set", metavar="KEY=VALUE", help="Change a runtime.* or tracking.* setting. Repeatable."
-        ),
+        typer.Option("--set", metavar="KEY=VALUE", help="Change a runtime.* or tracking.* setting. Repeatable."),
     ] = None,
     home: HomeOption = None,
     as_json: JsonOption = False,
@@ -33,6 +33,9 @@ def resume(
     from txnflow.training.tracking.mirroring import mirroring, run_assignments, unsent
 
     place = Home.find(home)
+    if study := study_to_resume(place, run):
+        resume_study(study, overrides or [])
+        return
     found = Run.open(place, run) if run else newest_unfinished(place)
     if found is None:
         output.emit({"run": None, "run_dir": None, "stages": {}})

@@ -9,11 +9,13 @@ from txnflow.cli import output
 from txnflow.cli.options import HomeOption, JsonOption
 from txnflow.cli.progress import describe, describe_stage
 from txnflow.cli.results import figure, run_answer, say_results
+from txnflow.cli.study import show_study
 from txnflow.training.errors import DamagedError, FormatError
 from txnflow.training.stages.live import Live, read_live
 from txnflow.training.store.home import Home
 from txnflow.training.store.outline import outline
 from txnflow.training.store.runs import Run
+from txnflow.training.study.state import Study, all_studies, is_study
 
 _LISTED = 20
 
@@ -25,6 +27,9 @@ def status(
 ) -> None:
     """Show runs, their stages, and why one failed."""
     place = Home.find(home)
+    if run and is_study(run):
+        show_study(Study.open(place, run))
+        return
     if run:
         this = Run.open(place, run)
         output.emit(run_answer(this))
@@ -33,11 +38,15 @@ def status(
         return
     runs = Run.all(place)
     outlines = [_outline_if_readable(each) for each in runs]
-    output.emit({"home": place.path, "runs": outlines[::-1]})
+    studies = [
+        {"run": each.id, "name": each.record().name, "state": each.record().state} for each in all_studies(place)
+    ]
+    output.emit({"home": place.path, "runs": outlines[::-1], "studies": studies[::-1]})
+    if studies:
+        output.say_table(["study", "name", "state"], (list(each.values()) for each in studies[-_LISTED:]))
+        output.say()
     if not runs:
-        output.say(
-            f"There are no runs in {place.path}. Start one: txnflow run CONFIG, or for the demo: txnflow run"
-        )
+        output.say(f"There are no runs in {place.path}. Start one: txnflow run CONFIG, or for the demo: txnflow run")
         return
     if len(runs) > _LISTED:
         output.say(f"The newest {_LISTED} of {len(runs)} runs; --json lists them all.")
@@ -64,9 +73,7 @@ def _outline_if_readable(run: Run) -> dict[str, Any]:
 
 
 def _row(run: dict[str, Any]) -> list[str]:
-    unfinished = (
-        name for name, stage in run["stages"].items() if stage["status"] in ("running", "failed", "stopped")
-    )
+    unfinished = (name for name, stage in run["stages"].items() if stage["status"] in ("running", "failed", "stopped"))
     stage, shipped = next(unfinished, None), run.get("shipped")
     score = figure(run["test"][shipped]["average_precision"]) if shipped else ""
     state = f"{run['state']} in {stage}" if stage else run["state"]
