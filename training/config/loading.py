@@ -36,9 +36,7 @@ def parse_config(
 ) -> Config:
     """Check a mapping of settings, whose relative paths start at `folder` (by default the current one)."""
     if not isinstance(settings, dict):
-        raise ConfigError(
-            f"{origin} is not a mapping of settings. To write one for a table: txnflow init DATA"
-        )
+        raise ConfigError(f"{origin} is not a mapping of settings. To write one for a table: txnflow init DATA")
     settings = copy.deepcopy(settings)
     _anchor_paths(settings, folder or Path.cwd())
     for override in sorted(overrides, key=lambda override: not override.startswith("model.size=")):

@@ -49,9 +49,7 @@ def _rows(section: type[Section], defaults: dict[str, Any], prefix: str, nested:
             shown = "required" if required else "`" + json.dumps(default).replace('"', "") + "`"
             meaning = " ".join(str(field.description).split())
             if typing.get_origin(field.annotation) is typing.Literal:
-                meaning += (
-                    " One of " + ", ".join(f"`{word}`" for word in typing.get_args(field.annotation)) + "."
-                )
+                meaning += " One of " + ", ".join(f"`{word}`" for word in typing.get_args(field.annotation)) + "."
             yield f"| `{prefix}{key}` | {shown} | {meaning} |"
         if inner:
             yield from _rows(inner, default or {}, f"{prefix}{key}.", nested)

@@ -16,9 +16,7 @@ class _TextLoader(yaml.SafeLoader):
         for key, _ in node.value:
             if isinstance(key, yaml.ScalarNode):
                 if key.value in seen:
-                    raise yaml.MarkedYAMLError(
-                        problem=f'"{key.value}" is set twice', problem_mark=key.start_mark
-                    )
+                    raise yaml.MarkedYAMLError(problem=f'"{key.value}" is set twice', problem_mark=key.start_mark)
                 seen.add(key.value)
         return super().construct_mapping(node, deep)
 
@@ -45,6 +43,4 @@ def read_yaml(text: str | bytes, origin: str) -> Any:
             "and quote a value that holds any of % : # [ ] { } * ?"
         ) from None
     except yaml.YAMLError:
-        raise ConfigError(
-            f"{origin} is not a YAML config. To write one for a table: txnflow init DATA"
-        ) from None
+        raise ConfigError(f"{origin} is not a YAML config. To write one for a table: txnflow init DATA") from None

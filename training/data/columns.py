@@ -39,9 +39,7 @@ def open_columns(path: Path, mode: Literal["r", "r+"] = "r") -> dict[str, np.nda
     whole = pa.py_buffer(mapped)
     batch = pa.ipc.open_file(whole).get_batch(0)
     if (found := int(batch.schema.metadata[b"format"])) > FORMAT:
-        raise FormatError(
-            f"{path} has format {found}, and this txnflow reads up to {FORMAT}. Upgrade txnflow."
-        )
+        raise FormatError(f"{path} has format {found}, and this txnflow reads up to {FORMAT}. Upgrade txnflow.")
     columns = {}
     for name, column in zip(batch.schema.names, batch.columns, strict=True):
         is_matrix = pa.types.is_fixed_size_list(column.type)

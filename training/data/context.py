@@ -117,9 +117,7 @@ def activity(spec: ContextSpec, events: GroupedEvents, first: int) -> Features:
             yield f"amount over the mean of {name}", _log_amount(amounts[first:]) - _log_amount(mean)
     yield "recency of the last event", _recency(past, start, spec.longest)
     if spec.has_amount:
-        square = (
-            _mean(past.total(_running(_fixed(amounts**2)), start), past.total(counted, start)) / _FIXED_POINT
-        )
+        square = _mean(past.total(_running(_fixed(amounts**2)), start), past.total(counted, start)) / _FIXED_POINT
         deviation = np.sqrt(np.maximum(square - mean**2, 0)) + 0.05
         yield "amount in deviations from the mean", np.arcsinh((amounts[first:] - mean) / deviation)
 

@@ -56,9 +56,7 @@ def encode_events(
     count = con.execute("SELECT count(*) FROM events WHERE time < ?", [selection.end]).fetchall()[0][0]
 
     def create(name: str, **layout: str | tuple[str, tuple[int]]) -> dict[str, np.ndarray]:
-        return create_columns(
-            folder / name, count, {column: np.dtype(kind) for column, kind in layout.items()}
-        )
+        return create_columns(folder / name, count, {column: np.dtype(kind) for column, kind in layout.items()})
 
     tokens, values = ("i4", (len(tokenizer.fields),)), ("f4", (len(tokenizer.numbers),))
     columns = create(SEQUENCES, entity="i4", time="i8", tokens=tokens, values=values)
@@ -69,9 +67,7 @@ def encode_events(
     passes = 2 + 2 * len(data.counterparties)
     batches = _sorted_events(con, data, tokenizer, spec.label_delay, selection)
     kept = ["id", "position", "entity", "time", *_source_columns(data)]
-    with pq.ParquetWriter(
-        folder / EVENTS, pa.schema([batches.schema.field(name) for name in kept])
-    ) as writer:
+    with pq.ParquetWriter(folder / EVENTS, pa.schema([batches.schema.field(name) for name in kept])) as writer:
         start = 0
         for batch, new_entity in starts_of_groups(batches, ["entity"]):
             writer.write_batch(batch.select(kept))
@@ -80,9 +76,7 @@ def encode_events(
             on_progress(start / count / passes)
 
     timeline = Timeline(**{name: columns[name] for name in Timeline.__dataclass_fields__})
-    for done in fill_context(
-        con, spec, timeline, folder / EVENTS, len(data.counterparties), columns["context"]
-    ):
+    for done in fill_context(con, spec, timeline, folder / EVENTS, len(data.counterparties), columns["context"]):
         on_progress((1 + done) / passes)
     return names
 
@@ -127,9 +121,7 @@ def _encode_batch(
     columns["entity"][rows] = (columns["entity"][start - 1] if start else -1) + np.cumsum(new_entity)
 
     gap = np.diff(time, prepend=columns["time"][max(start - 1, 0)])
-    numbers = [
-        batch[f"n{index}"].to_numpy(zero_copy_only=False) for index in range(len(tokenizer.numbers) - 1)
-    ]
+    numbers = [batch[f"n{index}"].to_numpy(zero_copy_only=False) for index in range(len(tokenizer.numbers) - 1)]
     numbers.append(np.where(new_entity | (gap > LONGEST_GAP), np.nan, gap / SECOND))
     with np.errstate(over="ignore"):
         columns["amount"][rows] = numbers[0] / tokenizer.amount_unit if tokenizer.amount_unit else np.nan

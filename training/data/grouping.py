@@ -30,9 +30,7 @@ class Timeline:
     fraud_at: np.ndarray
 
     def grouped(self, rows: np.ndarray, group: np.ndarray) -> GroupedEvents:
-        return GroupedEvents(
-            group, self.time[rows], self.amount[rows], self.cleared_at[rows], self.fraud_at[rows]
-        )
+        return GroupedEvents(group, self.time[rows], self.amount[rows], self.cleared_at[rows], self.fraud_at[rows])
 
 
 def context_names(spec: ContextSpec, counterparties: list[str]) -> list[str]:
@@ -55,9 +53,7 @@ def fill_context(
     passes: list[tuple[Compute, Stream]] = [(standing, _by_entity(timeline))]
     for index in range(counterparties):
         passes.append((standing, _by_counterparty(con, timeline, events, f"p{index}", ["party"])))
-        passes.append(
-            (acquaintance, _by_counterparty(con, timeline, events, f"p{index}", ["party", "entity"]))
-        )
+        passes.append((acquaintance, _by_counterparty(con, timeline, events, f"p{index}", ["party", "entity"])))
     column = 0
     for number, (compute, stream) in enumerate(passes):
         part = context[:, column : column + len(_names(compute, spec))]
@@ -71,9 +67,7 @@ def fill_context(
             yield number + done / len(context)
 
 
-def starts_of_groups(
-    batches: Iterable[pa.RecordBatch], keys: list[str]
-) -> Iterator[tuple[pa.RecordBatch, np.ndarray]]:
+def starts_of_groups(batches: Iterable[pa.RecordBatch], keys: list[str]) -> Iterator[tuple[pa.RecordBatch, np.ndarray]]:
     """Each batch, with whether a row's keys differ from those of the row before it."""
     last = None
     for batch in batches:
@@ -96,9 +90,7 @@ def _by_entity(timeline: Timeline) -> Stream:
         yield rows, (rows == 0) | (timeline.entity[rows] != timeline.entity[rows - 1])
 
 
-def _by_counterparty(
-    con: DuckDBPyConnection, timeline: Timeline, events: Path, column: str, keys: list[str]
-) -> Stream:
+def _by_counterparty(con: DuckDBPyConnection, timeline: Timeline, events: Path, column: str, keys: list[str]) -> Stream:
     file = pq.ParquetFile(events)
     party = file.schema_arrow.field(column).type
     schema = pa.schema({"party": party, "entity": pa.int32(), "time": pa.int64(), "row": pa.int64()})
@@ -119,9 +111,7 @@ def _by_counterparty(
     con.unregister("parties")
 
 
-def _with_their_past(
-    stream: Stream, time: np.ndarray, reach: int
-) -> Iterator[tuple[np.ndarray, np.ndarray, int]]:
+def _with_their_past(stream: Stream, time: np.ndarray, reach: int) -> Iterator[tuple[np.ndarray, np.ndarray, int]]:
     """Rows, their groups, and how many of them are only the recent past of the group that the last batch cut."""
     rows, starts, first = np.zeros(0, np.int64), np.zeros(0, bool), 0
     for new_rows, new_starts in stream:

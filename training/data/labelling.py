@@ -51,9 +51,7 @@ def label_columns(config: Config, periods: Periods, as_of: int) -> str:
     return f"{known_at(as_of)} AS label, {target} AS target"
 
 
-def count_periods(
-    con: "DuckDBPyConnection", config: Config, periods: Periods, as_of: int
-) -> dict[str, PeriodCounts]:
+def count_periods(con: "DuckDBPyConnection", config: Config, periods: Periods, as_of: int) -> dict[str, PeriodCounts]:
     counts = {}
     for period in PERIODS:
         column = "label" if period == "test" else "target"
@@ -72,9 +70,7 @@ def shortfalls(counts: dict[str, PeriodCounts], labelled: bool = True) -> list[s
     for period, word in (("train", "training"), ("validation", "validation")):
         found = counts[period]
         if found.events < 2:
-            problems.append(
-                f"The {word} period has too few events ({found.events}). Move split or bring more data."
-            )
+            problems.append(f"The {word} period has too few events ({found.events}). Move split or bring more data.")
         elif labelled and found.positives in (0, found.events - found.unlabelled):
             lacking = "negatives" if found.positives else "positives"
             problems.append(

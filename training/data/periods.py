@@ -24,13 +24,9 @@ def time_of(moment: int | float | str, unit: int | None, setting: str) -> int:
     if isinstance(moment, str):
         return microseconds(datetime.fromisoformat(moment) - _EPOCH)
     if unit is None:
-        raise ConfigError(
-            f"{setting} is the number {moment}, but data.time holds dates. Write it as 2024-03-31."
-        )
+        raise ConfigError(f"{setting} is the number {moment}, but data.time holds dates. Write it as 2024-03-31.")
     if abs(moment * unit) > _LATEST:
-        raise ConfigError(
-            f"{setting} is {moment}, which is too large. Write it in the unit of data.time_format."
-        )
+        raise ConfigError(f"{setting} is {moment}, which is too large. Write it in the unit of data.time_format.")
     return round(moment * unit)
 
 
@@ -98,9 +94,7 @@ def plan_periods(data: DataConfig, split: SplitConfig, first_time: int, last_tim
     validation_end = test_start - delay
     if validation_start is None:
         length = (validation_end - first_time) * 15 // 85
-        validation_start = validation_end - (
-            length if split.validation is None else microseconds(split.validation)
-        )
+        validation_start = validation_end - (length if split.validation is None else microseconds(split.validation))
 
     if not first_time < validation_start < validation_end or test_end <= test_start:
         empty = "training" if validation_start <= first_time else "validation"

@@ -52,8 +52,7 @@ class Sequences:
     def rows_between(self, start: int, end: int) -> np.ndarray:
         """The rows whose time is in [start, end), in order."""
         found = [
-            part.start + np.flatnonzero((self.time[part] >= start) & (self.time[part] < end))
-            for part in self.chunks()
+            part.start + np.flatnonzero((self.time[part] >= start) & (self.time[part] < end)) for part in self.chunks()
         ]
         return np.concatenate(found)
 
@@ -93,4 +92,6 @@ class PreparedSummary(Document):
     """The name of each context feature."""
     sources: dict[str, list[str]]
     """The SHA-256 of each file that was read, in path order, under `data` and `labels`."""
+    formats: dict[str, str] = {}
+    """How the source spells dates and numbers, for files that are too small to tell."""
     warnings: list[str] = []

@@ -73,11 +73,7 @@ class CalendarField(BaseModel):
     def describe(self, token: int) -> str:
         if token == MISSING:
             return "missing"
-        return (
-            f"{token - 1:02}:00"
-            if self.kind == "hour"
-            else "MonTueWedThuFriSatSun"[3 * token - 3 : 3 * token]
-        )
+        return f"{token - 1:02}:00" if self.kind == "hour" else "MonTueWedThuFriSatSun"[3 * token - 3 : 3 * token]
 
 
 Field = NumberField | CategoryField | CalendarField

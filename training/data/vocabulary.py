@@ -48,14 +48,10 @@ def _quantiles(con: DuckDBPyConnection, value: str, shares: list[float], end: in
     query = f"""SELECT rank, value FROM (SELECT row_number() OVER (ORDER BY value) AS rank, value FROM ({values}))
         WHERE rank IN (SELECT unnest($ranks))"""
     found = dict(con.execute(query, {"end": end, "ranks": ranks}).fetchall())
-    return [
-        found[rank] + 0.0 for rank in ranks
-    ]  # adding zero turns -0.0, which sorts anywhere among 0.0, into it
+    return [found[rank] + 0.0 for rank in ranks]  # adding zero turns -0.0, which sorts anywhere among 0.0, into it
 
 
-def _fit_category(
-    con: DuckDBPyConnection, column: str, name: str, features: FeaturesConfig, end: int
-) -> CategoryField:
+def _fit_category(con: DuckDBPyConnection, column: str, name: str, features: FeaturesConfig, end: int) -> CategoryField:
     frequent = con.execute(
         f"""SELECT {column} FROM events WHERE time < ? AND {column} IS NOT NULL
         GROUP BY {column} HAVING count(*) >= ? ORDER BY count(*) DESC, {column} LIMIT ?""",

@@ -60,11 +60,7 @@ class Checkpoints:
         stepper.progress.events.checkpoint = stepper.progress.tokens.checkpoint = 0
         self._saved_step, self._saved_epoch = stepper.progress.step, stepper.progress.epoch
         before, now = stepper.progress.environment, self._environment()
-        changes = [
-            f"{name} was {before.get(name)} and is {now[name]}"
-            for name in now
-            if before.get(name) != now[name]
-        ]
+        changes = [f"{name} was {before.get(name)} and is {now[name]}" for name in now if before.get(name) != now[name]]
         if changes and not stepper.finished:
             self._job.watcher.warn(
                 f"Resuming from step {stepper.progress.step}, but {'; '.join(changes)}. The batches and schedule "

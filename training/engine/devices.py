@@ -16,9 +16,7 @@ def setup_torch(runtime: RuntimeConfig) -> torch.device:
         torch.set_num_threads(max(1, (runtime.threads or _cores()) // workers))
     # cuBLAS is repeatable only with a fixed workspace, which it reads when it starts.
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    torch.use_deterministic_algorithms(
-        runtime.deterministic != "off", warn_only=runtime.deterministic == "warn"
-    )
+    torch.use_deterministic_algorithms(runtime.deterministic != "off", warn_only=runtime.deterministic == "warn")
     # Nothing here reads memory that it has not written, and filling each new tensor costs a pass over it.
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
 

@@ -15,9 +15,7 @@ from torch import Tensor, nn
 def diagnostics(network: nn.Module, forward: Callable[[], object]) -> dict[str, float]:
     """`<statistic>/<module>` and `<statistic>/mean`. Gradients are those that the last update used."""
     found: dict[str, dict[str, float]] = defaultdict(dict)
-    modules = {
-        name: module for name, module in network.named_modules() if list(module.parameters(recurse=False))
-    }
+    modules = {name: module for name, module in network.named_modules() if list(module.parameters(recurse=False))}
     for name, module in modules.items():
         weights = list(module.parameters(recurse=False))
         found["weight_norm"][name] = float(nn.utils.get_total_norm(weights))

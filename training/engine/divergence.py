@@ -49,9 +49,7 @@ def diverge(stepper: Stepper, step: Step, cause: str) -> NoReturn:
         folder.mkdir()
         norm, *losses = map(str, step.numbers.tolist())
         by_part = dict(zip(stepper.objective.parts, losses, strict=True))
-        Dump(step=step.step, cause=cause, lr=step.lr, gradient_norm=norm, losses=by_part).write(
-            folder / "dump.json"
-        )
+        Dump(step=step.step, cause=cause, lr=step.lr, gradient_norm=norm, losses=by_part).write(folder / "dump.json")
         write_tensors(
             folder / "batch.safetensors",
             snapshot({**stepper.batch(step.rows), "rows": torch.tensor(step.rows)}),

@@ -60,9 +60,7 @@ class FraudObjective:
 
     def losses(self, batch: Batch) -> Tensor:
         logits = self.network(batch)
-        return F.binary_cross_entropy_with_logits(
-            logits, batch["targets"], batch["weights"], reduction="sum"
-        )[None]
+        return F.binary_cross_entropy_with_logits(logits, batch["targets"], batch["weights"], reduction="sum")[None]
 
     def evaluate(self, period: str, world: World) -> dict[str, float]:
         chosen = self._sets[period]
@@ -71,9 +69,7 @@ class FraudObjective:
             return dict.fromkeys(["loss", "accuracy", "average_precision"], math.nan)
         truth = self._labels.target[chosen.rows] == 1
         return {
-            "loss": float(
-                np.average(np.logaddexp(0, np.where(truth, -logits, logits)), weights=chosen.weights)
-            ),
+            "loss": float(np.average(np.logaddexp(0, np.where(truth, -logits, logits)), weights=chosen.weights)),
             "accuracy": float(np.average((logits > 0) == truth, weights=chosen.weights)),
             "average_precision": float(average_precision_score(truth, logits, sample_weight=chosen.weights)),
         }
@@ -81,9 +77,7 @@ class FraudObjective:
     def samples(self) -> list[dict[str, object]]:
         rows, target = self._sets["validation"].rows, self._labels.target
         halves = [rows[target[rows] == label] for label in (0, 1)]
-        rows = np.sort(
-            np.concatenate([half[:: max(1, 2 * len(half) // SAMPLES)][: SAMPLES // 2] for half in halves])
-        )
+        rows = np.sort(np.concatenate([half[:: max(1, 2 * len(half) // SAMPLES)][: SAMPLES // 2] for half in halves]))
         logits = fraud_logits(self.network, self._sequences, self._labels.context, rows, World())
         return [
             {"row": row, "truth": int(target[row]), "prediction": round((1 + math.tanh(logit / 2)) / 2, 4)}

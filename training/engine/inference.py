@@ -54,9 +54,7 @@ def states_of(
     With `back=1` it is the state of the event before, and rows that open their window are left out.
     """
     device = next(network.parameters()).device
-    batches = scoring_windows(network, sequences, rows).batches(
-        network.spec.model.window, _EVENTS_AT_ONCE[device.type]
-    )
+    batches = scoring_windows(network, sequences, rows).batches(network.spec.model.window, _EVENTS_AT_ONCE[device.type])
     for number, (windows, window_rows) in enumerate(batches):
         if number % world.size != world.rank:
             continue
@@ -80,9 +78,7 @@ def fraud_logits(
     assert isinstance(network, FraudModel)
     logits, done = np.zeros(len(rows), np.float32), 0
     for places, states in states_of(network, sequences, rows, world):
-        own = on_device(
-            {"values": sequences.values[rows[places]], "context": context[rows[places]]}, states.device
-        )
+        own = on_device({"values": sequences.values[rows[places]], "context": context[rows[places]]}, states.device)
         logits[places] = network.head(states, own["values"], own["context"]).float().cpu().numpy()
         done += len(places)
         if on_progress:

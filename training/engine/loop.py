@@ -74,9 +74,7 @@ class _Loop:
         parts, scale = self.stepper.objective.parts, self.stepper.progress.loss_scale.scale
         for step, (norm, *losses) in zip(steps, numbers.tolist(), strict=True):
             if step.overflowed:
-                self.recorder.note(
-                    f"fp16 overflow before step {step.step}: batch skipped, loss scale {scale:g}"
-                )
+                self.recorder.note(f"fp16 overflow before step {step.step}: batch skipped, loss scale {scale:g}")
                 continue
             if not math.isfinite(norm + sum(losses)):
                 break
@@ -110,9 +108,7 @@ class _Loop:
             diverge(stepper, step, "the validation loss is not finite")
         progress.history.append(Validation(step=progress.step, epoch=progress.epoch, metrics=metrics))
         self.recorder.metrics(progress.step, metrics)
-        improved = judge(
-            stepper.config.plateau, progress, validation[objective.monitor], objective.higher_is_better
-        )
+        improved = judge(stepper.config.plateau, progress, validation[objective.monitor], objective.higher_is_better)
         if improved:
             stepper.best_weights = snapshot(stepper.network.state_dict())
         self.recorder.validation(progress, objective.monitor, validation[objective.monitor])

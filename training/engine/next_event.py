@@ -52,12 +52,8 @@ class NextEventObjective:
                     f"No event in the {period} period follows another of its entity within model.lookback, so there "
                     "is nothing to pretrain on. Check data.entity, raise model.lookback, or set pretrain.steps: 0."
                 )
-            self._sets[period] = EvaluationSet.draw(
-                windows, most_windows(batches, config.batch_size), seed, starts[:0]
-            )
-        self.sampler = Sampler(
-            Stream.of(starts[has_a_next], ends[has_a_next]), network.spec.model.window, seed
-        )
+            self._sets[period] = EvaluationSet.draw(windows, most_windows(batches, config.batch_size), seed, starts[:0])
+        self.sampler = Sampler(Stream.of(starts[has_a_next], ends[has_a_next]), network.spec.model.window, seed)
 
     def weights(self, rows: np.ndarray) -> np.ndarray:
         return (np.roll(positions(self._sequences, rows), -1, axis=1) > 0).astype(np.float32)
@@ -67,9 +63,7 @@ class NextEventObjective:
         return {**arrays, "targets": self._capped(np.roll(arrays["tokens"], -1, axis=1))}
 
     def losses(self, batch: Batch) -> Tensor:
-        return (_cross_entropies(self.network(batch), batch["targets"]) * batch["weights"][..., None]).sum(
-            (0, 1)
-        )
+        return (_cross_entropies(self.network(batch), batch["targets"]) * batch["weights"][..., None]).sum((0, 1))
 
     @torch.no_grad()
     def evaluate(self, period: str, world: World) -> dict[str, float]:
@@ -126,9 +120,7 @@ class NextEventObjective:
             fit = np.log(shares * repeated[:, index] + (1 - shares) * frequency[trained[:, index]]).mean(1)
             share, plain = shares[fit.argmax()], frequency[truth[:, index]]
             metrics[f"most_frequent/{name}"] = float(-np.log(plain).mean())
-            metrics[f"same_as_last/{name}"] = float(
-                -np.log(share * repeats[:, index] + (1 - share) * plain).mean()
-            )
+            metrics[f"same_as_last/{name}"] = float(-np.log(share * repeats[:, index] + (1 - share) * plain).mean())
         return metrics
 
     def _predictable(self, period: str) -> np.ndarray:

@@ -60,9 +60,7 @@ class EvaluationSet:
         for stratum, count in zip(strata, (rare_count, min(len(strata[1]), most - rare_count)), strict=True):
             weights[random.choice(stratum, count, replace=False)] = len(stratum) / max(count, 1)
         chosen = windows[weights > 0]
-        return cls(
-            spans(chosen.first, chosen.end), np.repeat(weights[weights > 0], chosen.end - chosen.first)
-        )
+        return cls(spans(chosen.first, chosen.end), np.repeat(weights[weights > 0], chosen.end - chosen.first))
 
 
 def most_windows(batches: int | None, batch_size: int) -> int | None:

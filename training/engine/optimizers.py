@@ -19,9 +19,7 @@ def matching(names: Iterable[str], patterns: list[str], setting: str) -> set[str
         matches = {name for name in names if re.search(pattern, name)}
         if not matches:
             examples = ", ".join(names[:: max(1, len(names) // 4)])
-            raise ConfigError(
-                f'{setting}: "{pattern}" matches nothing. The names are like these: {examples}.'
-            )
+            raise ConfigError(f'{setting}: "{pattern}" matches nothing. The names are like these: {examples}.')
         found |= matches
     return found
 
@@ -42,9 +40,7 @@ class Optimizers:
         self.parameters = {name: value for name, value in network.named_parameters() if value.requires_grad}
         groups: dict[tuple[str, float, float], list[Tensor]] = defaultdict(list)
         for name, parameter in self.parameters.items():
-            is_muon = (
-                config.optimizer == "muon" and name.startswith("backbone.") and name.endswith("_proj.weight")
-            )
+            is_muon = config.optimizer == "muon" and name.startswith("backbone.") and name.endswith("_proj.weight")
             kind, peak = ("muon", config.muon_lr) if is_muon else ("adamw", config.lr)
             groups[kind, peak, config.weight_decay if parameter.ndim >= 2 else 0.0].append(parameter)
 
@@ -57,9 +53,7 @@ class Optimizers:
         }
 
     def gradient_norm(self) -> Tensor:
-        return nn.utils.get_total_norm(
-            [value.grad for value in self.parameters.values() if value.grad is not None]
-        )
+        return nn.utils.get_total_norm([value.grad for value in self.parameters.values() if value.grad is not None])
 
     def step(self, rate_factor: float, divisor: Tensor, skip: Tensor) -> None:
         """Update with the gradients over `divisor`, unless `skip`. Both stay on the device."""

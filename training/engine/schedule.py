@@ -18,9 +18,7 @@ def total_steps(config: TrainingConfig, progress: Progress, windows_per_epoch: i
 
 def rate_factor(config: TrainingConfig, step: int, total: int) -> float:
     """The share of the peak rate for update number `step`, counted from 1."""
-    warmup = (
-        config.warmup_steps if config.warmup_steps is not None else round((config.warmup_ratio or 0) * total)
-    )
+    warmup = config.warmup_steps if config.warmup_steps is not None else round((config.warmup_ratio or 0) * total)
     if step <= warmup:
         return step / warmup
     # The decay starts from the last step at the peak.
@@ -34,9 +32,7 @@ def rate_factor(config: TrainingConfig, step: int, total: int) -> float:
 
 def judge(plateau: PlateauConfig, progress: Progress, value: float, higher_is_better: bool) -> bool:
     """Note a validation's result, and act on a plateau. Returns whether it is the best so far."""
-    gain = (
-        math.inf if progress.best is None else (value - progress.best.value) * (1 if higher_is_better else -1)
-    )
+    gain = math.inf if progress.best is None else (value - progress.best.value) * (1 if higher_is_better else -1)
     if gain > plateau.min_delta:
         progress.best = Best(value=value, step=progress.step, epoch=progress.epoch)
         progress.stale_validations = progress.steps_since_best = 0

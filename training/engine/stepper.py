@@ -77,9 +77,7 @@ class Stepper:
             # Looking for unused parameters also keeps the buckets as they are. Else they are rebuilt after the
             # first step, sums change their order, and a resumed run would not match an undisturbed one.
             with warnings.catch_warnings(action="ignore"):
-                self._loss = DistributedDataParallel(
-                    self._loss, broadcast_buffers=False, find_unused_parameters=True
-                )
+                self._loss = DistributedDataParallel(self._loss, broadcast_buffers=False, find_unused_parameters=True)
 
     @property
     def total_steps(self) -> int:
@@ -90,9 +88,7 @@ class Stepper:
         return self.progress.stopped_early or self.progress.step >= self.total_steps
 
     def batch(self, rows: np.ndarray) -> Batch:
-        return on_device(
-            {**self.objective.arrays(rows), "weights": self.objective.weights(rows)}, self.device
-        )
+        return on_device({**self.objective.arrays(rows), "weights": self.objective.weights(rows)}, self.device)
 
     def probe(self) -> Tensor:
         """A forward pass over the first window, which changes nothing."""
@@ -170,9 +166,7 @@ class Stepper:
                 "or free some memory."
             )
         self.micro_batch = -(-self.micro_batch // 2)
-        message = (
-            f"Out of memory: the micro-batch is now {self.micro_batch}. The global batch stays the same."
-        )
+        message = f"Out of memory: the micro-batch is now {self.micro_batch}. The global batch stays the same."
         if self.world.size > 1:  # the other ranks are already waiting for this one's gradients
             write_ceiling(self.job.output, self.micro_batch)
             raise Restart(f"{message} The workers have to start again, and go on from their checkpoint.")

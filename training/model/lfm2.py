@@ -72,9 +72,7 @@ class Attention(nn.Module):
         # Repeating the shared heads keeps every fused kernel eligible; not all take a mask with grouped heads.
         groups = self.head_counts[0] // self.head_counts[1]
         k, v = (part[:, :, :, None].expand(-1, -1, -1, groups, -1).flatten(2, 3) for part in (k, v))
-        mixed = F.scaled_dot_product_attention(
-            q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), visible
-        )
+        mixed = F.scaled_dot_product_attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), visible)
         return self.out_proj(mixed.transpose(1, 2).flatten(2))
 
     def _rotate(self, x: Tensor) -> Tensor:

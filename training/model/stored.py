@@ -39,13 +39,9 @@ def load_weights(network: Network, path: Path, new: str | None = None, dropped: 
     ]
     if not problems:
         outcome = network.load_state_dict(weights, strict=False)
-        problems = [
-            f"{name} is missing" for name in outcome.missing_keys if not (new and name.startswith(new))
-        ]
+        problems = [f"{name} is missing" for name in outcome.missing_keys if not (new and name.startswith(new))]
         problems += [
-            f"{name} is unexpected"
-            for name in outcome.unexpected_keys
-            if not (dropped and name.startswith(dropped))
+            f"{name} is unexpected" for name in outcome.unexpected_keys if not (dropped and name.startswith(dropped))
         ]
     if problems:
         more = f", and {len(problems) - 6} more" if len(problems) > 6 else ""

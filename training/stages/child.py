@@ -109,9 +109,7 @@ def _failure(plan: Plan, attempt: Path, code: int, log: Path) -> TxnflowError:
         if type(causes[0]) is TxnflowError:
             return TxnflowError(f"{causes[0]}\nThe traceback is in {log}")
         return causes[0]
-    if sum(isinstance(error, Stopped) for error in errors) == (
-        plan.config.runtime.workers if plan.trains else 1
-    ):
+    if sum(isinstance(error, Stopped) for error in errors) == (plan.config.runtime.workers if plan.trains else 1):
         return errors[0]
     if code == DISK_FULL or shutil.disk_usage(log.parent).free == 0:
         return disk_full(plan.folder)

@@ -84,9 +84,7 @@ def _clear(plan: Plan) -> None:
 def _run(plan: Plan, watcher: LiveWatcher) -> Outcome:
     module = importlib.import_module(f"txnflow.training.stages.{'pinning' if plan.pinned else plan.stage}")
     try:
-        return module.run(
-            Job(plan.stage, plan.config, plan.inputs, plan.folder, plan.key, plan.parents, watcher)
-        )
+        return module.run(Job(plan.stage, plan.config, plan.inputs, plan.folder, plan.key, plan.parents, watcher))
     except RuntimeError:
         if watcher.stop_signal:  # the same signal ended another rank before it could agree to stop
             raise Stopped(watcher.stop_signal) from None
@@ -99,9 +97,7 @@ def _seal(plan: Plan, outcome: Outcome, warnings: list[str]) -> StageResult:
 
         read = PreparedSummary.read(plan.folder / SUMMARY).sources
         if any(read.get(role, []) != checksums for role, checksums in plan.sources.items()):
-            raise DataError(
-                f"{plan.config.data.path} changed while it was read. Run again once it is written whole."
-            )
+            raise DataError(f"{plan.config.data.path} changed while it was read. Run again once it is written whole.")
     manifest = Manifest(
         stage=plan.stage,
         key=plan.key,

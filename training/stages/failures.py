@@ -32,11 +32,7 @@ def explain(error: Exception, stage: str, folder: Path) -> TxnflowError | None:
     if isinstance(error, TxnflowError):
         return error
     kind, text = type(error).__name__, str(error)
-    if (
-        getattr(error, "errno", None) in _NO_ROOM
-        or "No space left on device" in text
-        or "File too large" in text
-    ):
+    if getattr(error, "errno", None) in _NO_ROOM or "No space left on device" in text or "File too large" in text:
         return disk_full(folder)
     if isinstance(error, OSError) or kind == "IOException":  # DuckDB's, named so that it need not be imported
         return TransientError(f"{stage} met an I/O fault: {text}. Check the disk, then resume.")
@@ -66,9 +62,7 @@ class Failure(Document):
     @classmethod
     def of(cls, error: TxnflowError) -> "Failure":
         number = error.signal_number if isinstance(error, Stopped) else None
-        known = next(
-            kind for kind in type(error).__mro__ if kind is LostWorker or hasattr(errors, kind.__name__)
-        )
+        known = next(kind for kind in type(error).__mro__ if kind is LostWorker or hasattr(errors, kind.__name__))
         return cls(kind=known.__name__, message=str(error), signal_number=number)
 
     def error(self) -> TxnflowError:

@@ -28,6 +28,4 @@ def run(job: Job) -> Outcome:
     network = FraudModel(spec, config.finetune.dropout)
     if "pretrain" in job.inputs:
         load_backbone(network, job.inputs["pretrain"], fingerprints(config.model, tokenizer))
-    return fit(
-        job, FraudObjective(network, config.finetune, sequences, labels, periods, config.seed), tokenizer
-    )
+    return fit(job, FraudObjective(network, config.finetune, sequences, labels, periods, config.seed), tokenizer)

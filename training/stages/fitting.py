@@ -40,9 +40,7 @@ def fit(job: Job, objective: Objective, tokenizer: Tokenizer) -> Outcome:
 
 def _counts(stepper: Stepper) -> tuple[int, int]:
     trainable = stepper.optimizers.parameters.values()
-    return sum(weight.numel() for weight in trainable), sum(
-        weight.numel() for weight in stepper.network.parameters()
-    )
+    return sum(weight.numel() for weight in trainable), sum(weight.numel() for weight in stepper.network.parameters())
 
 
 def _describe(job: Job, stepper: Stepper) -> None:
@@ -75,8 +73,7 @@ def _hand_on(job: Job, stepper: Stepper, best_step: int) -> None:
     trainable, total = _counts(stepper)
     TrainingSummary(
         best_step=best_step,
-        metrics=at_best
-        | {f"baseline/{name}": value for name, value in stepper.objective.baselines().items()},
+        metrics=at_best | {f"baseline/{name}": value for name, value in stepper.objective.baselines().items()},
         steps=progress.step,
         stopped_early=progress.stopped_early,
         events=progress.events.total,

@@ -74,9 +74,7 @@ def plan_stage(home: Home, config: Config, stage: str, earlier: Mapping[str, Pat
         files["labels"] = source_files(config.data.label_file.path) if config.data.label_file else []
         sources = {role: [_source_checksum(file) for file in found] for role, found in files.items()}
         # Hive partitions keep columns in the names of folders.
-        partitions = [
-            [part for part in file.parent.parts if "=" in part] for found in files.values() for file in found
-        ]
+        partitions = [[part for part in file.parent.parts if "=" in part] for found in files.values() for file in found]
         read = {"sources": sources, "partitions": partitions}
         if config.pretrain.pinned:
             from txnflow.training.serving.locating import locate_backbone  # may import MLflow
@@ -85,9 +83,7 @@ def plan_stage(home: Home, config: Config, stage: str, earlier: Mapping[str, Pat
     for name, folder in inputs.items():
         manifest = read_manifest(folder)
         parents.append(Parent(stage=manifest.stage, key=manifest.key, step=manifest.step))
-        prefixes = _READS.get(stage, {}).get(
-            name, _WHAT_TRAINING_MADE if manifest.step is not None else ("",)
-        )
+        prefixes = _READS.get(stage, {}).get(name, _WHAT_TRAINING_MADE if manifest.step is not None else ("",))
         read[name] = {file: value for file, value in manifest.files.items() if file.startswith(prefixes)}
     if stage not in _READS:  # these write their parents' keys into what they make
         read["parents"] = [parent.key for parent in parents]
@@ -124,6 +120,4 @@ def _source_checksum(file: Path) -> str:
     try:
         return checksum(file)
     except (PermissionError, FileNotFoundError) as error:
-        raise DataError(
-            f"Cannot read {file}: {error.strerror}. Check the file and your right to read it."
-        ) from None
+        raise DataError(f"Cannot read {file}: {error.strerror}. Check the file and your right to read it.") from None

@@ -39,9 +39,7 @@ def run(job: Job) -> Outcome:
         def on_progress(share: float) -> None:
             job.watcher.progress(_FITTING + (1 - _FITTING) * share, 1, "encoding", int(share * source.rows))
 
-        selection = Selection(
-            periods.test_end, as_of, label_columns(config, periods, as_of), keeps_labels(config)
-        )
+        selection = Selection(periods.test_end, as_of, label_columns(config, periods, as_of), keeps_labels(config))
         context = encode_events(con, data, config.features, tokenizer, folder, selection, on_progress)
 
     tokenizer.write(folder / prepared.TOKENIZER)
@@ -55,6 +53,7 @@ def run(job: Job) -> Outcome:
         periods=counts,
         context=context,
         sources=source.checksums,
+        formats=source.formats,
         warnings=warnings,
     ).write(folder / prepared.SUMMARY)
     return Outcome(fingerprints={"tokenizer": tokenizer.fingerprint()}, warnings=warnings)

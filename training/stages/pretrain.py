@@ -23,7 +23,5 @@ def run(job: Job) -> Outcome:
     )
     seed_weights(job)
     network = NextEventModel(spec, config.pretrain.dropout)
-    objective = NextEventObjective(
-        network, config.pretrain, Sequences.open(prepared), periods, tokenizer, config.seed
-    )
+    objective = NextEventObjective(network, config.pretrain, Sequences.open(prepared), periods, tokenizer, config.seed)
     return fit(job, objective, tokenizer)

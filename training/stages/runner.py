@@ -50,16 +50,12 @@ def ensure_stage(
         explained = explain(error, stage, run.home.path) if isinstance(error, Exception) else None
         stopped = isinstance(error, Stopped) or not isinstance(error, Exception)
         with suppress(OSError):  # a full disk must not hide itself
-            _record(
-                run, stage, status="stopped" if stopped else "failed", reason=str(explained or error) or None
-            )
+            _record(run, stage, status="stopped" if stopped else "failed", reason=str(explained or error) or None)
         if explained and explained is not error:
             raise explained from error
         raise
     seconds = round(time.monotonic() - started, 3)
-    return _record(
-        run, stage, status=result.status, key=result.key, seconds=seconds, warnings=result.warnings
-    )
+    return _record(run, stage, status=result.status, key=result.key, seconds=seconds, warnings=result.warnings)
 
 
 def outputs_before(run: Run, stage: str) -> dict[str, Path]:
@@ -82,9 +78,7 @@ def _obtain(run: Run, stage: str, on_live: OnLive, stop_signal: StopSignal) -> S
     _record(run, stage, status="running", key=plan.key)
     warnings = []
     if kept and kept != plan.folder:
-        warnings.append(
-            "The run's prepared data was incomplete and the source has changed, so it is read afresh."
-        )
+        warnings.append("The run's prepared data was incomplete and the source has changed, so it is read afresh.")
     result = reuse(plan.folder)
     while result is None:
         try:

@@ -32,9 +32,7 @@ def run_standalone(
     earlier: dict[str, Path] = {}
     for name in STAGES[: STAGES.index(stage)]:
         if not why_skipped(config, name):
-            folder = (
-                prepared if name == "prepare" and prepared else plan_stage(home, config, name, earlier).folder
-            )
+            folder = prepared if name == "prepare" and prepared else plan_stage(home, config, name, earlier).folder
             if not reuse(folder):
                 raise ConfigError(
                     f"{stage} needs a whole {name} stage in {home.path}. First: txnflow stage {name} CONFIG"

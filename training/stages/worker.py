@@ -3,6 +3,7 @@
 Its argument is a folder that holds the plan, and takes the result or the failure.
 """
 
+import gc
 import os
 import signal
 import sys
@@ -25,9 +26,9 @@ PARENT_LOCK = "parent.lock"
 def main(attempt: Path) -> int:
     # Until a stage asks to save first, a signal ends it at once: nothing that it has half written counts.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    threading.Thread(
-        target=_end_with_parent, args=(Lock(attempt / PARENT_LOCK), os.getppid()), daemon=True
-    ).start()
+    threading.Thread(target=_end_with_parent, args=(Lock(attempt / PARENT_LOCK), os.getppid()), daemon=True).start()
+    # Importing torch makes a million objects that stay, and by default they are searched for cycles again and again.
+    gc.set_threshold(100_000)
     plan = Plan.model_validate_json((attempt / PLAN).read_bytes())
     try:
         if result := execute(plan):

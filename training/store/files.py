@@ -63,9 +63,7 @@ class Document(BaseModel):
     format: int = 0
 
     def write(self, path: Path, durable: bool = True) -> None:
-        write_text(
-            path, self.model_copy(update={"format": self.FORMAT}).model_dump_json(indent=2) + "\n", durable
-        )
+        write_text(path, self.model_copy(update={"format": self.FORMAT}).model_dump_json(indent=2) + "\n", durable)
 
     @classmethod
     def read(cls, path: Path) -> Self:

@@ -46,14 +46,10 @@ def _locate(home: Home, target: str) -> Path:
         folders = [path.parent if path.is_file() else path]
     else:
         run = Run.open(Home(path.parent.parent), path.name) if path.exists() else Run.open(home, target)
-        folders = [
-            folder for stage in ("finetune", "pretrain", "prepare") if (folder := run.stage_folder(stage))
-        ]
+        folders = [folder for stage in ("finetune", "pretrain", "prepare") if (folder := run.stage_folder(stage))]
     for folder in folders:
         if (folder / MANIFEST).exists():
             return folder
         if checkpoints := checkpoints_in(folder):
             return checkpoints[-1]
-    raise ConfigError(
-        f"{target} has no checkpoint or finished stage. Give a RUN, or a folder with a {MANIFEST}."
-    )
+    raise ConfigError(f"{target} has no checkpoint or finished stage. Give a RUN, or a folder with a {MANIFEST}.")

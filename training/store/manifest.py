@@ -94,9 +94,7 @@ def files_under(folder: Path) -> list[str]:
     return sorted(path.as_posix() for path in visible if path != Path(MANIFEST))
 
 
-def check_fingerprints(
-    folder: Path, stored: dict[str, Fingerprint], expected: dict[str, Fingerprint]
-) -> None:
+def check_fingerprints(folder: Path, stored: dict[str, Fingerprint], expected: dict[str, Fingerprint]) -> None:
     """Refuse weights that were trained for another tokenizer or architecture."""
     for name, wanted in expected.items():
         found = stored.get(name, Fingerprint(digest="none", fields={}))

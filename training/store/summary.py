@@ -26,9 +26,7 @@ def record_summary(run: Run) -> None:
                 with path.open(newline="", encoding="utf-8-sig", errors="replace") as file:
                     rows = {row.get("run", ""): row for row in csv.DictReader(file)}
             rows[run.id] = {name: as_text(value) for name, value in _row(run).items()}
-            columns = list(
-                dict.fromkeys(name for row in (rows[run.id], *rows.values()) for name in row if name)
-            )
+            columns = list(dict.fromkeys(name for row in (rows[run.id], *rows.values()) for name in row if name))
             with replacing(path) as temporary, temporary.open("w", newline="", encoding="utf-8") as file:
                 writer = csv.DictWriter(file, columns, extrasaction="ignore")
                 writer.writeheader()

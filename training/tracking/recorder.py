@@ -43,9 +43,7 @@ class Recorder:
             self._files[name] = self._stack.enter_context((job.output / name).open("a", 1, "utf-8"))
         shutil.rmtree(job.output / TENSORBOARD, ignore_errors=True)
         # A TensorBoard that is already open has read the old events; `purge_step` makes it drop them.
-        self._board = self._stack.enter_context(
-            SummaryWriter(job.output / TENSORBOARD, purge_step=0, flush_secs=10)
-        )
+        self._board = self._stack.enter_context(SummaryWriter(job.output / TENSORBOARD, purge_step=0, flush_secs=10))
         self._board.add_text("config", textwrap.indent(dump_config(job.config.without_secrets()), "    "), 0)
         for entry in read_journal(job.output):
             self._plot(entry)
@@ -67,9 +65,7 @@ class Recorder:
             "plateau, stopping early": progress.stopped_early,
         }
         remarks = "".join(f"; {remark}" for remark, happened in happenings.items() if happened)
-        self.note(
-            f"step {progress.step}, epoch {progress.epoch:.2f}: validation {monitor} {value:.5f}{remarks}"
-        )
+        self.note(f"step {progress.step}, epoch {progress.epoch:.2f}: validation {monitor} {value:.5f}{remarks}")
 
     def note(self, message: str) -> None:
         self._write(LOG, f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ} {message}")

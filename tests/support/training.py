@@ -1,0 +1,75 @@
+"""Calling a training stage directly, and reading what it wrote."""
+
+import csv
+import signal
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from safetensors.torch import load_file
+
+from txnflow.training.engine.progress import Progress
+from txnflow.training.stages import finetune, pretrain
+from txnflow.training.stages.job import Job, Watcher
+from txnflow.training.store.lineage import checkpoints_in, step_of
+from txnflow.training.tracking.journal import read_journal
+
+
+@dataclass
+class Onlooker(Watcher):
+    """Keeps warnings, knows the step, and asks to stop at the first step after `stop_after`."""
+
+    stop_after: int | None = None
+    step: int = 0
+    warnings: list[str] = field(default_factory=list)
+
+    def progress(self, done, total, doing="", events=None):
+        self.step = done
+        if self.stop_after is not None and done >= self.stop_after:
+            self.stop_signal = signal.SIGTERM
+
+    def warn(self, message):
+        self.warnings.append(message)
+
+
+@dataclass
+class Trained:
+    folder: Path
+
+    @property
+    def progress(self):
+        return Progress.read(self.folder / "progress.json")
+
+    @property
+    def checkpoints(self):
+        return [step_of(folder) for folder in checkpoints_in(self.folder)]
+
+    def weights(self, step=None, file="model.safetensors"):
+        """By default the last step's, which need not be the best ones that the stage hands on."""
+        return load_file(self.folder / "checkpoints" / f"step-{self.checkpoints[-1] if step is None else step}" / file)
+
+    def column(self, name):
+        with (self.folder / "steps.csv").open() as file:
+            return [float(row[name]) for row in csv.DictReader(file)]
+
+    def metric(self, name):
+        return {
+            entry["step"]: entry["metrics"][name] for entry in read_journal(self.folder) if name in entry["metrics"]
+        }
+
+    def result(self):
+        """All that must be the same, bit for bit, however often the stage was interrupted."""
+        final = self.folder / "checkpoints" / f"step-{self.checkpoints[-1]}"
+        files = [self.folder / "model.safetensors", final / "model.safetensors", final / "optimizers.safetensors"]
+        journal = [(entry["step"], entry["metrics"]) for entry in read_journal(self.folder)]
+        return [file.read_bytes() for file in files], self.column("step"), self.column("loss"), journal
+
+
+def train(stage, config, inputs, folder, watcher=None):
+    folder.mkdir(exist_ok=True)
+    module = {"pretrain": pretrain, "finetune": finetune}[stage]
+    module.run(Job(stage, config, inputs, folder, watcher=watcher or Watcher()))
+    return Trained(folder)
+
+
+def largest_difference(weights, others):
+    return max(float((weights[name] - others[name]).abs().max()) for name in weights)

@@ -1,0 +1,74 @@
+import pytest
+import torch
+from transformers import Lfm2Config, Lfm2Model
+
+from txnflow.training.config.model import ModelConfig
+from txnflow.training.model.lfm2 import Lfm2
+
+CONFIG = ModelConfig.model_validate({"width": 32, "blocks": ["conv", "attention", "conv", "attention"], "window": 24})
+
+
+@pytest.fixture
+def backbone():
+    torch.manual_seed(0)
+    backbone = Lfm2(CONFIG)
+    for name, weight in backbone.named_parameters():
+        if "norm" in name:
+            torch.nn.init.uniform_(weight, 0.5, 1.5)
+    return backbone
+
+
+def as_transformers(backbone):
+    config = Lfm2Config(
+        vocab_size=4,
+        hidden_size=CONFIG.width,
+        intermediate_size=CONFIG.mlp_width,
+        block_auto_adjust_ff_dim=False,
+        num_hidden_layers=len(CONFIG.blocks),
+        num_attention_heads=CONFIG.heads,
+        num_key_value_heads=CONFIG.kv_heads,
+        layer_types=["conv" if kind == "conv" else "full_attention" for kind in CONFIG.blocks],
+    )
+    weights = {"embed_tokens.weight": torch.zeros(4, CONFIG.width), "embedding_norm.weight": backbone.norm.weight}
+    for index, (kind, block) in enumerate(zip(CONFIG.blocks, backbone.blocks, strict=True)):
+        mixer = block.mixer
+        own = {"operator_norm": block.mixer_norm.weight, "ffn_norm": block.mlp_norm.weight}
+        own["feed_forward.w1"], own["feed_forward.w3"] = block.mlp.in_proj.weight.chunk(2)
+        own["feed_forward.w2"] = block.mlp.out_proj.weight
+        if kind == "conv":
+            own |= {"conv.in_proj": mixer.in_proj.weight, "conv.out_proj": mixer.out_proj.weight}
+            own["conv.conv"] = mixer.taps.flip(0).T[:, None]
+        else:
+            own["self_attn.q_proj"], own["self_attn.k_proj"], own["self_attn.v_proj"] = mixer.qkv_proj.weight.split(
+                [32, 16, 16]
+            )
+            own |= {"self_attn.q_layernorm": mixer.q_norm.weight, "self_attn.k_layernorm": mixer.k_norm.weight}
+            own["self_attn.out_proj"] = mixer.out_proj.weight
+        weights |= {f"layers.{index}.{name}.weight": weight for name, weight in own.items()}
+    reference = Lfm2Model(config).eval()
+    reference.load_state_dict(weights, strict=True)
+    return reference
+
+
+def test_the_backbone_equals_transformers_lfm2_on_the_same_weights(backbone):
+    ours, theirs = (torch.randn(3, 24, 32, generator=torch.manual_seed(1), requires_grad=True) for _ in range(2))
+    states = backbone(ours, torch.arange(24).expand(3, -1))
+    expected = as_transformers(backbone)(inputs_embeds=theirs, use_cache=False).last_hidden_state
+    torch.testing.assert_close(states, expected, atol=1e-5, rtol=1e-5)
+    for output in (states, expected):
+        output.sin().sum().backward()
+    torch.testing.assert_close(ours.grad, theirs.grad, atol=1e-4, rtol=1e-4)
+
+
+def test_packed_histories_equal_each_one_alone(backbone):
+    histories = [torch.randn(1, length, 32) for length in (5, 1, 2, 16)]
+    counts = [torch.arange(history.shape[1])[None] for history in histories]
+    packed = backbone(torch.cat(histories, 1), torch.cat(counts, 1))
+    alone = torch.cat([backbone(*pair) for pair in zip(histories, counts, strict=True)], 1)
+    torch.testing.assert_close(packed, alone, atol=1e-5, rtol=1e-5)
+
+
+def test_a_state_depends_on_its_own_entitys_past_and_on_nothing_else(backbone):
+    events = torch.randn(1, 20, 32, requires_grad=True)
+    backbone(events, torch.cat([torch.arange(8), torch.arange(12)])[None])[0, 13].sin().sum().backward()
+    assert events.grad[0].abs().sum(-1).nonzero().ravel().tolist() == list(range(8, 14))
