@@ -40,9 +40,7 @@ def attend(home: Home, call_flow: Callable[[Connection], T], display: Display | 
                 raise stop from None
             except httpx.HTTPError as error:
                 reason = without_secrets(str(error).partition("\n")[0])
-                raise TxnflowError(
-                    f"The Prefect server stopped answering ({reason}). No work is lost."
-                ) from None
+                raise TxnflowError(f"The Prefect server stopped answering ({reason}). No work is lost.") from None
 
 
 def _in_thread(call_flow: Callable[[], T], display: Display) -> T:

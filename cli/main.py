@@ -10,13 +10,16 @@ import typer
 from txnflow import __version__
 from txnflow.cli import output
 from txnflow.cli.check import check
+from txnflow.cli.clean import clean
 from txnflow.cli.embed import embed
 from txnflow.cli.failures import explain
 from txnflow.cli.init import init
 from txnflow.cli.inspect import inspect
 from txnflow.cli.promote import promote
 from txnflow.cli.resume import resume
+from txnflow.cli.retrain import retrain
 from txnflow.cli.run import run
+from txnflow.cli.schedule import schedule
 from txnflow.cli.score import score
 from txnflow.cli.signals import raising_on_signals
 from txnflow.cli.stage import stage
@@ -36,9 +39,12 @@ COMMANDS = [
     embed,
     promote,
     study,
+    retrain,
+    schedule,
     inspect,
     stage,
     ui,
+    clean,
 ]
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)

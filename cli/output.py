@@ -88,8 +88,7 @@ def warning_text(message: str) -> Text:
 def say_table(header: Sequence[str], rows: Iterable[Sequence[object]], right: Iterable[int] = ()) -> None:
     """Aligned columns that are never cut or wrapped. `right` lists those that hold numbers."""
     lines = [
-        [printable(str(cell)).replace("\n", " ") for cell in row]
-        for row in ([header] if header else []) + list(rows)
+        [printable(str(cell)).replace("\n", " ") for cell in row] for row in ([header] if header else []) + list(rows)
     ]
     widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
     numeric = set(right)

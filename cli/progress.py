@@ -72,9 +72,7 @@ class Display(Observer):
             if stage not in self._tasks:
                 self._tasks[stage] = self._bars.add_task(output.printable(stage), total=None, detail="")
             detail = output.printable(describe(live))
-            self._bars.update(
-                self._tasks[stage], completed=live.done, total=live.total or None, detail=detail
-            )
+            self._bars.update(self._tasks[stage], completed=live.done, total=live.total or None, detail=detail)
             if self._bars.disable and self._is_due(stage, live):
                 self.note(f"{stage:<9} {detail}")
 

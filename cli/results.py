@@ -9,15 +9,15 @@ from txnflow.training.store.home import Home
 from txnflow.training.store.outline import outline
 from txnflow.training.store.ports import HOST, usual_port
 from txnflow.training.store.runs import Run
-from txnflow.training.tracking.mirroring import links, run_assignments
+from txnflow.training.tracking.mirroring import links, registered_as, run_assignments
 
 
 def run_answer(run: Run) -> dict[str, Any]:
     try:
-        found = links(run_assignments(run))
+        assignments = run_assignments(run)
     except TxnflowError:  # a damaged config must not hide the rest
-        found = {}
-    return outline(run) | {"links": found}
+        assignments = []
+    return outline(run) | {"model": registered_as(assignments), "links": links(assignments)}
 
 
 def say_results(run: Run) -> None:
@@ -26,22 +26,19 @@ def say_results(run: Run) -> None:
         output.say()
         _say_metrics(Metrics.read(run.folder / METRICS))
     places = [("Report", answer["report"])] if answer["report"] else [("Run", answer["run_dir"])]
+    places += [("Model", answer["model"])] if answer["model"] else []
     output.say()
     output.say_table([], places + link_rows(run.home, answer["links"]))
     record = run.record()
     if record.until and record.state == "completed":
-        output.say(
-            f"To run the stages after {record.until}: {output.command_line(run.home, 'resume', run.id)}"
-        )
+        output.say(f"To run the stages after {record.until}: {output.command_line(run.home, 'resume', run.id)}")
 
 
 def link_rows(home: Home, found: dict[str, str]) -> list[tuple[str, str]]:
     rows = []
     if link := found.get("mlflow"):
         is_local = link.startswith(f"http://{HOST}:{usual_port(home, 'mlflow')}/")
-        rows.append(
-            ("MLflow", f"{link}  (start it: {output.command_line(home, 'ui')})" if is_local else link)
-        )
+        rows.append(("MLflow", f"{link}  (start it: {output.command_line(home, 'ui')})" if is_local else link))
     if link := found.get("wandb"):
         rows.append(("W&B", link))
     return rows

@@ -61,10 +61,7 @@ def telling_how_to_resume(this: Run) -> Iterator[None]:
         yield
     except BaseException as error:
         # These would recur, or need another config: a run keeps its own.
-        if (
-            not isinstance(error, ConfigError | DataError | MismatchError | DivergedError)
-            and not this.lock.is_held()
-        ):
+        if not isinstance(error, ConfigError | DataError | MismatchError | DivergedError) and not this.lock.is_held():
             error.add_note(f"To continue: {output.command_line(this.home, 'resume', this.id)}")
         output.emit_on_failure(outline(this))
         raise

@@ -17,9 +17,7 @@ from txnflow.training.store.runs import StageRecord
 
 
 def stage(
-    name: Annotated[
-        Stage, typer.Argument(metavar="STAGE", help="prepare, pretrain, finetune, evaluate or report.")
-    ],
+    name: Annotated[Stage, typer.Argument(metavar="STAGE", help="prepare, pretrain, finetune, evaluate or report.")],
     config: ConfigArgument,
     overrides: SetOption = None,
     prepared: Annotated[

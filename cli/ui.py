@@ -18,9 +18,7 @@ _REFRESH_SECONDS = 5
 
 
 def ui(
-    browser: Annotated[
-        bool, typer.Option(help="Open the pages in a browser, where there is a desktop.")
-    ] = True,
+    browser: Annotated[bool, typer.Option(help="Open the pages in a browser, where there is a desktop.")] = True,
     home: HomeOption = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -35,9 +33,7 @@ def ui(
 
     place = Home.find(home)
     if not place.path.is_dir():
-        raise ConfigError(
-            f"There is no home at {place.path}. Name one with --home DIR, or start one: txnflow run"
-        )
+        raise ConfigError(f"There is no home at {place.path}. Name one with --home DIR, or start one: txnflow run")
     with ExitStack() as stack:
         with Display() as display:
             display.waiting("starting Prefect, MLflow and TensorBoard")

@@ -34,9 +34,7 @@ def connect(home: Home) -> Iterator[Connection]:
     """
     turn_off_telemetry()
     with ExitStack() as stack:
-        stack.enter_context(
-            _environment(_QUIET | {name: os.environ[name] for name in _QUIET if name in os.environ})
-        )
+        stack.enter_context(_environment(_QUIET | {name: os.environ[name] for name in _QUIET if name in os.environ}))
         if _may_be_configured() and (connection := _own_server()):
             stack.callback(_flush)
             yield connection

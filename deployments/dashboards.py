@@ -92,8 +92,7 @@ def link_curves(home: Home) -> Path:
     folder = home.path / "ui" / "curves"
     folder.mkdir(parents=True, exist_ok=True)
     names = {
-        path.parent: f"{path.parent.parent.name} {path.parent.name}"
-        for path in home.store.glob("*/*/tensorboard")
+        path.parent: f"{path.parent.parent.name} {path.parent.name}" for path in home.store.glob("*/*/tensorboard")
     }
     for run in reversed(Run.all(home)):
         with suppress(DamagedError, FormatError):

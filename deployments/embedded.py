@@ -110,9 +110,7 @@ class EmbeddedServer:
         (self.folder / ".ending").unlink(missing_ok=True)
         # The user's Prefect settings, such as a database URL, are about some other server.
         environment = {
-            name: value
-            for name, value in os.environ.items()
-            if name in OFF or not name.startswith("PREFECT_")
+            name: value for name, value in os.environ.items() if name in OFF or not name.startswith("PREFECT_")
         }
         with listen(usual_port(self.home, "prefect")) as listener, self.log.open("wb") as log:
             child = subprocess.Popen(
@@ -132,9 +130,7 @@ class EmbeddedServer:
                 stderr=log,
                 start_new_session=True,  # Ctrl-C must not take it away before the run's state is recorded
             )
-            record = ServerRecord(
-                port=listener.getsockname()[1], pid=child.pid, host_name=socket.gethostname()
-            )
+            record = ServerRecord(port=listener.getsockname()[1], pid=child.pid, host_name=socket.gethostname())
         record.write(self.folder / "server.json", durable=False)
         return record
 

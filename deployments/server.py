@@ -94,7 +94,7 @@ def _app(home: Home) -> Callable[..., Any]:
 
     def report(run_id: str) -> Callable[..., Any]:
         """A page cannot link to a file, so the report artifacts link here."""
-        path = home.runs / run_id / "report.html"
+        path = home.path / ("studies" if run_id.startswith("study-") else "runs") / run_id / "report.html"
         if not path.is_file():
             return PlainTextResponse(f"Run {run_id} has no report any more.", 404)
         return FileResponse(path, headers={"Content-Security-Policy": "sandbox allow-scripts"})

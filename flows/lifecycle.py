@@ -52,9 +52,7 @@ def supervised(home: Home) -> Iterator[None]:
     try:
         with _alive(_folder(home) / str(own_id)):
             mark_dead_runs(home)
-            threading.Thread(
-                target=copy_context().run, args=(_listen, own_id, watch, done), daemon=True
-            ).start()
+            threading.Thread(target=copy_context().run, args=(_listen, own_id, watch, done), daemon=True).start()
             try:
                 yield
             finally:
@@ -62,6 +60,11 @@ def supervised(home: Home) -> Iterator[None]:
     finally:
         done.set()
         flow_watch.reset(token)
+
+
+def name_flow_run(name: str) -> None:
+    with get_client(sync_client=True) as client:
+        client.set_flow_run_name(UUID(flow_run.id), name)
 
 
 def mark_dead_runs(home: Home) -> None:

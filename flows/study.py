@@ -70,7 +70,7 @@ def _run_trials(this: Study, what: str, trials: list[Trial]) -> list[Outcome]:
 def _train(run: Run) -> None:
     try:
         if not stop_signal():
-            train(run=run.id, home=str(run.home.path))
+            train(run=run.id, home=str(run.home.path), register_model=False)
             return
     except CancelledRun:
         pass

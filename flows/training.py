@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Literal
 
-from prefect import flow, get_client, get_run_logger
+from prefect import flow, get_run_logger
 from prefect.runtime import flow_run
 
-from txnflow.flows.lifecycle import cancellable, supervised
+from txnflow.flows.lifecycle import cancellable, name_flow_run, supervised
 from txnflow.tasks import stages
 from txnflow.tasks.attempts import warner
 from txnflow.tasks.watching import observer, stop_signal
@@ -28,6 +28,7 @@ def train(
     until: Literal["prepare", "pretrain", "finetune", "evaluate"] | None = None,
     run: str | None = None,
     home: str | None = None,
+    register_model: bool = True,
 ) -> dict[str, Any]:
     """Take a table of transactions to an evaluated fraud model and its report.
 
@@ -37,27 +38,31 @@ def train(
         until: The last stage to run, if not all of them.
         run: Instead of a config: the id of a run to continue.
         home: Where state lives. By default TXNFLOW_HOME, else ./.txnflow.
+        register_model: Whether the model becomes a version in MLflow's registry.
     """
     this = _find_or_create(Home.find(home), config, overrides or [], until, run)
-    with working_on(this):
-        stages.prepare(this)
-        stages.pretrain(this)
-        stages.finetune(this)
-        stages.evaluate(this)
-        stages.report(this)
+    with supervised(this.home), working_on(this, register_model):
+        run_all_stages(this)
     return outline(this)
 
 
+def run_all_stages(run: Run) -> None:
+    stages.prepare(run)
+    stages.pretrain(run)
+    stages.finetune(run)
+    stages.evaluate(run)
+    stages.report(run)
+
+
 @contextmanager
-def working_on(run: Run) -> Iterator[None]:
+def working_on(run: Run, register: bool = True) -> Iterator[None]:
     """Own the run, tie it to this flow run, and keep its records up to date however the work ends."""
-    with supervised(run.home), mirroring(run_assignments(run), warner(), stop_signal):
+    with mirroring(run_assignments(run, register), warner(), stop_signal):
         try:
             with run.working():
                 with run.editing() as record:
                     record.flow_runs += [] if flow_run.id in record.flow_runs else [flow_run.id]
-                with get_client(sync_client=True) as client:
-                    client.set_flow_run_name(flow_run.id, f"{run.config.name} {run.id}")
+                name_flow_run(f"{run.config.name} {run.id}")
                 get_run_logger().info("Run %s is in %s", run.id, run.folder)
                 observer().began(run)
                 yield
@@ -65,9 +70,7 @@ def working_on(run: Run) -> Iterator[None]:
             record_summary(run)
 
 
-def _find_or_create(
-    home: Home, config: str | None, overrides: list[str], until: str | None, run: str | None
-) -> Run:
+def _find_or_create(home: Home, config: str | None, overrides: list[str], until: str | None, run: str | None) -> Run:
     if (config is None) == (run is None) or (run and (overrides or until)):
         raise ConfigError("Give either `config`, with any `overrides` and `until`, or `run` alone.")
     if run:

@@ -44,6 +44,12 @@ def publish_table(name: str, subject: str, description: str, rows: list[dict[str
             create_table_artifact(rows, key=artifact_key(name, subject), description=description)
 
 
+def publish_markdown(name: str, subject: str, description: str, markdown: str) -> None:
+    with _publishing() as can_publish:
+        if can_publish:
+            create_markdown_artifact(markdown, key=artifact_key(name, subject), description=description)
+
+
 def artifact_key(name: str, subject: str) -> str:
     """Prefect lists the artifacts of one key as versions, and allows only these characters."""
     return re.sub(r"[^a-z0-9]+", "-", f"{name}-{subject}".lower()).strip("-")
@@ -80,10 +86,7 @@ def _publish_report(run: Run) -> None:
     lines = [f"The report of run {run.id} is the file", "", _code_block(str(run.folder / "report.html"))]
     if get_current_settings().home == run.home.path / "prefect":  # the embedded server serves reports
         lines = [f"[Open the report]({get_current_settings().ui_url}/reports/{run.id})", "", *lines]
-    with _publishing() as can_publish:
-        if can_publish:
-            key = artifact_key(run.config.name, "report")
-            create_markdown_artifact("\n".join(lines), key=key, description=f"The report of run {run.id}.")
+    publish_markdown(run.config.name, "report", f"The report of run {run.id}.", "\n".join(lines))
 
 
 def _code_block(text: str) -> str:

@@ -1,6 +1,7 @@
 import errno
 import json
 import os
+import shlex
 import subprocess
 import sys
 
@@ -49,10 +50,16 @@ print(codes, sorted({"torch", "prefect", "mlflow", "duckdb", "lightgbm", "numpy"
         ("resume nothing", 'no run "nothing"'),
         ("inspect nothing", 'no run "nothing"'),
         ("ui", "no home"),
+        ("retrain config.yaml --set split.test_start=2025-03-01", "fixes split.test_start"),
+        ("retrain config.yaml --set tracking.uri=http://ada:hunter2@127.0.0.1:1", "http://***@127.0.0.1:1"),
+        ("schedule config.yaml --cron daily", "five fields"),
+        ("schedule config.yaml --cron '0 0 31 2 *'", "0 0 31 2 *"),
+        ("schedule config.yaml --cron '0 2 * * *' --timezone Mars", "Europe/Paris"),
+        ("schedule config.yaml --cron '0 2 * * *' --set data.as_of=2025-03-01", "fixes data.as_of"),
     ],
 )
 def test_a_mistake_is_one_json_object_with_exit_code_2_and_leaves_nothing(home, capfd, line, cause):
-    code, answer = ask(capfd, *line.split())
+    code, answer = ask(capfd, *shlex.split(line))
     assert code == 2
     assert cause in answer["error"]["message"]
     assert not home.path.exists()

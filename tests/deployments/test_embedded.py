@@ -56,7 +56,7 @@ def test_two_commands_share_one_server_and_all_three_uis_show_their_runs(project
 def test_a_server_that_cannot_start_says_why(project, embedded):
     (embedded.folder / "migrated-by.txt").write_text("3.0.0")
     (embedded.folder / "prefect.db").write_bytes(b"not a database" * 100)
-    with pytest.raises(TxnflowError, match="did not start(?s:.*)server.log"), embedded.using() as url:
+    with pytest.raises(TxnflowError, match=r"did not start(?s:.*)server\.log"), embedded.using() as url:
         embedded.wait_until_ready(url)
 
 

@@ -40,6 +40,8 @@ def test_a_second_run_reuses_every_stage_and_publishes_what_it_made(project, pre
     client = open_client(project.home)
     parent = client.get_run(answer["links"]["mlflow"].rpartition("/")[2])
     assert parent.info.status == "FINISHED"
+    (version,) = client.search_model_versions()
+    assert (answer["model"], version.run_id) == (f"{version.name}@v1", parent.info.run_id)
     assert parent.data.metrics["test/gbdt/average_precision"] == answer["test"]["gbdt"]["average_precision"]
     children = client.search_runs([parent.info.experiment_id], f"tags.mlflow.parentRunId = '{parent.info.run_id}'")
     assert sorted(child.info.run_name for child in children) == sorted(STAGES)

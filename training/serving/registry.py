@@ -157,6 +157,10 @@ class Registry:
             number = (self._aliases() or {}).get(alias)
             return None if number is None else self._numbered(number)
 
+    def holders(self) -> list[Version]:
+        with self._talking():
+            return [found for number in (self._aliases() or {}).values() if (found := self._numbered(number))]
+
     def fetch(self, version: Version) -> Path:
         """The version's folder: the run's own copy if this home has it, else a download that is kept."""
         kept = self.home.path / "models" / version.checksum[:20]

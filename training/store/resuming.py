@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 
-from txnflow.training.config import dump_config, load_config
+from txnflow.training.config import Config, dump_config, load_config
 from txnflow.training.errors import ConfigError, DamagedError, FormatError, TxnflowError
 from txnflow.training.store.files import write_text
 from txnflow.training.store.home import Home
@@ -49,12 +49,16 @@ def reopen(run: Run, overrides: Sequence[str] = ()) -> Run:
                 "tracking.* can change. For other settings start a new run, which reuses the stages that "
                 "they do not affect."
             )
+    return reopen_with(run, load_config(run.folder / "config.yaml", overrides))
+
+
+def reopen_with(run: Run, config: Config) -> Run:
+    """`config` may differ from the run's only in settings that shape no result."""
     path, lock = run.folder / "config.yaml", run.lock
-    config = load_config(path, overrides)
     if not lock.acquire():
         raise TxnflowError(f"Run {run.id} is running in another process. Wait for it, or stop that one.")
     try:
-        if overrides:
+        if config != run.config:
             written = path.stat()
             write_text(path, dump_config(config))
             os.utime(path, ns=(written.st_atime_ns, written.st_mtime_ns))  # runs are ordered by it

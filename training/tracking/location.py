@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import quote, unquote, urlsplit
@@ -52,6 +53,7 @@ def open_client(home: Home, tracking: TrackingConfig | None = None) -> "MlflowCl
 
     for library in ("mlflow", "alembic"):
         logging.getLogger(library).setLevel(logging.ERROR)
+    warnings.filterwarnings("ignore", module=r"mlflow\.")
     uri = tracking_uri(home, tracking)
     registry = os.environ.get("MLFLOW_REGISTRY_URI") or uri
     if not uri.startswith("sqlite:///"):

@@ -33,21 +33,24 @@ def active_sinks() -> list[SinkName]:
     return [sink for sink, is_on in wanted.items() if is_on and importlib.util.find_spec(sink)]
 
 
-def run_assignments(run: Run) -> list[Assignment]:
+def run_assignments(run: Run, register: bool = True) -> list[Assignment]:
     return [
-        Assignment(sink=sink, home=run.home.path, config=run.config, run=run.id) for sink in active_sinks()
+        Assignment(sink=sink, home=run.home.path, config=run.config, run=run.id, registers=register)
+        for sink in active_sinks()
     ]
 
 
 def stage_assignments(home: Home, config: Config, stage: str, key: str) -> list[Assignment]:
-    return [
-        Assignment(sink=sink, home=home.path, config=config, stage=stage, key=key) for sink in active_sinks()
-    ]
+    return [Assignment(sink=sink, home=home.path, config=config, stage=stage, key=key) for sink in active_sinks()]
 
 
 def links(assignments: list[Assignment]) -> dict[str, str]:
     found = {assignment.sink: _receipt(assignment.receipt_path).link for assignment in assignments}
     return {sink: link for sink, link in found.items() if link}
+
+
+def registered_as(assignments: list[Assignment]) -> str | None:
+    return next(filter(None, (_receipt(assignment.receipt_path).model for assignment in assignments)), None)
 
 
 def unsent(assignments: list[Assignment]) -> list[Assignment]:
@@ -118,11 +121,7 @@ class _TrackerProcess:
             time.sleep(0.03)
         self.kill()
         if unsent([self.assignment]):
-            cure = (
-                f" To send the rest later: txnflow resume {self.assignment.run}"
-                if self.assignment.run
-                else ""
-            )
+            cure = f" To send the rest later: txnflow resume {self.assignment.run}" if self.assignment.run else ""
             self.warn(f"{self.assignment.destination} did not receive everything.{cure}")
 
     def kill(self) -> None:

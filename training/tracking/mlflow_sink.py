@@ -67,8 +67,7 @@ class MlflowSink:
             )
         run_id, data = found[0].info.run_id, found[0].data
         last_step = {
-            name: max(point.step for point in self._client.get_metric_history(run_id, name))
-            for name in data.metrics
+            name: max(point.step for point in self._client.get_metric_history(run_id, name)) for name in data.metrics
         }
         return _Mirrored(run_id, dict(data.params), Cursor(last_step))
 
@@ -98,9 +97,7 @@ class MlflowSink:
             elif mirrored.parameters[name] != value:  # MLflow refuses to change a parameter
                 tags[f"resumed_with.{name}"] = value
         was_found = mirrored.sent is None and mirrored.parameters
-        run_tags = [
-            RunTag(name, value[:_LONGEST_VALUE]) for name, value in tags.items() if value or was_found
-        ]
+        run_tags = [RunTag(name, value[:_LONGEST_VALUE]) for name, value in tags.items() if value or was_found]
         self._client.log_batch(mirrored.run_id, params=new, tags=run_tags, synchronous=True)
         mirrored.parameters |= {parameter.key: parameter.value for parameter in new}
 

@@ -22,7 +22,7 @@ from txnflow.training.config import Config
 from txnflow.training.store.files import Document
 from txnflow.training.store.home import Home
 from txnflow.training.store.manifest import MANIFEST
-from txnflow.training.store.runs import Run
+from txnflow.training.store.runs import HAS_OUTPUT, Run
 from txnflow.training.tracking.entries import Entry, entries_of_run, entry_of_stage
 from txnflow.training.tracking.location import tracking_uri, without_secrets
 from txnflow.training.tracking.mlflow_sink import MlflowSink
@@ -44,6 +44,8 @@ class Sink(Protocol):
 
 class Receipt(Document):
     link: str | None = None
+    model: str | None = None
+    """The version in the registry, as NAME@vN."""
     complete: bool = False
 
 
@@ -56,6 +58,7 @@ class Assignment(BaseModel):
     run: str | None = None
     stage: str = ""
     key: str = ""
+    registers: bool = False
 
     @property
     def folder(self) -> Path:
@@ -80,6 +83,16 @@ class Assignment(BaseModel):
         folder = home.stage_folder(self.stage, self.key)
         status = "running" if ending is None else "computed" if (folder / MANIFEST).exists() else ending
         return [entry_of_stage(self.config, self.stage, folder, status, None)]
+
+    def register_model(self) -> str | None:
+        """Done here, where MLflow is already loaded and a server that is away holds nothing up."""
+        if not (self.registers and self.run and self.sink == "mlflow"):
+            return None
+        from txnflow.training.serving.registry import register_model
+
+        run = Run(Home(self.home), self.run)
+        has_model = run.record().stages["evaluate"].status in HAS_OUTPUT
+        return str(register_model(run)) if has_model else None
 
     def open_sink(self) -> Sink:
         if self.sink == "wandb":
@@ -110,7 +123,8 @@ class Tracker:
             sink.send(entry)
         if ending:
             sink.close()
-        receipt = Receipt(link=sink.link(entries[0]), complete=bool(ending))
+        model = self.assignment.register_model() if ending and entries[0].status == "FINISHED" else None
+        receipt = Receipt(link=sink.link(entries[0]), model=model, complete=bool(ending))
         if receipt != self.receipt:
             receipt.write(self.assignment.receipt_path, durable=False)
             self.receipt = receipt

@@ -1,0 +1,91 @@
+"""`txnflow schedule`."""
+
+from datetime import datetime
+from typing import TYPE_CHECKING, Annotated
+from uuid import UUID
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
+
+import typer
+
+from txnflow.cli import output
+from txnflow.cli.options import ConfigArgument, HomeOption, JsonOption, SetOption
+from txnflow.cli.retrain import load_for_retraining
+from txnflow.training.errors import ConfigError, TxnflowError
+from txnflow.training.store.home import Home
+from txnflow.training.store.retraining import Retraining
+
+if TYPE_CHECKING:
+    from prefect.client.schemas.objects import FlowRun
+
+    from txnflow.deployments.connection import Connection
+
+
+def schedule(
+    config: ConfigArgument,
+    cron: Annotated[str, typer.Option(metavar="EXPR", help='When to retrain, such as "0 2 * * *" for 02:00 daily.')],
+    timezone: Annotated[str, typer.Option(metavar="TZ", help="The zone of --cron, such as Europe/Paris.")] = "UTC",
+    overrides: SetOption = None,
+    home: HomeOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Retrain on a schedule, until stopped.
+
+    Each tick is a `txnflow retrain CONFIG`, and reads CONFIG afresh.
+    """
+    from txnflow.cli.attending import attend
+    from txnflow.cli.progress import Display
+
+    place, zone, display = Home.find(home), _zone(timezone), Display()
+    next_tick(cron, zone)
+    settings = load_for_retraining(config, overrides or [])
+    retraining = Retraining(place, settings.name)
+
+    def on_tick(tick: "FlowRun") -> None:
+        assert tick.state
+        when, message = tick.state.timestamp.astimezone(zone), tick.state.message or ""
+        display.note(f"{when:%Y-%m-%d %H:%M:%S}  {tick.name}: {tick.state.name}. {message}".strip())
+
+    def call_flow(connection: "Connection") -> None:
+        from txnflow.deployments.schedule import Schedule, serve
+
+        def on_ready(deployment_id: UUID, deployment: str) -> None:
+            display.waiting(None)
+            url, first = f"{connection.ui_url}/deployments/deployment/{deployment_id}", next_tick(cron, zone)
+            output.emit({"deployment": deployment, "next_tick": first, "url": url, "api_url": connection.api_url})
+            output.say(f"Retraining {settings.name} on {cron!r}, next at {first:%Y-%m-%d %H:%M %Z}.")
+            output.say(f"Prefect: {url}\nLeave this running; Ctrl-C stops it.")
+
+        serve(Schedule(place, settings.name, config.absolute(), overrides or [], cron, timezone), on_ready, on_tick)
+
+    lock = retraining.schedule_lock
+    if not lock.acquire():
+        raise TxnflowError(
+            f'"{settings.name}" is already scheduled by another process in this home. Stop that one, '
+            "or give this config another name."
+        )
+    try:
+        retraining.remember_pin(settings.pretrain.pinned)
+        attend(place, call_flow, display)
+    finally:
+        lock.release()
+
+
+def next_tick(cron: str, zone: ZoneInfo) -> datetime:
+    from cronsim import CronSim, CronSimError
+
+    try:
+        if len(cron.split()) != 5:
+            raise CronSimError("it needs five fields")
+        return next(CronSim(cron, datetime.now(zone)))
+    except (CronSimError, StopIteration) as error:
+        raise ConfigError(
+            f'--cron "{cron}": {str(error).lower() or "it never falls due"}. Write minute, hour, day of the month, '
+            'month and weekday, in quotes: "0 2 * * *" is 02:00 every day.'
+        ) from None
+
+
+def _zone(name: str) -> ZoneInfo:
+    try:
+        return ZoneInfo(name)
+    except (ZoneInfoNotFoundError, ValueError, OSError):
+        raise ConfigError(f'--timezone "{name}" is not a known zone. Write one such as UTC or Europe/Paris.') from None

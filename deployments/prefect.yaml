@@ -1,0 +1,37 @@
+# Retraining and batch scoring on a work pool of your own Prefect server. docs/deployment.md walks through it.
+#
+#   export TXNFLOW_PROJECT=/srv/fraud     # an absolute path on the worker, with config.yaml and the data
+#   prefect deploy --prefect-file deployments/prefect.yaml --all
+#
+# The worker needs txnflow installed: no code is uploaded. Relative paths below start at TXNFLOW_PROJECT.
+name: txnflow
+
+pull:
+  - prefect.deployments.steps.set_working_directory:
+      directory: "{{ $TXNFLOW_PROJECT }}"
+
+deployments:
+  - name: nightly
+    entrypoint: txnflow.flows.retraining.retrain
+    description: Trains a new model if the data has changed, and compares it with the champion.
+    work_pool: {name: txnflow}
+    schedules:
+      - {cron: "0 2 * * *", timezone: UTC}
+    # A tick that falls due during another is dropped: the next one reads the same data, and more.
+    concurrency_limit: {limit: 1, collision_strategy: CANCEL_NEW}
+    parameters:
+      config: config.yaml
+      home: .txnflow
+
+  - name: daily
+    entrypoint: txnflow.flows.scoring.score
+    description: Scores yesterday's events with the champion.
+    work_pool: {name: txnflow}
+    schedules:
+      - {cron: "0 6 * * *", timezone: UTC}
+    parameters:
+      data: events                        # the folder that the config reads, with a new file every day
+      since: "{yesterday}"                # earlier events are history
+      model: txnflow@champion             # the config's name, then an alias
+      output: scores/{yesterday}.parquet
+      home: .txnflow

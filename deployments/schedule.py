@@ -1,0 +1,126 @@
+"""Serving the retraining flow on a schedule, from this process."""
+
+import asyncio
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+from uuid import UUID
+
+from prefect import get_client
+from prefect.client.orchestration import SyncPrefectClient
+from prefect.client.schemas.filters import FlowRunFilter
+from prefect.client.schemas.objects import ConcurrencyLimitConfig, FlowRun, StateType
+from prefect.client.schemas.sorting import FlowRunSort
+from prefect.deployments.runner import RunnerDeployment
+from prefect.exceptions import ObjectNotFound
+from prefect.runner import Runner
+from prefect.schedules import Cron
+from prefect.types.entrypoint import EntrypointType
+
+from txnflow.flows.lifecycle import is_alive, mark_crashed, mark_dead_runs
+from txnflow.flows.retraining import retrain
+from txnflow.tasks.watching import stop_signal
+from txnflow.training.errors import Stopped
+from txnflow.training.store.home import Home
+from txnflow.training.store.retraining import Retraining
+
+_POLL_SECONDS = 3
+
+
+@dataclass(frozen=True)
+class Schedule:
+    home: Home
+    name: str
+    config: Path
+    overrides: list[str]
+    cron: str
+    timezone: str
+
+
+def serve(schedule: Schedule, on_ready: Callable[[UUID, str], None], on_tick: Callable[[FlowRun], None]) -> None:
+    """Run each tick in a child process until `stop_signal` says to stop. The caller holds the schedule's lock.
+
+    `on_ready` gets the deployment's id and name; `on_tick` a tick each time that its state changes.
+    """
+    deployment = _deployment(schedule)
+    with get_client(sync_client=True) as client:
+        mark_dead_runs(schedule.home)
+        missed = _clear_backlog(client, schedule.home, deployment.full_name)
+        runner = Runner(name="txnflow-schedule", query_seconds=_POLL_SECONDS, prefetch_seconds=0, limit=None)
+        deployment_id = runner.add_deployment(deployment, _sync=True)  # type: ignore[call-arg]
+        assert isinstance(deployment_id, UUID)
+        started = datetime.now(UTC)
+        if missed or Retraining(schedule.home, schedule.name).interrupted():
+            client.create_flow_run_from_deployment(deployment_id)
+    on_ready(deployment_id, deployment.full_name)
+    asyncio.run(_run(runner, deployment_id, started, on_tick))
+    if number := stop_signal():
+        raise Stopped(number)
+
+
+def _deployment(schedule: Schedule) -> RunnerDeployment:
+    return RunnerDeployment.from_flow(
+        retrain,
+        name=re.sub(r"[/%&<>.]", "-", schedule.name),
+        description="Served by `txnflow schedule`, and paused while that command is not running.",
+        schedules=[Cron(schedule.cron, timezone=schedule.timezone)],
+        parameters={"config": str(schedule.config), "overrides": schedule.overrides, "home": str(schedule.home.path)},
+        # A tick that falls due during another is dropped: the next one reads the same data, and more.
+        concurrency_limit=ConcurrencyLimitConfig(limit=1, collision_strategy="CANCEL_NEW"),
+        entrypoint_type=EntrypointType.MODULE_PATH,
+    )
+
+
+def _clear_backlog(client: SyncPrefectClient, home: Home, deployment_name: str) -> bool:
+    """End what a killed scheduler left half started, and drop overdue ticks. Was any tick missed?"""
+    try:
+        deployment = client.read_deployment_by_name(deployment_name)
+    except ObjectNotFound:
+        return False
+    unfinished = [StateType.SCHEDULED, StateType.PENDING, StateType.RUNNING, StateType.CANCELLING]
+    overdue = FlowRunFilter(
+        deployment_id={"any_": [deployment.id]},
+        state={"type": {"any_": unfinished}},
+        expected_start_time={"before_": datetime.now(UTC)},
+    )
+    missed = False
+    while ticks := [tick for tick in client.read_flow_runs(flow_run_filter=overdue) if not is_alive(home, tick.id)]:
+        missed = True
+        for tick in ticks:
+            if tick.state_type == StateType.SCHEDULED:
+                client.delete_flow_run(tick.id)
+            else:
+                mark_crashed(client, tick.id)
+    return missed
+
+
+async def _run(runner: Runner, deployment_id: UUID, since: datetime, on_tick: Callable[[FlowRun], None]) -> None:
+    serving = asyncio.create_task(runner.start())
+    announcing = asyncio.create_task(_announce(deployment_id, since, on_tick))
+    while not serving.done() and not (stop_signal() and runner.started):
+        await asyncio.sleep(0.1)
+    announcing.cancel()
+    if not serving.done():
+        await runner.astop()  # cancels the tick in progress, which saves first
+    await serving
+
+
+async def _announce(deployment_id: UUID, since: datetime, on_tick: Callable[[FlowRun], None]) -> None:
+    ticks = FlowRunFilter(
+        deployment_id={"any_": [deployment_id]},
+        state={"type": {"not_any_": [StateType.SCHEDULED, StateType.PENDING]}},
+    )
+    told: dict[UUID, str | None] = {}
+    async with get_client() as client:
+        while True:
+            await asyncio.sleep(_POLL_SECONDS)
+            try:
+                found = await client.read_flow_runs(flow_run_filter=ticks, sort=FlowRunSort.START_TIME_DESC, limit=200)
+            except Exception:  # the runner decides when a server has been away for too long
+                continue
+            for tick in reversed(found):
+                if tick.state and tick.state.timestamp > since and told.get(tick.id) != tick.state_name:
+                    on_tick(tick)
+            told = {tick.id: tick.state_name for tick in found}

@@ -1,0 +1,49 @@
+"""The batch scoring flow."""
+
+from datetime import UTC, date, timedelta
+from pathlib import Path
+from typing import Any
+
+from prefect import flow
+from prefect.runtime import flow_run
+
+from txnflow.flows.lifecycle import cancellable, name_flow_run, supervised
+from txnflow.tasks import production
+from txnflow.training.store.home import Home
+
+
+@flow(name="txnflow-score", persist_result=False)
+@cancellable
+def score(
+    data: str,
+    model: str,
+    output: str,
+    history: str | None = None,
+    labels: str | None = None,
+    since: str | None = None,
+    home: str | None = None,
+) -> dict[str, Any]:
+    """Score a file of events. {today} and {yesterday} in a path or in `since` become dates, such as 2025-03-31.
+
+    Args:
+        data: The events to score: a file, a folder or a glob.
+        model: NAME@ALIAS, the id of a run, or a model's folder.
+        output: The Parquet or CSV file to write.
+        history: Earlier events, which inform the scores and are not written.
+        labels: A file of labels with the times at which they became known.
+        since: Score only the events from this time on.
+        home: Where state lives. By default TXNFLOW_HOME, else ./.txnflow.
+    """
+    # The day for which it was scheduled, so that a late or a retried run takes the same files.
+    day = flow_run.scheduled_start_time.astimezone(UTC).date()
+    data, output = _dated(data, day), _dated(output, day)
+    history, labels, since = (text and _dated(text, day) for text in (history, labels, since))
+    name_flow_run(f"{Path(data).name} by {Path(model).name}")
+    place = Home.find(home)
+    with supervised(place):
+        summary = production.score(place, model, data, Path(output), history, labels, since)
+    return summary.model_dump(mode="json")
+
+
+def _dated(text: str, day: date) -> str:
+    return text.replace("{today}", str(day)).replace("{yesterday}", str(day - timedelta(days=1)))

@@ -1,0 +1,88 @@
+"""The tasks around training: has anything changed, is the new model better, and scoring with it."""
+
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+from txnflow.tasks.artifacts import publish_markdown
+from txnflow.tasks.attempts import reporter, run_task, warner
+from txnflow.tasks.watching import observer, stop_signal
+from txnflow.training.config import Config
+from txnflow.training.config.operations import RuntimeConfig
+from txnflow.training.errors import Stopped
+from txnflow.training.serving.decision import Decision
+from txnflow.training.serving.summary import ScoringSummary
+from txnflow.training.stages.execution import OnLive
+from txnflow.training.stages.live import Live
+from txnflow.training.stages.plan import VERSIONS, plan_stage
+from txnflow.training.store.files import digest
+from txnflow.training.store.home import Home
+from txnflow.training.store.retraining import shaping_settings
+from txnflow.training.store.runs import Run, StageRecord
+
+T = TypeVar("T")
+
+
+def read_source(home: Home, config: Config) -> str:
+    """A hash of all that a new run would depend on."""
+
+    def work() -> str:
+        return inputs_digest(config, plan_stage(home, config, "prepare", {}).key)
+
+    return run_task("read source", "Checksum the source, to see whether it has changed.", work, config.runtime.retries)
+
+
+def inputs_digest(config: Config, prepare_key: str | None) -> str:
+    return digest([prepare_key, shaping_settings(config), VERSIONS])
+
+
+def judge(run: Run) -> Decision:
+    def work() -> Decision:
+        from txnflow.training.serving.promotion import decide
+
+        decision = _in_this_process("judge", lambda on_live: decide(run, on_live))
+        _warn_all(decision.warnings)
+        publish_markdown(run.config.name, "promotion", f"The decision on run {run.id}.", decision.markdown())
+        return decision
+
+    description = "Register the model, compare it with the champion, and move the alias if it has earned it."
+    return run_task("judge", description, work, run.config.runtime.retries)
+
+
+def score(
+    home: Home, model: str, data: str, output: Path, history: str | None, labels: str | None, since: str | None
+) -> ScoringSummary:
+    def work() -> ScoringSummary:
+        from txnflow.training.serving.scoring import score_file
+
+        summary = _in_this_process(
+            "score",
+            lambda on_live: score_file(
+                home, model, data, output, history=history, labels=labels, since=since, on_live=on_live
+            ),
+        )
+        _warn_all(summary.warnings)
+        publish_markdown(Path(model).name, "scores", f"{summary.rows:,} events were scored.", summary.markdown())
+        return summary
+
+    return run_task("score", "Write a fraud score for each event.", work, RuntimeConfig().retries)
+
+
+def _in_this_process(name: str, work: Callable[[OnLive], T]) -> T:
+    """Such work has nothing to save, so it stops at its next report of progress."""
+    report, started = reporter(name), time.monotonic()
+
+    def on_live(live: Live) -> None:
+        if number := stop_signal():
+            raise Stopped(number)
+        report(live)
+
+    result = work(on_live)
+    observer().ended(name, StageRecord(status="computed", seconds=time.monotonic() - started))
+    return result
+
+
+def _warn_all(warnings: list[str]) -> None:
+    for warning in warnings:
+        warner()(warning)

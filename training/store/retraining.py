@@ -1,0 +1,91 @@
+"""What a home remembers between the retraining ticks of one name."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from txnflow.training.config import Config
+from txnflow.training.errors import ConfigError, DamagedError
+from txnflow.training.store.files import Document, Lock, digest
+from txnflow.training.store.home import Home
+from txnflow.training.store.runs import Run
+
+FOLDER = "retraining"
+
+
+class LastTick(Document):
+    run: str | None = None
+    inputs: str | None = None
+    """A hash of the data and settings of that run, set once it has been trained and judged."""
+    pinned: str | None = None
+    """The `pretrain.from` that the next tick will need."""
+
+
+@dataclass(frozen=True)
+class Retraining:
+    home: Home
+    name: str
+
+    @property
+    def tick_lock(self) -> Lock:
+        return Lock(self._path.with_suffix(".tick.lock"))
+
+    @property
+    def schedule_lock(self) -> Lock:
+        return Lock(self._path.with_suffix(".schedule.lock"))
+
+    @property
+    def _path(self) -> Path:
+        return self.home.path / FOLDER / f"{digest(self.name)[:16]}.json"
+
+    def last(self) -> LastTick:
+        try:
+            return LastTick.read(self._path)
+        except DamagedError:
+            return LastTick()
+
+    @contextmanager
+    def editing(self) -> Iterator[LastTick]:
+        """For the holder of `tick_lock`."""
+        last = self.last()
+        yield last
+        last.write(self._path)
+
+    def remember_pin(self, pinned: str | None) -> None:
+        """So that cleaning spares it before the first tick. A tick in progress has noted its own."""
+        lock = self.tick_lock
+        if lock.acquire():
+            try:
+                with self.editing() as last:
+                    last.pinned = pinned
+            finally:
+                lock.release()
+
+    def interrupted(self) -> Run | None:
+        """The run of a tick that was stopped or killed. After a failure, the next tick starts afresh."""
+        last = self.last()
+        if last.run and not last.inputs:
+            with suppress(ConfigError, DamagedError):
+                run = Run.open(self.home, last.run)
+                return None if run.record().state == "failed" else run
+        return None
+
+
+def shaping_settings(config: Config) -> dict[str, object]:
+    """The settings whose change is a reason to train, or to judge, again."""
+    return config.model_dump(mode="json", exclude={"runtime", "tracking", "study"})
+
+
+def check_that_it_rolls(config: Config) -> None:
+    fixed = [f"split.{name}" for name in ("validation_start", "test_start", "test_end") if _has(config.split, name)]
+    fixed += ["data.as_of"] if _has(config.data, "as_of") else []
+    if fixed:
+        raise ConfigError(
+            f"Retraining rolls the split forward as events arrive, but this config fixes {', '.join(fixed)}. "
+            "Remove the dates and give lengths instead, such as split: {validation: 14d, test: 7d}."
+        )
+
+
+def _has(section: object, name: str) -> bool:
+    return getattr(section, name) is not None
