@@ -67,19 +67,11 @@ def _why_not(column: Facts, sample: Table, labelled: bool) -> str | None:
         return "may give the label away: its name suggests that it is filled in once the outcome is known"
     if "counterparties" not in roles and _is_personal(column):
         return "a personal detail"
-    (follows_time,) = one(
-        sample.con,
-        f"""SELECT abs(corr(coalesce(date, number), time)) FROM {table} JOIN times USING (position)
-        WHERE isfinite(coalesce(date, number))""",
-    )
-    rises = follows_time is not None and 0.99 < follows_time <= 1.01 and column.present >= 20
-    is_calendar = {*names.words(name)} <= {*f"{names.CALENDAR} {names.EVENT} of time".split()} and names.mentions(
-        name, f"{names.CALENDAR} time"
-    )
-    is_date = column.dates >= 0.8 and (column.numbers < 0.5 or names.mentions(name, names.TIME))
-    if is_calendar or (rises and (is_date or not column.unique or names.mentions(name, names.TIME))):
+    rises = _rises_with_time(column, sample)
+    is_calendar = names.mentions(name, names.CALENDAR) and names.only(name, f"{names.CALENDAR} {names.EVENT} of")
+    if is_calendar or (rises and (column.is_date or not column.unique or names.mentions(name, names.TIME))):
         return "a copy of the time"
-    if is_date or column.shapes["clock"] > 0.9:
+    if column.is_date or column.shapes["clock"] > 0.9:
         return "another time, which may lie after the event"
     counts_rows = column.whole and column.most - column.least < 1.1 * sample.rows
     if (
@@ -101,14 +93,23 @@ def _why_not(column: Facts, sample: Table, labelled: bool) -> str | None:
     return None
 
 
+def _rises_with_time(column: Facts, sample: Table) -> bool:
+    value = "date" if column.is_date else "number"
+    (correlation,) = one(
+        sample.con,
+        f"SELECT corr({value}, time) FROM column_{column.index} JOIN times USING (position) WHERE abs({value}) < 1e20",
+    )
+    return column.present >= 20 and (column.is_date or column.numbers > 0.9) and 0.99 < abs(correlation or 0) < 2
+
+
 def _is_personal(column: Facts) -> bool:
     name, words = column.name, {*names.words(column.name)}
     if column.shapes["personal"] > 0.5:
         return True
     if column.distinct <= 3 or words & {"domain", "type", "country", "match", "count", "age"}:
         return False
-    is_name = words <= {*f"{names.PERSON} name first last full given family holder card".split()} and bool(
-        words & {"name", "first", "last"}
+    is_name = bool(words & {"name", "first", "last"}) and names.only(
+        name, f"{names.PERSON} name first last full given family holder card"
     )
     is_card = bool(words & {"card", "cc"} and words & {"number", "num", "no"}) and column.mean_length > 11
     return is_name or is_card or (names.mentions(name, names.PERSONAL) and not names.mentions(name, names.COUNTERPARTY))

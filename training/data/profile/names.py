@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from functools import cache
 
 LABEL = "fraud frauds fraudulent fraude betrug chargeback cbk laundering label target suspicious class y"
 OUTCOME = "fraud fraudulent fraude betrug chargeback cbk dispute disputed laundering label target verdict"
@@ -12,7 +13,7 @@ OTHER_TIME = (
     "birth dob born open opened signup registered expiry expires expiration report reported known updated "
     "modified settled settlement posted posting loaded last first since fraud chargeback dispute"
 )
-CALENDAR = "year month day hour minute second week weekday dow quarter date"
+CALENDAR = "year month day hour minute second week weekday dow quarter date time"
 AMOUNT = "amount amt betrag montant importe importo monto valor bedrag umsatz value total sum price"
 OTHER_AMOUNT = "balance limit fee tax avg mean average count previous prev old new"
 PERSON = "customer cust user client cardholder member kunde cliente buyer shopper payer sender orig originator"
@@ -30,6 +31,7 @@ PERSONAL = (
 )
 
 
+@cache
 def words(name: str) -> list[str]:
     """`isFraud?` is `is fraud`. Names that were run together, such as `CUSTOMERID`, are parted too."""
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", " ", name)
@@ -49,10 +51,13 @@ def mentions(name: str, vocabulary: str) -> bool:
     return rank(name, vocabulary) is not None
 
 
+def only(name: str, vocabulary: str) -> bool:
+    return all(word in vocabulary.split() or word.isdigit() for word in words(name))
+
+
 def identifies(name: str, vocabulary: str) -> bool:
     """Whether a column names such a thing (`merchant_id`), rather than describes one (`merchant_city`)."""
-    allowed = f"{vocabulary} {NAMING} {EVENT} {INSTRUMENT}".split()
-    return mentions(name, vocabulary) and all(word in allowed or word.isdigit() for word in words(name))
+    return mentions(name, vocabulary) and only(name, f"{vocabulary} {NAMING} {EVENT} {INSTRUMENT}")
 
 
 def best(names: Sequence[str], vocabulary: str) -> str | None:

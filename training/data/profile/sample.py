@@ -3,13 +3,14 @@
 from dataclasses import dataclass, replace
 
 from txnflow.training.data.periods import DAY
+from txnflow.training.data.profile import names
 from txnflow.training.data.source.database import Connection, one
-from txnflow.training.data.source.dates import parse_spelt
+from txnflow.training.data.source.dates import COMPACT_DATE, parse_spelt
 from txnflow.training.data.source.numbers import Marks, read_number, survey_numbers
-from txnflow.training.data.source.reading import Reading, is_numeric
+from txnflow.training.data.source.reading import Reading
 from txnflow.training.data.source.table import Batch, Table
-from txnflow.training.data.source.text import read_text
-from txnflow.training.data.source.times import TimeColumns, read_time
+from txnflow.training.data.source.text import LOST_DIGITS, read_text
+from txnflow.training.data.source.times import ORDERS, TimeColumns, read_time
 
 _ROWS = 100_000
 _CELLS = 2_000_000
@@ -17,6 +18,7 @@ _FEW = 12
 _SHAPES = {
     "clock": r"(?i)\d\d?:\d\d(:\d\d(\.\d+)?)? ?([ap]m)?",
     "code": r"0\d+|-?\d{12,}",
+    "date": rf"{COMPACT_DATE}(\D.*)?|.*(\d[-/., \pL]+[\d\pL]+[-/., \pL]+\d\d|\pL\.? \d+\pL*,? \d\d).*",
     "personal": r"[^@ ]+@[^@ ]+\.\w+|\d{4,6}[*xX#]{4,}\d{4}|\d{3}-\d\d-\d{4}|[A-Z]{2}\d\d[A-Z0-9]{4}\d{7}[A-Z0-9]*",
     "yymmdd": r"\d?\d?(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])",
 }
@@ -41,7 +43,7 @@ class Facts:
     dates: float
     whole_days: bool
     shapes: dict[str, float]
-    """The share that looks like a clock, a code, a personal detail, or a date of six digits."""
+    """The share that looks like a clock, a code, a date, a personal detail or a date of six digits."""
     marks: Marks
     lost_digits: bool
 
@@ -52,6 +54,11 @@ class Facts:
     @property
     def unique(self) -> bool:
         return self.distinct == self.rows
+
+    @property
+    def is_date(self) -> bool:
+        # Eight digits are a date only if the name agrees.
+        return self.dates >= 0.8 and (self.numbers < 0.5 or names.mentions(self.name, names.TIME))
 
     @property
     def fractional(self) -> bool:
@@ -76,25 +83,26 @@ def describe_columns(sample: Table) -> list[Facts]:
     marks = survey_numbers(sample, sample.columns)
     facts = []
     for index, name in enumerate(sample.columns):
-        mark = "comma" if marks[name].proven == ["comma"] else "point"
-        queries = [_read_every_way(batch, name, mark) for batch in sample.batches]
-        sample.con.execute(f"CREATE TABLE column_{index} AS {' UNION ALL '.join(queries)}")
-        facts.append(_describe(sample.con, name, index, marks[name]))
+        # Dates are slow to read, so only a column that looks the part is tried as one.
+        for as_dates in (False, True):
+            queries = [_read(batch, name, marks[name], as_dates) for batch in sample.batches]
+            sample.con.execute(f"CREATE OR REPLACE TABLE column_{index} AS {' UNION ALL '.join(queries)}")
+            found = _describe(sample.con, name, index, marks[name])
+            if found.shapes["date"] < 0.5:
+                break
+        facts.append(found)
     return facts
 
 
-def _read_every_way(batch: Batch, name: str, mark: str) -> str:
-    reading, kind = Reading(batch), batch.columns[name].type
+def _read(batch: Batch, name: str, marks: Marks, as_dates: bool) -> str:
+    reading, date = Reading(batch), "NULL"
     text = read_text(reading, name)
-    lost = " OR ".join(fault.condition for fault in reading.faults if "lost digits" in fault.reason) or "false"
-    if kind.startswith(("TIMESTAMP", "DATE")):
+    lost = " OR ".join(fault.condition for fault in reading.faults if fault.reason == LOST_DIGITS) or "false"
+    if batch.columns[name].type.startswith(("TIMESTAMP", "DATE")):
         date = read_time(reading, TimeColumns([name], None, None), None)
-    else:
-        datelike = rf"regexp_matches({text}, '^\d{{8}}|\d[-/., \pL]+[\d\pL]+[-/., \pL]+\d|\pL\.? \d+\pL*,? \d')"
-        candidate = reading.let(f"CASE WHEN {datelike} THEN {text} END")
-        orders = ("dmy",) if is_numeric(kind) else ("dmy", "mdy", "ymd")
-        date = f"coalesce({', '.join(parse_spelt(reading, candidate, order, None) for order in orders)})"
-    number = read_number(reading, name, mark)
+    elif as_dates:
+        date = f"coalesce({', '.join(parse_spelt(reading, text, order, None) for order in ORDERS)})"
+    number = read_number(reading, name, "comma" if marks.proven == ["comma"] else "point", marks.plain)
     return reading.select(
         "position", f"{text} AS value", f"{number} AS number", f"{date}::BIGINT AS date", f"{lost} AS lost"
     )

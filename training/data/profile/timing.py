@@ -34,8 +34,7 @@ def find_time(draft: Draft, facts: dict[str, Facts]) -> list[str]:
         return [name for name in fitting if word in names.words(name) and allowed >= {*names.words(name)}][:1]
 
     def dated(among: list[Facts]) -> list[str]:
-        # Eight digits are a date only if the name agrees.
-        dates = [f for f in among if f.dates >= 0.8 and (f.numbers < 0.5 or names.mentions(f.name, names.TIME))]
+        dates = [f for f in among if f.is_date]
         dates.sort(key=lambda f: (not names.mentions(f.name, names.EVENT), -f.distinct))
         if len(dates) > 1:
             draft.guesses["time"] = "the table has several times; this should be when the event happened"

@@ -40,8 +40,8 @@ _APART = r"(?:st|nd|rd|th)?(?: de | of |[-/., 年月]+)"
 _PARTS = ("a", "b", "c", "hour", "minute", "second", "fraction", "half", "zone")
 _SPELT = (
     rf"(?i)^{_WEEKDAY}(\d{{4}}|\d\d?|\pL+){_APART}(\d\d?|\pL+){_APART}(\d{{4}}|\d\d?)[.日]?"
-    r"(?:(?:[ T,_:]+|,? at | - )(\d\d?)[:.](\d\d?)(?:[:.](\d\d?)(?:[.,](\d+))?)? ?(?:([ap])\.?m\.?)?)?"
-    r" ?((?:utc|gmt)? ?[-+]\d\d?(?::?\d\d)?|[a-z]{1,4}|[a-z]+/[a-z_/-]+)?(?: ?\[.+\]| \(.+\)| utc)?$"
+    r"(?:(?:[ T,_:-]+|,? at )(\d\d?)[:.](\d\d?)(?:[:.](\d\d?)(?:[.,](\d+))?)? ?(?:([ap])\.?m\.?)?"
+    r" ?((?:utc|gmt)? ?[-+]\d\d?(?::?\d\d)?|[a-z]{1,4}|[a-z]+/[a-z_/-]+)?)?(?: ?\[.+\]| \(.+\)| utc)?$"
 )
 COMPACT_DATE = r"(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])(\d{4}|\d{6})?"
 NUMERIC_DATE = rf"(?i)^{_WEEKDAY}(\d\d?[-/. ]+\d\d?[-/. ]+(?:\d{{4}}|\d\d))(?:\D|$)"
@@ -104,7 +104,8 @@ def parse_spelt(reading: Reading, text: str, order: str | None, timezone: str | 
     return reading.let(
         f"""CASE WHEN {zone} IN ({local_names}) THEN {from_local(local, timezone)}
             WHEN {offset} IS NOT NULL THEN epoch_us({local}) - {offset} * 60000000::BIGINT
-            WHEN contains({zone}, '/') THEN try(epoch_us(timezone({zone}, {local}))) END"""
+            WHEN contains({zone}, '/')
+            THEN epoch_us(try_cast({local}::VARCHAR || ' ' || {zone} AS TIMESTAMPTZ)) END"""
     )
 
 

@@ -28,6 +28,8 @@ class Dialect:
     names: tuple[str, ...]
     width: int
     """Values per row: more than the names if every row ends in a delimiter."""
+    plain_top: bool
+    """Whether no quote is open at the end of a line down to the header's, so that lines are records."""
 
 
 def sniff(file: PlainFile, wanted: Sequence[str], delimiter: str | None) -> Dialect:
@@ -87,7 +89,8 @@ def _try(lines: list[str], delimiter: str, wanted: Sequence[str]) -> tuple[tuple
     if width != len(header) and 10 * fitting < 9 * widths.total():
         width = len(header)
     evenness = (fitting + 1) / (len(body) + 1) / (1 + index / HEAD_ROWS) if len(names) > 1 else 0
-    return (matches, evenness, len(names)), Dialect(delimiter, quote, end, names, width)
+    plain_top = all(line.count(quote) % 2 == 0 for line in lines[:end])
+    return (matches, evenness, len(names)), Dialect(delimiter, quote, end, names, width, plain_top)
 
 
 def _quote(lines: list[str], delimiter: str) -> str:

@@ -11,7 +11,7 @@ from txnflow.training.data.source.date_order import date_order
 from txnflow.training.data.source.files import unchanged
 from txnflow.training.data.source.headers import match_columns, quoted
 from txnflow.training.data.source.labels import apply_label_file, read_label
-from txnflow.training.data.source.numbers import decimal_mark, read_number, survey_numbers
+from txnflow.training.data.source.numbers import Marks, decimal_mark, read_number, survey_numbers
 from txnflow.training.data.source.reading import Reading
 from txnflow.training.data.source.table import FileOptions, Table, open_table
 from txnflow.training.data.source.text import read_key, read_text
@@ -70,8 +70,9 @@ def load_events(
     options = FileOptions(data.delimiter, data.encoding, data.sheet)
     with unchanged(data.path) as files, open_table(con, files, wanted, options, optional) as source:
         _keep_the_label_out(source, data)
-        found, warnings = _detect(source, data, fallback)
-        skipped = fill(source, target, lambda reading: _columns(reading, data, found), bad_rows)
+        marks = survey_numbers(source, data.numbers)
+        found, warnings = _detect(source, data, marks, fallback)
+        skipped = fill(source, target, lambda reading: _columns(reading, data, found, marks), bad_rows)
         if skipped:
             con.execute(f"DELETE FROM {target} WHERE fault IS NOT NULL")
             warnings.append(f"Skipped {skipped:,} of {source.rows:,} rows. The first: {bad_rows.first}")
@@ -129,10 +130,12 @@ def _keep_the_label_out(source: Table, data: DataConfig) -> None:
             )
 
 
-def _detect(source: Table, data: DataConfig, fallback: Mapping[str, str]) -> tuple[dict[str, str], list[str]]:
+def _detect(
+    source: Table, data: DataConfig, marks: Mapping[str, Marks], fallback: Mapping[str, str]
+) -> tuple[dict[str, str], list[str]]:
     time = TimeColumns(data.time, data.time_format, data.timezone)
     found = {"time": date_order(source, time, fallback.get("time"))}
-    marks, warnings = survey_numbers(source, data.numbers), []
+    warnings = []
     for name in data.numbers:
         key = f"decimal:{name}"
         found[key] = data.decimal or decimal_mark(source, name, marks, fallback.get(key))
@@ -144,9 +147,9 @@ def _detect(source: Table, data: DataConfig, fallback: Mapping[str, str]) -> tup
     return {key: value for key, value in found.items() if value}, warnings
 
 
-def _columns(reading: Reading, data: DataConfig, found: Mapping[str, str]) -> list[str]:
+def _columns(reading: Reading, data: DataConfig, found: Mapping[str, str], marks: Mapping[str, Marks]) -> list[str]:
     def number(name: str) -> str:
-        return read_number(reading, name, found.get(f"decimal:{name}", "point"))
+        return read_number(reading, name, found.get(f"decimal:{name}", "point"), marks[name].plain)
 
     time = TimeColumns(data.time, data.time_format, data.timezone)
     columns = [

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from txnflow.training.data.source.database import literal, one
 from txnflow.training.data.source.headers import quoted
 from txnflow.training.data.source.reading import Reading, is_numeric
-from txnflow.training.data.source.table import Table
+from txnflow.training.data.source.table import Batch, Table
 from txnflow.training.data.source.text import present
 from txnflow.training.errors import DataError
 
@@ -29,6 +29,7 @@ def _pattern(mark: str, group: str) -> str:
     return rf"[-+]?(({whole})({mark}\d*)?|{mark}\d+)([eE][-+]?\d+)?"
 
 
+_PLAIN = r"-?\d{1,20}(\.\d{1,20})?([eE][-+]?\d\d?)?"
 _VALID = {"point": _pattern(r"\.", ","), "comma": _pattern(",", r"\.")}
 
 
@@ -42,24 +43,28 @@ class AmbiguousNumber(DataError):
 
 @dataclass
 class Marks:
-    """For each way in which a column's text can be read, its first value that shows it: (position, text)."""
+    """For each way in which a column's text can be read, the position of the first value that shows it."""
 
-    first: dict[str, tuple[int, str]] = field(default_factory=dict)
+    first: dict[str, int] = field(default_factory=dict)
     currencies: set[str] = field(default_factory=set)
+    plain: bool = True
+    """Whether all are written like -12.5, so that a cast is enough. That is much faster, to plan and to run."""
 
     @property
     def proven(self) -> list[str]:
         return [mark for mark in _VALID if mark in self.first]
 
 
-def read_number(reading: Reading, name: str, mark: str) -> str:
-    """A finite DOUBLE or NULL. `mark` is `point` or `comma`."""
+def read_number(reading: Reading, name: str, mark: str, plain: bool) -> str:
+    """A finite DOUBLE or NULL. `mark` is `point` or `comma`; `plain` is from the column's `Marks`."""
     column = reading.column(name)
     value, kind = column.sql, column.type
     if is_numeric(kind) or kind == "BOOLEAN":
         # The float32 nearest to 0.1 means 0.1, and a wide decimal is rounded twice by a direct cast.
         by_spelling = kind == "FLOAT" or (kind.startswith("DECIMAL") and int(kind[8:].split(",")[0]) > 15)
         number = reading.let(f"nullif({value}{'::VARCHAR' * by_spelling}::DOUBLE, 'nan'::DOUBLE)")
+    elif plain and mark == "point":
+        number = reading.let(f"try_cast({value} AS DOUBLE)")
     else:
         text, bare = present(reading, name), _bare(reading, name)
         digits = f"replace(replace({bare}, ' ', ''), ',', '')"
@@ -80,15 +85,15 @@ def read_number(reading: Reading, name: str, mark: str) -> str:
 
 
 def survey_numbers(table: Table, names: list[str]) -> dict[str, Marks]:
-    """What each column's text says about its decimal mark, in one pass."""
+    """What each column's text says about its decimal mark."""
     found = {name: Marks() for name in names}
     for batch in table.batches:
         reading, asked = Reading(batch), []
-        for name in (name for name in names if not is_numeric(batch.columns[name].type)):
+        for name in _survey_plain(table, batch, found):
             text, bare = present(reading, name), _bare(reading, name)
             point, comma = (f"regexp_full_match({bare}, '{valid}')" for valid in _VALID.values())
             shows = reading.let(
-                f"""CASE WHEN {batch.columns[name].typed} THEN NULL
+                f"""CASE WHEN {batch.columns[name].typed} OR {bare} IS NULL THEN NULL
                     WHEN NOT (contains({bare}, '.') OR contains({bare}, ',')) THEN NULL
                     WHEN NOT {comma} THEN CASE WHEN {point} THEN 'point' END
                     WHEN NOT {point} THEN 'comma'
@@ -98,7 +103,7 @@ def survey_numbers(table: Table, names: list[str]) -> dict[str, Marks]:
                 f"""CASE WHEN NOT {_plain(reading, name)}
                     THEN nullif(upper(regexp_extract({text}, '(?i){_CURRENCY}')), '') END"""
             )
-            firsts = (f"min((position, {text})) FILTER ({shows} = '{way}')" for way in (*_VALID, "1.234", "1,234"))
+            firsts = (f"min(position) FILTER ({shows} = '{way}')" for way in (*_VALID, "1.234", "1,234"))
             asked.append((name, f"[{', '.join(firsts)}], [min({sign}), max({sign})]"))
         if asked:
             answers = one(table.con, reading.select(*(sql for _, sql in asked)))
@@ -106,9 +111,34 @@ def survey_numbers(table: Table, names: list[str]) -> dict[str, Marks]:
                 marks = found[name]
                 marks.currencies |= set(filter(None, signs))
                 for way, first in zip((*_VALID, "1.234", "1,234"), firsts, strict=True):
-                    if first:
+                    if first is not None:
                         marks.first[way] = min(first, marks.first.get(way, first))
     return found
+
+
+def _survey_plain(table: Table, batch: Batch, found: dict[str, Marks]) -> list[str]:
+    """Note what plain columns show, and give those that need a closer look."""
+    texts = [name for name in found if batch.columns[name].type == "VARCHAR"]
+    others = [name for name in found if name not in texts and not is_numeric(batch.columns[name].type)]
+    questions = [
+        rf"""bool_and(regexp_full_match({column.sql}, '{_PLAIN}|')),
+            bool_or(contains({column.sql}, '.') AND NOT {column.typed}),
+            min(position) FILTER (
+                NOT {column.typed} AND regexp_matches({column.sql}, '\.\d\d?$|\.\d{{4}}|\d{{4}}\.|^-?0\.')
+            )"""
+        for column in map(batch.columns.__getitem__, texts)
+    ]
+    answers = one(table.con, f"SELECT {', '.join(questions)} FROM ({batch.query})") if texts else ()
+    for name in others:
+        found[name].plain = False
+    for name, plain, has_points, proof in zip(texts, answers[::3], answers[1::3], answers[2::3], strict=True):
+        marks = found[name]
+        marks.plain = marks.plain and plain is not False
+        if plain is False or (has_points and proof is None):
+            others.append(name)
+        elif proof is not None:
+            marks.first["point"] = min(proof, marks.first.get("point", proof))
+    return others
 
 
 def decimal_mark(table: Table, name: str, found: Mapping[str, Marks], fallback: str | None) -> str | None:
@@ -116,7 +146,8 @@ def decimal_mark(table: Table, name: str, found: Mapping[str, Marks], fallback: 
     first = found[name].first
 
     def example(way: str) -> str:
-        return f"{quoted(first[way][1])} ({table.place(first[way][0])})"
+        position = first[way]
+        return f"{quoted(table.value(name, position))} ({table.place(position)})"
 
     if len(proven := found[name].proven) == 2:
         raise DataError(
@@ -133,9 +164,10 @@ def decimal_mark(table: Table, name: str, found: Mapping[str, Marks], fallback: 
             return "point"
     elif fallback:
         return fallback
-    position, text = min(first.values())
+    position = min(first.values())
     raise AmbiguousNumber(
-        f"{table.place(position)}: {quoted(text)} in column {quoted(name)} is ambiguous, since its mark may "
+        f"{table.place(position)}: {quoted(table.value(name, position))} in column {quoted(name)} is "
+        "ambiguous, since its mark may "
         "set off thousands or decimals and no other number settles it. Set data.decimal to point (1,234.5) "
         "or comma (1.234,5).",
         # Amounts with three decimals are rarer than whole ones with their thousands set off.

@@ -39,7 +39,7 @@ class Staging:
     ) -> bool:
         """Read files within DuckDB. False, with nothing added, if any line needs a closer look."""
         read = [pick for pick in picks if pick is not None]
-        if not read or dialect.width < 2 or not dialect.delimiter.isascii():
+        if not read or dialect.width < 2 or not dialect.plain_top or not dialect.delimiter.isascii():
             return False
         values = [
             per_file([constants[i] for _, constants in files.values()]) if pick is None else f"c{pick}"

@@ -15,7 +15,7 @@ import duckdb
 import pyarrow as pa
 
 from txnflow.training.data.source import columnar, delimited
-from txnflow.training.data.source.database import Connection, identifier, literal, scratch_folder
+from txnflow.training.data.source.database import Connection, identifier, literal, one, scratch_folder
 from txnflow.training.data.source.files import partition_values, short_names
 from txnflow.training.data.source.headers import (
     folded,
@@ -91,6 +91,13 @@ class Table:
         if part.reader and part.lines:
             return part.file.name, part.reader.counted_in, part.lines()[row]
         return part.file.name, "row", row + 1
+
+    def value(self, column: str, position: int) -> str:
+        queries = (
+            f"SELECT {batch.columns[column].sql}::VARCHAR FROM ({batch.query}) WHERE position = {position}"
+            for batch in self.batches
+        )
+        return one(self.con, " UNION ALL ".join(queries))[0]
 
     def place(self, position: int) -> str:
         return "{} {} {}".format(*self.locate(position))

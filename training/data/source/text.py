@@ -25,7 +25,8 @@ MISSING = (
 _SPACE = r"[\s\pZ\x00\x{200B}\x{FEFF}]"
 # The whole numbers that a float holds exactly.
 _EXACT_BELOW = {"FLOAT": 2**24, "DOUBLE": 2**53}
-_LOST = "has lost digits by being stored as a floating-point number", "Export the column as text"
+LOST_DIGITS = "has lost digits by being stored as a floating-point number"
+_LOST = LOST_DIGITS, "Export the column as text"
 
 
 def trimmed(reading: Reading, name: str) -> str:

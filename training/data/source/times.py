@@ -87,25 +87,26 @@ def time_text(reading: Reading, time: TimeColumns) -> str:
     def named(*words: str) -> list[int]:
         return [i for i, name in enumerate(time.names) if any(word in loose(name) for word in words)]
 
+    def with_clock(days: str, rest: int) -> str:
+        if not (clock := parts[rest:]):
+            return days
+        if len(clock) == 1 and rest in named("hour", "hh"):
+            clock = [f"CASE WHEN strlen({clock[0]}) <= 2 THEN {clock[0]} || ':00' ELSE {clock[0]} END"]
+        # A part that is no number, such as PM or a zone, follows after a space.
+        return f"{days} || ' ' || {_two(clock[0])}" + "".join(
+            f" || CASE WHEN {part} BETWEEN '0' AND ':' THEN ':' || {_two(part)} ELSE ' ' || {part} END"
+            for part in clock[1:]
+        )
+
     ymd = [[i for i in named(word) if i < 3] for word in ("year", "month", "day")]
     if all(len(found) == 1 for found in ymd) and len({found[0] for found in ymd}) == 3:
-        year, month, day = (parts[found[0]] for found in ymd)
-        days, rest = f"{full_year(_two(year))} || '-' || {_two(month)} || '-' || {_two(day)}", 3
-    elif len(parts) == 2 or 1 in named("hour", "time", "hh"):
-        days, rest = parts[0], 1
-    else:
-        days, rest = " || '-' || ".join(parts[:3]), 3
-    clock = parts[rest:]
-    if not clock:
-        return reading.let(days)
-    if len(clock) == 1 and rest in named("hour", "hh"):
-        clock = [f"CASE WHEN strlen({clock[0]}) <= 2 THEN {clock[0]} || ':00' ELSE {clock[0]} END"]
-    # A last part that is no number, such as PM or a zone, follows after a space.
-    joined = _two(clock[0]) + "".join(
-        f" || CASE WHEN {part} BETWEEN '0' AND ':' THEN ':' || {_two(part)} ELSE ' ' || {part} END"
-        for part in clock[1:]
-    )
-    return reading.let(f"{days} || ' ' || {joined}")
+        year, month, day = (_two(parts[found[0]]) for found in ymd)
+        return reading.let(with_clock(f"{full_year(year)} || '-' || {month} || '-' || {day}", 3))
+    if len(parts) == 2:
+        return reading.let(with_clock(parts[0], 1))
+    in_three = with_clock(" || '-' || ".join(parts[:3]), 3)
+    is_date = rf"regexp_matches({parts[0]}, '\d\D|\D\d|\d{{5}}')"
+    return reading.let(f"CASE WHEN {is_date} THEN {with_clock(parts[0], 1)} ELSE {in_three} END")
 
 
 def _two(text: str) -> str:
