@@ -8,7 +8,7 @@ from txnflow.training.data.tokenizer import MISSING, Tokenizer
 
 HABIT_EVENTS = 32
 _RECENT_EVENTS = 3
-_HABIT_SPAN = 30 * DAY
+HABIT_SPAN = 30 * DAY
 _CHUNK = 1 << 13
 
 
@@ -43,7 +43,7 @@ def _habits(sequences: Sequences, rows: np.ndarray) -> np.ndarray:
     past = back.clip(0)
     age = sequences.time[rows, None] - sequences.time[past]
     counts = (back >= 0) & (sequences.entity[past] == sequences.entity[rows, None])
-    counts &= (age > 0) & (age <= _HABIT_SPAN)
+    counts &= (age > 0) & (age <= HABIT_SPAN)
 
     numbers = sequences.values.shape[1]
     alike = np.concatenate(

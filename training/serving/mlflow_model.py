@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import pandas as pd
 from mlflow.models import set_model
 from mlflow.pyfunc import PythonModel
 
@@ -12,8 +13,7 @@ class FraudModel(PythonModel):
     def load_context(self, context: Any) -> None:
         self.model = txnflow.load_model(context.artifacts["model"])
 
-    # With annotations, MLflow would take them for a signature.
-    def predict(self, context, model_input, params=None):  # type: ignore[no-untyped-def]
+    def predict(self, context: Any, model_input: pd.DataFrame, params: dict[str, Any] | None = None) -> pd.DataFrame:
         """Score the events from `params["since"]` on. The earlier ones are their history."""
         labels, listing = None, self.model.config.data.label_file
         if listing and listing.known_at in model_input:

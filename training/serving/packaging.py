@@ -1,5 +1,6 @@
 """A model's folder as an MLflow pyfunc model."""
 
+import warnings
 from pathlib import Path
 
 from txnflow import __version__
@@ -24,12 +25,15 @@ def save_pyfunc(folder: Path, target: Path) -> None:
         for name, needed in (required | {str(label): label in required}).items()
     ]
     outputs = [ColSpec("long" if card.integer_ids else "string", "id"), ColSpec("double", "score")]
-    mlflow.pyfunc.save_model(
-        str(target),
-        python_model=str(Path(__file__).with_name("mlflow_model.py")),
-        artifacts={MODEL: folder.absolute().as_uri()},
-        signature=ModelSignature(
-            Schema([*inputs]), Schema([*outputs]), ParamSchema([ParamSpec("since", "string", "")])
-        ),
-        pip_requirements=[f"txnflow=={__version__}"],  # inferring them would load the model in a new process
-    )
+    with warnings.catch_warnings():
+        # An example would put real transactions into the registry.
+        warnings.filterwarnings("ignore", ".*input example", UserWarning)
+        mlflow.pyfunc.save_model(
+            str(target),
+            python_model=str(Path(__file__).with_name("mlflow_model.py")),
+            artifacts={MODEL: folder.absolute().as_uri()},
+            signature=ModelSignature(
+                Schema([*inputs]), Schema([*outputs]), ParamSchema([ParamSpec("since", "string", "")])
+            ),
+            pip_requirements=[f"txnflow=={__version__}"],  # inferring them would load the model in a new process
+        )

@@ -6,16 +6,17 @@ from txnflow.training.data.periods import HOUR, microseconds
 from txnflow.training.data.source.database import Connection
 from txnflow.training.data.tokenizer import LONGEST_GAP
 from txnflow.training.data.windows import FORTNIGHT
+from txnflow.training.evaluation.features import HABIT_EVENTS, HABIT_SPAN
 
 
 def history_needed(config: Config) -> int:
     """No event further back than this before another changes its score."""
-    windows = FORTNIGHT + microseconds(config.model.lookback) + LONGEST_GAP
-    return max(windows, context_spec(config.data, config.features).reach)
+    own = max(FORTNIGHT + microseconds(config.model.lookback), HABIT_SPAN) + LONGEST_GAP
+    return max(own, context_spec(config.data, config.features).reach)
 
 
 def select_past(con: Connection, config: Config) -> None:
-    """Create `events` from `merged`: the chosen events, and those in their windows or their context."""
+    """Create `events` from `merged`: the chosen events, and those in their windows, habits or context."""
     spec = context_spec(config.data, config.features)
     groups = ["entity", *(f"p{index}" for index in range(len(config.data.counterparties)))]
     for group in groups:
@@ -24,13 +25,13 @@ def select_past(con: Connection, config: Config) -> None:
                 min(time) - (min(time) % {FORTNIGHT} + {FORTNIGHT}) % {FORTNIGHT} AS fortnight
             FROM merged WHERE position >= 0 AND {group} IS NOT NULL GROUP BY {group}"""
         )
-    # A window holds at most this many events from before its fortnight, and one more gives the first its gap.
+    # Windows and habits take at most this many events from before the fortnight. One more gives the first its gap.
     con.execute(
         """CREATE TABLE opening AS SELECT entity, min(time) AS time FROM (
             SELECT entity, time FROM merged JOIN span_entity USING (entity) WHERE time < fortnight
             QUALIFY row_number() OVER (PARTITION BY entity ORDER BY time DESC) <= ?
         ) GROUP BY entity""",
-        [config.model.window - config.model.window // 2 + 1],
+        [max(config.model.window - config.model.window // 2, HABIT_EVENTS) + 1],
     )
     # Any verdict but a late report of fraud comes after exactly the label delay.
     usual = max(spec.longest, HOUR) + spec.label_delay

@@ -14,7 +14,7 @@ from txnflow.training.engine.progress import PROGRESS, SUMMARY
 from txnflow.training.errors import MismatchError
 from txnflow.training.model.spec import NETWORK, WEIGHTS, NetworkSpec, fingerprints
 from txnflow.training.stages.job import Job, Outcome
-from txnflow.training.store.manifest import MANIFEST, check_fingerprints, read_manifest, verify
+from txnflow.training.store.manifest import check_fingerprints, read_manifest, seal, verify
 
 PINNED = "pinned"
 BACKBONE_FILES = (WEIGHTS, NETWORK, TOKENIZER, SUMMARY, PROGRESS)
@@ -23,8 +23,10 @@ BACKBONE_FILES = (WEIGHTS, NETWORK, TOKENIZER, SUMMARY, PROGRESS)
 
 def copy_backbone(source: Path, target: Path) -> None:
     target.mkdir(exist_ok=True)
-    for name in (*BACKBONE_FILES, MANIFEST):
+    for name in BACKBONE_FILES:
         shutil.copyfile(source / name, target / name)
+    # Sealed anew: the stage's own manifest also lists logs, which differ from one training to the next.
+    seal(target, verify(source, BACKBONE_FILES), BACKBONE_FILES)
 
 
 def adopt_pinned(pinned: Path, config: Config, periods: Periods, prepared: Path) -> Tokenizer:
