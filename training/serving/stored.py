@@ -29,7 +29,7 @@ class StoredModel:
         try:
             self.manifest = verify(folder)
         except DamagedError as damage:
-            raise DamagedError(f"{damage} Copy the model again, or rebuild it: txnflow resume RUN") from None
+            raise DamagedError(f"{damage} Copy the model again, or train it again.") from None
         self.folder = folder
         self.card = ModelCard.read(folder / CARD)
         self.tokenizer = Tokenizer.read(folder / TOKENIZER)
