@@ -70,7 +70,10 @@ def date_order(table: Table, time: TimeColumns, fallback: str | None) -> str | N
         orders.remove("ymd")
     # Where dates are written with points, the month never comes first.
     if {"dmy", "mdy"} <= set(orders) and all("." in shape for shape in readable):
-        orders.remove("mdy")
+        if fallback == "mdy":
+            fallback = None  # custom and the earlier table disagree
+        else:
+            orders.remove("mdy")
     if len(orders) == 1:
         return orders[0]
     if fallback in orders:

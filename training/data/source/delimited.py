@@ -126,6 +126,11 @@ def _records(
             line = ahead[taken[0]] if taken[0] < len(ahead) else None
             taken[0] += 1
 
+    def swallows_rows(first: str, more: int) -> bool:
+        """Two stray quotes make one value of all between them. Then each line looks like a row by itself."""
+        spanned = [first, *islice(ahead, more)]
+        return more > 0 and (width or 0) > 2 and all(line.count(delimiter) + 1 == width for line in spanned)
+
     def split(line: str) -> tuple[list[str] | None, int]:
         misfit = None
         for trim, escape in ((False, None), (True, None), (True, "\\")):
@@ -142,7 +147,7 @@ def _records(
                 cells = next(reader)
             except (csv.Error, StopIteration):
                 continue
-            if width in (None, len(cells)):
+            if width in (None, len(cells)) and not swallows_rows(line, taken[0]):
                 return cells, taken[0]
             if not taken[0]:
                 misfit = misfit or cells

@@ -8,7 +8,7 @@ from txnflow.training.config.data import DataConfig
 from txnflow.training.data.source.bad_rows import BadRows, fill
 from txnflow.training.data.source.database import Connection, identifier, one
 from txnflow.training.data.source.date_order import date_order
-from txnflow.training.data.source.files import unchanged
+from txnflow.training.data.source.files import folder_doubts, unchanged
 from txnflow.training.data.source.headers import match_columns, quoted
 from txnflow.training.data.source.labels import apply_label_file, read_label
 from txnflow.training.data.source.numbers import Marks, decimal_mark, read_number, survey_numbers
@@ -89,6 +89,7 @@ def load_events(
         if data.label_values and rows and not labelled and not scoring:
             warnings.append(f"No value in column {quoted(data.label)} is among data.label_values.")
         checksums = {"data": [checksum(file) for file in files], "labels": []}
+        warnings += folder_doubts(data.path, files, checksums["data"])
 
     if data.label_file:
         with unchanged(data.label_file.path) as files:

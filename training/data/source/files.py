@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import takewhile
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -17,6 +18,8 @@ _LOOSE_SUFFIXES = frozenset({".txt", ".asc", ".dat", ".json", ""})
 # Tables that cannot be read are refused by name, since leaving them out would lose rows unnoticed.
 _UNREAD_SUFFIXES = frozenset({".xls", ".ods", ".orc", ".avro"})
 _COMPRESSED_SUFFIXES = frozenset({".gz", ".gzip", ".zst", ".bz2", ".xz", ".zip"})
+# Smaller files may be equal only because they hold no rows.
+_HEADER_BYTES = 4096
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
@@ -27,9 +30,9 @@ def source_files(path: str) -> list[Path]:
     if Path(path).exists():
         found = _files_under(Path(path)) if Path(path).is_dir() else [Path(path)]
     elif glob.has_magic(path):
-        found = []
+        found, fixed = [], len(list(takewhile(lambda part: not glob.has_magic(part), Path(path).parts)))
         for match in map(Path, glob.glob(path, recursive=True)):  # noqa: PTH207 (Path.glob needs a root)
-            if not _is_bookkeeping(match.name):
+            if not any(map(_is_bookkeeping, match.parts[fixed:])):
                 found += _files_under(match) if match.is_dir() else [match]
     else:
         raise DataError(f"{path} does not exist. Check the path; in a config it is relative to the config.")
@@ -41,6 +44,19 @@ def source_files(path: str) -> list[Path]:
         if not os.access(file, os.R_OK):
             raise DataError(f"{file} cannot be read: permission denied. Change its permissions.")
     return sorted(set(found), key=lambda file: file.parts)
+
+
+def folder_doubts(path: str, files: list[Path], checksums: list[str]) -> list[str]:
+    """Warnings about files that may be missing from the table, or in it twice."""
+    doubts, seen = [], dict[object, str]()
+    if Path(path).is_dir() and all(found := _list(Path(path))):
+        doubts.append(f"{min(found[1]).name} is not read. If it is part of the table, give data.path as a glob.")
+    for file, name, checksum in zip(files, short_names(files), checksums, strict=True):
+        stem = file.parent, file.name.lower().rpartition(table_suffix(file) or "/")[0] or file.name
+        if twin := seen.get(stem) or (file.stat().st_size > _HEADER_BYTES and seen.get(checksum)):
+            return [*doubts, f"{twin} and {name} look like copies, and both are read. Move one away if so."]
+        seen[stem] = seen[checksum] = name
+    return doubts
 
 
 def table_suffix(file: Path) -> str:
@@ -105,6 +121,13 @@ def _is_bookkeeping(name: str) -> bool:
 
 
 def _files_under(folder: Path) -> list[Path]:
+    tables, loose = _list(folder)
+    return tables or loose
+
+
+def _list(folder: Path) -> tuple[list[Path], list[Path]]:
+    """The files that are tables by their suffix, and those that may be."""
+
     def refuse(error: OSError) -> None:
         raise DataError(f"{error.filename} cannot be listed: {error.strerror}. Change its permissions.")
 
@@ -118,7 +141,7 @@ def _files_under(folder: Path) -> list[Path]:
         )
         found += [Path(parent, name) for name in names if not _is_bookkeeping(name)]
     tables = [file for file in found if table_suffix(file) in TEXT_SUFFIXES | BINARY_SUFFIXES | _UNREAD_SUFFIXES]
-    return tables or [
+    return tables, [
         file
         for file in found
         if table_suffix(file) in _LOOSE_SUFFIXES and file.stem.upper() not in ("README", "LICENSE", "MANIFEST")

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from itertools import product
 
 from txnflow.training.data.source.database import literal, one
 from txnflow.training.data.source.headers import quoted
@@ -30,6 +31,8 @@ def _pattern(mark: str, group: str) -> str:
 
 
 _PLAIN = r"-?\d{1,20}(\.\d{1,20})?([eE][-+]?\d\d?)?"
+_PROVES_POINT = r"\.\d\d?$|\.\d{4}|\d{4}\.|^-?0\."
+_COLUMNS_AT_ONCE = 32
 _VALID = {"point": _pattern(r"\.", ","), "comma": _pattern(",", r"\.")}
 
 
@@ -48,7 +51,7 @@ class Marks:
     first: dict[str, int] = field(default_factory=dict)
     currencies: set[str] = field(default_factory=set)
     plain: bool = True
-    """Whether all are written like -12.5, so that a cast is enough. That is much faster, to plan and to run."""
+    """Whether all are written like -12.5 or missing, so that a cast is enough. That is much faster, to plan and to run."""
 
     @property
     def proven(self) -> list[str]:
@@ -64,7 +67,7 @@ def read_number(reading: Reading, name: str, mark: str, plain: bool) -> str:
         by_spelling = kind == "FLOAT" or (kind.startswith("DECIMAL") and int(kind[8:].split(",")[0]) > 15)
         number = reading.let(f"nullif({value}{'::VARCHAR' * by_spelling}::DOUBLE, 'nan'::DOUBLE)")
     elif plain and mark == "point":
-        number = reading.let(f"try_cast({value} AS DOUBLE)")
+        number = reading.let(f"nullif(try_cast({value} AS DOUBLE), 'nan'::DOUBLE)")
     else:
         text, bare = present(reading, name), _bare(reading, name)
         digits = f"replace(replace({bare}, ' ', ''), ',', '')"
@@ -87,9 +90,10 @@ def read_number(reading: Reading, name: str, mark: str, plain: bool) -> str:
 def survey_numbers(table: Table, names: list[str]) -> dict[str, Marks]:
     """What each column's text says about its decimal mark."""
     found = {name: Marks() for name in names}
-    for batch in table.batches:
+    groups = [names[start : start + _COLUMNS_AT_ONCE] for start in range(0, len(names), _COLUMNS_AT_ONCE)]
+    for batch, group in product(table.batches, groups):
         reading, asked = Reading(batch), []
-        for name in _survey_plain(table, batch, found):
+        for name in _survey_plain(table, batch, {name: found[name] for name in group}):
             text, bare = present(reading, name), _bare(reading, name)
             point, comma = (f"regexp_full_match({bare}, '{valid}')" for valid in _VALID.values())
             shows = reading.let(
@@ -103,7 +107,7 @@ def survey_numbers(table: Table, names: list[str]) -> dict[str, Marks]:
                 f"""CASE WHEN NOT {_plain(reading, name)}
                     THEN nullif(upper(regexp_extract({text}, '(?i){_CURRENCY}')), '') END"""
             )
-            firsts = (f"min(position) FILTER ({shows} = '{way}')" for way in (*_VALID, "1.234", "1,234"))
+            firsts = (f"min(CASE {shows} WHEN '{way}' THEN position END)" for way in (*_VALID, "1.234", "1,234"))
             asked.append((name, f"[{', '.join(firsts)}], [min({sign}), max({sign})]"))
         if asked:
             answers = one(table.con, reading.select(*(sql for _, sql in asked)))
@@ -121,11 +125,9 @@ def _survey_plain(table: Table, batch: Batch, found: dict[str, Marks]) -> list[s
     texts = [name for name in found if batch.columns[name].type == "VARCHAR"]
     others = [name for name in found if name not in texts and not is_numeric(batch.columns[name].type)]
     questions = [
-        rf"""bool_and(regexp_full_match({column.sql}, '{_PLAIN}|')),
+        rf"""bool_and(regexp_full_match({column.sql}, '{_PLAIN}|(?i:na|n/a|nan|null|none|\\N)|')),
             bool_or(contains({column.sql}, '.') AND NOT {column.typed}),
-            min(position) FILTER (
-                NOT {column.typed} AND regexp_matches({column.sql}, '\.\d\d?$|\.\d{{4}}|\d{{4}}\.|^-?0\.')
-            )"""
+            min(CASE WHEN NOT {column.typed} AND regexp_matches({column.sql}, '{_PROVES_POINT}') THEN position END)"""
         for column in map(batch.columns.__getitem__, texts)
     ]
     answers = one(table.con, f"SELECT {', '.join(questions)} FROM ({batch.query})") if texts else ()

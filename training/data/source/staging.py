@@ -51,6 +51,12 @@ class Staging:
             *(f"trim(c{extra}) <> ''" for extra in range(len(dialect.names), dialect.width)),
             # DuckDB takes a quote after one space for a quote, but not after several.
             *(f"regexp_matches(c{pick}, {literal('^ +' + dialect.quote)})" for pick in read),
+            # A value with a line break and a row's worth of delimiters may be rows between stray quotes.
+            *(
+                f"CASE WHEN contains(c{i}, chr(10)) "
+                f"THEN len(split(c{i}, {literal(dialect.delimiter)})) >= {dialect.width} END"
+                for i in range(dialect.width)
+            ),
         ]
         # With the usual empty null, DuckDB lets an extra empty value pass, and so a shifted row.
         query = f"""

@@ -40,7 +40,9 @@ def read_time(reading: Reading, time: TimeColumns, order: str | None) -> str:
                 f"Column {quoted(names[0])} holds dates, but {time.setting} is {time.format}. Remove that setting."
             )
         given, reason = column.sql, "is not a date"
-        value = f"epoch_us({given})" if "ZONE" in column.type else from_local(f"{given}::TIMESTAMP", time.timezone)
+        # A cast would round nanoseconds, and their spelling as text is cut.
+        local = f"make_timestamp(epoch_ns({given}) // 1000)" if "_NS" in column.type else f"{given}::TIMESTAMP"
+        value = f"epoch_us({given})" if "ZONE" in column.type else from_local(local, time.timezone)
         value = reading.let(f"CASE WHEN isfinite({given}) THEN {value} END")
     elif unit or time.format in DATE_NUMBERS:
         given = column.sql if is_numeric(column.type) else present(reading, names[0])

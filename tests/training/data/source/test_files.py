@@ -26,6 +26,7 @@ def test_a_folder_gives_its_tables_in_path_order_without_bookkeeping(tmp_path):
     found = [str(file.relative_to(tmp_path)) for file in source_files(str(tmp_path))]
     assert found == ["a/z.CSV.gz", "a.csv", "b.csv"]
     assert source_files(f"{tmp_path}/*.csv") == [tmp_path / "a.csv", tmp_path / "b.csv"]
+    assert source_files(f"{tmp_path}/**/*.csv") == [tmp_path / "a.csv", tmp_path / "b.csv"]
 
 
 @pytest.mark.parametrize(("name", "cause"), [("no.csv", "does not exist"), ("*.csv", "holds no table")])
@@ -40,6 +41,14 @@ def test_a_source_that_changes_while_it_is_read_is_refused(tmp_path, name):
     with pytest.raises(DataError, match=f"{name} changed while"), unchanged(str(tmp_path)):
         write(tmp_path / name, "longer")
         raise DataError("a line that is only half written")
+
+
+def test_files_that_may_be_lost_or_read_twice_are_pointed_out(tmp_path):
+    for name in ("jan.csv", "jan.tsv", "feb.txt"):
+        write(tmp_path / name, "card,time", f"1,{DAY}")
+    lost, twice = read(tmp_path)[0].warnings
+    assert lost.startswith("feb.txt is not read")
+    assert twice.startswith("jan.csv and jan.tsv look like copies")
 
 
 def test_hive_partitions_are_columns_in_any_format(tmp_path):
@@ -130,6 +139,7 @@ def test_a_workbook_with_two_tables_needs_its_sheet(tmp_path):
         (b"1,2024-01-01\n2,2024-01-01\n", "has no header"),
         (b"card,time\n1,2024-01-01\n\n2,2024-01-01,\n", "line 4: .* has 3 values where the header has 2"),
         (b'card,time\n"a\nb",2024-01-01\n,2024-01-01\n', 'line 4: the empty value in column "card"'),
+        (b'card,time,x\n1,2024-01-01,"a\n2,2024-01-01,b\n3,2024-01-01,5"\n', "line 2: .*never closed"),
         (b"card,time\n1,2024-01-01\n2", "line 3: .*cut off"),
         (b'{"card": 1, "time": "2024-01-01"}\n\n{"card": 1, "ti', "line 3: .*not a whole JSON object"),
         (gzip.compress(b"card,time\n" + b"1,2024-01-01\n" * 50)[:-6], "cut off or damaged"),
