@@ -27,6 +27,8 @@ class RuntimeConfig(Section):
     """Forward passes per step and worker, instead of `micro_batch`."""
     deterministic: Literal["strict", "warn", "off"] = "strict"
     """Whether a kernel that is not deterministic is an error, a warning or allowed."""
+    compile: Literal["auto", "on", "off"] = "auto"
+    """`torch.compile`, with CUDA graphs on a GPU. `auto` compiles a stage that is long enough to repay it."""
     checkpoint_every: int | timedelta | None = 200
     """Steps, or a duration such as `5m`."""
     checkpoints_per_epoch: int | None = Field(None, ge=1)

@@ -59,6 +59,8 @@ class TrainingConfig(Section):
     """The largest global gradient norm; null turns clipping off."""
     dropout: float = Field(0.0, ge=0, lt=1)
     """Dropout on the embedding and on each residual branch."""
+    weight_averaging: float = Field(0.0, ge=0, lt=1)
+    """The decay of a moving average of the weights, which is what is validated and handed on; 0 turns it off."""
     freeze: Patterns = []
     """Regular expressions; a parameter whose name one of them finds is not trained."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
@@ -96,6 +98,8 @@ class FinetuneConfig(TrainingConfig):
 
     eval_batches: int | None = Field(150, ge=1)
     """A cap on the batches of a validation. Frauds are kept first, and the sample is weighted."""
+    backbone_lr_ratio: float = Field(1.0, gt=0)
+    """The rate of a pretrained embedding and backbone, as a share of the head's."""
     fraud_share: float = Field(0.25, ge=0, le=1)
     """The share of each batch's windows that are drawn around a fraud."""
     head_width: int = Field(128, ge=1)

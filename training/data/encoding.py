@@ -14,9 +14,10 @@ from txnflow.training.config.data import DataConfig, FeaturesConfig
 from txnflow.training.data.columns import create_columns
 from txnflow.training.data.context import ContextSpec
 from txnflow.training.data.grouping import BATCH_ROWS, Timeline, context_names, fill_context, starts_of_groups
+from txnflow.training.data.habits import fill_habits, habit_names
 from txnflow.training.data.labelling import NEVER, cleared_at, fraud_at, hash_sql
 from txnflow.training.data.periods import SECOND, microseconds
-from txnflow.training.data.prepared import EVENTS, LABELS, SEQUENCES, UNKNOWN
+from txnflow.training.data.prepared import EVENTS, LABELS, SEQUENCES, UNKNOWN, Sequences
 from txnflow.training.data.tokenizer import LONGEST_GAP, MISSING, Tokenizer
 
 
@@ -52,7 +53,8 @@ def encode_events(
     `events` may be a table or a view, and must have at least one event before `selection.end`.
     """
     spec = context_spec(data, features)
-    names = context_names(spec, data.counterparties)
+    habits = habit_names([field.name for field in tokenizer.fields])
+    names = [*context_names(spec, data.counterparties), *habits]
     count = con.execute("SELECT count(*) FROM events WHERE time < ?", [selection.end]).fetchall()[0][0]
 
     def create(name: str, **layout: str | tuple[str, tuple[int]]) -> dict[str, np.ndarray]:
@@ -78,6 +80,8 @@ def encode_events(
     timeline = Timeline(**{name: columns[name] for name in Timeline.__dataclass_fields__})
     for done in fill_context(con, spec, timeline, folder / EVENTS, len(data.counterparties), columns["context"]):
         on_progress((1 + done) / passes)
+    sequences = Sequences(**{name: columns[name] for name in Sequences.__dataclass_fields__})
+    fill_habits(sequences, columns["context"][:, -len(habits) :])
     return names
 
 

@@ -32,6 +32,7 @@ from txnflow.training.store.manifest import (
 
 OPTIMIZERS = "optimizers.safetensors"
 BEST = "best.safetensors"
+AVERAGE = "average.safetensors"
 
 
 def snapshot(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -55,18 +56,23 @@ class Checkpoints:
             return None
         load_weights(stepper.network, folder / WEIGHTS)
         stepper.optimizers.load_state_dict(load_file(folder / OPTIMIZERS))
+        stepper.average.load_state_dict(load_file(folder / AVERAGE))
         stepper.best_weights = snapshot(load_file(folder / BEST))
         stepper.progress = Progress.read(folder / PROGRESS)
         stepper.progress.events.checkpoint = stepper.progress.tokens.checkpoint = 0
         self._saved_step, self._saved_epoch = stepper.progress.step, stepper.progress.epoch
+        return folder
+
+    def warn_of_changes(self) -> None:
+        """Say so if a resumed stage does not run as it did before."""
+        stepper = self._stepper
         before, now = stepper.progress.environment, self._environment()
         changes = [f"{name} was {before.get(name)} and is {now[name]}" for name in now if before.get(name) != now[name]]
-        if changes and not stepper.finished:
+        if before and changes:
             self._job.watcher.warn(
                 f"Resuming from step {stepper.progress.step}, but {'; '.join(changes)}. The batches and schedule "
                 "are the same; the last bits of the weights may differ from an undisturbed run's."
             )
-        return folder
 
     def due(self) -> bool:
         runtime, progress = self._job.config.runtime, self._stepper.progress
@@ -87,6 +93,7 @@ class Checkpoints:
             tensors = {
                 WEIGHTS: snapshot(stepper.network.state_dict()),
                 OPTIMIZERS: snapshot(stepper.optimizers.state_dict()),
+                AVERAGE: snapshot(stepper.average.state_dict()),
                 BEST: stepper.best_weights,
             }
             before = [Parent(stage=self._job.stage, key=self._job.key, step=self._saved_step)]
@@ -171,4 +178,5 @@ class Checkpoints:
             "threads": torch.get_num_threads(),
             "workers": stepper.world.size,
             "micro-batch": stepper.micro_batch,
+            "mode": "compiled" if stepper.compiled else "eager",
         }

@@ -25,8 +25,9 @@ def diagnostics(network: nn.Module, forward: Callable[[], object]) -> dict[str, 
         for statistic, value in getattr(part, "diagnostics", dict)().items():
             found[statistic][name or "network"] = float(value)
 
-    def measuring(name: str) -> Callable[[nn.Module, object, Tensor], None]:
-        def measure(module: nn.Module, inputs: object, output: Tensor) -> None:
+    def measuring(name: str) -> Callable[..., None]:
+        def measure(module: nn.Module, inputs: object, output: Tensor | tuple[Tensor, ...]) -> None:
+            output = torch.cat(output, dim=-1) if isinstance(output, tuple) else output
             found["activation_rms"][name] = float(output.float().square().mean().sqrt())
 
         return measure

@@ -1,6 +1,7 @@
 """The one loop that trains every objective: step, log, validate, save."""
 
 import math
+import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
@@ -22,6 +23,9 @@ def train(stepper: Stepper, fingerprints: dict[str, Fingerprint]) -> bool:
     """Train to the end, from the newest checkpoint if there is one. Returns whether there was."""
     with closing(Checkpoints(stepper, fingerprints)) as checkpoints:
         resumed_from = checkpoints.restore()
+        if not stepper.finished:
+            stepper.get_ready()
+            checkpoints.warn_of_changes()
         with closing(Recorder(stepper.job, resumed_from, stepper.world.leads)) as recorder:
             stepper.job.watcher.defer_stops()
             _Loop(stepper, checkpoints, recorder).run()
@@ -69,8 +73,9 @@ class _Loop:
 
     def log(self) -> None:
         """The only place that waits for the device."""
-        steps, self.unread = self.unread, []
+        steps, self.unread, started = self.unread, [], time.perf_counter()
         numbers = torch.stack([step.numbers for step in steps]).cpu().numpy()
+        waited = (time.perf_counter() - started) / len(steps)  # a GPU was still working on these steps
         parts, scale = self.stepper.objective.parts, self.stepper.progress.loss_scale.scale
         for step, (norm, *losses) in zip(steps, numbers.tolist(), strict=True):
             if step.overflowed:
@@ -79,7 +84,7 @@ class _Loop:
             if not math.isfinite(norm + sum(losses)):
                 break
             loss = sum(losses) / len(losses)
-            self.recorder.step(step.step, loss, step.lr, step.seconds)
+            self.recorder.step(step.step, loss, step.lr, step.seconds + waited)
             if _due(step, self.runtime.log_every) or step.step in (1, self.stepper.total_steps):
                 metrics = {"loss": loss, "lr": step.lr, "gradient_norm": norm, "batch_size": len(step.rows)}
                 if len(parts) > 1:
@@ -99,7 +104,8 @@ class _Loop:
         """Returns whether these are the best weights so far."""
         stepper, progress, objective = self.stepper, self.stepper.progress, self.stepper.objective
         self.report("validating")
-        with evaluating(stepper):
+        with evaluating(stepper), stepper.average.applied():
+            weights = snapshot(stepper.network.state_dict())
             validation = objective.evaluate("validation", stepper.world)
             metrics = _under("validation", validation) | _under(
                 "train_eval", objective.evaluate("train", stepper.world)
@@ -110,7 +116,7 @@ class _Loop:
         self.recorder.metrics(progress.step, metrics)
         improved = judge(stepper.config.plateau, progress, validation[objective.monitor], objective.higher_is_better)
         if improved:
-            stepper.best_weights = snapshot(stepper.network.state_dict())
+            stepper.best_weights = weights
         self.recorder.validation(progress, objective.monitor, validation[objective.monitor])
         return improved
 

@@ -4,7 +4,6 @@ import math
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from txnflow.training.config.training import TrainingConfig
@@ -17,6 +16,7 @@ from txnflow.training.engine.inference import inputs, scoring_windows, states_of
 from txnflow.training.engine.objective import SAMPLES, EvaluationSet, most_windows
 from txnflow.training.engine.world import World
 from txnflow.training.errors import DataError
+from txnflow.training.model.kernels import cross_entropy
 from txnflow.training.model.networks import Batch, Network, NextEventModel
 
 _BASELINE_WINDOWS = 2_000
@@ -144,8 +144,4 @@ class NextEventObjective:
 
 def _cross_entropies(logits: tuple[Tensor, ...], targets: Tensor) -> Tensor:
     """[..., fields], from each field's [..., classes] logits."""
-    losses = [
-        F.cross_entropy(field.flatten(0, -2), truth.flatten(), reduction="none").view_as(truth)
-        for field, truth in zip(logits, targets.unbind(-1), strict=True)
-    ]
-    return torch.stack(losses, dim=-1)
+    return torch.stack([cross_entropy(*field) for field in zip(logits, targets.unbind(-1), strict=True)], dim=-1)

@@ -36,12 +36,13 @@ def freeze(network: nn.Module, patterns: list[str], stage: str) -> None:
 class Optimizers:
     """AdamW, and Muon for the backbone's hidden matrices if it is chosen."""
 
-    def __init__(self, network: nn.Module, config: TrainingConfig) -> None:
+    def __init__(self, network: nn.Module, config: TrainingConfig, backbone_lr_ratio: float) -> None:
         self.parameters = {name: value for name, value in network.named_parameters() if value.requires_grad}
         groups: dict[tuple[str, float, float], list[Tensor]] = defaultdict(list)
         for name, parameter in self.parameters.items():
             is_muon = config.optimizer == "muon" and name.startswith("backbone.") and name.endswith("_proj.weight")
             kind, peak = ("muon", config.muon_lr) if is_muon else ("adamw", config.lr)
+            peak *= backbone_lr_ratio if name.startswith(("embedding.", "backbone.")) else 1
             groups[kind, peak, config.weight_decay if parameter.ndim >= 2 else 0.0].append(parameter)
 
         by_kind = defaultdict(list)
@@ -63,9 +64,15 @@ class Optimizers:
             optimizer.grad_scale, optimizer.found_inf = divisor, skip.float()  # type: ignore[attr-defined]
             optimizer.step()
 
-    def zero_grad(self) -> None:
+    def zero_grad(self, keep_buffers: bool = False) -> None:
+        """Under CUDA graphs a gradient needs a buffer of its own, which the next replay does not write over."""
         for parameter in self.parameters.values():
-            parameter.grad = None
+            if not keep_buffers:
+                parameter.grad = None
+            elif parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+        if keep_buffers:
+            torch._foreach_zero_([weight.grad for weight in self.parameters.values() if weight.grad is not None])
 
     def state_dict(self) -> dict[str, Tensor]:
         return {

@@ -11,6 +11,8 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from txnflow.training.data.sampling import Draw, generator
+from txnflow.training.engine.averaging import WeightAverage
+from txnflow.training.engine.compiling import Losses, compile_losses, repays_compiling
 from txnflow.training.engine.devices import is_out_of_memory, seed_torch
 from txnflow.training.engine.inference import on_device
 from txnflow.training.engine.micro_batches import choose_micro_batch, read_ceiling, slices, write_ceiling
@@ -47,9 +49,9 @@ class Step:
 class _Loss(nn.Module):
     """The network and its loss as one module, for DistributedDataParallel to wrap."""
 
-    def __init__(self, objective: Objective) -> None:
+    def __init__(self, network: nn.Module, losses: Losses) -> None:
         super().__init__()
-        self.network, self.losses = objective.network, objective.losses
+        self.network, self.losses = network, losses
 
     def forward(self, batch: Batch) -> Tensor:
         return self.losses(batch)
@@ -63,21 +65,49 @@ class Stepper:
         freeze(self.network, config.freeze, job.stage)
         keep_in_fp32(self.network, config.fp32_modules, job.stage)
         self.dtype = compute_type(config.precision, device)
-        self.optimizers = Optimizers(self.network, config)
+        pretrained = job.stage == "finetune" and "pretrain" in job.inputs
+        self.optimizers = Optimizers(self.network, config, job.config.finetune.backbone_lr_ratio if pretrained else 1)
+        self.average = WeightAverage(self.optimizers.parameters, config.weight_averaging)
         self.progress = Progress(
             seed=job.config.seed, batch_size=config.batch_size, loss_scale=first_loss_scale(config)
         )
+        self._steps_at_first = self.total_steps
         self.best_weights: dict[str, Tensor] = {}
         self._diverged = torch.zeros((), dtype=torch.bool, device=device)
 
         chosen = choose_micro_batch(job.config.runtime, config.batch_size, world, device, self.probe)
         self.micro_batch = -world.highest(-min(chosen, read_ceiling(job.output) or chosen))[0]
-        self._loss: nn.Module = _Loss(objective)
-        if world.size > 1:
+        self._loss: nn.Module = _Loss(self.network, objective.losses)
+        self.compiled, self.compile_seconds = False, 0.0
+
+    def get_ready(self) -> None:
+        """Compile, and join the other ranks. It comes after a checkpoint is loaded, and before the first step."""
+        choice, spec = self.job.config.runtime.compile, self.network.spec
+        size = sum(weight.numel() for weight in self.network.backbone.parameters()), len(spec.model.blocks)
+        events = self.config.batch_size * spec.model.window // self.world.size
+        if choice == "on" or (choice == "auto" and repays_compiling(self.device, *size, events, self._steps_at_first)):
+            self._compile()
+        if self.world.size > 1:
             # Looking for unused parameters also keeps the buckets as they are. Else they are rebuilt after the
             # first step, sums change their order, and a resumed run would not match an undisturbed one.
             with warnings.catch_warnings(action="ignore"):
                 self._loss = DistributedDataParallel(self._loss, broadcast_buffers=False, find_unused_parameters=True)
+
+    def _compile(self) -> None:
+        self.job.watcher.progress(self.progress.step, self.total_steps, "compiling")
+        started = time.perf_counter()
+        try:
+            losses = compile_losses(self.objective.losses, self.device)
+            with autocast(self.dtype, self.device):
+                trial = losses(self.batch(self.objective.sampler.rows(0, self.micro_batch)))
+            trial.mean().backward()
+        except Exception as error:  # the compiler fails in many ways, and training can do without it
+            reason = (str(error).strip() or type(error).__name__).splitlines()[0]
+            self.job.watcher.warn(f"Training without compiling, which failed: {reason}")
+        else:
+            self._loss, self.compiled = _Loss(self.network, losses), True
+        self.optimizers.zero_grad()
+        self.compile_seconds = time.perf_counter() - started
 
     @property
     def total_steps(self) -> int:
@@ -111,6 +141,7 @@ class Stepper:
             self._diverged |= bad_loss | bad_gradient  # latched: no later update may touch the weights either
             excess = (norm / config.clip_norm).clamp(min=1) if config.clip_norm else torch.ones_like(norm)
             self.optimizers.step(factor, scale * excess, self._diverged)
+            self.average.update(progress.step + 1)
         if self.dtype == torch.float16:
             update_loss_scale(config, progress.loss_scale, overflowed)
 
@@ -127,7 +158,7 @@ class Stepper:
     def _gradients(self, rows: np.ndarray) -> Tensor:
         """Leave the global batch's gradients on the parameters, and return each part's mean loss."""
         while True:
-            self.optimizers.zero_grad()
+            self.optimizers.zero_grad(keep_buffers=self.compiled and self.device.type == "cuda")
             try:
                 return self._accumulate(rows)
             except (RuntimeError, MemoryError) as error:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from txnflow.training.data.habits import HABITS
 from txnflow.training.data.prepared import Labels, Sequences
 from txnflow.training.evaluation.metrics import headline
 from txnflow.training.evaluation.results import Reliance
@@ -83,7 +84,7 @@ def _context_groups(names: list[str]) -> dict[str, list[int]]:
     for column, name in enumerate(names):
         whose, _, what = name.rpartition(": ")
         kind = "known labels" if _ABOUT_LABELS.search(what) else "amounts" if "amount" in what else "activity"
-        groups[f"{whose}: {kind}"].append(column)
+        groups["entity: habits" if name.startswith(HABITS) else f"{whose}: {kind}"].append(column)
     return groups
 
 

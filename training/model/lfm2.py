@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from txnflow.training.config.model import ModelConfig
+from txnflow.training.model.kernels import attend, causal_conv, rms_norm, rotate, split_linear
 
-NORM_EPSILON = 1e-5
 ROPE_BASE = 1_000_000.0
 KERNEL = 3
 
@@ -21,74 +21,64 @@ class RMSNorm(nn.Module):
         self.weight = nn.Parameter(torch.ones(width))
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.rms_norm(x.float(), self.weight.shape, self.weight, NORM_EPSILON)
+        return rms_norm(x, self.weight)
+
+
+class Projections(nn.Linear):
+    """Several projections of one input, kept as one matrix."""
+
+    def __init__(self, width: int, widths: list[int]) -> None:
+        super().__init__(width, sum(widths), bias=False)
+        self.widths = widths
+
+    def forward(self, x: Tensor) -> tuple[Tensor, ...]:  # type: ignore[override]
+        return split_linear(x, self.weight, self.widths)
 
 
 class ShortConv(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.in_proj = nn.Linear(width, 3 * width, bias=False)
+        self.in_proj = Projections(width, [width] * 3)
         self.taps = nn.Parameter(torch.empty(KERNEL, width).uniform_(-1, 1) * KERNEL**-0.5)
-        """Row k weighs the event k places back."""
         self.out_proj = nn.Linear(width, width, bias=False)
 
     def forward(self, x: Tensor, positions: Tensor) -> Tensor:
-        in_gate, out_gate, x = self.in_proj(x).chunk(3, dim=-1)
-        x = in_gate * x
-        taps = self.taps.to(x.dtype)
-        mixed = x * taps[0]
-        follows = (positions > 0).to(x.dtype)[..., None]
-        for tap in taps[1:]:
-            x = x.roll(1, dims=1) * follows  # what wraps around lands on position 0, and is dropped there
-            mixed = torch.addcmul(mixed, x, tap)
-        return self.out_proj(out_gate * mixed)
+        in_gate, out_gate, x = self.in_proj(x)
+        return self.out_proj(out_gate * causal_conv(in_gate * x, self.taps, positions))
 
     def diagnostics(self) -> dict[str, Tensor]:
         return {"weight_on_the_past": self.taps[1:].abs().sum() / self.taps.abs().sum()}
 
 
 class Attention(nn.Module):
-    cos: Tensor
-    sin: Tensor
+    turns: Tensor
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        self.head_counts = [config.heads, config.kv_heads, config.kv_heads]
         self.head_width = config.width // config.heads
-        self.qkv_proj = nn.Linear(config.width, sum(self.head_counts) * self.head_width, bias=False)
+        self.qkv_proj = Projections(config.width, [config.width, *[config.kv_heads * self.head_width] * 2])
         self.q_norm, self.k_norm = RMSNorm(self.head_width), RMSNorm(self.head_width)
         self.out_proj = nn.Linear(config.width, config.width, bias=False)
+        # By the place in the window: only differences of places matter, so packing needs no reset.
         frequencies = ROPE_BASE ** -(torch.arange(0, self.head_width, 2) / self.head_width)
         angles = torch.outer(torch.arange(config.window), frequencies)[:, None]
-        self.register_buffer("cos", torch.cat([angles.cos(), angles.cos()], -1), persistent=False)
-        self.register_buffer("sin", torch.cat([-angles.sin(), angles.sin()], -1), persistent=False)
+        self.register_buffer("turns", torch.stack([angles.cos(), angles.sin()], -1), persistent=False)
 
     def forward(self, x: Tensor, positions: Tensor) -> Tensor:
-        q, k, v = self.qkv_proj(x).unflatten(-1, (-1, self.head_width)).split(self.head_counts, dim=2)
-        q, k = self._rotate(self.q_norm(q)).to(v.dtype), self._rotate(self.k_norm(k)).to(v.dtype)
-        index = torch.arange(x.shape[1], device=x.device)
-        back = index[:, None] - index
-        visible = (back >= 0) & (back <= positions[:, None, :, None])
-        # Repeating the shared heads keeps every fused kernel eligible; not all take a mask with grouped heads.
-        groups = self.head_counts[0] // self.head_counts[1]
-        k, v = (part[:, :, :, None].expand(-1, -1, -1, groups, -1).flatten(2, 3) for part in (k, v))
-        mixed = F.scaled_dot_product_attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), visible)
-        return self.out_proj(mixed.transpose(1, 2).flatten(2))
-
-    def _rotate(self, x: Tensor) -> Tensor:
-        """By the place in the window: only differences of places matter, so packing needs no reset."""
-        length = x.shape[1]
-        return x * self.cos[:length] + x.roll(self.head_width // 2, dims=-1) * self.sin[:length]
+        q, k, v = (part.unflatten(-1, (-1, self.head_width)) for part in self.qkv_proj(x))
+        turns = self.turns[: x.shape[1]]
+        q, k = rotate(self.q_norm(q), turns).to(v.dtype), rotate(self.k_norm(k), turns).to(v.dtype)
+        return self.out_proj(attend(q, k, v, positions).flatten(2))
 
 
 class SwiGLU(nn.Module):
     def __init__(self, width: int, hidden: int) -> None:
         super().__init__()
-        self.in_proj = nn.Linear(width, 2 * hidden, bias=False)
+        self.in_proj = Projections(width, [hidden] * 2)
         self.out_proj = nn.Linear(hidden, width, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        gate, x = self.in_proj(x).chunk(2, dim=-1)
+        gate, x = self.in_proj(x)
         return self.out_proj(F.silu(gate) * x)
 
 

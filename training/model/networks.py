@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from txnflow.training.model.kernels import sum_of_embeddings
 from txnflow.training.model.lfm2 import Lfm2
 from txnflow.training.model.spec import NetworkSpec
 
@@ -30,7 +31,7 @@ class EventEmbedding(nn.Module):
         self.register_buffer("offsets", offsets, persistent=False)
 
     def forward(self, tokens: Tensor, values: Tensor) -> Tensor:
-        return self.dropout(F.embedding(tokens + self.offsets, self.table).sum(2) + self.numbers(values))
+        return self.dropout(sum_of_embeddings(self.table, tokens + self.offsets) + self.numbers(values))
 
 
 class Network(nn.Module):

@@ -2,11 +2,11 @@
 
 from txnflow.training.config import Config
 from txnflow.training.data.encoding import context_spec
+from txnflow.training.data.habits import HABIT_EVENTS, HABIT_SPAN
 from txnflow.training.data.periods import HOUR, microseconds
 from txnflow.training.data.source.database import Connection
 from txnflow.training.data.tokenizer import LONGEST_GAP
 from txnflow.training.data.windows import FORTNIGHT
-from txnflow.training.evaluation.features import HABIT_EVENTS, HABIT_SPAN
 
 
 def history_needed(config: Config) -> int:

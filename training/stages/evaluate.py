@@ -17,7 +17,7 @@ from txnflow.training.evaluation.arms import INPUTS, Arms, Boosted
 from txnflow.training.evaluation.assessment import Assessment, assess
 from txnflow.training.evaluation.cautions import cautions, telling_fields
 from txnflow.training.evaluation.events import Scored, known_compromised, read_amounts, write_predictions
-from txnflow.training.evaluation.features import HABIT_EVENTS, category_columns, gbdt_features
+from txnflow.training.evaluation.features import category_columns, gbdt_features
 from txnflow.training.evaluation.gbdt import Examples, fit_gbdt, sample_rows
 from txnflow.training.evaluation.reliance import measure_reliance
 from txnflow.training.evaluation.results import Counts, Details, Metrics, Reliance
@@ -187,7 +187,7 @@ def _reliance(job: Job, data: _Data, network: Network, arms: Arms, validation: n
         validation,
         fields,
         data.summary.context,
-        history=max(job.config.model.window // 2, HABIT_EVENTS),
+        history=job.config.model.window // 2,
         seed=job.config.seed,
     )
 

@@ -45,7 +45,9 @@ class LiveWatcher(Watcher):
 
     def progress(self, done: float, total: float, doing: str = "", events: int | None = None) -> None:
         now = time.monotonic()
-        since, done_then, events_then = self._first = self._first or (now, done, events or 0)
+        if self._first is None or (events is not None and not self._first[2]):  # the rate starts with the first events
+            self._first = now, done, events or 0
+        since, done_then, events_then = self._first
         if now - self._written < _INTERVAL and doing == self.live.doing:
             return
         live = self.live

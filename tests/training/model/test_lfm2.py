@@ -3,6 +3,7 @@ import torch
 from transformers import Lfm2Config, Lfm2Model
 
 from txnflow.training.config.model import ModelConfig
+from txnflow.training.model import kernels
 from txnflow.training.model.lfm2 import Lfm2
 
 CONFIG = ModelConfig.model_validate({"width": 32, "blocks": ["conv", "attention", "conv", "attention"], "window": 24})
@@ -16,6 +17,11 @@ def backbone():
         if "norm" in name:
             torch.nn.init.uniform_(weight, 0.5, 1.5)
     return backbone
+
+
+def in_halves(weight):
+    """We rotate neighbouring channels of a head together; transformers pairs its first half with its second."""
+    return weight.unflatten(0, (-1, 4, 2)).transpose(1, 2).flatten(0, 2)
 
 
 def as_transformers(backbone):
@@ -39,10 +45,12 @@ def as_transformers(backbone):
             own |= {"conv.in_proj": mixer.in_proj.weight, "conv.out_proj": mixer.out_proj.weight}
             own["conv.conv"] = mixer.taps.flip(0).T[:, None]
         else:
-            own["self_attn.q_proj"], own["self_attn.k_proj"], own["self_attn.v_proj"] = mixer.qkv_proj.weight.split(
-                [32, 16, 16]
-            )
-            own |= {"self_attn.q_layernorm": mixer.q_norm.weight, "self_attn.k_layernorm": mixer.k_norm.weight}
+            q, k, own["self_attn.v_proj"] = mixer.qkv_proj.weight.split([32, 16, 16])
+            own |= {"self_attn.q_proj": in_halves(q), "self_attn.k_proj": in_halves(k)}
+            own |= {
+                "self_attn.q_layernorm": in_halves(mixer.q_norm.weight),
+                "self_attn.k_layernorm": in_halves(mixer.k_norm.weight),
+            }
             own["self_attn.out_proj"] = mixer.out_proj.weight
         weights |= {f"layers.{index}.{name}.weight": weight for name, weight in own.items()}
     reference = Lfm2Model(config).eval()
@@ -72,3 +80,16 @@ def test_a_state_depends_on_its_own_entitys_past_and_on_nothing_else(backbone):
     events = torch.randn(1, 20, 32, requires_grad=True)
     backbone(events, torch.cat([torch.arange(8), torch.arange(12)])[None])[0, 13].sin().sum().backward()
     assert events.grad[0].abs().sum(-1).nonzero().ravel().tolist() == list(range(8, 14))
+
+
+def test_the_forms_for_a_cpu_equal_those_for_the_compiler(backbone, monkeypatch):
+    events, table = torch.randn(2, 12, 32), torch.randn(9, 32, requires_grad=True)
+    tokens, positions = torch.randint(9, (2, 12, 3)), torch.tensor([[0, 1, 2, 0, 0, 1, 0, 1, 2, 3, 4, 5], range(12)])
+
+    def loss_and_gradients(embed):
+        loss = kernels.cross_entropy(backbone(events + embed(table, tokens), positions), tokens[..., 0]).sum()
+        return loss, torch.autograd.grad(loss, [table, *backbone.parameters()])
+
+    by_hand = loss_and_gradients(kernels.sum_of_embeddings)
+    monkeypatch.setattr(kernels, "eager_on_cpu", lambda x: False)
+    torch.testing.assert_close(by_hand, loss_and_gradients(kernels.dense_sum_of_embeddings), atol=1e-4, rtol=1e-4)

@@ -1,0 +1,132 @@
+"""The operations that dominate a step, each in the form that is fastest where it runs.
+
+The compiler fuses plain formulas best. Run eagerly on a CPU, a step's time goes into passes over memory, and
+gradients written by hand need half as many. A test holds the forms equal.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+NORM_EPSILON = 1e-5
+_LARGEST_DENSE_TABLE = 8_192
+
+
+def eager_on_cpu(x: Tensor) -> bool:
+    return x.device.type == "cpu" and not torch.compiler.is_compiling()
+
+
+def rms_norm(x: Tensor, weight: Tensor) -> Tensor:
+    if eager_on_cpu(x):
+        return _RMSNorm.apply(x.float(), weight)
+    return F.rms_norm(x.float(), weight.shape, weight, NORM_EPSILON)
+
+
+def split_linear(x: Tensor, weight: Tensor, widths: list[int]) -> tuple[Tensor, ...]:
+    """A linear map whose output is split. On a CPU, a product per part spares joining their gradients."""
+    if eager_on_cpu(x):
+        return tuple(F.linear(x, part) for part in weight.split(widths))
+    return F.linear(x, weight).split(widths, dim=-1)
+
+
+def causal_conv(x: Tensor, taps: Tensor, positions: Tensor) -> Tensor:
+    """Depthwise over [B, L, D]; tap k weighs the event k places back, if it is of the same history."""
+    taps, follows = taps.to(x.dtype), (positions > 0).to(x.dtype)[..., None]
+    if eager_on_cpu(x):
+        return _CausalConv.apply(x.flatten(0, 1), taps, follows.flatten(0, 1)).view_as(x)
+    mixed = x * taps[0]
+    for tap in taps[1:]:
+        x = x.roll(1, dims=1) * follows  # what wraps around lands on position 0, and is dropped there
+        mixed = mixed + x * tap
+    return mixed
+
+
+def rotate(x: Tensor, turns: Tensor) -> Tensor:
+    """Turn each pair of neighbouring channels by the angle whose cosine and sine are in `turns`."""
+    pairs = x.unflatten(-1, (-1, 2))
+    if eager_on_cpu(x):
+        return torch.view_as_real(torch.view_as_complex(pairs) * torch.view_as_complex(turns)).flatten(-2)
+    (real, imaginary), (cos, sin) = pairs.unbind(-1), turns.unbind(-1)
+    return torch.stack([real * cos - imaginary * sin, real * sin + imaginary * cos], dim=-1).flatten(-2)
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, positions: Tensor) -> Tensor:
+    """Grouped-query attention over [B, L, heads, width], each event seeing itself and its own history."""
+    index = torch.arange(q.shape[1], device=q.device)
+    back = index[:, None] - index
+    visible = (back >= 0) & (back <= positions[:, None, :, None])
+    grouped = q.device.type == "cpu"
+    if not grouped:  # the fused GPU kernels that take a mask do not all take grouped heads
+        groups = q.shape[2] // k.shape[2]
+        k, v = (part[:, :, :, None].expand(-1, -1, -1, groups, -1).flatten(2, 3) for part in (k, v))
+    q, k, v = (part.transpose(1, 2) for part in (q, k, v))
+    return F.scaled_dot_product_attention(q, k, v, visible, enable_gqa=grouped).transpose(1, 2)
+
+
+def sum_of_embeddings(table: Tensor, tokens: Tensor) -> Tensor:
+    """[..., D] from [..., fields] rows of the table."""
+    if tokens.is_cuda and len(table) <= _LARGEST_DENSE_TABLE and torch.is_grad_enabled():
+        return dense_sum_of_embeddings(table, tokens)
+    return F.embedding(tokens, table).sum(-2)
+
+
+def dense_sum_of_embeddings(table: Tensor, tokens: Tensor) -> Tensor:
+    """As a matrix product, whose gradient needs no scatter: a deterministic one is slow on a GPU."""
+    rows = torch.arange(len(table), device=table.device)
+    counts = (tokens[..., 0, None] == rows).to(table.dtype)
+    for field in range(1, tokens.shape[-1]):
+        counts = counts + (tokens[..., field, None] == rows)
+    return counts @ table
+
+
+def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
+    """[...] from [..., classes] logits."""
+    if eager_on_cpu(logits):
+        return F.cross_entropy(logits.flatten(0, -2), targets.flatten(), reduction="none").view_as(targets)
+    is_target = targets[..., None] == torch.arange(logits.shape[-1], device=logits.device)  # again, no scatter
+    return logits.logsumexp(-1) - (logits * is_target).sum(-1)
+
+
+class _RMSNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        scale = (
+            torch.linalg.vector_norm(x, dim=-1, keepdim=True).square_().div_(len(weight)).add_(NORM_EPSILON).rsqrt_()
+        )
+        ctx.save_for_backward(x, weight, scale)
+        return (x * scale).mul_(weight)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
+        # Layer norm's fused kernel, told that the mean is zero, is off only by the term for centring.
+        x, weight, scale = ctx.saved_tensors
+        gradient = gradient.contiguous()
+        for_x, for_weight, _ = torch.ops.aten.native_layer_norm_backward(
+            gradient, x, weight.shape, torch.zeros_like(scale), scale, weight, None, [True, True, False]
+        )
+        return for_x.add_((gradient @ (weight / len(weight)))[..., None].mul_(scale)), for_weight
+
+
+class _CausalConv(torch.autograd.Function):
+    """Over all windows laid end to end: each starts a history, so nothing crosses between them."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, taps: Tensor, follows: Tensor) -> Tensor:
+        ctx.save_for_backward(x, taps, follows)
+        mixed = x * taps[0]
+        for back in range(1, len(taps)):
+            x = x[:-1] * follows[back:]
+            mixed[back:].addcmul_(x, taps[back])
+        return mixed
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
+        x, taps, follows = ctx.saved_tensors
+        for_x, for_taps = gradient * taps[0], [(gradient * x).sum(0)]
+        for back in range(1, len(taps)):
+            gradient = gradient[1:] * follows[1 : len(gradient)]
+            for_x[:-back].addcmul_(gradient, taps[back])
+            for_taps.append((gradient * x[:-back]).sum(0))
+        return for_x, torch.stack(for_taps), None
