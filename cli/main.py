@@ -11,6 +11,7 @@ from txnflow import __version__
 from txnflow.cli import output
 from txnflow.cli.check import check
 from txnflow.cli.clean import clean
+from txnflow.cli.compare import compare
 from txnflow.cli.embed import embed
 from txnflow.cli.failures import explain
 from txnflow.cli.init import init
@@ -39,6 +40,7 @@ COMMANDS = [
     embed,
     promote,
     study,
+    compare,
     retrain,
     schedule,
     inspect,

@@ -32,7 +32,7 @@ class GroupedEvents:
     fraud_at: np.ndarray
     """NEVER where there is no such verdict."""
 
-    def __getitem__(self, part: slice) -> "GroupedEvents":
+    def __getitem__(self, part: np.ndarray) -> "GroupedEvents":
         return GroupedEvents(*(getattr(self, field.name)[part] for field in fields(self)))
 
 
@@ -102,9 +102,9 @@ def _recency(past: _Timeline, start: np.ndarray, span: int) -> np.ndarray:
     return 1 - np.log1p(past.age(past.end - 1, past.end > start) / SECOND) / np.log1p(span / SECOND)
 
 
-def activity(spec: ContextSpec, events: GroupedEvents, first: int) -> Features:
-    """How busy the group was, and how this amount compares; for the events from `first` on."""
-    past = _Timeline(events.group, events.time, events[first:])
+def activity(spec: ContextSpec, events: GroupedEvents, asking: np.ndarray) -> Features:
+    """How busy the group was, and how this amount compares; for the events at the places `asking`."""
+    past = _Timeline(events.group, events.time, events[asking])
     amounts = _clipped(events.amount)
     counted, summed = _running(~np.isnan(amounts)), _running(_fixed(amounts))
     yield "events in the last hour", np.log1p(past.end - past.start(HOUR)) / 2
@@ -114,15 +114,15 @@ def activity(spec: ContextSpec, events: GroupedEvents, first: int) -> Features:
         if spec.has_amount:
             mean = _mean(past.total(summed, start), past.total(counted, start)) / _FIXED_POINT
             yield f"mean amount in {name}", _log_amount(mean) - 2
-            yield f"amount over the mean of {name}", _log_amount(amounts[first:]) - _log_amount(mean)
+            yield f"amount over the mean of {name}", _log_amount(amounts[asking]) - _log_amount(mean)
     yield "recency of the last event", _recency(past, start, spec.longest)
     if spec.has_amount:
         square = _mean(past.total(_running(_fixed(amounts**2)), start), past.total(counted, start)) / _FIXED_POINT
         deviation = np.sqrt(np.maximum(square - mean**2, 0)) + 0.05
-        yield "amount in deviations from the mean", np.arcsinh((amounts[first:] - mean) / deviation)
+        yield "amount in deviations from the mean", np.arcsinh((amounts[asking] - mean) / deviation)
 
 
-def verdicts(spec: ContextSpec, events: GroupedEvents, first: int) -> Features:
+def verdicts(spec: ContextSpec, events: GroupedEvents, asking: np.ndarray) -> Features:
     """The group's labels, in the order in which they became known."""
     cleared = np.flatnonzero(events.cleared_at < NEVER)
     frauds = np.flatnonzero(events.fraud_at <= events.time + spec.label_delay + LATEST_REPORT)
@@ -130,7 +130,7 @@ def verdicts(spec: ContextSpec, events: GroupedEvents, first: int) -> Features:
     known = np.concatenate([events.cleared_at[cleared], events.fraud_at[frauds]])
     order = np.argsort(events.group[source] + 1j * known, kind="stable")  # at one time, frauds come last
     is_fraud, source = order >= len(cleared), source[order]
-    past = _Timeline(events.group[source], known[order], events[first:])
+    past = _Timeline(events.group[source], known[order], events[asking])
 
     fraud_count = _running(is_fraud)
     for name, span in spec.spans():
@@ -160,15 +160,15 @@ def verdicts(spec: ContextSpec, events: GroupedEvents, first: int) -> Features:
         yield "mean amount of known frauds", _log_amount(_mean(total, count) / _FIXED_POINT) - 2
 
 
-def standing(spec: ContextSpec, events: GroupedEvents, first: int) -> Features:
+def standing(spec: ContextSpec, events: GroupedEvents, asking: np.ndarray) -> Features:
     """The context of an entity or of a counterparty."""
-    yield from activity(spec, events, first)
-    yield from verdicts(spec, events, first)
+    yield from activity(spec, events, asking)
+    yield from verdicts(spec, events, asking)
 
 
-def acquaintance(spec: ContextSpec, events: GroupedEvents, first: int) -> Features:
+def acquaintance(spec: ContextSpec, events: GroupedEvents, asking: np.ndarray) -> Features:
     """The context of an entity and a counterparty together: whether they have met."""
-    past = _Timeline(events.group, events.time, events[first:])
+    past = _Timeline(events.group, events.time, events[asking])
     start = past.start(spec.longest)
     yield "earlier events", np.log1p(past.end - start)
     yield "recency of the last event", _recency(past, start, spec.longest)

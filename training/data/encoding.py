@@ -33,6 +33,8 @@ class Selection:
     """A select list of `label` and `target`."""
     in_context: str = "true"
     """A condition on the events whose labels enter context."""
+    wanted: str = "true"
+    """A condition on the events that get context."""
 
 
 def context_spec(data: DataConfig, features: FeaturesConfig) -> ContextSpec:
@@ -63,7 +65,7 @@ def encode_events(
     tokens, values = ("i4", (len(tokenizer.fields),)), ("f4", (len(tokenizer.numbers),))
     columns = create(SEQUENCES, entity="i4", time="i8", tokens=tokens, values=values)
     columns |= create(LABELS, label="i1", target="i1", entity_hash="u4", context=("f4", (len(names),)))
-    columns |= create(".timeline.arrow", amount="f8", cleared_at="i8", fraud_at="i8")
+    columns |= create(".timeline.arrow", amount="f8", cleared_at="i8", fraud_at="i8", wanted="u1")
     (folder / ".timeline.arrow").unlink()  # the map outlives the name, and a kill leaves nothing behind
 
     passes = 2 + 2 * len(data.counterparties)
@@ -103,6 +105,7 @@ def _sorted_events(
             {hash_sql("entity")} AS entity_hash,
             {known(cleared_at(delay))} AS cleared_at,
             {known(fraud_at(delay))} AS fraud_at,
+            ({selection.wanted})::UTINYINT AS wanted,
             {selection.labels}
         FROM events WHERE time < {selection.end}
         ORDER BY entity, time, length(id), id"""
@@ -118,7 +121,7 @@ def _encode_batch(
 ) -> None:
     rows = slice(start, start + len(batch))
     time = batch["time"].to_numpy()
-    for name in ("time", "entity_hash", "cleared_at", "fraud_at"):
+    for name in ("time", "entity_hash", "cleared_at", "fraud_at", "wanted"):
         columns[name][rows] = batch[name].to_numpy()
     for name in ("label", "target"):
         columns[name][rows] = batch[name].fill_null(UNKNOWN).to_numpy()

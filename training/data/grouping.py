@@ -14,7 +14,7 @@ from txnflow.training.data.context import ContextSpec, Features, GroupedEvents, 
 
 BATCH_ROWS = 1 << 17
 
-Compute = Callable[[ContextSpec, GroupedEvents, int], Features]
+Compute = Callable[[ContextSpec, GroupedEvents, np.ndarray], Features]
 Stream = Iterable[tuple[np.ndarray, np.ndarray]]
 """Batches of rows, sorted by group then time, each with whether a row starts a new group."""
 
@@ -28,6 +28,8 @@ class Timeline:
     amount: np.ndarray
     cleared_at: np.ndarray
     fraud_at: np.ndarray
+    wanted: np.ndarray
+    """Whether the row gets context. The others are only someone's past."""
 
     def grouped(self, rows: np.ndarray, group: np.ndarray) -> GroupedEvents:
         return GroupedEvents(group, self.time[rows], self.amount[rows], self.cleared_at[rows], self.fraud_at[rows])
@@ -61,8 +63,9 @@ def fill_context(
         part[:] = np.nan  # stays where the counterparty is missing
         done = 0
         for rows, group, first in _with_their_past(stream, timeline.time, spec.reach):
-            features = compute(spec, timeline.grouped(rows, group), first)
-            part[rows[first:]] = np.stack([values.astype(np.float32) for _, values in features], axis=1)
+            asking = first + np.flatnonzero(timeline.wanted[rows[first:]])
+            features = compute(spec, timeline.grouped(rows, group), asking)
+            part[rows[asking]] = np.stack([values.astype(np.float32) for _, values in features], axis=1)
             done += len(rows) - first
             yield number + done / len(context)
 
@@ -81,7 +84,7 @@ def starts_of_groups(batches: Iterable[pa.RecordBatch], keys: list[str]) -> Iter
 
 def _names(compute: Compute, spec: ContextSpec) -> list[str]:
     none = np.zeros(0, np.int64)
-    return [name for name, _ in compute(spec, GroupedEvents(none, none, np.zeros(0), none, none), 0)]
+    return [name for name, _ in compute(spec, GroupedEvents(none, none, np.zeros(0), none, none), none)]
 
 
 def _by_entity(timeline: Timeline) -> Stream:

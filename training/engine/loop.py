@@ -41,6 +41,8 @@ class _Loop:
 
     def run(self) -> None:
         stepper = self.stepper
+        if stepper.compiled and stepper.progress.step == 0:
+            self.recorder.metrics(0, {"train/compile_seconds": stepper.compile_seconds})
         while not stepper.finished:
             step = stepper.step()
             self.unread.append(step)

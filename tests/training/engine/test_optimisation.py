@@ -3,6 +3,7 @@ import math
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from support.training import Onlooker, largest_difference
 from txnflow.training.engine.muon import Muon
@@ -177,3 +178,26 @@ def test_a_kernel_that_is_not_deterministic_is_refused_warned_of_or_allowed(fit,
     assert not [warning for warning in recwarn if "deterministic" in str(warning.message)]
     with pytest.warns(UserWarning, match="deterministic"):
         fit("steps=1", "runtime.deterministic=warn")
+
+
+def test_the_weights_that_are_handed_on_are_a_moving_average_of_those_that_train(fit):
+    plain = fit("weight_averaging=0", "runtime.checkpoint_every=1", "runtime.keep_checkpoints=9")
+    averaged, mean = fit("weight_averaging=0.3"), fit("steps=0").weights()
+    assert largest_difference(averaged.weights(), plain.weights()) == 0
+    for step, share in enumerate([9 / 10, 9 / 11, 9 / 12, 0.7, 0.7, 0.7], start=1):
+        mean = {name: mean[name].lerp(weight, share) for name, weight in plain.weights(step).items()}
+    assert (
+        largest_difference(load_file(averaged.folder / "model.safetensors"), mean)
+        < 1e-6
+        < largest_difference(plain.weights(), mean)
+    )
+
+
+@pytest.mark.parametrize("stage", ["finetune"])
+def test_a_pretrained_backbone_can_have_a_lower_rate_than_the_head(fit):
+    start, moved = (
+        fit("steps=0").weights(),
+        fit("steps=1", "lr=0.01", *FLAT, "weight_decay=0", "backbone_lr_ratio=0.2").weights(),
+    )
+    for name, rate in (("embedding.table", 0.002), ("backbone.norm.weight", 0.002), ("head.output.bias", 0.01)):
+        assert float((moved[name] - start[name]).abs().max()) == pytest.approx(rate, rel=1e-2)

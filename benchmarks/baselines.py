@@ -1,0 +1,71 @@
+"""The same pretraining step as people write it with `transformers`' LFM2, on batches that are already on the device.
+
+plain: eager fp32, deterministic, the loss read at every step.
+tuned: compiled, with fused AdamW, not deterministic; on a GPU also bf16, with the whole step in a CUDA graph.
+"""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import Lfm2Config, Lfm2Model
+
+from txnflow.training.model.spec import NetworkSpec
+
+
+class Baseline(nn.Module):
+    def __init__(self, spec: NetworkSpec) -> None:
+        super().__init__()
+        model = spec.model
+        self.embeddings = nn.ModuleList(nn.Embedding(size, model.width) for size in spec.field_sizes)
+        self.numbers = nn.Linear(spec.numbers, model.width, bias=False)
+        config = Lfm2Config(
+            vocab_size=4,
+            hidden_size=model.width,
+            intermediate_size=model.mlp_width,
+            block_auto_adjust_ff_dim=False,
+            num_hidden_layers=len(model.blocks),
+            num_attention_heads=model.heads,
+            num_key_value_heads=model.kv_heads,
+            layer_types=["conv" if kind == "conv" else "full_attention" for kind in model.blocks],
+        )
+        self.backbone = Lfm2Model(config)
+        self.heads = nn.ModuleList(nn.Linear(model.width, classes) for classes in spec.classes)
+
+    def forward(self, tokens: Tensor, values: Tensor, targets: Tensor) -> Tensor:
+        x = self.numbers(values)
+        for field, embedding in enumerate(self.embeddings):
+            x = x + embedding(tokens[..., field])
+        states = self.backbone(inputs_embeds=x, use_cache=False).last_hidden_state.flatten(0, 1)
+        losses = [F.cross_entropy(head(states), targets[..., field].flatten()) for field, head in enumerate(self.heads)]
+        return torch.stack(losses).mean()
+
+
+def baseline_step(tuned: bool, spec: NetworkSpec, batch: dict[str, Tensor]) -> Callable[[], object]:
+    device = batch["tokens"].device
+    graphed = tuned and device.type == "cuda"
+    torch.use_deterministic_algorithms(not tuned)
+    network = Baseline(spec).to(device)
+    optimizer = torch.optim.AdamW(network.parameters(), 1e-3, fused=tuned or None, capturable=graphed)
+    forward = torch.compile(network) if tuned else network
+
+    def step() -> Tensor:
+        optimizer.zero_grad()
+        with torch.autocast(device.type, torch.bfloat16, enabled=graphed, cache_enabled=False):
+            loss = forward(batch["tokens"], batch["values"], batch["targets"])
+        loss.backward()
+        nn.utils.clip_grad_norm_(network.parameters(), 1.0)
+        optimizer.step()
+        return loss
+
+    if not graphed:
+        return step if tuned else lambda: step().item()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for _ in range(3):
+            step()
+    torch.cuda.synchronize()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        step()
+    return graph.replay
