@@ -27,6 +27,8 @@ class ModelCard(Document):
     """The part of the config that scoring needs, without any path."""
     formats: dict[str, str]
     """The order of dates and the decimal marks that the training table had."""
+    context: list[str]
+    """The name of each context feature."""
     integer_ids: bool
     periods: Periods
     fitted_until: int
@@ -49,6 +51,7 @@ class ModelCard(Document):
         return cls(
             settings=settings,
             formats=summary.formats,
+            context=summary.context,
             integer_ids=summary.integer_ids,
             periods=periods,
             fitted_until=max(periods.validation_end, seen_until),

@@ -17,11 +17,11 @@ from txnflow.training.data.periods import show_time, time_of
 from txnflow.training.data.source.bad_rows import BadRows
 from txnflow.training.data.source.database import Connection, one
 from txnflow.training.data.source.events import Loaded, load_events
-from txnflow.training.data.source.files import source_files, unchanged
+from txnflow.training.data.source.files import source_files, table_suffix, unchanged
 from txnflow.training.data.source.headers import match_columns, quoted
 from txnflow.training.data.source.labels import apply_label_file
 from txnflow.training.data.source.table import FileOptions, open_table
-from txnflow.training.errors import ConfigError
+from txnflow.training.errors import ConfigError, DataError
 from txnflow.training.serving.past import history_needed
 
 Since = str | int | float | date
@@ -89,6 +89,8 @@ def gather(con: Connection, config: Config, formats: dict[str, str], request: Re
         [source.first_time if request.since is None else request.since],
     )
     rows, first, last = one(con, "SELECT count(*), min(time), max(time) FROM chosen")
+    if not source.rows:
+        _refuse_blank_files(request.data)
     if not rows:
         ending = show_time(source.last_time, data.time_unit)
         cause = f"its last event, at {ending}, is before --since" if source.rows else "it has no events"
@@ -103,6 +105,13 @@ def gather(con: Connection, config: Config, formats: dict[str, str], request: Re
     if request.labels is not None:
         warnings += _apply_labels(con, data, request.labels, formats | source.formats)
     return Gathered(source, rows, first, last, warnings)
+
+
+def _refuse_blank_files(path: str) -> None:
+    """A quiet day's file still has its header, unless it is JSON Lines. A failed export has nothing."""
+    files = source_files(path)
+    if not any(file.stat().st_size or "json" in table_suffix(file) for file in files):
+        raise DataError(f"{files[0]} is empty, without even the names of its columns. Export it again.")
 
 
 def _fields(data: DataConfig) -> list[str]:

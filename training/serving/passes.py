@@ -93,8 +93,10 @@ def run_model(model: StoredModel, config: Config, request: Request, column: str,
         on_progress(0)
         select_past(con, config)
         (encoded,) = one(con, "SELECT count(*) FROM events")
-        selection = Selection(in_context=keeps_labels(config))
-        encode_events(con, config.data, config.features, tokenizer, folder, selection, on_progress)
+        selection = Selection(in_context=keeps_labels(config), wanted="position >= 0" if column == SCORE else "false")
+        names = encode_events(con, config.data, config.features, tokenizer, folder, selection, on_progress)
+        if column == SCORE:
+            model.check_context(names)
         con.execute("DROP TABLE events")
 
         sequences, context = Sequences.open(folder), Labels.open(folder).context

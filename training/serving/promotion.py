@@ -4,7 +4,7 @@ from collections.abc import Callable
 from datetime import UTC, datetime
 
 from txnflow.training.config.promotion import PromotionConfig
-from txnflow.training.errors import ConfigError, DataError
+from txnflow.training.errors import ConfigError, DataError, MismatchError
 from txnflow.training.report.page import render
 from txnflow.training.report.stamp import add_section
 from txnflow.training.report.wording import count, signed
@@ -71,7 +71,7 @@ def _judge(run: Run, registry: Registry, challenger: Version, champion: Version 
     else:
         try:
             found = compare(run, StoredModel(registry.fetch(champion)), watcher)
-        except (DataError, ConfigError) as error:
+        except (DataError, ConfigError, MismatchError) as error:
             cure = f"To replace it without a comparison: txnflow promote {run.id}"
             qualifies, reason = False, f"The champion cannot score the data: {error} {cure}"
         else:

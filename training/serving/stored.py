@@ -1,6 +1,7 @@
 """A model's folder, opened. Its parts load when first needed: a boosted arm scores without torch."""
 
 from functools import cached_property
+from itertools import zip_longest
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -9,7 +10,7 @@ import numpy as np
 from txnflow.training.config.operations import RuntimeConfig
 from txnflow.training.data.prepared import TOKENIZER, Sequences
 from txnflow.training.data.tokenizer import Tokenizer
-from txnflow.training.errors import ConfigError, DamagedError
+from txnflow.training.errors import ConfigError, DamagedError, MismatchError
 from txnflow.training.evaluation.features import gbdt_features
 from txnflow.training.model.spec import WEIGHTS
 from txnflow.training.serving.card import CARD, ModelCard
@@ -56,6 +57,15 @@ class StoredModel:
     def backbone(self) -> "Network":
         """The pretrained one, whose vectors know no label and stay the same while it is pinned."""
         return _load_network(self.folder / BACKBONE) if self.is_pretrained else self.network
+
+    def check_context(self, names: list[str]) -> None:
+        """Refuse to feed the model other context features than it was trained on."""
+        for theirs, ours in zip_longest(self.card.context, names, fillvalue="nothing"):
+            if theirs != ours:
+                raise MismatchError(
+                    f'The model in {self.folder} reads the context "{theirs}" where this txnflow computes "{ours}". '
+                    f"Score with txnflow {self.manifest.version}, which trained it, or train it again."
+                )
 
     def scores(self, sequences: Sequences, context: np.ndarray, rows: np.ndarray, runtime: RuntimeConfig) -> np.ndarray:
         """The shipped arm's probability for each of the sorted rows."""

@@ -82,6 +82,16 @@ def test_a_model_from_a_newer_txnflow_asks_for_an_upgrade(run, tmp_path):
         txnflow.load_model(copy)
 
 
+def test_a_model_with_other_context_than_this_txnflow_computes_is_refused(run, folder, tmp_path):
+    copy = shutil.copytree(run.folder / "model", tmp_path / "copy")
+    card = json.loads((copy / "model.json").read_text())
+    card["context"][3] = "entity: phase of the moon"
+    (copy / "model.json").write_text(json.dumps(card))
+    seal(copy, read_manifest(copy), files_under(copy))
+    with pytest.raises(MismatchError, match="phase of the moon"):
+        txnflow.load_model(copy).score(folder / "payments.parquet")
+
+
 def test_a_run_without_a_model_says_how_to_finish_it(run):
     unfinished = Run.create(run.home, run.config)
     with pytest.raises(ConfigError, match=f"txnflow resume {unfinished.id}"):

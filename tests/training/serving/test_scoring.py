@@ -244,6 +244,11 @@ def test_a_refusal_leaves_the_earlier_output_alone(world, score, tmp_path, optio
     assert sorted(path.name for path in tmp_path.iterdir()) == ["data.parquet", "scores.parquet"]
 
 
+def test_a_failed_export_is_not_taken_for_a_quiet_day(score, tmp_path):
+    (tmp_path / "today.csv").touch()
+    assert "Export it again" in score(tmp_path / "today.csv", code=2)
+
+
 def test_the_input_is_never_overwritten(world, score):
     assert "would be lost" in score(world.table.head(3), output="data.parquet", code=2)
 
