@@ -1,6 +1,7 @@
 """The study flow: the training flow over folds, seeds, label budgets, controls and a grid."""
 
 import signal
+from functools import partial
 from typing import Any
 
 from prefect import flow, get_client
@@ -60,14 +61,15 @@ def _run_trials(this: Study, what: str, trials: list[Trial]) -> list[Outcome]:
     outcomes = []
     for done, trial in enumerate(trials):
         doing = f"{what} {done + 1} of {len(trials)}: {trial.title}"
-        observer().update("study", Live(done=done, total=len(trials), doing=doing))
-        outcomes.append(outcome := ensure_trial(this, trial, _train))
+        place = Live(done=done, total=len(trials), doing=doing)
+        outcomes.append(outcome := ensure_trial(this, trial, partial(_train, place)))
         if isinstance(outcome, LeftOut):
             warner()(f"Left out {trial.title}. {outcome.reason}")
     return outcomes
 
 
-def _train(run: Run) -> None:
+def _train(place: Live, run: Run) -> None:
+    observer().update("study", place)
     try:
         if not stop_signal():
             train(run=run.id, home=str(run.home.path), register_model=False)

@@ -57,7 +57,7 @@ class StudyConfig(Section):
 
 def _flattened(settings: dict[Any, Any], prefix: str) -> dict[str, Any]:
     """`{finetune: {lr: [...]}}`, which is also what `--set` makes, means `{finetune.lr: [...]}`."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in settings.items():
         flat |= _flattened(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
     return flat

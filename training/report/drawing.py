@@ -60,7 +60,7 @@ def drawing(chart: Chart, x_label: str, y_label: str) -> Iterator[Axes]:
         mpl.rcdefaults()  # a user's matplotlibrc must not change the report
         mpl.rcParams.update(_STYLE | {"svg.hashsalt": chart.title})  # type: ignore[arg-type]
         figure = Figure(figsize=(4.9, 3.2))
-        axes = figure.add_axes((0.135, 0.15, 0.82, 0.82))
+        axes = figure.add_axes((0.135, 0.165, 0.82, 0.805))
         axes.set(xlabel=x_label, ylabel=y_label)
         yield axes
         labelled = ((str(line.get_label()), str(line.get_color())) for line in axes.lines)

@@ -14,7 +14,6 @@ def render(template: str, **values: Any) -> str:
         loader=PackageLoader("txnflow.training.report", "."),
         autoescape=True,
         undefined=StrictUndefined,
-        trim_blocks=True,
         lstrip_blocks=True,
     )
     for name in ("number", "signed", "percent", "count", "moment", "figure"):

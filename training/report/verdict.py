@@ -90,13 +90,13 @@ def _against_baseline(metrics: Metrics) -> Answer:
 def _pretraining(fields: list[FieldLoss] | None) -> Answer:
     question = "Did pretraining help?"
     if fields is None:
-        return Answer(question, "Not run here", "This run did not pretrain a backbone of its own.")
+        return Answer(question, "Not used", "This run trained its network from scratch.")
     learnt = sum(field.beats_both for field in fields)
     return Answer(
         question,
         f"It learnt {learnt} of {len(fields)} fields",
-        "That is, it predicts them better than two naive rules. To see whether that catches more fraud, "
-        "txnflow study trains the same network from scratch.",
+        "A field counts if it is predicted better than by two naive rules. To see whether that catches more "
+        "fraud, txnflow study trains the same network from scratch.",
     )
 
 

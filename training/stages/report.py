@@ -43,6 +43,7 @@ def run(job: Job) -> Outcome:
         charts=result_charts(metrics, details, config.data.time_unit),
         training=training,
         fields=fields,
+        pinned=config.pretrain.pinned is not None,
         summary=summary,
         periods=Periods.read(inputs["prepare"] / prepared.PERIODS_FILE),
         data=config.data,

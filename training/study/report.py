@@ -14,6 +14,9 @@ from txnflow.training.study.state import REPORT, RESULTS, Study
 
 _SHORT = {"better": "Yes", "worse": "No", "level": "Not measurably", "unknown": "Cannot tell"}
 
+Lines = dict[str, dict[float, tuple[float | None, float | None, float | None]]]
+"""For each arm and label share: a point, and the two ends of its bar."""
+
 
 def write_results(study: Study, results: StudyResults) -> None:
     left_out = count(len(results.left_out), "trial")
@@ -48,8 +51,10 @@ def study_verdict(results: StudyResults) -> Verdict:
     }[tone_of(gain)]
     shipped, baseline = (number(budget.arms[arm][AP].mean) for arm in ("shipped", "gbdt"))
     reasons = (
-        f"With {_labels(budget)}, over {count(gain.pairs, 'run')}, its mean average precision is {shipped} "
-        f"against the baseline's {baseline}: {difference(gain)}. It is ahead in {gain.wins} of them."
+        f"With {_labels(budget)}, its mean average precision is {shipped} "
+        f"against the baseline's {baseline}: {difference(gain)}"
+        f"{', which is within the noise' if tone_of(gain) == 'level' else ''}. "
+        f"It is ahead in {gain.wins} of {count(gain.pairs, 'run')}."
     )
     return Verdict(tone_of(gain), headline, reasons)
 
@@ -68,7 +73,7 @@ def _answer(question: str, results: StudyResults, over: str) -> Answer:
         return Answer(question, "Not measured", f"No run gave a figure for {over} to compare with.")
     richest, gain = gains[-1]
     helped = [budget for budget, found in gains if tone_of(found) == "better"]
-    short = f"Yes, with {_labels(helped[-1])}" if helped and helped[-1] is not richest else _SHORT[tone_of(gain)]
+    short = f"With {_labels(helped[-1])}, yes" if helped and helped[-1] is not richest else _SHORT[tone_of(gain)]
     told = [(budget, found) for budget, found in gains if budget in (gains[0][0], richest, *helped[-1:])]
     text = "; ".join(f"with {_labels(budget)}, {difference(found)}" for budget, found in reversed(told))
     return Answer(question, short, f"In average precision: {text}.")
@@ -77,7 +82,7 @@ def _answer(question: str, results: StudyResults, over: str) -> Answer:
 def _curve(results: StudyResults) -> Chart:
     chart = Chart("Average precision by label budget", "Means over folds and seeds. Bars span the runs.")
     arms = [arm for arm in results.budgets[-1].arms if arm != "shipped"]
-    lines = {}
+    lines: Lines = {}
     for arm in arms:
         spreads = {budget.label_share: budget.arms[arm][AP] for budget in results.budgets if arm in budget.arms}
         lines[arm] = {share: (found.mean, found.lowest, found.highest) for share, found in spreads.items()}
@@ -86,7 +91,7 @@ def _curve(results: StudyResults) -> Chart:
 
 def _gains(results: StudyResults) -> Chart:
     chart = Chart("What the pretrained network gains", "Over each other model, with 95% intervals.")
-    lines: dict[str, dict[float, tuple[float | None, ...]]] = {}
+    lines: Lines = {}
     for budget in results.budgets:
         for gain in budget.gains:
             if gain.arm == "finetuned":
@@ -94,7 +99,7 @@ def _gains(results: StudyResults) -> Chart:
     return _draw(chart, "Gain in average precision", lines, zero=True)
 
 
-def _draw(chart: Chart, y_label: str, lines: dict[str, dict[float, tuple[float | None, ...]]], zero: bool) -> Chart:
+def _draw(chart: Chart, y_label: str, lines: Lines, zero: bool) -> Chart:
     shares = sorted({share for line in lines.values() for share in line})
     width = max(np.log(shares[-1] / shares[0]), 1)
     with drawing(chart, "Entities that keep their labels", y_label) as axes:

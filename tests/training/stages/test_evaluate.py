@@ -166,3 +166,14 @@ def test_one_entity_with_text_ids_and_no_amount_gets_figures_but_no_interval(eva
     assert alone.metrics.intervals["gbdt"]["average_precision"] is None
     assert "too few frauds to say" in alone.report()
     assert "Money caught" not in alone.report()
+
+
+def test_time_that_is_a_day_number_is_shown_as_one(evaluate):
+    numbered = evaluate(
+        lambda table: table.assign(time=(table.time - datetime(1970, 1, 1)).dt.days),
+        ["data.time_format=day"],
+        until="report",
+    )
+    assert numbered.details.days == (TEST_END - TEST_START).days == len(numbered.details.by_day)
+    assert f">{(TEST_START - datetime(1970, 1, 1)).days}<" in numbered.report()
+    assert "2025-04" not in numbered.report()
