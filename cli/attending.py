@@ -67,5 +67,5 @@ def _in_thread(call_flow: Callable[[], T], display: Display) -> T:
                 future.exception(0.1)
             if display.stop_signal and not has_said:
                 has_said = True
-                display.note("Saving and stopping. Press Ctrl-C again to stop at once.")
+                display.note("Stopping once any work is saved. Press Ctrl-C again to stop at once.")
         return future.result()

@@ -1,7 +1,6 @@
-from datetime import UTC, datetime
+from datetime import date
 from importlib.resources import files
 
-import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import yaml
 
@@ -50,7 +49,4 @@ def test_a_process_worker_runs_both_deployments_of_prefect_yaml(project, own_ser
         )
 
     scores = pq.read_table(project.folder / "scores" / "2025-04-20.parquet")
-    recent = pc.sum(
-        pc.greater_equal(events["time"].cast("int64"), int(datetime(2025, 4, 20, tzinfo=UTC).timestamp() * 1e6))
-    )
-    assert scores.num_rows == recent.as_py() > 0
+    assert scores.num_rows == sum(time.date() >= date(2025, 4, 20) for time in events["time"].to_pylist()) > 0

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import time
+import urllib.error
 import urllib.request
 import uuid
 from contextlib import contextmanager, suppress
@@ -106,8 +107,14 @@ def api(url, path, body=None):
     """One call to a Prefect server, with no Prefect client and none of its settings."""
     data = None if body is None else json.dumps(body).encode()
     request = urllib.request.Request(f"{url}/api/{path}", data, {"Content-Type": "application/json"})
-    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=240) as response:
-        return json.load(response)
+    for attempts_left in reversed(range(20)):
+        try:
+            with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=240) as response:
+                return json.load(response)
+        except urllib.error.HTTPError as error:
+            if error.code != 503 or not attempts_left:  # 503 is a busy SQLite, which Prefect's clients retry too
+                raise
+            time.sleep(0.3)
 
 
 def task_states(url, flow_run):

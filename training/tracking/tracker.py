@@ -10,6 +10,7 @@ import os
 import select
 import sys
 import time
+import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -140,6 +141,7 @@ def track(assignment: Assignment, warn: Callable[[str], None]) -> None:
             pause = _RETRY_SECONDS
             if not has_warned:
                 has_warned = True
+                print(without_secrets(traceback.format_exc()), file=sys.stderr, flush=True)
                 warn(f"Cannot write to {assignment.destination}: {_reason(error)}. Training is not affected.")
         if ending:
             return
