@@ -42,11 +42,13 @@ class Drift(BaseModel):
 
 def measure_drift(tokenizer: Tokenizer, then: Profile, now: Profile) -> list[Drift]:
     """Largest first. The weekday is left out: a few days of events would always differ in it."""
-    found = [
-        _drift(field, np.array(then.counts[field.name]), np.array(now.counts[field.name]))
-        for field in tokenizer.fields
-        if field.kind != "weekday" and any(now.counts.get(field.name, ()))
-    ]
+    found = []
+    for field in tokenizer.fields if now.counts else []:
+        before, after = np.array(then.counts[field.name]), np.array(now.counts[field.name])
+        if field.kind == "gap":  # every entity lacks one where the training table begins
+            before[MISSING] = after[MISSING] = 0
+        if field.kind != "weekday" and before.any() and after.any():
+            found.append(_drift(field, before, after))
     return sorted(found, key=lambda drift: -drift.psi)
 
 

@@ -56,7 +56,7 @@ def verdict(found: Comparison, settings: PromotionConfig) -> tuple[bool, str]:
         )
     better = found.at_least > settings.margin
     return better, (
-        f"The challenger's average precision differs from the champion's by {signed(found.difference)}, and by at "
+        f"The challenger's average precision minus the champion's is {signed(found.difference)}. It is at "
         f"least {signed(found.at_least)} with {100 * settings.confidence:g}% confidence, which is "
         f"{'' if better else 'not '}above the margin of {settings.margin:g}."
     )

@@ -30,3 +30,7 @@ def test_a_small_sample_of_many_categories_has_not_drifted():
 def test_values_that_training_never_had_are_named(now, values):
     found = drift(CategoryField(name="x", values=["a", "b"], buckets=1), [0, 500, 500, 0], now)
     assert (found.level, found.values) == ("large", values)
+
+
+def test_the_first_events_of_the_training_table_are_no_drift_of_the_gap():
+    assert drift(NumberField(kind="gap", name="x", edges=[60]), [100, 450, 450], [0, 50, 50]).psi == 0
