@@ -51,7 +51,7 @@ class Marks:
     first: dict[str, int] = field(default_factory=dict)
     currencies: set[str] = field(default_factory=set)
     plain: bool = True
-    """Whether all are written like -12.5 or missing, so that a cast is enough. That is much faster, to plan and to run."""
+    """Whether all are written like -12.5 or missing, so that a cast is enough, which is much faster."""
 
     @property
     def proven(self) -> list[str]:

@@ -208,7 +208,8 @@ def _no_header(part: _Part) -> DataError:
 
 
 def _pick_columns(parts: list[_Part], wanted: Mapping[str, str], optional: Collection[str]) -> None:
-    found, sparse = set(), {}
+    found: set[str] = set()
+    sparse: dict[str, DataError] = {}
     for part in parts:
         part.picks = match_columns(part.names, list(wanted), part.file.name)
         folders = match_columns(list(part.partitions), list(wanted), f"The path of {part.file.name}")
