@@ -69,3 +69,32 @@ def baseline_step(tuned: bool, spec: NetworkSpec, batch: dict[str, Tensor]) -> C
     with torch.cuda.graph(graph):
         step()
     return graph.replay
+
+
+def lifestream_step(spec: NetworkSpec, batch: dict[str, Tensor]) -> Callable[[], object]:
+    """pytorch-lifestream's next-event pretraining: GPT-2 of the same width, depth, MLP size and targets.
+
+    Lightning's loop and data loader are left out, in its favour.
+    """
+    from ptls.data_load.padded_batch import PaddedBatch
+    from ptls.frames.gpt import GptPretrainModule
+    from ptls.nn import GptEncoder, TrxEncoder
+
+    model, tokens = spec.model, batch["targets"]
+    torch.use_deterministic_algorithms(False)
+    fields = {f"field{index}": {"in": classes, "out": 16} for index, classes in enumerate(spec.classes)}
+    events = TrxEncoder(embeddings=fields, linear_projection_size=model.width, use_batch_norm=False)
+    no_dropout = dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], 0.0)
+    # SwiGLU has three matrices where GPT-2's MLP has two.
+    backbone = GptEncoder(model.width, len(model.blocks), model.heads, model.mlp_width * 3 // 2, **no_dropout)
+    module = GptPretrainModule(events, backbone, seed_seq_len=0).to(tokens.device)
+    [optimizer], _ = module.configure_optimizers()
+    lengths = torch.full((len(tokens),), tokens.shape[1], device=tokens.device)
+    padded = PaddedBatch({name: tokens[..., index] for index, name in enumerate(fields)}, lengths)
+
+    def step() -> None:
+        optimizer.zero_grad()
+        module.loss_gpt(module(padded).payload, padded.payload, is_train_step=True).backward()
+        optimizer.step()
+
+    return step

@@ -12,6 +12,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from importlib.util import find_spec
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NoReturn
@@ -34,6 +35,8 @@ from txnflow.training.stages.job import Job, Watcher
 BATCH_SIZES = {"tiny": 32, "small": 128, "base": 64}
 WARM_UP = 5
 CONTENDERS = ["stage", "bare", "plain", "tuned", "finetune", "scoring", "packed", "padded", "matmul"]
+if find_spec("ptls"):
+    CONTENDERS.append("lifestream")
 
 
 class Turns(Watcher):
@@ -41,7 +44,7 @@ class Turns(Watcher):
 
     def __init__(self, pipe: Connection, device: torch.device, steps: int) -> None:
         self.pipe, self.device, self.steps = pipe, device, steps
-        self.left, self.work, self.started = WARM_UP, 0.0, 0.0
+        self.left, self.work, self.started, self.seen = WARM_UP, 0.0, 0.0, 0
 
     def tick(self, work: float) -> None:
         self.left, self.work = self.left - 1, self.work + work
@@ -60,8 +63,6 @@ class Turns(Watcher):
         while True:
             step()
             self.tick(work)
-
-    seen = 0
 
     def progress(self, done: float, total: float, doing: str = "", events: int | None = None) -> None:
         if doing == "training" and events:
@@ -94,6 +95,10 @@ def instead_of_the_loop(name: str, stepper: Stepper, turns: Turns) -> NoReturn:
         from baselines import baseline_step
 
         turns.repeat(baseline_step(name == "tuned", stepper.network.spec, stepper.batch(rows)), rows.size)
+    if name == "lifestream":
+        from baselines import lifestream_step
+
+        turns.repeat(lifestream_step(stepper.network.spec, stepper.batch(rows)), rows.size)
     if name == "padded":  # one whole history to a window
         stream = sampler.stream
         rows = stream.windows(np.random.default_rng(0).choice(stream.offsets[:-1], len(rows)), rows.shape[1])
@@ -157,7 +162,7 @@ def measure(arguments: argparse.Namespace, folder: Path) -> dict[str, Any]:
         "size": arguments.size,
         "events_per_second": {name: round(value) for name, value in rate.items() if name != "matmul"},
         "peak_memory_mb": {name: round(total[2] / 1e6) for name, total in totals.items() if name != "matmul"},
-        "speedup": ratios({name: ("stage", name) for name in ("plain", "tuned")}),
+        "speedup": ratios({name: ("stage", name) for name in ("plain", "tuned", "lifestream")}),
         "bare_speedup": ratios({name: ("bare", name) for name in ("plain", "tuned")}),
         "share_of_matmul_rate": ratios({name: (name, "matmul") for name in ("stage", "plain", "tuned")}),
         **ratios({"stage_time_over_bare": ("bare", "stage"), "packed_over_padded": ("packed", "padded")}),

@@ -54,7 +54,6 @@ def compare(
         for name, side in (("a", found.a), ("b", found.b))
     ]
     output.say_table(["", "settings", "ms a step", "compiling (s)", "final loss"], rows, right=[2, 3, 4])
-    output.say(
-        f"b runs at {found.speedup:.2f} times a's speed; their losses differ by at most {found.largest_loss_difference:.2g}."
-    )
+    output.say(f"b runs at {found.speedup:.2f} times a's speed.")
+    output.say(f"Their losses differ by at most {found.largest_loss_difference:.2g}.")
     output.say(f"Plot, summary and steps: {found.plot.parent}")

@@ -143,5 +143,5 @@ def _explain(error: ValidationError) -> list[str]:
             problems[key] = f"{problems[key][:-1]}, or {reason.removeprefix('it should ')}."
         else:
             shown = "empty" if problem["input"] is None else f'"{problem["input"]}"'
-            problems[key] = f"{key} is {shown}, but {reason}."
+            problems[key] = f"{key} is {shown}: {reason}."
     return list(problems.values())

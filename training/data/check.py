@@ -8,7 +8,7 @@ from pydantic import BaseModel
 
 from txnflow.training.config import Config
 from txnflow.training.config.data import DataConfig
-from txnflow.training.data.labelling import count_periods, shortfalls
+from txnflow.training.data.labelling import count_periods, late_reports, shortfalls
 from txnflow.training.data.periods import Periods, labels_as_of, plan_periods, show_time
 from txnflow.training.data.profile.leaks import share_given_away
 from txnflow.training.data.source.database import Connection, connect, one
@@ -143,12 +143,7 @@ def _check_periods(
         few = [f"{name} {count.positives}" for name, count in counts.items() if 0 < count.positives < _FEW_POSITIVES]
         if few:
             warnings.append(f"There are few positives ({', '.join(few)}), so results will be noisy.")
-    (late,) = one(con, f"SELECT count(*) FROM events WHERE known_at >= {as_of}")
-    if late and data.as_of is None:
-        warnings.append(
-            f"{late:,} listed frauds became known after the last event and do not count as frauds. "
-            "To count them, set data.as_of to when the labels were extracted."
-        )
+    warnings += late_reports(con, config, as_of)
     return periods, checks, warnings
 
 

@@ -7,7 +7,7 @@ label file reports late is first cleared, like any unlisted event, and only then
 from typing import TYPE_CHECKING
 
 from txnflow.training.config import Config
-from txnflow.training.data.periods import PERIODS, Periods, microseconds, time_of
+from txnflow.training.data.periods import PERIODS, Periods, microseconds, show_time, time_of
 from txnflow.training.data.prepared import PeriodCounts
 
 if TYPE_CHECKING:
@@ -62,6 +62,16 @@ def count_periods(con: "DuckDBPyConnection", config: Config, periods: Periods, a
         ).fetchall()[0]
         counts[period] = PeriodCounts(events=events, positives=positives, unlabelled=events - labelled)
     return counts
+
+
+def late_reports(con: "DuckDBPyConnection", config: Config, as_of: int) -> list[str]:
+    late = con.execute("SELECT count(*) FROM events WHERE known_at >= ?", [as_of]).fetchall()[0][0]
+    if not late or config.data.as_of is not None:
+        return []
+    return [
+        f"{late:,} listed frauds became known after the last event ({show_time(as_of, config.data.time_unit)}) "
+        "and do not count as frauds. To count them, set data.as_of to when the labels were extracted."
+    ]
 
 
 def shortfalls(counts: dict[str, PeriodCounts], labelled: bool = True) -> list[str]:

@@ -1,12 +1,10 @@
 """Prepare: read the table, split it in time, and encode it for training."""
 
-from duckdb import DuckDBPyConnection
 
-from txnflow.training.config import Config
 from txnflow.training.data import prepared
 from txnflow.training.data.encoding import Selection, encode_events
-from txnflow.training.data.labelling import count_periods, keeps_labels, label_columns, shortfalls
-from txnflow.training.data.periods import labels_as_of, plan_periods, show_time
+from txnflow.training.data.labelling import count_periods, keeps_labels, label_columns, late_reports, shortfalls
+from txnflow.training.data.periods import labels_as_of, plan_periods
 from txnflow.training.data.source.database import connect
 from txnflow.training.data.source.events import load_events
 from txnflow.training.data.vocabulary import fit_tokenizer
@@ -34,7 +32,7 @@ def run(job: Job) -> Outcome:
         else:
             tokenizer = fit_tokenizer(con, data, config.features, periods.validation_start)
         entities = con.execute("SELECT count(*) FROM (SELECT DISTINCT entity FROM events)").fetchall()[0][0]
-        warnings = [*source.warnings, *_late_reports(con, config, as_of)]
+        warnings = [*source.warnings, *late_reports(con, config, as_of)]
 
         def on_progress(share: float) -> None:
             job.watcher.progress(_FITTING + (1 - _FITTING) * share, 1, "encoding", int(share * source.rows))
@@ -57,13 +55,3 @@ def run(job: Job) -> Outcome:
         warnings=warnings,
     ).write(folder / prepared.SUMMARY)
     return Outcome(fingerprints={"tokenizer": tokenizer.fingerprint()}, warnings=warnings)
-
-
-def _late_reports(con: DuckDBPyConnection, config: Config, as_of: int) -> list[str]:
-    late = con.execute("SELECT count(*) FROM events WHERE known_at >= ?", [as_of]).fetchall()[0][0]
-    if not late or config.data.as_of is not None:
-        return []
-    return [
-        f"{late:,} listed frauds became known after the last event ({show_time(as_of, config.data.time_unit)}) "
-        "and do not count as frauds. To count them, set data.as_of to when the labels were extracted."
-    ]
