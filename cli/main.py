@@ -1,7 +1,7 @@
 """The `txnflow` command. A command's module imports what is slow only inside its function."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Annotated
 
@@ -30,7 +30,7 @@ from txnflow.cli.ui import ui
 from txnflow.training.telemetry import turn_off_telemetry
 
 # In the order of --help.
-COMMANDS = [
+COMMANDS: list[Callable[..., None]] = [
     init,
     check,
     run,

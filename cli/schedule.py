@@ -10,7 +10,7 @@ import typer
 from txnflow.cli import output
 from txnflow.cli.options import ConfigArgument, HomeOption, JsonOption, SetOption
 from txnflow.cli.retrain import load_for_retraining
-from txnflow.training.errors import ConfigError, TxnflowError
+from txnflow.training.errors import ConfigError, Stopped, TxnflowError
 from txnflow.training.store.home import Home
 from txnflow.training.store.retraining import Retraining
 
@@ -66,6 +66,9 @@ def schedule(
     try:
         retraining.remember_pin(settings.pretrain.pinned)
         attend(place, call_flow, display)
+    except Stopped as stop:
+        stop.add_note("The schedule is paused. The same command continues it, and any tick that it interrupted.")
+        raise
     finally:
         lock.release()
 

@@ -49,6 +49,7 @@ def ui(
         urls = {"prefect": connection.ui_url, "mlflow": without_secrets(tracking_uri(place))}
         urls |= {dashboard.name: dashboard.url for dashboard in dashboards}
         output.emit(urls | {"api_url": connection.api_url})
+        urls["tensorboard"] += "/?tagFilter=loss"  # else it opens on pages of diagnostics
         output.say_table(
             [],
             [

@@ -66,6 +66,7 @@ def mlflow_dashboard(home: Home) -> Iterator[Dashboard]:
     environment = {
         "MLFLOW_BACKEND_STORE_URI": tracking_uri(home),
         "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
+        "MLFLOW_ENABLE_AI_GATEWAY": "false",
     }
     with _serving(home, "mlflow", command, environment) as dashboard:
         yield dashboard

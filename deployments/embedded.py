@@ -8,11 +8,12 @@ import os
 import socket
 import subprocess
 import sys
+import threading
 import time
 import urllib.request
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import psutil
@@ -26,6 +27,7 @@ from txnflow.training.telemetry import OFF
 
 START_SECONDS = 300
 STOP_SECONDS = 15
+_REVIVALS = 5
 
 
 class ServerRecord(Document):
@@ -37,6 +39,7 @@ class ServerRecord(Document):
 @dataclass(frozen=True)
 class EmbeddedServer:
     home: Home
+    _answered: threading.Event = field(default_factory=threading.Event, compare=False, repr=False)
 
     @property
     def folder(self) -> Path:
@@ -73,9 +76,10 @@ class EmbeddedServer:
             self.folder.mkdir(parents=True, exist_ok=True)
             with FileLock(self.folder / ".start.lock"):
                 self._join(users)
-                record = self.record() if self.process() else self._start()
+                record = self.record() if self.process() else self._start(usual_port(self.home, "prefect"))
             assert record
-            yield f"http://{HOST}:{record.port}"
+            with self._reviving(record.port):
+                yield f"http://{HOST}:{record.port}"
         finally:
             users.release()
             self._wait_if_ending()
@@ -90,6 +94,28 @@ class EmbeddedServer:
                 f"The embedded Prefect server did not start: {lines[-1]}\nIts log is {self.log}. If its "
                 f"database is damaged, delete {self.folder}: only the history in Prefect's UI is lost."
             ) from None
+        self._answered.set()
+
+    @contextmanager
+    def _reviving(self, port: int) -> Iterator[None]:
+        """Start a killed server again, as Prefect's client would wait minutes for it at every call."""
+        done = threading.Event()
+
+        def watch() -> None:
+            revivals = 0
+            while revivals < _REVIVALS and not done.wait(1):
+                with suppress(OSError), FileLock(self.folder / ".start.lock"):
+                    if self._answered.is_set() and not self.process():
+                        revivals += 1
+                        self._start(port)
+
+        watcher = threading.Thread(target=watch, daemon=True)
+        watcher.start()
+        try:
+            yield
+        finally:
+            done.set()
+            watcher.join()
 
     def _join(self, users: Lock) -> None:
         record = self.record()
@@ -106,13 +132,13 @@ class EmbeddedServer:
         if (self.folder / ".ending").exists():
             self._kill()  # it let go of the lock by exiting, and may not have vanished yet
 
-    def _start(self) -> ServerRecord:
+    def _start(self, port: int) -> ServerRecord:
         (self.folder / ".ending").unlink(missing_ok=True)
         # The user's Prefect settings, such as a database URL, are about some other server.
         environment = {
             name: value for name, value in os.environ.items() if name in OFF or not name.startswith("PREFECT_")
         }
-        with listen(usual_port(self.home, "prefect")) as listener, self.log.open("wb") as log:
+        with listen(port) as listener, self.log.open("wb") as log:
             child = subprocess.Popen(
                 [
                     sys.executable,

@@ -1,6 +1,7 @@
 """Serving the retraining flow on a schedule, from this process."""
 
 import asyncio
+import os
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -44,6 +45,7 @@ def serve(schedule: Schedule, on_ready: Callable[[UUID, str], None], on_tick: Ca
 
     `on_ready` gets the deployment's id and name; `on_tick` a tick each time that its state changes.
     """
+    os.environ["PYTHONSAFEPATH"] = "1"  # a module in the user's folder must not shadow one that a tick imports
     deployment = _deployment(schedule)
     with get_client(sync_client=True) as client:
         mark_dead_runs(schedule.home)

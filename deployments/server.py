@@ -83,7 +83,7 @@ def _app(home: Home) -> Callable[..., Any]:
     """The API, and the UI from the first time that someone opens it: its files are copied before use."""
     from prefect.server.api.server import create_app, create_ui_app
     from prefect.settings import PREFECT_SERVER_UI_ENABLED, temporary_settings
-    from starlette.responses import FileResponse, PlainTextResponse
+    from starlette.responses import FileResponse, PlainTextResponse, RedirectResponse
 
     api = create_app(final=True)
 
@@ -104,10 +104,17 @@ def _app(home: Home) -> Callable[..., Any]:
             await api(scope, receive, send)
         elif asked := re.fullmatch(r"/reports/([\w-]+)", scope["path"]):
             await report(asked[1])(scope, receive, send)
+        elif _is_link_to_old_ui(scope["path"]):
+            await RedirectResponse(f"/v2{scope['path']}")(scope, receive, send)
         else:
             await ui()(scope, receive, send)
 
     return app
+
+
+def _is_link_to_old_ui(path: str) -> bool:
+    """While Prefect has two UIs, its links to runs and deployments lead to the deprecated one."""
+    return version("prefect").startswith("3.9.") and path.startswith(("/runs/flow-run/", "/deployments/deployment/"))
 
 
 def _when_unused(embedded: EmbeddedServer, end: Callable[[], None]) -> None:

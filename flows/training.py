@@ -12,7 +12,7 @@ from txnflow.tasks import stages
 from txnflow.tasks.attempts import warner
 from txnflow.tasks.watching import observer, stop_signal
 from txnflow.training.config import load_config
-from txnflow.training.errors import ConfigError
+from txnflow.training.errors import ConfigError, TxnflowError
 from txnflow.training.store.home import Home
 from txnflow.training.store.outline import outline
 from txnflow.training.store.runs import Run
@@ -57,6 +57,8 @@ def run_all_stages(run: Run) -> None:
 @contextmanager
 def working_on(run: Run, register: bool = True) -> Iterator[None]:
     """Own the run, tie it to this flow run, and keep its records up to date however the work ends."""
+    if run.lock.is_held():  # before a second tracker would queue behind that process's
+        raise TxnflowError(f"Run {run.id} is running in another process. Wait for it, or stop that one.")
     with mirroring(run_assignments(run, register), warner(), stop_signal):
         try:
             with run.working():

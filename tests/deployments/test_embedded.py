@@ -49,6 +49,11 @@ def test_two_commands_share_one_server_and_all_three_uis_show_their_runs(project
         ]
         assert len(listening) >= 3 and set(listening) == {"127.0.0.1"}
 
+        killed = embedded.process()
+        killed.kill()
+        wait_for(lambda: embedded.process() not in (None, killed), "the server to be started again")
+        assert len(api(urls["prefect"], "flow_runs/filter", {})) == 2
+
         ui.process.kill()
         wait_for(lambda: not ui.family(), "the servers of a killed command to end")
 

@@ -12,6 +12,7 @@ from txnflow.training.store.manifest import MANIFEST
 from txnflow.training.store.runs import HAS_OUTPUT, Run
 from txnflow.training.tracking.location import without_secrets
 
+ERROR_TAG = "txnflow.error"
 Status = Literal["RUNNING", "FINISHED", "FAILED", "KILLED"]
 
 # Neither weights nor the table: they are large, and the store keeps them.
@@ -64,7 +65,7 @@ def entries_of_run(run: Run, config: Config) -> list[Entry]:
         "txnflow.run": run.id,
         "txnflow.version": __version__,
         "txnflow.folder": str(run.folder),
-        "txnflow.error": record.error or "",
+        ERROR_TAG: record.error or "",
         "txnflow.shipped": metrics.get("shipped", ""),
     }
     parent = Entry(
@@ -73,7 +74,7 @@ def entries_of_run(run: Run, config: Config) -> list[Entry]:
         kind="run",
         status=status,
         parameters=_parameters(config),
-        tags=tags,
+        tags={name: value for name, value in tags.items() if value},
         results=_numbers({period: metrics.get(period) for period in ("validation", "test")}),
         files=_existing(run.folder, _RUN_FILES) if status != "RUNNING" else {},
     )

@@ -25,6 +25,8 @@ PATIENCE = {
     "MLFLOW_HTTP_REQUEST_TIMEOUT": "20",
 }
 QUIET = {"MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true", "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false"}
+# Without it MLflow's UI opens on its pages for language models.
+_TRAINING_EXPERIMENT = {"mlflow.experimentKind": "custom_model_development"}
 
 
 def mlflow_folder(home: Home) -> Path:
@@ -89,7 +91,7 @@ def experiment_id(client: "MlflowClient", home: Home, name: str) -> str:
         # A database has no place of its own for artifacts, and MLflow would use the working folder.
         artifacts = (mlflow_folder(home) / "artifacts").as_uri() if is_database(client.tracking_uri) else None
         try:
-            return client.create_experiment(name, artifacts)
+            return client.create_experiment(name, artifacts, _TRAINING_EXPERIMENT)
         except MlflowException:
             found = client.get_experiment_by_name(name)  # another command was faster
             if found is None:

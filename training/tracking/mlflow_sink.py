@@ -10,7 +10,7 @@ from pathlib import Path
 
 from txnflow.training.config import Config
 from txnflow.training.store.home import Home
-from txnflow.training.tracking.entries import Entry
+from txnflow.training.tracking.entries import ERROR_TAG, Entry
 from txnflow.training.tracking.location import experiment_id, open_client, run_url, without_secrets
 from txnflow.training.tracking.points import Cursor, Point
 
@@ -66,6 +66,8 @@ class MlflowSink:
                 self._client.create_run(self._experiment, None, tags, entry.name).info.run_id, {}, Cursor()
             )
         run_id, data = found[0].info.run_id, found[0].data
+        if ERROR_TAG in data.tags:  # of an earlier attempt; it is set again if it still holds
+            self._client.delete_tag(run_id, ERROR_TAG)
         last_step = {
             name: max(point.step for point in self._client.get_metric_history(run_id, name)) for name in data.metrics
         }
@@ -96,8 +98,7 @@ class MlflowSink:
                 new.append(Param(name, value))
             elif mirrored.parameters[name] != value:  # MLflow refuses to change a parameter
                 tags[f"resumed_with.{name}"] = value
-        was_found = mirrored.sent is None and mirrored.parameters
-        run_tags = [RunTag(name, value[:_LONGEST_VALUE]) for name, value in tags.items() if value or was_found]
+        run_tags = [RunTag(name, value[:_LONGEST_VALUE]) for name, value in tags.items()]
         self._client.log_batch(mirrored.run_id, params=new, tags=run_tags, synchronous=True)
         mirrored.parameters |= {parameter.key: parameter.value for parameter in new}
 
