@@ -18,7 +18,7 @@ lint: $(INSTALLED)
 	mkdir -p $(TREE)/txnflow
 	ln -sf $(addprefix $(CURDIR)/,$(wildcard txnflow/*.py) cli configs deployments flows tasks training) $(TREE)/txnflow/
 	cd $(TREE) && $(CURDIR)/$(BIN)/mypy --config-file $(CURDIR)/pyproject.toml -p txnflow
-	cd $(TREE) && $(CURDIR)/$(BIN)/lint-imports --config $(CURDIR)/pyproject.toml
+	cd $(TREE) && $(CURDIR)/$(BIN)/lint-imports --no-logo $(CURDIR)/pyproject.toml
 
 docs: $(INSTALLED)
 	$(BIN)/python -m txnflow.training.config.reference > docs/config.md

@@ -21,6 +21,8 @@ from txnflow.training.tracking.location import without_secrets
 T = TypeVar("T")
 # `timeout` and service managers send one request twice, to the process and to its group.
 _ECHO_SECONDS = 1
+# By then a stage has saved or been killed, and only a Prefect server that is away can hold the flow up.
+_GIVE_UP_SECONDS = 30
 
 
 def attend(home: Home, call_flow: Callable[[Connection], T], display: Display | None = None) -> T:
@@ -52,13 +54,7 @@ def _in_thread(call_flow: Callable[[], T], display: Display) -> T:
         if display.stop_signal is None:
             display.stop_signal, asked_at = number, time.monotonic()
         elif time.monotonic() - asked_at > _ECHO_SECONDS:
-            display.__exit__()
-            output.fail(
-                "Stopped at once. The run goes on from its last checkpoint: txnflow resume",
-                "stopped",
-                128 + number,
-            )
-            os._exit(128 + number)
+            _stop_at_once(display, number)
 
     with handling_signals(ask_to_stop), ThreadPoolExecutor(1) as pool:
         future, has_said = pool.submit(copy_context().run, call_flow), False
@@ -68,4 +64,17 @@ def _in_thread(call_flow: Callable[[], T], display: Display) -> T:
             if display.stop_signal and not has_said:
                 has_said = True
                 display.note("Stopping once any work is saved. Press Ctrl-C again to stop at once.")
+            if display.stop_signal and time.monotonic() - asked_at > _GIVE_UP_SECONDS:
+                _stop_at_once(display, display.stop_signal)
         return future.result()
+
+
+def _stop_at_once(display: Display, number: int) -> None:
+    """Every child, and the embedded server, ends when it sees this process gone."""
+    try:
+        display.__exit__()
+        output.fail(
+            "Stopped without waiting. To go on from the last checkpoint: txnflow resume", "stopped", 128 + number
+        )
+    finally:
+        os._exit(128 + number)

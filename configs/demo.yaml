@@ -21,9 +21,9 @@ model:
   size: tiny
 
 pretrain:
-  steps: 700
+  steps: 400
 finetune:
-  steps: 700
+  steps: 400
 
 evaluate:
   alerts_per_day: 15                # how many customers the team can review in a day

@@ -28,7 +28,7 @@ pretrain:
 finetune:
   steps: 5000                       # an upper bound: it stops when validation stops improving
   batch_size: 128
-  lr: 0.0005
+  lr: 0.003                         # the head's; the backbone gets backbone_lr_ratio of it
   eval_every: 250
 
 runtime:

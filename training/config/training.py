@@ -96,10 +96,16 @@ class PretrainConfig(TrainingConfig):
 class FinetuneConfig(TrainingConfig):
     """Training the fraud head, and the backbone with it."""
 
+    lr: float = Field(0.01, gt=0)
+    """AdamW's peak rate."""
+    weight_averaging: float = Field(0.98, ge=0, lt=1)
+    """The decay of a moving average of the weights, which is what is validated and handed on; 0 turns it off."""
     eval_batches: int | None = Field(150, ge=1)
     """A cap on the batches of a validation. Frauds are kept first, and the sample is weighted."""
-    backbone_lr_ratio: float = Field(1.0, gt=0)
+    backbone_lr_ratio: float = Field(0.05, gt=0)
     """The rate of a pretrained embedding and backbone, as a share of the head's."""
+    head_dropout: float = Field(0.2, ge=0, lt=1)
+    """Dropout inside the fraud head."""
     fraud_share: float = Field(0.25, ge=0, le=1)
     """The share of each batch's windows that are drawn around a fraud."""
     head_width: int = Field(128, ge=1)

@@ -92,6 +92,11 @@ class Tokenizer(Document):
         """In the order of the columns of `Sequences.tokens`."""
         return [*self.numbers, *self.categories, *self.calendar]
 
+    @property
+    def columns(self) -> list[NumberField | CategoryField]:
+        """The fields that are columns of the user's table."""
+        return [*self.numbers[:-1], *self.categories]
+
     def fingerprint(self) -> Fingerprint:
         fields = {f'field "{field.name}"': digest(field.model_dump())[:12] for field in self.fields}
         order = [field.name for field in self.fields]

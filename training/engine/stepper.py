@@ -174,9 +174,8 @@ class Stepper:
         sums = torch.zeros(len(self.objective.parts), device=self.device)
         passes = slices(rows, self.micro_batch, self.world)
         for offset, own in passes:
-            if self.config.dropout:
-                random = generator(progress.seed, Draw.DROPOUT, progress.windows + offset)
-                seed_torch(int(random.integers(2**62)), self.device)
+            random = generator(progress.seed, Draw.DROPOUT, progress.windows + offset)
+            seed_torch(int(random.integers(2**62)), self.device)
             more_follow = offset != passes[-1][0]
             with (
                 self._loss.no_sync()

@@ -58,28 +58,29 @@ class NextEventModel(Network):
 
 
 class FraudHead(nn.Module):
-    def __init__(self, spec: NetworkSpec) -> None:
+    def __init__(self, spec: NetworkSpec, dropout: float) -> None:
         super().__init__()
         self.input = nn.Linear(spec.model.width + spec.numbers + spec.context, spec.head_width)
+        self.dropout = nn.Dropout(dropout)
         self.hidden = nn.Linear(spec.head_width, spec.head_width)
         self.output = nn.Linear(spec.head_width, 1)
         # Starting near the base rate spares the backbone the large first gradients of a 50% guess.
         nn.init.constant_(self.output.bias, _PRIOR_LOGIT)
 
     def forward(self, states: Tensor, values: Tensor, context: Tensor) -> Tensor:
-        x = F.silu(self.input(torch.cat([states, values, context.nan_to_num()], dim=-1)))
+        x = self.dropout(F.silu(self.input(torch.cat([states, values, context.nan_to_num()], dim=-1))))
         return self.output(x + F.silu(self.hidden(x))).squeeze(-1)
 
 
 class FraudModel(Network):
-    def __init__(self, spec: NetworkSpec, dropout: float = 0.0) -> None:
+    def __init__(self, spec: NetworkSpec, dropout: float = 0.0, head_dropout: float = 0.0) -> None:
         super().__init__(spec, dropout)
-        self.head = FraudHead(spec)
+        self.head = FraudHead(spec, head_dropout)
 
     def forward(self, batch: Batch) -> Tensor:
         """[B, L] logits."""
         return self.head(self.states(batch), batch["values"], batch["context"]).float()
 
 
-def build_network(spec: NetworkSpec, dropout: float = 0.0) -> Network:
-    return FraudModel(spec, dropout) if spec.task == "fraud" else NextEventModel(spec, dropout)
+def build_network(spec: NetworkSpec) -> Network:
+    return FraudModel(spec) if spec.task == "fraud" else NextEventModel(spec)

@@ -38,7 +38,6 @@ def measure_novelty(con: Connection, config: Config, found: Gathered, tokenizer:
 
     data = config.data
     parties = {name: shares(f"p{index}") for index, name in enumerate(data.counterparties)}
-    columns = [*tokenizer.numbers[:-1], *tokenizer.categories]
     return Novelty(
         new_entities=shares("entity")[0],
         new_counterparties={name: new for name, (new, _) in parties.items()},
@@ -46,7 +45,7 @@ def measure_novelty(con: Connection, config: Config, found: Gathered, tokenizer:
             field.name: sum(now.counts[field.name][1 + len(field.values) :]) / found.rows
             for field in tokenizer.categories
         },
-        missing={field.name: now.counts[field.name][MISSING] / found.rows for field in columns}
+        missing={field.name: now.counts[field.name][MISSING] / found.rows for field in tokenizer.columns}
         | {name: missing for name, (_, missing) in parties.items()},
     )
 
@@ -85,7 +84,7 @@ def lacking_labels(con: Connection, config: Config, found: Gathered) -> list[str
 def unfamiliar_fields(tokenizer: Tokenizer, then: Profile, novelty: Novelty, rows: int) -> list[str]:
     """A column that is suddenly empty or spelt anew still scores, but is more likely a fault of the export."""
     warnings = []
-    for field in [*tokenizer.numbers[:-1], *tokenizer.categories] if rows >= 20 else []:
+    for field in tokenizer.columns if rows >= 20 else []:
         counts = then.counts[field.name]
         unusual = {"is missing": (novelty.missing[field.name], counts[MISSING])}
         if field.kind == "category":

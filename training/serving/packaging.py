@@ -21,7 +21,7 @@ def save_pyfunc(folder: Path, target: Path) -> None:
     label = data.label_file.known_at if data.label_file else data.label
     # Any type, since MLflow would refuse an id as a number or an amount as "$5", both of which txnflow reads.
     inputs = [
-        ColSpec(AnyType(), name, required=needed)  # type: ignore[arg-type]
+        ColSpec(AnyType(), name, required=needed)
         for name, needed in (required | {str(label): label in required}).items()
     ]
     outputs = [ColSpec("long" if card.integer_ids else "string", "id"), ColSpec("double", "score")]

@@ -65,7 +65,7 @@ class Results:
 def run_model(model: StoredModel, config: Config, request: Request, column: str, watcher: Watcher) -> Iterator[Results]:
     """`column` is SCORE or EMBEDDING. The results lie in temporary files until the block ends."""
     if column == EMBEDDING:  # the backbone reads neither labels nor context
-        unread = {"label": None, "label_values": None, "label_file": None, "counterparties": []}
+        unread: dict[str, object] = {"label": None, "label_values": None, "label_file": None, "counterparties": []}
         config = config.model_copy(update={"data": config.data.model_copy(update=unread)})
     else:
         _ = model.arms

@@ -56,7 +56,8 @@ def write_results(path: Path, results: pa.RecordBatchReader) -> list[str]:
 
 def _flat(batch: pa.RecordBatch) -> tuple[pa.RecordBatch, int]:
     """A column per element of a vector, and text that is safe to open; with how many values that changed."""
-    columns, marked = {}, 0
+    columns: dict[str, pa.Array] = {}
+    marked = 0
     for name, column in zip(batch.schema.names, batch.columns, strict=True):
         if pa.types.is_fixed_size_list(column.type):
             matrix = column.flatten().to_numpy().reshape(-1, column.type.list_size)

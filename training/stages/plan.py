@@ -26,7 +26,7 @@ _IGNORED = {
     "report": set(),
 }
 _LABEL_FREE = ("tokenizer.json", "periods.json", "sequences.arrow", "pinned/")
-_READS = {
+_READS: dict[str, dict[str, tuple[str, ...]]] = {
     "pretrain": {"prepare": _LABEL_FREE},
     "finetune": {"prepare": (*_LABEL_FREE, "labels.arrow"), "pretrain": ("model.safetensors",)},
 }

@@ -1,6 +1,5 @@
 """Prepare: read the table, split it in time, and encode it for training."""
 
-
 from txnflow.training.data import prepared
 from txnflow.training.data.encoding import Selection, encode_events
 from txnflow.training.data.labelling import count_periods, keeps_labels, label_columns, late_reports, shortfalls

@@ -124,7 +124,7 @@ def test_running_out_of_memory_halves_the_micro_batch_and_keeps_the_global_one(f
 
 
 def test_a_plateau_stops_early_and_the_best_step_is_handed_on(fit):
-    trained = fit("steps=50", *NO_GAIN_COUNTS)
+    trained = fit("steps=50", "weight_averaging=0", *NO_GAIN_COUNTS)
     progress = trained.progress
     assert (progress.step, progress.best.step, progress.steps_since_best, progress.stopped_early) == (6, 2, 4, True)
     best = trained.folder / "checkpoints" / "step-2" / "model.safetensors"
@@ -191,6 +191,12 @@ def test_the_weights_that_are_handed_on_are_a_moving_average_of_those_that_train
         < 1e-6
         < largest_difference(plain.weights(), mean)
     )
+
+
+@pytest.mark.parametrize("stage", ["finetune"])
+@pytest.mark.parametrize("setting", ["head_dropout=0.3", "fraud_share=0.75"])
+def test_the_heads_own_settings_change_what_it_trains_on(fit, setting):
+    assert fit("steps=1", setting).column("loss") != fit("steps=1").column("loss")
 
 
 @pytest.mark.parametrize("stage", ["finetune"])
