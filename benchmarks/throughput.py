@@ -104,8 +104,8 @@ def instead_of_the_loop(name: str, stepper: Stepper, turns: Turns) -> NoReturn:
         rows = stream.windows(np.random.default_rng(0).choice(stream.offsets[:-1], len(rows)), rows.shape[1])
         rows = np.where(positions(sequences, rows) == np.arange(rows.shape[1]), rows, PADDING)
     stepper.get_ready()
-    batch = stepper.batch(rows[: stepper.micro_batch])
-    with patch.object(stepper, "batch", lambda _: batch), patch.object(sampler, "rows", lambda *_: rows):
+    batch = stepper.batch(rows[: stepper.micro_batch], 0)
+    with patch.object(stepper, "batch", lambda *_: batch), patch.object(sampler, "rows", lambda *_: rows):
         turns.repeat(stepper.step, int((rows != PADDING).sum()))
 
 

@@ -35,7 +35,6 @@ SMALL = {
         "batch_size": 8,
         "eval_every": 10,
         "head_width": 16,
-        "head_dropout": 0,
         "backbone_lr_ratio": 1,
     },
     "runtime": {"device": "cpu", "threads": 1, "checkpoint_every": 10},

@@ -58,7 +58,7 @@ class TrainingConfig(Section):
     clip_norm: float | None = Field(1.0, gt=0)
     """The largest global gradient norm; null turns clipping off."""
     dropout: float = Field(0.0, ge=0, lt=1)
-    """Dropout on the embedding and on each residual branch."""
+    """Dropout on the embedding and on each residual branch, with one mask for a whole window."""
     weight_averaging: float = Field(0.0, ge=0, lt=1)
     """The decay of a moving average of the weights, which is what is validated and handed on; 0 turns it off."""
     freeze: Patterns = []

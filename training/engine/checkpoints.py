@@ -45,7 +45,7 @@ class Checkpoints:
         self._folder = self._job.output / CHECKPOINTS
         self._writer = ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
-        self._saved_step: int | None = None
+        self.saved_step: int | None = None
         self._saved_at, self._saved_epoch = time.monotonic(), 0.0
 
     def restore(self) -> Path | None:
@@ -60,7 +60,7 @@ class Checkpoints:
         stepper.best_weights = snapshot(load_file(folder / BEST))
         stepper.progress = Progress.read(folder / PROGRESS)
         stepper.progress.events.checkpoint = stepper.progress.tokens.checkpoint = 0
-        self._saved_step, self._saved_epoch = stepper.progress.step, stepper.progress.epoch
+        self.saved_step, self._saved_epoch = stepper.progress.step, stepper.progress.epoch
         return folder
 
     def warn_of_changes(self) -> None:
@@ -85,7 +85,7 @@ class Checkpoints:
     def save(self, journals: dict[str, bytes]) -> None:
         """Copy the state now, and write it while training goes on."""
         stepper, progress = self._stepper, self._stepper.progress
-        if progress.step == self._saved_step:
+        if progress.step == self.saved_step:
             return
         progress.environment = self._environment()
         if stepper.world.leads:
@@ -96,20 +96,20 @@ class Checkpoints:
                 AVERAGE: snapshot(stepper.average.state_dict()),
                 BEST: stepper.best_weights,
             }
-            before = [Parent(stage=self._job.stage, key=self._job.key, step=self._saved_step)]
+            before = [Parent(stage=self._job.stage, key=self._job.key, step=self.saved_step)]
             is_best = progress.best is not None and progress.best.step == progress.step
             manifest = Manifest(
                 stage=self._job.stage,
                 key=self._job.key,
                 step=progress.step,
                 tags=["best"] * is_best + ["final"] * stepper.finished,
-                parents=(before if self._saved_step is not None else []) + self._job.parents,
+                parents=(before if self.saved_step is not None else []) + self._job.parents,
                 fingerprints=self._fingerprints,
             )
             self._writing = self._writer.submit(
                 self._write, manifest, progress.model_copy(deep=True), tensors, journals
             )
-        self._saved_step, self._saved_at, self._saved_epoch = progress.step, time.monotonic(), progress.epoch
+        self.saved_step, self._saved_at, self._saved_epoch = progress.step, time.monotonic(), progress.epoch
         progress.events.checkpoint = progress.tokens.checkpoint = 0
 
     def wait(self, block: bool = True) -> None:

@@ -23,6 +23,8 @@ def setup_torch(runtime: RuntimeConfig) -> torch.device:
     if runtime.device == "cpu" or (runtime.device == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
     index = int(os.environ.get("LOCAL_RANK") or 0)
+    if torch.cuda.device_count() == 1 and "SLURM_LOCALID" in os.environ and "LOCAL_WORLD_SIZE" not in os.environ:
+        index = 0  # Slurm has shown this task its own GPU and no other
     if index >= torch.cuda.device_count():
         raise ConfigError(
             f"Training needs {max(workers, index + 1)} GPU(s), and torch finds {torch.cuda.device_count()}. "
@@ -30,12 +32,6 @@ def setup_torch(runtime: RuntimeConfig) -> torch.device:
         )
     torch.cuda.set_device(index)
     return torch.device("cuda", index)
-
-
-def seed_torch(seed: int, device: torch.device) -> None:
-    torch.default_generator.manual_seed(seed)
-    if device.type == "cuda":
-        torch.cuda.default_generators[device.index].manual_seed(seed)
 
 
 def device_name(device: torch.device) -> str:

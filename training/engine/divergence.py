@@ -52,7 +52,7 @@ def diverge(stepper: Stepper, step: Step, cause: str) -> NoReturn:
         Dump(step=step.step, cause=cause, lr=step.lr, gradient_norm=norm, losses=by_part).write(folder / "dump.json")
         write_tensors(
             folder / "batch.safetensors",
-            snapshot({**stepper.batch(step.rows), "rows": torch.tensor(step.rows)}),
+            snapshot({**stepper.batch(step.rows, step.cursor), "rows": torch.tensor(step.rows)}),
         )
         write_tensors(folder / WEIGHTS, snapshot(stepper.network.state_dict()))
     stepper.world.highest(0)  # a rank that left now would have the leader killed in the middle of the dump

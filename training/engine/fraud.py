@@ -33,7 +33,8 @@ class FraudObjective:
     ) -> None:
         self.network: Network = network
         self.parts = ["fraud"]
-        self._sequences, self._labels, self._sets = sequences, labels, {}
+        self._sequences, self._labels = sequences, labels
+        self.sets: dict[str, EvaluationSet] = {}
         for period, batches in (("train", config.train_eval_batches), ("validation", config.eval_batches)):
             rows = sequences.rows_between(*periods.bounds(period))
             rows = rows[labels.target[rows] != UNKNOWN]
@@ -41,7 +42,7 @@ class FraudObjective:
             most = most_windows(batches, config.batch_size)
             drawn = EvaluationSet.draw(scoring_windows(network, sequences, rows), most, seed, frauds)
             known = labels.target[drawn.rows] != UNKNOWN
-            self._sets[period] = EvaluationSet(drawn.rows[known], drawn.weights[known])
+            self.sets[period] = EvaluationSet(drawn.rows[known], drawn.weights[known])
             if period == "train":
                 length = network.spec.model.window
                 stream = _labelled_stream(sequences, rows, periods.start, length // 2)
@@ -63,7 +64,7 @@ class FraudObjective:
         return F.binary_cross_entropy_with_logits(logits, batch["targets"], batch["weights"], reduction="sum")[None]
 
     def evaluate(self, period: str, world: World) -> dict[str, float]:
-        chosen = self._sets[period]
+        chosen = self.sets[period]
         logits = fraud_logits(self.network, self._sequences, self._labels.context, chosen.rows, world)
         if not np.isfinite(logits).all():
             return dict.fromkeys(["loss", "accuracy", "average_precision"], math.nan)
@@ -75,7 +76,7 @@ class FraudObjective:
         }
 
     def samples(self) -> list[dict[str, object]]:
-        rows, target = self._sets["validation"].rows, self._labels.target
+        rows, target = self.sets["validation"].rows, self._labels.target
         halves = [rows[target[rows] == label] for label in (0, 1)]
         rows = np.sort(np.concatenate([half[:: max(1, 2 * len(half) // SAMPLES)][: SAMPLES // 2] for half in halves]))
         logits = fraud_logits(self.network, self._sequences, self._labels.context, rows, World())
@@ -85,7 +86,7 @@ class FraudObjective:
         ]
 
     def baselines(self) -> dict[str, float]:
-        chosen = self._sets["validation"]
+        chosen = self.sets["validation"]
         return {"base_rate": float(np.average(self._labels.target[chosen.rows], weights=chosen.weights))}
 
 

@@ -18,6 +18,8 @@ from txnflow.training.errors import Stopped
 from txnflow.training.store.manifest import Fingerprint
 from txnflow.training.tracking.recorder import Recorder
 
+_LONG_VALIDATION_SECONDS = 3.0
+
 
 def train(stepper: Stepper, fingerprints: dict[str, Fingerprint]) -> bool:
     """Train to the end, from the newest checkpoint if there is one. Returns whether there was."""
@@ -46,7 +48,7 @@ class _Loop:
         while not stepper.finished:
             step = stepper.step()
             self.unread.append(step)
-            stop, save = stepper.world.highest(self.watcher.stop_signal or 0, self.checkpoints.due())
+            stop, save = stepper.world.highest(self.watcher.stop_signal or 0, self.should_save(step))
             validate = _due(step, stepper.config.eval_every) or stepper.finished
             diagnose = _due(step, self.runtime.diagnostics_every)
             if stop or save or validate or diagnose or step.overflowed or _due(step, self.runtime.log_every):
@@ -66,6 +68,20 @@ class _Loop:
             self.validate(None)
         self.checkpoints.save(self.recorder.journals())
         self.checkpoints.wait()
+
+    def should_save(self, step: Step) -> bool:
+        """Also just before a long validation, so that a signal during it need not wait for its end."""
+        stepper, following = self.stepper, step.step + 1
+        if following % stepper.config.eval_every == 0 or following == stepper.total_steps:
+            events = sum(len(chosen.rows) for chosen in stepper.objective.sets.values())
+            if step.seconds * events / step.rows.size > _LONG_VALIDATION_SECONDS:
+                return True
+        return self.checkpoints.due()
+
+    def stop_if_saved(self, *_: object) -> None:
+        if self.watcher.stop_signal and self.checkpoints.saved_step == self.stepper.progress.step - 1:
+            self.checkpoints.wait()
+            raise Stopped(self.watcher.stop_signal)
 
     def report(self, doing: str = "training") -> None:
         progress = self.stepper.progress
@@ -106,7 +122,8 @@ class _Loop:
         """Returns whether these are the best weights so far."""
         stepper, progress, objective = self.stepper, self.stepper.progress, self.stepper.objective
         self.report("validating")
-        with evaluating(stepper), stepper.average.applied():
+        listening = stepper.network.backbone.register_forward_pre_hook(self.stop_if_saved)
+        with listening, evaluating(stepper), stepper.average.applied():
             weights = snapshot(stepper.network.state_dict())
             validation = objective.evaluate("validation", stepper.world)
             metrics = _under("validation", validation) | _under(

@@ -43,7 +43,7 @@ class NextEventObjective:
         entities = np.arange(sequences.entity[-1] + 1)
         starts, ends = (first_row_from(sequences, entities, time) for time in periods.bounds("train"))
         has_a_next = ends - starts > 1
-        self._sets = {}
+        self.sets: dict[str, EvaluationSet] = {}
         for period, batches in (("train", config.train_eval_batches), ("validation", config.eval_batches)):
             windows = scoring_windows(network, sequences, sequences.rows_between(*periods.bounds(period)))
             windows = windows[windows.end - windows.start > 1]
@@ -52,7 +52,7 @@ class NextEventObjective:
                     f"No event in the {period} period follows another of its entity within model.lookback, so there "
                     "is nothing to pretrain on. Check data.entity, raise model.lookback, or set pretrain.steps: 0."
                 )
-            self._sets[period] = EvaluationSet.draw(windows, most_windows(batches, config.batch_size), seed, starts[:0])
+            self.sets[period] = EvaluationSet.draw(windows, most_windows(batches, config.batch_size), seed, starts[:0])
         self.sampler = Sampler(Stream.of(starts[has_a_next], ends[has_a_next]), network.spec.model.window, seed)
 
     def weights(self, rows: np.ndarray) -> np.ndarray:
@@ -67,7 +67,7 @@ class NextEventObjective:
 
     @torch.no_grad()
     def evaluate(self, period: str, world: World) -> dict[str, float]:
-        rows = self._sets[period].rows
+        rows = self.sets[period].rows
         sums = np.zeros((3, len(self.parts)))
         for places, states in states_of(self.network, self._sequences, rows, world, back=1):
             logits = self._logits(states)
@@ -124,7 +124,7 @@ class NextEventObjective:
         return metrics
 
     def _predictable(self, period: str) -> np.ndarray:
-        rows = self._sets[period].rows
+        rows = self.sets[period].rows
         windows = scoring_windows(self.network, self._sequences, rows)
         return np.setdiff1d(rows, windows.first[windows.first == windows.start])
 

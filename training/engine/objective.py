@@ -22,6 +22,8 @@ class Objective(Protocol):
     monitor: str
     """The validation metric that picks the best step."""
     higher_is_better: bool
+    sets: dict[str, "EvaluationSet"]
+    """The rows that `evaluate` measures, by period."""
 
     def weights(self, rows: np.ndarray) -> np.ndarray:
         """For [windows, length] rows, 1 where there is a target and else 0."""

@@ -37,9 +37,9 @@ def keep_in_fp32(network: nn.Module, patterns: list[str], stage: str) -> None:
         modules[name].forward = functools.partial(_in_fp32, modules[name].forward)
 
 
-def _in_fp32(forward: Callable[..., Any], *inputs: torch.Tensor) -> Any:
+def _in_fp32(forward: Callable[..., Any], *inputs: Any) -> Any:
     with torch.autocast(inputs[0].device.type, enabled=False):
-        return forward(*(value.float() if value.is_floating_point() else value for value in inputs))
+        return forward(*(x.float() if torch.is_tensor(x) and x.is_floating_point() else x for x in inputs))
 
 
 def first_loss_scale(config: TrainingConfig) -> LossScale:

@@ -2,6 +2,7 @@
 
 import time
 import warnings
+from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
 
@@ -10,10 +11,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from txnflow.training.data.sampling import Draw, generator
 from txnflow.training.engine.averaging import WeightAverage
 from txnflow.training.engine.compiling import Losses, compile_losses, repays_compiling
-from txnflow.training.engine.devices import is_out_of_memory, seed_torch
+from txnflow.training.engine.devices import is_out_of_memory
+from txnflow.training.engine.dropout import dropout_masks
 from txnflow.training.engine.inference import on_device
 from txnflow.training.engine.micro_batches import choose_micro_batch, read_ceiling, slices, write_ceiling
 from txnflow.training.engine.objective import Objective
@@ -28,7 +29,7 @@ from txnflow.training.engine.precision import (
 from txnflow.training.engine.progress import Progress
 from txnflow.training.engine.schedule import rate_factor, total_steps
 from txnflow.training.engine.world import World
-from txnflow.training.errors import ConfigError, Restart
+from txnflow.training.errors import ConfigError, Restart, TxnflowError
 from txnflow.training.model.networks import Batch
 from txnflow.training.stages.job import Job
 
@@ -39,6 +40,7 @@ class Step:
 
     step: int
     rows: np.ndarray
+    cursor: int
     lr: float
     seconds: float
     numbers: Tensor
@@ -96,11 +98,18 @@ class Stepper:
     def _compile(self) -> None:
         self.job.watcher.progress(self.progress.step, self.total_steps, "compiling")
         started = time.perf_counter()
+
+        def trial() -> Tensor:
+            with autocast(self.dtype, self.device):
+                loss = losses(self.batch(self.objective.sampler.rows(0, self.micro_batch), 0)).mean()
+            loss.backward()
+            return loss
+
         try:
             losses = compile_losses(self.objective.losses, self.device)
-            with autocast(self.dtype, self.device):
-                trial = losses(self.batch(self.objective.sampler.rows(0, self.micro_batch)))
-            trial.mean().backward()
+            self._within_memory(trial)
+        except TxnflowError:
+            raise
         except Exception as error:  # the compiler fails in many ways, and training can do without it
             reason = (str(error).strip() or type(error).__name__).splitlines()[0]
             self.job.watcher.warn(f"Training without compiling, which failed: {reason}")
@@ -117,8 +126,12 @@ class Stepper:
     def finished(self) -> bool:
         return self.progress.stopped_early or self.progress.step >= self.total_steps
 
-    def batch(self, rows: np.ndarray) -> Batch:
-        return on_device({**self.objective.arrays(rows), "weights": self.objective.weights(rows)}, self.device)
+    def batch(self, rows: np.ndarray, cursor: int | None = None) -> Batch:
+        """With `cursor`, the count of windows before these, it has their dropout masks too."""
+        arrays = {**self.objective.arrays(rows), "weights": self.objective.weights(rows)}
+        if cursor is not None:
+            arrays |= dropout_masks(self.config, self.network.spec, self.progress.seed, cursor, len(rows))
+        return on_device(arrays, self.device)
 
     def probe(self) -> Tensor:
         """A forward pass over the first window, which changes nothing."""
@@ -131,7 +144,7 @@ class Stepper:
         factor = rate_factor(config, progress.step + 1, self.total_steps)
         factor /= config.plateau.factor ** len(progress.rate_cuts)
 
-        losses = self._gradients(rows)
+        losses = self._within_memory(lambda: self._accumulate(rows))
         scale = progress.loss_scale.scale
         norm = self.optimizers.gradient_norm() / scale
         bad_loss, bad_gradient = ~losses.isfinite().all(), ~norm.isfinite()
@@ -145,7 +158,7 @@ class Stepper:
         if self.dtype == torch.float16:
             update_loss_scale(config, progress.loss_scale, overflowed)
 
-        number = progress.step + 1
+        number, cursor = progress.step + 1, progress.windows
         progress.step += not overflowed
         progress.steps_since_best += not overflowed
         progress.windows += len(rows)
@@ -153,20 +166,21 @@ class Stepper:
         progress.events.add(rows.size)
         progress.tokens.add(rows.size * len(self.network.spec.field_sizes))
         numbers = torch.cat([norm[None], losses])
-        return Step(number, rows, config.lr * factor, time.perf_counter() - started, numbers, overflowed)
+        return Step(number, rows, cursor, config.lr * factor, time.perf_counter() - started, numbers, overflowed)
 
-    def _gradients(self, rows: np.ndarray) -> Tensor:
-        """Leave the global batch's gradients on the parameters, and return each part's mean loss."""
+    def _within_memory(self, passes: Callable[[], Tensor]) -> Tensor:
+        """Run forward and backward passes from zero gradients, again with half the micro-batch if need be."""
         while True:
             self.optimizers.zero_grad(keep_buffers=self.compiled and self.device.type == "cuda")
             try:
-                return self._accumulate(rows)
+                return passes()
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise
             self._halve_micro_batch()  # out here, where the traceback no longer holds the activations
 
     def _accumulate(self, rows: np.ndarray) -> Tensor:
+        """Leave the global batch's gradients on the parameters, and return each part's mean loss."""
         progress = self.progress
         targets = max(1.0, float(self.objective.weights(rows).sum()))
         # DistributedDataParallel takes the mean over ranks, and the sum is wanted.
@@ -174,8 +188,6 @@ class Stepper:
         sums = torch.zeros(len(self.objective.parts), device=self.device)
         passes = slices(rows, self.micro_batch, self.world)
         for offset, own in passes:
-            random = generator(progress.seed, Draw.DROPOUT, progress.windows + offset)
-            seed_torch(int(random.integers(2**62)), self.device)
             more_follow = offset != passes[-1][0]
             with (
                 self._loss.no_sync()
@@ -183,7 +195,7 @@ class Stepper:
                 else nullcontext()
             ):
                 with autocast(self.dtype, self.device):
-                    losses = self._loss(self.batch(own))
+                    losses = self._loss(self.batch(own, progress.windows + offset))
                 (losses.mean() * weight).backward()
             sums += losses.detach()
         self.world.add_up(sums)

@@ -78,7 +78,7 @@ def dense_sum_of_embeddings(table: Tensor, tokens: Tensor) -> Tensor:
     counts = (tokens[..., 0, None] == rows).to(table.dtype)
     for field in range(1, tokens.shape[-1]):
         counts = counts + (tokens[..., field, None] == rows)
-    return counts @ table
+    return (counts @ table).float()  # the residual stream stays in fp32 under autocast
 
 
 def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:

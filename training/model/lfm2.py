@@ -82,27 +82,33 @@ class SwiGLU(nn.Module):
         return self.out_proj(F.silu(gate) * x)
 
 
+def dropped(x: Tensor, keep: Tensor | None, site: int) -> Tensor:
+    """Dropout by masks that come with the batch: `keep` is [B, sites, D], one mask for a whole window."""
+    return x if keep is None else x * keep[:, site, None]
+
+
 class Block(nn.Module):
-    def __init__(self, config: ModelConfig, kind: str, dropout: float) -> None:
+    def __init__(self, config: ModelConfig, kind: str) -> None:
         super().__init__()
         self.mixer_norm = RMSNorm(config.width)
         self.mixer = ShortConv(config.width) if kind == "conv" else Attention(config)
         self.mlp_norm = RMSNorm(config.width)
         self.mlp = SwiGLU(config.width, config.mlp_width)
-        self.dropout = nn.Dropout(dropout)
 
-    def forward(self, x: Tensor, positions: Tensor) -> Tensor:
-        x = x + self.dropout(self.mixer(self.mixer_norm(x), positions))
-        return x + self.dropout(self.mlp(self.mlp_norm(x)))
+    def forward(self, x: Tensor, positions: Tensor, keep: Tensor | None) -> Tensor:
+        x = x + dropped(self.mixer(self.mixer_norm(x), positions), keep, 0)
+        return x + dropped(self.mlp(self.mlp_norm(x)), keep, 1)
 
 
 class Lfm2(nn.Module):
-    def __init__(self, config: ModelConfig, dropout: float = 0.0) -> None:
+    def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        self.blocks = nn.ModuleList(Block(config, kind, dropout) for kind in config.blocks)
+        self.blocks = nn.ModuleList(Block(config, kind) for kind in config.blocks)
         self.norm = RMSNorm(config.width)
 
-    def forward(self, x: Tensor, positions: Tensor) -> Tensor:
-        for block in self.blocks:
-            x = block(x, positions)
+    def forward(self, x: Tensor, positions: Tensor, keep: Tensor | None = None) -> Tensor:
+        """`keep` has two sites per block, then one for the input."""
+        x = dropped(x, keep, -1)
+        for index, block in enumerate(self.blocks):
+            x = block(x, positions, None if keep is None else keep[:, 2 * index :])
         return self.norm(x)

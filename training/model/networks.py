@@ -7,11 +7,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from txnflow.training.model.kernels import sum_of_embeddings
-from txnflow.training.model.lfm2 import Lfm2
+from txnflow.training.model.lfm2 import Lfm2, dropped
 from txnflow.training.model.spec import NetworkSpec
 
 Batch = dict[str, Tensor]
-"""tokens [B, L, fields], values [B, L, numbers], positions [B, L]; for the fraud head, context [B, L, features]."""
+"""tokens [B, L, fields], values [B, L, numbers], positions [B, L]; for the fraud head, context [B, L, features].
+
+In training it may also hold the dropout masks `keep_backbone` and `keep_head`.
+"""
 
 _PRIOR_LOGIT = -4.0
 
@@ -21,34 +24,34 @@ class EventEmbedding(nn.Module):
 
     offsets: Tensor
 
-    def __init__(self, spec: NetworkSpec, dropout: float) -> None:
+    def __init__(self, spec: NetworkSpec) -> None:
         super().__init__()
         self.table = nn.Parameter(0.1 * torch.randn(sum(spec.field_sizes), spec.model.width))
         self.numbers = nn.Linear(spec.numbers, spec.model.width, bias=False)
         nn.init.normal_(self.numbers.weight, std=0.1)
-        self.dropout = nn.Dropout(dropout)
         offsets = torch.tensor([0, *accumulate(spec.field_sizes[:-1])])
         self.register_buffer("offsets", offsets, persistent=False)
 
     def forward(self, tokens: Tensor, values: Tensor) -> Tensor:
-        return self.dropout(sum_of_embeddings(self.table, tokens + self.offsets) + self.numbers(values))
+        return sum_of_embeddings(self.table, tokens + self.offsets) + self.numbers(values)
 
 
 class Network(nn.Module):
-    def __init__(self, spec: NetworkSpec, dropout: float) -> None:
+    def __init__(self, spec: NetworkSpec) -> None:
         super().__init__()
         self.spec = spec
-        self.embedding = EventEmbedding(spec, dropout)
-        self.backbone = Lfm2(spec.model, dropout)
+        self.embedding = EventEmbedding(spec)
+        self.backbone = Lfm2(spec.model)
 
     def states(self, batch: Batch) -> Tensor:
         """[B, L, D]: what the backbone makes of each event and its past."""
-        return self.backbone(self.embedding(batch["tokens"], batch["values"]), batch["positions"])
+        events = self.embedding(batch["tokens"], batch["values"])
+        return self.backbone(events, batch["positions"], batch.get("keep_backbone"))
 
 
 class NextEventModel(Network):
-    def __init__(self, spec: NetworkSpec, dropout: float = 0.0) -> None:
-        super().__init__(spec, dropout)
+    def __init__(self, spec: NetworkSpec) -> None:
+        super().__init__(spec)
         self.classes = spec.classes
         self.next_event = nn.Linear(spec.model.width, sum(self.classes))
 
@@ -58,28 +61,27 @@ class NextEventModel(Network):
 
 
 class FraudHead(nn.Module):
-    def __init__(self, spec: NetworkSpec, dropout: float) -> None:
+    def __init__(self, spec: NetworkSpec) -> None:
         super().__init__()
         self.input = nn.Linear(spec.model.width + spec.numbers + spec.context, spec.head_width)
-        self.dropout = nn.Dropout(dropout)
         self.hidden = nn.Linear(spec.head_width, spec.head_width)
         self.output = nn.Linear(spec.head_width, 1)
         # Starting near the base rate spares the backbone the large first gradients of a 50% guess.
         nn.init.constant_(self.output.bias, _PRIOR_LOGIT)
 
-    def forward(self, states: Tensor, values: Tensor, context: Tensor) -> Tensor:
-        x = self.dropout(F.silu(self.input(torch.cat([states, values, context.nan_to_num()], dim=-1))))
+    def forward(self, states: Tensor, values: Tensor, context: Tensor, keep: Tensor | None = None) -> Tensor:
+        x = dropped(F.silu(self.input(torch.cat([states, values, context.nan_to_num()], dim=-1))), keep, 0)
         return self.output(x + F.silu(self.hidden(x))).squeeze(-1)
 
 
 class FraudModel(Network):
-    def __init__(self, spec: NetworkSpec, dropout: float = 0.0, head_dropout: float = 0.0) -> None:
-        super().__init__(spec, dropout)
-        self.head = FraudHead(spec, head_dropout)
+    def __init__(self, spec: NetworkSpec) -> None:
+        super().__init__(spec)
+        self.head = FraudHead(spec)
 
     def forward(self, batch: Batch) -> Tensor:
         """[B, L] logits."""
-        return self.head(self.states(batch), batch["values"], batch["context"]).float()
+        return self.head(self.states(batch), batch["values"], batch["context"], batch.get("keep_head")).float()
 
 
 def build_network(spec: NetworkSpec) -> Network:

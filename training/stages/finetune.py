@@ -25,7 +25,7 @@ def run(job: Job) -> Outcome:
         head_width=config.finetune.head_width,
     )
     seed_weights(job)
-    network = FraudModel(spec, config.finetune.dropout, config.finetune.head_dropout)
+    network = FraudModel(spec)
     if "pretrain" in job.inputs:
         load_backbone(network, job.inputs["pretrain"], fingerprints(config.model, tokenizer))
     return fit(job, FraudObjective(network, config.finetune, sequences, labels, periods, config.seed), tokenizer)

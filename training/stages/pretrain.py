@@ -22,6 +22,6 @@ def run(job: Job) -> Outcome:
         max_classes=config.pretrain.max_classes,
     )
     seed_weights(job)
-    network = NextEventModel(spec, config.pretrain.dropout)
+    network = NextEventModel(spec)
     objective = NextEventObjective(network, config.pretrain, Sequences.open(prepared), periods, tokenizer, config.seed)
     return fit(job, objective, tokenizer)

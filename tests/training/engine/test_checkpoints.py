@@ -46,6 +46,20 @@ def test_a_stopped_stage_resumes_to_identical_bits(fit, tmp_path, monkeypatch, s
     assert undisturbed.progress.rate_cuts or undisturbed.progress.loss_scale.overflows
 
 
+def test_a_signal_breaks_off_a_long_validation_and_loses_one_step(fit, tmp_path, monkeypatch):
+    class DuringValidation(Onlooker):
+        def progress(self, done, total, doing="", events=None):
+            self.stop_signal = signal.SIGTERM if doing == "validating" else None
+
+    undisturbed = fit("eval_every=4")
+    monkeypatch.setattr("txnflow.training.engine.loop._LONG_VALIDATION_SECONDS", 0)
+    with pytest.raises(Stopped):
+        fit("eval_every=4", folder="out", watcher=DuringValidation())
+    stopped = Trained(tmp_path / "out")
+    assert (stopped.checkpoints, stopped.metric("validation/loss")) == ([3], {})
+    assert fit("eval_every=4", folder="out").result() == undisturbed.result()
+
+
 def test_resuming_on_another_micro_batch_sees_the_same_batches_and_says_the_bits_may_differ(fit):
     interrupt(fit, (), after=2)
     onlooker = Onlooker()

@@ -42,8 +42,8 @@ def test_an_overflow_under_the_graph_skips_the_update(fit, monkeypatch):
 def test_a_nan_under_the_graph_never_reaches_the_weights(fit, monkeypatch, tmp_path):
     healthy, batch = fit(*FAST, "runtime.checkpoint_every=1", "runtime.keep_checkpoints=99"), Stepper.batch
 
-    def spoilt(stepper, rows):
-        made = batch(stepper, rows)
+    def spoilt(stepper, *arguments):
+        made = batch(stepper, *arguments)
         return made | {"values": made["values"] * (math.nan if stepper.progress.step == 13 else 1)}
 
     monkeypatch.setattr(Stepper, "batch", spoilt)

@@ -92,11 +92,11 @@ def test_a_length_in_epochs_is_that_many_passes(fit):
 
 @pytest.mark.parametrize(("setting", "windows"), [("micro_batch=3", [3, 3, 3]), ("accumulation=4", [2, 2, 2, 2])])
 def test_micro_batches_add_up_to_the_same_global_batch(fit, after_each_forward, setting, windows):
-    whole, seen = fit(), []
+    whole, seen = fit("dropout=0.2"), []
     after_each_forward(
         lambda module, _, out: seen.append(len(out)) if isinstance(module, Lfm2) and out.requires_grad else None
     )
-    sliced = fit(f"runtime.{setting}")
+    sliced = fit("dropout=0.2", f"runtime.{setting}")
     assert seen == windows * 6
     assert sliced.column("loss") == pytest.approx(whole.column("loss"), rel=1e-5)
     assert largest_difference(sliced.weights(), whole.weights()) < 1e-4
@@ -194,7 +194,7 @@ def test_the_weights_that_are_handed_on_are_a_moving_average_of_those_that_train
 
 
 @pytest.mark.parametrize("stage", ["finetune"])
-@pytest.mark.parametrize("setting", ["head_dropout=0.3", "fraud_share=0.75"])
+@pytest.mark.parametrize("setting", ["head_dropout=0", "fraud_share=0.75"])
 def test_the_heads_own_settings_change_what_it_trains_on(fit, setting):
     assert fit("steps=1", setting).column("loss") != fit("steps=1").column("loss")
 
