@@ -1,7 +1,7 @@
 import os
 import signal
 
-from support.commands import api, ask, started
+from support.commands import api, ask, started, wait_for
 from txnflow.training.serving.registry import champion_of
 from txnflow.training.store.lineage import checkpoints_in
 from txnflow.training.store.runs import Run
@@ -24,6 +24,7 @@ def test_a_cron_tick_trains_a_model_even_if_everything_is_killed_on_the_way(proj
         schedule.kill_family()
     (run,) = Run.all(home)
     (killed,) = run.record().flow_runs
+    wait_for(lambda: not run.lock.is_held(), "the kernel to release the dead run's lock", seconds=30)
     assert (run.record().state, run.record().stages["finetune"].status) == ("crashed", "failed")
 
     # With a cron that is not due, whatever runs now is the recovery.

@@ -20,9 +20,9 @@ from txnflow.training.store.lineage import checkpoints_in
 from txnflow.training.store.runs import Run
 
 HARD_TO_RESUME = [
-    *("pretrain.steps=60", "pretrain.dropout=0.1", "pretrain.optimizer=muon"),
-    *("finetune.steps=60", "finetune.precision=fp16", "finetune.lr=0.05", "finetune.clip_norm=null"),
-    *("finetune.plateau={action: reduce_lr, patience: 1, min_delta: 1, max_actions: 9}", "features.bins=16"),
+    *("pretrain.steps=200", "pretrain.dropout=0.1", "pretrain.optimizer=muon"),
+    *("finetune.steps=200", "finetune.precision=fp16", "finetune.lr=0.05", "finetune.clip_norm=null"),
+    *("finetune.plateau={action: reduce_lr, patience: 1, min_delta: 1, max_actions: 99}", "features.bins=16"),
     *("runtime.checkpoint_every=3", "runtime.retries=3"),
 ]
 

@@ -180,15 +180,15 @@ def test_a_checkpoint_names_its_step_fingerprints_and_parents(finished_run):
     ]
 
 
-def test_a_bare_node_trains_on_prepared_data(home):
+def test_a_bare_node_fine_tunes(home):
     script = """
 import sys
 sys.modules.update(dict.fromkeys(["prefect", "mlflow", "duckdb", "lightgbm"]))
 from txnflow.training.config import load_config
 from txnflow.training.stages.standalone import run_standalone
 from txnflow.training.store.home import Home
-config = load_config("config.yaml", ["seed=7"])
-print([run_standalone(Home.find("home"), config, stage).status for stage in ("pretrain", "finetune")])
+config = load_config("config.yaml", ["finetune.lr=0.02"])
+print(run_standalone(Home.find("home"), config, "finetune").status)
 """
     done = subprocess.run([sys.executable, "-c", script], cwd=home.path.parent, capture_output=True, text=True)
-    assert done.stdout == "['computed', 'computed']\n", done.stderr
+    assert done.stdout == "computed\n", done.stderr

@@ -24,7 +24,7 @@ from txnflow.training.store.runs import Run
 # A batch of 7 does not divide among two workers.
 SETTINGS = [
     *(f"{stage}.{setting}" for stage in ("pretrain", "finetune") for setting in ("batch_size=7", "dropout=0.1")),
-    *("pretrain.steps=100", "pretrain.eval_every=50", "finetune.steps=10", "runtime.micro_batch=2"),
+    *("pretrain.steps=150", "pretrain.eval_every=50", "finetune.steps=10", "runtime.micro_batch=2"),
 ]
 
 

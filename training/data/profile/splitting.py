@@ -22,9 +22,9 @@ _SHARES = (0.6, 0.2, 0.2)
 
 
 def propose_delay(draft: Draft, loaded: Loaded) -> None:
-    """A week, unless that would take more than a tenth of the history."""
+    """A week, unless that would take more than a sixth of the history."""
     span = loaded.last_time - loaded.first_time
-    delay = next((delay for delay in _DELAYS if 10 * microseconds(parse_duration(delay)) <= span), "0s")
+    delay = next((delay for delay in _DELAYS if 6 * microseconds(parse_duration(delay)) <= span), "0s")
     short = "" if delay == _DELAYS[0] else "; short, because the history is"
     draft.propose("label_delay", delay, f"how long until a label can be trusted{short}")
 

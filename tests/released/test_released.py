@@ -1,0 +1,43 @@
+"""What a release stored must open whole in every later one. Add a folder for a new format; never edit an old one."""
+
+import json
+from pathlib import Path
+
+import pytest
+from safetensors.torch import load_file
+
+import txnflow
+from txnflow.training.engine.progress import Progress
+from txnflow.training.model.stored import load_network, load_weights
+from txnflow.training.store.home import Home
+from txnflow.training.store.manifest import verify
+from txnflow.training.store.outline import outline
+from txnflow.training.store.runs import Run
+
+
+@pytest.fixture(params=sorted(Path(__file__).parent.glob("format-*")), ids=lambda folder: folder.name)
+def released(request):
+    return request.param
+
+
+def test_a_run_opens(released):
+    [run] = Run.all(Home(released))
+    assert (run.config.name, outline(run)["state"]) == ("small", "completed")
+
+
+@pytest.mark.filterwarnings("ignore::txnflow.ScoringWarning")
+def test_a_model_scores_and_embeds_the_same(released):
+    [run], expected = Run.all(Home(released)), json.loads((released / "expected.json").read_text())
+    model = txnflow.load_model(run.id, home=released)
+    scores = model.score(released / "events.csv")["score"].to_pylist()
+    assert scores[-len(expected["scores"]) :] == pytest.approx(expected["scores"], abs=1e-5)
+    assert model.embed(released / "events.csv")["embedding"][-1].as_py() == pytest.approx(expected["embedding"], abs=1e-4)
+
+
+def test_a_checkpoint_loads(released):
+    [run], checkpoint = Run.all(Home(released)), released / "checkpoint"
+    assert verify(checkpoint).step == Progress.read(checkpoint / "progress.json").step == 60
+    network = load_network(run.folder / "model")
+    load_weights(network, checkpoint / "model.safetensors")
+    optimized = {name.split("/")[1] for name in load_file(checkpoint / "optimizers.safetensors")}
+    assert optimized == set(dict(network.named_parameters()))
