@@ -31,7 +31,8 @@ def test_a_model_scores_and_embeds_the_same(released):
     model = txnflow.load_model(run.id, home=released)
     scores = model.score(released / "events.csv")["score"].to_pylist()
     assert scores[-len(expected["scores"]) :] == pytest.approx(expected["scores"], abs=1e-5)
-    assert model.embed(released / "events.csv")["embedding"][-1].as_py() == pytest.approx(expected["embedding"], abs=1e-4)
+    vectors = model.embed(released / "events.csv")["embedding"].to_pylist()
+    assert vectors[-1] == pytest.approx(expected["embedding"], abs=1e-4)
 
 
 def test_a_checkpoint_loads(released):

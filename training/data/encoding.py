@@ -80,10 +80,10 @@ def encode_events(
             on_progress(start / count / passes)
 
     timeline = Timeline(**{name: columns[name] for name in Timeline.__dataclass_fields__})
-    for done in fill_context(con, spec, timeline, folder / EVENTS, len(data.counterparties), columns["context"]):
-        on_progress((1 + done) / passes)
+    parties, context = len(data.counterparties), columns["context"]
+    fill_context(con, spec, timeline, folder / EVENTS, parties, context, lambda done: on_progress((1 + done) / passes))
     sequences = Sequences(**{name: columns[name] for name in Sequences.__dataclass_fields__})
-    fill_habits(sequences, columns["context"][:, -len(habits) :])
+    fill_habits(sequences, context[:, -len(habits) :])
     return names
 
 

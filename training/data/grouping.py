@@ -11,6 +11,7 @@ import pyarrow.parquet as pq
 from duckdb import DuckDBPyConnection
 
 from txnflow.training.data.context import ContextSpec, Features, GroupedEvents, acquaintance, standing
+from txnflow.training.data.scattering import scatter
 
 BATCH_ROWS = 1 << 17
 
@@ -50,24 +51,28 @@ def fill_context(
     events: Path,
     counterparties: int,
     context: np.ndarray,
-) -> Iterator[float]:
-    """Fill `context` in the order of `context_names`, yielding how many passes over the events are done."""
+    on_progress: Callable[[float], None],
+) -> None:
+    """Fill `context` in the order of `context_names`. Progress counts passes over the events."""
     passes: list[tuple[Compute, Stream]] = [(standing, _by_entity(timeline))]
     for index in range(counterparties):
         passes.append((standing, _by_counterparty(con, timeline, events, f"p{index}", ["party"])))
         passes.append((acquaintance, _by_counterparty(con, timeline, events, f"p{index}", ["party", "entity"])))
-    column = 0
-    for number, (compute, stream) in enumerate(passes):
-        part = context[:, column : column + len(_names(compute, spec))]
-        column += part.shape[1]
-        part[:] = np.nan  # stays where the counterparty is missing
+
+    def computed(number: int, compute: Compute, stream: Stream) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         done = 0
         for rows, group, first in _with_their_past(stream, timeline.time, spec.reach):
             asking = first + np.flatnonzero(timeline.wanted[rows[first:]])
             features = compute(spec, timeline.grouped(rows, group), asking)
-            part[rows[asking]] = np.stack([values.astype(np.float32) for _, values in features], axis=1)
+            yield rows[asking], np.stack([values.astype(np.float32) for _, values in features], axis=1)
             done += len(rows) - first
-            yield number + done / len(context)
+            on_progress(number + done / len(context))
+
+    column = 0
+    for number, (compute, stream) in enumerate(passes):
+        width = len(_names(compute, spec))
+        scatter(context[:, column : column + width], computed(number, compute, stream), events.parent)
+        column += width
 
 
 def starts_of_groups(batches: Iterable[pa.RecordBatch], keys: list[str]) -> Iterator[tuple[pa.RecordBatch, np.ndarray]]:

@@ -6,6 +6,7 @@ from txnflow.training.errors import ConfigError
 from txnflow.training.serving.locating import find_run, locate_model, split_alias
 from txnflow.training.serving.registry import CHAMPION, Registry, Version, check_alias, tracking_of
 from txnflow.training.store.home import Home
+from txnflow.training.store.manifest import read_manifest
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,11 @@ def set_alias(home: Home, model: str, alias: str | None, name: str | None) -> Mo
     """The model is registered first if it is not yet."""
     check_alias(alias := CHAMPION if alias is None else alias)
     folder = locate_model(home, model)  # so that an alias never names files that are gone
+    if alias == CHAMPION and "arms.json" not in read_manifest(folder).files:
+        raise ConfigError(
+            f"{model} has only a backbone, which cannot score, so it cannot be the champion. "
+            "To pin it with pretrain.from, give it another alias: --alias backbone"
+        )
     if run := find_run(home, model):
         registry, run_id = Registry(home, run.config.tracking, name or run.config.name), run.id
     elif name := name or (split_alias(model) or [None])[0]:

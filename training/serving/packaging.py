@@ -20,10 +20,8 @@ def save_pyfunc(folder: Path, target: Path) -> None:
     required = dict.fromkeys(filter(None, names), True)
     label = data.label_file.known_at if data.label_file else data.label
     # Any type, since MLflow would refuse an id as a number or an amount as "$5", both of which txnflow reads.
-    inputs = [
-        ColSpec(AnyType(), name, required=needed)
-        for name, needed in (required | {str(label): label in required}).items()
-    ]
+    optional = {label: label in required} if label else {}
+    inputs = [ColSpec(AnyType(), name, required=needed) for name, needed in (required | optional).items()]
     outputs = [ColSpec("long" if card.integer_ids else "string", "id"), ColSpec("double", "score")]
     with warnings.catch_warnings():
         # An example would put real transactions into the registry.

@@ -95,8 +95,6 @@ class Registry:
         from txnflow.training.serving.packaging import save_pyfunc
 
         manifest, card = verify(folder), ModelCard.read(folder / CARD)
-        if "arms.json" not in manifest.files:
-            raise ConfigError(f"{folder} holds only a backbone, which cannot score. Register a fine-tuned model.")
         sources = json.dumps(card.sources)
         tags = {"run": run_id, "key": manifest.key, "checksum": manifest.checksum, "prepare_key": card.prepare_key}
         tags["sources"] = sources if len(sources) <= 5000 else None

@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from txnflow.training.config import parse_config
-from txnflow.training.data import encoding, grouping
+from txnflow.training.data import encoding, grouping, scattering
 from txnflow.training.data.periods import DAY, Periods
 from txnflow.training.data.prepared import Labels, PreparedSummary, Sequences
 from txnflow.training.data.tokenizer import Tokenizer
@@ -104,6 +104,7 @@ def test_where_batches_are_cut_changes_no_byte(tmp_path, monkeypatch):
     whole = prepared(tmp_path / "whole", events, reports, late=True)
     for module in (encoding, grouping):
         monkeypatch.setattr(module, "BATCH_ROWS", 7)
+    monkeypatch.setattr(scattering, "_REGION_BYTES", 10_000)
     cut = prepared(tmp_path / "cut", events, reports, late=True)
     assert pq.ParquetFile(cut / "events.parquet").num_row_groups > 50
     for name in ("sequences.arrow", "labels.arrow"):

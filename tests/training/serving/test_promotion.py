@@ -197,6 +197,15 @@ def test_aliases_are_set_and_rolled_back_by_hand(train, promote):
     assert promote("it's a/b@champion", "--alias", "live")["version"] == 1
 
 
+def test_a_run_that_only_pretrained_can_be_pinned_by_alias_but_is_never_the_champion(train, promote):
+    monthly = train(until="pretrain")
+    assert "cannot be the champion" in promote(monthly.id, code=2)
+    name = promote(monthly.id, "--alias", "backbone")["name"]
+    nightly = train(f"pretrain.from={name}@backbone", "pretrain.steps=999", until="finetune")
+    pinned, original = (run.stage_folder("pretrain") / "model.safetensors" for run in (nightly, monthly))
+    assert pinned.read_bytes() == original.read_bytes()
+
+
 def test_another_machine_scores_with_an_alias_and_pins_it(train, promote, folder, tmp_path, monkeypatch):
     run, data = train(EARLIER), folder / "payments.parquet"
     promote(run.id)
