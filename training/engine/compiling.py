@@ -11,7 +11,7 @@ Losses = Callable[[Batch], Tensor]
 
 # Rough figures, per device type: an eager step's rate of operations, its least seconds per block, the share of it
 # that compiling saves, and the seconds that compiling takes.
-_ESTIMATES = {"cpu": (5e10, 0.0, 0.15, 60.0), "cuda": (1e14, 0.004, 0.6, 30.0)}
+_ESTIMATES = {"cpu": (5e10, 0.0, 0.25, 25.0), "cuda": (1e14, 0.004, 0.6, 30.0)}
 
 
 def repays_compiling(device: torch.device, parameters: int, blocks: int, events: int, steps: int) -> bool:

@@ -1,5 +1,6 @@
 """Choosing the device, and making torch repeatable on it."""
 
+import ctypes
 import os
 import platform
 
@@ -21,6 +22,7 @@ def setup_torch(runtime: RuntimeConfig) -> torch.device:
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
 
     if runtime.device == "cpu" or (runtime.device == "auto" and not torch.cuda.is_available()):
+        _keep_freed_memory()
         return torch.device("cpu")
     index = int(os.environ.get("LOCAL_RANK") or 0)
     if torch.cuda.device_count() == 1 and "SLURM_LOCALID" in os.environ and "LOCAL_WORLD_SIZE" not in os.environ:
@@ -44,6 +46,14 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or (
         isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)
     )
+
+
+def _keep_freed_memory() -> None:
+    """Else glibc hands each step's activations back to the kernel, and the next step faults them in again."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold, libc = -1, -3, ctypes.CDLL(None)
+        libc.mallopt(mmap_threshold, 32 << 20)
+        libc.mallopt(trim_threshold, 256 << 20)
 
 
 def _cores() -> int:

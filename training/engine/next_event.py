@@ -36,7 +36,7 @@ class NextEventObjective:
         seed: int,
     ) -> None:
         self.network: Network = network
-        self._heads, self._classes = network.next_event, network.classes
+        self._logits, self._classes = network.logits, network.spec.classes
         self._sequences, self._fields = sequences, tokenizer.fields
         self.parts = [field.name for field in self._fields]
 
@@ -127,9 +127,6 @@ class NextEventObjective:
         rows = self.sets[period].rows
         windows = scoring_windows(self.network, self._sequences, rows)
         return np.setdiff1d(rows, windows.first[windows.first == windows.start])
-
-    def _logits(self, states: Tensor) -> tuple[Tensor, ...]:
-        return self._heads(states).float().split(self._classes, dim=-1)
 
     def _targets(self, rows: np.ndarray) -> np.ndarray:
         return self._capped(self._sequences.tokens[rows])

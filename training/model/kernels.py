@@ -24,11 +24,12 @@ def rms_norm(x: Tensor, weight: Tensor) -> Tensor:
     return F.rms_norm(x.float(), weight.shape, weight, NORM_EPSILON)
 
 
-def split_linear(x: Tensor, weight: Tensor, widths: list[int]) -> tuple[Tensor, ...]:
+def split_linear(x: Tensor, weight: Tensor, bias: Tensor | None, widths: list[int]) -> tuple[Tensor, ...]:
     """A linear map whose output is split. On a CPU, a product per part spares joining their gradients."""
-    if eager_on_cpu(x):
-        return tuple(F.linear(x, part) for part in weight.split(widths))
-    return F.linear(x, weight).split(widths, dim=-1)
+    if not eager_on_cpu(x):
+        return F.linear(x, weight, bias).split(widths, dim=-1)
+    biases = [None] * len(widths) if bias is None else bias.split(widths)
+    return tuple(F.linear(x, *part) for part in zip(weight.split(widths), biases, strict=True))
 
 
 def causal_conv(x: Tensor, taps: Tensor, positions: Tensor) -> Tensor:
@@ -69,6 +70,8 @@ def sum_of_embeddings(table: Tensor, tokens: Tensor) -> Tensor:
     """[..., D] from [..., fields] rows of the table."""
     if tokens.is_cuda and len(table) <= _LARGEST_DENSE_TABLE and torch.is_grad_enabled():
         return dense_sum_of_embeddings(table, tokens)
+    if eager_on_cpu(tokens):
+        return F.embedding_bag(tokens.flatten(0, -2), table, mode="sum").unflatten(0, tokens.shape[:-1])
     return F.embedding(tokens, table).sum(-2)
 
 

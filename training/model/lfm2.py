@@ -27,12 +27,12 @@ class RMSNorm(nn.Module):
 class Projections(nn.Linear):
     """Several projections of one input, kept as one matrix."""
 
-    def __init__(self, width: int, widths: list[int]) -> None:
-        super().__init__(width, sum(widths), bias=False)
+    def __init__(self, width: int, widths: list[int], bias: bool = False) -> None:
+        super().__init__(width, sum(widths), bias)
         self.widths = widths
 
     def forward(self, x: Tensor) -> tuple[Tensor, ...]:  # type: ignore[override]
-        return split_linear(x, self.weight, self.widths)
+        return split_linear(x, self.weight, self.bias, self.widths)
 
 
 class ShortConv(nn.Module):

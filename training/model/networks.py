@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from txnflow.training.model.kernels import sum_of_embeddings
-from txnflow.training.model.lfm2 import Lfm2, dropped
+from txnflow.training.model.lfm2 import Lfm2, Projections, dropped
 from txnflow.training.model.spec import NetworkSpec
 
 Batch = dict[str, Tensor]
@@ -52,12 +52,14 @@ class Network(nn.Module):
 class NextEventModel(Network):
     def __init__(self, spec: NetworkSpec) -> None:
         super().__init__(spec)
-        self.classes = spec.classes
-        self.next_event = nn.Linear(spec.model.width, sum(self.classes))
+        self.next_event = Projections(spec.model.width, spec.classes, bias=True)
 
     def forward(self, batch: Batch) -> tuple[Tensor, ...]:
         """Per field, [B, L, classes] logits of the event after each one."""
-        return self.next_event(self.states(batch)).float().split(self.classes, dim=-1)
+        return self.logits(self.states(batch))
+
+    def logits(self, states: Tensor) -> tuple[Tensor, ...]:
+        return tuple(field.float() for field in self.next_event(states))
 
 
 class FraudHead(nn.Module):
