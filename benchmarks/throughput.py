@@ -1,5 +1,7 @@
 """Events a second of txnflow's real stages, beside two baselines on the same shapes.
 
+The stages are compiled, as a long one is by default; `eager` is the same stage as a short one runs it.
+
 Each contender has a process of its own, for its peak memory. They take turns at a few steps each, so that a
 machine whose speed drifts treats them alike.
 """
@@ -34,9 +36,16 @@ from txnflow.training.stages.job import Job, Watcher
 
 BATCH_SIZES = {"tiny": 32, "small": 128, "base": 64}
 WARM_UP = 5
-CONTENDERS = ["stage", "bare", "plain", "tuned", "finetune", "scoring", "packed", "padded", "matmul"]
+CONTENDERS = ["stage", "eager", "bare", "plain", "tuned", "finetune", "scoring", "packed", "padded", "matmul"]
 if find_spec("ptls"):
     CONTENDERS.append("lifestream")
+
+
+def peak_resident_bytes() -> int:
+    if sys.platform == "darwin":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    # On Linux that figure is inherited from the parent.
+    return 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
 
 
 class Turns(Watcher):
@@ -54,7 +63,7 @@ class Turns(Watcher):
             torch.cuda.synchronize()
             memory = torch.cuda.max_memory_allocated()
         else:
-            memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+            memory = peak_resident_bytes()
         self.pipe.send((self.work, time.perf_counter() - self.started, memory))
         self.pipe.recv()
         self.left, self.work, self.started = self.steps, 0.0, time.perf_counter()
@@ -71,11 +80,13 @@ class Turns(Watcher):
 
 
 def contend(name: str, config: Config, prepared: Path, pipe: Connection, steps: int) -> None:
+    if name == "eager":
+        config = config.model_copy(update={"runtime": config.runtime.model_copy(update={"compile": "off"})})
     device = setup_torch(config.runtime)
     turns, stage = Turns(pipe, device, steps), finetune if name in ("finetune", "scoring") else pretrain
     (prepared.parent / name).mkdir()
     job = Job(stage.__name__.rpartition(".")[2], config, {"prepare": prepared}, prepared.parent / name, watcher=turns)
-    if name in ("stage", "finetune", "packed"):
+    if name in ("stage", "eager", "finetune", "packed"):
         stage.run(job)
     with patch.object(fitting, "train", lambda stepper, _: instead_of_the_loop(name, stepper, turns)):
         stage.run(job)
@@ -124,14 +135,14 @@ def prepared_table(folder: Path, overrides: list[str], **options: Any) -> tuple[
 
 
 def measure(arguments: argparse.Namespace, folder: Path) -> dict[str, Any]:
-    overrides = [f"model.size={arguments.size}", f"runtime.compile={arguments.compile}"]
+    overrides = [f"model.size={arguments.size}", "runtime.compile=on"]
     for stage in ("pretrain", "finetune"):
         length = (arguments.turns + 1) * arguments.steps + WARM_UP
         overrides += [f"{stage}.steps={length}", f"{stage}.eval_every={length}"]
         overrides.append(f"{stage}.batch_size={BATCH_SIZES[arguments.size]}")
     usual, short = prepared_table(folder / "usual", overrides), None
     if {"packed", "padded"} & set(arguments.only):
-        short = prepared_table(folder / "short", overrides, customers=36_000)
+        short = prepared_table(folder / "short", overrides, customers=29_000)
 
     context, pipes, processes = multiprocessing.get_context("spawn"), {}, []
     totals = {name: np.zeros(3) for name in arguments.only}
@@ -163,6 +174,7 @@ def measure(arguments: argparse.Namespace, folder: Path) -> dict[str, Any]:
         "events_per_second": {name: round(value) for name, value in rate.items() if name != "matmul"},
         "peak_memory_mb": {name: round(total[2] / 1e6) for name, total in totals.items() if name != "matmul"},
         "speedup": ratios({name: ("stage", name) for name in ("plain", "tuned", "lifestream")}),
+        "eager_speedup": ratios({name: ("eager", name) for name in ("plain", "tuned")}),
         "bare_speedup": ratios({name: ("bare", name) for name in ("plain", "tuned")}),
         "share_of_matmul_rate": ratios({name: (name, "matmul") for name in ("stage", "plain", "tuned")}),
         **ratios({"stage_time_over_bare": ("bare", "stage"), "packed_over_padded": ("packed", "padded")}),
@@ -177,9 +189,6 @@ def measure(arguments: argparse.Namespace, folder: Path) -> dict[str, Any]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--size", choices=BATCH_SIZES, default="tiny")
-    parser.add_argument(
-        "--compile", choices=["auto", "on", "off"], default="on" if torch.cuda.is_available() else "auto"
-    )
     parser.add_argument("--turns", type=int, default=12)
     parser.add_argument("--steps", type=int, default=20, help="in each turn; a checkpoint falls due every 200")
     parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=CONTENDERS)
