@@ -16,6 +16,7 @@ from txnflow.training.data.periods import DAY, HOUR, SECOND, microseconds
 
 LATEST_REPORT = 60 * DAY
 """A fraud reported later than this after its label delay stays out of context, which keeps the past bounded."""
+_LATELY = 7 * DAY
 _FIXED_POINT = 2.0**16
 _LARGEST_AMOUNT = 1e3
 
@@ -97,6 +98,25 @@ def _log_amount(amounts: np.ndarray) -> np.ndarray:
     return np.arcsinh(4 * amounts)
 
 
+class _Amounts:
+    """One amount per entry of a timeline, NaN for those that do not count."""
+
+    def __init__(self, past: _Timeline, amounts: np.ndarray) -> None:
+        self._past, self._amounts = past, _clipped(amounts)
+        self._counted, self._summed = _running(~np.isnan(amounts)), _running(_fixed(self._amounts))
+
+    def mean(self, start: np.ndarray) -> np.ndarray:
+        return self._average(self._summed, start)
+
+    def deviations(self, amounts: np.ndarray, start: np.ndarray) -> np.ndarray:
+        """How far `amounts` lie from the mean, in standard deviations, with the far ones drawn in."""
+        mean, square = self.mean(start), self._average(_running(_fixed(self._amounts**2)), start)
+        return np.arcsinh((amounts - mean) / (np.sqrt(np.maximum(square - mean**2, 0)) + 0.05))
+
+    def _average(self, running: np.ndarray, start: np.ndarray) -> np.ndarray:
+        return _mean(self._past.total(running, start), self._past.total(self._counted, start)) / _FIXED_POINT
+
+
 def _recency(past: _Timeline, start: np.ndarray, span: int) -> np.ndarray:
     """1 for a moment ago, falling with the logarithm of the time since the last event to 0 at `span`."""
     return 1 - np.log1p(past.age(past.end - 1, past.end > start) / SECOND) / np.log1p(span / SECOND)
@@ -105,21 +125,18 @@ def _recency(past: _Timeline, start: np.ndarray, span: int) -> np.ndarray:
 def activity(spec: ContextSpec, events: GroupedEvents, asking: np.ndarray) -> Features:
     """How busy the group was, and how this amount compares; for the events at the places `asking`."""
     past = _Timeline(events.group, events.time, events[asking])
-    amounts = _clipped(events.amount)
-    counted, summed = _running(~np.isnan(amounts)), _running(_fixed(amounts))
+    amounts, own = _Amounts(past, events.amount), _clipped(events.amount[asking])
     yield "events in the last hour", np.log1p(past.end - past.start(HOUR)) / 2
     for name, span in spec.spans():
         start = past.start(span)
         yield f"events in {name}", np.log1p(past.end - start) / 3
         if spec.has_amount:
-            mean = _mean(past.total(summed, start), past.total(counted, start)) / _FIXED_POINT
-            yield f"mean amount in {name}", _log_amount(mean) - 2
-            yield f"amount over the mean of {name}", _log_amount(amounts[asking]) - _log_amount(mean)
+            mean = _log_amount(amounts.mean(start))
+            yield f"mean amount in {name}", mean - 2
+            yield f"amount over the mean of {name}", _log_amount(own) - mean
     yield "recency of the last event", _recency(past, start, spec.longest)
     if spec.has_amount:
-        square = _mean(past.total(_running(_fixed(amounts**2)), start), past.total(counted, start)) / _FIXED_POINT
-        deviation = np.sqrt(np.maximum(square - mean**2, 0)) + 0.05
-        yield "amount in deviations from the mean", np.arcsinh((amounts[asking] - mean) / deviation)
+        yield "amount in deviations from the mean", amounts.deviations(own, start)
 
 
 def verdicts(spec: ContextSpec, events: GroupedEvents, asking: np.ndarray) -> Features:
@@ -151,13 +168,39 @@ def verdicts(spec: ContextSpec, events: GroupedEvents, asking: np.ndarray) -> Fe
     yield "age of the run of frauds", 2 * past.age(run_start, in_run) / spec.longest
     yield "recency of the last known fraud", 1 - past.age(last_fraud, last_fraud >= start) / spec.longest
     yield "age of the last cleared event", 2 * past.age(last_cleared, last_cleared >= start) / spec.longest
+    newest = np.maximum(past.end - 3, start)
+    yield "fraud rate of the last 3 known labels", _mean(past.total(fraud_count, newest), past.end - newest)
+    yield (
+        "labels since the last known fraud",
+        np.where(last_fraud >= start, np.log1p(past.end - 1 - last_fraud), np.nan),
+    )
+    first_fraud = np.append(np.flatnonzero(is_fraud), len(is_fraud))[fraud_count[start]]
+    yield "age of the first known fraud", 2 * past.age(first_fraud, first_fraud < past.end) / spec.longest
     if spec.has_amount:
-        amounts = np.where(is_fraud, _clipped(events.amount[source]), np.nan)
-        total, count = (
-            past.total(_running(_fixed(amounts)), start),
-            past.total(_running(~np.isnan(amounts)), start),
-        )
-        yield "mean amount of known frauds", _log_amount(_mean(total, count) / _FIXED_POINT) - 2
+        yield from _against_labelled(spec, events, asking, past, events.amount[source], is_fraud)
+
+
+def _against_labelled(
+    spec: ContextSpec,
+    events: GroupedEvents,
+    asking: np.ndarray,
+    labels: _Timeline,
+    amounts: np.ndarray,
+    is_fraud: np.ndarray,
+) -> Features:
+    """Amounts beside those of known frauds and of cleared events. A plain mean is dragged along by a spree."""
+    start, own = labels.start(spec.longest), _clipped(events.amount[asking])
+    cleared = _Amounts(labels, np.where(is_fraud, np.nan, amounts))
+    usual = _log_amount(cleared.mean(start))
+    stolen = _log_amount(_Amounts(labels, np.where(is_fraud, amounts, np.nan)).mean(start))
+    yield "mean amount of known frauds", stolen - 2
+    yield "amount over that of known frauds", _log_amount(own) - stolen
+    yield "amount of known frauds over that of cleared events", stolen - usual
+    yield "amount over that of cleared events", _log_amount(own) - usual
+    yield "amount in deviations from cleared events", cleared.deviations(own, start)
+    past = _Timeline(events.group, events.time, events[asking])
+    lately = _Amounts(past, events.amount).mean(past.start(min(_LATELY, spec.longest)))
+    yield "recent amounts over those of cleared events", _log_amount(lately) - usual
 
 
 def standing(spec: ContextSpec, events: GroupedEvents, asking: np.ndarray) -> Features:

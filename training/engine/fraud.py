@@ -17,6 +17,8 @@ from txnflow.training.engine.objective import SAMPLES, EvaluationSet, most_windo
 from txnflow.training.engine.world import World
 from txnflow.training.model.networks import Batch, FraudModel, Network
 
+_STANDARDISED_ON = 50_000
+
 
 class FraudObjective:
     monitor = "average_precision"
@@ -44,6 +46,7 @@ class FraudObjective:
             known = labels.target[drawn.rows] != UNKNOWN
             self.sets[period] = EvaluationSet(drawn.rows[known], drawn.weights[known])
             if period == "train":
+                network.head.standardise(labels.context[rows[:: 1 + len(rows) // _STANDARDISED_ON]])
                 length = network.spec.model.window
                 stream = _labelled_stream(sequences, rows, periods.start, length // 2)
                 self.sampler = Sampler(stream, length, seed, stream.places_of(frauds), config.fraud_share)

@@ -2,6 +2,7 @@
 
 from itertools import accumulate
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -17,6 +18,8 @@ In training it may also hold the dropout masks `keep_backbone` and `keep_head`.
 """
 
 _PRIOR_LOGIT = -4.0
+_LEAST_SPREAD = 0.25
+"""Without a floor, a feature that is nearly always 0 would be huge whenever it is not."""
 
 
 class EventEmbedding(nn.Module):
@@ -63,16 +66,31 @@ class NextEventModel(Network):
 
 
 class FraudHead(nn.Module):
+    """Each context feature enters three times: standardised, as its distance from the mean, and as missing or not."""
+
+    centre: Tensor
+    spread: Tensor
+
     def __init__(self, spec: NetworkSpec) -> None:
         super().__init__()
-        self.input = nn.Linear(spec.model.width + spec.numbers + spec.context, spec.head_width)
+        self.register_buffer("centre", torch.zeros(spec.context))
+        self.register_buffer("spread", torch.ones(spec.context))
+        self.input = nn.Linear(spec.model.width + spec.numbers + 3 * spec.context, spec.head_width)
         self.hidden = nn.Linear(spec.head_width, spec.head_width)
         self.output = nn.Linear(spec.head_width, 1)
         # Starting near the base rate spares the backbone the large first gradients of a 50% guess.
         nn.init.constant_(self.output.bias, _PRIOR_LOGIT)
 
+    def standardise(self, context: np.ndarray) -> None:
+        """From [events, features] of the training period."""
+        sample = np.ma.masked_invalid(context.astype(np.float64))
+        self.centre.copy_(torch.from_numpy(sample.mean(axis=0).filled(0)))
+        self.spread.copy_(torch.from_numpy(sample.std(axis=0).filled(1).clip(_LEAST_SPREAD)))
+
     def forward(self, states: Tensor, values: Tensor, context: Tensor, keep: Tensor | None = None) -> Tensor:
-        x = dropped(F.silu(self.input(torch.cat([states, values, context.nan_to_num()], dim=-1))), keep, 0)
+        scaled = ((context - self.centre) / self.spread).nan_to_num()
+        inputs = torch.cat([states, values, scaled, scaled.abs(), context.isnan().to(scaled.dtype)], dim=-1)
+        x = dropped(F.silu(self.input(inputs)), keep, 0)
         return self.output(x + F.silu(self.hidden(x))).squeeze(-1)
 
 

@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from statistics import fmean
+from statistics import fmean, pstdev
 
 import numpy as np
 import pyarrow as pa
@@ -52,16 +52,29 @@ def prepared(folder, events, reports, late):
 
 
 def verdicts(others, reports, late, now):
-    """(when, is it a fraud), for those that became known in the 30 days before now."""
+    """(when, is it a fraud, amount), for those that became known in the 30 days before now."""
     found = []
     for other in others:
         due = other["day"] + DELAY
         reported = (reports[other["id"]] if late else due) if other["id"] in reports else math.inf
         if reported > due:
-            found.append((due, False))
+            found.append((due, False, other["amount"]))
         if reported <= due + 60:
-            found.append((reported, True))
-    return sorted(verdict for verdict in found if now - 30 <= verdict[0] < now)
+            found.append((reported, True, other["amount"]))
+    return sorted((verdict for verdict in found if now - 30 <= verdict[0] < now), key=lambda verdict: verdict[:2])
+
+
+def level(amounts, unit):
+    """The logarithm-like scale of the mean of those that are there."""
+    present = [amount / unit for amount in amounts if amount is not None]
+    return math.asinh(4 * fmean(present)) if present else math.nan
+
+
+def deviations(amount, amounts, unit):
+    present = [other / unit for other in amounts if other is not None]
+    if amount is None or not present:
+        return math.nan
+    return math.asinh((amount / unit - fmean(present)) / (pstdev(present) + 0.05))
 
 
 @pytest.mark.parametrize("late", [False, True], ids=["label column", "label file"])
@@ -81,19 +94,33 @@ def test_context_is_what_was_known_strictly_before_each_event(tmp_path, late):
                 continue
             others = [other for other in events if other[key] == event[key]]
             week = [other for other in others if now - 7 <= other["day"] < now]
-            amounts = [other["amount"] / unit for other in week if other["amount"] is not None]
+            lately, amount = level([other["amount"] for other in week], unit), level([event["amount"]], unit)
             known = verdicts(others, reports, late, now)
+            cleared, stolen = ([spent for _, fraud, spent in known if fraud == which] for which in (False, True))
+            known = [verdict[:2] for verdict in known]
+            frauds = [at for at, (_, fraud) in enumerate(known) if fraud]
             run = known[max((at + 1 for at, (_, fraud) in enumerate(known) if not fraud), default=0) :]
             expected = {
                 "events in 7d": math.log1p(len(week)) / 3,
-                "mean amount in 7d": math.asinh(4 * fmean(amounts)) - 2 if amounts else math.nan,
+                "mean amount in 7d": lately - 2,
                 "known frauds in 7d": math.log1p(sum(fraud for when, fraud in known if when >= now - 7)),
                 "fraud rate in 30d": fmean(fraud for _, fraud in known) ** 0.5 if known else math.nan,
                 "last known label is a fraud": float(known[-1][1]) if known else math.nan,
                 "length of the run of frauds": math.log1p(len(run)),
                 "age of the run of frauds": (now - run[0][0]) / 15 if run else math.nan,
+                "fraud rate of the last 3 known labels": fmean(fraud for _, fraud in known[-3:]) if known else math.nan,
+                "labels since the last known fraud": math.log(len(known) - frauds[-1]) if frauds else math.nan,
+                "age of the first known fraud": (now - known[frauds[0]][0]) / 15 if frauds else math.nan,
+                "amount over that of known frauds": amount - level(stolen, unit),
+                "amount over that of cleared events": amount - level(cleared, unit),
+                "amount of known frauds over that of cleared events": level(stolen, unit) - level(cleared, unit),
+                "recent amounts over those of cleared events": lately - level(cleared, unit),
             }
             assert {name: own[name] for name in expected} == pytest.approx(expected, abs=1e-4, nan_ok=True)
+            # The variance of a single amount is rounding alone, which the root magnifies.
+            assert own["amount in deviations from cleared events"] == pytest.approx(
+                deviations(event["amount"], cleared, unit), abs=0.15 if len(cleared) < 4 else 2e-3, nan_ok=True
+            )
         if event["shop"]:
             met = [other for other in others if other["card"] == event["card"] and now - 30 <= other["day"] < now]
             assert context["entity with shop: earlier events"] == pytest.approx(math.log1p(len(met)))
