@@ -64,7 +64,7 @@ def encode_events(
 
     tokens, values = ("i4", (len(tokenizer.fields),)), ("f4", (len(tokenizer.numbers),))
     columns = create(SEQUENCES, entity="i4", time="i8", tokens=tokens, values=values)
-    columns |= create(LABELS, label="i1", target="i1", entity_hash="u4", context=("f4", (len(names),)))
+    columns |= create(LABELS, label="i1", target="i1", reported="i8", entity_hash="u4", context=("f4", (len(names),)))
     columns |= create(".timeline.arrow", amount="f8", cleared_at="i8", fraud_at="i8", wanted="u1")
     (folder / ".timeline.arrow").unlink()  # the map outlives the name, and a kill leaves nothing behind
 
@@ -95,8 +95,8 @@ def _source_columns(data: DataConfig) -> Iterator[str]:
 def _sorted_events(
     con: DuckDBPyConnection, data: DataConfig, tokenizer: Tokenizer, delay: int, selection: Selection
 ) -> pa.RecordBatchReader:
-    def known(verdict: str) -> str:
-        return f"CASE WHEN {selection.in_context} AND {verdict} < {selection.as_of} THEN {verdict} ELSE {NEVER} END"
+    def known(verdict: str, counts: str = selection.in_context) -> str:
+        return f"CASE WHEN {counts} AND {verdict} < {selection.as_of} THEN {verdict} ELSE {NEVER} END"
 
     hashes = [f"{hash_sql(f'c{index}')} AS hash{index}" for index in range(len(tokenizer.categories))]
     # Ordering ids by length first puts whole numbers in numeric order, whatever the other ids look like.
@@ -105,6 +105,7 @@ def _sorted_events(
             {hash_sql("entity")} AS entity_hash,
             {known(cleared_at(delay))} AS cleared_at,
             {known(fraud_at(delay))} AS fraud_at,
+            {known(fraud_at(delay), "true")} AS reported,
             ({selection.wanted})::UTINYINT AS wanted,
             {selection.labels}
         FROM events WHERE time < {selection.end}
@@ -121,7 +122,7 @@ def _encode_batch(
 ) -> None:
     rows = slice(start, start + len(batch))
     time = batch["time"].to_numpy()
-    for name in ("time", "entity_hash", "cleared_at", "fraud_at", "wanted"):
+    for name in ("time", "entity_hash", "cleared_at", "fraud_at", "reported", "wanted"):
         columns[name][rows] = batch[name].to_numpy()
     for name in ("label", "target"):
         columns[name][rows] = batch[name].fill_null(UNKNOWN).to_numpy()

@@ -3,7 +3,7 @@
 tokenizer.json    the fields, fitted on the training period
 periods.json      the split
 sequences.arrow   entity, time, tokens, values: all that pretraining reads, and free of labels
-labels.arrow      label, target, context
+labels.arrow      label, target, reported, entity_hash, context
 events.parquet    id, position, entity, time, and each named column as it was read (n0.., c0.., p0..)
 summary.json      counts per period, and the source's checksums
 """
@@ -63,6 +63,8 @@ class Labels:
     """[events] int8: 0, 1 or UNKNOWN, as known at `as_of`. Only for measuring the test period."""
     target: np.ndarray
     """[events] int8: the label as known when the test starts, or UNKNOWN where nothing may be fitted on it."""
+    reported: np.ndarray
+    """[events] int64: where `label` is 1, when that became known."""
     entity_hash: np.ndarray
     """[events] uint32 from the entity's name alone, for folds that other entities cannot disturb."""
     context: np.ndarray

@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from txnflow.training.data.labelling import NEVER
 from txnflow.training.data.periods import DAY
 from txnflow.training.data.prepared import EVENTS, Labels, Sequences
 from txnflow.training.evaluation.results import Counts
@@ -70,13 +71,13 @@ def unseen_before(prepared: Path, sequences: Sequences, column: str, rows: np.nd
     return ~known.to_numpy().astype(bool)
 
 
-def known_compromised(sequences: Sequences, labels: Labels, events: Scored, since: int, delay: int) -> np.ndarray:
+def known_compromised(sequences: Sequences, labels: Labels, events: Scored, since: int) -> np.ndarray:
     """Whether the entity had a fraud, from `since` on, that was known when the event's day began."""
-    first_fraud = np.full(int(sequences.entity[-1]) + 1, 2**62)
+    first_report = np.full(int(sequences.entity[-1]) + 1, NEVER)
     for part in sequences.chunks():
         frauds = part.start + np.flatnonzero((labels.label[part] == 1) & (sequences.time[part] >= since))
-        np.minimum.at(first_fraud, sequences.entity[frauds], sequences.time[frauds])
-    return first_fraud[events.entity] + delay < events.time // DAY * DAY
+        np.minimum.at(first_report, sequences.entity[frauds], labels.reported[frauds])
+    return first_report[events.entity] < events.time // DAY * DAY
 
 
 def write_predictions(path: Path, prepared: Path, events: Scored, shipped: str, integer_ids: bool) -> None:

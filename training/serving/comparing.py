@@ -100,7 +100,7 @@ def _paired(
     if config.evaluate.exclude_compromised is None:
         return events
     since = card.periods.test_start - microseconds(config.evaluate.exclude_compromised)
-    return events.only(~known_compromised(sequences, labels, events, since, microseconds(config.data.label_delay)))
+    return events.only(~known_compromised(sequences, labels, events, since))
 
 
 def _measure(events: Scored, config: Config) -> dict:

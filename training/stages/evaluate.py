@@ -167,8 +167,7 @@ def _measurable(job: Job, data: _Data, test: Scored) -> tuple[Scored, dict[str, 
     labelled, span = test.only(test.label != UNKNOWN), job.config.evaluate.exclude_compromised
     if span is None:
         return labelled, {"test": labelled.counts()}
-    since, delay = data.periods.test_start - microseconds(span), microseconds(job.config.data.label_delay)
-    blocked = known_compromised(data.sequences, data.labels, labelled, since, delay)
+    blocked = known_compromised(data.sequences, data.labels, labelled, data.periods.test_start - microseconds(span))
     kept = labelled.only(~blocked)
     return kept, {"test": kept.counts(), "excluded": labelled.only(blocked).counts()}
 

@@ -128,6 +128,21 @@ def test_known_compromised_entities_are_left_out_of_the_metrics_only(plain, eval
     )
 
 
+def test_an_entity_is_not_left_out_before_its_fraud_is_reported(plain, evaluate, tmp_path):
+    frauds = plain.table.query("is_fraud == 1")
+    reports = frauds.assign(known_at=frauds.time + pd.to_timedelta(np.where(frauds.transaction_id % 2, 1, 20), "D"))
+    reports[["transaction_id", "known_at"]].to_parquet(tmp_path / "reports.parquet")
+    label_file = f"data.label_file={{path: {tmp_path / 'reports.parquet'}, id: transaction_id}}"
+    late = evaluate(overrides=["evaluate.exclude_compromised=14d", label_file, "data.as_of=2026-01-01"])
+    events, recent = late.joined(), reports.query("time >= '2025-03-18'").groupby("customer")
+
+    def blocked(since):
+        return (since.reindex(events.customer).to_numpy() < events.time.dt.normalize()).sum()
+
+    assert late.metrics.counts["excluded"].events == blocked(recent.known_at.min())
+    assert blocked(recent.known_at.min()) != blocked(recent.time.min() + pd.Timedelta(days=7))
+
+
 def test_field_that_gives_the_label_away_is_named(plain, evaluate):
     leaky = evaluate(
         lambda table: table.assign(status=np.where(table.is_fraud, "disputed", "settled")),
