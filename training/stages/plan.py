@@ -13,7 +13,7 @@ from txnflow.training.store.files import checksum, digest
 from txnflow.training.store.home import STAGES, Home
 from txnflow.training.store.manifest import Parent, read_manifest
 
-VERSIONS = {"prepare": 3, "pretrain": 3, "finetune": 5, "evaluate": 3, "report": 1}
+VERSIONS = {"prepare": 3, "pretrain": 3, "finetune": 5, "evaluate": 4, "report": 1}
 """Raise a stage's version when the same settings and inputs give another result."""
 
 # Each stage lists what it ignores, so that a new setting is in every key until someone says otherwise.

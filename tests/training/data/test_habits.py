@@ -25,9 +25,10 @@ def test_habits_are_those_of_strictly_earlier_events_of_the_same_entity(monkeypa
     monkeypatch.setattr(habits, "_CHUNK", chunk)
     context = np.zeros((6, len(habits.habit_names(["amount", "country"]))), np.float32)
     habits.fill_habits(sequences, context)
-    found = gbdt_features(sequences, context, np.array([0, 2, 4, 5]))[:, :8]
-    expected = [[0, 7, *[NAN] * 6], [1, 7, *[NAN] * 6], [2, 7, *[0.5] * 6], [NAN, 7, *[0, 0.5, 0.5] * 2]]
-    np.testing.assert_array_equal(found, expected)
+    found = gbdt_features(sequences, context, np.array([0, 1, 2, 4, 5]))
+    np.testing.assert_array_equal(found[:, :2], [[0, 7], [0, 7], [1, 7], [2, 7], [NAN, 7]])
+    np.testing.assert_array_equal(found[:, 2:4], [*[[NAN, NAN]] * 3, [5, 2], [2, 7]])  # the event before
+    np.testing.assert_array_equal(found[:, 4:10], [*[[NAN] * 6] * 3, [0.5] * 6, [0, 0.5, 0.5] * 2])
 
 
 @pytest.mark.parametrize("chunk", [7, 1000])
