@@ -12,6 +12,7 @@ from txnflow.training.model.lfm2 import Lfm2
 
 FLAT = ("warmup_steps=0", "min_lr_ratio=1")
 NO_GAIN_COUNTS = ("eval_every=2", "plateau.patience=2", "plateau.min_delta=100")
+BUFFERS = {"head.centre", "head.spread"}  # set from the data before training, and stored with the weights
 
 
 def test_training_lowers_the_validation_loss(fit):
@@ -66,7 +67,7 @@ def test_muon_takes_the_hidden_matrices_at_its_own_rate(fit):
     for name, weight in start.items():
         hidden = name.startswith("backbone.") and "_proj." in name
         torch.testing.assert_close(fast[name] - weight, (slow[name] - weight) * (3 if hidden else 1), atol=1e-6, rtol=0)
-        assert not torch.equal(slow[name], weight)
+        assert torch.equal(slow[name], weight) == (name in BUFFERS)
 
 
 def test_muon_agrees_with_torchs():
@@ -151,7 +152,8 @@ def test_a_plateau_can_grow_the_batch_by_accumulation(fit):
 
 def test_frozen_parameters_stay_as_they_are_and_are_counted(fit):
     start, trained = fit("steps=0").weights(), fit(r"freeze=['^embedding', 'blocks\.0\.']")
-    frozen = {name for name, weight in trained.weights().items() if torch.equal(weight, start[name])}
+    start, end = {name: weight for name, weight in start.items() if name not in BUFFERS}, trained.weights()
+    frozen = {name for name, weight in start.items() if torch.equal(weight, end[name])}
     assert frozen == {name for name in start if name.startswith(("embedding.", "backbone.blocks.0."))}
     summary = json.loads((trained.folder / "summary.json").read_text())
     assert summary["parameters"] == sum(weight.numel() for weight in start.values())
