@@ -59,10 +59,11 @@ def drawing(chart: Chart, x_label: str, y_label: str) -> Iterator[Axes]:
     with mpl.rc_context():
         mpl.rcdefaults()  # a user's matplotlibrc must not change the report
         mpl.rcParams.update(_STYLE | {"svg.hashsalt": chart.title})  # type: ignore[arg-type]
-        figure = Figure(figsize=(4.9, 3.2))
+        figure = Figure(figsize=(4.9, 3.2), dpi=72)  # SVG's own, so that text is measured as it is drawn
         axes = figure.add_axes((0.135, 0.165, 0.82, 0.805))
         axes.set(xlabel=x_label, ylabel=y_label)
         yield axes
+        _make_room_on_the_left(figure, axes)
         labelled = ((str(line.get_label()), str(line.get_color())) for line in axes.lines)
         chart.legend = {label: colour for label, colour in labelled if not label.startswith("_")}
         text = io.StringIO()
@@ -77,6 +78,14 @@ def drawing(chart: Chart, x_label: str, y_label: str) -> Iterator[Axes]:
     svg = re.sub(r"<style.*?</style>", "", svg, flags=re.DOTALL)
     svg = re.sub(r"(\.\d\d)\d+(?=[^<>]*>)", r"\1", svg)
     chart.svg = Markup(re.sub(r"\s+", " ", svg))
+
+
+def _make_room_on_the_left(figure: Figure, axes: Axes) -> None:
+    """Charts share their margins, so that they line up, unless long numbers push the label over the edge."""
+    extent = axes.yaxis.get_tightbbox()
+    if extent and extent.x0 < 0:
+        (left, bottom, width, height), cut = axes.get_position().bounds, (2 - extent.x0) / figure.bbox.width
+        axes.set_position((left + cut, bottom, width - cut, height))
 
 
 def shares(axes: Axes, which: str = "y") -> None:
