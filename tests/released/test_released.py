@@ -1,7 +1,6 @@
 """What a release stored must open whole in every later one. Add a folder for a new format; never edit an old one."""
 
 import json
-from pathlib import Path
 
 import pytest
 from safetensors.torch import load_file
@@ -13,11 +12,6 @@ from txnflow.training.store.home import Home
 from txnflow.training.store.manifest import verify
 from txnflow.training.store.outline import outline
 from txnflow.training.store.runs import Run
-
-
-@pytest.fixture(params=sorted(Path(__file__).parent.glob("format-*")), ids=lambda folder: folder.name)
-def released(request):
-    return request.param
 
 
 def test_a_run_opens(released):
