@@ -38,7 +38,7 @@ def _cause(error: BaseException) -> Failure:
     if isinstance(error, KeyboardInterrupt | typer.Abort):
         error = Stopped(signal.SIGINT)
     if isinstance(error, TxnflowError):
-        return Failure(str(error), type(error).__name__.removesuffix("Error").lower(), error.exit_code)
+        return Failure(str(error), error.kind, error.exit_code)
     if isinstance(error, typer.TyperException):
         command = getattr(getattr(error, "ctx", None), "command_path", "txnflow")
         return Failure(f"{error.format_message()}\nSee: {command} --help", "usage", error.exit_code)

@@ -6,6 +6,8 @@ import signal
 class TxnflowError(Exception):
     """A failure that is shown without a traceback."""
 
+    kind = "txnflow"
+    """`error.kind` in a command's JSON. Programs depend on these, so a new subclass inherits its parent's."""
     exit_code = 1
     retryable = False
 
@@ -13,45 +15,59 @@ class TxnflowError(Exception):
 class ConfigError(TxnflowError):
     """A setting or an argument is wrong."""
 
+    kind = "config"
     exit_code = 2
 
 
 class DataError(TxnflowError):
     """The data cannot be read, or cannot be trained on."""
 
+    kind = "data"
     exit_code = 2
 
 
 class MismatchError(TxnflowError):
     """Stored weights do not fit the tokenizer, the architecture or the columns they are used with."""
 
+    kind = "mismatch"
     exit_code = 2
 
 
 class FormatError(TxnflowError):
     """Something stored was written by a newer txnflow."""
 
+    kind = "format"
+
 
 class DamagedError(TxnflowError):
     """A stored file is missing or fails its checksum."""
+
+    kind = "damaged"
 
 
 class DivergedError(TxnflowError):
     """A loss or a gradient is not finite. The same steps would fail again."""
 
+    kind = "diverged"
+
 
 class TransientError(TxnflowError):
     """A killed process or an I/O fault, which another attempt may get past."""
 
+    kind = "transient"
     retryable = True
 
 
 class Restart(TransientError):
     """The workers must start again with a setting that they have changed. It does not count as a retry."""
 
+    kind = "restart"
+
 
 class Stopped(TxnflowError):
     """A signal ended the work, after it was saved."""
+
+    kind = "stopped"
 
     def __init__(self, signal_number: int) -> None:
         super().__init__(signal_number)

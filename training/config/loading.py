@@ -12,6 +12,7 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
+from txnflow.training.config.added import completed
 from txnflow.training.config.model import SIZES, ModelConfig
 from txnflow.training.config.root import Config
 from txnflow.training.config.values import Section
@@ -22,13 +23,21 @@ from txnflow.training.errors import ConfigError
 def load_config(path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> Config:
     """Read a YAML config and apply `KEY=VALUE` overrides. The paths in the result are absolute."""
     path = Path(path)
+    return parse_config(_read(path), overrides, folder=path.absolute().parent, origin=str(path))
+
+
+def load_stored_config(path: Path, overrides: Sequence[str] = ()) -> Config:
+    """A config that txnflow wrote. A setting that was added since keeps the old behaviour, whatever its default."""
+    return parse_config(completed(Config, _read(path)), overrides, folder=path.absolute().parent, origin=str(path))
+
+
+def _read(path: Path) -> Any:
     try:
-        settings = read_yaml(path.read_bytes(), str(path))
+        return read_yaml(path.read_bytes(), str(path))
     except OSError as error:
         raise ConfigError(
             f"Cannot read the config {path}: {error.strerror}. Check the path, or write one: txnflow init DATA"
         ) from None
-    return parse_config(settings, overrides, folder=path.absolute().parent, origin=str(path))
 
 
 def parse_config(

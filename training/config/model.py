@@ -5,6 +5,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
+from txnflow.training.config.added import Added
 from txnflow.training.config.values import Duration, Section
 
 _C, _A = "conv", "attention"
@@ -54,7 +55,12 @@ class ModelConfig(Section):
     def _fill_from_size(cls, given: Any) -> Any:
         if given is not None and not isinstance(given, dict):
             return given
-        chosen = {name: value for name, value in (given or {}).items() if value is not None}
+        # Null asks for the size's value, but in an added setting it may be the behaviour from before.
+        chosen = {
+            name: value
+            for name, value in (given or {}).items()
+            if value is not None or Added.of(cls.model_fields.get(name))
+        }
         return SIZES.get(str(chosen.get("size")), SIZES["tiny"]) | chosen
 
     @model_validator(mode="after")

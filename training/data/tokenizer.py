@@ -5,6 +5,7 @@ from typing import Literal
 import numpy as np
 from pydantic import BaseModel
 
+from txnflow.training.config.added import stable_dump
 from txnflow.training.data.periods import DAY, HOUR, SECOND
 from txnflow.training.store.files import Document, digest
 from txnflow.training.store.manifest import Fingerprint
@@ -98,7 +99,7 @@ class Tokenizer(Document):
         return [*self.numbers[:-1], *self.categories]
 
     def fingerprint(self) -> Fingerprint:
-        fields = {f'field "{field.name}"': digest(field.model_dump())[:12] for field in self.fields}
+        fields = {f'field "{field.name}"': digest(stable_dump(field))[:12] for field in self.fields}
         order = [field.name for field in self.fields]
         return Fingerprint.of({**fields, "the order of fields": order, "the amount's unit": self.amount_unit})
 

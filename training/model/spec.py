@@ -2,6 +2,7 @@
 
 from typing import Literal
 
+from txnflow.training.config.added import stable_dump
 from txnflow.training.config.model import ModelConfig
 from txnflow.training.data.tokenizer import Tokenizer
 from txnflow.training.store.files import Document
@@ -9,6 +10,7 @@ from txnflow.training.store.manifest import Fingerprint
 
 NETWORK = "network.json"
 WEIGHTS = "model.safetensors"
+_FREE_TO_DIFFER = ("size", "window", "lookback")
 
 
 class NetworkSpec(Document):
@@ -30,6 +32,6 @@ class NetworkSpec(Document):
 
 def fingerprints(model: ModelConfig, tokenizer: Tokenizer) -> dict[str, Fingerprint]:
     """What must be the same for a backbone's weights to mean the same."""
-    dimensions = model.model_dump(mode="json", exclude={"size", "window", "lookback"})
+    dimensions = {name: value for name, value in stable_dump(model).items() if name not in _FREE_TO_DIFFER}
     architecture = {"backbone": "lfm2"} | {f"model.{name}": value for name, value in dimensions.items()}
     return {"tokenizer": tokenizer.fingerprint(), "architecture": Fingerprint.of(architecture)}

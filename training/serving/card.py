@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from txnflow.training.config import Config, parse_config
+from txnflow.training.config.added import completed, stable_dump
 from txnflow.training.data import prepared
 from txnflow.training.data.periods import Periods
 from txnflow.training.errors import ConfigError
@@ -19,6 +20,7 @@ _READING = (
     *("id", "entity", "time", "label", "label_values", "label_file"),
     *("time_format", "timezone", "on_bad_rows", "decimal", "delimiter", "encoding", "sheet"),
 )
+_FOR_SCORING = ("seed", "data", "features", "model")
 _RUNTIME = ("device", "threads", "memory_limit")
 
 
@@ -41,7 +43,7 @@ class ModelCard(Document):
     def of(cls, config: Config, prepare: Path, backbone: Path | None) -> "ModelCard":
         summary = prepared.PreparedSummary.read(prepare / prepared.SUMMARY)
         periods = Periods.read(prepare / prepared.PERIODS_FILE)
-        settings = config.model_dump(mode="json", include={"seed", "data", "features", "model"})
+        settings = {name: value for name, value in stable_dump(config).items() if name in _FOR_SCORING}
         settings["data"] = {key: value for key, value in settings["data"].items() if key not in _OF_THE_FILE}
         settings["split"] = {"label_share": config.split.label_share}
         del settings["model"]["size"]  # it is outside the stage's key
@@ -74,4 +76,4 @@ class ModelCard(Document):
             data["label_file"] = data["label_file"] | {"path": "LABELS"}
         elif any(key.startswith("data.label_file.") for key in keys):
             overrides = [*overrides, "data.label_file.path=LABELS"]
-        return parse_config(self.settings | {"data": data}, overrides, origin="the model's settings")
+        return parse_config(completed(Config, self.settings | {"data": data}), overrides, origin="the model's settings")

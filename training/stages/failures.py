@@ -51,6 +51,8 @@ def explain(error: Exception, stage: str, folder: Path) -> TxnflowError | None:
 class LostWorker(TransientError):
     """Seen by the ranks that remain. What happened to the lost one says more."""
 
+    kind = "lostworker"
+
 
 class Failure(Document):
     """An error on its way from a child process to its parent."""

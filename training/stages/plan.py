@@ -7,6 +7,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from txnflow.training.config import Config
+from txnflow.training.config.added import stable_dump
 from txnflow.training.data.source.files import source_files
 from txnflow.training.errors import DataError
 from txnflow.training.store.files import checksum, digest
@@ -103,7 +104,7 @@ def plan_stage(home: Home, config: Config, stage: str, earlier: Mapping[str, Pat
 
 
 def _settings(config: Config, stage: str) -> dict[str, Any]:
-    settings = config.model_dump(mode="json")
+    settings = stable_dump(config)
     del settings["data"]["path"], settings["model"]["size"]
     if settings["data"]["label_file"]:
         del settings["data"]["label_file"]["path"]

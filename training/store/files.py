@@ -12,6 +12,7 @@ from typing import Any, ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
+from txnflow.training.config.added import completed, unchanged
 from txnflow.training.errors import DamagedError, FormatError
 
 
@@ -63,7 +64,9 @@ class Document(BaseModel):
     format: int = 0
 
     def write(self, path: Path, durable: bool = True) -> None:
-        write_text(path, self.model_copy(update={"format": self.FORMAT}).model_dump_json(indent=2) + "\n", durable)
+        """Later stages' keys hash these bytes, so an added field is written only when it is used."""
+        stamped = self.model_copy(update={"format": self.FORMAT})
+        write_text(path, stamped.model_dump_json(indent=2, exclude=unchanged(self)) + "\n", durable)
 
     @classmethod
     def read(cls, path: Path) -> Self:
@@ -74,7 +77,7 @@ class Document(BaseModel):
                     f"{path} has format {content['format']}, and this txnflow reads up to format {cls.FORMAT}. "
                     "Upgrade txnflow to open it."
                 )
-            return cls.model_validate(content)
+            return cls.model_validate(completed(cls, content))
         except (FileNotFoundError, NotADirectoryError):
             raise DamagedError(f"{path} is missing.") from None
         except (ValueError, KeyError, TypeError, ValidationError):

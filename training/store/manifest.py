@@ -9,6 +9,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from txnflow import __version__
+from txnflow.training.config.added import stable_dump
 from txnflow.training.errors import DamagedError, MismatchError
 from txnflow.training.store.files import Document, checksum, digest, sync
 
@@ -63,7 +64,7 @@ def seal(folder: Path, manifest: Manifest, files: Iterable[str]) -> Manifest:
         sync(folder / name)
         checksums[name] = checksum(folder / name)
     manifest = manifest.model_copy(update={"files": checksums})
-    manifest.checksum = _own_checksum(manifest.model_dump(mode="json"))
+    manifest.checksum = _own_checksum(stable_dump(manifest))
     manifest.write(folder / MANIFEST)
     return manifest
 

@@ -3,7 +3,8 @@
 import os
 from collections.abc import Sequence
 
-from txnflow.training.config import Config, dump_config, load_config
+from txnflow.training.config import Config, dump_config
+from txnflow.training.config.loading import load_stored_config
 from txnflow.training.errors import ConfigError, DamagedError, FormatError, TxnflowError
 from txnflow.training.store.files import write_text
 from txnflow.training.store.home import Home
@@ -49,7 +50,7 @@ def reopen(run: Run, overrides: Sequence[str] = ()) -> Run:
                 "tracking.* can change. For other settings start a new run, which reuses the stages that "
                 "they do not affect."
             )
-    return reopen_with(run, load_config(run.folder / "config.yaml", overrides))
+    return reopen_with(run, load_stored_config(run.folder / "config.yaml", overrides))
 
 
 def reopen_with(run: Run, config: Config) -> Run:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from txnflow.training.config import Config
+from txnflow.training.config.added import stable_dump
 from txnflow.training.errors import ConfigError, DamagedError
 from txnflow.training.store.files import Document, Lock, digest
 from txnflow.training.store.home import Home
@@ -74,7 +75,7 @@ class Retraining:
 
 def shaping_settings(config: Config) -> dict[str, object]:
     """The settings whose change is a reason to train, or to judge, again."""
-    return config.model_dump(mode="json", exclude={"runtime", "tracking", "study"})
+    return {name: value for name, value in stable_dump(config).items() if name not in ("runtime", "tracking", "study")}
 
 
 def check_that_it_rolls(config: Config) -> None:

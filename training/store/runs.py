@@ -12,7 +12,8 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from txnflow.training.config import Config, dump_config, load_config
+from txnflow.training.config import Config, dump_config
+from txnflow.training.config.loading import load_stored_config
 from txnflow.training.errors import ConfigError, Stopped, TxnflowError
 from txnflow.training.store.files import Document, Lock, write_text
 from txnflow.training.store.home import STAGES, Home
@@ -86,7 +87,7 @@ class Run:
 
     @cached_property
     def config(self) -> Config:
-        return load_config(self.folder / "config.yaml")
+        return load_stored_config(self.folder / "config.yaml")
 
     def record(self) -> RunRecord:
         """The record as it truly is: a run whose process died while running reads as crashed."""

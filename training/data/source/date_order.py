@@ -18,6 +18,8 @@ from txnflow.training.errors import ConfigError, DataError
 class AmbiguousTime(DataError):
     """The values fit several formats, or need a unit."""
 
+    kind = "ambiguoustime"
+
     def __init__(self, message: str, formats: Sequence[str] = ()) -> None:
         super().__init__(message)
         self.formats = formats

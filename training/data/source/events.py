@@ -23,6 +23,8 @@ from txnflow.training.store.files import checksum
 class RepeatedIds(DataError):
     """Two events have the same id."""
 
+    kind = "repeatedids"
+
 
 @dataclass(frozen=True)
 class Loaded:

@@ -39,6 +39,8 @@ _VALID = {"point": _pattern(r"\.", ","), "comma": _pattern(",", r"\.")}
 class AmbiguousNumber(DataError):
     """A column's mark could set off thousands or decimals."""
 
+    kind = "ambiguousnumber"
+
     def __init__(self, message: str, likely: str = "point") -> None:
         super().__init__(message)
         self.likely = likely

@@ -1,0 +1,48 @@
+"""The fields of the config and of each stored document that reach a hash."""
+
+from typing import get_args
+
+from pydantic import BaseModel
+
+from txnflow.training.config import Config
+from txnflow.training.data.periods import Periods
+from txnflow.training.data.prepared import PreparedSummary
+from txnflow.training.data.tokenizer import Tokenizer
+from txnflow.training.engine.progress import Progress, TrainingSummary
+from txnflow.training.evaluation.arms import Choices
+from txnflow.training.evaluation.results import Details, Metrics
+from txnflow.training.model.spec import NetworkSpec
+from txnflow.training.serving.card import ModelCard
+from txnflow.training.serving.drift import Profile
+from txnflow.training.store.manifest import Manifest
+
+_HASHED = {
+    "config": Config,
+    "tokenizer": Tokenizer,
+    "periods": Periods,
+    "prepared": PreparedSummary,
+    "network": NetworkSpec,
+    "progress": Progress,
+    "trained": TrainingSummary,
+    "arms": Choices,
+    "metrics": Metrics,
+    "details": Details,
+    "card": ModelCard,
+    "profile": Profile,
+    "manifest": Manifest,
+}
+IN_NO_HASH = ("config.runtime.", "config.tracking.", "config.study.")
+
+
+def fields_of(kind, path):
+    if isinstance(kind, type) and issubclass(kind, BaseModel):
+        for name, field in kind.model_fields.items():
+            yield (own := f"{path}.{field.alias or name}"), field
+            yield from fields_of(field.annotation, own)
+    for argument in get_args(kind):
+        yield from fields_of(argument, path)
+
+
+def stored_fields():
+    """Each one's path, such as `config.model.width`, and its pydantic description."""
+    return dict(found for name, kind in _HASHED.items() for found in fields_of(kind, name))

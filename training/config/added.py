@@ -1,0 +1,62 @@
+"""Fields that came after a release, and what keeps them out of that release's keys and files.
+
+    rope_base: Annotated[float, Added(was=1e6)] = 1e4
+
+While such a field equals `was` it is left out of hashes and stored documents, and where a stored file lacks it, it
+reads as `was`. So its default may change at any time. `was` may not.
+"""
+
+from dataclasses import dataclass
+from types import UnionType
+from typing import Annotated, Any, Union, get_args, get_origin
+
+from pydantic import BaseModel
+from pydantic.fields import FieldInfo
+
+
+@dataclass(frozen=True)
+class Added:
+    was: Any
+    """The value that gives the behaviour from before the field, as the model holds it: a duration is a timedelta."""
+
+    @staticmethod
+    def of(field: FieldInfo | None) -> "Added | None":
+        return next((mark for mark in field.metadata if isinstance(mark, Added)), None) if field else None
+
+
+def unchanged(value: Any) -> dict[Any, Any]:
+    """The nested `exclude=` of a model's added fields that equal their `was`."""
+    fields = type(value).model_fields if isinstance(value, BaseModel) else {}
+    if isinstance(value, list | tuple):
+        value = dict(enumerate(value))
+    found = {}
+    for key, inner in dict(value).items() if isinstance(value, BaseModel | dict) else ():
+        added = Added.of(fields.get(key))
+        if excluded := (added is not None and inner == added.was) or unchanged(inner):
+            found[key] = excluded
+    return found
+
+
+def stable_dump(model: BaseModel) -> dict[str, Any]:
+    """JSON data to hash or to store, which an added field changes only when it is used."""
+    return model.model_dump(mode="json", exclude=unchanged(model))
+
+
+def completed(kind: Any, stored: Any) -> Any:
+    """Stored data of a type, with `was` for each added field that it lacks."""
+    origin, arguments = get_origin(kind), get_args(kind)
+    if origin in (Union, UnionType, Annotated):
+        for argument in arguments:
+            stored = completed(argument, stored)
+    elif origin is list and isinstance(stored, list):
+        stored = [completed(arguments[0], inner) for inner in stored]
+    elif origin is dict and isinstance(stored, dict):
+        stored = {key: completed(arguments[1], inner) for key, inner in stored.items()}
+    elif isinstance(kind, type) and issubclass(kind, BaseModel) and isinstance(stored, dict):
+        stored = dict(stored)
+        for name, field in kind.model_fields.items():
+            if (key := field.alias or name) in stored:
+                stored[key] = completed(field.annotation, stored[key])
+            elif added := Added.of(field):
+                stored[key] = added.was
+    return stored
