@@ -25,14 +25,14 @@ import torch
 from simulated import simulated_config
 
 from txnflow.training.config import Config, load_config
-from txnflow.training.data.prepared import Labels, Sequences
-from txnflow.training.data.windows import PADDING, positions
 from txnflow.training.engine.devices import device_name, setup_torch
 from txnflow.training.engine.inference import score_rows
 from txnflow.training.engine.precision import compute_type
 from txnflow.training.engine.stepper import Stepper
+from txnflow.training.features.prepared import Labels, Sequences
+from txnflow.training.features.windows import PADDING, positions
 from txnflow.training.stages import finetune, fitting, prepare, pretrain
-from txnflow.training.stages.job import Job, Watcher
+from txnflow.training.store.job import Job, Watcher
 
 BATCH_SIZES = {"tiny": 32, "small": 128, "base": 64}
 WARM_UP = 5

@@ -8,7 +8,7 @@ from txnflow.cli.options import ConfigArgument, HomeOption, JsonOption, SetOptio
 
 if TYPE_CHECKING:
     from txnflow.training.config.data import DataConfig
-    from txnflow.training.data.check import CheckResult, ColumnCheck
+    from txnflow.training.onboarding.check import CheckResult, ColumnCheck
 
 _FORMATS = {"dmy": "day first", "mdy": "month first", "ymd": "year first", "comma": "with a decimal comma"}
 
@@ -18,7 +18,7 @@ def check(
 ) -> None:
     """Read the data and say what was understood."""
     from txnflow.training.config import load_config
-    from txnflow.training.data.check import check_data
+    from txnflow.training.onboarding.check import check_data
     from txnflow.training.store.home import Home
 
     settings = load_config(config, overrides or ())

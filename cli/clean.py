@@ -7,7 +7,7 @@ import typer
 
 from txnflow.cli import output
 from txnflow.cli.options import HomeOption, JsonOption
-from txnflow.training.store.cleaning import free, unneeded
+from txnflow.training.production.cleaning import free, unneeded
 from txnflow.training.store.home import Home
 
 _KEEP = 5
@@ -25,7 +25,7 @@ def clean(
 
     The newest runs stay, as does whatever an alias, a pretrain.from, a study or a live process needs.
     """
-    from txnflow.training.serving.holders import runs_with_aliases
+    from txnflow.training.tracking.holders import runs_with_aliases
 
     place = Home.find(home)
     items = unneeded(place, keep, set())

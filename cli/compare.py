@@ -31,7 +31,7 @@ def compare(
     By default a is eager and b is compiled. Another pair: -a pretrain.precision=fp32 -b pretrain.precision=bf16
     """
     from txnflow.cli.progress import Display
-    from txnflow.training.stages import comparing
+    from txnflow.training.pipeline import comparing
 
     if not a and not b:
         a, b = ["runtime.compile=off"], ["runtime.compile=on"]

@@ -37,7 +37,7 @@ def embed(
 ) -> None:
     """Write the backbone's vector for each event or entity."""
     from txnflow.cli.progress import Display
-    from txnflow.training.serving.scoring import embed_file
+    from txnflow.training.scoring.batch import embed_file
 
     with Display() as display:
         display.waiting("Loading the model")

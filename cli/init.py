@@ -26,8 +26,8 @@ def init(
     as_json: JsonOption = False,
 ) -> None:
     """Write a config for a table."""
-    from txnflow.training.data.profile.draft import show
-    from txnflow.training.data.profile.drafting import draft_config, table_name
+    from txnflow.training.onboarding.draft import show
+    from txnflow.training.onboarding.drafting import draft_config, table_name
     from txnflow.training.store.files import write_text
 
     target = target or Path(f"{table_name(data)}.yaml")

@@ -11,7 +11,7 @@ from rich.text import Text
 
 from txnflow.cli import output
 from txnflow.tasks.watching import Observer
-from txnflow.training.stages.live import Live
+from txnflow.training.store.live import Live
 from txnflow.training.store.runs import Run, StageRecord
 
 # Plain lines: one for each tenth of the work, but within these intervals.

@@ -27,7 +27,7 @@ def promote(
     as_json: JsonOption = False,
 ) -> None:
     """Give a model an alias by hand, or roll an alias back."""
-    from txnflow.training.serving.aliases import roll_back, set_alias
+    from txnflow.training.tracking.aliases import roll_back, set_alias
 
     where = Home.find(home)
     move = roll_back(where, name or model, alias) if rollback else set_alias(where, model, alias, name)

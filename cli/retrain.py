@@ -7,8 +7,8 @@ from txnflow.cli import output
 from txnflow.cli.options import ConfigArgument, HomeOption, JsonOption, SetOption
 from txnflow.training.config import Config, load_config
 from txnflow.training.errors import ConfigError, TxnflowError
+from txnflow.training.production.retraining import check_that_it_rolls
 from txnflow.training.store.home import Home
-from txnflow.training.store.retraining import check_that_it_rolls
 from txnflow.training.store.runs import Run
 from txnflow.training.tracking.location import without_secrets
 
@@ -48,7 +48,7 @@ def retrain(
 
 def load_for_retraining(config: Path, overrides: list[str]) -> Config:
     """Refuse now what would otherwise fail at the first tick."""
-    from txnflow.training.data.source.files import source_files
+    from txnflow.training.sources.files import source_files
 
     for override in overrides:
         if without_secrets(override) != override:

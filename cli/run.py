@@ -10,8 +10,8 @@ import typer
 from txnflow.cli import output
 from txnflow.cli.options import HomeOption, JsonOption, SetOption, Stage
 from txnflow.training.config import load_config
-from txnflow.training.data.demo import demo_config
 from txnflow.training.errors import ConfigError, DataError, DivergedError, MismatchError
+from txnflow.training.onboarding.demo import demo_config
 from txnflow.training.store.home import Home
 from txnflow.training.store.outline import outline
 from txnflow.training.store.runs import Run
@@ -30,7 +30,7 @@ def run(
 
     Stages whose settings and inputs have not changed are reused.
     """
-    from txnflow.training.data.source.files import source_files
+    from txnflow.training.sources.files import source_files
 
     place = Home.find(home)
     settings = load_config(config, overrides or ()) if config else demo_config(place, overrides or ())

@@ -11,8 +11,8 @@ from txnflow.cli import output
 from txnflow.cli.options import ConfigArgument, HomeOption, JsonOption, SetOption
 from txnflow.cli.retrain import load_for_retraining
 from txnflow.training.errors import ConfigError, Stopped, TxnflowError
+from txnflow.training.production.retraining import Retraining
 from txnflow.training.store.home import Home
-from txnflow.training.store.retraining import Retraining
 
 if TYPE_CHECKING:
     from prefect.client.schemas.objects import FlowRun

@@ -11,7 +11,7 @@ from txnflow.training.errors import ConfigError
 from txnflow.training.store.home import Home
 
 if TYPE_CHECKING:
-    from txnflow.training.serving.summary import Summary
+    from txnflow.training.scoring.summary import Summary
 
 DataArgument = Annotated[str, typer.Argument(metavar="DATA", help="The events: a file, folder or glob.")]
 ModelOption = Annotated[str, typer.Option("--model", metavar="MODEL", help="A RUN, a model's folder, or NAME@ALIAS.")]
@@ -49,7 +49,7 @@ def score(
 ) -> None:
     """Score events with a trained model."""
     from txnflow.cli.progress import Display
-    from txnflow.training.serving.scoring import score_file
+    from txnflow.training.scoring.batch import score_file
 
     with Display() as display:
         display.waiting("Loading the model")

@@ -33,7 +33,7 @@ def stage(
     """
     from txnflow.cli.progress import Display
     from txnflow.cli.results import link_rows
-    from txnflow.training.stages.standalone import run_standalone
+    from txnflow.training.pipeline.standalone import run_standalone
     from txnflow.training.tracking.mirroring import links, mirroring, stage_assignments
 
     place, settings, started = Home.find(home), load_config(config, overrides or ()), time.monotonic()

@@ -11,8 +11,8 @@ from txnflow.cli.progress import describe, describe_stage
 from txnflow.cli.results import figure, run_answer, say_results
 from txnflow.cli.study import show_study
 from txnflow.training.errors import DamagedError, FormatError
-from txnflow.training.stages.live import Live, read_live
 from txnflow.training.store.home import Home
+from txnflow.training.store.live import Live, read_live
 from txnflow.training.store.outline import outline
 from txnflow.training.store.runs import Run
 from txnflow.training.study.state import Study, all_studies, is_study

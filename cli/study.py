@@ -18,7 +18,7 @@ def study(
 
     The config's study section says which, and adds control arms and a grid of settings.
     """
-    from txnflow.training.data.source.files import source_files
+    from txnflow.training.sources.files import source_files
 
     settings = load_config(config, overrides or ())
     check_design(settings)

@@ -24,8 +24,8 @@ from txnflow.flows.lifecycle import is_alive, mark_crashed, mark_dead_runs
 from txnflow.flows.retraining import retrain
 from txnflow.tasks.watching import stop_signal
 from txnflow.training.errors import Stopped
+from txnflow.training.production.retraining import Retraining
 from txnflow.training.store.home import Home
-from txnflow.training.store.retraining import Retraining
 
 _POLL_SECONDS = 3
 

@@ -16,8 +16,8 @@ from txnflow.tasks.attempts import warner
 from txnflow.tasks.watching import observer, stop_signal
 from txnflow.training.config import load_config
 from txnflow.training.errors import ConfigError, Stopped
-from txnflow.training.stages.live import Live
 from txnflow.training.store.home import Home
+from txnflow.training.store.live import Live
 from txnflow.training.store.runs import Run
 from txnflow.training.study.design import Trial, check_design, grid_trials, measured_trials
 from txnflow.training.study.report import write_results

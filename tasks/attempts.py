@@ -11,7 +11,7 @@ from prefect.states import Cancelled, Completed
 
 from txnflow.tasks.watching import flow_watch, observer, stop_signal
 from txnflow.training.errors import Stopped
-from txnflow.training.stages.live import Live
+from txnflow.training.store.live import Live
 
 T = TypeVar("T")
 _RETRY_DELAY_SECONDS = 1

@@ -11,14 +11,14 @@ from txnflow.tasks.watching import observer, stop_signal
 from txnflow.training.config import Config
 from txnflow.training.config.operations import RuntimeConfig
 from txnflow.training.errors import Stopped
-from txnflow.training.serving.decision import Decision
-from txnflow.training.serving.summary import ScoringSummary
-from txnflow.training.stages.execution import OnLive
-from txnflow.training.stages.live import Live
-from txnflow.training.stages.plan import VERSIONS, plan_stage
+from txnflow.training.pipeline.execution import OnLive
+from txnflow.training.pipeline.plan import VERSIONS, plan_stage
+from txnflow.training.production.decision import Decision
+from txnflow.training.production.retraining import shaping_settings
+from txnflow.training.scoring.summary import ScoringSummary
 from txnflow.training.store.files import digest
 from txnflow.training.store.home import Home
-from txnflow.training.store.retraining import shaping_settings
+from txnflow.training.store.live import Live
 from txnflow.training.store.runs import Run, StageRecord
 
 T = TypeVar("T")
@@ -39,7 +39,7 @@ def inputs_digest(config: Config, prepare_key: str | None) -> str:
 
 def judge(run: Run) -> Decision:
     def work() -> Decision:
-        from txnflow.training.serving.promotion import decide
+        from txnflow.training.production.promotion import decide
 
         decision = _in_this_process("judge", lambda on_live: decide(run, on_live))
         _warn_all(decision.warnings)
@@ -54,7 +54,7 @@ def score(
     home: Home, model: str, data: str, output: Path, history: str | None, labels: str | None, since: str | None
 ) -> ScoringSummary:
     def work() -> ScoringSummary:
-        from txnflow.training.serving.scoring import score_file
+        from txnflow.training.scoring.batch import score_file
 
         summary = _in_this_process(
             "score",

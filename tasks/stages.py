@@ -3,7 +3,7 @@
 from txnflow.tasks.artifacts import publish_stage
 from txnflow.tasks.attempts import reporter, run_task, warner
 from txnflow.tasks.watching import observer, stop_signal
-from txnflow.training.stages.runner import ensure_stage
+from txnflow.training.pipeline.runner import ensure_stage
 from txnflow.training.store.runs import Run, StageRecord
 
 

@@ -4,7 +4,7 @@ import pytest
 
 from support.stages import run_here
 from support.tables import small_config
-from txnflow.training.stages.runner import run_stages
+from txnflow.training.pipeline.runner import run_stages
 from txnflow.training.store.home import Home
 from txnflow.training.store.runs import Run
 from txnflow.training.telemetry import turn_off_telemetry

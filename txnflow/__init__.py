@@ -9,12 +9,12 @@ __all__ = ["Config", "Model", "ScoringWarning", "TxnflowError", "__version__", "
 if TYPE_CHECKING:
     from txnflow.training.config import Config, load_config
     from txnflow.training.errors import TxnflowError
-    from txnflow.training.serving.api import Model, ScoringWarning, load_model
+    from txnflow.training.scoring.api import Model, ScoringWarning, load_model
 
 # Every command and every worker imports this package, so a name's module loads only when it is asked for.
 _MODULES = {
     **dict.fromkeys(["Config", "load_config"], "txnflow.training.config"),
-    **dict.fromkeys(["Model", "ScoringWarning", "load_model"], "txnflow.training.serving.api"),
+    **dict.fromkeys(["Model", "ScoringWarning", "load_model"], "txnflow.training.scoring.api"),
     "TxnflowError": "txnflow.training.errors",
 }
 

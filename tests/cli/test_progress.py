@@ -1,5 +1,5 @@
 from txnflow.cli.progress import Display
-from txnflow.training.stages.live import Live
+from txnflow.training.store.live import Live
 from txnflow.training.store.runs import StageRecord
 
 

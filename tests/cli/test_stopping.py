@@ -5,9 +5,9 @@ import os
 import signal
 
 from support.commands import api, started, task_states, wait_for
+from txnflow.training.store.journal import read_journal
 from txnflow.training.store.lineage import checkpoints_in, step_of
 from txnflow.training.store.runs import Run
-from txnflow.training.tracking.journal import read_journal
 from txnflow.training.tracking.location import open_client
 
 # So long that it never ends, and with no checkpoint but those that a stop asks for.

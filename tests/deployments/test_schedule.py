@@ -2,9 +2,9 @@ import os
 import signal
 
 from support.commands import api, ask, started, wait_for
-from txnflow.training.serving.registry import champion_of
 from txnflow.training.store.lineage import checkpoints_in
 from txnflow.training.store.runs import Run
+from txnflow.training.tracking.registry import champion_of
 
 
 def test_a_cron_tick_trains_a_model_even_if_everything_is_killed_on_the_way(project, embedded, capfd):

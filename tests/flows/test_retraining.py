@@ -4,7 +4,7 @@ import pytest
 from support.commands import api, ask
 from support.stages import run_here
 from txnflow.training.config import load_config
-from txnflow.training.store.retraining import Retraining
+from txnflow.training.production.retraining import Retraining
 from txnflow.training.store.runs import Run
 
 pytestmark = pytest.mark.usefixtures("own_server")

@@ -6,11 +6,11 @@ import pytest
 from safetensors.torch import load_file
 
 import txnflow
-from txnflow.training.engine.progress import Progress
 from txnflow.training.model.stored import load_network, load_weights
 from txnflow.training.store.home import Home
 from txnflow.training.store.manifest import verify
 from txnflow.training.store.outline import outline
+from txnflow.training.store.progress import Progress
 from txnflow.training.store.runs import Run
 
 

@@ -4,17 +4,17 @@ from typing import get_args
 
 from pydantic import BaseModel
 
+from txnflow.training.bundle.card import ModelCard
+from txnflow.training.bundle.drift import Profile
 from txnflow.training.config import Config
-from txnflow.training.data.periods import Periods
-from txnflow.training.data.prepared import PreparedSummary
-from txnflow.training.data.tokenizer import Tokenizer
-from txnflow.training.engine.progress import Progress, TrainingSummary
 from txnflow.training.evaluation.arms import Choices
 from txnflow.training.evaluation.results import Details, Metrics
+from txnflow.training.features.periods import Periods
+from txnflow.training.features.prepared import PreparedSummary
+from txnflow.training.features.tokenizer import Tokenizer
 from txnflow.training.model.spec import NetworkSpec
-from txnflow.training.serving.card import ModelCard
-from txnflow.training.serving.drift import Profile
 from txnflow.training.store.manifest import Manifest
+from txnflow.training.store.progress import Progress, TrainingSummary
 
 _HASHED = {
     "config": Config,

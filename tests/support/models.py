@@ -4,7 +4,7 @@ import shutil
 
 from support.stages import run_here
 from txnflow.training.evaluation.arms import ARMS_FILE, Choices
-from txnflow.training.stages.runner import run_stages
+from txnflow.training.pipeline.runner import run_stages
 from txnflow.training.store.manifest import files_under, read_manifest, seal
 from txnflow.training.store.runs import Run
 

@@ -3,8 +3,8 @@
 from datetime import datetime, timedelta
 
 from txnflow.training.config.data import DataConfig
-from txnflow.training.data.source.database import connect
-from txnflow.training.data.source.events import load_events
+from txnflow.training.sources.database import connect
+from txnflow.training.sources.events import load_events
 
 
 def read(path, *, threads=1, rejects=None, scoring=False, formats=None, **settings):

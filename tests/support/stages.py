@@ -3,10 +3,10 @@
 import signal
 from contextlib import contextmanager
 
-from txnflow.training.stages.execution import execute
-from txnflow.training.stages.live import STOP_SIGNALS
-from txnflow.training.stages.plan import plan_stage, why_skipped
+from txnflow.training.pipeline.execution import execute
+from txnflow.training.pipeline.plan import plan_stage, why_skipped
 from txnflow.training.store.home import STAGES
+from txnflow.training.store.live import STOP_SIGNALS
 
 
 @contextmanager

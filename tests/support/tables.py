@@ -5,7 +5,7 @@ from pathlib import Path
 import yaml
 
 from txnflow.training.config import load_config
-from txnflow.training.data.simulator import simulate
+from txnflow.training.onboarding.simulator import simulate
 
 SMALL = {
     "name": "small",

@@ -7,11 +7,11 @@ from pathlib import Path
 
 from safetensors.torch import load_file
 
-from txnflow.training.engine.progress import Progress
 from txnflow.training.stages import finetune, pretrain
-from txnflow.training.stages.job import Job, Watcher
+from txnflow.training.store.job import Job, Watcher
+from txnflow.training.store.journal import read_journal
 from txnflow.training.store.lineage import checkpoints_in, step_of
-from txnflow.training.tracking.journal import read_journal
+from txnflow.training.store.progress import Progress
 
 
 @dataclass

@@ -13,7 +13,6 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from txnflow.training.engine.devices import device_name
-from txnflow.training.engine.progress import PROGRESS, Progress
 from txnflow.training.engine.stepper import Stepper
 from txnflow.training.errors import DamagedError, MismatchError
 from txnflow.training.model.spec import WEIGHTS
@@ -29,6 +28,7 @@ from txnflow.training.store.manifest import (
     seal,
     verify,
 )
+from txnflow.training.store.progress import PROGRESS, Progress
 
 OPTIMIZERS = "optimizers.safetensors"
 BEST = "best.safetensors"

@@ -8,7 +8,7 @@ import math
 import numpy as np
 
 from txnflow.training.config.training import FinetuneConfig, TrainingConfig
-from txnflow.training.data.sampling import Draw
+from txnflow.training.features.sampling import Draw
 from txnflow.training.model.spec import NetworkSpec
 
 

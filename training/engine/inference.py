@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from txnflow.training.data.periods import microseconds
-from txnflow.training.data.prepared import Sequences
-from txnflow.training.data.windows import ScoringWindows, positions, spans
 from txnflow.training.engine.world import World
+from txnflow.training.features.periods import microseconds
+from txnflow.training.features.prepared import Sequences
+from txnflow.training.features.windows import ScoringWindows, positions, spans
 from txnflow.training.model.networks import Batch, FraudModel, Network
 
 CPU = torch.device("cpu")

@@ -11,12 +11,12 @@ from txnflow.training.engine.checkpoints import Checkpoints, snapshot
 from txnflow.training.engine.diagnostics import diagnostics
 from txnflow.training.engine.divergence import check_steps, check_weights, diverge
 from txnflow.training.engine.precision import autocast
-from txnflow.training.engine.progress import Validation
+from txnflow.training.engine.recorder import Recorder
 from txnflow.training.engine.schedule import judge
 from txnflow.training.engine.stepper import Step, Stepper
 from txnflow.training.errors import Stopped
 from txnflow.training.store.manifest import Fingerprint
-from txnflow.training.tracking.recorder import Recorder
+from txnflow.training.store.progress import Validation
 
 _LONG_VALIDATION_SECONDS = 3.0
 

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 from txnflow.training.config.operations import RuntimeConfig
-from txnflow.training.data.windows import PADDING
 from txnflow.training.engine.world import World
+from txnflow.training.features.windows import PADDING
 from txnflow.training.store.files import write_text
 
 _CEILING = ".micro_batch"

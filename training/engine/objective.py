@@ -6,9 +6,9 @@ from typing import Protocol
 import numpy as np
 from torch import Tensor
 
-from txnflow.training.data.sampling import Draw, Sampler, generator
-from txnflow.training.data.windows import ScoringWindows, spans
 from txnflow.training.engine.world import World
+from txnflow.training.features.sampling import Draw, Sampler, generator
+from txnflow.training.features.windows import ScoringWindows, spans
 from txnflow.training.model.networks import Batch, Network
 
 SAMPLES = 20

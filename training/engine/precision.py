@@ -9,7 +9,7 @@ from torch import nn
 
 from txnflow.training.config.training import TrainingConfig
 from txnflow.training.engine.optimizers import matching
-from txnflow.training.engine.progress import LossScale
+from txnflow.training.store.progress import LossScale
 
 FIRST_SCALE = 65_536.0
 GROWTH_INTERVAL = 2_000

@@ -3,7 +3,7 @@
 import math
 
 from txnflow.training.config.training import PlateauConfig, TrainingConfig
-from txnflow.training.engine.progress import Best, Progress
+from txnflow.training.store.progress import Best, Progress
 
 
 def total_steps(config: TrainingConfig, progress: Progress, windows_per_epoch: int) -> int:

@@ -26,12 +26,12 @@ from txnflow.training.engine.precision import (
     keep_in_fp32,
     update_loss_scale,
 )
-from txnflow.training.engine.progress import Progress
 from txnflow.training.engine.schedule import rate_factor, total_steps
 from txnflow.training.engine.world import World
 from txnflow.training.errors import ConfigError, Restart, TxnflowError
 from txnflow.training.model.networks import Batch
-from txnflow.training.stages.job import Job
+from txnflow.training.store.job import Job
+from txnflow.training.store.progress import Progress
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from txnflow.training.stages.launch import RENDEZVOUS
+from txnflow.training.store.launch import RENDEZVOUS
 
 T = TypeVar("T")
 _SILENCE = timedelta(minutes=30)

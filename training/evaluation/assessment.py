@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from itertools import permutations
 
 from txnflow.training.config.evaluation import EvaluateConfig
-from txnflow.training.data.periods import DAY
 from txnflow.training.evaluation.bootstrap import estimate, number_entities, resample
 from txnflow.training.evaluation.events import Scored
 from txnflow.training.evaluation.metrics import (
@@ -16,6 +15,7 @@ from txnflow.training.evaluation.metrics import (
     threshold_meter,
 )
 from txnflow.training.evaluation.results import Estimate
+from txnflow.training.features.periods import DAY
 
 
 @dataclass(frozen=True)

@@ -7,12 +7,12 @@ from pathlib import Path
 import numpy as np
 
 from txnflow.training.config.data import DataConfig
-from txnflow.training.data.periods import DAY, Periods
-from txnflow.training.data.prepared import Sequences
 from txnflow.training.evaluation.arms import Arms
 from txnflow.training.evaluation.events import Scored, read_rows, unseen_before
 from txnflow.training.evaluation.metrics import headline
 from txnflow.training.evaluation.results import CalibrationBin, Case, Curve, Slice
+from txnflow.training.features.periods import DAY, Periods
+from txnflow.training.features.prepared import Sequences
 
 SHORT_HISTORY = 10
 _CALIBRATION_EDGES = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 0.6, 0.9)

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from txnflow.training.data.prepared import Labels, Sequences
-from txnflow.training.data.tokenizer import Tokenizer
 from txnflow.training.evaluation.metrics import headline
 from txnflow.training.evaluation.results import Counts, Metrics
+from txnflow.training.features.prepared import Labels, Sequences
+from txnflow.training.features.tokenizer import Tokenizer
 
 FEW_FRAUDS = 50
 FEW_ENTITIES = 10

@@ -9,10 +9,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from txnflow.training.data.labelling import NEVER
-from txnflow.training.data.periods import DAY
-from txnflow.training.data.prepared import EVENTS, Labels, Sequences
 from txnflow.training.evaluation.results import Counts
+from txnflow.training.features.periods import DAY, NEVER
+from txnflow.training.features.prepared import EVENTS, Labels, Sequences
 
 Scores = dict[str, np.ndarray]
 """Each arm's probabilities."""

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from txnflow.training.data.prepared import Sequences
-from txnflow.training.data.tokenizer import LONGEST_GAP, MISSING, Tokenizer
+from txnflow.training.features.prepared import Sequences
+from txnflow.training.features.tokenizer import LONGEST_GAP, MISSING, Tokenizer
 
 
 def gbdt_features(sequences: Sequences, context: np.ndarray, rows: np.ndarray) -> np.ndarray:

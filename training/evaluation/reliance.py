@@ -10,10 +10,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from txnflow.training.data.habits import HABITS
-from txnflow.training.data.prepared import Labels, Sequences
 from txnflow.training.evaluation.metrics import headline
 from txnflow.training.evaluation.results import Reliance
+from txnflow.training.features.habits import HABITS
+from txnflow.training.features.prepared import Labels, Sequences
 
 Scorer = Callable[[Sequences, np.ndarray, np.ndarray], np.ndarray]
 """From sequences, context and rows to scores."""

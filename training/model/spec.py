@@ -4,7 +4,7 @@ from typing import Literal
 
 from txnflow.training.config.added import stable_dump
 from txnflow.training.config.model import ModelConfig
-from txnflow.training.data.tokenizer import Tokenizer
+from txnflow.training.features.tokenizer import Tokenizer
 from txnflow.training.store.files import Document
 from txnflow.training.store.manifest import Fingerprint
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from txnflow.training.engine.progress import Progress, TrainingSummary
+from txnflow.training.store.progress import Progress, TrainingSummary
 
 
 @dataclass(frozen=True)

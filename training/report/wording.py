@@ -1,7 +1,7 @@
 """How arms, metrics, numbers and times are written for people."""
 
-from txnflow.training.data.periods import show_time
 from txnflow.training.evaluation.results import Estimate
+from txnflow.training.features.periods import show_time
 
 NOTHING = "–"
 ARM_NAMES = {"finetuned": "the network", "gbdt": "the LightGBM baseline", "fused": "the fused model"}

@@ -6,10 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from txnflow.training.data import prepared
-from txnflow.training.data.periods import DAY, HOUR, Periods, microseconds
-from txnflow.training.data.prepared import UNKNOWN, Labels, PreparedSummary, Sequences
-from txnflow.training.data.tokenizer import Tokenizer
+from txnflow.training.bundle.folder import complete_model
 from txnflow.training.engine.devices import setup_torch
 from txnflow.training.engine.inference import score_rows
 from txnflow.training.evaluation import breakdown, results
@@ -22,9 +19,12 @@ from txnflow.training.evaluation.gbdt import Examples, fit_gbdt, sample_rows
 from txnflow.training.evaluation.reliance import measure_reliance
 from txnflow.training.evaluation.results import Counts, Details, Metrics, Reliance
 from txnflow.training.evaluation.selection import choose
+from txnflow.training.features import prepared
+from txnflow.training.features.periods import DAY, HOUR, Periods, microseconds
+from txnflow.training.features.prepared import UNKNOWN, Labels, PreparedSummary, Sequences
+from txnflow.training.features.tokenizer import Tokenizer
 from txnflow.training.model.stored import load_network
-from txnflow.training.serving.folder import complete_model
-from txnflow.training.stages.job import Job, Outcome
+from txnflow.training.store.job import Job, Outcome
 
 _CHUNK = 1 << 16
 # Where on the progress bar each part of the work begins and ends.

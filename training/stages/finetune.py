@@ -1,14 +1,14 @@
 """Finetune: put a new fraud head on the pretrained backbone, and train both on the labels."""
 
-from txnflow.training.data.periods import Periods
-from txnflow.training.data.prepared import PERIODS_FILE, TOKENIZER, Labels, Sequences
-from txnflow.training.data.tokenizer import Tokenizer
-from txnflow.training.engine.fraud import FraudObjective
+from txnflow.training.features.periods import Periods
+from txnflow.training.features.prepared import PERIODS_FILE, TOKENIZER, Labels, Sequences
+from txnflow.training.features.tokenizer import Tokenizer
 from txnflow.training.model.networks import FraudModel
 from txnflow.training.model.spec import NetworkSpec, fingerprints
 from txnflow.training.model.stored import load_backbone
+from txnflow.training.objectives.fraud import FraudObjective
 from txnflow.training.stages.fitting import fit, seed_weights
-from txnflow.training.stages.job import Job, Outcome
+from txnflow.training.store.job import Job, Outcome
 
 
 def run(job: Job) -> Outcome:

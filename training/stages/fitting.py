@@ -6,19 +6,19 @@ import shutil
 import torch
 
 from txnflow.training.config import dump_config
-from txnflow.training.data.prepared import TOKENIZER
-from txnflow.training.data.sampling import Draw, generator
-from txnflow.training.data.tokenizer import Tokenizer
 from txnflow.training.engine.devices import setup_torch
 from txnflow.training.engine.divergence import DUMP
 from txnflow.training.engine.loop import evaluating, train
 from txnflow.training.engine.objective import Objective
-from txnflow.training.engine.progress import PROGRESS, SUMMARY, TrainingSummary
 from txnflow.training.engine.stepper import Stepper
 from txnflow.training.engine.world import World
+from txnflow.training.features.prepared import TOKENIZER
+from txnflow.training.features.sampling import Draw, generator
+from txnflow.training.features.tokenizer import Tokenizer
 from txnflow.training.model.spec import NETWORK, WEIGHTS, fingerprints
 from txnflow.training.model.stored import write_tensors
-from txnflow.training.stages.job import Job, Outcome
+from txnflow.training.store.job import Job, Outcome
+from txnflow.training.store.progress import PROGRESS, SUMMARY, TrainingSummary
 from txnflow.training.store.spreadsheet import as_text
 
 

@@ -6,27 +6,17 @@ Prepare checks and copies them, so that a run keeps its backbone when an alias m
 import shutil
 from pathlib import Path
 
+from txnflow.training.bundle.folder import BACKBONE_FILES, copy_backbone
 from txnflow.training.config import Config
-from txnflow.training.data.periods import Periods, show_time
-from txnflow.training.data.prepared import TOKENIZER
-from txnflow.training.data.tokenizer import Tokenizer
-from txnflow.training.engine.progress import PROGRESS, SUMMARY
 from txnflow.training.errors import MismatchError
-from txnflow.training.model.spec import NETWORK, WEIGHTS, NetworkSpec, fingerprints
-from txnflow.training.stages.job import Job, Outcome
-from txnflow.training.store.manifest import check_fingerprints, read_manifest, seal, verify
+from txnflow.training.features.periods import Periods, show_time
+from txnflow.training.features.prepared import TOKENIZER
+from txnflow.training.features.tokenizer import Tokenizer
+from txnflow.training.model.spec import NETWORK, NetworkSpec, fingerprints
+from txnflow.training.store.job import Job, Outcome
+from txnflow.training.store.manifest import check_fingerprints, read_manifest, verify
 
 PINNED = "pinned"
-BACKBONE_FILES = (WEIGHTS, NETWORK, TOKENIZER, SUMMARY, PROGRESS)
-"""With its manifest, what a pretraining stage hands to a model that is exported or pinned."""
-
-
-def copy_backbone(source: Path, target: Path) -> None:
-    target.mkdir(exist_ok=True)
-    for name in BACKBONE_FILES:
-        shutil.copyfile(source / name, target / name)
-    # Sealed anew: the stage's own manifest also lists logs, which differ from one training to the next.
-    seal(target, verify(source, BACKBONE_FILES), BACKBONE_FILES)
 
 
 def adopt_pinned(pinned: Path, config: Config, periods: Periods, prepared: Path) -> Tokenizer:

@@ -1,15 +1,15 @@
 """Prepare: read the table, split it in time, and encode it for training."""
 
-from txnflow.training.data import prepared
-from txnflow.training.data.encoding import Selection, encode_events
-from txnflow.training.data.labelling import count_periods, keeps_labels, label_columns, late_reports, shortfalls
-from txnflow.training.data.periods import labels_as_of, plan_periods
-from txnflow.training.data.source.database import connect
-from txnflow.training.data.source.events import load_events
-from txnflow.training.data.vocabulary import fit_tokenizer
+from txnflow.training.encoding.encoding import Selection, encode_events
+from txnflow.training.encoding.labelling import count_periods, keeps_labels, label_columns, late_reports, shortfalls
+from txnflow.training.encoding.vocabulary import fit_tokenizer
 from txnflow.training.errors import DataError
-from txnflow.training.stages.job import Job, Outcome
+from txnflow.training.features import prepared
+from txnflow.training.features.periods import labels_as_of, plan_periods
+from txnflow.training.sources.database import connect
+from txnflow.training.sources.events import load_events
 from txnflow.training.stages.pinning import adopt_pinned
+from txnflow.training.store.job import Job, Outcome
 
 _READING, _FITTING = 0.2, 0.3
 

@@ -1,13 +1,13 @@
 """Pretrain: teach the backbone to predict each entity's next event. It reads no labels."""
 
-from txnflow.training.data.periods import Periods
-from txnflow.training.data.prepared import PERIODS_FILE, TOKENIZER, Sequences
-from txnflow.training.data.tokenizer import Tokenizer
-from txnflow.training.engine.next_event import NextEventObjective
+from txnflow.training.features.periods import Periods
+from txnflow.training.features.prepared import PERIODS_FILE, TOKENIZER, Sequences
+from txnflow.training.features.tokenizer import Tokenizer
 from txnflow.training.model.networks import NextEventModel
 from txnflow.training.model.spec import NetworkSpec
+from txnflow.training.objectives.next_event import NextEventObjective
 from txnflow.training.stages.fitting import fit, seed_weights
-from txnflow.training.stages.job import Job, Outcome
+from txnflow.training.store.job import Job, Outcome
 
 
 def run(job: Job) -> Outcome:

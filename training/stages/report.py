@@ -1,18 +1,18 @@
 """Report: one offline HTML file that opens with the verdict."""
 
 from txnflow.training.config.values import format_duration
-from txnflow.training.data import prepared
-from txnflow.training.data.periods import Periods
-from txnflow.training.data.prepared import PreparedSummary
-from txnflow.training.data.tokenizer import Tokenizer
 from txnflow.training.evaluation.results import DETAILS, METRICS, Details, Metrics
+from txnflow.training.features import prepared
+from txnflow.training.features.periods import Periods
+from txnflow.training.features.prepared import PreparedSummary
+from txnflow.training.features.tokenizer import Tokenizer
 from txnflow.training.report.charts import result_charts, training_chart
 from txnflow.training.report.learning import Learning
 from txnflow.training.report.page import render
 from txnflow.training.report.verdict import answers, verdict
-from txnflow.training.stages.job import Job, Outcome
 from txnflow.training.store.files import write_text
 from txnflow.training.store.home import STAGES
+from txnflow.training.store.job import Job, Outcome
 from txnflow.training.store.manifest import read_manifest
 
 REPORT = "report.html"

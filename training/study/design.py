@@ -8,8 +8,8 @@ from typing import Any
 
 from txnflow.training.config import Config, parse_config
 from txnflow.training.config.values import format_duration
-from txnflow.training.data.periods import Periods, microseconds, show_time, time_of
 from txnflow.training.errors import ConfigError
+from txnflow.training.features.periods import Periods, microseconds, show_time, time_of
 
 MAIN = "main"
 _CONTROLS = {

@@ -4,8 +4,8 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from txnflow.training.data.periods import Periods
 from txnflow.training.evaluation.results import Counts, Estimate
+from txnflow.training.features.periods import Periods
 from txnflow.training.store.files import Document
 
 

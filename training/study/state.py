@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from txnflow.training.config import Config, dump_config
-from txnflow.training.data.periods import Periods
 from txnflow.training.errors import ConfigError, DamagedError, FormatError
+from txnflow.training.features.periods import Periods
 from txnflow.training.store.files import Document, write_text
 from txnflow.training.store.home import Home
 from txnflow.training.store.resuming import newest_unfinished, reopen

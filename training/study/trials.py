@@ -4,12 +4,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from txnflow.training.data import prepared
-from txnflow.training.data.periods import Periods
-from txnflow.training.data.prepared import PreparedSummary
-from txnflow.training.data.source.files import source_files
 from txnflow.training.errors import DamagedError, DataError, DivergedError
 from txnflow.training.evaluation.results import DETAILS, METRICS, Details, Metrics
+from txnflow.training.features import prepared
+from txnflow.training.features.periods import Periods
+from txnflow.training.features.prepared import PreparedSummary
+from txnflow.training.sources.files import source_files
 from txnflow.training.store.files import checksum
 from txnflow.training.store.runs import Run
 from txnflow.training.study.design import Fold, Trial, overridden, rolling_folds

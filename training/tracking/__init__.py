@@ -1,1 +1,1 @@
-"""Where metrics go."""
+"""MLflow and Weights & Biases: metrics, and the registry of models."""

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from txnflow.training.tracking.journal import JOURNAL, read_journal
+from txnflow.training.store.journal import JOURNAL, read_journal
 
 
 class Point(NamedTuple):

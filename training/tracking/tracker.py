@@ -89,7 +89,7 @@ class Assignment(BaseModel):
         """Done here, where MLflow is already loaded and a server that is away holds nothing up."""
         if not (self.registers and self.run and self.sink == "mlflow"):
             return None
-        from txnflow.training.serving.registry import register_model
+        from txnflow.training.tracking.registry import register_model
 
         run = Run(Home(self.home), self.run)
         has_model = run.record().stages["evaluate"].status in HAS_OUTPUT

@@ -6,10 +6,10 @@ import signal
 import pytest
 
 from support.training import Onlooker, Trained
-from txnflow.training.engine.progress import Progress
 from txnflow.training.errors import FormatError, MismatchError, Stopped
-from txnflow.training.stages.failures import explain
+from txnflow.training.pipeline.failures import explain
 from txnflow.training.store.manifest import read_manifest, verify
+from txnflow.training.store.progress import Progress
 
 PLATEAU = ("eval_every=2", "plateau.patience=2", "plateau.min_delta=100")
 

@@ -11,13 +11,13 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from support.training import Onlooker
 from txnflow.training.config import load_config, parse_config
-from txnflow.training.data.periods import Periods
-from txnflow.training.data.prepared import Labels, Sequences
-from txnflow.training.data.windows import ScoringWindows
 from txnflow.training.engine.diagnostics import diagnostics
 from txnflow.training.engine.inference import score_rows
 from txnflow.training.engine.objective import EvaluationSet
 from txnflow.training.errors import Stopped
+from txnflow.training.features.periods import Periods
+from txnflow.training.features.prepared import Labels, Sequences
+from txnflow.training.features.windows import ScoringWindows
 from txnflow.training.model.stored import load_network
 from txnflow.training.store.spreadsheet import as_text
 

@@ -6,15 +6,15 @@ import pytest
 
 from support.stages import run_here
 from support.tables import small_config
-from txnflow.training.data.simulator import simulate
 from txnflow.training.evaluation.results import Estimate, Metrics
+from txnflow.training.onboarding.simulator import simulate
 from txnflow.training.report.stamp import add_section, stamp
 from txnflow.training.report.verdict import verdict
 from txnflow.training.report.wording import count, metric_row, moment, percent, signed
 from txnflow.training.stages import report
-from txnflow.training.stages.job import Job
 from txnflow.training.store.files import checksum
 from txnflow.training.store.home import STAGES, Home
+from txnflow.training.store.job import Job
 
 AWKWARD = "<marquee>{{7*7}} $x^$ <!--sections--> 商店"
 

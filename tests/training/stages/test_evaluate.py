@@ -8,11 +8,11 @@ from sklearn.metrics import average_precision_score, roc_auc_score
 
 from support.stages import run_here
 from support.tables import small_config
-from txnflow.training.data.prepared import Labels, Sequences
-from txnflow.training.data.simulator import simulate
 from txnflow.training.evaluation.arms import Arms
 from txnflow.training.evaluation.features import gbdt_features
 from txnflow.training.evaluation.results import Details, Metrics
+from txnflow.training.features.prepared import Labels, Sequences
+from txnflow.training.onboarding.simulator import simulate
 from txnflow.training.store.home import Home
 
 TEST_START, TEST_END = datetime(2025, 4, 1), datetime(2025, 4, 20)

@@ -9,10 +9,10 @@ import pytest
 
 from support.stages import run_here
 from support.tables import small_config
-from txnflow.training.data.prepared import Labels, Sequences
-from txnflow.training.data.simulator import simulate
 from txnflow.training.engine.inference import embed_rows
+from txnflow.training.features.prepared import Labels, Sequences
 from txnflow.training.model.stored import load_network
+from txnflow.training.onboarding.simulator import simulate
 from txnflow.training.store.home import Home
 
 SPLIT = ("split.validation_start=2025-03-05", "split.test_start=2025-04-01", "split.test_end=2025-04-22")

@@ -6,11 +6,11 @@ import pytest
 from support.stages import run_here
 from support.tables import small_config
 from txnflow.training.config import dump_config, load_config
-from txnflow.training.data.periods import DAY, Periods, plan_periods
-from txnflow.training.data.simulator import simulate
 from txnflow.training.errors import ConfigError, DataError
 from txnflow.training.evaluation.bootstrap import estimate
-from txnflow.training.stages.runner import ensure_stage, run_stages
+from txnflow.training.features.periods import DAY, Periods, plan_periods
+from txnflow.training.onboarding.simulator import simulate
+from txnflow.training.pipeline.runner import ensure_stage, run_stages
 from txnflow.training.store.home import Home
 from txnflow.training.store.runs import Run
 from txnflow.training.study.design import check_design, grid_trials, measured_trials, overridden, rolling_folds

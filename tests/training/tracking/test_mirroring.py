@@ -8,9 +8,9 @@ import pytest
 from support.tables import SMALL
 from txnflow.training.config import parse_config
 from txnflow.training.store.home import Home
+from txnflow.training.store.journal import JOURNAL
 from txnflow.training.store.runs import Run, StageRecord
 from txnflow.training.tracking.entries import entries_of_run
-from txnflow.training.tracking.journal import JOURNAL
 from txnflow.training.tracking.location import open_client, run_url, without_secrets
 from txnflow.training.tracking.mirroring import links, mirroring, run_assignments, unsent
 from txnflow.training.tracking.mlflow_sink import clean_name

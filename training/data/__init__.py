@@ -1,1 +1,0 @@
-"""From a user's table to memory-mapped arrays and batches."""

@@ -1,1 +1,0 @@
-"""Reading a user's files into one typed table of events."""

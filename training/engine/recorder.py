@@ -1,0 +1,86 @@
+"""What a training stage writes as it goes: its log, steps.csv, the journal and TensorBoard events.
+
+Checkpoints hold a copy of steps.csv and the journal. A resumed stage starts from that copy and writes its
+TensorBoard events anew, so each step stands once however the last attempt ended.
+"""
+
+import json
+import re
+import shutil
+import textwrap
+import time
+from contextlib import ExitStack
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import IO, Any
+
+from torch.utils.tensorboard import SummaryWriter
+
+from txnflow.training.config import dump_config
+from txnflow.training.store.files import replacing
+from txnflow.training.store.job import Job
+from txnflow.training.store.journal import JOURNAL, STEPS, read_journal
+from txnflow.training.store.progress import Progress
+
+LOG = "stage.log"
+TENSORBOARD = "tensorboard"
+_FIRST_LINES = {STEPS: b"step,loss,lr,step_time_ms\n", JOURNAL: b""}
+
+
+class Recorder:
+    """On ranks that do not lead, it writes nothing."""
+
+    def __init__(self, job: Job, checkpoint: Path | None, leads: bool) -> None:
+        self._folder, self._stack = job.output, ExitStack()
+        self._files: dict[str, IO[str]] = {}
+        self._board: SummaryWriter | None = None
+        if not leads:
+            return
+        for name, first_line in _FIRST_LINES.items():
+            with replacing(job.output / name, durable=False) as temporary:
+                temporary.write_bytes((checkpoint / name).read_bytes() if checkpoint else first_line)
+        for name in (*_FIRST_LINES, LOG):
+            self._files[name] = self._stack.enter_context((job.output / name).open("a", 1, "utf-8"))
+        shutil.rmtree(job.output / TENSORBOARD, ignore_errors=True)
+        # A TensorBoard that is already open has read the old events; `purge_step` makes it drop them.
+        self._board = self._stack.enter_context(SummaryWriter(job.output / TENSORBOARD, purge_step=0, flush_secs=10))
+        self._board.add_text("config", textwrap.indent(dump_config(job.config.without_secrets()), "    "), 0)
+        for entry in read_journal(job.output):
+            self._plot(entry)
+        self.note(f"resumed from {checkpoint.name}" if checkpoint else "started")
+
+    def step(self, step: int, loss: float, lr: float, seconds: float) -> None:
+        self._write(STEPS, f"{step},{loss!r},{lr!r},{1000 * seconds:.3f}")
+
+    def metrics(self, step: int, metrics: dict[str, float]) -> None:
+        entry = {"step": step, "time": round(time.time(), 3), "metrics": metrics}
+        self._write(JOURNAL, json.dumps(entry))
+        self._plot(entry)
+
+    def validation(self, progress: Progress, monitor: str, value: float) -> None:
+        happenings = {
+            "the best so far": progress.best is not None and progress.best.step == progress.step,
+            "plateau, rate cut": progress.step in progress.rate_cuts,
+            f"plateau, batch grown to {progress.batch_size}": progress.step in progress.batch_increases,
+            "plateau, stopping early": progress.stopped_early,
+        }
+        remarks = "".join(f"; {remark}" for remark, happened in happenings.items() if happened)
+        self.note(f"step {progress.step}, epoch {progress.epoch:.2f}: validation {monitor} {value:.5f}{remarks}")
+
+    def note(self, message: str) -> None:
+        self._write(LOG, f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ} {message}")
+
+    def journals(self) -> dict[str, bytes]:
+        return {name: (self._folder / name).read_bytes() for name in _FIRST_LINES if self._files}
+
+    def close(self) -> None:
+        self._stack.close()
+
+    def _write(self, name: str, line: str) -> None:
+        if self._files:
+            self._files[name].write(line + "\n")
+
+    def _plot(self, entry: dict[str, Any]) -> None:
+        if self._board:
+            for name, value in entry["metrics"].items():
+                self._board.add_scalar(re.sub(r"\s", "_", name), value, entry["step"], walltime=entry["time"])

@@ -1,0 +1,119 @@
+"""The tokenizer: how each field of an event becomes a token and, for numbers, a scaled value."""
+
+from typing import Literal
+
+import numpy as np
+from pydantic import BaseModel
+
+from txnflow.training.config.added import stable_dump
+from txnflow.training.features.periods import DAY, HOUR, SECOND
+from txnflow.training.store.files import Document, digest
+from txnflow.training.store.manifest import Fingerprint
+
+MISSING = 0
+LONGEST_GAP = 30 * DAY
+"""A longer gap looks like none at all, so that a token depends on a bounded past."""
+
+
+class NumberField(BaseModel):
+    kind: Literal["number", "gap"] = "number"
+    name: str
+    edges: list[float]
+    centre: float = 0.0
+    spread: float = 1.0
+
+    @property
+    def size(self) -> int:
+        return len(self.edges) + 2
+
+    def tokens(self, numbers: np.ndarray) -> np.ndarray:
+        return np.where(np.isnan(numbers), MISSING, 1 + np.searchsorted(self.edges, numbers, side="right"))
+
+    def values(self, numbers: np.ndarray) -> np.ndarray:
+        """Linear near the centre and logarithmic in the tails; 0 where missing."""
+        if self.kind == "gap":
+            return np.nan_to_num(np.log1p(numbers) / 4 - 2)
+        with np.errstate(over="ignore"):
+            return np.nan_to_num(np.clip(np.arcsinh((numbers - self.centre) / self.spread), -20, 20))
+
+    def describe(self, token: int) -> str:
+        if token == MISSING:
+            return "missing"
+        bounds = [-np.inf, *self.edges, np.inf]
+        return f"[{bounds[token - 1]:g}, {bounds[token]:g})"
+
+
+class CategoryField(BaseModel):
+    kind: Literal["category"] = "category"
+    name: str
+    values: list[str]
+    """Most frequent first. Tokens: missing, these, then the hash buckets."""
+    buckets: int
+
+    @property
+    def size(self) -> int:
+        return 1 + len(self.values) + self.buckets
+
+    def describe(self, token: int) -> str:
+        if token == MISSING:
+            return "missing"
+        return self.values[token - 1] if token <= len(self.values) else "a rare value"
+
+
+class CalendarField(BaseModel):
+    kind: Literal["hour", "weekday"]
+    name: str
+
+    @property
+    def size(self) -> int:
+        return 25 if self.kind == "hour" else 8
+
+    def tokens(self, times: np.ndarray) -> np.ndarray:
+        return 1 + (times // HOUR % 24 if self.kind == "hour" else (times // DAY + 3) % 7)
+
+    def describe(self, token: int) -> str:
+        if token == MISSING:
+            return "missing"
+        return f"{token - 1:02}:00" if self.kind == "hour" else "MonTueWedThuFriSatSun"[3 * token - 3 : 3 * token]
+
+
+Field = NumberField | CategoryField | CalendarField
+
+
+class Tokenizer(Document):
+    numbers: list[NumberField]
+    """`data.numbers`, then the gap in seconds since the entity's last event."""
+    categories: list[CategoryField]
+    calendar: list[CalendarField]
+    amount_unit: float | None
+    """A typical size of the amount, in which context measures it. None without an amount."""
+
+    @property
+    def fields(self) -> list[Field]:
+        """In the order of the columns of `Sequences.tokens`."""
+        return [*self.numbers, *self.categories, *self.calendar]
+
+    @property
+    def columns(self) -> list[NumberField | CategoryField]:
+        """The fields that are columns of the user's table."""
+        return [*self.numbers[:-1], *self.categories]
+
+    def fingerprint(self) -> Fingerprint:
+        fields = {f'field "{field.name}"': digest(stable_dump(field))[:12] for field in self.fields}
+        order = [field.name for field in self.fields]
+        return Fingerprint.of({**fields, "the order of fields": order, "the amount's unit": self.amount_unit})
+
+
+def time_fields(taken: list[str]) -> tuple[NumberField, list[CalendarField]]:
+    """The gap and calendar fields, under names that none of the user's columns has."""
+
+    def free(name: str) -> str:
+        return free(f"{name}_") if name in taken else name
+
+    # Doubling bins from a second up; simultaneous events have the first bin to themselves.
+    edges = [1 / SECOND, *(2.0**power for power in range(22))]
+    calendar = [
+        CalendarField(kind="hour", name=free("hour")),
+        CalendarField(kind="weekday", name=free("weekday")),
+    ]
+    return NumberField(kind="gap", name=free("gap"), edges=edges), calendar

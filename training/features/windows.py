@@ -1,0 +1,119 @@
+"""Cutting entities' histories into the windows that the network sees."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from txnflow.training.features.periods import DAY
+from txnflow.training.features.prepared import Sequences
+
+PADDING = -1
+FORTNIGHT = 14 * DAY
+_SHORTEST = 4
+_CHUNK = 1 << 20
+
+
+def first_row_from(sequences: Sequences, entity: np.ndarray, time: np.ndarray | int) -> np.ndarray:
+    """Each entity's first row at or after a time, or its end: a binary search that reads few pages."""
+    low, high = np.zeros(len(entity), np.int64), np.full(len(entity), len(sequences))
+    while (unsettled := low < high).any():
+        middle = np.minimum((low + high) // 2, len(sequences) - 1)
+        found = sequences.entity[middle]
+        before = (found < entity) | ((found == entity) & (sequences.time[middle] < time))
+        low, high = np.where(unsettled & before, middle + 1, low), np.where(unsettled & ~before, middle, high)
+    return low
+
+
+@dataclass(frozen=True)
+class Stream:
+    """Stretches of histories laid end to end. Any slice of it is a packed window, so no step works on padding."""
+
+    starts: np.ndarray
+    """The first row of each stretch."""
+    offsets: np.ndarray
+    """Where each stretch begins in the stream, and at last its length."""
+
+    @classmethod
+    def of(cls, starts: np.ndarray, ends: np.ndarray) -> "Stream":
+        kept = ends > starts
+        return cls(starts[kept], np.concatenate([[0], np.cumsum((ends - starts)[kept])]))
+
+    def __len__(self) -> int:
+        return int(self.offsets[-1])
+
+    def windows(self, places: np.ndarray, length: int) -> np.ndarray:
+        """[windows, length] rows from each place on, wrapping around at the end."""
+        place = (places[:, None] + np.arange(length)) % len(self)
+        stretch = np.searchsorted(self.offsets, place, side="right") - 1
+        return self.starts[stretch] + place - self.offsets[stretch]
+
+    def places_of(self, rows: np.ndarray) -> np.ndarray:
+        stretch = np.searchsorted(self.starts, rows, side="right") - 1
+        return self.offsets[stretch] + rows - self.starts[stretch]
+
+
+def positions(sequences: Sequences, rows: np.ndarray) -> np.ndarray:
+    """For [windows, length] rows, how many events of the same history precede each one in its window."""
+    entity = sequences.entity[rows]
+    continues = np.zeros(rows.shape, bool)
+    continues[:, 1:] = (np.diff(rows) == 1) & (entity[:, 1:] == entity[:, :-1]) & (rows[:, :-1] != PADDING)
+    index = np.arange(rows.shape[1])
+    return index - np.maximum.accumulate(np.where(continues, 0, index), axis=1)
+
+
+def spans(first: np.ndarray, end: np.ndarray) -> np.ndarray:
+    """The ranges [first, end), one after another."""
+    counts = end - first
+    return np.repeat(first - np.cumsum(counts) + counts, counts) + np.arange(counts.sum())
+
+
+@dataclass(frozen=True)
+class ScoringWindows:
+    """Windows that score given rows. Where one starts depends on the calendar and on a bounded past alone.
+
+    An entity's events in a fortnight are taken half a window at a time. The other half holds the events
+    before them, as far back as `lookback` before that fortnight.
+    """
+
+    start: np.ndarray
+    first: np.ndarray
+    """The first of the given rows that each window scores."""
+    end: np.ndarray
+
+    @classmethod
+    def of(cls, sequences: Sequences, rows: np.ndarray, length: int, lookback: int) -> "ScoringWindows":
+        parts = [rows[at : at + _CHUNK] for at in range(0, max(len(rows), 1), _CHUNK)]
+        return cls(*np.concatenate([_cut(sequences, part, length, lookback) for part in parts], axis=1))
+
+    def __len__(self) -> int:
+        return len(self.start)
+
+    def __getitem__(self, chosen: np.ndarray) -> "ScoringWindows":
+        return ScoringWindows(self.start[chosen], self.first[chosen], self.end[chosen])
+
+    def batches(self, length: int, events: int) -> Iterator[tuple["ScoringWindows", np.ndarray]]:
+        """Windows and their [windows, width] rows, about `events` at a time; short ones share narrow batches."""
+        needed = np.maximum(self.end - self.start, _SHORTEST)
+        quantum = np.maximum(2 ** np.ceil(np.log2(needed)).astype(np.int64) // 8, _SHORTEST)
+        widths = np.minimum(-(-needed // quantum) * quantum, length)
+        for width in np.unique(widths):
+            alike, count = np.flatnonzero(widths == width), max(1, events // width)
+            for at in range(0, len(alike), count):
+                chosen = self[alike[at : at + count]]
+                rows = chosen.start[:, None] + np.arange(width)
+                yield chosen, np.where(rows < chosen.end[:, None], rows, PADDING)
+
+
+def _cut(sequences: Sequences, rows: np.ndarray, length: int, lookback: int) -> np.ndarray:
+    entity, fortnight = sequences.entity[rows], sequences.time[rows] // FORTNIGHT * FORTNIGHT
+    new = np.ones(len(rows), bool)
+    new[1:] = (entity[1:] != entity[:-1]) | (fortnight[1:] != fortnight[:-1])
+    block = np.cumsum(new) - 1
+    opening = first_row_from(sequences, entity[new], fortnight[new])[block]
+    earliest = first_row_from(sequences, entity[new], fortnight[new] - lookback)[block]
+    stride = length // 2
+    turn = opening + (rows - opening) // stride * stride
+    new[1:] |= turn[1:] != turn[:-1]
+    start = np.maximum(turn - (length - stride), earliest)
+    return np.stack([start[new], rows[new], rows[np.roll(new, -1)] + 1])

@@ -1,0 +1,101 @@
+"""The fine-tuning objective: is this event a fraud?"""
+
+import math
+
+import numpy as np
+import torch.nn.functional as F
+from sklearn.metrics import average_precision_score
+from torch import Tensor
+
+from txnflow.training.config.training import FinetuneConfig
+from txnflow.training.engine.inference import fraud_logits, inputs, scoring_windows
+from txnflow.training.engine.objective import SAMPLES, EvaluationSet, most_windows
+from txnflow.training.engine.world import World
+from txnflow.training.features.periods import Periods
+from txnflow.training.features.prepared import UNKNOWN, Labels, Sequences
+from txnflow.training.features.sampling import Sampler
+from txnflow.training.features.windows import PADDING, Stream, first_row_from
+from txnflow.training.model.networks import Batch, FraudModel, Network
+
+_STANDARDISED_ON = 50_000
+
+
+class FraudObjective:
+    monitor = "average_precision"
+    higher_is_better = True
+
+    def __init__(
+        self,
+        network: FraudModel,
+        config: FinetuneConfig,
+        sequences: Sequences,
+        labels: Labels,
+        periods: Periods,
+        seed: int,
+    ) -> None:
+        self.network: Network = network
+        self.parts = ["fraud"]
+        self._sequences, self._labels = sequences, labels
+        self.sets: dict[str, EvaluationSet] = {}
+        for period, batches in (("train", config.train_eval_batches), ("validation", config.eval_batches)):
+            rows = sequences.rows_between(*periods.bounds(period))
+            rows = rows[labels.target[rows] != UNKNOWN]
+            frauds = rows[labels.target[rows] == 1]
+            most = most_windows(batches, config.batch_size)
+            drawn = EvaluationSet.draw(scoring_windows(network, sequences, rows), most, seed, frauds)
+            known = labels.target[drawn.rows] != UNKNOWN
+            self.sets[period] = EvaluationSet(drawn.rows[known], drawn.weights[known])
+            if period == "train":
+                network.head.standardise(labels.context[rows[:: 1 + len(rows) // _STANDARDISED_ON]])
+                length = network.spec.model.window
+                stream = _labelled_stream(sequences, rows, periods.start, length // 2)
+                self.sampler = Sampler(stream, length, seed, stream.places_of(frauds), config.fraud_share)
+
+    def weights(self, rows: np.ndarray) -> np.ndarray:
+        return ((self._labels.target[rows] != UNKNOWN) & (rows != PADDING)).astype(np.float32)
+
+    def arrays(self, rows: np.ndarray) -> dict[str, np.ndarray]:
+        present = np.where(rows == PADDING, self.sampler.stream.starts[0], rows)
+        return {
+            **inputs(self._sequences, rows),
+            "context": self._labels.context.take(present, axis=0),
+            "targets": (self._labels.target[present] == 1).astype(np.float32),
+        }
+
+    def losses(self, batch: Batch) -> Tensor:
+        logits = self.network(batch)
+        return F.binary_cross_entropy_with_logits(logits, batch["targets"], batch["weights"], reduction="sum")[None]
+
+    def evaluate(self, period: str, world: World) -> dict[str, float]:
+        chosen = self.sets[period]
+        logits = fraud_logits(self.network, self._sequences, self._labels.context, chosen.rows, world)
+        if not np.isfinite(logits).all():
+            return dict.fromkeys(["loss", "accuracy", "average_precision"], math.nan)
+        truth = self._labels.target[chosen.rows] == 1
+        return {
+            "loss": float(np.average(np.logaddexp(0, np.where(truth, -logits, logits)), weights=chosen.weights)),
+            "accuracy": float(np.average((logits > 0) == truth, weights=chosen.weights)),
+            "average_precision": float(average_precision_score(truth, logits, sample_weight=chosen.weights)),
+        }
+
+    def samples(self) -> list[dict[str, object]]:
+        rows, target = self.sets["validation"].rows, self._labels.target
+        halves = [rows[target[rows] == label] for label in (0, 1)]
+        rows = np.sort(np.concatenate([half[:: max(1, 2 * len(half) // SAMPLES)][: SAMPLES // 2] for half in halves]))
+        logits = fraud_logits(self.network, self._sequences, self._labels.context, rows, World())
+        return [
+            {"row": row, "truth": int(target[row]), "prediction": round((1 + math.tanh(logit / 2)) / 2, 4)}
+            for row, logit in zip(rows.tolist(), logits.tolist(), strict=True)
+        ]
+
+    def baselines(self) -> dict[str, float]:
+        chosen = self.sets["validation"]
+        return {"base_rate": float(np.average(self._labels.target[chosen.rows], weights=chosen.weights))}
+
+
+def _labelled_stream(sequences: Sequences, labelled: np.ndarray, start: int, lead: int) -> Stream:
+    """Each entity from its first labelled event to its last, after up to `lead` earlier events."""
+    entity = sequences.entity[labelled]
+    opens = np.append(True, entity[1:] != entity[:-1])
+    earliest = first_row_from(sequences, entity[opens], start)
+    return Stream.of(np.maximum(labelled[opens] - lead, earliest), labelled[np.roll(opens, -1)] + 1)

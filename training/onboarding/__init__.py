@@ -1,0 +1,1 @@
+"""A newcomer's first steps: `init`, `check` and the demo's table."""

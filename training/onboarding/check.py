@@ -1,0 +1,203 @@
+"""`txnflow check`: read the data as a run would, and say what was understood."""
+
+import tempfile
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel
+
+from txnflow.training.config import Config
+from txnflow.training.config.data import DataConfig
+from txnflow.training.encoding.labelling import count_periods, late_reports, shortfalls
+from txnflow.training.errors import DataError
+from txnflow.training.features.periods import Periods, labels_as_of, plan_periods, show_time
+from txnflow.training.onboarding.leaks import share_given_away
+from txnflow.training.sources.database import Connection, connect, one
+from txnflow.training.sources.events import Loaded, load_events
+from txnflow.training.sources.headers import quoted
+
+Time = int | float | str
+
+_COMMON_VALUES = 3
+_FEW_POSITIVES = 20
+
+
+class ColumnCheck(BaseModel):
+    name: str
+    role: Literal["amount", "numeric", "categorical", "counterparty"]
+    missing: int
+    distinct: int
+    min: float | None = None
+    max: float | None = None
+    mean: float | None = None
+    common: dict[str, int] = {}
+    """The most frequent values of a category, with their counts."""
+    unseen_share: float | None = None
+    """Of the values in validation and test, the share that training never saw."""
+
+
+class PeriodCheck(BaseModel):
+    start: Time
+    end: Time
+    events: int
+    positives: int
+    """In train and validation, those that may be fitted on; in the test, those known at `as_of`."""
+    unlabelled: int
+
+
+class CheckResult(BaseModel):
+    rows: int
+    skipped: int
+    entities: int
+    positives: int
+    unlabelled: int
+    first_time: Time
+    last_time: Time
+    amount_sum: float | None
+    tied_share: float
+    """The share of events that have the same time as another event of their entity."""
+    formats: dict[str, str]
+    columns: list[ColumnCheck]
+    periods: dict[str, PeriodCheck]
+    """Empty if the data is too short to be split."""
+    bad_rows_file: Path | None
+    warnings: list[str]
+
+
+def check_data(config: Config, rejects: Path | None = None) -> CheckResult:
+    """Bad data raises DataError; data that is only too little to train on gives warnings.
+
+    Rows that are skipped are listed in the CSV file `rejects`.
+    """
+    data, runtime = config.data, config.runtime
+    if rejects:
+        rejects.unlink(missing_ok=True)
+    with (
+        tempfile.TemporaryDirectory(prefix="txnflow-") as scratch,
+        connect(Path(scratch), runtime.memory_bytes, runtime.threads) as con,
+    ):
+        loaded = load_events(con, data, rejects)
+        amount = "sum(n0::DECIMAL(38, 8))::VARCHAR::DOUBLE" if data.amount else "NULL"
+        entities, positives, unlabelled, amount_sum = one(
+            con,
+            f"""SELECT count(DISTINCT entity), count(*) FILTER (label = 1), count(*) - count(label), {amount}
+            FROM events""",
+        )
+        (tied,) = one(con, "SELECT sum(n) FROM (SELECT count(*) n FROM events GROUP BY entity, time) WHERE n > 1")
+        periods, period_checks, too_little = _check_periods(con, config, loaded)
+        columns = {field: _check_column(con, *field, periods) for field in _fields(data)}
+        result = CheckResult(
+            rows=loaded.rows,
+            skipped=loaded.skipped,
+            entities=entities,
+            positives=positives,
+            unlabelled=unlabelled,
+            first_time=show_time(loaded.first_time, data.time_unit),
+            last_time=show_time(loaded.last_time, data.time_unit),
+            amount_sum=(amount_sum or 0.0) if data.amount else None,
+            tied_share=(tied or 0) / loaded.rows,
+            formats=loaded.formats,
+            columns=list(columns.values()),
+            periods=period_checks,
+            bad_rows_file=rejects if rejects and rejects.exists() else None,
+            warnings=loaded.warnings + too_little,
+        )
+        result.warnings += _doubts(result, data)
+        for name, role, field in columns if positives else ():
+            numbers = field if field.startswith("n") else "NULL::DOUBLE"
+            if role != "counterparty" and (share := share_given_away(con, "events", field, numbers)) >= 0.9:
+                result.warnings.append(
+                    f"Column {quoted(name)} alone finds {share:.0%} of the frauds with next to no false alarms. "
+                    "If it is filled in after the outcome is known, take it out of the config."
+                )
+    return result
+
+
+def _fields(data: DataConfig) -> list[tuple[str, str, str]]:
+    """Each field's name, role and column in `events`."""
+    return [
+        *((name, "amount" if name == data.amount else "numeric", f"n{i}") for i, name in enumerate(data.numbers)),
+        *((name, "categorical", f"c{i}") for i, name in enumerate(data.categorical)),
+        *((name, "counterparty", f"p{i}") for i, name in enumerate(data.counterparties)),
+    ]
+
+
+def _check_periods(
+    con: Connection, config: Config, loaded: Loaded
+) -> tuple[Periods | None, dict[str, PeriodCheck], list[str]]:
+    data = config.data
+    as_of = labels_as_of(data, loaded.last_time)
+    try:
+        periods = plan_periods(data, config.split, loaded.first_time, loaded.last_time)
+    except DataError as error:
+        return None, {}, [str(error)]
+    counts = count_periods(con, config, periods, as_of)
+    checks = {}
+    for name, count in counts.items():
+        start, end = (show_time(time, data.time_unit) for time in periods.bounds(name))
+        checks[name] = PeriodCheck(start=start, end=end, **count.model_dump())
+    warnings = shortfalls(counts, data.labelled)
+    if data.labelled:
+        if not counts["test"].positives:
+            warnings.append("The test period has no positives, so its metrics will be null. Move split.")
+        few = [f"{name} {count.positives}" for name, count in counts.items() if 0 < count.positives < _FEW_POSITIVES]
+        if few:
+            warnings.append(f"There are few positives ({', '.join(few)}), so results will be noisy.")
+    warnings += late_reports(con, config, as_of)
+    return periods, checks, warnings
+
+
+def _check_column(con: Connection, name: str, role: str, field: str, periods: Periods | None) -> ColumnCheck:
+    found: dict[str, object] = {"name": name, "role": role}
+    if role in ("amount", "numeric"):
+        found["missing"], found["distinct"], found["min"], found["max"], found["mean"] = one(
+            con,
+            f"""SELECT count(*) - count({field}), count(DISTINCT {field}), min({field}), max({field}),
+                sum({field}::DECIMAL(38, 8))::DOUBLE / count({field}) FROM events""",
+        )
+        return ColumnCheck.model_validate(found)
+
+    train_end, test_end = (periods.validation_start, periods.test_end) if periods else (0, 0)
+    found["missing"], found["distinct"], common, later, unseen = one(
+        con,
+        f"""SELECT coalesce(sum(events) FILTER (value IS NULL), 0), count(value),
+            min((-events, value), {_COMMON_VALUES}) FILTER (value IS NOT NULL),
+            sum(later) FILTER (value IS NOT NULL), sum(later) FILTER (value IS NOT NULL AND first >= {train_end})
+        FROM (
+            SELECT {field} AS value, count(*) AS events, min(time) AS first,
+                count(*) FILTER (time >= {train_end} AND time < {test_end}) AS later
+            FROM events GROUP BY value
+        )""",
+    )
+    found["common"] = {value: -count for count, value in common or ()}
+    found["unseen_share"] = (unseen or 0) / later if later else None
+    return ColumnCheck.model_validate(found)
+
+
+def _doubts(result: CheckResult, data: DataConfig) -> list[str]:
+    """What is allowed, but is more often a mistake."""
+    doubts = []
+    if result.entities > result.rows / 2 > 10:
+        doubts.append(
+            f"An entity has {result.rows / result.entities:.1f} events on average, which is little history to "
+            "learn from. Check data.entity."
+        )
+    if result.tied_share > 0.5:
+        order = "their ids" if data.id else "their place in the file"
+        doubts.append(
+            f"{result.tied_share:.0%} of events share their time with another of the same entity, and are "
+            f"ordered by {order}. Add a time of day to data.time if the table has one."
+        )
+    if result.positives > (result.rows - result.unlabelled) / 2 > 10:
+        doubts.append("Most labelled events are positive. Check that positive means fraud in data.label.")
+    for column in result.columns:
+        if column.distinct == 0:
+            doubts.append(f"Column {quoted(column.name)} is always missing.")
+        elif column.distinct == 1 and not column.missing and result.rows > 20:
+            doubts.append(f"Column {quoted(column.name)} has only one value, so it tells a model nothing.")
+        elif column.role == "categorical" and (column.unseen_share or 0) > 0.5:
+            doubts.append(
+                f"{column.unseen_share:.0%} of the later values of column {quoted(column.name)} never occur in "
+                "training. If it names single events or is free text, take it out of data.categorical."
+            )
+    return doubts

@@ -1,0 +1,132 @@
+"""From a table to a config that runs."""
+
+import glob
+import os
+import re
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from txnflow.training.config import Config
+from txnflow.training.config.loading import parse_config
+from txnflow.training.errors import ConfigError, DataError
+from txnflow.training.onboarding.draft import Draft
+from txnflow.training.onboarding.fields import propose_fields
+from txnflow.training.onboarding.keys import FIELDS, KEYS, propose_keys
+from txnflow.training.onboarding.sample import Facts, describe_columns, take_sample
+from txnflow.training.onboarding.splitting import propose_delay, propose_split
+from txnflow.training.onboarding.timing import find_time, settle_format
+from txnflow.training.sources.database import Connection, connect
+from txnflow.training.sources.events import Loaded, RepeatedIds, load_events
+from txnflow.training.sources.files import unchanged
+from txnflow.training.sources.headers import match_columns, missing_column, quoted
+from txnflow.training.sources.numbers import AmbiguousNumber
+from txnflow.training.sources.table import FileOptions, Table, open_table
+
+_UNSET = "\0"
+
+
+def draft_config(path: str, folder: Path, overrides: Sequence[str] = ()) -> Draft:
+    """A config for the table at `path`, to be saved in `folder`. `overrides` fix settings of `data`."""
+    given = _given(path, overrides)
+    settings = given.data.model_dump(mode="json", exclude_unset=True)
+    draft = Draft(table_name(path), {key: value for key, value in settings.items() if value != [_UNSET]})
+    with (
+        tempfile.TemporaryDirectory(prefix="txnflow-") as scratch,
+        connect(Path(scratch), given.runtime.memory_bytes, given.runtime.threads) as con,
+    ):
+        options = FileOptions(given.data.delimiter, given.data.encoding, given.data.sheet)
+        with unchanged(given.data.path) as files, open_table(con, files, None, options) as table:
+            _propose_roles(draft, table)
+        loaded = _try_out(draft, con)
+        if draft.data.get("label") or draft.data.get("label_file"):
+            propose_delay(draft, loaded)
+        propose_split(draft, con, parse_config({"data": draft.data}).data, loaded)
+
+    for key in ("entity", "time"):
+        if len(columns := draft.columns(key)) == 1:
+            draft.data[key] = columns[0]
+    for holder in filter(None, (draft.data, draft.data.get("label_file"))):
+        holder["path"] = _relative(holder["path"], folder)
+    return draft
+
+
+def table_name(path: str) -> str:
+    """`cards` for `exports/cards.csv.gz`, and `exports` for `exports/*.csv`."""
+    place = Path(os.path.normpath(Path(path).absolute()))
+    while glob.has_magic(place.name) and not place.exists():
+        place = place.parent
+    return re.sub(r"[^\w-]+", "-", place.name.lstrip(".").partition(".")[0]).strip("-")[:50] or "txnflow"
+
+
+def _given(path: str, overrides: Sequence[str]) -> Config:
+    for override in overrides:
+        if not override.strip().startswith(("data.", "runtime.memory_limit", "runtime.threads")):
+            raise ConfigError(f"--set {override}: init takes settings of data. Add others to the config it writes.")
+    return parse_config({"data": {"path": path, "entity": _UNSET, "time": _UNSET}}, overrides, origin="--set")
+
+
+def _propose_roles(draft: Draft, table: Table) -> None:
+    if not table.rows or not table.columns:
+        raise DataError(f"{table.name} has no rows. Export it again.")
+    _spell_as_the_table_does(draft, table)
+    sample = take_sample(table)
+    facts = {column.name: column for column in describe_columns(sample)}
+    if "time" not in draft.data:
+        draft.propose("time", find_time(draft, facts))
+    _require(draft, "time", "when an event happened", facts, table)
+    settle_format(draft, sample, facts)
+    propose_keys(draft, facts)
+    _require(draft, "entity", "whose history an event belongs to", facts, table)
+    propose_fields(draft, sample, facts)
+    for name in table.all_columns:
+        if name.strip() and name not in facts:
+            draft.left_out[name] = "shares its name with another column, or holds lists"
+
+
+def _spell_as_the_table_does(draft: Draft, table: Table) -> None:
+    for key in (*KEYS, *FIELDS):
+        given = draft.columns(key)
+        found = []
+        for name, index in zip(given, match_columns(table.columns, given, table.name), strict=True):
+            if index is None:
+                raise missing_column(name, f"data.{key}", table.columns, table.name)
+            found.append(table.columns[index])
+        if found:
+            draft.data[key] = found[0] if isinstance(draft.data[key], str) else found
+
+
+def _require(draft: Draft, key: str, meaning: str, facts: dict[str, Facts], table: Table) -> None:
+    if not draft.data.get(key):
+        listed = ", ".join(map(quoted, list(facts)[:30]))
+        raise DataError(
+            f"No column of {table.name} seems to say {meaning}. It has {listed}. "
+            f"Name the column: txnflow init DATA --set data.{key}=COLUMN"
+        )
+
+
+def _try_out(draft: Draft, con: Connection) -> Loaded:
+    """Read every row with the draft, which so far rests on a sample, and mend what that shows."""
+    while True:
+        data = parse_config({"data": draft.data | {"on_bad_rows": "skip"}}).data
+        con.execute("DROP TABLE IF EXISTS events")
+        try:
+            loaded = load_events(con, data, None)
+        except RepeatedIds:
+            if data.label_file:
+                raise
+            draft.left_out[draft.data.pop("id")] = "named like an id, but some of its values repeat"
+        except AmbiguousNumber as doubt:
+            draft.propose("decimal", doubt.likely, "the numbers fit both point (1,234.5) and comma (1.234,5)")
+        else:
+            break
+    if loaded.skipped:
+        draft.propose("on_bad_rows", "skip", f"bad rows: {loaded.skipped:,}; `txnflow check` lists them")
+    draft.warnings += loaded.warnings
+    return loaded
+
+
+def _relative(path: str, folder: Path) -> str:
+    if glob.has_magic(path) and not Path(path).exists():
+        return os.path.relpath(path, glob.escape(str(folder.absolute())))
+    return os.path.relpath(path, folder.absolute())

@@ -1,0 +1,141 @@
+"""A sample of a table, and the facts about each column from which its role is guessed."""
+
+from dataclasses import dataclass, replace
+
+from txnflow.training.features.periods import DAY
+from txnflow.training.onboarding import names
+from txnflow.training.sources.database import Connection, one
+from txnflow.training.sources.dates import COMPACT_DATE, parse_spelt
+from txnflow.training.sources.numbers import Marks, read_number, survey_numbers
+from txnflow.training.sources.reading import Reading
+from txnflow.training.sources.table import Batch, Table
+from txnflow.training.sources.text import LOST_DIGITS, read_text
+from txnflow.training.sources.times import ORDERS, TimeColumns, read_time
+
+_ROWS = 100_000
+_CELLS = 2_000_000
+_FEW = 12
+_SHAPES = {
+    "clock": r"(?i)\d\d?:\d\d(:\d\d(\.\d+)?)? ?([ap]m)?",
+    "code": r"0\d+|-?\d{12,}",
+    "date": rf"{COMPACT_DATE}(\D.*)?|.*(\d[-/., \pL]+[\d\pL]+[-/., \pL]+\d\d|\pL\.? \d+\pL*,? \d\d).*",
+    "personal": r"[^@ ]+@[^@ ]+\.\w+|\d{4,6}[*xX#]{4,}\d{4}|\d{3}-\d\d-\d{4}|[A-Z]{2}\d\d[A-Z0-9]{4}\d{7}[A-Z0-9]*",
+    "yymmdd": r"\d?\d?(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])",
+}
+
+
+@dataclass(frozen=True)
+class Facts:
+    """About one column of the sample. Shares are of the values that are present."""
+
+    name: str
+    index: int
+    rows: int
+    present: int
+    distinct: int
+    values: dict[str, int]
+    """With their counts, if there are few."""
+    mean_length: float
+    numbers: float
+    whole: bool
+    least: float
+    most: float
+    dates: float
+    whole_days: bool
+    shapes: dict[str, float]
+    """The share that looks like a clock, a code, a date, a personal detail or a date of six digits."""
+    marks: Marks
+    lost_digits: bool
+
+    @property
+    def complete(self) -> bool:
+        return self.present >= 0.95 * self.rows
+
+    @property
+    def unique(self) -> bool:
+        return self.distinct == self.rows
+
+    @property
+    def is_date(self) -> bool:
+        # Eight digits are a date only if the name agrees.
+        return self.dates >= 0.8 and (self.numbers < 0.5 or names.mentions(self.name, names.TIME))
+
+    @property
+    def fractional(self) -> bool:
+        return self.numbers > 0.9 and not self.whole
+
+
+def take_sample(table: Table) -> Table:
+    """Rows drawn evenly from the whole table, the same ones every time."""
+    every = -(-table.rows // min(_ROWS, _CELLS // len(table.columns)))
+    batches = []
+    for index, batch in enumerate(table.batches):
+        table.con.execute(
+            f"""CREATE TABLE drawn_{index} AS FROM ({batch.query})
+            WHERE problem IS NULL AND (position * 2654435761 >> 12) % {every} = 0"""
+        )
+        batches.append(Batch(f"FROM drawn_{index}", batch.columns))
+    return replace(table, batches=batches)
+
+
+def describe_columns(sample: Table) -> list[Facts]:
+    """Also creates `column_0`, ..., each with `position`, `value`, `number` and `date`."""
+    marks = survey_numbers(sample, sample.columns)
+    facts = []
+    for index, name in enumerate(sample.columns):
+        # Dates are slow to read, so only a column that looks the part is tried as one.
+        for as_dates in (False, True):
+            queries = [_read(batch, name, marks[name], as_dates) for batch in sample.batches]
+            sample.con.execute(f"CREATE OR REPLACE TABLE column_{index} AS {' UNION ALL '.join(queries)}")
+            found = _describe(sample.con, name, index, marks[name])
+            if found.shapes["date"] < 0.5:
+                break
+        facts.append(found)
+    return facts
+
+
+def _read(batch: Batch, name: str, marks: Marks, as_dates: bool) -> str:
+    reading, date = Reading(batch), "NULL"
+    text = read_text(reading, name)
+    lost = " OR ".join(fault.condition for fault in reading.faults if fault.reason == LOST_DIGITS) or "false"
+    if batch.columns[name].type.startswith(("TIMESTAMP", "DATE")):
+        date = read_time(reading, TimeColumns([name], None, None), None)
+    elif as_dates:
+        date = f"coalesce({', '.join(parse_spelt(reading, text, order, None) for order in ORDERS)})"
+    number = read_number(reading, name, "comma" if marks.proven == ["comma"] else "point", marks.plain)
+    return reading.select(
+        "position", f"{text} AS value", f"{number} AS number", f"{date}::BIGINT AS date", f"{lost} AS lost"
+    )
+
+
+def _describe(con: Connection, name: str, index: int, marks: Marks) -> Facts:
+    shapes = ", ".join(f"count(*) FILTER (regexp_full_match(value, '{shape}'))" for shape in _SHAPES.values())
+    rows, present, distinct, length, numbers, whole, least, most, dates, whole_days, lost, *shaped = one(
+        con,
+        f"""SELECT count(*), count(value), count(DISTINCT value), avg(length(value)), count(number),
+            bool_and(number = floor(number)), min(number) FILTER (isfinite(number)),
+            max(number) FILTER (isfinite(number)), count(date), bool_and(date % {DAY} = 0),
+            bool_or(lost), {shapes}
+        FROM column_{index}""",
+    )
+    counting = f"SELECT value, count(value) FROM column_{index} GROUP BY 1 HAVING count(value) > 0 ORDER BY 2, 1"
+    values = dict(con.execute(counting).fetchall()) if distinct <= _FEW else {}
+    given = max(present, 1)
+    return Facts(
+        name=name,
+        index=index,
+        rows=rows,
+        present=present,
+        distinct=distinct,
+        values=values,
+        mean_length=length or 0,
+        numbers=numbers / given,
+        whole=bool(whole),
+        least=least or 0,
+        most=most or 0,
+        dates=dates / given,
+        whole_days=bool(whole_days),
+        shapes={shape: count / given for shape, count in zip(_SHAPES, shaped, strict=True)},
+        marks=marks,
+        lost_digits=bool(lost),
+    )

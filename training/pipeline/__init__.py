@@ -1,0 +1,1 @@
+"""Taking a config through its stages: keys, child processes and reuse."""

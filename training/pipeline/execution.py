@@ -1,0 +1,121 @@
+"""Running a planned stage in this process: take its lock, run it, seal its folder."""
+
+import importlib
+import shutil
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Literal
+
+from txnflow.training.errors import DamagedError, DataError, Stopped
+from txnflow.training.pipeline.plan import Plan
+from txnflow.training.store.files import Document, Lock
+from txnflow.training.store.job import Job, Outcome
+from txnflow.training.store.launch import launched_workers, leads
+from txnflow.training.store.lineage import CHECKPOINTS
+from txnflow.training.store.live import LIVE, Live, LiveWatcher, read_live
+from txnflow.training.store.manifest import MANIFEST, Manifest, files_under, seal, verify
+
+OnLive = Callable[[Live], None]
+_POLL = 0.2
+
+
+class StageResult(Document):
+    status: Literal["computed", "resumed", "reused"]
+    key: str
+    path: Path
+    warnings: list[str] = []
+
+
+def reuse(folder: Path, warn: Callable[[str], None] = lambda message: None) -> StageResult | None:
+    """The result in a folder, if it is complete and whole."""
+    if not (folder / MANIFEST).exists():
+        return None
+    try:
+        manifest = verify(folder)
+    except DamagedError as damage:
+        warn(f"{damage} The stage is built again.")
+        return None
+    return StageResult(status="reused", key=manifest.key, path=folder, warnings=manifest.warnings)
+
+
+def execute(plan: Plan, on_live: OnLive | None = None) -> StageResult | None:
+    """Under a launcher every rank calls this; those that do not lead get None."""
+    together = plan.trains and launched_workers() > 1
+    if not together and not leads():
+        return None
+    with ExitStack() as stack:
+        if together:
+            from txnflow.training.engine.devices import setup_torch
+            from txnflow.training.engine.world import joined
+
+            world = stack.enter_context(joined(setup_torch(plan.config.runtime)))
+        lock = Lock(plan.lock)
+        stack.callback(lock.release)
+        # Ranks wait in step with each other, so that a long wait is not taken for a dead rank.
+        agreed: Callable[[bool], bool] = world.share if together else bool
+        while not agreed(leads() and lock.acquire()):
+            if on_live and leads():
+                on_live(read_live(plan.folder) or Live(doing="waiting for another run"))
+            time.sleep(_POLL)
+
+        warnings: list[str] = []
+        result = reuse(plan.folder, warnings.append) if leads() else None
+        if agreed(result is not None):
+            return result
+        if leads():
+            _clear(plan)
+        watcher = LiveWatcher(plan.folder, on_live) if leads() else LiveWatcher(None)
+        for warning in warnings:
+            watcher.warn(warning)
+        outcome = _run(plan, watcher)
+        return _seal(plan, outcome, watcher.live.warnings) if leads() else None
+
+
+def _clear(plan: Plan) -> None:
+    """Only a stage that trains keeps what an earlier attempt left."""
+    (plan.folder / MANIFEST).unlink(missing_ok=True)
+    if not plan.trains:
+        shutil.rmtree(plan.folder, ignore_errors=True)
+    plan.folder.mkdir(parents=True, exist_ok=True)
+
+
+def _run(plan: Plan, watcher: LiveWatcher) -> Outcome:
+    module = importlib.import_module(f"txnflow.training.stages.{'pinning' if plan.pinned else plan.stage}")
+    try:
+        return module.run(Job(plan.stage, plan.config, plan.inputs, plan.folder, plan.key, plan.parents, watcher))
+    except RuntimeError:
+        if watcher.stop_signal:  # the same signal ended another rank before it could agree to stop
+            raise Stopped(watcher.stop_signal) from None
+        raise
+
+
+def _seal(plan: Plan, outcome: Outcome, warnings: list[str]) -> StageResult:
+    if plan.stage == "prepare":
+        from txnflow.training.features.prepared import SUMMARY, PreparedSummary
+
+        read = PreparedSummary.read(plan.folder / SUMMARY).sources
+        if any(read.get(role, []) != checksums for role, checksums in plan.sources.items()):
+            raise DataError(f"{plan.config.data.path} changed while it was read. Run again once it is written whole.")
+    manifest = Manifest(
+        stage=plan.stage,
+        key=plan.key,
+        step=outcome.step,
+        parents=plan.parents,
+        fingerprints=outcome.fingerprints,
+        warnings=outcome.warnings,
+    )
+    seal(
+        plan.folder,
+        manifest,
+        [name for name in files_under(plan.folder) if not name.startswith(f"{CHECKPOINTS}/")],
+    )
+    (plan.folder / LIVE).unlink(missing_ok=True)
+    status: Literal["computed", "resumed", "reused"] = "resumed" if outcome.resumed else "computed"
+    return StageResult(
+        status="reused" if plan.pinned else status,
+        key=plan.key,
+        path=plan.folder,
+        warnings=list(dict.fromkeys([*warnings, *outcome.warnings])),
+    )

@@ -1,0 +1,1 @@
+"""Keeping a champion: retraining, promotion and cleaning."""

@@ -1,0 +1,181 @@
+"""Reading what is to be scored, its history and its labels into one table, in which each event is once.
+
+given     the rows of DATA
+chosen    the positions in `given` that get a result, each with its `place` in the output
+history   the rows of the history
+merged    both, as far as they can matter; `position` is the place in the output, or -1
+"""
+
+from dataclasses import dataclass, field
+from datetime import date
+from pathlib import Path
+
+from txnflow.training.config import Config
+from txnflow.training.config.data import DataConfig, LabelFile
+from txnflow.training.config.values import parse_moment
+from txnflow.training.errors import ConfigError, DataError
+from txnflow.training.features.periods import show_time, time_of
+from txnflow.training.scoring.past import history_needed
+from txnflow.training.sources.bad_rows import BadRows
+from txnflow.training.sources.database import Connection, one
+from txnflow.training.sources.events import Loaded, load_events
+from txnflow.training.sources.files import source_files, table_suffix, unchanged
+from txnflow.training.sources.headers import match_columns, quoted
+from txnflow.training.sources.labels import apply_label_file
+from txnflow.training.sources.table import FileOptions, open_table
+
+Since = str | int | float | date
+
+
+@dataclass(frozen=True)
+class Request:
+    data: str
+    history: str | None = None
+    labels: str | None = None
+    since: int | None = None
+    last_only: bool = False
+    """Only each entity's last event gets a result."""
+    rejects: Path | None = None
+    """Where the skipped rows of `data` are listed."""
+
+    def check(self, data: DataConfig) -> None:
+        """Refuse what can be refused before anything slow is done."""
+        if self.labels is not None and not data.id:
+            raise ConfigError(
+                "--labels lists events by id, and the model was trained without data.id. Put the labels in "
+                "the label column, or name the id column: --set data.id=COLUMN"
+            )
+        for option, path in (("DATA", self.data), ("--history", self.history), ("--labels", self.labels)):
+            if path == "":
+                raise ConfigError(f"{option} is empty. Give a file, a folder or a glob.")
+            if path is not None:
+                source_files(path)
+
+
+@dataclass(frozen=True)
+class Gathered:
+    source: Loaded
+    """DATA as it was read."""
+    rows: int = 0
+    """How many rows are chosen, and the times of the first and the last."""
+    first: int = 0
+    last: int = 0
+    warnings: list[str] = field(default_factory=list)
+
+
+def time_since(since: Since | None, data: DataConfig) -> int | None:
+    try:
+        moment = None if since is None else parse_moment(since)
+    except ValueError as error:
+        raise ConfigError(f"--since is {quoted(since)}: {error}.") from None
+    if isinstance(moment, str) and data.time_format in ("day", "hour", "minute"):
+        raise ConfigError(f"--since is the date {moment}, but data.time counts {data.time_format}s. Give a number.")
+    return None if moment is None else time_of(moment, data.time_unit, "--since")
+
+
+def gather(con: Connection, config: Config, formats: dict[str, str], request: Request) -> Gathered:
+    data = config.data
+
+    def load(table: str, path: str, rejects: Path | None) -> Loaded:
+        own = data.model_copy(update={"path": path, "label_file": None})
+        return load_events(con, own, rejects, table=table, scoring=True, formats=formats)
+
+    source = load("given", request.data, request.rejects)
+    warnings = list(source.warnings)
+    latest = "QUALIFY row_number() OVER (PARTITION BY entity ORDER BY time DESC, length(id) DESC, id DESC) = 1"
+    con.execute(
+        f"""CREATE TABLE chosen AS SELECT position, time, row_number() OVER (ORDER BY position) - 1 AS place
+        FROM (SELECT position, time FROM given WHERE time >= ? {latest if request.last_only else ""})""",
+        [source.first_time if request.since is None else request.since],
+    )
+    rows, first, last = one(con, "SELECT count(*), min(time), max(time) FROM chosen")
+    if not source.rows:
+        _refuse_blank_files(request.data)
+    if not rows:
+        ending = show_time(source.last_time, data.time_unit)
+        cause = f"its last event, at {ending}, is before --since" if source.rows else "it has no events"
+        return Gathered(source, warnings=[*warnings, f"No row of {Path(request.data).name} was taken: {cause}."])
+
+    if request.history is None:
+        con.execute("CREATE TABLE history AS FROM given LIMIT 0")
+    else:
+        warnings += [f"In the history: {note}" for note in load("history", request.history, None).warnings]
+    warnings += _find_twins(con, data, source)
+    _merge(con, data, first - history_needed(config), last)
+    if request.labels is not None:
+        warnings += _apply_labels(con, data, request.labels, formats | source.formats)
+    return Gathered(source, rows, first, last, warnings)
+
+
+def _refuse_blank_files(path: str) -> None:
+    """A quiet day's file still has its header, unless it is JSON Lines. A failed export has nothing."""
+    files = source_files(path)
+    if not any(file.stat().st_size or "json" in table_suffix(file) for file in files):
+        raise DataError(f"{files[0]} is empty, without even the names of its columns. Export it again.")
+
+
+def _fields(data: DataConfig) -> list[str]:
+    kinds = (("n", data.numbers), ("c", data.categorical), ("p", data.counterparties))
+    return [f"{prefix}{index}" for prefix, names in kinds for index in range(len(names))]
+
+
+def _find_twins(con: Connection, data: DataConfig, source: Loaded) -> list[str]:
+    """Pair the rows of `given` with those of `history` that are the same event."""
+    columns = "mine.position AS mine, theirs.position AS theirs, theirs.label"
+    if data.id:
+        con.execute(
+            f"""CREATE TABLE twins AS SELECT {columns}, id, mine.entity <> theirs.entity AS clashes
+            FROM given mine JOIN history theirs USING (id)"""
+        )
+        count, example = one(con, "SELECT count(*), arg_min(id, mine) FROM twins WHERE clashes")
+        clash = (
+            f"{count:,} ids, such as {quoted(example)}, belong to another entity in the history. Those rows of "
+            "the history are left out. If each file numbers its rows anew, use --set data.id=null."
+        )
+        return [clash] if count else []
+    # Without ids, equal rows are paired off one to one: two equal payments in one file stay two.
+    content = ["entity", "time", *_fields(data)]
+    numbered = f"SELECT *, row_number() OVER (PARTITION BY {', '.join(content)} ORDER BY position) AS copy"
+    equal = " AND ".join(f"mine.{name} IS NOT DISTINCT FROM theirs.{name}" for name in [*content, "copy"])
+    con.execute(
+        f"""CREATE TABLE twins AS SELECT {columns}
+        FROM ({numbered} FROM history WHERE time BETWEEN $first AND $last) theirs
+        JOIN ({numbered} FROM given WHERE time <= (SELECT max(time) FROM history)) mine ON {equal}""",
+        {"first": source.first_time, "last": source.last_time},
+    )
+    return []
+
+
+def _merge(con: Connection, data: DataConfig, start: int, end: int) -> None:
+    # Ids order simultaneous events. Positions do so as in one file with the history first.
+    after = "(SELECT coalesce(max(position), -1) + 1 FROM history)"
+    own_id = "id" if data.id else f"coalesce(theirs, given.position + {after})::VARCHAR"
+    fields = "".join(f", {name}" for name in _fields(data))
+    con.execute(
+        f"""CREATE TABLE merged AS
+        SELECT coalesce(place, -1) AS position, {"given." * bool(data.id)}{own_id} AS id, entity, given.time,
+            coalesce(given.label, twins.label) AS label, known_at{fields}
+        FROM given LEFT JOIN chosen USING (position) LEFT JOIN twins ON mine = given.position
+        WHERE given.time BETWEEN $start AND $end
+        UNION ALL
+        SELECT -1, id, entity, time, label, known_at{fields}
+        FROM history ANTI JOIN twins ON theirs = position WHERE time BETWEEN $start AND $end""",
+        {"start": start, "end": end},
+    )
+
+
+def _apply_labels(con: Connection, data: DataConfig, path: str, formats: dict[str, str]) -> list[str]:
+    """A listed event is a fraud from its `known_at`. The others are not, unless a label column says so."""
+    con.execute("UPDATE merged SET label = 0 WHERE label IS NULL")
+    with unchanged(path) as files:
+        listing = data.label_file or LabelFile(path=path, id=_id_column(con, files, str(data.id)))
+        bad_rows = BadRows(data.on_bad_rows == "skip", None)
+        order = formats.get("known_at") or formats.get("time")
+        listed = data.model_copy(update={"label_file": listing})
+        return apply_label_file(con, "merged", listed, files, bad_rows, order, scoring=True)[0]
+
+
+def _id_column(con: Connection, files: list[Path], own: str) -> str:
+    """A model that was trained on a label column takes a list with the table's id column, or with `id`."""
+    with open_table(con, files[:1], {own: "data.id"}, FileOptions(), optional=[own]) as table:
+        return "id" if match_columns(table.all_columns, [own], table.name) == [None] else own

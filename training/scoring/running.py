@@ -1,0 +1,136 @@
+"""One pass of a model over a table, in bounded memory: read, encode, compute, and give back in input order."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from txnflow.training.bundle.drift import Profile
+from txnflow.training.bundle.stored import StoredModel
+from txnflow.training.config import Config
+from txnflow.training.encoding.encoding import Selection, encode_events
+from txnflow.training.encoding.labelling import keeps_labels
+from txnflow.training.features.columns import create_columns
+from txnflow.training.features.prepared import EVENTS, Labels, Sequences
+from txnflow.training.scoring import coverage
+from txnflow.training.scoring.gathering import Gathered, Request, gather
+from txnflow.training.scoring.past import select_past
+from txnflow.training.sources.database import Connection, connect, one
+from txnflow.training.store.job import Watcher
+
+SCORE, EMBEDDING = "score", "embedding"
+_ROWS_AT_ONCE = 1 << 15
+_READ, _ENCODED = 0.1, 0.5
+
+
+@dataclass(frozen=True)
+class Results:
+    con: Connection
+    column: str
+    values: np.ndarray
+    """A score or a vector for each chosen row, in input order."""
+    found: Gathered
+    integer_ids: bool
+    encoded: int
+    """How many events were encoded to get them."""
+    profile: Profile
+    novelty: coverage.Novelty
+    warnings: list[str]
+
+    def reader(self, *columns: str) -> pa.RecordBatchReader:
+        """Some of `id`, `entity` and `time`, and then the results."""
+        casts = {"id": "id::BIGINT AS id"} if self.integer_ids else {}
+        keys = self.con.sql(
+            f"""SELECT {", ".join(casts.get(name, name) for name in columns)}
+            FROM given SEMI JOIN chosen USING (position) ORDER BY position"""
+        ).to_arrow_reader(_ROWS_AT_ONCE)
+        schema = keys.schema.append(pa.field(self.column, _as_arrow(self.values[:0]).type))
+
+        def batches() -> Iterator[pa.RecordBatch]:
+            start = 0
+            for batch in keys:
+                values = _as_arrow(np.array(self.values[start : start + len(batch)]))
+                yield pa.record_batch([*batch.columns, values], schema=schema)
+                start += len(batch)
+
+        return pa.RecordBatchReader.from_batches(schema, batches())
+
+
+@contextmanager
+def run_model(model: StoredModel, config: Config, request: Request, column: str, watcher: Watcher) -> Iterator[Results]:
+    """`column` is SCORE or EMBEDDING. The results lie in temporary files until the block ends."""
+    if column == EMBEDDING:  # the backbone reads neither labels nor context
+        unread: dict[str, object] = {"label": None, "label_values": None, "label_file": None, "counterparties": []}
+        config = config.model_copy(update={"data": config.data.model_copy(update=unread)})
+    else:
+        _ = model.arms
+    request.check(config.data)
+    kind = np.dtype("f8") if column == SCORE else np.dtype(("f4", (config.model.width,)))
+    runtime, tokenizer = config.runtime, model.tokenizer
+
+    watcher.progress(0, 1, "reading")
+    with (
+        tempfile.TemporaryDirectory(prefix="txnflow-") as scratch,
+        connect(Path(scratch), runtime.memory_bytes, runtime.threads) as con,
+    ):
+        folder, found = Path(scratch), gather(con, config, model.card.formats, request)
+        integer_ids = not config.data.id or (model.card.integer_ids and found.source.integer_ids)
+        if not found.rows:
+            nothing = Profile(counts={}), coverage.Novelty()
+            yield Results(con, column, np.zeros(0, kind), found, integer_ids, 0, *nothing, found.warnings)
+            return
+        warnings = [*found.warnings, *coverage.lacking_history(con, config, found, model.card.periods.start)]
+        warnings += coverage.lacking_labels(con, config, found)
+
+        def on_progress(share: float) -> None:
+            watcher.progress(_READ + (_ENCODED - _READ) * share, 1, "encoding")
+
+        on_progress(0)
+        select_past(con, config)
+        (encoded,) = one(con, "SELECT count(*) FROM events")
+        selection = Selection(in_context=keeps_labels(config), wanted="position >= 0" if column == SCORE else "false")
+        names = encode_events(con, config.data, config.features, tokenizer, folder, selection, on_progress)
+        if column == SCORE:
+            model.check_context(names)
+        con.execute("DROP TABLE events")
+
+        sequences, context = Sequences.open(folder), Labels.open(folder).context
+        values, done = create_columns(folder / "results.arrow", found.rows, {column: kind})[column], 0
+        doing = "scoring" if column == SCORE else "embedding"
+        for rows, places in _chosen_rows(folder):
+            watcher.progress(_ENCODED + (1 - _ENCODED) * done / found.rows, 1, doing, done)
+            if column == SCORE:
+                values[places] = model.scores(sequences, context, rows, runtime)
+            else:
+                values[places] = model.vectors(sequences, rows, runtime)
+            done += len(rows)
+
+        watcher.progress(1, 1, "writing", done)
+        profile = Profile.of(tokenizer, sequences, (rows for rows, _ in _chosen_rows(folder)))
+        novelty = coverage.measure_novelty(con, config, found, tokenizer, profile)
+        warnings += coverage.unfamiliar_fields(tokenizer, model.profile, novelty, found.rows)
+        yield Results(con, column, values, found, integer_ids, encoded, profile, novelty, warnings)
+
+
+def _chosen_rows(folder: Path) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """The encoded rows that get a result, some at a time, with their places in the output."""
+    with pq.ParquetFile(folder / EVENTS) as file:
+        start = 0
+        for group in range(file.num_row_groups):
+            places = file.read_row_group(group, ["position"])["position"].to_numpy()
+            chosen = np.flatnonzero(places >= 0)
+            for at in range(0, len(chosen), _ROWS_AT_ONCE):
+                part = chosen[at : at + _ROWS_AT_ONCE]
+                yield start + part, places[part]
+            start += len(places)
+
+
+def _as_arrow(values: np.ndarray) -> pa.Array:
+    if values.ndim == 1:
+        return pa.array(values)
+    return pa.FixedSizeListArray.from_arrays(pa.array(values.reshape(-1)), values.shape[1])

@@ -1,1 +1,0 @@
-"""A finished model: its folder, scoring with it, and the registry."""

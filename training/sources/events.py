@@ -1,0 +1,185 @@
+"""The user's files as a table of typed events, which is the same whatever form the files had."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from txnflow.training.config.data import DataConfig
+from txnflow.training.errors import ConfigError, DataError
+from txnflow.training.sources.bad_rows import BadRows, fill
+from txnflow.training.sources.database import Connection, identifier, one
+from txnflow.training.sources.date_order import date_order
+from txnflow.training.sources.files import folder_doubts, unchanged
+from txnflow.training.sources.headers import match_columns, quoted
+from txnflow.training.sources.labels import apply_label_file, read_label
+from txnflow.training.sources.numbers import Marks, decimal_mark, read_number, survey_numbers
+from txnflow.training.sources.reading import Reading
+from txnflow.training.sources.table import FileOptions, Table, open_table
+from txnflow.training.sources.text import read_key, read_text
+from txnflow.training.sources.times import TimeColumns, read_time
+from txnflow.training.store.files import checksum
+
+
+class RepeatedIds(DataError):
+    """Two events have the same id."""
+
+    kind = "repeatedids"
+
+
+@dataclass(frozen=True)
+class Loaded:
+    rows: int
+    skipped: int
+    first_time: int
+    last_time: int
+    integer_ids: bool
+    """Whether every id is a 64-bit integer that is spelt as one, with no zeros in front."""
+    checksums: dict[str, list[str]]
+    """Of the files behind `data` and `labels`, in path order."""
+    warnings: list[str] = field(default_factory=list)
+    formats: dict[str, str] = field(default_factory=dict)
+    """What was detected: `time` and `known_at` (dmy, mdy, ymd), and `decimal:<column>` (point, comma)."""
+
+
+def load_events(
+    con: Connection,
+    data: DataConfig,
+    rejects: Path | None,
+    *,
+    table: str = "events",
+    scoring: bool = False,
+    formats: Mapping[str, str] | None = None,
+) -> Loaded:
+    """Create `table`, whose rows are in no promised order:
+
+        position BIGINT     from 0 over the files in path order; a skipped row keeps its number
+        id, entity VARCHAR
+        time BIGINT         microseconds since 1970 in UTC; a numeric time is the number times its unit
+        n0, ... DOUBLE      data.numbers
+        c0, ... VARCHAR     data.categorical
+        p0, ... VARCHAR     data.counterparties
+        label TINYINT       as in the source; with a label file, 1 if listed and else 0
+        known_at BIGINT     only for events in the label file
+
+    `rejects` is written only if rows are skipped. `formats`, from an earlier `Loaded`, settles what these
+    files leave ambiguous. With `scoring`, a file may lack the label column or have no rows, and a label
+    file may list other events.
+    """
+    target, fallback = identifier(table), formats or {}
+    bad_rows = BadRows(data.on_bad_rows == "skip", rejects)
+    wanted = _wanted(data)
+    optional = [data.label] if scoring and data.label else []
+    options = FileOptions(data.delimiter, data.encoding, data.sheet)
+    with unchanged(data.path) as files, open_table(con, files, wanted, options, optional) as source:
+        _keep_the_label_out(source, data)
+        marks = survey_numbers(source, data.numbers)
+        found, warnings = _detect(source, data, marks, fallback)
+        skipped = fill(source, target, lambda reading: _columns(reading, data, found, marks), bad_rows)
+        if skipped:
+            con.execute(f"DELETE FROM {target} WHERE fault IS NOT NULL")
+            warnings.append(f"Skipped {skipped:,} of {source.rows:,} rows. The first: {bad_rows.first}")
+        con.execute(f"ALTER TABLE {target} DROP COLUMN fault")
+        if skipped == source.rows and not scoring:
+            cause = f"only bad rows. The first: {bad_rows.first}" if skipped else "no rows. Export it again."
+            raise DataError(f"{source.name} has {cause}")
+        is_integer = "coalesce(try_cast(id AS BIGINT)::VARCHAR = id, false)" if data.id else "true"
+        rows, first, last, integer_ids, labelled = one(
+            con, f"SELECT count(*), min(time), max(time), bool_and({is_integer}), count(label) FROM {target}"
+        )
+        if data.id:
+            _refuse_repeated_ids(source, target, data.id)
+        if data.label_values and rows and not labelled and not scoring:
+            warnings.append(f"No value in column {quoted(data.label)} is among data.label_values.")
+        checksums = {"data": [checksum(file) for file in files], "labels": []}
+        warnings += folder_doubts(data.path, files, checksums["data"])
+
+    if data.label_file:
+        with unchanged(data.label_file.path) as files:
+            order = fallback.get("known_at") or found.get("time") or fallback.get("time")
+            notes, order = apply_label_file(con, target, data, files, bad_rows, order, scoring)
+            checksums["labels"] = [checksum(file) for file in files]
+        warnings += notes
+        found |= {"known_at": order} if order else {}
+    return Loaded(
+        rows,
+        skipped,
+        first or 0,
+        last or 0,
+        integer_ids is not False,
+        checksums,
+        source.warnings + warnings,
+        found,
+    )
+
+
+def _wanted(data: DataConfig) -> dict[str, str]:
+    wanted: dict[str, str] = {}
+    for setting in ("id", "entity", "time", "amount", "numeric", "categorical", "counterparties", "label"):
+        names = getattr(data, setting) or []
+        for name in [names] if isinstance(names, str) else names:
+            wanted.setdefault(name, f"data.{setting}")
+    return wanted
+
+
+def _keep_the_label_out(source: Table, data: DataConfig) -> None:
+    """Two spellings in the config can name one column, which the config alone cannot show."""
+    inputs = [*data.numbers, *data.categorical, *data.counterparties, *data.entity]
+    if data.label:
+        label, *others = match_columns(source.all_columns, [data.label, *inputs], source.name)
+        if label is not None and label in others:
+            raise ConfigError(
+                f"{quoted(inputs[others.index(label)])} is the label's column and would reach the model "
+                "as an input. Name it only in data.label."
+            )
+
+
+def _detect(
+    source: Table, data: DataConfig, marks: Mapping[str, Marks], fallback: Mapping[str, str]
+) -> tuple[dict[str, str], list[str]]:
+    time = TimeColumns(data.time, data.time_format, data.timezone)
+    found = {"time": date_order(source, time, fallback.get("time"))}
+    warnings = []
+    for name in data.numbers:
+        key = f"decimal:{name}"
+        found[key] = data.decimal or decimal_mark(source, name, marks, fallback.get(key))
+        if len(signs := sorted(marks[name].currencies)) > 1:
+            warnings.append(
+                f"Column {quoted(name)} has several currencies, such as {signs[0]} and {signs[-1]}. "
+                "They are not converted."
+            )
+    return {key: value for key, value in found.items() if value}, warnings
+
+
+def _columns(reading: Reading, data: DataConfig, found: Mapping[str, str], marks: Mapping[str, Marks]) -> list[str]:
+    def number(name: str) -> str:
+        return read_number(reading, name, found.get(f"decimal:{name}", "point"), marks[name].plain)
+
+    time = TimeColumns(data.time, data.time_format, data.timezone)
+    columns = [
+        f"{read_key(reading, [data.id], 'id') if data.id else 'position'}::VARCHAR AS id",
+        f"{read_key(reading, data.entity, 'entity')} AS entity",
+        f"{read_time(reading, time, found.get('time'))}::BIGINT AS time",
+        *(f"{number(name)} AS n{i}" for i, name in enumerate(data.numbers)),
+        *(f"{read_text(reading, name)} AS c{i}" for i, name in enumerate(data.categorical)),
+        *(f"{read_text(reading, name)} AS p{i}" for i, name in enumerate(data.counterparties)),
+    ]
+    label = read_label(reading, data.label, data.label_values) if data.label else "0" if data.label_file else "NULL"
+    return [*columns, f"{label}::TINYINT AS label", "NULL::BIGINT AS known_at"]
+
+
+def _refuse_repeated_ids(source: Table, target: str, column: str) -> None:
+    # Counting hashes is several times faster than grouping text, and nearly always settles it.
+    if one(source.con, f"SELECT count(*) = count(DISTINCT hash(id)) FROM {target}")[0]:
+        return
+    repeated = source.con.execute(
+        f"""SELECT id, count(*) OVER () FROM {target} GROUP BY id HAVING count(*) > 1
+        ORDER BY min(position) LIMIT 1"""
+    ).fetchall()
+    for value, count in repeated:
+        query = f"SELECT position FROM {target} WHERE id = ? ORDER BY 1 LIMIT 2"
+        first, second = (source.place(position) for (position,) in source.con.execute(query, [value]).fetchall())
+        others = f" {count:,} ids are repeated in all." if count > 1 else ""
+        raise RepeatedIds(
+            f"{second}: the id {quoted(value)} in column {quoted(column)} is a duplicate of {first}.{others} "
+            "Remove the repeated rows, or leave data.id out if it does not name single events."
+        )

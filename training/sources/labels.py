@@ -1,0 +1,145 @@
+"""Labels: a column's spellings, and a file of frauds that became known later."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from txnflow.training.config.data import DataConfig, LabelValues
+from txnflow.training.errors import DataError
+from txnflow.training.features.periods import DAY, microseconds, show_time
+from txnflow.training.sources.bad_rows import BadRow, BadRows, fill
+from txnflow.training.sources.database import Connection, literal, one
+from txnflow.training.sources.date_order import date_order
+from txnflow.training.sources.headers import loose, quoted
+from txnflow.training.sources.reading import INTEGER_TYPES, Reading
+from txnflow.training.sources.table import FileOptions, Table, open_table
+from txnflow.training.sources.text import read_key, read_text, trimmed
+from txnflow.training.sources.times import TimeColumns, read_time
+
+POSITIVE = ("1", "yes", "y", "true", "t")
+NEGATIVE = ("0", "no", "n", "false", "f")
+
+
+def read_label(reading: Reading, name: str, values: LabelValues | None) -> str:
+    """1, 0 or NULL."""
+    column = reading.column(name)
+    if values is None and (column.type in INTEGER_TYPES or column.type == "BOOLEAN"):
+        text, label = column.sql, f"CASE {column.sql}::HUGEINT WHEN 1 THEN 1 WHEN 0 THEN 0 END"
+    else:
+        text = read_text(reading, name)
+        # A listed value may be one that otherwise means missing, such as "none" or the empty text.
+        spelt = reading.let(f"lower(coalesce({text}, {trimmed(reading, name)}, ''))")
+        positive, negative = (
+            ", ".join(rf"lower(regexp_replace(trim({literal(v)}), '^(-?\d+)\.0+$', '\1'))" for v in listed)
+            for listed in ((values.positive, values.negative) if values else (POSITIVE, NEGATIVE))
+        )
+        label = f"CASE WHEN {spelt} IN ({positive}) THEN 1 WHEN {spelt} IN ({negative}) THEN 0 END"
+    label = reading.let(label)
+    if values is None:
+        reading.refuse(
+            f"{label} IS NULL AND {text} IS NOT NULL",
+            name,
+            "is not a label (0/1, yes/no or true/false)",
+            "Fix the row, list the spellings in data.label_values",
+        )
+    return label
+
+
+def apply_label_file(
+    con: Connection,
+    events: str,
+    data: DataConfig,
+    files: list[Path],
+    bad_rows: BadRows,
+    order: str | None,
+    scoring: bool,
+) -> tuple[list[str], str | None]:
+    """Mark the listed events. Gives warnings and the order of the file's dates; `order` is its fallback.
+
+    A listed event whose `known_at` is skipped as bad stays a fraud, known after `label_delay`.
+    """
+    listing = data.label_file
+    assert listing
+    wanted = {listing.id: "data.label_file.id", listing.known_at: "data.label_file.known_at"}
+    time = TimeColumns([listing.known_at], listing.time_format or data.time_format, data.timezone)
+    if listing.time_format or not data.time_format:
+        time = replace(time, setting="data.label_file.time_format")
+    with open_table(con, files, wanted, FileOptions()) as table:
+        order = date_order(table, time, order)
+        warnings = list(table.warnings)
+        if not table.rows:
+            return [*warnings, f"{table.name} lists no frauds, so every event counts as not fraud."], order
+
+        def columns(reading: Reading) -> list[str]:
+            key = read_key(reading, [listing.id], "id")
+            return [f"{key} AS id", f"{read_time(reading, time, order)}::BIGINT AS known_at"]
+
+        before = bad_rows.count
+        try:
+            fill(table, "listed_frauds", columns, bad_rows)
+            warnings += _mark(table, events, data, bad_rows, scoring)
+        finally:
+            con.execute("DROP TABLE IF EXISTS listed_frauds")
+        if bad := bad_rows.count - before:
+            warnings.append(
+                f"{table.name} has {bad:,} bad rows. Those with an id still count as frauds, "
+                "known after data.label_delay."
+            )
+        verdicts = {"label", "fraud", "isfraud", "target", "class", "outcome", "verdict"}
+        for name in table.all_columns:
+            if loose(name).rstrip("?") in verdicts:
+                warnings.append(f"Every row of {table.name} counts as a fraud: its column {quoted(name)} is not read.")
+    return warnings, order
+
+
+def _mark(table: Table, events: str, data: DataConfig, bad_rows: BadRows, scoring: bool) -> list[str]:
+    con, warnings = table.con, []
+    assert data.label_file
+    # A date without a time of day is midnight, which is before the events of that very day.
+    # So a time up to a day early counts from a day later, and only an earlier one is bad.
+    early = con.execute(
+        f"""SELECT listed.position, listed.known_at, time FROM listed_frauds listed JOIN {events} USING (id)
+        WHERE fault IS NULL AND listed.known_at <= time - {DAY} ORDER BY 1"""
+    ).fetchall()
+    bad_rows.add(
+        table,
+        len(early),
+        (
+            BadRow(
+                position,
+                (data.label_file.known_at,),
+                str(show_time(known_at, data.time_unit)),
+                f"is before its event, at {show_time(time, data.time_unit)}",
+                "Fix the row",
+            )
+            for position, known_at, time in early
+        ),
+    )
+    listed, distinct, absent, example = one(
+        con,
+        f"""SELECT count(*), count(DISTINCT id), count(DISTINCT id) FILTER (event.id IS NULL),
+            arg_min(id, listed.position) FILTER (event.id IS NULL)
+        FROM listed_frauds listed LEFT JOIN {events} event USING (id) WHERE id IS NOT NULL""",
+    )
+    if absent and not scoring:
+        if absent == distinct:
+            (own,) = one(con, f"SELECT arg_min(id, position) FROM {events}")
+            raise DataError(
+                f"None of the {distinct:,} ids in {table.name} is in the data: it lists {quoted(example)}, "
+                f"and events have ids such as {quoted(own)}. Check data.label_file.id and data.id."
+            )
+        warnings.append(
+            f"{absent:,} of the {distinct:,} ids in {table.name} are not in the data, such as {quoted(example)}."
+        )
+    if listed > distinct:
+        warnings.append(f"{listed - distinct:,} rows of {table.name} repeat an id. The earliest time counts.")
+    con.execute(
+        f"""UPDATE {events} SET label = 1, known_at = known.first FROM (
+            SELECT id, coalesce(
+                min(CASE WHEN listed.known_at >= time THEN listed.known_at ELSE listed.known_at + {DAY} END)
+                    FILTER (fault IS NULL AND listed.known_at > time - {DAY}),
+                min(time) + {microseconds(data.label_delay)}
+            ) AS first
+            FROM listed_frauds listed JOIN {events} USING (id) GROUP BY id
+        ) known WHERE known.id = {events}.id"""
+    )
+    return warnings

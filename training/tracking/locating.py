@@ -1,0 +1,85 @@
+"""From MODEL (a folder, a RUN or NAME@ALIAS) to a model's folder. Only the last imports MLflow."""
+
+import os
+from pathlib import Path
+
+from txnflow.training.bundle.card import CARD
+from txnflow.training.bundle.folder import BACKBONE, MODEL
+from txnflow.training.config.operations import TrackingConfig
+from txnflow.training.errors import ConfigError
+from txnflow.training.store.home import Home
+from txnflow.training.store.manifest import MANIFEST, read_manifest
+from txnflow.training.store.runs import HAS_OUTPUT, Run
+from txnflow.training.tracking.registry import Registry, tracking_of
+
+Reference = str | os.PathLike[str]
+
+
+def locate_model(home: Home, reference: Reference, tracking: TrackingConfig | None = None) -> Path:
+    """The folder is not yet checked against its manifest."""
+    if run := find_run(home, reference):
+        return model_of_run(run)
+    if os.path.isdir(path := _path(reference)):  # noqa: PTH112 (Path.is_dir raises for a long name)
+        # The others are an evaluate stage's folder, and a model as MLflow stores it.
+        for folder in (path, path / MODEL, path / "artifacts" / MODEL):
+            if (folder / CARD).exists() or (folder / "arms.json").exists():
+                return folder
+        raise ConfigError(f"{path} is not a model: it has no {CARD}. A run keeps its model in <run_dir>/{MODEL}.")
+    if named := split_alias(reference):
+        registry = Registry(home, tracking or tracking_of(home, named[0]), named[0], create=False)
+        return registry.fetch(registry.resolve(named[1]))
+    raise ConfigError(
+        f'There is no model "{reference}": it is neither a folder nor a run in {home.path}. '
+        "Give a RUN (txnflow status lists them), a model's folder, or NAME@ALIAS."
+    )
+
+
+def locate_backbone(home: Home, reference: Reference, tracking: TrackingConfig | None = None) -> Path:
+    """For `pretrain.from`: a folder with a pretraining stage's files and manifest."""
+    run = find_run(home, reference)
+    if run and not (run.folder / MODEL).exists():
+        stage = run.stage_folder("pretrain") if run.record().stages["pretrain"].status in HAS_OUTPUT else None
+        if stage and (stage / MANIFEST).exists():
+            return stage
+    path = _path(reference)
+    if os.path.isfile(path / MANIFEST) and read_manifest(path).stage == "pretrain":  # noqa: PTH113
+        return path
+    try:
+        backbone = locate_model(home, reference, tracking) / BACKBONE
+    except ConfigError as error:
+        raise ConfigError(f"pretrain.from: {error}") from None
+    if not backbone.exists():
+        raise ConfigError(
+            f"pretrain.from: {reference} has no pretrained backbone, as it was trained with pretrain.steps: 0. "
+            "Pin a model that was pretrained."
+        )
+    return backbone
+
+
+def find_run(home: Home, reference: Reference) -> Run | None:
+    """The run that an id, or the path of its folder, names."""
+    for folder in (_path(reference), home.runs / reference):
+        if os.path.isfile(folder / "run.json") and folder.parent.name == home.runs.name:  # noqa: PTH113
+            return Run(Home(folder.parent.parent), folder.name)
+    return None
+
+
+def split_alias(reference: Reference) -> tuple[str, str] | None:
+    name, _, alias = str(reference).removeprefix("models:/").rpartition("@")
+    return (name, alias) if name and alias and "/" not in alias else None
+
+
+def model_of_run(run: Run) -> Path:
+    record = run.record()
+    evaluated = run.stage_folder("evaluate") if record.stages["evaluate"].status in HAS_OUTPUT else None
+    for folder in filter(None, (run.folder, evaluated)):
+        if (folder / MODEL).exists():
+            return folder / MODEL
+    cure = {"running": "Wait for it to finish.", "completed": f"Run its other stages: txnflow resume {run.id}"}.get(
+        record.state, f"Finish it with: txnflow resume {run.id}"
+    )
+    raise ConfigError(f"Run {run.id} ({record.state}) has no model yet. {cure}")
+
+
+def _path(reference: Reference) -> Path:
+    return Path(os.path.abspath(os.path.expanduser(reference)))  # noqa: PTH100, PTH111 (neither may raise)
