@@ -31,7 +31,7 @@ from txnflow.training.engine.precision import compute_type
 from txnflow.training.engine.stepper import Stepper
 from txnflow.training.features.prepared import Labels, Sequences
 from txnflow.training.features.windows import PADDING, positions
-from txnflow.training.stages import finetune, fitting, prepare, pretrain
+from txnflow.training.stages import prepare, training
 from txnflow.training.store.job import Job, Watcher
 
 BATCH_SIZES = {"tiny": 32, "small": 128, "base": 64}
@@ -83,13 +83,16 @@ def contend(name: str, config: Config, prepared: Path, pipe: Connection, steps: 
     if name == "eager":
         config = config.model_copy(update={"runtime": config.runtime.model_copy(update={"compile": "off"})})
     device = setup_torch(config.runtime)
-    turns, stage = Turns(pipe, device, steps), finetune if name in ("finetune", "scoring") else pretrain
+    turns, stage = (
+        Turns(pipe, device, steps),
+        training.finetune if name in ("finetune", "scoring") else training.pretrain,
+    )
     (prepared.parent / name).mkdir()
-    job = Job(stage.__name__.rpartition(".")[2], config, {"prepare": prepared}, prepared.parent / name, watcher=turns)
+    job = Job(stage.__name__, config, {"prepare": prepared}, prepared.parent / name, watcher=turns)
     if name in ("stage", "eager", "finetune", "packed"):
-        stage.run(job)
-    with patch.object(fitting, "train", lambda stepper, _: instead_of_the_loop(name, stepper, turns)):
-        stage.run(job)
+        stage(job)
+    with patch.object(training, "train", lambda stepper, _: instead_of_the_loop(name, stepper, turns)):
+        stage(job)
 
 
 def instead_of_the_loop(name: str, stepper: Stepper, turns: Turns) -> NoReturn:

@@ -6,6 +6,8 @@ from typing import Annotated
 
 import typer
 
+from txnflow.training.store.graph import DEFINED
+
 ConfigArgument = Annotated[Path, typer.Argument(metavar="CONFIG", help="A YAML config.", show_default=False)]
 HomeOption = Annotated[
     Path | None,
@@ -19,9 +21,4 @@ SetOption = Annotated[
 ]
 
 
-class Stage(StrEnum):
-    prepare = "prepare"
-    pretrain = "pretrain"
-    finetune = "finetune"
-    evaluate = "evaluate"
-    report = "report"
+StageName = StrEnum("StageName", list(DEFINED))  # type: ignore[misc]

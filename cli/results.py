@@ -4,7 +4,8 @@ from typing import Any
 
 from txnflow.cli import output
 from txnflow.training.errors import TxnflowError
-from txnflow.training.evaluation.results import METRICS, Metrics
+from txnflow.training.evaluation.results import Metrics
+from txnflow.training.store.graph import METRICS
 from txnflow.training.store.home import Home
 from txnflow.training.store.outline import outline
 from txnflow.training.store.ports import HOST, usual_port

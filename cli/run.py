@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from txnflow.cli import output
-from txnflow.cli.options import HomeOption, JsonOption, SetOption, Stage
+from txnflow.cli.options import HomeOption, JsonOption, SetOption, StageName
 from txnflow.training.config import load_config
 from txnflow.training.errors import ConfigError, DataError, DivergedError, MismatchError
 from txnflow.training.onboarding.demo import demo_config
@@ -22,7 +22,7 @@ def run(
         Path | None, typer.Argument(metavar="[CONFIG]", help="A YAML config. Without one, the demo.")
     ] = None,
     overrides: SetOption = None,
-    until: Annotated[Stage | None, typer.Option(help="Stop after this stage.")] = None,
+    until: Annotated[StageName | None, typer.Option(help="Stop after this stage.")] = None,
     home: HomeOption = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -35,7 +35,7 @@ def run(
     place = Home.find(home)
     settings = load_config(config, overrides or ()) if config else demo_config(place, overrides or ())
     source_files(settings.data.path)  # a wrong path is answered before a server starts
-    carry_out(Run.create(place, settings, until.value if until and until != Stage.report else None))
+    carry_out(Run.create(place, settings, until.value if until and until.value != "report" else None))
 
 
 def carry_out(this: Run) -> None:

@@ -9,15 +9,18 @@ from typing import Annotated
 import typer
 
 from txnflow.cli import output
-from txnflow.cli.options import ConfigArgument, HomeOption, JsonOption, SetOption, Stage
+from txnflow.cli.options import ConfigArgument, HomeOption, JsonOption, SetOption, StageName
 from txnflow.training.config import load_config
 from txnflow.training.errors import Stopped, TransientError
+from txnflow.training.store.graph import DEFINED
 from txnflow.training.store.home import Home
 from txnflow.training.store.runs import StageRecord
 
 
 def stage(
-    name: Annotated[Stage, typer.Argument(metavar="STAGE", help="prepare, pretrain, finetune, evaluate or report.")],
+    name: Annotated[
+        StageName, typer.Argument(metavar="STAGE", help="prepare, pretrain, finetune, evaluate or report.")
+    ],
     config: ConfigArgument,
     overrides: SetOption = None,
     prepared: Annotated[
@@ -41,7 +44,7 @@ def stage(
 
     @contextmanager
     def around(key: str) -> Iterator[None]:
-        if name in (Stage.pretrain, Stage.finetune):
+        if DEFINED[name.value].trains:
             assignments.extend(stage_assignments(place, settings, name.value, key))
         with display, mirroring(assignments, display.warn):
             yield

@@ -10,7 +10,7 @@ from txnflow.flows.training import run_all_stages, working_on
 from txnflow.tasks import production
 from txnflow.training.config import Config, load_config
 from txnflow.training.production.decision import Decision
-from txnflow.training.production.retraining import Retraining, check_that_it_rolls, shaping_settings
+from txnflow.training.production.retraining import Retraining, check_that_it_rolls, inputs_digest, shaping_settings
 from txnflow.training.store.home import Home
 from txnflow.training.store.outline import outline
 from txnflow.training.store.resuming import reopen_with
@@ -72,7 +72,7 @@ def _train_and_judge(retraining: Retraining, run: Run) -> Decision | None:
         run_all_stages(run)
         decision = production.judge(run) if run.config.data.labelled else None
     with retraining.editing() as last:
-        last.inputs = production.inputs_digest(run.config, run.record().stages["prepare"].key)
+        last.inputs = inputs_digest(run.config, run.record().stages["prepare"].key)
     return decision
 
 

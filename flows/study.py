@@ -10,9 +10,9 @@ from prefect.runtime import flow_run
 
 from txnflow.flows.lifecycle import cancellable, supervised
 from txnflow.flows.training import train
-from txnflow.tasks import stages
 from txnflow.tasks.artifacts import figure, publish_table
 from txnflow.tasks.attempts import warner
+from txnflow.tasks.stages import run_stage
 from txnflow.tasks.watching import observer, stop_signal
 from txnflow.training.config import load_config
 from txnflow.training.errors import ConfigError, Stopped
@@ -47,7 +47,7 @@ def study(
     with supervised(this.home), this.working():
         with get_client(sync_client=True) as client:
             client.set_flow_run_name(flow_run.id, f"{this.config.name} {this.id}")
-        folds = place_folds(this, stages.prepare)
+        folds = place_folds(this, run_stage)
         tried = _run_trials(this, "grid trial", grid_trials(this.config, folds))
         settings, grid = choose_settings(this.config, tried)
         outcomes = _run_trials(this, "trial", measured_trials(this.config, folds, settings))

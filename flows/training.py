@@ -8,11 +8,12 @@ from prefect import flow, get_run_logger
 from prefect.runtime import flow_run
 
 from txnflow.flows.lifecycle import cancellable, name_flow_run, supervised
-from txnflow.tasks import stages
 from txnflow.tasks.attempts import warner
+from txnflow.tasks.stages import run_stage
 from txnflow.tasks.watching import observer, stop_signal
 from txnflow.training.config import load_config
 from txnflow.training.errors import ConfigError, TxnflowError
+from txnflow.training.store.graph import graph
 from txnflow.training.store.home import Home
 from txnflow.training.store.outline import outline
 from txnflow.training.store.runs import Run
@@ -47,11 +48,9 @@ def train(
 
 
 def run_all_stages(run: Run) -> None:
-    stages.prepare(run)
-    stages.pretrain(run)
-    stages.finetune(run)
-    stages.evaluate(run)
-    stages.report(run)
+    """prepare, pretrain, finetune, evaluate and report: a task each."""
+    for node in graph(run.config):
+        run_stage(run, node)
 
 
 @contextmanager

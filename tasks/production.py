@@ -12,11 +12,10 @@ from txnflow.training.config import Config
 from txnflow.training.config.operations import RuntimeConfig
 from txnflow.training.errors import Stopped
 from txnflow.training.pipeline.execution import OnLive
-from txnflow.training.pipeline.plan import VERSIONS, plan_stage
+from txnflow.training.pipeline.plan import plan_stage
 from txnflow.training.production.decision import Decision
-from txnflow.training.production.retraining import shaping_settings
+from txnflow.training.production.retraining import inputs_digest
 from txnflow.training.scoring.summary import ScoringSummary
-from txnflow.training.store.files import digest
 from txnflow.training.store.home import Home
 from txnflow.training.store.live import Live
 from txnflow.training.store.runs import Run, StageRecord
@@ -25,16 +24,12 @@ T = TypeVar("T")
 
 
 def read_source(home: Home, config: Config) -> str:
-    """A hash of all that a new run would depend on."""
+    """The `inputs_digest` that a new run would have."""
 
     def work() -> str:
         return inputs_digest(config, plan_stage(home, config, "prepare", {}).key)
 
     return run_task("read source", "Checksum the source, to see whether it has changed.", work, config.runtime.retries)
-
-
-def inputs_digest(config: Config, prepare_key: str | None) -> str:
-    return digest([prepare_key, shaping_settings(config), VERSIONS])
 
 
 def judge(run: Run) -> Decision:

@@ -1,43 +1,80 @@
 """One task per stage: reuse it from the store or run it, then publish its artifacts."""
 
-from txnflow.tasks.artifacts import publish_stage
+from pathlib import Path
+
+from prefect import get_run_logger
+from prefect.settings import get_current_settings
+
+from txnflow.tasks.artifacts import figure, publish_markdown, publish_table
 from txnflow.tasks.attempts import reporter, run_task, warner
 from txnflow.tasks.watching import observer, stop_signal
+from txnflow.training.evaluation.results import Metrics
 from txnflow.training.pipeline.runner import ensure_stage
+from txnflow.training.store.graph import METRICS, REPORT, Node
+from txnflow.training.store.manifest import read_manifest
 from txnflow.training.store.runs import Run, StageRecord
 
 
-def prepare(run: Run) -> StageRecord:
-    return _stage(run, "prepare", "Read the table, split it by time, and encode events and their context.")
-
-
-def pretrain(run: Run) -> StageRecord:
-    return _stage(run, "pretrain", "Train the backbone to predict each entity's next event, with no labels.")
-
-
-def finetune(run: Run) -> StageRecord:
-    return _stage(run, "finetune", "Train the fraud head and the backbone on the labels.")
-
-
-def evaluate(run: Run) -> StageRecord:
-    return _stage(run, "evaluate", "Fit LightGBM, choose an arm on validation, and score the test period.")
-
-
-def report(run: Run) -> StageRecord:
-    return _stage(run, "report", "Write the HTML report.")
-
-
-def _stage(run: Run, stage: str, description: str) -> StageRecord:
+def run_stage(run: Run, node: Node) -> StageRecord:
     def work() -> StageRecord:
-        record = ensure_stage(run, stage, on_live=reporter(stage), stop_signal=stop_signal)
+        record = ensure_stage(run, node, on_live=reporter(node.name), stop_signal=stop_signal)
         warn = warner()
         for warning in record.warnings:
             warn(warning)
-        observer().ended(stage, record)
-        publish_stage(run, stage, record)
+        observer().ended(node.name, record)
+        _publish(run, node, record)
         return record
 
     def state_name(record: StageRecord) -> str | None:
         return None if record.status == "computed" else record.status.capitalize()
 
-    return run_task(stage, description, work, run.config.runtime.retries, state_name)
+    return run_task(node.name, node.stage.description, work, run.config.runtime.retries, state_name)
+
+
+def _publish(run: Run, node: Node, record: StageRecord) -> None:
+    if (folder := run.outputs().get(node.name)) is None:
+        get_run_logger().info("Skipped: %s", record.reason)
+        return
+    get_run_logger().info("%s: %s", record.status.capitalize(), folder)
+    if METRICS in node.stage.publishes:
+        _publish_metrics(run)
+    elif REPORT in node.stage.publishes:
+        _publish_report(run)
+    else:
+        what = "Prepared events" if node.stage.reads_source else f"The checkpoint that {node.name} hands on"
+        rows = [{"item": item, "value": str(value)} for item, value in _facts(folder, record).items()]
+        publish_table(run.config.name, node.name, f"{what}, in run {run.id}.", rows)
+
+
+def _facts(folder: Path, record: StageRecord) -> dict[str, object]:
+    manifest = read_manifest(folder)
+    facts: dict[str, object] = {"status": record.status, "key": manifest.key, "folder": folder}
+    if "model.safetensors" in manifest.files:
+        facts["weights"] = folder / "model.safetensors"
+        facts["weights' SHA-256"] = manifest.files["model.safetensors"]
+        facts["step"] = manifest.step
+    facts |= {f"{name} fingerprint": found.digest for name, found in manifest.fingerprints.items()}
+    return facts | {f"made from {parent.stage}": parent.key for parent in manifest.parents}
+
+
+def _publish_metrics(run: Run) -> None:
+    metrics = Metrics.read(run.folder / METRICS)
+    rows = [
+        {"arm": f"{arm} (shipped)" if arm == metrics.shipped else arm}
+        | {name.replace("_", " "): figure(figures[name]) for name in ("average_precision", "roc_auc")}
+        for arm, figures in metrics.test.items()
+    ]
+    counts = metrics.counts["test"]
+    description = f"Run {run.id} on its test period: {counts.events:,} events, {counts.frauds:,} frauds."
+    publish_table(run.config.name, "metrics", description, rows)
+
+
+def _publish_report(run: Run) -> None:
+    lines = [f"The report of run {run.id} is the file", "", _code_block(str(run.folder / "report.html"))]
+    if get_current_settings().home == run.home.path / "prefect":  # the embedded server serves reports
+        lines = [f"[Open the report]({get_current_settings().ui_url}/reports/{run.id})", "", *lines]
+    publish_markdown(run.config.name, "report", f"The report of run {run.id}.", "\n".join(lines))
+
+
+def _code_block(text: str) -> str:
+    return "\n".join(f"    {line}" for line in text.splitlines())

@@ -6,7 +6,7 @@ import psutil
 import pytest
 
 from support.commands import api, ask, read, task_states, wait_for
-from txnflow.training.store.home import STAGES
+from support.stages import STAGES
 from txnflow.training.store.runs import Run
 from txnflow.training.tracking.location import open_client
 

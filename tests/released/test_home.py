@@ -8,13 +8,12 @@ import pytest
 
 import txnflow
 from support.stages import run_here
-from txnflow.tasks.production import inputs_digest
 from txnflow.training.config import load_config, parse_config
 from txnflow.training.features.tokenizer import Tokenizer
 from txnflow.training.model.spec import fingerprints
 from txnflow.training.pipeline.plan import plan_stage
 from txnflow.training.pipeline.runner import run_stages
-from txnflow.training.production.retraining import Retraining
+from txnflow.training.production.retraining import Retraining, inputs_digest
 from txnflow.training.store.manifest import read_manifest, verify
 from txnflow.training.store.resuming import is_finished, newest_unfinished
 from txnflow.training.study.results import StudyResults

@@ -4,9 +4,11 @@ import signal
 from contextlib import contextmanager
 
 from txnflow.training.pipeline.execution import execute
-from txnflow.training.pipeline.plan import plan_stage, why_skipped
-from txnflow.training.store.home import STAGES
+from txnflow.training.pipeline.plan import plan_stage
+from txnflow.training.store.graph import node_of
 from txnflow.training.store.live import STOP_SIGNALS
+
+STAGES = ("prepare", "pretrain", "finetune", "evaluate", "report")
 
 
 @contextmanager
@@ -24,7 +26,7 @@ def run_here(home, config, until="report", on_live=None):
     """Each stage's StageResult, reused from the home's store where it can be."""
     results = {}
     for stage in STAGES[: STAGES.index(until) + 1]:
-        if not why_skipped(config, stage):
+        if not node_of(config, stage).skipped:
             plan = plan_stage(home, config, stage, {name: result.path for name, result in results.items()})
             with own_signal_handlers():
                 results[stage] = execute(plan, on_live)

@@ -1,13 +1,14 @@
 """Calling a training stage directly, and reading what it wrote."""
 
 import csv
+import pkgutil
 import signal
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from safetensors.torch import load_file
 
-from txnflow.training.stages import finetune, pretrain
+from txnflow.training.store.graph import node_of
 from txnflow.training.store.job import Job, Watcher
 from txnflow.training.store.journal import read_journal
 from txnflow.training.store.lineage import checkpoints_in, step_of
@@ -66,8 +67,9 @@ class Trained:
 
 def train(stage, config, inputs, folder, watcher=None):
     folder.mkdir(exist_ok=True)
-    module = {"pretrain": pretrain, "finetune": finetune}[stage]
-    module.run(Job(stage, config, inputs, folder, watcher=watcher or Watcher()))
+    node = node_of(config, stage)
+    inputs = {role: found for role, found in inputs.items() if role in node.stage.reads}
+    pkgutil.resolve_name(node.stage.run)(Job(stage, config, inputs, folder, watcher=watcher or Watcher()))
     return Trained(folder)
 
 

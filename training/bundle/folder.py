@@ -9,9 +9,8 @@ backbone/           the pretrained backbone; absent if nothing was pretrained
 """
 
 import shutil
-import tempfile
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -23,11 +22,11 @@ from txnflow.training.errors import DamagedError
 from txnflow.training.features.prepared import TOKENIZER, Sequences
 from txnflow.training.features.tokenizer import Tokenizer
 from txnflow.training.model.spec import NETWORK, WEIGHTS, fingerprints
+from txnflow.training.store.files import replacing_folder
+from txnflow.training.store.graph import MODEL
 from txnflow.training.store.manifest import Manifest, Parent, files_under, read_manifest, seal, verify
 from txnflow.training.store.progress import PROGRESS, SUMMARY
-from txnflow.training.store.runs import Run
 
-MODEL = "model"
 BACKBONE = "backbone"
 BACKBONE_FILES = (WEIGHTS, NETWORK, TOKENIZER, SUMMARY, PROGRESS)
 """With its manifest, what a pretraining stage hands to a model that is exported or pinned."""
@@ -60,29 +59,9 @@ def complete_model(folder: Path, config: Config, stages: Mapping[str, Path], key
     seal(folder, manifest, files_under(folder))
 
 
-def publish_model(run: Run, stage: str, folder: Path) -> None:
-    """Give a run its own copy of its model, or of its backbone if it ends before there is one."""
-    target = run.folder / MODEL
-    if stage == "evaluate":
-        with suppress(DamagedError):
-            if verify(target) == read_manifest(folder / MODEL):
-                return
-        with replacing_folder(target) as draft:
-            shutil.copytree(folder / MODEL, draft, dirs_exist_ok=True)
-    elif stage == "pretrain" and (not run.config.data.labelled or run.record().until in (stage, "finetune")):
-        prepare = run.stage_folder("prepare")
-        assert prepare
-        with replacing_folder(target) as draft:
-            complete_model(draft, run.config, {"prepare": prepare, "pretrain": folder}, folder.name)
-
-
-@contextmanager
-def replacing_folder(path: Path) -> Iterator[Path]:
-    """An empty folder that takes the place of `path` when the block succeeds."""
-    with tempfile.TemporaryDirectory(prefix=f".{path.name}.", suffix=".tmp", dir=path.parent) as holder:
-        draft = Path(holder, "new")
-        draft.mkdir()
-        yield draft
-        with suppress(FileNotFoundError):
-            path.rename(Path(holder, "old"))
-        draft.rename(path)
+def copy_model(source: Path, target: Path) -> None:
+    with suppress(DamagedError):
+        if verify(target) == read_manifest(source):
+            return
+    with replacing_folder(target) as draft:
+        shutil.copytree(source, draft, dirs_exist_ok=True)

@@ -1,20 +1,32 @@
 """What the loop needs to know about the thing it trains."""
 
+import math
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 import numpy as np
+import torch
 from torch import Tensor
 
+from txnflow.training.config.training import TrainingConfig
 from txnflow.training.engine.world import World
+from txnflow.training.features.periods import Periods
+from txnflow.training.features.prepared import PERIODS_FILE, TOKENIZER
 from txnflow.training.features.sampling import Draw, Sampler, generator
+from txnflow.training.features.tokenizer import Tokenizer
 from txnflow.training.features.windows import ScoringWindows, spans
-from txnflow.training.model.networks import Batch, Network
+from txnflow.training.model.networks import HEADS, Batch, Network
+from txnflow.training.model.spec import NetworkSpec
+from txnflow.training.store.job import Job
 
 SAMPLES = 20
+N = TypeVar("N", bound=Network)
+DropoutSites = dict[str, tuple[float, tuple[int, int]]]
+"""By a mask's name in the batch: its rate, and its sites and width."""
 
 
 class Objective(Protocol):
+    config: TrainingConfig
     network: Network
     sampler: Sampler
     parts: list[str]
@@ -24,6 +36,9 @@ class Objective(Protocol):
     higher_is_better: bool
     sets: dict[str, "EvaluationSet"]
     """The rows that `evaluate` measures, by period."""
+    dropout_sites: DropoutSites
+    """Those of its head."""
+    backbone_lr_ratio: float
 
     def weights(self, rows: np.ndarray) -> np.ndarray:
         """For [windows, length] rows, 1 where there is a target and else 0."""
@@ -67,3 +82,33 @@ class EvaluationSet:
 
 def most_windows(batches: int | None, batch_size: int) -> int | None:
     return None if batches is None else batches * batch_size
+
+
+def new_network(job: Job, kind: type[N], **head: int) -> N:
+    """A network for the job's prepared data, with weights drawn from the seed. `head` is the rest of its spec."""
+    prepared = job.inputs["prepare"]
+    tokenizer = Tokenizer.read(prepared / TOKENIZER)
+    spec = NetworkSpec(
+        task=next(task for task, known in HEADS.items() if known is kind),
+        model=job.config.model,
+        field_sizes=[field.size for field in tokenizer.fields],
+        numbers=len(tokenizer.numbers),
+        seen_until=Periods.read(prepared / PERIODS_FILE).validation_end,
+        **head,
+    )
+    torch.default_generator.manual_seed(int(generator(job.config.seed, Draw.WEIGHTS).integers(2**62)))
+    return kind(spec)
+
+
+def dropout_masks(objective: Objective, seed: int, cursor: int, windows: int) -> dict[str, np.ndarray]:
+    """[windows, sites, width] factors for the windows that follow the first `cursor`.
+
+    A window gets the same masks on any device, worker or micro-batch, compiled or not, and no RNG has state to save.
+    """
+    model, masks = objective.network.spec.model, {}
+    backbone = {"keep_backbone": (objective.config.dropout, (2 * len(model.blocks) + 1, model.width))}
+    for number, (name, (rate, shape)) in enumerate((backbone | objective.dropout_sites).items()):
+        if rate:
+            bits = np.random.PCG64([seed, Draw.DROPOUT, number]).advance(cursor * math.prod(shape))
+            masks[name] = ((np.random.Generator(bits).random((windows, *shape)) >= rate) / (1 - rate)).astype("f4")
+    return masks

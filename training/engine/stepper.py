@@ -14,10 +14,9 @@ from torch.nn.parallel import DistributedDataParallel
 from txnflow.training.engine.averaging import WeightAverage
 from txnflow.training.engine.compiling import Losses, compile_losses, repays_compiling
 from txnflow.training.engine.devices import is_out_of_memory
-from txnflow.training.engine.dropout import dropout_masks
 from txnflow.training.engine.inference import on_device
 from txnflow.training.engine.micro_batches import choose_micro_batch, read_ceiling, slices, write_ceiling
-from txnflow.training.engine.objective import Objective
+from txnflow.training.engine.objective import Objective, dropout_masks
 from txnflow.training.engine.optimizers import Optimizers, freeze
 from txnflow.training.engine.precision import (
     autocast,
@@ -62,13 +61,12 @@ class _Loss(nn.Module):
 class Stepper:
     def __init__(self, job: Job, objective: Objective, device: torch.device, world: World) -> None:
         self.job, self.objective, self.device, self.world = job, objective, device, world
-        self.config = config = job.training
+        self.config = config = objective.config
         self.network = objective.network.to(device)
         freeze(self.network, config.freeze, job.stage)
         keep_in_fp32(self.network, config.fp32_modules, job.stage)
         self.dtype = compute_type(config.precision, device)
-        pretrained = job.stage == "finetune" and "pretrain" in job.inputs
-        self.optimizers = Optimizers(self.network, config, job.config.finetune.backbone_lr_ratio if pretrained else 1)
+        self.optimizers = Optimizers(self.network, config, objective.backbone_lr_ratio)
         self.average = WeightAverage(self.optimizers.parameters, config.weight_averaging)
         self.progress = Progress(
             seed=job.config.seed, batch_size=config.batch_size, loss_scale=first_loss_scale(config)
@@ -130,7 +128,7 @@ class Stepper:
         """With `cursor`, the count of windows before these, it has their dropout masks too."""
         arrays = {**self.objective.arrays(rows), "weights": self.objective.weights(rows)}
         if cursor is not None:
-            arrays |= dropout_masks(self.config, self.network.spec, self.progress.seed, cursor, len(rows))
+            arrays |= dropout_masks(self.objective, self.progress.seed, cursor, len(rows))
         return on_device(arrays, self.device)
 
     def probe(self) -> Tensor:

@@ -10,11 +10,8 @@ from pydantic import BaseModel
 
 from txnflow.training.store.files import Document
 
-PREDICTIONS = "predictions.parquet"
 VALIDATION = "validation.parquet"
-METRICS = "metrics.json"
 DETAILS = "details.json"
-MODEL = "model"
 BASELINE = "gbdt"
 
 

@@ -1,6 +1,7 @@
-"""The two networks: one embedding and backbone, under the pretraining heads or the fraud head."""
+"""The networks: one embedding and backbone, under each of the heads."""
 
 from itertools import accumulate
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -40,6 +41,9 @@ class EventEmbedding(nn.Module):
 
 
 class Network(nn.Module):
+    head_prefix: ClassVar[str]
+    """What the names of its head's weights start with. The rest are the embedding's and the backbone's."""
+
     def __init__(self, spec: NetworkSpec) -> None:
         super().__init__()
         self.spec = spec
@@ -51,8 +55,14 @@ class Network(nn.Module):
         events = self.embedding(batch["tokens"], batch["values"])
         return self.backbone(events, batch["positions"], batch.get("keep_backbone"))
 
+    def predict(self, states: Tensor, values: Tensor, context: Tensor) -> Tensor:
+        """For a head that answers about examples: a logit for each, from its state, numbers and context."""
+        raise NotImplementedError
+
 
 class NextEventModel(Network):
+    head_prefix = "next_event."
+
     def __init__(self, spec: NetworkSpec) -> None:
         super().__init__(spec)
         self.next_event = Projections(spec.model.width, spec.classes, bias=True)
@@ -95,6 +105,8 @@ class FraudHead(nn.Module):
 
 
 class FraudModel(Network):
+    head_prefix = "head."
+
     def __init__(self, spec: NetworkSpec) -> None:
         super().__init__(spec)
         self.head = FraudHead(spec)
@@ -103,6 +115,9 @@ class FraudModel(Network):
         """[B, L] logits."""
         return self.head(self.states(batch), batch["values"], batch["context"], batch.get("keep_head")).float()
 
+    def predict(self, states: Tensor, values: Tensor, context: Tensor) -> Tensor:
+        return self.head(states, values, context).float()
 
-def build_network(spec: NetworkSpec) -> Network:
-    return FraudModel(spec) if spec.task == "fraud" else NextEventModel(spec)
+
+HEADS: dict[str, type[Network]] = {"next_event": NextEventModel, "fraud": FraudModel}
+"""By `NetworkSpec.task`."""

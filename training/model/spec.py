@@ -1,7 +1,5 @@
 """network.json: all that is needed to build a network again. Reading it takes no torch."""
 
-from typing import Literal
-
 from txnflow.training.config.added import stable_dump
 from txnflow.training.config.model import ModelConfig
 from txnflow.training.features.tokenizer import Tokenizer
@@ -14,7 +12,8 @@ _FREE_TO_DIFFER = ("size", "window", "lookback")
 
 
 class NetworkSpec(Document):
-    task: Literal["next_event", "fraud"]
+    task: str
+    """Which of `HEADS` it has."""
     model: ModelConfig
     field_sizes: list[int]
     numbers: int

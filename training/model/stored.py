@@ -5,8 +5,8 @@ from pathlib import Path
 from safetensors.torch import load_file, save
 from torch import Tensor
 
-from txnflow.training.errors import MismatchError
-from txnflow.training.model.networks import Network, build_network
+from txnflow.training.errors import FormatError, MismatchError
+from txnflow.training.model.networks import HEADS, Network
 from txnflow.training.model.spec import NETWORK, WEIGHTS, NetworkSpec
 from txnflow.training.store.manifest import Fingerprint, check_fingerprints, verify
 
@@ -18,15 +18,23 @@ def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
 
 def load_network(folder: Path) -> Network:
     """The network of a folder with network.json and model.safetensors, on the CPU, ready to score."""
-    network = build_network(NetworkSpec.read(folder / NETWORK))
+    spec = NetworkSpec.read(folder / NETWORK)
+    network = _kind(spec, folder)(spec)
     load_weights(network, folder / WEIGHTS)
     return network.eval()
 
 
 def load_backbone(network: Network, parent: Path, expected: dict[str, Fingerprint]) -> None:
-    """Give a fraud model the embedding and backbone of a pretraining stage."""
+    """Give a network the embedding and backbone of a pretraining stage."""
     check_fingerprints(parent, verify(parent, [WEIGHTS]).fingerprints, expected)
-    load_weights(network, parent / WEIGHTS, new="head.", dropped="next_event.")
+    dropped = _kind(NetworkSpec.read(parent / NETWORK), parent).head_prefix
+    load_weights(network, parent / WEIGHTS, new=network.head_prefix, dropped=dropped)
+
+
+def _kind(spec: NetworkSpec, folder: Path) -> type[Network]:
+    if spec.task not in HEADS:
+        raise FormatError(f'The network in {folder} has the head "{spec.task}", which is newer. Upgrade txnflow.')
+    return HEADS[spec.task]
 
 
 def load_weights(network: Network, path: Path, new: str | None = None, dropped: str | None = None) -> None:

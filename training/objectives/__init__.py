@@ -1,1 +1,10 @@
-"""What a network is trained to do."""
+"""What a network is trained to do. A new objective is a file here, an entry below, and its network in `HEADS`."""
+
+from collections.abc import Callable
+
+from txnflow.training.engine.objective import Objective
+from txnflow.training.objectives.fraud import FraudObjective
+from txnflow.training.objectives.next_event import NextEventObjective
+from txnflow.training.store.job import Job
+
+OBJECTIVES: dict[str, Callable[[Job], Objective]] = {"next_event": NextEventObjective, "fraud": FraudObjective}

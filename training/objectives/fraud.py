@@ -4,18 +4,18 @@ import math
 
 import numpy as np
 import torch.nn.functional as F
-from sklearn.metrics import average_precision_score
 from torch import Tensor
 
-from txnflow.training.config.training import FinetuneConfig
+from txnflow.training.config.training import TrainingConfig
 from txnflow.training.engine.inference import fraud_logits, inputs, scoring_windows
-from txnflow.training.engine.objective import SAMPLES, EvaluationSet, most_windows
+from txnflow.training.engine.objective import SAMPLES, EvaluationSet, most_windows, new_network
 from txnflow.training.engine.world import World
 from txnflow.training.features.periods import Periods
-from txnflow.training.features.prepared import UNKNOWN, Labels, Sequences
+from txnflow.training.features.prepared import PERIODS_FILE, UNKNOWN, Labels, Sequences
 from txnflow.training.features.sampling import Sampler
 from txnflow.training.features.windows import PADDING, Stream, first_row_from
 from txnflow.training.model.networks import Batch, FraudModel, Network
+from txnflow.training.store.job import Job
 
 _STANDARDISED_ON = 50_000
 
@@ -24,16 +24,15 @@ class FraudObjective:
     monitor = "average_precision"
     higher_is_better = True
 
-    def __init__(
-        self,
-        network: FraudModel,
-        config: FinetuneConfig,
-        sequences: Sequences,
-        labels: Labels,
-        periods: Periods,
-        seed: int,
-    ) -> None:
+    def __init__(self, job: Job) -> None:
+        config, seed, prepared = job.config.finetune, job.config.seed, job.inputs["prepare"]
+        sequences, labels = Sequences.open(prepared), Labels.open(prepared)
+        periods = Periods.read(prepared / PERIODS_FILE)
+        network = new_network(job, FraudModel, context=labels.context.shape[1], head_width=config.head_width)
+        self.config: TrainingConfig = config
         self.network: Network = network
+        self.dropout_sites = {"keep_head": (config.head_dropout, (1, config.head_width))}
+        self.backbone_lr_ratio = config.backbone_lr_ratio if "pretrain" in job.inputs else 1.0
         self.parts = ["fraud"]
         self._sequences, self._labels = sequences, labels
         self.sets: dict[str, EvaluationSet] = {}
@@ -67,6 +66,8 @@ class FraudObjective:
         return F.binary_cross_entropy_with_logits(logits, batch["targets"], batch["weights"], reduction="sum")[None]
 
     def evaluate(self, period: str, world: World) -> dict[str, float]:
+        from sklearn.metrics import average_precision_score  # takes a second, which pretraining need not wait
+
         chosen = self.sets[period]
         logits = fraud_logits(self.network, self._sequences, self._labels.context, chosen.rows, world)
         if not np.isfinite(logits).all():

@@ -8,16 +8,17 @@ from torch import Tensor
 
 from txnflow.training.config.training import TrainingConfig
 from txnflow.training.engine.inference import inputs, scoring_windows, states_of
-from txnflow.training.engine.objective import SAMPLES, EvaluationSet, most_windows
+from txnflow.training.engine.objective import SAMPLES, DropoutSites, EvaluationSet, most_windows, new_network
 from txnflow.training.engine.world import World
 from txnflow.training.errors import DataError
 from txnflow.training.features.periods import Periods
-from txnflow.training.features.prepared import Sequences
+from txnflow.training.features.prepared import PERIODS_FILE, TOKENIZER, Sequences
 from txnflow.training.features.sampling import Sampler
 from txnflow.training.features.tokenizer import Tokenizer
 from txnflow.training.features.windows import Stream, first_row_from, positions
 from txnflow.training.model.kernels import cross_entropy
 from txnflow.training.model.networks import Batch, Network, NextEventModel
+from txnflow.training.store.job import Job
 
 _BASELINE_WINDOWS = 2_000
 
@@ -25,19 +26,17 @@ _BASELINE_WINDOWS = 2_000
 class NextEventObjective:
     monitor = "loss"
     higher_is_better = False
+    dropout_sites: DropoutSites = {}
+    backbone_lr_ratio = 1.0
 
-    def __init__(
-        self,
-        network: NextEventModel,
-        config: TrainingConfig,
-        sequences: Sequences,
-        periods: Periods,
-        tokenizer: Tokenizer,
-        seed: int,
-    ) -> None:
+    def __init__(self, job: Job) -> None:
+        config, seed, prepared = job.config.pretrain, job.config.seed, job.inputs["prepare"]
+        sequences, periods = Sequences.open(prepared), Periods.read(prepared / PERIODS_FILE)
+        network = new_network(job, NextEventModel, max_classes=config.max_classes)
+        self.config: TrainingConfig = config
         self.network: Network = network
         self._logits, self._classes = network.logits, network.spec.classes
-        self._sequences, self._fields = sequences, tokenizer.fields
+        self._sequences, self._fields = sequences, Tokenizer.read(prepared / TOKENIZER).fields
         self.parts = [field.name for field in self._fields]
 
         entities = np.arange(sequences.entity[-1] + 1)

@@ -66,14 +66,14 @@ def _command(plan: Plan, attempt: Path) -> tuple[list[str], dict[str, str]]:
     # The user's folder stays off the path: a `logging.py` or a `tasks/` of theirs must not shadow anything.
     environment |= {"PYTHONSAFEPATH": "1", "PYTHONUNBUFFERED": "1"}
     entry = ["-m", "txnflow.training.pipeline.worker", str(attempt)]
-    if not plan.trains or plan.config.runtime.workers == 1:
+    if plan.workers == 1:
         return [sys.executable, *entry], environment
     # Meeting through files, and talking over loopback, leaves no port open to the network.
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     environment = {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback} | environment
     environment |= {RENDEZVOUS: str(attempt / "workers"), "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
     torchrun = [
-        *("-m", "torch.distributed.run", f"--nproc-per-node={plan.config.runtime.workers}"),
+        *("-m", "torch.distributed.run", f"--nproc-per-node={plan.workers}"),
         *("--rdzv-backend=c10d", "--rdzv-conf=store_type=file", f"--rdzv-endpoint={attempt / 'torchrun'}"),
         *("--local-addr=127.0.0.1", f"--log-dir={attempt}"),
     ]
@@ -109,7 +109,7 @@ def _failure(plan: Plan, attempt: Path, code: int, log: Path) -> TxnflowError:
         if type(causes[0]) is TxnflowError:
             return TxnflowError(f"{causes[0]}\nThe traceback is in {log}")
         return causes[0]
-    if sum(isinstance(error, Stopped) for error in errors) == (plan.config.runtime.workers if plan.trains else 1):
+    if sum(isinstance(error, Stopped) for error in errors) == plan.workers:
         return errors[0]
     if code == DISK_FULL or shutil.disk_usage(log.parent).free == 0:
         return disk_full(plan.folder)

@@ -14,9 +14,10 @@ from txnflow.training.config import Config, parse_config
 from txnflow.training.errors import ConfigError
 from txnflow.training.pipeline.child import run_in_child
 from txnflow.training.pipeline.execution import reuse
-from txnflow.training.pipeline.plan import Plan, plan_stage, why_skipped
+from txnflow.training.pipeline.plan import Plan, plan_stage
 from txnflow.training.store.files import Document
-from txnflow.training.store.home import STAGES, Home
+from txnflow.training.store.graph import node_of
+from txnflow.training.store.home import Home
 from txnflow.training.store.journal import STEPS, read_journal
 from txnflow.training.store.live import Live
 
@@ -61,7 +62,7 @@ def compare(
         shared.append("pretrain.from=null")
     configs = {side: parse_config(config.model_dump(mode="json"), [*settings[side], *shared]) for side in SIDES}
     for side in SIDES:
-        if reason := why_skipped(configs[side], stage):
+        if reason := node_of(configs[side], stage).skipped:
             raise ConfigError(f"There is no {stage} stage to compare: {reason}.")
     folder = home.path / "comparisons" / f"{datetime.now(UTC):%Y%m%d-%H%M%S}-{token_hex(2)}"
 
@@ -73,11 +74,10 @@ def compare(
     warnings, sides, curves = [], {}, {}
     for side in SIDES:
         earlier: dict[str, Path] = {}
-        for name in STAGES[: STAGES.index(stage)]:
-            if not why_skipped(configs[side], name):
-                plan = plan_stage(home, configs[side], name, earlier)
-                obtain(plan, name)
-                earlier[name] = plan.folder
+        for name in node_of(configs[side], stage).after.values():
+            plan = plan_stage(home, configs[side], name, earlier)
+            obtain(plan, name)
+            earlier[name] = plan.folder
         work = folder / f".{side}"
         plan = plan_stage(home, configs[side], stage, earlier)
         own = obtain(plan.model_copy(update={"folder": work, "lock": work.with_suffix(".lock")}), f"{stage} {side}")

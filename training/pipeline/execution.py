@@ -1,17 +1,16 @@
 """Running a planned stage in this process: take its lock, run it, seal its folder."""
 
-import importlib
+import pkgutil
 import shutil
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Literal
 
 from txnflow.training.errors import DamagedError, DataError, Stopped
 from txnflow.training.pipeline.plan import Plan
 from txnflow.training.store.files import Document, Lock
-from txnflow.training.store.job import Job, Outcome
+from txnflow.training.store.job import Job, Obtained, Outcome
 from txnflow.training.store.launch import launched_workers, leads
 from txnflow.training.store.lineage import CHECKPOINTS
 from txnflow.training.store.live import LIVE, Live, LiveWatcher, read_live
@@ -22,7 +21,7 @@ _POLL = 0.2
 
 
 class StageResult(Document):
-    status: Literal["computed", "resumed", "reused"]
+    status: Obtained
     key: str
     path: Path
     warnings: list[str] = []
@@ -42,7 +41,7 @@ def reuse(folder: Path, warn: Callable[[str], None] = lambda message: None) -> S
 
 def execute(plan: Plan, on_live: OnLive | None = None) -> StageResult | None:
     """Under a launcher every rank calls this; those that do not lead get None."""
-    together = plan.trains and launched_workers() > 1
+    together = plan.definition.trains and launched_workers() > 1
     if not together and not leads():
         return None
     with ExitStack() as stack:
@@ -76,15 +75,15 @@ def execute(plan: Plan, on_live: OnLive | None = None) -> StageResult | None:
 def _clear(plan: Plan) -> None:
     """Only a stage that trains keeps what an earlier attempt left."""
     (plan.folder / MANIFEST).unlink(missing_ok=True)
-    if not plan.trains:
+    if not plan.definition.trains:
         shutil.rmtree(plan.folder, ignore_errors=True)
     plan.folder.mkdir(parents=True, exist_ok=True)
 
 
 def _run(plan: Plan, watcher: LiveWatcher) -> Outcome:
-    module = importlib.import_module(f"txnflow.training.stages.{'pinning' if plan.pinned else plan.stage}")
+    run = pkgutil.resolve_name(plan.definition.run)
     try:
-        return module.run(Job(plan.stage, plan.config, plan.inputs, plan.folder, plan.key, plan.parents, watcher))
+        return run(Job(plan.stage, plan.config, plan.inputs, plan.folder, plan.key, plan.parents, watcher))
     except RuntimeError:
         if watcher.stop_signal:  # the same signal ended another rank before it could agree to stop
             raise Stopped(watcher.stop_signal) from None
@@ -92,12 +91,8 @@ def _run(plan: Plan, watcher: LiveWatcher) -> Outcome:
 
 
 def _seal(plan: Plan, outcome: Outcome, warnings: list[str]) -> StageResult:
-    if plan.stage == "prepare":
-        from txnflow.training.features.prepared import SUMMARY, PreparedSummary
-
-        read = PreparedSummary.read(plan.folder / SUMMARY).sources
-        if any(read.get(role, []) != checksums for role, checksums in plan.sources.items()):
-            raise DataError(f"{plan.config.data.path} changed while it was read. Run again once it is written whole.")
+    if outcome.sources != plan.sources:
+        raise DataError(f"{plan.config.data.path} changed while it was read. Run again once it is written whole.")
     manifest = Manifest(
         stage=plan.stage,
         key=plan.key,
@@ -106,16 +101,7 @@ def _seal(plan: Plan, outcome: Outcome, warnings: list[str]) -> StageResult:
         fingerprints=outcome.fingerprints,
         warnings=outcome.warnings,
     )
-    seal(
-        plan.folder,
-        manifest,
-        [name for name in files_under(plan.folder) if not name.startswith(f"{CHECKPOINTS}/")],
-    )
+    seal(plan.folder, manifest, [name for name in files_under(plan.folder) if not name.startswith(f"{CHECKPOINTS}/")])
     (plan.folder / LIVE).unlink(missing_ok=True)
-    status: Literal["computed", "resumed", "reused"] = "resumed" if outcome.resumed else "computed"
-    return StageResult(
-        status="reused" if plan.pinned else status,
-        key=plan.key,
-        path=plan.folder,
-        warnings=list(dict.fromkeys([*warnings, *outcome.warnings])),
-    )
+    warnings = list(dict.fromkeys([*warnings, *outcome.warnings]))
+    return StageResult(status=outcome.status, key=plan.key, path=plan.folder, warnings=warnings)

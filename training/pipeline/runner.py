@@ -5,15 +5,15 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from txnflow.training.bundle.folder import publish_model
+from txnflow.training.bundle.folder import complete_model, copy_model
 from txnflow.training.errors import Restart, Stopped, TxnflowError
 from txnflow.training.pipeline.child import StopSignal, run_in_child
 from txnflow.training.pipeline.execution import OnLive, StageResult, reuse
 from txnflow.training.pipeline.failures import explain
-from txnflow.training.pipeline.plan import plan_stage, why_skipped
-from txnflow.training.store.files import replacing, write_text
-from txnflow.training.store.home import STAGES
-from txnflow.training.store.runs import HAS_OUTPUT, Run, StageRecord
+from txnflow.training.pipeline.plan import plan_stage
+from txnflow.training.store.files import replacing, replacing_folder, write_text
+from txnflow.training.store.graph import MODEL, REPORT, Node, graph
+from txnflow.training.store.runs import Run, StageRecord
 from txnflow.training.store.summary import record_summary
 
 
@@ -21,10 +21,10 @@ def run_stages(run: Run, on_live: OnLive | None = None) -> None:
     """Every stage, with its retries, and no Prefect."""
     try:
         with run.working():
-            for stage in STAGES:
+            for node in graph(run.config):
                 for retries_left in reversed(range(run.config.runtime.retries + 1)):
                     try:
-                        ensure_stage(run, stage, on_live)
+                        ensure_stage(run, node, on_live)
                         break
                     except TxnflowError as error:
                         if not (error.retryable and retries_left):
@@ -34,18 +34,16 @@ def run_stages(run: Run, on_live: OnLive | None = None) -> None:
 
 
 def ensure_stage(
-    run: Run, stage: str, on_live: OnLive | None = None, stop_signal: StopSignal | None = None
+    run: Run, node: Node, on_live: OnLive | None = None, stop_signal: StopSignal | None = None
 ) -> StageRecord:
     """One attempt at a stage, inside `run.working()`."""
-    started, until = time.monotonic(), run.record().until
-    reason = why_skipped(run.config, stage)
-    if not reason and until and STAGES.index(stage) > STAGES.index(until):
-        reason = f"the run was asked to end after {until}"
-    if reason:
+    started, stage = time.monotonic(), node.name
+    if node not in _to_run(run):
+        reason = node.skipped or f"the run was asked to end after {run.record().until}"
         return _record(run, stage, status="skipped", reason=reason)
     try:
-        result = _obtain(run, stage, on_live or (lambda live: None), stop_signal or (lambda: None))
-        _publish(run, stage, result.path)
+        result = _obtain(run, node, on_live or (lambda live: None), stop_signal or (lambda: None))
+        _publish(run, node, result.path)
     except BaseException as error:
         explained = explain(error, stage, run.home.path) if isinstance(error, Exception) else None
         stopped = isinstance(error, Stopped) or not isinstance(error, Exception)
@@ -58,23 +56,21 @@ def ensure_stage(
     return _record(run, stage, status=result.status, key=result.key, seconds=seconds, warnings=result.warnings)
 
 
-def outputs_before(run: Run, stage: str) -> dict[str, Path]:
-    records = run.record().stages
-    return {
-        name: run.home.stage_folder(name, str(records[name].key))
-        for name in STAGES[: STAGES.index(stage)]
-        if records[name].status in HAS_OUTPUT
-    }
+def _to_run(run: Run) -> list[Node]:
+    nodes, until = graph(run.config), run.record().until
+    end = [node.name for node in nodes].index(until) + 1 if until else None
+    return [node for node in nodes[:end] if not node.skipped]
 
 
-def _obtain(run: Run, stage: str, on_live: OnLive, stop_signal: StopSignal) -> StageResult:
+def _obtain(run: Run, node: Node, on_live: OnLive, stop_signal: StopSignal) -> StageResult:
     if number := stop_signal():
         raise Stopped(number)
     # A run keeps the data that it prepared, whatever has become of the source since.
-    kept = run.stage_folder(stage) if stage == "prepare" else None
+    stage = node.name
+    kept = run.stage_folder(stage) if node.stage.reads_source else None
     if kept and (result := reuse(kept)):
         return result
-    plan = plan_stage(run.home, run.config, stage, outputs_before(run, stage))
+    plan = plan_stage(run.home, run.config, stage, run.outputs())
     _record(run, stage, status="running", key=plan.key)
     warnings = []
     if kept and kept != plan.folder:
@@ -94,15 +90,19 @@ def _record(run: Run, stage: str, **fields: object) -> StageRecord:
     return record.stages[stage]
 
 
-def _publish(run: Run, stage: str, folder: Path) -> None:
-    """Copy what people read into the run's folder."""
-    publish_model(run, stage, folder)
-    if stage == "evaluate":
-        for name in ("predictions.parquet", "metrics.json"):
-            with replacing(run.folder / name) as temporary:
-                shutil.copyfile(folder / name, temporary)
-    if stage == "report":
-        from txnflow.training.report.stamp import stamp
+def _publish(run: Run, node: Node, folder: Path) -> None:
+    """Copy what people read into the run's folder. A run that ends before it has a model gets its backbone."""
+    for name in node.stage.publishes:
+        source, target = folder / name, run.folder / name
+        if name == MODEL:
+            copy_model(source, target)
+        elif name == REPORT:
+            from txnflow.training.report.stamp import stamp
 
-        html = (folder / "report.html").read_text("utf-8")
-        write_text(run.folder / "report.html", stamp(html, run.config.name, run.id))
+            write_text(target, stamp(source.read_text("utf-8"), run.config.name, run.id))
+        else:
+            with replacing(target) as temporary:
+                shutil.copyfile(source, temporary)
+    if node.name == "pretrain" and not any(MODEL in other.stage.publishes for other in _to_run(run)):
+        with replacing_folder(run.folder / MODEL) as draft:
+            complete_model(draft, run.config, {"prepare": run.outputs()["prepare"], "pretrain": folder}, folder.name)

@@ -10,8 +10,9 @@ from txnflow.training.errors import ConfigError
 from txnflow.training.pipeline.child import run_in_child
 from txnflow.training.pipeline.execution import OnLive, StageResult, execute, reuse
 from txnflow.training.pipeline.failures import explain
-from txnflow.training.pipeline.plan import plan_stage, why_skipped
-from txnflow.training.store.home import STAGES, Home
+from txnflow.training.pipeline.plan import plan_stage
+from txnflow.training.store.graph import node_of
+from txnflow.training.store.home import Home
 from txnflow.training.store.launch import adopt_slurm_ranks, launched_workers, leads
 
 
@@ -27,21 +28,19 @@ def run_standalone(
     works inside `around(key)`; the others get None.
     """
     adopt_slurm_ranks()
-    if reason := why_skipped(config, stage):
-        raise ConfigError(f"There is no {stage} stage with this config: {reason}.")
+    node = node_of(config, stage)
+    if node.skipped:
+        raise ConfigError(f"There is no {stage} stage with this config: {node.skipped}.")
     earlier: dict[str, Path] = {}
-    for name in STAGES[: STAGES.index(stage)]:
-        if not why_skipped(config, name):
-            folder = prepared if name == "prepare" and prepared else plan_stage(home, config, name, earlier).folder
-            if not reuse(folder):
-                raise ConfigError(
-                    f"{stage} needs a whole {name} stage in {home.path}. First: txnflow stage {name} CONFIG"
-                )
-            earlier[name] = folder
+    for name in node.after.values():
+        given = prepared if node_of(config, name).stage.reads_source else None
+        earlier[name] = given or plan_stage(home, config, name, earlier).folder
+        if not reuse(earlier[name]):
+            raise ConfigError(f"{stage} needs a whole {name} stage in {home.path}. First: txnflow stage {name} CONFIG")
     plan = plan_stage(home, config, stage, earlier)
     try:
         with around(plan.key) if leads() else nullcontext():
-            if plan.trains and config.runtime.workers > 1 and launched_workers() == 1:
+            if plan.workers > 1 and launched_workers() == 1:
                 log = home.path / "logs" / f"{stage}-{os.getpid()}.log"
                 return run_in_child(plan, log, on_live or (lambda live: None), lambda: None)
             return execute(plan, on_live)

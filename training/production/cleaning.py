@@ -12,7 +12,8 @@ from typing import Literal
 from txnflow.training.errors import DamagedError
 from txnflow.training.production.retraining import FOLDER, LastTick
 from txnflow.training.store.files import Lock
-from txnflow.training.store.home import STAGES, Home
+from txnflow.training.store.graph import DEFINED
+from txnflow.training.store.home import Home
 from txnflow.training.store.runs import Run
 from txnflow.training.study.state import all_studies
 
@@ -104,14 +105,14 @@ def _is_starting(run: Run) -> bool:
 
 
 def _inputs_of_live_stages(home: Home, kept: set[Run]) -> set[Path]:
-    """A stage that runs on its own does not say what it reads, so all that come before it stay."""
+    """A stage that runs on its own does not say what it reads, so all of the kinds that it may read stay."""
     of_runs = {folder for run in kept for folder in _stages_of(run)}
     live = {
         folder
         for folder in home.store.glob("*/[!.]*")
         if folder not in of_runs and Lock(home.stage_lock(folder.parent.name, folder.name)).is_held()
     }
-    earlier = STAGES[: max((STAGES.index(folder.parent.name) for folder in live), default=0)]
+    earlier = {role for folder in live for role in DEFINED[folder.parent.name].reads}
     return live | {folder for stage in earlier for folder in (home.store / stage).glob("[!.]*")}
 
 

@@ -9,19 +9,18 @@ import pyarrow.parquet as pq
 
 from txnflow.training.bundle.card import CARD, ModelCard
 from txnflow.training.bundle.drift import Drift, measure_drift
-from txnflow.training.bundle.folder import MODEL
 from txnflow.training.bundle.stored import StoredModel
 from txnflow.training.config import Config
 from txnflow.training.evaluation.bootstrap import number_entities, resample
 from txnflow.training.evaluation.events import Scored, known_compromised, read_rows
 from txnflow.training.evaluation.metrics import defined, ranking_meter
-from txnflow.training.evaluation.results import PREDICTIONS
 from txnflow.training.features import prepared
 from txnflow.training.features.periods import microseconds, show_time
 from txnflow.training.features.prepared import UNKNOWN, Labels, PreparedSummary, Sequences
 from txnflow.training.production.decision import Comparison
 from txnflow.training.scoring.gathering import Request
 from txnflow.training.scoring.running import SCORE, run_model
+from txnflow.training.store.graph import MODEL, PREDICTIONS
 from txnflow.training.store.job import Watcher
 from txnflow.training.store.runs import Run
 

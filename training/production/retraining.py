@@ -9,6 +9,7 @@ from txnflow.training.config import Config
 from txnflow.training.config.added import stable_dump
 from txnflow.training.errors import ConfigError, DamagedError
 from txnflow.training.store.files import Document, Lock, digest
+from txnflow.training.store.graph import graph
 from txnflow.training.store.home import Home
 from txnflow.training.store.runs import Run
 
@@ -90,3 +91,9 @@ def check_that_it_rolls(config: Config) -> None:
 
 def _has(section: object, name: str) -> bool:
     return getattr(section, name) is not None
+
+
+def inputs_digest(config: Config, prepare_key: str | None) -> str:
+    """A hash of all that a new run would depend on. A stage that the config does not have is no part of it."""
+    versions = {node.stage.name: node.stage.version for node in graph(config)}
+    return digest([prepare_key, shaping_settings(config), versions])

@@ -24,6 +24,7 @@ from txnflow.training.features.periods import DAY, HOUR, Periods, microseconds
 from txnflow.training.features.prepared import UNKNOWN, Labels, PreparedSummary, Sequences
 from txnflow.training.features.tokenizer import Tokenizer
 from txnflow.training.model.stored import load_network
+from txnflow.training.store.graph import METRICS, MODEL, PREDICTIONS
 from txnflow.training.store.job import Job, Outcome
 
 _CHUNK = 1 << 16
@@ -77,7 +78,7 @@ def run(job: Job) -> Outcome:
     logits = _logits(job, "scoring validation", data, network, gbdt, rows)
     choices, compared = choose(logits, labels.target[rows], labels.entity_hash[rows], job.config.evaluate.alert_rate)
     arms = Arms(gbdt, choices)
-    arms.save(job.output / results.MODEL)
+    arms.save(job.output / MODEL)
     validation = data.scored(rows, labels.target, arms.blend(logits["finetuned"], logits["gbdt"]), money=False)
     write_predictions(job.output / results.VALIDATION, data.folder, validation, arms.shipped, integer_ids)
 
@@ -86,7 +87,7 @@ def run(job: Job) -> Outcome:
     logits = _logits(job, "scoring the test", data, network, gbdt, rows)
     scores = arms.blend(logits["finetuned"], logits["gbdt"])
     test = data.scored(rows, labels.label, scores, money=job.config.data.amount is not None)
-    write_predictions(job.output / results.PREDICTIONS, data.folder, test, arms.shipped, integer_ids)
+    write_predictions(job.output / PREDICTIONS, data.folder, test, arms.shipped, integer_ids)
 
     _progress(job, "measuring", 0)
     measured, counts = _measurable(job, data, test)
@@ -103,13 +104,13 @@ def run(job: Job) -> Outcome:
         warnings=leaks,
     )
     metrics.warnings += cautions(metrics)
-    metrics.write(job.output / results.METRICS)
+    metrics.write(job.output / METRICS)
     _progress(job, "measuring", 0.5)
     reliance = _reliance(job, data, network, arms, validation.rows)
     _details(job, data, arms, measured, found, reliance).write(job.output / results.DETAILS)
     for warning in metrics.warnings:
         job.watcher.warn(warning)
-    complete_model(job.output / results.MODEL, job.config, job.inputs, job.key)
+    complete_model(job.output / MODEL, job.config, job.inputs, job.key)
     return Outcome(fingerprints={"tokenizer": data.tokenizer.fingerprint()})
 
 

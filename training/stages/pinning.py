@@ -52,4 +52,4 @@ def run(job: Job) -> Outcome:
     for name in BACKBONE_FILES:
         shutil.copyfile(pinned / name, job.output / name)
     manifest = read_manifest(pinned)
-    return Outcome(step=manifest.step, fingerprints=manifest.fingerprints)
+    return Outcome("reused", manifest.step, manifest.fingerprints)

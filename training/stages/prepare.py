@@ -53,4 +53,4 @@ def run(job: Job) -> Outcome:
         formats=source.formats,
         warnings=warnings,
     ).write(folder / prepared.SUMMARY)
-    return Outcome(fingerprints={"tokenizer": tokenizer.fingerprint()}, warnings=warnings)
+    return Outcome(fingerprints={"tokenizer": tokenizer.fingerprint()}, warnings=warnings, sources=source.checksums)

@@ -1,7 +1,7 @@
 """Report: one offline HTML file that opens with the verdict."""
 
 from txnflow.training.config.values import format_duration
-from txnflow.training.evaluation.results import DETAILS, METRICS, Details, Metrics
+from txnflow.training.evaluation.results import DETAILS, Details, Metrics
 from txnflow.training.features import prepared
 from txnflow.training.features.periods import Periods
 from txnflow.training.features.prepared import PreparedSummary
@@ -11,11 +11,9 @@ from txnflow.training.report.learning import Learning
 from txnflow.training.report.page import render
 from txnflow.training.report.verdict import answers, verdict
 from txnflow.training.store.files import write_text
-from txnflow.training.store.home import STAGES
+from txnflow.training.store.graph import METRICS, REPORT
 from txnflow.training.store.job import Job, Outcome
 from txnflow.training.store.manifest import read_manifest
-
-REPORT = "report.html"
 
 
 def run(job: Job) -> Outcome:
@@ -50,7 +48,7 @@ def run(job: Job) -> Outcome:
         label_delay=format_duration(config.data.label_delay),
         label_share=config.split.label_share,
         resamples=config.evaluate.resamples,
-        manifests=[read_manifest(inputs[stage]) for stage in STAGES if stage in inputs],
+        manifests=[read_manifest(folder) for folder in inputs.values()],
     )
     write_text(job.output / REPORT, html)
     return Outcome()

@@ -4,9 +4,10 @@ import fcntl
 import hashlib
 import json
 import os
+import tempfile
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -118,3 +119,15 @@ class Lock:
         except BlockingIOError:
             return True
         return False
+
+
+@contextmanager
+def replacing_folder(path: Path) -> Iterator[Path]:
+    """An empty folder that takes the place of `path` when the block succeeds."""
+    with tempfile.TemporaryDirectory(prefix=f".{path.name}.", suffix=".tmp", dir=path.parent) as holder:
+        draft = Path(holder, "new")
+        draft.mkdir()
+        yield draft
+        with suppress(FileNotFoundError):
+            path.rename(Path(holder, "old"))
+        draft.rename(path)

@@ -4,8 +4,6 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-STAGES = ("prepare", "pretrain", "finetune", "evaluate", "report")
-
 
 @dataclass(frozen=True)
 class Home:

@@ -3,10 +3,12 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
 from txnflow.training.config import Config
-from txnflow.training.config.training import TrainingConfig
 from txnflow.training.store.manifest import Fingerprint, Parent
+
+Obtained = Literal["computed", "resumed", "reused"]
 
 
 class Watcher:
@@ -35,18 +37,15 @@ class Job:
     parents: list[Parent] = field(default_factory=list)
     watcher: Watcher = field(default_factory=Watcher)
 
-    @property
-    def training(self) -> TrainingConfig:
-        """The settings of a training stage."""
-        return self.config.pretrain if self.stage == "pretrain" else self.config.finetune
-
 
 @dataclass(frozen=True)
 class Outcome:
     """What the manifest says beside the checksums of the files."""
 
-    resumed: bool = False
+    status: Obtained = "computed"
     step: int | None = None
     fingerprints: dict[str, Fingerprint] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
     """About the result, as opposed to this attempt: shown again whenever the stage is reused."""
+    sources: dict[str, list[str]] = field(default_factory=dict)
+    """The checksums of the source as it was read, which must be those in the key."""

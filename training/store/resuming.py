@@ -7,9 +7,10 @@ from txnflow.training.config import Config, dump_config
 from txnflow.training.config.loading import load_stored_config
 from txnflow.training.errors import ConfigError, DamagedError, FormatError, TxnflowError
 from txnflow.training.store.files import write_text
+from txnflow.training.store.graph import node_of
 from txnflow.training.store.home import Home
 from txnflow.training.store.manifest import verify
-from txnflow.training.store.runs import HAS_OUTPUT, Run
+from txnflow.training.store.runs import Run
 
 
 def newest_unfinished(home: Home) -> Run | None:
@@ -29,13 +30,11 @@ def is_finished(run: Run) -> bool:
     record = run.record()
     if record.state != "completed" or record.until:
         return False
-    copies = {"evaluate": ["predictions.parquet", "metrics.json"], "report": ["report.html"]}
     try:
-        for stage, found in record.stages.items():
-            if found.key and found.status in HAS_OUTPUT:
-                verify(run.home.stage_folder(stage, found.key))
-                if not all((run.folder / name).exists() for name in copies.get(stage, [])):
-                    return False
+        for stage, folder in run.outputs().items():
+            verify(folder)
+            if not all((run.folder / name).exists() for name in node_of(run.config, stage).stage.publishes):
+                return False
     except DamagedError:
         return False
     return True

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import cached_property
 from pathlib import Path
-from typing import Literal
+from typing import ClassVar, Literal, Self
 
 from pydantic import BaseModel
 
@@ -16,7 +16,8 @@ from txnflow.training.config import Config, dump_config
 from txnflow.training.config.loading import load_stored_config
 from txnflow.training.errors import ConfigError, Stopped, TxnflowError
 from txnflow.training.store.files import Document, Lock, write_text
-from txnflow.training.store.home import STAGES, Home
+from txnflow.training.store.graph import graph
+from txnflow.training.store.home import Home
 
 RunState = Literal["created", "running", "completed", "failed", "stopped", "crashed"]
 StageStatus = Literal["pending", "running", "computed", "resumed", "reused", "skipped", "failed", "stopped"]
@@ -40,30 +41,35 @@ class RunRecord(Document):
     until: str | None = None
     """The last stage that was asked for, if not all of them."""
     error: str | None = None
-    stages: dict[str, StageRecord] = {stage: StageRecord() for stage in STAGES}
+    stages: dict[str, StageRecord]
+    """By the name of each node of the config's graph."""
     flow_runs: list[str] = []
     """The Prefect flow runs that worked on it, oldest first."""
 
 
 @dataclass(frozen=True)
 class Run:
+    PREFIX: ClassVar[str] = ""
     home: Home
     id: str
 
     @classmethod
-    def create(cls, home: Home, config: Config, until: str | None = None) -> "Run":
+    def create(cls, home: Home, config: Config, until: str | None = None) -> Self:
         now = datetime.now(UTC)
-        run = cls(home, f"{now:%Y%m%d-%H%M%S}-{secrets.token_hex(2)}")
+        run = cls(home, f"{cls.PREFIX}{now:%Y%m%d-%H%M%S}-{secrets.token_hex(2)}")
         run.folder.mkdir(parents=True)
         write_text(run.folder / "config.yaml", dump_config(config))
-        RunRecord(id=run.id, name=config.name, created=now, until=until).write(run.folder / "run.json")
+        stages = {node.name: StageRecord() for node in graph(config)}
+        RunRecord(id=run.id, name=config.name, created=now, until=until, stages=stages).write(run.folder / "run.json")
         return run
 
     @classmethod
-    def open(cls, home: Home, run_id: str) -> "Run":
+    def open(cls, home: Home, run_id: str) -> Self:
         run = cls(home, run_id)
         if Path(run_id).name != run_id or not (run.folder / "run.json").is_file():
-            raise ConfigError(f'There is no run "{run_id}" in {home.path}. List them with: txnflow status')
+            raise ConfigError(
+                f'There is no {cls.__name__.lower()} "{run_id}" in {home.path}. List them with: txnflow status'
+            )
         return run
 
     @classmethod
@@ -111,6 +117,11 @@ class Run:
         """Where the run's output of a stage is or will be, once its key is known."""
         key = self.record().stages[stage].key
         return self.home.stage_folder(stage, key) if key else None
+
+    def outputs(self) -> dict[str, Path]:
+        """The folder of each stage that is done."""
+        done = ((stage, found.key) for stage, found in self.record().stages.items() if found.status in HAS_OUTPUT)
+        return {stage: self.home.stage_folder(stage, key) for stage, key in done if key}
 
     @contextmanager
     def working(self) -> Iterator[None]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from txnflow.training.store.files import Lock, replacing
-from txnflow.training.store.runs import HAS_OUTPUT, Run
+from txnflow.training.store.runs import Run
 from txnflow.training.store.spreadsheet import as_text
 
 SUMMARY_CSV = "summary.csv"
@@ -45,7 +45,7 @@ def _row(run: Run) -> dict[str, object]:
         "seconds": round(sum(stage.seconds for stage in record.stages.values()), 1),
     }
     for stage, metric in (("pretrain", "loss"), ("finetune", "average_precision")):
-        folder = run.stage_folder(stage) if record.stages[stage].status in HAS_OUTPUT else None
+        folder = run.outputs().get(stage)
         summary = _json(folder / "summary.json") if folder else {}
         row[f"{stage}_best_step"] = summary.get("best_step")
         row[f"{stage}_validation_{metric}"] = summary.get("metrics", {}).get(f"validation/{metric}")

@@ -9,8 +9,9 @@ from txnflow.training.report.stamp import stamp
 from txnflow.training.report.verdict import AP, Answer, Verdict, tone_of
 from txnflow.training.report.wording import count, difference, number
 from txnflow.training.store.files import write_text
+from txnflow.training.store.graph import REPORT
 from txnflow.training.study.results import Budget, StudyResults
-from txnflow.training.study.state import REPORT, RESULTS, Study
+from txnflow.training.study.state import RESULTS, Study
 
 _SHORT = {"better": "Yes", "worse": "No", "level": "Not measurably", "unknown": "Cannot tell"}
 

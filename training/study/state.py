@@ -1,24 +1,22 @@
 """A study on disk. It has a run's id, config, record and lock; each of its trials is an ordinary run."""
 
-import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-from txnflow.training.config import Config, dump_config
-from txnflow.training.errors import ConfigError, DamagedError, FormatError
+from txnflow.training.config import Config
+from txnflow.training.errors import DamagedError, FormatError
 from txnflow.training.features.periods import Periods
-from txnflow.training.store.files import Document, write_text
+from txnflow.training.store.files import Document
+from txnflow.training.store.graph import REPORT
 from txnflow.training.store.home import Home
 from txnflow.training.store.resuming import newest_unfinished, reopen
 from txnflow.training.store.runs import Run, RunRecord
 
 LEDGER = "study.json"
 RESULTS = "results.json"
-REPORT = "report.html"
 
 
 class Ledger(Document):
@@ -31,21 +29,12 @@ class Ledger(Document):
 
 @dataclass(frozen=True)
 class Study(Run):
-    @classmethod
-    def create(cls, home: Home, config: Config, until: str | None = None) -> "Study":
-        now = datetime.now(UTC)
-        study = cls(home, f"study-{now:%Y%m%d-%H%M%S}-{secrets.token_hex(2)}")
-        study.folder.mkdir(parents=True)
-        write_text(study.folder / "config.yaml", dump_config(config))
-        Ledger().write(study.folder / LEDGER)
-        RunRecord(id=study.id, name=config.name, created=now).write(study.folder / "run.json")
-        return study
+    PREFIX = "study-"
 
     @classmethod
-    def open(cls, home: Home, run_id: str) -> "Study":
-        study = cls(home, run_id)
-        if Path(run_id).name != run_id or not (study.folder / "run.json").is_file():
-            raise ConfigError(f'There is no study "{run_id}" in {home.path}. List them with: txnflow status')
+    def create(cls, home: Home, config: Config, until: str | None = None) -> Self:
+        study = super().create(home, config, until)
+        Ledger().write(study.folder / LEDGER)
         return study
 
     @property
@@ -76,7 +65,7 @@ class Study(Run):
 
 
 def is_study(run_id: str) -> bool:
-    return run_id.startswith("study-")
+    return run_id.startswith(Study.PREFIX)
 
 
 def all_studies(home: Home) -> list[Study]:

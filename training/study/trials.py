@@ -2,15 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 
 from txnflow.training.errors import DamagedError, DataError, DivergedError
-from txnflow.training.evaluation.results import DETAILS, METRICS, Details, Metrics
+from txnflow.training.evaluation.results import DETAILS, Details, Metrics
 from txnflow.training.features import prepared
 from txnflow.training.features.periods import Periods
 from txnflow.training.features.prepared import PreparedSummary
 from txnflow.training.sources.files import source_files
 from txnflow.training.store.files import checksum
+from txnflow.training.store.graph import METRICS, Node, node_of
 from txnflow.training.store.runs import Run
 from txnflow.training.study.design import Fold, Trial, overridden, rolling_folds
 from txnflow.training.study.state import Study
@@ -35,11 +35,11 @@ class LeftOut:
 Outcome = Measured | LeftOut
 
 
-def place_folds(study: Study, prepare: Callable[[Run], object]) -> list[Fold]:
-    """The first time, `prepare` runs that stage for the study itself, to find where its split lies."""
+def place_folds(study: Study, run_stage: Callable[[Run, Node], object]) -> list[Fold]:
+    """The first time, the study prepares its own config, to find where its split lies."""
     if (periods := study.ledger().periods) is None:
-        prepare(study)
-        folder = Path(str(study.stage_folder("prepare")))
+        run_stage(study, node_of(study.config, "prepare"))
+        folder = study.outputs()["prepare"]
         with study.editing_ledger() as ledger:
             ledger.periods = periods = Periods.read(folder / prepared.PERIODS_FILE)
             ledger.sources = PreparedSummary.read(folder / prepared.SUMMARY).sources

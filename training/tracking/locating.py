@@ -4,12 +4,13 @@ import os
 from pathlib import Path
 
 from txnflow.training.bundle.card import CARD
-from txnflow.training.bundle.folder import BACKBONE, MODEL
+from txnflow.training.bundle.folder import BACKBONE
 from txnflow.training.config.operations import TrackingConfig
 from txnflow.training.errors import ConfigError
+from txnflow.training.store.graph import MODEL
 from txnflow.training.store.home import Home
 from txnflow.training.store.manifest import MANIFEST, read_manifest
-from txnflow.training.store.runs import HAS_OUTPUT, Run
+from txnflow.training.store.runs import Run
 from txnflow.training.tracking.registry import Registry, tracking_of
 
 Reference = str | os.PathLike[str]
@@ -38,7 +39,7 @@ def locate_backbone(home: Home, reference: Reference, tracking: TrackingConfig |
     """For `pretrain.from`: a folder with a pretraining stage's files and manifest."""
     run = find_run(home, reference)
     if run and not (run.folder / MODEL).exists():
-        stage = run.stage_folder("pretrain") if run.record().stages["pretrain"].status in HAS_OUTPUT else None
+        stage = run.outputs().get("pretrain")
         if stage and (stage / MANIFEST).exists():
             return stage
     path = _path(reference)
@@ -71,8 +72,7 @@ def split_alias(reference: Reference) -> tuple[str, str] | None:
 
 def model_of_run(run: Run) -> Path:
     record = run.record()
-    evaluated = run.stage_folder("evaluate") if record.stages["evaluate"].status in HAS_OUTPUT else None
-    for folder in filter(None, (run.folder, evaluated)):
+    for folder in (run.folder, *run.outputs().values()):
         if (folder / MODEL).exists():
             return folder / MODEL
     cure = {"running": "Wait for it to finish.", "completed": f"Run its other stages: txnflow resume {run.id}"}.get(

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from txnflow import __version__
 from txnflow.training.bundle.card import CARD, ModelCard
-from txnflow.training.bundle.folder import MODEL
+from txnflow.training.store.graph import MODEL
 
 
 def save_pyfunc(folder: Path, target: Path) -> None:

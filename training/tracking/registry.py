@@ -14,10 +14,11 @@ from filelock import FileLock
 from pydantic import BaseModel
 
 from txnflow.training.bundle.card import CARD, ModelCard
-from txnflow.training.bundle.folder import MODEL, replacing_folder
 from txnflow.training.config import Config
 from txnflow.training.config.operations import TrackingConfig
 from txnflow.training.errors import ConfigError, DamagedError, TransientError, TxnflowError
+from txnflow.training.store.files import replacing_folder
+from txnflow.training.store.graph import MODEL
 from txnflow.training.store.home import Home
 from txnflow.training.store.manifest import verify
 from txnflow.training.store.runs import Run

@@ -23,7 +23,7 @@ from txnflow.training.config import Config
 from txnflow.training.store.files import Document
 from txnflow.training.store.home import Home
 from txnflow.training.store.manifest import MANIFEST
-from txnflow.training.store.runs import HAS_OUTPUT, Run
+from txnflow.training.store.runs import Run
 from txnflow.training.tracking.entries import Entry, entries_of_run, entry_of_stage
 from txnflow.training.tracking.location import tracking_uri, without_secrets
 from txnflow.training.tracking.mlflow_sink import MlflowSink
@@ -92,8 +92,7 @@ class Assignment(BaseModel):
         from txnflow.training.tracking.registry import register_model
 
         run = Run(Home(self.home), self.run)
-        has_model = run.record().stages["evaluate"].status in HAS_OUTPUT
-        return str(register_model(run)) if has_model else None
+        return str(register_model(run)) if "evaluate" in run.outputs() else None
 
     def open_sink(self) -> Sink:
         if self.sink == "wandb":

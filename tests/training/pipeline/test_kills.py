@@ -10,12 +10,12 @@ import psutil
 import pytest
 
 from support.commands import started, wait_for
-from support.stages import run_here
+from support.stages import STAGES, run_here
 from support.tables import small_config
 from support.training import Trained
 from txnflow.training.errors import DivergedError
 from txnflow.training.pipeline.runner import run_stages
-from txnflow.training.store.home import STAGES, Home
+from txnflow.training.store.home import Home
 from txnflow.training.store.lineage import checkpoints_in
 from txnflow.training.store.runs import Run
 

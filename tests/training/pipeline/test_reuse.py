@@ -9,7 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from support.stages import run_here
+from support.stages import STAGES, run_here
 from support.tables import small_config
 from support.training import train
 from txnflow.training.errors import DataError, FormatError, MismatchError
@@ -17,7 +17,7 @@ from txnflow.training.features.tokenizer import Tokenizer
 from txnflow.training.pipeline.execution import execute
 from txnflow.training.pipeline.plan import plan_stage
 from txnflow.training.pipeline.runner import run_stages
-from txnflow.training.store.home import STAGES, Home
+from txnflow.training.store.home import Home
 from txnflow.training.store.lineage import describe
 from txnflow.training.store.manifest import read_manifest, seal
 from txnflow.training.store.runs import Run

@@ -4,7 +4,7 @@ from html.parser import HTMLParser
 import pandas as pd
 import pytest
 
-from support.stages import run_here
+from support.stages import STAGES, run_here
 from support.tables import small_config
 from txnflow.training.evaluation.results import Estimate, Metrics
 from txnflow.training.onboarding.simulator import simulate
@@ -13,7 +13,7 @@ from txnflow.training.report.verdict import verdict
 from txnflow.training.report.wording import count, metric_row, moment, percent, signed
 from txnflow.training.stages import report
 from txnflow.training.store.files import checksum
-from txnflow.training.store.home import STAGES, Home
+from txnflow.training.store.home import Home
 from txnflow.training.store.job import Job
 
 AWKWARD = "<marquee>{{7*7}} $x^$ <!--sections--> 商店"

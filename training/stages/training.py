@@ -1,9 +1,7 @@
-"""What the two training stages share: start the loop, then write out what it made."""
+"""Pretrain and finetune: start the loop on an objective, then write out what it made."""
 
 import csv
 import shutil
-
-import torch
 
 from txnflow.training.config import dump_config
 from txnflow.training.engine.devices import setup_torch
@@ -13,29 +11,37 @@ from txnflow.training.engine.objective import Objective
 from txnflow.training.engine.stepper import Stepper
 from txnflow.training.engine.world import World
 from txnflow.training.features.prepared import TOKENIZER
-from txnflow.training.features.sampling import Draw, generator
 from txnflow.training.features.tokenizer import Tokenizer
 from txnflow.training.model.spec import NETWORK, WEIGHTS, fingerprints
-from txnflow.training.model.stored import write_tensors
+from txnflow.training.model.stored import load_backbone, write_tensors
+from txnflow.training.objectives import OBJECTIVES
 from txnflow.training.store.job import Job, Outcome
 from txnflow.training.store.progress import PROGRESS, SUMMARY, TrainingSummary
 from txnflow.training.store.spreadsheet import as_text
 
 
-def seed_weights(job: Job) -> None:
-    torch.default_generator.manual_seed(int(generator(job.config.seed, Draw.WEIGHTS).integers(2**62)))
+def pretrain(job: Job) -> Outcome:
+    """Teach the backbone to predict each entity's next event. It reads no labels."""
+    return _fit(job, OBJECTIVES["next_event"](job))
 
 
-def fit(job: Job, objective: Objective, tokenizer: Tokenizer) -> Outcome:
+def finetune(job: Job) -> Outcome:
+    """Put a new fraud head on the pretrained backbone, and train both on the labels."""
+    return _fit(job, OBJECTIVES["fraud"](job))
+
+
+def _fit(job: Job, objective: Objective) -> Outcome:
+    marks = fingerprints(job.config.model, Tokenizer.read(job.inputs["prepare"] / TOKENIZER))
+    if "pretrain" in job.inputs:
+        load_backbone(objective.network, job.inputs["pretrain"], marks)
     stepper = Stepper(job, objective, setup_torch(job.config.runtime), World.current())
-    marks = fingerprints(job.config.model, tokenizer)
     if stepper.world.leads:
         _describe(job, stepper)
     resumed = train(stepper, marks)
     assert stepper.progress.best
     if stepper.world.leads:
         _hand_on(job, stepper, stepper.progress.best.step)
-    return Outcome(resumed, stepper.progress.best.step, marks)
+    return Outcome("resumed" if resumed else "computed", stepper.progress.best.step, marks)
 
 
 def _counts(stepper: Stepper) -> tuple[int, int]:
