@@ -26,10 +26,10 @@ from simulated import simulated_config
 
 from txnflow.training.config import Config, load_config
 from txnflow.training.engine.devices import device_name, setup_torch
-from txnflow.training.engine.inference import score_rows
+from txnflow.training.engine.inference import score_examples
 from txnflow.training.engine.precision import compute_type
 from txnflow.training.engine.stepper import Stepper
-from txnflow.training.features.prepared import Labels, Sequences
+from txnflow.training.features.prepared import Examples, Sequences
 from txnflow.training.features.windows import PADDING, positions
 from txnflow.training.stages import prepare, training
 from txnflow.training.store.job import Job, Watcher
@@ -103,8 +103,8 @@ def instead_of_the_loop(name: str, stepper: Stepper, turns: Turns) -> NoReturn:
         matrix = torch.randn(side, side, device=device, dtype=compute_type("auto", device))
         turns.repeat(lambda: matrix @ matrix, 2 * side**3 / operations_per_event(stepper))
     if name == "scoring":
-        chosen, context = np.arange(rows.size), Labels.open(prepared).context
-        turns.repeat(lambda: score_rows(stepper.network, sequences, context, chosen, device), len(chosen))
+        chosen, examples = np.arange(rows.size), Examples.open(prepared)
+        turns.repeat(lambda: score_examples(stepper.network, sequences, examples, chosen, device), len(chosen))
     if name in ("plain", "tuned"):
         from baselines import baseline_step
 

@@ -13,13 +13,11 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-import numpy as np
-
 from txnflow.training.bundle.card import CARD, ModelCard
 from txnflow.training.bundle.drift import PROFILE, Profile
 from txnflow.training.config import Config
 from txnflow.training.errors import DamagedError
-from txnflow.training.features.prepared import TOKENIZER, Sequences
+from txnflow.training.features.prepared import TOKENIZER, Sequences, places_between
 from txnflow.training.features.tokenizer import Tokenizer
 from txnflow.training.model.spec import NETWORK, WEIGHTS, fingerprints
 from txnflow.training.store.files import replacing_folder
@@ -46,8 +44,7 @@ def complete_model(folder: Path, config: Config, stages: Mapping[str, Path], key
     tokenizer.write(folder / TOKENIZER)
     card = ModelCard.of(config, stages["prepare"], stages.get("pretrain"))
     card.write(folder / CARD)
-    end = card.periods.validation_start
-    training = (part.start + np.flatnonzero(sequences.time[part] < end) for part in sequences.chunks())
+    training = places_between(sequences.time, *card.periods.bounds("train"))
     Profile.of(tokenizer, sequences, training).write(folder / PROFILE)
     if "pretrain" in stages:
         copy_backbone(stages["pretrain"], folder / BACKBONE)

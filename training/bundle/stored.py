@@ -12,8 +12,7 @@ from txnflow.training.bundle.drift import PROFILE, Profile
 from txnflow.training.bundle.folder import BACKBONE
 from txnflow.training.config.operations import RuntimeConfig
 from txnflow.training.errors import ConfigError, DamagedError, MismatchError
-from txnflow.training.evaluation.features import gbdt_features
-from txnflow.training.features.prepared import TOKENIZER, Sequences
+from txnflow.training.features.prepared import TOKENIZER, Examples, Sequences
 from txnflow.training.features.tokenizer import Tokenizer
 from txnflow.training.model.spec import WEIGHTS
 from txnflow.training.store.manifest import verify
@@ -67,17 +66,21 @@ class StoredModel:
                     f"Score with txnflow {self.manifest.version}, which trained it, or train it again."
                 )
 
-    def scores(self, sequences: Sequences, context: np.ndarray, rows: np.ndarray, runtime: RuntimeConfig) -> np.ndarray:
-        """The shipped arm's probability for each of the sorted rows."""
+    def scores(
+        self, sequences: Sequences, examples: Examples, chosen: np.ndarray, runtime: RuntimeConfig
+    ) -> np.ndarray:
+        """The shipped arm's probability for each of the chosen examples, which are sorted."""
         blend, logits = self.arms.choices.blends[self.arms.shipped], {}
         if "gbdt" in blend.weights:
-            features = gbdt_features(sequences, context, rows)
+            from txnflow.training.evaluation.features import gbdt_features
+
+            features = gbdt_features(sequences, examples, chosen)
             booster, threads = self.arms.gbdt.booster, runtime.threads or 0
             logits["gbdt"] = np.asarray(booster.predict(features, raw_score=True, num_threads=threads))
         if "finetuned" in blend.weights:
-            from txnflow.training.engine.inference import score_rows
+            from txnflow.training.engine.inference import score_examples
 
-            found = score_rows(self.network, sequences, context, rows, _device(runtime))
+            found = score_examples(self.network, sequences, examples, chosen, _device(runtime))
             logits["finetuned"] = found.astype(np.float64)
         return blend.probabilities(logits)
 

@@ -165,6 +165,12 @@ class DataConfig(Section):
         return [self.amount, *self.numeric] if self.amount else list(self.numeric)
 
     @property
+    def field_columns(self) -> list[str]:
+        """What the numbers, categories and counterparties are called once they are read: n0, ..., c0, ..., p0, ..."""
+        kinds = (("n", self.numbers), ("c", self.categorical), ("p", self.counterparties))
+        return [f"{prefix}{index}" for prefix, names in kinds for index in range(len(names))]
+
+    @property
     def labelled(self) -> bool:
         return bool(self.label or self.label_file)
 

@@ -2,23 +2,30 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.parquet as pq
-from duckdb import DuckDBPyConnection
 
-from txnflow.training.config.data import DataConfig, FeaturesConfig
-from txnflow.training.encoding.grouping import BATCH_ROWS, Timeline, context_names, fill_context, starts_of_groups
+from txnflow.training.config import Config
+from txnflow.training.config.data import DataConfig
 from txnflow.training.encoding.labelling import cleared_at, fraud_at, hash_sql
 from txnflow.training.features.columns import create_columns
-from txnflow.training.features.context import ContextSpec
-from txnflow.training.features.habits import fill_habits, habit_names
-from txnflow.training.features.periods import NEVER, SECOND, microseconds
-from txnflow.training.features.prepared import EVENTS, LABELS, SEQUENCES, UNKNOWN, Sequences
-from txnflow.training.features.tokenizer import LONGEST_GAP, MISSING, Tokenizer
+from txnflow.training.features.passes import (
+    BATCH_ROWS,
+    TIMELINE,
+    Ordered,
+    encode,
+    fill_context,
+    passes,
+    starts_of_groups,
+)
+from txnflow.training.features.periods import NEVER, microseconds
+from txnflow.training.features.prepared import EVENTS, Sequences
+from txnflow.training.features.tokenizer import Tokenizer
+from txnflow.training.sources.database import Connection, one
 
 
 @dataclass(frozen=True)
@@ -37,71 +44,51 @@ class Selection:
     """A condition on the events that get context."""
 
 
-def context_spec(data: DataConfig, features: FeaturesConfig) -> ContextSpec:
-    return ContextSpec(features.context_windows, microseconds(data.label_delay), data.amount is not None)
-
-
 def encode_events(
-    con: DuckDBPyConnection,
-    data: DataConfig,
-    features: FeaturesConfig,
+    con: Connection,
+    config: Config,
     tokenizer: Tokenizer,
     folder: Path,
     selection: Selection,
     on_progress: Callable[[float], None] = lambda share: None,
-) -> list[str]:
-    """Write sequences.arrow, labels.arrow and events.parquet; return the names of the context features.
+) -> None:
+    """Write sequences.arrow, labels.arrow and events.parquet.
 
     `events` may be a table or a view, and must have at least one event before `selection.end`.
     """
-    spec = context_spec(data, features)
-    habits = habit_names([field.name for field in tokenizer.fields])
-    names = [*context_names(spec, data.counterparties), *habits]
-    count = con.execute("SELECT count(*) FROM events WHERE time < ?", [selection.end]).fetchall()[0][0]
+    context = passes(config, tokenizer)
+    (count,), steps = one(con, "SELECT count(*) FROM events WHERE time < ?", [selection.end]), 1 + len(context)
 
-    def create(name: str, **layout: str | tuple[str, tuple[int]]) -> dict[str, np.ndarray]:
-        return create_columns(folder / name, count, {column: np.dtype(kind) for column, kind in layout.items()})
+    def allocate(name: str, layout: dict[str, np.dtype]) -> dict[str, np.ndarray]:
+        columns = create_columns(folder / name, count, layout)
+        if name == TIMELINE:
+            (folder / name).unlink()  # the map outlives the name, and a kill leaves nothing behind
+        return columns
 
-    tokens, values = ("i4", (len(tokenizer.fields),)), ("f4", (len(tokenizer.numbers),))
-    columns = create(SEQUENCES, entity="i4", time="i8", tokens=tokens, values=values)
-    columns |= create(LABELS, label="i1", target="i1", reported="i8", entity_hash="u4", context=("f4", (len(names),)))
-    columns |= create(".timeline.arrow", amount="f8", cleared_at="i8", fraud_at="i8", wanted="u1")
-    (folder / ".timeline.arrow").unlink()  # the map outlives the name, and a kill leaves nothing behind
+    def saved(batches: pa.RecordBatchReader) -> Iterator[pa.RecordBatch]:
+        kept, done = ["id", "position", "entity", "time", *config.data.field_columns], 0
+        with pq.ParquetWriter(folder / EVENTS, pa.schema([batches.schema.field(name) for name in kept])) as writer:
+            for batch in batches:
+                writer.write_batch(batch.select(kept))
+                yield batch
+                on_progress((done := done + len(batch)) / count / steps)
 
-    passes = 2 + 2 * len(data.counterparties)
-    batches = _sorted_events(con, data, tokenizer, spec.label_delay, selection)
-    kept = ["id", "position", "entity", "time", *_source_columns(data)]
-    with pq.ParquetWriter(folder / EVENTS, pa.schema([batches.schema.field(name) for name in kept])) as writer:
-        start = 0
-        for batch, new_entity in starts_of_groups(batches, ["entity"]):
-            writer.write_batch(batch.select(kept))
-            _encode_batch(batch, new_entity, tokenizer, columns, start)
-            start += len(batch)
-            on_progress(start / count / passes)
-
-    timeline = Timeline(**{name: columns[name] for name in Timeline.__dataclass_fields__})
-    parties, context = len(data.counterparties), columns["context"]
-    fill_context(con, spec, timeline, folder / EVENTS, parties, context, lambda done: on_progress((1 + done) / passes))
-    sequences = Sequences(**{name: columns[name] for name in Sequences.__dataclass_fields__})
-    fill_habits(sequences, context[:, -len(habits) :])
-    return names
+    timeline, examples = encode(saved(ordered_events(con, config.data, selection)), tokenizer, context, allocate)
+    order = partial(_ordered_by, con, timeline.sequences, folder / EVENTS)
+    fill_context(context, timeline, examples.context, order, folder, lambda done: on_progress((1 + done) / steps))
 
 
-def _source_columns(data: DataConfig) -> Iterator[str]:
-    for prefix, names in (("n", data.numbers), ("c", data.categorical), ("p", data.counterparties)):
-        yield from (f"{prefix}{index}" for index in range(len(names)))
+def ordered_events(con: Connection, data: DataConfig, selection: Selection) -> pa.RecordBatchReader:
+    """By entity, time, then id; with their hashes, and the times at which their verdicts become known."""
+    delay = microseconds(data.label_delay)
 
-
-def _sorted_events(
-    con: DuckDBPyConnection, data: DataConfig, tokenizer: Tokenizer, delay: int, selection: Selection
-) -> pa.RecordBatchReader:
     def known(verdict: str, counts: str = selection.in_context) -> str:
         return f"CASE WHEN {counts} AND {verdict} < {selection.as_of} THEN {verdict} ELSE {NEVER} END"
 
-    hashes = [f"{hash_sql(f'c{index}')} AS hash{index}" for index in range(len(tokenizer.categories))]
+    hashes = [f"{hash_sql(f'c{index}')} AS hash{index}" for index in range(len(data.categorical))]
     # Ordering ids by length first puts whole numbers in numeric order, whatever the other ids look like.
     query = f"""
-        SELECT {", ".join(["id", "position", "entity", "time", *_source_columns(data), *hashes])},
+        SELECT {", ".join(["id", "position", "entity", "time", *data.field_columns, *hashes])},
             {hash_sql("entity")} AS entity_hash,
             {known(cleared_at(delay))} AS cleared_at,
             {known(fraud_at(delay))} AS fraud_at,
@@ -113,35 +100,23 @@ def _sorted_events(
     return con.sql(query).to_arrow_reader(BATCH_ROWS)
 
 
-def _encode_batch(
-    batch: pa.RecordBatch,
-    new_entity: np.ndarray,
-    tokenizer: Tokenizer,
-    columns: dict[str, np.ndarray],
-    start: int,
-) -> None:
-    rows = slice(start, start + len(batch))
-    time = batch["time"].to_numpy()
-    for name in ("time", "entity_hash", "cleared_at", "fraud_at", "reported", "wanted"):
-        columns[name][rows] = batch[name].to_numpy()
-    for name in ("label", "target"):
-        columns[name][rows] = batch[name].fill_null(UNKNOWN).to_numpy()
-    columns["entity"][rows] = (columns["entity"][start - 1] if start else -1) + np.cumsum(new_entity)
+def _ordered_by(con: Connection, sequences: Sequences, events: Path, by: tuple[str, ...]) -> Ordered:
+    """Events without a value in one of the columns are in no group."""
+    file, parties = pq.ParquetFile(events), [name for name in by if name != "entity"]
+    own = {"entity": pa.int32(), "time": pa.int64(), "row": pa.int64()}
+    schema = pa.schema({name: file.schema_arrow.field(name).type for name in parties} | own)
 
-    gap = np.diff(time, prepend=columns["time"][max(start - 1, 0)])
-    numbers = [batch[f"n{index}"].to_numpy(zero_copy_only=False) for index in range(len(tokenizer.numbers) - 1)]
-    numbers.append(np.where(new_entity | (gap > LONGEST_GAP), np.nan, gap / SECOND))
-    with np.errstate(over="ignore"):
-        columns["amount"][rows] = numbers[0] / tokenizer.amount_unit if tokenizer.amount_unit else np.nan
+    def unsorted() -> Iterator[pa.RecordBatch]:
+        start = 0
+        for group in range(file.num_row_groups):
+            table = file.read_row_group(group, parties, use_threads=False)
+            rows, columns = np.arange(start, start + len(table)), [table[name].combine_chunks() for name in parties]
+            yield pa.record_batch([*columns, sequences.entity[rows], sequences.time[rows], rows], schema=schema)
+            start += len(table)
 
-    tokens = [field.tokens(column) for field, column in zip(tokenizer.numbers, numbers, strict=True)]
-    for index, category in enumerate(tokenizer.categories):
-        text = batch[f"c{index}"]
-        frequent = pc.index_in(text, pa.array(category.values, text.type)).fill_null(-1).to_numpy()
-        bucket = batch[f"hash{index}"].fill_null(0).to_numpy() % category.buckets
-        token = 1 + np.where(frequent >= 0, frequent, len(category.values) + bucket)
-        tokens.append(np.where(text.is_null().to_numpy(zero_copy_only=False), MISSING, token))
-    tokens += [field.tokens(time) for field in tokenizer.calendar]
-    columns["tokens"][rows] = np.stack(tokens, axis=1)
-    values = [field.values(column) for field, column in zip(tokenizer.numbers, numbers, strict=True)]
-    columns["values"][rows] = np.stack(values, axis=1)
+    con.register("parties", pa.RecordBatchReader.from_batches(schema, unsorted()))
+    keys, present = ", ".join(by), " AND ".join(f"{name} IS NOT NULL" for name in parties)
+    query = f"SELECT {keys}, row FROM parties WHERE {present} ORDER BY {keys}, time, row"
+    for batch, starts in starts_of_groups(con.sql(query).to_arrow_reader(BATCH_ROWS), by):
+        yield batch["row"].to_numpy(), starts
+    con.unregister("parties")

@@ -1,6 +1,6 @@
 """Running a network over chosen events, each in its scoring window."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 import torch
@@ -8,15 +8,12 @@ from torch import Tensor
 
 from txnflow.training.engine.world import World
 from txnflow.training.features.periods import microseconds
-from txnflow.training.features.prepared import Sequences
+from txnflow.training.features.prepared import Examples, Sequences
 from txnflow.training.features.windows import ScoringWindows, positions, spans
-from txnflow.training.model.networks import Batch, FraudModel, Network
+from txnflow.training.model.networks import Batch, Network
 
 CPU = torch.device("cpu")
 _EVENTS_AT_ONCE = {"cpu": 4_096, "cuda": 32_768}
-
-OnProgress = Callable[[int, int], None]
-"""Hears how many rows are done, and of how many."""
 
 
 def on_device(arrays: dict[str, np.ndarray], device: torch.device) -> Batch:
@@ -67,50 +64,28 @@ def states_of(
 
 
 @torch.no_grad()
-def fraud_logits(
-    network: Network,
-    sequences: Sequences,
-    context: np.ndarray,
-    rows: np.ndarray,
-    world: World,
-    on_progress: OnProgress | None = None,
+def predictions(
+    network: Network, sequences: Sequences, examples: Examples, chosen: np.ndarray, world: World
 ) -> np.ndarray:
-    assert isinstance(network, FraudModel)
-    logits, done = np.zeros(len(rows), np.float32), 0
+    """The head's logit for each of the chosen examples, which are sorted."""
+    rows, logits = examples.rows(chosen), np.zeros(len(chosen), np.float32)
     for places, states in states_of(network, sequences, rows, world):
-        own = on_device({"values": sequences.values[rows[places]], "context": context[rows[places]]}, states.device)
-        logits[places] = network.head(states, own["values"], own["context"]).float().cpu().numpy()
-        done += len(places)
-        if on_progress:
-            on_progress(done, len(rows))
+        arrays = {"values": sequences.values[rows[places]], "context": examples.context[chosen[places]]}
+        logits[places] = network.predict(states, **on_device(arrays, states.device)).cpu().numpy()
     world.add_up(logits)
     return logits
 
 
-def score_rows(
-    network: Network,
-    sequences: Sequences,
-    context: np.ndarray,
-    rows: np.ndarray,
-    device: torch.device = CPU,
-    on_progress: OnProgress | None = None,
+def score_examples(
+    network: Network, sequences: Sequences, examples: Examples, chosen: np.ndarray, device: torch.device = CPU
 ) -> np.ndarray:
-    """The fraud head's logit for each of the sorted rows, in fp32."""
-    return fraud_logits(network.to(device).eval(), sequences, context, rows, World(), on_progress)
+    """`predictions` in this process alone, in fp32."""
+    return predictions(network.to(device).eval(), sequences, examples, chosen, World())
 
 
-def embed_rows(
-    network: Network,
-    sequences: Sequences,
-    rows: np.ndarray,
-    device: torch.device = CPU,
-    on_progress: OnProgress | None = None,
-) -> np.ndarray:
+def embed_rows(network: Network, sequences: Sequences, rows: np.ndarray, device: torch.device = CPU) -> np.ndarray:
     """[rows, width]: the backbone's state at each of the sorted rows, in fp32."""
-    vectors, done = np.zeros((len(rows), network.spec.model.width), np.float32), 0
+    vectors = np.zeros((len(rows), network.spec.model.width), np.float32)
     for places, states in states_of(network.to(device).eval(), sequences, rows, World()):
         vectors[places] = states.cpu().numpy()
-        done += len(places)
-        if on_progress:
-            on_progress(done, len(rows))
     return vectors

@@ -6,7 +6,7 @@ import numpy as np
 
 from txnflow.training.evaluation.metrics import headline
 from txnflow.training.evaluation.results import Counts, Metrics
-from txnflow.training.features.prepared import Labels, Sequences
+from txnflow.training.features.prepared import Examples, Sequences
 from txnflow.training.features.tokenizer import Tokenizer
 
 FEW_FRAUDS = 50
@@ -17,17 +17,19 @@ _TOO_GOOD = 0.995
 
 
 def telling_fields(
-    tokenizer: Tokenizer, sequences: Sequences, labels: Labels, train: np.ndarray, validation: np.ndarray
+    tokenizer: Tokenizer, sequences: Sequences, examples: Examples, train: np.ndarray, validation: np.ndarray
 ) -> Iterator[str]:
     """Fields whose fraud rate by token, taken from training, all but gives validation's labels away."""
-    known, label = labels.target[train], labels.target[validation]
+    known, label = examples.target[train], examples.target[validation]
     if label.sum() < _ENOUGH_TO_SUSPECT:
         return
     for column, field in enumerate(tokenizer.fields):
-        tokens = sequences.tokens[train, column]
+        tokens = sequences.tokens[examples.rows(train), column]
         frauds, events = (np.bincount(tokens, values, field.size) for values in (known, None))
         rate = (frauds + known.mean()) / (events + 1)
-        precision = headline(label, rate[sequences.tokens[validation, column]])["average_precision"] or 0.0
+        precision = (
+            headline(label, rate[sequences.tokens[examples.rows(validation), column]])["average_precision"] or 0.0
+        )
         # Where most events are fraud, any guess has a high average precision.
         if precision - label.mean() >= _FIELD_ALONE * (1 - label.mean()):
             yield (

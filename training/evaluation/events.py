@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 import pyarrow as pa
@@ -11,7 +12,7 @@ import pyarrow.parquet as pq
 
 from txnflow.training.evaluation.results import Counts
 from txnflow.training.features.periods import DAY, NEVER
-from txnflow.training.features.prepared import EVENTS, Labels, Sequences
+from txnflow.training.features.prepared import EVENTS, Examples, Sequences, places_between
 
 Scores = dict[str, np.ndarray]
 """Each arm's probabilities."""
@@ -28,6 +29,14 @@ class Scored:
     scores: Scores
     amount: np.ndarray | None = None
     """The money at stake: without its sign, and 0 where missing."""
+
+    @classmethod
+    def of(
+        cls, sequences: Sequences, examples: Examples, chosen: np.ndarray, label: np.ndarray, scores: Scores
+    ) -> Self:
+        """`label` is the examples' `label` or their `target`."""
+        rows = examples.rows(chosen)
+        return cls(rows, label[chosen], sequences.entity[rows], examples.time[chosen], scores)
 
     def only(self, which: np.ndarray) -> "Scored":
         scores = {arm: score[which] for arm, score in self.scores.items()}
@@ -70,12 +79,12 @@ def unseen_before(prepared: Path, sequences: Sequences, column: str, rows: np.nd
     return ~known.to_numpy().astype(bool)
 
 
-def known_compromised(sequences: Sequences, labels: Labels, events: Scored, since: int) -> np.ndarray:
+def known_compromised(sequences: Sequences, examples: Examples, events: Scored, since: int) -> np.ndarray:
     """Whether the entity had a fraud, from `since` on, that was known when the event's day began."""
     first_report = np.full(int(sequences.entity[-1]) + 1, NEVER)
-    for part in sequences.chunks():
-        frauds = part.start + np.flatnonzero((labels.label[part] == 1) & (sequences.time[part] >= since))
-        np.minimum.at(first_report, sequences.entity[frauds], labels.reported[frauds])
+    for recent in places_between(examples.time, since, NEVER):
+        frauds = recent[examples.label[recent] == 1]
+        np.minimum.at(first_report, sequences.entity[examples.rows(frauds)], examples.known_at[frauds])
     return first_report[events.entity] < events.time // DAY * DAY
 
 

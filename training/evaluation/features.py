@@ -2,18 +2,19 @@
 
 import numpy as np
 
-from txnflow.training.features.prepared import Sequences
+from txnflow.training.features.prepared import Examples, Sequences
 from txnflow.training.features.tokenizer import LONGEST_GAP, MISSING, Tokenizer
 
 
-def gbdt_features(sequences: Sequences, context: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    """[rows, features] float32. The event before is the one that the network sees, and the gap is measured to."""
+def gbdt_features(sequences: Sequences, examples: Examples, chosen: np.ndarray) -> np.ndarray:
+    """[chosen, features] float32. The event before is the one that the network sees, and the gap is measured to."""
+    rows = examples.rows(chosen)
     before = np.maximum(rows - 1, 0)
     follows = (rows > 0) & (sequences.entity[before] == sequences.entity[rows])
     follows &= sequences.time[rows] - sequences.time[before] <= LONGEST_GAP
     previous = _fields(sequences, before)
     previous[~follows] = np.nan
-    return np.concatenate([_fields(sequences, rows), previous, context[rows]], axis=1)
+    return np.concatenate([_fields(sequences, rows), previous, examples.context[chosen]], axis=1)
 
 
 def category_columns(tokenizer: Tokenizer) -> list[int]:

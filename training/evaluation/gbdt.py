@@ -34,7 +34,7 @@ _PATIENCE = 50
 
 
 @dataclass(frozen=True)
-class Examples:
+class Sample:
     features: np.ndarray
     label: np.ndarray
     weight: np.ndarray
@@ -60,8 +60,8 @@ def sample_rows(rows: np.ndarray, label: np.ndarray, limit: int, seed: int) -> t
 
 
 def fit_gbdt(
-    train: Examples,
-    validation: Examples,
+    train: Sample,
+    validation: Sample,
     categories: list[int],
     *,
     max_trees: int,

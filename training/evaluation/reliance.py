@@ -6,17 +6,17 @@ It is measured on a small excerpt of validation that is rich in frauds, since ea
 import re
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
 from txnflow.training.evaluation.metrics import headline
 from txnflow.training.evaluation.results import Reliance
 from txnflow.training.features.habits import HABITS
-from txnflow.training.features.prepared import Labels, Sequences
+from txnflow.training.features.prepared import Examples, Sequences
 
-Scorer = Callable[[Sequences, np.ndarray, np.ndarray], np.ndarray]
-"""From sequences, context and rows to scores."""
+Scorer = Callable[[Sequences, Examples, np.ndarray], np.ndarray]
+"""From sequences, examples and the numbers of some to their scores."""
 
 _BUDGET = 600_000
 """Events that the network may read, over all the passes."""
@@ -26,18 +26,10 @@ _ROWS_PER_ENTITY = 16
 _ABOUT_LABELS = re.compile("fraud|label|cleared")
 
 
-@dataclass(frozen=True)
-class _Excerpt:
-    sequences: Sequences
-    context: np.ndarray
-    rows: np.ndarray
-    label: np.ndarray
-
-
 def measure_reliance(
     score: Scorer,
     sequences: Sequences,
-    labels: Labels,
+    examples: Examples,
     validation: np.ndarray,
     fields: list[str],
     context: list[str],
@@ -49,32 +41,32 @@ def measure_reliance(
     groups = _context_groups(context)
     affordable = _BUDGET // (len(fields) + len(groups) + 1) // (history + _ROWS_PER_ENTITY)
     entities = int(np.clip(affordable, _FEWEST_ENTITIES, _MOST_ENTITIES))
-    excerpt = _excerpt(rng, sequences, labels, validation, entities, history)
-    donors = rng.choice(validation, len(excerpt.sequences))
+    events, asked = _excerpt(rng, sequences, examples, validation, entities, history)
+    donors = rng.choice(validation, len(events))
+    every = np.arange(len(asked.time))
 
-    def precision(changed: _Excerpt) -> float:
-        scores = score(changed.sequences, changed.context, changed.rows)
-        return headline(excerpt.label, scores)["average_precision"] or 0.0
+    def precision(events: Sequences, asked: Examples) -> float:
+        return headline(asked.target, score(events, asked, every))["average_precision"] or 0.0
 
-    def without_field(column: int) -> _Excerpt:
-        tokens, values = excerpt.sequences.tokens.copy(), excerpt.sequences.values.copy()
-        tokens[:, column] = sequences.tokens[donors, column]
+    def without_field(column: int) -> float:
+        tokens, values = events.tokens.copy(), events.values.copy()
+        tokens[:, column] = sequences.tokens[examples.rows(donors), column]
         if column < values.shape[1]:
-            values[:, column] = sequences.values[donors, column]
-        return replace(excerpt, sequences=replace(excerpt.sequences, tokens=tokens, values=values))
+            values[:, column] = sequences.values[examples.rows(donors), column]
+        return precision(replace(events, tokens=tokens, values=values), asked)
 
-    def without_context(columns: list[int]) -> _Excerpt:
-        changed = excerpt.context.copy()
-        changed[:, columns] = labels.context[donors[:, None], columns]
-        return replace(excerpt, context=changed)
+    def without_context(columns: list[int]) -> float:
+        changed = asked.context.copy()
+        changed[:, columns] = examples.context[donors[asked.rows(every), None], columns]
+        return precision(events, replace(asked, context=changed))
 
-    whole = precision(excerpt)
+    whole = precision(events, asked)
     return Reliance(
-        events=len(excerpt.rows),
-        frauds=int(excerpt.label.sum()),
+        events=len(every),
+        frauds=int(asked.target.sum()),
         average_precision=whole,
-        fields={name: whole - precision(without_field(column)) for column, name in enumerate(fields)},
-        context={name: whole - precision(without_context(columns)) for name, columns in groups.items()},
+        fields={name: whole - without_field(column) for column, name in enumerate(fields)},
+        context={name: whole - without_context(columns) for name, columns in groups.items()},
     )
 
 
@@ -91,13 +83,14 @@ def _context_groups(names: list[str]) -> dict[str, list[int]]:
 def _excerpt(
     rng: np.random.Generator,
     sequences: Sequences,
-    labels: Labels,
-    validation: np.ndarray,
+    examples: Examples,
+    chosen: np.ndarray,
     entities: int,
     history: int,
-) -> _Excerpt:
+) -> tuple[Sequences, Examples]:
     """Short stretches of validation, half of them around a fraud, each with the events that lead up to it."""
-    frauds = validation[labels.target[validation] == 1]
+    validation = examples.rows(chosen)
+    frauds = validation[examples.target[chosen] == 1]
     centres = np.concatenate(
         [rng.choice(rows, min(len(rows), entities // 2), replace=False) for rows in (frauds, validation)]
     )
@@ -116,9 +109,5 @@ def _excerpt(
         scored.append(wanted[near <= taken])
     source, rows = np.concatenate(stretches), np.flatnonzero(np.concatenate(scored))
     entity = np.repeat(np.arange(len(stretches), dtype=np.int32), [len(stretch) for stretch in stretches])
-    return _Excerpt(
-        Sequences(entity, sequences.time[source], sequences.tokens[source], sequences.values[source]),
-        labels.context[source],
-        rows,
-        labels.target[source[rows]],
-    )
+    events = Sequences(entity, sequences.time[source], sequences.tokens[source], sequences.values[source])
+    return events, examples.take(chosen[np.searchsorted(validation, source[rows])], rows)

@@ -46,11 +46,6 @@ class ContextSpec:
     def longest(self) -> int:
         return microseconds(self.windows[-1])
 
-    @property
-    def reach(self) -> int:
-        """No event further back than this changes a value."""
-        return max(self.longest, HOUR) + self.label_delay + LATEST_REPORT
-
     def spans(self) -> list[tuple[str, int]]:
         return [(format_duration(window), microseconds(window)) for window in self.windows]
 

@@ -1,5 +1,7 @@
 """The part of context that says how an event fits its entity's habits. Without it, a new country looks like home."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from txnflow.training.features.periods import DAY
@@ -28,16 +30,15 @@ def habit_names(fields: list[str]) -> list[str]:
     return [f"{HABITS}{name}" for name in (*shares, *(f"{fields[0]} {level}" for level in _LEVELS))]
 
 
-def fill_habits(sequences: Sequences, habits: np.ndarray) -> None:
-    """Each event beside its entity's last strictly earlier ones."""
-    for start in range(0, len(sequences), _CHUNK):
-        lead = min(start, HABIT_EVENTS)
-        rows = slice(start - lead, start + _CHUNK)
-        time, values, tokens = sequences.time[rows], sequences.values[rows].T.copy(), sequences.tokens[rows].T.copy()
-        counts = _counted(sequences.entity[rows], time)
+def habits(sequences: Sequences, rows: np.ndarray) -> Iterator[np.ndarray]:
+    """[rows, habits], some at a time: each of the sorted rows beside its entity's last strictly earlier events."""
+    for part in filter(len, np.split(rows, 1 + np.flatnonzero(np.diff(rows // _CHUNK)))):
+        near = slice(max(part[0] - HABIT_EVENTS, 0), part[-1] + 1)
+        time, values, tokens = sequences.time[near], sequences.values[near].T.copy(), sequences.tokens[near].T.copy()
+        counts = _counted(sequences.entity[near], time)
         first = np.where(tokens[0] == MISSING, np.nan, values[0])
         found = [*_shares(counts, time, values, tokens[len(values) :]), _levels(counts, first)]
-        habits[start : start + _CHUNK] = np.concatenate(found).T[lead:]
+        yield np.concatenate(found, dtype=np.float32).T[part - near.start]
 
 
 def _counted(entity: np.ndarray, time: np.ndarray) -> list[np.ndarray]:

@@ -46,33 +46,64 @@ class Sequences:
     def __len__(self) -> int:
         return len(self.time)
 
-    def chunks(self) -> Iterator[slice]:
-        return (slice(start, min(start + _CHUNK, len(self))) for start in range(0, len(self), _CHUNK))
-
     def rows_between(self, start: int, end: int) -> np.ndarray:
-        """The rows whose time is in [start, end), in order."""
-        found = [
-            part.start + np.flatnonzero((self.time[part] >= start) & (self.time[part] < end)) for part in self.chunks()
-        ]
-        return np.concatenate(found)
+        return _between(self.time, start, end)
 
 
 @dataclass(frozen=True)
-class Labels:
+class Examples:
+    """What a head is asked about, in the order of their rows. Code that picks examples passes their numbers."""
+
+    time: np.ndarray
+    """[examples] int64."""
     label: np.ndarray
-    """[events] int8: 0, 1 or UNKNOWN, as known at `as_of`. Only for measuring the test period."""
+    """[examples] int8: 0, 1 or UNKNOWN, as known at `as_of`. Only for measuring the test period."""
     target: np.ndarray
-    """[events] int8: the label as known when the test starts, or UNKNOWN where nothing may be fitted on it."""
-    reported: np.ndarray
-    """[events] int64: where `label` is 1, when that became known."""
+    """[examples] int8: the label as known when the test starts, or UNKNOWN where nothing may be fitted on it."""
+    known_at: np.ndarray
+    """[examples] int64: where `label` is 1, when that became known."""
     entity_hash: np.ndarray
-    """[events] uint32 from the entity's name alone, for folds that other entities cannot disturb."""
+    """[examples] uint32 from the entity's name alone, for folds that other entities cannot disturb."""
     context: np.ndarray
-    """[events, context features] float32, of order one, NaN where there is nothing to know."""
+    """[examples, context features] float32, of order one, NaN where there is nothing to know."""
+    row: np.ndarray | None = None
+    """[examples]: the last event that each may see. None where every event is an example, which saves an array."""
 
     @classmethod
-    def open(cls, folder: Path) -> "Labels":
-        return cls(**open_columns(folder / LABELS))
+    def open(cls, folder: Path) -> "Examples":
+        return cls.of_events(Sequences.open(folder), open_columns(folder / LABELS))
+
+    @classmethod
+    def of_events(cls, sequences: Sequences, columns: dict[str, np.ndarray]) -> "Examples":
+        """From the columns of labels.arrow."""
+        names = ("label", "target", "reported", "entity_hash", "context")
+        return cls(sequences.time, *(columns[name] for name in names))
+
+    def rows(self, chosen: np.ndarray) -> np.ndarray:
+        return chosen if self.row is None else self.row[chosen]
+
+    def between(self, start: int, end: int) -> np.ndarray:
+        return _between(self.time, start, end)
+
+    def to_fit(self, start: int, end: int) -> np.ndarray:
+        """Those of a period that have a target."""
+        chosen = self.between(start, end)
+        return chosen[self.target[chosen] != UNKNOWN]
+
+    def take(self, chosen: np.ndarray, row: np.ndarray) -> "Examples":
+        """A copy of some, in which they end at the given rows."""
+        return Examples(**{name: column[chosen] for name, column in vars(self).items() if name != "row"}, row=row)
+
+
+def places_between(time: np.ndarray, start: int, end: int) -> Iterator[np.ndarray]:
+    """The places whose time is in [start, end), in order, some at a time."""
+    for at in range(0, len(time), _CHUNK):
+        part = time[at : at + _CHUNK]
+        yield at + np.flatnonzero((part >= start) & (part < end))
+
+
+def _between(time: np.ndarray, start: int, end: int) -> np.ndarray:
+    return np.concatenate(list(places_between(time, start, end)))
 
 
 class PeriodCounts(BaseModel):

@@ -7,11 +7,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from txnflow.training.config.training import TrainingConfig
-from txnflow.training.engine.inference import fraud_logits, inputs, scoring_windows
+from txnflow.training.engine.inference import inputs, predictions, scoring_windows
 from txnflow.training.engine.objective import SAMPLES, EvaluationSet, most_windows, new_network
 from txnflow.training.engine.world import World
 from txnflow.training.features.periods import Periods
-from txnflow.training.features.prepared import PERIODS_FILE, UNKNOWN, Labels, Sequences
+from txnflow.training.features.prepared import PERIODS_FILE, UNKNOWN, Examples, Sequences
 from txnflow.training.features.sampling import Sampler
 from txnflow.training.features.windows import PADDING, Stream, first_row_from
 from txnflow.training.model.networks import Batch, FraudModel, Network
@@ -21,44 +21,45 @@ _STANDARDISED_ON = 50_000
 
 
 class FraudObjective:
+    """Every event is an example, so an example's number is its row, and a window trains on all of its events."""
+
     monitor = "average_precision"
     higher_is_better = True
 
     def __init__(self, job: Job) -> None:
         config, seed, prepared = job.config.finetune, job.config.seed, job.inputs["prepare"]
-        sequences, labels = Sequences.open(prepared), Labels.open(prepared)
+        sequences, examples = Sequences.open(prepared), Examples.open(prepared)
         periods = Periods.read(prepared / PERIODS_FILE)
-        network = new_network(job, FraudModel, context=labels.context.shape[1], head_width=config.head_width)
+        network = new_network(job, FraudModel, context=examples.context.shape[1], head_width=config.head_width)
         self.config: TrainingConfig = config
         self.network: Network = network
         self.dropout_sites = {"keep_head": (config.head_dropout, (1, config.head_width))}
         self.backbone_lr_ratio = config.backbone_lr_ratio if "pretrain" in job.inputs else 1.0
         self.parts = ["fraud"]
-        self._sequences, self._labels = sequences, labels
+        self._sequences, self._examples = sequences, examples
         self.sets: dict[str, EvaluationSet] = {}
         for period, batches in (("train", config.train_eval_batches), ("validation", config.eval_batches)):
-            rows = sequences.rows_between(*periods.bounds(period))
-            rows = rows[labels.target[rows] != UNKNOWN]
-            frauds = rows[labels.target[rows] == 1]
+            rows = examples.to_fit(*periods.bounds(period))
+            frauds = rows[examples.target[rows] == 1]
             most = most_windows(batches, config.batch_size)
             drawn = EvaluationSet.draw(scoring_windows(network, sequences, rows), most, seed, frauds)
-            known = labels.target[drawn.rows] != UNKNOWN
+            known = examples.target[drawn.rows] != UNKNOWN
             self.sets[period] = EvaluationSet(drawn.rows[known], drawn.weights[known])
             if period == "train":
-                network.head.standardise(labels.context[rows[:: 1 + len(rows) // _STANDARDISED_ON]])
+                network.head.standardise(examples.context[rows[:: 1 + len(rows) // _STANDARDISED_ON]])
                 length = network.spec.model.window
                 stream = _labelled_stream(sequences, rows, periods.start, length // 2)
                 self.sampler = Sampler(stream, length, seed, stream.places_of(frauds), config.fraud_share)
 
     def weights(self, rows: np.ndarray) -> np.ndarray:
-        return ((self._labels.target[rows] != UNKNOWN) & (rows != PADDING)).astype(np.float32)
+        return ((self._examples.target[rows] != UNKNOWN) & (rows != PADDING)).astype(np.float32)
 
     def arrays(self, rows: np.ndarray) -> dict[str, np.ndarray]:
         present = np.where(rows == PADDING, self.sampler.stream.starts[0], rows)
         return {
             **inputs(self._sequences, rows),
-            "context": self._labels.context.take(present, axis=0),
-            "targets": (self._labels.target[present] == 1).astype(np.float32),
+            "context": self._examples.context.take(present, axis=0),
+            "targets": (self._examples.target[present] == 1).astype(np.float32),
         }
 
     def losses(self, batch: Batch) -> Tensor:
@@ -69,10 +70,10 @@ class FraudObjective:
         from sklearn.metrics import average_precision_score  # takes a second, which pretraining need not wait
 
         chosen = self.sets[period]
-        logits = fraud_logits(self.network, self._sequences, self._labels.context, chosen.rows, world)
+        logits = predictions(self.network, self._sequences, self._examples, chosen.rows, world)
         if not np.isfinite(logits).all():
             return dict.fromkeys(["loss", "accuracy", "average_precision"], math.nan)
-        truth = self._labels.target[chosen.rows] == 1
+        truth = self._examples.target[chosen.rows] == 1
         return {
             "loss": float(np.average(np.logaddexp(0, np.where(truth, -logits, logits)), weights=chosen.weights)),
             "accuracy": float(np.average((logits > 0) == truth, weights=chosen.weights)),
@@ -80,10 +81,10 @@ class FraudObjective:
         }
 
     def samples(self) -> list[dict[str, object]]:
-        rows, target = self.sets["validation"].rows, self._labels.target
+        rows, target = self.sets["validation"].rows, self._examples.target
         halves = [rows[target[rows] == label] for label in (0, 1)]
         rows = np.sort(np.concatenate([half[:: max(1, 2 * len(half) // SAMPLES)][: SAMPLES // 2] for half in halves]))
-        logits = fraud_logits(self.network, self._sequences, self._labels.context, rows, World())
+        logits = predictions(self.network, self._sequences, self._examples, rows, World())
         return [
             {"row": row, "truth": int(target[row]), "prediction": round((1 + math.tanh(logit / 2)) / 2, 4)}
             for row, logit in zip(rows.tolist(), logits.tolist(), strict=True)
@@ -91,7 +92,7 @@ class FraudObjective:
 
     def baselines(self) -> dict[str, float]:
         chosen = self.sets["validation"]
-        return {"base_rate": float(np.average(self._labels.target[chosen.rows], weights=chosen.weights))}
+        return {"base_rate": float(np.average(self._examples.target[chosen.rows], weights=chosen.weights))}
 
 
 def _labelled_stream(sequences: Sequences, labelled: np.ndarray, start: int, lead: int) -> Stream:

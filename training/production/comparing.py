@@ -16,7 +16,7 @@ from txnflow.training.evaluation.events import Scored, known_compromised, read_r
 from txnflow.training.evaluation.metrics import defined, ranking_meter
 from txnflow.training.features import prepared
 from txnflow.training.features.periods import microseconds, show_time
-from txnflow.training.features.prepared import UNKNOWN, Labels, PreparedSummary, Sequences
+from txnflow.training.features.prepared import UNKNOWN, Examples, PreparedSummary, Sequences
 from txnflow.training.production.decision import Comparison
 from txnflow.training.scoring.gathering import Request
 from txnflow.training.scoring.running import SCORE, run_model
@@ -78,28 +78,27 @@ def _as_champion(config: Config, card: ModelCard) -> Config:
 def _paired(
     config: Config, prepare: Path, card: ModelCard, period: tuple[int, int], ours: pa.Table, theirs: pa.Table
 ) -> Scored:
-    sequences, labels = Sequences.open(prepare), Labels.open(prepare)
-    rows = sequences.rows_between(*period)
-    rows = rows[labels.label[rows] != UNKNOWN]
+    sequences, examples = Sequences.open(prepare), Examples.open(prepare)
+    chosen = examples.between(*period)
+    chosen = chosen[examples.label[chosen] != UNKNOWN]
 
     def named(table: pa.Table, name: str) -> pa.Table:
         return table.set_column(0, "id", table["id"].cast(pa.string())).rename_columns({"score": name})
 
-    ids = read_rows(prepare, rows, ["id"])["id"].cast(pa.string())
+    ids = read_rows(prepare, examples.rows(chosen), ["id"])["id"].cast(pa.string())
     table = (
-        pa.table({"id": ids, "time": sequences.time[rows], "row": rows})
+        pa.table({"id": ids, "time": examples.time[chosen], "example": chosen})
         .join(named(ours, "challenger"), "id", join_type="inner")
         # With the time too: where ids are positions, a changed source gives them to other events.
         .join(named(theirs, "champion"), ["id", "time"], join_type="inner")
-        .sort_by("row")
+        .sort_by("example")
     )
-    rows = table["row"].to_numpy()
     scores = {name: table[name].to_numpy() for name in ("challenger", "champion")}
-    events = Scored(rows, labels.label[rows], sequences.entity[rows], sequences.time[rows], scores)
+    events = Scored.of(sequences, examples, table["example"].to_numpy(), examples.label, scores)
     if config.evaluate.exclude_compromised is None:
         return events
     since = card.periods.test_start - microseconds(config.evaluate.exclude_compromised)
-    return events.only(~known_compromised(sequences, labels, events, since))
+    return events.only(~known_compromised(sequences, examples, events, since))
 
 
 def _measure(events: Scored, config: Config) -> dict:

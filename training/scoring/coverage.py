@@ -7,7 +7,6 @@ from txnflow.training.config import Config
 from txnflow.training.features.periods import DAY, microseconds, show_time
 from txnflow.training.features.tokenizer import MISSING, Tokenizer
 from txnflow.training.scoring.gathering import Gathered
-from txnflow.training.scoring.past import history_needed
 from txnflow.training.sources.database import Connection, one
 
 _EARLIER = "(FROM history WHERE time < $first UNION ALL FROM given WHERE time < $first)"
@@ -50,9 +49,9 @@ def measure_novelty(con: Connection, config: Config, found: Gathered, tokenizer:
     )
 
 
-def lacking_history(con: Connection, config: Config, found: Gathered, table_began: int) -> list[str]:
+def lacking_history(con: Connection, config: Config, found: Gathered, needed: int, table_began: int) -> list[str]:
     """`table_began` is the time of the training table's first event, before which there is nothing to ask for."""
-    unit, needed = config.data.time_unit, history_needed(config)
+    unit = config.data.time_unit
     count, begins, ends = one(con, f"SELECT count(*), min(time), max(time) FROM {_EARLIER}", {"first": found.first})
     first, warnings = show_time(found.first, unit), []
     # A history that was cut at the right moment has its first event a little after it.

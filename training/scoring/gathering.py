@@ -15,7 +15,6 @@ from txnflow.training.config.data import DataConfig, LabelFile
 from txnflow.training.config.values import parse_moment
 from txnflow.training.errors import ConfigError, DataError
 from txnflow.training.features.periods import show_time, time_of
-from txnflow.training.scoring.past import history_needed
 from txnflow.training.sources.bad_rows import BadRows
 from txnflow.training.sources.database import Connection, one
 from txnflow.training.sources.events import Loaded, load_events
@@ -73,7 +72,8 @@ def time_since(since: Since | None, data: DataConfig) -> int | None:
     return None if moment is None else time_of(moment, data.time_unit, "--since")
 
 
-def gather(con: Connection, config: Config, formats: dict[str, str], request: Request) -> Gathered:
+def gather(con: Connection, config: Config, formats: dict[str, str], request: Request, reach: int) -> Gathered:
+    """`reach` is how far back an event can matter."""
     data = config.data
 
     def load(table: str, path: str, rejects: Path | None) -> Loaded:
@@ -101,7 +101,7 @@ def gather(con: Connection, config: Config, formats: dict[str, str], request: Re
     else:
         warnings += [f"In the history: {note}" for note in load("history", request.history, None).warnings]
     warnings += _find_twins(con, data, source)
-    _merge(con, data, first - history_needed(config), last)
+    _merge(con, data, first - reach, last)
     if request.labels is not None:
         warnings += _apply_labels(con, data, request.labels, formats | source.formats)
     return Gathered(source, rows, first, last, warnings)
@@ -112,11 +112,6 @@ def _refuse_blank_files(path: str) -> None:
     files = source_files(path)
     if not any(file.stat().st_size or "json" in table_suffix(file) for file in files):
         raise DataError(f"{files[0]} is empty, without even the names of its columns. Export it again.")
-
-
-def _fields(data: DataConfig) -> list[str]:
-    kinds = (("n", data.numbers), ("c", data.categorical), ("p", data.counterparties))
-    return [f"{prefix}{index}" for prefix, names in kinds for index in range(len(names))]
 
 
 def _find_twins(con: Connection, data: DataConfig, source: Loaded) -> list[str]:
@@ -134,7 +129,7 @@ def _find_twins(con: Connection, data: DataConfig, source: Loaded) -> list[str]:
         )
         return [clash] if count else []
     # Without ids, equal rows are paired off one to one: two equal payments in one file stay two.
-    content = ["entity", "time", *_fields(data)]
+    content = ["entity", "time", *data.field_columns]
     numbered = f"SELECT *, row_number() OVER (PARTITION BY {', '.join(content)} ORDER BY position) AS copy"
     equal = " AND ".join(f"mine.{name} IS NOT DISTINCT FROM theirs.{name}" for name in [*content, "copy"])
     con.execute(
@@ -150,7 +145,7 @@ def _merge(con: Connection, data: DataConfig, start: int, end: int) -> None:
     # Ids order simultaneous events. Positions do so as in one file with the history first.
     after = "(SELECT coalesce(max(position), -1) + 1 FROM history)"
     own_id = "id" if data.id else f"coalesce(theirs, given.position + {after})::VARCHAR"
-    fields = "".join(f", {name}" for name in _fields(data))
+    fields = "".join(f", {name}" for name in data.field_columns)
     con.execute(
         f"""CREATE TABLE merged AS
         SELECT coalesce(place, -1) AS position, {"given." * bool(data.id)}{own_id} AS id, entity, given.time,

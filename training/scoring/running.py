@@ -16,10 +16,11 @@ from txnflow.training.config import Config
 from txnflow.training.encoding.encoding import Selection, encode_events
 from txnflow.training.encoding.labelling import keeps_labels
 from txnflow.training.features.columns import create_columns
-from txnflow.training.features.prepared import EVENTS, Labels, Sequences
+from txnflow.training.features.passes import context_names, passes
+from txnflow.training.features.prepared import EVENTS, Examples, Sequences
 from txnflow.training.scoring import coverage
 from txnflow.training.scoring.gathering import Gathered, Request, gather
-from txnflow.training.scoring.past import select_past
+from txnflow.training.scoring.past import history_needed, select_past
 from txnflow.training.sources.database import Connection, connect, one
 from txnflow.training.store.job import Watcher
 
@@ -67,45 +68,45 @@ def run_model(model: StoredModel, config: Config, request: Request, column: str,
     if column == EMBEDDING:  # the backbone reads neither labels nor context
         unread: dict[str, object] = {"label": None, "label_values": None, "label_file": None, "counterparties": []}
         config = config.model_copy(update={"data": config.data.model_copy(update=unread)})
-    else:
+    context = passes(config, model.tokenizer)
+    if column == SCORE:
         _ = model.arms
+        model.check_context(context_names(context))
     request.check(config.data)
     kind = np.dtype("f8") if column == SCORE else np.dtype(("f4", (config.model.width,)))
-    runtime, tokenizer = config.runtime, model.tokenizer
+    runtime, tokenizer, reach = config.runtime, model.tokenizer, history_needed(config, context)
 
     watcher.progress(0, 1, "reading")
     with (
         tempfile.TemporaryDirectory(prefix="txnflow-") as scratch,
         connect(Path(scratch), runtime.memory_bytes, runtime.threads) as con,
     ):
-        folder, found = Path(scratch), gather(con, config, model.card.formats, request)
+        folder, found = Path(scratch), gather(con, config, model.card.formats, request, reach)
         integer_ids = not config.data.id or (model.card.integer_ids and found.source.integer_ids)
         if not found.rows:
             nothing = Profile(counts={}), coverage.Novelty()
             yield Results(con, column, np.zeros(0, kind), found, integer_ids, 0, *nothing, found.warnings)
             return
-        warnings = [*found.warnings, *coverage.lacking_history(con, config, found, model.card.periods.start)]
+        warnings = [*found.warnings, *coverage.lacking_history(con, config, found, reach, model.card.periods.start)]
         warnings += coverage.lacking_labels(con, config, found)
 
         def on_progress(share: float) -> None:
             watcher.progress(_READ + (_ENCODED - _READ) * share, 1, "encoding")
 
         on_progress(0)
-        select_past(con, config)
+        select_past(con, config, context)
         (encoded,) = one(con, "SELECT count(*) FROM events")
         selection = Selection(in_context=keeps_labels(config), wanted="position >= 0" if column == SCORE else "false")
-        names = encode_events(con, config.data, config.features, tokenizer, folder, selection, on_progress)
-        if column == SCORE:
-            model.check_context(names)
+        encode_events(con, config, tokenizer, folder, selection, on_progress)
         con.execute("DROP TABLE events")
 
-        sequences, context = Sequences.open(folder), Labels.open(folder).context
+        sequences, examples = Sequences.open(folder), Examples.open(folder)
         values, done = create_columns(folder / "results.arrow", found.rows, {column: kind})[column], 0
         doing = "scoring" if column == SCORE else "embedding"
         for rows, places in _chosen_rows(folder):
             watcher.progress(_ENCODED + (1 - _ENCODED) * done / found.rows, 1, doing, done)
             if column == SCORE:
-                values[places] = model.scores(sequences, context, rows, runtime)
+                values[places] = model.scores(sequences, examples, rows, runtime)
             else:
                 values[places] = model.vectors(sequences, rows, runtime)
             done += len(rows)

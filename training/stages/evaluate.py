@@ -1,27 +1,27 @@
 """Evaluate: fit the boosted baseline, choose among the arms on validation, then measure them on the test."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from txnflow.training.bundle.folder import complete_model
 from txnflow.training.engine.devices import setup_torch
-from txnflow.training.engine.inference import score_rows
+from txnflow.training.engine.inference import score_examples
 from txnflow.training.evaluation import breakdown, results
 from txnflow.training.evaluation.arms import INPUTS, Arms, Boosted
 from txnflow.training.evaluation.assessment import Assessment, assess
 from txnflow.training.evaluation.cautions import cautions, telling_fields
 from txnflow.training.evaluation.events import Scored, known_compromised, read_amounts, write_predictions
 from txnflow.training.evaluation.features import category_columns, gbdt_features
-from txnflow.training.evaluation.gbdt import Examples, fit_gbdt, sample_rows
-from txnflow.training.evaluation.reliance import measure_reliance
+from txnflow.training.evaluation.gbdt import Sample, fit_gbdt, sample_rows
+from txnflow.training.evaluation.reliance import Scorer, measure_reliance
 from txnflow.training.evaluation.results import Counts, Details, Metrics, Reliance
 from txnflow.training.evaluation.selection import choose
 from txnflow.training.features import prepared
 from txnflow.training.features.periods import DAY, HOUR, Periods, microseconds
-from txnflow.training.features.prepared import UNKNOWN, Labels, PreparedSummary, Sequences
+from txnflow.training.features.prepared import UNKNOWN, Examples, PreparedSummary, Sequences
 from txnflow.training.features.tokenizer import Tokenizer
 from txnflow.training.model.stored import load_network
 from txnflow.training.store.graph import METRICS, MODEL, PREDICTIONS
@@ -36,9 +36,6 @@ _PHASES = {
     "measuring": (0.8, 1.0),
 }
 
-Network = Callable[[Sequences, np.ndarray, np.ndarray], np.ndarray]
-"""From sequences, context and rows to the network's logits."""
-
 
 @dataclass(frozen=True)
 class _Data:
@@ -47,7 +44,7 @@ class _Data:
     periods: Periods
     summary: PreparedSummary
     sequences: Sequences
-    labels: Labels
+    examples: Examples
 
     @classmethod
     def open(cls, folder: Path) -> "_Data":
@@ -57,36 +54,35 @@ class _Data:
             Periods.read(folder / prepared.PERIODS_FILE),
             PreparedSummary.read(folder / prepared.SUMMARY),
             Sequences.open(folder),
-            Labels.open(folder),
+            Examples.open(folder),
         )
 
-    def fitting_rows(self, period: str) -> np.ndarray:
-        rows = self.sequences.rows_between(*self.periods.bounds(period))
-        return rows[self.labels.target[rows] != UNKNOWN]
-
-    def scored(self, rows: np.ndarray, label: np.ndarray, scores: dict[str, np.ndarray], money: bool) -> Scored:
-        amount = read_amounts(self.folder, rows) if money else None
-        return Scored(rows, label[rows], self.sequences.entity[rows], self.sequences.time[rows], scores, amount)
+    def to_fit(self, period: str) -> np.ndarray:
+        return self.examples.to_fit(*self.periods.bounds(period))
 
 
 def run(job: Job) -> Outcome:
     data, network = _Data.open(job.inputs["prepare"]), _load(job)
-    labels, integer_ids = data.labels, data.summary.integer_ids
+    examples, integer_ids = data.examples, data.summary.integer_ids
 
-    rows = data.fitting_rows("validation")
-    gbdt, leaks = _fit_baseline(job, data, rows)
-    logits = _logits(job, "scoring validation", data, network, gbdt, rows)
-    choices, compared = choose(logits, labels.target[rows], labels.entity_hash[rows], job.config.evaluate.alert_rate)
+    held = data.to_fit("validation")
+    gbdt, leaks = _fit_baseline(job, data, held)
+    logits = _logits(job, "scoring validation", data, network, gbdt, held)
+    alert_rate = job.config.evaluate.alert_rate
+    choices, compared = choose(logits, examples.target[held], examples.entity_hash[held], alert_rate)
     arms = Arms(gbdt, choices)
     arms.save(job.output / MODEL)
-    validation = data.scored(rows, labels.target, arms.blend(logits["finetuned"], logits["gbdt"]), money=False)
+    scores = arms.blend(logits["finetuned"], logits["gbdt"])
+    validation = Scored.of(data.sequences, examples, held, examples.target, scores)
     write_predictions(job.output / results.VALIDATION, data.folder, validation, arms.shipped, integer_ids)
 
     # Everything is chosen and saved by now; only from here on are the test's labels read.
-    rows = data.sequences.rows_between(*data.periods.bounds("test"))
-    logits = _logits(job, "scoring the test", data, network, gbdt, rows)
+    tested = examples.between(*data.periods.bounds("test"))
+    logits = _logits(job, "scoring the test", data, network, gbdt, tested)
     scores = arms.blend(logits["finetuned"], logits["gbdt"])
-    test = data.scored(rows, labels.label, scores, money=job.config.data.amount is not None)
+    test = Scored.of(data.sequences, examples, tested, examples.label, scores)
+    if job.config.data.amount:
+        test = replace(test, amount=read_amounts(data.folder, test.rows))
     write_predictions(job.output / PREDICTIONS, data.folder, test, arms.shipped, integer_ids)
 
     _progress(job, "measuring", 0)
@@ -106,7 +102,7 @@ def run(job: Job) -> Outcome:
     metrics.warnings += cautions(metrics)
     metrics.write(job.output / METRICS)
     _progress(job, "measuring", 0.5)
-    reliance = _reliance(job, data, network, arms, validation.rows)
+    reliance = _reliance(job, data, network, arms, held)
     _details(job, data, arms, measured, found, reliance).write(job.output / results.DETAILS)
     for warning in metrics.warnings:
         job.watcher.warn(warning)
@@ -119,24 +115,24 @@ def _progress(job: Job, doing: str, share: float) -> None:
     job.watcher.progress(start + (end - start) * share, 1, doing)
 
 
-def _load(job: Job) -> Network:
+def _load(job: Job) -> Scorer:
     device = setup_torch(job.config.runtime)
     network = load_network(job.inputs["finetune"])
-    return lambda sequences, context, rows: score_rows(network, sequences, context, rows, device=device)
+    return partial(score_examples, network, device=device)
 
 
 def _fit_baseline(job: Job, data: _Data, validation: np.ndarray) -> tuple[Boosted, list[str]]:
     """The boosted model, and a warning for each field that would do its work alone."""
-    config, target = job.config, data.labels.target
+    config, target = job.config, data.examples.target
     settings, threads = config.evaluate.gbdt, config.runtime.threads
     _progress(job, "fitting LightGBM", 0)
     samples = [
-        sample_rows(rows, target[rows], settings.max_rows, config.seed)
-        for rows in (data.fitting_rows("train"), validation)
+        sample_rows(chosen, target[chosen], settings.max_rows, config.seed)
+        for chosen in (data.to_fit("train"), validation)
     ]
     train, check = (
-        Examples(gbdt_features(data.sequences, data.labels.context, rows), target[rows], weight)
-        for rows, weight in samples
+        Sample(gbdt_features(data.sequences, data.examples, chosen), target[chosen], weight)
+        for chosen, weight in samples
     )
     text = fit_gbdt(
         train,
@@ -147,19 +143,19 @@ def _fit_baseline(job: Job, data: _Data, validation: np.ndarray) -> tuple[Booste
         threads=threads,
         on_progress=lambda share: _progress(job, "fitting LightGBM", share),
     )
-    leaks = telling_fields(data.tokenizer, data.sequences, data.labels, samples[0][0], validation)
+    leaks = telling_fields(data.tokenizer, data.sequences, data.examples, samples[0][0], validation)
     return Boosted(text, threads), list(leaks)
 
 
 def _logits(
-    job: Job, doing: str, data: _Data, network: Network, gbdt: Boosted, rows: np.ndarray
+    job: Job, doing: str, data: _Data, network: Scorer, gbdt: Boosted, chosen: np.ndarray
 ) -> dict[str, np.ndarray]:
-    logits = {"finetuned": np.empty(len(rows)), "gbdt": np.empty(len(rows))}
-    for start in range(0, len(rows), _CHUNK):
-        _progress(job, doing, start / len(rows))
+    logits = {"finetuned": np.empty(len(chosen)), "gbdt": np.empty(len(chosen))}
+    for start in range(0, len(chosen), _CHUNK):
+        _progress(job, doing, start / len(chosen))
         part = slice(start, start + _CHUNK)
-        logits["finetuned"][part] = network(data.sequences, data.labels.context, rows[part])
-        logits["gbdt"][part] = gbdt.logits(gbdt_features(data.sequences, data.labels.context, rows[part]))
+        logits["finetuned"][part] = network(data.sequences, data.examples, chosen[part])
+        logits["gbdt"][part] = gbdt.logits(gbdt_features(data.sequences, data.examples, chosen[part]))
     return logits
 
 
@@ -168,22 +164,22 @@ def _measurable(job: Job, data: _Data, test: Scored) -> tuple[Scored, dict[str, 
     labelled, span = test.only(test.label != UNKNOWN), job.config.evaluate.exclude_compromised
     if span is None:
         return labelled, {"test": labelled.counts()}
-    blocked = known_compromised(data.sequences, data.labels, labelled, data.periods.test_start - microseconds(span))
+    blocked = known_compromised(data.sequences, data.examples, labelled, data.periods.test_start - microseconds(span))
     kept = labelled.only(~blocked)
     return kept, {"test": kept.counts(), "excluded": labelled.only(blocked).counts()}
 
 
-def _reliance(job: Job, data: _Data, network: Network, arms: Arms, validation: np.ndarray) -> Reliance:
-    def score(sequences: Sequences, context: np.ndarray, rows: np.ndarray) -> np.ndarray:
+def _reliance(job: Job, data: _Data, network: Scorer, arms: Arms, validation: np.ndarray) -> Reliance:
+    def score(sequences: Sequences, examples: Examples, chosen: np.ndarray) -> np.ndarray:
         needed = "finetuned" in INPUTS[arms.shipped]
-        logits = network(sequences, context, rows) if needed else np.zeros(len(rows))
-        return arms.scores(logits, gbdt_features(sequences, context, rows))[arms.shipped]
+        logits = network(sequences, examples, chosen) if needed else np.zeros(len(chosen))
+        return arms.scores(logits, gbdt_features(sequences, examples, chosen))[arms.shipped]
 
     fields = [field.name for field in data.tokenizer.fields]
     return measure_reliance(
         score,
         data.sequences,
-        data.labels,
+        data.examples,
         validation,
         fields,
         data.summary.context,

@@ -5,8 +5,9 @@ from txnflow.training.encoding.labelling import count_periods, keeps_labels, lab
 from txnflow.training.encoding.vocabulary import fit_tokenizer
 from txnflow.training.errors import DataError
 from txnflow.training.features import prepared
+from txnflow.training.features.passes import context_names, passes
 from txnflow.training.features.periods import labels_as_of, plan_periods
-from txnflow.training.sources.database import connect
+from txnflow.training.sources.database import connect, one
 from txnflow.training.sources.events import load_events
 from txnflow.training.stages.pinning import adopt_pinned
 from txnflow.training.store.job import Job, Outcome
@@ -30,14 +31,14 @@ def run(job: Job) -> Outcome:
             tokenizer = adopt_pinned(job.inputs["pinned"], config, periods, folder)
         else:
             tokenizer = fit_tokenizer(con, data, config.features, periods.validation_start)
-        entities = con.execute("SELECT count(*) FROM (SELECT DISTINCT entity FROM events)").fetchall()[0][0]
+        entities = one(con, "SELECT count(*) FROM (SELECT DISTINCT entity FROM events)")[0]
         warnings = [*source.warnings, *late_reports(con, config, as_of)]
 
         def on_progress(share: float) -> None:
             job.watcher.progress(_FITTING + (1 - _FITTING) * share, 1, "encoding", int(share * source.rows))
 
         selection = Selection(periods.test_end, as_of, label_columns(config, periods, as_of), keeps_labels(config))
-        context = encode_events(con, data, config.features, tokenizer, folder, selection, on_progress)
+        encode_events(con, config, tokenizer, folder, selection, on_progress)
 
     tokenizer.write(folder / prepared.TOKENIZER)
     periods.write(folder / prepared.PERIODS_FILE)
@@ -48,7 +49,7 @@ def run(job: Job) -> Outcome:
         integer_ids=source.integer_ids,
         as_of=as_of,
         periods=counts,
-        context=context,
+        context=context_names(passes(config, tokenizer)),
         sources=source.checksums,
         formats=source.formats,
         warnings=warnings,

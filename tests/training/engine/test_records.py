@@ -12,11 +12,11 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from support.training import Onlooker
 from txnflow.training.config import load_config, parse_config
 from txnflow.training.engine.diagnostics import diagnostics
-from txnflow.training.engine.inference import score_rows
+from txnflow.training.engine.inference import score_examples
 from txnflow.training.engine.objective import EvaluationSet
 from txnflow.training.errors import Stopped
 from txnflow.training.features.periods import Periods
-from txnflow.training.features.prepared import Labels, Sequences
+from txnflow.training.features.prepared import Examples, Sequences
 from txnflow.training.features.windows import ScoringWindows
 from txnflow.training.model.stored import load_network
 from txnflow.training.store.spreadsheet import as_text
@@ -66,9 +66,9 @@ def test_a_targets_classes_are_capped(fit):
 @pytest.mark.parametrize("stage", ["finetune"])
 def test_validation_without_a_cap_measures_the_scores_that_the_model_gives(fit, pretrained):
     trained, prepared = fit("eval_batches=null"), pretrained[1]["prepare"]
-    sequences, labels = Sequences.open(prepared), Labels.open(prepared)
+    sequences, labels = Sequences.open(prepared), Examples.open(prepared)
     rows = sequences.rows_between(*Periods.read(prepared / "periods.json").bounds("validation"))
-    scores = score_rows(load_network(trained.folder), sequences, labels.context, rows)
+    scores = score_examples(load_network(trained.folder), sequences, labels, rows)
     assert trained.progress.best.value == pytest.approx(average_precision_score(labels.target[rows], scores))
     assert fit("eval_batches=1").progress.best.value != trained.progress.best.value
 

@@ -6,7 +6,7 @@ from sklearn.metrics import f1_score
 from txnflow.training.errors import DamagedError
 from txnflow.training.evaluation.arms import Arms, Boosted
 from txnflow.training.evaluation.calibration import fit_blend
-from txnflow.training.evaluation.gbdt import Examples, fit_gbdt, sample_rows
+from txnflow.training.evaluation.gbdt import Sample, fit_gbdt, sample_rows
 from txnflow.training.evaluation.metrics import headline
 from txnflow.training.evaluation.selection import choose, choose_threshold, out_of_fold
 
@@ -27,7 +27,7 @@ def examples(seed, count=4000):
     features = np.column_stack([rng.normal(size=(count, 4)), rng.integers(1, 9, count)]).astype(np.float32)
     odds = 3 * features[:, 0] + 4 * np.isin(features[:, 4], [2, 7]) - 8
     features[rng.random(count) < 0.1, 1] = np.nan
-    return Examples(features, (rng.random(count) < expit(odds)).astype(np.int8), rng.uniform(1, 2, count)), odds
+    return Sample(features, (rng.random(count) < expit(odds)).astype(np.int8), rng.uniform(1, 2, count)), odds
 
 
 @pytest.fixture(scope="module")

@@ -10,9 +10,10 @@ import pyarrow.parquet as pq
 import pytest
 
 from txnflow.training.config import parse_config
-from txnflow.training.encoding import encoding, grouping, scattering
+from txnflow.training.encoding import encoding
+from txnflow.training.features import passes
 from txnflow.training.features.periods import DAY, Periods
-from txnflow.training.features.prepared import Labels, PreparedSummary, Sequences
+from txnflow.training.features.prepared import Examples, PreparedSummary, Sequences
 from txnflow.training.features.tokenizer import Tokenizer
 from txnflow.training.stages import prepare
 from txnflow.training.store.job import Job
@@ -84,7 +85,7 @@ def test_context_is_what_was_known_strictly_before_each_event(tmp_path, late):
     names, unit = PreparedSummary.read(out / "summary.json").context, Tokenizer.read(out / "tokenizer.json").amount_unit
     ids = pq.read_table(out / "events.parquet")["id"].to_pylist()
     assert len(ids) == len(events)
-    for row, event_id in zip(Labels.open(out).context, ids, strict=True):
+    for row, event_id in zip(Examples.open(out).context, ids, strict=True):
         event, context = events[int(event_id)], dict(zip(names, row.tolist(), strict=True))
         now = event["day"]
         for prefix, key in (("entity", "card"), ("shop", "shop")):
@@ -129,9 +130,9 @@ def test_context_is_what_was_known_strictly_before_each_event(tmp_path, late):
 def test_where_batches_are_cut_changes_no_byte(tmp_path, monkeypatch):
     events, reports = table(seed=2)
     whole = prepared(tmp_path / "whole", events, reports, late=True)
-    for module in (encoding, grouping):
+    for module in (encoding, passes):
         monkeypatch.setattr(module, "BATCH_ROWS", 7)
-    monkeypatch.setattr(scattering, "_REGION_BYTES", 10_000)
+    monkeypatch.setattr(passes, "_REGION_BYTES", 10_000)
     cut = prepared(tmp_path / "cut", events, reports, late=True)
     assert pq.ParquetFile(cut / "events.parquet").num_row_groups > 50
     for name in ("sequences.arrow", "labels.arrow"):
@@ -164,7 +165,7 @@ def test_tokens_keep_frequent_values_hash_the_rest_and_set_missing_apart(tmp_pat
 def test_labels_count_only_once_they_are_known(tmp_path):
     events, reports = table(seed=4)
     out = prepared(tmp_path / "a", events, reports, late=True)
-    periods, labels = Periods.read(out / "periods.json"), Labels.open(out)
+    periods, labels = Periods.read(out / "periods.json"), Examples.open(out)
     ids = pq.read_table(out / "events.parquet")["id"].to_pylist()
     hidden = 0
     for event_id, label, target in zip(map(int, ids), labels.label, labels.target, strict=True):

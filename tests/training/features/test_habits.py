@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
+import txnflow.training.features.habits as habits
 from txnflow.training.evaluation.features import gbdt_features
-from txnflow.training.features import habits
 from txnflow.training.features.periods import DAY, HOUR
-from txnflow.training.features.prepared import Sequences
+from txnflow.training.features.prepared import Examples, Sequences
 
 NAN = np.nan
 
@@ -23,9 +23,10 @@ def test_habits_are_those_of_strictly_earlier_events_of_the_same_entity(monkeypa
     entity, time, *tokens, amount = map(np.array, zip(*events, strict=True))
     sequences = Sequences(entity, time, np.stack(tokens, axis=1), amount[:, None].astype(np.float32))
     monkeypatch.setattr(habits, "_CHUNK", chunk)
-    context = np.zeros((6, len(habits.habit_names(["amount", "country"]))), np.float32)
-    habits.fill_habits(sequences, context)
-    found = gbdt_features(sequences, context, np.array([0, 1, 2, 4, 5]))
+    rows = np.array([0, 1, 2, 4, 5])
+    context = np.concatenate(list(habits.habits(sequences, rows)))
+    assert context.shape == (5, len(habits.habit_names(["amount", "country"])))
+    found = gbdt_features(sequences, Examples(time[rows], *[np.zeros(5)] * 4, context, row=rows), np.arange(5))
     np.testing.assert_array_equal(found[:, :2], [[0, 7], [0, 7], [1, 7], [2, 7], [NAN, 7]])
     np.testing.assert_array_equal(found[:, 2:4], [*[[NAN, NAN]] * 3, [5, 2], [2, 7]])  # the event before
     np.testing.assert_array_equal(found[:, 4:10], [*[[NAN] * 6] * 3, [0.5] * 6, [0, 0.5, 0.5] * 2])
@@ -39,8 +40,7 @@ def test_an_amount_is_set_beside_the_quantiles_of_the_last_events(monkeypatch, c
     amount = np.where(random.random(count) < 0.1, NAN, random.normal(size=count)).astype(np.float32)
     sequences = Sequences(entity, time, np.isfinite(amount)[:, None].astype(int), np.nan_to_num(amount)[:, None])
     monkeypatch.setattr(habits, "_CHUNK", chunk)
-    context = np.zeros((count, len(habits.habit_names(["amount"]))), np.float32)
-    habits.fill_habits(sequences, context)
+    context = np.concatenate(list(habits.habits(sequences, np.arange(count))))
     for row, own in enumerate(amount):
         earlier = {
             other: amount[other]

@@ -11,7 +11,7 @@ from support.tables import small_config
 from txnflow.training.evaluation.arms import Arms
 from txnflow.training.evaluation.features import gbdt_features
 from txnflow.training.evaluation.results import Details, Metrics
-from txnflow.training.features.prepared import Labels, Sequences
+from txnflow.training.features.prepared import Examples, Sequences
 from txnflow.training.onboarding.simulator import simulate
 from txnflow.training.store.home import Home
 
@@ -80,7 +80,7 @@ def test_saved_arms_give_the_predicted_scores(plain):
     sequences, arms = Sequences.open(prepared), Arms.load(plain.path / "model")
     ids = pd.read_parquet(prepared / "events.parquet").id.astype(int)
     rows = np.flatnonzero(ids.isin(plain.predictions.id))
-    scores = arms.scores(np.zeros(len(rows)), gbdt_features(sequences, Labels.open(prepared).context, rows))
+    scores = arms.scores(np.zeros(len(rows)), gbdt_features(sequences, Examples.open(prepared), rows))
     assert np.array_equal(scores["gbdt"], plain.predictions.set_index("id").score_gbdt[ids[rows]])
     assert (arms.shipped, arms.threshold) == (plain.metrics.shipped, plain.metrics.threshold)
 

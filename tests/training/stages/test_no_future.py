@@ -10,7 +10,7 @@ import pytest
 from support.stages import run_here
 from support.tables import small_config
 from txnflow.training.engine.inference import embed_rows
-from txnflow.training.features.prepared import Labels, Sequences
+from txnflow.training.features.prepared import Examples, Sequences
 from txnflow.training.model.stored import load_network
 from txnflow.training.onboarding.simulator import simulate
 from txnflow.training.store.home import Home
@@ -41,7 +41,7 @@ class Pipeline:
         return [file.read_bytes() for file in files]
 
     def context_before(self, time):
-        return Labels.open(self.folders["prepare"]).context[self.times < time]
+        return Examples.open(self.folders["prepare"]).context[self.times < time]
 
     def scores(self, start, end):
         predictions = pq.read_table(self.folders["evaluate"] / "predictions.parquet").sort_by("id")
