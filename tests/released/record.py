@@ -156,7 +156,7 @@ def stop_in_finetuning(line):
 def record(folder, output):
     import pyarrow.parquet as pq
 
-    from txnflow.training.data.simulator import simulate
+    from txnflow.training.onboarding.simulator import simulate
 
     folder.mkdir()
     os.chdir(folder)

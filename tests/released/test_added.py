@@ -28,12 +28,12 @@ LATER = {
 IN_THE_LATER_ONE = """
 import json, sys
 from pathlib import Path
-from txnflow.tasks.production import inputs_digest
+from txnflow.training.bundle.card import ModelCard
 from txnflow.training.config import load_config, parse_config
-from txnflow.training.data.tokenizer import Tokenizer
+from txnflow.training.features.tokenizer import Tokenizer
 from txnflow.training.model.spec import NetworkSpec, fingerprints
-from txnflow.training.serving.card import ModelCard
-from txnflow.training.stages.plan import plan_stage
+from txnflow.training.pipeline.plan import plan_stage
+from txnflow.training.production.retraining import inputs_digest
 from txnflow.training.store.home import Home
 from txnflow.training.store.runs import Run
 
@@ -74,8 +74,8 @@ def test_a_txnflow_with_more_settings_and_other_defaults_finds_the_home_as_it_wa
     for file in later.rglob("*.py"):
         text = file.read_text().replace("bins: int = Field(32,", "bins: int = Field(64,")
         for line in filter(text.__contains__, [f"\n{line}" for line in LATER]):
-            imports = "\nfrom typing import Annotated\nfrom txnflow.training.config.added import Added\nfrom pydantic"
-            text = text.replace(line, f"\n{LATER[line[1:]]}{line}").replace("\nfrom pydantic", imports, 1)
+            imports = "from typing import Annotated\nfrom txnflow.training.config.added import Added\n"
+            text = imports + text.replace(line, f"\n{LATER[line[1:]]}{line}")
             edited.append(line[1:])
         file.write_text(text)
     assert set(edited) == set(LATER)

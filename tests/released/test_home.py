@@ -8,7 +8,8 @@ import pytest
 
 import txnflow
 from support.stages import run_here
-from txnflow.training.config import load_config, parse_config
+from txnflow.training.config import load_config
+from txnflow.training.config.loading import parse_config
 from txnflow.training.features.tokenizer import Tokenizer
 from txnflow.training.model.spec import fingerprints
 from txnflow.training.pipeline.plan import plan_stage

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from txnflow.training.config import Config, parse_config
+from txnflow.training.config import Config
 from txnflow.training.config.added import completed, stable_dump
+from txnflow.training.config.loading import parse_config
 from txnflow.training.errors import ConfigError
 from txnflow.training.features import prepared
 from txnflow.training.features.periods import Periods

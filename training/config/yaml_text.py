@@ -5,6 +5,7 @@ from typing import Any
 import yaml
 
 from txnflow.training.errors import ConfigError
+from txnflow.training.text import encoding_of
 
 _NULL = "tag:yaml.org,2002:null"
 _MERGE = "tag:yaml.org,2002:merge"
@@ -28,19 +29,14 @@ _TextLoader.yaml_implicit_resolvers = {
 
 
 def read_yaml(text: str | bytes, origin: str) -> Any:
-    """Mappings, lists, None and strings. Bytes may be UTF-8, UTF-16 with its mark, or Windows-1252."""
-    if isinstance(text, bytes):
-        try:
-            text = text.decode("utf-16" if text[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-        except UnicodeDecodeError:
-            text = text.decode("cp1252", errors="replace")  # type: ignore[union-attr]
+    """Mappings, lists, None and strings. Bytes may be UTF-8, UTF-16 or Windows-1252."""
     try:
-        return yaml.load(text, _TextLoader)
+        return yaml.load(text.decode(encoding_of(text)) if isinstance(text, bytes) else text, _TextLoader)
     except yaml.MarkedYAMLError as error:
         line = f" line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise ConfigError(
             f"{origin}{line}: {error.problem}. Fix the YAML: set each key once, indent with spaces, "
             "and quote a value that holds any of % : # [ ] { } * ?"
         ) from None
-    except yaml.YAMLError:
+    except (yaml.YAMLError, UnicodeError):
         raise ConfigError(f"{origin} is not a YAML config. To write one for a table: txnflow init DATA") from None

@@ -16,7 +16,7 @@ from typing import IO, Any
 
 from torch.utils.tensorboard import SummaryWriter
 
-from txnflow.training.config import dump_config
+from txnflow.training.config.loading import dump_config
 from txnflow.training.store.files import replacing
 from txnflow.training.store.job import Job
 from txnflow.training.store.journal import JOURNAL, STEPS, read_journal

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from importlib.resources import files
 
-from txnflow.training.config import Config, parse_config
+from txnflow.training.config import Config
+from txnflow.training.config.loading import parse_config
 from txnflow.training.config.yaml_text import read_yaml
 from txnflow.training.store.home import Home
 

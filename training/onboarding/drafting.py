@@ -18,10 +18,10 @@ from txnflow.training.onboarding.splitting import propose_delay, propose_split
 from txnflow.training.onboarding.timing import find_time, settle_format
 from txnflow.training.sources.database import Connection, connect
 from txnflow.training.sources.events import Loaded, RepeatedIds, load_events
-from txnflow.training.sources.files import unchanged
 from txnflow.training.sources.headers import match_columns, missing_column, quoted
 from txnflow.training.sources.numbers import AmbiguousNumber
-from txnflow.training.sources.table import FileOptions, Table, open_table
+from txnflow.training.sources.source import sources_of
+from txnflow.training.sources.table import Table
 
 _UNSET = "\0"
 
@@ -35,8 +35,7 @@ def draft_config(path: str, folder: Path, overrides: Sequence[str] = ()) -> Draf
         tempfile.TemporaryDirectory(prefix="txnflow-") as scratch,
         connect(Path(scratch), given.runtime.memory_bytes, given.runtime.threads) as con,
     ):
-        options = FileOptions(given.data.delimiter, given.data.encoding, given.data.sheet)
-        with unchanged(given.data.path) as files, open_table(con, files, None, options) as table:
+        with sources_of(given.data)["data"].open(con, None) as table:
             _propose_roles(draft, table)
         loaded = _try_out(draft, con)
         if draft.data.get("label") or draft.data.get("label_file"):

@@ -8,8 +8,7 @@ from txnflow.training.onboarding.leaks import share_given_away
 from txnflow.training.onboarding.sample import Facts
 from txnflow.training.sources.database import one
 from txnflow.training.sources.labels import read_label
-from txnflow.training.sources.reading import Reading
-from txnflow.training.sources.table import Table
+from txnflow.training.sources.table import Reading, Table
 
 # A counterparty with more values than this is too sparse to be an input as well.
 _LEARNABLE = 1000

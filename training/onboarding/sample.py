@@ -7,8 +7,7 @@ from txnflow.training.onboarding import names
 from txnflow.training.sources.database import Connection, one
 from txnflow.training.sources.dates import COMPACT_DATE, parse_spelt
 from txnflow.training.sources.numbers import Marks, read_number, survey_numbers
-from txnflow.training.sources.reading import Reading
-from txnflow.training.sources.table import Batch, Table
+from txnflow.training.sources.table import Batch, Reading, Table
 from txnflow.training.sources.text import LOST_DIGITS, read_text
 from txnflow.training.sources.times import ORDERS, TimeColumns, read_time
 

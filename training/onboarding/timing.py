@@ -9,8 +9,7 @@ from txnflow.training.onboarding.draft import Draft
 from txnflow.training.onboarding.sample import Facts
 from txnflow.training.sources.database import one
 from txnflow.training.sources.date_order import AmbiguousTime, date_order, likely_units
-from txnflow.training.sources.reading import Reading
-from txnflow.training.sources.table import Table
+from txnflow.training.sources.table import Reading, Table
 from txnflow.training.sources.times import TimeColumns, read_time
 
 _USUAL_HISTORY = 120 * DAY

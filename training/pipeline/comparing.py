@@ -10,7 +10,8 @@ from statistics import median
 
 from pydantic import BaseModel
 
-from txnflow.training.config import Config, parse_config
+from txnflow.training.config import Config
+from txnflow.training.config.loading import parse_config
 from txnflow.training.errors import ConfigError
 from txnflow.training.pipeline.child import run_in_child
 from txnflow.training.pipeline.execution import reuse

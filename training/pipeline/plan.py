@@ -7,9 +7,8 @@ from typing import Any
 from pydantic import BaseModel
 
 from txnflow.training.config import Config
-from txnflow.training.errors import DataError
-from txnflow.training.sources.files import source_files
-from txnflow.training.store.files import checksum, digest
+from txnflow.training.sources.source import checksums_of, sources_of
+from txnflow.training.store.files import digest
 from txnflow.training.store.graph import Stage, node_of
 from txnflow.training.store.home import Home
 from txnflow.training.store.manifest import Parent, read_manifest
@@ -43,12 +42,8 @@ def plan_stage(home: Home, config: Config, name: str, earlier: Mapping[str, Path
     stage, inputs = node.stage, {role: earlier[other] for role, other in node.after.items()}
     read: dict[str, Any] = {}
     if stage.reads_source:
-        files = {"data": source_files(config.data.path)}
-        files["labels"] = source_files(config.data.label_file.path) if config.data.label_file else []
-        sources = {role: [_source_checksum(file) for file in found] for role, found in files.items()}
-        # Hive partitions keep columns in the names of folders.
-        partitions = [[part for part in file.parent.parts if "=" in part] for found in files.values() for file in found]
-        read = {"sources": sources, "partitions": partitions}
+        found = {role: source.identity() for role, source in sources_of(config.data).items()}
+        read = {"sources": checksums_of(found), "partitions": [p for one in found.values() for p in one.partitions]}
         if config.pretrain.pinned:
             from txnflow.training.tracking.locating import locate_backbone  # may import MLflow
 
@@ -72,10 +67,3 @@ def plan_stage(home: Home, config: Config, name: str, earlier: Mapping[str, Path
         parents=parents,
         sources=read.get("sources", {}),
     )
-
-
-def _source_checksum(file: Path) -> str:
-    try:
-        return checksum(file)
-    except (PermissionError, FileNotFoundError) as error:
-        raise DataError(f"Cannot read {file}: {error.strerror}. Check the file and your right to read it.") from None

@@ -20,6 +20,7 @@ from txnflow.training.features.prepared import UNKNOWN, Examples, PreparedSummar
 from txnflow.training.production.decision import Comparison
 from txnflow.training.scoring.gathering import Request
 from txnflow.training.scoring.running import SCORE, run_model
+from txnflow.training.sources.source import sources_of
 from txnflow.training.store.graph import MODEL, PREDICTIONS
 from txnflow.training.store.job import Watcher
 from txnflow.training.store.runs import Run
@@ -44,8 +45,8 @@ def compare(run: Run, champion: StoredModel, watcher: Watcher) -> Evidence:
     # Later on, the frauds that were reported early would be the only events with a label.
     end = min(card.periods.test_end, summary.as_of - microseconds(config.data.label_delay))
 
-    listing = config.data.label_file
-    request = Request(config.data.path, labels=listing.path if listing else None, since=start)
+    sources = sources_of(config.data)
+    request = Request(sources["data"], labels=sources.get("labels"), since=start)
     with run_model(champion, _as_champion(config, champion.card), request, SCORE, watcher) as results:
         theirs = results.reader("id", "time").read_all()
     warnings = [f"Scoring the champion: {warning}" for warning in results.warnings if results.found.rows]

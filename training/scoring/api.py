@@ -1,20 +1,19 @@
 """A model in Python. docs/python-api.md describes it."""
 
 import os
-import tempfile
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from txnflow.training.bundle.stored import StoredModel
 from txnflow.training.config import Config
 from txnflow.training.errors import ConfigError
-from txnflow.training.scoring.gathering import Request, Since, time_since
+from txnflow.training.scoring.gathering import Request, Since
 from txnflow.training.scoring.running import EMBEDDING, SCORE, run_model
+from txnflow.training.sources.source import InMemory
 from txnflow.training.store.home import Home
 from txnflow.training.store.job import Watcher
 from txnflow.training.tracking.locating import locate_model
@@ -64,16 +63,12 @@ class Model:
         return self._run(EMBEDDING, {"data": data, "history": history}, since, last_only=per == "entity")
 
     def _run(self, column: str, tables: Mapping[str, Events], since: Since | None, last_only: bool) -> pa.Table:
-        with tempfile.TemporaryDirectory(prefix="txnflow-") as scratch:
-            paths = {
-                name: _as_path(table, Path(scratch, name))
-                for name, table in tables.items()
-                if table is not None or name == "data"
-            }
-            start = time_since(since, self.config.data)
-            request = Request(paths["data"], paths.get("history"), paths.get("labels"), start, last_only)
-            with run_model(self._stored, self.config, request, column, Watcher()) as results:
-                table = results.reader(*(["entity", "id"] if last_only else ["id"])).read_all()
+        given = {name: _source(name, table) for name, table in tables.items() if table is not None or name == "data"}
+        request = Request.of(
+            self.config.data, given["data"], given.get("history"), given.get("labels"), since, last_only
+        )
+        with run_model(self._stored, self.config, request, column, Watcher()) as results:
+            table = results.reader(*(["entity", "id"] if last_only else ["id"])).read_all()
         for message in results.warnings:
             warnings.warn(message, ScoringWarning, stacklevel=3)
         return table
@@ -89,23 +84,18 @@ def load_model(
     return Model(stored, stored.card.config(overrides))
 
 
-def _as_path(table: Events, scratch: Path) -> str:
-    """A table in memory goes through a file, so that it is read exactly as a file is."""
+def _source(name: str, table: Events) -> str | InMemory:
     if isinstance(table, str | os.PathLike):
         return str(Path(table).expanduser()) if str(table) else ""
     if hasattr(table, "iloc") and hasattr(table, "columns"):
-        indexed = [name for name in table.index.names if name is not None and name not in table.columns]
+        indexed = [level for level in table.index.names if level is not None and level not in table.columns]
         table = table.reset_index(indexed) if indexed else table
     elif hasattr(table, "__arrow_c_stream__"):
-        pq.write_table(pa.table(table), scratch)
-        return str(scratch)
+        return InMemory(name, pa.table(table))
     elif not isinstance(table, Mapping):
-        raise TypeError(
-            f"{scratch.name} is a {type(table).__name__}. Give a path, an Arrow table, a DataFrame or a dict."
-        )
-    columns = [(str(name), _as_array(values)) for name, values in table.items()]
-    pq.write_table(pa.table([array for _, array in columns], names=[name for name, _ in columns]), scratch)
-    return str(scratch)
+        raise TypeError(f"{name} is a {type(table).__name__}. Give a path, an Arrow table, a DataFrame or a dict.")
+    columns = [(str(column), _as_array(values)) for column, values in table.items()]
+    return InMemory(name, pa.table([array for _, array in columns], names=[column for column, _ in columns]))
 
 
 def _as_array(values: Any) -> pa.Array:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from txnflow.training.bundle.stored import StoredModel
-from txnflow.training.scoring.gathering import Request, Since, time_since
+from txnflow.training.scoring.gathering import Request, Since
 from txnflow.training.scoring.running import EMBEDDING, SCORE, Results, run_model
 from txnflow.training.scoring.summary import EmbeddingSummary, ScoringSummary
 from txnflow.training.scoring.writing import check_output, write_results
@@ -28,10 +28,10 @@ def score_file(
     on_live: Callable[[Live], None] | None = None,
 ) -> ScoringSummary:
     """Write `id` and `score` for each row of `data` from `since` on, in input order."""
-    request = _request(Request(data, history, labels), output)
+    check_output(output, data, history, labels)
     stored = StoredModel(locate_model(home, model))
     config = stored.card.config(overrides)
-    request = replace(request, since=time_since(since, config.data))
+    request = replace(Request.of(config.data, data, history, labels, since), rejects=_rejects(output))
     with run_model(stored, config, request, SCORE, LiveWatcher(None, on_live)) as results:
         return ScoringSummary(
             model=model,
@@ -55,10 +55,10 @@ def embed_file(
     on_live: Callable[[Live], None] | None = None,
 ) -> EmbeddingSummary:
     """Write a vector for each row of `data` from `since` on, or for each entity at the last of them."""
-    request = _request(Request(data, history, last_only=per_entity), output)
+    check_output(output, data, history)
     stored = StoredModel(locate_model(home, model))
     config = stored.card.config(overrides)
-    request = replace(request, since=time_since(since, config.data))
+    request = replace(Request.of(config.data, data, history, None, since, per_entity), rejects=_rejects(output))
     with run_model(stored, config, request, EMBEDDING, LiveWatcher(None, on_live)) as results:
         return EmbeddingSummary(
             model=model,
@@ -68,9 +68,8 @@ def embed_file(
         )
 
 
-def _request(request: Request, output: Path) -> Request:
-    check_output(output, request)
-    return replace(request, rejects=output.with_name(f"{output.name}.bad_rows.csv"))
+def _rejects(output: Path) -> Path:
+    return output.with_name(f"{output.name}.bad_rows.csv")
 
 
 def _write(output: Path, model: StoredModel, request: Request, results: Results, keys: list[str]) -> dict[str, Any]:

@@ -18,24 +18,43 @@ from txnflow.training.features.periods import show_time, time_of
 from txnflow.training.sources.bad_rows import BadRows
 from txnflow.training.sources.database import Connection, one
 from txnflow.training.sources.events import Loaded, load_events
-from txnflow.training.sources.files import source_files, table_suffix, unchanged
+from txnflow.training.sources.files import table_suffix
 from txnflow.training.sources.headers import match_columns, quoted
-from txnflow.training.sources.labels import apply_label_file
-from txnflow.training.sources.table import FileOptions, open_table
+from txnflow.training.sources.labels import apply_label_file, open_label_file
+from txnflow.training.sources.source import Files, Source
 
 Since = str | int | float | date
 
 
 @dataclass(frozen=True)
 class Request:
-    data: str
-    history: str | None = None
-    labels: str | None = None
+    data: Source
+    history: Source | None = None
+    labels: Source | None = None
     since: int | None = None
     last_only: bool = False
     """Only each entity's last event gets a result."""
     rejects: Path | None = None
     """Where the skipped rows of `data` are listed."""
+
+    @classmethod
+    def of(
+        cls,
+        config: DataConfig,
+        data: str | Source,
+        history: str | Source | None = None,
+        labels: str | Source | None = None,
+        since: Since | None = None,
+        last_only: bool = False,
+    ) -> "Request":
+        """From what a user gives. A path's files are saved as the model's own table was, but for the labels."""
+        return cls(
+            Files.of(config, data) if isinstance(data, str) else data,
+            Files.of(config, history) if isinstance(history, str) else history,
+            Files(labels) if isinstance(labels, str) else labels,
+            _time_since(since, config),
+            last_only,
+        )
 
     def check(self, data: DataConfig) -> None:
         """Refuse what can be refused before anything slow is done."""
@@ -44,11 +63,11 @@ class Request:
                 "--labels lists events by id, and the model was trained without data.id. Put the labels in "
                 "the label column, or name the id column: --set data.id=COLUMN"
             )
-        for option, path in (("DATA", self.data), ("--history", self.history), ("--labels", self.labels)):
-            if path == "":
+        for option, source in (("DATA", self.data), ("--history", self.history), ("--labels", self.labels)):
+            if source and not source.name:
                 raise ConfigError(f"{option} is empty. Give a file, a folder or a glob.")
-            if path is not None:
-                source_files(path)
+            if source:
+                source.files()
 
 
 @dataclass(frozen=True)
@@ -62,7 +81,7 @@ class Gathered:
     warnings: list[str] = field(default_factory=list)
 
 
-def time_since(since: Since | None, data: DataConfig) -> int | None:
+def _time_since(since: Since | None, data: DataConfig) -> int | None:
     try:
         moment = None if since is None else parse_moment(since)
     except ValueError as error:
@@ -76,9 +95,9 @@ def gather(con: Connection, config: Config, formats: dict[str, str], request: Re
     """`reach` is how far back an event can matter."""
     data = config.data
 
-    def load(table: str, path: str, rejects: Path | None) -> Loaded:
-        own = data.model_copy(update={"path": path, "label_file": None})
-        return load_events(con, own, rejects, table=table, scoring=True, formats=formats)
+    def load(table: str, given: Source, rejects: Path | None) -> Loaded:
+        own = data.model_copy(update={"label_file": None})
+        return load_events(con, own, rejects, table=table, given=given, scoring=True, formats=formats)
 
     source = load("given", request.data, request.rejects)
     warnings = list(source.warnings)
@@ -90,11 +109,11 @@ def gather(con: Connection, config: Config, formats: dict[str, str], request: Re
     )
     rows, first, last = one(con, "SELECT count(*), min(time), max(time) FROM chosen")
     if not source.rows:
-        _refuse_blank_files(request.data)
+        _refuse_blank_files(request.data.files())
     if not rows:
         ending = show_time(source.last_time, data.time_unit)
         cause = f"its last event, at {ending}, is before --since" if source.rows else "it has no events"
-        return Gathered(source, warnings=[*warnings, f"No row of {Path(request.data).name} was taken: {cause}."])
+        return Gathered(source, warnings=[*warnings, f"No row of {Path(request.data.name).name} was taken: {cause}."])
 
     if request.history is None:
         con.execute("CREATE TABLE history AS FROM given LIMIT 0")
@@ -107,10 +126,9 @@ def gather(con: Connection, config: Config, formats: dict[str, str], request: Re
     return Gathered(source, rows, first, last, warnings)
 
 
-def _refuse_blank_files(path: str) -> None:
+def _refuse_blank_files(files: list[Path]) -> None:
     """A quiet day's file still has its header, unless it is JSON Lines. A failed export has nothing."""
-    files = source_files(path)
-    if not any(file.stat().st_size or "json" in table_suffix(file) for file in files):
+    if files and not any(file.stat().st_size or "json" in table_suffix(file) for file in files):
         raise DataError(f"{files[0]} is empty, without even the names of its columns. Export it again.")
 
 
@@ -159,18 +177,18 @@ def _merge(con: Connection, data: DataConfig, start: int, end: int) -> None:
     )
 
 
-def _apply_labels(con: Connection, data: DataConfig, path: str, formats: dict[str, str]) -> list[str]:
+def _apply_labels(con: Connection, data: DataConfig, source: Source, formats: dict[str, str]) -> list[str]:
     """A listed event is a fraud from its `known_at`. The others are not, unless a label column says so."""
     con.execute("UPDATE merged SET label = 0 WHERE label IS NULL")
-    with unchanged(path) as files:
-        listing = data.label_file or LabelFile(path=path, id=_id_column(con, files, str(data.id)))
+    listing = data.label_file or LabelFile(path=source.name, id=_id_column(con, source, str(data.id)))
+    with open_label_file(con, source, listing) as table:
         bad_rows = BadRows(data.on_bad_rows == "skip", None)
         order = formats.get("known_at") or formats.get("time")
         listed = data.model_copy(update={"label_file": listing})
-        return apply_label_file(con, "merged", listed, files, bad_rows, order, scoring=True)[0]
+        return apply_label_file(table, "merged", listed, bad_rows, order, scoring=True)[0]
 
 
-def _id_column(con: Connection, files: list[Path], own: str) -> str:
+def _id_column(con: Connection, source: Source, own: str) -> str:
     """A model that was trained on a label column takes a list with the table's id column, or with `id`."""
-    with open_table(con, files[:1], {own: "data.id"}, FileOptions(), optional=[own]) as table:
+    with source.open(con, {own: "data.id"}, optional=[own]) as table:
         return "id" if match_columns(table.all_columns, [own], table.name) == [None] else own

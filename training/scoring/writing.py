@@ -9,19 +9,18 @@ import pyarrow.csv
 import pyarrow.parquet as pq
 
 from txnflow.training.errors import ConfigError
-from txnflow.training.scoring.gathering import Request
 from txnflow.training.sources.files import source_files
 from txnflow.training.store.files import replacing
 
 _PARQUET = (".parquet", ".parq", ".pq")
 
 
-def check_output(path: Path, request: Request) -> None:
+def check_output(path: Path, *read: str | None) -> None:
     if not path.name.lower().endswith((*_PARQUET, ".csv", ".csv.gz")):
         raise ConfigError(f"-o {path}: the extension says which format to write. End it in .parquet or .csv.")
     if path.is_dir():
         raise ConfigError(f"-o {path} is a folder. Name a file.")
-    for given in filter(None, (request.data, request.history, request.labels)):
+    for given in filter(None, read):
         if path.exists() and any(path.samefile(file) for file in source_files(given)):
             raise ConfigError(f"-o {path} is one of the files that are read, and would be lost. Write elsewhere.")
     folder = next(folder for folder in path.absolute().parents if folder.exists())

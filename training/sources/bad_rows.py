@@ -10,8 +10,8 @@ from pathlib import Path
 from txnflow.training.errors import DataError
 from txnflow.training.sources.database import one
 from txnflow.training.sources.headers import quoted
-from txnflow.training.sources.reading import Fault, Reading
-from txnflow.training.sources.table import Table
+from txnflow.training.sources.table import Fault, Reading, Table
+from txnflow.training.text import as_text
 
 _KEPT_CHARACTERS = 1000
 
@@ -56,7 +56,9 @@ class BadRows:
                     writer.writerow(["file", "line", "column", "value", "reason"])
                 for row in chain([first], rows):
                     name, _, line = table.locate(row.position)
-                    writer.writerow([_inert(name), line, _inert(", ".join(row.columns)), _inert(row.value), row.reason])
+                    writer.writerow(
+                        [as_text(name), line, as_text(", ".join(row.columns)), as_text(row.value), row.reason]
+                    )
         self.count += count
 
 
@@ -101,8 +103,3 @@ def _explain(table: Table, target: str, readings: list[Reading], limit: int | No
 
 def _shown(reading: Reading, fault: Fault) -> str:
     return f"concat_ws(' ', {', '.join(f'{reading.column(name).sql}::VARCHAR' for name in fault.columns)})"
-
-
-def _inert(text: str) -> str:
-    """A spreadsheet would run a cell that starts like a formula."""
-    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) or text[:1] in ("\t", "\r") else text

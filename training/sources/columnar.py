@@ -1,15 +1,20 @@
-"""Parquet and Arrow files. A field of a struct is the column `outer.inner`."""
+"""Parquet and Arrow, in files or in memory. A field of a struct is the column `outer.inner`."""
 
-from collections.abc import Iterator, Sequence
+import uuid
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from txnflow.training.errors import DataError
-from txnflow.training.sources.headers import quoted
+from txnflow.training.sources.database import Connection
+from txnflow.training.sources.headers import match_columns, missing_column, quoted
+from txnflow.training.sources.source import Wanted
+from txnflow.training.sources.table import Batch, Column, Table
 from txnflow.training.sources.unpack import PlainFile
 
 _ADDED_BY_DUCKDB = {"file_row_number", "file_index", ""}
@@ -34,11 +39,7 @@ def column_types(file: PlainFile) -> list[tuple[str, pa.DataType]]:
 def scan_columns(file: PlainFile, picks: Sequence[int]) -> ParquetScan:
     """The file itself where DuckDB can address the columns, else a copy of just those."""
     columns = column_types(file)
-    for name, kind in (columns[pick] for pick in picks):
-        if pa.types.is_nested(kind):
-            raise DataError(
-                f"{file.name}: column {quoted(name)} holds {kind}, not single values. Leave it out of the config."
-            )
+    _refuse_nested(file.name, [columns[pick] for pick in picks])
     with _reading(file):
         if file.kind == "parquet":
             with pq.ParquetFile(file.path) as parquet:
@@ -56,6 +57,62 @@ def scan_columns(file: PlainFile, picks: Sequence[int]) -> ParquetScan:
                 writer.write_table(table.rename_columns(schema.names).cast(schema), row_group_size=1 << 17)
                 rows += len(batch)
     return ParquetScan(copy, rows, tuple((column.name, str(column.type)) for column in schema))
+
+
+@contextmanager
+def open_memory(
+    con: Connection, name: str, given: pa.Table, wanted: Wanted, optional: Collection[str]
+) -> Iterator[Table]:
+    given = _flat(given)
+    names, types = given.schema.names, given.schema.types
+    if wanted is None:
+        wanted = dict.fromkeys(nameable(names, dict(zip(names, types, strict=True))), "the table")
+    arrays = []
+    for column, pick in zip(wanted, match_columns(names, list(wanted), name), strict=True):
+        if pick is not None:
+            _refuse_nested(name, [(names[pick], types[pick])])
+            arrays.append(given[pick].cast(_as_in_parquet(types[pick])))
+        elif column in optional or not names:
+            arrays.append(pa.nulls(len(given), pa.string()))
+        else:
+            raise missing_column(column, wanted[column], names, name)
+    values = [f"v{index}" for index in range(len(arrays))]
+    # A copy, since the connection's cursors do not see a registered Arrow table.
+    copy = f"memory_{uuid.uuid4().hex}"
+    con.from_arrow(pa.table([*arrays, pa.array(np.arange(len(given)))], names=[*values, "position"])).create(copy)
+    try:
+        kinds = [row[1] for row in con.execute(f"DESCRIBE {copy}").fetchall()]
+        columns = dict(zip(wanted, map(Column, values, kinds), strict=True))
+        batch = Batch(f"SELECT *, NULL::VARCHAR AS problem, NULL::VARCHAR AS unsplit FROM {copy}", columns)
+        warnings = [] if names else [f"{name} is empty."]
+        yield Table(
+            con, name, list(wanted), [batch], len(given), True, warnings, names, lambda row: (name, "row", row + 1)
+        )
+    finally:
+        con.execute(f"DROP TABLE {copy}")
+
+
+def nameable(names: list[str], types: Mapping[str, pa.DataType]) -> list[str]:
+    """The columns that a config could name: those with single values and a name to themselves."""
+    return [n for n in names if n.strip() and names.count(n) == 1 and not (types and pa.types.is_nested(types[n]))]
+
+
+def _refuse_nested(table: str, columns: list[tuple[str, pa.DataType]]) -> None:
+    for name, kind in columns:
+        if pa.types.is_nested(kind):
+            raise DataError(
+                f"{table}: column {quoted(name)} holds {kind}, not single values. Leave it out of the config."
+            )
+
+
+def _as_in_parquet(kind: pa.DataType) -> pa.DataType:
+    """The type that DuckDB would see after a trip through a Parquet file."""
+    kind = _storable(kind)
+    if pa.types.is_timestamp(kind) and kind.unit in ("s", "ms"):
+        return pa.timestamp("us", kind.tz)
+    if pa.types.is_decimal256(kind):
+        return pa.float64() if kind.precision > 38 else pa.decimal128(kind.precision, kind.scale)
+    return pa.int64() if pa.types.is_duration(kind) else pa.float32() if pa.types.is_float16(kind) else kind
 
 
 def _storable(kind: pa.DataType) -> pa.DataType:

@@ -10,8 +10,7 @@ from txnflow.training.errors import ConfigError, DataError
 from txnflow.training.sources.database import Connection, literal
 from txnflow.training.sources.dates import COMPACT_DATE, NUMERIC_DATE
 from txnflow.training.sources.headers import quoted
-from txnflow.training.sources.reading import Reading
-from txnflow.training.sources.table import Table
+from txnflow.training.sources.table import Reading, Table
 from txnflow.training.sources.times import ORDERS, TimeColumns, is_typed, time_text
 
 

@@ -3,29 +3,18 @@
 DuckDB's own casts are too forgiving: they drop a "PM", and put "24-03-04" in the year 24.
 """
 
-from txnflow.training.sources.database import literal
-from txnflow.training.sources.reading import Reading
+from babel.dates import get_month_names
 
-# English, German, French, Spanish, Portuguese, Italian and Dutch. The first three letters also name a month.
-_MONTH_NAMES = (
-    "january januar jänner janvier janv enero janeiro gennaio januari",
-    "february februar février févr febrero fevereiro febbraio februari",
-    "march märz mrz mars marzo março maart mrt",
-    "april avril abril aprile",
-    "may mai mayo maio maggio mei",
-    "june juni juin junio junho giugno",
-    "july juli juillet juil julio julho luglio",
-    "august août agosto augustus",
-    "september sept septembre septiembre setembro settembre",
-    "october oktober octobre octubre outubro ottobre",
-    "november novembre noviembre novembro",
-    "december dezember décembre diciembre dezembro dicembre",
-)
-_MONTHS = {
+from txnflow.training.sources.database import literal
+from txnflow.training.sources.table import Reading
+
+# A name's first three letters also name a month, but for French June and July.
+_MONTHS = {"mrz": 3} | {
     spelling: number
-    for number, names in enumerate(_MONTH_NAMES, 1)
-    for name in names.split()
-    for spelling in (name, name[:3])
+    for language in ("en", "de", "de_AT", "fr", "es", "pt", "it", "nl")
+    for width in ("wide", "abbreviated")
+    for number, name in get_month_names(width, locale=language).items()
+    for spelling in (name.lower().rstrip("."), name.lower()[:3])
     if spelling != "jui"
 }
 _ZONE_HOURS = {

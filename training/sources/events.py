@@ -9,15 +9,13 @@ from txnflow.training.errors import ConfigError, DataError
 from txnflow.training.sources.bad_rows import BadRows, fill
 from txnflow.training.sources.database import Connection, identifier, one
 from txnflow.training.sources.date_order import date_order
-from txnflow.training.sources.files import folder_doubts, unchanged
 from txnflow.training.sources.headers import match_columns, quoted
-from txnflow.training.sources.labels import apply_label_file, read_label
+from txnflow.training.sources.labels import apply_label_file, open_label_file, read_label
 from txnflow.training.sources.numbers import Marks, decimal_mark, read_number, survey_numbers
-from txnflow.training.sources.reading import Reading
-from txnflow.training.sources.table import FileOptions, Table, open_table
+from txnflow.training.sources.source import Source, checksums_of, sources_of
+from txnflow.training.sources.table import Reading, Table
 from txnflow.training.sources.text import read_key, read_text
 from txnflow.training.sources.times import TimeColumns, read_time
-from txnflow.training.store.files import checksum
 
 
 class RepeatedIds(DataError):
@@ -47,6 +45,7 @@ def load_events(
     rejects: Path | None,
     *,
     table: str = "events",
+    given: Source | None = None,
     scoring: bool = False,
     formats: Mapping[str, str] | None = None,
 ) -> Loaded:
@@ -61,16 +60,16 @@ def load_events(
         label TINYINT       as in the source; with a label file, 1 if listed and else 0
         known_at BIGINT     only for events in the label file
 
-    `rejects` is written only if rows are skipped. `formats`, from an earlier `Loaded`, settles what these
-    files leave ambiguous. With `scoring`, a file may lack the label column or have no rows, and a label
-    file may list other events.
+    `given` is read in place of the config's table and label file. `rejects` is written only if rows are skipped.
+    `formats`, from an earlier `Loaded`, settles what these files leave ambiguous. With `scoring`, a file may lack
+    the label column or have no rows, and a label file may list other events.
     """
     target, fallback = identifier(table), formats or {}
     bad_rows = BadRows(data.on_bad_rows == "skip", rejects)
     wanted = _wanted(data)
     optional = [data.label] if scoring and data.label else []
-    options = FileOptions(data.delimiter, data.encoding, data.sheet)
-    with unchanged(data.path) as files, open_table(con, files, wanted, options, optional) as source:
+    sources = {"data": given} if given else sources_of(data)
+    with sources["data"].open(con, wanted, optional) as source:
         _keep_the_label_out(source, data)
         marks = survey_numbers(source, data.numbers)
         found, warnings = _detect(source, data, marks, fallback)
@@ -90,14 +89,15 @@ def load_events(
             _refuse_repeated_ids(source, target, data.id)
         if data.label_values and rows and not labelled and not scoring:
             warnings.append(f"No value in column {quoted(data.label)} is among data.label_values.")
-        checksums = {"data": [checksum(file) for file in files], "labels": []}
-        warnings += folder_doubts(data.path, files, checksums["data"])
+        # Taken while a source is open, and so watched for changes, it is the identity of what was read.
+        identities = {"data": sources["data"].identity()}
+        warnings += identities["data"].doubts
 
-    if data.label_file:
-        with unchanged(data.label_file.path) as files:
+    if data.label_file and "labels" in sources:
+        with open_label_file(con, sources["labels"], data.label_file) as listed:
             order = fallback.get("known_at") or found.get("time") or fallback.get("time")
-            notes, order = apply_label_file(con, target, data, files, bad_rows, order, scoring)
-            checksums["labels"] = [checksum(file) for file in files]
+            notes, order = apply_label_file(listed, target, data, bad_rows, order, scoring)
+            identities["labels"] = sources["labels"].identity()
         warnings += notes
         found |= {"known_at": order} if order else {}
     return Loaded(
@@ -106,7 +106,7 @@ def load_events(
         first or 0,
         last or 0,
         integer_ids is not False,
-        checksums,
+        checksums_of(identities),
         source.warnings + warnings,
         found,
     )

@@ -1,17 +1,17 @@
 """Labels: a column's spellings, and a file of frauds that became known later."""
 
+from contextlib import AbstractContextManager
 from dataclasses import replace
-from pathlib import Path
 
-from txnflow.training.config.data import DataConfig, LabelValues
+from txnflow.training.config.data import DataConfig, LabelFile, LabelValues
 from txnflow.training.errors import DataError
 from txnflow.training.features.periods import DAY, microseconds, show_time
 from txnflow.training.sources.bad_rows import BadRow, BadRows, fill
 from txnflow.training.sources.database import Connection, literal, one
 from txnflow.training.sources.date_order import date_order
 from txnflow.training.sources.headers import loose, quoted
-from txnflow.training.sources.reading import INTEGER_TYPES, Reading
-from txnflow.training.sources.table import FileOptions, Table, open_table
+from txnflow.training.sources.source import Source
+from txnflow.training.sources.table import INTEGER_TYPES, Reading, Table
 from txnflow.training.sources.text import read_key, read_text, trimmed
 from txnflow.training.sources.times import TimeColumns, read_time
 
@@ -44,14 +44,12 @@ def read_label(reading: Reading, name: str, values: LabelValues | None) -> str:
     return label
 
 
+def open_label_file(con: Connection, source: Source, listing: LabelFile) -> AbstractContextManager[Table]:
+    return source.open(con, {listing.id: "data.label_file.id", listing.known_at: "data.label_file.known_at"})
+
+
 def apply_label_file(
-    con: Connection,
-    events: str,
-    data: DataConfig,
-    files: list[Path],
-    bad_rows: BadRows,
-    order: str | None,
-    scoring: bool,
+    table: Table, events: str, data: DataConfig, bad_rows: BadRows, order: str | None, scoring: bool
 ) -> tuple[list[str], str | None]:
     """Mark the listed events. Gives warnings and the order of the file's dates; `order` is its fallback.
 
@@ -59,35 +57,32 @@ def apply_label_file(
     """
     listing = data.label_file
     assert listing
-    wanted = {listing.id: "data.label_file.id", listing.known_at: "data.label_file.known_at"}
     time = TimeColumns([listing.known_at], listing.time_format or data.time_format, data.timezone)
     if listing.time_format or not data.time_format:
         time = replace(time, setting="data.label_file.time_format")
-    with open_table(con, files, wanted, FileOptions()) as table:
-        order = date_order(table, time, order)
-        warnings = list(table.warnings)
-        if not table.rows:
-            return [*warnings, f"{table.name} lists no frauds, so every event counts as not fraud."], order
+    order = date_order(table, time, order)
+    warnings = list(table.warnings)
+    if not table.rows:
+        return [*warnings, f"{table.name} lists no frauds, so every event counts as not fraud."], order
 
-        def columns(reading: Reading) -> list[str]:
-            key = read_key(reading, [listing.id], "id")
-            return [f"{key} AS id", f"{read_time(reading, time, order)}::BIGINT AS known_at"]
+    def columns(reading: Reading) -> list[str]:
+        key = read_key(reading, [listing.id], "id")
+        return [f"{key} AS id", f"{read_time(reading, time, order)}::BIGINT AS known_at"]
 
-        before = bad_rows.count
-        try:
-            fill(table, "listed_frauds", columns, bad_rows)
-            warnings += _mark(table, events, data, bad_rows, scoring)
-        finally:
-            con.execute("DROP TABLE IF EXISTS listed_frauds")
-        if bad := bad_rows.count - before:
-            warnings.append(
-                f"{table.name} has {bad:,} bad rows. Those with an id still count as frauds, "
-                "known after data.label_delay."
-            )
-        verdicts = {"label", "fraud", "isfraud", "target", "class", "outcome", "verdict"}
-        for name in table.all_columns:
-            if loose(name).rstrip("?") in verdicts:
-                warnings.append(f"Every row of {table.name} counts as a fraud: its column {quoted(name)} is not read.")
+    before = bad_rows.count
+    try:
+        fill(table, "listed_frauds", columns, bad_rows)
+        warnings += _mark(table, events, data, bad_rows, scoring)
+    finally:
+        table.con.execute("DROP TABLE IF EXISTS listed_frauds")
+    if bad := bad_rows.count - before:
+        warnings.append(
+            f"{table.name} has {bad:,} bad rows. Those with an id still count as frauds, known after data.label_delay."
+        )
+    verdicts = {"label", "fraud", "isfraud", "target", "class", "outcome", "verdict"}
+    for name in table.all_columns:
+        if loose(name).rstrip("?") in verdicts:
+            warnings.append(f"Every row of {table.name} counts as a fraud: its column {quoted(name)} is not read.")
     return warnings, order
 
 

@@ -4,21 +4,28 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import product
 
+from babel.core import get_global
+
 from txnflow.training.errors import DataError
 from txnflow.training.sources.database import literal, one
 from txnflow.training.sources.headers import quoted
-from txnflow.training.sources.reading import Reading, is_numeric
-from txnflow.training.sources.table import Batch, Table
+from txnflow.training.sources.table import Batch, Reading, Table, is_numeric
 from txnflow.training.sources.text import present
 
 LARGEST = 1e20
 
-_CODES = (
-    "AED ARS AUD BDT BGN BHD BRL CAD CHF CLP CNY COP CZK DKK EGP EUR GBP GHS HKD HUF IDR ILS INR ISK JPY KES "
-    "KRW KWD MAD MXN MYR NGN NOK NZD PEN PHP PKR PLN QAR RMB RON RSD RUB SAR SEK SGD THB TRY TWD UAH USD VND "
-    "ZAR"
+_CODES = "|".join(
+    sorted(
+        {"RMB"}
+        | {
+            code
+            for used in get_global("territory_currencies").values()
+            for code, _, until, is_tender in used
+            if is_tender and (until is None or until >= (2020,))
+        }
+    )
 )
-_CURRENCY = rf"(?:[a-z]{{0,2}}\p{{Sc}}|{_CODES.replace(' ', '|')}|(?:kr|fr|rs|rp|руб)\.?|rm|zł|kč|ft|lei|tl|円|元|원)"
+_CURRENCY = rf"(?:[a-z]{{0,2}}\p{{Sc}}|{_CODES}|(?:kr|fr|rs|rp|руб)\.?|rm|zł|kč|ft|lei|tl|円|元|원)"
 _LOOK_ALIKES = "０１２３４５６７８９．，－＋（）−–‒\xa0\u202f\u2009’'", "0123456789.,-+()---     "
 
 
@@ -67,7 +74,9 @@ def read_number(reading: Reading, name: str, mark: str, plain: bool) -> str:
     if is_numeric(kind) or kind == "BOOLEAN":
         # The float32 nearest to 0.1 means 0.1, and a wide decimal is rounded twice by a direct cast.
         by_spelling = kind == "FLOAT" or (kind.startswith("DECIMAL") and int(kind[8:].split(",")[0]) > 15)
-        number = reading.let(f"nullif({value}{'::VARCHAR' * by_spelling}::DOUBLE, 'nan'::DOUBLE)")
+        number = reading.let(f"{value}{'::VARCHAR' * by_spelling}::DOUBLE")
+        # Not a comparison with NaN: DuckDB answers that from a Parquet file's statistics, which leave NaN out.
+        number = reading.let(f"CASE WHEN NOT isnan({number}) THEN {number} END")
     elif plain and mark == "point":
         number = reading.let(f"nullif(try_cast({value} AS DOUBLE), 'nan'::DOUBLE)")
     else:

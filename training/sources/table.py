@@ -1,36 +1,12 @@
-"""Any number of files, of any format, as one table in DuckDB whose values are not yet interpreted."""
+"""A source as a table in DuckDB, and the queries that interpret its values."""
 
-import tempfile
-import uuid
-from bisect import bisect_right
-from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field
-from functools import cache, partial
-from itertools import accumulate, groupby
-from pathlib import Path
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
 
-import duckdb
-import pyarrow as pa
+from txnflow.training.sources.database import Connection, one
 
-from txnflow.training.errors import DataError
-from txnflow.training.sources import columnar, delimited
-from txnflow.training.sources.database import Connection, identifier, literal, one, scratch_folder
-from txnflow.training.sources.files import partition_values, short_names
-from txnflow.training.sources.headers import folded, looks_like_values, match_columns, missing_column, quoted
-from txnflow.training.sources.json_lines import open_json
-from txnflow.training.sources.rows import RowFile
-from txnflow.training.sources.staging import Staging, per_file
-from txnflow.training.sources.unpack import PlainFile, unpack
-from txnflow.training.sources.workbook import open_workbook
-
-
-@dataclass(frozen=True)
-class FileOptions:
-    delimiter: str | None = None
-    encoding: str | None = None
-    sheet: str | None = None
+INTEGER_TYPES = {f"{sign}{size}" for sign in ("", "U") for size in ("TINYINT", "SMALLINT", "INTEGER", "BIGINT")}
 
 
 @dataclass(frozen=True)
@@ -50,20 +26,6 @@ class Batch:
     columns: dict[str, Column]
 
 
-@dataclass
-class _Part:
-    file: PlainFile
-    names: list[str]
-    partitions: dict[str, str | None]
-    reader: RowFile | None = None
-    dialect: delimited.Dialect | None = None
-    picks: list[int | None] = field(default_factory=list)
-    """For each wanted column its index in `names`, or None where `constants` has its value."""
-    constants: list[str | None] = field(default_factory=list)
-    rows: int = 0
-    lines: Callable[[], Sequence[int]] | None = None
-
-
 @dataclass(frozen=True)
 class Table:
     con: Connection
@@ -75,16 +37,8 @@ class Table:
     """Whether `1.234` is safe to read as it stands: no file is delimited as decimal-comma countries do."""
     warnings: list[str]
     all_columns: list[str]
-    _parts: list[_Part]
-    _starts: list[int]
-
-    def locate(self, position: int) -> tuple[str, str, int]:
-        """The file, `line` or `row`, and its number from 1."""
-        index = bisect_right(self._starts, position) - 1
-        part, row = self._parts[index], position - self._starts[index]
-        if part.reader and part.lines:
-            return part.file.name, part.reader.counted_in, part.lines()[row]
-        return part.file.name, "row", row + 1
+    locate: Callable[[int], tuple[str, str, int]]
+    """For a position: the file, `line` or `row`, and its number from 1."""
 
     def value(self, column: str, position: int) -> str:
         queries = (
@@ -97,214 +51,51 @@ class Table:
         return "{} {} {}".format(*self.locate(position))
 
 
-@contextmanager
-def open_table(
-    con: Connection,
-    files: list[Path],
-    wanted: Mapping[str, str] | None,
-    options: FileOptions,
-    optional: Collection[str] = (),
-) -> Iterator[Table]:
-    """`wanted` maps each column to the setting that names it; None asks for all that can be read."""
-    scratch_folder(con).mkdir(exist_ok=True)
-    names = short_names(files)
-    name = names[0] if len(files) == 1 else f"{names[0]} and the files after it"
-    with tempfile.TemporaryDirectory(dir=scratch_folder(con)) as folder:
-        parts = [
-            _open(
-                unpack(file, names[i], Path(folder, str(i)), options.encoding),
-                file,
-                list(wanted or ()),
-                options,
-            )
-            for i, file in enumerate(files)
-        ]
-        warnings = [f"{part.file.name} is empty." for part in parts if not part.names]
-        parts = [part for part in parts if part.names]
-        if wanted is None:
-            wanted = _every_column(parts)
-            optional = list(wanted)
-        _pick_columns(parts, wanted, optional)
-
-        staging = Staging(con, f"staged_{uuid.uuid4().hex}", len(wanted))
-        try:
-            _stage(staging, parts)
-            scans = {i: _scan(part) for i, part in enumerate(parts) if part.reader is None}
-            staged = any(part.rows for part in parts if part.reader)
-            starts = [0, *accumulate(part.rows for part in parts)]
-            batches = [_staged_batch(staging, parts, starts, list(wanted))] if staged or not starts[-1] else []
-            batches += _parquet_batches(con, parts, scans, starts, list(wanted))
-            noted = {note: part.file.name for part in reversed(parts) for note in sorted(part.file.notes)}
-            yield Table(
-                con,
-                name,
-                list(wanted),
-                batches,
-                starts[-1],
-                all(part.dialect.delimiter == "," for part in parts if part.dialect),
-                warnings + [f"{file} {note}" for note, file in noted.items()],
-                parts[0].names if parts else [],
-                parts,
-                starts[:-1],
-            )
-        except duckdb.Error as error:
-            raise _blame(con, parts, error) from None
-        finally:
-            staging.drop()
+@dataclass(frozen=True)
+class Fault:
+    condition: str
+    columns: tuple[str, ...]
+    reason: str
+    """Completes `"value" in column "name" ...`."""
+    cure: str = "Fix the row"
 
 
-def _open(plain: PlainFile, file: Path, wanted: list[str], options: FileOptions) -> _Part:
-    partitions = partition_values(file)
-    if plain.kind == "empty":
-        return _Part(plain, [], partitions)
-    if plain.kind in ("parquet", "arrow"):
-        return _Part(plain, [name for name, _ in columnar.column_types(plain)], partitions)
-    dialect = None
-    if plain.kind == "json":
-        in_folders = {folded(key) for key in partitions}
-        reader = open_json(plain, [name for name in wanted if folded(name) not in in_folders])
-        if not reader.names and (row := next(reader.rows(), None)) and row.problem:
-            raise DataError(
-                f"{plain.name} line {row.line}: {quoted(row.cells[0])} {row.problem}. Write one object a line."
-            )
-    elif plain.kind == "workbook":
-        reader = open_workbook(plain, wanted, options.sheet)
-    else:
-        dialect = delimited.sniff(plain, wanted, options.delimiter)
-        names = list(dialect.names) if any(dialect.names) else []
-        reader = RowFile(names, partial(delimited.read_rows, plain, dialect))
-    return _Part(plain, reader.names, partitions, reader, dialect)
+class Reading:
+    def __init__(self, batch: Batch) -> None:
+        self.batch = batch
+        self.faults: list[Fault] = []
+        self._names: dict[str, str] = {}
+        self._depths: dict[str, int] = {}
+
+    def column(self, name: str) -> Column:
+        return self.batch.columns[name]
+
+    def let(self, expression: str) -> str:
+        """A name for an expression, which is then worked out once a row however often it is used."""
+        if expression not in self._names:
+            name = self._names[expression] = f"step_{len(self._names)}"
+            used = re.findall(r"step_\d+", expression)
+            self._depths[name] = 1 + max((self._depths.get(step, 0) for step in used), default=0)
+        return self._names[expression]
+
+    def refuse(self, condition: str, columns: str | list[str], reason: str, cure: str = Fault.cure) -> None:
+        fault = Fault(condition, (columns,) if isinstance(columns, str) else tuple(columns), reason, cure)
+        if fault not in self.faults:
+            self.faults.append(fault)
+
+    def select(self, *columns: str) -> str:
+        """Never filter the result on a step: DuckDB would write the steps out in full, exponentially long."""
+        query = self.batch.query
+        for depth in sorted(set(self._depths.values())):
+            steps = (f"{sql} AS {name}" for sql, name in self._names.items() if self._depths[name] == depth)
+            query = f"SELECT *, {', '.join(steps)} FROM ({query})"
+        return f"SELECT {', '.join(columns)} FROM ({query})"
+
+    def first_fault(self) -> str:
+        """SQL for the index of a row's first fault: -1 if the line is no row at all, NULL if it is good."""
+        cases = "".join(f" WHEN {fault.condition} THEN {index}" for index, fault in enumerate(self.faults))
+        return f"(CASE WHEN problem IS NOT NULL THEN -1{cases} END)::SMALLINT"
 
 
-def _every_column(parts: list[_Part]) -> dict[str, str]:
-    """The columns that a config could name: those of the first file that have a name to themselves."""
-    if not parts:
-        return {}
-    first = parts[0]
-    match_columns(first.names, [], first.file.name)
-    if first.file.kind in ("delimited", "workbook") and looks_like_values(first.names):
-        raise _no_header(first)
-    types = dict(columnar.column_types(first.file)) if first.reader is None else {}
-    names = [
-        name
-        for name in first.names
-        if name.strip() and first.names.count(name) == 1 and not (types and pa.types.is_nested(types[name]))
-    ]
-    own = {folded(name) for name in first.names}
-    return dict.fromkeys([*names, *(key for key in first.partitions if folded(key) not in own)], "the table")
-
-
-def _no_header(part: _Part) -> DataError:
-    return DataError(
-        f"{part.file.name} has no header: it starts with {quoted(', '.join(part.names))}. "
-        "Add a first line that names the columns."
-    )
-
-
-def _pick_columns(parts: list[_Part], wanted: Mapping[str, str], optional: Collection[str]) -> None:
-    found: set[str] = set()
-    sparse: dict[str, DataError] = {}
-    for part in parts:
-        part.picks = match_columns(part.names, list(wanted), part.file.name)
-        folders = match_columns(list(part.partitions), list(wanted), f"The path of {part.file.name}")
-        values = list(part.partitions.values())
-        part.constants = [None if index is None else values[index] for index in folders]
-        for name, pick, folder in zip(wanted, part.picks, folders, strict=True):
-            if pick is not None or folder is not None:
-                found.add(name)
-            elif name not in optional:
-                if part.reader and looks_like_values(part.names):
-                    raise _no_header(part)
-                error = missing_column(name, wanted[name], [*part.names, *part.partitions], part.file.name)
-                if part.file.kind != "json":
-                    raise error
-                sparse.setdefault(name, error)  # JSON leaves out a key that is always null
-    for name, error in sparse.items():
-        if name not in found:
-            raise error
-
-
-def _stage(staging: Staging, parts: list[_Part]) -> None:
-    def stage(indexes: list[int]) -> None:
-        first = parts[indexes[0]]
-        assert first.reader
-        if first.dialect:
-            files = {i: (parts[i].file.path, parts[i].constants) for i in indexes}
-            if staging.add_clean_csv(files, first.dialect, first.picks):
-                return
-        if len(indexes) > 1:  # one untidy file should not slow down the others
-            stage(indexes[: len(indexes) // 2])
-            stage(indexes[len(indexes) // 2 :])
-        else:
-            lines = staging.add_rows(indexes[0], first.reader.rows(), first.picks, first.constants)
-            first.lines = lambda: lines
-
-    texts = [i for i, part in enumerate(parts) if part.reader]
-    for _, alike in groupby(texts, key=lambda i: parts[i].dialect or i):
-        stage(list(alike))
-    for index, (_, rows) in staging.spans().items():
-        part = parts[index]
-        part.rows = rows
-        if part.dialect and not part.lines:
-            part.lines = cache(partial(delimited.line_numbers, part.file, part.dialect, rows))
-
-
-def _staged_batch(staging: Staging, parts: list[_Part], starts: list[int], wanted: list[str]) -> Batch:
-    spans = staging.spans()
-    shifts = [starts[i] - spans[i][0] if i in spans else 0 for i in range(len(parts))]
-    shift = f"{shifts}[file + 1]" if any(shifts) else "0"
-    has_types = any(part.file.kind in ("json", "workbook") for part in parts)
-    return Batch(
-        f"SELECT rowid + {shift} AS position, * FROM {staging.name}",
-        {name: Column(f"v{i}", typed=f"t{i}" if has_types else "false") for i, name in enumerate(wanted)},
-    )
-
-
-def _scan(part: _Part) -> columnar.ParquetScan:
-    scan = columnar.scan_columns(part.file, [pick for pick in part.picks if pick is not None] or [0])
-    part.rows = scan.rows
-    return scan
-
-
-def _parquet_batches(
-    con: Connection,
-    parts: list[_Part],
-    scans: dict[int, columnar.ParquetScan],
-    starts: list[int],
-    wanted: list[str],
-) -> Iterator[Batch]:
-    alike = defaultdict(list)
-    for index, scan in scans.items():
-        if scan.rows:
-            alike[scan.columns, tuple(parts[index].picks), tuple(parts[index].names)].append(index)
-    for (columns, picks, _), indexes in alike.items():
-        stored, values = iter(columns), []
-        for i, pick in enumerate(picks):
-            constants = [parts[index].constants[i] for index in indexes]
-            value = per_file(constants) if pick is None else identifier(next(stored)[0])
-            values.append(f"{value} AS v{i}")
-        query = f"""
-            SELECT {", ".join(values)}, NULL::VARCHAR AS problem, NULL::VARCHAR AS unsplit,
-                {per_file([starts[index] for index in indexes])} + file_row_number AS position
-            FROM read_parquet(
-                [{", ".join(literal(str(scans[index].path)) for index in indexes)}], hive_partitioning = false
-            )"""
-        types = [row[1] for row in con.execute(f"DESCRIBE {query}").fetchall()]
-        yield Batch(query, {name: Column(f"v{i}", types[i]) for i, name in enumerate(wanted)})
-
-
-def _blame(con: Connection, parts: list[_Part], error: duckdb.Error) -> Exception:
-    """Damage inside a Parquet file shows only when a query reaches it. Find the file."""
-    if isinstance(error, duckdb.OutOfMemoryException | duckdb.InterruptException):
-        return error
-    for part in parts:
-        if part.file.kind == "parquet":
-            try:
-                con.execute(
-                    "SELECT max(hash(COLUMNS(*))) FROM read_parquet(?, hive_partitioning = false)",
-                    [str(part.file.path)],
-                ).fetchall()
-            except duckdb.Error as damage:
-                cause = str(damage).replace(str(part.file.path), part.file.name).splitlines()[0]
-                return DataError(f"{part.file.name} is damaged ({cause}). Export or download it again.")
-    return error
+def is_numeric(kind: str) -> bool:
+    return kind in INTEGER_TYPES or kind in ("FLOAT", "DOUBLE") or kind.startswith("DECIMAL")

@@ -1,7 +1,7 @@
 """Values as text. An id or a category has one spelling, however its file stored it."""
 
 from txnflow.training.sources.database import literal
-from txnflow.training.sources.reading import INTEGER_TYPES, Reading
+from txnflow.training.sources.table import INTEGER_TYPES, Reading
 
 MAX_VALUE_BYTES = 65_536
 MISSING = (

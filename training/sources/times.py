@@ -9,8 +9,7 @@ from txnflow.training.errors import DataError
 from txnflow.training.sources.database import literal
 from txnflow.training.sources.dates import from_local, full_year, parse_spelt
 from txnflow.training.sources.headers import loose, quoted
-from txnflow.training.sources.reading import Reading, is_numeric
-from txnflow.training.sources.table import Batch
+from txnflow.training.sources.table import Batch, Reading, is_numeric
 from txnflow.training.sources.text import present, read_text
 
 _DAY = MICROSECONDS_PER_UNIT["day"]
@@ -42,8 +41,9 @@ def read_time(reading: Reading, time: TimeColumns, order: str | None) -> str:
         given, reason = column.sql, "is not a date"
         # A cast would round nanoseconds, and their spelling as text is cut.
         local = f"make_timestamp(epoch_ns({given}) // 1000)" if "_NS" in column.type else f"{given}::TIMESTAMP"
-        value = f"epoch_us({given})" if "ZONE" in column.type else from_local(local, time.timezone)
-        value = reading.let(f"CASE WHEN isfinite({given}) THEN {value} END")
+        has_zone = "ZONE" in column.type or "TZ" in column.type
+        value = f"epoch_us({local})" if has_zone else from_local(local, time.timezone)
+        value = reading.let(f"CASE WHEN isfinite({given}::TIMESTAMP) THEN {value} END")
     elif unit or time.format in DATE_NUMBERS:
         given = column.sql if is_numeric(column.type) else present(reading, names[0])
         value = _counted(reading, given, time)

@@ -3,40 +3,26 @@
 What a file holds is told by its first bytes, since exports are often misnamed.
 """
 
-import bz2
 import codecs
-import gzip
-import lzma
+import io
 import re
 import shutil
 import zipfile
-import zlib
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any, Literal
+from typing import IO, Literal
 
-import pyarrow as pa
+from xopen import xopen
 
 from txnflow.training.errors import DataError
 from txnflow.training.sources.files import BINARY_SUFFIXES, table_suffix
+from txnflow.training.text import encoding_of
 
 MAX_LINE_BYTES = 2_000_000
 
 Kind = Literal["parquet", "arrow", "workbook", "json", "delimited", "empty"]
 
-_DECOMPRESSORS: dict[bytes, Callable[[Path], Any]] = {
-    rb"\x1f\x8b": gzip.open,
-    rb"BZh\d(1AY|\x17rE)": bz2.open,
-    rb"\xfd7zXZ": lzma.open,
-    rb"\x28\xb5\x2f\xfd": lambda path: pa.input_stream(str(path), compression="zstd"),
-}
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 _NOT_READ = {
     rb"\xd0\xcf\x11\xe0": "an old .xls workbook, or one with a password",
     rb"Obj\x01": "an Avro file",
@@ -48,9 +34,9 @@ _NOT_READ = {
     rb"(?is)\s*<(!doctype|html|\?xml|table)": "HTML or XML",
     rb"(?s).{257}ustar": "a tar archive",
 }
-_AS_WINDOWS_1252 = {
-    0xDC00 + byte: bytes([byte]).decode("cp1252", errors="ignore") or chr(byte) for byte in range(128, 256)
-}
+_MARKED = ("utf-8-sig", "utf-16", "utf-32")
+"""A byte order mark outranks `data.encoding`."""
+_GUESSED = "is not UTF-8 and was read as Windows-1252. If its letters look wrong, set data.encoding."
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
 
@@ -60,11 +46,11 @@ class PlainFile:
     """The user's file, as messages call it."""
     path: Path
     kind: Kind
-    notes: set[str] = field(default_factory=set)
+    note: str | None = None
     """What had to be assumed while reading it."""
 
     def lines(self) -> Iterator[str]:
-        """The lines, each ending in a line feed but perhaps the last. Stray bytes are Windows-1252."""
+        """The lines, each ending in a line feed but perhaps the last."""
         with self.path.open(encoding="utf-8-sig", errors="surrogateescape") as text:
             for number, line in enumerate(iter(lambda: text.readline(MAX_LINE_BYTES), ""), 1):
                 if len(line) >= MAX_LINE_BYTES:
@@ -73,10 +59,10 @@ class PlainFile:
                         "Export the table without its longest columns."
                     )
                 if not line.isascii() and _UNDECODED.search(line):
-                    self.notes.add(
-                        "is not UTF-8 and was read as Windows-1252. If its letters look wrong, set data.encoding."
+                    raise DataError(
+                        f"{self.name} line {number} is not valid UTF-8, as when files of several encodings are "
+                        "joined. Export it again as UTF-8, or set data.encoding."
                     )
-                    line = line.translate(_AS_WINDOWS_1252)
                 yield line
 
 
@@ -86,12 +72,13 @@ def unpack(file: Path, name: str, stem: Path, encoding: str | None) -> PlainFile
     path = stem
     path.symlink_to(file.absolute())
     try:
-        if (packed := _open_packed(path, name)) is not None:
-            path = stem.with_suffix(".unpacked")
-            with packed, path.open("wb") as plain:
-                shutil.copyfileobj(packed, plain, 1 << 20)
-    except (EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, RuntimeError, OSError) as error:
-        if getattr(error, "errno", None):  # the disk's fault, not the file's
+        with _zipped_file(path, name) or xopen(path, "rb", threads=0) as content:
+            if not isinstance(getattr(content, "raw", None), io.FileIO):  # it is not the file itself
+                path = stem.with_suffix(".unpacked")
+                with path.open("wb") as plain:
+                    shutil.copyfileobj(content, plain, 1 << 20)
+    except Exception as error:  # each decompressor has a class of its own
+        if isinstance(error, DataError) or getattr(error, "errno", None):  # with an errno, the disk's fault
             raise
         raise DataError(f"{name} is cut off or damaged ({error}). Export or download it again.") from None
 
@@ -106,8 +93,10 @@ def unpack(file: Path, name: str, stem: Path, encoding: str | None) -> PlainFile
         if re.match(pattern, head):
             raise DataError(f"{name} is {what}, which txnflow cannot read. Save it as Parquet, CSV or xlsx.")
 
-    encoding = _encoding(head, encoding)
-    if encoding and codecs.lookup(encoding).name not in ("utf-8", "utf-8-sig"):
+    found, note = encoding_of(_first_letters(path) or head), None
+    if not encoding or found in _MARKED:
+        encoding, note = found, _GUESSED if found == "cp1252" else None
+    if codecs.lookup(encoding).name not in ("ascii", "utf-8", "utf-8-sig"):
         path = _transcode(path, stem.with_suffix(".utf8"), encoding, name)
         head = _head(path)
     text = head.removeprefix(codecs.BOM_UTF8).lstrip()
@@ -117,7 +106,7 @@ def unpack(file: Path, name: str, stem: Path, encoding: str | None) -> PlainFile
     if is_binary or (table_suffix(file) in BINARY_SUFFIXES and b"\0" in head):
         raise DataError(f"{name} is damaged, or is not a table. Save it as Parquet, CSV or xlsx.")
     is_json = re.match(rb'\{\s*["}]|\[\s*(\{|\]\s*$)', text) or table_suffix(file) in (".jsonl", ".ndjson")
-    return PlainFile(name, path, "json" if is_json else "delimited")
+    return PlainFile(name, path, "json" if is_json else "delimited", note)
 
 
 def _head(path: Path) -> bytes:
@@ -125,12 +114,16 @@ def _head(path: Path) -> bytes:
         return file.read(4096)
 
 
-def _open_packed(path: Path, name: str) -> IO[bytes] | None:
-    head = _head(path)
-    for pattern, decompress in _DECOMPRESSORS.items():
-        if re.match(pattern, head):
-            return decompress(path)
-    if not head.startswith(b"PK\x03\x04"):
+def _first_letters(path: Path) -> bytes:
+    """The first block that is not ASCII, which may be far down, and enough after it to finish a letter."""
+    with path.open("rb") as file:
+        return next(
+            (block + file.read(64) for block in iter(lambda: file.read(1 << 16), b"") if not block.isascii()), b""
+        )
+
+
+def _zipped_file(path: Path, name: str) -> IO[bytes] | None:
+    if not _head(path).startswith(b"PK\x03\x04"):
         return None
     with zipfile.ZipFile(path) as archive:
         members = [m for m in archive.namelist() if not m.endswith("/") and not m.startswith("__MACOSX")]
@@ -141,20 +134,6 @@ def _open_packed(path: Path, name: str) -> IO[bytes] | None:
                 f"{name} is an archive of {len(members)} files. Unpack it, or save the table as CSV or xlsx."
             )
         return archive.open(members[0])
-
-
-def _encoding(head: bytes, given: str | None) -> str | None:
-    if head.startswith(codecs.BOM_UTF8):
-        return None
-    for mark, encoding in _MARKS.items():
-        if head.startswith(mark):
-            return encoding
-    if given:
-        return given
-    even, odd = head[::2].count(0), head[1::2].count(0)
-    if max(even, odd) > len(head) / 4 > 4 * min(even, odd):
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return None
 
 
 def _transcode(path: Path, target: Path, encoding: str, name: str) -> Path:

@@ -3,7 +3,7 @@
 import csv
 import shutil
 
-from txnflow.training.config import dump_config
+from txnflow.training.config.loading import dump_config
 from txnflow.training.engine.devices import setup_torch
 from txnflow.training.engine.divergence import DUMP
 from txnflow.training.engine.loop import evaluating, train
@@ -17,7 +17,7 @@ from txnflow.training.model.stored import load_backbone, write_tensors
 from txnflow.training.objectives import OBJECTIVES
 from txnflow.training.store.job import Job, Outcome
 from txnflow.training.store.progress import PROGRESS, SUMMARY, TrainingSummary
-from txnflow.training.store.spreadsheet import as_text
+from txnflow.training.text import as_text
 
 
 def pretrain(job: Job) -> Outcome:

@@ -3,8 +3,8 @@
 import os
 from collections.abc import Sequence
 
-from txnflow.training.config import Config, dump_config
-from txnflow.training.config.loading import load_stored_config
+from txnflow.training.config import Config
+from txnflow.training.config.loading import dump_config, load_stored_config
 from txnflow.training.errors import ConfigError, DamagedError, FormatError, TxnflowError
 from txnflow.training.store.files import write_text
 from txnflow.training.store.graph import node_of

@@ -12,8 +12,8 @@ from typing import ClassVar, Literal, Self
 
 from pydantic import BaseModel
 
-from txnflow.training.config import Config, dump_config
-from txnflow.training.config.loading import load_stored_config
+from txnflow.training.config import Config
+from txnflow.training.config.loading import dump_config, load_stored_config
 from txnflow.training.errors import ConfigError, Stopped, TxnflowError
 from txnflow.training.store.files import Document, Lock, write_text
 from txnflow.training.store.graph import graph

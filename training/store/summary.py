@@ -9,7 +9,7 @@ from typing import Any
 
 from txnflow.training.store.files import Lock, replacing
 from txnflow.training.store.runs import Run
-from txnflow.training.store.spreadsheet import as_text
+from txnflow.training.text import as_text
 
 SUMMARY_CSV = "summary.csv"
 

@@ -6,7 +6,8 @@ from datetime import timedelta
 from itertools import product
 from typing import Any
 
-from txnflow.training.config import Config, parse_config
+from txnflow.training.config import Config
+from txnflow.training.config.loading import parse_config
 from txnflow.training.config.values import format_duration
 from txnflow.training.errors import ConfigError
 from txnflow.training.features.periods import Periods, microseconds, show_time, time_of

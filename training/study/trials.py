@@ -8,8 +8,7 @@ from txnflow.training.evaluation.results import DETAILS, Details, Metrics
 from txnflow.training.features import prepared
 from txnflow.training.features.periods import Periods
 from txnflow.training.features.prepared import PreparedSummary
-from txnflow.training.sources.files import source_files
-from txnflow.training.store.files import checksum
+from txnflow.training.sources.source import sources_of
 from txnflow.training.store.graph import METRICS, Node, node_of
 from txnflow.training.store.runs import Run
 from txnflow.training.study.design import Fold, Trial, overridden, rolling_folds
@@ -77,11 +76,9 @@ def _measured(trial: Trial, run: Run) -> Measured | None:
 
 
 def _check_source(study: Study) -> None:
-    data, sources = study.config.data, study.ledger().sources
-    paths = {"data": data.path} | ({"labels": data.label_file.path} if data.label_file else {})
-    for role, path in paths.items():
-        if [checksum(file) for file in source_files(path)] != sources[role]:
+    for role, source in sources_of(study.config.data).items():
+        if source.identity().checksums != study.ledger().sources[role]:
             raise DataError(
-                f"{path} has changed since {study.id} began, so its runs could not be compared. "
+                f"{source.name} has changed since {study.id} began, so its runs could not be compared. "
                 "Put the old data back and resume it, or start a new study."
             )

@@ -4,7 +4,8 @@ from pathlib import Path
 import pytest
 import yaml
 
-from txnflow.training.config import dump_config, load_config, parse_config
+from txnflow.training.config import load_config
+from txnflow.training.config.loading import dump_config, parse_config
 from txnflow.training.config.reference import render
 from txnflow.training.errors import ConfigError
 

@@ -10,7 +10,8 @@ from sklearn.metrics import average_precision_score
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from support.training import Onlooker
-from txnflow.training.config import load_config, parse_config
+from txnflow.training.config import load_config
+from txnflow.training.config.loading import parse_config
 from txnflow.training.engine.diagnostics import diagnostics
 from txnflow.training.engine.inference import score_examples
 from txnflow.training.engine.objective import EvaluationSet
@@ -19,7 +20,7 @@ from txnflow.training.features.periods import Periods
 from txnflow.training.features.prepared import Examples, Sequences
 from txnflow.training.features.windows import ScoringWindows
 from txnflow.training.model.stored import load_network
-from txnflow.training.store.spreadsheet import as_text
+from txnflow.training.text import as_text
 
 FIELDS = ["amount", "gap", "category", "channel", "country", "hour", "weekday"]
 

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from txnflow.training.config import parse_config
+from txnflow.training.config.loading import parse_config
 from txnflow.training.encoding import encoding
 from txnflow.training.features import passes
 from txnflow.training.features.periods import DAY, Periods

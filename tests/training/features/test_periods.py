@@ -1,6 +1,6 @@
 import pytest
 
-from txnflow.training.config import parse_config
+from txnflow.training.config.loading import parse_config
 from txnflow.training.errors import ConfigError, DataError
 from txnflow.training.features.periods import DAY, plan_periods
 

@@ -4,7 +4,7 @@ import pytest
 
 from support.commands import ask, read
 from support.tables import SMALL
-from txnflow.training.config import parse_config
+from txnflow.training.config.loading import parse_config
 from txnflow.training.production.cleaning import free, unneeded
 from txnflow.training.production.retraining import Retraining
 from txnflow.training.store.files import Lock

@@ -13,6 +13,7 @@ from txnflow.training.bundle.stored import StoredModel
 from txnflow.training.onboarding.simulator import simulate
 from txnflow.training.scoring.gathering import Request
 from txnflow.training.scoring.running import SCORE, run_model
+from txnflow.training.sources.source import Files
 from txnflow.training.store.home import Home
 from txnflow.training.store.job import Watcher
 
@@ -146,7 +147,7 @@ def test_more_history_than_the_model_reaches_adds_no_work(world, tmp_path):
     model, encoded = StoredModel(world.model), []
     for days in (110, 280):
         history[world.time[history.index] >= DAY - timedelta(days)].to_parquet(tmp_path / "history.parquet")
-        request = Request(str(tmp_path / "today.parquet"), str(tmp_path / "history.parquet"))
+        request = Request(Files(str(tmp_path / "today.parquet")), Files(str(tmp_path / "history.parquet")))
         with run_model(model, model.card.config(), request, SCORE, Watcher()) as results:
             encoded.append(results.encoded)
             assert results.values == world.expected(today["transaction_id"])

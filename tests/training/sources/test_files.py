@@ -90,6 +90,28 @@ def test_another_encoding_is_read_when_named_and_doubted_when_not(tmp_path):
     assert "data.encoding" in read(tmp_path / "t.csv")[0].warnings[0]
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+@pytest.mark.parametrize(("plain_rows", "name"), [(0, "é"), (0, "Ångström’s Café €"), (5000, "Müller")])
+def test_the_documented_encodings_are_read_however_late_the_first_letter_comes(tmp_path, encoding, plain_rows, name):
+    (tmp_path / "t.csv").write_text("time,card\n" + f"{DAY},a\n" * plain_rows + f"{DAY},{name}\n", encoding)
+    loaded, events = read(tmp_path / "t.csv")
+    assert column(events, "entity") == ["a"] * plain_rows + [name]
+    assert len(loaded.warnings) == (encoding == "cp1252")
+
+
+def test_a_byte_order_mark_outranks_the_setting(tmp_path):
+    for encoding in ("utf-8-sig", "utf-16"):
+        (tmp_path / "t.csv").write_text(f"card,time\nZoë,{DAY}\n", encoding)
+        assert column(read(tmp_path / "t.csv", encoding="cp1251")[1], "entity") == ["Zoë"]
+
+
+def test_files_of_two_encodings_that_were_joined_are_refused_by_line(tmp_path):
+    rows = f"Zoë,{DAY}\n" * 5000
+    (tmp_path / "t.csv").write_bytes(f"card,time\n{rows}".encode() + rows.encode("cp1252"))
+    with pytest.raises(DataError, match=r"t\.csv line 5002 is not valid UTF-8.*data\.encoding"):
+        read(tmp_path / "t.csv")
+
+
 def test_names_with_quotes_and_sql_stay_names(tmp_path):
     names = ['a"; DROP TABLE events; --', "it's <b>", "position", "file_row_number"]
     row = {"card": 1, "time": DAY} | {name: f"{name}!" for name in names}

@@ -5,7 +5,8 @@ import pytest
 
 from support.stages import run_here
 from support.tables import small_config
-from txnflow.training.config import dump_config, load_config
+from txnflow.training.config import load_config
+from txnflow.training.config.loading import dump_config
 from txnflow.training.errors import ConfigError, DataError
 from txnflow.training.evaluation.bootstrap import estimate
 from txnflow.training.features.periods import DAY, Periods, plan_periods

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from support.tables import SMALL
-from txnflow.training.config import parse_config
+from txnflow.training.config.loading import parse_config
 from txnflow.training.store.home import Home
 from txnflow.training.store.journal import JOURNAL
 from txnflow.training.store.runs import Run, StageRecord

@@ -1,0 +1,251 @@
+"""Any number of files, of any format, as one table."""
+
+import tempfile
+import uuid
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cache, partial
+from itertools import accumulate, groupby
+from pathlib import Path
+
+import duckdb
+
+from txnflow.training.errors import DataError
+from txnflow.training.sources import columnar, delimited
+from txnflow.training.sources.database import Connection, identifier, literal, scratch_folder
+from txnflow.training.sources.files import partition_values, short_names
+from txnflow.training.sources.headers import folded, looks_like_values, match_columns, missing_column, quoted
+from txnflow.training.sources.json_lines import open_json
+from txnflow.training.sources.rows import RowFile
+from txnflow.training.sources.source import Files, Wanted
+from txnflow.training.sources.staging import Staging, per_file
+from txnflow.training.sources.table import Batch, Column, Table
+from txnflow.training.sources.unpack import PlainFile, unpack
+from txnflow.training.sources.workbook import open_workbook
+
+
+@dataclass
+class _Part:
+    file: PlainFile
+    names: list[str]
+    partitions: dict[str, str | None]
+    reader: RowFile | None = None
+    dialect: delimited.Dialect | None = None
+    picks: list[int | None] = field(default_factory=list)
+    """For each wanted column its index in `names`, or None where `constants` has its value."""
+    constants: list[str | None] = field(default_factory=list)
+    rows: int = 0
+    lines: Callable[[], Sequence[int]] | None = None
+
+
+@contextmanager
+def open_files(
+    con: Connection, files: list[Path], options: Files, wanted: Wanted, optional: Collection[str]
+) -> Iterator[Table]:
+    scratch_folder(con).mkdir(exist_ok=True)
+    names = short_names(files)
+    name = names[0] if len(files) == 1 else f"{names[0]} and the files after it"
+    with tempfile.TemporaryDirectory(dir=scratch_folder(con)) as folder:
+        parts = [
+            _open(
+                unpack(file, names[i], Path(folder, str(i)), options.encoding),
+                file,
+                list(wanted or ()),
+                options,
+            )
+            for i, file in enumerate(files)
+        ]
+        warnings = [f"{part.file.name} is empty." for part in parts if not part.names]
+        parts = [part for part in parts if part.names]
+        if wanted is None:
+            wanted = _every_column(parts)
+            optional = list(wanted)
+        _pick_columns(parts, wanted, optional)
+
+        staging = Staging(con, f"staged_{uuid.uuid4().hex}", len(wanted))
+        try:
+            _stage(staging, parts)
+            scans = {i: _scan(part) for i, part in enumerate(parts) if part.reader is None}
+            staged = any(part.rows for part in parts if part.reader)
+            starts = [0, *accumulate(part.rows for part in parts)]
+            batches = [_staged_batch(staging, parts, starts, list(wanted))] if staged or not starts[-1] else []
+            batches += _parquet_batches(con, parts, scans, starts, list(wanted))
+            noted = {part.file.note: part.file.name for part in reversed(parts) if part.file.note}
+            yield Table(
+                con,
+                name,
+                list(wanted),
+                batches,
+                starts[-1],
+                all(part.dialect.delimiter == "," for part in parts if part.dialect),
+                warnings + [f"{file} {note}" for note, file in noted.items()],
+                parts[0].names if parts else [],
+                partial(_locate, parts, starts[:-1]),
+            )
+        except duckdb.Error as error:
+            raise _blame(con, parts, error) from None
+        finally:
+            staging.drop()
+
+
+def _locate(parts: list[_Part], starts: list[int], position: int) -> tuple[str, str, int]:
+    index = bisect_right(starts, position) - 1
+    part, row = parts[index], position - starts[index]
+    if part.reader and part.lines:
+        return part.file.name, part.reader.counted_in, part.lines()[row]
+    return part.file.name, "row", row + 1
+
+
+def _open(plain: PlainFile, file: Path, wanted: list[str], options: Files) -> _Part:
+    partitions = partition_values(file)
+    if plain.kind == "empty":
+        return _Part(plain, [], partitions)
+    if plain.kind in ("parquet", "arrow"):
+        return _Part(plain, [name for name, _ in columnar.column_types(plain)], partitions)
+    dialect = None
+    if plain.kind == "json":
+        in_folders = {folded(key) for key in partitions}
+        reader = open_json(plain, [name for name in wanted if folded(name) not in in_folders])
+        if not reader.names and (row := next(reader.rows(), None)) and row.problem:
+            raise DataError(
+                f"{plain.name} line {row.line}: {quoted(row.cells[0])} {row.problem}. Write one object a line."
+            )
+    elif plain.kind == "workbook":
+        reader = open_workbook(plain, wanted, options.sheet)
+    else:
+        dialect = delimited.sniff(plain, wanted, options.delimiter)
+        names = list(dialect.names) if any(dialect.names) else []
+        reader = RowFile(names, partial(delimited.read_rows, plain, dialect))
+    return _Part(plain, reader.names, partitions, reader, dialect)
+
+
+def _every_column(parts: list[_Part]) -> dict[str, str]:
+    """The columns that a config could name: those of the first file that have a name to themselves."""
+    if not parts:
+        return {}
+    first = parts[0]
+    match_columns(first.names, [], first.file.name)
+    if first.file.kind in ("delimited", "workbook") and looks_like_values(first.names):
+        raise _no_header(first)
+    names = columnar.nameable(first.names, dict(columnar.column_types(first.file)) if first.reader is None else {})
+    own = {folded(name) for name in first.names}
+    return dict.fromkeys([*names, *(key for key in first.partitions if folded(key) not in own)], "the table")
+
+
+def _no_header(part: _Part) -> DataError:
+    return DataError(
+        f"{part.file.name} has no header: it starts with {quoted(', '.join(part.names))}. "
+        "Add a first line that names the columns."
+    )
+
+
+def _pick_columns(parts: list[_Part], wanted: Mapping[str, str], optional: Collection[str]) -> None:
+    found: set[str] = set()
+    sparse: dict[str, DataError] = {}
+    for part in parts:
+        part.picks = match_columns(part.names, list(wanted), part.file.name)
+        folders = match_columns(list(part.partitions), list(wanted), f"The path of {part.file.name}")
+        values = list(part.partitions.values())
+        part.constants = [None if index is None else values[index] for index in folders]
+        for name, pick, folder in zip(wanted, part.picks, folders, strict=True):
+            if pick is not None or folder is not None:
+                found.add(name)
+            elif name not in optional:
+                if part.reader and looks_like_values(part.names):
+                    raise _no_header(part)
+                error = missing_column(name, wanted[name], [*part.names, *part.partitions], part.file.name)
+                if part.file.kind != "json":
+                    raise error
+                sparse.setdefault(name, error)  # JSON leaves out a key that is always null
+    for name, error in sparse.items():
+        if name not in found:
+            raise error
+
+
+def _stage(staging: Staging, parts: list[_Part]) -> None:
+    def stage(indexes: list[int]) -> None:
+        first = parts[indexes[0]]
+        assert first.reader
+        if first.dialect:
+            files = {i: (parts[i].file.path, parts[i].constants) for i in indexes}
+            if staging.add_clean_csv(files, first.dialect, first.picks):
+                return
+        if len(indexes) > 1:  # one untidy file should not slow down the others
+            stage(indexes[: len(indexes) // 2])
+            stage(indexes[len(indexes) // 2 :])
+        else:
+            lines = staging.add_rows(indexes[0], first.reader.rows(), first.picks, first.constants)
+            first.lines = lambda: lines
+
+    texts = [i for i, part in enumerate(parts) if part.reader]
+    for _, alike in groupby(texts, key=lambda i: parts[i].dialect or i):
+        stage(list(alike))
+    for index, (_, rows) in staging.spans().items():
+        part = parts[index]
+        part.rows = rows
+        if part.dialect and not part.lines:
+            part.lines = cache(partial(delimited.line_numbers, part.file, part.dialect, rows))
+
+
+def _staged_batch(staging: Staging, parts: list[_Part], starts: list[int], wanted: list[str]) -> Batch:
+    spans = staging.spans()
+    shifts = [starts[i] - spans[i][0] if i in spans else 0 for i in range(len(parts))]
+    shift = f"{shifts}[file + 1]" if any(shifts) else "0"
+    has_types = any(part.file.kind in ("json", "workbook") for part in parts)
+    return Batch(
+        f"SELECT rowid + {shift} AS position, * FROM {staging.name}",
+        {name: Column(f"v{i}", typed=f"t{i}" if has_types else "false") for i, name in enumerate(wanted)},
+    )
+
+
+def _scan(part: _Part) -> columnar.ParquetScan:
+    scan = columnar.scan_columns(part.file, [pick for pick in part.picks if pick is not None] or [0])
+    part.rows = scan.rows
+    return scan
+
+
+def _parquet_batches(
+    con: Connection,
+    parts: list[_Part],
+    scans: dict[int, columnar.ParquetScan],
+    starts: list[int],
+    wanted: list[str],
+) -> Iterator[Batch]:
+    alike = defaultdict(list)
+    for index, scan in scans.items():
+        if scan.rows:
+            alike[scan.columns, tuple(parts[index].picks), tuple(parts[index].names)].append(index)
+    for (columns, picks, _), indexes in alike.items():
+        stored, values = iter(columns), []
+        for i, pick in enumerate(picks):
+            constants = [parts[index].constants[i] for index in indexes]
+            value = per_file(constants) if pick is None else identifier(next(stored)[0])
+            values.append(f"{value} AS v{i}")
+        query = f"""
+            SELECT {", ".join(values)}, NULL::VARCHAR AS problem, NULL::VARCHAR AS unsplit,
+                {per_file([starts[index] for index in indexes])} + file_row_number AS position
+            FROM read_parquet(
+                [{", ".join(literal(str(scans[index].path)) for index in indexes)}], hive_partitioning = false
+            )"""
+        types = [row[1] for row in con.execute(f"DESCRIBE {query}").fetchall()]
+        yield Batch(query, {name: Column(f"v{i}", types[i]) for i, name in enumerate(wanted)})
+
+
+def _blame(con: Connection, parts: list[_Part], error: duckdb.Error) -> Exception:
+    """Damage inside a Parquet file shows only when a query reaches it. Find the file."""
+    if isinstance(error, duckdb.OutOfMemoryException | duckdb.InterruptException):
+        return error
+    for part in parts:
+        if part.file.kind == "parquet":
+            try:
+                con.execute(
+                    "SELECT max(hash(COLUMNS(*))) FROM read_parquet(?, hive_partitioning = false)",
+                    [str(part.file.path)],
+                ).fetchall()
+            except duckdb.Error as damage:
+                cause = str(damage).replace(str(part.file.path), part.file.name).splitlines()[0]
+                return DataError(f"{part.file.name} is damaged ({cause}). Export or download it again.")
+    return error
