@@ -34,7 +34,7 @@ def measure(folder: Path, events: int, overrides: list[str]) -> dict[str, Any]:
         with suppress(psutil.Error):
             for process in (command, *command.children(recursive=True)):
                 words, memory = process.cmdline(), process.memory_info()
-                name = Path(words[-1]).name[1:] if "txnflow.training.pipeline.worker" in words else "other processes"
+                name = Path(words[-1]).name[1:] if "txnflow.training.pipeline.child" in words else "other processes"
                 peaks[name] = max(peaks.get(name, 0), round((memory.rss - memory.shared) / 1e9, 2))
                 cpu_seconds[name] = round(sum(process.cpu_times()[:2]))
     if command.returncode:

@@ -26,8 +26,8 @@ from simulated import simulated_config
 
 from txnflow.training.config import Config, load_config
 from txnflow.training.engine.devices import device_name, setup_torch
+from txnflow.training.engine.forward import compute_type
 from txnflow.training.engine.inference import score_examples
-from txnflow.training.engine.precision import compute_type
 from txnflow.training.engine.stepper import Stepper
 from txnflow.training.features.prepared import Examples, Sequences
 from txnflow.training.features.windows import PADDING, positions

@@ -9,24 +9,14 @@ import typer
 
 from txnflow import __version__
 from txnflow.cli import output
-from txnflow.cli.check import check
-from txnflow.cli.clean import clean
-from txnflow.cli.compare import compare
-from txnflow.cli.embed import embed
-from txnflow.cli.failures import explain
-from txnflow.cli.init import init
-from txnflow.cli.inspect import inspect
-from txnflow.cli.promote import promote
-from txnflow.cli.resume import resume
-from txnflow.cli.retrain import retrain
-from txnflow.cli.run import run
-from txnflow.cli.schedule import schedule
-from txnflow.cli.score import score
-from txnflow.cli.signals import raising_on_signals
-from txnflow.cli.stage import stage
+from txnflow.cli.ending import explain, raising_on_signals
+from txnflow.cli.home import clean, inspect, ui
+from txnflow.cli.models import embed, promote, score
+from txnflow.cli.onboarding import check, init
+from txnflow.cli.retraining import retrain, schedule
+from txnflow.cli.stages import compare, stage
 from txnflow.cli.status import status
-from txnflow.cli.study import study
-from txnflow.cli.ui import ui
+from txnflow.cli.training import resume, run, study
 from txnflow.training.telemetry import turn_off_telemetry
 
 # In the order of --help.

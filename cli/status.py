@@ -1,4 +1,4 @@
-"""`txnflow status`."""
+"""`txnflow status`, and how the outcome of a run or a study is shown."""
 
 from datetime import datetime
 from typing import Annotated, Any
@@ -6,18 +6,97 @@ from typing import Annotated, Any
 import typer
 
 from txnflow.cli import output
+from txnflow.cli.attending import describe, describe_stage
 from txnflow.cli.options import HomeOption, JsonOption
-from txnflow.cli.progress import describe, describe_stage
-from txnflow.cli.results import figure, run_answer, say_results
-from txnflow.cli.study import show_study
-from txnflow.training.errors import DamagedError, FormatError
-from txnflow.training.store.home import Home
-from txnflow.training.store.live import Live, read_live
+from txnflow.training.errors import DamagedError, FormatError, TxnflowError
+from txnflow.training.evaluation.results import Metrics
+from txnflow.training.store.graph import METRICS
+from txnflow.training.store.home import HOST, Home, usual_port
+from txnflow.training.store.job import Live, read_live
 from txnflow.training.store.outline import outline
 from txnflow.training.store.runs import Run
-from txnflow.training.study.state import Study, all_studies, is_study
+from txnflow.training.study.state import RESULTS, Budget, Study, StudyResults, all_studies, is_study, study_outline
+from txnflow.training.tracking.mirroring import links, registered_as, run_assignments
 
 _LISTED = 20
+
+
+def run_answer(run: Run) -> dict[str, Any]:
+    try:
+        assignments = run_assignments(run)
+    except TxnflowError:  # a damaged config must not hide the rest
+        assignments = []
+    return outline(run) | {"model": registered_as(assignments), "links": links(assignments)}
+
+
+def say_results(run: Run) -> None:
+    answer = run_answer(run)
+    if answer["test"]:
+        output.say()
+        _say_metrics(Metrics.read(run.folder / METRICS))
+    places = [("Report", answer["report"])] if answer["report"] else [("Run", answer["run_dir"])]
+    places += [("Model", answer["model"])] if answer["model"] else []
+    output.say()
+    output.say_table([], places + link_rows(run.home, answer["links"]))
+    record = run.record()
+    if record.until and record.state == "completed":
+        output.say(f"To run the stages after {record.until}: {output.command_line(run.home, 'resume', run.id)}")
+
+
+def link_rows(home: Home, found: dict[str, str]) -> list[tuple[str, str]]:
+    rows = []
+    if link := found.get("mlflow"):
+        is_local = link.startswith(f"http://{HOST}:{usual_port(home, 'mlflow')}/")
+        rows.append(("MLflow", f"{link}  (start it: {output.command_line(home, 'ui')})" if is_local else link))
+    if link := found.get("wandb"):
+        rows.append(("W&B", link))
+    return rows
+
+
+def _say_metrics(metrics: Metrics) -> None:
+    counts = metrics.counts["test"]
+    output.say(f"Test period: {counts.events:,} events, {counts.frauds:,} frauds")
+    rows = []
+    for arm, figures in metrics.test.items():
+        interval = metrics.intervals.get(arm, {}).get("average_precision")
+        rows.append(
+            [
+                arm,
+                figure(figures["average_precision"]),
+                f"{interval[0]:.3f} to {interval[1]:.3f}" if interval else "",
+                figure(figures["roc_auc"]),
+                "shipped: best on validation" if arm == metrics.shipped else "",
+            ]
+        )
+    output.say_table(["arm", "average precision", "95% interval", "ROC AUC", ""], rows, right=[1, 2, 3])
+
+
+def figure(value: float | None) -> str:
+    return "-" if value is None else f"{value:.3f}"
+
+
+def show_study(this: Study) -> None:
+    found = study_outline(this)
+    output.emit(found)
+    output.say(f"{this.id} of {found['name']}: {found['state']}")
+    if found["state"] != "completed" or not found["results"]:
+        output.say_table([], [(trial["run"], trial["state"], title) for title, trial in found["trials"].items()])
+        if found["reason"]:
+            output.say(found["reason"])
+        if found["state"] != "running":
+            output.say(f"To continue: {output.command_line(this.home, 'resume', this.id)}")
+        return
+    results = StudyResults.read(this.folder / RESULTS)
+    for candidate in results.grid:
+        if candidate.chosen:
+            output.say(f"Chosen on validation: {' '.join(candidate.settings)}")
+    output.say("Test average precision: the mean (and standard deviation) over folds and seeds")
+    budgets = results.budgets[::-1]
+    rows = [[arm, *(_cell(budget, arm) for budget in budgets)] for arm in budgets[0].arms]
+    header = ["arm", *(f"{100 * budget.label_share:g}% of labels" for budget in budgets)]
+    output.say_table(header, rows, right=range(1, len(header)))
+    output.say()
+    output.say_table([], [("Report", found["report"])])
 
 
 def status(
@@ -101,3 +180,10 @@ def _live(run: Run, stage: str) -> Live | None:
 
 def _local(moment: datetime) -> str:
     return f"{moment.astimezone():%Y-%m-%d %H:%M %Z}"
+
+
+def _cell(budget: Budget, arm: str) -> str:
+    if arm not in budget.arms:
+        return "-"
+    spread = budget.arms[arm]["average_precision"]
+    return figure(spread.mean) + ("" if spread.deviation is None else f" ({spread.deviation:.3f})")

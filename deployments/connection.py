@@ -1,23 +1,188 @@
-"""Which Prefect server a command talks to: the user's own if one is configured, else the home's."""
+"""Which Prefect server a command talks to: the user's own if one is configured, else the home's embedded one.
+
+Every command that uses the embedded server holds a shared lock. The server ends when it can take that lock for
+itself, so it follows its last user however that user went. Importing this module does not import Prefect.
+"""
 
 import os
+import socket
+import subprocess
 import sys
+import threading
+import time
 import tomllib
+import urllib.request
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from txnflow.deployments.embedded import EmbeddedServer
-from txnflow.training.errors import TxnflowError
-from txnflow.training.store.home import Home
-from txnflow.training.store.ports import HOST
-from txnflow.training.telemetry import turn_off_telemetry
+import psutil
+from filelock import FileLock
+
+from txnflow.training.errors import DamagedError, TxnflowError
+from txnflow.training.store.files import Document, Lock
+from txnflow.training.store.home import HOST, Home, listen, usual_port
+from txnflow.training.telemetry import OFF, turn_off_telemetry
 from txnflow.training.tracking.location import without_secrets
 
+START_SECONDS = 300
+STOP_SECONDS = 15
+_REVIVALS = 5
 # Prefect's logs still reach its UI. Set the first to INFO to see them in the terminal as well.
 _QUIET = {"PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "CRITICAL", "PREFECT_LOGGING_INTERNAL_LEVEL": "CRITICAL"}
+
+
+class ServerRecord(Document):
+    port: int
+    pid: int
+    host_name: str
+
+
+@dataclass(frozen=True)
+class EmbeddedServer:
+    home: Home
+    _answered: threading.Event = field(default_factory=threading.Event, compare=False, repr=False)
+
+    @property
+    def folder(self) -> Path:
+        return self.home.path / "prefect"
+
+    @property
+    def log(self) -> Path:
+        return self.folder / "server.log"
+
+    @property
+    def users(self) -> Lock:
+        return Lock(self.folder / ".users.lock")
+
+    def record(self) -> ServerRecord | None:
+        """The server that runs, or else the last one that did."""
+        try:
+            return ServerRecord.read(self.folder / "server.json")
+        except DamagedError:
+            return None
+
+    def process(self) -> psutil.Process | None:
+        """The server's process, if it is alive. An id alone may have passed to another program."""
+        record = self.record()
+        with suppress(psutil.Error):
+            if record and (process := psutil.Process(record.pid)).cmdline()[-2:-1] == [str(self.folder)]:
+                return process
+        return None
+
+    @contextmanager
+    def using(self) -> Iterator[str]:
+        """Start or join the server and give its URL at once: early requests wait until it is ready."""
+        users = self.users
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            with FileLock(self.folder / ".start.lock"):
+                self._join(users)
+                record = self.record() if self.process() else self._start(usual_port(self.home, "prefect"))
+            assert record
+            with self._reviving(record.port):
+                yield f"http://{HOST}:{record.port}"
+        finally:
+            users.release()
+            self._wait_if_ending()
+
+    def wait_until_ready(self, url: str) -> None:
+        try:
+            direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+            direct.open(f"{url}/api/health", timeout=START_SECONDS).close()
+        except OSError as error:
+            lines = self.log.read_text(errors="replace").strip().splitlines() or [str(error)]
+            raise TxnflowError(
+                f"The embedded Prefect server did not start: {lines[-1]}\nIts log is {self.log}. If its "
+                f"database is damaged, delete {self.folder}: only the history in Prefect's UI is lost."
+            ) from None
+        self._answered.set()
+
+    @contextmanager
+    def _reviving(self, port: int) -> Iterator[None]:
+        """Start a killed server again, as Prefect's client would wait minutes for it at every call."""
+        done = threading.Event()
+
+        def watch() -> None:
+            revivals = 0
+            while revivals < _REVIVALS and not done.wait(1):
+                with suppress(OSError), FileLock(self.folder / ".start.lock"):
+                    if self._answered.is_set() and not self.process():
+                        revivals += 1
+                        self._start(port)
+
+        watcher = threading.Thread(target=watch, daemon=True)
+        watcher.start()
+        try:
+            yield
+        finally:
+            done.set()
+            watcher.join()
+
+    def _join(self, users: Lock) -> None:
+        record = self.record()
+        if record and record.host_name != socket.gethostname() and not self._is_unused():
+            raise TxnflowError(
+                f"The embedded Prefect server of this home is running on {record.host_name}. To share a "
+                "home between machines, set PREFECT_API_URL to a server that all of them reach."
+            )
+        deadline = time.monotonic() + STOP_SECONDS
+        while not users.acquire(shared=True):  # a server that is ending holds it
+            if time.monotonic() > deadline:
+                self._kill()
+            time.sleep(0.05)
+        if (self.folder / ".ending").exists():
+            self._kill()  # it let go of the lock by exiting, and may not have vanished yet
+
+    def _start(self, port: int) -> ServerRecord:
+        (self.folder / ".ending").unlink(missing_ok=True)
+        # The user's Prefect settings, such as a database URL, are about some other server.
+        environment = {
+            name: value for name, value in os.environ.items() if name in OFF or not name.startswith("PREFECT_")
+        }
+        with listen(port) as listener, self.log.open("wb") as log:
+            child = subprocess.Popen(
+                [
+                    sys.executable,
+                    "-P",
+                    "-m",
+                    "txnflow.deployments.server",
+                    self.folder,
+                    str(listener.fileno()),
+                ],
+                pass_fds=[listener.fileno()],
+                cwd=self.folder,
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,  # Ctrl-C must not take it away before the run's state is recorded
+            )
+            record = ServerRecord(port=listener.getsockname()[1], pid=child.pid, host_name=socket.gethostname())
+        record.write(self.folder / "server.json", durable=False)
+        return record
+
+    def _is_unused(self) -> bool:
+        probe = self.users
+        try:
+            return probe.acquire() or probe.is_held()
+        finally:
+            probe.release()
+
+    def _wait_if_ending(self) -> None:
+        process, deadline = self.process(), time.monotonic() + STOP_SECONDS
+        while process and process == self.process() and self._is_unused():
+            if time.monotonic() > deadline:
+                self._kill()
+            time.sleep(0.03)
+
+    def _kill(self) -> None:
+        while process := self.process():
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+            time.sleep(0.02)
 
 
 @dataclass(frozen=True)

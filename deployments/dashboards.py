@@ -12,8 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from txnflow.training.errors import DamagedError, FormatError, TxnflowError
-from txnflow.training.store.home import Home
-from txnflow.training.store.ports import HOST, Service, listen, usual_port
+from txnflow.training.store.home import HOST, Home, Service, listen, usual_port
 from txnflow.training.store.runs import Run
 from txnflow.training.tracking.location import mlflow_folder, open_client, tracking_uri
 

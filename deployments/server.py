@@ -17,10 +17,9 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from txnflow.deployments.embedded import EmbeddedServer
+from txnflow.deployments.connection import EmbeddedServer
 from txnflow.training.store.files import write_text
-from txnflow.training.store.home import Home
-from txnflow.training.store.ports import HOST
+from txnflow.training.store.home import HOST, Home
 
 
 def serve(folder: Path, listener: socket.socket) -> None:

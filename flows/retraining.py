@@ -9,12 +9,11 @@ from txnflow.flows.lifecycle import cancellable, name_flow_run, supervised
 from txnflow.flows.training import run_all_stages, working_on
 from txnflow.tasks import production
 from txnflow.training.config import Config, load_config
-from txnflow.training.production.decision import Decision
+from txnflow.training.production.promotion import Decision
 from txnflow.training.production.retraining import Retraining, check_that_it_rolls, inputs_digest, shaping_settings
 from txnflow.training.store.home import Home
 from txnflow.training.store.outline import outline
-from txnflow.training.store.resuming import reopen_with
-from txnflow.training.store.runs import Run
+from txnflow.training.store.runs import Run, reopen_with
 
 Outcome = Literal["trained", "promoted", "unchanged", "busy"]
 

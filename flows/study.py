@@ -10,21 +10,27 @@ from prefect.runtime import flow_run
 
 from txnflow.flows.lifecycle import cancellable, supervised
 from txnflow.flows.training import train
-from txnflow.tasks.artifacts import figure, publish_table
-from txnflow.tasks.attempts import warner
+from txnflow.tasks.attempts import figure, publish_table, warner
 from txnflow.tasks.stages import run_stage
 from txnflow.tasks.watching import observer, stop_signal
 from txnflow.training.config import load_config
 from txnflow.training.errors import ConfigError, Stopped
 from txnflow.training.store.home import Home
-from txnflow.training.store.live import Live
+from txnflow.training.store.job import Live
 from txnflow.training.store.runs import Run
-from txnflow.training.study.design import Trial, check_design, grid_trials, measured_trials
 from txnflow.training.study.report import write_results
-from txnflow.training.study.results import StudyResults
-from txnflow.training.study.state import Study, study_outline
+from txnflow.training.study.state import Study, StudyResults, study_outline
 from txnflow.training.study.summary import choose_settings, summarise
-from txnflow.training.study.trials import LeftOut, Outcome, ensure_trial, place_folds
+from txnflow.training.study.trials import (
+    LeftOut,
+    Outcome,
+    Trial,
+    check_design,
+    ensure_trial,
+    grid_trials,
+    measured_trials,
+    place_folds,
+)
 
 
 @flow(name="txnflow-study", persist_result=False)

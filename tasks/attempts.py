@@ -1,17 +1,20 @@
-"""What all of txnflow's tasks share: when they retry, how they stop, and what they log."""
+"""What all of txnflow's tasks share: when they retry, how they stop, and what Prefect's UI shows of them."""
 
+import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from prefect import State, get_run_logger, task
+from prefect.artifacts import create_markdown_artifact, create_table_artifact
 from prefect.cache_policies import NO_CACHE
 from prefect.context import TaskRunContext
 from prefect.states import Cancelled, Completed
 
 from txnflow.tasks.watching import flow_watch, observer, stop_signal
 from txnflow.training.errors import Stopped
-from txnflow.training.store.live import Live
+from txnflow.training.store.job import Live
 
 T = TypeVar("T")
 _RETRY_DELAY_SECONDS = 1
@@ -90,3 +93,35 @@ def _is_retryable(task: Any, task_run: Any, state: State) -> bool:
         return False
     observer().warn(f"{state.data} Trying {task.name} again.")
     return True
+
+
+def publish_table(name: str, subject: str, description: str, rows: list[dict[str, Any]]) -> None:
+    """Cells are shown as plain text. The description is Markdown, so keep the user's words out of it."""
+    with _publishing() as can_publish:
+        if can_publish:
+            create_table_artifact(rows, key=artifact_key(name, subject), description=description)
+
+
+def publish_markdown(name: str, subject: str, description: str, markdown: str) -> None:
+    with _publishing() as can_publish:
+        if can_publish:
+            create_markdown_artifact(markdown, key=artifact_key(name, subject), description=description)
+
+
+def artifact_key(name: str, subject: str) -> str:
+    """Prefect lists the artifacts of one key as versions, and allows only these characters."""
+    return re.sub(r"[^a-z0-9]+", "-", f"{name}-{subject}".lower()).strip("-")
+
+
+def figure(value: float | None) -> str:
+    return "undefined" if value is None else f"{value:.4f}"
+
+
+@contextmanager
+def _publishing() -> Iterator[bool]:
+    """The work is done and stored: a server that is away must not undo it."""
+    watch = flow_watch.get()
+    try:
+        yield watch is None or watch.server_answers
+    except Exception as error:
+        warner()(f"An artifact did not reach Prefect ({type(error).__name__}). The run is not affected.")

@@ -5,19 +5,17 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
-from txnflow.tasks.artifacts import publish_markdown
-from txnflow.tasks.attempts import reporter, run_task, warner
+from txnflow.tasks.attempts import publish_markdown, reporter, run_task, warner
 from txnflow.tasks.watching import observer, stop_signal
 from txnflow.training.config import Config
-from txnflow.training.config.operations import RuntimeConfig
+from txnflow.training.config.root import RuntimeConfig
 from txnflow.training.errors import Stopped
-from txnflow.training.pipeline.execution import OnLive
-from txnflow.training.pipeline.plan import plan_stage
-from txnflow.training.production.decision import Decision
+from txnflow.training.pipeline.plan import OnLive, plan_stage
+from txnflow.training.production.promotion import Decision
 from txnflow.training.production.retraining import inputs_digest
-from txnflow.training.scoring.summary import ScoringSummary
+from txnflow.training.scoring.coverage import ScoringSummary
 from txnflow.training.store.home import Home
-from txnflow.training.store.live import Live
+from txnflow.training.store.job import Live
 from txnflow.training.store.runs import Run, StageRecord
 
 T = TypeVar("T")

@@ -5,8 +5,7 @@ from pathlib import Path
 from prefect import get_run_logger
 from prefect.settings import get_current_settings
 
-from txnflow.tasks.artifacts import figure, publish_markdown, publish_table
-from txnflow.tasks.attempts import reporter, run_task, warner
+from txnflow.tasks.attempts import figure, publish_markdown, publish_table, reporter, run_task, warner
 from txnflow.tasks.watching import observer, stop_signal
 from txnflow.training.evaluation.results import Metrics
 from txnflow.training.pipeline.runner import ensure_stage

@@ -8,7 +8,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from uuid import UUID
 
-from txnflow.training.store.live import Live
+from txnflow.training.store.job import Live
 from txnflow.training.store.runs import Run, StageRecord
 
 

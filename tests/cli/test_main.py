@@ -11,7 +11,7 @@ import yaml
 from support.commands import ask, read
 from support.tables import SMALL
 from txnflow.cli import output
-from txnflow.cli.failures import explain
+from txnflow.cli.ending import explain
 from txnflow.training.config.loading import parse_config
 from txnflow.training.store.home import Home
 from txnflow.training.store.runs import Run, StageRecord

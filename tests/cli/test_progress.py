@@ -1,5 +1,5 @@
-from txnflow.cli.progress import Display
-from txnflow.training.store.live import Live
+from txnflow.cli.attending import Display
+from txnflow.training.store.job import Live
 from txnflow.training.store.runs import StageRecord
 
 

@@ -2,7 +2,7 @@ import os
 import signal
 
 from support.commands import api, ask, started, wait_for
-from txnflow.training.store.lineage import checkpoints_in
+from txnflow.training.store.outline import checkpoints_in
 from txnflow.training.store.runs import Run
 from txnflow.training.tracking.registry import champion_of
 

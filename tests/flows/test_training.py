@@ -78,7 +78,7 @@ def test_bad_data_fails_once_and_says_why(project, prefect_url, capfd):
 def kill_next_stage_process():
     def find():
         for child in psutil.Process().children():
-            if child.status() != psutil.STATUS_ZOMBIE and "txnflow.training.pipeline.worker" in child.cmdline():
+            if child.status() != psutil.STATUS_ZOMBIE and "txnflow.training.pipeline.child" in child.cmdline():
                 return child
 
     thread = threading.Thread(target=lambda: wait_for(find, "a stage's process").send_signal(signal.SIGKILL))

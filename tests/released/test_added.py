@@ -28,7 +28,7 @@ LATER = {
 IN_THE_LATER_ONE = """
 import json, sys
 from pathlib import Path
-from txnflow.training.bundle.card import ModelCard
+from txnflow.training.bundle.folder import ModelCard
 from txnflow.training.config import load_config, parse_config
 from txnflow.training.features.tokenizer import Tokenizer
 from txnflow.training.model.spec import NetworkSpec, fingerprints

@@ -16,9 +16,8 @@ from txnflow.training.pipeline.plan import plan_stage
 from txnflow.training.pipeline.runner import run_stages
 from txnflow.training.production.retraining import Retraining, inputs_digest
 from txnflow.training.store.manifest import read_manifest, verify
-from txnflow.training.store.resuming import is_finished, newest_unfinished
-from txnflow.training.study.results import StudyResults
-from txnflow.training.study.state import all_studies
+from txnflow.training.store.runs import is_finished, newest_unfinished
+from txnflow.training.study.state import StudyResults, all_studies
 
 pytestmark = pytest.mark.filterwarnings("ignore::txnflow.ScoringWarning")
 

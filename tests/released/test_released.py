@@ -6,7 +6,7 @@ import pytest
 from safetensors.torch import load_file
 
 import txnflow
-from txnflow.training.model.stored import load_network, load_weights
+from txnflow.training.model.networks import load_network, load_weights
 from txnflow.training.store.home import Home
 from txnflow.training.store.manifest import verify
 from txnflow.training.store.outline import outline

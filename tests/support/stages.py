@@ -3,10 +3,9 @@
 import signal
 from contextlib import contextmanager
 
-from txnflow.training.pipeline.execution import execute
-from txnflow.training.pipeline.plan import plan_stage
+from txnflow.training.pipeline.plan import execute, plan_stage
 from txnflow.training.store.graph import node_of
-from txnflow.training.store.live import STOP_SIGNALS
+from txnflow.training.store.job import STOP_SIGNALS
 
 STAGES = ("prepare", "pretrain", "finetune", "evaluate", "report")
 

@@ -10,9 +10,8 @@ from safetensors.torch import load_file
 
 from txnflow.training.store.graph import node_of
 from txnflow.training.store.job import Job, Watcher
-from txnflow.training.store.journal import read_journal
-from txnflow.training.store.lineage import checkpoints_in, step_of
-from txnflow.training.store.progress import Progress
+from txnflow.training.store.outline import checkpoints_in, step_of
+from txnflow.training.store.progress import Progress, read_journal
 
 
 @dataclass

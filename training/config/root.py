@@ -1,15 +1,153 @@
-"""The whole config."""
+"""The whole config, and its sections that are part of no stage's key: how runs happen, studies and promotion."""
 
-from pydantic import Field
+from datetime import timedelta
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, field_serializer, field_validator
 
 from txnflow.training.config.data import DataConfig, FeaturesConfig, SplitConfig
-from txnflow.training.config.evaluation import EvaluateConfig
-from txnflow.training.config.model import ModelConfig
-from txnflow.training.config.operations import RuntimeConfig, TrackingConfig
-from txnflow.training.config.promotion import PromotionConfig
-from txnflow.training.config.study import StudyConfig
-from txnflow.training.config.training import FinetuneConfig, PretrainConfig
-from txnflow.training.config.values import Section
+from txnflow.training.config.stages import EvaluateConfig, FinetuneConfig, ModelConfig, OneOrMore, PretrainConfig
+from txnflow.training.config.values import Duration, Section, format_duration, parse_bytes, parse_duration
+
+Control = Literal["scratch", "frozen"]
+# Anything else would change the events or labels that validation compares the candidates on.
+_MAY_VARY = (
+    "features.",
+    "model.",
+    "pretrain.",
+    "finetune.",
+    "evaluate.gbdt.",
+    "data.numeric",
+    "data.categorical",
+    "data.counterparties",
+)
+
+
+class RuntimeConfig(Section):
+    """Processes, memory and checkpoints."""
+
+    rivals = (("checkpoint_every", "checkpoints_per_epoch"), ("micro_batch", "accumulation"))
+
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """`auto` takes a GPU if there is one."""
+    workers: int = Field(1, ge=1)
+    """Training processes on this machine, one per GPU."""
+    threads: int | None = Field(None, ge=1)
+    """CPU threads, shared among the workers. By default one per core."""
+    memory_limit: str = "4GB"
+    """The working memory for reading and sorting the table; the rest spills to disk."""
+    micro_batch: Literal["auto"] | Annotated[int, Field(ge=1)] | None = "auto"
+    """Windows per forward pass. `auto` finds the most that fit."""
+    accumulation: int | None = Field(None, ge=1)
+    """Forward passes per step and worker, instead of `micro_batch`."""
+    deterministic: Literal["strict", "warn", "off"] = "strict"
+    """Whether a kernel that is not deterministic is an error, a warning or allowed."""
+    compile: Literal["auto", "on", "off"] = "auto"
+    """`torch.compile`, with CUDA graphs on a GPU. `auto` compiles a stage that is long enough to repay it."""
+    checkpoint_every: int | timedelta | None = 200
+    """Steps, or a duration such as `5m`."""
+    checkpoints_per_epoch: int | None = Field(None, ge=1)
+    """Instead of `checkpoint_every`."""
+    keep_checkpoints: int = Field(3, ge=2)
+    """How many of the newest checkpoints to keep, beside those tagged best and final."""
+    log_every: int = Field(10, ge=1)
+    """Steps between reading losses from the device and writing them out."""
+    diagnostics_every: int = Field(250, ge=0)
+    """Steps between per-module diagnostics; 0 turns them off."""
+    retries: int = Field(2, ge=0)
+    """Further attempts at a stage after a killed process or an I/O fault."""
+
+    @field_validator("checkpoint_every", mode="before")
+    @classmethod
+    def _steps_or_duration(cls, value: Any) -> int | timedelta | None:
+        if value is None:
+            return None
+        interval = int(value) if str(value).strip().lstrip("-").isdigit() else parse_duration(value)
+        if (interval if isinstance(interval, int) else interval.total_seconds()) <= 0:
+            raise ValueError("it must be above zero")
+        return interval
+
+    @field_serializer("checkpoint_every")
+    def _write_interval(self, value: int | timedelta | None) -> int | str | None:
+        return format_duration(value) if isinstance(value, timedelta) else value
+
+    @field_validator("memory_limit")
+    @classmethod
+    def _enough_memory(cls, value: str) -> str:
+        if parse_bytes(value) < 200_000_000:
+            raise ValueError("it must be at least 200MB")
+        return value
+
+    @property
+    def memory_bytes(self) -> int:
+        return parse_bytes(self.memory_limit)
+
+
+class TrackingConfig(Section):
+    """Where metrics are sent, beside TensorBoard."""
+
+    uri: str | None = None
+    """An MLflow tracking URI. By default `MLFLOW_TRACKING_URI`, else sqlite in the home."""
+    experiment: str | None = None
+    """The MLflow experiment. By default `name`."""
+    run_name: str | None = None
+    """By default the run's id."""
+    wandb_project: str = "txnflow"
+    """The Weights & Biases project, used when `wandb` is installed and `WANDB_API_KEY` is set."""
+
+
+class PromotionConfig(Section):
+    """Retraining compares each new model, the challenger, with the one that has the alias `champion`."""
+
+    enabled: bool = False
+    """Whether a better challenger gets the alias. When off, the comparison is only reported."""
+    margin: float = Field(0.0, gt=-1, lt=1)
+    """By how much average precision it must be better. Below zero, a newer model may be that much worse."""
+    confidence: float = Field(0.95, ge=0.5, lt=1)
+    """The share of the bootstrap's resamples in which it must be better by the margin."""
+    min_frauds: int = Field(10, ge=2)
+    """With fewer frauds to compare on, the champion stays."""
+
+
+class StudyConfig(Section):
+    """The runs of `txnflow study`: folds times seeds times label shares, each also with every control."""
+
+    folds: int = Field(1, ge=1, le=100)
+    """Test periods. The last is `split` as given; each one before it is moved back by `fold_step`."""
+    fold_step: Annotated[Duration, Field(gt=timedelta(0))] | None = None
+    """By default the length of the test period."""
+    seeds: int = Field(3, ge=1, le=100)
+    """How many seeds, counting from `seed`."""
+    label_shares: Annotated[list[Annotated[float, Field(gt=0, le=1)]], OneOrMore] = Field([0.1, 1.0], min_length=1)
+    """The label budgets: values of `split.label_share`."""
+    controls: Annotated[list[Control], OneOrMore] = ["scratch", "frozen"]
+    """Networks to compare with: `scratch` has no pretraining, and `frozen` fine-tunes only the head."""
+    grid: dict[str, list[Any]] = {}
+    """Settings and their candidates, such as `finetune.lr: [0.001, 0.003]`. Chosen on validation."""
+    choose_by: Literal["shipped", "finetuned", "gbdt", "fused"] = "shipped"
+    """The arm whose average precision on validation chooses from the grid."""
+
+    @field_validator("grid", mode="before")
+    @classmethod
+    def _dotted(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return {} if given is None else given
+        grid = _flattened(given, "")
+        for key, values in grid.items():
+            if not key.startswith(_MAY_VARY):
+                allowed = ", ".join(name.rstrip(".") for name in _MAY_VARY)
+                raise ValueError(f"{key} cannot be chosen on validation; a grid may vary {allowed}")
+            if not isinstance(values, list) or not values:
+                raise ValueError(f"{key} needs a list of candidates, such as [0.001, 0.003]")
+        return grid
+
+
+def _flattened(settings: dict[Any, Any], prefix: str) -> dict[str, Any]:
+    """`{finetune: {lr: [...]}}`, which is also what `--set` makes, means `{finetune.lr: [...]}`."""
+    flat: dict[str, Any] = {}
+    for key, value in settings.items():
+        flat |= _flattened(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
+    return flat
 
 
 class Config(Section):

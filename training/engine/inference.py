@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from txnflow.training.engine.world import World
+from txnflow.training.engine.devices import World
 from txnflow.training.features.periods import microseconds
 from txnflow.training.features.prepared import Examples, Sequences
 from txnflow.training.features.windows import ScoringWindows, positions, spans

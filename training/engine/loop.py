@@ -7,12 +7,10 @@ from contextlib import closing, contextmanager
 
 import torch
 
-from txnflow.training.engine.checkpoints import Checkpoints, snapshot
-from txnflow.training.engine.diagnostics import diagnostics
-from txnflow.training.engine.divergence import check_steps, check_weights, diverge
-from txnflow.training.engine.precision import autocast
-from txnflow.training.engine.recorder import Recorder
-from txnflow.training.engine.schedule import judge
+from txnflow.training.engine.checkpoints import Checkpoints, check_steps, check_weights, diverge, snapshot
+from txnflow.training.engine.forward import autocast
+from txnflow.training.engine.optimizers import judge
+from txnflow.training.engine.recorder import Recorder, diagnostics
 from txnflow.training.engine.stepper import Step, Stepper
 from txnflow.training.errors import Stopped
 from txnflow.training.store.manifest import Fingerprint

@@ -8,13 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from txnflow.training.config.training import TrainingConfig
-from txnflow.training.engine.world import World
+from txnflow.training.config.stages import TrainingConfig
+from txnflow.training.engine.devices import World
 from txnflow.training.features.periods import Periods
 from txnflow.training.features.prepared import PERIODS_FILE, TOKENIZER
-from txnflow.training.features.sampling import Draw, Sampler, generator
 from txnflow.training.features.tokenizer import Tokenizer
-from txnflow.training.features.windows import ScoringWindows, spans
+from txnflow.training.features.windows import Draw, Sampler, ScoringWindows, generator, spans
 from txnflow.training.model.networks import HEADS, Batch, Network
 from txnflow.training.model.spec import NetworkSpec
 from txnflow.training.store.job import Job

@@ -1,4 +1,4 @@
-"""What a training stage writes as it goes: its log, steps.csv, the journal and TensorBoard events.
+"""What a training stage writes as it goes: its log, steps.csv, the journal, TensorBoard events and diagnostics.
 
 Checkpoints hold a copy of steps.csv and the journal. A resumed stage starts from that copy and writes its
 TensorBoard events anew, so each step stands once however the last attempt ended.
@@ -9,18 +9,22 @@ import re
 import shutil
 import textwrap
 import time
+from collections import defaultdict
+from collections.abc import Callable
 from contextlib import ExitStack
 from datetime import UTC, datetime
 from pathlib import Path
+from statistics import fmean
 from typing import IO, Any
 
+import torch
+from torch import Tensor, nn
 from torch.utils.tensorboard import SummaryWriter
 
 from txnflow.training.config.loading import dump_config
 from txnflow.training.store.files import replacing
 from txnflow.training.store.job import Job
-from txnflow.training.store.journal import JOURNAL, STEPS, read_journal
-from txnflow.training.store.progress import Progress
+from txnflow.training.store.progress import JOURNAL, STEPS, Progress, read_journal
 
 LOG = "stage.log"
 TENSORBOARD = "tensorboard"
@@ -84,3 +88,40 @@ class Recorder:
         if self._board:
             for name, value in entry["metrics"].items():
                 self._board.add_scalar(re.sub(r"\s", "_", name), value, entry["step"], walltime=entry["time"])
+
+
+@torch.no_grad()
+def diagnostics(network: nn.Module, forward: Callable[[], object]) -> dict[str, float]:
+    """`<statistic>/<module>` and `<statistic>/mean`. Gradients are those that the last update used.
+
+    They are norms, and whatever a module or a parameter publishes with a `diagnostics()` that gives a dict of numbers.
+    """
+    found: dict[str, dict[str, float]] = defaultdict(dict)
+    modules = {name: module for name, module in network.named_modules() if list(module.parameters(recurse=False))}
+    for name, module in modules.items():
+        weights = list(module.parameters(recurse=False))
+        found["weight_norm"][name] = float(nn.utils.get_total_norm(weights))
+        if gradients := [weight.grad for weight in weights if weight.grad is not None]:
+            found["gradient_norm"][name] = float(nn.utils.get_total_norm(gradients))
+    for name, part in (*network.named_modules(), *network.named_parameters()):
+        for statistic, value in getattr(part, "diagnostics", dict)().items():
+            found[statistic][name or "network"] = float(value)
+
+    def measuring(name: str) -> Callable[..., None]:
+        def measure(module: nn.Module, inputs: object, output: Tensor | tuple[Tensor, ...]) -> None:
+            output = torch.cat(output, dim=-1) if isinstance(output, tuple) else output
+            found["activation_rms"][name] = float(output.float().square().mean().sqrt())
+
+        return measure
+
+    hooks = [module.register_forward_hook(measuring(name)) for name, module in modules.items()]
+    try:
+        forward()
+    finally:
+        for hook in hooks:
+            hook.remove()
+    return {
+        f"{statistic}/{name}": value
+        for statistic, values in found.items()
+        for name, value in {**values, "mean": fmean(values.values())}.items()
+    }

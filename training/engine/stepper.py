@@ -11,22 +11,24 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from txnflow.training.engine.averaging import WeightAverage
-from txnflow.training.engine.compiling import Losses, compile_losses, repays_compiling
-from txnflow.training.engine.devices import is_out_of_memory
-from txnflow.training.engine.inference import on_device
-from txnflow.training.engine.micro_batches import choose_micro_batch, read_ceiling, slices, write_ceiling
-from txnflow.training.engine.objective import Objective, dropout_masks
-from txnflow.training.engine.optimizers import Optimizers, freeze
-from txnflow.training.engine.precision import (
+from txnflow.training.engine.devices import World, is_out_of_memory
+from txnflow.training.engine.forward import (
+    Losses,
     autocast,
+    choose_micro_batch,
+    compile_losses,
     compute_type,
     first_loss_scale,
     keep_in_fp32,
+    read_ceiling,
+    repays_compiling,
+    slices,
     update_loss_scale,
+    write_ceiling,
 )
-from txnflow.training.engine.schedule import rate_factor, total_steps
-from txnflow.training.engine.world import World
+from txnflow.training.engine.inference import on_device
+from txnflow.training.engine.objective import Objective, dropout_masks
+from txnflow.training.engine.optimizers import Optimizers, WeightAverage, freeze, rate_factor, total_steps
 from txnflow.training.errors import ConfigError, Restart, TxnflowError
 from txnflow.training.model.networks import Batch
 from txnflow.training.store.job import Job

@@ -1,4 +1,4 @@
-"""The three arms as fitted: all that scoring needs beside the network."""
+"""The three arms: calibrating them, and choosing thresholds and the one that ships. Only validation is seen."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -6,15 +6,71 @@ from pathlib import Path
 
 import lightgbm as lgb
 import numpy as np
+from pydantic import BaseModel
+from scipy.optimize import minimize
+from scipy.special import expit
 
 from txnflow.training.errors import DamagedError
-from txnflow.training.evaluation.calibration import Blend
+from txnflow.training.evaluation.metrics import Figures, headline
 from txnflow.training.store.files import Document, write_text
 
+_SMALLEST_WEIGHT = 1e-3
+_LINEAR_UP_TO = 20.0
 ARMS_FILE = "arms.json"
 GBDT_FILE = "gbdt.txt"
 INPUTS = {"finetuned": ("finetuned",), "gbdt": ("gbdt",), "fused": ("finetuned", "gbdt")}
 """The logits that each arm is made from."""
+_FOLDS = 5
+
+
+class Blend(BaseModel):
+    """A weighted sum of logits. Weights are positive, so a single arm keeps its ranking."""
+
+    weights: dict[str, float]
+    bias: float = 0.0
+
+    @classmethod
+    def unfitted(cls, inputs: tuple[str, ...]) -> "Blend":
+        return cls(weights=dict.fromkeys(inputs, 1 / len(inputs)))
+
+    def probabilities(self, logits: dict[str, np.ndarray]) -> np.ndarray:
+        total = np.asarray(self.bias + sum(weight * logits[name] for name, weight in self.weights.items()))
+        # Far out, probabilities would round to 0 or 1 and tie; a logarithm keeps them apart.
+        inside = total.clip(-_LINEAR_UP_TO, _LINEAR_UP_TO)
+        return expit(inside + np.sign(total) * np.log1p(np.abs(total - inside)))
+
+
+def fit_blend(logits: dict[str, np.ndarray], label: np.ndarray, inputs: tuple[str, ...]) -> Blend:
+    """Platt's method, with a pull toward the plain mean that matters only when frauds are few."""
+    prior = Blend.unfitted(inputs)
+    frauds = int(label.sum())
+    if frauds in (0, len(label)):
+        return prior
+    # Soft targets keep the weights finite when validation is separated perfectly.
+    target = np.where(label == 1, (frauds + 1) / (frauds + 2), 1 / (len(label) - frauds + 2))
+    centres = [float(logits[name].mean()) for name in inputs]
+    columns = [logits[name] - centre for name, centre in zip(inputs, centres, strict=True)]
+    start = np.array(list(prior.weights.values()))
+
+    def loss(parameters: np.ndarray) -> tuple[float, np.ndarray]:
+        # Sums, not matrix products, whose rounding would depend on the number of threads.
+        total = parameters[-1] + sum(w * column for w, column in zip(parameters, columns, strict=False))
+        error, pull = expit(total) - target, parameters[:-1] - start
+        value = (np.logaddexp(0, total) - target * total).sum() + (pull**2).sum()
+        slopes = np.array([(error * column).sum() for column in columns]) + 2 * pull
+        return value / frauds, np.append(slopes, error.sum()) / frauds
+
+    found = minimize(
+        loss,
+        np.append(start, np.log(frauds / (len(label) - frauds))),
+        jac=True,
+        method="L-BFGS-B",
+        bounds=[(_SMALLEST_WEIGHT, None)] * len(inputs) + [(None, None)],
+    ).x
+    return Blend(
+        weights=dict(zip(inputs, found[:-1].tolist(), strict=True)),
+        bias=float(found[-1] - (found[:-1] * centres).sum()),
+    )
 
 
 class Choices(Document):
@@ -80,3 +136,48 @@ class Arms:
         if "end of parameters" not in text:
             raise DamagedError(f"{folder / GBDT_FILE} is damaged.")
         return cls(Boosted(text, threads), choices)
+
+
+def choose(
+    logits: dict[str, np.ndarray], label: np.ndarray, entity_hash: np.ndarray, alert_rate: float | None
+) -> tuple[Choices, dict[str, Figures]]:
+    """The choices, and the out-of-fold figures that the arms were compared by."""
+    fold = entity_hash % _FOLDS
+    figures = {arm: headline(label, out_of_fold(logits, label, fold, INPUTS[arm])) for arm in INPUTS}
+    # With few frauds several arms can rank them all first; the likelihood still tells those apart.
+    shipped = max(figures, key=lambda arm: (figures[arm]["average_precision"] or 0, -(figures[arm]["log_loss"] or 0)))
+    blends = {arm: fit_blend(logits, label, inputs) for arm, inputs in INPUTS.items()}
+    thresholds = {
+        arm: choose_threshold(label, blend.probabilities(logits), alert_rate) for arm, blend in blends.items()
+    }
+    return Choices(shipped=shipped, blends=blends, thresholds=thresholds), figures
+
+
+def out_of_fold(
+    logits: dict[str, np.ndarray], label: np.ndarray, fold: np.ndarray, inputs: tuple[str, ...]
+) -> np.ndarray:
+    """Each event's probability under a blend fitted on the other folds."""
+    if min(len(np.unique(fold[label == value])) for value in (0, 1)) < 2:
+        # Some fold would be fitted without frauds, and could not be ranked against the others.
+        return Blend.unfitted(inputs).probabilities(logits)
+    scores = np.empty(len(label))
+    for number in np.unique(fold):
+        held = fold == number
+        blend = fit_blend({name: logits[name][~held] for name in inputs}, label[~held], inputs)
+        scores[held] = blend.probabilities({name: logits[name][held] for name in inputs})
+    return scores
+
+
+def choose_threshold(label: np.ndarray, score: np.ndarray, alert_rate: float | None) -> float:
+    """The threshold with the best F1, or the lowest that flags no more than `alert_rate` of the events."""
+    values, level = np.unique(-score, return_inverse=True)
+    alerts = np.cumsum(np.bincount(level))
+    if alert_rate is not None:
+        levels = int(np.searchsorted(alerts, alert_rate * len(score), side="right"))
+    elif label.any():
+        levels = 1 + int(np.argmax(np.cumsum(np.bincount(level, label)) / (alerts + label.sum())))
+    else:
+        levels = 0
+    # Halfway to the next score, so that rounding on another machine flips no alert.
+    edges = np.concatenate([[1.0], -values, [0.0]])
+    return float(edges[levels] + edges[levels + 1]) / 2

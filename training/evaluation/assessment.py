@@ -1,21 +1,99 @@
-"""Every test figure of every arm, with its interval, and the differences between arms."""
+"""Every test figure of every arm with its interval, the differences between arms, and what looks suspect.
 
+Intervals resample entities: one entity's frauds come together, so events are not independent.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import permutations
 
-from txnflow.training.config.evaluation import EvaluateConfig
-from txnflow.training.evaluation.bootstrap import estimate, number_entities, resample
+import numpy as np
+
+from txnflow.training.config.stages import EvaluateConfig
 from txnflow.training.evaluation.events import Scored
 from txnflow.training.evaluation.metrics import (
     Figures,
+    Measured,
+    Meter,
     calibration_meter,
     defined,
+    headline,
     ranking_meter,
     review_meter,
     threshold_meter,
 )
-from txnflow.training.evaluation.results import Estimate
+from txnflow.training.evaluation.results import Counts, Estimate, Metrics
 from txnflow.training.features.periods import DAY
+from txnflow.training.features.prepared import Examples, Sequences
+from txnflow.training.features.tokenizer import Tokenizer
+
+_CELLS = 2_000_000
+"""The most numbers in one block of resamples."""
+FEW_FRAUDS = 50
+FEW_ENTITIES = 10
+_ENOUGH_TO_SUSPECT = 10
+_FIELD_ALONE = 0.9
+_TOO_GOOD = 0.995
+
+
+def estimate(draws: np.ndarray) -> Estimate:
+    """From a figure followed by its resamples."""
+    resampled = draws[1:][np.isfinite(draws[1:])]
+    if not np.isfinite(draws[0]) or not len(resampled):
+        return Estimate(value=defined(draws[0]))
+    low, high = np.quantile(resampled, [0.025, 0.975]).tolist()
+    return Estimate(value=float(draws[0]), low=low, high=high)
+
+
+def paired_bootstrap(
+    label: np.ndarray,
+    entity: np.ndarray,
+    challenger: np.ndarray,
+    champion: np.ndarray,
+    *,
+    metric: str = "average_precision",
+    resamples: int = 1000,
+    seed: int = 0,
+) -> Estimate:
+    """How much better `challenger` scores the same events than `champion`, by average precision or `roc_auc`.
+
+    Labels other than 0 and 1 are left out. `entity` may hold any values that can be sorted. There is no
+    interval unless at least two entities have a fraud.
+    """
+    known = (label == 0) | (label == 1)
+    label, entity = label[known], number_entities(entity[known])
+    scores = {"challenger": challenger, "champion": champion}
+    meters = {name: [ranking_meter(label, score[known], entity)] for name, score in scores.items()}
+    draws = resample(meters, label, entity, resamples, seed)
+    return estimate(draws["challenger"][metric] - draws["champion"][metric])
+
+
+def number_entities(entity: np.ndarray) -> np.ndarray:
+    return np.unique(entity, return_inverse=True)[1].astype(np.int32)
+
+
+def resample(
+    meters: Mapping[str, Sequence[Meter]], label: np.ndarray, entity: np.ndarray, resamples: int, seed: int
+) -> dict[str, Measured]:
+    """Each arm's metrics on the data itself, then on each resample. All arms see the same resamples."""
+    entities = int(entity.max(initial=0)) + 1
+    if len(np.unique(entity[label == 1])) < 2:
+        resamples = 0  # they would all repeat one entity's frauds, and claim certainty
+    rng = np.random.default_rng(seed)
+
+    def draw(number: int) -> np.ndarray:
+        return np.bincount(rng.integers(entities, size=entities), minlength=entities) if number else np.ones(entities)
+
+    size = max(1, _CELLS // max(entities, int((label == 1).sum())))
+    blocks: dict[str, list[Measured]] = {arm: [] for arm in meters}
+    for start in range(0, resamples + 1, size):
+        numbers = range(start, min(start + size, resamples + 1))
+        weights = np.stack([draw(number) for number in numbers], axis=1, dtype=np.float64)
+        for arm, own in meters.items():
+            blocks[arm].append({name: values for meter in own for name, values in meter(weights).items()})
+    return {
+        arm: {name: np.concatenate([block[name] for block in own]) for name in own[0]} for arm, own in blocks.items()
+    }
 
 
 @dataclass(frozen=True)
@@ -51,3 +129,59 @@ def assess(events: Scored, thresholds: dict[str, float], settings: EvaluateConfi
             name: estimate(values - draws[other][name]) for name, values in draws[arm].items()
         }
     return result
+
+
+def telling_fields(
+    tokenizer: Tokenizer, sequences: Sequences, examples: Examples, train: np.ndarray, validation: np.ndarray
+) -> Iterator[str]:
+    """Fields whose fraud rate by token, taken from training, all but gives validation's labels away."""
+    known, label = examples.target[train], examples.target[validation]
+    if label.sum() < _ENOUGH_TO_SUSPECT:
+        return
+    for column, field in enumerate(tokenizer.fields):
+        tokens = sequences.tokens[examples.rows(train), column]
+        frauds, events = (np.bincount(tokens, values, field.size) for values in (known, None))
+        rate = (frauds + known.mean()) / (events + 1)
+        precision = (
+            headline(label, rate[sequences.tokens[examples.rows(validation), column]])["average_precision"] or 0.0
+        )
+        # Where most events are fraud, any guess has a high average precision.
+        if precision - label.mean() >= _FIELD_ALONE * (1 - label.mean()):
+            yield (
+                f'This looks like a leak: the field "{field.name}" alone has an average precision of '
+                f"{precision:.3f} on validation. If it is filled in after the event, leave it out."
+            )
+
+
+def cautions(metrics: Metrics) -> Iterator[str]:
+    validation, test = metrics.counts["validation"], metrics.counts["test"]
+    if _thin(validation):
+        yield (
+            f"Validation has only {_frauds(validation)}, so the choice of arm, its calibration and its "
+            "threshold are uncertain. Lengthen the validation period."
+        )
+    if not test.events:
+        yield "The test period has no labelled events, so nothing was measured. Check split and data.as_of."
+    elif not test.frauds:
+        yield "The test period has no frauds, so the arms cannot be compared on it. Lengthen or move it."
+    elif _thin(test):
+        yield (
+            f"The test figures rest on only {_frauds(test)}; even their intervals may be too narrow. "
+            "Lengthen the test period, or measure several with txnflow study."
+        )
+    precision = metrics.test[metrics.shipped]["average_precision"] or 0.0
+    if precision >= _TOO_GOOD and test.frauds >= _ENOUGH_TO_SUSPECT:
+        yield (
+            f"This looks like a leak: an average precision of {precision:.3f} is almost never real. Check "
+            "that every field was known at its event's time, and that data.label_delay is not too short."
+        )
+
+
+def _thin(counts: Counts) -> bool:
+    return counts.frauds < FEW_FRAUDS or counts.entities_with_fraud < FEW_ENTITIES
+
+
+def _frauds(counts: Counts) -> str:
+    frauds = "1 fraud" if counts.frauds == 1 else f"{counts.frauds:,} frauds"
+    entities = counts.entities_with_fraud
+    return f"{frauds} in {'1 entity' if entities == 1 else f'{entities:,} entities'}"

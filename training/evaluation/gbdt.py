@@ -1,4 +1,4 @@
-"""The boosted baseline. It is meant to be hard to beat: a weak one would flatter the network."""
+"""The boosted baseline and its table. It is meant to be hard to beat: a weak one would flatter the network."""
 
 import re
 from collections.abc import Callable
@@ -7,6 +7,9 @@ from typing import Any
 
 import lightgbm as lgb
 import numpy as np
+
+from txnflow.training.features.prepared import Examples, Sequences
+from txnflow.training.features.tokenizer import LONGEST_GAP, MISSING, Tokenizer
 
 _PARAMETERS = {
     "objective": "binary",
@@ -31,6 +34,31 @@ _CANDIDATES = (
     {"num_leaves": 31, "min_sum_hessian_in_leaf": 1.0},
 )
 _PATIENCE = 50
+
+
+def gbdt_features(sequences: Sequences, examples: Examples, chosen: np.ndarray) -> np.ndarray:
+    """[chosen, features] float32. The event before is the one that the network sees, and the gap is measured to."""
+    rows = examples.rows(chosen)
+    before = np.maximum(rows - 1, 0)
+    follows = (rows > 0) & (sequences.entity[before] == sequences.entity[rows])
+    follows &= sequences.time[rows] - sequences.time[before] <= LONGEST_GAP
+    previous = _fields(sequences, before)
+    previous[~follows] = np.nan
+    return np.concatenate([_fields(sequences, rows), previous, examples.context[chosen]], axis=1)
+
+
+def category_columns(tokenizer: Tokenizer) -> list[int]:
+    """The columns whose tokens have no order. Hours and weekdays have one, and split better as numbers."""
+    return [column for column, field in enumerate([*tokenizer.fields] * 2) if field.kind == "category"]
+
+
+def _fields(sequences: Sequences, rows: np.ndarray) -> np.ndarray:
+    """Numbers keep their value, other fields their token."""
+    tokens = sequences.tokens[rows]
+    fields = tokens.astype(np.float32)
+    fields[:, : sequences.values.shape[1]] = sequences.values[rows]
+    fields[tokens == MISSING] = np.nan
+    return fields
 
 
 @dataclass(frozen=True)

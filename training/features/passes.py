@@ -12,14 +12,17 @@ import pyarrow.compute as pc
 
 from txnflow.training.config import Config
 from txnflow.training.features.context import (
+    HABIT_EVENTS,
+    HABIT_SPAN,
     LATEST_REPORT,
     ContextSpec,
     Features,
     GroupedEvents,
     acquaintance,
+    habit_names,
+    habits,
     standing,
 )
-from txnflow.training.features.habits import HABIT_EVENTS, HABIT_SPAN, habit_names, habits
 from txnflow.training.features.periods import HOUR, SECOND, microseconds
 from txnflow.training.features.prepared import LABELS, SEQUENCES, UNKNOWN, Examples, Sequences
 from txnflow.training.features.tokenizer import LONGEST_GAP, MISSING, Tokenizer

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from txnflow.training.config.model import ModelConfig
+from txnflow.training.config.stages import ModelConfig
 from txnflow.training.model.kernels import attend, causal_conv, rms_norm, rotate, split_linear
 
 ROPE_BASE = 1_000_000.0

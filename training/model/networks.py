@@ -1,16 +1,20 @@
-"""The networks: one embedding and backbone, under each of the heads."""
+"""The networks: one embedding and backbone under each of the heads, and loading one whole or only its backbone."""
 
 from itertools import accumulate
+from pathlib import Path
 from typing import ClassVar
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from safetensors.torch import load_file, save
 from torch import Tensor, nn
 
+from txnflow.training.errors import FormatError, MismatchError
 from txnflow.training.model.kernels import sum_of_embeddings
 from txnflow.training.model.lfm2 import Lfm2, Projections, dropped
-from txnflow.training.model.spec import NetworkSpec
+from txnflow.training.model.spec import NETWORK, WEIGHTS, NetworkSpec
+from txnflow.training.store.manifest import Fingerprint, check_fingerprints, verify
 
 Batch = dict[str, Tensor]
 """tokens [B, L, fields], values [B, L, numbers], positions [B, L]; for the fraud head, context [B, L, features].
@@ -121,3 +125,51 @@ class FraudModel(Network):
 
 HEADS: dict[str, type[Network]] = {"next_event": NextEventModel, "fraud": FraudModel}
 """By `NetworkSpec.task`."""
+
+
+def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
+    """Through Python's own file, so that a full disk is an OSError."""
+    path.write_bytes(save(tensors))
+
+
+def load_network(folder: Path) -> Network:
+    """The network of a folder with network.json and model.safetensors, on the CPU, ready to score."""
+    spec = NetworkSpec.read(folder / NETWORK)
+    network = _kind(spec, folder)(spec)
+    load_weights(network, folder / WEIGHTS)
+    return network.eval()
+
+
+def load_backbone(network: Network, parent: Path, expected: dict[str, Fingerprint]) -> None:
+    """Give a network the embedding and backbone of a pretraining stage."""
+    check_fingerprints(parent, verify(parent, [WEIGHTS]).fingerprints, expected)
+    dropped = _kind(NetworkSpec.read(parent / NETWORK), parent).head_prefix
+    load_weights(network, parent / WEIGHTS, new=network.head_prefix, dropped=dropped)
+
+
+def _kind(spec: NetworkSpec, folder: Path) -> type[Network]:
+    if spec.task not in HEADS:
+        raise FormatError(f'The network in {folder} has the head "{spec.task}", which is newer. Upgrade txnflow.')
+    return HEADS[spec.task]
+
+
+def load_weights(network: Network, path: Path, new: str | None = None, dropped: str | None = None) -> None:
+    """Load with strict=False, then refuse any difference but the prefixes that are `new` and `dropped`."""
+    weights, own = load_file(path), network.state_dict()
+    problems = [
+        f"{name} has shape {list(weights[name].shape)}, not {list(own[name].shape)}"
+        for name in own
+        if name in weights and weights[name].shape != own[name].shape
+    ]
+    if not problems:
+        outcome = network.load_state_dict(weights, strict=False)
+        problems = [f"{name} is missing" for name in outcome.missing_keys if not (new and name.startswith(new))]
+        problems += [
+            f"{name} is unexpected" for name in outcome.unexpected_keys if not (dropped and name.startswith(dropped))
+        ]
+    if problems:
+        more = f", and {len(problems) - 6} more" if len(problems) > 6 else ""
+        raise MismatchError(
+            f"The weights in {path} do not fit the network: {'; '.join(problems[:6])}{more}. "
+            "Use weights that txnflow wrote for this architecture, or train them again."
+        )

@@ -1,7 +1,7 @@
 """network.json: all that is needed to build a network again. Reading it takes no torch."""
 
 from txnflow.training.config.added import stable_dump
-from txnflow.training.config.model import ModelConfig
+from txnflow.training.config.stages import ModelConfig
 from txnflow.training.features.tokenizer import Tokenizer
 from txnflow.training.store.files import Document
 from txnflow.training.store.manifest import Fingerprint

@@ -6,14 +6,13 @@ import numpy as np
 import torch.nn.functional as F
 from torch import Tensor
 
-from txnflow.training.config.training import TrainingConfig
+from txnflow.training.config.stages import TrainingConfig
+from txnflow.training.engine.devices import World
 from txnflow.training.engine.inference import inputs, predictions, scoring_windows
 from txnflow.training.engine.objective import SAMPLES, EvaluationSet, most_windows, new_network
-from txnflow.training.engine.world import World
 from txnflow.training.features.periods import Periods
 from txnflow.training.features.prepared import PERIODS_FILE, UNKNOWN, Examples, Sequences
-from txnflow.training.features.sampling import Sampler
-from txnflow.training.features.windows import PADDING, Stream, first_row_from
+from txnflow.training.features.windows import PADDING, Sampler, Stream, first_row_from
 from txnflow.training.model.networks import Batch, FraudModel, Network
 from txnflow.training.store.job import Job
 

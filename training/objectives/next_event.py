@@ -6,16 +6,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from txnflow.training.config.training import TrainingConfig
+from txnflow.training.config.stages import TrainingConfig
+from txnflow.training.engine.devices import World
 from txnflow.training.engine.inference import inputs, scoring_windows, states_of
 from txnflow.training.engine.objective import SAMPLES, DropoutSites, EvaluationSet, most_windows, new_network
-from txnflow.training.engine.world import World
 from txnflow.training.errors import DataError
 from txnflow.training.features.periods import Periods
 from txnflow.training.features.prepared import PERIODS_FILE, TOKENIZER, Sequences
-from txnflow.training.features.sampling import Sampler
 from txnflow.training.features.tokenizer import Tokenizer
-from txnflow.training.features.windows import Stream, first_row_from, positions
+from txnflow.training.features.windows import Sampler, Stream, first_row_from, positions
 from txnflow.training.model.kernels import cross_entropy
 from txnflow.training.model.networks import Batch, Network, NextEventModel
 from txnflow.training.store.job import Job

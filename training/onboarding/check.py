@@ -11,7 +11,7 @@ from txnflow.training.config.data import DataConfig
 from txnflow.training.encoding.labelling import count_periods, late_reports, shortfalls
 from txnflow.training.errors import DataError
 from txnflow.training.features.periods import Periods, labels_as_of, plan_periods, show_time
-from txnflow.training.onboarding.leaks import share_given_away
+from txnflow.training.onboarding.sample import share_given_away
 from txnflow.training.sources.database import Connection, connect, one
 from txnflow.training.sources.events import Loaded, load_events
 from txnflow.training.sources.headers import quoted

@@ -5,11 +5,10 @@ from dataclasses import dataclass, replace
 from txnflow.training.features.periods import DAY
 from txnflow.training.onboarding import names
 from txnflow.training.sources.database import Connection, one
-from txnflow.training.sources.dates import COMPACT_DATE, parse_spelt
 from txnflow.training.sources.numbers import Marks, read_number, survey_numbers
 from txnflow.training.sources.table import Batch, Reading, Table
 from txnflow.training.sources.text import LOST_DIGITS, read_text
-from txnflow.training.sources.times import ORDERS, TimeColumns, read_time
+from txnflow.training.sources.times import COMPACT_DATE, ORDERS, TimeColumns, parse_spelt, read_time
 
 _ROWS = 100_000
 _CELLS = 2_000_000
@@ -21,6 +20,8 @@ _SHAPES = {
     "personal": r"[^@ ]+@[^@ ]+\.\w+|\d{4,6}[*xX#]{4,}\d{4}|\d{3}-\d\d-\d{4}|[A-Z]{2}\d\d[A-Z0-9]{4}\d{7}[A-Z0-9]*",
     "yymmdd": r"\d?\d?(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])",
 }
+_FEWEST_FRAUDS = 5
+_PURE = 0.98
 
 
 @dataclass(frozen=True)
@@ -138,3 +139,31 @@ def _describe(con: Connection, name: str, index: int, marks: Marks) -> Facts:
         marks=marks,
         lost_digits=bool(lost),
     )
+
+
+def share_given_away(con: Connection, labelled: str, value: str, number: str = "NULL::DOUBLE") -> float:
+    """The share of frauds that one rule on a column finds with next to no false alarms.
+
+    A reason code that is filled in once a fraud is confirmed gives the label away like this.
+
+    `labelled` is a relation with `label`. The rules are: some repeated values, any value, no value, and a
+    `number` above or below that of all other events.
+    """
+    rows = f"(SELECT {value} AS value, {number} AS number, label FROM {labelled} WHERE label IS NOT NULL)"
+    frauds, others, *found = one(
+        con,
+        f"""WITH groups AS (
+            SELECT value, any_value(number) AS number, sum(label) AS frauds, count(*) - sum(label) AS others
+            FROM {rows} GROUP BY value
+        )
+        SELECT sum(frauds), sum(others),
+            sum(frauds) FILTER (frauds >= {_FEWEST_FRAUDS} AND frauds >= {_PURE} * (frauds + others)),
+            CASE WHEN sum(frauds) FILTER (value IS NOT NULL) >= {_PURE} * sum(frauds + others)
+                FILTER (value IS NOT NULL) THEN sum(frauds) FILTER (value IS NOT NULL) END,
+            sum(frauds) FILTER (number > (SELECT max(number) FROM groups WHERE others > 0)),
+            sum(frauds) FILTER (number < (SELECT min(number) FROM groups WHERE others > 0))
+        FROM groups""",
+    )
+    if not frauds or frauds < _FEWEST_FRAUDS or others < frauds / 2:
+        return 0.0
+    return max(count or 0 for count in found) / frauds

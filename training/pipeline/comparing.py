@@ -14,13 +14,12 @@ from txnflow.training.config import Config
 from txnflow.training.config.loading import parse_config
 from txnflow.training.errors import ConfigError
 from txnflow.training.pipeline.child import run_in_child
-from txnflow.training.pipeline.execution import reuse
-from txnflow.training.pipeline.plan import Plan, plan_stage
+from txnflow.training.pipeline.plan import Plan, plan_stage, reuse
 from txnflow.training.store.files import Document
 from txnflow.training.store.graph import node_of
 from txnflow.training.store.home import Home
-from txnflow.training.store.journal import STEPS, read_journal
-from txnflow.training.store.live import Live
+from txnflow.training.store.job import Live
+from txnflow.training.store.progress import STEPS, read_journal
 
 SIDES = ("a", "b")
 _WARM_UP = 5

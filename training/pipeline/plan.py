@@ -1,17 +1,37 @@
-"""A stage's key: a hash of its version, its settings and the files it reads."""
+"""A stage's key (a hash of its version, its settings and the files it reads), and running it in this process."""
 
-from collections.abc import Mapping
+import pkgutil
+import shutil
+import time
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
 
 from txnflow.training.config import Config
+from txnflow.training.errors import DamagedError, DataError, Stopped
 from txnflow.training.sources.source import checksums_of, sources_of
-from txnflow.training.store.files import digest
+from txnflow.training.store.files import Document, Lock, digest
 from txnflow.training.store.graph import Stage, node_of
 from txnflow.training.store.home import Home
-from txnflow.training.store.manifest import Parent, read_manifest
+from txnflow.training.store.job import (
+    LIVE,
+    Job,
+    Live,
+    LiveWatcher,
+    Obtained,
+    Outcome,
+    launched_workers,
+    leads,
+    read_live,
+)
+from txnflow.training.store.manifest import MANIFEST, Manifest, Parent, files_under, read_manifest, seal, verify
+from txnflow.training.store.outline import CHECKPOINTS
+
+OnLive = Callable[[Live], None]
+_POLL = 0.2
 
 
 class Plan(BaseModel):
@@ -67,3 +87,89 @@ def plan_stage(home: Home, config: Config, name: str, earlier: Mapping[str, Path
         parents=parents,
         sources=read.get("sources", {}),
     )
+
+
+class StageResult(Document):
+    status: Obtained
+    key: str
+    path: Path
+    warnings: list[str] = []
+
+
+def reuse(folder: Path, warn: Callable[[str], None] = lambda message: None) -> StageResult | None:
+    """The result in a folder, if it is complete and whole."""
+    if not (folder / MANIFEST).exists():
+        return None
+    try:
+        manifest = verify(folder)
+    except DamagedError as damage:
+        warn(f"{damage} The stage is built again.")
+        return None
+    return StageResult(status="reused", key=manifest.key, path=folder, warnings=manifest.warnings)
+
+
+def execute(plan: Plan, on_live: OnLive | None = None) -> StageResult | None:
+    """Under a launcher every rank calls this; those that do not lead get None."""
+    together = plan.definition.trains and launched_workers() > 1
+    if not together and not leads():
+        return None
+    with ExitStack() as stack:
+        if together:
+            from txnflow.training.engine.devices import joined, setup_torch
+
+            world = stack.enter_context(joined(setup_torch(plan.config.runtime)))
+        lock = Lock(plan.lock)
+        stack.callback(lock.release)
+        # Ranks wait in step with each other, so that a long wait is not taken for a dead rank.
+        agreed: Callable[[bool], bool] = world.share if together else bool
+        while not agreed(leads() and lock.acquire()):
+            if on_live and leads():
+                on_live(read_live(plan.folder) or Live(doing="waiting for another run"))
+            time.sleep(_POLL)
+
+        warnings: list[str] = []
+        result = reuse(plan.folder, warnings.append) if leads() else None
+        if agreed(result is not None):
+            return result
+        if leads():
+            _clear(plan)
+        watcher = LiveWatcher(plan.folder, on_live) if leads() else LiveWatcher(None)
+        for warning in warnings:
+            watcher.warn(warning)
+        outcome = _run(plan, watcher)
+        return _seal(plan, outcome, watcher.live.warnings) if leads() else None
+
+
+def _clear(plan: Plan) -> None:
+    """Only a stage that trains keeps what an earlier attempt left."""
+    (plan.folder / MANIFEST).unlink(missing_ok=True)
+    if not plan.definition.trains:
+        shutil.rmtree(plan.folder, ignore_errors=True)
+    plan.folder.mkdir(parents=True, exist_ok=True)
+
+
+def _run(plan: Plan, watcher: LiveWatcher) -> Outcome:
+    run = pkgutil.resolve_name(plan.definition.run)
+    try:
+        return run(Job(plan.stage, plan.config, plan.inputs, plan.folder, plan.key, plan.parents, watcher))
+    except RuntimeError:
+        if watcher.stop_signal:  # the same signal ended another rank before it could agree to stop
+            raise Stopped(watcher.stop_signal) from None
+        raise
+
+
+def _seal(plan: Plan, outcome: Outcome, warnings: list[str]) -> StageResult:
+    if outcome.sources != plan.sources:
+        raise DataError(f"{plan.config.data.path} changed while it was read. Run again once it is written whole.")
+    manifest = Manifest(
+        stage=plan.stage,
+        key=plan.key,
+        step=outcome.step,
+        parents=plan.parents,
+        fingerprints=outcome.fingerprints,
+        warnings=outcome.warnings,
+    )
+    seal(plan.folder, manifest, [name for name in files_under(plan.folder) if not name.startswith(f"{CHECKPOINTS}/")])
+    (plan.folder / LIVE).unlink(missing_ok=True)
+    warnings = list(dict.fromkeys([*warnings, *outcome.warnings]))
+    return StageResult(status=outcome.status, key=plan.key, path=plan.folder, warnings=warnings)

@@ -1,20 +1,23 @@
-"""Taking a run through a stage: skip it, reuse it from the store, or run it in a child; and record which."""
+"""Taking a run through a stage (skip it, reuse it, or run it in a child), or running one stage by itself."""
 
+import os
 import shutil
 import time
-from contextlib import suppress
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 
 from txnflow.training.bundle.folder import complete_model, copy_model
-from txnflow.training.errors import Restart, Stopped, TxnflowError
-from txnflow.training.pipeline.child import StopSignal, run_in_child
-from txnflow.training.pipeline.execution import OnLive, StageResult, reuse
-from txnflow.training.pipeline.failures import explain
-from txnflow.training.pipeline.plan import plan_stage
+from txnflow.training.config import Config
+from txnflow.training.errors import ConfigError, Restart, Stopped, TxnflowError
+from txnflow.training.pipeline.child import StopSignal, explain, run_in_child
+from txnflow.training.pipeline.plan import OnLive, StageResult, execute, plan_stage, reuse
 from txnflow.training.store.files import replacing, replacing_folder, write_text
-from txnflow.training.store.graph import MODEL, REPORT, Node, graph
+from txnflow.training.store.graph import MODEL, REPORT, Node, graph, node_of
+from txnflow.training.store.home import Home
+from txnflow.training.store.job import adopt_slurm_ranks, launched_workers, leads
+from txnflow.training.store.outline import record_summary
 from txnflow.training.store.runs import Run, StageRecord
-from txnflow.training.store.summary import record_summary
 
 
 def run_stages(run: Run, on_live: OnLive | None = None) -> None:
@@ -97,7 +100,7 @@ def _publish(run: Run, node: Node, folder: Path) -> None:
         if name == MODEL:
             copy_model(source, target)
         elif name == REPORT:
-            from txnflow.training.report.stamp import stamp
+            from txnflow.training.report.wording import stamp
 
             write_text(target, stamp(source.read_text("utf-8"), run.config.name, run.id))
         else:
@@ -106,3 +109,38 @@ def _publish(run: Run, node: Node, folder: Path) -> None:
     if node.name == "pretrain" and not any(MODEL in other.stage.publishes for other in _to_run(run)):
         with replacing_folder(run.folder / MODEL) as draft:
             complete_model(draft, run.config, {"prepare": run.outputs()["prepare"], "pretrain": folder}, folder.name)
+
+
+def run_standalone(
+    home: Home,
+    config: Config,
+    stage: str,
+    on_live: OnLive | None = None,
+    prepared: Path | None = None,
+    around: Callable[[str], AbstractContextManager[object]] = nullcontext,
+) -> StageResult | None:
+    """With `prepared`, a run's prepare folder, the source is not looked at. The leading rank
+    works inside `around(key)`; the others get None.
+    """
+    adopt_slurm_ranks()
+    node = node_of(config, stage)
+    if node.skipped:
+        raise ConfigError(f"There is no {stage} stage with this config: {node.skipped}.")
+    earlier: dict[str, Path] = {}
+    for name in node.after.values():
+        given = prepared if node_of(config, name).stage.reads_source else None
+        earlier[name] = given or plan_stage(home, config, name, earlier).folder
+        if not reuse(earlier[name]):
+            raise ConfigError(f"{stage} needs a whole {name} stage in {home.path}. First: txnflow stage {name} CONFIG")
+    plan = plan_stage(home, config, stage, earlier)
+    try:
+        with around(plan.key) if leads() else nullcontext():
+            if plan.workers > 1 and launched_workers() == 1:
+                log = home.path / "logs" / f"{stage}-{os.getpid()}.log"
+                return run_in_child(plan, log, on_live or (lambda live: None), lambda: None)
+            return execute(plan, on_live)
+    except Exception as error:
+        explained = explain(error, stage, plan.folder)
+        if explained and explained is not error:
+            raise explained from error
+        raise

@@ -1,23 +1,206 @@
-"""Deciding whether a run's model replaces the champion, and telling everyone."""
+"""Whether a run's model replaces the champion: both measured on the same events, the decision, and telling everyone."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from datetime import UTC, datetime
+from pathlib import Path
 
-from txnflow.training.bundle.stored import StoredModel
-from txnflow.training.config.promotion import PromotionConfig
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from pydantic import BaseModel
+
+from txnflow.training.bundle.drift import Drift, measure_drift
+from txnflow.training.bundle.folder import CARD, ModelCard, StoredModel
+from txnflow.training.config import Config
+from txnflow.training.config.root import PromotionConfig
 from txnflow.training.errors import ConfigError, DataError, MismatchError
-from txnflow.training.production.comparing import compare
-from txnflow.training.production.decision import PROMOTION, Comparison, Decision
+from txnflow.training.evaluation.assessment import number_entities, resample
+from txnflow.training.evaluation.events import Scored, known_compromised, read_rows
+from txnflow.training.evaluation.metrics import defined, ranking_meter
+from txnflow.training.features import prepared
+from txnflow.training.features.periods import microseconds, show_time
+from txnflow.training.features.prepared import UNKNOWN, Examples, PreparedSummary, Sequences
 from txnflow.training.report.page import render
-from txnflow.training.report.stamp import add_section
-from txnflow.training.report.wording import count, signed
-from txnflow.training.store.files import write_text
-from txnflow.training.store.job import Watcher
-from txnflow.training.store.live import Live, LiveWatcher
+from txnflow.training.report.wording import add_section, count, number, percent, signed
+from txnflow.training.scoring.coverage import literal, markdown_table
+from txnflow.training.scoring.gathering import Request
+from txnflow.training.scoring.running import SCORE, run_model
+from txnflow.training.sources.source import sources_of
+from txnflow.training.store.files import Document, write_text
+from txnflow.training.store.graph import MODEL, PREDICTIONS
+from txnflow.training.store.job import Live, LiveWatcher, Watcher
 from txnflow.training.store.runs import Run
 from txnflow.training.tracking.locating import model_of_run
-from txnflow.training.tracking.mlflow_sink import clean_name
 from txnflow.training.tracking.registry import CHAMPION, Registry, Version
+from txnflow.training.tracking.sinks import clean_name
+
+PROMOTION = "promotion.json"
+# Enough that about this many resamples fall below the bound, however high the confidence.
+_IN_THE_TAIL, _MOST_RESAMPLES = 50, 100_000
+
+
+class Comparison(BaseModel):
+    """Average precision on the matured events of the challenger's test period that neither was fitted on."""
+
+    start: int | float | str
+    end: int | float | str
+    events: int
+    frauds: int
+    entities_with_fraud: int
+    challenger: float | None = None
+    champion: float | None = None
+    difference: float | None = None
+    at_least: float | None = None
+    """The difference was at least this in `confidence` of the resamples of the entities."""
+    resamples: int = 0
+
+
+class Decision(Document):
+    decided: datetime
+    promoted: bool
+    qualifies: bool
+    """Whether the challenger earned the alias. It gets it only if promotion is enabled."""
+    reason: str
+    enabled: bool
+    margin: float
+    confidence: float
+    challenger: Version
+    champion: Version | None
+    """As it was before the decision."""
+    comparison: Comparison | None = None
+    drift: list[Drift] = []
+    """From the champion's training period to the events since the comparison's start."""
+    warnings: list[str] = []
+
+    @property
+    def headline(self) -> str:
+        if self.promoted:
+            return f"{self.challenger} is the new champion"
+        return f"{self.champion} stays the champion" if self.champion else "There is no champion yet"
+
+    def evidence(self) -> list[tuple[str, str]]:
+        found = self.comparison
+        if not found or not self.champion:
+            return []
+        rows = [
+            ("Compared on", f"{count(found.events, 'event')} and {count(found.frauds, 'fraud')}"),
+            ("From", f"{_short(found.start)} to {_short(found.end)}"),
+            (f"Average precision of the challenger, {self.challenger}", number(found.challenger)),
+            (f"Average precision of the champion, {self.champion}", number(found.champion)),
+            ("Difference", signed(found.difference)),
+            (f"At least, with {100 * self.confidence:g}% confidence", signed(found.at_least)),
+            ("Needed", f"above {signed(self.margin)}"),
+        ]
+        return rows if found.difference is not None else rows[: 2 if found.events else 0]
+
+    def drift_table(self) -> tuple[tuple[str, ...], list[tuple[str, ...]]]:
+        return ("Field", "Drift", "PSI", "Values that moved most", "In training", "Now"), [
+            (d.field, d.level, number(d.psi), d.values, percent(d.share_then), percent(d.share_now)) for d in self.drift
+        ]
+
+    def markdown(self) -> str:
+        parts = [f"# {literal(self.headline)}", literal(self.reason)]
+        parts += [f"**Warning.** {literal(warning)}" for warning in self.warnings]
+        if rows := self.evidence():
+            parts.append(markdown_table(rows[0], rows[1:]))
+        if self.drift:
+            parts += ["## Drift since the champion's training", markdown_table(*self.drift_table())]
+        return "\n\n".join(parts) + "\n"
+
+
+def _short(moment: int | float | str) -> str:
+    return moment[:16].replace("T", " ") if isinstance(moment, str) else str(round(moment, 2))
+
+
+@dataclass(frozen=True)
+class Evidence:
+    comparison: Comparison
+    drift: list[Drift]
+    warnings: list[str]
+
+
+def compare(run: Run, champion: StoredModel, watcher: Watcher) -> Evidence:
+    """The champion reads the source itself, as it would in production: its fields may not be the challenger's."""
+    config, prepare = run.config, run.stage_folder("prepare")
+    assert prepare
+    card, summary = ModelCard.read(run.folder / MODEL / CARD), PreparedSummary.read(prepare / prepared.SUMMARY)
+    start = max(card.periods.test_start, champion.card.fitted_until)
+    # Later on, the frauds that were reported early would be the only events with a label.
+    end = min(card.periods.test_end, summary.as_of - microseconds(config.data.label_delay))
+
+    sources = sources_of(config.data)
+    request = Request(sources["data"], labels=sources.get("labels"), since=start)
+    with run_model(champion, _as_champion(config, champion.card), request, SCORE, watcher) as results:
+        theirs = results.reader("id", "time").read_all()
+    warnings = [f"Scoring the champion: {warning}" for warning in results.warnings if results.found.rows]
+    if results.found.source.checksums["data"] != summary.sources["data"]:
+        warnings.append("The source has changed since the challenger read it. Only events in both are compared.")
+
+    watcher.progress(1, 1, "comparing")
+    ours = pq.read_table(run.folder / PREDICTIONS, columns=["id", "score"])
+    events = _paired(config, prepare, card, (start, end), ours, theirs)
+    counts = events.counts()
+    comparison = Comparison(
+        start=show_time(start, config.data.time_unit),
+        end=show_time(max(start, end), config.data.time_unit),
+        events=counts.events,
+        frauds=counts.frauds,
+        entities_with_fraud=counts.entities_with_fraud,
+        **(_measure(events, config) if 0 < counts.frauds < counts.events else {}),
+    )
+    return Evidence(comparison, measure_drift(champion.tokenizer, champion.profile, results.profile), warnings)
+
+
+def _as_champion(config: Config, card: ModelCard) -> Config:
+    """The champion's fields and context, read from the source in the way that today's config reads it."""
+    own = card.config()
+    fields = ("entity", "amount", "numeric", "categorical", "counterparties", "label_delay")
+    data = config.data.model_copy(update={name: getattr(own.data, name) for name in fields})
+    return own.model_copy(update={"data": data, "runtime": config.runtime})
+
+
+def _paired(
+    config: Config, prepare: Path, card: ModelCard, period: tuple[int, int], ours: pa.Table, theirs: pa.Table
+) -> Scored:
+    sequences, examples = Sequences.open(prepare), Examples.open(prepare)
+    chosen = examples.between(*period)
+    chosen = chosen[examples.label[chosen] != UNKNOWN]
+
+    def named(table: pa.Table, name: str) -> pa.Table:
+        return table.set_column(0, "id", table["id"].cast(pa.string())).rename_columns({"score": name})
+
+    ids = read_rows(prepare, examples.rows(chosen), ["id"])["id"].cast(pa.string())
+    table = (
+        pa.table({"id": ids, "time": examples.time[chosen], "example": chosen})
+        .join(named(ours, "challenger"), "id", join_type="inner")
+        # With the time too: where ids are positions, a changed source gives them to other events.
+        .join(named(theirs, "champion"), ["id", "time"], join_type="inner")
+        .sort_by("example")
+    )
+    scores = {name: table[name].to_numpy() for name in ("challenger", "champion")}
+    events = Scored.of(sequences, examples, table["example"].to_numpy(), examples.label, scores)
+    if config.evaluate.exclude_compromised is None:
+        return events
+    since = card.periods.test_start - microseconds(config.evaluate.exclude_compromised)
+    return events.only(~known_compromised(sequences, examples, events, since))
+
+
+def _measure(events: Scored, config: Config) -> dict:
+    confidence, entity = config.promotion.confidence, number_entities(events.entity)
+    resamples = min(max(config.evaluate.resamples, round(_IN_THE_TAIL / (1 - confidence))), _MOST_RESAMPLES)
+    meters = {name: [ranking_meter(events.label, score, entity)] for name, score in events.scores.items()}
+    draws = resample(meters, events.label, entity, resamples, config.seed)
+    ours, theirs = (draws[name]["average_precision"] for name in ("challenger", "champion"))
+    differences = (ours - theirs)[1:]
+    differences = differences[np.isfinite(differences)]
+    return {
+        "challenger": defined(ours[0]),
+        "champion": defined(theirs[0]),
+        "difference": defined(ours[0] - theirs[0]),
+        "at_least": float(np.quantile(differences, 1 - confidence)) if len(differences) else None,
+        "resamples": len(differences),
+    }
 
 
 def decide(run: Run, on_live: Callable[[Live], None] | None = None) -> Decision:

@@ -4,9 +4,8 @@ import numpy as np
 from matplotlib.ticker import MaxNLocator
 
 from txnflow.training.evaluation.results import Details, Metrics
-from txnflow.training.report.drawing import COLOURS, GREY, Chart, drawing, logarithmic, shares
-from txnflow.training.report.learning import Learning
-from txnflow.training.report.wording import count, moment
+from txnflow.training.report.page import COLOURS, GREY, Chart, drawing, logarithmic, shares
+from txnflow.training.report.wording import Learning, count, moment
 
 _FEWEST_IN_A_BIN = 5
 

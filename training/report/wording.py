@@ -1,10 +1,23 @@
-"""How arms, metrics, numbers and times are written for people."""
+"""What a report says: the verdict, the questions that it answers first, and how names and numbers are written."""
 
-from txnflow.training.evaluation.results import Estimate
+import re
+from dataclasses import dataclass
+from html import escape
+from pathlib import Path
+from typing import Literal
+
+from txnflow.training.evaluation.results import BASELINE, Details, Estimate, Metrics
 from txnflow.training.features.periods import show_time
+from txnflow.training.store.progress import Progress, TrainingSummary
 
 NOTHING = "–"
 ARM_NAMES = {"finetuned": "the network", "gbdt": "the LightGBM baseline", "fused": "the fused model"}
+Tone = Literal["better", "worse", "level", "unknown"]
+AP = "average_precision"
+# Users' text is escaped everywhere in a report, so it can never look like one of these marks.
+_SECTIONS = "<!--sections-->"
+_RUN = re.compile(r"<!--run-->.*?<!--/run-->", re.DOTALL)
+_TITLE = re.compile(r"<title>.*?</title>", re.DOTALL)
 
 
 def number(value: float | None, digits: int = 3) -> str:
@@ -59,3 +72,161 @@ def metric_row(metric: str) -> tuple[str, str]:
 
 def figure(value: float | None, style: str) -> str:
     return percent(value) if style == "percent" else number(value, 5 if style == "small" else 3)
+
+
+@dataclass(frozen=True)
+class FieldLoss:
+    """Validation losses in predicting one field of the next event."""
+
+    name: str
+    network: float
+    most_frequent: float
+    same_as_last: float
+
+    @property
+    def naive(self) -> float:
+        return min(self.most_frequent, self.same_as_last)
+
+    @property
+    def beats_both(self) -> bool:
+        """By a margin, so that a constant field does not count as learnt."""
+        return self.network < self.naive - 0.01
+
+
+@dataclass(frozen=True)
+class Learning:
+    summary: TrainingSummary
+    progress: Progress
+
+    @classmethod
+    def read(cls, folder: Path) -> "Learning":
+        return cls(TrainingSummary.read(folder / "summary.json"), Progress.read(folder / "progress.json"))
+
+    def series(self, metric: str) -> list[tuple[int, float]]:
+        points = ((point.step, point.metrics.get(metric)) for point in self.progress.history)
+        return [(step, value) for step, value in points if value is not None]
+
+    def field_losses(self, fields: list[str]) -> list[FieldLoss]:
+        prefixes = ("validation/loss", "baseline/most_frequent", "baseline/same_as_last")
+        found = self.summary.metrics
+        return [
+            FieldLoss(name, *(found[f"{prefix}/{name}"] for prefix in prefixes))
+            for name in fields
+            if all(f"{prefix}/{name}" in found for prefix in prefixes)
+        ]
+
+
+@dataclass(frozen=True)
+class Verdict:
+    tone: Tone
+    headline: str
+    reasons: str
+
+
+@dataclass(frozen=True)
+class Answer:
+    question: str
+    short: str
+    text: str
+
+
+def tone_of(gain: Estimate) -> Tone:
+    if gain.interval is None:
+        return "unknown"
+    low, high = gain.interval
+    return "better" if low > 0 else "worse" if high < 0 else "level"
+
+
+def verdict(metrics: Metrics) -> Verdict:
+    shipped, counts = ARM_NAMES[metrics.shipped], metrics.counts["test"]
+    chosen = f"{_opening(shipped)} ships, because it was best on validation."
+    if not counts.frauds:
+        lacking = "frauds" if counts.events else "labelled events"
+        return Verdict("unknown", "The test cannot say which model is better.", f"It has no {lacking}. {chosen}")
+
+    arm = _challenger(metrics)
+    challenger, gain = ARM_NAMES[arm], metrics.differences[arm][BASELINE][AP]
+    tone = tone_of(gain)
+    headline = {
+        "better": f"{_opening(challenger)} beats the LightGBM baseline.",
+        "worse": f"{_opening(challenger)} is worse than the LightGBM baseline.",
+        "level": f"{_opening(challenger)} is no better than the LightGBM baseline.",
+        "unknown": "There are too few frauds to say which model is better.",
+    }[tone]
+    reasons = (
+        f"On {count(counts.events, 'test event')} with {count(counts.frauds, 'fraud')}, {challenger} has an "
+        f"average precision of {number(metrics.test[arm][AP])} against the baseline's "
+        f"{number(metrics.test[BASELINE][AP])}"
+        f"{', a difference within the noise' if tone == 'level' else ''}. {chosen}"
+    )
+    if tone == ("better" if metrics.shipped == BASELINE else "worse"):
+        reasons += " The test disagrees, but never chooses: measure more periods before relying on either."
+    return Verdict(tone, headline, reasons)
+
+
+def answers(metrics: Metrics, details: Details, fields: list[FieldLoss] | None) -> list[Answer]:
+    return [_against_baseline(metrics), _pretraining(fields), _budget(metrics, details)]
+
+
+def _opening(text: str) -> str:
+    return text[0].upper() + text[1:]
+
+
+def _challenger(metrics: Metrics) -> str:
+    """The arm that ships or, if that is the baseline, the runner-up on validation."""
+    if metrics.shipped != BASELINE:
+        return metrics.shipped
+    return max((arm for arm in metrics.test if arm != BASELINE), key=lambda arm: metrics.validation[arm][AP] or 0)
+
+
+def _against_baseline(metrics: Metrics) -> Answer:
+    question, arm = "Is it better than LightGBM?", _challenger(metrics)
+    gain = metrics.differences[arm][BASELINE][AP]
+    if gain.value is None:
+        return Answer(question, "Not measured", "Average precision needs frauds in the test period.")
+    short = {"better": "Yes", "worse": "No", "level": "Not measurably", "unknown": "Cannot tell"}[tone_of(gain)]
+    text = f"{_opening(ARM_NAMES[arm])} changes average precision by {difference(gain)}."
+    if arm == "fused":
+        alone = metrics.differences["finetuned"][BASELINE][AP]
+        text += f" It combines LightGBM with the network, which alone gives {signed(alone.value)}."
+    return Answer(question, short, text)
+
+
+def _pretraining(fields: list[FieldLoss] | None) -> Answer:
+    question = "Did pretraining help?"
+    if fields is None:
+        return Answer(question, "Not used", "This run trained its network from scratch.")
+    learnt = sum(field.beats_both for field in fields)
+    return Answer(
+        question,
+        f"It learnt {learnt} of {len(fields)} fields",
+        "A field counts if it is predicted better than by two naive rules. To see whether that catches more "
+        "fraud, txnflow study trains the same network from scratch.",
+    )
+
+
+def _budget(metrics: Metrics, details: Details) -> Answer:
+    question, whole = "What happens at our alert budget?", details.slices[0]
+    if not whole.events:
+        return Answer(question, "Not measured", "The test period has no labelled events.")
+    figures, daily = metrics.test[metrics.shipped], whole.alerts / details.days
+    text = f"The threshold raises {number(daily, 0 if daily >= 10 else 1)} alerts a day"
+    text += f", and {percent(figures['precision'])} of them are fraud." if whole.alerts else "."
+    if not whole.frauds:
+        return Answer(question, count(whole.alerts, "alert"), text)
+    name = next(name for name in figures if name.startswith("entity_precision_at_"))
+    reviewed = count(int(name.rpartition("_")[2]), "entity", "entities")
+    text += f" Reviewing the top {reviewed} a day finds fraud in {percent(figures[name])} of the reviews."
+    return Answer(question, f"{whole.caught:,} of {whole.frauds:,} caught", text)
+
+
+def stamp(html: str, name: str, run_id: str) -> str:
+    """The report with the run's name and id in its header and title."""
+    name, run_id = escape(name), escape(run_id)
+    html = _TITLE.sub(lambda _: f"<title>{name} · {run_id} · txnflow</title>", html, count=1)
+    return _RUN.sub(lambda _: f"<!--run--><b>{name}</b> <code>{run_id}</code><!--/run-->", html, count=1)
+
+
+def add_section(html: str, section_html: str) -> str:
+    """The report with a `<section>` after its verdict. The caller escapes the text in it."""
+    return html.replace(_SECTIONS, f"{section_html}\n{_SECTIONS}", 1)

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import pyarrow as pa
 
-from txnflow.training.bundle.stored import StoredModel
+from txnflow.training.bundle.folder import StoredModel
 from txnflow.training.config import Config
 from txnflow.training.errors import ConfigError
 from txnflow.training.scoring.gathering import Request, Since

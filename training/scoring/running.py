@@ -11,16 +11,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from txnflow.training.bundle.drift import Profile
-from txnflow.training.bundle.stored import StoredModel
+from txnflow.training.bundle.folder import StoredModel
 from txnflow.training.config import Config
-from txnflow.training.encoding.encoding import Selection, encode_events
+from txnflow.training.encoding.events import Selection, encode_events
 from txnflow.training.encoding.labelling import keeps_labels
-from txnflow.training.features.columns import create_columns
 from txnflow.training.features.passes import context_names, passes
-from txnflow.training.features.prepared import EVENTS, Examples, Sequences
+from txnflow.training.features.prepared import EVENTS, Examples, Sequences, create_columns
 from txnflow.training.scoring import coverage
-from txnflow.training.scoring.gathering import Gathered, Request, gather
-from txnflow.training.scoring.past import history_needed, select_past
+from txnflow.training.scoring.gathering import Gathered, Request, gather, history_needed, select_past
 from txnflow.training.sources.database import Connection, connect, one
 from txnflow.training.store.job import Watcher
 

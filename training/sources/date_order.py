@@ -8,10 +8,9 @@ import duckdb
 
 from txnflow.training.errors import ConfigError, DataError
 from txnflow.training.sources.database import Connection, literal
-from txnflow.training.sources.dates import COMPACT_DATE, NUMERIC_DATE
 from txnflow.training.sources.headers import quoted
 from txnflow.training.sources.table import Reading, Table
-from txnflow.training.sources.times import ORDERS, TimeColumns, is_typed, time_text
+from txnflow.training.sources.times import COMPACT_DATE, NUMERIC_DATE, ORDERS, TimeColumns, is_typed, time_text
 
 
 class AmbiguousTime(DataError):

@@ -8,8 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 
-from txnflow.training.sources.headers import HEAD_ROWS, find_header, named_width, tidy
-from txnflow.training.sources.rows import Row
+from txnflow.training.sources.headers import HEAD_ROWS, Row, find_header, named_width, tidy
 from txnflow.training.sources.unpack import MAX_LINE_BYTES, PlainFile
 
 _DELIMITERS = ",;\t|\x01^~"

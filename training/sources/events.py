@@ -6,14 +6,13 @@ from pathlib import Path
 
 from txnflow.training.config.data import DataConfig
 from txnflow.training.errors import ConfigError, DataError
-from txnflow.training.sources.bad_rows import BadRows, fill
 from txnflow.training.sources.database import Connection, identifier, one
 from txnflow.training.sources.date_order import date_order
 from txnflow.training.sources.headers import match_columns, quoted
 from txnflow.training.sources.labels import apply_label_file, open_label_file, read_label
 from txnflow.training.sources.numbers import Marks, decimal_mark, read_number, survey_numbers
 from txnflow.training.sources.source import Source, checksums_of, sources_of
-from txnflow.training.sources.table import Reading, Table
+from txnflow.training.sources.table import BadRows, Reading, Table, fill
 from txnflow.training.sources.text import read_key, read_text
 from txnflow.training.sources.times import TimeColumns, read_time
 

@@ -1,16 +1,39 @@
-"""Column names: finding the header among title rows, and matching the config's names to it."""
+"""What the readers of CSV, JSON and workbooks share: rows, the header, and matching the config's names to it."""
 
 import difflib
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from txnflow.training.errors import DataError
 
 MAX_COLUMNS = 4096
 HEAD_ROWS = 200
 _SHOWN = 80
+
+
+class Typed(str):
+    """A number or a time that the file stored as one, spelt as Python does. Its format is never in doubt."""
+
+    __slots__ = ()
+
+
+class Row(NamedTuple):
+    line: int
+    cells: Sequence[str | None]
+    problem: str | None = None
+    """Why the line is not a row of the table. `cells` then holds only its text."""
+
+
+@dataclass(frozen=True)
+class RowFile:
+    names: list[str]
+    rows: Callable[[], Iterator[Row]]
+    """The rows below the header, without the empty ones."""
+    counted_in: str = "line"
 
 
 def quoted(value: object) -> str:

@@ -6,12 +6,11 @@ from dataclasses import replace
 from txnflow.training.config.data import DataConfig, LabelFile, LabelValues
 from txnflow.training.errors import DataError
 from txnflow.training.features.periods import DAY, microseconds, show_time
-from txnflow.training.sources.bad_rows import BadRow, BadRows, fill
 from txnflow.training.sources.database import Connection, literal, one
 from txnflow.training.sources.date_order import date_order
 from txnflow.training.sources.headers import loose, quoted
 from txnflow.training.sources.source import Source
-from txnflow.training.sources.table import INTEGER_TYPES, Reading, Table
+from txnflow.training.sources.table import INTEGER_TYPES, BadRow, BadRows, Reading, Table, fill
 from txnflow.training.sources.text import read_key, read_text, trimmed
 from txnflow.training.sources.times import TimeColumns, read_time
 

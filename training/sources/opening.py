@@ -16,15 +16,12 @@ import duckdb
 from txnflow.training.errors import DataError
 from txnflow.training.sources import columnar, delimited
 from txnflow.training.sources.database import Connection, identifier, literal, scratch_folder
-from txnflow.training.sources.files import partition_values, short_names
-from txnflow.training.sources.headers import folded, looks_like_values, match_columns, missing_column, quoted
-from txnflow.training.sources.json_lines import open_json
-from txnflow.training.sources.rows import RowFile
-from txnflow.training.sources.source import Files, Wanted
+from txnflow.training.sources.documents import open_json, open_workbook
+from txnflow.training.sources.headers import RowFile, folded, looks_like_values, match_columns, missing_column, quoted
+from txnflow.training.sources.source import Files, Wanted, partition_values, short_names
 from txnflow.training.sources.staging import Staging, per_file
 from txnflow.training.sources.table import Batch, Column, Table
 from txnflow.training.sources.unpack import PlainFile, unpack
-from txnflow.training.sources.workbook import open_workbook
 
 
 @dataclass
@@ -73,7 +70,7 @@ def open_files(
             starts = [0, *accumulate(part.rows for part in parts)]
             batches = [_staged_batch(staging, parts, starts, list(wanted))] if staged or not starts[-1] else []
             batches += _parquet_batches(con, parts, scans, starts, list(wanted))
-            noted = {part.file.note: part.file.name for part in reversed(parts) if part.file.note}
+            noted = {note: part.file.name for part in reversed(parts) for note in sorted(part.file.notes)}
             yield Table(
                 con,
                 name,

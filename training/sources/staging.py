@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from txnflow.training.sources.database import Connection, literal
 from txnflow.training.sources.delimited import Dialect
-from txnflow.training.sources.rows import Row, Typed
+from txnflow.training.sources.headers import Row, Typed
 from txnflow.training.sources.unpack import MAX_LINE_BYTES
 
 _CELLS_AT_ONCE = 400_000

@@ -9,14 +9,14 @@ import re
 import shutil
 import zipfile
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Literal
 
 from xopen import xopen
 
 from txnflow.training.errors import DataError
-from txnflow.training.sources.files import BINARY_SUFFIXES, table_suffix
+from txnflow.training.sources.source import BINARY_SUFFIXES, table_suffix
 from txnflow.training.text import encoding_of
 
 MAX_LINE_BYTES = 2_000_000
@@ -46,7 +46,7 @@ class PlainFile:
     """The user's file, as messages call it."""
     path: Path
     kind: Kind
-    note: str | None = None
+    notes: set[str] = field(default_factory=set)
     """What had to be assumed while reading it."""
 
     def lines(self) -> Iterator[str]:
@@ -93,9 +93,9 @@ def unpack(file: Path, name: str, stem: Path, encoding: str | None) -> PlainFile
         if re.match(pattern, head):
             raise DataError(f"{name} is {what}, which txnflow cannot read. Save it as Parquet, CSV or xlsx.")
 
-    found, note = encoding_of(_first_letters(path) or head), None
+    found, notes = encoding_of(_first_letters(path) or head), set()
     if not encoding or found in _MARKED:
-        encoding, note = found, _GUESSED if found == "cp1252" else None
+        encoding, notes = found, {_GUESSED} if found == "cp1252" else set()
     if codecs.lookup(encoding).name not in ("ascii", "utf-8", "utf-8-sig"):
         path = _transcode(path, stem.with_suffix(".utf8"), encoding, name)
         head = _head(path)
@@ -106,7 +106,7 @@ def unpack(file: Path, name: str, stem: Path, encoding: str | None) -> PlainFile
     if is_binary or (table_suffix(file) in BINARY_SUFFIXES and b"\0" in head):
         raise DataError(f"{name} is damaged, or is not a table. Save it as Parquet, CSV or xlsx.")
     is_json = re.match(rb'\{\s*["}]|\[\s*(\{|\]\s*$)', text) or table_suffix(file) in (".jsonl", ".ndjson")
-    return PlainFile(name, path, "json" if is_json else "delimited", note)
+    return PlainFile(name, path, "json" if is_json else "delimited", notes)
 
 
 def _head(path: Path) -> bytes:

@@ -10,20 +10,17 @@ from txnflow.training.bundle.folder import complete_model
 from txnflow.training.engine.devices import setup_torch
 from txnflow.training.engine.inference import score_examples
 from txnflow.training.evaluation import breakdown, results
-from txnflow.training.evaluation.arms import INPUTS, Arms, Boosted
-from txnflow.training.evaluation.assessment import Assessment, assess
-from txnflow.training.evaluation.cautions import cautions, telling_fields
+from txnflow.training.evaluation.arms import INPUTS, Arms, Boosted, choose
+from txnflow.training.evaluation.assessment import Assessment, assess, cautions, telling_fields
+from txnflow.training.evaluation.breakdown import Scorer, measure_reliance
 from txnflow.training.evaluation.events import Scored, known_compromised, read_amounts, write_predictions
-from txnflow.training.evaluation.features import category_columns, gbdt_features
-from txnflow.training.evaluation.gbdt import Sample, fit_gbdt, sample_rows
-from txnflow.training.evaluation.reliance import Scorer, measure_reliance
+from txnflow.training.evaluation.gbdt import Sample, category_columns, fit_gbdt, gbdt_features, sample_rows
 from txnflow.training.evaluation.results import Counts, Details, Metrics, Reliance
-from txnflow.training.evaluation.selection import choose
 from txnflow.training.features import prepared
 from txnflow.training.features.periods import DAY, HOUR, Periods, microseconds
 from txnflow.training.features.prepared import UNKNOWN, Examples, PreparedSummary, Sequences
 from txnflow.training.features.tokenizer import Tokenizer
-from txnflow.training.model.stored import load_network
+from txnflow.training.model.networks import load_network
 from txnflow.training.store.graph import METRICS, MODEL, PREDICTIONS
 from txnflow.training.store.job import Job, Outcome
 

@@ -1,8 +1,7 @@
 """Prepare: read the table, split it in time, and encode it for training."""
 
-from txnflow.training.encoding.encoding import Selection, encode_events
+from txnflow.training.encoding.events import Selection, encode_events, fit_tokenizer
 from txnflow.training.encoding.labelling import count_periods, keeps_labels, label_columns, late_reports, shortfalls
-from txnflow.training.encoding.vocabulary import fit_tokenizer
 from txnflow.training.errors import DataError
 from txnflow.training.features import prepared
 from txnflow.training.features.passes import context_names, passes

@@ -7,9 +7,8 @@ from txnflow.training.features.periods import Periods
 from txnflow.training.features.prepared import PreparedSummary
 from txnflow.training.features.tokenizer import Tokenizer
 from txnflow.training.report.charts import result_charts, training_chart
-from txnflow.training.report.learning import Learning
 from txnflow.training.report.page import render
-from txnflow.training.report.verdict import answers, verdict
+from txnflow.training.report.wording import Learning, answers, verdict
 from txnflow.training.store.files import write_text
 from txnflow.training.store.graph import METRICS, REPORT
 from txnflow.training.store.job import Job, Outcome

@@ -4,16 +4,15 @@ import csv
 import shutil
 
 from txnflow.training.config.loading import dump_config
-from txnflow.training.engine.devices import setup_torch
-from txnflow.training.engine.divergence import DUMP
+from txnflow.training.engine.checkpoints import DUMP
+from txnflow.training.engine.devices import World, setup_torch
 from txnflow.training.engine.loop import evaluating, train
 from txnflow.training.engine.objective import Objective
 from txnflow.training.engine.stepper import Stepper
-from txnflow.training.engine.world import World
 from txnflow.training.features.prepared import TOKENIZER
 from txnflow.training.features.tokenizer import Tokenizer
+from txnflow.training.model.networks import load_backbone, write_tensors
 from txnflow.training.model.spec import NETWORK, WEIGHTS, fingerprints
-from txnflow.training.model.stored import load_backbone, write_tensors
 from txnflow.training.objectives import OBJECTIVES
 from txnflow.training.store.job import Job, Outcome
 from txnflow.training.store.progress import PROGRESS, SUMMARY, TrainingSummary

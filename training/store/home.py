@@ -1,8 +1,14 @@
-"""The home: one folder with every run, stage and server database."""
+"""The home: one folder with every run, stage and server database, and the ports of its servers."""
 
 import os
+import socket
+import zlib
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
+
+HOST = "127.0.0.1"
+Service = Literal["prefect", "mlflow", "tensorboard"]
 
 
 @dataclass(frozen=True)
@@ -27,3 +33,17 @@ class Home:
     def stage_lock(self, stage: str, key: str) -> Path:
         """Beside the folder, so that deleting the folder cannot admit a second writer."""
         return self.store / stage / f".{key}.lock"
+
+
+def usual_port(home: Home, service: Service) -> int:
+    """Below the range from which the system hands out ports."""
+    offset = ("prefect", "mlflow", "tensorboard").index(service)
+    return 20_000 + zlib.crc32(bytes(home.path)) % 1200 * 10 + offset
+
+
+def listen(preferred_port: int) -> socket.socket:
+    """A listening socket on the preferred port, or on any if that one is taken."""
+    try:
+        return socket.create_server((HOST, preferred_port))
+    except OSError:
+        return socket.create_server((HOST, 0))

@@ -1,4 +1,8 @@
-"""How far a training stage has got. With the weights and optimizers, it decides every later step."""
+"""How far a training stage has got, which with the weights and optimizers decides every later step; and its journal."""
+
+import json
+from pathlib import Path
+from typing import Any
 
 from pydantic import BaseModel
 
@@ -6,6 +10,8 @@ from txnflow.training.store.files import Document
 
 PROGRESS = "progress.json"
 SUMMARY = "summary.json"
+JOURNAL = "metrics.jsonl"
+STEPS = "steps.csv"
 
 
 class Tally(BaseModel):
@@ -72,3 +78,18 @@ class TrainingSummary(Document):
     events: int
     parameters: int
     trainable_parameters: int
+
+
+def read_journal(folder: Path) -> list[dict[str, Any]]:
+    """Entries of `step`, `time` and `metrics`. A line that is still being written is left for next time."""
+    try:
+        lines = (folder / JOURNAL).read_bytes().split(b"\n")[:-1]
+    except FileNotFoundError:
+        return []
+    entries = []
+    for line in lines:
+        try:
+            entries.append(json.loads(line))
+        except ValueError:  # damage; the stage restores the file from its checkpoint when it next runs
+            break
+    return entries

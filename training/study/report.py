@@ -3,15 +3,11 @@
 import numpy as np
 from matplotlib.ticker import FixedLocator
 
-from txnflow.training.report.drawing import COLOURS, Chart, drawing, logarithmic
-from txnflow.training.report.page import render
-from txnflow.training.report.stamp import stamp
-from txnflow.training.report.verdict import AP, Answer, Verdict, tone_of
-from txnflow.training.report.wording import count, difference, number
+from txnflow.training.report.page import COLOURS, Chart, drawing, logarithmic, render
+from txnflow.training.report.wording import AP, Answer, Verdict, count, difference, number, stamp, tone_of
 from txnflow.training.store.files import write_text
 from txnflow.training.store.graph import REPORT
-from txnflow.training.study.results import Budget, StudyResults
-from txnflow.training.study.state import RESULTS, Study
+from txnflow.training.study.state import RESULTS, Budget, Study, StudyResults
 
 _SHORT = {"better": "Yes", "worse": "No", "level": "Not measurably", "unknown": "Cannot tell"}
 

@@ -1,4 +1,4 @@
-"""A study on disk. It has a run's id, config, record and lock; each of its trials is an ordinary run."""
+"""A study on disk: a run's id, config, record and lock, and results.json. Each of its trials is an ordinary run."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -6,14 +6,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from pydantic import BaseModel
+
 from txnflow.training.config import Config
 from txnflow.training.errors import DamagedError, FormatError
+from txnflow.training.evaluation.results import Counts, Estimate
 from txnflow.training.features.periods import Periods
 from txnflow.training.store.files import Document
 from txnflow.training.store.graph import REPORT
 from txnflow.training.store.home import Home
-from txnflow.training.store.resuming import newest_unfinished, reopen
-from txnflow.training.store.runs import Run, RunRecord
+from txnflow.training.store.runs import Run, RunRecord, newest_unfinished, reopen
 
 LEDGER = "study.json"
 RESULTS = "results.json"
@@ -106,3 +108,68 @@ def study_outline(study: Study) -> dict[str, Any]:
         "results": str(study.folder / RESULTS) if is_done else None,
         "report": str(study.folder / REPORT) if is_done else None,
     }
+
+
+class Spread(BaseModel):
+    """Over the runs in which the figure is defined."""
+
+    runs: int
+    mean: float | None = None
+    deviation: float | None = None
+    lowest: float | None = None
+    highest: float | None = None
+
+
+class Gain(Estimate):
+    """The mean gain in average precision of one arm over another, with the same fold, seed and labels."""
+
+    arm: str
+    over: str
+    wins: int
+    pairs: int
+
+
+class Budget(BaseModel):
+    label_share: float
+    arms: dict[str, dict[str, Spread]]
+    """Each test metric of `shipped`, the three arms, and the controls' networks."""
+    gains: list[Gain]
+
+    def gain(self, arm: str, over: str) -> Gain | None:
+        return next((gain for gain in self.gains if (gain.arm, gain.over) == (arm, over)), None)
+
+
+class FoldResult(BaseModel):
+    periods: Periods
+    counts: Counts | None
+    average_precision: dict[str, Spread]
+    """At the largest label budget."""
+
+
+class Candidate(BaseModel):
+    settings: list[str]
+    validation: Spread
+    chosen: bool
+
+
+class TrialResult(BaseModel):
+    fold: int
+    seed: int
+    label_share: float
+    variant: str
+    run: str
+    shipped: str
+    average_precision: dict[str, float | None]
+
+
+class StudyResults(Document):
+    settings: dict[str, Any]
+    """What was chosen from the grid."""
+    grid: list[Candidate]
+    budgets: list[Budget]
+    """From the fewest labels to the most."""
+    folds: list[FoldResult]
+    trials: list[TrialResult]
+    left_out: dict[str, str]
+    """Why each of these trials gave no result."""
+    warnings: list[str]

@@ -7,18 +7,9 @@ import numpy as np
 
 from txnflow.training.config import Config
 from txnflow.training.errors import DataError
-from txnflow.training.evaluation.bootstrap import estimate
-from txnflow.training.study.design import MAIN, Fold, Settings, as_overrides, candidates
-from txnflow.training.study.results import (
-    Budget,
-    Candidate,
-    FoldResult,
-    Gain,
-    Spread,
-    StudyResults,
-    TrialResult,
-)
-from txnflow.training.study.trials import LeftOut, Measured, Outcome
+from txnflow.training.evaluation.assessment import estimate
+from txnflow.training.study.state import Budget, Candidate, FoldResult, Gain, Spread, StudyResults, TrialResult
+from txnflow.training.study.trials import MAIN, Fold, LeftOut, Measured, Outcome, Settings, as_overrides, candidates
 
 AP = "average_precision"
 _COMPARED = (("shipped", "gbdt"), ("finetuned", "gbdt"), ("finetuned", "scratch"), ("finetuned", "frozen"))

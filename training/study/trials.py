@@ -1,18 +1,140 @@
-"""Taking a study through its trials. How a run is carried out is the caller's business."""
+"""Which trials a study is made of, and taking it through them. A trial is the study's config with some overrides."""
 
+import json
 from collections.abc import Callable
 from dataclasses import dataclass
+from datetime import timedelta
+from itertools import product
+from typing import Any
 
-from txnflow.training.errors import DamagedError, DataError, DivergedError
+from txnflow.training.config import Config
+from txnflow.training.config.loading import parse_config
+from txnflow.training.config.values import format_duration
+from txnflow.training.errors import ConfigError, DamagedError, DataError, DivergedError
 from txnflow.training.evaluation.results import DETAILS, Details, Metrics
 from txnflow.training.features import prepared
-from txnflow.training.features.periods import Periods
+from txnflow.training.features.periods import Periods, microseconds, show_time, time_of
 from txnflow.training.features.prepared import PreparedSummary
 from txnflow.training.sources.source import sources_of
 from txnflow.training.store.graph import METRICS, Node, node_of
 from txnflow.training.store.runs import Run
-from txnflow.training.study.design import Fold, Trial, overridden, rolling_folds
 from txnflow.training.study.state import Study
+
+MAIN = "main"
+_CONTROLS = {
+    MAIN: [],
+    "scratch": ["pretrain.from=null", "pretrain.steps=0"],
+    "frozen": ['finetune.freeze=["^backbone", "^embedding"]'],
+}
+_MOST_CANDIDATES = 1000
+
+Settings = dict[str, Any]
+"""One candidate of the grid: a value for each of its keys."""
+
+
+@dataclass(frozen=True)
+class Fold:
+    number: int
+    periods: Periods
+    overrides: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Trial:
+    fold: Fold
+    seed: int
+    label_share: float
+    variant: str
+    """`main`, or the name of a control."""
+    settings: Settings
+
+    @property
+    def overrides(self) -> list[str]:
+        own = [f"seed={self.seed}", f"split.label_share={self.label_share}"]
+        return [*self.fold.overrides, *own, *as_overrides(self.settings), *_CONTROLS[self.variant]]
+
+    @property
+    def title(self) -> str:
+        parts = [f"fold {self.fold.number}", f"seed {self.seed}", f"{100 * self.label_share:g}% of labels"]
+        return ", ".join([*parts, *as_overrides(self.settings), *([] if self.variant == MAIN else [self.variant])])
+
+
+def as_overrides(settings: Settings) -> list[str]:
+    def written(value: Any) -> str:
+        is_plain = isinstance(value, str) and value.replace(".", "").replace("-", "").isalnum() and value != "null"
+        return value if is_plain else json.dumps(value, ensure_ascii=False)
+
+    return [f"{key}={written(value)}" for key, value in settings.items()]
+
+
+def overridden(config: Config, overrides: list[str]) -> Config:
+    return parse_config(config.model_dump(mode="json"), overrides, origin="study")
+
+
+def check_design(config: Config) -> None:
+    """Refuse, before any work, a study that would fail on the way."""
+    if not config.data.labelled:
+        raise ConfigError("A study compares fraud models, which need labels. Set data.label or data.label_file.")
+    for settings in candidates(config):
+        overridden(config, [f"seed={seeds(config)[-1]}", *as_overrides(settings)])
+
+
+def candidates(config: Config) -> list[Settings]:
+    found: list[Settings] = [{}]
+    for key, values in config.study.grid.items():
+        found = [settings | {key: value} for settings in found for value in values]
+        if len(found) > _MOST_CANDIDATES:
+            raise ConfigError(f"study.grid has more than {_MOST_CANDIDATES} combinations. Vary fewer settings.")
+    return found
+
+
+def seeds(config: Config) -> range:
+    return range(config.seed, config.seed + config.study.seeds)
+
+
+def label_shares(config: Config) -> list[float]:
+    return sorted(set(config.study.label_shares))
+
+
+def variants(config: Config, settings: Settings) -> list[str]:
+    """Without pretraining, the controls have nothing to test."""
+    pretrain = overridden(config, as_overrides(settings)).pretrain
+    return [MAIN, *dict.fromkeys(config.study.controls)] if pretrain.steps != 0 or pretrain.pinned else [MAIN]
+
+
+def rolling_folds(config: Config, last: Periods) -> list[Fold]:
+    """Oldest first. The last keeps the config's own split, so it shares its stages with a plain run."""
+    count, given, unit = config.study.folds, config.study.fold_step, config.data.time_unit
+    step = microseconds(given) if given else last.test_end - last.test_start
+    if last.validation_start - (count - 1) * step <= last.start:
+        length, fitting = timedelta(microseconds=step), -((last.start - last.validation_start) // step)
+        raise ConfigError(
+            f"study.folds is {count}, but only {fitting} fit into the data, {format_duration(length)} apart. "
+            "Lower study.folds or study.fold_step, or bring a longer history."
+        )
+    times = {name: getattr(last, name) for name in ("validation_start", "test_start", "test_end")}
+    if config.split.labels_from is not None:
+        times["labels_from"] = time_of(config.split.labels_from, unit, "split.labels_from")
+    folds = []
+    for number in range(1, count + 1):
+        back = (count - number) * step
+        moved = {name: time - back for name, time in last.model_dump(exclude={"format", "start"}).items()}
+        overrides = tuple(f"split.{name}={show_time(time - back, unit)}" for name, time in times.items() if back)
+        folds.append(Fold(number, last.model_copy(update=moved), overrides))
+    return folds
+
+
+def grid_trials(config: Config, folds: list[Fold]) -> list[Trial]:
+    """Only on the first fold: a later fold's validation may be an earlier one's test."""
+    choices, share = candidates(config), label_shares(config)[-1]
+    if len(choices) == 1:
+        return []
+    return [Trial(folds[0], seed, share, MAIN, settings) for settings, seed in product(choices, seeds(config))]
+
+
+def measured_trials(config: Config, folds: list[Fold], settings: Settings) -> list[Trial]:
+    combinations = product(folds, seeds(config), reversed(label_shares(config)), variants(config, settings))
+    return [Trial(fold, seed, share, variant, settings) for fold, seed, share, variant in combinations]
 
 
 @dataclass(frozen=True)

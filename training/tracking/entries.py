@@ -1,14 +1,15 @@
-"""What the tracking sinks are told: a run and its stages as they are on disk at one moment."""
+"""What the tracking sinks are told: a run and its stages as they are on disk, and the journal's unsent lines."""
 
 import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from txnflow import __version__
 from txnflow.training.config import Config
 from txnflow.training.store.manifest import MANIFEST
+from txnflow.training.store.progress import JOURNAL, read_journal
 from txnflow.training.store.runs import HAS_OUTPUT, Run
 from txnflow.training.tracking.location import without_secrets
 
@@ -131,3 +132,38 @@ def _read(path: Path) -> dict[str, Any]:
 
 def _existing(folder: Path, names: tuple[str, ...]) -> dict[Path, int]:
     return {folder / name: (folder / name).stat().st_mtime_ns for name in names if (folder / name).is_file()}
+
+
+class Point(NamedTuple):
+    name: str
+    value: float
+    step: int
+    time: float
+
+
+@dataclass
+class Cursor:
+    """A resumed stage replays the steps since its checkpoint, so the cursor counts steps and not lines."""
+
+    last_step: dict[str, int] = field(default_factory=dict)
+    """By the name that the sink uses."""
+    _seen: tuple[int, int] | None = None
+
+    def is_new(self, name: str, step: int) -> bool:
+        return step > self.last_step.get(name, -1)
+
+    def read(self, folder: Path | None) -> list[Point]:
+        """The whole journal, in order of steps, if it has changed since the last call."""
+        if folder is None or not (folder / JOURNAL).exists():
+            return []
+        found = (folder / JOURNAL).stat()
+        if self._seen == (found.st_size, found.st_mtime_ns):
+            return []
+        self._seen = found.st_size, found.st_mtime_ns
+        latest = {
+            (line["step"], name): Point(name, value, line["step"], line["time"])
+            for line in read_journal(folder)
+            for name, value in line["metrics"].items()
+            if value is not None
+        }
+        return sorted(latest.values(), key=lambda point: point.step)

@@ -1,17 +1,19 @@
-"""From MODEL (a folder, a RUN or NAME@ALIAS) to a model's folder. Only the last imports MLflow."""
+"""From MODEL (a folder, a RUN or NAME@ALIAS) to a model's folder, and from aliases back to runs. Only an alias
+imports MLflow."""
 
 import os
+from dataclasses import dataclass
 from pathlib import Path
 
-from txnflow.training.bundle.card import CARD
-from txnflow.training.bundle.folder import BACKBONE
-from txnflow.training.config.operations import TrackingConfig
+from txnflow.training.bundle.folder import BACKBONE, CARD
+from txnflow.training.config.root import TrackingConfig
 from txnflow.training.errors import ConfigError
 from txnflow.training.store.graph import MODEL
 from txnflow.training.store.home import Home
 from txnflow.training.store.manifest import MANIFEST, read_manifest
 from txnflow.training.store.runs import Run
-from txnflow.training.tracking.registry import Registry, tracking_of
+from txnflow.training.tracking.location import home_uri, mlflow_folder, tracking_uri
+from txnflow.training.tracking.registry import CHAMPION, Registry, Version, check_alias, tracking_of
 
 Reference = str | os.PathLike[str]
 
@@ -83,3 +85,51 @@ def model_of_run(run: Run) -> Path:
 
 def _path(reference: Reference) -> Path:
     return Path(os.path.abspath(os.path.expanduser(reference)))  # noqa: PTH100, PTH111 (neither may raise)
+
+
+@dataclass(frozen=True)
+class Move:
+    alias: str
+    version: Version
+    previous: Version | None
+
+
+def set_alias(home: Home, model: str, alias: str | None, name: str | None) -> Move:
+    """The model is registered first if it is not yet."""
+    check_alias(alias := CHAMPION if alias is None else alias)
+    folder = locate_model(home, model)  # so that an alias never names files that are gone
+    if alias == CHAMPION and "arms.json" not in read_manifest(folder).files:
+        raise ConfigError(
+            f"{model} has only a backbone, which cannot score, so it cannot be the champion. "
+            "To pin it with pretrain.from, give it another alias: --alias backbone"
+        )
+    if run := find_run(home, model):
+        registry, run_id = Registry(home, run.config.tracking, name or run.config.name), run.id
+    elif name := name or (split_alias(model) or [None])[0]:
+        registry, run_id = Registry(home, tracking_of(home, name), name), None
+    else:
+        raise ConfigError(f"{model} is a folder, which does not say under which name it goes. Add --name NAME.")
+    version = registry.register(folder, run_id)
+    return Move(alias, version, registry.move(alias, version))
+
+
+def roll_back(home: Home, target: str, alias: str | None) -> Move:
+    """`target` is NAME or NAME@ALIAS."""
+    name, named = (target, alias) if alias else split_alias(target) or (target, CHAMPION)
+    registry = Registry(home, tracking_of(home, name), name, create=False)
+    return Move(named, *registry.roll_back(named))
+
+
+def runs_with_aliases(home: Home) -> set[str]:
+    """Asks every registry that a run with a model has used. One that does not answer raises."""
+    registries = {}
+    for run in Run.all(home):
+        if (run.folder / "model").exists():
+            registries[tracking_uri(home, run.config.tracking), run.config.name] = run.config.tracking
+    return {
+        version.run
+        for (uri, name), tracking in registries.items()
+        if uri != home_uri(home) or mlflow_folder(home).exists()
+        for version in Registry(home, tracking, name).holders()
+        if version.run
+    }

@@ -10,9 +10,8 @@ from urllib.parse import quote, unquote, urlsplit
 
 from filelock import FileLock
 
-from txnflow.training.config.operations import TrackingConfig
-from txnflow.training.store.home import Home
-from txnflow.training.store.ports import HOST, usual_port
+from txnflow.training.config.root import TrackingConfig
+from txnflow.training.store.home import HOST, Home, usual_port
 from txnflow.training.telemetry import turn_off_telemetry
 
 if TYPE_CHECKING:

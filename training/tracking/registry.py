@@ -1,10 +1,11 @@
-"""Models in MLflow's registry: versions, aliases, and the way back."""
+"""Models in MLflow's registry: packaging, versions, aliases, and the way back."""
 
 import json
 import os
 import re
 import shutil
 import tempfile
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -13,9 +14,10 @@ from typing import TYPE_CHECKING
 from filelock import FileLock
 from pydantic import BaseModel
 
-from txnflow.training.bundle.card import CARD, ModelCard
+from txnflow import __version__
+from txnflow.training.bundle.folder import CARD, ModelCard
 from txnflow.training.config import Config
-from txnflow.training.config.operations import TrackingConfig
+from txnflow.training.config.root import TrackingConfig
 from txnflow.training.errors import ConfigError, DamagedError, TransientError, TxnflowError
 from txnflow.training.store.files import replacing_folder
 from txnflow.training.store.graph import MODEL
@@ -23,7 +25,7 @@ from txnflow.training.store.home import Home
 from txnflow.training.store.manifest import verify
 from txnflow.training.store.runs import Run
 from txnflow.training.tracking import location
-from txnflow.training.tracking.mlflow_sink import IDENTITY_TAG
+from txnflow.training.tracking.sinks import IDENTITY_TAG
 
 if TYPE_CHECKING:
     from mlflow.entities.model_registry import ModelVersion
@@ -31,6 +33,35 @@ if TYPE_CHECKING:
 CHAMPION = "champion"
 _TAG = "txnflow."
 _EARLIER_HOLDERS = 100
+
+
+def save_pyfunc(folder: Path, target: Path) -> None:
+    """As a model from code: MLflow stores a script and the folder, and no pickle."""
+    import mlflow.pyfunc
+    from mlflow.models import ModelSignature
+    from mlflow.types.schema import AnyType, ColSpec, ParamSchema, ParamSpec, Schema
+
+    card = ModelCard.read(folder / CARD)
+    data = card.config().data
+    names = [data.id, *data.entity, *data.time, *data.numbers, *data.categorical, *data.counterparties]
+    required = dict.fromkeys(filter(None, names), True)
+    label = data.label_file.known_at if data.label_file else data.label
+    # Any type, since MLflow would refuse an id as a number or an amount as "$5", both of which txnflow reads.
+    optional = {label: label in required} if label else {}
+    inputs = [ColSpec(AnyType(), name, required=needed) for name, needed in (required | optional).items()]
+    outputs = [ColSpec("long" if card.integer_ids else "string", "id"), ColSpec("double", "score")]
+    with warnings.catch_warnings():
+        # An example would put real transactions into the registry.
+        warnings.filterwarnings("ignore", ".*input example", UserWarning)
+        mlflow.pyfunc.save_model(
+            str(target),
+            python_model=str(Path(__file__).with_name("mlflow_model.py")),
+            artifacts={MODEL: folder.absolute().as_uri()},
+            signature=ModelSignature(
+                Schema([*inputs]), Schema([*outputs]), ParamSchema([ParamSpec("since", "string", "")])
+            ),
+            pip_requirements=[f"txnflow=={__version__}"],  # inferring them would load the model in a new process
+        )
 
 
 class Version(BaseModel):
@@ -93,7 +124,6 @@ class Registry:
             self.client = location.open_client(home, tracking)
 
     def register(self, folder: Path, run_id: str | None) -> Version:
-        from txnflow.training.tracking.packaging import save_pyfunc
 
         manifest, card = verify(folder), ModelCard.read(folder / CARD)
         sources = json.dumps(card.sources)

@@ -26,8 +26,7 @@ from txnflow.training.store.manifest import MANIFEST
 from txnflow.training.store.runs import Run
 from txnflow.training.tracking.entries import Entry, entries_of_run, entry_of_stage
 from txnflow.training.tracking.location import tracking_uri, without_secrets
-from txnflow.training.tracking.mlflow_sink import MlflowSink
-from txnflow.training.tracking.wandb_sink import WandbSink
+from txnflow.training.tracking.sinks import MlflowSink, WandbSink
 
 SinkName = Literal["mlflow", "wandb"]
 _PASS_SECONDS = 2

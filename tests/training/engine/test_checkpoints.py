@@ -7,7 +7,7 @@ import pytest
 
 from support.training import Onlooker, Trained
 from txnflow.training.errors import FormatError, MismatchError, Stopped
-from txnflow.training.pipeline.failures import explain
+from txnflow.training.pipeline.child import explain
 from txnflow.training.store.manifest import read_manifest, verify
 from txnflow.training.store.progress import Progress
 
@@ -35,7 +35,7 @@ def interrupt(fit, settings, after, folder="out"):
     ids=["dropout, Muon and a rate cut", "fp16 and a growing batch"],
 )
 def test_a_stopped_stage_resumes_to_identical_bits(fit, tmp_path, monkeypatch, settings):
-    monkeypatch.setattr("txnflow.training.engine.precision.FIRST_SCALE", 2.0**26)
+    monkeypatch.setattr("txnflow.training.engine.forward.FIRST_SCALE", 2.0**26)
     settings = ("steps=12", "runtime.diagnostics_every=4", *settings)
     for after in (1, 4, 7):
         interrupt(fit, settings, after)

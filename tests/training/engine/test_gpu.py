@@ -33,7 +33,7 @@ def test_a_stopped_stage_resumes_to_identical_bits_and_can_finish_on_a_cpu(fit):
 
 
 def test_an_overflow_under_the_graph_skips_the_update(fit, monkeypatch):
-    monkeypatch.setattr("txnflow.training.engine.precision.FIRST_SCALE", 2.0**40)
+    monkeypatch.setattr("txnflow.training.engine.forward.FIRST_SCALE", 2.0**40)
     progress = fit(*FAST, "precision=fp16").progress
     assert progress.loss_scale.overflows > 0
     assert progress.windows == 8 * (40 + progress.loss_scale.overflows)

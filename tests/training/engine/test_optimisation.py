@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import load_file
 
 from support.training import Onlooker, largest_difference
-from txnflow.training.engine.muon import Muon
+from txnflow.training.engine.optimizers import Muon
 from txnflow.training.errors import ConfigError
 from txnflow.training.model.lfm2 import Lfm2
 

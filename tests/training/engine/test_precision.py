@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import load_file
 
 from support.training import Onlooker, Trained, largest_difference
-from txnflow.training.engine import precision
+from txnflow.training.engine import forward
 from txnflow.training.errors import DivergedError
 from txnflow.training.model.lfm2 import Lfm2, ShortConv, SwiGLU
 
@@ -53,8 +53,8 @@ def test_an_overflow_uses_up_its_batch_but_not_a_step_of_the_schedule(fit, after
 
 
 def test_the_loss_scale_grows_after_enough_clean_steps(fit, monkeypatch):
-    monkeypatch.setattr(precision, "FIRST_SCALE", 8.0)
-    monkeypatch.setattr(precision, "GROWTH_INTERVAL", 3)
+    monkeypatch.setattr(forward, "FIRST_SCALE", 8.0)
+    monkeypatch.setattr(forward, "GROWTH_INTERVAL", 3)
     assert fit("precision=fp16").progress.loss_scale.scale == 32
 
 

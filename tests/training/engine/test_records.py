@@ -12,14 +12,14 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from support.training import Onlooker
 from txnflow.training.config import load_config
 from txnflow.training.config.loading import parse_config
-from txnflow.training.engine.diagnostics import diagnostics
 from txnflow.training.engine.inference import score_examples
 from txnflow.training.engine.objective import EvaluationSet
+from txnflow.training.engine.recorder import diagnostics
 from txnflow.training.errors import Stopped
 from txnflow.training.features.periods import Periods
 from txnflow.training.features.prepared import Examples, Sequences
 from txnflow.training.features.windows import ScoringWindows
-from txnflow.training.model.stored import load_network
+from txnflow.training.model.networks import load_network
 from txnflow.training.text import as_text
 
 FIELDS = ["amount", "gap", "category", "channel", "country", "hour", "weekday"]

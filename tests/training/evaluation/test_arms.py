@@ -4,11 +4,9 @@ from scipy.special import expit
 from sklearn.metrics import f1_score
 
 from txnflow.training.errors import DamagedError
-from txnflow.training.evaluation.arms import Arms, Boosted
-from txnflow.training.evaluation.calibration import fit_blend
+from txnflow.training.evaluation.arms import Arms, Boosted, choose, choose_threshold, fit_blend, out_of_fold
 from txnflow.training.evaluation.gbdt import Sample, fit_gbdt, sample_rows
 from txnflow.training.evaluation.metrics import headline
-from txnflow.training.evaluation.selection import choose, choose_threshold, out_of_fold
 
 
 def validation(network, gbdt, count=6000, seed=0):

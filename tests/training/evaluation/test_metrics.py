@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from sklearn import metrics as reference
 
-from txnflow.training.evaluation.bootstrap import paired_bootstrap
+from txnflow.training.evaluation.assessment import paired_bootstrap
 from txnflow.training.evaluation.metrics import (
     calibration_meter,
     headline,

@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from txnflow.training.config.loading import parse_config
-from txnflow.training.encoding import encoding
+from txnflow.training.encoding import events as encoding
 from txnflow.training.features import passes
 from txnflow.training.features.periods import DAY, Periods
 from txnflow.training.features.prepared import Examples, PreparedSummary, Sequences

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-import txnflow.training.features.habits as habits
-from txnflow.training.evaluation.features import gbdt_features
+import txnflow.training.features.context as habits
+from txnflow.training.evaluation.gbdt import gbdt_features
 from txnflow.training.features.periods import DAY, HOUR
 from txnflow.training.features.prepared import Examples, Sequences
 

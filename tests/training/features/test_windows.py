@@ -3,8 +3,7 @@ import pytest
 
 from txnflow.training.features.periods import DAY
 from txnflow.training.features.prepared import Sequences
-from txnflow.training.features.sampling import Sampler
-from txnflow.training.features.windows import FORTNIGHT, ScoringWindows, Stream, positions
+from txnflow.training.features.windows import FORTNIGHT, Sampler, ScoringWindows, Stream, positions
 
 
 def sequences(entity, time):

@@ -2,7 +2,7 @@ import pytest
 import torch
 from transformers import Lfm2Config, Lfm2Model
 
-from txnflow.training.config.model import ModelConfig
+from txnflow.training.config.stages import ModelConfig
 from txnflow.training.model import kernels
 from txnflow.training.model.lfm2 import Lfm2
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from txnflow.training.config.model import ModelConfig
+from txnflow.training.config.stages import ModelConfig
 from txnflow.training.model.networks import FraudHead
 from txnflow.training.model.spec import NetworkSpec
 

@@ -16,7 +16,7 @@ from support.training import Trained
 from txnflow.training.errors import DivergedError
 from txnflow.training.pipeline.runner import run_stages
 from txnflow.training.store.home import Home
-from txnflow.training.store.lineage import checkpoints_in
+from txnflow.training.store.outline import checkpoints_in
 from txnflow.training.store.runs import Run
 
 HARD_TO_RESUME = [
@@ -36,7 +36,7 @@ def outcome(folders):
 def worker_of(processes):
     for process in processes:
         with suppress(psutil.Error):
-            if "txnflow.training.pipeline.worker" in process.cmdline():
+            if "txnflow.training.pipeline.child" in process.cmdline():
                 return process
     return None
 

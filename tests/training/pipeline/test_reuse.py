@@ -14,12 +14,11 @@ from support.tables import small_config
 from support.training import train
 from txnflow.training.errors import DataError, FormatError, MismatchError
 from txnflow.training.features.tokenizer import Tokenizer
-from txnflow.training.pipeline.execution import execute
-from txnflow.training.pipeline.plan import plan_stage
+from txnflow.training.pipeline.plan import execute, plan_stage
 from txnflow.training.pipeline.runner import run_stages
 from txnflow.training.store.home import Home
-from txnflow.training.store.lineage import describe
 from txnflow.training.store.manifest import read_manifest, seal
+from txnflow.training.store.outline import describe
 from txnflow.training.store.runs import Run
 
 

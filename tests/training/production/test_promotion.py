@@ -11,11 +11,10 @@ from support.models import QUICK, trained
 from support.stages import run_here
 from support.tables import small_config
 from txnflow.cli.main import execute
-from txnflow.training.config.promotion import PromotionConfig
+from txnflow.training.config.root import PromotionConfig
 from txnflow.training.errors import TransientError
 from txnflow.training.onboarding.simulator import simulate
-from txnflow.training.production.decision import Comparison, Decision
-from txnflow.training.production.promotion import decide, verdict
+from txnflow.training.production.promotion import Comparison, Decision, decide, verdict
 from txnflow.training.store.home import Home
 from txnflow.training.tracking.location import home_uri, open_client
 from txnflow.training.tracking.registry import Registry, champion_of, register_model

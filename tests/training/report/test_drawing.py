@@ -1,6 +1,6 @@
 import pytest
 
-from txnflow.training.report.drawing import Chart, drawing, logarithmic
+from txnflow.training.report.page import Chart, drawing, logarithmic
 
 
 @pytest.mark.parametrize("lowest", [0.1, 1e-4, 1e-6])

@@ -8,9 +8,7 @@ from support.stages import STAGES, run_here
 from support.tables import small_config
 from txnflow.training.evaluation.results import Estimate, Metrics
 from txnflow.training.onboarding.simulator import simulate
-from txnflow.training.report.stamp import add_section, stamp
-from txnflow.training.report.verdict import verdict
-from txnflow.training.report.wording import count, metric_row, moment, percent, signed
+from txnflow.training.report.wording import add_section, count, metric_row, moment, percent, signed, stamp, verdict
 from txnflow.training.stages import report
 from txnflow.training.store.files import checksum
 from txnflow.training.store.home import Home

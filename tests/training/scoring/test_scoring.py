@@ -9,7 +9,7 @@ import txnflow
 from support.models import QUICK, shipping, trained
 from support.tables import small_config
 from txnflow.cli.main import execute
-from txnflow.training.bundle.stored import StoredModel
+from txnflow.training.bundle.folder import StoredModel
 from txnflow.training.onboarding.simulator import simulate
 from txnflow.training.scoring.gathering import Request
 from txnflow.training.scoring.running import SCORE, run_model

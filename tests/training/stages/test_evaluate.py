@@ -9,7 +9,7 @@ from sklearn.metrics import average_precision_score, roc_auc_score
 from support.stages import run_here
 from support.tables import small_config
 from txnflow.training.evaluation.arms import Arms
-from txnflow.training.evaluation.features import gbdt_features
+from txnflow.training.evaluation.gbdt import gbdt_features
 from txnflow.training.evaluation.results import Details, Metrics
 from txnflow.training.features.prepared import Examples, Sequences
 from txnflow.training.onboarding.simulator import simulate

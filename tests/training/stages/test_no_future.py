@@ -11,7 +11,7 @@ from support.stages import run_here
 from support.tables import small_config
 from txnflow.training.engine.inference import embed_rows
 from txnflow.training.features.prepared import Examples, Sequences
-from txnflow.training.model.stored import load_network
+from txnflow.training.model.networks import load_network
 from txnflow.training.onboarding.simulator import simulate
 from txnflow.training.store.home import Home
 

@@ -8,17 +8,26 @@ from support.tables import small_config
 from txnflow.training.config import load_config
 from txnflow.training.config.loading import dump_config
 from txnflow.training.errors import ConfigError, DataError
-from txnflow.training.evaluation.bootstrap import estimate
+from txnflow.training.evaluation.assessment import estimate
 from txnflow.training.features.periods import DAY, Periods, plan_periods
 from txnflow.training.onboarding.simulator import simulate
 from txnflow.training.pipeline.runner import ensure_stage, run_stages
 from txnflow.training.store.home import Home
 from txnflow.training.store.runs import Run
-from txnflow.training.study.design import check_design, grid_trials, measured_trials, overridden, rolling_folds
 from txnflow.training.study.report import write_results
 from txnflow.training.study.state import Study, study_to_resume
 from txnflow.training.study.summary import choose_settings, mean_of_resamples, summarise
-from txnflow.training.study.trials import LeftOut, Measured, ensure_trial, place_folds
+from txnflow.training.study.trials import (
+    LeftOut,
+    Measured,
+    check_design,
+    ensure_trial,
+    grid_trials,
+    measured_trials,
+    overridden,
+    place_folds,
+    rolling_folds,
+)
 
 AP = "average_precision"
 LAST = Periods(start=0, validation_start=50 * DAY, validation_end=60 * DAY, test_start=67 * DAY, test_end=81 * DAY)

@@ -8,12 +8,12 @@ import pytest
 from support.tables import SMALL
 from txnflow.training.config.loading import parse_config
 from txnflow.training.store.home import Home
-from txnflow.training.store.journal import JOURNAL
+from txnflow.training.store.progress import JOURNAL
 from txnflow.training.store.runs import Run, StageRecord
 from txnflow.training.tracking.entries import entries_of_run
 from txnflow.training.tracking.location import open_client, run_url, without_secrets
 from txnflow.training.tracking.mirroring import links, mirroring, run_assignments, unsent
-from txnflow.training.tracking.mlflow_sink import clean_name
+from txnflow.training.tracking.sinks import clean_name
 from txnflow.training.tracking.tracker import Tracker
 
 

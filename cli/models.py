@@ -1,0 +1,161 @@
+"""`txnflow score`, `embed` and `promote`: the commands that take a trained model."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from txnflow.cli import output
+from txnflow.cli.options import HomeOption, JsonOption
+from txnflow.training.errors import ConfigError
+from txnflow.training.store.home import Home
+
+if TYPE_CHECKING:
+    from txnflow.training.scoring.coverage import Summary
+
+DataArgument = Annotated[str, typer.Argument(metavar="DATA", help="The events: a file, folder or glob.")]
+ModelOption = Annotated[str, typer.Option("--model", metavar="MODEL", help="A RUN, a model's folder, or NAME@ALIAS.")]
+OutputOption = Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="Where to write: .parquet or .csv.")]
+# Lists, so that a second one is refused and does not silently replace the first.
+HistoryOption = Annotated[
+    list[str] | None,
+    typer.Option("--history", metavar="PATH", help="Earlier events, which inform and are not written."),
+]
+LabelsOption = Annotated[
+    list[str] | None,
+    typer.Option("--labels", metavar="PATH", help="The known frauds, by id and the time each became known."),
+]
+SinceOption = Annotated[
+    str | None, typer.Option("--since", metavar="TIME", help="Treat the rows of DATA before TIME as history.")
+]
+ReadingOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--set", metavar="KEY=VALUE", help="Change how files are read, such as data.on_bad_rows=skip. Repeatable."
+    ),
+]
+
+
+def score(
+    data: DataArgument,
+    model: ModelOption,
+    file: OutputOption,
+    history: HistoryOption = None,
+    labels: LabelsOption = None,
+    since: SinceOption = None,
+    overrides: ReadingOption = None,
+    home: HomeOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Score events with a trained model."""
+    from txnflow.cli.attending import Display
+    from txnflow.training.scoring.batch import score_file
+
+    with Display() as display:
+        display.waiting("Loading the model")
+        summary = score_file(
+            Home.find(home),
+            model,
+            data,
+            file,
+            history=only_one("--history", history),
+            labels=only_one("--labels", labels),
+            since=since,
+            overrides=overrides or (),
+            on_live=lambda live: display.update("score", live),
+        )
+    show(summary, "score")
+
+
+def only_one(option: str, given: list[str] | None) -> str | None:
+    if given and len(given) > 1:
+        raise ConfigError(f"{option} is given {len(given)} times. For several files, give a folder or a quoted glob.")
+    return given[0] if given else None
+
+
+def show(summary: "Summary", thing: str) -> None:
+    for warning in summary.warnings:
+        output.warn(warning)
+    output.emit(summary.model_dump())
+    output.say(f"Wrote {summary.rows:,} {thing}{'s' * (summary.rows != 1)} to {summary.output}")
+    if summary.rows:
+        output.say_table([], summary.facts())
+
+
+class Per(StrEnum):
+    event = "event"
+    entity = "entity"
+
+
+def embed(
+    data: DataArgument,
+    model: ModelOption,
+    file: OutputOption,
+    per: Annotated[Per, typer.Option(help="A vector per event, or per entity at its last event.")] = Per.event,
+    history: HistoryOption = None,
+    since: SinceOption = None,
+    overrides: ReadingOption = None,
+    home: HomeOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Write the backbone's vector for each event or entity."""
+    from txnflow.cli.attending import Display
+    from txnflow.training.scoring.batch import embed_file
+
+    with Display() as display:
+        display.waiting("Loading the model")
+        summary = embed_file(
+            Home.find(home),
+            model,
+            data,
+            file,
+            history=only_one("--history", history),
+            since=since,
+            per_entity=per is Per.entity,
+            overrides=overrides or (),
+            on_live=lambda live: display.update("embed", live),
+        )
+    show(summary, "vector")
+
+
+def promote(
+    model: Annotated[
+        str,
+        typer.Argument(metavar="MODEL", help="A RUN, a model's folder, NAME@ALIAS or NAME@v3. With --rollback: NAME."),
+    ],
+    alias: Annotated[
+        str | None, typer.Option("--alias", metavar="ALIAS", help="The alias to move. By default champion.")
+    ] = None,
+    rollback: Annotated[
+        bool, typer.Option("--rollback", help="Return the alias to the version that had it before.")
+    ] = False,
+    name: Annotated[
+        str | None, typer.Option("--name", metavar="NAME", help="Register it under this name. A folder needs one.")
+    ] = None,
+    home: HomeOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Give a model an alias by hand, or roll an alias back."""
+    from txnflow.training.tracking.locating import roll_back, set_alias
+
+    where = Home.find(home)
+    move = roll_back(where, name or model, alias) if rollback else set_alias(where, model, alias, name)
+    now, before = move.version, move.previous
+    output.emit(
+        {
+            "name": now.name,
+            "alias": move.alias,
+            "version": now.number,
+            "run": now.run,
+            "previous_version": before and before.number,
+        }
+    )
+    described = f"version {now.number}" + (f" (run {now.run})" if now.run else "")
+    if before and before.number == now.number:
+        output.say(f"{now.name}@{move.alias} is already {described}.")
+        return
+    output.say(f"{now.name}@{move.alias} is now {described}." + (f" It was version {before.number}." if before else ""))
+    if before:
+        other = [] if move.alias == "champion" else ["--alias", move.alias]
+        output.say(f"To undo: {output.command_line(where, 'promote', before, *other)}")

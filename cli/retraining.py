@@ -1,0 +1,145 @@
+"""`txnflow retrain` and `schedule`."""
+
+from datetime import datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+from uuid import UUID
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
+
+import typer
+
+from txnflow.cli import output
+from txnflow.cli.options import ConfigArgument, HomeOption, JsonOption, SetOption
+from txnflow.training.config import Config, load_config
+from txnflow.training.errors import ConfigError, Stopped, TxnflowError
+from txnflow.training.production.retraining import Retraining, check_that_it_rolls
+from txnflow.training.store.home import Home
+from txnflow.training.store.runs import Run
+from txnflow.training.tracking.location import without_secrets
+
+if TYPE_CHECKING:
+    from prefect.client.schemas.objects import FlowRun
+
+    from txnflow.deployments.connection import Connection
+
+
+def retrain(
+    config: ConfigArgument, overrides: SetOption = None, home: HomeOption = None, as_json: JsonOption = False
+) -> None:
+    """Train if anything changed, and challenge the champion.
+
+    It is one tick of `txnflow schedule`. The alias moves only if promotion.enabled is set.
+    """
+    from txnflow.cli.attending import attend
+    from txnflow.cli.status import run_answer, say_results
+
+    place = Home.find(home)
+    load_for_retraining(config, overrides or [])
+
+    def call_flow(_: object) -> dict[str, Any]:
+        from txnflow.flows.retraining import retrain as retraining_flow
+
+        return retraining_flow(str(config.absolute()), overrides or [], str(place.path))
+
+    try:
+        answer = attend(place, call_flow)
+    except TxnflowError as error:
+        if error.retryable or error.exit_code > 128:
+            error.add_note("To continue, run the same command again.")
+        raise
+    if answer["run"]:
+        run = Run(place, answer["run"])
+        answer |= run_answer(run)
+        say_results(run)
+        output.say()
+    output.emit(answer)
+    output.say(answer["message"])
+
+
+def load_for_retraining(config: Path, overrides: list[str]) -> Config:
+    """Refuse now what would otherwise fail at the first tick."""
+    from txnflow.training.sources.source import source_files
+
+    for override in overrides:
+        if without_secrets(override) != override:
+            raise ConfigError(
+                f"--set {without_secrets(override)}: Prefect would store this secret with the flow's parameters. "
+                "Put it in MLFLOW_TRACKING_URI, or in the config."
+            )
+    settings = load_config(config, overrides)
+    check_that_it_rolls(settings)
+    source_files(settings.data.path)
+    return settings
+
+
+def schedule(
+    config: ConfigArgument,
+    cron: Annotated[str, typer.Option(metavar="EXPR", help='When to retrain, such as "0 2 * * *" for 02:00 daily.')],
+    timezone: Annotated[str, typer.Option(metavar="TZ", help="The zone of --cron, such as Europe/Paris.")] = "UTC",
+    overrides: SetOption = None,
+    home: HomeOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Retrain on a schedule, until stopped.
+
+    Each tick is a `txnflow retrain CONFIG`, and reads CONFIG afresh.
+    """
+    from txnflow.cli.attending import Display, attend
+
+    place, zone, display = Home.find(home), _zone(timezone), Display()
+    next_tick(cron, zone)
+    settings = load_for_retraining(config, overrides or [])
+    retraining = Retraining(place, settings.name)
+
+    def on_tick(tick: "FlowRun") -> None:
+        assert tick.state
+        when, message = tick.state.timestamp.astimezone(zone), tick.state.message or ""
+        display.note(f"{when:%Y-%m-%d %H:%M:%S}  {tick.name}: {tick.state.name}. {message}".strip())
+
+    def call_flow(connection: "Connection") -> None:
+        from txnflow.deployments.schedule import Schedule, serve
+
+        def on_ready(deployment_id: UUID, deployment: str) -> None:
+            display.waiting(None)
+            url, first = f"{connection.ui_url}/deployments/deployment/{deployment_id}", next_tick(cron, zone)
+            output.emit({"deployment": deployment, "next_tick": first, "url": url, "api_url": connection.api_url})
+            output.say(f"Retraining {settings.name} on {cron!r}, next at {first:%Y-%m-%d %H:%M %Z}.")
+            output.say(f"Prefect: {url}\nLeave this running; Ctrl-C stops it.")
+
+        serve(Schedule(place, settings.name, config.absolute(), overrides or [], cron, timezone), on_ready, on_tick)
+
+    lock = retraining.schedule_lock
+    if not lock.acquire():
+        raise TxnflowError(
+            f'"{settings.name}" is already scheduled by another process in this home. Stop that one, '
+            "or give this config another name."
+        )
+    try:
+        retraining.remember_pin(settings.pretrain.pinned)
+        attend(place, call_flow, display)
+    except Stopped as stop:
+        stop.add_note("The schedule is paused. The same command continues it, and any tick that it interrupted.")
+        raise
+    finally:
+        lock.release()
+
+
+def next_tick(cron: str, zone: ZoneInfo) -> datetime:
+    from cronsim import CronSim, CronSimError
+
+    try:
+        if len(cron.split()) != 5:
+            raise CronSimError("it needs five fields")
+        return next(CronSim(cron, datetime.now(zone)))
+    except (CronSimError, StopIteration) as error:
+        raise ConfigError(
+            f'--cron "{cron}": {str(error).lower() or "it never falls due"}. Write minute, hour, day of the month, '
+            'month and weekday, in quotes: "0 2 * * *" is 02:00 every day.'
+        ) from None
+
+
+def _zone(name: str) -> ZoneInfo:
+    try:
+        return ZoneInfo(name)
+    except (ZoneInfoNotFoundError, ValueError, OSError):
+        raise ConfigError(f'--timezone "{name}" is not a known zone. Write one such as UTC or Europe/Paris.') from None

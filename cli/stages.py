@@ -1,0 +1,120 @@
+"""`txnflow stage` and `compare`: the commands that train without Prefect."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from txnflow.cli import output
+from txnflow.cli.options import ConfigArgument, HomeOption, JsonOption, SetOption, StageName
+from txnflow.training.config import load_config
+from txnflow.training.errors import Stopped, TransientError
+from txnflow.training.store.graph import DEFINED
+from txnflow.training.store.home import Home
+from txnflow.training.store.runs import StageRecord
+
+
+def stage(
+    name: Annotated[
+        StageName, typer.Argument(metavar="STAGE", help="prepare, pretrain, finetune, evaluate or report.")
+    ],
+    config: ConfigArgument,
+    overrides: SetOption = None,
+    prepared: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="A prepare stage's folder, for a node that cannot see the source."),
+    ] = None,
+    home: HomeOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Run one stage with no Prefect, as under torchrun or Slurm.
+
+    The stages before it must be complete. A later `txnflow run` reuses the result.
+    """
+    from txnflow.cli.attending import Display
+    from txnflow.cli.status import link_rows
+    from txnflow.training.pipeline.runner import run_standalone
+    from txnflow.training.tracking.mirroring import links, mirroring, stage_assignments
+
+    place, settings, started = Home.find(home), load_config(config, overrides or ()), time.monotonic()
+    display, assignments = Display(), []
+
+    @contextmanager
+    def around(key: str) -> Iterator[None]:
+        if DEFINED[name.value].trains:
+            assignments.extend(stage_assignments(place, settings, name.value, key))
+        with display, mirroring(assignments, display.warn):
+            yield
+
+    try:
+        result = run_standalone(
+            place,
+            settings,
+            name.value,
+            on_live=lambda live: display.update(name.value, live),
+            prepared=prepared and prepared.absolute(),
+            around=around,
+        )
+    except (Stopped, TransientError) as error:
+        error.add_note("To continue, run the same command again.")
+        raise
+    if result is None:  # the first rank speaks for all
+        return
+    for warning in result.warnings:
+        display.warn(warning)
+    display.ended(name.value, StageRecord(status=result.status, seconds=time.monotonic() - started))
+    found = links(assignments)
+    output.emit({"stage": name.value, **result.model_dump(exclude={"format"}), "links": found})
+    output.say_table([], [("Folder", result.path), *link_rows(place, found)])
+
+
+class TrainingStage(StrEnum):
+    pretrain = "pretrain"
+    finetune = "finetune"
+
+
+def compare(
+    config: ConfigArgument,
+    a: Annotated[list[str] | None, typer.Option("-a", metavar="KEY=VALUE", help="A setting of side a.")] = None,
+    b: Annotated[list[str] | None, typer.Option("-b", metavar="KEY=VALUE", help="A setting of side b.")] = None,
+    stage: Annotated[TrainingStage, typer.Option(help="The stage to train.")] = TrainingStage.pretrain,
+    steps: Annotated[int, typer.Option(min=1, help="How many steps each side trains.")] = 200,
+    overrides: SetOption = None,
+    home: HomeOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Time the same steps under two settings.
+
+    By default a is eager and b is compiled. Another pair: -a pretrain.precision=fp32 -b pretrain.precision=bf16
+    """
+    from txnflow.cli.attending import Display
+    from txnflow.training.pipeline import comparing
+
+    if not a and not b:
+        a, b = ["runtime.compile=off"], ["runtime.compile=on"]
+    settings = load_config(config, overrides or ())
+    with Display() as display:
+        found = comparing.compare(
+            Home.find(home), settings, stage.value, steps, {"a": a or [], "b": b or []}, display.update
+        )
+        for warning in found.warnings:
+            display.warn(warning)
+    output.emit(found.model_dump(exclude={"format"}))
+    rows = [
+        (
+            name,
+            ", ".join(side.settings),
+            f"{side.step_time_ms:.1f}",
+            f"{side.compile_seconds:.0f}",
+            f"{side.final_loss:.4f}",
+        )
+        for name, side in (("a", found.a), ("b", found.b))
+    ]
+    output.say_table(["", "settings", "ms a step", "compiling (s)", "final loss"], rows, right=[2, 3, 4])
+    output.say(f"b runs at {found.speedup:.2f} times a's speed.")
+    output.say(f"Their losses differ by at most {found.largest_loss_difference:.2g}.")
+    output.say(f"Plot, summary and steps: {found.plot.parent}")

@@ -1,0 +1,176 @@
+"""From the `events` table to its tokenizer, and to the memory-mapped files that training and scoring read."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from duckdb import DuckDBPyConnection
+
+from txnflow.training.config import Config
+from txnflow.training.config.data import DataConfig, FeaturesConfig
+from txnflow.training.encoding.labelling import cleared_at, fraud_at, hash_sql
+from txnflow.training.features.passes import (
+    BATCH_ROWS,
+    TIMELINE,
+    Ordered,
+    encode,
+    fill_context,
+    passes,
+    starts_of_groups,
+)
+from txnflow.training.features.periods import NEVER, microseconds
+from txnflow.training.features.prepared import EVENTS, Sequences, create_columns
+from txnflow.training.features.tokenizer import CategoryField, NumberField, Tokenizer, time_fields
+from txnflow.training.sources.database import Connection, one
+
+_TAIL_BINS = 5
+
+
+def fit_tokenizer(con: DuckDBPyConnection, data: DataConfig, features: FeaturesConfig, end: int) -> Tokenizer:
+    """Only events before `end` are looked at."""
+    numbers = [_fit_number(con, f"n{i}", name, features.bins, end) for i, name in enumerate(data.numbers)]
+    categories = [_fit_category(con, f"c{i}", name, features, end) for i, name in enumerate(data.categorical)]
+    gap, calendar = time_fields([*data.numbers, *data.categorical])
+    unit = None
+    if data.amount:
+        [unit] = _quantiles(con, "nullif(abs(n0), 0)", [0.5], end) or [1.0]
+    return Tokenizer(numbers=[*numbers, gap], categories=categories, calendar=calendar, amount_unit=unit)
+
+
+def _fit_number(con: DuckDBPyConnection, column: str, name: str, bins: int, end: int) -> NumberField:
+    # Fraud lives in the top tail, so the last bin is halved a few more times.
+    shares = [i / bins for i in range(1, bins)] + [1 - 0.5**i / bins for i in range(1, _TAIL_BINS + 1)]
+    found = _quantiles(con, column, [0.0, 0.25, 0.5, 0.75, 1.0, *shares], end)
+    if not found:
+        return NumberField(name=name, edges=[])
+    least, lower, median, upper, most, *edges = found
+    spread = upper / 2 - lower / 2 or most / 2 - least / 2 or 1.0
+    # A value that many events share, such as a fee of zero, must not share its bin with its neighbours.
+    heavy = {edge for edge in edges if edges.count(edge) > _TAIL_BINS + 1 or edge == least}
+    above = {_next_value(con, column, edge, end) for edge in heavy}
+    return NumberField(name=name, edges=sorted({*edges, *above} - {least}), centre=median, spread=spread)
+
+
+def _next_value(con: DuckDBPyConnection, column: str, value: float, end: int) -> float:
+    query = f"SELECT coalesce(min({column}), $value) FROM events WHERE time < $end AND {column} > $value"
+    return con.execute(query, {"value": value, "end": end}).fetchall()[0][0] + 0.0
+
+
+def _quantiles(con: DuckDBPyConnection, value: str, shares: list[float], end: int) -> list[float]:
+    """By rank in a sort, which can spill to disk; `quantile_disc` cannot. Empty if there are no values."""
+    values = f"SELECT {value} AS value FROM events WHERE time < $end AND {value} IS NOT NULL"
+    count = con.execute(f"SELECT count(*) FROM ({values})", {"end": end}).fetchall()[0][0]
+    if not count:
+        return []
+    ranks = [min(count, int(share * count) + 1) for share in shares]
+    query = f"""SELECT rank, value FROM (SELECT row_number() OVER (ORDER BY value) AS rank, value FROM ({values}))
+        WHERE rank IN (SELECT unnest($ranks))"""
+    found = dict(con.execute(query, {"end": end, "ranks": ranks}).fetchall())
+    return [found[rank] + 0.0 for rank in ranks]  # adding zero turns -0.0, which sorts anywhere among 0.0, into it
+
+
+def _fit_category(con: DuckDBPyConnection, column: str, name: str, features: FeaturesConfig, end: int) -> CategoryField:
+    frequent = con.execute(
+        f"""SELECT {column} FROM events WHERE time < ? AND {column} IS NOT NULL
+        GROUP BY {column} HAVING count(*) >= ? ORDER BY count(*) DESC, {column} LIMIT ?""",
+        [end, features.min_count, features.max_categories],
+    ).fetchall()
+    return CategoryField(name=name, values=[value for (value,) in frequent], buckets=features.hash_buckets)
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Which events to encode and what may be known of their labels. The defaults are those of scoring."""
+
+    end: int = NEVER
+    """Events from this time on are left out."""
+    as_of: int = NEVER
+    """Verdicts from this time on are not known."""
+    labels: str = "label, NULL::TINYINT AS target"
+    """A select list of `label` and `target`."""
+    in_context: str = "true"
+    """A condition on the events whose labels enter context."""
+    wanted: str = "true"
+    """A condition on the events that get context."""
+
+
+def encode_events(
+    con: Connection,
+    config: Config,
+    tokenizer: Tokenizer,
+    folder: Path,
+    selection: Selection,
+    on_progress: Callable[[float], None] = lambda share: None,
+) -> None:
+    """Write sequences.arrow, labels.arrow and events.parquet.
+
+    `events` may be a table or a view, and must have at least one event before `selection.end`.
+    """
+    context = passes(config, tokenizer)
+    (count,), steps = one(con, "SELECT count(*) FROM events WHERE time < ?", [selection.end]), 1 + len(context)
+
+    def allocate(name: str, layout: dict[str, np.dtype]) -> dict[str, np.ndarray]:
+        columns = create_columns(folder / name, count, layout)
+        if name == TIMELINE:
+            (folder / name).unlink()  # the map outlives the name, and a kill leaves nothing behind
+        return columns
+
+    def saved(batches: pa.RecordBatchReader) -> Iterator[pa.RecordBatch]:
+        kept, done = ["id", "position", "entity", "time", *config.data.field_columns], 0
+        with pq.ParquetWriter(folder / EVENTS, pa.schema([batches.schema.field(name) for name in kept])) as writer:
+            for batch in batches:
+                writer.write_batch(batch.select(kept))
+                yield batch
+                on_progress((done := done + len(batch)) / count / steps)
+
+    timeline, examples = encode(saved(ordered_events(con, config.data, selection)), tokenizer, context, allocate)
+    order = partial(_ordered_by, con, timeline.sequences, folder / EVENTS)
+    fill_context(context, timeline, examples.context, order, folder, lambda done: on_progress((1 + done) / steps))
+
+
+def ordered_events(con: Connection, data: DataConfig, selection: Selection) -> pa.RecordBatchReader:
+    """By entity, time, then id; with their hashes, and the times at which their verdicts become known."""
+    delay = microseconds(data.label_delay)
+
+    def known(verdict: str, counts: str = selection.in_context) -> str:
+        return f"CASE WHEN {counts} AND {verdict} < {selection.as_of} THEN {verdict} ELSE {NEVER} END"
+
+    hashes = [f"{hash_sql(f'c{index}')} AS hash{index}" for index in range(len(data.categorical))]
+    # Ordering ids by length first puts whole numbers in numeric order, whatever the other ids look like.
+    query = f"""
+        SELECT {", ".join(["id", "position", "entity", "time", *data.field_columns, *hashes])},
+            {hash_sql("entity")} AS entity_hash,
+            {known(cleared_at(delay))} AS cleared_at,
+            {known(fraud_at(delay))} AS fraud_at,
+            {known(fraud_at(delay), "true")} AS reported,
+            ({selection.wanted})::UTINYINT AS wanted,
+            {selection.labels}
+        FROM events WHERE time < {selection.end}
+        ORDER BY entity, time, length(id), id"""
+    return con.sql(query).to_arrow_reader(BATCH_ROWS)
+
+
+def _ordered_by(con: Connection, sequences: Sequences, events: Path, by: tuple[str, ...]) -> Ordered:
+    """Events without a value in one of the columns are in no group."""
+    file, parties = pq.ParquetFile(events), [name for name in by if name != "entity"]
+    own = {"entity": pa.int32(), "time": pa.int64(), "row": pa.int64()}
+    schema = pa.schema({name: file.schema_arrow.field(name).type for name in parties} | own)
+
+    def unsorted() -> Iterator[pa.RecordBatch]:
+        start = 0
+        for group in range(file.num_row_groups):
+            table = file.read_row_group(group, parties, use_threads=False)
+            rows, columns = np.arange(start, start + len(table)), [table[name].combine_chunks() for name in parties]
+            yield pa.record_batch([*columns, sequences.entity[rows], sequences.time[rows], rows], schema=schema)
+            start += len(table)
+
+    con.register("parties", pa.RecordBatchReader.from_batches(schema, unsorted()))
+    keys, present = ", ".join(by), " AND ".join(f"{name} IS NOT NULL" for name in parties)
+    query = f"SELECT {keys}, row FROM parties WHERE {present} ORDER BY {keys}, time, row"
+    for batch, starts in starts_of_groups(con.sql(query).to_arrow_reader(BATCH_ROWS), by):
+        yield batch["row"].to_numpy(), starts
+    con.unregister("parties")

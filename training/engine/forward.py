@@ -1,0 +1,152 @@
+"""How a forward pass is made: in micro-batches of one fixed shape, in mixed precision, and compiled if that pays."""
+
+import functools
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from txnflow.training.config.root import RuntimeConfig
+from txnflow.training.config.stages import TrainingConfig
+from txnflow.training.engine.devices import World
+from txnflow.training.engine.optimizers import matching
+from txnflow.training.features.windows import PADDING
+from txnflow.training.model.networks import Batch
+from txnflow.training.store.files import write_text
+from txnflow.training.store.progress import LossScale
+
+_CEILING = ".micro_batch"
+# Gradients of activations and the allocator's slack come on top of what the forward pass keeps.
+_HEADROOM = 2
+FIRST_SCALE = 65_536.0
+GROWTH_INTERVAL = 2_000
+MOST_OVERFLOWS = 50
+_TYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+Losses = Callable[[Batch], Tensor]
+
+# Rough figures, per device type: an eager step's rate of operations, its least seconds per block, the share of it
+# that compiling saves, and the seconds that compiling takes.
+_ESTIMATES = {"cpu": (5e10, 0.0, 0.25, 25.0), "cuda": (1e14, 0.004, 0.6, 30.0)}
+
+
+def slices(rows: np.ndarray, micro_batch: int, world: World) -> list[tuple[int, np.ndarray]]:
+    """This rank's micro-batches, each with its offset in the global batch. What does not divide is padding."""
+    passes = math.ceil(len(rows) / (micro_batch * world.size))
+    padded = np.full((passes * micro_batch * world.size, rows.shape[1]), PADDING)
+    padded[: len(rows)] = rows
+    offsets = (micro_batch * (world.rank * passes + number) for number in range(passes))
+    return [(offset, padded[offset : offset + micro_batch]) for offset in offsets]
+
+
+def choose_micro_batch(
+    runtime: RuntimeConfig,
+    batch_size: int,
+    world: World,
+    device: torch.device,
+    one_window: Callable[[], object],
+) -> int:
+    """`one_window` runs a forward pass, to measure what `auto` has to fit."""
+    share = math.ceil(batch_size / world.size)
+    if runtime.accumulation:
+        return math.ceil(share / runtime.accumulation)
+    if isinstance(runtime.micro_batch, int):
+        return min(runtime.micro_batch, share)
+    if device.type == "cuda":
+        memory = torch.cuda.get_device_properties(device).total_memory
+    else:
+        memory = runtime.memory_bytes // runtime.workers
+    fitting = max(1, memory // (_HEADROOM * _kept_bytes(one_window)))
+    return math.ceil(share / math.ceil(share / fitting))
+
+
+def _kept_bytes(forward: Callable[[], object]) -> int:
+    """What a forward pass keeps for the backward one, weights aside."""
+    kept = {}
+
+    def count(tensor: torch.Tensor) -> torch.Tensor:
+        base = tensor if tensor._base is None else tensor._base
+        if not isinstance(base, torch.nn.Parameter):
+            kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor.detach()
+
+    with torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
+        forward()
+    return max(1, sum(kept.values()))
+
+
+def read_ceiling(folder: Path) -> int | None:
+    """The micro-batch that workers fell back to when they last ran out of memory."""
+    try:
+        return int((folder / _CEILING).read_text())
+    except (OSError, ValueError):
+        return None
+
+
+def write_ceiling(folder: Path, micro_batch: int) -> None:
+    write_text(folder / _CEILING, str(micro_batch))
+
+
+def compute_type(precision: str, device: torch.device) -> torch.dtype:
+    """`auto` is bf16 only where that is sure to be faster: CPUs and older GPUs emulate it."""
+    if precision != "auto":
+        return _TYPES[precision]
+    native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.bfloat16 if native else torch.float32
+
+
+def autocast(dtype: torch.dtype, device: torch.device) -> torch.autocast:
+    if dtype == torch.float32:
+        return torch.autocast(device.type, enabled=False)
+    return torch.autocast(device.type, dtype)
+
+
+def keep_in_fp32(network: nn.Module, patterns: list[str], stage: str) -> None:
+    modules = {name: module for name, module in network.named_modules() if name}
+    for name in matching(modules, patterns, f"{stage}.fp32_modules"):
+        modules[name].forward = functools.partial(_in_fp32, modules[name].forward)
+
+
+def _in_fp32(forward: Callable[..., Any], *inputs: Any) -> Any:
+    with torch.autocast(inputs[0].device.type, enabled=False):
+        return forward(*(x.float() if torch.is_tensor(x) and x.is_floating_point() else x for x in inputs))
+
+
+def first_loss_scale(config: TrainingConfig) -> LossScale:
+    if config.precision != "fp16":
+        return LossScale()
+    return LossScale(scale=FIRST_SCALE if config.loss_scale == "dynamic" else config.loss_scale)
+
+
+def update_loss_scale(config: TrainingConfig, state: LossScale, overflowed: bool) -> None:
+    state.overflows += overflowed
+    state.overflows_in_a_row = state.overflows_in_a_row + 1 if overflowed else 0
+    state.clean_steps = 0 if overflowed else state.clean_steps + 1
+    if config.loss_scale == "dynamic" and (overflowed or state.clean_steps % GROWTH_INTERVAL == 0):
+        state.scale *= 0.5 if overflowed else 2.0
+
+
+def repays_compiling(device: torch.device, parameters: int, blocks: int, events: int, steps: int) -> bool:
+    """From the size of the whole stage and never the clock, so that a resumed stage decides as before."""
+    rate, seconds_per_block, saving, cost = _ESTIMATES[device.type]
+    return steps * max(6 * parameters * events / rate, blocks * seconds_per_block) * saving > cost
+
+
+def compile_losses(losses: Losses, device: torch.device) -> Losses:
+    """Only the function is compiled, so weights keep their names and validation stays eager.
+
+    On a GPU both passes are replayed as CUDA graphs.
+    """
+    torch.compiler.reset()  # another stage in this process may have used up the allowance of recompilations
+    if device.type == "cpu":
+        return torch.compile(losses, dynamic=False)
+    graphed = torch.compile(losses, dynamic=False, mode="reduce-overhead")
+
+    def replay(batch: Batch) -> Tensor:
+        torch.compiler.cudagraph_mark_step_begin()
+        return graphed(batch).clone()  # the next replay writes over the graph's own output
+
+    return replay
