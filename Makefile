@@ -3,12 +3,15 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 TREE := build/tree
 
-.PHONY: demo test lint docs pins
+.PHONY: demo test test-all lint docs pins
 
 demo: $(INSTALLED)
 	$(BIN)/txnflow run
 
 test: $(INSTALLED)
+	$(BIN)/pytest -n 2 --dist loadfile -m "not slow"
+
+test-all: $(INSTALLED)
 	$(BIN)/pytest -n 2 --dist loadfile
 
 # mypy and import-linter cannot follow the mapping of top-level folders into txnflow.*, so they get a tree of links.

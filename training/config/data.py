@@ -181,7 +181,7 @@ class DataConfig(Section):
 
 
 class SplitConfig(Section):
-    """Train, validation, a gap of `label_delay`, test. By default 70/15/15 of matured time; half-open."""
+    """Train, validation, a wait of `label_delay`, test. By default 70/15/15 of matured time; half-open."""
 
     rivals = (("validation_start", "validation"), ("test_start", "test"))
 

@@ -39,7 +39,7 @@ def show_time(time: int, unit: int | None) -> int | float | str:
 
 
 class Periods(Document):
-    """Half-open periods: train, validation, a gap of the label delay, test."""
+    """Half-open periods: train, validation, a wait of the label delay, test."""
 
     start: int
     validation_start: int
@@ -100,9 +100,9 @@ def plan_periods(data: DataConfig, split: SplitConfig, first_time: int, last_tim
     if not first_time < validation_start < validation_end or test_end <= test_start:
         empty = "training" if validation_start <= first_time else "validation"
         empty = "test" if first_time < validation_start < validation_end else empty
-        gap = f", and labels take {format_duration(data.label_delay)} to be known" if delay else ""
+        wait = f", and labels take {format_duration(data.label_delay)} to be known" if delay else ""
         raise DataError(
-            f"The split leaves no {empty} period: the events run from {show(first_time)} to {show(last_time)}{gap}. "
+            f"The split leaves no {empty} period: the events run from {show(first_time)} to {show(last_time)}{wait}. "
             "Bring a longer history, or change split, data.label_delay or data.as_of."
         )
     return Periods(

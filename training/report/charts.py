@@ -77,7 +77,7 @@ def _by_day(details: Details, time_unit: int | None) -> list[Chart]:
     ticks = starts[:: -(-len(starts) // 4)]
     labels = [moment(start, time_unit) for start in ticks]
 
-    precision = Chart(f"Average precision {every}", "A gap is a time without frauds.")
+    precision = Chart(f"Average precision {every}", "A break in a line is a time without frauds.")
     with drawing(precision, "", "Average precision") as axes:
         for arm in details.curves:
             values = np.array([span.average_precision[arm] for span in spans], float)
