@@ -52,6 +52,7 @@ def store(tmp_path_factory):
 
 
 @pytest.mark.parametrize("way", ["wheel", "git"])
+@pytest.mark.slow
 def test_an_installation_runs_the_demo_in_a_folder_with_a_tasks_package_of_its_own(
     way, repository, store, tracked_home, own_server, tmp_path
 ):

@@ -4,6 +4,8 @@ import json
 import os
 import signal
 
+import pytest
+
 from support.commands import api, started, task_states, wait_for
 from txnflow.training.store.outline import checkpoints_in, step_of
 from txnflow.training.store.progress import read_journal
@@ -28,6 +30,7 @@ def wait_for_training(command, home, after):
     return command.wait_for(lambda: (step := logged_step(home)) > after and step, "a training step")
 
 
+@pytest.mark.slow
 def test_every_stop_saves_and_leaves_true_states(project, embedded):
     home = project.home
 

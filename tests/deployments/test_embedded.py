@@ -15,6 +15,7 @@ def fetch(url, **headers):
     return direct.open(urllib.request.Request(url, headers={"Accept": "text/html"} | headers), timeout=120)
 
 
+@pytest.mark.slow
 def test_two_commands_share_one_server_and_all_three_uis_show_their_runs(project, embedded):
     with (
         started(project.folder, "run", project.config, "--json") as first,

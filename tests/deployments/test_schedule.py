@@ -1,12 +1,15 @@
 import os
 import signal
 
+import pytest
+
 from support.commands import api, ask, started, wait_for
 from txnflow.training.store.outline import checkpoints_in
 from txnflow.training.store.runs import Run
 from txnflow.training.tracking.registry import champion_of
 
 
+@pytest.mark.slow
 def test_a_cron_tick_trains_a_model_even_if_everything_is_killed_on_the_way(project, embedded, capfd):
     home = project.home
     settings = ["finetune.steps=300", "finetune.eval_every=300", "promotion.enabled=true"]

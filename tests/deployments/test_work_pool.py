@@ -2,12 +2,14 @@ from datetime import date
 from importlib.resources import files
 
 import pyarrow.parquet as pq
+import pytest
 import yaml
 
 from support.commands import api, started
 from support.tables import SMALL
 
 
+@pytest.mark.slow
 def test_a_process_worker_runs_both_deployments_of_prefect_yaml(project, own_server, capfd):
     config = SMALL | {"name": "txnflow", "promotion": {"enabled": True}}
     project.config.write_text(yaml.safe_dump(config))

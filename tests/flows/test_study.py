@@ -12,6 +12,7 @@ from txnflow.training.store.runs import Run
 pytestmark = pytest.mark.usefixtures("own_server")
 
 
+@pytest.mark.slow
 def test_a_stopped_study_resumes_without_repeating_a_trial(project, prefect_url, capfd):
     # The store already has the first trial and gets the second; the third has too few labels to run.
     run_here(project.home, load_config(project.config, ["split.label_share=0.5"]))

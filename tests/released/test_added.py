@@ -68,9 +68,9 @@ def test_every_field_since_a_release_says_what_it_was(released):
 
 
 def test_a_txnflow_with_more_settings_and_other_defaults_finds_the_home_as_it_was(made, tmp_path):
-    root, later, edited = Path(txnflow.__file__).parents[1], tmp_path / "later" / "txnflow", []
-    shutil.copytree(root / "txnflow", later)
-    shutil.copytree(root / "training", later / "training")
+    later, edited = tmp_path / "later" / "txnflow", []
+    shutil.copytree(Path(txnflow.__file__).parent, later)
+    shutil.copytree(Path(txnflow.training.__file__).parent, later / "training", dirs_exist_ok=True)
     for file in later.rglob("*.py"):
         text = file.read_text().replace("bins: int = Field(32,", "bins: int = Field(64,")
         for line in filter(text.__contains__, [f"\n{line}" for line in LATER]):

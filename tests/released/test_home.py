@@ -91,9 +91,9 @@ def test_a_stopped_run_resumes_to_the_releases_result(made):
 
 
 def test_its_backbone_can_be_pinned(made):
-    config = load_config("cards.yaml", [f"pretrain.from={made.run('unlabelled').id}", "features.bins=8"])
+    config = load_config("cards.yaml", ["pretrain.from=cards@champion", "features.bins=8", "finetune.lr=0.03"])
     results = run_here(made.home, config, until="finetune")
-    backbone = made.run("unlabelled").folder / "model" / "backbone" / "model.safetensors"
+    backbone = made.run("champion").folder / "model" / "backbone" / "model.safetensors"
     assert (results["pretrain"].path / "model.safetensors").read_bytes() == backbone.read_bytes()
     assert (results["prepare"].status, results["finetune"].status) == ("computed", "computed")
 

@@ -15,6 +15,7 @@ needs_compiler = pytest.mark.skipif(not (shutil.which("g++") or shutil.which("cl
 
 @needs_compiler
 @pytest.mark.parametrize("stage", ["pretrain"])
+@pytest.mark.slow
 def test_a_compiled_stage_follows_the_eager_one_and_their_checkpoints_are_interchangeable(fit):
     eager, onlooker = fit("steps=9"), Onlooker()
     for after, choice in ((2, "off"), (5, "on")):
@@ -44,6 +45,7 @@ def test_auto_compiles_only_a_stage_that_is_long_enough(device, steps, repays):
     assert repays_compiling(torch.device(device), parameters=120_000, blocks=3, events=2048, steps=steps) == repays
 
 
+@pytest.mark.slow
 def test_compare_trains_both_sides_afresh_and_reports_their_difference(finished_run, tmp_path, capfd):
     shutil.copytree(finished_run.home.store, tmp_path / "home" / "store")
     arguments = [

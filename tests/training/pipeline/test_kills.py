@@ -41,6 +41,7 @@ def worker_of(processes):
     return None
 
 
+@pytest.mark.slow
 def test_a_run_that_is_killed_in_every_stage_resumes_to_identical_weights_and_predictions(
     project, own_server, tmp_path
 ):

@@ -184,7 +184,7 @@ def test_a_bare_node_fine_tunes(home):
 import sys
 sys.modules.update(dict.fromkeys(["prefect", "mlflow", "duckdb", "lightgbm"]))
 from txnflow.training.config import load_config
-from txnflow.training.stages.standalone import run_standalone
+from txnflow.training.pipeline.runner import run_standalone
 from txnflow.training.store.home import Home
 config = load_config("config.yaml", ["finetune.lr=0.02"])
 print(run_standalone(Home.find("home"), config, "finetune").status)

@@ -17,6 +17,7 @@ from support.tables import small_config
 from support.training import Trained, largest_difference
 from txnflow.training.errors import Stopped
 from txnflow.training.pipeline.runner import ensure_stage, run_stages
+from txnflow.training.store.graph import graph
 from txnflow.training.store.home import Home
 from txnflow.training.store.outline import checkpoints_in
 from txnflow.training.store.runs import Run
@@ -58,9 +59,11 @@ def ranks():
     return found
 
 
+@pytest.mark.slow
 def test_a_killed_rank_means_a_retry_and_the_checkpoint_goes_on_under_one_worker(alone, tmp_path):
     home = home_with(tmp_path, alone["prepare"])
     run = Run.create(home, small_config(tmp_path, *SETTINGS, "runtime.workers=2"), until="pretrain")
+    prepare, pretrain, *_ = graph(run.config)
     killed, listening, stop = [], set(), threading.Event()
 
     def meddle(live):
@@ -75,11 +78,11 @@ def test_a_killed_rank_means_a_retry_and_the_checkpoint_goes_on_under_one_worker
 
     with run.working():
         with pytest.raises(Exception, match="pretrain lost a process") as failure:
-            ensure_stage(run, "prepare")
-            ensure_stage(run, "pretrain", meddle)
+            ensure_stage(run, prepare)
+            ensure_stage(run, pretrain, meddle)
         assert failure.value.retryable
         with pytest.raises(Stopped):
-            ensure_stage(run, "pretrain", meddle, lambda: 15 if stop.is_set() else None)
+            ensure_stage(run, pretrain, meddle, lambda: 15 if stop.is_set() else None)
     assert listening <= {"127.0.0.1", "::1"}
     assert ranks() == {}
 
@@ -89,6 +92,7 @@ def test_a_killed_rank_means_a_retry_and_the_checkpoint_goes_on_under_one_worker
     assert_alike(result.path, alone["pretrain"])
 
 
+@pytest.mark.slow
 def test_two_nodes_match_one_worker(alone, tmp_path):
     """Each node is a `txnflow stage` with the environment that torchrun gives it."""
     home = home_with(tmp_path, alone["prepare"], alone["pretrain"])
@@ -112,6 +116,7 @@ def test_two_nodes_match_one_worker(alone, tmp_path):
     assert_alike(folder, alone["finetune"])
 
 
+@pytest.mark.slow
 def test_workers_that_run_out_of_memory_start_again_with_half_the_micro_batch(alone, tmp_path, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text("""
 import os

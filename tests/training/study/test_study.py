@@ -38,9 +38,9 @@ def carry_out(run):
     run_stages(run)
 
 
-def prepare(run):
+def prepare(run, node):
     run_here(run.home, run.config, "prepare")
-    ensure_stage(run, "prepare")
+    ensure_stage(run, node)
 
 
 def never(run):
