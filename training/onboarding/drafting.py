@@ -13,7 +13,8 @@ from txnflow.training.errors import ConfigError, DataError
 from txnflow.training.onboarding.draft import Draft
 from txnflow.training.onboarding.roles import FIELDS, KEYS, propose_fields, propose_keys
 from txnflow.training.onboarding.sample import Facts, describe_columns, take_sample
-from txnflow.training.onboarding.timing import find_time, propose_delay, propose_split, settle_format
+from txnflow.training.onboarding.splitting import propose_delay, propose_split
+from txnflow.training.onboarding.timing import find_time, settle_format
 from txnflow.training.sources.database import Connection, connect
 from txnflow.training.sources.events import Loaded, RepeatedIds, load_events
 from txnflow.training.sources.headers import match_columns, missing_column, quoted
