@@ -1,6 +1,20 @@
 """Failures that txnflow explains. A message names the thing, the cause and the cure."""
 
+import re
 import signal
+
+# A URI that has been through `Path` has one slash. A password may hold anything, but a port is no password.
+_USER = re.compile(
+    r"(\w://|\w:/(?=[^\s/:]{1,200}:))(?!/)(\S{1,4000}|[^\s/:@]{1,200}:(?!\d+\b)[^\n@\]]{1,200})@",
+)
+_QUERY = re.compile(r"(\w:/[^\s?]{0,4000}\?)(?=[^\s=]{1,200}=)([^\s\"]*[^\s'\".,:;)\]])")
+_VARIABLE = r"\$\{\w+\}"
+
+
+def without_secrets(text: str) -> str:
+    """Text with the user, password and query of every URI in it hidden. A `${NAME}` in their place is no secret."""
+    text = _USER.sub(lambda m: m[0] if re.fullmatch(rf"([^:@]*:)?{_VARIABLE}", m[2]) else f"{m[1]}***@", text)
+    return _QUERY.sub(lambda m: m[0] if re.fullmatch(rf"(&?\w+={_VARIABLE})+", m[2]) else f"{m[1]}***", text)
 
 
 class TxnflowError(Exception):
@@ -10,6 +24,9 @@ class TxnflowError(Exception):
     """`error.kind` in a command's JSON. Programs depend on these, so a new subclass inherits its parent's."""
     exit_code = 1
     retryable = False
+
+    def __str__(self) -> str:
+        return without_secrets(super().__str__())
 
 
 class ConfigError(TxnflowError):

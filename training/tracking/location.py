@@ -11,6 +11,7 @@ from urllib.parse import quote, unquote, urlsplit
 from filelock import FileLock
 
 from txnflow.training.config.root import TrackingConfig
+from txnflow.training.errors import without_secrets as without_secrets
 from txnflow.training.store.home import HOST, Home, usual_port
 from txnflow.training.telemetry import turn_off_telemetry
 
@@ -98,9 +99,3 @@ def experiment_id(client: "MlflowClient", home: Home, name: str) -> str:
     if found.lifecycle_stage == "deleted":
         client.restore_experiment(found.experiment_id)
     return found.experiment_id
-
-
-def without_secrets(text: str) -> str:
-    """Text with the user, password and query of every URI in it hidden."""
-    text = re.sub(r"(?<=://)[^\s/]\S*@", "***@", text)
-    return re.sub(r"(://[^\s?]*\?)[^\s'\"]+", r"\1***", text)
