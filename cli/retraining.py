@@ -1,6 +1,5 @@
 """`txnflow retrain` and `schedule`."""
 
-from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 from uuid import UUID
@@ -87,8 +86,10 @@ def schedule(
     from txnflow.cli.attending import Display, attend
 
     place, zone, display = Home.find(home), _zone(timezone), Display()
-    next_tick(cron, zone)
     settings = load_for_retraining(config, overrides or [])
+    from txnflow.deployments.schedule import Schedule, next_tick, serve
+
+    next_tick(cron, timezone)
     retraining = Retraining(place, settings.name)
 
     def on_tick(tick: "FlowRun") -> None:
@@ -97,11 +98,9 @@ def schedule(
         display.note(f"{when:%Y-%m-%d %H:%M:%S}  {tick.name}: {tick.state.name}. {message}".strip())
 
     def call_flow(connection: "Connection") -> None:
-        from txnflow.deployments.schedule import Schedule, serve
-
         def on_ready(deployment_id: UUID, deployment: str) -> None:
             display.waiting(None)
-            url, first = f"{connection.ui_url}/deployments/deployment/{deployment_id}", next_tick(cron, zone)
+            url, first = f"{connection.ui_url}/deployments/deployment/{deployment_id}", next_tick(cron, timezone)
             output.emit({"deployment": deployment, "next_tick": first, "url": url, "api_url": connection.api_url})
             output.say(f"Retraining {settings.name} on {cron!r}, next at {first:%Y-%m-%d %H:%M %Z}.")
             output.say(f"Prefect: {url}\nLeave this running; Ctrl-C stops it.")
@@ -122,20 +121,6 @@ def schedule(
         raise
     finally:
         lock.release()
-
-
-def next_tick(cron: str, zone: ZoneInfo) -> datetime:
-    from cronsim import CronSim, CronSimError
-
-    try:
-        if len(cron.split()) != 5:
-            raise CronSimError("it needs five fields")
-        return next(CronSim(cron, datetime.now(zone)))
-    except (CronSimError, StopIteration) as error:
-        raise ConfigError(
-            f'--cron "{cron}": {str(error).lower() or "it never falls due"}. Write minute, hour, day of the month, '
-            'month and weekday, in quotes: "0 2 * * *" is 02:00 every day.'
-        ) from None
 
 
 def _zone(name: str) -> ZoneInfo:

@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from uuid import UUID
 
@@ -18,12 +18,14 @@ from prefect.deployments.runner import RunnerDeployment
 from prefect.exceptions import ObjectNotFound
 from prefect.runner import Runner
 from prefect.schedules import Cron
+from prefect.server.schemas.schedules import CronSchedule
 from prefect.types.entrypoint import EntrypointType
+from pydantic import ValidationError
 
 from txnflow.flows.lifecycle import is_alive, mark_crashed, mark_dead_runs
 from txnflow.flows.retraining import retrain
 from txnflow.tasks.watching import stop_signal
-from txnflow.training.errors import Stopped
+from txnflow.training.errors import ConfigError, Stopped
 from txnflow.training.production.retraining import Retraining
 from txnflow.training.store.home import Home
 
@@ -38,6 +40,24 @@ class Schedule:
     overrides: list[str]
     cron: str
     timezone: str
+
+
+def next_tick(cron: str, timezone: str, after: datetime | None = None) -> datetime:
+    """By the code that schedules it: readers of cron disagree, on days of the month with weekdays above all."""
+    try:
+        if len(cron.split()) != 5:
+            reason = "it needs five fields"
+        else:
+            dates = CronSchedule(cron=cron, timezone=timezone).get_dates(1, after and after + timedelta(seconds=1))
+            return asyncio.run(dates)[0]
+    except ValidationError:
+        reason = "Prefect cannot read it"
+    except (ValueError, IndexError):
+        reason = "it never falls due"
+    raise ConfigError(
+        f'--cron "{cron}": {reason}. Write minute, hour, day of the month, month and weekday, in quotes: '
+        '"0 2 * * *" is 02:00 every day, "0 2 L * *" on the last day of a month, and "0 2 * * L5" on its last Friday.'
+    )
 
 
 def serve(schedule: Schedule, on_ready: Callable[[UUID, str], None], on_tick: Callable[[FlowRun], None]) -> None:
