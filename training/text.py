@@ -1,6 +1,11 @@
 """Users' text on its way in, as bytes, and on its way out, into a spreadsheet."""
 
+from typing import TYPE_CHECKING
+
 import chardet
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 _ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 
@@ -9,6 +14,15 @@ def encoding_of(sample: bytes) -> str:
     """Python's name for the documented encoding that fits. UTF-8 if none does, so that decoding says why."""
     found = chardet.detect(sample, include_encodings=_ENCODINGS, compat_names=False, no_match_encoding=None)
     return found["encoding"] or "utf-8"
+
+
+def plain_ids(ids: "pa.Array") -> "pa.Array":
+    """Ids without what exports change: letter case, zeros in front, a `.0` behind. For comparing, not for reading."""
+    import pyarrow.compute as pc  # slow to import, and a config is read without it
+
+    # An entity of several columns has a `|` between its parts.
+    whole = pc.replace_substring_regex(pc.utf8_lower(ids.cast("string")), r"(\d)\.0+($|\|)", r"\1\2")
+    return pc.replace_substring_regex(whole, r"(^|\|)([^\d|]*)0+(\d)", r"\1\2\3")
 
 
 def as_text(value: object) -> object:
