@@ -2,6 +2,7 @@
 
 import errno
 import signal
+import sys
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -9,7 +10,7 @@ from dataclasses import dataclass
 
 import typer
 
-from txnflow.training.errors import Stopped, TxnflowError
+from txnflow.training.errors import Stopped, TxnflowError, without_secrets
 
 _CURES = {
     errno.ENOSPC: "The disk is full. Free some space (txnflow clean shows what can go) and try again.",
@@ -67,7 +68,7 @@ def explain(error: BaseException, signal_number: int | None) -> Failure:
     """Notes added to the exception, such as how to resume, end the message. Only a bug gets a traceback."""
     failure = _cause(Stopped(signal_number) if signal_number else error)
     message = "\n".join([failure.message, *getattr(error, "__notes__", [])])
-    return Failure(message, failure.kind, failure.exit_code)
+    return Failure(without_secrets(message), failure.kind, failure.exit_code)
 
 
 def _cause(error: BaseException) -> Failure:
@@ -81,5 +82,5 @@ def _cause(error: BaseException) -> Failure:
     if isinstance(error, OSError) and error.errno:
         thing = f"Cannot use {error.filename}" if error.filename else "Cannot read or write a file"
         return Failure(f"{thing}: {error.strerror}. {_CURES.get(error.errno, '')}".strip(), "io", 1)
-    traceback.print_exception(error)
+    sys.stderr.write(without_secrets("".join(traceback.format_exception(error))))
     return Failure(f"Unexpected {type(error).__name__}: {error}", "unexpected", 1)

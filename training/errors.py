@@ -1,20 +1,34 @@
 """Failures that txnflow explains. A message names the thing, the cause and the cure."""
 
+import difflib
 import re
 import signal
+from collections.abc import Iterable
 
 # A URI that has been through `Path` has one slash. A password may hold anything, but a port is no password.
 _USER = re.compile(
     r"(\w://|\w:/(?=[^\s/:]{1,200}:))(?!/)(\S{1,4000}|[^\s/:@]{1,200}:(?!\d+\b)[^\n@\]]{1,200})@",
 )
 _QUERY = re.compile(r"(\w:/[^\s?]{0,4000}\?)(?=[^\s=]{1,200}=)([^\s\"]*[^\s'\".,:;)\]])")
-_VARIABLE = r"\$\{\w+\}"
+# A connection string in a query has spaces, at which the query seems to end.
+_ODBC = re.compile(r"(?i)(;\s?(?:pwd|password)=)(\{[^}]{0,200}\}|[^\s;]+)")
 
 
 def without_secrets(text: str) -> str:
-    """Text with the user, password and query of every URI in it hidden. A `${NAME}` in their place is no secret."""
-    text = _USER.sub(lambda m: m[0] if re.fullmatch(rf"([^:@]*:)?{_VARIABLE}", m[2]) else f"{m[1]}***@", text)
-    return _QUERY.sub(lambda m: m[0] if re.fullmatch(rf"(&?\w+={_VARIABLE})+", m[2]) else f"{m[1]}***", text)
+    """Text with the user, password and query of every URI in it hidden."""
+    return _QUERY.sub(r"\1***", _USER.sub(r"\1***@", _ODBC.sub(r"\1***", text)))
+
+
+def shortened(value: object, most: int = 200) -> str:
+    """A user's value, to quote in a message. Secrets go first, since half a URI no longer shows where they are."""
+    text = without_secrets(str(value)[:10_000])
+    return text if len(text) <= most else f"{text[:most]}..."
+
+
+def did_you_mean(given: str, known: Iterable[str], likeness: float = 0.75) -> str:
+    """A sentence to append, or nothing where nothing is near."""
+    near = difflib.get_close_matches(given, list(known), 1, likeness)
+    return f" Did you mean {near[0]}?" if near else ""
 
 
 class TxnflowError(Exception):

@@ -1,11 +1,12 @@
 """Reading a config file with its overrides, and saying what is wrong with one."""
 
 import copy
-import difflib
 import glob
 import os
+import re
 import typing
 from collections.abc import Iterator, Sequence
+from difflib import SequenceMatcher
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +14,13 @@ import yaml
 from pydantic import ValidationError
 
 from txnflow.training.config.added import completed
+from txnflow.training.config.reading import MOST_BYTES, MOST_LEVELS, read_yaml
 from txnflow.training.config.root import Config
 from txnflow.training.config.stages import SIZES, ModelConfig
 from txnflow.training.config.values import Section
-from txnflow.training.errors import ConfigError
-from txnflow.training.text import encoding_of
+from txnflow.training.errors import ConfigError, shortened
 
-_NULL = "tag:yaml.org,2002:null"
-_MERGE = "tag:yaml.org,2002:merge"
+_MOST_PROBLEMS = 10
 
 
 def load_config(path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> Config:
@@ -36,7 +36,8 @@ def load_stored_config(path: Path, overrides: Sequence[str] = ()) -> Config:
 
 def _read(path: Path) -> Any:
     try:
-        return read_yaml(path.read_bytes(), str(path))
+        with path.open("rb") as file:
+            return read_yaml(file.read(MOST_BYTES + 1), str(path))
     except OSError as error:
         raise ConfigError(
             f"Cannot read the config {path}: {error.strerror}. Check the path, or write one: txnflow init DATA"
@@ -57,7 +58,10 @@ def parse_config(
     try:
         return Config.model_validate(settings)
     except ValidationError as error:
-        raise ConfigError("\n".join(f"{origin}: {problem}" for problem in _explain(error))) from None
+        problems = _explain(error)
+        if len(problems) > _MOST_PROBLEMS:
+            problems[_MOST_PROBLEMS:] = [f"and {len(problems) - _MOST_PROBLEMS:,} more."]
+        raise ConfigError("\n".join(f"{origin}: {problem}" for problem in problems)) from None
 
 
 def dump_config(config: Config) -> str:
@@ -76,27 +80,41 @@ def subsection(section: type[Section], key: str) -> type[Section] | None:
 
 def _anchor_paths(settings: dict[str, Any], folder: Path) -> None:
     data, pretrain = settings.get("data"), settings.get("pretrain")
-    for holder in (data, data.get("label_file") if isinstance(data, dict) else None):
+    labels = data.get("label_file") if isinstance(data, dict) else None
+    for key, holder in (("data.path", data), ("data.label_file.path", labels)):
         if isinstance(holder, dict) and isinstance(holder.get("path"), str | Path) and holder["path"]:
-            path = Path(holder["path"]).expanduser()
+            path = _local(key, str(holder["path"]))
             # In a glob, brackets in the name of the config's own folder must not act as a pattern.
-            is_glob = glob.has_magic(str(path)) and not (folder / path).exists()
+            is_glob = glob.has_magic(str(path)) and not os.path.exists(folder / path)  # noqa: PTH110 (may not raise)
             holder["path"] = os.path.normpath(Path(glob.escape(str(folder)) if is_glob else folder) / path)
     if isinstance(pretrain, dict) and isinstance(pretrain.get("from"), str):
-        model = folder / Path(pretrain["from"]).expanduser()
-        if pretrain["from"] and model.is_dir():
+        model = folder / _local("pretrain.from", pretrain["from"])
+        if pretrain["from"] and os.path.isdir(model):  # noqa: PTH112 (may not raise)
             pretrain["from"] = os.path.normpath(model)
+
+
+def _local(key: str, path: str) -> Path:
+    """A URL is refused here, before a run could store its password."""
+    if re.match(r"\s*[A-Za-z][\w+.-]+://", path):
+        raise ConfigError(
+            f'{key} is "{shortened(path)}": txnflow reads local files, not URLs. Download or mount it, '
+            "and give its path."
+        )
+    return Path(os.path.expanduser(path))  # noqa: PTH111 (Path's raises for ~t.csv, which is a file's name)
 
 
 def _apply(settings: dict[str, Any], override: str) -> None:
     key, equals, text = override.partition("=")
     parts = key.strip().split(".")
+    origin = f"--set {shortened(override)}"
     if not equals or not all(parts):
-        raise ConfigError(f"--set {override}: write KEY=VALUE, such as --set finetune.lr=0.001")
+        raise ConfigError(f"{origin}: write KEY=VALUE, such as --set finetune.lr=0.001")
+    if len(parts) > MOST_LEVELS:
+        raise ConfigError(f"{origin} is nested deeper than the limit of {MOST_LEVELS} levels. Name a setting.")
     text = text.strip()
     # Only these start YAML syntax here, so that `%d/%m/%Y`, `*.csv` and `a: b` need no second quotes.
     is_yaml = text[:1] in ("[", "{", '"', "'", "") or text in ("null", "~")
-    _merge(settings, Config, parts, read_yaml(text, f"--set {override}") if is_yaml else text)
+    _merge(settings, Config, parts, read_yaml(text, origin) if is_yaml else text)
 
 
 def _merge(settings: dict[str, Any], section: type[Section] | None, parts: list[str], value: Any) -> None:
@@ -123,13 +141,21 @@ def _known_keys(section: type[Section], prefix: str = "") -> Iterator[str]:
             yield from _known_keys(inner, f"{prefix}{name}.")
 
 
-def _nearest(key: str, known: list[str]) -> str:
-    def likeness(candidate: str) -> float:
-        leaves = key.rpartition(".")[2], candidate.rpartition(".")[2]
-        same_section = key.rpartition(".")[0] == candidate.rpartition(".")[0]
-        return difflib.SequenceMatcher(None, *leaves).ratio() + 0.25 * same_section
+def _suggestion(key: str, known: list[str]) -> str:
+    """A setting that is spelt nearly so, or so in another section. The key's own section goes first."""
+    section, _, name = key.rpartition(".")
 
-    return max(known, key=likeness)
+    def likeness(candidate: str) -> tuple[bool, float, float]:
+        its_section, _, its_name = candidate.rpartition(".")
+        alike = SequenceMatcher(None, name.lower(), its_name).ratio()
+        if its_section == section:
+            return alike >= 0.7 or (len(name) > 3 and its_name.startswith(name)), alike + 0.25, 1
+        return alike >= 0.85, alike, SequenceMatcher(None, section, its_section).ratio()
+
+    nearest = key if key in known else max(known, key=likeness)  # a dotted key is known, but YAML nests
+    if nearest == key:
+        return f" In a file, nest it: {key.replace('.', ': {')}: ...{'}' * key.count('.')}"
+    return f" Did you mean {nearest}?" if likeness(nearest)[0] else " docs/config.md lists them."
 
 
 def _explain(error: ValidationError) -> list[str]:
@@ -137,13 +163,15 @@ def _explain(error: ValidationError) -> list[str]:
     problems: dict[str, str] = {}
     for problem in error.errors():
         parts = [str(part) for part in problem["loc"]]
-        if problem["type"] == "extra_forbidden":
-            key = ".".join(parts)
-            problems[key] = f"{key} is not a setting. Did you mean {_nearest(key, known)}?"
+        if problem["type"] in ("extra_forbidden", "invalid_key"):
+            key = shortened(".".join(parts))
+            problems[key] = (
+                f"{key} is not a setting.{_suggestion(key, known) if len(problems) < _MOST_PROBLEMS else ''}"
+            )
             continue
         while parts and ".".join(parts) not in known:  # list positions and the branches of a union
             parts.pop()
-        key, reason = ".".join(parts), problem["msg"].removeprefix("Value error, ")
+        key, reason = ".".join(parts), shortened(problem["msg"].removeprefix("Value error, "), 400)
         reason = reason.replace("Input should", "it should")
         if problem["type"] == "missing" and parts[-1] == problem["loc"][-1]:
             problems[key] = f"{key} is required. Add it, or write a config for your table: txnflow init DATA"
@@ -152,41 +180,9 @@ def _explain(error: ValidationError) -> list[str]:
         elif isinstance(problem["input"], dict):
             problems[key] = f"{key or 'settings'}: {reason}."
         elif key in problems:
-            problems[key] = f"{problems[key][:-1]}, or {reason.removeprefix('it should ')}."
+            if (other := reason.removeprefix("it should ")) not in problems[key]:
+                problems[key] = f"{problems[key][:-1]}, or {other}."
         else:
-            shown = "empty" if problem["input"] is None else f'"{problem["input"]}"'
+            shown = "empty" if problem["input"] is None else f'"{shortened(problem["input"])}"'
             problems[key] = f"{key} is {shown}: {reason}."
     return list(problems.values())
-
-
-class _TextLoader(yaml.SafeLoader):
-    """The setting, not YAML 1.1, decides whether `yes`, `010` or `1e-3` is a word or a number."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode):
-                if key.value in seen:
-                    raise yaml.MarkedYAMLError(problem=f'"{key.value}" is set twice', problem_mark=key.start_mark)
-                seen.add(key.value)
-        return super().construct_mapping(node, deep)
-
-
-_TextLoader.yaml_implicit_resolvers = {
-    first: [(tag, pattern) for tag, pattern in resolvers if tag in (_NULL, _MERGE)]
-    for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
-}
-
-
-def read_yaml(text: str | bytes, origin: str) -> Any:
-    """Mappings, lists, None and strings. Bytes may be UTF-8, UTF-16 or Windows-1252."""
-    try:
-        return yaml.load(text.decode(encoding_of(text)) if isinstance(text, bytes) else text, _TextLoader)
-    except yaml.MarkedYAMLError as error:
-        line = f" line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise ConfigError(
-            f"{origin}{line}: {error.problem}. Fix the YAML: set each key once, indent with spaces, "
-            "and quote a value that holds any of % : # [ ] { } * ?"
-        ) from None
-    except (yaml.YAMLError, UnicodeError):
-        raise ConfigError(f"{origin} is not a YAML config. To write one for a table: txnflow init DATA") from None

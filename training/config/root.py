@@ -30,9 +30,9 @@ class RuntimeConfig(Section):
 
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """`auto` takes a GPU if there is one."""
-    workers: int = Field(1, ge=1)
+    workers: int = Field(1, ge=1, le=1024)
     """Training processes on this machine, one per GPU."""
-    threads: int | None = Field(None, ge=1)
+    threads: int | None = Field(None, ge=1, le=4096)
     """CPU threads, shared among the workers. By default one per core."""
     memory_limit: str = "4GB"
     """The working memory for reading and sorting the table; the rest spills to disk."""
@@ -86,7 +86,7 @@ class RuntimeConfig(Section):
 class TrackingConfig(Section):
     """Where metrics are sent, beside TensorBoard."""
 
-    uri: str | None = None
+    uri: str | None = Field(None, repr=False)
     """An MLflow tracking URI. By default `MLFLOW_TRACKING_URI`, else sqlite in the home."""
     experiment: str | None = None
     """The MLflow experiment. By default `name`."""
@@ -171,4 +171,7 @@ class Config(Section):
 
     def without_secrets(self) -> "Config":
         """For copies that others may see. A tracking URI can hold a password, so it is left out."""
-        return self.model_copy(update={"tracking": self.tracking.model_copy(update={"uri": None})})
+        return self.tracking_at(None)
+
+    def tracking_at(self, uri: str | None) -> "Config":
+        return self.model_copy(update={"tracking": self.tracking.model_copy(update={"uri": uri})})

@@ -54,17 +54,17 @@ def parse_moment(value: Any) -> int | float | str:
             return int(number) if number.is_integer() else number
     try:
         moment = datetime.fromisoformat(text)
-    except ValueError:
+        if moment.tzinfo:
+            moment = moment.astimezone(UTC).replace(tzinfo=None)
+    except (ValueError, OverflowError):
         raise ValueError(
             "write a time as 2024-03-31 or 2024-03-31T18:00:00+02:00, or as a number if data.time is one"
         ) from None
-    if moment.tzinfo:
-        moment = moment.astimezone(UTC).replace(tzinfo=None)
     return moment.isoformat().removesuffix("T00:00:00")
 
 
 def parse_bytes(text: str) -> int:
-    match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*([KMGT])(i?)B?", text.strip(), re.IGNORECASE)
+    match = re.fullmatch(r"(\d{1,15}(?:\.\d+)?)\s*([KMGT])(i?)B?", text.strip(), re.IGNORECASE)
     if not match:
         raise ValueError("write a size as a number and a unit, such as 2GB or 512MiB")
     return int(float(match[1]) * (1024 if match[3] else 1000) ** ("KMGT".index(match[2].upper()) + 1))
@@ -79,7 +79,7 @@ def _as_list(value: Any) -> Any:
 def _check_pattern(pattern: str) -> str:
     try:
         re.compile(pattern)
-    except re.error as error:
+    except (re.error, OverflowError, RecursionError) as error:
         raise ValueError(f"it is not a regular expression ({error})") from None
     return pattern
 

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from importlib.resources import files
 
 from txnflow.training.config import Config
-from txnflow.training.config.loading import parse_config, read_yaml
+from txnflow.training.config.loading import parse_config
+from txnflow.training.config.reading import read_yaml
 from txnflow.training.store.home import Home
 
 # Raise the folder's number when the simulator or this size changes, so that old homes get the new table.

@@ -80,7 +80,7 @@ def plan_stage(home: Home, config: Config, name: str, earlier: Mapping[str, Path
     return Plan(
         stage=name,
         key=key,
-        config=config,
+        config=config.without_secrets(),  # a plan is written to the disk
         folder=home.stage_folder(name, key),
         lock=home.stage_lock(name, key),
         inputs=inputs,

@@ -17,7 +17,7 @@ class Home:
 
     @classmethod
     def find(cls, given: str | os.PathLike[str] | None = None) -> "Home":
-        return cls(Path(given or os.environ.get("TXNFLOW_HOME") or ".txnflow").expanduser().resolve())
+        return cls(Path(os.path.expanduser(given or os.environ.get("TXNFLOW_HOME") or ".txnflow")).resolve())  # noqa: PTH111
 
     @property
     def runs(self) -> Path:

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import os
 import re
 import time
 from contextlib import suppress
@@ -124,7 +125,7 @@ def describe(home: Home, target: str) -> dict[str, Any]:
 
 
 def _locate(home: Home, target: str) -> Path:
-    path = Path(target).expanduser().absolute()
+    path = Path(os.path.expanduser(target)).absolute()  # noqa: PTH111 (Path's raises for ~nobody)
     if path.exists() and not (path / "run.json").exists():
         folders = [path.parent if path.is_file() else path]
     else:

@@ -15,7 +15,16 @@ from pydantic import BaseModel
 
 from txnflow.training.config import Config
 from txnflow.training.config.loading import dump_config, load_stored_config
-from txnflow.training.errors import ConfigError, DamagedError, FormatError, Stopped, TxnflowError
+from txnflow.training.errors import (
+    ConfigError,
+    DamagedError,
+    FormatError,
+    Stopped,
+    TxnflowError,
+    did_you_mean,
+    without_secrets,
+)
+from txnflow.training.store.credentials import restored, set_aside
 from txnflow.training.store.files import Document, Lock, write_text
 from txnflow.training.store.graph import graph, node_of
 from txnflow.training.store.home import Home
@@ -60,7 +69,7 @@ class Run:
         now = datetime.now(UTC)
         run = cls(home, f"{cls.PREFIX}{now:%Y%m%d-%H%M%S}-{secrets.token_hex(2)}")
         run.folder.mkdir(parents=True)
-        write_text(run.folder / "config.yaml", dump_config(config))
+        write_text(run.folder / "config.yaml", dump_config(set_aside(config)))
         stages = {node.name: StageRecord() for node in graph(config)}
         RunRecord(id=run.id, name=config.name, created=now, until=until, stages=stages).write(run.folder / "run.json")
         return run
@@ -68,11 +77,18 @@ class Run:
     @classmethod
     def open(cls, home: Home, run_id: str) -> Self:
         run = cls(home, run_id)
-        if Path(run_id).name != run_id or not (run.folder / "run.json").is_file():
+        if Path(run_id).name != run_id or not os.path.isfile(run.folder / "run.json"):  # noqa: PTH113 (may not raise)
             raise ConfigError(
-                f'There is no {cls.__name__.lower()} "{run_id}" in {home.path}. List them with: txnflow status'
+                f'There is no {cls.__name__.lower()} "{run_id}" in {home.path}.{cls.suggestion(home, run_id)} '
+                "List them with: txnflow status"
             )
         return run
+
+    @classmethod
+    def suggestion(cls, home: Home, run_id: str) -> str:
+        """Any two ids of one day are alike, so only a slip of a character or two counts as near."""
+        records = cls(home, "any").folder.parent.glob("*/run.json")
+        return did_you_mean(run_id, (path.parent.name for path in records), 0.88)
 
     @classmethod
     def all(cls, home: Home) -> list["Run"]:
@@ -95,7 +111,7 @@ class Run:
 
     @cached_property
     def config(self) -> Config:
-        return load_stored_config(self.folder / "config.yaml")
+        return restored(load_stored_config(self.folder / "config.yaml"))
 
     def record(self) -> RunRecord:
         """The record as it truly is: a run whose process died while running reads as crashed."""
@@ -144,7 +160,7 @@ class Run:
                 self._end("stopped", str(stop))
                 raise
             except Exception as error:
-                self._end("failed", str(error) or type(error).__name__)
+                self._end("failed", without_secrets(str(error)) or type(error).__name__)
                 raise
             except BaseException:
                 self._end("stopped", "Stopped by a signal.")
@@ -209,7 +225,7 @@ def reopen_with(run: Run, config: Config) -> Run:
     try:
         if config != run.config:
             written = path.stat()
-            write_text(path, dump_config(config))
+            write_text(path, dump_config(set_aside(config)))
             os.utime(path, ns=(written.st_atime_ns, written.st_mtime_ns))  # runs are ordered by it
         with run.editing() as record:
             if record.state == "completed" and record.until:

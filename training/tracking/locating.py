@@ -32,8 +32,9 @@ def locate_model(home: Home, reference: Reference, tracking: TrackingConfig | No
         registry = Registry(home, tracking or tracking_of(home, named[0]), named[0], create=False)
         return registry.fetch(registry.resolve(named[1]))
     raise ConfigError(
-        f'There is no model "{reference}": it is neither a folder nor a run in {home.path}. '
-        "Give a RUN (txnflow status lists them), a model's folder, or NAME@ALIAS."
+        f'There is no model "{reference}": it is neither a folder nor a run in {home.path}.'
+        f"{Run.suggestion(home, str(reference))} Give a RUN (txnflow status lists them), a model's folder, "
+        "or NAME@ALIAS."
     )
 
 

@@ -4,6 +4,8 @@ import logging
 import os
 import re
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import quote, unquote, urlsplit
@@ -11,9 +13,11 @@ from urllib.parse import quote, unquote, urlsplit
 from filelock import FileLock
 
 from txnflow.training.config.root import TrackingConfig
+from txnflow.training.errors import ConfigError
 from txnflow.training.errors import without_secrets as without_secrets
 from txnflow.training.store.home import HOST, Home, usual_port
 from txnflow.training.telemetry import turn_off_telemetry
+from txnflow.training.tracking import database
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -24,6 +28,7 @@ PATIENCE = {
     "MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR": "1",
     "MLFLOW_HTTP_REQUEST_TIMEOUT": "20",
 }
+UPLOAD_SECONDS = 300
 QUIET = {"MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true", "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false"}
 # Without it MLflow's UI opens on its pages for language models.
 _TRAINING_EXPERIMENT = {"mlflow.experimentKind": "custom_model_development"}
@@ -57,17 +62,40 @@ def open_client(home: Home, tracking: TrackingConfig | None = None) -> "MlflowCl
         logging.getLogger(library).setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", module=r"mlflow\.")
     uri = tracking_uri(home, tracking)
+    _check_credentials(uri)
     registry = os.environ.get("MLFLOW_REGISTRY_URI") or uri
     if not uri.startswith("sqlite:///"):
         return MlflowClient(uri, registry)
-    database = Path(unquote(uri.removeprefix("sqlite:///").partition("?")[0]))
-    # Two processes that create the tables at once leave a database that neither can open.
-    with FileLock(database.with_name(f".{database.name}.lock")):
-        if not database.exists():  # and so does one that is killed on the way
-            draft = database.with_name(f".{database.name}.{os.getpid()}.tmp")
-            MlflowClient(f"sqlite:///{quote(str(draft))}").search_experiments()
-            draft.replace(database)
+    path = Path(unquote(uri.removeprefix("sqlite:///").partition("?")[0]))
+    # Two processes that create or migrate the tables at once leave a database that neither can open.
+    with FileLock(path.with_name(f".{path.name}.lock")):
+        if not path.exists():
+            database.create(path)
+        elif path.resolve() == (mlflow_folder(home) / "mlflow.db").resolve():  # any other is its owner's to change
+            database.bring_up_to_date(path.absolute())
         return MlflowClient(uri, registry)
+
+
+def _check_credentials(uri: str) -> None:
+    scheme, _, rest = uri.partition("://")
+    if "***" in uri and without_secrets(uri) == uri:
+        raise ConfigError(f"A run does not store the secret in {uri}. Set MLFLOW_TRACKING_URI to the whole URI.")
+    # Else the library takes part of the password for the host or the port, and prints it.
+    user, stray = rest.rpartition("@")[0], "[/?#]" if scheme.startswith("http") else "@"
+    if re.match(rf"[^:/]*:(?!\d+/).*{stray}", user):
+        raise ConfigError(f"The password in {uri} has one of @ / ? #. Write them as %40, %2F, %3F and %23.")
+
+
+@contextmanager
+def patient_uploads() -> Iterator[None]:
+    """A server may answer an upload only when it has passed the file on, which takes longer than other calls may."""
+    name = "MLFLOW_HTTP_REQUEST_TIMEOUT"
+    before = os.environ.get(name, PATIENCE[name])
+    os.environ[name] = str(max(int(before), UPLOAD_SECONDS))
+    try:
+        yield
+    finally:
+        os.environ[name] = before
 
 
 def run_url(home: Home, tracking: TrackingConfig | None, experiment: str, run_id: str) -> str | None:
@@ -89,7 +117,7 @@ def experiment_id(client: "MlflowClient", home: Home, name: str) -> str:
     found = client.get_experiment_by_name(name)
     if found is None:
         # A database has no place of its own for artifacts, and MLflow would use the working folder.
-        artifacts = (mlflow_folder(home) / "artifacts").as_uri() if is_database(client.tracking_uri) else None
+        artifacts = (mlflow_folder(home) / database.ARTIFACTS).as_uri() if is_database(client.tracking_uri) else None
         try:
             return client.create_experiment(name, artifacts, _TRAINING_EXPERIMENT)
         except MlflowException:

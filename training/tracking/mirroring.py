@@ -18,7 +18,7 @@ from txnflow.training.errors import DamagedError, Stopped
 from txnflow.training.store.home import Home
 from txnflow.training.store.runs import Run
 from txnflow.training.telemetry import OFF
-from txnflow.training.tracking.location import tracking_uri
+from txnflow.training.tracking.location import UPLOAD_SECONDS, tracking_uri
 from txnflow.training.tracking.tracker import Assignment, Receipt, SinkName
 
 # How long a tracker that has gone quiet is waited for, and how long any is after a signal.
@@ -26,6 +26,7 @@ _SILENT_SECONDS = 5
 _LOCAL_SILENT_SECONDS = 60  # it may be waiting for another command to create the database
 _WANDB_SECONDS = 30  # a helper process of W&B's does the sending
 _STOPPING_SECONDS = 4
+_LONGEST_SECONDS = 3600
 
 
 def active_sinks() -> list[SinkName]:
@@ -110,14 +111,17 @@ class _TrackerProcess:
         self.asked = time.monotonic()
 
     def wait(self, is_stopping: Callable[[], object]) -> None:
-        """A tracker that uses the processor is sending; one that does not is waiting for a silent server."""
-        used, quiet_since = 0.0, time.monotonic()
-        while self.child.poll() is None and time.monotonic() - quiet_since < self._patience():
+        """Each answer wakes a tracker. One that neither wakes nor computes is waiting for a silent server."""
+        seen, quiet_since = None, time.monotonic()
+        while self.child.poll() is None and time.monotonic() - self.asked < _LONGEST_SECONDS:
             if is_stopping() and time.monotonic() - self.asked > _STOPPING_SECONDS:
                 return
+            patience = self._patience()  # first: an upload's end wakes the tracker before it removes its marker
             with suppress(psutil.Error):
-                if (now := sum(psutil.Process(self.child.pid).cpu_times()[:2])) > used + 0.1:
-                    used, quiet_since = now, time.monotonic()
+                if (now := self._activity()) != seen:
+                    seen, quiet_since = now, time.monotonic()
+            if time.monotonic() - quiet_since > patience:
+                break
             time.sleep(0.03)
         self.kill()
         if unsent([self.assignment]):
@@ -131,9 +135,17 @@ class _TrackerProcess:
         self.child.wait()
         self.listener.join(1)
 
+    def _activity(self) -> tuple[float, int]:
+        """W&B's client wakes to poll its helper, whether or not the server answers."""
+        process = psutil.Process(self.child.pid)
+        wakings = process.num_ctx_switches().voluntary if self.assignment.sink == "mlflow" else 0
+        return round(sum(process.cpu_times()[:2]), 1), wakings
+
     def _patience(self) -> float:
         if self.assignment.sink == "wandb":
             return _WANDB_SECONDS
+        if self.assignment.upload_marker.exists():
+            return UPLOAD_SECONDS
         uri = tracking_uri(Home(self.assignment.home), self.assignment.config.tracking)
         return _LOCAL_SILENT_SECONDS if uri.startswith("sqlite:") else _SILENT_SECONDS
 

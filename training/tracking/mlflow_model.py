@@ -1,16 +1,35 @@
 """The script that MLflow stores with a model. Old copies of it keep running, so it uses only the public API."""
 
+import sys
 from typing import Any
 
 import pandas as pd
 from mlflow.models import set_model
 from mlflow.pyfunc import PythonModel
+from mlflow.types.schema import AnyType, Schema
 
-import txnflow
+
+def read_csv_requests_as_text() -> None:
+    """MLflow's server fails on CSV if a column takes any type, and with no signature it would read 0742 as 742."""
+    server = sys.modules.get("mlflow.pyfunc.scoring_server")
+    if server is None:
+        return
+    theirs = server.parse_csv_input
+
+    def parse_csv_input(csv_input: Any, schema: Schema | None = None) -> pd.DataFrame:
+        if schema is None or not all(isinstance(kind, AnyType) for kind in schema.input_types()):
+            return theirs(csv_input, schema)
+        return pd.read_csv(csv_input, dtype=object, keep_default_na=False, na_values=[""])
+
+    vars(server)["parse_csv_input"] = parse_csv_input
 
 
 class FraudModel(PythonModel):
     def load_context(self, context: Any) -> None:
+        sys.path.append(context.artifacts["source"])  # last, so that an installed txnflow is preferred
+        import txnflow
+
+        read_csv_requests_as_text()
         self.model = txnflow.load_model(context.artifacts["model"])
 
     def predict(self, context: Any, model_input: pd.DataFrame, params: dict[str, Any] | None = None) -> pd.DataFrame:

@@ -5,7 +5,6 @@ import os
 import re
 import shutil
 import tempfile
-import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -14,17 +13,17 @@ from typing import TYPE_CHECKING
 from filelock import FileLock
 from pydantic import BaseModel
 
-from txnflow import __version__
 from txnflow.training.bundle.folder import CARD, ModelCard
 from txnflow.training.config import Config
 from txnflow.training.config.root import TrackingConfig
-from txnflow.training.errors import ConfigError, DamagedError, TransientError, TxnflowError
+from txnflow.training.errors import ConfigError, DamagedError, TransientError, TxnflowError, did_you_mean
 from txnflow.training.store.files import replacing_folder
 from txnflow.training.store.graph import MODEL
 from txnflow.training.store.home import Home
 from txnflow.training.store.manifest import verify
 from txnflow.training.store.runs import Run
 from txnflow.training.tracking import location
+from txnflow.training.tracking.packaging import save_pyfunc
 from txnflow.training.tracking.sinks import IDENTITY_TAG
 
 if TYPE_CHECKING:
@@ -33,35 +32,6 @@ if TYPE_CHECKING:
 CHAMPION = "champion"
 _TAG = "txnflow."
 _EARLIER_HOLDERS = 100
-
-
-def save_pyfunc(folder: Path, target: Path) -> None:
-    """As a model from code: MLflow stores a script and the folder, and no pickle."""
-    import mlflow.pyfunc
-    from mlflow.models import ModelSignature
-    from mlflow.types.schema import AnyType, ColSpec, ParamSchema, ParamSpec, Schema
-
-    card = ModelCard.read(folder / CARD)
-    data = card.config().data
-    names = [data.id, *data.entity, *data.time, *data.numbers, *data.categorical, *data.counterparties]
-    required = dict.fromkeys(filter(None, names), True)
-    label = data.label_file.known_at if data.label_file else data.label
-    # Any type, since MLflow would refuse an id as a number or an amount as "$5", both of which txnflow reads.
-    optional = {label: label in required} if label else {}
-    inputs = [ColSpec(AnyType(), name, required=needed) for name, needed in (required | optional).items()]
-    outputs = [ColSpec("long" if card.integer_ids else "string", "id"), ColSpec("double", "score")]
-    with warnings.catch_warnings():
-        # An example would put real transactions into the registry.
-        warnings.filterwarnings("ignore", ".*input example", UserWarning)
-        mlflow.pyfunc.save_model(
-            str(target),
-            python_model=str(Path(__file__).with_name("mlflow_model.py")),
-            artifacts={MODEL: folder.absolute().as_uri()},
-            signature=ModelSignature(
-                Schema([*inputs]), Schema([*outputs]), ParamSchema([ParamSpec("since", "string", "")])
-            ),
-            pip_requirements=[f"txnflow=={__version__}"],  # inferring them would load the model in a new process
-        )
 
 
 class Version(BaseModel):
@@ -124,7 +94,6 @@ class Registry:
             self.client = location.open_client(home, tracking)
 
     def register(self, folder: Path, run_id: str | None) -> Version:
-
         manifest, card = verify(folder), ModelCard.read(folder / CARD)
         sources = json.dumps(card.sources)
         tags = {"run": run_id, "key": manifest.key, "checksum": manifest.checksum, "prepare_key": card.prepare_key}
@@ -136,7 +105,8 @@ class Registry:
                     return self._version(self.client.get_model_version(self.name, found.version))
             mlflow_run = self.mlflow_run(run_id or f"model-{manifest.key}")
             save_pyfunc(folder, Path(scratch, MODEL))
-            self.client.log_artifacts(mlflow_run, str(Path(scratch, MODEL)), MODEL)
+            with location.patient_uploads():
+                self.client.log_artifacts(mlflow_run, str(Path(scratch, MODEL)), MODEL)
             with _unless("RESOURCE_ALREADY_EXISTS"):
                 self.client.create_registered_model(self.name, description="A fraud model trained by txnflow.")
             source = f"{self.client.get_run(mlflow_run).info.artifact_uri}/{MODEL}"
@@ -160,8 +130,8 @@ class Registry:
         with self._talking():
             aliases, found = self._aliases(), None
             if aliases is None:
-                names = sorted(model.name for model in self.client.search_registered_models(max_results=20))
-                there = f" It has {', '.join(names)}." if names else ""
+                names = sorted(model.name for model in self.client.search_registered_models(max_results=1000))
+                there = did_you_mean(self.name, names) or (f" It has {', '.join(names[:20])}." if names else "")
                 raise ConfigError(
                     f'{self.place} has no model "{self.name}".{there} Check the name and MLFLOW_TRACKING_URI, '
                     "or register a model: txnflow promote RUN"

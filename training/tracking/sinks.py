@@ -5,6 +5,8 @@ import os
 import re
 import tempfile
 import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cache
 from itertools import groupby
@@ -34,8 +36,8 @@ class _Mirrored:
 
 
 class MlflowSink:
-    def __init__(self, home: Home, config: Config) -> None:
-        self._home, self._tracking = home, config.tracking
+    def __init__(self, home: Home, config: Config, uploading: Callable[[], AbstractContextManager[None]]) -> None:
+        self._home, self._tracking, self._uploading = home, config.tracking, uploading
         self._client = open_client(home, config.tracking)
         self._experiment = experiment_id(self._client, home, config.tracking.experiment or config.name)
         self._mirrored: dict[str, _Mirrored] = {}
@@ -49,7 +51,8 @@ class MlflowSink:
         if entry != mirrored.sent:
             self._send_description(mirrored, entry)
             for path in entry.files:
-                self._send_file(mirrored, path)
+                with self._uploading():
+                    self._send_file(mirrored, path)
             if entry.status == "RUNNING":
                 self._client.update_run(mirrored.run_id, entry.status)
             else:

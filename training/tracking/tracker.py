@@ -11,8 +11,8 @@ import select
 import sys
 import time
 import traceback
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Literal, Protocol
 
@@ -20,12 +20,14 @@ from filelock import FileLock
 from pydantic import BaseModel
 
 from txnflow.training.config import Config
+from txnflow.training.errors import TxnflowError
 from txnflow.training.store.files import Document
+from txnflow.training.store.graph import MODEL
 from txnflow.training.store.home import Home
 from txnflow.training.store.manifest import MANIFEST
 from txnflow.training.store.runs import Run
 from txnflow.training.tracking.entries import Entry, entries_of_run, entry_of_stage
-from txnflow.training.tracking.location import tracking_uri, without_secrets
+from txnflow.training.tracking.location import patient_uploads, tracking_uri, without_secrets
 from txnflow.training.tracking.sinks import MlflowSink, WandbSink
 
 SinkName = Literal["mlflow", "wandb"]
@@ -71,6 +73,20 @@ class Assignment(BaseModel):
         return self.folder / f"{self.sink}.json"
 
     @property
+    def upload_marker(self) -> Path:
+        return self.folder / f".{self.sink}.uploading"
+
+    @contextmanager
+    def uploading(self) -> Iterator[None]:
+        """Tell the parent that silence is no fault now: the server has just answered, and is taking a file."""
+        self.upload_marker.touch()
+        try:
+            with patient_uploads():
+                yield
+        finally:
+            self.upload_marker.unlink(missing_ok=True)
+
+    @property
     def destination(self) -> str:
         if self.sink == "wandb":
             return "Weights & Biases"
@@ -88,15 +104,18 @@ class Assignment(BaseModel):
         """Done here, where MLflow is already loaded and a server that is away holds nothing up."""
         if not (self.registers and self.run and self.sink == "mlflow"):
             return None
-        from txnflow.training.tracking.registry import register_model
+        from txnflow.training.tracking.registry import Registry
 
         run = Run(Home(self.home), self.run)
-        return str(register_model(run)) if "evaluate" in run.outputs() else None
+        if "evaluate" not in run.outputs():
+            return None
+        with self.uploading():
+            return str(Registry(run.home, self.config.tracking, self.config.name).register(run.folder / MODEL, run.id))
 
     def open_sink(self) -> Sink:
         if self.sink == "wandb":
             return WandbSink(self.folder, self.config)
-        return MlflowSink(Home(self.home), self.config)
+        return MlflowSink(Home(self.home), self.config, self.uploading)
 
 
 class Tracker:
@@ -149,9 +168,9 @@ def track(assignment: Assignment, warn: Callable[[str], None]) -> None:
 
 
 def _reason(error: BaseException) -> str:
-    while cause := error.__cause__ or error.__context__:
+    while not isinstance(error, TxnflowError) and (cause := error.__cause__ or error.__context__):
         error = cause
-    return without_secrets(str(error).partition("\n")[0] or type(error).__name__)[:200].rstrip(".")
+    return without_secrets(str(error).partition("\n")[0] or type(error).__name__)[:400].rstrip(".")
 
 
 def main() -> None:
@@ -167,6 +186,7 @@ def main() -> None:
     assignment = Assignment.model_validate_json(io.FileIO(0, closefd=False).readline())
     with FileLock(assignment.folder / f".{assignment.sink}.lock"):  # a killed command's may still be ending
         assignment.receipt_path.unlink(missing_ok=True)
+        assignment.upload_marker.unlink(missing_ok=True)
         track(assignment, warn)
     os._exit(0)  # unloading MLflow would take most of a second
 

@@ -17,7 +17,6 @@ from txnflow.training.errors import DataError, without_secrets
         ("sqlite:////home/ada@corp/mlflow.db", None),
         ("MLflow at http://host:5000 has no cards@champion", None),
         ("Did you mean http://host? Or /data/day-?.csv", None),
-        ("mysql://ada:${PASSWORD}@host/db?token=${TOKEN}", None),
     ],
 )
 def test_secrets_are_hidden_in_text_and_in_every_error(text, shown):

@@ -1,0 +1,61 @@
+"""A model's folder as an MLflow model, which runs where txnflow is not installed."""
+
+import re
+import tempfile
+import warnings
+import zipfile
+from importlib.metadata import requires, version
+from importlib.resources import files
+from pathlib import Path
+
+from txnflow.training.bundle.folder import CARD, ModelCard
+from txnflow.training.store.graph import MODEL
+
+_NOT_FOR_SCORING = {"prefect", "rich", "tensorboard", "typer"}
+
+
+def requirements() -> list[str]:
+    """The libraries that score, as installed. No index has a local version such as 2.13.0+cpu."""
+    needed = (line for line in requires("txnflow") or [] if "extra ==" not in line)
+    names = {re.split(r"[^\w.-]", line)[0] for line in needed} - _NOT_FOR_SCORING | {"pandas"}
+    return [f"{name}=={version(name).partition('+')[0]}" for name in sorted(names)]
+
+
+def save_pyfunc(folder: Path, target: Path) -> None:
+    """As a model from code: MLflow stores a script, the folder and txnflow's source, and no pickle."""
+    import mlflow.pyfunc
+    from mlflow.models import ModelSignature
+    from mlflow.types.schema import AnyType, ColSpec, ParamSchema, ParamSpec, Schema
+
+    card = ModelCard.read(folder / CARD)
+    data = card.config().data
+    names = [data.id, *data.entity, *data.time, *data.numbers, *data.categorical, *data.counterparties]
+    required = dict.fromkeys(filter(None, names), True)
+    label = data.label_file.known_at if data.label_file else data.label
+    # Any type, since MLflow would refuse an id as a number or an amount as "$5", both of which txnflow reads.
+    optional = {label: label in required} if label else {}
+    inputs = [ColSpec(AnyType(), name, required=needed) for name, needed in (required | optional).items()]
+    outputs = [ColSpec("long" if card.integer_ids else "string", "id"), ColSpec("double", "score")]
+    with warnings.catch_warnings(), tempfile.TemporaryDirectory() as scratch:
+        # An example would put real transactions into the registry.
+        warnings.filterwarnings("ignore", ".*input example", UserWarning)
+        mlflow.pyfunc.save_model(
+            str(target),
+            python_model=str(Path(__file__).with_name("mlflow_model.py")),
+            artifacts={MODEL: folder.absolute().as_uri(), "source": _zip_source(Path(scratch)).as_uri()},
+            signature=ModelSignature(
+                Schema([*inputs]), Schema([*outputs]), ParamSchema([ParamSpec("since", "string", "")])
+            ),
+            pip_requirements=requirements(),
+        )
+
+
+def _zip_source(folder: Path) -> Path:
+    """One file and not MLflow's `code_paths`, which takes a request for each and hides an installed txnflow."""
+    path = folder / "txnflow.zip"
+    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as archive:
+        for package, pattern in (("txnflow", "*.py"), ("txnflow.training", "**/*.py")):
+            root = Path(str(files(package)))
+            for file in sorted(root.glob(pattern)):
+                archive.write(file, Path(*package.split("."), file.relative_to(root)))
+    return path
