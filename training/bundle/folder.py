@@ -4,6 +4,7 @@ manifest.json       each file's checksum, and the stages that made the model
 model.json          how a table is read, and what the model was trained on
 tokenizer.json      the fields
 profile.json        their distribution in training, for drift
+usual.json          what its inputs usually look like; absent in a model of the first release
 network.json, model.safetensors, gbdt.txt, arms.json    the arms; absent if there were no labels
 backbone/           the pretrained backbone; absent if nothing was pretrained
 """
@@ -28,6 +29,7 @@ from txnflow.training.features import prepared
 from txnflow.training.features.periods import Periods
 from txnflow.training.features.prepared import TOKENIZER, Examples, Sequences, places_between
 from txnflow.training.features.tokenizer import Tokenizer
+from txnflow.training.features.usual import USUAL, Usual
 from txnflow.training.model.spec import NETWORK, WEIGHTS, NetworkSpec, fingerprints
 from txnflow.training.store.files import Document, replacing_folder
 from txnflow.training.store.graph import MODEL
@@ -71,6 +73,8 @@ def complete_model(folder: Path, config: Config, stages: Mapping[str, Path], key
     card.write(folder / CARD)
     training = places_between(sequences.time, *card.periods.bounds("train"))
     Profile.of(tokenizer, sequences, training).write(folder / PROFILE)
+    if (stages["prepare"] / USUAL).exists():
+        shutil.copyfile(stages["prepare"] / USUAL, folder / USUAL)
     if "pretrain" in stages:
         copy_backbone(stages["pretrain"], folder / BACKBONE)
     if "finetune" in stages:
@@ -158,6 +162,11 @@ class StoredModel:
         self.card = ModelCard.read(folder / CARD)
         self.tokenizer = Tokenizer.read(folder / TOKENIZER)
         self.profile = Profile.read(folder / PROFILE)
+        self.usual = (
+            Usual.read(folder / USUAL)
+            if USUAL in self.manifest.files
+            else Usual.from_profile(self.tokenizer, self.profile.counts, self.card.periods)
+        )
         self.can_score = WEIGHTS in self.manifest.files
         self.is_pretrained = f"{BACKBONE}/{WEIGHTS}" in self.manifest.files
 

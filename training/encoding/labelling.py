@@ -7,7 +7,7 @@ label file reports late is first cleared, like any unlisted event, and only then
 from typing import TYPE_CHECKING
 
 from txnflow.training.config import Config
-from txnflow.training.features.periods import PERIODS, Periods, microseconds, show_time, time_of
+from txnflow.training.features.periods import PERIODS, Periods, microseconds, time_of
 from txnflow.training.features.prepared import PeriodCounts
 
 if TYPE_CHECKING:
@@ -35,18 +35,18 @@ def keeps_labels(config: Config) -> str:
     return f"{draw} < {int(config.split.label_share * 2**32)}"
 
 
+def label_known_at(config: Config, time: int) -> str:
+    delay = microseconds(config.data.label_delay)
+    return f"CASE WHEN {fraud_at(delay)} < {time} THEN 1 WHEN {cleared_at(delay)} < {time} THEN 0 END::TINYINT"
+
+
 def label_columns(config: Config, periods: Periods, as_of: int) -> str:
     """A select list of `label`, as known at `as_of`, and `target`, which is what may be fitted on."""
-    delay = microseconds(config.data.label_delay)
-
-    def known_at(time: int) -> str:
-        return f"CASE WHEN {fraud_at(delay)} < {time} THEN 1 WHEN {cleared_at(delay)} < {time} THEN 0 END::TINYINT"
-
     first = config.split.labels_from
     start = periods.start if first is None else time_of(first, config.data.time_unit, "split.labels_from")
     fitted = f"time >= {start} AND time < {periods.validation_end} AND {keeps_labels(config)}"
-    target = f"CASE WHEN {fitted} THEN {known_at(min(as_of, periods.test_start))} END"
-    return f"{known_at(as_of)} AS label, {target} AS target"
+    target = f"CASE WHEN {fitted} THEN {label_known_at(config, min(as_of, periods.test_start))} END"
+    return f"{label_known_at(config, as_of)} AS label, {target} AS target"
 
 
 def count_periods(con: "DuckDBPyConnection", config: Config, periods: Periods, as_of: int) -> dict[str, PeriodCounts]:
@@ -60,16 +60,6 @@ def count_periods(con: "DuckDBPyConnection", config: Config, periods: Periods, a
         ).fetchall()[0]
         counts[period] = PeriodCounts(events=events, positives=positives, unlabelled=events - labelled)
     return counts
-
-
-def late_reports(con: "DuckDBPyConnection", config: Config, as_of: int) -> list[str]:
-    late = con.execute("SELECT count(*) FROM events WHERE known_at >= ?", [as_of]).fetchall()[0][0]
-    if not late or config.data.as_of is not None:
-        return []
-    return [
-        f"{late:,} listed frauds became known after the last event ({show_time(as_of, config.data.time_unit)}) "
-        "and do not count as frauds. To count them, set data.as_of to when the labels were extracted."
-    ]
 
 
 def shortfalls(counts: dict[str, PeriodCounts], labelled: bool = True) -> list[str]:

@@ -26,6 +26,7 @@ from txnflow.training.features.context import (
 from txnflow.training.features.periods import HOUR, SECOND, microseconds
 from txnflow.training.features.prepared import LABELS, SEQUENCES, UNKNOWN, Examples, Sequences
 from txnflow.training.features.tokenizer import LONGEST_GAP, MISSING, Tokenizer
+from txnflow.training.features.windows import FORTNIGHT
 
 BATCH_ROWS = 1 << 17
 TIMELINE = ".timeline.arrow"
@@ -101,6 +102,12 @@ def passes(config: Config, tokenizer: Tokenizer) -> list[Pass]:
 
 def context_names(context: list[Pass]) -> list[str]:
     return [name for each in context for name in each.names]
+
+
+def history_needed(config: Config, context: list[Pass]) -> int:
+    """No event further back than this before another changes its score."""
+    windows = FORTNIGHT + microseconds(config.model.lookback) + LONGEST_GAP
+    return max(windows, *(each.reach + each.late_reach for each in context))
 
 
 def encode(

@@ -38,6 +38,11 @@ def show_time(time: int, unit: int | None) -> int | float | str:
     return (_EPOCH + timedelta(microseconds=time)).isoformat() + "Z"
 
 
+def show_day(day: int, unit: int | None) -> str:
+    """A day that counts from 1970: its date, or the time at which it begins if `data.time` is a number."""
+    return str(show_time(day * DAY, unit)).removesuffix("T00:00:00Z")
+
+
 class Periods(Document):
     """Half-open periods: train, validation, a wait of the label delay, test."""
 

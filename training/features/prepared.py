@@ -6,6 +6,7 @@ sequences.arrow   entity, time, tokens, values: all that pretraining reads, and 
 labels.arrow      label, target, reported, entity_hash, context
 events.parquet    id, position, entity, time, and each named column as it was read (n0.., c0.., p0..)
 summary.json      counts per period, and the source's checksums
+usual.json        what the events usually look like, for scoring to compare with
 
 An Arrow file is one record batch without nulls, so each column is a numpy array over a memory map.
 """

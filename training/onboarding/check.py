@@ -8,7 +8,8 @@ from pydantic import BaseModel
 
 from txnflow.training.config import Config
 from txnflow.training.config.data import DataConfig
-from txnflow.training.encoding.labelling import count_periods, late_reports, shortfalls
+from txnflow.training.encoding.labelling import count_periods, shortfalls
+from txnflow.training.encoding.ripeness import label_doubts, stray_events
 from txnflow.training.errors import DataError
 from txnflow.training.features.periods import Periods, labels_as_of, plan_periods, show_time
 from txnflow.training.onboarding.sample import share_given_away
@@ -100,7 +101,7 @@ def check_data(config: Config, rejects: Path | None = None) -> CheckResult:
             columns=list(columns.values()),
             periods=period_checks,
             bad_rows_file=rejects if rejects and rejects.exists() else None,
-            warnings=loaded.warnings + too_little,
+            warnings=[*loaded.warnings, *stray_events(con, data), *too_little, *label_doubts(con, data, loaded)],
         )
         result.warnings += _doubts(result, data)
         for name, role, field in columns if positives else ():
@@ -143,7 +144,6 @@ def _check_periods(
         few = [f"{name} {count.positives}" for name, count in counts.items() if 0 < count.positives < _FEW_POSITIVES]
         if few:
             warnings.append(f"There are few positives ({', '.join(few)}), so results will be noisy.")
-    warnings += late_reports(con, config, as_of)
     return periods, checks, warnings
 
 

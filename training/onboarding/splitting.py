@@ -10,6 +10,7 @@ from txnflow.training.config import Config
 from txnflow.training.config.data import DataConfig, SplitConfig
 from txnflow.training.config.values import format_duration, parse_duration
 from txnflow.training.encoding.labelling import count_periods, shortfalls
+from txnflow.training.encoding.ripeness import Lags, label_doubts, stray_events
 from txnflow.training.errors import ConfigError, DataError
 from txnflow.training.features.periods import DAY, HOUR, SECOND, labels_as_of, microseconds, plan_periods, show_time
 from txnflow.training.onboarding.draft import Draft
@@ -21,16 +22,20 @@ _CUTS = 60
 _SHARES = (0.6, 0.2, 0.2)
 
 
-def propose_delay(draft: Draft, loaded: Loaded) -> None:
-    """A week, unless that would take more than a sixth of the history."""
-    span = loaded.last_time - loaded.first_time
+def propose_delay(draft: Draft, con: Connection, loaded: Loaded) -> None:
+    """What the label file shows, else a week; but a shorter one if too little of the history would be left."""
+    span, lags = loaded.last_time - loaded.first_time, Lags.of(con)
+    if lags.enough and 3 * microseconds(lags.covering()) <= span:
+        draft.propose("label_delay", format_duration(lags.covering()), "95% of the frauds were reported by then")
+        return
     delay = next((delay for delay in _DELAYS if 6 * microseconds(parse_duration(delay)) <= span), "0s")
-    short = "" if delay == _DELAYS[0] else "; short, because the history is"
+    short = "" if delay == _DELAYS[0] and not lags.enough else "; short, because the history is"
     draft.propose("label_delay", delay, f"how long until a label can be trusted{short}")
 
 
 def propose_split(draft: Draft, con: Connection, data: DataConfig, loaded: Loaded) -> None:
     """Needs the table `events`."""
+    draft.warnings += [*stray_events(con, data), *label_doubts(con, data, loaded)]
     as_of = labels_as_of(data, loaded.last_time)
     best, reasons = None, []
     for split in _candidates(con, data, loaded):

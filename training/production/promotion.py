@@ -133,7 +133,9 @@ def compare(run: Run, champion: StoredModel, watcher: Watcher) -> Evidence:
     request = Request(sources["data"], labels=sources.get("labels"), since=start)
     with run_model(champion, _as_champion(config, champion.card), request, SCORE, watcher) as results:
         theirs = results.reader("id", "time").read_all()
-    warnings = [f"Scoring the champion: {warning}" for warning in results.warnings if results.found.rows]
+    warnings = [f"In the data of the comparison: {warning}" for warning in summary.warnings]
+    theirs_only = (warning for warning in results.warnings if warning not in summary.warnings)
+    warnings += [f"Scoring the champion: {warning}" for warning in theirs_only if results.found.rows]
     if results.found.source.checksums["data"] != summary.sources["data"]:
         warnings.append("The source has changed since the challenger read it. Only events in both are compared.")
 

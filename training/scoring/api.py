@@ -2,7 +2,8 @@
 
 import os
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
+from itertools import chain
 from pathlib import Path
 from typing import Any, Literal
 
@@ -19,7 +20,12 @@ from txnflow.training.store.job import Watcher
 from txnflow.training.tracking.locating import locate_model
 
 Events = Any
-"""A path (file, folder or glob), an Arrow table, a pandas or Polars DataFrame, or a mapping of columns."""
+"""A path (file, folder or glob), an Arrow table, a pandas or Polars DataFrame, a mapping of columns, a list of
+rows, or one row as a mapping or a Series."""
+
+
+class NotATable(ConfigError, TypeError):
+    """What was given as events is of no type that holds them."""
 
 
 class ScoringWarning(UserWarning):
@@ -90,12 +96,27 @@ def _source(name: str, table: Events) -> str | InMemory:
     if hasattr(table, "iloc") and hasattr(table, "columns"):
         indexed = [level for level in table.index.names if level is not None and level not in table.columns]
         table = table.reset_index(indexed) if indexed else table
-    elif hasattr(table, "__arrow_c_stream__"):
+    elif hasattr(table, "__arrow_c_stream__") and not hasattr(table, "iloc"):
         return InMemory(name, pa.table(table))
-    elif not isinstance(table, Mapping):
-        raise TypeError(f"{name} is a {type(table).__name__}. Give a path, an Arrow table, a DataFrame or a dict.")
+    elif hasattr(table, "iloc") or isinstance(table, Mapping):
+        table = dict(table.items())
+        if not any(map(_is_column, table.values())):
+            table = {column: [value] for column, value in table.items()}
+        elif len({len(values) if _is_column(values) else None for values in table.values()}) > 1:
+            raise ConfigError(f"The columns of {name} differ in length. Give each a value for every event.")
+    elif isinstance(table, list | tuple) and table and all(isinstance(row, Mapping) for row in table):
+        table = {column: [row.get(column) for row in table] for column in dict.fromkeys(chain(*table))}
+    else:
+        raise NotATable(
+            f"{name} is {'an empty' if table == [] else 'a'} {type(table).__name__}. Give a path, an Arrow table, "
+            "a DataFrame, a dict of columns, a list of dicts, or one event as a dict or Series."
+        )
     columns = [(str(column), _as_array(values)) for column, values in table.items()]
     return InMemory(name, pa.table([array for _, array in columns], names=[column for column, _ in columns]))
+
+
+def _is_column(values: Any) -> bool:
+    return isinstance(values, Sized) and not isinstance(values, str | bytes)
 
 
 def _as_array(values: Any) -> pa.Array:

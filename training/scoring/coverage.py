@@ -1,4 +1,4 @@
-"""What a set of scores lacks (history, labels, any earlier sight of its values), and the summary that says so."""
+"""How much of what was scored is new or missing, and the summary that says so."""
 
 import re
 from pathlib import Path
@@ -7,14 +7,12 @@ from pydantic import BaseModel
 
 from txnflow.training.bundle.drift import Profile
 from txnflow.training.config import Config
-from txnflow.training.features.periods import DAY, microseconds, show_time
 from txnflow.training.features.tokenizer import MISSING, Tokenizer
 from txnflow.training.report.wording import percent
 from txnflow.training.scoring.gathering import Gathered
 from txnflow.training.sources.database import Connection, one
 
 _EARLIER = "(FROM history WHERE time < $first UNION ALL FROM given WHERE time < $first)"
-_LONG_WEEKEND = 4 * DAY
 
 
 class Novelty(BaseModel):
@@ -51,55 +49,6 @@ def measure_novelty(con: Connection, config: Config, found: Gathered, tokenizer:
         missing={field.name: now.counts[field.name][MISSING] / found.rows for field in tokenizer.columns}
         | {name: missing for name, (_, missing) in parties.items()},
     )
-
-
-def lacking_history(con: Connection, config: Config, found: Gathered, needed: int, table_began: int) -> list[str]:
-    """`table_began` is the time of the training table's first event, before which there is nothing to ask for."""
-    unit = config.data.time_unit
-    count, begins, ends = one(con, f"SELECT count(*), min(time), max(time) FROM {_EARLIER}", {"first": found.first})
-    first, warnings = show_time(found.first, unit), []
-    # A history that was cut at the right moment has its first event a little after it.
-    if (begins if count else found.first) > max(found.first - needed, table_began) + DAY:
-        has = f"only {(found.first - begins) / DAY:.0f} days of history" if count else "no history"
-        warnings.append(
-            f"There is {has} before {first}, and the model looks back up to {-(-needed // DAY)} days. Results "
-            "differ from those with the full history. Pass the earlier events with --history."
-        )
-    if count and found.first - ends > max(_LONG_WEEKEND, 20 * (ends - begins) / count):
-        warnings.append(
-            f"The history has no event between {show_time(ends, unit)} and {first}, so every entity looks idle. "
-            "Pass the events in between with --history."
-        )
-    return warnings
-
-
-def lacking_labels(con: Connection, config: Config, found: Gathered) -> list[str]:
-    """Call it while `merged` exists."""
-    data = config.data
-    matured = found.last - microseconds(data.label_delay)
-    events, labelled = one(con, "SELECT count(*), count(label) FROM merged WHERE time < ?", [matured])
-    if not data.labelled or not events or labelled:
-        return []
-    cure = f'Include the column "{data.label}", or pass --labels.' if data.label else "Pass --labels."
-    return [f"No earlier event has a label, so the scores know of no earlier fraud. {cure}"]
-
-
-def unfamiliar_fields(tokenizer: Tokenizer, then: Profile, novelty: Novelty, rows: int) -> list[str]:
-    """A column that is suddenly empty or spelt anew still scores, but is more likely a fault of the export."""
-    warnings = []
-    for field in tokenizer.columns if rows >= 20 else []:
-        counts = then.counts[field.name]
-        unusual = {"is missing": (novelty.missing[field.name], counts[MISSING])}
-        if field.kind == "category":
-            rare = sum(counts[1 + len(field.values) :])
-            unusual["has a rare or new value"] = novelty.new_categories[field.name], rare
-        warnings += [
-            f'"{field.name}" {what} in {share:.0%} of the events, against {before / sum(counts):.0%} in training. '
-            "Check the export."
-            for what, (share, before) in unusual.items()
-            if share - before / sum(counts) > 0.5
-        ]
-    return warnings
 
 
 class Summary(Novelty):

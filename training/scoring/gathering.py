@@ -7,16 +7,16 @@ merged    both, as far as they can matter; `position` is the place in the output
 """
 
 from dataclasses import dataclass, field
-from datetime import date
+from datetime import date, datetime
 from pathlib import Path
+from zoneinfo import ZoneInfo
 
 from txnflow.training.config import Config
 from txnflow.training.config.data import DataConfig, LabelFile
 from txnflow.training.config.values import parse_moment
 from txnflow.training.errors import ConfigError, DataError
 from txnflow.training.features.passes import Pass
-from txnflow.training.features.periods import microseconds, show_time, time_of
-from txnflow.training.features.tokenizer import LONGEST_GAP
+from txnflow.training.features.periods import show_time, time_of
 from txnflow.training.features.windows import FORTNIGHT
 from txnflow.training.sources.database import Connection, one
 from txnflow.training.sources.events import Loaded, load_events
@@ -81,6 +81,8 @@ class Gathered:
     first: int = 0
     last: int = 0
     warnings: list[str] = field(default_factory=list)
+    labels: str = ""
+    """The name of the list of frauds, if one was given."""
 
 
 def _time_since(since: Since | None, data: DataConfig) -> int | None:
@@ -90,6 +92,9 @@ def _time_since(since: Since | None, data: DataConfig) -> int | None:
         raise ConfigError(f"--since is {quoted(since)}: {error}.") from None
     if isinstance(moment, str) and data.time_format in ("day", "hour", "minute"):
         raise ConfigError(f"--since is the date {moment}, but data.time counts {data.time_format}s. Give a number.")
+    if isinstance(moment, str) and data.timezone:
+        written = datetime.fromisoformat(since.isoformat() if isinstance(since, date) else str(since).strip())
+        moment = parse_moment(written.replace(tzinfo=written.tzinfo or ZoneInfo(data.timezone)))
     return None if moment is None else time_of(moment, data.time_unit, "--since")
 
 
@@ -123,9 +128,10 @@ def gather(con: Connection, config: Config, formats: dict[str, str], request: Re
         warnings += [f"In the history: {note}" for note in load("history", request.history, None).warnings]
     warnings += _find_twins(con, data, source)
     _merge(con, data, first - reach, last)
-    if request.labels is not None:
-        warnings += _apply_labels(con, data, request.labels, formats | source.formats)
-    return Gathered(source, rows, first, last, warnings)
+    if request.labels is None:
+        return Gathered(source, rows, first, last, warnings)
+    warnings += _apply_labels(con, data, request.labels, formats | source.formats)
+    return Gathered(source, rows, first, last, warnings, Path(request.labels.name).name)
 
 
 def _refuse_blank_files(files: list[Path]) -> None:
@@ -194,12 +200,6 @@ def _id_column(con: Connection, source: Source, own: str) -> str:
     """A model that was trained on a label column takes a list with the table's id column, or with `id`."""
     with source.open(con, {own: "data.id"}, optional=[own]) as table:
         return "id" if match_columns(table.all_columns, [own], table.name) == [None] else own
-
-
-def history_needed(config: Config, context: list[Pass]) -> int:
-    """No event further back than this before another changes its score."""
-    windows = FORTNIGHT + microseconds(config.model.lookback) + LONGEST_GAP
-    return max(windows, *(each.reach + each.late_reach for each in context))
 
 
 def select_past(con: Connection, config: Config, context: list[Pass]) -> None:

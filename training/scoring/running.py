@@ -15,10 +15,12 @@ from txnflow.training.bundle.folder import StoredModel
 from txnflow.training.config import Config
 from txnflow.training.encoding.events import Selection, encode_events
 from txnflow.training.encoding.labelling import keeps_labels
-from txnflow.training.features.passes import context_names, passes
+from txnflow.training.features.passes import context_names, history_needed, passes
 from txnflow.training.features.prepared import EVENTS, Examples, Sequences, create_columns
+from txnflow.training.features.usual import MOST_ROWS, Sample
 from txnflow.training.scoring import coverage
-from txnflow.training.scoring.gathering import Gathered, Request, gather, history_needed, select_past
+from txnflow.training.scoring.doubts import Doubts
+from txnflow.training.scoring.gathering import Gathered, Request, gather, select_past
 from txnflow.training.sources.database import Connection, connect, one
 from txnflow.training.store.job import Watcher
 
@@ -85,8 +87,8 @@ def run_model(model: StoredModel, config: Config, request: Request, column: str,
             nothing = Profile(counts={}), coverage.Novelty()
             yield Results(con, column, np.zeros(0, kind), found, integer_ids, 0, *nothing, found.warnings)
             return
-        warnings = [*found.warnings, *coverage.lacking_history(con, config, found, reach, model.card.periods.start)]
-        warnings += coverage.lacking_labels(con, config, found)
+        doubts = Doubts(model.usual, config, tokenizer, found, reach)
+        doubts.check_history(con, model.card.periods.start)
 
         def on_progress(share: float) -> None:
             watcher.progress(_READ + (_ENCODED - _READ) * share, 1, "encoding")
@@ -112,7 +114,10 @@ def run_model(model: StoredModel, config: Config, request: Request, column: str,
         watcher.progress(1, 1, "writing", done)
         profile = Profile.of(tokenizer, sequences, (rows for rows, _ in _chosen_rows(folder)))
         novelty = coverage.measure_novelty(con, config, found, tokenizer, profile)
-        warnings += coverage.unfamiliar_fields(tokenizer, model.profile, novelty, found.rows)
+        some = np.concatenate([rows[:: found.rows // MOST_ROWS + 1] for rows, _ in _chosen_rows(folder)])
+        names = context_names(context) if column == SCORE else []
+        doubts.check_events(Sample.of(tokenizer, sequences, examples.context, names, some))
+        warnings = [*found.warnings, *doubts.warnings]
         yield Results(con, column, values, found, integer_ids, encoded, profile, novelty, warnings)
 
 

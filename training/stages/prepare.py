@@ -1,11 +1,14 @@
 """Prepare: read the table, split it in time, and encode it for training."""
 
 from txnflow.training.encoding.events import Selection, encode_events, fit_tokenizer
-from txnflow.training.encoding.labelling import count_periods, keeps_labels, label_columns, late_reports, shortfalls
+from txnflow.training.encoding.labelling import count_periods, keeps_labels, label_columns, shortfalls
+from txnflow.training.encoding.ripeness import label_doubts, stray_events
+from txnflow.training.encoding.tally import remember
 from txnflow.training.errors import DataError
 from txnflow.training.features import prepared
 from txnflow.training.features.passes import context_names, passes
 from txnflow.training.features.periods import labels_as_of, plan_periods
+from txnflow.training.features.usual import USUAL
 from txnflow.training.sources.database import connect, one
 from txnflow.training.sources.events import load_events
 from txnflow.training.stages.pinning import adopt_pinned
@@ -19,11 +22,15 @@ def run(job: Job) -> Outcome:
     job.watcher.progress(0, 1, "reading")
     with connect(folder / ".scratch", config.runtime.memory_bytes, config.runtime.threads) as con:
         source = load_events(con, data, folder / "bad_rows.csv")
-        periods = plan_periods(data, config.split, source.first_time, source.last_time)
+        strays = stray_events(con, data)
+        try:
+            periods = plan_periods(data, config.split, source.first_time, source.last_time)
+        except DataError as error:
+            raise DataError(" ".join([*strays, str(error)])) from None
         as_of = labels_as_of(data, source.last_time)
         counts = count_periods(con, config, periods, as_of)
         if problems := shortfalls(counts, data.labelled):
-            raise DataError(" ".join(problems))
+            raise DataError(" ".join([*strays, *problems]))
 
         job.watcher.progress(_READING, 1, "fitting the tokenizer")
         if "pinned" in job.inputs:
@@ -31,13 +38,14 @@ def run(job: Job) -> Outcome:
         else:
             tokenizer = fit_tokenizer(con, data, config.features, periods.validation_start)
         entities = one(con, "SELECT count(*) FROM (SELECT DISTINCT entity FROM events)")[0]
-        warnings = [*source.warnings, *late_reports(con, config, as_of)]
+        warnings = [*source.warnings, *strays, *label_doubts(con, data, source)]
 
         def on_progress(share: float) -> None:
             job.watcher.progress(_FITTING + (1 - _FITTING) * share, 1, "encoding", int(share * source.rows))
 
         selection = Selection(periods.test_end, as_of, label_columns(config, periods, as_of), keeps_labels(config))
         encode_events(con, config, tokenizer, folder, selection, on_progress)
+        remember(con, config, tokenizer, periods, as_of, folder).write(folder / USUAL)
 
     tokenizer.write(folder / prepared.TOKENIZER)
     periods.write(folder / prepared.PERIODS_FILE)

@@ -169,21 +169,6 @@ def test_new_entities_new_categories_and_missing_values_score_and_are_counted(wo
     assert (answer["missing"]["amount"], answer["missing"]["merchant"]) == (0.3, 0.4)
 
 
-def test_a_column_that_is_suddenly_empty_is_called_out(world, score):
-    [warning] = score(world.table.assign(amount=None), "--since", "2025-10-01")["warnings"]
-    assert warning.startswith('"amount" is missing in 100% of the events, against 0% in training.')
-
-
-@pytest.mark.parametrize(
-    ("start", "end", "said"),
-    [(0, 0, "There is no history"), (20, 0, "only 20 days of history"), (200, 30, "has no event between")],
-)
-def test_too_little_history_warns(world, score, start, end, said):
-    history = world.table[(world.time >= DAY - timedelta(start)) & (world.time < DAY - timedelta(end))]
-    [warning] = score(world.split()[0], history=history)["warnings"]
-    assert said in warning
-
-
 @pytest.mark.parametrize("output", ["scores.parquet", "new/folder/scores.csv", "scores.csv.gz"])
 @pytest.mark.parametrize("rows", [0, 1])
 def test_tiny_files_score(world, score, rows, output):

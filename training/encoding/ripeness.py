@@ -1,0 +1,140 @@
+"""Signs that the labels of `events` are not what they seem, which no single row shows."""
+
+from dataclasses import dataclass
+from datetime import timedelta
+
+import numpy as np
+
+from txnflow.training.config.data import DataConfig
+from txnflow.training.config.values import format_duration
+from txnflow.training.encoding.tally import DAY_OF_TIME
+from txnflow.training.features.periods import DAY, HOUR, labels_as_of, microseconds, show_day, show_time
+from txnflow.training.sources.database import Connection, one
+from txnflow.training.sources.events import Loaded
+from txnflow.training.sources.headers import quoted
+
+_COVERED = 0.95
+_FEW_LAGS, _FEW_LATE = 20, 5
+_STRAY_SHARE = 0.01
+_NEARBY_DAYS = 90
+_MISSED_FRAUDS = 7
+"""A month that should have this many has none by chance once in a thousand times."""
+
+
+def label_doubts(con: Connection, data: DataConfig, loaded: Loaded) -> list[str]:
+    if not data.labelled:
+        return []
+    as_of = labels_as_of(data, loaded.last_time)
+    return [*_too_short_a_delay(con, data), *_late_reports(con, data, as_of), *_empty_months(con, data, as_of)]
+
+
+@dataclass(frozen=True)
+class Lags:
+    """How long after their events the frauds of a label file were reported."""
+
+    sorted: np.ndarray
+
+    @classmethod
+    def of(cls, con: Connection) -> "Lags":
+        """Of the earlier half of the time, if that has enough: of recent frauds only the quick reports are in."""
+        found = con.sql("SELECT time, known_at - time AS lag FROM events WHERE known_at IS NOT NULL").fetchnumpy()
+        (middle,) = one(con, "SELECT median(time) FROM events")
+        early = found["lag"][found["time"] < middle]
+        return cls(np.sort(early if len(early) >= _FEW_LAGS else found["lag"]))
+
+    @property
+    def enough(self) -> bool:
+        return len(self.sorted) >= _FEW_LATE
+
+    def covering(self) -> timedelta:
+        """The delay, in whole days or hours, within which 95% were reported."""
+        lag = int(np.quantile(self.sorted, _COVERED, method="inverted_cdf"))
+        step = DAY if lag > DAY else HOUR
+        return timedelta(microseconds=-(-lag // step) * step)
+
+
+def _too_short_a_delay(con: Connection, data: DataConfig) -> list[str]:
+    if not data.label_file:
+        return []
+    lags = Lags.of(con)
+    late = int((lags.sorted > microseconds(data.label_delay)).sum())
+    if late < _FEW_LATE or lags.covering() <= data.label_delay:
+        return []
+    return [
+        f"{late / len(lags.sorted):.0%} of the listed frauds were reported later than data.label_delay "
+        f"({format_duration(data.label_delay)}) after their event. Recent frauds that are not reported yet count as "
+        "genuine, so the metrics and any promotion that rests on them are wrong. "
+        f"Set data.label_delay: {format_duration(lags.covering())}, which covers {_COVERED:.0%}."
+    ]
+
+
+def _late_reports(con: Connection, data: DataConfig, as_of: int) -> list[str]:
+    (late,) = one(con, "SELECT count(*) FROM events WHERE known_at >= ?", [as_of])
+    if not late or data.as_of is not None:
+        return []
+    return [
+        f"{late:,} listed frauds became known after the last event ({show_time(as_of, data.time_unit)}) "
+        "and do not count as frauds. To count them, set data.as_of to when the labels were extracted."
+    ]
+
+
+def _empty_months(con: Connection, data: DataConfig, as_of: int) -> list[str]:
+    months = con.execute(
+        f"""SELECT min({DAY_OF_TIME}), max({DAY_OF_TIME}), count(*), count_if(label = 1) FROM events
+        WHERE label IS NOT NULL AND time < ? GROUP BY date_trunc('month', make_timestamp(time)) ORDER BY 1""",
+        [as_of - microseconds(data.label_delay)],
+    ).fetchall()
+    rates = [frauds / events for _, _, events, frauds in months if frauds]
+    rate = float(np.median(rates)) if rates else 0.0
+    empty = [month for month in months if not month[3] and month[2] * rate >= _MISSED_FRAUDS]
+    if not empty:
+        return []
+    spans = ", ".join(" to ".join(show_day(day, data.time_unit) for day in month[:2]) for month in empty[:6])
+    events = sum(month[2] for month in empty)
+    return [
+        f"{'A month has' if len(empty) == 1 else f'{len(empty)} months have'} no fraud at all ({spans}"
+        f"{' and more' * (len(empty) > 6)}), where the others suggest about {events * rate:,.0f} in {events:,} events. "
+        "If those labels were not exported, their frauds count as genuine. Export them, leave the labels empty, or "
+        "set split.labels_from."
+    ]
+
+
+def stray_events(con: Connection, data: DataConfig) -> list[str]:
+    """A few events that lie far before or after all others. The split and `as_of` are reckoned from the extremes."""
+    days = con.sql(f"SELECT min(time), max(time), count(*) FROM events GROUP BY {DAY_OF_TIME} ORDER BY 1").fetchall()
+    first, last, events = np.array(days).T
+    found = []
+    for sign, ends in ((-1, (-last[::-1], -first[::-1], events[::-1])), (1, (first, last, events))):
+        edge = _end_of_the_body(*ends)
+        if edge is None or (sign > 0 and data.as_of is not None):
+            continue
+        count, (time, position, name) = one(
+            con,
+            "SELECT count(*), arg_max((time, position, id), ($sign * time, -position)) FROM events "
+            "WHERE $sign * time > $edge",
+            {"sign": sign, "edge": edge},
+        )
+        row = f"Row {position + 1:,}" + (f" (id {quoted(name)})" if data.id else "")
+        others = f"all but {count - 1:,} of the other" if count > 1 else "the other"
+        moves = "the split" if sign < 0 or not data.labelled else _MOVES_AS_OF
+        cure = ", or set data.as_of" if sign > 0 and data.labelled else ""
+        found.append(
+            f"{row} is dated {show_time(time, data.time_unit)}, but {others} events {'end' if sign > 0 else 'begin'} "
+            f"at {show_time(sign * edge, data.time_unit)}. That moves {moves}. Fix or remove "
+            f"{'those rows' if count > 1 else 'the row'}{cure}."
+        )
+    return found
+
+
+_MOVES_AS_OF = "the split and as_of, so that frauds which are not reported yet count as genuine"
+
+
+def _end_of_the_body(first: np.ndarray, last: np.ndarray, events: np.ndarray) -> int | None:
+    """Given each active day's times and count: where the last 1% of events has a pause that is unlike those before."""
+    pauses, after = first[1:] - last[:-1], events.sum() - np.cumsum(events)[:-1]
+    in_tail = after <= max(1, events.sum() * _STRAY_SHARE)
+    if events.sum() < _FEW_LAGS or not in_tail.any():
+        return None
+    usual = pauses[~in_tail][-_NEARBY_DAYS:].max(initial=0)
+    long = np.flatnonzero(in_tail & (pauses > max(DAY, 2 * usual)))
+    return int(last[long[0]]) if len(long) else None
