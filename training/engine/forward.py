@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch._functorch.config
 from torch import Tensor, nn
 
 from txnflow.training.config.root import RuntimeConfig
@@ -141,6 +142,8 @@ def compile_losses(losses: Losses, device: torch.device) -> Losses:
     On a GPU both passes are replayed as CUDA graphs.
     """
     torch.compiler.reset()  # another stage in this process may have used up the allowance of recompilations
+    # By default the backward pass is traced under the caller's autocast, which would undo `fp32_modules`.
+    torch._functorch.config.backward_pass_autocast = "off"
     if device.type == "cpu":
         return torch.compile(losses, dynamic=False)
     graphed = torch.compile(losses, dynamic=False, mode="reduce-overhead")

@@ -7,7 +7,7 @@ import torch
 from support.commands import ask
 from support.tables import small_config_file
 from support.training import Onlooker, largest_difference
-from txnflow.training.engine.forward import repays_compiling
+from txnflow.training.engine.forward import autocast, compile_losses, keep_in_fp32, repays_compiling
 from txnflow.training.errors import Stopped
 
 needs_compiler = pytest.mark.skipif(not (shutil.which("g++") or shutil.which("clang++")), reason="no C++ compiler")
@@ -25,6 +25,21 @@ def test_a_compiled_stage_follows_the_eager_one_and_their_checkpoints_are_interc
     assert "mode was compiled and is eager" in onlooker.warnings[0]
     assert mixed.column("loss") == pytest.approx(eager.column("loss"), rel=1e-4)
     assert largest_difference(mixed.weights(), eager.weights()) < 1e-3
+
+
+@needs_compiler
+@pytest.mark.slow
+def test_a_module_kept_in_fp32_has_fp32_gradients_when_compiled():
+    device, network, x = torch.device("cpu"), torch.nn.Sequential(torch.nn.Linear(32, 32)), torch.randn(64, 32)
+
+    def losses(batch):
+        return network(batch).square().sum()
+
+    (exact,) = torch.autograd.grad(losses(x), network[0].weight)
+    keep_in_fp32(network, ["0"], "pretrain")
+    with autocast(torch.bfloat16, device):
+        loss = compile_losses(losses, device)(x)
+    torch.testing.assert_close(torch.autograd.grad(loss, network[0].weight)[0], exact, rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize("stage", ["finetune"])
