@@ -149,7 +149,7 @@ def _suggestion(key: str, known: list[str]) -> str:
         its_section, _, its_name = candidate.rpartition(".")
         alike = SequenceMatcher(None, name.lower(), its_name).ratio()
         if its_section == section:
-            return alike >= 0.7 or (len(name) > 3 and its_name.startswith(name)), alike + 0.25, 1
+            return alike >= 0.7 or (len(name) > 3 and its_name.startswith(name)), alike + 0.1, 1
         return alike >= 0.85, alike, SequenceMatcher(None, section, its_section).ratio()
 
     nearest = key if key in known else max(known, key=likeness)  # a dotted key is known, but YAML nests

@@ -10,14 +10,14 @@ from mlflow.types.schema import AnyType, Schema
 
 
 def read_csv_requests_as_text() -> None:
-    """MLflow's server fails on CSV if a column takes any type, and with no signature it would read 0742 as 742."""
+    """On CSV, MLflow's `serve` fails if a column takes any type, and its `predict` reads the id 0742 as 742."""
     server = sys.modules.get("mlflow.pyfunc.scoring_server")
     if server is None:
         return
     theirs = server.parse_csv_input
 
     def parse_csv_input(csv_input: Any, schema: Schema | None = None) -> pd.DataFrame:
-        if schema is None or not all(isinstance(kind, AnyType) for kind in schema.input_types()):
+        if schema and not all(isinstance(kind, AnyType) for kind in schema.input_types()):
             return theirs(csv_input, schema)
         return pd.read_csv(csv_input, dtype=object, keep_default_na=False, na_values=[""])
 

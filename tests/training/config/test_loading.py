@@ -94,6 +94,25 @@ def test_a_mistake_is_refused_with_its_cause(load, text, message):
     assert message in str(refusal.value)
 
 
+@pytest.mark.parametrize(
+    ("text", "cure"),
+    [
+        ("Seed: 1", "Did you mean seed?"),
+        ("fine_tune: {lr: 1}", "Did you mean finetune?"),
+        ("finetune: {batch: 1}", "Did you mean finetune.batch_size?"),
+        ("model: {threads: 1}", "Did you mean runtime.threads?"),
+        ("finetune.lr: 1", "In a file, nest it: finetune: {lr: ...}"),
+        ("banana: 1", "docs/config.md lists them."),
+        ("finetune: {colour: 1}", "docs/config.md lists them."),
+        ("runtime: {x: 1}", "docs/config.md lists them."),
+    ],
+)
+def test_a_setting_is_suggested_only_when_it_is_near(load, text, cure):
+    with pytest.raises(ConfigError) as refusal:
+        load(DATA + text)
+    assert str(refusal.value).endswith(f"is not a setting. {cure}")
+
+
 def test_the_reference_in_the_docs_is_current():
     page = Path(__file__).parents[3] / "docs" / "config.md"
     assert page.read_text() == render(), "run: make docs"

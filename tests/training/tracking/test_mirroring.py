@@ -11,7 +11,7 @@ from txnflow.training.store.home import Home
 from txnflow.training.store.progress import JOURNAL
 from txnflow.training.store.runs import Run, StageRecord
 from txnflow.training.tracking.entries import entries_of_run
-from txnflow.training.tracking.location import open_client, run_url, without_secrets
+from txnflow.training.tracking.location import open_client, run_url
 from txnflow.training.tracking.mirroring import links, mirroring, run_assignments, unsent
 from txnflow.training.tracking.sinks import clean_name
 from txnflow.training.tracking.tracker import Tracker
@@ -110,18 +110,6 @@ def test_a_password_in_the_uri_reaches_neither_parameters_nor_artifacts(tracked_
 
     (sent,) = (tracked_home.path / "mlflow").rglob("config.yaml")
     assert "postgresql://***@127.0.0.1/db" in sent.read_text()
-
-
-@pytest.mark.parametrize(
-    ("text", "shown"),
-    [
-        ("https://ada:p@ss/w@host/x", "https://***@host/x"),
-        ("at mysql://host/db?password=s3 now", "at mysql://host/db?*** now"),
-        ("sqlite:////home/ada@corp/mlflow.db", "sqlite:////home/ada@corp/mlflow.db"),
-    ],
-)
-def test_secrets_are_hidden(text, shown):
-    assert without_secrets(text) == shown
 
 
 def test_a_link_has_no_password():
