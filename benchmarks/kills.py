@@ -20,7 +20,7 @@ from pathlib import Path
 import psutil
 from simulated import simulated_config
 
-from txnflow.deployments.connection import EmbeddedServer
+from txnflow.flows.connection import EmbeddedServer
 from txnflow.training.config import load_config
 from txnflow.training.pipeline.runner import run_stages
 from txnflow.training.store.home import Home

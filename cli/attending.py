@@ -1,5 +1,6 @@
 """Running a flow from a command: its server, its progress display, and a stop that saves first."""
 
+import logging
 import os
 import signal
 import threading
@@ -17,7 +18,7 @@ from rich.text import Text
 
 from txnflow.cli import output
 from txnflow.cli.ending import handling_signals
-from txnflow.deployments.connection import Connection, connect
+from txnflow.flows.connection import Connection, connect
 from txnflow.tasks.watching import Observer, observing
 from txnflow.training.errors import Stopped, TxnflowError
 from txnflow.training.store.home import Home
@@ -148,6 +149,7 @@ def describe_stage(record: StageRecord) -> str:
 
 def attend(home: Home, call_flow: Callable[[Connection], T], display: Display | None = None) -> T:
     """Call a flow, which `call_flow` must also import. A signal or a cancellation raises Stopped."""
+    logging.raiseExceptions = False  # else Prefect complains on standard error of each log that it could not send
     with display or Display() as shown:
         shown.waiting("starting Prefect")
         with connect(home) as connection, observing(shown):

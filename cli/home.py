@@ -62,8 +62,8 @@ def ui(
     They listen on 127.0.0.1, until stopped.
     """
     from txnflow.cli.attending import Display
-    from txnflow.deployments.connection import connect
     from txnflow.deployments.dashboards import link_curves, mlflow_dashboard, tensorboard_dashboard
+    from txnflow.flows.connection import connect
     from txnflow.training.tracking.location import is_database, tracking_uri, without_secrets
 
     place = Home.find(home)

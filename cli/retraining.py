@@ -19,7 +19,7 @@ from txnflow.training.tracking.location import without_secrets
 if TYPE_CHECKING:
     from prefect.client.schemas.objects import FlowRun
 
-    from txnflow.deployments.connection import Connection
+    from txnflow.flows.connection import Connection
 
 
 def retrain(
@@ -117,7 +117,7 @@ def schedule(
         retraining.remember_pin(settings.pretrain.pinned)
         attend(place, call_flow, display)
     except Stopped as stop:
-        stop.add_note("The schedule is paused. The same command continues it, and any tick that it interrupted.")
+        stop.add_note("The schedule is paused. The same command continues it, and makes up for any tick lost.")
         raise
     finally:
         lock.release()

@@ -1,1 +1,1 @@
-"""Where flows run: the embedded Prefect server, schedules and work pools."""
+"""Keeping things running: schedules, work pools and dashboards."""

@@ -1,46 +1,28 @@
 """Keeping a flow run's state in Prefect true, whether it is cancelled, stopped by a signal or killed."""
 
-import functools
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from contextvars import copy_context
 from pathlib import Path
-from typing import Any, ParamSpec, TypeVar
 from uuid import UUID
 
 from prefect import get_client
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.filters import FlowRunFilter
 from prefect.client.schemas.objects import StateType
-from prefect.exceptions import CancelledRun, ObjectNotFound
+from prefect.exceptions import ObjectNotFound
 from prefect.runtime import flow_run
-from prefect.states import Cancelled, Crashed
+from prefect.states import Crashed
 
-from txnflow.tasks.watching import FlowWatch, flow_watch
-from txnflow.training.errors import Stopped
+from txnflow.tasks.watching import FlowWatch, flow_watch, observer
 from txnflow.training.store.files import Lock
 from txnflow.training.store.home import Home
 
-P = ParamSpec("P")
-T = TypeVar("T")
 KILLED = "Its process was killed."
 _POLL_SECONDS = 2
 _SETTLE_SECONDS = 3
-
-
-def cancellable(function: Callable[P, T]) -> Callable[P, T]:
-    """A flow that was asked to stop ends Cancelled, not Failed. Its caller gets Prefect's CancelledRun."""
-
-    @functools.wraps(function)
-    def flow(*args: P.args, **kwargs: P.kwargs) -> Any:
-        try:
-            return function(*args, **kwargs)
-        except (Stopped, CancelledRun) as stop:
-            return Cancelled(message=" ".join([str(stop), *getattr(stop, "__notes__", [])]))
-
-    return flow
 
 
 @contextmanager
@@ -68,7 +50,7 @@ def name_flow_run(name: str) -> None:
 
 
 def mark_dead_runs(home: Home) -> None:
-    """A killed flow run would stay Running for ever, and keep its deployment's concurrency slot."""
+    """A killed flow run would stay Running for ever."""
     for path in _folder(home).glob("[0-9a-f]*"):
         if Lock(path).is_held() or not path.exists():
             continue
@@ -114,6 +96,7 @@ def _listen(flow_run_id: UUID, watch: FlowWatch, done: threading.Event) -> None:
                 state = client.read_flow_run(flow_run_id).state
         except Exception:
             watch.server_answers = False
+            observer().warn("The Prefect server does not answer. The work goes on without it.")
             continue
         watch.server_answers = True
         if state and state.type in (StateType.CANCELLING, StateType.CANCELLED):

@@ -2,10 +2,10 @@
 
 from typing import Any, Literal, cast
 
-from prefect import flow
 from prefect.states import Completed
 
-from txnflow.flows.lifecycle import cancellable, name_flow_run, supervised
+from txnflow.flows.defining import home_flow
+from txnflow.flows.lifecycle import name_flow_run, supervised
 from txnflow.flows.training import run_all_stages, working_on
 from txnflow.tasks import production
 from txnflow.training.config import Config, load_config
@@ -18,8 +18,7 @@ from txnflow.training.store.runs import Run, reopen_with
 Outcome = Literal["trained", "promoted", "unchanged", "busy"]
 
 
-@flow(name="txnflow-retrain", persist_result=False)
-@cancellable
+@home_flow("txnflow-retrain")
 def retrain(config: str, overrides: list[str] | None = None, home: str | None = None) -> dict[str, Any]:
     """Train a new model if the data or the settings have changed, and compare it with the champion.
 

@@ -4,16 +4,15 @@ from datetime import UTC, date, timedelta
 from pathlib import Path
 from typing import Any
 
-from prefect import flow
 from prefect.runtime import flow_run
 
-from txnflow.flows.lifecycle import cancellable, name_flow_run, supervised
+from txnflow.flows.defining import home_flow
+from txnflow.flows.lifecycle import name_flow_run, supervised
 from txnflow.tasks import production
 from txnflow.training.store.home import Home
 
 
-@flow(name="txnflow-score", persist_result=False)
-@cancellable
+@home_flow("txnflow-score")
 def score(
     data: str,
     model: str,

@@ -4,11 +4,12 @@ import signal
 from functools import partial
 from typing import Any
 
-from prefect import flow, get_client
+from prefect import get_client
 from prefect.exceptions import CancelledRun
 from prefect.runtime import flow_run
 
-from txnflow.flows.lifecycle import cancellable, supervised
+from txnflow.flows.defining import home_flow
+from txnflow.flows.lifecycle import supervised
 from txnflow.flows.training import train
 from txnflow.tasks.attempts import figure, publish_table, warner
 from txnflow.tasks.stages import run_stage
@@ -33,8 +34,7 @@ from txnflow.training.study.trials import (
 )
 
 
-@flow(name="txnflow-study", persist_result=False)
-@cancellable
+@home_flow("txnflow-study")
 def study(
     config: str | None = None,
     overrides: list[str] | None = None,

@@ -4,10 +4,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Literal
 
-from prefect import flow, get_run_logger
+from prefect import get_run_logger
 from prefect.runtime import flow_run
 
-from txnflow.flows.lifecycle import cancellable, name_flow_run, supervised
+from txnflow.flows.defining import home_flow
+from txnflow.flows.lifecycle import name_flow_run, supervised
 from txnflow.tasks.attempts import warner
 from txnflow.tasks.stages import run_stage
 from txnflow.tasks.watching import observer, stop_signal
@@ -20,8 +21,7 @@ from txnflow.training.store.runs import Run
 from txnflow.training.tracking.mirroring import mirroring, run_assignments
 
 
-@flow(name="txnflow-train", persist_result=False)
-@cancellable
+@home_flow("txnflow-train")
 def train(
     config: str | None = None,
     overrides: list[str] | None = None,

@@ -5,7 +5,7 @@ import psutil
 import pytest
 
 from support.commands import api, started, wait_for
-from txnflow.deployments.connection import EmbeddedServer
+from txnflow.flows.connection import EmbeddedServer
 from txnflow.training.errors import TxnflowError
 from txnflow.training.store.runs import Run
 

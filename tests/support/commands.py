@@ -103,14 +103,14 @@ def started(folder, *arguments, module="txnflow", **environment):
         command.kill_family()
 
 
-def api(url, path, body=None):
+def api(url, path, body=None, method=None):
     """One call to a Prefect server, with no Prefect client and none of its settings."""
     data = None if body is None else json.dumps(body).encode()
-    request = urllib.request.Request(f"{url}/api/{path}", data, {"Content-Type": "application/json"})
+    request = urllib.request.Request(f"{url}/api/{path}", data, {"Content-Type": "application/json"}, method=method)
     for attempts_left in reversed(range(20)):
         try:
             with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=240) as response:
-                return json.load(response)
+                return json.loads(response.read() or "null")
         except urllib.error.HTTPError as error:
             if error.code != 503 or not attempts_left:  # 503 is a busy SQLite, which Prefect's clients retry too
                 raise

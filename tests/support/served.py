@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from support.tables import small_config_file
-from txnflow.deployments.connection import EmbeddedServer
+from txnflow.flows.connection import EmbeddedServer
 from txnflow.training.store.home import Home
 from txnflow.training.tracking.location import mlflow_folder, open_client
 

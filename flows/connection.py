@@ -1,6 +1,6 @@
-"""Which Prefect server a command talks to: the user's own if one is configured, else the home's embedded one.
+"""Which Prefect server a flow reports to: the user's own if one is configured, else the home's embedded one.
 
-Every command that uses the embedded server holds a shared lock. The server ends when it can take that lock for
+Every process that uses the embedded server holds a shared lock. The server ends when it can take that lock for
 itself, so it follows its last user however that user went. Importing this module does not import Prefect.
 """
 
@@ -13,6 +13,7 @@ import time
 import tomllib
 import urllib.request
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -24,7 +25,7 @@ from filelock import FileLock
 from txnflow.training.errors import DamagedError, TxnflowError
 from txnflow.training.store.files import Document, Lock
 from txnflow.training.store.home import HOST, Home, listen, usual_port
-from txnflow.training.telemetry import OFF, turn_off_telemetry
+from txnflow.training.telemetry import OFF
 from txnflow.training.tracking.location import without_secrets
 
 START_SECONDS = 300
@@ -102,7 +103,7 @@ class EmbeddedServer:
 
     @contextmanager
     def _reviving(self, port: int) -> Iterator[None]:
-        """Start a killed server again, as Prefect's client would wait minutes for it at every call."""
+        """Start a killed server again, before Prefect's client has given up on it."""
         done = threading.Event()
 
         def watch() -> None:
@@ -148,7 +149,7 @@ class EmbeddedServer:
                     sys.executable,
                     "-P",
                     "-m",
-                    "txnflow.deployments.server",
+                    "txnflow.flows.server",
                     self.folder,
                     str(listener.fileno()),
                 ],
@@ -192,15 +193,15 @@ class Connection:
 
 
 @contextmanager
-def connect(home: Home) -> Iterator[Connection]:
+def connect(home: Home, configured: bool = False) -> Iterator[Connection]:
     """Inside the block, flows of this process and of its children report to the server.
 
-    Import Prefect only inside it: the embedded server then starts during that import.
+    Import Prefect only inside it: the embedded server then starts during that import. A caller that has imported it
+    says whether a server is `configured`, which code can do as well as files.
     """
-    turn_off_telemetry()
     with ExitStack() as stack:
         stack.enter_context(_environment(_QUIET | {name: os.environ[name] for name in _QUIET if name in os.environ}))
-        if _may_be_configured() and (connection := _own_server()):
+        if (configured or _may_be_configured()) and (connection := _own_server()):
             stack.callback(_flush)
             yield connection
             return
@@ -210,6 +211,7 @@ def connect(home: Home) -> Iterator[Connection]:
             "PREFECT_API_URL": f"{url}/api",
             "PREFECT_UI_URL": url,
             "PREFECT_HOME": str(server.folder),
+            **{name: os.environ[name] for name in OFF if name.startswith("PREFECT_") and name in os.environ},
         }
         no_proxy = ",".join(filter(None, [os.environ.get("no_proxy") or os.environ.get("NO_PROXY"), HOST]))
         stack.enter_context(_environment(settings | {"no_proxy": no_proxy}))
@@ -229,8 +231,9 @@ def _flush() -> None:
     from prefect.events.worker import EventsWorker
     from prefect.logging.handlers import APILogWorker
 
-    for worker in (APILogWorker, EventsWorker):
-        worker.drain_all(timeout=5)
+    with ThreadPoolExecutor() as pool:  # under an event loop, as in a notebook, `drain_all` does not wait
+        for worker in (APILogWorker, EventsWorker):
+            pool.submit(worker.drain_all, timeout=5)
 
 
 def _own_server() -> Connection | None:

@@ -1,4 +1,4 @@
-"""The embedded Prefect server's own process: `python -m txnflow.deployments.server FOLDER SOCKET`.
+"""The embedded Prefect server's own process: `python -m txnflow.flows.server FOLDER SOCKET`.
 
 It is Prefect's full server, with its scheduler and UI, started without the work that a home has already done.
 """
@@ -17,7 +17,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from txnflow.deployments.connection import EmbeddedServer
+from txnflow.flows.connection import EmbeddedServer
 from txnflow.training.store.files import write_text
 from txnflow.training.store.home import HOST, Home
 
@@ -66,8 +66,6 @@ def _settings(folder: Path, port: int, migrate: bool) -> dict[str, str]:
         "PREFECT_SERVER_DATABASE_CONNECTION_URL": "sqlite+aiosqlite:///prefect.db",
         "PREFECT_SERVER_DATABASE_MIGRATE_ON_START": str(migrate),
         "PREFECT_SERVER_REGISTER_BLOCKS_ON_START": "false",
-        # In memory, the slots of a schedule would stay taken after a restart.
-        "PREFECT_SERVER_CONCURRENCY_LEASE_STORAGE": "prefect.server.concurrency.lease_storage.filesystem",
         "PREFECT_SERVER_API_PORT": str(port),
         # By default any web page that the user opens may call the API.
         "PREFECT_SERVER_API_CORS_ALLOWED_ORIGINS": f"http://{HOST}:{port}",

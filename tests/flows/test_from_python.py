@@ -1,0 +1,85 @@
+"""Flows that a user's own program calls, and a server that goes away under them."""
+
+import json
+import os
+
+import pytest
+
+from support.commands import api, started, task_states
+from support.stages import STAGES
+from txnflow.training.store.runs import Run
+from txnflow.training.telemetry import OFF
+
+PROGRAM = """
+import asyncio, json, os, sys
+import prefect
+from txnflow.flows.scoring import score
+from txnflow.flows.training import train
+
+async def cell():  # a notebook runs its cells under an event loop
+    return train.with_options(name="mine")("config.yaml", None, None, None, sys.argv[1])
+
+run = asyncio.run(cell())["run"]
+rows = score("payments.parquet", run, "scores.csv", home=sys.argv[1])["rows"]
+print(json.dumps({"rows": rows, "environment": dict(os.environ)}))
+"""
+
+
+@pytest.mark.slow
+def test_with_no_server_configured_flows_use_their_homes_with_telemetry_off(project, embedded, monkeypatch):
+    for name in ("TXNFLOW_HOME", *OFF):
+        monkeypatch.delenv(name)
+    (project.folder / "program.py").write_text(PROGRAM)
+    own = project.folder / "prefect-home"
+    # CI keeps Prefect's own import quiet, and the last setting makes a temporary server an error.
+    environment = {"PREFECT_HOME": str(own), "CI": "1", "PREFECT_SERVER_EPHEMERAL_ENABLED": "false"}
+    with started(project.folder, project.home.path, module="program", **environment) as program:
+        assert program.finish() == 0, program.err.read_text()
+        assert program.family() == []
+        assert "Error" not in program.err.read_text() and "Warning" not in program.err.read_text()
+        answer = json.loads(program.out.read_text())
+    assert answer["rows"] == 3000
+    assert answer["environment"].items() >= OFF.items() and "PREFECT_API_URL" not in answer["environment"]
+    assert not list(own.glob("*.db"))
+    (flow_run,) = Run.all(project.home)[0].record().flow_runs
+    with embedded.using() as url:
+        assert [found["state_name"] for found in api(url, "flow_runs/filter", {})] == ["Completed"] * 2
+        assert task_states(url, flow_run) == dict.fromkeys(STAGES, "Reused")
+        logs = api(url, "logs/filter", {"logs": {"flow_run_id": {"any_": [flow_run]}}})
+        assert any("Finished in state Completed" in log["message"] for log in logs)
+
+
+def test_a_server_and_retries_that_were_set_in_code_are_kept(project, prefect_url):
+    from prefect.settings import get_current_settings, temporary_settings
+
+    from txnflow.flows.defining import home_flow
+
+    @home_flow("settings")
+    def settings(home=None):
+        return get_current_settings().api.url, get_current_settings().client.max_retries
+
+    assert "PREFECT_API_URL" not in os.environ
+    with temporary_settings({"api.url": f"{prefect_url}/api"}):
+        assert settings() == (f"{prefect_url}/api", 2)
+        with temporary_settings({"client.max_retries": 9}):
+            assert settings()[1] == 9
+    assert not (project.home.path / "prefect").exists()
+
+
+@pytest.mark.slow
+def test_a_run_whose_server_vanishes_finishes_its_work_and_says_so(project, embedded):
+    with embedded.using() as url:
+        embedded.wait_until_ready(url)
+        users = embedded.users
+        users.acquire(shared=True)  # keeps the server, with nobody to start it again
+    arguments = ["run", project.config, "--set=finetune.steps=21"]
+    try:
+        with started(project.folder, *arguments, PREFECT_API_URL=f"{url}/api") as command:
+            command.wait_for(lambda: "finetune" in command.err.read_text(), "fine-tuning")
+            embedded.process().kill()
+            assert command.finish() == 1
+            text = command.err.read_text()
+    finally:
+        users.release()
+    assert "The Prefect server stopped answering" in text and "Traceback" not in text and "Error logging" not in text
+    assert Run.all(project.home)[0].record().state == "completed"
