@@ -17,8 +17,7 @@ deployments:
     work_pool: {name: txnflow}
     schedules:
       - {cron: "0 2 * * *", timezone: UTC}
-    # A tick that falls due during another is dropped: the next one reads the same data, and more.
-    concurrency_limit: {limit: 1, collision_strategy: CANCEL_NEW}
+    # Set no concurrency_limit: Prefect ends a run that loses its lease. A tick during another ends as Busy.
     parameters:
       config: config.yaml
       home: .txnflow

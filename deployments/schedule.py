@@ -12,7 +12,9 @@ from uuid import UUID
 from prefect import get_client
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.filters import FlowRunFilter
-from prefect.client.schemas.objects import ConcurrencyLimitConfig, FlowRun, StateType
+from prefect.client.schemas.objects import FlowRun, StateType
+from prefect.client.schemas.responses import DeploymentResponse
+from prefect.client.schemas.schedules import CronSchedule as StoredCron
 from prefect.client.schemas.sorting import FlowRunSort
 from prefect.deployments.runner import RunnerDeployment
 from prefect.exceptions import ObjectNotFound
@@ -69,7 +71,12 @@ def serve(schedule: Schedule, on_ready: Callable[[UUID, str], None], on_tick: Ca
     deployment = _deployment(schedule)
     with get_client(sync_client=True) as client:
         mark_dead_runs(schedule.home)
-        missed = _clear_backlog(client, schedule.home, deployment.full_name)
+        try:
+            earlier = client.read_deployment_by_name(deployment.full_name)
+        except ObjectNotFound:
+            missed = False
+        else:
+            missed = _clear_backlog(client, schedule.home, earlier) or _fell_due(client, earlier)
         runner = Runner(name="txnflow-schedule", query_seconds=_POLL_SECONDS, prefetch_seconds=0, limit=None)
         deployment_id = runner.add_deployment(deployment, _sync=True)  # type: ignore[call-arg]
         assert isinstance(deployment_id, UUID)
@@ -89,18 +96,14 @@ def _deployment(schedule: Schedule) -> RunnerDeployment:
         description="Served by `txnflow schedule`, and paused while that command is not running.",
         schedules=[Cron(schedule.cron, timezone=schedule.timezone)],
         parameters={"config": str(schedule.config), "overrides": schedule.overrides, "home": str(schedule.home.path)},
-        # A tick that falls due during another is dropped: the next one reads the same data, and more.
-        concurrency_limit=ConcurrencyLimitConfig(limit=1, collision_strategy="CANCEL_NEW"),
+        # Prefect ends a run that loses the lease on its slot, as after a laptop's sleep. The flow has a lock instead.
+        concurrency_limit=None,
         entrypoint_type=EntrypointType.MODULE_PATH,
     )
 
 
-def _clear_backlog(client: SyncPrefectClient, home: Home, deployment_name: str) -> bool:
-    """End what a killed scheduler left half started, and drop overdue ticks. Was any tick missed?"""
-    try:
-        deployment = client.read_deployment_by_name(deployment_name)
-    except ObjectNotFound:
-        return False
+def _clear_backlog(client: SyncPrefectClient, home: Home, deployment: DeploymentResponse) -> bool:
+    """End what a killed scheduler left half started, and drop overdue ticks. Were there any?"""
     unfinished = [StateType.SCHEDULED, StateType.PENDING, StateType.RUNNING, StateType.CANCELLING]
     overdue = FlowRunFilter(
         deployment_id={"any_": [deployment.id]},
@@ -116,6 +119,20 @@ def _clear_backlog(client: SyncPrefectClient, home: Home, deployment_name: str) 
             else:
                 mark_crashed(client, tick.id)
     return missed
+
+
+def _fell_due(client: SyncPrefectClient, deployment: DeploymentResponse) -> bool:
+    """Whether a tick was due since the last one that ran to its end. Prefect plans none for a paused deployment."""
+    ended = FlowRunFilter(
+        deployment_id={"any_": [deployment.id]}, state={"type": {"any_": [StateType.COMPLETED, StateType.FAILED]}}
+    )
+    last = client.read_flow_runs(flow_run_filter=ended, sort=FlowRunSort.START_TIME_DESC, limit=1)
+    since = last[0].start_time if last else deployment.created
+    return any(
+        next_tick(entry.schedule.cron, entry.schedule.timezone or "UTC", since) <= datetime.now(UTC)
+        for entry in deployment.schedules
+        if entry.active and isinstance(entry.schedule, StoredCron)
+    )
 
 
 async def _run(runner: Runner, deployment_id: UUID, since: datetime, on_tick: Callable[[FlowRun], None]) -> None:
