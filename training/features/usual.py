@@ -153,7 +153,8 @@ class Usual(Document):
                 for cut, share in shares.items()
             ]
         daily = tokens.sum() * DAY / (periods.validation_start - periods.start)
-        counts = {"events": Count(typical=daily, worst=2 * daily)}
+        # How many events had a label is not known, so only a history without any is doubted.
+        counts = {"events": Count(typical=daily, worst=2 * daily), "labelled": Count(typical=1, worst=np.inf)}
         return cls(first_day=periods.start // DAY + 1, counts=counts, since=periods.validation_start, fields=fields)
 
 
@@ -193,7 +194,7 @@ def _learn_sign(values: np.ndarray, cut: float | None, groups: list[np.ndarray])
     for group in groups:
         sizes = np.bincount(group, among)
         angles = _angle(np.bincount(group, found) / sizes.clip(1))
-        noise = np.where(sizes > 0, 2 / np.sqrt(sizes.clip(1)), np.inf)
+        noise = np.where(sizes > 0, 3 / np.sqrt(sizes.clip(1)), np.inf)
         low, high = min(low, (angles + noise).min()), max(high, (angles - noise).max())
     low, high = (round(float(np.sin(angle / 2) ** 2), 4) for angle in (low, high))
     return Sign(cut=cut, share=round(share, 4), low=low, high=high)

@@ -211,7 +211,8 @@ class Doubts:
         if not self.found.labels:
             return "The labels may be out of date, or filled in with one value. Check the export."
         (example,) = one(con, "SELECT arg_max(id, time) FROM merged")
-        return f"Check that {quoted(self.found.labels)} is up to date, and spells ids as the events do, such as {quoted(example)}."
+        listing = quoted(self.found.labels)
+        return f"Check that {listing} is up to date, and spells ids as the events do, such as {quoted(example)}."
 
     @property
     def _cure(self) -> str:
