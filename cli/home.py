@@ -61,14 +61,15 @@ def ui(
 
     They listen on 127.0.0.1, until stopped.
     """
+    place = Home.find(home)
+    if not place.path.is_dir():
+        raise ConfigError(f"There is no home at {place.path}. Name one with --home DIR, or start one: txnflow run")
+    output.announce("the dashboards", place)
     from txnflow.cli.attending import Display
     from txnflow.deployments.dashboards import link_curves, mlflow_dashboard, tensorboard_dashboard
     from txnflow.flows.connection import connect
     from txnflow.training.tracking.location import is_database, tracking_uri, without_secrets
 
-    place = Home.find(home)
-    if not place.path.is_dir():
-        raise ConfigError(f"There is no home at {place.path}. Name one with --home DIR, or start one: txnflow run")
     with ExitStack() as stack:
         with Display() as display:
             display.waiting("starting Prefect, MLflow and TensorBoard")

@@ -77,6 +77,12 @@ def note(text: str) -> None:
     _print(Text(printable(text)), stderr=True)
 
 
+def announce(what: str, home: Home) -> None:
+    """A long command's first line, before it imports anything slow."""
+    first = "" if home.runs.exists() else " The first start sets up its databases, which can take a minute."
+    note(f"Starting {what} in {home.path}.{first}")
+
+
 def warn(message: str) -> None:
     _print(warning_text(message), stderr=True)
 

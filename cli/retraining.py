@@ -33,6 +33,7 @@ def retrain(
     from txnflow.cli.status import run_answer, say_results
 
     place = Home.find(home)
+    output.announce("a retraining", place)
     load_for_retraining(config, overrides or [])
 
     def call_flow(_: object) -> dict[str, Any]:
@@ -86,10 +87,11 @@ def schedule(
     from txnflow.cli.attending import Display, attend
 
     place, zone, display = Home.find(home), _zone(timezone), Display()
-    settings = load_for_retraining(config, overrides or [])
+    output.announce("a schedule", place)
     from txnflow.deployments.schedule import Schedule, next_tick, serve
 
     next_tick(cron, timezone)
+    settings = load_for_retraining(config, overrides or [])
     retraining = Retraining(place, settings.name)
 
     def on_tick(tick: "FlowRun") -> None:

@@ -32,9 +32,10 @@ def run(
 
     Stages whose settings and inputs have not changed are reused.
     """
+    place = Home.find(home)
+    output.announce("a run" if config else "the demo", place)
     from txnflow.training.sources.source import source_files
 
-    place = Home.find(home)
     settings = load_config(config, overrides or ()) if config else demo_config(place, overrides or ())
     source_files(settings.data.path)  # a wrong path is answered before a server starts
     carry_out(Run.create(place, settings, until.value if until and until.value != "report" else None))
@@ -76,13 +77,15 @@ def study(
 
     The config's study section says which, and adds control arms and a grid of settings.
     """
+    place = Home.find(home)
+    output.announce("a study", place)
     from txnflow.training.sources.source import source_files
     from txnflow.training.study.trials import check_design
 
     settings = load_config(config, overrides or ())
     check_design(settings)
     source_files(settings.data.path)  # a wrong path is answered before a server starts
-    _carry_out(Study.create(Home.find(home), settings))
+    _carry_out(Study.create(place, settings))
 
 
 def resume_study(this: Study, overrides: list[str]) -> None:

@@ -1,6 +1,7 @@
 import errno
 import json
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -35,6 +36,18 @@ print(codes, sorted({"torch", "prefect", "mlflow", "duckdb", "lightgbm", "numpy"
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
     assert done.stdout.splitlines()[-1] == "[0, 0, 2, 2] []"
+
+
+@pytest.mark.parametrize("line", ["run", "run config.yaml", "study config.yaml", "schedule config.yaml --cron @"])
+def test_a_first_run_speaks_before_it_imports_anything_slow(home, line):
+    script = """
+import sys
+sys.modules.update(dict.fromkeys(["torch", "prefect", "mlflow", "duckdb", "pyarrow", "numpy"]))
+from txnflow.cli.main import main
+main()
+"""
+    done = subprocess.run([sys.executable, "-c", script, *line.split()], capture_output=True, text=True)
+    assert re.match(f"Starting .* in {re.escape(str(home.path))}. The first start", done.stderr)
 
 
 @pytest.mark.parametrize(
