@@ -10,10 +10,10 @@ if TYPE_CHECKING:
 _ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 
 
-def encoding_of(sample: bytes) -> str:
-    """Python's name for the documented encoding that fits. UTF-8 if none does, so that decoding says why."""
+def encoding_of(sample: bytes, otherwise: str = "utf-8") -> str:
+    """Python's name for the documented encoding that fits. By default UTF-8 if none does, so that decoding says why."""
     found = chardet.detect(sample, include_encodings=_ENCODINGS, compat_names=False, no_match_encoding=None)
-    return found["encoding"] or "utf-8"
+    return found["encoding"] or otherwise
 
 
 def plain_ids(ids: "pa.Array") -> "pa.Array":

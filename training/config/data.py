@@ -75,7 +75,7 @@ class DataConfig(Section):
     """A column, or a list such as `[Year, Month, Day, Time]`."""
     time_format: TimeFormat | None = None
     """Detected, or a strftime pattern. A number needs its unit: `day`, `hour`, `minute`, `s`, `ms`, `us`,
-    `ns` (since 1970) or `excel` (a spreadsheet's serial date)."""
+    `ns` (since 1970) or `excel` (a spreadsheet's serial date, which a clock column may follow)."""
     timezone: str | None = None
     """The zone of times in the table that name none, such as `Europe/Berlin`. By default UTC."""
     amount: str | None = None
@@ -139,7 +139,7 @@ class DataConfig(Section):
 
     @model_validator(mode="after")
     def _check_roles(self) -> Self:
-        if len(self.time) > 1 and self.time_format and "%" not in self.time_format:
+        if len(self.time) > 1 and (self.time_unit or self.time_format == "ns"):
             raise ValueError(f"time_format {self.time_format} reads one number; name one column in data.time")
         if (count := len({*self.numbers, *self.categorical, *self.counterparties})) > MAX_FIELDS:
             raise ValueError(f"{count:,} fields are named, and the limit is {MAX_FIELDS}; leave some out")

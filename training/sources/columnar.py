@@ -1,13 +1,14 @@
 """Parquet and Arrow, in files or in memory. A field of a struct is the column `outer.inner`."""
 
 import uuid
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from txnflow.training.errors import DataError
@@ -17,6 +18,7 @@ from txnflow.training.sources.source import Wanted
 from txnflow.training.sources.table import Batch, Column, Table
 from txnflow.training.sources.unpack import PlainFile
 
+SEVERAL_VALUES = "holds lists or the like, not single values"
 _ADDED_BY_DUCKDB = {"file_row_number", "file_index", ""}
 
 
@@ -54,7 +56,8 @@ def scan_columns(file: PlainFile, picks: Sequence[int]) -> ParquetScan:
         with pq.ParquetWriter(copy, schema) as writer:
             for batch in _batches(file):
                 table = _flat(pa.Table.from_batches([batch])).select(picks)
-                writer.write_table(table.rename_columns(schema.names).cast(schema), row_group_size=1 << 17)
+                arrays = [_plain(file.name, *column) for column in zip(table.column_names, table.columns, strict=True)]
+                writer.write_table(pa.table(arrays, schema=schema), row_group_size=1 << 17)
                 rows += len(batch)
     return ParquetScan(copy, rows, tuple((column.name, str(column.type)) for column in schema))
 
@@ -66,12 +69,12 @@ def open_memory(
     given = _flat(given)
     names, types = given.schema.names, given.schema.types
     if wanted is None:
-        wanted = dict.fromkeys(nameable(names, dict(zip(names, types, strict=True))), "the table")
+        wanted = {n: "the table" for n, kind in zip(names, types, strict=True) if not why_unread(n, names, kind)}
     arrays = []
     for column, pick in zip(wanted, match_columns(names, list(wanted), name), strict=True):
         if pick is not None:
             _refuse_nested(name, [(names[pick], types[pick])])
-            arrays.append(given[pick].cast(_as_in_parquet(types[pick])))
+            arrays.append(_plain(name, names[pick], given[pick]))
         elif column in optional or not names:
             arrays.append(pa.nulls(len(given), pa.string()))
         else:
@@ -83,7 +86,8 @@ def open_memory(
     try:
         kinds = [row[1] for row in con.execute(f"DESCRIBE {copy}").fetchall()]
         columns = dict(zip(wanted, map(Column, values, kinds), strict=True))
-        batch = Batch(f"SELECT *, NULL::VARCHAR AS problem, NULL::VARCHAR AS unsplit FROM {copy}", columns)
+        query = f"SELECT *, NULL::VARCHAR AS problem, NULL::VARCHAR AS unsplit FROM {copy}"
+        batch = Batch(query, columns, has_nulls=True)
         warnings = [] if names else [f"{name} is empty."]
         yield Table(
             con, name, list(wanted), [batch], len(given), True, warnings, names, lambda row: (name, "row", row + 1)
@@ -92,33 +96,58 @@ def open_memory(
         con.execute(f"DROP TABLE {copy}")
 
 
-def nameable(names: list[str], types: Mapping[str, pa.DataType]) -> list[str]:
-    """The columns that a config could name: those with single values and a name to themselves."""
-    return [n for n in names if n.strip() and names.count(n) == 1 and not (types and pa.types.is_nested(types[n]))]
+def why_unread(name: str, names: list[str], kind: pa.DataType | None) -> str | None:
+    """A config can name a column that has single values and a name to itself."""
+    if not name.strip():
+        return "has no name"
+    if names.count(name) > 1:
+        return "shares its name with another column"
+    return SEVERAL_VALUES if kind is not None and _is_nested(kind) else None
 
 
 def _refuse_nested(table: str, columns: list[tuple[str, pa.DataType]]) -> None:
     for name, kind in columns:
-        if pa.types.is_nested(kind):
+        if _is_nested(kind):
             raise DataError(
-                f"{table}: column {quoted(name)} holds {kind}, not single values. Leave it out of the config."
+                f"{table}: column {quoted(name)} holds {kind}, not single values. Leave it out of the config; "
+                "or, if it lists events, export a row per event."
             )
 
 
-def _as_in_parquet(kind: pa.DataType) -> pa.DataType:
-    """The type that DuckDB would see after a trip through a Parquet file."""
-    kind = _storable(kind)
-    if pa.types.is_timestamp(kind) and kind.unit in ("s", "ms"):
-        return pa.timestamp("us", kind.tz)
-    if pa.types.is_decimal256(kind):
-        return pa.float64() if kind.precision > 38 else pa.decimal128(kind.precision, kind.scale)
-    return pa.int64() if pa.types.is_duration(kind) else pa.float32() if pa.types.is_float16(kind) else kind
+def _is_nested(kind: pa.DataType) -> bool:
+    return pa.types.is_nested(kind := _storable(kind)) or pa.types.is_interval(kind)
+
+
+def _plain(table: str, name: str, values: pa.ChunkedArray) -> pa.ChunkedArray:
+    kind = _storable(values.type)
+    try:
+        if pa.types.is_run_end_encoded(values.type):
+            values = pc.run_end_decode(values)
+        if pa.types.is_dictionary(values.type):  # Polars' categories are views, which Arrow cannot look up
+            values = values.cast(pa.dictionary(values.type.index_type, kind))
+        return values.cast(kind)
+    except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
+        raise DataError(
+            f"{table}: column {quoted(name)} holds {values.type}, which cannot be read ({error}). Export it as text."
+        ) from None
 
 
 def _storable(kind: pa.DataType) -> pa.DataType:
-    if pa.types.is_dictionary(kind):
-        return kind.value_type
-    return pa.string() if pa.types.is_null(kind) or pa.types.is_string_view(kind) else kind
+    """The type that DuckDB would see after a trip through a Parquet file."""
+    if pa.types.is_dictionary(kind) or pa.types.is_run_end_encoded(kind):
+        return _storable(kind.value_type)
+    if isinstance(kind, pa.BaseExtensionType) and kind != pa.uuid():
+        return _storable(kind.storage_type)
+    if pa.types.is_null(kind) or pa.types.is_string_view(kind):
+        return pa.string()
+    if pa.types.is_binary_view(kind):
+        return pa.binary()
+    if pa.types.is_timestamp(kind) and kind.unit in ("s", "ms"):
+        return pa.timestamp("us", kind.tz)
+    if pa.types.is_decimal(kind):
+        fits = 0 <= kind.scale <= kind.precision <= 38
+        return pa.decimal128(kind.precision, kind.scale) if fits else pa.float64()
+    return pa.int64() if pa.types.is_duration(kind) else pa.float32() if pa.types.is_float16(kind) else kind
 
 
 def _flat(table: pa.Table) -> pa.Table:

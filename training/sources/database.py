@@ -3,7 +3,7 @@
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import duckdb
@@ -34,7 +34,9 @@ def connect(scratch: Path, memory_bytes: int, threads: int | None) -> Iterator[C
         wanted = threads or int(one(con, "SELECT current_setting('threads')")[0])
         con.execute(f"SET threads = {max(1, min(wanted, memory_bytes // _BYTES_PER_THREAD))}")
         con.execute("SET GLOBAL TimeZone = 'UTC'; SET GLOBAL Calendar = 'gregorian'")
-        con.execute("SET enable_progress_bar = false")
+        # In a notebook without ipywidgets DuckDB has no bar to draw, and refuses the setting.
+        with suppress(duckdb.InvalidInputException):
+            con.execute("SET enable_progress_bar = false")
         yield con
     except duckdb.OutOfMemoryException as error:
         raise DataError(

@@ -2,7 +2,8 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 import duckdb
 
@@ -10,7 +11,15 @@ from txnflow.training.errors import ConfigError, DataError
 from txnflow.training.sources.database import Connection, literal
 from txnflow.training.sources.headers import quoted
 from txnflow.training.sources.table import Reading, Table
-from txnflow.training.sources.times import COMPACT_DATE, NUMERIC_DATE, ORDERS, TimeColumns, is_typed, time_text
+from txnflow.training.sources.times import (
+    COMPACT_DATE,
+    NUMERIC_DATE,
+    ORDERS,
+    TimeColumns,
+    is_typed,
+    pattern_order,
+    time_text,
+)
 
 
 class AmbiguousTime(DataError):
@@ -28,24 +37,10 @@ def date_order(table: Table, time: TimeColumns, fallback: str | None) -> str | N
     if time.format:
         _check_pattern(table.con, time)
         return None
-    counts: Counter[str] = Counter()
-    first: dict[str, tuple[int, str]] = {}
-    for batch in table.batches:
-        if not is_typed(batch, time):
-            for shape, count, example in table.con.execute(_shapes(Reading(batch), time)).fetchall():
-                counts[shape] += count
-                first[shape] = min(example, first.get(shape, example))
+    counts, first = _survey(table, time)
     if counts["number"] > (counts.total() - counts["none"]) / 2:
         raise _needs_unit(table, time, *first["number"])
-    dates = {shape: re.findall(r"\d+", shape) for shape in first if shape not in ("none", "number", "other")}
-    if not dates:
-        return None
-
-    def fits(shape: str, order: str) -> bool:
-        year, month, day = (dates[shape][order.index(letter)] for letter in "ymd")
-        return len(year) > 1 and 1 <= int(month) <= 12 and 1 <= int(day) <= 31
-
-    fitting = {order: {shape for shape in dates if fits(shape, order)} for order in ORDERS}
+    dates, fitting = _fitting(first)
     readable = set().union(*fitting.values())
     if not readable:
         return None
@@ -86,6 +81,59 @@ def date_order(table: Table, time: TimeColumns, fallback: str | None) -> str | N
         f"other date settles it. Set {time.setting} to {choices}.",
         formats,
     )
+
+
+def doubt_order(table: Table, time: TimeColumns, trained: str | None) -> tuple[TimeColumns, list[str]]:
+    """A model's pattern, or the order it was `trained` on, is about other files. Warn if these have another."""
+    order = pattern_order(time.format) if time.format else trained
+    if not order or order not in ORDERS:
+        return time, []
+    counts, first = _survey(table, replace(time, format=None))
+    dates, fitting = _fitting(first)
+    misfits = set().union(*fitting.values()) - fitting[order]
+    others = [other for other in ORDERS if other != order and fitting[other] >= misfits | fitting[order]]
+    # A few dates that do not fit are bad rows.
+    if others and time.format and sum(counts[shape] for shape in misfits) > counts.total() / 20:
+        position, text = min(first[shape] for shape in misfits)
+        return replace(time, format=None), [
+            f"{table.place(position)}: {quoted(text)} cannot have the {ORDERS[order]}, as {time.setting} says "
+            f'("{time.format}"), so the order of all dates in {table.name} was taken from the dates themselves.'
+        ]
+    if others and not misfits and _one_day_of_many_months(dates, order):
+        return time, [
+            f"The dates in {table.name} were read with the {ORDERS[order]}, as in training, and are then the same day "
+            f'of different months. If that is wrong, set {time.setting} to "{_pattern(min(dates), others[0])}".'
+        ]
+    return time, []
+
+
+def _survey(table: Table, time: TimeColumns) -> tuple[Counter[str], dict[str, tuple[int, str]]]:
+    """For each numeric date, and for `none`, `number` and `other`: its count, and its first position and text."""
+    counts: Counter[str] = Counter()
+    first: dict[str, tuple[int, str]] = {}
+    for batch in table.batches:
+        if not is_typed(batch, time):
+            for shape, count, example in table.con.execute(_shapes(Reading(batch), time)).fetchall():
+                counts[shape] += count
+                first[shape] = min(example, first.get(shape, example))
+    return counts, first
+
+
+def _fitting(shapes: Iterable[str]) -> tuple[dict[str, list[str]], dict[str, set[str]]]:
+    """The three numbers of each date, and the dates that each order can read."""
+    dates = {shape: re.findall(r"\d+", shape) for shape in shapes if shape not in ("none", "number", "other")}
+
+    def fits(shape: str, order: str) -> bool:
+        year, month, day = (dates[shape][order.index(letter)] for letter in "ymd")
+        return len(year) > 1 and 1 <= int(month) <= 12 and 1 <= int(day) <= 31
+
+    return dates, {order: {shape for shape in dates if fits(shape, order)} for order in ORDERS}
+
+
+def _one_day_of_many_months(dates: dict[str, list[str]], order: str) -> bool:
+    """That is what the first days of one month become if they are read the wrong way round."""
+    years, months, days = ({int(numbers[order.index(letter)]) for numbers in dates.values()} for letter in "ymd")
+    return len(years) == len(days) == 1 and len(months) > 2
 
 
 def likely_units(number: float) -> list[str]:

@@ -4,10 +4,12 @@ import json
 import warnings
 import zipfile
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import date, datetime, time, timedelta
+from functools import partial, reduce
 from itertools import islice
+from operator import getitem
 from typing import Any
 
 from txnflow.training.errors import DataError
@@ -37,30 +39,72 @@ _EXACT_BELOW = 10**15
 
 
 def open_json(file: PlainFile, wanted: Sequence[str]) -> RowFile:
-    with file.path.open(encoding="utf-8-sig", errors="replace") as text:
-        is_list = text.read(4096).lstrip().startswith("[")
-    objects = _listed if is_list else _lined
+    awaited = {loose(name) for name in wanted}
+    path = _path_to_rows(file, awaited)
+    objects = partial(_lined, file) if path is None else partial(_listed, file, path)
 
     # Writers leave out keys whose value is null, so a wanted key may first appear anywhere.
     keys: dict[str, None] = {}
-    awaited = {loose(name) for name in wanted}
-    for count, (_, values) in enumerate(objects(file)):
+    for count, (_, values) in enumerate(objects()):
         for key in values if isinstance(values, dict) else ():
             if key not in keys:
                 keys[key] = None
                 awaited.discard(loose(key))
-        if (count >= _HEAD_ROWS and not awaited) or len(keys) > MAX_COLUMNS:
+        if (wanted and count >= _HEAD_ROWS and not awaited) or len(keys) > MAX_COLUMNS:
             break
     names = list(keys)
 
     def rows() -> Iterator[Row]:
-        for line, values in objects(file):
+        for line, values in objects():
             if isinstance(values, dict):
                 yield Row(line, [values.get(name) for name in names])
             else:
-                yield Row(line, [values], "is not a whole JSON object, as when a file is cut off")
+                yield Row(line, [values], "is not a whole JSON object, as when one is cut off or spans several lines")
 
-    return RowFile(names, rows, "row" if is_list else "line")
+    return RowFile(names, rows, "line" if path is None else "row")
+
+
+def _path_to_rows(file: PlainFile, wanted: set[str]) -> tuple[str, ...] | None:
+    """The keys that lead to the list of rows in a file that is one JSON value. None for JSON Lines."""
+    with file.path.open(encoding="utf-8-sig", errors="replace") as opened:
+        if opened.read(4096).lstrip().startswith("["):
+            return ()
+        opened.seek(0)
+        text = opened.read(MAX_LIST_BYTES).strip()
+    try:
+        whole = _decode(text)
+        own, lists = _flat(whole), dict(_lists_in(whole))
+    except (ValueError, RecursionError, AttributeError):
+        return None
+
+    def matches(keys: Iterable[str]) -> int:
+        return len(wanted & set(map(loose, keys)))
+
+    # An API's answer has its rows under a key, perhaps beside a list of links or errors.
+    fit = {path: (matches(_flat(rows[0])) if rows else 0, len(rows)) for path, rows in lists.items()}
+    best = max(fit, key=fit.__getitem__, default=None)
+    if best is not None and (not matches(own) or fit[best][0] > matches(own)):
+        keys = {path: rows[0].keys() for path, rows in lists.items() if rows}
+        if len(alike := [".".join(path) for path in keys if keys[path] == keys.get(best)]) > 1:
+            raise DataError(
+                f"{file.name} has rows under each of {', '.join(map(quoted, alike[:3]))}. "
+                "Export them as one list, or as JSON Lines."
+            )
+        return best
+    if "\n" in text or (not matches(own) and any(isinstance(value, dict | list) for value in whole.values())):
+        raise DataError(
+            f"{file.name} is one JSON object, with keys such as {', '.join(map(quoted, list(whole)[:5]))}, and no "
+            'list of rows. Write one object a line; in pandas, to_json(orient="records", lines=True).'
+        )
+    return None
+
+
+def _lists_in(value: dict[str, Any], path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], list[Any]]]:
+    for key, inner in value.items():
+        if isinstance(inner, dict):
+            yield from _lists_in(inner, (*path, key))
+        elif isinstance(inner, list) and all(isinstance(row, dict) for row in inner[:1]):
+            yield (*path, key), inner
 
 
 def _lined(file: PlainFile) -> Iterator[tuple[int, dict[str, str | None] | str]]:
@@ -73,14 +117,14 @@ def _lined(file: PlainFile) -> Iterator[tuple[int, dict[str, str | None] | str]]
                 yield number, text
 
 
-def _listed(file: PlainFile) -> Iterator[tuple[int, dict[str, str | None] | str]]:
+def _listed(file: PlainFile, path: tuple[str, ...]) -> Iterator[tuple[int, dict[str, str | None] | str]]:
     if file.path.stat().st_size > MAX_LIST_BYTES:
         raise DataError(
             f"{file.name} is one JSON list of more than {MAX_LIST_BYTES:,} bytes, the limit for one. "
             "Export it as JSON Lines, one object a line."
         )
     try:
-        for number, value in enumerate(_decode(file.path.read_text(encoding="utf-8-sig")), 1):
+        for number, value in enumerate(reduce(getitem, path, _decode(file.path.read_text(encoding="utf-8-sig"))), 1):
             yield number, _flat(value) if isinstance(value, dict) else str(value)
     except (ValueError, RecursionError) as error:
         raise DataError(f"{file.name} is not a JSON list of objects ({error}). Export it again.") from None

@@ -7,13 +7,14 @@ from pathlib import Path
 from txnflow.training.config.data import DataConfig
 from txnflow.training.errors import ConfigError, DataError
 from txnflow.training.sources.database import Connection, identifier, one
-from txnflow.training.sources.date_order import date_order
+from txnflow.training.sources.date_order import date_order, doubt_order
 from txnflow.training.sources.headers import match_columns, quoted
 from txnflow.training.sources.labels import apply_label_file, open_label_file, read_label
 from txnflow.training.sources.numbers import Marks, decimal_mark, read_number, survey_numbers
 from txnflow.training.sources.source import Source, checksums_of, sources_of
+from txnflow.training.sources.spellings import spelt_by_file
 from txnflow.training.sources.table import BadRows, Reading, Table, fill
-from txnflow.training.sources.text import read_key, read_text
+from txnflow.training.sources.text import find_words, read_key, read_text, with_words
 from txnflow.training.sources.times import TimeColumns, read_time
 
 
@@ -35,7 +36,8 @@ class Loaded:
     """Of the files behind `data` and `labels`, in path order."""
     warnings: list[str] = field(default_factory=list)
     formats: dict[str, str] = field(default_factory=dict)
-    """What was detected: `time` and `known_at` (dmy, mdy, ymd), and `decimal:<column>` (point, comma)."""
+    """What was detected: `time` and `known_at` (dmy, mdy, ymd), `decimal:<column>` (point, comma), and
+    `text:<column>` (the spellings of missing that are values there, with spaces between)."""
 
 
 def load_events(
@@ -60,32 +62,39 @@ def load_events(
         known_at BIGINT     only for events in the label file
 
     `given` is read in place of the config's table and label file. `rejects` is written only if rows are skipped.
-    `formats`, from an earlier `Loaded`, settles what these files leave ambiguous. With `scoring`, a file may lack
-    the label column or have no rows, and a label file may list other events.
+    `formats`, from an earlier `Loaded`, settles what these files leave ambiguous, and says which text is missing.
+    With `scoring`, a file may lack the label column or have no rows, and a label file may list other events.
     """
     target, fallback = identifier(table), formats or {}
     bad_rows = BadRows(data.on_bad_rows == "skip", rejects)
     wanted = _wanted(data)
     optional = [data.label] if scoring and data.label else []
     sources = {"data": given} if given else sources_of(data)
-    with sources["data"].open(con, wanted, optional) as source:
-        _keep_the_label_out(source, data)
+    with sources["data"].open(con, wanted, optional) as opened:
+        _keep_the_label_out(opened, data)
+        words = _words(opened, data, formats)
+        source = with_words(opened, words)
+        time = TimeColumns(data.time, data.time_format, data.timezone)
+        time, doubts = doubt_order(source, time, fallback.get("time")) if scoring else (time, [])
         marks = survey_numbers(source, data.numbers)
-        found, warnings = _detect(source, data, marks, fallback)
-        skipped = fill(source, target, lambda reading: _columns(reading, data, found, marks), bad_rows)
+        found, warnings = _detect(source, data, time, marks, fallback)
+        found |= {f"text:{name}": " ".join(kept) for name, kept in words.items() if kept}
+        warnings += doubts
+        skipped = fill(source, target, lambda reading: _columns(reading, data, time, found, marks), bad_rows)
         if skipped:
             con.execute(f"DELETE FROM {target} WHERE fault IS NOT NULL")
             warnings.append(f"Skipped {skipped:,} of {source.rows:,} rows. The first: {bad_rows.first}")
         con.execute(f"ALTER TABLE {target} DROP COLUMN fault")
         if skipped == source.rows and not scoring:
-            cause = f"only bad rows. The first: {bad_rows.first}" if skipped else "no rows. Export it again."
-            raise DataError(f"{source.name} has {cause}")
+            cause = f"only bad rows. The first: {bad_rows.first} {bad_rows.cure}."
+            raise DataError(f"{source.name} has {cause if skipped else 'no rows. Export it again.'}")
         is_integer = "coalesce(try_cast(id AS BIGINT)::VARCHAR = id, false)" if data.id else "true"
         rows, first, last, integer_ids, labelled = one(
             con, f"SELECT count(*), min(time), max(time), bool_and({is_integer}), count(label) FROM {target}"
         )
         if data.id:
             _refuse_repeated_ids(source, target, data.id)
+        warnings += spelt_by_file(source, target, _text_columns(data, integer_ids))
         if data.label_values and rows and not labelled and not scoring:
             warnings.append(f"No value in column {quoted(data.label)} is among data.label_values.")
         # Taken while a source is open, and so watched for changes, it is the identity of what was read.
@@ -132,10 +141,30 @@ def _keep_the_label_out(source: Table, data: DataConfig) -> None:
             )
 
 
+def _words(source: Table, data: DataConfig, formats: Mapping[str, str] | None) -> dict[str, list[str]]:
+    """The spellings of missing that are values, by column. A model reads them as its training did."""
+    keys = [*data.entity, *data.counterparties]
+    names = [*keys, *data.categorical]
+    if formats is not None:
+        return {name: formats.get(f"text:{name}", "").split() for name in names}
+    # "nan" and "None" are also what a careless cast leaves, and as keys they would give strangers one history.
+    found = find_words(source, names)
+    return {name: [word for word in found[name] if word == "NA" or name not in keys] for name in names}
+
+
+def _text_columns(data: DataConfig, integer_ids: bool) -> dict[str, str]:
+    """Those that could be spelt in two ways, with the user's names for them."""
+    fields = data.field_columns[len(data.numbers) :]
+    return {
+        **({"id": data.id} if data.id and not integer_ids else {}),
+        "entity": "|".join(data.entity),
+        **dict(zip(fields, [*data.categorical, *data.counterparties], strict=True)),
+    }
+
+
 def _detect(
-    source: Table, data: DataConfig, marks: Mapping[str, Marks], fallback: Mapping[str, str]
+    source: Table, data: DataConfig, time: TimeColumns, marks: Mapping[str, Marks], fallback: Mapping[str, str]
 ) -> tuple[dict[str, str], list[str]]:
-    time = TimeColumns(data.time, data.time_format, data.timezone)
     found = {"time": date_order(source, time, fallback.get("time"))}
     warnings = []
     for name in data.numbers:
@@ -149,11 +178,12 @@ def _detect(
     return {key: value for key, value in found.items() if value}, warnings
 
 
-def _columns(reading: Reading, data: DataConfig, found: Mapping[str, str], marks: Mapping[str, Marks]) -> list[str]:
+def _columns(
+    reading: Reading, data: DataConfig, time: TimeColumns, found: Mapping[str, str], marks: Mapping[str, Marks]
+) -> list[str]:
     def number(name: str) -> str:
         return read_number(reading, name, found.get(f"decimal:{name}", "point"), marks[name].plain)
 
-    time = TimeColumns(data.time, data.time_format, data.timezone)
     columns = [
         f"{read_key(reading, [data.id], 'id') if data.id else 'position'}::VARCHAR AS id",
         f"{read_key(reading, data.entity, 'entity')} AS entity",

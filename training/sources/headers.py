@@ -76,8 +76,9 @@ def match_columns(names: Sequence[str], wanted: Sequence[str], file: str) -> lis
 
 
 def missing_column(name: str, setting: str, names: Sequence[str], file: str) -> DataError:
-    by_spelling = {folded(candidate): candidate for candidate in names}
-    close = difflib.get_close_matches(folded(name), by_spelling, n=1)
+    by_spelling = {loose(candidate): candidate for candidate in names}
+    # One slip in four letters is near; "amount" and "account" are not.
+    close = difflib.get_close_matches(loose(name), by_spelling, 1, 0.75 if len(name) < 5 else 0.8)
     listed = ", ".join(map(quoted, names[:30])) + (", ..." if len(names) > 30 else "")
     cure = f"Did you mean {quoted(by_spelling[close[0]])}?" if close else "Correct the setting or the file."
     if len(names) == 1:

@@ -7,9 +7,10 @@ from txnflow.training.config.data import DataConfig, LabelFile, LabelValues
 from txnflow.training.errors import DataError
 from txnflow.training.features.periods import DAY, microseconds, show_time
 from txnflow.training.sources.database import Connection, literal, one
-from txnflow.training.sources.date_order import date_order
+from txnflow.training.sources.date_order import date_order, doubt_order
 from txnflow.training.sources.headers import loose, quoted
 from txnflow.training.sources.source import Source
+from txnflow.training.sources.spellings import spelt_otherwise
 from txnflow.training.sources.table import INTEGER_TYPES, BadRow, BadRows, Reading, Table, fill
 from txnflow.training.sources.text import read_key, read_text, trimmed
 from txnflow.training.sources.times import TimeColumns, read_time
@@ -59,8 +60,9 @@ def apply_label_file(
     time = TimeColumns([listing.known_at], listing.time_format or data.time_format, data.timezone)
     if listing.time_format or not data.time_format:
         time = replace(time, setting="data.label_file.time_format")
+    time, doubts = doubt_order(table, time, None) if scoring else (time, [])
     order = date_order(table, time, order)
-    warnings = list(table.warnings)
+    warnings = table.warnings + doubts
     if not table.rows:
         return [*warnings, f"{table.name} lists no frauds, so every event counts as not fraud."], order
 
@@ -114,12 +116,15 @@ def _mark(table: Table, events: str, data: DataConfig, bad_rows: BadRows, scorin
             arg_min(id, listed.position) FILTER (event.id IS NULL)
         FROM listed_frauds listed LEFT JOIN {events} event USING (id) WHERE id IS NOT NULL""",
     )
+    if absent:
+        warnings += spelt_otherwise(con, "listed_frauds", events, table.name)
     if absent and not scoring:
         if absent == distinct:
             (own,) = one(con, f"SELECT arg_min(id, position) FROM {events}")
+            cure = warnings[0] if warnings else "Check data.label_file.id and data.id."
             raise DataError(
                 f"None of the {distinct:,} ids in {table.name} is in the data: it lists {quoted(example)}, "
-                f"and events have ids such as {quoted(own)}. Check data.label_file.id and data.id."
+                f"and events have ids such as {quoted(own)}. {cure}"
             )
         warnings.append(
             f"{absent:,} of the {distinct:,} ids in {table.name} are not in the data, such as {quoted(example)}."

@@ -17,7 +17,15 @@ from txnflow.training.errors import DataError
 from txnflow.training.sources import columnar, delimited
 from txnflow.training.sources.database import Connection, identifier, literal, scratch_folder
 from txnflow.training.sources.documents import open_json, open_workbook
-from txnflow.training.sources.headers import RowFile, folded, looks_like_values, match_columns, missing_column, quoted
+from txnflow.training.sources.headers import (
+    RowFile,
+    folded,
+    looks_like_values,
+    loose,
+    match_columns,
+    missing_column,
+    quoted,
+)
 from txnflow.training.sources.source import Files, Wanted, partition_values, short_names
 from txnflow.training.sources.staging import Staging, per_file
 from txnflow.training.sources.table import Batch, Column, Table
@@ -57,8 +65,9 @@ def open_files(
         ]
         warnings = [f"{part.file.name} is empty." for part in parts if not part.names]
         parts = [part for part in parts if part.names]
+        unread: dict[str, str] = {}
         if wanted is None:
-            wanted = _every_column(parts)
+            wanted, unread = _every_column(parts)
             optional = list(wanted)
         _pick_columns(parts, wanted, optional)
 
@@ -81,6 +90,8 @@ def open_files(
                 warnings + [f"{file} {note}" for note, file in noted.items()],
                 parts[0].names if parts else [],
                 partial(_locate, parts, starts[:-1]),
+                starts[:-1],
+                unread,
             )
         except duckdb.Error as error:
             raise _blame(con, parts, error) from None
@@ -119,17 +130,29 @@ def _open(plain: PlainFile, file: Path, wanted: list[str], options: Files) -> _P
     return _Part(plain, reader.names, partitions, reader, dialect)
 
 
-def _every_column(parts: list[_Part]) -> dict[str, str]:
-    """The columns that a config could name: those of the first file that have a name to themselves."""
-    if not parts:
-        return {}
-    first = parts[0]
-    match_columns(first.names, [], first.file.name)
-    if first.file.kind in ("delimited", "workbook") and looks_like_values(first.names):
-        raise _no_header(first)
-    names = columnar.nameable(first.names, dict(columnar.column_types(first.file)) if first.reader is None else {})
-    own = {folded(name) for name in first.names}
-    return dict.fromkeys([*names, *(key for key in first.partitions if folded(key) not in own)], "the table")
+def _every_column(parts: list[_Part]) -> tuple[dict[str, str], dict[str, str]]:
+    """The columns of all files: those that a config could name, and the others with the reason."""
+    names: list[str] = []
+    unread: dict[str, str] = {}
+    for part in parts:
+        match_columns(part.names, [], part.file.name)
+        if part.file.kind in ("delimited", "workbook") and looks_like_values(part.names):
+            raise _no_header(part)
+        types = dict(columnar.column_types(part.file)) if part.reader is None else {}
+        earlier = {loose(name): name for name in names}
+        own = {folded(name) for name in part.names}
+        for place, name in enumerate([*part.names, *(key for key in part.partitions if folded(key) not in own)], 1):
+            reason = columnar.why_unread(name, part.names, types.get(name))
+            known = name if name in names else earlier.get(loose(name), name)
+            if reason:
+                unread.setdefault(known if name.strip() else f"column {place}", reason)
+            if name.strip() and known not in names:
+                names.append(known)
+    for part in parts:
+        if part.file.kind != "json":  # JSON leaves out a key that is always null
+            own = {loose(name) for name in (*part.names, *part.partitions)}
+            unread = {name: f"is missing from {part.file.name}" for name in names if loose(name) not in own} | unread
+    return {name: "the table" for name in names if name not in unread}, unread
 
 
 def _no_header(part: _Part) -> DataError:
@@ -228,7 +251,7 @@ def _parquet_batches(
                 [{", ".join(literal(str(scans[index].path)) for index in indexes)}], hive_partitioning = false
             )"""
         types = [row[1] for row in con.execute(f"DESCRIBE {query}").fetchall()]
-        yield Batch(query, {name: Column(f"v{i}", types[i]) for i, name in enumerate(wanted)})
+        yield Batch(query, {name: Column(f"v{i}", types[i]) for i, name in enumerate(wanted)}, has_nulls=True)
 
 
 def _blame(con: Connection, parts: list[_Part], error: duckdb.Error) -> Exception:

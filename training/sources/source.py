@@ -32,6 +32,13 @@ _UNREAD_SUFFIXES = frozenset({".xls", ".ods", ".orc", ".avro"})
 _COMPRESSED_SUFFIXES = frozenset({".gz", ".gzip", ".zst", ".bz2", ".xz", ".zip"})
 # Smaller files may be equal only because they hold no rows.
 _HEADER_BYTES = 4096
+# What marks the folder of a table whose log says which of its files still count.
+_LAKE_TABLES = {
+    "_delta_log": "a Delta",
+    ".hoodie": "a Hudi",
+    "metadata/[v0-9]*.metadata.json*": "an Iceberg",
+    "snapshot/snapshot-[0-9]*": "a Paimon",
+}
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
@@ -142,12 +149,26 @@ def source_files(path: str) -> list[Path]:
         raise DataError(f"{path} does not exist. Check the path; in a config it is relative to the config.")
     if not found:
         raise DataError(f"{path} holds no table. txnflow reads Parquet, Arrow, CSV, TSV, JSON Lines and xlsx.")
+    if not Path(path).is_file():
+        _refuse_lake_tables(found)
     for file in found:
         if not file.is_file():
             raise DataError(f"{file} is not a regular file. Save the data to a file first.")
         if not os.access(file, os.R_OK):
             raise DataError(f"{file} cannot be read: permission denied. Change its permissions.")
     return sorted(set(found), key=lambda file: file.parts)
+
+
+def _refuse_lake_tables(files: list[Path]) -> None:
+    """Also where the path names only a part of one, such as its `data` folder or a partition."""
+    parents = {file.parent for file in files}
+    for folder in sorted({above for parent in parents for above in (parent.resolve(), *parent.resolve().parents)}):
+        for pattern, kind in _LAKE_TABLES.items():
+            if marks := glob.glob(pattern, root_dir=folder):  # noqa: PTH207 (it passes over what cannot be listed)
+                raise DataError(
+                    f"{folder} is {kind} table (it has {min(marks)}), whose folder also holds replaced and "
+                    "deleted rows. Export the table to Parquet, in a folder outside it."
+                )
 
 
 def folder_doubts(path: str, files: list[Path], checksums: list[str]) -> list[str]:
@@ -237,8 +258,6 @@ def _list(folder: Path) -> tuple[list[Path], list[Path]]:
 
     found, seen = [], set()
     for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
-        if "_delta_log" in folders:
-            raise DataError(f"{parent} is a Delta table, whose folder also holds deleted rows. Export it to Parquet.")
         seen.add(Path(parent).resolve())
         folders[:] = sorted(
             name for name in folders if not _is_bookkeeping(name) and Path(parent, name).resolve() not in seen

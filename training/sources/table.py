@@ -4,7 +4,7 @@ import csv
 import re
 from collections.abc import Callable, Generator, Iterable
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
 
@@ -23,6 +23,8 @@ class Column:
     type: str = "VARCHAR"
     typed: str = "false"
     """SQL that is true where text is the plain spelling of a number or a time that the file stored as one."""
+    words: tuple[str, ...] = ()
+    """Spellings of missing that are values in this column, such as Namibia's `NA`."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,8 @@ class Batch:
 
     query: str
     columns: dict[str, Column]
+    has_nulls: bool = False
+    """Whether the format can store a missing value, so that no text needs to stand for one."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +51,10 @@ class Table:
     all_columns: list[str]
     locate: Callable[[int], tuple[str, str, int]]
     """For a position: the file, `line` or `row`, and its number from 1."""
+    starts: list[int] = field(default_factory=list)
+    """The position at which each file starts."""
+    unread: dict[str, str] = field(default_factory=dict)
+    """Where every column was asked for: those that no config can name, and why."""
 
     def value(self, column: str, position: int) -> str:
         queries = (
@@ -129,7 +137,7 @@ class BadRows:
     def __init__(self, skip: bool, path: Path | None) -> None:
         self.skip, self.path = skip, path
         self.count = 0
-        self.first: str | None = None
+        self.first = self.cure = ""
 
     def add(self, table: Table, count: int, rows: Iterable[BadRow]) -> None:
         if not count:
@@ -139,7 +147,8 @@ class BadRows:
         if not self.skip:
             others = f" {count:,} rows are bad in all." if count > 1 else ""
             raise DataError(f"{first.describe(table)}{others} {first.cure}, or set data.on_bad_rows: skip.")
-        self.first = self.first or first.describe(table)
+        if not self.first:
+            self.first, self.cure = first.describe(table), first.cure
         if self.path:
             self.path.parent.mkdir(parents=True, exist_ok=True)
             # The mark at the start makes Excel read the file as UTF-8.

@@ -1,7 +1,10 @@
 """Values as text. An id or a category has one spelling, however its file stored it."""
 
-from txnflow.training.sources.database import literal
-from txnflow.training.sources.table import INTEGER_TYPES, Reading
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from txnflow.training.sources.database import literal, one
+from txnflow.training.sources.table import INTEGER_TYPES, Reading, Table
 
 MAX_VALUE_BYTES = 65_536
 MISSING = (
@@ -22,6 +25,7 @@ MISSING = (
     "\\n",
 )
 
+_LONGEST = max(map(len, MISSING))
 _SPACE = r"[\s\pZ\x00\x{200B}\x{FEFF}]"
 # The whole numbers that a float holds exactly.
 _EXACT_BELOW = {"FLOAT": 2**24, "DOUBLE": 2**53}
@@ -54,10 +58,35 @@ def present(reading: Reading, name: str) -> str:
     """Trimmed text, or NULL for any spelling of missing."""
     text = trimmed(reading, name)
     missing = ", ".join(map(literal, MISSING))
-    longest = max(map(len, MISSING))
+    kept = "".join(f" OR {text} = {literal(word)}" for word in reading.column(name).words)
     return reading.let(
-        f"CASE WHEN strlen({text}) > {longest} THEN {text} WHEN lower({text}) NOT IN ({missing}) THEN {text} END"
+        f"CASE WHEN strlen({text}) > {_LONGEST}{kept} THEN {text} WHEN lower({text}) NOT IN ({missing}) THEN {text} END"
     )
+
+
+def find_words(table: Table, names: Sequence[str]) -> dict[str, list[str]]:
+    """The spellings of missing that each column has as text, though its files could have stored a null."""
+    found: dict[str, set[str]] = {name: set() for name in names}
+    missing = ", ".join(map(literal, filter(None, MISSING)))
+    for batch in table.batches:
+        texts = [name for name in found if batch.has_nulls and batch.columns[name].type == "VARCHAR"]
+        questions = (
+            f"list(DISTINCT {value}) FILTER (strlen({value}) <= {_LONGEST} AND lower({value}) IN ({missing}))"
+            for value in (batch.columns[name].sql for name in texts)
+        )
+        answers = one(table.con, f"SELECT {', '.join(questions)} FROM ({batch.query})") if texts else ()
+        for name, words in zip(texts, answers, strict=True):
+            found[name].update(words or ())
+    return {name: sorted(words) for name, words in found.items()}
+
+
+def with_words(table: Table, words: Mapping[str, Sequence[str]]) -> Table:
+    """The table, with these spellings of missing as values of their columns."""
+    batches = [
+        replace(batch, columns={n: replace(c, words=tuple(words.get(n, ()))) for n, c in batch.columns.items()})
+        for batch in table.batches
+    ]
+    return replace(table, batches=batches)
 
 
 def read_text(reading: Reading, name: str) -> str:

@@ -143,6 +143,10 @@ class TimeColumns:
     timezone: str | None
     setting: str = "data.time_format"
 
+    @property
+    def pattern(self) -> str | None:
+        return self.format if "%" in (self.format or "") else None
+
 
 def read_time(reading: Reading, time: TimeColumns, order: str | None) -> str:
     """Microseconds since 1970 in UTC. `order` is what `date_order` found."""
@@ -160,14 +164,14 @@ def read_time(reading: Reading, time: TimeColumns, order: str | None) -> str:
         has_zone = "ZONE" in column.type or "TZ" in column.type
         value = f"epoch_us({local})" if has_zone else from_local(local, time.timezone)
         value = reading.let(f"CASE WHEN isfinite({given}::TIMESTAMP) THEN {value} END")
-    elif unit or time.format in DATE_NUMBERS:
+    elif len(names) == 1 and (unit or time.format in DATE_NUMBERS):
         given = column.sql if is_numeric(column.type) else present(reading, names[0])
         value = _counted(reading, given, time)
         reason = f"is not a number that fits {time.setting}: {time.format}"
         cure = f"Fix the row, correct {time.setting}"
     else:
         given = time_text(reading, time)
-        value = _patterned(reading, given, time) if time.format else parse_spelt(reading, given, order, time.timezone)
+        value = _patterned(reading, given, time) if time.pattern else parse_spelt(reading, given, order, time.timezone)
         reason = f"is not a date in the format {time.format}" if time.format else "is not a date"
         if not time.format:
             reading.refuse(
@@ -197,9 +201,13 @@ def time_text(reading: Reading, time: TimeColumns) -> str:
             rf"CASE WHEN {text} LIKE '%.0' THEN regexp_replace({text}, '^(\d+)\.0$', '\1') ELSE {text} END"
         )
     parts = [read_text(reading, name) for name in time.names]
-    if len(parts) > 1:  # a date that was stored as a timestamp
-        parts[0] = rf"regexp_replace({parts[0]}, '[ T]00:00:00(\.0+)?(Z|\+00|\+00:00)?$', '')"
-    if time.format or len(parts) == 1:
+    if len(parts) > 1:
+        if time.format == "excel":
+            parts[:2] = _spell_serial(reading, *parts[:2])
+        # A date that was stored as a timestamp loses its midnight to the clock that follows, but not to a zone.
+        day = rf"regexp_replace({parts[0]}, '[ T]00:00:00(\.0+)?(Z|\+00|\+00:00)?$', '')"
+        parts[0] = reading.let(f"CASE WHEN {parts[1]} BETWEEN '0' AND ':' THEN {day} ELSE {parts[0]} END")
+    if time.pattern or len(parts) == 1:
         return reading.let(" || ' ' || ".join(parts))
 
     def named(*words: str) -> list[int]:
@@ -225,6 +233,17 @@ def time_text(reading: Reading, time: TimeColumns) -> str:
     in_three = with_clock(" || '-' || ".join(parts[:3]), 3)
     is_date = rf"regexp_matches({parts[0]}, '\d\D|\D\d|\d{{5}}')"
     return reading.let(f"CASE WHEN {is_date} THEN {with_clock(parts[0], 1)} ELSE {in_three} END")
+
+
+def _spell_serial(reading: Reading, day: str, clock: str) -> list[str]:
+    """A spreadsheet's serial date as text, and its clock too if that is a fraction of a day."""
+    days = reading.let(rf"CASE WHEN regexp_full_match({day}, '\d{{1,6}}') THEN {day}::INTEGER - {_EXCEL_1970} END")
+    share = reading.let(f"try_cast(replace({clock}, ',', '.') AS DOUBLE)")
+    since_midnight = f"(TIME '00:00' + to_milliseconds(round({share} * {_DAY // 1000})::BIGINT))::VARCHAR"
+    return [
+        reading.let(f"coalesce((DATE '1970-01-01' + {days})::VARCHAR, {day})"),
+        reading.let(f"CASE WHEN {share} >= 0 AND {share} < 1 THEN {since_midnight} ELSE {clock} END"),
+    ]
 
 
 def _two(text: str) -> str:
@@ -267,13 +286,18 @@ def _patterned(reading: Reading, text: str, time: TimeColumns) -> str:
     has_zone = re.search("%z|Z$", pattern, re.IGNORECASE)
     value = f"epoch_us({parsed})" if has_zone else from_local(parsed, time.timezone)
     value = reading.let(f"CASE WHEN isfinite({parsed}) AND epoch_us({parsed}) >= {_EARLIEST} THEN {value} END")
-    order = "".join(re.findall("%-?([dmyYbB])", pattern)).lower().replace("b", "m")
+    order = pattern_order(pattern)
     if order == "ydm":
         return value
     other = reading.let(f"CASE WHEN {value} IS NULL THEN {text} END")
     return reading.let(
         f"coalesce({value}, {parse_spelt(reading, other, order if order in ORDERS else None, time.timezone)})"
     )
+
+
+def pattern_order(pattern: str) -> str:
+    """`dmy` for `%d/%m/%Y`."""
+    return "".join(re.findall("%-?([dmyYbB])", pattern)).lower().replace("b", "m")
 
 
 def _padded(text: str, pattern: str) -> str:

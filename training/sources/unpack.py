@@ -20,6 +20,8 @@ from txnflow.training.sources.source import BINARY_SUFFIXES, table_suffix
 from txnflow.training.text import encoding_of
 
 MAX_LINE_BYTES = 2_000_000
+# Tables shrink some five to fifty times. A small file may do as it likes.
+MAX_EXPANSION, _FREELY_UNPACKED = 200, 100_000_000
 
 Kind = Literal["parquet", "arrow", "workbook", "json", "delimited", "empty"]
 
@@ -34,8 +36,6 @@ _NOT_READ = {
     rb"(?is)\s*<(!doctype|html|\?xml|table)": "HTML or XML",
     rb"(?s).{257}ustar": "a tar archive",
 }
-_MARKED = ("utf-8-sig", "utf-16", "utf-32")
-"""A byte order mark outranks `data.encoding`."""
 _GUESSED = "is not UTF-8 and was read as Windows-1252. If its letters look wrong, set data.encoding."
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
@@ -72,11 +72,12 @@ def unpack(file: Path, name: str, stem: Path, encoding: str | None) -> PlainFile
     path = stem
     path.symlink_to(file.absolute())
     try:
-        with _zipped_file(path, name) or xopen(path, "rb", threads=0) as content:
+        with path.open("rb") as packed, _zipped_file(packed, name) or xopen(packed, "rb", threads=0) as content:
             if not isinstance(getattr(content, "raw", None), io.FileIO):  # it is not the file itself
                 path = stem.with_suffix(".unpacked")
                 with path.open("wb") as plain:
-                    shutil.copyfileobj(content, plain, 1 << 20)
+                    while plain.write(content.read(1 << 20)):
+                        _limit_expansion(name, packed.tell(), plain.tell())
     except Exception as error:  # each decompressor has a class of its own
         if isinstance(error, DataError) or getattr(error, "errno", None):  # with an errno, the disk's fault
             raise
@@ -93,9 +94,11 @@ def unpack(file: Path, name: str, stem: Path, encoding: str | None) -> PlainFile
         if re.match(pattern, head):
             raise DataError(f"{name} is {what}, which txnflow cannot read. Save it as Parquet, CSV or xlsx.")
 
-    found, notes = encoding_of(_first_letters(path) or head), set()
-    if not encoding or found in _MARKED:
-        encoding, notes = found, {_GUESSED} if found == "cp1252" else set()
+    found = encoding_of(_first_letters(path) or head, encoding or "utf-8")
+    notes = {_GUESSED} if found == "cp1252" and not encoding else set()
+    # Unicode shows itself, so the setting, which may be a model's and about another file, is for the rest.
+    if not encoding or found.startswith("utf") or (found == "ascii" and "a".encode(encoding) != b"a"):
+        encoding = found
     if codecs.lookup(encoding).name not in ("ascii", "utf-8", "utf-8-sig"):
         path = _transcode(path, stem.with_suffix(".utf8"), encoding, name)
         head = _head(path)
@@ -122,12 +125,23 @@ def _first_letters(path: Path) -> bytes:
         )
 
 
-def _zipped_file(path: Path, name: str) -> IO[bytes] | None:
-    if not _head(path).startswith(b"PK\x03\x04"):
+def _limit_expansion(name: str, packed: int, unpacked: int) -> None:
+    if unpacked > max(_FREELY_UNPACKED, MAX_EXPANSION * packed):
+        raise DataError(
+            f"{name} unpacks to more than {MAX_EXPANSION} times its size, which is the limit beyond "
+            f"{_FREELY_UNPACKED // 10**6} MB. If it is a real table, unpack it yourself or save it as Parquet."
+        )
+
+
+def _zipped_file(packed: io.BufferedReader, name: str) -> IO[bytes] | None:
+    if not packed.peek().startswith(b"PK\x03\x04"):
         return None
-    with zipfile.ZipFile(path) as archive:
+    with zipfile.ZipFile(packed) as archive:
         members = [m for m in archive.namelist() if not m.endswith("/") and not m.startswith("__MACOSX")]
         if "[Content_Types].xml" in members:
+            for member in archive.infolist():
+                _limit_expansion(name, member.compress_size, member.file_size)
+            packed.seek(0)
             return None
         if len(members) != 1:
             raise DataError(
