@@ -21,6 +21,7 @@ from txnflow.cli.ending import handling_signals
 from txnflow.flows.connection import Connection, connect
 from txnflow.tasks.watching import Observer, observing
 from txnflow.training.errors import Stopped, TxnflowError
+from txnflow.training.store.files import writing
 from txnflow.training.store.home import Home
 from txnflow.training.store.job import Live
 from txnflow.training.store.runs import Run, StageRecord
@@ -150,7 +151,7 @@ def describe_stage(record: StageRecord) -> str:
 def attend(home: Home, call_flow: Callable[[Connection], T], display: Display | None = None) -> T:
     """Call a flow, which `call_flow` must also import. A signal or a cancellation raises Stopped."""
     logging.raiseExceptions = False  # else Prefect complains on standard error of each log that it could not send
-    with display or Display() as shown:
+    with display or Display() as shown, writing(home.path):
         shown.waiting("starting Prefect")
         with connect(home) as connection, observing(shown):
             import httpx

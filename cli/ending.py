@@ -12,9 +12,11 @@ import typer
 
 from txnflow.training.errors import Stopped, TxnflowError, without_secrets
 
+_MAKE_ROOM = "Free some space (txnflow clean shows what can go), or write elsewhere (for temporary files: TMPDIR)."
 _CURES = {
-    errno.ENOSPC: "The disk is full. Free some space (txnflow clean shows what can go) and try again.",
-    errno.EDQUOT: "Your quota is used up. Free some space (txnflow clean shows what can go) and try again.",
+    errno.ENOSPC: f"The disk is full. {_MAKE_ROOM}",
+    errno.EDQUOT: f"Your quota is used up. {_MAKE_ROOM}",
+    errno.EFBIG: "Raise the limit on a file's size (ulimit -f), or write to another disk.",
     errno.EACCES: "Change its permissions, or choose a place that you may use (for the home: --home DIR).",
     errno.EROFS: "Choose a place that can be written to (for the home: --home DIR).",
     errno.ENOTDIR: "A file stands where a folder is needed. Choose another place (for the home: --home DIR).",

@@ -13,6 +13,7 @@ from txnflow.cli import output
 from txnflow.cli.options import ConfigArgument, HomeOption, JsonOption, SetOption, StageName
 from txnflow.training.config import load_config
 from txnflow.training.errors import Stopped, TransientError
+from txnflow.training.store.files import writing
 from txnflow.training.store.graph import DEFINED
 from txnflow.training.store.home import Home
 from txnflow.training.store.runs import StageRecord
@@ -96,11 +97,9 @@ def compare(
 
     if not a and not b:
         a, b = ["runtime.compile=off"], ["runtime.compile=on"]
-    settings = load_config(config, overrides or ())
-    with Display() as display:
-        found = comparing.compare(
-            Home.find(home), settings, stage.value, steps, {"a": a or [], "b": b or []}, display.update
-        )
+    place, settings = Home.find(home), load_config(config, overrides or ())
+    with Display() as display, writing(place.path):
+        found = comparing.compare(place, settings, stage.value, steps, {"a": a or [], "b": b or []}, display.update)
         for warning in found.warnings:
             display.warn(warning)
     output.emit(found.model_dump(exclude={"format"}))

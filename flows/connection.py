@@ -4,7 +4,9 @@ Every process that uses the embedded server holds a shared lock. The server ends
 itself, so it follows its last user however that user went. Importing this module does not import Prefect.
 """
 
+import errno
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -23,7 +25,7 @@ import psutil
 from filelock import FileLock
 
 from txnflow.training.errors import DamagedError, TxnflowError
-from txnflow.training.store.files import Document, Lock
+from txnflow.training.store.files import Document, Lock, NoRoom
 from txnflow.training.store.home import HOST, Home, listen, usual_port
 from txnflow.training.telemetry import OFF
 from txnflow.training.tracking.location import without_secrets
@@ -31,6 +33,7 @@ from txnflow.training.tracking.location import without_secrets
 START_SECONDS = 300
 STOP_SECONDS = 15
 _REVIVALS = 5
+_LEAST_ROOM = 10_000_000
 # Prefect's logs still reach its UI. Set the first to INFO to see them in the terminal as well.
 _QUIET = {"PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "CRITICAL", "PREFECT_LOGGING_INTERNAL_LEVEL": "CRITICAL"}
 
@@ -94,6 +97,8 @@ class EmbeddedServer:
             direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
             direct.open(f"{url}/api/health", timeout=START_SECONDS).close()
         except OSError as error:
+            if shutil.disk_usage(self.folder).free < _LEAST_ROOM:  # then its log could not say so
+                raise NoRoom(errno.ENOSPC, os.strerror(errno.ENOSPC), str(self.folder)) from None
             lines = self.log.read_text(errors="replace").strip().splitlines() or [str(error)]
             raise TxnflowError(
                 f"The embedded Prefect server did not start: {lines[-1]}\nIts log is {self.log}. If its "

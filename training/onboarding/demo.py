@@ -6,6 +6,7 @@ from importlib.resources import files
 from txnflow.training.config import Config
 from txnflow.training.config.loading import parse_config
 from txnflow.training.config.reading import read_yaml
+from txnflow.training.store.files import write_text
 from txnflow.training.store.home import Home
 
 # Raise the folder's number when the simulator or this size changes, so that old homes get the new table.
@@ -24,6 +25,6 @@ def demo_config(home: Home, overrides: Sequence[str] = ()) -> Config:
         from txnflow.training.onboarding.simulator import simulate
 
         folder.mkdir(parents=True, exist_ok=True)
-        (folder / "demo.yaml").write_bytes(text)
+        write_text(folder / "demo.yaml", text.decode())
         simulate(table, _EVENTS, turnover=0.15)
     return config

@@ -4,7 +4,6 @@ This module is also the entry point of that process, and of each worker that tor
 argument is a folder that holds the plan, and takes the result or the failure.
 """
 
-import errno
 import gc
 import os
 import shutil
@@ -21,12 +20,11 @@ from pathlib import Path
 from txnflow.training import errors
 from txnflow.training.errors import ConfigError, Stopped, TransientError, TxnflowError
 from txnflow.training.pipeline.plan import OnLive, Plan, StageResult, execute
-from txnflow.training.store.files import Document, Lock
+from txnflow.training.store.files import Document, Lock, lack_of_room
 from txnflow.training.store.job import LAUNCHER_VARIABLES, RENDEZVOUS, Live, read_live
 
 DISK_FULL = 74
 """The exit code of a child that had no room to say why it failed."""
-_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _LOST_PEER = (
     "connection closed by peer",
     "connection reset by peer",
@@ -56,7 +54,7 @@ def explain(error: Exception, stage: str, folder: Path) -> TxnflowError | None:
     if isinstance(error, TxnflowError):
         return error
     kind, text = type(error).__name__, str(error)
-    if getattr(error, "errno", None) in _NO_ROOM or "No space left on device" in text or "File too large" in text:
+    if lack_of_room(error):
         return disk_full(folder)
     if isinstance(error, OSError) or kind == "IOException":  # DuckDB's, named so that it need not be imported
         return TransientError(f"{stage} met an I/O fault: {text}. Check the disk, then resume.")

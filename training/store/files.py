@@ -1,5 +1,6 @@
 """Files that survive a kill: atomic writes, checksums, versioned JSON and locks."""
 
+import errno
 import fcntl
 import hashlib
 import json
@@ -14,7 +15,31 @@ from typing import Any, ClassVar, Self
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from txnflow.training.config.added import completed, unchanged
-from txnflow.training.errors import DamagedError, FormatError
+from txnflow.training.errors import DamagedError, FormatError, TxnflowError
+
+# DuckDB, SQLite, safetensors and shutil give these words and no number.
+_NO_ROOM = {os.strerror(number): number for number in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)}
+_NO_ROOM["database or disk is full"] = errno.ENOSPC
+
+
+class NoRoom(OSError):
+    """Its `filename` is what was being written."""
+
+
+def lack_of_room(error: Exception) -> int | None:
+    """The errno of a failure that comes of a full disk, a quota or a limit on a file's size."""
+    return next((number for words, number in _NO_ROOM.items() if words in str(error)), None)
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """A write that finds no room names no file, or the source of a copy. The innermost such block names its own."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, NoRoom | TxnflowError) or not (number := lack_of_room(error)):
+            raise
+        raise NoRoom(number, os.strerror(number), str(path)) from error
 
 
 def checksum(path: Path) -> str:
@@ -41,12 +66,13 @@ def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
     """A temporary path that takes the place of `path` when the block succeeds."""
     temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.tmp")
     try:
-        yield temporary
-        if durable:
-            sync(temporary)
-        temporary.replace(path)
-        if durable:
-            sync(path.parent)
+        with writing(path):
+            yield temporary
+            if durable:
+                sync(temporary)
+            temporary.replace(path)
+            if durable:
+                sync(path.parent)
     finally:
         temporary.unlink(missing_ok=True)
 
@@ -124,7 +150,7 @@ class Lock:
 @contextmanager
 def replacing_folder(path: Path) -> Iterator[Path]:
     """An empty folder that takes the place of `path` when the block succeeds."""
-    with tempfile.TemporaryDirectory(prefix=f".{path.name}.", suffix=".tmp", dir=path.parent) as holder:
+    with writing(path), tempfile.TemporaryDirectory(prefix=f".{path.name}.", suffix=".tmp", dir=path.parent) as holder:
         draft = Path(holder, "new")
         draft.mkdir()
         yield draft
