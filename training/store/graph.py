@@ -11,6 +11,8 @@ MODEL, PREDICTIONS, METRICS, REPORT = "model", "predictions.parquet", "metrics.j
 _OUTSIDE_EVERY_KEY = {"name", "runtime", "tracking", "promotion", "study"}
 _EVERY_FILE = ("",)
 _LABEL_FREE = ("tokenizer.json", "periods.json", "sequences.arrow", "pinned/")
+# Not usual.json, which shapes no score and which a folder of the same key may lack.
+_PREPARED = (*_LABEL_FREE, "labels.arrow", "events.parquet", "summary.json", "bad_rows.csv")
 _TRAINED = ("model.safetensors", "network.json", "tokenizer.json", "summary.json")
 
 
@@ -105,7 +107,7 @@ _DEFINITIONS = (
         description="Fit LightGBM, choose an arm on validation, and score the test period.",
         run="txnflow.training.stages.evaluate:run",
         settings=_all_but(),
-        reads={"prepare": _EVERY_FILE, "pretrain": _TRAINED, "finetune": _TRAINED},
+        reads={"prepare": _PREPARED, "pretrain": _TRAINED, "finetune": _TRAINED},
         publishes=(MODEL, PREDICTIONS, METRICS),
     ),
     Stage(
@@ -114,7 +116,7 @@ _DEFINITIONS = (
         description="Write the HTML report.",
         run="txnflow.training.stages.report:run",
         settings=_all_but(),
-        reads={"prepare": _EVERY_FILE, "pretrain": _TRAINED, "finetune": _TRAINED, "evaluate": _EVERY_FILE},
+        reads={"prepare": _PREPARED, "pretrain": _TRAINED, "finetune": _TRAINED, "evaluate": _EVERY_FILE},
         publishes=(REPORT,),
     ),
 )
