@@ -1,7 +1,7 @@
 """The whole flow on 2 and 20 million simulated events, with a memory limit of 2 GB.
 
 One entity and one merchant each hold a tenth of the rows, and there are a million merchants. Memory is the peak of
-any one process's anonymous pages, which leaves mapped files aside. Linux only.
+any one process's anonymous pages, which leaves mapped files aside. macOS cannot tell them apart, so there they count.
 """
 
 import argparse
@@ -34,8 +34,9 @@ def measure(folder: Path, events: int, overrides: list[str]) -> dict[str, Any]:
         with suppress(psutil.Error):
             for process in (command, *command.children(recursive=True)):
                 words, memory = process.cmdline(), process.memory_info()
+                own = memory.rss - getattr(memory, "shared", 0)
                 name = Path(words[-1]).name[1:] if "txnflow.training.pipeline.child" in words else "other processes"
-                peaks[name] = max(peaks.get(name, 0), round((memory.rss - memory.shared) / 1e9, 2))
+                peaks[name] = max(peaks.get(name, 0), round(own / 1e9, 2))
                 cpu_seconds[name] = round(sum(process.cpu_times()[:2]))
     if command.returncode:
         sys.exit(command.returncode)

@@ -226,8 +226,10 @@ class StoredModel:
 def _load_network(folder: Path) -> "Network":
     import torch
 
+    from txnflow.training.engine.devices import set_threads
     from txnflow.training.model.networks import load_network
 
+    set_threads(None)
     with torch.random.fork_rng(devices=[]):  # building it draws weights, which must not disturb the caller
         return load_network(folder)
 
@@ -236,8 +238,9 @@ def _device(runtime: RuntimeConfig) -> "torch.device":
     """Unlike training's set-up, this leaves alone all that the caller has not asked to change."""
     import torch
 
-    if runtime.threads:
-        torch.set_num_threads(runtime.threads)
+    from txnflow.training.engine.devices import set_threads
+
+    set_threads(runtime.threads)
     if runtime.device == "cuda" and not torch.cuda.is_available():
         raise ConfigError("runtime.device is cuda, and torch finds no GPU. Leave the setting out.")
     return torch.device("cuda" if runtime.device != "cpu" and torch.cuda.is_available() else "cpu")

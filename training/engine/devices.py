@@ -3,6 +3,7 @@
 import ctypes
 import os
 import platform
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -24,8 +25,7 @@ _SILENCE = timedelta(minutes=30)
 def setup_torch(runtime: RuntimeConfig) -> torch.device:
     """Set the threads and determinism, and return this process's device."""
     workers = int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
-    if runtime.threads or workers > 1:
-        torch.set_num_threads(max(1, (runtime.threads or _cores()) // workers))
+    set_threads(max(1, (runtime.threads or _cores()) // workers) if runtime.threads or workers > 1 else None)
     # cuBLAS is repeatable only with a fixed workspace, which it reads when it starts.
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     torch.use_deterministic_algorithms(runtime.deterministic != "off", warn_only=runtime.deterministic == "warn")
@@ -45,6 +45,14 @@ def setup_torch(runtime: RuntimeConfig) -> torch.device:
         )
     torch.cuda.set_device(index)
     return torch.device("cuda", index)
+
+
+def set_threads(count: int | None) -> None:
+    """None leaves torch's choice. Beside LightGBM on macOS only one is safe: see `evaluation/gbdt.py`."""
+    if sys.platform == "darwin" and "lightgbm" in sys.modules:
+        count = 1
+    if count:
+        torch.set_num_threads(count)
 
 
 def device_name(device: torch.device) -> str:

@@ -1,16 +1,15 @@
 """The three arms: calibrating them, and choosing thresholds and the one that ships. Only validation is seen."""
 
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 
-import lightgbm as lgb
 import numpy as np
 from pydantic import BaseModel
 from scipy.optimize import minimize
 from scipy.special import expit
 
 from txnflow.training.errors import DamagedError
+from txnflow.training.evaluation.gbdt import Boosted
 from txnflow.training.evaluation.metrics import Figures, headline
 from txnflow.training.store.files import Document, write_text
 
@@ -79,21 +78,6 @@ class Choices(Document):
     shipped: str
     blends: dict[str, Blend]
     thresholds: dict[str, float]
-
-
-@dataclass(frozen=True)
-class Boosted:
-    text: str
-    threads: int | None = None
-
-    @cached_property
-    def booster(self) -> lgb.Booster:
-        return lgb.Booster(model_str=self.text)
-
-    def logits(self, features: np.ndarray) -> np.ndarray:
-        if not len(features):
-            return np.empty(0)
-        return np.asarray(self.booster.predict(features, raw_score=True, num_threads=self.threads or 0))
 
 
 @dataclass(frozen=True)

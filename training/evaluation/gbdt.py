@@ -1,8 +1,10 @@
 """The boosted baseline and its table. It is meant to be hard to beat: a weak one would flatter the network."""
 
 import re
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import lightgbm as lgb
@@ -10,6 +12,11 @@ import numpy as np
 
 from txnflow.training.features.prepared import Examples, Sequences
 from txnflow.training.features.tokenizer import LONGEST_GAP, MISSING, Tokenizer
+
+# On macOS torch and LightGBM each bring an OpenMP runtime, and in one process the worker threads of either may crash.
+# On one thread neither starts any. This cap also holds where LightGBM takes no `num_threads`, as in reading a model.
+if sys.platform == "darwin":
+    lgb.basic._LIB.LGBM_SetMaxThreads(1)
 
 _PARAMETERS = {
     "objective": "binary",
@@ -34,6 +41,21 @@ _CANDIDATES = (
     {"num_leaves": 31, "min_sum_hessian_in_leaf": 1.0},
 )
 _PATIENCE = 50
+
+
+@dataclass(frozen=True)
+class Boosted:
+    text: str
+    threads: int | None = None
+
+    @cached_property
+    def booster(self) -> lgb.Booster:
+        return lgb.Booster(model_str=self.text)
+
+    def logits(self, features: np.ndarray) -> np.ndarray:
+        if not len(features):
+            return np.empty(0)
+        return np.asarray(self.booster.predict(features, raw_score=True, num_threads=self.threads or 0))
 
 
 def gbdt_features(sequences: Sequences, examples: Examples, chosen: np.ndarray) -> np.ndarray:

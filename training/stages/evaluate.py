@@ -10,11 +10,11 @@ from txnflow.training.bundle.folder import complete_model
 from txnflow.training.engine.devices import setup_torch
 from txnflow.training.engine.inference import score_examples
 from txnflow.training.evaluation import breakdown, results
-from txnflow.training.evaluation.arms import INPUTS, Arms, Boosted, choose
+from txnflow.training.evaluation.arms import INPUTS, Arms, choose
 from txnflow.training.evaluation.assessment import Assessment, assess, cautions, telling_fields
 from txnflow.training.evaluation.breakdown import Scorer, measure_reliance
 from txnflow.training.evaluation.events import Scored, known_compromised, read_amounts, write_predictions
-from txnflow.training.evaluation.gbdt import Sample, category_columns, fit_gbdt, gbdt_features, sample_rows
+from txnflow.training.evaluation.gbdt import Boosted, Sample, category_columns, fit_gbdt, gbdt_features, sample_rows
 from txnflow.training.evaluation.results import Counts, Details, Metrics, Reliance
 from txnflow.training.features import prepared
 from txnflow.training.features.periods import DAY, HOUR, Periods, microseconds
