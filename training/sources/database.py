@@ -9,6 +9,7 @@ from pathlib import Path
 import duckdb
 
 from txnflow.training.errors import DataError
+from txnflow.training.store.files import writing
 
 Connection = duckdb.DuckDBPyConnection
 
@@ -37,7 +38,8 @@ def connect(scratch: Path, memory_bytes: int, threads: int | None) -> Iterator[C
         # In a notebook without ipywidgets DuckDB has no bar to draw, and refuses the setting.
         with suppress(duckdb.InvalidInputException):
             con.execute("SET enable_progress_bar = false")
-        yield con
+        with writing(scratch):
+            yield con
     except duckdb.OutOfMemoryException as error:
         raise DataError(
             f"The data does not fit in {memory_bytes / 1e9:g} GB of working memory and the free disk under "
