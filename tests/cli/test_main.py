@@ -31,11 +31,12 @@ def test_help_status_and_a_config_error_import_nothing_slow(home):
     script = """
 import sys
 from txnflow.cli.main import execute
-codes = [execute(line.split()) for line in ("--help", "status", "run config.yaml --set sead=1", "run --set sead=1")]
+mistakes = [f"{command} --set sead=1" for command in ("run config.yaml", "run", "check config.yaml")]
+codes = [execute(line.split()) for line in ("--help", "status", *mistakes)]
 print(codes, sorted({"torch", "prefect", "mlflow", "duckdb", "lightgbm", "numpy"} & set(sys.modules)))
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
-    assert done.stdout.splitlines()[-1] == "[0, 0, 2, 2] []"
+    assert done.stdout.splitlines()[-1] == "[0, 0, 2, 2, 2] []"
 
 
 @pytest.mark.parametrize("line", ["run", "run config.yaml", "study config.yaml", "schedule config.yaml --cron @"])
