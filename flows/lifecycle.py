@@ -20,7 +20,7 @@ from txnflow.tasks.watching import FlowWatch, flow_watch, observer
 from txnflow.training.store.files import Lock
 from txnflow.training.store.home import Home
 
-KILLED = "Its process was killed."
+KILLED = "Its process was killed, or ended while this server was away."
 _POLL_SECONDS = 2
 _SETTLE_SECONDS = 3
 
@@ -32,7 +32,7 @@ def supervised(home: Home) -> Iterator[None]:
     watch, done = FlowWatch(parent=flow_watch.get()), threading.Event()
     token = flow_watch.set(watch)
     try:
-        with _alive(_folder(home) / str(own_id)):
+        with _alive(_folder(home) / str(own_id), watch):
             mark_dead_runs(home)
             threading.Thread(target=copy_context().run, args=(_listen, own_id, watch, done), daemon=True).start()
             try:
@@ -50,7 +50,7 @@ def name_flow_run(name: str) -> None:
 
 
 def mark_dead_runs(home: Home) -> None:
-    """A killed flow run would stay Running for ever."""
+    """A flow run that was killed, or lost its server, would stay Running for ever."""
     for path in _folder(home).glob("[0-9a-f]*"):
         if Lock(path).is_held() or not path.exists():
             continue
@@ -77,14 +77,15 @@ def _folder(home: Home) -> Path:
 
 
 @contextmanager
-def _alive(path: Path) -> Iterator[None]:
+def _alive(path: Path, watch: FlowWatch) -> Iterator[None]:
     lock = Lock(path.with_name(f".{path.name}"))
     lock.acquire()
     try:
         lock.path.replace(path)  # nobody sees it before it is held
         yield
     finally:
-        path.unlink(missing_ok=True)
+        if watch.server_answers:  # else it will not hear of the end, and `mark_dead_runs` must find this run
+            path.unlink(missing_ok=True)
         lock.release()
 
 
@@ -106,9 +107,12 @@ def _listen(flow_run_id: UUID, watch: FlowWatch, done: threading.Event) -> None:
 def _wait_for_last_task(watch: FlowWatch) -> None:
     """Task states travel as events, and a server that stops forgets those it has not yet recorded."""
     deadline = time.monotonic() + _SETTLE_SECONDS
-    with suppress(Exception), get_client(sync_client=True) as client:
-        while watch.last_task and watch.server_answers and time.monotonic() < deadline:
-            with suppress(ObjectNotFound):
-                if (state := client.read_task_run(watch.last_task).state) and state.is_final():
-                    return
-            time.sleep(0.05)
+    try:
+        with get_client(sync_client=True) as client:
+            while watch.last_task and watch.server_answers and time.monotonic() < deadline:
+                with suppress(ObjectNotFound):
+                    if (state := client.read_task_run(watch.last_task).state) and state.is_final():
+                        return
+                time.sleep(0.05)
+    except Exception:
+        watch.server_answers = False

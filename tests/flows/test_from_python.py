@@ -82,4 +82,9 @@ def test_a_run_whose_server_vanishes_finishes_its_work_and_says_so(project, embe
     finally:
         users.release()
     assert "The Prefect server stopped answering" in text and "Traceback" not in text and "Error logging" not in text
-    assert Run.all(project.home)[0].record().state == "completed"
+    record = Run.all(project.home)[0].record()
+    assert record.state == "completed"
+
+    with embedded.using() as url, started(project.folder, "run", project.config) as command:
+        assert command.finish() == 0
+        assert api(url, f"flow_runs/{record.flow_runs[0]}")["state_name"] == "Crashed"
