@@ -9,6 +9,8 @@ import yaml
 
 from txnflow.training.sources.headers import quoted
 
+KEYS = ("id", "entity", "time", "amount", "label")
+FIELDS = ("numeric", "categorical", "counterparties")
 _COMMENT_COLUMN = 36
 _ORDER = (
     *("path", "sheet", "delimiter", "encoding", "decimal", "id", "entity", "time", "time_format", "timezone"),
@@ -31,6 +33,8 @@ class Draft:
     name: str
     data: dict[str, Any] = field(default_factory=dict)
     split: dict[str, Any] = field(default_factory=dict)
+    given: frozenset[str] = frozenset()
+    """The settings of `data` that the user has fixed."""
     guesses: dict[str, str] = field(default_factory=dict)
     """For settings of `data` that the table cannot confirm, what to check."""
     left_out: dict[str, str] = field(default_factory=dict)
@@ -43,10 +47,16 @@ class Draft:
         if key not in self.data and value not in (None, []):
             self.data[key] = value
             if doubt:
-                self.guesses[key] = doubt
+                self.doubt(key, doubt)
+
+    def doubt(self, key: str, reason: str) -> None:
+        """Mark a proposed setting as a guess."""
+        if key in self.data and key not in self.given:
+            self.guesses[key] = f"{self.guesses[key]}; {reason}" if key in self.guesses else reason
 
     def columns(self, *keys: str) -> list[str]:
-        named = (self.data.get(key) or [] for key in keys)
+        """Those that the settings name; by default, all that have a role."""
+        named = (self.data.get(key) or [] for key in keys or (*KEYS, *FIELDS))
         return [name for names in named for name in ([names] if isinstance(names, str) else names)]
 
     def ordered(self) -> dict[str, Any]:

@@ -10,12 +10,16 @@ from pathlib import Path
 from txnflow.training.config import Config
 from txnflow.training.config.loading import parse_config
 from txnflow.training.errors import ConfigError, DataError
-from txnflow.training.onboarding.draft import Draft
-from txnflow.training.onboarding.roles import FIELDS, KEYS, propose_fields, propose_keys
-from txnflow.training.onboarding.sample import Facts, describe_columns, take_sample
+from txnflow.training.onboarding import names
+from txnflow.training.onboarding.clocks import complete_time
+from txnflow.training.onboarding.draft import FIELDS, KEYS, Draft
+from txnflow.training.onboarding.fields import propose_fields
+from txnflow.training.onboarding.roles import propose_keys
+from txnflow.training.onboarding.sample import describe_columns, take_sample
 from txnflow.training.onboarding.splitting import propose_delay, propose_split
-from txnflow.training.onboarding.timing import find_time, settle_format
-from txnflow.training.sources.database import Connection, connect
+from txnflow.training.onboarding.timing import propose_time, settle_format
+from txnflow.training.sources.columnar import SEVERAL_VALUES
+from txnflow.training.sources.database import Connection, connect, one
 from txnflow.training.sources.events import Loaded, RepeatedIds, load_events
 from txnflow.training.sources.headers import match_columns, missing_column, quoted
 from txnflow.training.sources.numbers import AmbiguousNumber
@@ -23,13 +27,15 @@ from txnflow.training.sources.source import sources_of
 from txnflow.training.sources.table import Table
 
 _UNSET = "\0"
+_WORTH_A_WARNING = f"{names.AMOUNT} {names.OUTCOME} {names.CLOCK} {names.ZONE} timestamp date"
 
 
 def draft_config(path: str, folder: Path, overrides: Sequence[str] = ()) -> Draft:
     """A config for the table at `path`, to be saved in `folder`. `overrides` fix settings of `data`."""
     given = _given(path, overrides)
     settings = given.data.model_dump(mode="json", exclude_unset=True)
-    draft = Draft(table_name(path), {key: value for key, value in settings.items() if value != [_UNSET]})
+    fixed = {key: value for key, value in settings.items() if value != [_UNSET]}
+    draft = Draft(table_name(path), fixed, given=frozenset(fixed))
     with (
         tempfile.TemporaryDirectory(prefix="txnflow-") as scratch,
         connect(Path(scratch), given.runtime.memory_bytes, given.runtime.threads) as con,
@@ -65,42 +71,67 @@ def _given(path: str, overrides: Sequence[str]) -> Config:
 
 
 def _propose_roles(draft: Draft, table: Table) -> None:
-    if not table.rows or not table.columns:
+    if not table.rows or not (table.columns or table.unread):
         raise DataError(f"{table.name} has no rows. Export it again.")
-    _spell_as_the_table_does(draft, table)
     sample = take_sample(table)
     facts = {column.name: column for column in describe_columns(sample)}
-    if "time" not in draft.data:
-        draft.propose("time", find_time(draft, facts))
-    _require(draft, "time", "when an event happened", facts, table)
+    # Text files spell their lists out.
+    lists = [
+        name
+        for name, column in facts.items()
+        if column.shapes["list"] > 0.9 and name not in draft.columns("categorical")
+    ]
+    unread = table.unread | dict.fromkeys(lists, SEVERAL_VALUES)
+    facts = {name: column for name, column in facts.items() if name not in lists}
+    _spell_as_the_table_does(draft, table, unread)
+
+    propose_time(draft, sample, facts)
+    _require(draft, "time", "when an event happened", table, unread)
     settle_format(draft, sample, facts)
+    complete_time(draft, sample, facts)
     propose_keys(draft, facts)
-    _require(draft, "entity", "whose history an event belongs to", facts, table)
+    _require(draft, "entity", "whose history an event belongs to", table, unread)
     propose_fields(draft, sample, facts)
-    for name in table.all_columns:
-        if name.strip() and name not in facts:
-            draft.left_out[name] = "shares its name with another column, or holds lists"
+    draft.left_out |= unread
+    for name, reason in unread.items():
+        if names.mentions(name, _WORTH_A_WARNING):
+            draft.warnings.append(f"Column {quoted(name)} {reason}, so it is left out. {_cure(reason)}")
 
 
-def _spell_as_the_table_does(draft: Draft, table: Table) -> None:
+def _spell_as_the_table_does(draft: Draft, table: Table, unread: dict[str, str]) -> None:
+    known = [*table.columns, *table.unread]
     for key in (*KEYS, *FIELDS):
         given = draft.columns(key)
         found = []
-        for name, index in zip(given, match_columns(table.columns, given, table.name), strict=True):
+        for name, index in zip(given, match_columns(known, given, table.name), strict=True):
             if index is None:
-                raise missing_column(name, f"data.{key}", table.columns, table.name)
-            found.append(table.columns[index])
+                raise missing_column(name, f"data.{key}", known, table.name)
+            if reason := unread.get(known[index]):
+                raise DataError(
+                    f"{table.name}: column {quoted(name)}, which data.{key} names, {reason}. {_cure(reason)}"
+                )
+            found.append(known[index])
         if found:
             draft.data[key] = found[0] if isinstance(draft.data[key], str) else found
 
 
-def _require(draft: Draft, key: str, meaning: str, facts: dict[str, Facts], table: Table) -> None:
-    if not draft.data.get(key):
-        listed = ", ".join(map(quoted, list(facts)[:30]))
-        raise DataError(
-            f"No column of {table.name} seems to say {meaning}. It has {listed}. "
-            f"Name the column: txnflow init DATA --set data.{key}=COLUMN"
-        )
+def _require(draft: Draft, key: str, meaning: str, table: Table, unread: dict[str, str]) -> None:
+    if draft.data.get(key):
+        return
+    listed = ", ".join(map(quoted, [name for name in table.columns if name not in unread][:30]))
+    message = f"No column of {table.name} seems to say {meaning}." + (f" It has {listed}." if listed else "")
+    for reason in list(dict.fromkeys(unread.values()))[:3]:
+        alike = [quoted(name) for name in unread if unread[name] == reason]
+        message += f" {'Each of' if alike[1:] else 'Column'} {', '.join(alike[:30])} {reason}. {_cure(reason)}"
+    raise DataError(
+        f"{message} {'Or name' if unread else 'Name'} the column: txnflow init DATA --set data.{key}=COLUMN"
+    )
+
+
+def _cure(reason: str) -> str:
+    if reason == SEVERAL_VALUES:
+        return "If they are lists of events, export a row per event."
+    return "A config can name a column only if every file has it, once."
 
 
 def _try_out(draft: Draft, con: Connection) -> Loaded:
@@ -111,7 +142,7 @@ def _try_out(draft: Draft, con: Connection) -> Loaded:
         try:
             loaded = load_events(con, data, None)
         except RepeatedIds:
-            if data.label_file:
+            if data.label_file or "id" in draft.given:
                 raise
             draft.left_out[draft.data.pop("id")] = "named like an id, but some of its values repeat"
         except AmbiguousNumber as doubt:
@@ -120,6 +151,10 @@ def _try_out(draft: Draft, con: Connection) -> Loaded:
             break
     if loaded.skipped:
         draft.propose("on_bad_rows", "skip", f"bad rows: {loaded.skipped:,}; `txnflow check` lists them")
+    (entities,) = one(con, "SELECT count(DISTINCT entity) FROM events")
+    if entities > loaded.rows / 2 > 10:
+        each = "every value occurs once" if entities == loaded.rows else "most values occur once or twice"
+        draft.doubt("entity", f"{each}, which leaves little history to learn from")
     draft.warnings += loaded.warnings
     return loaded
 

@@ -14,9 +14,17 @@ OTHER_TIME = (
     "modified settled settlement posted posting loaded last first since fraud chargeback dispute"
 )
 CALENDAR = "year month day hour minute second week weekday dow quarter date time"
-AMOUNT = "amount amt betrag montant importe importo monto valor bedrag umsatz value total sum price"
+CLOCK = "time clock hour hours hr hh hhmm hhmmss tm tod zeit uhrzeit hora heure ora tijd"
+ZONE = "timezone tz zone offset"
+BESIDE_TIME = f"{EVENT} of local utc gmt created at"
+SPAN = "duration length elapsed age delay latency"
+PLAIN_AMOUNT = "amount amt betrag montant importe importo monto valor bedrag umsatz"
+AMOUNT = f"{PLAIN_AMOUNT} gross value total sum price"
+SCORE = "score scores probability proba prob prediction predicted risk"
 OTHER_AMOUNT = "balance limit fee tax avg mean average count previous prev old new"
-PERSON = "customer cust user client cardholder member kunde cliente buyer shopper payer sender orig originator"
+PERSON = (
+    "customer cust user client cardholder member household kunde cliente buyer shopper payer sender orig originator"
+)
 INSTRUMENT = "account acct acc konto card cc pan karte wallet iban entity"
 COUNTERPARTY = (
     "merchant terminal device payee beneficiary receiver recipient dest destination counterparty store shop "
@@ -55,9 +63,14 @@ def only(name: str, vocabulary: str) -> bool:
     return all(word in vocabulary.split() or word.isdigit() for word in words(name))
 
 
+def is_just(name: str, vocabulary: str, beside: str) -> bool:
+    """Whether a name has a word of `vocabulary`, and no other but those `beside` it."""
+    return mentions(name, vocabulary) and only(name, f"{vocabulary} {beside}")
+
+
 def identifies(name: str, vocabulary: str) -> bool:
     """Whether a column names such a thing (`merchant_id`), rather than describes one (`merchant_city`)."""
-    return mentions(name, vocabulary) and only(name, f"{vocabulary} {NAMING} {EVENT} {INSTRUMENT}")
+    return is_just(name, vocabulary, f"{NAMING} {EVENT} {INSTRUMENT}")
 
 
 def best(names: Sequence[str], vocabulary: str) -> str | None:

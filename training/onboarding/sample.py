@@ -13,8 +13,19 @@ from txnflow.training.sources.times import COMPACT_DATE, ORDERS, TimeColumns, pa
 _ROWS = 100_000
 _CELLS = 2_000_000
 _FEW = 12
+_OFFSET = r"[-+]\d\d:?\d\d"
 _SHAPES = {
-    "clock": r"(?i)\d\d?:\d\d(:\d\d(\.\d+)?)? ?([ap]m)?",
+    "digit": r".*\d.*",
+    "list": r"(?s)\[.*\]",
+    "cents": r"\D*\d[\d,. ]*[.,]\d\d?\D*|\D*\d+\D*",
+    "money": r"\D{0,9}\d[\d, ]*\.\d\d\D{0,9}|\D{0,9}\d[\d. ]*,\d\d\D{0,9}",
+    "measure": r"[-+]?\d[\d,.]* \D{1,9}",
+    "clock": rf"(?i)\d\d?:\d\d(:\d\d([.,]\d+)?)? ?([ap]\.?m\.?)? ?(z|{_OFFSET}|[a-z]{{3,4}})?",
+    "hhmmss": r"((1?\d|0\d|2[0-3])?[0-5]\d|\d)?[0-5]\d|\d",
+    "moment": r".*\d.*\D\d\d?:\d\d.*",
+    "zoned": r".*\d:\d\d.*(Z|[-+]\d\d?(:?\d\d)?| [A-Z]{3,4}| \pL+/\S+|\])",
+    "zone": rf"\pL.*|{_OFFSET}",
+    "plainly a zone": r"(Africa|America|Asia|Australia|Europe|Pacific|Etc|US)/\S+|((UTC|GMT) ?[-+].*|[-+]\d\d:\d\d)",
     "code": r"0\d+|-?\d{12,}",
     "date": rf"{COMPACT_DATE}(\D.*)?|.*(\d[-/., \pL]+[\d\pL]+[-/., \pL]+\d\d|\pL\.? \d+\pL*,? \d\d).*",
     "personal": r"[^@ ]+@[^@ ]+\.\w+|\d{4,6}[*xX#]{4,}\d{4}|\d{3}-\d\d-\d{4}|[A-Z]{2}\d\d[A-Z0-9]{4}\d{7}[A-Z0-9]*",
@@ -35,15 +46,20 @@ class Facts:
     distinct: int
     values: dict[str, int]
     """With their counts, if there are few."""
+    example: str
+    """The first value."""
+    odd: str
+    """The first that is neither a number nor a date, if there is one."""
     mean_length: float
     numbers: float
     whole: bool
     least: float
     most: float
     dates: float
-    whole_days: bool
+    days: int
+    """On how many days its dates fall."""
     shapes: dict[str, float]
-    """The share that looks like a clock, a code, a date, a personal detail or a date of six digits."""
+    """The share that has each of the looks in `_SHAPES`."""
     marks: Marks
     lost_digits: bool
 
@@ -67,7 +83,7 @@ class Facts:
 
 def take_sample(table: Table) -> Table:
     """Rows drawn evenly from the whole table, the same ones every time."""
-    every = -(-table.rows // min(_ROWS, _CELLS // len(table.columns)))
+    every = -(-table.rows // min(_ROWS, _CELLS // max(1, len(table.columns))))
     batches = []
     for index, batch in enumerate(table.batches):
         table.con.execute(
@@ -110,12 +126,13 @@ def _read(batch: Batch, name: str, marks: Marks, as_dates: bool) -> str:
 
 def _describe(con: Connection, name: str, index: int, marks: Marks) -> Facts:
     shapes = ", ".join(f"count(*) FILTER (regexp_full_match(value, '{shape}'))" for shape in _SHAPES.values())
-    rows, present, distinct, length, numbers, whole, least, most, dates, whole_days, lost, *shaped = one(
+    rows, present, distinct, length, numbers, whole, least, most, dates, days, lost, example, odd, *shaped = one(
         con,
         f"""SELECT count(*), count(value), count(DISTINCT value), avg(length(value)), count(number),
             bool_and(number = floor(number)), min(number) FILTER (isfinite(number)),
-            max(number) FILTER (isfinite(number)), count(date), bool_and(date % {DAY} = 0),
-            bool_or(lost), {shapes}
+            max(number) FILTER (isfinite(number)), count(date), count(DISTINCT floor(date / {DAY})),
+            bool_or(lost), arg_min(value, position), arg_min(value, position) FILTER (number IS NULL AND date IS NULL),
+            {shapes}
         FROM column_{index}""",
     )
     counting = f"SELECT value, count(value) FROM column_{index} GROUP BY 1 HAVING count(value) > 0 ORDER BY 2, 1"
@@ -128,13 +145,15 @@ def _describe(con: Connection, name: str, index: int, marks: Marks) -> Facts:
         present=present,
         distinct=distinct,
         values=values,
+        example=example or "",
+        odd=odd or example or "",
         mean_length=length or 0,
         numbers=numbers / given,
         whole=bool(whole),
         least=least or 0,
         most=most or 0,
         dates=dates / given,
-        whole_days=bool(whole_days),
+        days=days,
         shapes={shape: count / given for shape, count in zip(_SHAPES, shaped, strict=True)},
         marks=marks,
         lost_digits=bool(lost),

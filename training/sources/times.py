@@ -25,7 +25,7 @@ _MONTHS = {"mrz": 3} | {
     for spelling in (name.lower().rstrip("."), name.lower()[:3])
     if spelling != "jui"
 }
-_ZONE_HOURS = {
+ZONE_HOURS = {
     **{"z": 0, "utc": 0, "gmt": 0, "wet": 0, "west": 1, "cet": 1, "cest": 2, "mez": 1, "mesz": 2, "eet": 2},
     **{"eest": 3, "msk": 3, "sast": 2, "sgt": 8, "hkt": 8, "jst": 9, "kst": 9, "aest": 10, "aedt": 11},
     **{"nzst": 12, "nzdt": 13, "est": -5, "edt": -4, "cdt": -5, "mst": -7, "mdt": -6, "pst": -8, "pdt": -7},
@@ -92,7 +92,7 @@ def parse_spelt(reading: Reading, text: str, order: str | None, timezone: str | 
         f"""CASE WHEN {zone_length} = 0 THEN '' WHEN {zone_length} > 0 THEN right({text}, {zone_length})
             ELSE {parts}.zone END"""
     )
-    named = " ".join(f"WHEN '{name}' THEN {hours * 60}" for name, hours in _ZONE_HOURS.items())
+    named = " ".join(f"WHEN '{name}' THEN {hours * 60}" for name, hours in ZONE_HOURS.items())
     hours, minutes = (
         rf"try_cast('0' || regexp_extract({zone}, '[-+](\d\d??):?([0-5]\d)?$', {group}) AS INTEGER)" for group in (1, 2)
     )
@@ -147,6 +147,11 @@ class TimeColumns:
     def pattern(self) -> str | None:
         return self.format if "%" in (self.format or "") else None
 
+    @property
+    def is_counted(self) -> bool:
+        """Whether the time is one number, which no other column can add to and which has no zone."""
+        return self.format in (*MICROSECONDS_PER_UNIT, "ns")
+
 
 def read_time(reading: Reading, time: TimeColumns, order: str | None) -> str:
     """Microseconds since 1970 in UTC. `order` is what `date_order` found."""
@@ -179,6 +184,12 @@ def read_time(reading: Reading, time: TimeColumns, order: str | None) -> str:
                 names,
                 "names its zone by letters that several zones share",
                 "Set data.timezone",
+            )
+            reading.refuse(
+                f"CASE WHEN {value} IS NULL THEN regexp_matches({given}, ':.* [A-Z]{{3,5}}$') END",
+                names,
+                reason,
+                f"Fix the row, give its format in {time.setting} and its zone in data.timezone",
             )
         cure = f"Fix the row, give its format in {time.setting}"
     reading.refuse(f"{given} IS NULL", names, "leaves the event without a time")
@@ -247,7 +258,7 @@ def _spell_serial(reading: Reading, day: str, clock: str) -> list[str]:
 
 
 def _two(text: str) -> str:
-    return f"(CASE WHEN strlen({text}) = 1 THEN '0' || {text} ELSE {text} END)"
+    return f"(CASE WHEN strlen({text}) = 1 AND {text} < ':' THEN '0' || {text} ELSE {text} END)"
 
 
 def _counted(reading: Reading, given: str, time: TimeColumns) -> str:
