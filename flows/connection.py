@@ -16,7 +16,7 @@ import tomllib
 import urllib.request
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -205,7 +205,7 @@ def connect(home: Home, configured: bool = False) -> Iterator[Connection]:
     says whether a server is `configured`, which code can do as well as files.
     """
     with ExitStack() as stack:
-        stack.enter_context(_environment(_QUIET | {name: os.environ[name] for name in _QUIET if name in os.environ}))
+        stack.enter_context(quietly())
         if (configured or _may_be_configured()) and (connection := _own_server()):
             stack.callback(_flush)
             yield connection
@@ -229,6 +229,11 @@ def connect(home: Home, configured: bool = False) -> Iterator[Connection]:
         server.wait_until_ready(url)
         stack.callback(_flush)
         yield Connection(url, f"{url}/api")
+
+
+def quietly() -> AbstractContextManager[None]:
+    """Around Prefect's first import, which is when it decides what to log in the terminal."""
+    return _environment(_QUIET | {name: os.environ[name] for name in _QUIET if name in os.environ})
 
 
 def _flush() -> None:

@@ -17,8 +17,8 @@ from txnflow.training.store.home import Home
 
 P = ParamSpec("P")
 T = TypeVar("T")
-# With Prefect's five, each request to a server that has gone takes over a minute.
-_RETRIES = {"client.max_retries": 2}
+# With Prefect's own values, each request to a server that has gone takes over a minute, and to a silent one seven.
+_PATIENCE = {"client.max_retries": 2, "api.request_timeout": 20}
 
 
 class HomeFlow(Flow[P, T]):
@@ -30,7 +30,7 @@ class HomeFlow(Flow[P, T]):
         given = dict(zip(inspect.signature(self.fn).parameters, args, strict=False)) | kwargs
         with (
             connect(Home.find(given.get("home")), configured=bool(get_current_settings().api.url)),
-            temporary_settings(set_defaults=_RETRIES),
+            temporary_settings(set_defaults=_PATIENCE),
         ):
             return super().__call__(*args, **kwargs)
 

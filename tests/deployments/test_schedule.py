@@ -74,6 +74,7 @@ def test_a_tick_that_falls_due_during_a_reboot_runs_once_and_holds_no_lease(proj
     with scheduled("0 0 29 2 *") as schedule:
         schedule.wait_for(lambda: "Trained." in schedule.err.read_text(), "the missed tick")
         shut_down(schedule)
+        assert "| INFO" not in schedule.err.read_text()
     (tick,) = [found for found in ticks() if found["state_name"] == "Trained"]
     states = api(own_server, f"flow_run_states/?flow_run_id={tick['id']}")
     assert {state["state_details"]["deployment_concurrency_lease_id"] for state in states} == {None}

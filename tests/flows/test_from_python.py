@@ -56,13 +56,14 @@ def test_a_server_and_retries_that_were_set_in_code_are_kept(project, prefect_ur
 
     @home_flow("settings")
     def settings(home=None):
-        return get_current_settings().api.url, get_current_settings().client.max_retries
+        current = get_current_settings()
+        return current.api.url, current.client.max_retries, current.api.request_timeout
 
     assert "PREFECT_API_URL" not in os.environ
     with temporary_settings({"api.url": f"{prefect_url}/api"}):
-        assert settings() == (f"{prefect_url}/api", 2)
-        with temporary_settings({"client.max_retries": 9}):
-            assert settings()[1] == 9
+        assert settings() == (f"{prefect_url}/api", 2, 20)
+        with temporary_settings({"client.max_retries": 9, "api.request_timeout": 90}):
+            assert settings()[1:] == (9, 90)
     assert not (project.home.path / "prefect").exists()
 
 
