@@ -60,6 +60,7 @@ class Display(Observer):
         self._last_line: dict[str, tuple[float, int]] = {}
         self._warnings: set[str] = set()
         self._lock = threading.RLock()
+        self._width = 9
         self.run: Run | None = None
 
     def __enter__(self) -> Self:
@@ -72,7 +73,7 @@ class Display(Observer):
             self._bars.stop()
 
     def began(self, run: Run) -> None:
-        self.run = run
+        self.run, self._width = run, max(self._width, *map(len, run.record().stages))
         self.note(f"Run {run.id} of {run.config.name}")
 
     def waiting(self, what: str | None) -> None:
@@ -92,14 +93,14 @@ class Display(Observer):
             detail = output.printable(describe(live))
             self._bars.update(self._tasks[stage], completed=live.done, total=live.total or None, detail=detail)
             if self._bars.disable and self._is_due(stage, live):
-                self.note(f"{stage:<9} {detail}")
+                self.note(f"{stage:<{self._width}} {detail}")
 
     def ended(self, stage: str, record: StageRecord) -> None:
         with self._lock:
             self._remove("")
             self._remove(stage)
             self._last_line.pop(stage, None)
-            self.note(f"{stage:<9} {describe_stage(record)}")
+            self.note(f"{stage:<{self._width}} {describe_stage(record)}")
 
     def warn(self, message: str) -> None:
         with self._lock:

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from txnflow.cli import output
-from txnflow.cli.options import HomeOption, JsonOption
+from txnflow.cli.options import HomeOption, JsonOption, TargetOption
 from txnflow.training.errors import ConfigError
 from txnflow.training.store.home import Home
 
 if TYPE_CHECKING:
-    from txnflow.training.scoring.coverage import Summary
+    from txnflow.training.scoring.coverage import Summary, TargetSummary
 
 DataArgument = Annotated[str, typer.Argument(metavar="DATA", help="The events: a file, folder or glob.")]
 ModelOption = Annotated[str, typer.Option("--model", metavar="MODEL", help="A RUN, a model's folder, or NAME@ALIAS.")]
@@ -29,6 +29,9 @@ LabelsOption = Annotated[
 SinceOption = Annotated[
     str | None, typer.Option("--since", metavar="TIME", help="Treat the rows of DATA before TIME as history.")
 ]
+AtOption = Annotated[
+    str | None, typer.Option("--at", metavar="TIME", help="Ask about each entity as it was just before TIME.")
+]
 ReadingOption = Annotated[
     list[str] | None,
     typer.Option(
@@ -44,11 +47,17 @@ def score(
     history: HistoryOption = None,
     labels: LabelsOption = None,
     since: SinceOption = None,
+    target: TargetOption = None,
+    at: AtOption = None,
+    entities: Annotated[
+        str | None,
+        typer.Option(metavar="PATH", help="For a target: whom to ask about, with its label file's own columns."),
+    ] = None,
     overrides: ReadingOption = None,
     home: HomeOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Score events with a trained model."""
+    """Score events for fraud, or entities for a target."""
     from txnflow.cli.attending import Display
     from txnflow.training.scoring.batch import score_file
 
@@ -62,6 +71,9 @@ def score(
             history=only_one("--history", history),
             labels=only_one("--labels", labels),
             since=since,
+            target=target,
+            at=at,
+            entities=entities,
             overrides=overrides or (),
             on_live=lambda live: display.update("score", live),
         )
@@ -74,7 +86,7 @@ def only_one(option: str, given: list[str] | None) -> str | None:
     return given[0] if given else None
 
 
-def show(summary: "Summary", thing: str) -> None:
+def show(summary: "Summary | TargetSummary", thing: str) -> None:
     for warning in summary.warnings:
         output.warn(warning)
     output.emit(summary.model_dump())
@@ -92,7 +104,10 @@ def embed(
     data: DataArgument,
     model: ModelOption,
     file: OutputOption,
-    per: Annotated[Per, typer.Option(help="A vector per event, or per entity at its last event.")] = Per.event,
+    per: Annotated[
+        Per | None, typer.Option(help="A vector per event, or per entity at its last event, as with --at.")
+    ] = None,
+    at: AtOption = None,
     history: HistoryOption = None,
     since: SinceOption = None,
     overrides: ReadingOption = None,
@@ -112,7 +127,8 @@ def embed(
             file,
             history=only_one("--history", history),
             since=since,
-            per_entity=per is Per.entity,
+            per_entity=per is Per.entity or (per is None and at is not None),
+            at=at,
             overrides=overrides or (),
             on_live=lambda live: display.update("embed", live),
         )

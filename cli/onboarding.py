@@ -92,14 +92,15 @@ def check(
 
     result = check_data(settings, Home.find(home).path / "checks" / f"{config.stem}.bad_rows.csv")
     output.emit(result.model_dump(mode="json"))
-    _say_totals(result, settings.data)
+    _say_totals(result, settings.data, bool(settings.targets))
     _say_columns(result)
     _say_periods(result, settings.data.labelled)
+    _say_targets(result)
     for warning in result.warnings:
         output.warn(warning)
 
 
-def _say_totals(result: "CheckResult", data: "DataConfig") -> None:
+def _say_totals(result: "CheckResult", data: "DataConfig", has_targets: bool) -> None:
     skipped = f", and {result.skipped:,} skipped" if result.skipped else ""
     time = f"{result.first_time} to {result.last_time}" + (f" ({data.time_format})" if data.time_unit else "")
     lines = [
@@ -110,7 +111,7 @@ def _say_totals(result: "CheckResult", data: "DataConfig") -> None:
     if data.labelled:
         share = result.positives / max(1, result.rows - result.unlabelled)
         lines.append(("positives", f"{result.positives:,} ({share:.2%}); {result.unlabelled:,} unlabelled"))
-    else:
+    elif not has_targets:
         lines.append(("labels", "none, so a run ends after pretraining"))
     if result.amount_sum is not None:
         lines.append(("amount", f"{result.amount_sum:,.2f} in all"))
@@ -119,6 +120,9 @@ def _say_totals(result: "CheckResult", data: "DataConfig") -> None:
     ]
     if read_as:
         lines.append(("read", "; ".join(read_as)))
+    for each in result.joins:
+        counts = f"{each.unmatched:,} events unmatched, {each.repeated:,} of {each.rows:,} rows repeated"
+        lines.append(("joined", f"{', '.join(each.columns)} from {each.name}: {counts}"))
     if result.bad_rows_file:
         lines.append(("bad rows", str(result.bad_rows_file)))
     output.say_table([], lines)
@@ -165,3 +169,16 @@ def _say_periods(result: "CheckResult", labelled: bool) -> None:
             ],
             right=(3, 4, 5),
         )
+
+
+def _say_targets(result: "CheckResult") -> None:
+    rows = []
+    for name, found in result.targets.items():
+        kind = f"{len(found['classes'])} classes" if found["classes"] else found["kind"]
+        for part in ("train", "validation", "test"):
+            own, first = found[part], part == "train"
+            mean = "" if own["mean"] is None else f"{own['mean']:,.4f}"
+            rows.append((name * first, kind * first, part, f"{own['examples']:,}", f"{own['entities']:,}", mean))
+    if rows:
+        output.say()
+        output.say_table(["target", "kind", "part", "examples", "entities", "mean label"], rows, right=(3, 4, 5))

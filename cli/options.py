@@ -19,6 +19,7 @@ SetOption = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Override a setting, such as finetune.lr=0.001. Repeatable."),
 ]
+TargetOption = Annotated[str | None, typer.Option("--target", metavar="NAME", help="One of the targets, not fraud.")]
 
 
 StageName = StrEnum("StageName", list(DEFINED))  # type: ignore[misc]

@@ -85,10 +85,12 @@ def schedule(
     Each tick is a `txnflow retrain CONFIG`, and reads CONFIG afresh.
     """
     from txnflow.cli.attending import Display, attend
+    from txnflow.flows.connection import quietly
 
     place, zone, display = Home.find(home), _zone(timezone), Display()
     output.announce("a schedule", place)
-    from txnflow.deployments.schedule import Schedule, next_tick, serve
+    with quietly():
+        from txnflow.deployments.schedule import Schedule, next_tick, serve
 
     next_tick(cron, timezone)
     settings = load_for_retraining(config, overrides or [])

@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from txnflow.cli import output
-from txnflow.cli.options import ConfigArgument, HomeOption, JsonOption, SetOption, StageName
+from txnflow.cli.options import ConfigArgument, HomeOption, JsonOption, SetOption, StageName, TargetOption
 from txnflow.training.config import load_config
 from txnflow.training.errors import Stopped, TransientError
 from txnflow.training.store.files import writing
@@ -21,14 +21,17 @@ from txnflow.training.store.runs import StageRecord
 
 def stage(
     name: Annotated[
-        StageName, typer.Argument(metavar="STAGE", help="prepare, pretrain, finetune, evaluate or report.")
+        StageName, typer.Argument(metavar="STAGE", help="prepare, label, pretrain, finetune, evaluate or report.")
     ],
     config: ConfigArgument,
     overrides: SetOption = None,
     prepared: Annotated[
-        Path | None,
-        typer.Option(metavar="DIR", help="A prepare stage's folder, for a node that cannot see the source."),
+        list[Path] | None,
+        typer.Option(
+            metavar="DIR", help="A prepare or label stage's folder, for a node that cannot see the source. Repeatable."
+        ),
     ] = None,
+    target: TargetOption = None,
     home: HomeOption = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -42,12 +45,12 @@ def stage(
     from txnflow.training.tracking.mirroring import links, mirroring, stage_assignments
 
     place, settings, started = Home.find(home), load_config(config, overrides or ()), time.monotonic()
-    display, assignments = Display(), []
+    display, assignments, node = Display(), [], f"{name.value}.{target}" if target else name.value
 
     @contextmanager
     def around(key: str) -> Iterator[None]:
         if DEFINED[name.value].trains:
-            assignments.extend(stage_assignments(place, settings, name.value, key))
+            assignments.extend(stage_assignments(place, settings, node, key))
         with display, mirroring(assignments, display.warn):
             yield
 
@@ -55,9 +58,9 @@ def stage(
         result = run_standalone(
             place,
             settings,
-            name.value,
-            on_live=lambda live: display.update(name.value, live),
-            prepared=prepared and prepared.absolute(),
+            node,
+            on_live=lambda live: display.update(node, live),
+            prepared=[folder.absolute() for folder in prepared or ()],
             around=around,
         )
     except (Stopped, TransientError) as error:
@@ -67,9 +70,9 @@ def stage(
         return
     for warning in result.warnings:
         display.warn(warning)
-    display.ended(name.value, StageRecord(status=result.status, seconds=time.monotonic() - started))
+    display.ended(node, StageRecord(status=result.status, seconds=time.monotonic() - started))
     found = links(assignments)
-    output.emit({"stage": name.value, **result.model_dump(exclude={"format"}), "links": found})
+    output.emit({"stage": node, **result.model_dump(exclude={"format"}), "links": found})
     output.say_table([], [("Folder", result.path), *link_rows(place, found)])
 
 
@@ -84,6 +87,7 @@ def compare(
     b: Annotated[list[str] | None, typer.Option("-b", metavar="KEY=VALUE", help="A setting of side b.")] = None,
     stage: Annotated[TrainingStage, typer.Option(help="The stage to train.")] = TrainingStage.pretrain,
     steps: Annotated[int, typer.Option(min=1, help="How many steps each side trains.")] = 200,
+    target: TargetOption = None,
     overrides: SetOption = None,
     home: HomeOption = None,
     as_json: JsonOption = False,
@@ -99,7 +103,8 @@ def compare(
         a, b = ["runtime.compile=off"], ["runtime.compile=on"]
     place, settings = Home.find(home), load_config(config, overrides or ())
     with Display() as display, writing(place.path):
-        found = comparing.compare(place, settings, stage.value, steps, {"a": a or [], "b": b or []}, display.update)
+        node = f"{stage.value}.{target}" if target else stage.value
+        found = comparing.compare(place, settings, node, steps, {"a": a or [], "b": b or []}, display.update)
         for warning in found.warnings:
             display.warn(warning)
     output.emit(found.model_dump(exclude={"format"}))

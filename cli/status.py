@@ -9,7 +9,7 @@ from txnflow.cli import output
 from txnflow.cli.attending import describe, describe_stage
 from txnflow.cli.options import HomeOption, JsonOption
 from txnflow.training.errors import DamagedError, FormatError, TxnflowError
-from txnflow.training.evaluation.results import Metrics
+from txnflow.training.evaluation.results import Metrics, TargetMetrics, read_metrics
 from txnflow.training.store.graph import METRICS
 from txnflow.training.store.home import HOST, Home, usual_port
 from txnflow.training.store.job import Live, read_live
@@ -31,9 +31,13 @@ def run_answer(run: Run) -> dict[str, Any]:
 
 def say_results(run: Run) -> None:
     answer = run_answer(run)
-    if answer["test"]:
+    fraud, targets = read_metrics(run.folder / METRICS) if answer["test"] or answer["targets"] else (None, {})
+    if fraud:
         output.say()
-        _say_metrics(Metrics.read(run.folder / METRICS))
+        _say_metrics(fraud)
+    if targets:
+        output.say()
+        _say_targets(targets)
     places = [("Report", answer["report"])] if answer["report"] else [("Run", answer["run_dir"])]
     places += [("Model", answer["model"])] if answer["model"] else []
     output.say()
@@ -71,6 +75,15 @@ def _say_metrics(metrics: Metrics) -> None:
     output.say_table(["arm", "average precision", "95% interval", "ROC AUC", ""], rows, right=[1, 2, 3])
 
 
+def _say_targets(targets: dict[str, TargetMetrics]) -> None:
+    arms, rows = ["finetuned", "gbdt", "fused"], []
+    for name, found in targets.items():
+        figures, control = {arm: figure(own[found.metric]) for arm, own in found.test.items()}, found.best_control
+        shown = [f"{found.counts['test'].examples:,}", *(figures[arm] for arm in arms), found.shipped]
+        rows.append([name, found.metric, *shown, f"{figures[control]} ({control})"])
+    output.say_table(["target", "metric", "tested", *arms, "shipped", "best control"], rows, right=[2, 3, 4, 5])
+
+
 def figure(value: float | None) -> str:
     return "-" if value is None else f"{value:.3f}"
 
@@ -90,12 +103,14 @@ def show_study(this: Study) -> None:
     for candidate in results.grid:
         if candidate.chosen:
             output.say(f"Chosen on validation: {' '.join(candidate.settings)}")
-    output.say("Test average precision: the mean (and standard deviation) over folds and seeds")
-    budgets = results.budgets[::-1]
-    rows = [[arm, *(_cell(budget, arm) for budget in budgets)] for arm in budgets[0].arms]
-    header = ["arm", *(f"{100 * budget.label_share:g}% of labels" for budget in budgets)]
-    output.say_table(header, rows, right=range(1, len(header)))
-    output.say()
+    for name, asked in results.questions().items():
+        what = asked.metric.replace("_", " ") + (name and f" of {name}")
+        output.say(f"Test {what}: the mean (and standard deviation) over folds and seeds")
+        budgets = asked.budgets[::-1]
+        rows = [[arm, *(_cell(budget, arm, asked.metric) for budget in budgets)] for arm in budgets[0].arms]
+        header = ["arm", *(f"{100 * budget.label_share:g}% of labels" for budget in budgets)]
+        output.say_table(header, rows, right=range(1, len(header)))
+        output.say()
     output.say_table([], [("Report", found["report"])])
 
 
@@ -129,7 +144,14 @@ def status(
         return
     if len(runs) > _LISTED:
         output.say(f"The newest {_LISTED} of {len(runs)} runs; --json lists them all.")
-    header = ["run", "name", "state", "shipped", "average precision"]
+    header = [
+        "run",
+        "name",
+        "state",
+        "shipped",
+        "average precision",
+        "targets" * any(o.get("targets") for o in outlines),
+    ]
     output.say_table(header, map(_row, outlines[-_LISTED:]), right=[4])
     output.say()
     if outlines[-1]["state"] == "unreadable":
@@ -155,18 +177,23 @@ def _row(run: dict[str, Any]) -> list[str]:
     unfinished = (name for name, stage in run["stages"].items() if stage["status"] in ("running", "failed", "stopped"))
     stage, shipped = next(unfinished, None), run.get("shipped")
     score = figure(run["test"][shipped]["average_precision"]) if shipped else ""
+    targets = ", ".join(
+        f"{name} {own['metric']} {figure(own['test'][own['shipped']][own['metric']])}"
+        for name, own in run.get("targets", {}).items()
+    )
     state = f"{run['state']} in {stage}" if stage else run["state"]
-    return [run["run"], run.get("name", ""), state, shipped or "", score]
+    return [run["run"], run.get("name", ""), state, shipped or "", score, targets]
 
 
 def _say_run(run: Run) -> None:
     record = run.record()
     output.say(f"Run {run.id} of {record.name}: {record.state} (started {_local(record.created)})")
+    width = max(9, *map(len, record.stages))
     for stage, found in record.stages.items():
         live = _live(run, stage) if found.status == "running" else None
-        output.say(f"  {stage:<9} {f'running {describe(live)}' if live else describe_stage(found)}")
+        output.say(f"  {stage:<{width}} {f'running {describe(live)}' if live else describe_stage(found)}")
         for warning in found.warnings:
-            output.say(f"  {'':<9} warning: {warning}")
+            output.say(f"  {'':<{width}} warning: {warning}")
     if record.error and all(found.reason != record.error for found in record.stages.values()):
         output.say(record.error)
     if record.state not in ("completed", "running"):
@@ -182,8 +209,8 @@ def _local(moment: datetime) -> str:
     return f"{moment.astimezone():%Y-%m-%d %H:%M %Z}"
 
 
-def _cell(budget: Budget, arm: str) -> str:
+def _cell(budget: Budget, arm: str, metric: str) -> str:
     if arm not in budget.arms:
         return "-"
-    spread = budget.arms[arm]["average_precision"]
+    spread = budget.arms[arm][metric]
     return figure(spread.mean) + ("" if spread.deviation is None else f" ({spread.deviation:.3f})")

@@ -10,7 +10,13 @@ from txnflow.flows.training import run_all_stages, working_on
 from txnflow.tasks import production
 from txnflow.training.config import Config, load_config
 from txnflow.training.production.promotion import Decision
-from txnflow.training.production.retraining import Retraining, check_that_it_rolls, inputs_digest, shaping_settings
+from txnflow.training.production.retraining import (
+    Retraining,
+    check_that_it_rolls,
+    inputs_digest,
+    label_files_read,
+    shaping_settings,
+)
 from txnflow.training.store.home import Home
 from txnflow.training.store.outline import outline
 from txnflow.training.store.runs import Run, reopen_with
@@ -68,9 +74,9 @@ def _train_and_judge(retraining: Retraining, run: Run) -> Decision | None:
         last.run, last.inputs, last.pinned = run.id, None, run.config.pretrain.pinned
     with working_on(run):
         run_all_stages(run)
-        decision = production.judge(run) if run.config.data.labelled else None
+        decision = production.judge(run) if run.config.has_questions else None
     with retraining.editing() as last:
-        last.inputs = inputs_digest(run.config, run.record().stages["prepare"].key)
+        last.inputs = inputs_digest(run.config, run.record().stages["prepare"].key, label_files_read(run))
     return decision
 
 

@@ -21,8 +21,11 @@ def score(
     labels: str | None = None,
     since: str | None = None,
     home: str | None = None,
+    target: str | None = None,
+    at: str | None = None,
+    entities: str | None = None,
 ) -> dict[str, Any]:
-    """Score a file of events. {today} and {yesterday} in a path or in `since` become dates, such as 2025-03-31.
+    """Score a file of events. {today} and {yesterday} in a path or a time become dates, such as 2025-03-31.
 
     Args:
         data: The events to score: a file, a folder or a glob.
@@ -32,15 +35,19 @@ def score(
         labels: A file of labels with the times at which they became known.
         since: Score only the events from this time on.
         home: Where state lives. By default TXNFLOW_HOME, else ./.txnflow.
+        target: Score entities for this target, instead of events for fraud.
+        at: The time at which they are asked about. By default just after the last event.
+        entities: A file of the entities to ask about.
     """
     # The day for which it was scheduled, so that a late or a retried run takes the same files.
     day = flow_run.scheduled_start_time.astimezone(UTC).date()
     data, output = _dated(data, day), _dated(output, day)
-    history, labels, since = (text and _dated(text, day) for text in (history, labels, since))
+    given = {"history": history, "labels": labels, "since": since, "at": at, "entities": entities}
+    options = {name: text and _dated(text, day) for name, text in given.items()} | {"target": target}
     name_flow_run(f"{Path(data).name} by {Path(model).name}")
     place = Home.find(home)
     with supervised(place):
-        summary = production.score(place, model, data, Path(output), history, labels, since)
+        summary = production.score(place, model, data, Path(output), options)
     return summary.model_dump(mode="json")
 
 

@@ -86,12 +86,14 @@ def _train(place: Live, run: Run) -> None:
 
 
 def _publish(this: Study, results: StudyResults) -> None:
-    rows = [
-        {"label share": budget.label_share}
-        | {arm: figure(metrics["average_precision"].mean) for arm, metrics in budget.arms.items()}
-        for budget in results.budgets
-    ]
-    publish_table(this.config.name, "study", f"Mean test average precision in {this.id}.", rows)
+    for name, asked in results.questions().items():
+        rows = [
+            {"label share": budget.label_share}
+            | {arm: figure(metrics[asked.metric].mean) for arm, metrics in budget.arms.items()}
+            for budget in asked.budgets
+        ]
+        description = f"Mean test {asked.metric.replace('_', ' ')} in {this.id}."
+        publish_table(this.config.name, f"study {name}", description, rows)
 
 
 def _find_or_create(home: Home, config: str | None, overrides: list[str], run: str | None) -> Study:

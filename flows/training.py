@@ -25,12 +25,12 @@ from txnflow.training.tracking.mirroring import mirroring, run_assignments
 def train(
     config: str | None = None,
     overrides: list[str] | None = None,
-    until: Literal["prepare", "pretrain", "finetune", "evaluate"] | None = None,
+    until: Literal["prepare", "label", "pretrain", "finetune", "evaluate"] | None = None,
     run: str | None = None,
     home: str | None = None,
     register_model: bool = True,
 ) -> dict[str, Any]:
-    """Take a table of transactions to an evaluated fraud model and its report.
+    """Take a table of transactions to an evaluated model and its report.
 
     Args:
         config: The path of a YAML config, for a new run.
@@ -47,7 +47,7 @@ def train(
 
 
 def run_all_stages(run: Run) -> None:
-    """prepare, pretrain, finetune, evaluate and report: a task each."""
+    """prepare, pretrain, finetune, evaluate and report: a task each, and each target's own."""
     for node in graph(run.config):
         run_stage(run, node)
 

@@ -1,9 +1,9 @@
 """The tasks around training: has anything changed, is the new model better, and scoring with it."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from txnflow.tasks.attempts import publish_markdown, reporter, run_task, warner
 from txnflow.tasks.watching import observer, stop_signal
@@ -12,8 +12,8 @@ from txnflow.training.config.root import RuntimeConfig
 from txnflow.training.errors import Stopped
 from txnflow.training.pipeline.plan import OnLive, plan_stage
 from txnflow.training.production.promotion import Decision
-from txnflow.training.production.retraining import inputs_digest
-from txnflow.training.scoring.coverage import ScoringSummary
+from txnflow.training.production.retraining import inputs_digest, label_files
+from txnflow.training.scoring.coverage import ScoringSummary, TargetSummary
 from txnflow.training.store.home import Home
 from txnflow.training.store.job import Live
 from txnflow.training.store.runs import Run, StageRecord
@@ -25,7 +25,7 @@ def read_source(home: Home, config: Config) -> str:
     """The `inputs_digest` that a new run would have."""
 
     def work() -> str:
-        return inputs_digest(config, plan_stage(home, config, "prepare", {}).key)
+        return inputs_digest(config, plan_stage(home, config, "prepare", {}).key, label_files(config))
 
     return run_task("read source", "Checksum the source, to see whether it has changed.", work, config.runtime.retries)
 
@@ -44,22 +44,22 @@ def judge(run: Run) -> Decision:
 
 
 def score(
-    home: Home, model: str, data: str, output: Path, history: str | None, labels: str | None, since: str | None
-) -> ScoringSummary:
-    def work() -> ScoringSummary:
+    home: Home, model: str, data: str, output: Path, options: Mapping[str, Any]
+) -> ScoringSummary | TargetSummary:
+    """`options` are those of `score_file`."""
+
+    def work() -> ScoringSummary | TargetSummary:
         from txnflow.training.scoring.batch import score_file
 
         summary = _in_this_process(
-            "score",
-            lambda on_live: score_file(
-                home, model, data, output, history=history, labels=labels, since=since, on_live=on_live
-            ),
+            "score", lambda on_live: score_file(home, model, data, output, on_live=on_live, **options)
         )
+        what = "entities" if isinstance(summary, TargetSummary) else "events"
         _warn_all(summary.warnings)
-        publish_markdown(Path(model).name, "scores", f"{summary.rows:,} events were scored.", summary.markdown())
+        publish_markdown(Path(model).name, "scores", f"{summary.rows:,} {what} were scored.", summary.markdown())
         return summary
 
-    return run_task("score", "Write a fraud score for each event.", work, RuntimeConfig().retries)
+    return run_task("score", "Write a score for each event or entity.", work, RuntimeConfig().retries)
 
 
 def _in_this_process(name: str, work: Callable[[OnLive], T]) -> T:

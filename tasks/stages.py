@@ -7,7 +7,7 @@ from prefect.settings import get_current_settings
 
 from txnflow.tasks.attempts import figure, publish_markdown, publish_table, reporter, run_task, warner
 from txnflow.tasks.watching import observer, stop_signal
-from txnflow.training.evaluation.results import Metrics
+from txnflow.training.evaluation.results import Metrics, TargetMetrics
 from txnflow.training.pipeline.runner import ensure_stage
 from txnflow.training.store.graph import METRICS, REPORT, Node
 from txnflow.training.store.manifest import read_manifest
@@ -35,12 +35,13 @@ def _publish(run: Run, node: Node, record: StageRecord) -> None:
         get_run_logger().info("Skipped: %s", record.reason)
         return
     get_run_logger().info("%s: %s", record.status.capitalize(), folder)
-    if METRICS in node.stage.publishes:
-        _publish_metrics(run)
-    elif REPORT in node.stage.publishes:
+    if node.stage.name == "evaluate":
+        (_publish_target if node.target else _publish_metrics)(run, node, folder)
+    elif REPORT in node.publishes:
         _publish_report(run)
     else:
-        what = "Prepared events" if node.stage.reads_source else f"The checkpoint that {node.name} hands on"
+        made = f"The examples of {node.target}" if node.target else "Prepared events"
+        what = made if node.stage.reads_source else f"The checkpoint that {node.name} hands on"
         rows = [{"item": item, "value": str(value)} for item, value in _facts(folder, record).items()]
         publish_table(run.config.name, node.name, f"{what}, in run {run.id}.", rows)
 
@@ -56,8 +57,8 @@ def _facts(folder: Path, record: StageRecord) -> dict[str, object]:
     return facts | {f"made from {parent.stage}": parent.key for parent in manifest.parents}
 
 
-def _publish_metrics(run: Run) -> None:
-    metrics = Metrics.read(run.folder / METRICS)
+def _publish_metrics(run: Run, node: Node, folder: Path) -> None:
+    metrics = Metrics.read(folder / METRICS)
     rows = [
         {"arm": f"{arm} (shipped)" if arm == metrics.shipped else arm}
         | {name.replace("_", " "): figure(figures[name]) for name in ("average_precision", "roc_auc")}
@@ -66,6 +67,17 @@ def _publish_metrics(run: Run) -> None:
     counts = metrics.counts["test"]
     description = f"Run {run.id} on its test period: {counts.events:,} events, {counts.frauds:,} frauds."
     publish_table(run.config.name, "metrics", description, rows)
+
+
+def _publish_target(run: Run, node: Node, folder: Path) -> None:
+    metrics = TargetMetrics.read(folder / METRICS)
+    rows = [
+        {"arm": f"{arm} (shipped)" if arm == metrics.shipped else arm}
+        | {name.replace("_", " "): figure(value) for name, value in figures.items()}
+        for arm, figures in metrics.test.items()
+    ]
+    description = f"Run {run.id} on the {metrics.counts['test'].examples:,} test examples of {node.target}."
+    publish_table(run.config.name, f"metrics.{node.target}", description, rows)
 
 
 def _publish_report(run: Run) -> None:

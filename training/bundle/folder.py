@@ -7,8 +7,12 @@ profile.json        their distribution in training, for drift
 usual.json          what its inputs usually look like; absent in a model of the first release
 network.json, model.safetensors, gbdt.txt, arms.json    the arms; absent if there were no labels
 backbone/           the pretrained backbone; absent if nothing was pretrained
+attributes.json, joins/    how attributes are encoded, and what was read of the side tables; if it has any
+targets/<name>/     each target's question and arms
 """
 
+import glob
+import re
 import shutil
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -19,26 +23,27 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from txnflow.training.bundle.computing import device_of, load_quietly
 from txnflow.training.bundle.drift import PROFILE, Profile
+from txnflow.training.bundle.targets import StoredTarget
 from txnflow.training.config import Config
 from txnflow.training.config.added import completed, stable_dump
 from txnflow.training.config.loading import parse_config
 from txnflow.training.config.root import RuntimeConfig
-from txnflow.training.errors import ConfigError, DamagedError, MismatchError
+from txnflow.training.errors import ConfigError, DamagedError, MismatchError, did_you_mean
 from txnflow.training.features import prepared
+from txnflow.training.features.attributes import ATTRIBUTES, Attributes
 from txnflow.training.features.periods import Periods
-from txnflow.training.features.prepared import TOKENIZER, Examples, Sequences, places_between
+from txnflow.training.features.prepared import JOINS, TOKENIZER, Examples, Sequences, places_between
 from txnflow.training.features.tokenizer import Tokenizer
 from txnflow.training.features.usual import USUAL, Usual
 from txnflow.training.model.spec import NETWORK, WEIGHTS, NetworkSpec, fingerprints
-from txnflow.training.store.files import Document, replacing_folder
-from txnflow.training.store.graph import MODEL
+from txnflow.training.store.files import Document, digest, replacing_folder
+from txnflow.training.store.graph import MODEL, TARGETS
 from txnflow.training.store.manifest import Manifest, Parent, files_under, read_manifest, seal, verify
 from txnflow.training.store.progress import PROGRESS, SUMMARY
 
 if TYPE_CHECKING:
-    import torch
-
     from txnflow.training.evaluation.arms import Arms
     from txnflow.training.model.networks import Network
 
@@ -73,8 +78,11 @@ def complete_model(folder: Path, config: Config, stages: Mapping[str, Path], key
     card.write(folder / CARD)
     training = places_between(sequences.time, *card.periods.bounds("train"))
     Profile.of(tokenizer, sequences, training).write(folder / PROFILE)
-    if (stages["prepare"] / USUAL).exists():
-        shutil.copyfile(stages["prepare"] / USUAL, folder / USUAL)
+    for name in (USUAL, ATTRIBUTES):
+        if (stages["prepare"] / name).exists():
+            shutil.copyfile(stages["prepare"] / name, folder / name)
+    if (stages["prepare"] / JOINS).exists():
+        shutil.copytree(stages["prepare"] / JOINS, folder / JOINS)
     if "pretrain" in stages:
         copy_backbone(stages["pretrain"], folder / BACKBONE)
     if "finetune" in stages:
@@ -83,6 +91,26 @@ def complete_model(folder: Path, config: Config, stages: Mapping[str, Path], key
     parents = [Parent(stage=made.stage, key=made.key, step=made.step) for made in map(read_manifest, stages.values())]
     manifest = Manifest(stage=MODEL, key=key, parents=parents, fingerprints=fingerprints(config.model, tokenizer))
     seal(folder, manifest, files_under(folder))
+
+
+def assemble_model(path: Path, config: Config, shared: Mapping[str, Path], evaluated: Mapping[str, Path]) -> None:
+    """One model from prepare and pretrain, and the evaluate stage of each target and, under "", of fraud."""
+    parents = [Parent(stage=made.stage, key=made.key) for made in map(read_manifest, evaluated.values())]
+    joins = [join.path for join in config.data.joins]
+    key = digest([[folder.name for folder in shared.values()], sorted(parent.key for parent in parents), joins])[:20]
+    with suppress(DamagedError):
+        if verify(path).key == key:
+            return
+    with replacing_folder(path) as draft:
+        if "" in evaluated:
+            shutil.copytree(evaluated[""] / MODEL, draft, dirs_exist_ok=True)
+        else:
+            complete_model(draft, config, shared, key)
+        for name in filter(None, evaluated):
+            shutil.copytree(evaluated[name] / MODEL, draft / TARGETS / name)
+        base = read_manifest(draft)
+        lineage = base.parents + sorted(parents, key=lambda parent: parent.stage)
+        seal(draft, base.model_copy(update={"key": key, "parents": lineage}), files_under(draft))
 
 
 def copy_model(source: Path, target: Path) -> None:
@@ -97,7 +125,7 @@ class ModelCard(Document):
     """model.json."""
 
     settings: dict[str, Any]
-    """The part of the config that scoring needs, without any path."""
+    """The part of the config that scoring needs, without any path but those of the side tables."""
     formats: dict[str, str]
     """The order of dates and the decimal marks that the training table had."""
     context: list[str]
@@ -137,10 +165,11 @@ class ModelCard(Document):
         keys = [override.partition("=")[0].strip() for override in overrides]
         for override, key in zip(overrides, keys, strict=True):
             section, name, *_ = (*key.split("."), "")
-            if name not in {"data": _READING, "runtime": _RUNTIME}.get(section, ()) or key.endswith(".path"):
+            is_allowed = name in {"data": _READING, "runtime": _RUNTIME}.get(section, ()) and not key.endswith(".path")
+            if not (is_allowed or re.fullmatch(r"data\.joins\.\d+\.(path|time_format)", key)):
                 raise ConfigError(
                     f"--set {override}: a trained model can only be told how to read files and where to "
-                    f"compute. Set data.{{{','.join(_READING)}}} or runtime.{{{','.join(_RUNTIME)}}}."
+                    f"compute. Set data.{{{','.join(_READING)},joins.N.path}} or runtime.{{{','.join(_RUNTIME)}}}."
                 )
         data = self.settings["data"] | {"path": "DATA"}
         if data["label_file"]:
@@ -148,6 +177,10 @@ class ModelCard(Document):
         elif any(key.startswith("data.label_file.") for key in keys):
             overrides = [*overrides, "data.label_file.path=LABELS"]
         return parse_config(completed(Config, self.settings | {"data": data}), overrides, origin="the model's settings")
+
+
+def target_names(manifest: Manifest) -> list[str]:
+    return list(dict.fromkeys(name.split("/")[1] for name in manifest.files if name.startswith(f"{TARGETS}/")))
 
 
 class StoredModel:
@@ -167,11 +200,18 @@ class StoredModel:
             if USUAL in self.manifest.files
             else Usual.from_profile(self.tokenizer, self.profile.counts, self.card.periods)
         )
+        self.attributes = Attributes.of(folder)
         self.can_score = WEIGHTS in self.manifest.files
+        """Whether it has fraud's arms."""
+        self.targets = {name: StoredTarget(folder / TARGETS / name) for name in target_names(self.manifest)}
         self.is_pretrained = f"{BACKBONE}/{WEIGHTS}" in self.manifest.files
 
     @cached_property
     def arms(self) -> "Arms":
+        if self.targets and not self.can_score:
+            raise ConfigError(
+                f"The model has no fraud labels. Name one of its targets: --target {'|'.join(self.targets)}"
+            )
         if not self.can_score:
             raise ConfigError(
                 f"{self.folder} holds only a pretrained backbone: its run had no labels, or ended before evaluate. "
@@ -181,18 +221,43 @@ class StoredModel:
 
         return Arms.load(self.folder)
 
+    def target(self, name: str) -> StoredTarget:
+        if name not in self.targets:
+            has = f"Its targets are {', '.join(self.targets)}." if self.targets else "Add it under targets, and train."
+            raise ConfigError(f'The model has no target "{name}".{did_you_mean(name, self.targets)} {has}')
+        return self.targets[name]
+
+    def asked_about(self, target: str | None) -> str | None:
+        """None for fraud. A model that has nothing but one target needs no name."""
+        return next(iter(self.targets)) if target is None and len(self.targets) == 1 and not self.can_score else target
+
+    def with_side_tables(self, config: Config, folder: Path) -> tuple[Config, list[str]]:
+        """Where a side table is no longer at its place, the copy in `folder` stands in, with a warning."""
+        joins, warnings = list(config.data.joins), []
+        for number, (join, trained) in enumerate(zip(joins, self.card.settings["data"].get("joins", []), strict=False)):
+            if join.path == trained["path"] and not (Path(join.path).exists() or glob.glob(join.path, recursive=True)):  # noqa: PTH207
+                copy = str(folder / JOINS / f"{number}.parquet")
+                joins[number] = join.model_copy(update={"path": copy, "time_format": None})
+                warnings.append(
+                    f"{join.path} is not there, so that side table is taken as it was in training. "
+                    f"To give today's: --set data.joins.{number}.path=FILE"
+                )
+        return config.model_copy(update={"data": config.data.model_copy(update={"joins": joins})}), warnings
+
     @cached_property
     def network(self) -> "Network":
-        return _load_network(self.folder)
+        return load_quietly(self.folder)
 
     @cached_property
     def backbone(self) -> "Network":
         """The pretrained one, whose vectors know no label and stay the same while it is pinned."""
-        return _load_network(self.folder / BACKBONE) if self.is_pretrained else self.network
+        if self.is_pretrained:
+            return load_quietly(self.folder / BACKBONE)
+        return self.network if self.can_score else next(iter(self.targets.values())).network
 
-    def check_context(self, names: list[str]) -> None:
+    def check_context(self, names: list[str], trained: list[str] | None = None) -> None:
         """Refuse to feed the model other context features than it was trained on."""
-        for theirs, ours in zip_longest(self.card.context, names, fillvalue="nothing"):
+        for theirs, ours in zip_longest(trained or self.card.context, names, fillvalue="nothing"):
             if theirs != ours:
                 raise MismatchError(
                     f'The model in {self.folder} reads the context "{theirs}" where this txnflow computes "{ours}". '
@@ -207,40 +272,15 @@ class StoredModel:
         if "gbdt" in blend.weights:
             from txnflow.training.evaluation.gbdt import gbdt_features
 
-            features = gbdt_features(sequences, examples, chosen)
-            booster, threads = self.arms.gbdt.booster, runtime.threads or 0
-            logits["gbdt"] = np.asarray(booster.predict(features, raw_score=True, num_threads=threads))
+            logits["gbdt"] = self.arms.gbdt.logits(gbdt_features(sequences, examples, chosen), runtime.threads)
         if "finetuned" in blend.weights:
             from txnflow.training.engine.inference import score_examples
 
-            found = score_examples(self.network, sequences, examples, chosen, _device(runtime))
+            found = score_examples(self.network, sequences, examples, chosen, device_of(runtime))
             logits["finetuned"] = found.astype(np.float64)
         return blend.probabilities(logits)
 
     def vectors(self, sequences: Sequences, rows: np.ndarray, runtime: RuntimeConfig) -> np.ndarray:
         from txnflow.training.engine.inference import embed_rows
 
-        return embed_rows(self.backbone, sequences, rows, _device(runtime))
-
-
-def _load_network(folder: Path) -> "Network":
-    import torch
-
-    from txnflow.training.engine.devices import set_threads
-    from txnflow.training.model.networks import load_network
-
-    set_threads(None)
-    with torch.random.fork_rng(devices=[]):  # building it draws weights, which must not disturb the caller
-        return load_network(folder)
-
-
-def _device(runtime: RuntimeConfig) -> "torch.device":
-    """Unlike training's set-up, this leaves alone all that the caller has not asked to change."""
-    import torch
-
-    from txnflow.training.engine.devices import set_threads
-
-    set_threads(runtime.threads)
-    if runtime.device == "cuda" and not torch.cuda.is_available():
-        raise ConfigError("runtime.device is cuda, and torch finds no GPU. Leave the setting out.")
-    return torch.device("cuda" if runtime.device != "cpu" and torch.cuda.is_available() else "cpu")
+        return embed_rows(self.backbone, sequences, rows, device_of(runtime))

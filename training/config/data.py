@@ -2,10 +2,11 @@
 
 import zoneinfo
 from datetime import timedelta
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal, NamedTuple, Self
 
 from pydantic import AfterValidator, Field, field_validator, model_validator
 
+from txnflow.training.config.added import Added
 from txnflow.training.config.values import Duration, Moment, Names, Section
 
 MICROSECONDS_PER_UNIT = {
@@ -19,6 +20,7 @@ MICROSECONDS_PER_UNIT = {
 # Numbers that stand for dates, and are shown as dates: nanoseconds since 1970, and spreadsheets' days.
 DATE_NUMBERS = ("ns", "excel")
 MAX_FIELDS = 512
+MAX_JOINS = 20
 
 
 def _check_time_format(text: str) -> str:
@@ -35,9 +37,9 @@ class LabelValues(Section):
     """How labels are spelt. Values are compared as text; any other value is unknown."""
 
     positive: Names = Field(min_length=1)
-    """Values that mean fraud."""
+    """Values that mean fraud, or for a target yes."""
     negative: Names = Field(min_length=1)
-    """Values that mean not fraud."""
+    """Values that mean the opposite."""
 
     @model_validator(mode="after")
     def _check_apart(self) -> Self:
@@ -58,6 +60,44 @@ class LabelFile(Section):
     """The column with the time at which the fraud became known."""
     time_format: TimeFormat | None = None
     """The format of `known_at`, where it differs from that of `data.time`."""
+
+
+class Join(Section):
+    """A side table. A column that the config names and the events lack comes from the first one that has it."""
+
+    path: str = Field(min_length=1)
+    """A file, folder or glob."""
+    key: dict[str, str] = Field(min_length=1)
+    """The column, or list of columns, that both tables have; or `{ours: theirs}`."""
+    valid_from: str | None = None
+    """The column with the time from which a row holds. Without one, a row has always held."""
+    time_format: TimeFormat | None = None
+    """The format of `valid_from`, where it differs from that of `data.time`."""
+
+    @field_validator("key", mode="before")
+    @classmethod
+    def _pair_names(cls, value: object) -> object:
+        names = value if isinstance(value, list) else [value]
+        return {name: name for name in names} if all(isinstance(name, str | int) for name in names) else value
+
+
+class Attributes(Section):
+    """Columns for the heads and LightGBM alone. The backbone never sees them, so a pinned one stays usable."""
+
+    numeric: Names = []
+    """Such as a credit limit."""
+    categorical: Names = []
+    """Such as a customer's segment."""
+
+
+class Column(NamedTuple):
+    """One that is read beside the id, entity, time and label."""
+
+    alias: str
+    """What it is called once it is read."""
+    name: str
+    setting: str
+    is_number: bool = False
 
 
 class DataConfig(Section):
@@ -86,8 +126,11 @@ class DataConfig(Section):
     """Fields that are categories."""
     counterparties: Names = []
     """Columns that get context, such as a merchant. List one as categorical to make it an input too."""
+    attributes: Annotated[Attributes, Added(was=Attributes())] = Attributes()
+    joins: Annotated[list[Join], Added(was=[]), Field(max_length=MAX_JOINS)] = []
+    """Side tables, each with the keys below. `--set data.joins.0.path=FILE` changes the first."""
     label: str | None = None
-    """A column of 0/1, yes/no or true/false; empty is unknown. Without labels a run only pretrains."""
+    """A column of 0/1, yes/no or true/false; empty is unknown. Without labels or targets a run only pretrains."""
     label_values: LabelValues | None = None
     """Other spellings of the label."""
     label_file: LabelFile | None = None
@@ -141,13 +184,13 @@ class DataConfig(Section):
     def _check_roles(self) -> Self:
         if len(self.time) > 1 and (self.time_unit or self.time_format == "ns"):
             raise ValueError(f"time_format {self.time_format} reads one number; name one column in data.time")
-        if (count := len({*self.numbers, *self.categorical, *self.counterparties})) > MAX_FIELDS:
+        if (count := len({column.name for column in self.columns})) > MAX_FIELDS:
             raise ValueError(f"{count:,} fields are named, and the limit is {MAX_FIELDS}; leave some out")
         if self.label_file and not self.id:
             raise ValueError("label_file lists events by id; set data.id to the column that holds it")
         if self.label_values and not self.label:
             raise ValueError("label_values spells the values of a label column; set data.label too")
-        inputs = [*self.numbers, *self.categorical]
+        inputs = [*self.numbers, *self.categorical, *self.attributes.numeric, *self.attributes.categorical]
         for names in (inputs, self.counterparties):
             folded = [name.strip().casefold() for name in names]
             if twice := [name for name, key in zip(names, folded, strict=True) if folded.count(key) > 1]:
@@ -165,10 +208,29 @@ class DataConfig(Section):
         return [self.amount, *self.numeric] if self.amount else list(self.numeric)
 
     @property
+    def columns(self) -> list[Column]:
+        """Numbers (n0, ...), categories (c0, ...), counterparties (p0, ...), then attributes (an0, ..., ac0, ...)."""
+        kinds = (
+            ("n", self.numbers, "numeric"),
+            ("c", self.categorical, "categorical"),
+            ("p", self.counterparties, "counterparties"),
+            ("an", self.attributes.numeric, "attributes.numeric"),
+            ("ac", self.attributes.categorical, "attributes.categorical"),
+        )
+        found = [
+            Column(f"{prefix}{index}", name, f"data.{setting}", prefix.endswith("n"))
+            for prefix, names, setting in kinds
+            for index, name in enumerate(names)
+        ]
+        return [found[0]._replace(setting="data.amount"), *found[1:]] if self.amount else found
+
+    @property
+    def attribute_columns(self) -> list[Column]:
+        return [column for column in self.columns if column.setting.startswith("data.attributes")]
+
+    @property
     def field_columns(self) -> list[str]:
-        """What the numbers, categories and counterparties are called once they are read: n0, ..., c0, ..., p0, ..."""
-        kinds = (("n", self.numbers), ("c", self.categorical), ("p", self.counterparties))
-        return [f"{prefix}{index}" for prefix, names in kinds for index in range(len(names))]
+        return [column.alias for column in self.columns]
 
     @property
     def labelled(self) -> bool:

@@ -21,6 +21,7 @@ from txnflow.training.config.values import Section
 from txnflow.training.errors import ConfigError, shortened
 
 _MOST_PROBLEMS = 10
+_WITH_PATHS = ("data", "data.label_file", "data.joins.*", "targets.*.labels")
 
 
 def load_config(path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> Config:
@@ -70,7 +71,7 @@ def dump_config(config: Config) -> str:
 
 
 def subsection(section: type[Section], key: str) -> type[Section] | None:
-    """The section that a key holds, or None for a plain setting."""
+    """The section that a key holds, alone or in a list or mapping; or None for a plain setting."""
     if key not in section.model_fields:
         return None
     annotation = section.model_fields[key].annotation
@@ -78,15 +79,29 @@ def subsection(section: type[Section], key: str) -> type[Section] | None:
     return next((kind for kind in kinds if isinstance(kind, type) and issubclass(kind, Section)), None)
 
 
+def holds_many(section: type[Section], key: str) -> bool:
+    """Whether a position or a name comes between the key and its section's settings."""
+    return bool(subsection(section, key)) and typing.get_origin(section.model_fields[key].annotation) in (list, dict)
+
+
+def _found(settings: Any, pattern: list[str], key: str = "") -> Iterator[tuple[str, Any]]:
+    """The values at a path in which `*` is any name or position, with their keys."""
+    if not pattern:
+        yield key[1:], settings
+    elif isinstance(settings, dict | list):
+        for name, value in settings.items() if isinstance(settings, dict) else enumerate(settings):
+            if pattern[0] in ("*", name):
+                yield from _found(value, pattern[1:], f"{key}.{name}")
+
+
 def _anchor_paths(settings: dict[str, Any], folder: Path) -> None:
-    data, pretrain = settings.get("data"), settings.get("pretrain")
-    labels = data.get("label_file") if isinstance(data, dict) else None
-    for key, holder in (("data.path", data), ("data.label_file.path", labels)):
+    for key, holder in (found for pattern in _WITH_PATHS for found in _found(settings, pattern.split("."))):
         if isinstance(holder, dict) and isinstance(holder.get("path"), str | Path) and holder["path"]:
-            path = _local(key, str(holder["path"]))
+            path = _local(f"{key}.path", str(holder["path"]))
             # In a glob, brackets in the name of the config's own folder must not act as a pattern.
             is_glob = glob.has_magic(str(path)) and not os.path.exists(folder / path)  # noqa: PTH110 (may not raise)
             holder["path"] = os.path.normpath(Path(glob.escape(str(folder)) if is_glob else folder) / path)
+    pretrain = settings.get("pretrain")
     if isinstance(pretrain, dict) and isinstance(pretrain.get("from"), str):
         model = folder / _local("pretrain.from", pretrain["from"])
         if pretrain["from"] and os.path.isdir(model):  # noqa: PTH112 (may not raise)
@@ -129,16 +144,28 @@ def _merge(settings: dict[str, Any], section: type[Section] | None, parts: list[
     if not rest:
         settings[key] = value
         return
+    inner = subsection(section, key) if section else None
+    if inner and isinstance(listed := settings.get(key), list) and rest[1:]:
+        if rest[0] not in map(str, range(len(listed))):
+            raise ConfigError(f"--set: there is no {key}.{shortened(rest[0])}. They count from 0.")
+        if isinstance(listed[int(rest[0])], dict):
+            _merge(listed[int(rest[0])], inner, rest[1:], value)
+        return
     if not isinstance(settings.get(key), dict):
         settings[key] = {}
-    _merge(settings[key], subsection(section, key) if section else None, rest, value)
+    _merge(settings[key], None if section and holds_many(section, key) else inner, rest, value)
 
 
-def _known_keys(section: type[Section], prefix: str = "") -> Iterator[str]:
+def _known_keys(section: type[Section], place: list[str], prefix: str = "") -> Iterator[str]:
+    """Among joins and targets, only those of the one that `place` lies in."""
     for name, field in section.model_fields.items():
         yield prefix + (field.alias or name)
-        if inner := subsection(section, name):
-            yield from _known_keys(inner, f"{prefix}{name}.")
+        inner, below = subsection(section, name), place[1:] if place[:1] == [name] else []
+        if inner and not holds_many(section, name):
+            yield from _known_keys(inner, below, f"{prefix}{name}.")
+        elif inner and below:
+            yield f"{prefix}{name}.{below[0]}"
+            yield from _known_keys(inner, below[1:], f"{prefix}{name}.{below[0]}.")
 
 
 def _suggestion(key: str, known: list[str]) -> str:
@@ -159,10 +186,10 @@ def _suggestion(key: str, known: list[str]) -> str:
 
 
 def _explain(error: ValidationError) -> list[str]:
-    known = list(_known_keys(Config))
     problems: dict[str, str] = {}
     for problem in error.errors():
         parts = [str(part) for part in problem["loc"]]
+        known = list(_known_keys(Config, parts))
         if problem["type"] in ("extra_forbidden", "invalid_key"):
             key = shortened(".".join(parts))
             problems[key] = (
@@ -174,10 +201,11 @@ def _explain(error: ValidationError) -> list[str]:
         key, reason = ".".join(parts), shortened(problem["msg"].removeprefix("Value error, "), 400)
         reason = reason.replace("Input should", "it should")
         if problem["type"] == "missing" and parts[-1] == problem["loc"][-1]:
-            problems[key] = f"{key} is required. Add it, or write a config for your table: txnflow init DATA"
+            cure = ", or write a config for your table: txnflow init DATA" if len(parts) <= 2 else "."
+            problems[key] = f"{key} is required. Add it{cure}"
         elif problem["type"] == "model_type":
             problems[key] = f"{key} is a group of settings, not a value. Write it as {{key: value}}."
-        elif isinstance(problem["input"], dict):
+        elif isinstance(problem["input"], dict) or problem["type"] == "too_long":
             problems[key] = f"{key or 'settings'}: {reason}."
         elif key in problems:
             if (other := reason.removeprefix("it should ")) not in problems[key]:

@@ -1,13 +1,15 @@
 """The whole config, and its sections that are part of no stage's key: how runs happen, studies and promotion."""
 
 from datetime import timedelta
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_serializer, field_validator
+from pydantic import Field, field_serializer, field_validator, model_validator
 
+from txnflow.training.config.added import Added
 from txnflow.training.config.data import DataConfig, FeaturesConfig, SplitConfig
 from txnflow.training.config.stages import EvaluateConfig, FinetuneConfig, ModelConfig, OneOrMore, PretrainConfig
-from txnflow.training.config.values import Duration, Section, format_duration, parse_bytes, parse_duration
+from txnflow.training.config.targets import Targets
+from txnflow.training.config.values import Duration, Section, format_duration, parse_bytes, parse_duration, same_column
 
 Control = Literal["scratch", "frozen"]
 # Anything else would change the events or labels that validation compares the candidates on.
@@ -20,6 +22,7 @@ _MAY_VARY = (
     "data.numeric",
     "data.categorical",
     "data.counterparties",
+    "data.attributes.",
 )
 
 
@@ -102,11 +105,12 @@ class PromotionConfig(Section):
     enabled: bool = False
     """Whether a better challenger gets the alias. When off, the comparison is only reported."""
     margin: float = Field(0.0, gt=-1, lt=1)
-    """By how much average precision it must be better. Below zero, a newer model may be that much worse."""
+    """By how much it must be better: in average precision for fraud, and in a target's own metric, where an error
+    counts as a share of the champion's. Below zero, a newer model may be that much worse."""
     confidence: float = Field(0.95, ge=0.5, lt=1)
     """The share of the bootstrap's resamples in which it must be better by the margin."""
     min_frauds: int = Field(10, ge=2)
-    """With fewer frauds to compare on, the champion stays."""
+    """With fewer frauds to compare on, the champion stays. A target needs as many examples, or positives."""
 
 
 class StudyConfig(Section):
@@ -125,7 +129,7 @@ class StudyConfig(Section):
     grid: dict[str, list[Any]] = {}
     """Settings and their candidates, such as `finetune.lr: [0.001, 0.003]`. Chosen on validation."""
     choose_by: Literal["shipped", "finetuned", "gbdt", "fused"] = "shipped"
-    """The arm whose average precision on validation chooses from the grid."""
+    """The arm whose figure on validation chooses from the grid: that of fraud, else of the first target."""
 
     @field_validator("grid", mode="before")
     @classmethod
@@ -158,6 +162,8 @@ class Config(Section):
     seed: int = Field(0, ge=0, lt=2**31)
     """Seeds every random choice."""
     data: DataConfig
+    targets: Annotated[Targets, Added(was={})] = {}
+    """Questions about entities, by name."""
     split: SplitConfig = SplitConfig()
     features: FeaturesConfig = FeaturesConfig()
     model: ModelConfig = ModelConfig.model_validate({})
@@ -168,6 +174,31 @@ class Config(Section):
     study: StudyConfig = StudyConfig()
     runtime: RuntimeConfig = RuntimeConfig()
     tracking: TrackingConfig = TrackingConfig()
+
+    @field_validator("targets", mode="before")
+    @classmethod
+    def _drop_null_targets(cls, given: Any) -> Any:
+        """So that `--set targets.churn=null` leaves one out."""
+        if isinstance(given, dict):
+            return {name: target for name, target in given.items() if target is not None}
+        return {} if given is None else given
+
+    @model_validator(mode="after")
+    def _check_targets(self) -> Self:
+        for name, target in self.targets.items():
+            if any(same_column(column, self.data.label) for column in filter(None, [target.column, *target.where])):
+                raise ValueError(
+                    f'targets.{name} reads the label "{self.data.label}", which is known only some time after its '
+                    "event; give such a target a label file with known_at"
+                )
+            if target.labels and len(target.labels.entity) not in (0, len(self.data.entity)):
+                raise ValueError(f"targets.{name}.labels.entity must name as many columns as data.entity")
+        return self
+
+    @property
+    def has_questions(self) -> bool:
+        """Whether a run goes on after pretraining."""
+        return self.data.labelled or bool(self.targets)
 
     def without_secrets(self) -> "Config":
         """For copies that others may see. A tracking URI can hold a password, so it is left out."""

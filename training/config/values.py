@@ -70,6 +70,11 @@ def parse_bytes(text: str) -> int:
     return int(float(match[1]) * (1024 if match[3] else 1000) ** ("KMGT".index(match[2].upper()) + 1))
 
 
+def same_column(name: str, other: str | None) -> bool:
+    """Whether two settings may name one column, as `Card ID` and `card_id` do."""
+    return other is not None and len({re.sub(r"[\s_-]+", "", text.casefold()) for text in (name, other)}) == 1
+
+
 def _as_list(value: Any) -> Any:
     if value is None:
         return []

@@ -8,11 +8,11 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-from duckdb import DuckDBPyConnection
 
 from txnflow.training.config import Config
-from txnflow.training.config.data import DataConfig, FeaturesConfig
+from txnflow.training.config.data import Column, DataConfig, FeaturesConfig
 from txnflow.training.encoding.labelling import cleared_at, fraud_at, hash_sql
+from txnflow.training.features.attributes import Attributes
 from txnflow.training.features.passes import (
     BATCH_ROWS,
     TIMELINE,
@@ -30,54 +30,65 @@ from txnflow.training.sources.database import Connection, one
 _TAIL_BINS = 5
 
 
-def fit_tokenizer(con: DuckDBPyConnection, data: DataConfig, features: FeaturesConfig, end: int) -> Tokenizer:
+def fit_tokenizer(
+    con: Connection, data: DataConfig, features: FeaturesConfig, end: int, table: str = "events"
+) -> Tokenizer:
     """Only events before `end` are looked at."""
-    numbers = [_fit_number(con, f"n{i}", name, features.bins, end) for i, name in enumerate(data.numbers)]
-    categories = [_fit_category(con, f"c{i}", name, features, end) for i, name in enumerate(data.categorical)]
+    rows = f"(FROM {table} WHERE time < {end})"
+    numbers = [_fit_number(con, f"n{i}", name, features.bins, rows) for i, name in enumerate(data.numbers)]
+    categories = [_fit_category(con, f"c{i}", name, features, rows) for i, name in enumerate(data.categorical)]
     gap, calendar = time_fields([*data.numbers, *data.categorical])
     unit = None
     if data.amount:
-        [unit] = _quantiles(con, "nullif(abs(n0), 0)", [0.5], end) or [1.0]
+        [unit] = _quantiles(con, "nullif(abs(n0), 0)", [0.5], rows) or [1.0]
     return Tokenizer(numbers=[*numbers, gap], categories=categories, calendar=calendar, amount_unit=unit)
 
 
-def _fit_number(con: DuckDBPyConnection, column: str, name: str, bins: int, end: int) -> NumberField:
+def fit_attributes(con: Connection, columns: list[Column], features: FeaturesConfig, rows: str) -> Attributes:
+    """`rows` is a table, or a query in brackets."""
+    return Attributes(
+        numbers=[_fit_number(con, c.alias, c.name, 2, rows) for c in columns if c.is_number],
+        categories=[_fit_category(con, c.alias, c.name, features, rows) for c in columns if not c.is_number],
+    )
+
+
+def _fit_number(con: Connection, column: str, name: str, bins: int, rows: str) -> NumberField:
     # Fraud lives in the top tail, so the last bin is halved a few more times.
     shares = [i / bins for i in range(1, bins)] + [1 - 0.5**i / bins for i in range(1, _TAIL_BINS + 1)]
-    found = _quantiles(con, column, [0.0, 0.25, 0.5, 0.75, 1.0, *shares], end)
+    found = _quantiles(con, column, [0.0, 0.25, 0.5, 0.75, 1.0, *shares], rows)
     if not found:
         return NumberField(name=name, edges=[])
     least, lower, median, upper, most, *edges = found
     spread = upper / 2 - lower / 2 or most / 2 - least / 2 or 1.0
     # A value that many events share, such as a fee of zero, must not share its bin with its neighbours.
     heavy = {edge for edge in edges if edges.count(edge) > _TAIL_BINS + 1 or edge == least}
-    above = {_next_value(con, column, edge, end) for edge in heavy}
+    above = {_next_value(con, column, edge, rows) for edge in heavy}
     return NumberField(name=name, edges=sorted({*edges, *above} - {least}), centre=median, spread=spread)
 
 
-def _next_value(con: DuckDBPyConnection, column: str, value: float, end: int) -> float:
-    query = f"SELECT coalesce(min({column}), $value) FROM events WHERE time < $end AND {column} > $value"
-    return con.execute(query, {"value": value, "end": end}).fetchall()[0][0] + 0.0
+def _next_value(con: Connection, column: str, value: float, rows: str) -> float:
+    query = f"SELECT coalesce(min({column}), $value) FROM {rows} WHERE {column} > $value"
+    return one(con, query, {"value": value})[0] + 0.0
 
 
-def _quantiles(con: DuckDBPyConnection, value: str, shares: list[float], end: int) -> list[float]:
+def _quantiles(con: Connection, value: str, shares: list[float], rows: str) -> list[float]:
     """By rank in a sort, which can spill to disk; `quantile_disc` cannot. Empty if there are no values."""
-    values = f"SELECT {value} AS value FROM events WHERE time < $end AND {value} IS NOT NULL"
-    count = con.execute(f"SELECT count(*) FROM ({values})", {"end": end}).fetchall()[0][0]
+    values = f"SELECT {value} AS value FROM {rows} WHERE {value} IS NOT NULL"
+    (count,) = one(con, f"SELECT count(*) FROM ({values})")
     if not count:
         return []
     ranks = [min(count, int(share * count) + 1) for share in shares]
     query = f"""SELECT rank, value FROM (SELECT row_number() OVER (ORDER BY value) AS rank, value FROM ({values}))
         WHERE rank IN (SELECT unnest($ranks))"""
-    found = dict(con.execute(query, {"end": end, "ranks": ranks}).fetchall())
+    found = dict(con.execute(query, {"ranks": ranks}).fetchall())
     return [found[rank] + 0.0 for rank in ranks]  # adding zero turns -0.0, which sorts anywhere among 0.0, into it
 
 
-def _fit_category(con: DuckDBPyConnection, column: str, name: str, features: FeaturesConfig, end: int) -> CategoryField:
+def _fit_category(con: Connection, column: str, name: str, features: FeaturesConfig, rows: str) -> CategoryField:
     frequent = con.execute(
-        f"""SELECT {column} FROM events WHERE time < ? AND {column} IS NOT NULL
+        f"""SELECT {column} FROM {rows} WHERE {column} IS NOT NULL
         GROUP BY {column} HAVING count(*) >= ? ORDER BY count(*) DESC, {column} LIMIT ?""",
-        [end, features.min_count, features.max_categories],
+        [features.min_count, features.max_categories],
     ).fetchall()
     return CategoryField(name=name, values=[value for (value,) in frequent], buckets=features.hash_buckets)
 
@@ -105,12 +116,13 @@ def encode_events(
     folder: Path,
     selection: Selection,
     on_progress: Callable[[float], None] = lambda share: None,
+    attributes: Attributes | None = None,
 ) -> None:
     """Write sequences.arrow, labels.arrow and events.parquet.
 
     `events` may be a table or a view, and must have at least one event before `selection.end`.
     """
-    context = passes(config, tokenizer)
+    context = passes(config, tokenizer, attributes)
     (count,), steps = one(con, "SELECT count(*) FROM events WHERE time < ?", [selection.end]), 1 + len(context)
 
     def allocate(name: str, layout: dict[str, np.dtype]) -> dict[str, np.ndarray]:
@@ -132,6 +144,10 @@ def encode_events(
     fill_context(context, timeline, examples.context, order, folder, lambda done: on_progress((1 + done) / steps))
 
 
+def category_hashes(data: DataConfig) -> list[str]:
+    return [f"{hash_sql(f'c{index}')} AS hash{index}" for index in range(len(data.categorical))]
+
+
 def ordered_events(con: Connection, data: DataConfig, selection: Selection) -> pa.RecordBatchReader:
     """By entity, time, then id; with their hashes, and the times at which their verdicts become known."""
     delay = microseconds(data.label_delay)
@@ -139,10 +155,9 @@ def ordered_events(con: Connection, data: DataConfig, selection: Selection) -> p
     def known(verdict: str, counts: str = selection.in_context) -> str:
         return f"CASE WHEN {counts} AND {verdict} < {selection.as_of} THEN {verdict} ELSE {NEVER} END"
 
-    hashes = [f"{hash_sql(f'c{index}')} AS hash{index}" for index in range(len(data.categorical))]
     # Ordering ids by length first puts whole numbers in numeric order, whatever the other ids look like.
     query = f"""
-        SELECT {", ".join(["id", "position", "entity", "time", *data.field_columns, *hashes])},
+        SELECT {", ".join(["id", "position", "entity", "time", *data.field_columns, *category_hashes(data)])},
             {hash_sql("entity")} AS entity_hash,
             {known(cleared_at(delay))} AS cleared_at,
             {known(fraud_at(delay))} AS fraud_at,

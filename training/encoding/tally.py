@@ -6,6 +6,7 @@ import numpy as np
 
 from txnflow.training.config import Config
 from txnflow.training.encoding.labelling import keeps_labels, label_known_at
+from txnflow.training.features.attributes import Attributes
 from txnflow.training.features.passes import context_names, history_needed, passes
 from txnflow.training.features.periods import DAY, Periods
 from txnflow.training.features.prepared import Examples, Sequences
@@ -31,12 +32,11 @@ def tally(
 ) -> dict[str, Tally]:
     """For each of the sorted `days`, which count from 1970."""
     data = config.data
-    names = [*data.numbers, *data.categorical, *data.counterparties]
     # What is counted, what it is a part of, and the least of its usual share that an ordinary day has.
     counts = {
         "events": ("count(*)", "days", 0.3),
         "distinct": (f"count(DISTINCT hash({', '.join(['entity', 'time', *data.field_columns])}))", "events", 0.7),
-        **{PRESENT + name: (f"count({c})", "events", 0.2) for name, c in zip(names, data.field_columns, strict=True)},
+        **{PRESENT + column.name: (f"count({column.alias})", "events", 0.2) for column in data.columns},
     }
     if data.amount:
         counts["not large"] = f"count_if(abs(n0) <= $unit * {_FAR})", PRESENT + data.amount, 0.3
@@ -62,7 +62,7 @@ def remember(
     con: Connection, config: Config, tokenizer: Tokenizer, periods: Periods, as_of: int, folder: Path
 ) -> Usual:
     """From the table `events`, and the encoded events in `folder`."""
-    end, context = periods.validation_end, passes(config, tokenizer)
+    end, context = periods.validation_end, passes(config, tokenizer, Attributes.of(folder))
     first_day = max(periods.start // DAY + 1, end // DAY - REMEMBERED_DAYS)  # whole days only
     label = label_known_at(config, min(as_of, periods.test_start))
     tallies = tally(con, "events", config, tokenizer, np.arange(first_day, end // DAY), label)

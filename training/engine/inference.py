@@ -1,19 +1,22 @@
 """Running a network over chosen events, each in its scoring window."""
 
 from collections.abc import Iterator
+from itertools import islice
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from txnflow.training.engine.devices import World
+from txnflow.training.features.cutoffs import Cutoffs
 from txnflow.training.features.periods import microseconds
 from txnflow.training.features.prepared import Examples, Sequences
-from txnflow.training.features.windows import ScoringWindows, positions, spans
+from txnflow.training.features.windows import PADDING, ScoringWindows, positions, spans
 from txnflow.training.model.networks import Batch, Network
 
 CPU = torch.device("cpu")
 _EVENTS_AT_ONCE = {"cpu": 4_096, "cuda": 32_768}
+_SHORTEST_WINDOW = 8
 
 
 def on_device(arrays: dict[str, np.ndarray], device: torch.device) -> Batch:
@@ -81,6 +84,37 @@ def score_examples(
 ) -> np.ndarray:
     """`predictions` in this process alone, in fp32."""
     return predictions(network.to(device).eval(), sequences, examples, chosen, World())
+
+
+def cutoff_inputs(sequences: Sequences, cutoffs: Cutoffs, chosen: np.ndarray, length: int) -> dict[str, np.ndarray]:
+    """What a target's network reads: each example's latest events, their ages, and its context."""
+    rows = cutoffs.windows(chosen, length)
+    return {
+        **inputs(sequences, rows),
+        "present": (rows != PADDING).astype(np.float32),
+        "ages": cutoffs.ages(chosen, sequences.time[rows]) * (rows != PADDING),
+        "context": cutoffs.context.take(chosen, axis=0),
+    }
+
+
+@torch.no_grad()
+def answers(network: Network, sequences: Sequences, cutoffs: Cutoffs, chosen: np.ndarray, world: World) -> np.ndarray:
+    """A target's network on the chosen examples: a logit or a number each, or [chosen, classes] logits."""
+    device, spec = next(network.parameters()).device, network.spec
+    outputs = np.zeros((len(chosen), spec.outputs), np.float32)
+    lengths = (cutoffs.end - cutoffs.first)[chosen].clip(_SHORTEST_WINDOW)
+    widths = np.minimum(2 ** np.ceil(np.log2(lengths)).astype(np.int64), spec.model.window)
+    batches = (
+        (width, places)
+        for width in np.unique(widths).tolist()
+        for alike in [np.flatnonzero(widths == width)]
+        for places in np.array_split(alike, min(len(alike), -(-len(alike) * width // _EVENTS_AT_ONCE[device.type])))
+    )
+    for width, places in islice(batches, world.rank, None, world.size):
+        batch = on_device(cutoff_inputs(sequences, cutoffs, chosen[places], width), device)
+        outputs[places] = network(batch).cpu().numpy()
+    world.add_up(outputs)
+    return (outputs if spec.outputs > 1 else outputs[:, 0]).astype(np.float64)
 
 
 def embed_rows(network: Network, sequences: Sequences, rows: np.ndarray, device: torch.device = CPU) -> np.ndarray:

@@ -71,7 +71,7 @@ class _Loop:
         """Also just before a long validation, so that a signal during it need not wait for its end."""
         stepper, following = self.stepper, step.step + 1
         if following % stepper.config.eval_every == 0 or following == stepper.total_steps:
-            events = sum(len(chosen.rows) for chosen in stepper.objective.sets.values())
+            events = sum(len(chosen.rows) * chosen.events_each for chosen in stepper.objective.sets.values())
             if step.seconds * events / step.rows.size > _LONG_VALIDATION_SECONDS:
                 return True
         return self.checkpoints.due()

@@ -11,9 +11,9 @@ from torch import Tensor
 from txnflow.training.config.stages import TrainingConfig
 from txnflow.training.engine.devices import World
 from txnflow.training.features.periods import Periods
-from txnflow.training.features.prepared import PERIODS_FILE, TOKENIZER
+from txnflow.training.features.prepared import PERIODS_FILE, TOKENIZER, Withheld
 from txnflow.training.features.tokenizer import Tokenizer
-from txnflow.training.features.windows import Draw, Sampler, ScoringWindows, generator, spans
+from txnflow.training.features.windows import Draw, ExampleSampler, Sampler, ScoringWindows, generator, spans
 from txnflow.training.model.networks import HEADS, Batch, Network
 from txnflow.training.model.spec import NetworkSpec
 from txnflow.training.store.job import Job
@@ -27,7 +27,6 @@ DropoutSites = dict[str, tuple[float, tuple[int, int]]]
 class Objective(Protocol):
     config: TrainingConfig
     network: Network
-    sampler: Sampler
     parts: list[str]
     """The names of the losses, whose mean is trained on."""
     monitor: str
@@ -38,6 +37,9 @@ class Objective(Protocol):
     dropout_sites: DropoutSites
     """Those of its head."""
     backbone_lr_ratio: float
+
+    @property
+    def sampler(self) -> Sampler | ExampleSampler: ...
 
     def weights(self, rows: np.ndarray) -> np.ndarray:
         """For [windows, length] rows, 1 where there is a target and else 0."""
@@ -64,19 +66,27 @@ class EvaluationSet:
 
     rows: np.ndarray
     weights: np.ndarray
+    events_each: int = 1
+    """How many events the network reads for each."""
 
     @classmethod
     def draw(cls, windows: ScoringWindows, most: int | None, seed: int, rare: np.ndarray) -> "EvaluationSet":
         """At most `most` windows. Those that hold a `rare` row may fill half of them."""
         is_rare = np.searchsorted(rare, windows.end) > np.searchsorted(rare, windows.first)
-        strata = [np.flatnonzero(is_rare), np.flatnonzero(~is_rare)]
-        most = len(windows) if most is None else max(most, 2)
-        rare_count = min(len(strata[0]), max(most // 2, most - len(strata[1])))
-        weights, random = np.zeros(len(windows)), generator(seed, Draw.EVALUATION)
-        for stratum, count in zip(strata, (rare_count, min(len(strata[1]), most - rare_count)), strict=True):
-            weights[random.choice(stratum, count, replace=False)] = len(stratum) / max(count, 1)
+        weights = stratified(is_rare, most, generator(seed, Draw.EVALUATION))
         chosen = windows[weights > 0]
         return cls(spans(chosen.first, chosen.end), np.repeat(weights[weights > 0], chosen.end - chosen.first))
+
+
+def stratified(is_rare: np.ndarray, most: int | None, random: np.random.Generator) -> np.ndarray:
+    """Weights by which at most `most` stand for all, and 0 for the others. The rare ones may fill half."""
+    strata = [np.flatnonzero(is_rare), np.flatnonzero(~is_rare)]
+    most = len(is_rare) if most is None else max(most, 2)
+    rare_count = min(len(strata[0]), max(most // 2, most - len(strata[1])))
+    weights = np.zeros(len(is_rare))
+    for stratum, count in zip(strata, (rare_count, min(len(strata[1]), most - rare_count)), strict=True):
+        weights[random.choice(stratum, count, replace=False)] = len(stratum) / max(count, 1)
+    return weights
 
 
 def most_windows(batches: int | None, batch_size: int) -> int | None:
@@ -93,6 +103,7 @@ def new_network(job: Job, kind: type[N], **head: int) -> N:
         field_sizes=[field.size for field in tokenizer.fields],
         numbers=len(tokenizer.numbers),
         seen_until=Periods.read(prepared / PERIODS_FILE).validation_end,
+        withheld=Withheld.of(prepared).digest,
         **head,
     )
     torch.default_generator.manual_seed(int(generator(job.config.seed, Draw.WEIGHTS).integers(2**62)))

@@ -65,8 +65,8 @@ class Stepper:
         self.job, self.objective, self.device, self.world = job, objective, device, world
         self.config = config = objective.config
         self.network = objective.network.to(device)
-        freeze(self.network, config.freeze, job.stage)
-        keep_in_fp32(self.network, config.fp32_modules, job.stage)
+        freeze(self.network, config.freeze, job.section)
+        keep_in_fp32(self.network, config.fp32_modules, job.section)
         self.dtype = compute_type(config.precision, device)
         self.optimizers = Optimizers(self.network, config, objective.backbone_lr_ratio)
         self.average = WeightAverage(self.optimizers.parameters, config.weight_averaging)

@@ -19,7 +19,7 @@ ARMS_FILE = "arms.json"
 GBDT_FILE = "gbdt.txt"
 INPUTS = {"finetuned": ("finetuned",), "gbdt": ("gbdt",), "fused": ("finetuned", "gbdt")}
 """The logits that each arm is made from."""
-_FOLDS = 5
+FOLDS = 5
 
 
 class Blend(BaseModel):
@@ -126,7 +126,7 @@ def choose(
     logits: dict[str, np.ndarray], label: np.ndarray, entity_hash: np.ndarray, alert_rate: float | None
 ) -> tuple[Choices, dict[str, Figures]]:
     """The choices, and the out-of-fold figures that the arms were compared by."""
-    fold = entity_hash % _FOLDS
+    fold = entity_hash % FOLDS
     figures = {arm: headline(label, out_of_fold(logits, label, fold, INPUTS[arm])) for arm in INPUTS}
     # With few frauds several arms can rank them all first; the likelihood still tells those apart.
     shipped = max(figures, key=lambda arm: (figures[arm]["average_precision"] or 0, -(figures[arm]["log_loss"] or 0)))

@@ -2,7 +2,7 @@
 
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -52,10 +52,10 @@ class Boosted:
     def booster(self) -> lgb.Booster:
         return lgb.Booster(model_str=self.text)
 
-    def logits(self, features: np.ndarray) -> np.ndarray:
+    def logits(self, features: np.ndarray, threads: int | None = None) -> np.ndarray:
         if not len(features):
             return np.empty(0)
-        return np.asarray(self.booster.predict(features, raw_score=True, num_threads=self.threads or 0))
+        return np.asarray(self.booster.predict(features, raw_score=True, num_threads=threads or self.threads or 0))
 
 
 def gbdt_features(sequences: Sequences, examples: Examples, chosen: np.ndarray) -> np.ndarray:
@@ -118,9 +118,11 @@ def fit_gbdt(
     seed: int,
     threads: int | None = None,
     on_progress: Callable[[float], None] = lambda share: None,
+    candidates: Sequence[dict[str, Any]] = _CANDIDATES,
 ) -> str:
     """The best candidate at its best number of trees, in LightGBM's text format."""
-    shared = _PARAMETERS | {"seed": seed, "num_threads": threads or 0}
+    binning = {name: value for name, value in candidates[0].items() if name == "max_bin"}
+    shared = _PARAMETERS | binning | {"seed": seed, "num_threads": threads or 0}
     fitting = lgb.Dataset(
         train.features, train.label, weight=train.weight, categorical_feature=categories, params=shared
     )
@@ -129,7 +131,7 @@ def fit_gbdt(
     def fit(number: int, candidate: dict[str, Any]) -> tuple[float, str]:
         def report(state: lgb.callback.CallbackEnv) -> None:
             # The number of trees is not known ahead, so the share approaches the candidate's end.
-            on_progress((number + state.iteration / (state.iteration + 100)) / len(_CANDIDATES))
+            on_progress((number + state.iteration / (state.iteration + 100)) / len(candidates))
 
         booster = lgb.train(
             shared | candidate,
@@ -139,7 +141,8 @@ def fit_gbdt(
             callbacks=[lgb.early_stopping(_PATIENCE, verbose=False), report],
         )
         # The loss is summed in parallel, so its last bits depend on the number of threads.
-        return round(booster.best_score["valid_0"]["binary_logloss"], 10), booster.model_to_string()
+        [loss] = booster.best_score["valid_0"].values()
+        return float(f"{loss:.10g}" if loss > 1 else f"{loss:.10f}"), booster.model_to_string()
 
-    _, model = min((fit(*numbered) for numbered in enumerate(_CANDIDATES)), key=lambda fitted: fitted[0])
+    _, model = min((fit(*numbered) for numbered in enumerate(candidates)), key=lambda fitted: fitted[0])
     return re.sub(r"\[num_threads: -?\d+\]", "[num_threads: 0]", model)

@@ -122,6 +122,33 @@ def review_meter(label: np.ndarray, score: np.ndarray, entity: np.ndarray, day: 
     return measure
 
 
+def target_meter(kind: str, label: np.ndarray, score: np.ndarray, entity: np.ndarray) -> Meter:
+    """The metrics that suit a target's kind."""
+    if kind == "regression":
+        errors, centred = score - label, label - (label.mean() if len(label) else 0)
+        each = {"mae": np.abs(errors), "squares": errors**2, "level": centred, "spread": centred**2}
+    elif kind == "binary":
+        each = {"log_loss": -np.log(np.where(label == 1, score, 1 - score).clip(_TINY))}
+    else:
+        likelihood = score[np.arange(len(label)), label.astype(int)]
+        each = {"accuracy": score.argmax(axis=1) == label, "log_loss": -np.log(likelihood.clip(_TINY))}
+    zero = np.zeros(len(label), np.int8)
+    sums, counts = (
+        {name: _by_entity(zero, 1, entity, None, own) for name, own in each.items()},
+        _by_entity(zero, 1, entity),
+    )
+    ranking = ranking_meter(label, score, entity) if kind == "binary" else None
+
+    def measure(weights: np.ndarray) -> Measured:
+        means = {name: _ratio((table @ weights)[0], (counts @ weights)[0]) for name, table in sums.items()}
+        if kind == "regression":
+            unexplained = _ratio(means["squares"], means["spread"] - means["level"] ** 2)
+            return {"mae": means["mae"], "rmse": np.sqrt(means["squares"]), "r2": 1 - unexplained}
+        return dict(reversed(ranking(weights).items())) | means if ranking else means
+
+    return measure
+
+
 def headline(label: np.ndarray, score: np.ndarray) -> Figures:
     """Average precision, ROC AUC and log loss, with no intervals."""
     measured = ranking_meter(label, score, np.zeros(len(label), np.int32))(np.ones((1, 1)))

@@ -4,10 +4,17 @@ predictions.parquet   a row per test event: id, label, score, and score_<arm>
 validation.parquet    the same for the validation events that have a label
 metrics.json          the figures, with intervals
 details.json          curves, slices and single events, for the report
+
+A target's has the same files, with a row per example.
 """
+
+import json
+from pathlib import Path
 
 from pydantic import BaseModel
 
+from txnflow.training.config.targets import direction
+from txnflow.training.features.cutoffs import PartCounts
 from txnflow.training.store.files import Document
 
 VALIDATION = "validation.parquet"
@@ -50,9 +57,48 @@ class Metrics(Document):
     """`differences[a][b][metric]` is arm a's test figure minus arm b's, on the same resamples."""
     warnings: list[str]
 
+    @property
+    def metric(self) -> str:
+        """The one that chose the arm."""
+        return "average_precision"
+
     def estimate(self, arm: str, metric: str) -> Estimate:
         low, high = self.intervals[arm][metric] or (None, None)
         return Estimate(value=self.test[arm][metric], low=low, high=high)
+
+
+class TargetMetrics(Document):
+    """As `Metrics`. The controls are among the keys of `test`, and never ship."""
+
+    kind: str
+    classes: list[str] | None
+    metric: str
+    shipped: str
+    threshold: float | None
+    """For a binary target: the score with the best F1 on validation."""
+    counts: dict[str, PartCounts]
+    validation: dict[str, dict[str, float | None]]
+    test: dict[str, dict[str, float | None]]
+    intervals: dict[str, dict[str, tuple[float, float] | None]]
+    differences: dict[str, dict[str, dict[str, Estimate]]]
+    warnings: list[str]
+
+    @property
+    def best_control(self) -> str:
+        """By the test, which flatters the controls."""
+        controls = {name: own[self.metric] or 0 for name, own in self.test.items() if name not in self.differences}
+        return max(controls, key=lambda name: direction(self.metric) * controls[name])
+
+    def estimate(self, arm: str, metric: str) -> Estimate:
+        low, high = self.intervals[arm][metric] or (None, None)
+        return Estimate(value=self.test[arm][metric], low=low, high=high)
+
+
+def read_metrics(path: Path) -> tuple[Metrics | None, dict[str, TargetMetrics]]:
+    """A run's metrics.json: fraud's figures if it has any, and each target's."""
+    content = json.loads(path.read_bytes())
+    targets = {name: TargetMetrics.model_validate(own) for name, own in content.get("targets", {}).items()}
+    return Metrics.read(path) if "test" in content else None, targets
 
 
 class Curve(BaseModel):
@@ -114,5 +160,29 @@ class Details(Document):
     reliance: Reliance
     resampled: dict[str, list[float | None]]
     """Each arm's average precision on each resample of the entities."""
+    gbdt_trees: int
+    fusion: dict[str, float]
+
+
+class Decile(BaseModel):
+    """A tenth of the test examples by score, with its mean score and mean label."""
+
+    examples: int
+    score: float
+    label: float
+    residuals: tuple[float, float, float]
+    """The quartiles of the label minus the score."""
+
+
+class TargetDetails(Document):
+    deciles: dict[str, list[Decile]]
+    """By arm, from the highest scores down."""
+    confidence: dict[str, list[Decile]]
+    """For classes instead: by the probability of the likeliest class, with whether it was right as the label."""
+    confusion: list[list[int]]
+    """For each true class, how often the shipped arm chose each class."""
+    features: dict[str, float]
+    """Those that gave LightGBM most, with their shares of its gain."""
+    resampled: dict[str, list[float | None]]
     gbdt_trees: int
     fusion: dict[str, float]

@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from txnflow.training.config import Config
+from txnflow.training.features.attributes import Attributes
 from txnflow.training.features.context import (
     HABIT_EVENTS,
     HABIT_SPAN,
@@ -51,6 +52,7 @@ class Timeline:
     fraud_at: np.ndarray
     wanted: np.ndarray
     """Whether the row gets context. The others are only someone's past."""
+    attributes: np.ndarray | None = None
 
 
 @dataclass(frozen=True)
@@ -68,9 +70,11 @@ class Pass:
     """How much further back a fraud can, by being reported late."""
     depth: int | None = None
     """For a pass by entity that looks at no more than this many earlier events."""
+    attributes: Attributes | None = None
+    """For the pass that only hands these on."""
 
 
-def passes(config: Config, tokenizer: Tokenizer) -> list[Pass]:
+def passes(config: Config, tokenizer: Tokenizer, attributes: Attributes | None = None) -> list[Pass]:
     """In the order of the context's columns, which released models depend on."""
     data = config.data
     spec = ContextSpec(config.features.context_windows, microseconds(data.label_delay), data.amount is not None)
@@ -97,7 +101,15 @@ def passes(config: Config, tokenizer: Tokenizer) -> list[Pass]:
 
     names = habit_names([field.name for field in tokenizer.fields])
     # The earliest of those events has a gap, which is measured to one more.
-    return [*found, Pass(BY_ENTITY, names, own_habits, HABIT_SPAN + LONGEST_GAP, depth=HABIT_EVENTS + 1)]
+    found.append(Pass(BY_ENTITY, names, own_habits, HABIT_SPAN + LONGEST_GAP, depth=HABIT_EVENTS + 1))
+
+    def own_attributes(timeline: Timeline, rows: np.ndarray, group: np.ndarray, asking: np.ndarray) -> np.ndarray:
+        assert timeline.attributes is not None
+        return timeline.attributes[rows[asking]]
+
+    if attributes and attributes.names:
+        found.append(Pass(BY_ENTITY, attributes.names, own_attributes, 0, depth=0, attributes=attributes))
+    return found
 
 
 def context_names(context: list[Pass]) -> list[str]:
@@ -118,14 +130,24 @@ def encode(
     def create(name: str, **layout: str | tuple[str, tuple[int]]) -> dict[str, np.ndarray]:
         return allocate(name, {column: np.dtype(kind) for column, kind in layout.items()})
 
-    widths = len(tokenizer.fields), len(tokenizer.numbers), len(context_names(context))
-    inputs = create(SEQUENCES, entity="i4", time="i8", tokens=("i4", widths[:1]), values=("f4", widths[1:2]))
-    labels = create(LABELS, label="i1", target="i1", reported="i8", entity_hash="u4", context=("f4", widths[2:]))
-    working = create(TIMELINE, amount="f8", cleared_at="i8", fraud_at="i8", wanted="u1")
+    attributes, width = context[-1].attributes, len(context_names(context))
+    own = {"attributes": ("f4", (len(attributes.names),))} if attributes else {}
+    inputs = allocate(SEQUENCES, sequence_layout(tokenizer))
+    labels = create(LABELS, label="i1", target="i1", reported="i8", entity_hash="u4", context=("f4", (width,)))
+    working = create(TIMELINE, amount="f8", cleared_at="i8", fraud_at="i8", wanted="u1", **own)
     start = 0
     for batch, new_entity in starts_of_groups(batches, BY_ENTITY):
-        _encode_batch(batch, new_entity, tokenizer, inputs | labels | working, start)
-        start += len(batch)
+        encode_fields(batch, new_entity, tokenizer, inputs, start)
+        rows = slice(start, start := start + len(batch))
+        for name in ("entity_hash", "cleared_at", "fraud_at", "reported", "wanted"):
+            (labels | working)[name][rows] = batch[name].to_numpy()
+        for name in ("label", "target"):
+            labels[name][rows] = batch[name].fill_null(UNKNOWN).to_numpy()
+        with np.errstate(over="ignore"):
+            unit = tokenizer.amount_unit
+            working["amount"][rows] = batch["n0"].to_numpy(zero_copy_only=False) / unit if unit else np.nan
+        if attributes:
+            working["attributes"][rows] = attributes.encode(batch)
     sequences = Sequences(**inputs)
     return Timeline(sequences, **working), Examples.of_events(sequences, labels)
 
@@ -172,26 +194,26 @@ def starts_of_groups(
         yield batch, starts
 
 
-def _encode_batch(
+def sequence_layout(tokenizer: Tokenizer) -> dict[str, np.dtype]:
+    tokens, values = np.dtype(("i4", (len(tokenizer.fields),))), np.dtype(("f4", (len(tokenizer.numbers),)))
+    return {"entity": np.dtype("i4"), "time": np.dtype("i8"), "tokens": tokens, "values": values}
+
+
+def encode_fields(
     batch: pa.RecordBatch,
     new_entity: np.ndarray,
     tokenizer: Tokenizer,
     columns: dict[str, np.ndarray],
     start: int,
 ) -> None:
+    """Fill in the columns of `Sequences`, from row `start` on."""
     rows = slice(start, start + len(batch))
-    time = batch["time"].to_numpy()
-    for name in ("time", "entity_hash", "cleared_at", "fraud_at", "reported", "wanted"):
-        columns[name][rows] = batch[name].to_numpy()
-    for name in ("label", "target"):
-        columns[name][rows] = batch[name].fill_null(UNKNOWN).to_numpy()
+    columns["time"][rows] = time = batch["time"].to_numpy()
     columns["entity"][rows] = (columns["entity"][start - 1] if start else -1) + np.cumsum(new_entity)
 
     gap = np.diff(time, prepend=columns["time"][max(start - 1, 0)])
     numbers = [batch[f"n{index}"].to_numpy(zero_copy_only=False) for index in range(len(tokenizer.numbers) - 1)]
     numbers.append(np.where(new_entity | (gap > LONGEST_GAP), np.nan, gap / SECOND))
-    with np.errstate(over="ignore"):
-        columns["amount"][rows] = numbers[0] / tokenizer.amount_unit if tokenizer.amount_unit else np.nan
 
     tokens = [field.tokens(column) for field, column in zip(tokenizer.numbers, numbers, strict=True)]
     for index, category in enumerate(tokenizer.categories):

@@ -7,6 +7,9 @@ labels.arrow      label, target, reported, entity_hash, context
 events.parquet    id, position, entity, time, and each named column as it was read (n0.., c0.., p0..)
 summary.json      counts per period, and the source's checksums
 usual.json        what the events usually look like, for scoring to compare with
+attributes.json   how `data.attributes` become context, if there are any
+withheld.json     the events that pretraining must pass over, if there are any
+joins/            what was read of each side table
 
 An Arrow file is one record batch without nulls, so each column is a numpy array over a memory map.
 """
@@ -23,6 +26,7 @@ import pyarrow as pa
 from pydantic import BaseModel
 
 from txnflow.training.errors import FormatError
+from txnflow.training.features.periods import NEVER
 from txnflow.training.store.files import Document
 
 TOKENIZER = "tokenizer.json"
@@ -31,6 +35,8 @@ SEQUENCES = "sequences.arrow"
 LABELS = "labels.arrow"
 EVENTS = "events.parquet"
 SUMMARY = "summary.json"
+WITHHELD = "withheld.json"
+JOINS = "joins"
 UNKNOWN = -1
 _CHUNK = 1 << 20
 FORMAT = 1
@@ -136,6 +142,25 @@ class PreparedSummary(Document):
     formats: dict[str, str] = {}
     """How the source spells dates and numbers, for files that are too small to tell."""
     warnings: list[str] = []
+
+
+class Withheld(Document):
+    """From `since` on, the events of these entities are in the future of a target's test example."""
+
+    entities: list[int] = []
+    since: list[int] = []
+    digest: str = ""
+    """Of the same by the entities' names, which tells whether a pinned backbone passed over them too."""
+
+    @classmethod
+    def of(cls, folder: Path) -> "Withheld":
+        return cls.read(folder / WITHHELD) if (folder / WITHHELD).exists() else cls()
+
+    def limits(self, entities: int) -> np.ndarray:
+        """For each entity, the time from which nothing may be learnt."""
+        found = np.full(entities, NEVER)
+        found[self.entities] = self.since
+        return found
 
 
 def create_columns(path: Path, rows: int, layout: dict[str, np.dtype]) -> dict[str, np.ndarray]:

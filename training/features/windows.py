@@ -180,3 +180,27 @@ class Sampler:
                 random.integers(self.length) + random.permutation(self._own_windows) * self.length,
             )
         return self._epoch[1]
+
+
+@dataclass
+class ExampleSampler:
+    """An epoch has each example once, in an order that is drawn afresh."""
+
+    examples: np.ndarray
+    length: int
+    seed: int
+    _epoch: tuple[int, np.ndarray] | None = None
+
+    @property
+    def windows_per_epoch(self) -> int:
+        return len(self.examples)
+
+    def rows(self, cursor: int, count: int) -> np.ndarray:
+        """[count, length], like any batch: each window has its example's number in every place."""
+        epochs, turns = np.divmod(np.arange(cursor, cursor + count), len(self.examples))
+        chosen = np.zeros(count, np.int64)
+        for epoch in np.unique(epochs).tolist():
+            if self._epoch is None or self._epoch[0] != epoch:
+                self._epoch = epoch, generator(self.seed, Draw.ORDER, epoch).permutation(self.examples)
+            chosen[epochs == epoch] = self._epoch[1][turns[epochs == epoch]]
+        return chosen[:, None].repeat(self.length, axis=1)

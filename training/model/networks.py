@@ -18,11 +18,14 @@ from txnflow.training.store.manifest import Fingerprint, check_fingerprints, ver
 
 Batch = dict[str, Tensor]
 """tokens [B, L, fields], values [B, L, numbers], positions [B, L]; for the fraud head, context [B, L, features].
+For a target's head, context [B, features], and for each event its age and whether it is present, [B, L].
 
 In training it may also hold the dropout masks `keep_backbone` and `keep_head`.
 """
 
 _PRIOR_LOGIT = -4.0
+_AGES = 12
+"""Bumps, half a unit apart, over the logarithm of an event's age in days."""
 _LEAST_SPREAD = 0.25
 """Without a floor, a feature that is nearly always 0 would be huge whenever it is not."""
 
@@ -79,19 +82,19 @@ class NextEventModel(Network):
         return tuple(field.float() for field in self.next_event(states))
 
 
-class FraudHead(nn.Module):
+class ContextHead(nn.Module):
     """Each context feature enters three times: standardised, as its distance from the mean, and as missing or not."""
 
     centre: Tensor
     spread: Tensor
 
-    def __init__(self, spec: NetworkSpec) -> None:
+    def __init__(self, spec: NetworkSpec, states: int) -> None:
         super().__init__()
         self.register_buffer("centre", torch.zeros(spec.context))
         self.register_buffer("spread", torch.ones(spec.context))
-        self.input = nn.Linear(spec.model.width + spec.numbers + 3 * spec.context, spec.head_width)
+        self.input = nn.Linear(states + spec.numbers + 3 * spec.context, spec.head_width)
         self.hidden = nn.Linear(spec.head_width, spec.head_width)
-        self.output = nn.Linear(spec.head_width, 1)
+        self.output = nn.Linear(spec.head_width, spec.outputs)
         # Starting near the base rate spares the backbone the large first gradients of a 50% guess.
         nn.init.constant_(self.output.bias, _PRIOR_LOGIT)
 
@@ -105,7 +108,7 @@ class FraudHead(nn.Module):
         scaled = ((context - self.centre) / self.spread).nan_to_num()
         inputs = torch.cat([states, values, scaled, scaled.abs(), context.isnan().to(scaled.dtype)], dim=-1)
         x = dropped(F.silu(self.input(inputs)), keep, 0)
-        return self.output(x + F.silu(self.hidden(x))).squeeze(-1)
+        return self.output(x + F.silu(self.hidden(x)))
 
 
 class FraudModel(Network):
@@ -113,17 +116,72 @@ class FraudModel(Network):
 
     def __init__(self, spec: NetworkSpec) -> None:
         super().__init__(spec)
-        self.head = FraudHead(spec)
+        self.head = ContextHead(spec, spec.model.width)
 
     def forward(self, batch: Batch) -> Tensor:
         """[B, L] logits."""
-        return self.head(self.states(batch), batch["values"], batch["context"], batch.get("keep_head")).float()
+        return (
+            self.head(self.states(batch), batch["values"], batch["context"], batch.get("keep_head")).squeeze(-1).float()
+        )
 
     def predict(self, states: Tensor, values: Tensor, context: Tensor) -> Tensor:
-        return self.head(states, values, context).float()
+        return self.head(states, values, context).squeeze(-1).float()
 
 
-HEADS: dict[str, type[Network]] = {"next_event": NextEventModel, "fraud": FraudModel}
+class TargetHead(ContextHead):
+    level: Tensor
+    """For a number: its median, its spread and how far from the median it may be. All 0 for classes."""
+
+    def __init__(self, spec: NetworkSpec) -> None:
+        super().__init__(spec, 3 * spec.model.width)
+        self.register_buffer("level", torch.zeros(3))
+        # From zero, so that the backbone at first reads events as it did in pretraining.
+        self.ages = nn.Parameter(torch.zeros(_AGES, spec.model.width))
+
+
+class TargetModel(Network):
+    """Answers about an entity from its latest events: their last, mean and largest states, and its context."""
+
+    head_prefix = "head."
+
+    def __init__(self, spec: NetworkSpec) -> None:
+        super().__init__(spec)
+        self.head = TargetHead(spec)
+
+    @torch.no_grad()
+    def start_from(self, kind: str, labels: np.ndarray) -> float:
+        """Begin at the training labels' base rates or median. Returns the unit in which errors are of order one."""
+        bias = self.head.output.bias
+        if kind != "regression":
+            counts = np.log(np.bincount(labels.astype(int), minlength=max(len(bias), 2)) + 0.5)
+            bias.copy_(torch.from_numpy(counts - counts.mean() if len(bias) > 1 else np.diff(counts)))
+            return 1.0
+        away = np.abs(labels - np.median(labels))
+        self.head.level.copy_(torch.tensor([np.median(labels), away.mean(), 2 * away.max()]))
+        bias.zero_()
+        return float(labels.std())
+
+    def forward(self, batch: Batch) -> Tensor:
+        """[B, outputs]: logits, or the number."""
+        present, ages = batch["present"][..., None], batch["ages"][..., None]
+        bumps = (1 - (2 * ages.clamp(max=(_AGES - 1) / 2) - torch.arange(_AGES, device=ages.device)).abs()).clamp(min=0)
+        events = self.embedding(batch["tokens"], batch["values"]) + bumps @ self.head.ages
+        states = self.backbone(events, batch["positions"], batch.get("keep_backbone"))
+        is_last = present - F.pad(present[:, 1:], (0, 0, 0, 1))
+        pooled = [
+            (states * is_last).sum(1),
+            (states * present).sum(1) / present.sum(1).clamp(min=1),
+            (states * present + (present - 1) * 1e4).amax(1) * present[:, 0],
+        ]
+        inputs = torch.cat(pooled, dim=-1), (batch["values"] * is_last).sum(1), batch["context"]
+        outputs = self.head(*(part[:, None] for part in inputs), batch.get("keep_head"))[:, 0].float()
+        median, spread, furthest = self.head.level
+        # Amounts have long tails, which the sinh reaches with an output of order one.
+        limit = torch.asinh(furthest / spread.clamp(min=1e-30))
+        return torch.where(spread > 0, median + spread * torch.sinh(outputs.clamp(-limit, limit)), outputs)
+
+
+HEADS: dict[str, type[Network]] = {"next_event": NextEventModel, "fraud": FraudModel, "target": TargetModel}
 """By `NetworkSpec.task`."""
 
 

@@ -1,6 +1,8 @@
 """network.json: all that is needed to build a network again. Reading it takes no torch."""
 
-from txnflow.training.config.added import stable_dump
+from typing import Annotated
+
+from txnflow.training.config.added import Added, stable_dump
 from txnflow.training.config.stages import ModelConfig
 from txnflow.training.features.tokenizer import Tokenizer
 from txnflow.training.store.files import Document
@@ -22,6 +24,9 @@ class NetworkSpec(Document):
     max_classes: int = 0
     context: int = 0
     head_width: int = 0
+    outputs: Annotated[int, Added(was=1)] = 1
+    withheld: Annotated[str, Added(was="")] = ""
+    """The digest of the events before `seen_until` that it passed over."""
 
     @property
     def classes(self) -> list[int]:

@@ -5,6 +5,11 @@ from collections.abc import Callable
 from txnflow.training.engine.objective import Objective
 from txnflow.training.objectives.fraud import FraudObjective
 from txnflow.training.objectives.next_event import NextEventObjective
+from txnflow.training.objectives.target import TargetObjective
 from txnflow.training.store.job import Job
 
-OBJECTIVES: dict[str, Callable[[Job], Objective]] = {"next_event": NextEventObjective, "fraud": FraudObjective}
+OBJECTIVES: dict[str, Callable[[Job], Objective]] = {
+    "next_event": NextEventObjective,
+    "fraud": FraudObjective,
+    "target": TargetObjective,
+}

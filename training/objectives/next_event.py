@@ -12,7 +12,7 @@ from txnflow.training.engine.inference import inputs, scoring_windows, states_of
 from txnflow.training.engine.objective import SAMPLES, DropoutSites, EvaluationSet, most_windows, new_network
 from txnflow.training.errors import DataError
 from txnflow.training.features.periods import Periods
-from txnflow.training.features.prepared import PERIODS_FILE, TOKENIZER, Sequences
+from txnflow.training.features.prepared import PERIODS_FILE, TOKENIZER, Sequences, Withheld
 from txnflow.training.features.tokenizer import Tokenizer
 from txnflow.training.features.windows import Sampler, Stream, first_row_from, positions
 from txnflow.training.model.kernels import cross_entropy
@@ -39,11 +39,13 @@ class NextEventObjective:
         self.parts = [field.name for field in self._fields]
 
         entities = np.arange(sequences.entity[-1] + 1)
-        starts, ends = (first_row_from(sequences, entities, time) for time in periods.bounds("train"))
+        limits = Withheld.of(prepared).limits(len(entities))
+        starts, ends = (first_row_from(sequences, entities, limits.clip(max=time)) for time in periods.bounds("train"))
         has_a_next = ends - starts > 1
         self.sets: dict[str, EvaluationSet] = {}
         for period, batches in (("train", config.train_eval_batches), ("validation", config.eval_batches)):
-            windows = scoring_windows(network, sequences, sequences.rows_between(*periods.bounds(period)))
+            rows = sequences.rows_between(*periods.bounds(period))
+            windows = scoring_windows(network, sequences, rows[sequences.time[rows] < limits[sequences.entity[rows]]])
             windows = windows[windows.end - windows.start > 1]
             if not len(windows):
                 raise DataError(

@@ -2,12 +2,14 @@
 
 import tempfile
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel
 
 from txnflow.training.config import Config
 from txnflow.training.config.data import DataConfig
+from txnflow.training.config.targets import TargetData
+from txnflow.training.encoding.examples import Asking
 from txnflow.training.encoding.labelling import count_periods, shortfalls
 from txnflow.training.encoding.ripeness import label_doubts, stray_events
 from txnflow.training.errors import DataError
@@ -16,6 +18,7 @@ from txnflow.training.onboarding.sample import share_given_away
 from txnflow.training.sources.database import Connection, connect, one
 from txnflow.training.sources.events import Loaded, load_events
 from txnflow.training.sources.headers import quoted
+from txnflow.training.sources.joins import Joined
 
 Time = int | float | str
 
@@ -25,7 +28,7 @@ _FEW_POSITIVES = 20
 
 class ColumnCheck(BaseModel):
     name: str
-    role: Literal["amount", "numeric", "categorical", "counterparty"]
+    role: Literal["amount", "numeric", "categorical", "counterparty", "attribute"]
     missing: int
     distinct: int
     min: float | None = None
@@ -61,6 +64,9 @@ class CheckResult(BaseModel):
     columns: list[ColumnCheck]
     periods: dict[str, PeriodCheck]
     """Empty if the data is too short to be split."""
+    targets: dict[str, dict[str, Any]] = {}
+    """Each one's `kind`, `classes` and `metric`, and by part its `examples`, `entities` and `mean` label."""
+    joins: list[Joined] = []
     bad_rows_file: Path | None
     warnings: list[str]
 
@@ -100,18 +106,31 @@ def check_data(config: Config, rejects: Path | None = None) -> CheckResult:
             formats=loaded.formats,
             columns=list(columns.values()),
             periods=period_checks,
+            joins=loaded.joins,
             bad_rows_file=rejects if rejects and rejects.exists() else None,
             warnings=[*loaded.warnings, *stray_events(con, data), *too_little, *label_doubts(con, data, loaded)],
         )
         result.warnings += _doubts(result, data)
         for name, role, field in columns if positives else ():
-            numbers = field if field.startswith("n") else "NULL::DOUBLE"
+            numbers = field if field.startswith(("n", "an")) else "NULL::DOUBLE"
             if role != "counterparty" and (share := share_given_away(con, "events", field, numbers)) >= 0.9:
                 result.warnings.append(
                     f"Column {quoted(name)} alone finds {share:.0%} of the frauds with next to no false alarms. "
                     "If it is filled in after the outcome is known, take it out of the config."
                 )
+        for name in config.targets if periods else ():
+            _check_target(con, config, name, periods, result)
     return result
+
+
+def _check_target(con: Connection, config: Config, name: str, periods: Periods | None, result: CheckResult) -> None:
+    assert periods
+    con.execute("DROP TABLE events")
+    loaded = load_events(con, TargetData.of(config.data, name, config.targets[name]), None)
+    found = Asking(con, config, name, periods, loaded)
+    counts = {part: own.model_dump() for part, own in found.counts.items()}
+    result.targets[name] = {"kind": found.kind, "classes": found.classes, "metric": found.metric, **counts}
+    result.warnings += found.problems + found.warnings
 
 
 def _fields(data: DataConfig) -> list[tuple[str, str, str]]:
@@ -120,6 +139,7 @@ def _fields(data: DataConfig) -> list[tuple[str, str, str]]:
         *((name, "amount" if name == data.amount else "numeric", f"n{i}") for i, name in enumerate(data.numbers)),
         *((name, "categorical", f"c{i}") for i, name in enumerate(data.categorical)),
         *((name, "counterparty", f"p{i}") for i, name in enumerate(data.counterparties)),
+        *((column.name, "attribute", column.alias) for column in data.attribute_columns),
     ]
 
 
@@ -149,7 +169,7 @@ def _check_periods(
 
 def _check_column(con: Connection, name: str, role: str, field: str, periods: Periods | None) -> ColumnCheck:
     found: dict[str, object] = {"name": name, "role": role}
-    if role in ("amount", "numeric"):
+    if field.startswith(("n", "an")):
         found["missing"], found["distinct"], found["min"], found["max"], found["mean"] = one(
             con,
             f"""SELECT count(*) - count({field}), count(DISTINCT {field}), min({field}), max({field}),
@@ -182,6 +202,8 @@ def _doubts(result: CheckResult, data: DataConfig) -> list[str]:
             f"An entity has {result.rows / result.entities:.1f} events on average, which is little history to "
             "learn from. Check data.entity."
         )
+    if len(data.joins) > len(result.joins):
+        doubts.append("A side table supplies nothing: the config names none of its columns that the events lack.")
     if result.tied_share > 0.5:
         order = "their ids" if data.id else "their place in the file"
         doubts.append(

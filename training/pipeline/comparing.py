@@ -16,7 +16,7 @@ from txnflow.training.errors import ConfigError
 from txnflow.training.pipeline.child import run_in_child
 from txnflow.training.pipeline.plan import Plan, plan_stage, reuse
 from txnflow.training.store.files import Document
-from txnflow.training.store.graph import node_of
+from txnflow.training.store.graph import ancestors, node_of
 from txnflow.training.store.home import Home
 from txnflow.training.store.job import Live
 from txnflow.training.store.progress import STEPS, read_journal
@@ -57,7 +57,8 @@ def compare(
 ) -> Comparison:
     """`settings` has each side's overrides. The stages before `stage` come from the store, or are added to it."""
     # Logging every step makes each one wait for the device, so that its time is its own.
-    shared = [f"{stage}.steps={steps}", f"{stage}.eval_every={steps}", "runtime.log_every=1"]
+    section = stage.partition(".")[0]
+    shared = [f"{section}.steps={steps}", f"{section}.eval_every={steps}", "runtime.log_every=1"]
     if stage == "pretrain":
         shared.append("pretrain.from=null")
     configs = {side: parse_config(config.model_dump(mode="json"), [*settings[side], *shared]) for side in SIDES}
@@ -74,7 +75,7 @@ def compare(
     warnings, sides, curves = [], {}, {}
     for side in SIDES:
         earlier: dict[str, Path] = {}
-        for name in node_of(configs[side], stage).after.values():
+        for name in ancestors(configs[side], stage):
             plan = plan_stage(home, configs[side], name, earlier)
             obtain(plan, name)
             earlier[name] = plan.folder

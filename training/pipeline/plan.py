@@ -12,7 +12,7 @@ from pydantic import BaseModel
 
 from txnflow.training.config import Config
 from txnflow.training.errors import DamagedError, DataError, Stopped
-from txnflow.training.sources.source import checksums_of, sources_of
+from txnflow.training.sources.source import checksums_of, sources_read
 from txnflow.training.store.files import Document, Lock, digest
 from txnflow.training.store.graph import Stage, node_of
 from txnflow.training.store.home import Home
@@ -62,8 +62,13 @@ def plan_stage(home: Home, config: Config, name: str, earlier: Mapping[str, Path
     stage, inputs = node.stage, {role: earlier[other] for role, other in node.after.items()}
     read: dict[str, Any] = {}
     if stage.reads_source:
-        found = {role: source.identity() for role, source in sources_of(config.data).items()}
+        found = {role: source.identity() for role, source in sources_read(config, node.target).items()}
         read = {"sources": checksums_of(found), "partitions": [p for one in found.values() for p in one.partitions]}
+    if name == "prepare":
+        if any(target.labels and target.labels.part for target in config.targets.values()):
+            from txnflow.training.encoding.withholding import early_tests  # imports DuckDB
+
+            read |= {"withheld": tests} if (tests := early_tests(config)) else {}
         if config.pretrain.pinned:
             from txnflow.training.tracking.locating import locate_backbone  # may import MLflow
 
@@ -72,11 +77,13 @@ def plan_stage(home: Home, config: Config, name: str, earlier: Mapping[str, Path
     for role, folder in inputs.items():
         manifest = read_manifest(folder)
         parents.append(Parent(stage=manifest.stage, key=manifest.key, step=manifest.step))
-        read[role] = {file: value for file, value in manifest.files.items() if file.startswith(stage.reads[role])}
+        prefixes = stage.reads[role.partition(".")[0]]
+        read[role] = {file: value for file, value in manifest.files.items() if file.startswith(prefixes)}
     if stage.cites_parents:
         read["parents"] = [parent.key for parent in parents]
 
-    key = digest({"stage": stage.name, "version": stage.version, "settings": stage.settings(config), "read": read})[:20]
+    settings = stage.settings(config, node.target)
+    key = digest({"stage": stage.name, "version": stage.version, "settings": settings, "read": read})[:20]
     return Plan(
         stage=name,
         key=key,

@@ -1,21 +1,20 @@
 """Taking a run through a stage (skip it, reuse it, or run it in a child), or running one stage by itself."""
 
 import os
-import shutil
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 
-from txnflow.training.bundle.folder import complete_model, copy_model
 from txnflow.training.config import Config
 from txnflow.training.errors import ConfigError, Restart, Stopped, TxnflowError
 from txnflow.training.pipeline.child import StopSignal, explain, run_in_child
 from txnflow.training.pipeline.plan import OnLive, StageResult, execute, plan_stage, reuse
-from txnflow.training.store.files import replacing, replacing_folder, write_text
-from txnflow.training.store.graph import MODEL, REPORT, Node, graph, node_of
+from txnflow.training.pipeline.publishing import publish
+from txnflow.training.store.graph import DEFINED, Node, ancestors, graph, node_of
 from txnflow.training.store.home import Home
 from txnflow.training.store.job import adopt_slurm_ranks, launched_workers, leads
+from txnflow.training.store.manifest import MANIFEST, read_manifest
 from txnflow.training.store.outline import record_summary
 from txnflow.training.store.runs import Run, StageRecord
 
@@ -46,7 +45,7 @@ def ensure_stage(
         return _record(run, stage, status="skipped", reason=reason)
     try:
         result = _obtain(run, node, on_live or (lambda live: None), stop_signal or (lambda: None))
-        _publish(run, node, result.path)
+        publish(run, node, result.path, _to_run(run))
     except BaseException as error:
         explained = explain(error, stage, run.home.path) if isinstance(error, Exception) else None
         stopped = isinstance(error, Stopped) or not isinstance(error, Exception)
@@ -61,8 +60,8 @@ def ensure_stage(
 
 def _to_run(run: Run) -> list[Node]:
     nodes, until = graph(run.config), run.record().until
-    end = [node.name for node in nodes].index(until) + 1 if until else None
-    return [node for node in nodes[:end] if not node.skipped]
+    wanted = list(DEFINED)[: list(DEFINED).index(until) + 1 if until else None]
+    return [node for node in nodes if node.stage.name in wanted and not node.skipped]
 
 
 def _obtain(run: Run, node: Node, on_live: OnLive, stop_signal: StopSignal) -> StageResult:
@@ -93,45 +92,29 @@ def _record(run: Run, stage: str, **fields: object) -> StageRecord:
     return record.stages[stage]
 
 
-def _publish(run: Run, node: Node, folder: Path) -> None:
-    """Copy what people read into the run's folder. A run that ends before it has a model gets its backbone."""
-    for name in node.stage.publishes:
-        source, target = folder / name, run.folder / name
-        if name == MODEL:
-            copy_model(source, target)
-        elif name == REPORT:
-            from txnflow.training.report.wording import stamp
-
-            write_text(target, stamp(source.read_text("utf-8"), run.config.name, run.id))
-        else:
-            with replacing(target) as temporary:
-                shutil.copyfile(source, temporary)
-    if node.name == "pretrain" and not any(MODEL in other.stage.publishes for other in _to_run(run)):
-        with replacing_folder(run.folder / MODEL) as draft:
-            complete_model(draft, run.config, {"prepare": run.outputs()["prepare"], "pretrain": folder}, folder.name)
-
-
 def run_standalone(
     home: Home,
     config: Config,
     stage: str,
     on_live: OnLive | None = None,
-    prepared: Path | None = None,
+    prepared: Sequence[Path] = (),
     around: Callable[[str], AbstractContextManager[object]] = nullcontext,
 ) -> StageResult | None:
-    """With `prepared`, a run's prepare folder, the source is not looked at. The leading rank
+    """With `prepared`, a run's prepare folder and any label folder, the source is not looked at. The leading rank
     works inside `around(key)`; the others get None.
     """
     adopt_slurm_ranks()
     node = node_of(config, stage)
     if node.skipped:
         raise ConfigError(f"There is no {stage} stage with this config: {node.skipped}.")
-    earlier: dict[str, Path] = {}
-    for name in node.after.values():
-        given = prepared if node_of(config, name).stage.reads_source else None
-        earlier[name] = given or plan_stage(home, config, name, earlier).folder
+    earlier = {
+        read_manifest(folder).stage if (folder / MANIFEST).exists() else "prepare": folder for folder in prepared
+    }
+    for name in ancestors(config, stage):
+        earlier[name] = earlier.get(name) or plan_stage(home, config, name, earlier).folder
         if not reuse(earlier[name]):
-            raise ConfigError(f"{stage} needs a whole {name} stage in {home.path}. First: txnflow stage {name} CONFIG")
+            words = name.replace(".", " CONFIG --target ", 1) if "." in name else f"{name} CONFIG"
+            raise ConfigError(f"{stage} needs a whole {name} stage in {home.path}. First: txnflow stage {words}")
     plan = plan_stage(home, config, stage, earlier)
     try:
         with around(plan.key) if leads() else nullcontext():

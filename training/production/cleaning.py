@@ -112,8 +112,9 @@ def _inputs_of_live_stages(home: Home, kept: set[Run]) -> set[Path]:
         for folder in home.store.glob("*/[!.]*")
         if folder not in of_runs and Lock(home.stage_lock(folder.parent.name, folder.name)).is_held()
     }
-    earlier = {role for folder in live for role in DEFINED[folder.parent.name].reads}
-    return live | {folder for stage in earlier for folder in (home.store / stage).glob("[!.]*")}
+    earlier = {role for folder in live for role in DEFINED[folder.parent.name.partition(".")[0]].reads}
+    earlier |= {"label"} if any("." in folder.parent.name for folder in live) else set()
+    return live | {folder for stage in earlier for folder in home.store.glob(f"{stage}*/[!.]*")}
 
 
 def _readable_runs(home: Home) -> list[Run]:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import Annotated, Any
 
 import numpy as np
 import pyarrow as pa
@@ -13,6 +14,7 @@ from pydantic import BaseModel
 from txnflow.training.bundle.drift import Drift, measure_drift
 from txnflow.training.bundle.folder import CARD, ModelCard, StoredModel
 from txnflow.training.config import Config
+from txnflow.training.config.added import Added
 from txnflow.training.config.root import PromotionConfig
 from txnflow.training.errors import ConfigError, DataError, MismatchError
 from txnflow.training.evaluation.assessment import number_entities, resample
@@ -21,6 +23,13 @@ from txnflow.training.evaluation.metrics import defined, ranking_meter
 from txnflow.training.features import prepared
 from txnflow.training.features.periods import microseconds, show_time
 from txnflow.training.features.prepared import UNKNOWN, Examples, PreparedSummary, Sequences
+from txnflow.training.production.target_comparison import (
+    Standing,
+    TargetComparison,
+    compare_targets,
+    resamples_for,
+    standing_of,
+)
 from txnflow.training.report.page import render
 from txnflow.training.report.wording import add_section, count, number, percent, signed
 from txnflow.training.scoring.coverage import literal, markdown_table
@@ -36,8 +45,15 @@ from txnflow.training.tracking.registry import CHAMPION, Registry, Version
 from txnflow.training.tracking.sinks import clean_name
 
 PROMOTION = "promotion.json"
-# Enough that about this many resamples fall below the bound, however high the confidence.
-_IN_THE_TAIL, _MOST_RESAMPLES = 50, 100_000
+_FRAUD = "fraud (per event)"
+_STANDINGS = {
+    "better": "is better on",
+    "new": "adds",
+    "level": "is within the noise on",
+    "unknown": "cannot be compared on",
+    "worse": "is worse on",
+    "dropped": "drops",
+}
 
 
 class Comparison(BaseModel):
@@ -54,6 +70,7 @@ class Comparison(BaseModel):
     at_least: float | None = None
     """The difference was at least this in `confidence` of the resamples of the entities."""
     resamples: int = 0
+    at_most: Annotated[float | None, Added(was=None)] = None
 
 
 class Decision(Document):
@@ -72,6 +89,7 @@ class Decision(Document):
     drift: list[Drift] = []
     """From the champion's training period to the events since the comparison's start."""
     warnings: list[str] = []
+    targets: Annotated[dict[str, TargetComparison], Added(was={})] = {}
 
     @property
     def headline(self) -> str:
@@ -94,6 +112,9 @@ class Decision(Document):
         ]
         return rows if found.difference is not None else rows[: 2 if found.events else 0]
 
+    def target_table(self) -> list[tuple[str, str, str]]:
+        return [(name, found.standing, found.reason) for name, found in self.targets.items()]
+
     def drift_table(self) -> tuple[tuple[str, ...], list[tuple[str, ...]]]:
         return ("Field", "Drift", "PSI", "Values that moved most", "In training", "Now"), [
             (d.field, d.level, number(d.psi), d.values, percent(d.share_then), percent(d.share_now)) for d in self.drift
@@ -104,6 +125,8 @@ class Decision(Document):
         parts += [f"**Warning.** {literal(warning)}" for warning in self.warnings]
         if rows := self.evidence():
             parts.append(markdown_table(rows[0], rows[1:]))
+        if self.targets:
+            parts.append(markdown_table(("Target", "The challenger is", "Why"), self.target_table()))
         if self.drift:
             parts += ["## Drift since the champion's training", markdown_table(*self.drift_table())]
         return "\n\n".join(parts) + "\n"
@@ -157,7 +180,7 @@ def compare(run: Run, champion: StoredModel, watcher: Watcher) -> Evidence:
 def _as_champion(config: Config, card: ModelCard) -> Config:
     """The champion's fields and context, read from the source in the way that today's config reads it."""
     own = card.config()
-    fields = ("entity", "amount", "numeric", "categorical", "counterparties", "label_delay")
+    fields = ("entity", "amount", "numeric", "categorical", "counterparties", "attributes", "label_delay")
     data = config.data.model_copy(update={name: getattr(own.data, name) for name in fields})
     return own.model_copy(update={"data": data, "runtime": config.runtime})
 
@@ -190,9 +213,8 @@ def _paired(
 
 def _measure(events: Scored, config: Config) -> dict:
     confidence, entity = config.promotion.confidence, number_entities(events.entity)
-    resamples = min(max(config.evaluate.resamples, round(_IN_THE_TAIL / (1 - confidence))), _MOST_RESAMPLES)
     meters = {name: [ranking_meter(events.label, score, entity)] for name, score in events.scores.items()}
-    draws = resample(meters, events.label, entity, resamples, config.seed)
+    draws = resample(meters, events.label, entity, resamples_for(config), config.seed)
     ours, theirs = (draws[name]["average_precision"] for name in ("challenger", "champion"))
     differences = (ours - theirs)[1:]
     differences = differences[np.isfinite(differences)]
@@ -201,6 +223,7 @@ def _measure(events: Scored, config: Config) -> dict:
         "champion": defined(theirs[0]),
         "difference": defined(ours[0] - theirs[0]),
         "at_least": float(np.quantile(differences, 1 - confidence)) if len(differences) else None,
+        "at_most": float(np.quantile(differences, confidence)) if len(differences) else None,
         "resamples": len(differences),
     }
 
@@ -247,20 +270,47 @@ def verdict(found: Comparison, settings: PromotionConfig) -> tuple[bool, str]:
     )
 
 
+def _weigh(run: Run, champion: StoredModel, watcher: Watcher) -> tuple[bool, str, dict[str, Any]]:
+    """With several questions, the challenger must gain on one, and lose on none."""
+    config, evidence, reasons = run.config, dict[str, Any](warnings=[]), []
+    standings: dict[str, Standing] = {}
+    if config.data.labelled and (champion.can_score or not champion.targets):
+        found = compare(run, champion, watcher)
+        (qualifies, reason), evidence = verdict(found.comparison, config.promotion), dict(vars(found))
+        if not (config.targets or champion.targets):
+            return qualifies, reason, evidence
+        low, high, frauds = found.comparison.at_least, found.comparison.at_most, found.comparison.frauds
+        is_measured = frauds >= config.promotion.min_frauds
+        standings[_FRAUD] = (
+            "unknown"
+            if low is None or high is None or not is_measured
+            else standing_of(low, high, config.promotion.margin)
+        )
+        reasons.append(f"For fraud: {reason}")
+    elif config.data.labelled != champion.can_score:
+        standings[_FRAUD] = "new" if config.data.labelled else "dropped"
+    targets, warnings = compare_targets(run, champion, _as_champion(config, champion.card), watcher)
+    standings |= {name: found.standing for name, found in targets.items()}
+    qualifies = bool({"better", "new"} & {*standings.values()}) and not {"worse", "dropped"} & {*standings.values()}
+    listed = {words: [name for name, own in standings.items() if own == kind] for kind, words in _STANDINGS.items()}
+    said = "; ".join(f"{words} {', '.join(names)}" for words, names in listed.items() if names)
+    rule = "" if qualifies else " It must be better or new on one, be worse on none, and drop none."
+    evidence |= {"targets": targets, "warnings": evidence["warnings"] + warnings}
+    return qualifies, " ".join([f"The challenger {said}.{rule}", *reasons]), evidence
+
+
 def _judge(run: Run, registry: Registry, challenger: Version, champion: Version | None, watcher: Watcher) -> Decision:
-    settings, evidence = run.config.promotion, {}
+    settings, evidence = run.config.promotion, dict[str, Any]()
     if champion is None:
         qualifies, reason = True, "This is the first model, with no champion to beat."
     elif champion == challenger:
         qualifies, reason = False, "This run made the very model that is the champion."
     else:
         try:
-            found = compare(run, StoredModel(registry.fetch(champion)), watcher)
+            qualifies, reason, evidence = _weigh(run, StoredModel(registry.fetch(champion)), watcher)
         except (DataError, ConfigError, MismatchError) as error:
             cure = f"To replace it without a comparison: txnflow promote {run.id}"
             qualifies, reason = False, f"The champion cannot score the data: {error} {cure}"
-        else:
-            (qualifies, reason), evidence = verdict(found.comparison, settings), vars(found)
     if qualifies and not settings.enabled:
         reason += f" Promotion is off: set promotion.enabled, or promote it by hand with txnflow promote {run.id}"
     return Decision(
@@ -286,6 +336,9 @@ def _add_to_report(run: Run, decision: Decision) -> None:
 def _metrics(decision: Decision) -> dict[str, float]:
     names = {"events", "frauds", "challenger", "champion", "difference", "at_least"}
     figures = decision.comparison.model_dump(include=names, exclude_none=True) if decision.comparison else {}
+    for target, found in decision.targets.items():
+        own = found.model_dump(include={"challenger", "champion", "gain", "at_least"}, exclude_none=True)
+        figures |= {clean_name(f"{target}/{name}"): value for name, value in own.items()}
     return {f"promotion/{name}": value for name, value in figures.items()} | {
         clean_name(f"drift/{drift.field}"): drift.psi for drift in decision.drift
     }

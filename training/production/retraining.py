@@ -8,6 +8,8 @@ from pathlib import Path
 from txnflow.training.config import Config
 from txnflow.training.config.added import stable_dump
 from txnflow.training.errors import ConfigError, DamagedError
+from txnflow.training.features.cutoffs import QUESTION, Question
+from txnflow.training.sources.source import Files
 from txnflow.training.store.files import Document, Lock, digest
 from txnflow.training.store.graph import graph
 from txnflow.training.store.home import Home
@@ -93,7 +95,18 @@ def _has(section: object, name: str) -> bool:
     return getattr(section, name) is not None
 
 
-def inputs_digest(config: Config, prepare_key: str | None) -> str:
+def label_files_read(run: Run) -> dict[str, list[str]]:
+    """`label_files`, as a finished run read them."""
+    found = {name: Question.read(run.outputs()[f"label.{name}"] / QUESTION).file for name in run.config.targets}
+    return {name: checksums for name, checksums in found.items() if checksums}
+
+
+def label_files(config: Config) -> dict[str, list[str]]:
+    """The checksums of the targets' own files, which prepare's key does not have."""
+    return {name: Files(own.labels.path).identity().checksums for name, own in config.targets.items() if own.labels}
+
+
+def inputs_digest(config: Config, prepare_key: str | None, files: dict[str, list[str]]) -> str:
     """A hash of all that a new run would depend on. A stage that the config does not have is no part of it."""
-    versions = {node.stage.name: node.stage.version for node in graph(config)}
-    return digest([prepare_key, shaping_settings(config), versions])
+    versions = {node.name: node.stage.version for node in graph(config)}
+    return digest([prepare_key, shaping_settings(config), versions, *filter(None, [files])])

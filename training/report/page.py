@@ -117,5 +117,10 @@ def render(template: str, **values: Any) -> str:
     )
     for name in ("number", "signed", "percent", "count", "moment", "figure"):
         environment.filters[name] = getattr(wording, name)
-    environment.globals |= {"colours": COLOURS, "metric_row": wording.metric_row, "tone_of": tone_of}
+    environment.globals |= {
+        "colours": COLOURS,
+        "metric_row": wording.metric_row,
+        "tone_of": tone_of,
+        "short": wording.SHORT,
+    }
     return environment.get_template(template).render(values)

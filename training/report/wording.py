@@ -13,6 +13,7 @@ from txnflow.training.store.progress import Progress, TrainingSummary
 NOTHING = "–"
 ARM_NAMES = {"finetuned": "the network", "gbdt": "the LightGBM baseline", "fused": "the fused model"}
 Tone = Literal["better", "worse", "level", "unknown"]
+SHORT = {"better": "Yes", "worse": "No", "level": "Not measurably", "unknown": "Cannot tell"}
 AP = "average_precision"
 # Users' text is escaped everywhere in a report, so it can never look like one of these marks.
 _SECTIONS = "<!--sections-->"
@@ -62,6 +63,11 @@ def metric_row(metric: str) -> tuple[str, str]:
     return {
         "average_precision": ("Average precision", "number"),
         "roc_auc": ("ROC AUC", "number"),
+        "log_loss": ("Log loss", "number"),
+        "accuracy": ("Accuracy", "number"),
+        "mae": ("Mean absolute error", "number"),
+        "rmse": ("Root mean squared error", "number"),
+        "r2": ("R²", "number"),
         "precision": ("Precision at the threshold", "percent"),
         "recall": ("Recall at the threshold", "percent"),
         "alert_rate": ("Events flagged at the threshold", "percent"),
@@ -184,7 +190,7 @@ def _against_baseline(metrics: Metrics) -> Answer:
     gain = metrics.differences[arm][BASELINE][AP]
     if gain.value is None:
         return Answer(question, "Not measured", "Average precision needs frauds in the test period.")
-    short = {"better": "Yes", "worse": "No", "level": "Not measurably", "unknown": "Cannot tell"}[tone_of(gain)]
+    short = SHORT[tone_of(gain)]
     text = f"{_opening(ARM_NAMES[arm])} changes average precision by {difference(gain)}."
     if arm == "fused":
         alone = metrics.differences["finetuned"][BASELINE][AP]

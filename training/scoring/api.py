@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Mapping, Sequence, Sized
 from itertools import chain
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import pyarrow as pa
 
@@ -14,7 +14,8 @@ from txnflow.training.config import Config
 from txnflow.training.errors import ConfigError
 from txnflow.training.scoring.gathering import Request, Since
 from txnflow.training.scoring.running import EMBEDDING, SCORE, run_model
-from txnflow.training.sources.source import InMemory
+from txnflow.training.scoring.targets import answer, refuse_for_fraud
+from txnflow.training.sources.source import Files, InMemory
 from txnflow.training.store.home import Home
 from txnflow.training.store.job import Watcher
 from txnflow.training.tracking.locating import locate_model
@@ -32,6 +33,12 @@ class ScoringWarning(UserWarning):
     """Results were computed, but from too little history or from unusual input."""
 
 
+class TargetInfo(NamedTuple):
+    kind: str
+    classes: list[str] | None
+    shipped: str
+
+
 class Model:
     """A trained model. Get one from `load_model`."""
 
@@ -42,18 +49,37 @@ class Model:
         self.key = stored.manifest.key
         """The key of the stage that made it."""
         self.shipped = stored.arms.shipped if stored.can_score else None
-        """The arm that scores. None for a backbone, which only embeds."""
+        """The arm that scores. None if it has no fraud labels."""
         self.threshold = stored.arms.threshold if stored.can_score else None
         """An event is an alert when its score is at least this."""
+        self.targets = {
+            name: TargetInfo(each.question.kind, each.question.classes, each.arms.shipped)
+            for name, each in stored.targets.items()
+        }
 
     def __repr__(self) -> str:
         return f"Model(key={self.key!r}, shipped={self.shipped!r}, threshold={self.threshold!r})"
 
     def score(
-        self, data: Events, *, history: Events = None, labels: Events = None, since: Since | None = None
+        self,
+        data: Events,
+        *,
+        history: Events = None,
+        labels: Events = None,
+        since: Since | None = None,
+        target: str | None = None,
+        at: Since | None = None,
+        entities: Events = None,
     ) -> pa.Table:
-        """`id` and `score` for each row of `data` from `since` on, in input order."""
-        return self._run(SCORE, {"data": data, "history": history, "labels": labels}, since, last_only=False)
+        """`id` and `score` for each row of `data` from `since` on; or for a target, `entity` and `score` at `at`."""
+        request = self._request(data, history, labels, since, False, at)
+        if (target := self._stored.asked_about(target)) is None:
+            refuse_for_fraud(self._stored, at, entities)
+            return _warning_of(*self._run(SCORE, request))
+        listed = None if entities is None else _source("entities", entities)
+        source = Files(listed) if isinstance(listed, str) else listed
+        found = answer(self._stored, self.config, target, request, source, Watcher())
+        return _warning_of(found.table, found.warnings)
 
     def embed(
         self,
@@ -61,23 +87,34 @@ class Model:
         *,
         history: Events = None,
         since: Since | None = None,
-        per: Literal["event", "entity"] = "event",
+        per: Literal["event", "entity"] | None = None,
+        at: Since | None = None,
     ) -> pa.Table:
-        """`id` and `embedding` for each row of `data` from `since` on, or with `entity` for each one's last."""
-        if per not in ("event", "entity"):
-            raise ConfigError(f'per is {per!r}, but it must be "event" or "entity".')
-        return self._run(EMBEDDING, {"data": data, "history": history}, since, last_only=per == "entity")
+        """`id` and `embedding` for each row of `data` from `since` on, or with `entity` for each one's last.
 
-    def _run(self, column: str, tables: Mapping[str, Events], since: Since | None, last_only: bool) -> pa.Table:
-        given = {name: _source(name, table) for name, table in tables.items() if table is not None or name == "data"}
-        request = Request.of(
-            self.config.data, given["data"], given.get("history"), given.get("labels"), since, last_only
-        )
+        With `at`, only earlier events count, and `per` is by default `entity`.
+        """
+        if per not in ("event", "entity", None):
+            raise ConfigError(f'per is {per!r}, but it must be "event" or "entity".')
+        last_only = per == "entity" or (per is None and at is not None)
+        return _warning_of(*self._run(EMBEDDING, self._request(data, history, None, since, last_only, at)))
+
+    def _request(
+        self, data: Events, history: Events, labels: Events, since: Since | None, last_only: bool, at: Since | None
+    ) -> Request:
+        earlier = None if history is None else _source("history", history)
+        frauds = None if labels is None else _source("labels", labels)
+        return Request.of(self.config.data, _source("data", data), earlier, frauds, since, last_only, at)
+
+    def _run(self, column: str, request: Request) -> tuple[pa.Table, list[str]]:
         with run_model(self._stored, self.config, request, column, Watcher()) as results:
-            table = results.reader(*(["entity", "id"] if last_only else ["id"])).read_all()
-        for message in results.warnings:
-            warnings.warn(message, ScoringWarning, stacklevel=3)
-        return table
+            return results.reader(*(["entity", "id"] if request.last_only else ["id"])).read_all(), results.warnings
+
+
+def _warning_of(table: pa.Table, messages: list[str]) -> pa.Table:
+    for message in messages:
+        warnings.warn(message, ScoringWarning, stacklevel=3)
+    return table
 
 
 def load_model(
@@ -86,7 +123,7 @@ def load_model(
     """Load a RUN's model, a model's folder or NAME@ALIAS. `overrides` are those of `txnflow score --set`."""
     stored = StoredModel(locate_model(Home.find(home), model))
     # Read whole now, so that the model outlives its folder.
-    _ = stored.backbone, stored.can_score and stored.network
+    _ = stored.backbone, stored.can_score and stored.network, [each.network for each in stored.targets.values()]
     return Model(stored, stored.card.config(overrides))
 
 

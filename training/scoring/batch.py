@@ -13,10 +13,13 @@ import pyarrow.parquet as pq
 
 from txnflow.training.bundle.folder import StoredModel
 from txnflow.training.errors import ConfigError
-from txnflow.training.scoring.coverage import EmbeddingSummary, ScoringSummary
+from txnflow.training.features.periods import show_time
+from txnflow.training.scoring.coverage import EmbeddingSummary, ScoringSummary, TargetSummary
 from txnflow.training.scoring.gathering import Request, Since
 from txnflow.training.scoring.running import EMBEDDING, SCORE, Results, run_model
-from txnflow.training.sources.source import source_files
+from txnflow.training.scoring.targets import answer, refuse_for_fraud
+from txnflow.training.sources.events import Loaded
+from txnflow.training.sources.source import Files, source_files
 from txnflow.training.store.files import replacing
 from txnflow.training.store.home import Home
 from txnflow.training.store.job import Live, LiveWatcher
@@ -34,15 +37,37 @@ def score_file(
     history: str | None = None,
     labels: str | None = None,
     since: Since | None = None,
+    target: str | None = None,
+    at: Since | None = None,
+    entities: str | None = None,
     overrides: Sequence[str] = (),
     on_live: Callable[[Live], None] | None = None,
-) -> ScoringSummary:
-    """Write `id` and `score` for each row of `data` from `since` on, in input order."""
-    check_output(output, data, history, labels)
+) -> ScoringSummary | TargetSummary:
+    """Write `id` and `score` for each row of `data` from `since` on; or for a target, `entity` and `score`."""
+    check_output(output, data, history, labels, entities)
     stored = StoredModel(locate_model(home, model))
     config = stored.card.config(overrides)
-    request = replace(Request.of(config.data, data, history, labels, since), rejects=_rejects(output))
-    with run_model(stored, config, request, SCORE, LiveWatcher(None, on_live)) as results:
+    request = replace(Request.of(config.data, data, history, labels, since, at=at), rejects=_rejects(output))
+    watcher = LiveWatcher(None, on_live)
+    if (target := stored.asked_about(target)) is not None:
+        found, asked = (
+            answer(stored, config, target, request, Files(entities) if entities else None, watcher),
+            stored.target(target),
+        )
+        table = found.table.to_reader()
+        return TargetSummary(
+            model=model,
+            target=target,
+            kind=asked.question.kind,
+            classes=asked.question.classes,
+            shipped=asked.arms.shipped,
+            at=show_time(found.at, config.data.time_unit),
+            mean=None if asked.question.classes else pc.mean(found.table[SCORE]).as_py(),
+            rows=len(found.table),
+            **_written(output, stored, request, found.source, found.warnings + write_results(output, table)),
+        )
+    refuse_for_fraud(stored, at, entities)
+    with run_model(stored, config, request, SCORE, watcher) as results:
         return ScoringSummary(
             model=model,
             shipped=stored.arms.shipped,
@@ -61,14 +86,15 @@ def embed_file(
     history: str | None = None,
     since: Since | None = None,
     per_entity: bool = False,
+    at: Since | None = None,
     overrides: Sequence[str] = (),
     on_live: Callable[[Live], None] | None = None,
 ) -> EmbeddingSummary:
-    """Write a vector for each row of `data` from `since` on, or for each entity at the last of them."""
+    """Write a vector for each row of `data` from `since` on, or for each entity at the last of them before `at`."""
     check_output(output, data, history)
     stored = StoredModel(locate_model(home, model))
     config = stored.card.config(overrides)
-    request = replace(Request.of(config.data, data, history, None, since, per_entity), rejects=_rejects(output))
+    request = replace(Request.of(config.data, data, history, None, since, per_entity, at), rejects=_rejects(output))
     with run_model(stored, config, request, EMBEDDING, LiveWatcher(None, on_live)) as results:
         return EmbeddingSummary(
             model=model,
@@ -84,18 +110,16 @@ def _rejects(output: Path) -> Path:
 
 def _write(output: Path, model: StoredModel, request: Request, results: Results, keys: list[str]) -> dict[str, Any]:
     warnings = [*results.warnings, *write_results(output, results.reader(*keys))]
-    skipped = results.found.source.skipped
-    if skipped:
+    written = _written(output, model, request, results.found.source, warnings)
+    return results.novelty.model_dump() | written | {"rows": results.found.rows}
+
+
+def _written(output: Path, model: StoredModel, request: Request, source: Loaded, warnings: list[str]) -> dict[str, Any]:
+    if skipped := source.skipped:
         warnings.append(f"The skipped rows are not in the output. They are listed in {request.rejects}.")
     elif request.rejects:
         request.rejects.unlink(missing_ok=True)  # an earlier list would now be false
-    return results.novelty.model_dump() | {
-        "output": output.absolute(),
-        "model_key": model.manifest.key,
-        "rows": results.found.rows,
-        "skipped": skipped,
-        "warnings": warnings,
-    }
+    return {"output": output.absolute(), "model_key": model.manifest.key, "skipped": skipped, "warnings": warnings}
 
 
 def check_output(path: Path, *read: str | None) -> None:

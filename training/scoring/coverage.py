@@ -8,7 +8,7 @@ from pydantic import BaseModel
 from txnflow.training.bundle.drift import Profile
 from txnflow.training.config import Config
 from txnflow.training.features.tokenizer import MISSING, Tokenizer
-from txnflow.training.report.wording import percent
+from txnflow.training.report.wording import number, percent
 from txnflow.training.scoring.gathering import Gathered
 from txnflow.training.sources.database import Connection, one
 
@@ -83,9 +83,40 @@ class ScoringSummary(Summary):
         return [("Alerts", alerts), *super().facts()]
 
     def markdown(self) -> str:
-        rows = [("Model", self.model), ("Output", str(self.output)), *self.facts()]
-        table = markdown_table(("Events", f"{self.rows:,}"), rows)
-        return "\n\n".join(["# Scores", table, *(f"**Warning.** {literal(note)}" for note in self.warnings)])
+        return _markdown(self, "Events")
+
+
+class TargetSummary(BaseModel):
+    output: Path
+    model: str
+    model_key: str
+    target: str
+    kind: str
+    classes: list[str] | None
+    shipped: str
+    at: int | float | str
+    rows: int
+    mean: float | None
+    """Of the scores, unless they are of classes."""
+    skipped: int
+    warnings: list[str]
+
+    def facts(self) -> list[tuple[str, str]]:
+        return [
+            ("Target", f"{self.target} ({self.shipped} arm)"),
+            ("Asked at", str(self.at)),
+            ("Classes", ", ".join(self.classes)) if self.classes else ("Mean score", number(self.mean)),
+            *([("Skipped rows", f"{self.skipped:,}")] if self.skipped else []),
+        ]
+
+    def markdown(self) -> str:
+        return _markdown(self, "Entities")
+
+
+def _markdown(summary: ScoringSummary | TargetSummary, what: str) -> str:
+    rows = [("Model", summary.model), ("Output", str(summary.output)), *summary.facts()]
+    table = markdown_table((what, f"{summary.rows:,}"), rows)
+    return "\n\n".join(["# Scores", table, *(f"**Warning.** {literal(note)}" for note in summary.warnings)])
 
 
 class EmbeddingSummary(Summary):

@@ -16,7 +16,7 @@ from txnflow.training.config.data import DataConfig, LabelFile
 from txnflow.training.config.values import parse_moment
 from txnflow.training.errors import ConfigError, DataError
 from txnflow.training.features.passes import Pass
-from txnflow.training.features.periods import show_time, time_of
+from txnflow.training.features.periods import DAY, NEVER, show_time, time_of
 from txnflow.training.features.windows import FORTNIGHT
 from txnflow.training.sources.database import Connection, one
 from txnflow.training.sources.events import Loaded, load_events
@@ -38,6 +38,8 @@ class Request:
     """Only each entity's last event gets a result."""
     rejects: Path | None = None
     """Where the skipped rows of `data` are listed."""
+    at: int | None = None
+    """Only events before this time count."""
 
     @classmethod
     def of(
@@ -48,14 +50,16 @@ class Request:
         labels: str | Source | None = None,
         since: Since | None = None,
         last_only: bool = False,
+        at: Since | None = None,
     ) -> "Request":
         """From what a user gives. A path's files are saved as the model's own table was, but for the labels."""
         return cls(
             Files.of(config, data) if isinstance(data, str) else data,
             Files.of(config, history) if isinstance(history, str) else history,
             Files(labels) if isinstance(labels, str) else labels,
-            _time_since(since, config),
+            _time_of("--since", since, config),
             last_only,
+            at=_time_of("--at", at, config),
         )
 
     def check(self, data: DataConfig) -> None:
@@ -85,53 +89,88 @@ class Gathered:
     """The name of the list of frauds, if one was given."""
 
 
-def _time_since(since: Since | None, data: DataConfig) -> int | None:
+def _time_of(option: str, since: Since | None, data: DataConfig) -> int | None:
     try:
         moment = None if since is None else parse_moment(since)
     except ValueError as error:
-        raise ConfigError(f"--since is {quoted(since)}: {error}.") from None
+        raise ConfigError(f"{option} is {quoted(since)}: {error}.") from None
     if isinstance(moment, str) and data.time_format in ("day", "hour", "minute"):
-        raise ConfigError(f"--since is the date {moment}, but data.time counts {data.time_format}s. Give a number.")
+        raise ConfigError(f"{option} is the date {moment}, but data.time counts {data.time_format}s. Give a number.")
     if isinstance(moment, str) and data.timezone:
         written = datetime.fromisoformat(since.isoformat() if isinstance(since, date) else str(since).strip())
         moment = parse_moment(written.replace(tzinfo=written.tzinfo or ZoneInfo(data.timezone)))
-    return None if moment is None else time_of(moment, data.time_unit, "--since")
+    return None if moment is None else time_of(moment, data.time_unit, option)
 
 
 def gather(con: Connection, config: Config, formats: dict[str, str], request: Request, reach: int) -> Gathered:
     """`reach` is how far back an event can matter."""
     data = config.data
-
-    def load(table: str, given: Source, rejects: Path | None) -> Loaded:
-        own = data.model_copy(update={"label_file": None})
-        return load_events(con, own, rejects, table=table, given=given, scoring=True, formats=formats)
-
-    source = load("given", request.data, request.rejects)
+    source = _load_given(con, data, formats, request)
     warnings = list(source.warnings)
     latest = "QUALIFY row_number() OVER (PARTITION BY entity ORDER BY time DESC, length(id) DESC, id DESC) = 1"
     con.execute(
         f"""CREATE TABLE chosen AS SELECT position, time, row_number() OVER (ORDER BY position) - 1 AS place
-        FROM (SELECT position, time FROM given WHERE time >= ? {latest if request.last_only else ""})""",
-        [source.first_time if request.since is None else request.since],
+        FROM (SELECT position, time FROM given WHERE time >= ? AND time < ? {latest if request.last_only else ""})""",
+        [source.first_time if request.since is None else request.since, NEVER if request.at is None else request.at],
     )
     rows, first, last = one(con, "SELECT count(*), min(time), max(time) FROM chosen")
-    if not source.rows:
-        _refuse_blank_files(request.data.files())
     if not rows:
         ending = show_time(source.last_time, data.time_unit)
         cause = f"its last event, at {ending}, is before --since" if source.rows else "it has no events"
+        cause = "none is before --at" if source.rows and request.at is not None else cause
         return Gathered(source, warnings=[*warnings, f"No row of {Path(request.data.name).name} was taken: {cause}."])
 
-    if request.history is None:
-        con.execute("CREATE TABLE history AS FROM given LIMIT 0")
-    else:
-        warnings += [f"In the history: {note}" for note in load("history", request.history, None).warnings]
-    warnings += _find_twins(con, data, source)
+    warnings += _load_history(con, data, formats, request, source)
     _merge(con, data, first - reach, last)
     if request.labels is None:
         return Gathered(source, rows, first, last, warnings)
     warnings += _apply_labels(con, data, request.labels, formats | source.formats)
     return Gathered(source, rows, first, last, warnings, Path(request.labels.name).name)
+
+
+def gather_before(
+    con: Connection, config: Config, formats: dict[str, str], request: Request, reach: int, earliest: int | None
+) -> tuple[Gathered, int]:
+    """For a target: the events within `reach` before `request.at`, or before an `earliest` cutoff; and that time.
+
+    The last day's are chosen, only so that they can be compared with what is usual.
+    """
+    data = config.data
+    source = _load_given(con, data, formats, request)
+    if request.at is None and not source.rows:
+        raise DataError(f"{request.data.name} has no events, so there is no time to ask at. Give one: --at TIME")
+    at = source.last_time + (data.time_unit or 1) if request.at is None else request.at
+    warnings = source.warnings + _load_history(con, data, formats, request, source)
+    con.execute("CREATE TABLE chosen AS SELECT position, position AS place FROM given LIMIT 0")
+    _merge(con, data, (at if earliest is None else earliest) - reach, at - 1)
+    con.execute(f"UPDATE merged SET position = 0 WHERE time > (SELECT max(time) FROM merged) - {DAY}")
+    rows, first, last = one(con, "SELECT count(*), min(time), max(time) FROM merged WHERE position = 0")
+    return Gathered(source, rows, first or 0, last or 0, warnings), at
+
+
+def _load(
+    con: Connection, data: DataConfig, formats: dict[str, str], table: str, given: Source, rejects: Path | None
+) -> Loaded:
+    own = data.model_copy(update={"label_file": None})
+    return load_events(con, own, rejects, table=table, given=given, scoring=True, formats=formats)
+
+
+def _load_given(con: Connection, data: DataConfig, formats: dict[str, str], request: Request) -> Loaded:
+    source = _load(con, data, formats, "given", request.data, request.rejects)
+    if not source.rows:
+        _refuse_blank_files(request.data.files())
+    return source
+
+
+def _load_history(
+    con: Connection, data: DataConfig, formats: dict[str, str], request: Request, source: Loaded
+) -> list[str]:
+    notes = []
+    if request.history is None:
+        con.execute("CREATE TABLE history AS FROM given LIMIT 0")
+    else:
+        notes = _load(con, data, formats, "history", request.history, None).warnings
+    return [*(f"In the history: {note}" for note in notes), *_find_twins(con, data, source)]
 
 
 def _refuse_blank_files(files: list[Path]) -> None:

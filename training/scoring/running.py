@@ -13,6 +13,7 @@ import pyarrow.parquet as pq
 from txnflow.training.bundle.drift import Profile
 from txnflow.training.bundle.folder import StoredModel
 from txnflow.training.config import Config
+from txnflow.training.config.data import Attributes
 from txnflow.training.encoding.events import Selection, encode_events
 from txnflow.training.encoding.labelling import keeps_labels
 from txnflow.training.features.passes import context_names, history_needed, passes
@@ -50,12 +51,12 @@ class Results:
             f"""SELECT {", ".join(casts.get(name, name) for name in columns)}
             FROM given SEMI JOIN chosen USING (position) ORDER BY position"""
         ).to_arrow_reader(_ROWS_AT_ONCE)
-        schema = keys.schema.append(pa.field(self.column, _as_arrow(self.values[:0]).type))
+        schema = keys.schema.append(pa.field(self.column, as_arrow(self.values[:0]).type))
 
         def batches() -> Iterator[pa.RecordBatch]:
             start = 0
             for batch in keys:
-                values = _as_arrow(np.array(self.values[start : start + len(batch)]))
+                values = as_arrow(np.array(self.values[start : start + len(batch)]))
                 yield pa.record_batch([*batch.columns, values], schema=schema)
                 start += len(batch)
 
@@ -67,8 +68,12 @@ def run_model(model: StoredModel, config: Config, request: Request, column: str,
     """`column` is SCORE or EMBEDDING. The results lie in temporary files until the block ends."""
     if column == EMBEDDING:  # the backbone reads neither labels nor context
         unread: dict[str, object] = {"label": None, "label_values": None, "label_file": None, "counterparties": []}
-        config = config.model_copy(update={"data": config.data.model_copy(update=unread)})
-    context = passes(config, model.tokenizer)
+        config = config.model_copy(
+            update={"data": config.data.model_copy(update=unread | {"attributes": Attributes()})}
+        )
+    config, stand_ins = model.with_side_tables(config, model.folder)
+    attributes = model.attributes if column == SCORE else None
+    context = passes(config, model.tokenizer, attributes)
     if column == SCORE:
         _ = model.arms
         model.check_context(context_names(context))
@@ -97,7 +102,7 @@ def run_model(model: StoredModel, config: Config, request: Request, column: str,
         select_past(con, config, context)
         (encoded,) = one(con, "SELECT count(*) FROM events")
         selection = Selection(in_context=keeps_labels(config), wanted="position >= 0" if column == SCORE else "false")
-        encode_events(con, config, tokenizer, folder, selection, on_progress)
+        encode_events(con, config, tokenizer, folder, selection, on_progress, attributes)
         con.execute("DROP TABLE events")
 
         sequences, examples = Sequences.open(folder), Examples.open(folder)
@@ -117,7 +122,7 @@ def run_model(model: StoredModel, config: Config, request: Request, column: str,
         some = np.concatenate([rows[:: found.rows // MOST_ROWS + 1] for rows, _ in _chosen_rows(folder)])
         names = context_names(context) if column == SCORE else []
         doubts.check_events(Sample.of(tokenizer, sequences, examples.context, names, some))
-        warnings = [*found.warnings, *doubts.warnings]
+        warnings = [*stand_ins, *found.warnings, *doubts.warnings]
         yield Results(con, column, values, found, integer_ids, encoded, profile, novelty, warnings)
 
 
@@ -134,7 +139,7 @@ def _chosen_rows(folder: Path) -> Iterator[tuple[np.ndarray, np.ndarray]]:
             start += len(places)
 
 
-def _as_arrow(values: np.ndarray) -> pa.Array:
+def as_arrow(values: np.ndarray) -> pa.Array:
     if values.ndim == 1:
         return pa.array(values)
     return pa.FixedSizeListArray.from_arrays(pa.array(values.reshape(-1)), values.shape[1])

@@ -70,13 +70,14 @@ def open_memory(
     names, types = given.schema.names, given.schema.types
     if wanted is None:
         wanted = {n: "the table" for n, kind in zip(names, types, strict=True) if not why_unread(n, names, kind)}
-    arrays = []
+    arrays, absent = [], set()
     for column, pick in zip(wanted, match_columns(names, list(wanted), name), strict=True):
         if pick is not None:
             _refuse_nested(name, [(names[pick], types[pick])])
             arrays.append(_plain(name, names[pick], given[pick]))
         elif column in optional or not names:
             arrays.append(pa.nulls(len(given), pa.string()))
+            absent |= {column} if names else set()
         else:
             raise missing_column(column, wanted[column], names, name)
     values = [f"v{index}" for index in range(len(arrays))]
@@ -90,7 +91,16 @@ def open_memory(
         batch = Batch(query, columns, has_nulls=True)
         warnings = [] if names else [f"{name} is empty."]
         yield Table(
-            con, name, list(wanted), [batch], len(given), True, warnings, names, lambda row: (name, "row", row + 1)
+            con,
+            name,
+            list(wanted),
+            [batch],
+            len(given),
+            True,
+            warnings,
+            names,
+            lambda row: (name, "row", row + 1),
+            absent=frozenset(absent),
         )
     finally:
         con.execute(f"DROP TABLE {copy}")

@@ -1,20 +1,22 @@
 """The user's files as a table of typed events, which is the same whatever form the files had."""
 
 from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from txnflow.training.config.data import DataConfig
 from txnflow.training.errors import ConfigError, DataError
+from txnflow.training.sources.columns import Columns
 from txnflow.training.sources.database import Connection, identifier, one
 from txnflow.training.sources.date_order import date_order, doubt_order
 from txnflow.training.sources.headers import match_columns, quoted
+from txnflow.training.sources.joins import Joined, Joining, divide_columns, open_sides
 from txnflow.training.sources.labels import apply_label_file, open_label_file, read_label
-from txnflow.training.sources.numbers import Marks, decimal_mark, read_number, survey_numbers
 from txnflow.training.sources.source import Source, checksums_of, sources_of
 from txnflow.training.sources.spellings import spelt_by_file
 from txnflow.training.sources.table import BadRows, Reading, Table, fill
-from txnflow.training.sources.text import find_words, read_key, read_text, with_words
+from txnflow.training.sources.text import read_key
 from txnflow.training.sources.times import TimeColumns, read_time
 
 
@@ -38,6 +40,7 @@ class Loaded:
     formats: dict[str, str] = field(default_factory=dict)
     """What was detected: `time` and `known_at` (dmy, mdy, ymd), `decimal:<column>` (point, comma), and
     `text:<column>` (the spellings of missing that are values there, with spaces between)."""
+    joins: list[Joined] = field(default_factory=list)
 
 
 def load_events(
@@ -49,6 +52,7 @@ def load_events(
     given: Source | None = None,
     scoring: bool = False,
     formats: Mapping[str, str] | None = None,
+    copies: Path | None = None,
 ) -> Loaded:
     """Create `table`, whose rows are in no promised order:
 
@@ -58,29 +62,33 @@ def load_events(
         n0, ... DOUBLE      data.numbers
         c0, ... VARCHAR     data.categorical
         p0, ... VARCHAR     data.counterparties
+        an0, ac0, ...       data.attributes, and any other of `data.columns`
         label TINYINT       as in the source; with a label file, 1 if listed and else 0
         known_at BIGINT     only for events in the label file
 
     `given` is read in place of the config's table and label file. `rejects` is written only if rows are skipped.
     `formats`, from an earlier `Loaded`, settles what these files leave ambiguous, and says which text is missing.
     With `scoring`, a file may lack the label column or have no rows, and a label file may list other events.
+    `copies` is a folder for what was read of the side tables.
     """
     target, fallback = identifier(table), formats or {}
     bad_rows = BadRows(data.on_bad_rows == "skip", rejects)
-    wanted = _wanted(data)
-    optional = [data.label] if scoring and data.label else []
-    sources = {"data": given} if given else sources_of(data)
-    with sources["data"].open(con, wanted, optional) as opened:
+    sources = sources_of(data) | ({"data": given} if given else {})
+    with open_sides(con, data) as sides, ExitStack() as stack:
+        keys = {key.name: key.setting for side in sides for key in side.keys}
+        own = {name for setting in ("id", "entity", "time", "label") for name in _named(data, setting)}
+        wanted = _wanted(data) | {name: setting for name, setting in keys.items() if name not in _wanted(data)}
+        optional = {name for name in wanted if name in keys or any(side.has(name) for side in sides)} - own
+        optional |= {data.label} if scoring and data.label else set()
+        opened = stack.enter_context(sources["data"].open(con, wanted, optional))
         _keep_the_label_out(opened, data)
-        words = _words(opened, data, formats)
-        source = with_words(opened, words)
-        time = TimeColumns(data.time, data.time_format, data.timezone)
+        named = divide_columns(opened, sides, data.columns)
+        columns = Columns.survey(opened, named, [*data.entity, *data.counterparties, *keys], data.decimal, formats)
+        source, time = columns.table, TimeColumns(data.time, data.time_format, data.timezone)
         time, doubts = doubt_order(source, time, fallback.get("time")) if scoring else (time, [])
-        marks = survey_numbers(source, data.numbers)
-        found, warnings = _detect(source, data, time, marks, fallback)
-        found |= {f"text:{name}": " ".join(kept) for name, kept in words.items() if kept}
-        warnings += doubts
-        skipped = fill(source, target, lambda reading: _columns(reading, data, time, found, marks), bad_rows)
+        order = date_order(source, time, fallback.get("time"))
+        found, warnings = ({"time": order} if order else {}) | columns.formats, columns.warnings + doubts
+        skipped = fill(source, target, lambda reading: _select(reading, data, time, order, columns), bad_rows)
         if skipped:
             con.execute(f"DELETE FROM {target} WHERE fault IS NOT NULL")
             warnings.append(f"Skipped {skipped:,} of {source.rows:,} rows. The first: {bad_rows.first}")
@@ -94,14 +102,17 @@ def load_events(
         )
         if data.id:
             _refuse_repeated_ids(source, target, data.id)
+        joining = Joining(target, data, bad_rows, formats if scoring else None, copies)
+        joins = joining.add_all(sides)
+        found, warnings = joining.formats | found, warnings + joining.warnings
         warnings += spelt_by_file(source, target, _text_columns(data, integer_ids))
         if data.label_values and rows and not labelled and not scoring:
             warnings.append(f"No value in column {quoted(data.label)} is among data.label_values.")
         # Taken while a source is open, and so watched for changes, it is the identity of what was read.
-        identities = {"data": sources["data"].identity()}
+        identities = {role: each.identity() for role, each in sources.items() if role != "labels"}
         warnings += identities["data"].doubts
 
-    if data.label_file and "labels" in sources:
+    if data.label_file and not given:
         with open_label_file(con, sources["labels"], data.label_file) as listed:
             order = fallback.get("known_at") or found.get("time") or fallback.get("time")
             notes, order = apply_label_file(listed, target, data, bad_rows, order, scoring)
@@ -117,21 +128,26 @@ def load_events(
         checksums_of(identities),
         source.warnings + warnings,
         found,
+        joins,
     )
 
 
+def _named(data: DataConfig, setting: str) -> list[str]:
+    names = getattr(data, setting) or []
+    return [names] if isinstance(names, str) else names
+
+
 def _wanted(data: DataConfig) -> dict[str, str]:
-    wanted: dict[str, str] = {}
-    for setting in ("id", "entity", "time", "amount", "numeric", "categorical", "counterparties", "label"):
-        names = getattr(data, setting) or []
-        for name in [names] if isinstance(names, str) else names:
-            wanted.setdefault(name, f"data.{setting}")
-    return wanted
+    """Each column, with the first setting that names it."""
+    named = [(name, f"data.{setting}") for setting in ("id", "entity", "time") for name in _named(data, setting)]
+    named += [(column.name, column.setting) for column in data.columns]
+    named += [(name, "data.label") for name in _named(data, "label")]
+    return dict(named) | dict(reversed(named))
 
 
 def _keep_the_label_out(source: Table, data: DataConfig) -> None:
     """Two spellings in the config can name one column, which the config alone cannot show."""
-    inputs = [*data.numbers, *data.categorical, *data.counterparties, *data.entity]
+    inputs = [*(column.name for column in data.columns), *data.entity]
     if data.label:
         label, *others = match_columns(source.all_columns, [data.label, *inputs], source.name)
         if label is not None and label in others:
@@ -141,59 +157,24 @@ def _keep_the_label_out(source: Table, data: DataConfig) -> None:
             )
 
 
-def _words(source: Table, data: DataConfig, formats: Mapping[str, str] | None) -> dict[str, list[str]]:
-    """The spellings of missing that are values, by column. A model reads them as its training did."""
-    keys = [*data.entity, *data.counterparties]
-    names = [*keys, *data.categorical]
-    if formats is not None:
-        return {name: formats.get(f"text:{name}", "").split() for name in names}
-    # "nan" and "None" are also what a careless cast leaves, and as keys they would give strangers one history.
-    found = find_words(source, names)
-    return {name: [word for word in found[name] if word == "NA" or name not in keys] for name in names}
-
-
 def _text_columns(data: DataConfig, integer_ids: bool) -> dict[str, str]:
     """Those that could be spelt in two ways, with the user's names for them."""
-    fields = data.field_columns[len(data.numbers) :]
     return {
         **({"id": data.id} if data.id and not integer_ids else {}),
         "entity": "|".join(data.entity),
-        **dict(zip(fields, [*data.categorical, *data.counterparties], strict=True)),
+        **{column.alias: column.name for column in data.columns if not column.is_number},
     }
 
 
-def _detect(
-    source: Table, data: DataConfig, time: TimeColumns, marks: Mapping[str, Marks], fallback: Mapping[str, str]
-) -> tuple[dict[str, str], list[str]]:
-    found = {"time": date_order(source, time, fallback.get("time"))}
-    warnings = []
-    for name in data.numbers:
-        key = f"decimal:{name}"
-        found[key] = data.decimal or decimal_mark(source, name, marks, fallback.get(key))
-        if len(signs := sorted(marks[name].currencies)) > 1:
-            warnings.append(
-                f"Column {quoted(name)} has several currencies, such as {signs[0]} and {signs[-1]}. "
-                "They are not converted."
-            )
-    return {key: value for key, value in found.items() if value}, warnings
-
-
-def _columns(
-    reading: Reading, data: DataConfig, time: TimeColumns, found: Mapping[str, str], marks: Mapping[str, Marks]
-) -> list[str]:
-    def number(name: str) -> str:
-        return read_number(reading, name, found.get(f"decimal:{name}", "point"), marks[name].plain)
-
-    columns = [
+def _select(reading: Reading, data: DataConfig, time: TimeColumns, order: str | None, columns: Columns) -> list[str]:
+    selected = [
         f"{read_key(reading, [data.id], 'id') if data.id else 'position'}::VARCHAR AS id",
         f"{read_key(reading, data.entity, 'entity')} AS entity",
-        f"{read_time(reading, time, found.get('time'))}::BIGINT AS time",
-        *(f"{number(name)} AS n{i}" for i, name in enumerate(data.numbers)),
-        *(f"{read_text(reading, name)} AS c{i}" for i, name in enumerate(data.categorical)),
-        *(f"{read_text(reading, name)} AS p{i}" for i, name in enumerate(data.counterparties)),
+        f"{read_time(reading, time, order)}::BIGINT AS time",
+        *columns.select(reading),
     ]
     label = read_label(reading, data.label, data.label_values) if data.label else "0" if data.label_file else "NULL"
-    return [*columns, f"{label}::TINYINT AS label", "NULL::BIGINT AS known_at"]
+    return [*selected, f"{label}::TINYINT AS label", "NULL::BIGINT AS known_at"]
 
 
 def _refuse_repeated_ids(source: Table, target: str, column: str) -> None:

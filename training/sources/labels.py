@@ -1,11 +1,11 @@
 """Labels: a column's spellings, and a file of frauds that became known later."""
 
 from contextlib import AbstractContextManager
-from dataclasses import replace
 
 from txnflow.training.config.data import DataConfig, LabelFile, LabelValues
 from txnflow.training.errors import DataError
 from txnflow.training.features.periods import DAY, microseconds, show_time
+from txnflow.training.sources.columns import other_time
 from txnflow.training.sources.database import Connection, literal, one
 from txnflow.training.sources.date_order import date_order, doubt_order
 from txnflow.training.sources.headers import loose, quoted
@@ -13,13 +13,13 @@ from txnflow.training.sources.source import Source
 from txnflow.training.sources.spellings import spelt_otherwise
 from txnflow.training.sources.table import INTEGER_TYPES, BadRow, BadRows, Reading, Table, fill
 from txnflow.training.sources.text import read_key, read_text, trimmed
-from txnflow.training.sources.times import TimeColumns, read_time
+from txnflow.training.sources.times import read_time
 
 POSITIVE = ("1", "yes", "y", "true", "t")
 NEGATIVE = ("0", "no", "n", "false", "f")
 
 
-def read_label(reading: Reading, name: str, values: LabelValues | None) -> str:
+def read_label(reading: Reading, name: str, values: LabelValues | None, setting: str = "data.label_values") -> str:
     """1, 0 or NULL."""
     column = reading.column(name)
     if values is None and (column.type in INTEGER_TYPES or column.type == "BOOLEAN"):
@@ -39,7 +39,7 @@ def read_label(reading: Reading, name: str, values: LabelValues | None) -> str:
             f"{label} IS NULL AND {text} IS NOT NULL",
             name,
             "is not a label (0/1, yes/no or true/false)",
-            "Fix the row, list the spellings in data.label_values",
+            f"Fix the row, list the spellings in {setting}",
         )
     return label
 
@@ -57,9 +57,7 @@ def apply_label_file(
     """
     listing = data.label_file
     assert listing
-    time = TimeColumns([listing.known_at], listing.time_format or data.time_format, data.timezone)
-    if listing.time_format or not data.time_format:
-        time = replace(time, setting="data.label_file.time_format")
+    time = other_time(listing.known_at, listing.time_format, "data.label_file.time_format", data)
     time, doubts = doubt_order(table, time, None) if scoring else (time, [])
     order = date_order(table, time, order)
     warnings = table.warnings + doubts

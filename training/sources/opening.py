@@ -69,7 +69,7 @@ def open_files(
         if wanted is None:
             wanted, unread = _every_column(parts)
             optional = list(wanted)
-        _pick_columns(parts, wanted, optional)
+        found = _pick_columns(parts, wanted, optional)
 
         staging = Staging(con, f"staged_{uuid.uuid4().hex}", len(wanted))
         try:
@@ -92,6 +92,7 @@ def open_files(
                 partial(_locate, parts, starts[:-1]),
                 starts[:-1],
                 unread,
+                frozenset(wanted.keys() - found if parts else ()),
             )
         except duckdb.Error as error:
             raise _blame(con, parts, error) from None
@@ -162,7 +163,7 @@ def _no_header(part: _Part) -> DataError:
     )
 
 
-def _pick_columns(parts: list[_Part], wanted: Mapping[str, str], optional: Collection[str]) -> None:
+def _pick_columns(parts: list[_Part], wanted: Mapping[str, str], optional: Collection[str]) -> set[str]:
     found: set[str] = set()
     sparse: dict[str, DataError] = {}
     for part in parts:
@@ -183,6 +184,7 @@ def _pick_columns(parts: list[_Part], wanted: Mapping[str, str], optional: Colle
     for name, error in sparse.items():
         if name not in found:
             raise error
+    return found
 
 
 def _stage(staging: Staging, parts: list[_Part]) -> None:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 from urllib.parse import unquote
 
+from txnflow.training.config import Config
 from txnflow.training.config.data import DataConfig
 from txnflow.training.errors import DataError
 from txnflow.training.store.files import checksum
@@ -125,13 +126,23 @@ class InMemory:
 
 
 def sources_of(data: DataConfig) -> dict[str, Source]:
-    """The config's sources by role: `data`, and `labels` if it has a label file."""
-    return {"data": Files.of(data), **({"labels": Files(data.label_file.path)} if data.label_file else {})}
+    """The config's sources by role: `data`, `labels` if it has a label file, and `join 0`, `join 1`, ..."""
+    labels = {"labels": Files(data.label_file.path)} if data.label_file else {}
+    joins = {f"join {number}": Files(join.path) for number, join in enumerate(data.joins)}
+    return {"data": Files.of(data), **labels, **joins}
+
+
+def sources_read(config: Config, target: str) -> dict[str, Source]:
+    """By prepare, or by a target's label stage, whose label file has the role `examples`."""
+    if not target:
+        return sources_of(config.data)
+    file, table = config.targets[target].labels, sources_of(config.data.model_copy(update={"label_file": None}))
+    return table | ({"examples": Files(file.path)} if file else {})
 
 
 def checksums_of(identities: Mapping[str, Identity]) -> dict[str, list[str]]:
-    """As keys and summaries hold them, with every role."""
-    return {role: identities.get(role, Identity()).checksums for role in ("data", "labels")}
+    """As keys and summaries hold them, always with `data` and `labels`."""
+    return {role: identities.get(role, Identity()).checksums for role in ("data", "labels", *identities)}
 
 
 def source_files(path: str) -> list[Path]:

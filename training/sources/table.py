@@ -55,6 +55,8 @@ class Table:
     """The position at which each file starts."""
     unread: dict[str, str] = field(default_factory=dict)
     """Where every column was asked for: those that no config can name, and why."""
+    absent: frozenset[str] = frozenset()
+    """The optional columns that no file has."""
 
     def value(self, column: str, position: int) -> str:
         queries = (

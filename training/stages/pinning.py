@@ -10,7 +10,7 @@ from txnflow.training.bundle.folder import BACKBONE_FILES, copy_backbone
 from txnflow.training.config import Config
 from txnflow.training.errors import MismatchError
 from txnflow.training.features.periods import Periods, show_time
-from txnflow.training.features.prepared import TOKENIZER
+from txnflow.training.features.prepared import TOKENIZER, Withheld
 from txnflow.training.features.tokenizer import Tokenizer
 from txnflow.training.model.spec import NETWORK, NetworkSpec, fingerprints
 from txnflow.training.store.job import Job, Outcome
@@ -32,15 +32,23 @@ def adopt_pinned(pinned: Path, config: Config, periods: Periods, prepared: Path)
         if [name.strip().casefold() for name in theirs] != [name.strip().casefold() for name in ours]:
             raise MismatchError(
                 f"pretrain.from: {setting} is {ours} here, but the backbone was pretrained on {theirs}. "
-                "Name the same columns in the same order, or pretrain anew without pretrain.from."
+                "Name the same columns in the same order and any new ones under data.attributes, or pretrain anew "
+                "without pretrain.from."
             )
     check_fingerprints(pinned, manifest.fingerprints, fingerprints(config.model, tokenizer))
-    seen_until = NetworkSpec.read(pinned / NETWORK).seen_until
+    spec, withheld = NetworkSpec.read(pinned / NETWORK), Withheld.of(prepared)
+    seen_until = spec.seen_until
     if seen_until > periods.test_start:
         raise MismatchError(
             f"pretrain.from: the backbone saw events up to {show_time(seen_until, data.time_unit)}, which is in the "
             f"test period: split.test_start is {show_time(periods.test_start, data.time_unit)}. "
             "Move the test later, or pin an older backbone."
+        )
+    if (first := min(withheld.since, default=seen_until)) < seen_until and withheld.digest != spec.withheld:
+        raise MismatchError(
+            f"pretrain.from: the backbone saw events up to {show_time(seen_until, data.time_unit)}, and a label file "
+            f"has a test example whose future begins at {show_time(first, data.time_unit)}. Pin an older backbone, "
+            "or pretrain anew, which passes over those events."
         )
     copy_backbone(pinned, prepared / PINNED)
     return tokenizer

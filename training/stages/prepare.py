@@ -1,11 +1,13 @@
 """Prepare: read the table, split it in time, and encode it for training."""
 
-from txnflow.training.encoding.events import Selection, encode_events, fit_tokenizer
+from txnflow.training.encoding.events import Selection, encode_events, fit_attributes, fit_tokenizer
 from txnflow.training.encoding.labelling import count_periods, keeps_labels, label_columns, shortfalls
 from txnflow.training.encoding.ripeness import label_doubts, stray_events
 from txnflow.training.encoding.tally import remember
+from txnflow.training.encoding.withholding import withhold
 from txnflow.training.errors import DataError
 from txnflow.training.features import prepared
+from txnflow.training.features.attributes import ATTRIBUTES
 from txnflow.training.features.passes import context_names, passes
 from txnflow.training.features.periods import labels_as_of, plan_periods
 from txnflow.training.features.usual import USUAL
@@ -21,7 +23,7 @@ def run(job: Job) -> Outcome:
     config, data, folder = job.config, job.config.data, job.output
     job.watcher.progress(0, 1, "reading")
     with connect(folder / ".scratch", config.runtime.memory_bytes, config.runtime.threads) as con:
-        source = load_events(con, data, folder / "bad_rows.csv")
+        source = load_events(con, data, folder / "bad_rows.csv", copies=folder / prepared.JOINS)
         strays = stray_events(con, data)
         try:
             periods = plan_periods(data, config.split, source.first_time, source.last_time)
@@ -33,10 +35,15 @@ def run(job: Job) -> Outcome:
             raise DataError(" ".join([*strays, *problems]))
 
         job.watcher.progress(_READING, 1, "fitting the tokenizer")
+        if (withheld := withhold(con, config, periods)).entities:
+            withheld.write(folder / prepared.WITHHELD)
         if "pinned" in job.inputs:
             tokenizer = adopt_pinned(job.inputs["pinned"], config, periods, folder)
         else:
-            tokenizer = fit_tokenizer(con, data, config.features, periods.validation_start)
+            tokenizer = fit_tokenizer(con, data, config.features, periods.validation_start, "fittable")
+        training = f"(FROM fittable WHERE time < {periods.validation_start})"
+        if (attributes := fit_attributes(con, data.attribute_columns, config.features, training)).names:
+            attributes.write(folder / ATTRIBUTES)
         entities = one(con, "SELECT count(*) FROM (SELECT DISTINCT entity FROM events)")[0]
         warnings = [*source.warnings, *strays, *label_doubts(con, data, source)]
 
@@ -44,7 +51,7 @@ def run(job: Job) -> Outcome:
             job.watcher.progress(_FITTING + (1 - _FITTING) * share, 1, "encoding", int(share * source.rows))
 
         selection = Selection(periods.test_end, as_of, label_columns(config, periods, as_of), keeps_labels(config))
-        encode_events(con, config, tokenizer, folder, selection, on_progress)
+        encode_events(con, config, tokenizer, folder, selection, on_progress, attributes)
         remember(con, config, tokenizer, periods, as_of, folder).write(folder / USUAL)
 
     tokenizer.write(folder / prepared.TOKENIZER)
@@ -56,7 +63,7 @@ def run(job: Job) -> Outcome:
         integer_ids=source.integer_ids,
         as_of=as_of,
         periods=counts,
-        context=context_names(passes(config, tokenizer)),
+        context=context_names(passes(config, tokenizer, attributes)),
         sources=source.checksums,
         formats=source.formats,
         warnings=warnings,

@@ -25,8 +25,8 @@ def pretrain(job: Job) -> Outcome:
 
 
 def finetune(job: Job) -> Outcome:
-    """Put a new fraud head on the pretrained backbone, and train both on the labels."""
-    return _fit(job, OBJECTIVES["fraud"](job))
+    """Put a new head on the pretrained backbone, and train both on the labels."""
+    return _fit(job, OBJECTIVES["target" if job.target else "fraud"](job))
 
 
 def _fit(job: Job, objective: Objective) -> Outcome:

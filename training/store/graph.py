@@ -6,14 +6,27 @@ from typing import Any
 
 from txnflow.training.config import Config
 from txnflow.training.config.added import stable_dump
+from txnflow.training.errors import ConfigError
 
 MODEL, PREDICTIONS, METRICS, REPORT = "model", "predictions.parquet", "metrics.json", "report.html"
+TARGETS = "targets"
+"""The folder, in a run and in a model, with a folder for each target."""
 _OUTSIDE_EVERY_KEY = {"name", "runtime", "tracking", "promotion", "study"}
 _EVERY_FILE = ("",)
-_LABEL_FREE = ("tokenizer.json", "periods.json", "sequences.arrow", "pinned/")
+_LABEL_FREE = ("tokenizer.json", "periods.json", "sequences.arrow", "pinned/", "withheld.json")
 # Not usual.json, which shapes no score and which a folder of the same key may lack.
-_PREPARED = (*_LABEL_FREE, "labels.arrow", "events.parquet", "summary.json", "bad_rows.csv")
+_PREPARED = (
+    *_LABEL_FREE,
+    "labels.arrow",
+    "events.parquet",
+    "summary.json",
+    "bad_rows.csv",
+    "attributes.json",
+    "joins/",
+)
+_FOR_TARGETS = ("tokenizer.json", "periods.json", "attributes.json", "withheld.json")
 _TRAINED = ("model.safetensors", "network.json", "tokenizer.json", "summary.json")
+Settings = Callable[[Config, str], dict[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -24,8 +37,8 @@ class Stage:
     description: str
     run: str
     """`module:function`, from a Job to an Outcome. Only the process that runs the stage imports it."""
-    settings: Callable[[Config], dict[str, Any]]
-    """What its key hashes of the config."""
+    settings: Settings
+    """What its key hashes of the config, given the node's target."""
     reads: dict[str, tuple[str, ...]]
     """For each input, the prefixes of the files that its key hashes."""
     reads_source: bool = False
@@ -34,8 +47,6 @@ class Stage:
     """Whether it keeps checkpoints, and may have several workers."""
     cites_parents: bool = True
     """Whether what it makes names its inputs' keys, so that its own key must hash them too."""
-    publishes: tuple[str, ...] = ()
-    """What a run copies from it into its own folder."""
 
 
 @dataclass(frozen=True)
@@ -48,16 +59,29 @@ class Node:
     """For each input that it has, the node that makes it."""
     skipped: str | None
     """Why this config does not need it."""
+    publishes: tuple[str, ...] = ()
+    """What a run has in its own folder once it is done."""
+
+    @property
+    def target(self) -> str:
+        """`churn` for `finetune.churn`, and empty for a node that is no target's."""
+        return self.name.partition(".")[2]
 
 
-def _all_but(*sections: str) -> Callable[[Config], dict[str, Any]]:
-    """A stage lists what it ignores, so that a new section is in every key until someone says otherwise."""
+def _all_but(*sections: str, join_paths: bool = False) -> Settings:
+    """A stage lists what it ignores, so that a new section is in every key until someone says otherwise.
 
-    def settings(config: Config) -> dict[str, Any]:
+    Of the targets it has only its own. Files count by their contents, but a model remembers its side tables' paths.
+    """
+
+    def settings(config: Config, target: str) -> dict[str, Any]:
         found, ignored = stable_dump(config), _OUTSIDE_EVERY_KEY | set(sections)
         del found["data"]["path"], found["model"]["size"]
-        if found["data"]["label_file"]:
-            del found["data"]["label_file"]["path"]
+        if own := found.pop(TARGETS, {}).get(target):
+            found[TARGETS] = {target: own}
+        joins = [] if join_paths else found["data"].get("joins", [])
+        for file in filter(None, [found["data"]["label_file"], own and own["labels"], *joins]):
+            del file["path"]
         if found["pretrain"].pop("from"):
             # Nothing is pretrained, and prepare checks the backbone against the model's settings.
             ignored = ignored - {"model"} | {"pretrain"}
@@ -66,9 +90,9 @@ def _all_but(*sections: str) -> Callable[[Config], dict[str, Any]]:
     return settings
 
 
-def _prepare_settings(config: Config) -> dict[str, Any]:
+def _before_training(config: Config, target: str) -> dict[str, Any]:
     unused = ["seed"] if config.split.label_share == 1 else []
-    return _all_but("model", "pretrain", "finetune", "evaluate", *unused)(config)
+    return _all_but("model", "pretrain", "finetune", "evaluate", *unused)(config, target)
 
 
 _DEFINITIONS = (
@@ -77,9 +101,19 @@ _DEFINITIONS = (
         version=3,
         description="Read the table, split it by time, and encode events and their context.",
         run="txnflow.training.stages.prepare:run",
-        settings=_prepare_settings,
+        settings=_before_training,
         reads={"pinned": _TRAINED},
         reads_source=True,
+    ),
+    Stage(
+        name="label",
+        version=1,
+        description="Make a target's examples, with their answers and their context.",
+        run="txnflow.training.stages.label:run",
+        settings=_before_training,
+        reads={"prepare": _FOR_TARGETS},
+        reads_source=True,
+        cites_parents=False,
     ),
     Stage(
         name="pretrain",
@@ -106,9 +140,8 @@ _DEFINITIONS = (
         version=4,
         description="Fit LightGBM, choose an arm on validation, and score the test period.",
         run="txnflow.training.stages.evaluate:run",
-        settings=_all_but(),
+        settings=_all_but(join_paths=True),
         reads={"prepare": _PREPARED, "pretrain": _TRAINED, "finetune": _TRAINED},
-        publishes=(MODEL, PREDICTIONS, METRICS),
     ),
     Stage(
         name="report",
@@ -116,31 +149,90 @@ _DEFINITIONS = (
         description="Write the HTML report.",
         run="txnflow.training.stages.report:run",
         settings=_all_but(),
-        reads={"prepare": _PREPARED, "pretrain": _TRAINED, "finetune": _TRAINED, "evaluate": _EVERY_FILE},
-        publishes=(REPORT,),
+        reads={
+            "prepare": _PREPARED,
+            "label": ("question.json",),
+            "pretrain": _TRAINED,
+            "finetune": _TRAINED,
+            "evaluate": _EVERY_FILE,
+        },
     ),
 )
 DEFINED = {stage.name: stage for stage in _DEFINITIONS}
 
 
+_OF_A_TARGET = {
+    "label": DEFINED["label"],
+    "finetune": replace(
+        DEFINED["finetune"],
+        version=1,
+        description="Train a target's head and the backbone on its examples.",
+        reads={
+            "prepare": _FOR_TARGETS,
+            "label": ("sequences.arrow", "cutoffs.arrow"),
+            "pretrain": ("model.safetensors",),
+        },
+    ),
+    "evaluate": replace(
+        DEFINED["evaluate"],
+        version=1,
+        description="Fit a target's LightGBM, choose an arm on validation, and score its test examples.",
+        run="txnflow.training.stages.evaluate_target:run",
+        reads={"label": _EVERY_FILE, "finetune": _TRAINED},
+    ),
+}
+
+
 def graph(config: Config) -> list[Node]:
-    """Each node comes after those that it reads."""
+    """Each node comes after those that it reads. A target's are named like `finetune.churn`."""
     nodes: list[Node] = []
 
-    def add(stage: Stage, skipped: str | None = None) -> None:
-        after = {node.name: node.name for node in nodes if node.name in stage.reads and not node.skipped}
-        nodes.append(Node(stage.name, stage, after, skipped))
+    def add(stage: Stage, target: str = "", skipped: str | None = None, publishes: tuple[str, ...] = ()) -> None:
+        earlier = [node for node in nodes if node.stage.name in stage.reads and not node.skipped]
+        if stage.name == "report":
+            after = {node.name: node.name for node in earlier}
+        else:
+            shared = ("prepare", "pretrain")
+            after = {node.stage.name: node.name for node in earlier if node.target == target or node.name in shared}
+        nodes.append(Node(f"{stage.name}.{target}" if target else stage.name, stage, after, skipped, publishes))
+
+    def stage_of(name: str, target: str) -> Stage:
+        return (_OF_A_TARGET if target else DEFINED)[name]
 
     add(DEFINED["prepare"])
+    for target in config.targets:  # before pretraining, so that a fault in one is found early
+        add(stage_of("label", target), target)
     if config.pretrain.pinned:
         add(replace(DEFINED["pretrain"], run="txnflow.training.stages.pinning:run", trains=False))
     else:
         from_scratch = "pretrain.steps is 0, so fine-tuning starts from scratch"
-        add(DEFINED["pretrain"], from_scratch if config.pretrain.steps == 0 else None)
-    for name in ("finetune", "evaluate", "report"):
-        add(DEFINED[name], None if config.data.labelled else "there are no labels")
+        add(DEFINED["pretrain"], skipped=from_scratch if config.pretrain.steps == 0 else None)
+    questions = [""] * (config.data.labelled or not config.targets) + list(config.targets)
+    skipped = None if config.has_questions else "there are no labels"
+    for target in questions:
+        add(stage_of("finetune", target), target, skipped)
+    for target in questions:
+        own = f"{TARGETS}/{target}/{PREDICTIONS}" if target else PREDICTIONS
+        add(stage_of("evaluate", target), target, skipped, (MODEL, own, METRICS) if target == questions[-1] else (own,))
+    add(DEFINED["report"], "", skipped, (REPORT,))
     return nodes
 
 
 def node_of(config: Config, name: str) -> Node:
-    return next(node for node in graph(config) if node.name == name)
+    nodes = {node.name: node for node in graph(config)}
+    if name not in nodes:
+        stage, _, target = name.partition(".")
+        if stage not in _OF_A_TARGET:
+            raise ConfigError(f"All targets share the {stage} stage. Leave out --target.")
+        asked = f'There is no target "{target}".' if target else f"This config has {stage} stages only for targets."
+        names = "|".join(config.targets)
+        raise ConfigError(f"{asked} " + (f"Name one: --target {names}" if names else "Add one under targets."))
+    return nodes[name]
+
+
+def ancestors(config: Config, name: str) -> list[str]:
+    """The nodes that one is made from, however indirectly, in the graph's order."""
+    needed = set(node_of(config, name).after.values())
+    for node in reversed(nodes := graph(config)):
+        needed |= set(node.after.values()) if node.name in needed else set()
+    return [node.name for node in nodes if node.name in needed]

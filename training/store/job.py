@@ -51,6 +51,16 @@ class Job:
     parents: list[Parent] = field(default_factory=list)
     watcher: Watcher = field(default_factory=Watcher)
 
+    @property
+    def section(self) -> str:
+        """`finetune` for `finetune.churn`."""
+        return self.stage.partition(".")[0]
+
+    @property
+    def target(self) -> str:
+        """`churn` for `finetune.churn`, and empty for a stage that is no target's."""
+        return self.stage.partition(".")[2]
+
 
 @dataclass(frozen=True)
 class Outcome:

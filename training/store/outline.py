@@ -42,6 +42,10 @@ def outline(run: Run) -> dict[str, Any]:
         "stages": stages,
         "shipped": figures.get("shipped"),
         "test": figures.get("test"),
+        "targets": {
+            name: {key: own.get(key) for key in ("kind", "classes", "metric", "shipped", "test")}
+            for name, own in figures.get("targets", {}).items()
+        },
         "report": str(report) if report.exists() else None,
     }
 
@@ -86,6 +90,10 @@ def _row(run: Run) -> dict[str, object]:
     for arm in ("finetuned", "gbdt", "fused"):
         for metric in ("average_precision", "roc_auc"):
             row[f"test_{arm}_{metric}"] = metrics.get("test", {}).get(arm, {}).get(metric)
+    for name, own in metrics.get("targets", {}).items():
+        row[f"{name}_shipped"] = own["shipped"]
+        for arm in ("finetuned", "gbdt", "fused"):
+            row[f"{name}_test_{arm}_{own['metric']}"] = own["test"][arm][own["metric"]]
     return row | {"error": record.error}
 
 
@@ -130,7 +138,13 @@ def _locate(home: Home, target: str) -> Path:
         folders = [path.parent if path.is_file() else path]
     else:
         run = Run.open(Home(path.parent.parent), path.name) if path.exists() else Run.open(home, target)
-        folders = [folder for stage in ("finetune", "pretrain", "prepare") if (folder := run.stage_folder(stage))]
+        names = [
+            name
+            for stage in ("finetune", "pretrain", "prepare")
+            for name in run.record().stages
+            if name.startswith(stage)
+        ]
+        folders = [folder for name in names if (folder := run.stage_folder(name))]
     for folder in folders:
         if (folder / MANIFEST).exists():
             return folder

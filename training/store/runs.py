@@ -198,7 +198,7 @@ def is_finished(run: Run) -> bool:
     try:
         for stage, folder in run.outputs().items():
             verify(folder)
-            if not all((run.folder / name).exists() for name in node_of(run.config, stage).stage.publishes):
+            if not all((run.folder / name).exists() for name in node_of(run.config, stage).publishes):
                 return False
     except DamagedError:
         return False

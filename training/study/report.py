@@ -4,12 +4,20 @@ import numpy as np
 from matplotlib.ticker import FixedLocator
 
 from txnflow.training.report.page import COLOURS, Chart, drawing, logarithmic, render
-from txnflow.training.report.wording import AP, Answer, Verdict, count, difference, number, stamp, tone_of
+from txnflow.training.report.wording import (
+    SHORT,
+    Answer,
+    Verdict,
+    count,
+    difference,
+    metric_row,
+    number,
+    stamp,
+    tone_of,
+)
 from txnflow.training.store.files import write_text
 from txnflow.training.store.graph import REPORT
-from txnflow.training.study.state import RESULTS, Budget, Study, StudyResults
-
-_SHORT = {"better": "Yes", "worse": "No", "level": "Not measurably", "unknown": "Cannot tell"}
+from txnflow.training.study.state import RESULTS, Budget, Study, StudyResults, TargetStudy
 
 Lines = dict[str, dict[float, tuple[float | None, float | None, float | None]]]
 """For each arm and label share: a point, and the two ends of its bar."""
@@ -17,17 +25,19 @@ Lines = dict[str, dict[float, tuple[float | None, float | None, float | None]]]
 
 def write_results(study: Study, results: StudyResults) -> None:
     left_out = count(len(results.left_out), "trial")
+    lead = next(iter(results.questions().values()))
     html = render(
         "study.html",
         verdict=study_verdict(results),
         answers=[
-            _answer("Is the network alone better than LightGBM?", results, "gbdt"),
-            _answer("Did pretraining help?", results, "scratch"),
-            _answer("Does fine-tuning the backbone help?", results, "frozen"),
+            _answer("Is the network alone better than LightGBM?", lead, "gbdt"),
+            _answer("Did pretraining help?", lead, "scratch"),
+            _answer("Does fine-tuning the backbone help?", lead, "frozen"),
         ],
         warnings=results.warnings + [f"{left_out} gave no result; see the end."] * bool(results.left_out),
         results=results,
-        charts=[_curve(results), _gains(results)],
+        charts={name: [_curve(name, own), _gains(name, own)] for name, own in results.questions().items()},
+        runs=study.ledger().trials,
         config=study.config,
         sources=study.ledger().sources,
     )
@@ -36,31 +46,41 @@ def write_results(study: Study, results: StudyResults) -> None:
 
 
 def study_verdict(results: StudyResults) -> Verdict:
-    budget = results.budgets[-1]
+    name, lead = next(iter(results.questions().items()))
+    budget = lead.budgets[-1]
     gain = budget.gain("shipped", "gbdt")
     if gain is None or gain.value is None:
-        return Verdict("unknown", "The study cannot say which model is better.", "No test period has a fraud.")
+        return Verdict(
+            "unknown",
+            "The study cannot say which model is better.",
+            "No test could be measured." if name else "No test period has a fraud.",
+        )
     headline = {
         "better": "The shipped arm beats the LightGBM baseline.",
         "worse": "The shipped arm is worse than the LightGBM baseline.",
         "level": "The shipped arm is no better than the LightGBM baseline.",
-        "unknown": "There are too few frauds to say which model is better.",
+        "unknown": f"There are too few {'examples' if name else 'frauds'} to say which model is better.",
     }[tone_of(gain)]
-    shipped, baseline = (number(budget.arms[arm][AP].mean) for arm in ("shipped", "gbdt"))
+    shipped, baseline = (number(budget.arms[arm][lead.metric].mean) for arm in ("shipped", "gbdt"))
     reasons = (
-        f"With {_labels(budget)}, its mean average precision is {shipped} "
-        f"against the baseline's {baseline}: {difference(gain)}"
+        f"{f'For {name}, with' if name else 'With'} {_labels(budget)}, its mean {_words(lead)} is {shipped} "
+        f"against the baseline's {baseline}: a gain of {difference(gain)}"
         f"{', which is within the noise' if tone_of(gain) == 'level' else ''}. "
         f"It is ahead in {gain.wins} of {count(gain.pairs, 'run')}."
     )
     return Verdict(tone_of(gain), headline, reasons)
 
 
+def _words(results: TargetStudy) -> str:
+    title = metric_row(results.metric)[0]
+    return title if title.isupper() else title.lower()
+
+
 def _labels(budget: Budget) -> str:
     return "all the labels" if budget.label_share == 1 else f"{100 * budget.label_share:g}% of the labels"
 
 
-def _answer(question: str, results: StudyResults, over: str) -> Answer:
+def _answer(question: str, results: TargetStudy, over: str) -> Answer:
     gains = [
         (budget, gain)
         for budget in results.budgets
@@ -70,30 +90,37 @@ def _answer(question: str, results: StudyResults, over: str) -> Answer:
         return Answer(question, "Not measured", f"No run gave a figure for {over} to compare with.")
     richest, gain = gains[-1]
     helped = [budget for budget, found in gains if tone_of(found) == "better"]
-    short = f"With {_labels(helped[-1])}, yes" if helped and helped[-1] is not richest else _SHORT[tone_of(gain)]
+    short = f"With {_labels(helped[-1])}, yes" if helped and helped[-1] is not richest else SHORT[tone_of(gain)]
     told = [(budget, found) for budget, found in gains if budget in (gains[0][0], richest, *helped[-1:])]
     text = "; ".join(f"with {_labels(budget)}, {difference(found)}" for budget, found in reversed(told))
-    return Answer(question, short, f"In average precision: {text}.")
+    return Answer(question, short, f"In {_words(results)}: {text}.")
 
 
-def _curve(results: StudyResults) -> Chart:
-    chart = Chart("Average precision by label budget", "Means over folds and seeds. Bars span the runs.")
-    arms = [arm for arm in results.budgets[-1].arms if arm != "shipped"]
+def _curve(name: str, results: TargetStudy) -> Chart:
+    title = metric_row(results.metric)[0]
+    chart = Chart(
+        f"{title} by label budget{name and f' for {name}'}", "Means over folds and seeds. Bars span the runs."
+    )
+    arms = [arm for arm in results.budgets[-1].arms if arm != "shipped" and arm in COLOURS]
     lines: Lines = {}
     for arm in arms:
-        spreads = {budget.label_share: budget.arms[arm][AP] for budget in results.budgets if arm in budget.arms}
+        spreads = {
+            budget.label_share: budget.arms[arm][results.metric] for budget in results.budgets if arm in budget.arms
+        }
         lines[arm] = {share: (found.mean, found.lowest, found.highest) for share, found in spreads.items()}
-    return _draw(chart, "Average precision", lines, zero=False)
+    return _draw(chart, title, lines, zero=False)
 
 
-def _gains(results: StudyResults) -> Chart:
-    chart = Chart("What the pretrained network gains", "Over each other model, with 95% intervals.")
+def _gains(name: str, results: TargetStudy) -> Chart:
+    chart = Chart(
+        f"What the pretrained network gains{name and f' for {name}'}", "Over each other model, with 95% intervals."
+    )
     lines: Lines = {}
     for budget in results.budgets:
         for gain in budget.gains:
             if gain.arm == "finetuned":
                 lines.setdefault(gain.over, {})[budget.label_share] = gain.value, gain.low, gain.high
-    return _draw(chart, "Gain in average precision", lines, zero=True)
+    return _draw(chart, f"Gain in {_words(results)}", lines, zero=True)
 
 
 def _draw(chart: Chart, y_label: str, lines: Lines, zero: bool) -> Chart:

@@ -4,11 +4,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 from pydantic import BaseModel
 
 from txnflow.training.config import Config
+from txnflow.training.config.added import Added
 from txnflow.training.errors import DamagedError, FormatError
 from txnflow.training.evaluation.results import Counts, Estimate
 from txnflow.training.features.periods import Periods
@@ -121,7 +122,7 @@ class Spread(BaseModel):
 
 
 class Gain(Estimate):
-    """The mean gain in average precision of one arm over another, with the same fold, seed and labels."""
+    """The mean gain in the question's metric of one arm over another, with the same fold, seed and labels."""
 
     arm: str
     over: str
@@ -162,14 +163,27 @@ class TrialResult(BaseModel):
     average_precision: dict[str, float | None]
 
 
+class TargetStudy(BaseModel):
+    metric: str
+    """Its gains are in this, and above zero where the first arm is better."""
+    budgets: list[Budget]
+
+
 class StudyResults(Document):
     settings: dict[str, Any]
     """What was chosen from the grid."""
     grid: list[Candidate]
     budgets: list[Budget]
-    """From the fewest labels to the most."""
+    """Fraud's, from the fewest labels to the most. With `folds` and `trials`, it is empty without fraud labels."""
     folds: list[FoldResult]
     trials: list[TrialResult]
     left_out: dict[str, str]
     """Why each of these trials gave no result."""
     warnings: list[str]
+    targets: Annotated[dict[str, TargetStudy], Added(was={})] = {}
+
+    def questions(self) -> dict[str, TargetStudy]:
+        """Fraud first, under the empty name."""
+        return (
+            {"": TargetStudy(metric="average_precision", budgets=self.budgets)} if self.budgets else {}
+        ) | self.targets

@@ -6,9 +6,20 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from txnflow.training.config import Config
+from txnflow.training.config.targets import direction
 from txnflow.training.errors import DataError
 from txnflow.training.evaluation.assessment import estimate
-from txnflow.training.study.state import Budget, Candidate, FoldResult, Gain, Spread, StudyResults, TrialResult
+from txnflow.training.evaluation.results import Metrics
+from txnflow.training.study.state import (
+    Budget,
+    Candidate,
+    FoldResult,
+    Gain,
+    Spread,
+    StudyResults,
+    TargetStudy,
+    TrialResult,
+)
 from txnflow.training.study.trials import MAIN, Fold, LeftOut, Measured, Outcome, Settings, as_overrides, candidates
 
 AP = "average_precision"
@@ -35,12 +46,13 @@ def choose_settings(config: Config, outcomes: Sequence[Outcome]) -> tuple[Settin
 
     def validation(settings: Settings, arm: str) -> Spread:
         own = (found.metrics for found in measured if found.trial.settings == settings)
-        return spread(metrics.validation[metrics.shipped if arm == "shipped" else arm][AP] for metrics in own)
+        return spread(each.validation[each.shipped if arm == "shipped" else arm][each.metric] for each in own)
 
     def merit(settings: Settings) -> tuple[int, float, float]:
         # One that failed on some seed comes last. If the baseline always ships, the network breaks the tie.
         found = validation(settings, config.study.choose_by)
-        return found.runs, found.mean or 0, validation(settings, "finetuned").mean or 0
+        sign = direction(measured[0].metrics.metric)
+        return found.runs, sign * (found.mean or 0), sign * (validation(settings, "finetuned").mean or 0)
 
     best = max(choices, key=merit)
     return best, [
@@ -57,14 +69,13 @@ def summarise(
     folds: list[Fold], outcomes: Sequence[Outcome], grid: list[Candidate], grid_outcomes: Sequence[Outcome]
 ) -> StudyResults:
     measured = _measured(outcomes)
-    shares = sorted({found.trial.label_share for found in measured if found.trial.variant == MAIN})
-    by_share = {share: _sources(found for found in measured if found.trial.label_share == share) for share in shares}
-    richest = by_share[shares[-1]]
+    by_share, has_fraud = _by_share(measured), isinstance(measured[0].metrics, Metrics)
+    richest = by_share[max(by_share)]
     return StudyResults(
         settings=measured[0].trial.settings,
         grid=grid,
-        budgets=[_budget(share, sources) for share, sources in by_share.items()],
-        folds=[_fold(fold, richest) for fold in folds],
+        budgets=_budgets(measured) if has_fraud else [],
+        folds=[_fold(fold, richest) for fold in folds if has_fraud],
         trials=[
             TrialResult(
                 fold=found.trial.fold.number,
@@ -76,10 +87,24 @@ def summarise(
                 average_precision={arm: figures[AP] for arm, figures in found.metrics.test.items()},
             )
             for found in measured
+            if has_fraud
         ],
         left_out={each.trial.title: each.reason for each in (*grid_outcomes, *outcomes) if isinstance(each, LeftOut)},
         warnings=_warnings([found for found, _ in richest["shipped"].values()]),
+        targets={
+            name: TargetStudy(metric=own.metrics.metric, budgets=_budgets([found.targets[name] for found in measured]))
+            for name, own in measured[0].targets.items()
+        },
     )
+
+
+def _by_share(measured: list[Measured]) -> dict[float, Sources]:
+    shares = sorted({found.trial.label_share for found in measured if found.trial.variant == MAIN})
+    return {share: _sources(found for found in measured if found.trial.label_share == share) for share in shares}
+
+
+def _budgets(measured: list[Measured]) -> list[Budget]:
+    return [_budget(share, sources) for share, sources in _by_share(measured).items()]
 
 
 def _measured(outcomes: Sequence[Outcome]) -> list[Measured]:
@@ -111,7 +136,8 @@ def _budget(share: float, sources: Sources) -> Budget:
 
 def _gain(arm: str, over: str, sources: Sources) -> Gain:
     def draws(found: Measured, name: str) -> np.ndarray:
-        return np.array([found.metrics.test[name][AP], *found.resampled[name]], float)
+        metric = found.metrics.metric
+        return direction(metric) * np.array([found.metrics.test[name][metric], *found.resampled[name]], float)
 
     by_fold = defaultdict(list)
     for place in sorted(sources[arm].keys() & sources[over].keys()):
@@ -143,7 +169,7 @@ def _fold(fold: Fold, sources: Sources) -> FoldResult:
     own = {arm: [run for (number, _), run in runs.items() if number == fold.number] for arm, runs in sources.items()}
     return FoldResult(
         periods=fold.periods,
-        counts=next((found.metrics.counts["test"] for found, _ in own["shipped"]), None),
+        counts=next((m.metrics.counts["test"] for m, _ in own["shipped"] if isinstance(m.metrics, Metrics)), None),
         average_precision={
             arm: spread(found.metrics.test[name][AP] for found, name in runs) for arm, runs in own.items()
         },
@@ -153,4 +179,10 @@ def _fold(fold: Fold, sources: Sources) -> FoldResult:
 def _warnings(measured: list[Measured]) -> list[str]:
     """Seeds of a fold warn of the same things, so each fold speaks through its first."""
     first = {found.trial.fold.number: found for found in reversed(measured)}
-    return [f"Fold {number}: {warning}" for number in sorted(first) for warning in first[number].metrics.warnings]
+    told = (
+        f"Fold {number}: {warning}"
+        for number in sorted(first)
+        for found in (first[number], *first[number].targets.values())
+        for warning in found.metrics.warnings
+    )
+    return list(dict.fromkeys(told))

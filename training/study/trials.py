@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from itertools import product
 from typing import Any
@@ -11,12 +11,12 @@ from txnflow.training.config import Config
 from txnflow.training.config.loading import parse_config
 from txnflow.training.config.values import format_duration
 from txnflow.training.errors import ConfigError, DamagedError, DataError, DivergedError
-from txnflow.training.evaluation.results import DETAILS, Details, Metrics
+from txnflow.training.evaluation.results import DETAILS, Details, Metrics, TargetDetails, TargetMetrics
 from txnflow.training.features import prepared
 from txnflow.training.features.periods import Periods, microseconds, show_time, time_of
 from txnflow.training.features.prepared import PreparedSummary
-from txnflow.training.sources.source import sources_of
-from txnflow.training.store.graph import METRICS, Node, node_of
+from txnflow.training.sources.source import Files, Source, sources_of
+from txnflow.training.store.graph import METRICS, Node, graph, node_of
 from txnflow.training.store.runs import Run
 from txnflow.training.study.state import Study
 
@@ -73,8 +73,13 @@ def overridden(config: Config, overrides: list[str]) -> Config:
 
 def check_design(config: Config) -> None:
     """Refuse, before any work, a study that would fail on the way."""
-    if not config.data.labelled:
-        raise ConfigError("A study compares fraud models, which need labels. Set data.label or data.label_file.")
+    if not config.has_questions:
+        raise ConfigError("A study compares models, which need labels. Set data.label, data.label_file or targets.")
+    if config.study.folds > 1 and (fixed := [n for n, own in config.targets.items() if not own.is_split_by_time]):
+        raise ConfigError(
+            f"The target {fixed[0]} is not split by time, so every fold would have the same test. "
+            f"Set study.folds: 1, or leave it out with --set targets.{fixed[0]}=null."
+        )
     for settings in candidates(config):
         overridden(config, [f"seed={seeds(config)[-1]}", *as_overrides(settings)])
 
@@ -141,8 +146,10 @@ def measured_trials(config: Config, folds: list[Fold], settings: Settings) -> li
 class Measured:
     trial: Trial
     run: str
-    metrics: Metrics
+    metrics: Metrics | TargetMetrics
+    """Fraud's or, without fraud labels, the first target's."""
     resampled: dict[str, list[float | None]]
+    targets: dict[str, "Measured"] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -164,6 +171,8 @@ def place_folds(study: Study, run_stage: Callable[[Run, Node], object]) -> list[
         with study.editing_ledger() as ledger:
             ledger.periods = periods = Periods.read(folder / prepared.PERIODS_FILE)
             ledger.sources = PreparedSummary.read(folder / prepared.SUMMARY).sources
+            later = _sources(study.config).items() - sources_of(study.config.data).items()
+            ledger.sources |= {role: source.identity().checksums for role, source in sorted(later)}
     return rolling_folds(study.config, periods)
 
 
@@ -188,17 +197,29 @@ def ensure_trial(study: Study, trial: Trial, carry_out: Callable[[Run], object])
 
 
 def _measured(trial: Trial, run: Run) -> Measured | None:
-    folder = run.stage_folder("evaluate")
-    if folder is None or run.record().state != "completed":
+    if run.record().state != "completed":
         return None
-    try:
-        return Measured(trial, run.id, Metrics.read(folder / METRICS), Details.read(folder / DETAILS).resampled)
-    except DamagedError:
-        return None
+    found = {}
+    for node in (node for node in graph(run.config) if node.stage.name == "evaluate"):
+        if (folder := run.outputs().get(node.name)) is None:
+            return None
+        metrics, details = (TargetMetrics, TargetDetails) if node.target else (Metrics, Details)
+        try:
+            found[node.target] = Measured(
+                trial, run.id, metrics.read(folder / METRICS), details.read(folder / DETAILS).resampled
+            )
+        except DamagedError:
+            return None
+    return replace(next(iter(found.values())), targets={name: own for name, own in found.items() if name})
+
+
+def _sources(config: Config) -> dict[str, Source]:
+    files = {f"labels of {name}": Files(own.labels.path) for name, own in config.targets.items() if own.labels}
+    return sources_of(config.data) | files
 
 
 def _check_source(study: Study) -> None:
-    for role, source in sources_of(study.config.data).items():
+    for role, source in _sources(study.config).items():
         if source.identity().checksums != study.ledger().sources[role]:
             raise DataError(
                 f"{source.name} has changed since {study.id} began, so its runs could not be compared. "

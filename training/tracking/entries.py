@@ -69,6 +69,7 @@ def entries_of_run(run: Run, config: Config) -> list[Entry]:
         ERROR_TAG: record.error or "",
         "txnflow.shipped": metrics.get("shipped", ""),
     }
+    targets = {name: _figures(own) for name, own in metrics.get("targets", {}).items()}
     parent = Entry(
         identity=run.id,
         name=config.tracking.run_name or run.id,
@@ -76,7 +77,7 @@ def entries_of_run(run: Run, config: Config) -> list[Entry]:
         status=status,
         parameters=_parameters(config),
         tags={name: value for name, value in tags.items() if value},
-        results=_numbers({period: metrics.get(period) for period in ("validation", "test")}),
+        results=_numbers(_figures(metrics) | {"targets": targets}),
         files=_existing(run.folder, _RUN_FILES) if status != "RUNNING" else {},
     )
     return [parent] + [
@@ -101,6 +102,10 @@ def entry_of_stage(config: Config, stage: str, folder: Path, status: str, run_id
         results=_numbers({"best": summary.pop("metrics", None), "summary": summary | {"format": None}}),
         files=_existing(folder, _STAGE_FILES) if status != "running" else {},
     )
+
+
+def _figures(metrics: Mapping[str, Any]) -> dict[str, Any]:
+    return {period: metrics.get(period) for period in ("validation", "test")}
 
 
 def _parameters(config: Config) -> dict[str, str]:

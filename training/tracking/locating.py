@@ -8,6 +8,7 @@ from pathlib import Path
 from txnflow.training.bundle.folder import BACKBONE, CARD
 from txnflow.training.config.root import TrackingConfig
 from txnflow.training.errors import ConfigError
+from txnflow.training.features.cutoffs import QUESTION
 from txnflow.training.store.graph import MODEL
 from txnflow.training.store.home import Home
 from txnflow.training.store.manifest import MANIFEST, read_manifest
@@ -25,7 +26,7 @@ def locate_model(home: Home, reference: Reference, tracking: TrackingConfig | No
     if os.path.isdir(path := _path(reference)):  # noqa: PTH112 (Path.is_dir raises for a long name)
         # The others are an evaluate stage's folder, and a model as MLflow stores it.
         for folder in (path, path / MODEL, path / "artifacts" / MODEL):
-            if (folder / CARD).exists() or (folder / "arms.json").exists():
+            if (folder / CARD).exists() or ((folder / "arms.json").exists() and not (folder / QUESTION).exists()):
                 return folder
         raise ConfigError(f"{path} is not a model: it has no {CARD}. A run keeps its model in <run_dir>/{MODEL}.")
     if named := split_alias(reference):
@@ -75,7 +76,7 @@ def split_alias(reference: Reference) -> tuple[str, str] | None:
 
 def model_of_run(run: Run) -> Path:
     record = run.record()
-    for folder in (run.folder, *run.outputs().values()):
+    for folder in (run.folder, *([] if run.config.targets else run.outputs().values())):
         if (folder / MODEL).exists():
             return folder / MODEL
     cure = {"running": "Wait for it to finish.", "completed": f"Run its other stages: txnflow resume {run.id}"}.get(
@@ -99,7 +100,7 @@ def set_alias(home: Home, model: str, alias: str | None, name: str | None) -> Mo
     """The model is registered first if it is not yet."""
     check_alias(alias := CHAMPION if alias is None else alias)
     folder = locate_model(home, model)  # so that an alias never names files that are gone
-    if alias == CHAMPION and "arms.json" not in read_manifest(folder).files:
+    if alias == CHAMPION and not any(name.endswith("arms.json") for name in read_manifest(folder).files):
         raise ConfigError(
             f"{model} has only a backbone, which cannot score, so it cannot be the champion. "
             "To pin it with pretrain.from, give it another alias: --alias backbone"

@@ -33,7 +33,13 @@ class FraudModel(PythonModel):
         self.model = txnflow.load_model(context.artifacts["model"])
 
     def predict(self, context: Any, model_input: pd.DataFrame, params: dict[str, Any] | None = None) -> pd.DataFrame:
-        """Score the events from `params["since"]` on. The earlier ones are their history."""
+        """Score the events from `params["since"]` on. The earlier ones are their history.
+
+        With `params["target"]`, score the entities as they are at `params["at"]` instead.
+        """
+        target, at = ((params or {}).get(name) or None for name in ("target", "at"))
+        if target or at or (self.model.shipped is None and self.model.targets):
+            return self.model.score(model_input, target=target, at=at).to_pandas()
         labels, listing = None, self.model.config.data.label_file
         if listing and listing.known_at in model_input:
             frauds = model_input[model_input[listing.known_at].notna()]

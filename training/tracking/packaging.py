@@ -8,7 +8,7 @@ from importlib.metadata import requires, version
 from importlib.resources import files
 from pathlib import Path
 
-from txnflow.training.bundle.folder import CARD, ModelCard
+from txnflow.training.bundle.folder import StoredModel
 from txnflow.training.store.graph import MODEL
 
 _NOT_FOR_SCORING = {"prefect", "rich", "tensorboard", "typer"}
@@ -27,15 +27,26 @@ def save_pyfunc(folder: Path, target: Path) -> None:
     from mlflow.models import ModelSignature
     from mlflow.types.schema import AnyType, ColSpec, ParamSchema, ParamSpec, Schema
 
-    card = ModelCard.read(folder / CARD)
-    data = card.config().data
-    names = [data.id, *data.entity, *data.time, *data.numbers, *data.categorical, *data.counterparties]
-    required = dict.fromkeys(filter(None, names), True)
+    model = StoredModel(folder)
+    card, data = model.card, model.card.config().data
+    # With side tables, any field may come from one of them. MLflow drops a column that is not listed.
+    keys = [name for join in data.joins for name in join.key]
+    aggregated = [
+        name for each in model.targets.values() for name in (each.question.target.column, *each.question.target.where)
+    ]
+    required = dict.fromkeys(filter(None, [*keys, *aggregated]), False)
+    required |= dict.fromkeys((column.name for column in data.columns), not data.joins)
+    required = dict.fromkeys(filter(None, [data.id, *data.entity, *data.time]), True) | {
+        name: needed for name, needed in required.items() if name not in (data.id, *data.entity, *data.time)
+    }
     label = data.label_file.known_at if data.label_file else data.label
     # Any type, since MLflow would refuse an id as a number or an amount as "$5", both of which txnflow reads.
-    optional = {label: label in required} if label else {}
+    optional = {label: required.get(label, False)} if label else {}
     inputs = [ColSpec(AnyType(), name, required=needed) for name, needed in (required | optional).items()]
     outputs = [ColSpec("long" if card.integer_ids else "string", "id"), ColSpec("double", "score")]
+    if model.targets and not model.can_score:
+        outputs = [ColSpec("string", "entity"), ColSpec(AnyType(), "score")]
+    parameters = [ParamSpec(name, "string", "") for name in ("since", *["target", "at"] * bool(model.targets))]
     with warnings.catch_warnings(), tempfile.TemporaryDirectory() as scratch:
         # An example would put real transactions into the registry.
         warnings.filterwarnings("ignore", ".*input example", UserWarning)
@@ -43,9 +54,7 @@ def save_pyfunc(folder: Path, target: Path) -> None:
             str(target),
             python_model=str(Path(__file__).with_name("mlflow_model.py")),
             artifacts={MODEL: folder.absolute().as_uri(), "source": _zip_source(Path(scratch)).as_uri()},
-            signature=ModelSignature(
-                Schema([*inputs]), Schema([*outputs]), ParamSchema([ParamSpec("since", "string", "")])
-            ),
+            signature=ModelSignature(Schema([*inputs]), Schema([*outputs]), ParamSchema(parameters)),
             pip_requirements=requirements(),
         )
 

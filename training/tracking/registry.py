@@ -108,7 +108,7 @@ class Registry:
             with location.patient_uploads():
                 self.client.log_artifacts(mlflow_run, str(Path(scratch, MODEL)), MODEL)
             with _unless("RESOURCE_ALREADY_EXISTS"):
-                self.client.create_registered_model(self.name, description="A fraud model trained by txnflow.")
+                self.client.create_registered_model(self.name, description="A model trained by txnflow.")
             source = f"{self.client.get_run(mlflow_run).info.artifact_uri}/{MODEL}"
             return self._version(
                 self.client.create_model_version(

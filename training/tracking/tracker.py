@@ -22,7 +22,7 @@ from pydantic import BaseModel
 from txnflow.training.config import Config
 from txnflow.training.errors import TxnflowError
 from txnflow.training.store.files import Document
-from txnflow.training.store.graph import MODEL
+from txnflow.training.store.graph import MODEL, graph
 from txnflow.training.store.home import Home
 from txnflow.training.store.manifest import MANIFEST
 from txnflow.training.store.runs import Run
@@ -107,7 +107,7 @@ class Assignment(BaseModel):
         from txnflow.training.tracking.registry import Registry
 
         run = Run(Home(self.home), self.run)
-        if "evaluate" not in run.outputs():
+        if not any(MODEL in node.publishes and node.name in run.outputs() for node in graph(run.config)):
             return None
         with self.uploading():
             return str(Registry(run.home, self.config.tracking, self.config.name).register(run.folder / MODEL, run.id))

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from txnflow.training.config.stages import ModelConfig
-from txnflow.training.model.networks import FraudHead
+from txnflow.training.model.networks import ContextHead
 from txnflow.training.model.spec import NetworkSpec
 
 NAN = np.nan
@@ -14,7 +14,7 @@ def head_standardised_on(context):
         task="fraud", model=ModelConfig(), field_sizes=[2], numbers=1, seen_until=0, context=3, head_width=8
     )
     torch.manual_seed(0)
-    head = FraudHead(spec)
+    head = ContextHead(spec, spec.model.width)
     head.standardise(np.array(context, np.float32))
     return head, lambda *row: head(torch.zeros(spec.model.width), torch.zeros(1), torch.tensor(row)).item()
 

@@ -1,0 +1,88 @@
+"""Label: make a target's examples, with their answers and their context.
+
+It reads the table again, since answers lie beyond the events that prepare keeps.
+"""
+
+import numpy as np
+import pyarrow.parquet as pq
+from scipy.stats import rankdata
+
+from txnflow.training.config.targets import TargetData
+from txnflow.training.encoding.events import fit_attributes
+from txnflow.training.encoding.examples import Asking
+from txnflow.training.encoding.histories import encode_cutoffs, encode_histories
+from txnflow.training.errors import DataError
+from txnflow.training.features import prepared
+from txnflow.training.features.attributes import Attributes
+from txnflow.training.features.cutoffs import EXAMPLES, QUESTION, Question
+from txnflow.training.features.periods import DAY, Periods
+from txnflow.training.features.summaries import Histories, SummaryPlan, Transition, telling_transitions
+from txnflow.training.features.tokenizer import Tokenizer
+from txnflow.training.sources.database import Connection, connect, one
+from txnflow.training.sources.events import load_events
+from txnflow.training.sources.examples import own_columns
+from txnflow.training.sources.source import Files
+from txnflow.training.store.job import Job, Outcome
+
+_CHOSEN_ON = 50_000
+"""The most training examples that transitions are chosen on."""
+
+
+def run(job: Job) -> Outcome:
+    config, name, folder, prepare = job.config, job.target, job.output, job.inputs["prepare"]
+    target, tokenizer = config.targets[name], Tokenizer.read(prepare / prepared.TOKENIZER)
+    data, periods = TargetData.of(config.data, name, target), Periods.read(prepare / prepared.PERIODS_FILE)
+    job.watcher.progress(0, 1, "reading")
+    with connect(folder / ".scratch", config.runtime.memory_bytes, config.runtime.threads) as con:
+        source = load_events(con, data, None, copies=folder / prepared.JOINS)
+        job.watcher.progress(0.2, 1, "labelling")
+        asking = Asking(con, config, name, periods, source, folder / "bad_rows.csv")
+        if asking.problems:
+            raise DataError(asking.problems[0])
+        checksums = dict(source.checksums)
+        if target.labels:
+            checksums["examples"] = Files(target.labels.path).identity().checksums
+        latest, quiet = one(
+            con,
+            """SELECT max(cutoff), coalesce(max(cutoff - time), 0)
+            FROM (SELECT DISTINCT cutoff FROM examples WHERE part < 2)
+            ASOF LEFT JOIN (SELECT DISTINCT time FROM events) ON cutoff > time""",
+        )
+        plan = SummaryPlan(reach=max(latest - periods.start, DAY))
+        histories = encode_histories(con, data, tokenizer, plan.reach, folder)
+        plan.transitions = _transitions(con, tokenizer, histories, asking)
+        question = Question(
+            name=name,
+            target=target.model_copy(
+                update={"labels": target.labels and target.labels.model_copy(update={"path": "-"})}
+            ),
+            kind=asking.kind,
+            classes=asking.classes,
+            metric=asking.metric,
+            counts=asking.counts,
+            plan=plan,
+            columns=fit_attributes(con, own_columns(name, target), config.features, "(FROM examples WHERE part = 0)"),
+            quiet=quiet,
+            test_start=periods.test_start,
+            formats=source.formats,
+            file_formats=asking.file_formats,
+            file=checksums.get("examples", []),
+            warnings=asking.warnings,
+        )
+
+        def on_progress(share: float) -> None:
+            job.watcher.progress(0.5 + share / 2, 1, "summarising")
+
+        attributes = Attributes.of(prepare)
+        question.context = encode_cutoffs(con, data, tokenizer, attributes, question, histories, folder, on_progress)
+        as_read = con.sql("SELECT * EXCLUDE (number, who, part, label) FROM examples ORDER BY number").to_arrow_table()
+        pq.write_table(as_read.combine_chunks(), folder / EXAMPLES)
+    question.write(folder / QUESTION)
+    return Outcome(fingerprints={"tokenizer": tokenizer.fingerprint()}, warnings=asking.warnings, sources=checksums)
+
+
+def _transitions(con: Connection, tokenizer: Tokenizer, histories: Histories, asking: Asking) -> list[Transition]:
+    train = con.sql("SELECT number, label FROM examples WHERE part = 0 ORDER BY number").fetchnumpy()
+    chosen, label = (values[:: 1 + len(values) // _CHOSEN_ON] for values in train.values())
+    answers = np.eye(len(asking.classes))[label.astype(int)] if asking.classes else rankdata(label)[:, None]
+    return telling_transitions(tokenizer, histories[chosen], answers)
