@@ -52,18 +52,20 @@ def init(
             "config": target.absolute(),
             "data": draft.ordered(),
             "split": draft.split,
+            "targets": draft.targets,
             "guesses": draft.guesses,
             "left_out": draft.left_out,
             "warnings": draft.warnings,
         }
     )
-    output.say_table([], [(key, show(value)) for key, value in (draft.ordered() | draft.split).items()])
+    settings = draft.ordered() | {f"targets.{name}": each for name, each in draft.targets.items()} | draft.split
+    output.say_table([], [(key, show(value)) for key, value in settings.items()])
     for title, reasons in (("Guessed; please check", draft.guesses), ("Left out", draft.left_out)):
         if reasons:
             output.say(f"\n{title}:", "bold")
             output.say_table([], [(f"  {name}", reason) for name, reason in reasons.items()])
     output.say()
-    for note in draft.split_notes:
+    for note in (*draft.target_notes, *draft.split_notes):
         if note not in draft.warnings:
             output.say(note)
     for warning in draft.warnings:

@@ -13,6 +13,9 @@ data:
   label: is_fraud
   label_delay: 7d                   # no label is used until a week after its event
 
+targets:                            # further questions for the same backbone
+  spend: {aggregate: sum, column: amount, horizon: 14d, metric: mae}
+
 split:                              # lengths, counted back from the last label that can be trusted
   validation: 18d
   test: 18d

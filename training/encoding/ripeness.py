@@ -135,6 +135,8 @@ def _end_of_the_body(first: np.ndarray, last: np.ndarray, events: np.ndarray) ->
     in_tail = after <= max(1, events.sum() * _STRAY_SHARE)
     if events.sum() < _FEW_LAGS or not in_tail.any():
         return None
-    usual = pauses[~in_tail][-_NEARBY_DAYS:].max(initial=0)
-    long = np.flatnonzero(in_tail & (pauses > max(DAY, 2 * usual)))
-    return int(last[long[0]]) if len(long) else None
+    for day in np.flatnonzero(in_tail & (pauses > DAY)):
+        # A table that starts or ends slowly has ever longer pauses, each not far from those before it.
+        if pauses[day] > 2 * pauses[max(day - _NEARBY_DAYS, 0) : day].max(initial=0):
+            return int(last[day])
+    return None

@@ -33,13 +33,15 @@ class Draft:
     name: str
     data: dict[str, Any] = field(default_factory=dict)
     split: dict[str, Any] = field(default_factory=dict)
+    targets: dict[str, dict[str, Any]] = field(default_factory=dict)
     given: frozenset[str] = frozenset()
     """The settings of `data` that the user has fixed."""
     guesses: dict[str, str] = field(default_factory=dict)
-    """For settings of `data` that the table cannot confirm, what to check."""
+    """For `targets`, and settings of `data`, that the table cannot confirm, what to check."""
     left_out: dict[str, str] = field(default_factory=dict)
     """Columns that reach no model, and why."""
     split_notes: list[str] = field(default_factory=list)
+    target_notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
     def propose(self, key: str, value: Any, doubt: str | None = None) -> None:
@@ -75,6 +77,11 @@ class Draft:
         if self.left_out:
             lines += ["", "# Left out. Only the columns named above reach a model."]
             lines += [f"#   {quoted(name)}: {reason}" for name, reason in self.left_out.items()]
+        if self.targets or self.target_notes:
+            lines += ["", *(line for note in self.target_notes for line in _comment(note, ""))]
+        if self.targets:
+            lines += [*_comment(f"GUESS: {self.guesses['targets']}", ""), "targets:"]
+            lines += [f"  {name}: {show(target)}" for name, target in self.targets.items()]
         lines += ["", *(line for note in self.split_notes for line in _comment(note, ""))]
         if self.split:
             lines += ["split:", *(f"  {key}: {show(value)}" for key, value in self.split.items())]

@@ -14,6 +14,7 @@ from txnflow.training.onboarding import names
 from txnflow.training.onboarding.clocks import complete_time
 from txnflow.training.onboarding.draft import FIELDS, KEYS, Draft
 from txnflow.training.onboarding.fields import propose_fields
+from txnflow.training.onboarding.questions import propose_targets
 from txnflow.training.onboarding.roles import propose_keys
 from txnflow.training.onboarding.sample import describe_columns, take_sample
 from txnflow.training.onboarding.splitting import propose_delay, propose_split
@@ -45,6 +46,8 @@ def draft_config(path: str, folder: Path, overrides: Sequence[str] = ()) -> Draf
         loaded = _try_out(draft, con)
         if draft.data.get("label") or draft.data.get("label_file"):
             propose_delay(draft, con, loaded)
+        else:
+            propose_targets(draft, con, loaded)
         propose_split(draft, con, parse_config({"data": draft.data}).data, loaded)
 
     for key in ("entity", "time"):

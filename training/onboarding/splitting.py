@@ -34,11 +34,11 @@ def propose_delay(draft: Draft, con: Connection, loaded: Loaded) -> None:
 
 
 def propose_split(draft: Draft, con: Connection, data: DataConfig, loaded: Loaded) -> None:
-    """Needs the table `events`."""
+    """Needs the table `events`. The split that targets call for is only checked."""
     draft.warnings += [*stray_events(con, data), *label_doubts(con, data, loaded)]
     as_of = labels_as_of(data, loaded.last_time)
     best, reasons = None, []
-    for split in _candidates(con, data, loaded):
+    for split in [draft.split] if draft.split else _candidates(con, data, loaded):
         config = Config(data=data, split=SplitConfig(**split))
         try:
             periods = plan_periods(data, config.split, loaded.first_time, loaded.last_time)

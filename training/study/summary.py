@@ -74,7 +74,7 @@ def summarise(
     return StudyResults(
         settings=measured[0].trial.settings,
         grid=grid,
-        budgets=_budgets(measured) if has_fraud else [],
+        budgets=budgets(measured) if has_fraud else [],
         folds=[_fold(fold, richest) for fold in folds if has_fraud],
         trials=[
             TrialResult(
@@ -92,7 +92,7 @@ def summarise(
         left_out={each.trial.title: each.reason for each in (*grid_outcomes, *outcomes) if isinstance(each, LeftOut)},
         warnings=_warnings([found for found, _ in richest["shipped"].values()]),
         targets={
-            name: TargetStudy(metric=own.metrics.metric, budgets=_budgets([found.targets[name] for found in measured]))
+            name: TargetStudy(metric=own.metrics.metric, budgets=budgets([found.targets[name] for found in measured]))
             for name, own in measured[0].targets.items()
         },
     )
@@ -103,7 +103,7 @@ def _by_share(measured: list[Measured]) -> dict[float, Sources]:
     return {share: _sources(found for found in measured if found.trial.label_share == share) for share in shares}
 
 
-def _budgets(measured: list[Measured]) -> list[Budget]:
+def budgets(measured: list[Measured]) -> list[Budget]:
     return [_budget(share, sources) for share, sources in _by_share(measured).items()]
 
 
