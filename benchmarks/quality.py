@@ -17,13 +17,13 @@ from txnflow.training.evaluation.results import DETAILS, Details, Metrics, Targe
 from txnflow.training.features.periods import Periods
 from txnflow.training.features.prepared import PERIODS_FILE
 from txnflow.training.pipeline.plan import execute, plan_stage
-from txnflow.training.store.graph import METRICS, graph
+from txnflow.training.store.graph import DEFINED, METRICS, graph
 from txnflow.training.store.home import Home
 from txnflow.training.study.summary import budgets
 from txnflow.training.study.trials import MAIN, Measured, Trial, measured_trials, overridden, rolling_folds
 
 
-def run(home: Home, config: Config, stages: tuple[str, ...]) -> dict[str, Path]:
+def run(home: Home, config: Config, stages: list[str]) -> dict[str, Path]:
     folders: dict[str, Path] = {}
     for node in (node for node in graph(config) if node.stage.name in stages and not node.skipped):
         started, result = time.monotonic(), execute(plan_stage(home, config, node.name, folders))
@@ -37,9 +37,7 @@ def run(home: Home, config: Config, stages: tuple[str, ...]) -> dict[str, Path]:
 def measure(home: Home, config: Config, trial: Trial) -> dict[str, Measured]:
     print(f"{config.name}: {trial.title}", file=sys.stderr)
     try:
-        folders = run(
-            home, overridden(config, trial.overrides), ("prepare", "label", "pretrain", "finetune", "evaluate")
-        )
+        folders = run(home, overridden(config, trial.overrides), [name for name in DEFINED if name != "report"])
     except DataError as error:
         print(f"  left out: {error}", file=sys.stderr)
         return {}
@@ -85,7 +83,7 @@ def main() -> None:
     home = Home.find(arguments.home)
     for path in arguments.configs:
         config = txnflow.load_config(path, arguments.set)
-        periods = Periods.read(run(home, config, ("prepare",))["prepare"] / PERIODS_FILE)
+        periods = Periods.read(run(home, config, ["prepare"])["prepare"] / PERIODS_FILE)
         trials = [measure(home, config, trial) for trial in measured_trials(config, rolling_folds(config, periods), {})]
         for question in dict.fromkeys(name for found in trials for name in found):
             runs = [found[question] for found in trials if question in found]

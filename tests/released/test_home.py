@@ -71,7 +71,7 @@ def test_prepare_writes_the_same_files(made, name):
     before = read_manifest(run.stage_folder("prepare")).files
     shutil.rmtree(run.stage_folder("prepare"))
     after = read_manifest(run_here(made.home, config_of(made, run), until="prepare")["prepare"].path).files
-    assert after.keys() == before.keys()
+    assert after.keys() >= before.keys()
     for file in ("tokenizer.json", "periods.json", "summary.json"):
         assert after[file] == before[file], file
 

@@ -12,8 +12,7 @@ from txnflow.training.config.targets import METRICS, Kind, Target
 from txnflow.training.config.values import format_duration
 from txnflow.training.encoding.labelling import hash_sql, keeps_labels
 from txnflow.training.errors import DataError
-from txnflow.training.features.cutoffs import PartCounts
-from txnflow.training.features.periods import DAY, NEVER, PERIODS, Periods, microseconds, show_time, time_of
+from txnflow.training.features.periods import DAY, NEVER, PERIODS, PartCounts, Periods, microseconds, show_time, time_of
 from txnflow.training.sources.database import Connection, literal, one
 from txnflow.training.sources.events import Loaded
 from txnflow.training.sources.examples import load_examples

@@ -14,7 +14,7 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from txnflow.training.config.targets import direction
-from txnflow.training.features.cutoffs import PartCounts
+from txnflow.training.features.periods import PartCounts
 from txnflow.training.store.files import Document
 
 VALIDATION = "validation.parquet"

@@ -10,11 +10,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from pydantic import BaseModel
 
 from txnflow.training.config.targets import Kind, Target
 from txnflow.training.features.attributes import Attributes
-from txnflow.training.features.periods import DAY, PERIODS
+from txnflow.training.features.periods import DAY, PERIODS, PartCounts
 from txnflow.training.features.prepared import open_columns
 from txnflow.training.features.summaries import SummaryPlan
 from txnflow.training.features.windows import PADDING
@@ -23,13 +22,6 @@ from txnflow.training.store.files import Document
 QUESTION = "question.json"
 CUTOFFS = "cutoffs.arrow"
 EXAMPLES = "examples.parquet"
-
-
-class PartCounts(BaseModel):
-    examples: int
-    entities: int
-    mean: float | None
-    """Of the label, where it is binary or a number."""
 
 
 class Question(Document):

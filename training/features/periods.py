@@ -2,6 +2,8 @@
 
 from datetime import datetime, timedelta
 
+from pydantic import BaseModel
+
 from txnflow.training.config.data import DataConfig, SplitConfig
 from txnflow.training.config.values import format_duration
 from txnflow.training.errors import ConfigError, DataError
@@ -41,6 +43,15 @@ def show_time(time: int, unit: int | None) -> int | float | str:
 def show_day(day: int, unit: int | None) -> str:
     """A day that counts from 1970: its date, or the time at which it begins if `data.time` is a number."""
     return str(show_time(day * DAY, unit)).removesuffix("T00:00:00Z")
+
+
+class PartCounts(BaseModel):
+    """A target's examples in one of the periods."""
+
+    examples: int
+    entities: int
+    mean: float | None
+    """Of the label, where it is binary or a number."""
 
 
 class Periods(Document):

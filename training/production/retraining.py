@@ -8,7 +8,6 @@ from pathlib import Path
 from txnflow.training.config import Config
 from txnflow.training.config.added import stable_dump
 from txnflow.training.errors import ConfigError, DamagedError
-from txnflow.training.features.cutoffs import QUESTION, Question
 from txnflow.training.sources.source import Files
 from txnflow.training.store.files import Document, Lock, digest
 from txnflow.training.store.graph import graph
@@ -97,6 +96,8 @@ def _has(section: object, name: str) -> bool:
 
 def label_files_read(run: Run) -> dict[str, list[str]]:
     """`label_files`, as a finished run read them."""
+    from txnflow.training.features.cutoffs import QUESTION, Question  # imports numpy
+
     found = {name: Question.read(run.outputs()[f"label.{name}"] / QUESTION).file for name in run.config.targets}
     return {name: checksums for name, checksums in found.items() if checksums}
 
@@ -106,7 +107,7 @@ def label_files(config: Config) -> dict[str, list[str]]:
     return {name: Files(own.labels.path).identity().checksums for name, own in config.targets.items() if own.labels}
 
 
-def inputs_digest(config: Config, prepare_key: str | None, files: dict[str, list[str]]) -> str:
+def inputs_digest(config: Config, prepare_key: str | None, files: dict[str, list[str]] | None = None) -> str:
     """A hash of all that a new run would depend on. A stage that the config does not have is no part of it."""
     versions = {node.name: node.stage.version for node in graph(config)}
     return digest([prepare_key, shaping_settings(config), versions, *filter(None, [files])])

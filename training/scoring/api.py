@@ -87,16 +87,16 @@ class Model:
         *,
         history: Events = None,
         since: Since | None = None,
-        per: Literal["event", "entity"] | None = None,
+        per: Literal["event", "entity"] = "event",
         at: Since | None = None,
     ) -> pa.Table:
         """`id` and `embedding` for each row of `data` from `since` on, or with `entity` for each one's last.
 
-        With `at`, only earlier events count, and `per` is by default `entity`.
+        With `at` it is always each entity's last event before that time.
         """
-        if per not in ("event", "entity", None):
+        if per not in ("event", "entity"):
             raise ConfigError(f'per is {per!r}, but it must be "event" or "entity".')
-        last_only = per == "entity" or (per is None and at is not None)
+        last_only = per == "entity" or at is not None
         return _warning_of(*self._run(EMBEDDING, self._request(data, history, None, since, last_only, at)))
 
     def _request(

@@ -64,7 +64,7 @@ def answer(
     watcher.progress(0, 1, "reading")
     with _database(config) as (con, folder):
         if entities:
-            bad_rows = BadRows(False, None)  # each row must get its answer
+            bad_rows = BadRows(False, None, may_skip=False)  # each row must get its answer
             warnings += load_examples(
                 con, entities, data, name, question.target, bad_rows, question.file_formats
             ).warnings

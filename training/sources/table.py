@@ -136,8 +136,8 @@ class BadRow:
 class BadRows:
     """Refuses the first bad row, or with `skip` counts them all and lists them in a CSV at `path`."""
 
-    def __init__(self, skip: bool, path: Path | None) -> None:
-        self.skip, self.path = skip, path
+    def __init__(self, skip: bool, path: Path | None, may_skip: bool = True) -> None:
+        self.skip, self.path, self.may_skip = skip, path, may_skip
         self.count = 0
         self.first = self.cure = ""
 
@@ -147,8 +147,9 @@ class BadRows:
         rows = iter(rows)
         first = next(rows)
         if not self.skip:
+            skipping = ", or set data.on_bad_rows: skip" * self.may_skip
             others = f" {count:,} rows are bad in all." if count > 1 else ""
-            raise DataError(f"{first.describe(table)}{others} {first.cure}, or set data.on_bad_rows: skip.")
+            raise DataError(f"{first.describe(table)}{others} {first.cure}{skipping}.")
         if not self.first:
             self.first, self.cure = first.describe(table), first.cure
         if self.path:

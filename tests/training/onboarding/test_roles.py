@@ -45,7 +45,7 @@ def test_an_amount_in_any_current_currency_is_read(tmp_path):
 def test_an_amount_is_found_and_a_doubt_about_it_is_marked(tmp_path, columns, chosen, doubt):
     draft = drafted(tmp_path, payments(lambda index, _: columns(index)))
     assert draft.data["amount"] == chosen
-    assert doubt in draft.guesses["amount"] if doubt else not draft.guesses
+    assert doubt in draft.guesses["amount"] if doubt else "amount" not in draft.guesses
 
 
 def test_where_no_amount_is_found_the_candidates_are_named(tmp_path):

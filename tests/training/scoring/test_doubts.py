@@ -54,7 +54,7 @@ def one_row(events, days_ago):
 
 def listing_other_ids(data, history):
     frauds = history[history[LABEL] == 1]
-    listed = pd.DataFrame({"id": frauds[ID].map("{:09d}".format), "known_at": frauds["time"] + timedelta(7)})
+    listed = pd.DataFrame({"id": frauds[ID].map("TX-{}".format), "known_at": frauds["time"] + timedelta(7)})
     return data.drop(columns=LABEL), history.drop(columns=LABEL), listed
 
 

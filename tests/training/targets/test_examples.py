@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from support.shop import CHURN, LOAN, SEGMENT, shop_config, shop_tables
+from support.shop import CHURN, LOAN, SEGMENT, START, shop_config, shop_tables
 from support.stages import run_here
 from txnflow.training.errors import ConfigError, DataError
 from txnflow.training.features.cutoffs import Cutoffs, Question
@@ -93,9 +93,15 @@ def test_context_is_what_an_engineer_would_work_out_from_the_events_before_the_c
 
 
 def test_an_order_of_events_that_tells_the_label_becomes_a_feature(tmp_path):
-    ordered = SALES.sort_values(["time", "sale"]).groupby("customer")["aisle"].agg(" ".join)
-    people = ordered.str.contains("food tools").rename("segment").reset_index()
-    _, question, _ = labelled(tmp_path, SEGMENT, people=pd.concat([people] * 3))
+    people = TABLES["people.csv"].assign(segment=lambda rows: rows.index % 2)
+    orders = ([0, 3, 6, 0, 3, 6], [3, 0, 6, 3, 0, 6])  # the same products for all
+    rows = [
+        (person.customer, START + pd.Timedelta(days=24 * place + person.Index % 24), product, 9.5)
+        for person in people.itertuples()
+        for place, product in enumerate(orders[person.segment])
+    ]
+    sales = pd.DataFrame(rows, columns=["customer", "time", "product", "amount"]).rename_axis("sale").reset_index()
+    _, question, _ = labelled(tmp_path, SEGMENT, people=people, sales=sales)
     assert "aisle: food then tools" in question.context
 
 
@@ -109,7 +115,7 @@ def test_a_label_file_is_split_by_its_cutoffs_and_when_its_answers_were_known(tm
     known = loans["closed"].fillna(loans["granted"] + pd.Timedelta(days=7))
     parts = [
         known <= VALIDATION,
-        (loans["granted"] >= VALIDATION) & (known <= TEST),
+        loans["granted"].between(VALIDATION, TEST, "left") & (known <= TEST),
         loans["granted"].between(TEST, END, "left"),
     ]
     assert [each.examples for each in question.counts.values()] == [part.sum() for part in parts]

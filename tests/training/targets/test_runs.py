@@ -39,8 +39,9 @@ def run(folder):
     return trained(Home(folder / "home"), shop_config(folder), "report")
 
 
-def predictions(run, name):
-    return pd.read_parquet(run.folder / "targets" / name / "predictions.parquet")
+def predictions(run, name, at=None):
+    found = pd.read_parquet(run.folder / "targets" / name / "predictions.parquet")
+    return found[found["cutoff"] == pd.Timestamp(at, tz="UTC")] if at else found
 
 
 def test_the_figures_are_those_of_the_predictions(run):
@@ -113,7 +114,7 @@ def test_scoring_at_a_cutoff_gives_the_runs_predictions(run, folder, tmp_path, c
     sales[sales["time"] >= "2024-04-01"].sample(frac=1, random_state=0).to_csv(tmp_path / "new.csv", index=False)
     arguments = ["--model", run.folder, "--history", tmp_path / "history.csv", "-o", tmp_path / "out.csv"]
     code, said = ask(capfd, "score", tmp_path / "new.csv", *arguments, "--target", name, "--at", AT)
-    expected = predictions(run, name).query(f"cutoff == '{AT}'")
+    expected = predictions(run, name, AT)
     found = pd.read_csv(tmp_path / "out.csv")
     assert (code, said["rows"], said["warnings"], list(found)) == (0, len(expected), [], ["entity", "score"])
     assert found["entity"].tolist() == expected["entity"].tolist()
@@ -148,7 +149,7 @@ def test_the_network_copes_with_no_event_one_and_thousands(run, tmp_path):
     )
 
     def scores(sales, at):
-        return model.score(sales, target="churn", at=at, entities={"customer": ["none", "one", "many"]})[
+        return model.score(sales, target="churn", at=at, entities={"customer": ["new", "one", "many"]})[
             "score"
         ].to_numpy()
 
@@ -175,7 +176,7 @@ def test_score_says_what_is_wrong(run, folder, tmp_path, capfd, options, code, s
 
 
 def test_a_short_history_is_doubted(run, folder):
-    with pytest.warns(txnflow.ScoringWarning, match="days of history"):
+    with pytest.warns(txnflow.ScoringWarning, match="history has only"):
         txnflow.load_model(run.folder).score(pd.read_parquet(folder / "sales.parquet")[-400:], target="churn")
 
 
@@ -202,7 +203,7 @@ def test_the_mlflow_model_takes_a_target_and_a_time(run, folder, tmp_path):
     save_pyfunc(run.folder / "model", tmp_path / "model")
     model = mlflow.pyfunc.load_model(str(tmp_path / "model"))
     found = model.predict(pd.read_parquet(folder / "sales.parquet"), params={"target": "spend", "at": AT})
-    np.testing.assert_allclose(found["score"], predictions(run, "spend").query(f"cutoff == '{AT}'")["score"], rtol=1e-5)
+    np.testing.assert_allclose(found["score"], predictions(run, "spend", AT)["score"], rtol=1e-5)
 
 
 def test_a_challenger_must_gain_on_a_target_and_lose_or_drop_none(run, folder):
