@@ -3,6 +3,7 @@
 One fault moves many features, so the warnings that could follow from one already given are left out.
 """
 
+import re
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -26,6 +27,7 @@ _SAME_FILE = 7
 """Scored days that are no further apart are taken for one export, which may be a selection of their events."""
 _PLAIN, _LOOSE = 0.2, 0.6
 """How far a sign must depart: one of missing values, and one that also follows the seasons."""
+_BY_THE_CLOCK = re.compile(r"(recency of the last event|in the last hour|in the last \d+ events)$")
 
 
 @dataclass
@@ -168,6 +170,8 @@ class Doubts:
                 )
 
         moved = [each for each in departures(signs, columns, sample.entity[late], shared) if each.distance > _LOOSE]
+        if np.ptp(sample.time) < DAY // 2:  # a part of a day, such as the small hours, has a rhythm of its own
+            moved = [each for each in moved if each.column != gap and not _BY_THE_CLOCK.search(each.column)]
         if moved and not self.warnings:
             worst = min(moved, key=_order)
             what = "is missing" if worst.sign.cut is None else "is high"
