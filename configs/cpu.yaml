@@ -20,11 +20,6 @@ split:                              # lengths roll forward with the data, so thi
 model:
   size: tiny                        # width 64, 3 blocks, windows of 64 events
 
-pretrain:
-  steps: 2000
-finetune:
-  steps: 2000                       # an upper bound: it stops when validation stops improving
-
 runtime:
   device: cpu
   memory_limit: 4GB                 # reading and sorting spill to disk beyond this

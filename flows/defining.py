@@ -18,7 +18,7 @@ from txnflow.training.store.home import Home
 P = ParamSpec("P")
 T = TypeVar("T")
 # With Prefect's own values, each request to a server that has gone takes over a minute, and to a silent one seven.
-_PATIENCE = {"client.max_retries": 2, "api.request_timeout": 20}
+_PATIENCE: dict[Any, Any] = {"client.max_retries": 2, "api.request_timeout": 20}
 
 
 class HomeFlow(Flow[P, T]):

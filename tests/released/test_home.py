@@ -1,10 +1,12 @@
 """A whole home that a release made keeps its keys, and all in it can still be used."""
 
 import shutil
+from pathlib import Path
 
 import pandas as pd
 import pyarrow.parquet as pq
 import pytest
+import yaml
 
 import txnflow
 from support.stages import run_here
@@ -20,6 +22,22 @@ from txnflow.training.store.runs import is_finished, newest_unfinished
 from txnflow.training.study.state import StudyResults, all_studies
 
 pytestmark = pytest.mark.filterwarnings("ignore::txnflow.ScoringWarning")
+DEFAULTS = [
+    ("features", "version", 1),
+    *(
+        (stage, key, value)
+        for stage in ("pretrain", "finetune")
+        for key, value in (("steps", 1000), ("eval_every", 100))
+    ),
+    ("pretrain", "objectives", "next_event"),
+    ("finetune", "members", 0),
+    ("finetune", "head_width", 128),
+    ("finetune", "head_dropout", 0.2),
+    ("finetune", "backbone_lr_ratio", 0.05),
+    ("evaluate", "choice", "best"),
+    ("evaluate", "gbdt.search", False),
+    ("evaluate", "gbdt.refit", False),
+]
 
 
 def config_of(made, run, *overrides):
@@ -52,8 +70,10 @@ def test_every_key_and_fingerprint_comes_out_as_recorded(made, name, stages):
     assert is_finished(run) == (name != "stopped")
 
 
-def test_the_config_as_the_user_wrote_it_reuses_every_stage(made):
-    results = run_here(made.home, load_config("cards.yaml"))
+def test_the_config_as_the_user_wrote_it_reuses_every_stage_with_the_defaults_of_then(made):
+    written = yaml.safe_load(Path("cards.yaml").read_text())
+    then = [f"{section}.{key}={value}" for section, key, value in DEFAULTS if key not in written.get(section, {})]
+    results = run_here(made.home, load_config("cards.yaml", then))
     assert {stage: (found.status, found.key) for stage, found in results.items()} == {
         stage: ("reused", found.key) for stage, found in made.run("champion").record().stages.items()
     }

@@ -3,6 +3,7 @@
 manifest.json       each file's checksum, and the stages that made the model
 model.json          how a table is read, and what the model was trained on
 tokenizer.json      the fields
+context.json        what context takes from the training period; absent with `features.version: 1`
 profile.json        their distribution in training, for drift
 usual.json          what its inputs usually look like; absent in a model of the first release
 network.json, model.safetensors, gbdt.txt, arms.json    the arms; absent if there were no labels
@@ -35,6 +36,7 @@ from txnflow.training.features import prepared
 from txnflow.training.features.attributes import ATTRIBUTES, Attributes
 from txnflow.training.features.periods import Periods
 from txnflow.training.features.prepared import JOINS, TOKENIZER, Examples, Sequences, places_between
+from txnflow.training.features.standing import CONTEXT, ContextPlan
 from txnflow.training.features.tokenizer import Tokenizer
 from txnflow.training.features.usual import USUAL, Usual
 from txnflow.training.model.spec import NETWORK, WEIGHTS, NetworkSpec, fingerprints
@@ -78,7 +80,7 @@ def complete_model(folder: Path, config: Config, stages: Mapping[str, Path], key
     card.write(folder / CARD)
     training = places_between(sequences.time, *card.periods.bounds("train"))
     Profile.of(tokenizer, sequences, training).write(folder / PROFILE)
-    for name in (USUAL, ATTRIBUTES):
+    for name in (USUAL, ATTRIBUTES, CONTEXT):
         if (stages["prepare"] / name).exists():
             shutil.copyfile(stages["prepare"] / name, folder / name)
     if (stages["prepare"] / JOINS).exists():
@@ -201,6 +203,7 @@ class StoredModel:
             else Usual.from_profile(self.tokenizer, self.profile.counts, self.card.periods)
         )
         self.attributes = Attributes.of(folder)
+        self.context_plan = ContextPlan.of(folder)
         self.can_score = WEIGHTS in self.manifest.files
         """Whether it has fraud's arms."""
         self.targets = {name: StoredTarget(folder / TARGETS / name) for name in target_names(self.manifest)}

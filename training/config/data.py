@@ -266,6 +266,8 @@ class SplitConfig(Section):
 class FeaturesConfig(Section):
     """How events become tokens and context."""
 
+    version: Annotated[int, Field(ge=1, le=2), Added(was=1)] = 2
+    """Which features are made. 1 has hours in UTC, and context that grows with the calendar."""
     bins: int = Field(32, ge=2, le=1024)
     """Quantile bins per numeric field."""
     max_categories: int = Field(1000, ge=1)

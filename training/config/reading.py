@@ -33,7 +33,7 @@ class _TextLoader(yaml.SafeLoader):
 
     _levels = _values = 0
 
-    def compose_node(self, parent: yaml.Node | None, index: int) -> yaml.Node | None:
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> Any:
         self._levels, self._values = self._levels + 1, self._values + 1
         _check_limits(self._levels, self._values)
         node = super().compose_node(parent, index)

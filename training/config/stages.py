@@ -1,9 +1,9 @@
 """Settings of the network, and of the stages that train and evaluate it."""
 
 from datetime import timedelta
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from txnflow.training.config.added import Added
 from txnflow.training.config.values import Duration, Patterns, Section
@@ -28,6 +28,7 @@ SIZES: dict[str, dict[str, Any]] = {
         "window": 512,
     },
 }
+Pretext = Literal["next_event", "future", "past", "contrastive", "masked"]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 Rate = Annotated[float, Field(gt=0, lt=1)]
 OneOrMore = BeforeValidator(lambda value: value if isinstance(value, list) else [] if value is None else [value])
@@ -95,8 +96,8 @@ class TrainingConfig(Section):
 
     rivals = (("steps", "epochs"), ("warmup_ratio", "warmup_steps"))
 
-    steps: int | None = Field(1000, ge=0)
-    """Optimizer updates. `pretrain.steps: 0` trains from scratch."""
+    steps: Literal["auto"] | Annotated[int, Field(ge=0)] | None = "auto"
+    """Optimizer updates. `auto` follows the size of the data. `pretrain.steps: 0` trains from scratch."""
     epochs: float | None = Field(None, gt=0)
     """The length in passes over the training events, instead of `steps`."""
     batch_size: int = Field(32, ge=1)
@@ -135,8 +136,8 @@ class TrainingConfig(Section):
     """For fp16: `dynamic`, starting from 65,536, or a fixed number."""
     fp32_modules: Patterns = []
     """Regular expressions; a module whose name one of them finds computes in fp32."""
-    eval_every: int = Field(100, ge=1)
-    """Steps between validations."""
+    eval_every: Literal["auto"] | Annotated[int, Field(ge=1)] = "auto"
+    """Steps between validations. `auto` is a tenth of the steps, from 10 to 1,000."""
     eval_batches: int | None = Field(20, ge=1)
     """A cap on the batches of a validation; null uses every event."""
     train_eval_batches: int | None = Field(8, ge=1)
@@ -151,16 +152,27 @@ class TrainingConfig(Section):
 
 
 class PretrainConfig(TrainingConfig):
-    """Predicting each field of the next event. Reads no labels."""
+    """Learning from the events themselves. Reads no labels."""
 
+    objectives: Annotated[list[Pretext], OneOrMore, Field(min_length=1), Added(was=["next_event"])] = [
+        "next_event",
+        "future",
+        "past",
+    ]
+    """Any of `next_event`, `future`, `past`, `contrastive` and `masked`, which count alike."""
     pinned: str | None = Field(None, alias="from")
     """A MODEL whose pretrained backbone and tokenizer are used instead of training new ones."""
     max_classes: int = Field(128, ge=2)
     """The most classes of one target; a field's rarer tokens share the last."""
 
+    @field_validator("objectives")
+    @classmethod
+    def _in_one_order(cls, given: list[Pretext]) -> list[Pretext]:
+        return [name for name in get_args(Pretext) if name in given]
+
 
 class FinetuneConfig(TrainingConfig):
-    """Training the fraud head, and the backbone with it."""
+    """Training a question's head, and the backbone with it."""
 
     lr: float = Field(0.01, gt=0)
     """AdamW's peak rate."""
@@ -168,14 +180,16 @@ class FinetuneConfig(TrainingConfig):
     """The decay of a moving average of the weights, which is what is validated and handed on; 0 turns it off."""
     eval_batches: int | None = Field(150, ge=1)
     """A cap on the batches of a validation. Frauds are kept first, and the sample is weighted."""
-    backbone_lr_ratio: float = Field(0.05, gt=0)
-    """The rate of a pretrained embedding and backbone, as a share of the head's."""
-    head_dropout: float = Field(0.2, ge=0, lt=1)
-    """Dropout inside the fraud head."""
+    backbone_lr_ratio: Literal["auto"] | Annotated[float, Field(gt=0)] = "auto"
+    """The rate of a pretrained backbone as a share of the head's. `auto` rises to 0.05 at 20,000 frauds or examples."""
+    head_dropout: float = Field(0.1, ge=0, lt=1)
+    """Dropout inside the head."""
     fraud_share: float = Field(0.25, ge=0, le=1)
     """The share of each batch's windows that are drawn around a fraud."""
-    head_width: int = Field(128, ge=1)
-    """The hidden width of the fraud head."""
+    head_width: Literal["auto"] | Annotated[int, Field(ge=1)] = "auto"
+    """The hidden width of each member of the head. `auto` is 32, or 64 or 128 from 30,000 frauds or examples."""
+    members: Annotated[int, Field(ge=0, le=64), Added(was=0)] = 8
+    """The small networks, with shared weights, whose mean is the head. 0 is one plain network on z-scores."""
 
 
 class GbdtConfig(Section):
@@ -185,12 +199,18 @@ class GbdtConfig(Section):
     """Above this many training events, negatives are sampled and weighted."""
     max_trees: int = Field(2000, ge=1)
     """The most trees. It stops sooner when validation stops improving."""
+    search: Annotated[bool, Added(was=False)] = True
+    """For fraud: whether validation chooses its features, with the control `raw` among the candidates."""
+    refit: Annotated[bool, Added(was=False)] = True
+    """Whether, once all is chosen, it is fitted again on training and validation together."""
 
 
 class EvaluateConfig(Section):
     """The arms and their metrics."""
 
     gbdt: GbdtConfig = GbdtConfig()
+    choice: Annotated[Literal["cautious", "best"], Added(was="best")] = "cautious"
+    """`cautious` ships `fused` unless validation clearly favours one arm. `best` takes the best figure."""
     alert_rate: Rate | None = None
     """The share of validation events that the threshold flags. By default it is set for the best F1."""
     false_positive_rates: Annotated[list[Rate], OneOrMore] = Field([0.001, 0.01], min_length=1)

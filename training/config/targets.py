@@ -179,8 +179,8 @@ class TargetData(DataConfig):
         own = [Column(f"w{index}", column, f"targets.{name}.where") for index, column in enumerate(target.where)]
         if target.column:
             own.append(Column("value", target.column, f"targets.{name}.column", target.aggregate != "distinct"))
-        unlabelled = dict.fromkeys(("label", "label_values", "label_file"))
-        return cls.model_construct(None, **dict(data) | unlabelled, aggregated=own)
+        unlabelled: dict[str, Any] = dict(data) | dict.fromkeys(("label", "label_values", "label_file"))
+        return cls.model_construct(None, **unlabelled, aggregated=own)
 
     @property
     def columns(self) -> list[Column]:

@@ -13,21 +13,18 @@ from txnflow.training.config import Config
 from txnflow.training.config.data import Column, DataConfig, FeaturesConfig
 from txnflow.training.encoding.labelling import cleared_at, fraud_at, hash_sql
 from txnflow.training.features.attributes import Attributes
-from txnflow.training.features.passes import (
-    BATCH_ROWS,
-    TIMELINE,
-    Ordered,
-    encode,
-    fill_context,
-    passes,
-    starts_of_groups,
-)
-from txnflow.training.features.periods import NEVER, microseconds
+from txnflow.training.features.filling import BATCH_ROWS, TIMELINE, Ordered, encode, fill_context, starts_of_groups
+from txnflow.training.features.passes import Pass
+from txnflow.training.features.periods import DAY, NEVER, Periods, microseconds
 from txnflow.training.features.prepared import EVENTS, Sequences, create_columns
+from txnflow.training.features.standing import ContextPlan
 from txnflow.training.features.tokenizer import CategoryField, NumberField, Tokenizer, time_fields
 from txnflow.training.sources.database import Connection, one
 
 _TAIL_BINS = 5
+_BUSY_EVENTS, _BUSY_SHARE = 10, 0.002
+"""A group is busy if it has more than both, in a day."""
+_PAYEES_SHARE = 0.01
 
 
 def fit_tokenizer(
@@ -37,11 +34,29 @@ def fit_tokenizer(
     rows = f"(FROM {table} WHERE time < {end})"
     numbers = [_fit_number(con, f"n{i}", name, features.bins, rows) for i, name in enumerate(data.numbers)]
     categories = [_fit_category(con, f"c{i}", name, features, rows) for i, name in enumerate(data.categorical)]
-    gap, calendar = time_fields([*data.numbers, *data.categorical])
+    gap, calendar = time_fields([*data.numbers, *data.categorical], data.timezone if features.version > 1 else None)
     unit = None
     if data.amount:
         [unit] = _quantiles(con, "nullif(abs(n0), 0)", [0.5], rows) or [1.0]
     return Tokenizer(numbers=[*numbers, gap], categories=categories, calendar=calendar, amount_unit=unit)
+
+
+def plan_context(con: Connection, data: DataConfig, periods: Periods, rows: str) -> ContextPlan:
+    """`rows` is the training period, as a query in brackets."""
+    span, (events,) = periods.validation_start - periods.start, one(con, f"SELECT count(*) FROM {rows}")
+
+    def is_an_entity_too(party: str) -> bool:
+        # Two lists that are both numbered from 1 overlap by chance.
+        both = f"{party} IN (SELECT entity FROM {rows}) AND {party} <> entity"
+        query = f"SELECT count_if({both} AND NOT regexp_full_match({party}, '[0-9]{{1,6}}')) FROM {rows}"
+        return (one(con, query)[0] or 0) > _PAYEES_SHARE * events
+
+    return ContextPlan(
+        began=periods.start,
+        filled=span // 2,
+        busy=round(max(_BUSY_EVENTS, _BUSY_SHARE * events * DAY / span), 1),
+        payees=[index for index in range(len(data.counterparties)) if is_an_entity_too(f"p{index}")],
+    )
 
 
 def fit_attributes(con: Connection, columns: list[Column], features: FeaturesConfig, rows: str) -> Attributes:
@@ -113,16 +128,15 @@ def encode_events(
     con: Connection,
     config: Config,
     tokenizer: Tokenizer,
+    context: list[Pass],
     folder: Path,
     selection: Selection,
     on_progress: Callable[[float], None] = lambda share: None,
-    attributes: Attributes | None = None,
 ) -> None:
     """Write sequences.arrow, labels.arrow and events.parquet.
 
     `events` may be a table or a view, and must have at least one event before `selection.end`.
     """
-    context = passes(config, tokenizer, attributes)
     (count,), steps = one(con, "SELECT count(*) FROM events WHERE time < ?", [selection.end]), 1 + len(context)
 
     def allocate(name: str, layout: dict[str, np.dtype]) -> dict[str, np.ndarray]:
@@ -139,9 +153,9 @@ def encode_events(
                 yield batch
                 on_progress((done := done + len(batch)) / count / steps)
 
-    timeline, examples = encode(saved(ordered_events(con, config.data, selection)), tokenizer, context, allocate)
-    order = partial(_ordered_by, con, timeline.sequences, folder / EVENTS)
-    fill_context(context, timeline, examples.context, order, folder, lambda done: on_progress((1 + done) / steps))
+    encoded, examples = encode(saved(ordered_events(con, config.data, selection)), tokenizer, context, allocate)
+    order = partial(_ordered_by, con, encoded.sequences, folder / EVENTS)
+    fill_context(context, encoded, examples.context, order, folder, lambda done: on_progress((1 + done) / steps))
 
 
 def category_hashes(data: DataConfig) -> list[str]:
@@ -155,9 +169,12 @@ def ordered_events(con: Connection, data: DataConfig, selection: Selection) -> p
     def known(verdict: str, counts: str = selection.in_context) -> str:
         return f"CASE WHEN {counts} AND {verdict} < {selection.as_of} THEN {verdict} ELSE {NEVER} END"
 
+    # These hashes are only compared with each other, and never stored.
+    named = enumerate(["entity", *(f"p{index}" for index in range(len(data.counterparties)))])
+    keys = [f"CASE WHEN {name} IS NULL THEN 0 ELSE hash({name}) END::UBIGINT AS key{index}" for index, name in named]
     # Ordering ids by length first puts whole numbers in numeric order, whatever the other ids look like.
     query = f"""
-        SELECT {", ".join(["id", "position", "entity", "time", *data.field_columns, *category_hashes(data)])},
+        SELECT {", ".join(["id", "position", "entity", "time", *data.field_columns, *category_hashes(data), *keys])},
             {hash_sql("entity")} AS entity_hash,
             {known(cleared_at(delay))} AS cleared_at,
             {known(fraud_at(delay))} AS fraud_at,

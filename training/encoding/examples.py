@@ -285,8 +285,8 @@ class Asking:
                 FROM examples WHERE part = $part""",
                 {"part": number, "classes": self.kind == "multiclass"},
             )
-            mean = None if self.kind == "multiclass" else mean
-            self.counts[part] = PartCounts(examples=examples, entities=entities, mean=mean)
+            shown = None if self.kind == "multiclass" else mean
+            self.counts[part] = PartCounts(examples=examples, entities=entities, mean=shown)
             about, found = f"The target {self.name} has", self.warnings if part == "test" else self.problems
             if not examples:
                 self.problems.append(f"{about} no {_NAMES[number]} examples. {self._why_none(part)}")

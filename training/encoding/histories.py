@@ -11,7 +11,8 @@ from txnflow.training.encoding.examples import aggregate_sql, last_match_sql
 from txnflow.training.encoding.labelling import hash_sql
 from txnflow.training.features.attributes import Attributes
 from txnflow.training.features.cutoffs import CUTOFFS, Cutoffs, Question
-from txnflow.training.features.passes import BATCH_ROWS, BY_ENTITY, encode_fields, sequence_layout, starts_of_groups
+from txnflow.training.features.filling import BATCH_ROWS, encode_fields, sequence_layout, starts_of_groups
+from txnflow.training.features.passes import BY_ENTITY
 from txnflow.training.features.periods import DAY, microseconds
 from txnflow.training.features.prepared import SEQUENCES, Sequences, create_columns
 from txnflow.training.features.summaries import MOST_EVENTS, Histories, summarise, summary_names

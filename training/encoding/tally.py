@@ -6,8 +6,7 @@ import numpy as np
 
 from txnflow.training.config import Config
 from txnflow.training.encoding.labelling import keeps_labels, label_known_at
-from txnflow.training.features.attributes import Attributes
-from txnflow.training.features.passes import context_names, history_needed, passes
+from txnflow.training.features.passes import Pass, context_names, history_needed
 from txnflow.training.features.periods import DAY, Periods
 from txnflow.training.features.prepared import Examples, Sequences
 from txnflow.training.features.tokenizer import Tokenizer
@@ -59,10 +58,16 @@ def tally(
 
 
 def remember(
-    con: Connection, config: Config, tokenizer: Tokenizer, periods: Periods, as_of: int, folder: Path
+    con: Connection,
+    config: Config,
+    tokenizer: Tokenizer,
+    context: list[Pass],
+    periods: Periods,
+    as_of: int,
+    folder: Path,
 ) -> Usual:
     """From the table `events`, and the encoded events in `folder`."""
-    end, context = periods.validation_end, passes(config, tokenizer, Attributes.of(folder))
+    end = periods.validation_end
     first_day = max(periods.start // DAY + 1, end // DAY - REMEMBERED_DAYS)  # whole days only
     label = label_known_at(config, min(as_of, periods.test_start))
     tallies = tally(con, "events", config, tokenizer, np.arange(first_day, end // DAY), label)

@@ -36,6 +36,16 @@ def inputs(sequences: Sequences, rows: np.ndarray) -> dict[str, np.ndarray]:
     }
 
 
+def event_inputs(sequences: Sequences, examples: Examples, chosen: np.ndarray) -> dict[str, np.ndarray]:
+    """What the fraud head reads of each chosen example."""
+    rows = examples.rows(chosen)
+    return {
+        "tokens": sequences.tokens.take(rows, axis=0),
+        "values": sequences.values.take(rows, axis=0),
+        "context": examples.context.take(chosen, axis=0),
+    }
+
+
 def scoring_windows(network: Network, sequences: Sequences, rows: np.ndarray) -> ScoringWindows:
     model = network.spec.model
     return ScoringWindows.of(sequences, rows, model.window, microseconds(model.lookback))
@@ -73,8 +83,8 @@ def predictions(
     """The head's logit for each of the chosen examples, which are sorted."""
     rows, logits = examples.rows(chosen), np.zeros(len(chosen), np.float32)
     for places, states in states_of(network, sequences, rows, world):
-        arrays = {"values": sequences.values[rows[places]], "context": examples.context[chosen[places]]}
-        logits[places] = network.predict(states, **on_device(arrays, states.device)).cpu().numpy()
+        events = on_device(event_inputs(sequences, examples, chosen[places]), states.device)
+        logits[places] = network.predict(states, events).cpu().numpy()
     world.add_up(logits)
     return logits
 
@@ -93,7 +103,7 @@ def cutoff_inputs(sequences: Sequences, cutoffs: Cutoffs, chosen: np.ndarray, le
         **inputs(sequences, rows),
         "present": (rows != PADDING).astype(np.float32),
         "ages": cutoffs.ages(chosen, sequences.time[rows]) * (rows != PADDING),
-        "context": cutoffs.context.take(chosen, axis=0),
+        "context": cutoffs.context.take(chosen[:, None], axis=0),
     }
 
 

@@ -5,10 +5,12 @@ import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
+import numpy as np
 import torch
 
 from txnflow.training.engine.checkpoints import Checkpoints, check_steps, check_weights, diverge, snapshot
 from txnflow.training.engine.forward import autocast
+from txnflow.training.engine.objective import total_loss
 from txnflow.training.engine.optimizers import judge
 from txnflow.training.engine.recorder import Recorder, diagnostics
 from txnflow.training.engine.stepper import Step, Stepper
@@ -47,7 +49,7 @@ class _Loop:
             step = stepper.step()
             self.unread.append(step)
             stop, save = stepper.world.highest(self.watcher.stop_signal or 0, self.should_save(step))
-            validate = _due(step, stepper.config.eval_every) or stepper.finished
+            validate = _due(step, stepper.eval_every) or stepper.finished
             diagnose = _due(step, self.runtime.diagnostics_every)
             if stop or save or validate or diagnose or step.overflowed or _due(step, self.runtime.log_every):
                 self.log()
@@ -70,7 +72,7 @@ class _Loop:
     def should_save(self, step: Step) -> bool:
         """Also just before a long validation, so that a signal during it need not wait for its end."""
         stepper, following = self.stepper, step.step + 1
-        if following % stepper.config.eval_every == 0 or following == stepper.total_steps:
+        if following % stepper.eval_every == 0 or following == stepper.total_steps:
             events = sum(len(chosen.rows) * chosen.events_each for chosen in stepper.objective.sets.values())
             if step.seconds * events / step.rows.size > _LONG_VALIDATION_SECONDS:
                 return True
@@ -99,7 +101,7 @@ class _Loop:
                 continue
             if not math.isfinite(norm + sum(losses)):
                 break
-            loss = sum(losses) / len(losses)
+            loss = float(total_loss(self.stepper.objective, np.array(losses)))
             self.recorder.step(step.step, loss, step.lr, step.seconds + waited)
             if _due(step, self.runtime.log_every) or step.step in (1, self.stepper.total_steps):
                 metrics = {"loss": loss, "lr": step.lr, "gradient_norm": norm, "batch_size": len(step.rows)}

@@ -2,13 +2,13 @@
 
 import math
 from dataclasses import dataclass
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from txnflow.training.config.stages import TrainingConfig
+from txnflow.training.config.stages import FinetuneConfig, TrainingConfig
 from txnflow.training.engine.devices import World
 from txnflow.training.features.periods import Periods
 from txnflow.training.features.prepared import PERIODS_FILE, TOKENIZER, Withheld
@@ -19,6 +19,7 @@ from txnflow.training.model.spec import NetworkSpec
 from txnflow.training.store.job import Job
 
 SAMPLES = 20
+_FEWEST_STEPS, _USUAL_STEPS, _USUAL_EXAMPLES = 100, 1_000, 2_000_000
 N = TypeVar("N", bound=Network)
 DropoutSites = dict[str, tuple[float, tuple[int, int]]]
 """By a mask's name in the batch: its rate, and its sites and width."""
@@ -28,7 +29,9 @@ class Objective(Protocol):
     config: TrainingConfig
     network: Network
     parts: list[str]
-    """The names of the losses, whose mean is trained on."""
+    """The names of the losses."""
+    shares: list[float] | None
+    """Each one's share of what is trained on. None is their mean."""
     monitor: str
     """The validation metric that picks the best step."""
     higher_is_better: bool
@@ -37,12 +40,16 @@ class Objective(Protocol):
     dropout_sites: DropoutSites
     """Those of its head."""
     backbone_lr_ratio: float
+    together: int
+    """So many windows are compared with each other, and must share a forward pass."""
+    steps: int
+    """What `steps: auto` stands for."""
 
     @property
     def sampler(self) -> Sampler | ExampleSampler: ...
 
     def weights(self, rows: np.ndarray) -> np.ndarray:
-        """For [windows, length] rows, 1 where there is a target and else 0."""
+        """For [windows, length] rows, how much each target counts. Their sum divides the losses."""
 
     def arrays(self, rows: np.ndarray) -> dict[str, np.ndarray]:
         """The inputs and `targets` of these rows."""
@@ -89,11 +96,42 @@ def stratified(is_rare: np.ndarray, most: int | None, random: np.random.Generato
     return weights
 
 
+def total_loss(objective: Objective, losses: Any) -> Any:
+    """Of a tensor or an array of its parts."""
+    if objective.shares is None:
+        return losses.mean()
+    return sum(share * loss for share, loss in zip(objective.shares, losses, strict=True))
+
+
+def suitable_steps(config: TrainingConfig, windows_per_epoch: int, epochs: int, examples: int) -> int:
+    """So many passes over a small table, a thousand steps on a larger one, and more for millions of examples."""
+    most = _USUAL_STEPS * max(1, math.sqrt(examples / _USUAL_EXAMPLES))
+    return 10 * math.ceil(min(max(epochs * windows_per_epoch / config.batch_size, _FEWEST_STEPS), most) / 10)
+
+
+def head_of(config: FinetuneConfig, evidence: int) -> dict[str, int]:
+    """The part of a network's spec that sizes its head. `evidence` counts the frauds, or a target's examples."""
+    suitable = 32 * 2 ** sum(evidence > count for count in (30_000, 300_000)) if config.members else 128
+    return {"members": config.members, "head_width": suitable if config.head_width == "auto" else config.head_width}
+
+
+def backbone_rate(job: Job, evidence: int) -> float:
+    """As a share of the head's. With few labels, a backbone that is free to move learns them by heart."""
+    ratio = job.config.finetune.backbone_lr_ratio
+    if "pretrain" not in job.inputs:
+        return 1.0
+    return 0.05 * min(1, evidence / 20_000) if ratio == "auto" else ratio
+
+
+def head_dropout(config: FinetuneConfig, spec: NetworkSpec) -> DropoutSites:
+    return {"keep_head": (config.head_dropout, (1, max(spec.members, 1) * spec.head_width))}
+
+
 def most_windows(batches: int | None, batch_size: int) -> int | None:
     return None if batches is None else batches * batch_size
 
 
-def new_network(job: Job, kind: type[N], **head: int) -> N:
+def new_network(job: Job, kind: type[N], **head: Any) -> N:
     """A network for the job's prepared data, with weights drawn from the seed. `head` is the rest of its spec."""
     prepared = job.inputs["prepare"]
     tokenizer = Tokenizer.read(prepared / TOKENIZER)

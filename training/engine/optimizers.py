@@ -133,10 +133,10 @@ class Optimizers:
             self.parts[kind].state[parameter][key] = value.to(parameter.device, copy=True)
 
 
-def total_steps(config: TrainingConfig, progress: Progress, windows_per_epoch: int) -> int:
+def total_steps(config: TrainingConfig, progress: Progress, windows_per_epoch: int, suitable: int) -> int:
     """With a length in epochs, a batch that grows leaves fewer steps to go."""
     if config.epochs is None:
-        return config.steps or 0
+        return suitable if config.steps == "auto" else config.steps or 0
     windows_left = max(0, round(config.epochs * windows_per_epoch) - progress.windows)
     # A stage ends on an update, never on a batch that overflowed.
     owed = progress.step == 0 or progress.loss_scale.overflows_in_a_row > 0

@@ -27,7 +27,7 @@ from txnflow.training.engine.forward import (
     write_ceiling,
 )
 from txnflow.training.engine.inference import on_device
-from txnflow.training.engine.objective import Objective, dropout_masks
+from txnflow.training.engine.objective import Objective, dropout_masks, total_loss
 from txnflow.training.engine.optimizers import Optimizers, WeightAverage, freeze, rate_factor, total_steps
 from txnflow.training.errors import ConfigError, Restart, TxnflowError
 from txnflow.training.model.networks import Batch
@@ -74,11 +74,13 @@ class Stepper:
             seed=job.config.seed, batch_size=config.batch_size, loss_scale=first_loss_scale(config)
         )
         self._steps_at_first = self.total_steps
+        suitable = min(max(self.total_steps // 10, 10), 1000)
+        self.eval_every = suitable if config.eval_every == "auto" else config.eval_every
         self.best_weights: dict[str, Tensor] = {}
         self._diverged = torch.zeros((), dtype=torch.bool, device=device)
 
         chosen = choose_micro_batch(job.config.runtime, config.batch_size, world, device, self.probe)
-        self.micro_batch = -world.highest(-min(chosen, read_ceiling(job.output) or chosen))[0]
+        self.micro_batch = self._whole_groups(-world.highest(-min(chosen, read_ceiling(job.output) or chosen))[0])
         self._loss: nn.Module = _Loss(self.network, objective.losses)
         self.compiled, self.compile_seconds = False, 0.0
 
@@ -101,7 +103,9 @@ class Stepper:
 
         def trial() -> Tensor:
             with autocast(self.dtype, self.device):
-                loss = losses(self.batch(self.objective.sampler.rows(0, self.micro_batch), 0)).mean()
+                loss = total_loss(
+                    self.objective, losses(self.batch(self.objective.sampler.rows(0, self.micro_batch), 0))
+                )
             loss.backward()
             return loss
 
@@ -120,7 +124,7 @@ class Stepper:
 
     @property
     def total_steps(self) -> int:
-        return total_steps(self.config, self.progress, self.objective.sampler.windows_per_epoch)
+        return total_steps(self.config, self.progress, self.objective.sampler.windows_per_epoch, self.objective.steps)
 
     @property
     def finished(self) -> bool:
@@ -196,18 +200,21 @@ class Stepper:
             ):
                 with autocast(self.dtype, self.device):
                     losses = self._loss(self.batch(own, progress.windows + offset))
-                (losses.mean() * weight).backward()
+                (total_loss(self.objective, losses) * weight).backward()
             sums += losses.detach()
         self.world.add_up(sums)
         return sums / targets
 
+    def _whole_groups(self, windows: int) -> int:
+        return -(-windows // self.objective.together) * self.objective.together
+
     def _halve_micro_batch(self) -> None:
-        if self.micro_batch == 1:
+        if self.micro_batch == self.objective.together:
+            fewest = "a single window" if self.micro_batch == 1 else f"{self.micro_batch} windows"
             raise ConfigError(
-                "Out of memory with a single window per forward pass. Lower model.window or model.size, "
-                "or free some memory."
+                f"Out of memory with {fewest} per forward pass. Lower model.window or model.size, or free some memory."
             )
-        self.micro_batch = -(-self.micro_batch // 2)
+        self.micro_batch = self._whole_groups(-(-self.micro_batch // 2))
         message = f"Out of memory: the micro-batch is now {self.micro_batch}. The global batch stays the same."
         if self.world.size > 1:  # the other ranks are already waiting for this one's gradients
             write_ceiling(self.job.output, self.micro_batch)

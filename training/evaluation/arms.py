@@ -8,7 +8,10 @@ from pydantic import BaseModel
 from scipy.optimize import minimize
 from scipy.special import expit
 
+from txnflow.training.config.stages import EvaluateConfig
+from txnflow.training.config.targets import direction
 from txnflow.training.errors import DamagedError
+from txnflow.training.evaluation.fusion import arm_to_ship, network_share
 from txnflow.training.evaluation.gbdt import Boosted
 from txnflow.training.evaluation.metrics import Figures, headline
 from txnflow.training.store.files import Document, write_text
@@ -32,8 +35,17 @@ class Blend(BaseModel):
     def unfitted(cls, inputs: tuple[str, ...]) -> "Blend":
         return cls(weights=dict.fromkeys(inputs, 1 / len(inputs)))
 
+    @classmethod
+    def mixing(cls, single: dict[str, "Blend"], network_share: float) -> "Blend":
+        """Without a bias."""
+        shares = {"finetuned": network_share, "gbdt": 1 - network_share}
+        return cls(weights={name: share * single[name].weights[name] for name, share in shares.items()})
+
+    def total(self, logits: dict[str, np.ndarray]) -> np.ndarray:
+        return np.asarray(self.bias + sum(weight * logits[name] for name, weight in self.weights.items()))
+
     def probabilities(self, logits: dict[str, np.ndarray]) -> np.ndarray:
-        total = np.asarray(self.bias + sum(weight * logits[name] for name, weight in self.weights.items()))
+        total = self.total(logits)
         # Far out, probabilities would round to 0 or 1 and tie; a logarithm keeps them apart.
         inside = total.clip(-_LINEAR_UP_TO, _LINEAR_UP_TO)
         return expit(inside + np.sign(total) * np.log1p(np.abs(total - inside)))
@@ -123,18 +135,45 @@ class Arms:
 
 
 def choose(
-    logits: dict[str, np.ndarray], label: np.ndarray, entity_hash: np.ndarray, alert_rate: float | None
+    logits: dict[str, np.ndarray], label: np.ndarray, entity_hash: np.ndarray, settings: EvaluateConfig
 ) -> tuple[Choices, dict[str, Figures]]:
-    """The choices, and the out-of-fold figures that the arms were compared by."""
-    fold = entity_hash % FOLDS
-    figures = {arm: headline(label, out_of_fold(logits, label, fold, INPUTS[arm])) for arm in INPUTS}
-    # With few frauds several arms can rank them all first; the likelihood still tells those apart.
-    shipped = max(figures, key=lambda arm: (figures[arm]["average_precision"] or 0, -(figures[arm]["log_loss"] or 0)))
-    blends = {arm: fit_blend(logits, label, inputs) for arm, inputs in INPUTS.items()}
+    """The choices, and each arm's figures."""
+    if settings.choice == "cautious":
+        blends, share = fuse(logits, label, entity_hash)
+        scores = {arm: blend.probabilities(logits) for arm, blend in blends.items()}
+        figures = {arm: headline(label, own) for arm, own in scores.items()}
+        shipped = arm_to_ship(share, "binary", "average_precision", label, scores, entity_hash)
+    else:
+        blends = {arm: fit_blend(logits, label, inputs) for arm, inputs in INPUTS.items()}
+        figures = {arm: headline(label, out_of_fold(logits, label, entity_hash % FOLDS, INPUTS[arm])) for arm in INPUTS}
+        shipped = best_arm(figures, "average_precision")
     thresholds = {
-        arm: choose_threshold(label, blend.probabilities(logits), alert_rate) for arm, blend in blends.items()
+        arm: choose_threshold(label, blend.probabilities(logits), settings.alert_rate) for arm, blend in blends.items()
     }
     return Choices(shipped=shipped, blends=blends, thresholds=thresholds), figures
+
+
+def best_arm(figures: dict[str, Figures], metric: str) -> str:
+    """With few frauds several arms can rank them all first; the likelihood still tells those apart."""
+    return max(
+        figures, key=lambda arm: (direction(metric) * (figures[arm][metric] or 0), -(figures[arm].get("log_loss") or 0))
+    )
+
+
+def fuse(logits: dict[str, np.ndarray], label: np.ndarray, entity_hash: np.ndarray) -> tuple[dict[str, Blend], float]:
+    """Every arm's blend for a yes or no, and the network's share of `fused`."""
+    blends = {name: fit_blend(logits, label, (name,)) for name in INPUTS["fused"]}
+    network, trees = (blend.total(logits) for blend in blends.values())
+    signs = np.where(label == 1, -1.0, 1.0)
+
+    def losses_at(share: float) -> np.ndarray:
+        return np.logaddexp(0, signs * (share * network + (1 - share) * trees))
+
+    share = network_share(losses_at, entity_hash, label == (label.mean() < 0.5))
+    mixed = Blend.mixing(blends, share)
+    whole = fit_blend({"": mixed.total(logits)}, label, ("",))
+    weights = {name: whole.weights[""] * weight for name, weight in mixed.weights.items()}
+    return blends | {"fused": Blend(weights=weights, bias=whole.bias)}, share
 
 
 def out_of_fold(

@@ -1,5 +1,7 @@
 """The boosted baseline and its table. It is meant to be hard to beat: a weak one would flatter the network."""
 
+import itertools
+import math
 import re
 import sys
 from collections.abc import Callable, Sequence
@@ -35,11 +37,6 @@ _PARAMETERS = {
     "feature_pre_filter": False,
     "verbosity": -1,
 }
-# Few frauds want small trees, and many reward larger ones. Validation decides.
-_CANDIDATES = (
-    {"num_leaves": 7, "min_sum_hessian_in_leaf": 0.1},
-    {"num_leaves": 31, "min_sum_hessian_in_leaf": 1.0},
-)
 _PATIENCE = 50
 
 
@@ -109,40 +106,70 @@ def sample_rows(rows: np.ndarray, label: np.ndarray, limit: int, seed: int) -> t
     return rows[chosen], weight[chosen]
 
 
-def fit_gbdt(
-    train: Sample,
-    validation: Sample,
-    categories: list[int],
-    *,
-    max_trees: int,
-    seed: int,
-    threads: int | None = None,
-    on_progress: Callable[[float], None] = lambda share: None,
-    candidates: Sequence[dict[str, Any]] = _CANDIDATES,
-) -> str:
-    """The best candidate at its best number of trees, in LightGBM's text format."""
-    binning = {name: value for name, value in candidates[0].items() if name == "max_bin"}
-    shared = _PARAMETERS | binning | {"seed": seed, "num_threads": threads or 0}
-    fitting = lgb.Dataset(
-        train.features, train.label, weight=train.weight, categorical_feature=categories, params=shared
-    )
-    checking = fitting.create_valid(validation.features, validation.label, weight=validation.weight)
+@dataclass(frozen=True)
+class Recipe:
+    name: str
+    parameters: dict[str, Any]
+    categories: Sequence[int] = ()
+    """The columns that are split as sets of values."""
+    columns: np.ndarray | None = None
+    """Those that it may use. The model still takes all, so that scoring need not know."""
 
-    def fit(number: int, candidate: dict[str, Any]) -> tuple[float, str]:
-        def report(state: lgb.callback.CallbackEnv) -> None:
-            # The number of trees is not known ahead, so the share approaches the candidate's end.
-            on_progress((number + state.iteration / (state.iteration + 100)) / len(candidates))
 
-        booster = lgb.train(
-            shared | candidate,
-            fitting,
-            max_trees,
-            valid_sets=[checking],
-            callbacks=[lgb.early_stopping(_PATIENCE, verbose=False), report],
-        )
+@dataclass(frozen=True)
+class Fitted:
+    recipe: Recipe
+    text: str
+    """In LightGBM's format."""
+    trees: int
+    loss: float
+
+
+@dataclass
+class Fitter:
+    train: Sample
+    validation: Sample
+    max_trees: int
+    seed: int
+    threads: int | None = None
+    on_tree: Callable[[], None] = lambda: None
+
+    def best(self, recipes: Sequence[Recipe], so_far: Fitted | None = None) -> Fitted:
+        """By the loss on validation, at the best number of trees. The earlier wins a tie."""
+        return min([*filter(None, [so_far]), *map(self._fit, recipes)], key=lambda fitted: fitted.loss)
+
+    def again(self, fitted: Fitted, sample: Sample) -> str:
+        """On other events, with a few more trees if they are more."""
+        trees = round(fitted.trees * (sample.weight.sum() / self.train.weight.sum()) ** 0.5)
+        return _as_text(self._train(fitted.recipe, sample, min(trees, self.max_trees), None))
+
+    def _fit(self, recipe: Recipe) -> Fitted:
+        booster = self._train(recipe, self.train, self.max_trees, self.validation)
         # The loss is summed in parallel, so its last bits depend on the number of threads.
         [loss] = booster.best_score["valid_0"].values()
-        return float(f"{loss:.10g}" if loss > 1 else f"{loss:.10f}"), booster.model_to_string()
+        rounded = float(f"{loss:.10g}" if loss > 1 else f"{loss:.10f}")
+        return Fitted(recipe, _as_text(booster), max(booster.best_iteration, 1), rounded)
 
-    _, model = min((fit(*numbered) for numbered in enumerate(candidates)), key=lambda fitted: fitted[0])
-    return re.sub(r"\[num_threads: -?\d+\]", "[num_threads: 0]", model)
+    def _train(self, recipe: Recipe, sample: Sample, trees: int, check: Sample | None) -> lgb.Booster:
+        parameters = _PARAMETERS | {"seed": self.seed, "num_threads": self.threads or 0} | recipe.parameters
+        patience = parameters.pop("early_stopping_round", _PATIENCE)
+        features = sample.features if recipe.columns is None else np.where(recipe.columns, sample.features, 0)
+        fitting = lgb.Dataset(
+            features, sample.label, weight=sample.weight, categorical_feature=list(recipe.categories), params=parameters
+        )
+        callbacks: list[Callable[..., None]] = [lambda _: self.on_tree()]
+        if check is None:
+            return lgb.train(parameters, fitting, trees, callbacks=callbacks)
+        checking = fitting.create_valid(check.features, check.label, weight=check.weight)
+        stopping = lgb.early_stopping(patience, verbose=False)
+        return lgb.train(parameters, fitting, trees, valid_sets=[checking], callbacks=[stopping, *callbacks])
+
+
+def _as_text(booster: lgb.Booster) -> str:
+    return re.sub(r"\[num_threads: -?\d+\]", "[num_threads: 0]", booster.model_to_string())
+
+
+def approaching(on_progress: Callable[[float], None]) -> Callable[[], None]:
+    """An `on_tree`. The number of trees is not known ahead, so the share only approaches 1."""
+    trees = itertools.count()
+    return lambda: on_progress(1 - math.exp(-next(trees) / 800))

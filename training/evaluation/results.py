@@ -10,9 +10,11 @@ A target's has the same files, with a row per example.
 
 import json
 from pathlib import Path
+from typing import Annotated
 
 from pydantic import BaseModel
 
+from txnflow.training.config.added import Added
 from txnflow.training.config.targets import direction
 from txnflow.training.features.periods import PartCounts
 from txnflow.training.store.files import Document
@@ -20,6 +22,10 @@ from txnflow.training.store.files import Document
 VALIDATION = "validation.parquet"
 DETAILS = "details.json"
 BASELINE = "gbdt"
+RAW = "raw"
+"""The control of fraud: LightGBM on the columns alone."""
+ARMS = ("finetuned", "gbdt", "fused")
+"""Those that may ship. Any other name among the figures is a control's."""
 
 
 class Estimate(BaseModel):
@@ -49,7 +55,6 @@ class Metrics(Document):
     unlabelled: int
     """Test events that are scored, but have no label to measure by."""
     validation: dict[str, dict[str, float | None]]
-    """Out of fold: what the arms were compared by."""
     test: dict[str, dict[str, float | None]]
     intervals: dict[str, dict[str, tuple[float, float] | None]]
     """The 95% interval of each figure in `test`."""
@@ -161,6 +166,8 @@ class Details(Document):
     resampled: dict[str, list[float | None]]
     """Each arm's average precision on each resample of the entities."""
     gbdt_trees: int
+    gbdt_choice: Annotated[str, Added(was="")] = ""
+    """The features that validation chose for it."""
     fusion: dict[str, float]
 
 

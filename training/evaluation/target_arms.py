@@ -4,12 +4,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.optimize import minimize
+from scipy.optimize import minimize_scalar
 from scipy.special import log_softmax, softmax
 
-from txnflow.training.config.targets import direction
-from txnflow.training.evaluation.arms import FOLDS, INPUTS, Blend, Choices, choose_threshold, fit_blend
-from txnflow.training.evaluation.gbdt import Sample, fit_gbdt, sample_rows
+from txnflow.training.config import Config
+from txnflow.training.config.stages import EvaluateConfig
+from txnflow.training.evaluation.arms import INPUTS, Blend, Choices, best_arm, choose_threshold, fit_blend, fuse
+from txnflow.training.evaluation.fusion import arm_to_ship, network_share
+from txnflow.training.evaluation.gbdt import Boosted, Fitter, Recipe, Sample, approaching, sample_rows
 from txnflow.training.evaluation.metrics import Figures, defined, target_meter
 from txnflow.training.features.cutoffs import Cutoffs, Question
 
@@ -22,72 +24,67 @@ _CANDIDATES = (
     {"num_leaves": 15, "min_data_in_leaf": 30},
     {"num_leaves": 31, "min_data_in_leaf": 20, "extra_trees": True},
 )
-_SHARES = np.linspace(0, 1, 21)
 _GROUPS = 10
 
 
 def fit_baseline(
-    question: Question,
-    cutoffs: Cutoffs,
-    limits: tuple[int, int],
-    seed: int,
-    threads: int | None,
-    on_progress: Callable[[float], None],
-) -> str:
-    """`limits` are the most rows and the most trees."""
-    samples = []
-    for part in ("train", "validation"):
-        chosen = cutoffs.of_part(part)
-        chosen, weight = sample_rows(chosen, cutoffs.label[chosen] * (question.kind == "binary"), limits[0], seed)
-        samples.append(Sample(cutoffs.context[chosen], cutoffs.label[chosen], weight))
+    question: Question, cutoffs: Cutoffs, config: Config, on_progress: Callable[[float], None]
+) -> tuple[Boosted, Boosted]:
+    """The model that validation may judge, and the one that is kept."""
+    settings, threads = config.evaluate.gbdt, config.runtime.threads
+
+    def sample(*parts: str) -> Sample:
+        chosen = np.sort(np.concatenate([cutoffs.of_part(part) for part in parts]))
+        rare = cutoffs.label[chosen] * (question.kind == "binary")
+        chosen, weight = sample_rows(chosen, rare, settings.max_rows, config.seed)
+        return Sample(cutoffs.context[chosen], cutoffs.label[chosen], weight)
+
     objective: dict[str, object] = {}
     if question.classes:
         objective = {"objective": "multiclass", "metric": "multi_logloss", "num_class": len(question.classes)}
     elif question.kind == "regression":
         loss = "l1" if question.metric == "mae" else "l2"
         objective = {"objective": loss, "metric": loss, "max_delta_step": 0, "lambda_l2": 1.0}
-    candidates = [_SHARED | objective | candidate for candidate in _CANDIDATES]
-    train, check = samples
-    return fit_gbdt(
-        train,
-        check,
-        [],
-        max_trees=limits[1],
-        seed=seed,
-        threads=threads,
-        on_progress=on_progress,
-        candidates=candidates,
+    fitter = Fitter(
+        sample("train"), sample("validation"), settings.max_trees, config.seed, threads, approaching(on_progress)
     )
+    best = fitter.best([Recipe("every feature", _SHARED | objective | candidate) for candidate in _CANDIDATES])
+    kept = fitter.again(best, sample("train", "validation")) if settings.refit else best.text
+    return Boosted(best.text, threads), Boosted(kept, threads)
 
 
 def combine(question: Question, blend: Blend, outputs: Outputs) -> np.ndarray:
     """An arm's scores: probabilities, [examples, classes] probabilities, or numbers."""
     if question.kind == "binary":
         return blend.probabilities(outputs)
-    total = np.asarray(sum(weight * outputs[name] for name, weight in blend.weights.items()))
-    return softmax(total, axis=1) if question.classes else total
+    return softmax(blend.total(outputs), axis=1) if question.classes else blend.total(outputs)
 
 
-def _fit(question: Question, outputs: Outputs, label: np.ndarray, inputs: tuple[str, ...]) -> Blend:
-    prior = Blend.unfitted(inputs)
-    if question.kind == "binary":
-        return fit_blend(outputs, label, inputs)
+def _losses(question: Question, total: np.ndarray, label: np.ndarray) -> np.ndarray:
     if question.classes:
-        start = np.array(list(prior.weights.values()))
+        return -log_softmax(total, axis=1)[np.arange(len(label)), label.astype(int)]
+    return np.abs(total - label) ** (1 if question.metric == "mae" else 2)
 
-        def loss(weights: np.ndarray) -> float:
-            total = sum(weight * outputs[name] for name, weight in zip(inputs, weights, strict=True))
-            likelihood = log_softmax(total, axis=1)[np.arange(len(label)), label.astype(int)].sum()
-            return (((weights - start) ** 2).sum() - likelihood) / max(len(label), 1)
 
-        found = minimize(loss, start, method="L-BFGS-B", bounds=[(1e-3, None)] * len(inputs)).x
-        return Blend(weights=dict(zip(inputs, found.round(4).tolist(), strict=True)))
-    if len(inputs) == 1 or not len(label):
-        return prior
-    first, second = (outputs[name] for name in inputs)
-    power = 1 if question.metric == "mae" else 2
-    share = float(min(_SHARES, key=lambda s: (np.abs(s * first + (1 - s) * second - label) ** power).sum()))
-    return Blend(weights=dict(zip(inputs, (share, 1 - share), strict=True)))
+def _fuse(
+    question: Question, outputs: Outputs, label: np.ndarray, entity_hash: np.ndarray
+) -> tuple[dict[str, Blend], float]:
+    if question.kind == "binary":
+        return fuse(outputs, label, entity_hash)
+
+    def temperature(name: str) -> float:
+        def loss(weight: float) -> float:
+            return _losses(question, weight * outputs[name], label).sum() + (weight - 1) ** 2
+
+        return round(minimize_scalar(loss, bounds=(1e-3, 10)).x, 4)
+
+    blends = {name: Blend(weights={name: temperature(name) if question.classes else 1}) for name in INPUTS["fused"]}
+
+    def losses_at(share: float) -> np.ndarray:
+        return _losses(question, Blend.mixing(blends, share).total(outputs), label)
+
+    share = network_share(losses_at, entity_hash, np.ones(len(label), bool))
+    return blends | {"fused": Blend.mixing(blends, share)}, share
 
 
 def figures(question: Question, label: np.ndarray, score: np.ndarray) -> Figures:
@@ -96,36 +93,18 @@ def figures(question: Question, label: np.ndarray, score: np.ndarray) -> Figures
 
 
 def choose(
-    question: Question, outputs: Outputs, label: np.ndarray, entity_hash: np.ndarray
+    question: Question, outputs: Outputs, label: np.ndarray, entity_hash: np.ndarray, settings: EvaluateConfig
 ) -> tuple[Choices, dict[str, Figures]]:
-    """The choices, and the figures that the arms were compared by.
-
-    A single arm's ranking needs no fitting. The fused arm's weights are fitted out of fold.
-    """
-    blends = {arm: _fit(question, outputs, label, inputs) for arm, inputs in INPUTS.items()}
+    """The choices, and each arm's figures."""
+    blends, share = _fuse(question, outputs, label, entity_hash)
     scores = {arm: combine(question, blend, outputs) for arm, blend in blends.items()}
     thresholds = {arm: choose_threshold(label, own, None) for arm, own in scores.items() if question.kind == "binary"}
-    for held in (entity_hash % FOLDS == fold for fold in range(FOLDS)):
-        others = {name: values[~held] for name, values in outputs.items()}
-        blend = _fit(question, others, label[~held], INPUTS["fused"])
-        if question.kind == "binary":  # each fold's own level would blur the ranking across folds
-            blend = _at_the_level_of(blends["fused"], blend, outputs)
-        scores["fused"][held] = combine(question, blend, outputs)[held]
     found = {arm: figures(question, label, own) for arm, own in scores.items()}
-
-    def merit(arm: str) -> tuple[float, float, bool]:
-        own = found[arm]
-        return direction(question.metric) * (own[question.metric] or 0), -(own.get("log_loss") or 0), arm == "gbdt"
-
-    return Choices(shipped=max(found, key=merit), blends=blends, thresholds=thresholds), found
-
-
-def _at_the_level_of(whole: Blend, blend: Blend, outputs: Outputs) -> Blend:
-    """With `blend`'s proportions, and `whole`'s mean and sum of weights."""
-    scale = sum(whole.weights.values()) / sum(blend.weights.values())
-    weights = {name: weight * scale for name, weight in blend.weights.items()}
-    shift = sum((whole.weights[name] - weight) * outputs[name].mean() for name, weight in weights.items())
-    return Blend(weights=weights, bias=whole.bias + shift)
+    if settings.choice == "cautious":
+        shipped = arm_to_ship(share, question.kind, question.metric, label, scores, entity_hash)
+    else:
+        shipped = best_arm(found, question.metric)
+    return Choices(shipped=shipped, blends=blends, thresholds=thresholds), found
 
 
 @dataclass(frozen=True)

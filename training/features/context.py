@@ -50,6 +50,8 @@ class GroupedEvents:
     cleared_at: np.ndarray
     fraud_at: np.ndarray
     """NEVER where there is no such verdict."""
+    others: np.ndarray
+    """[events, columns]: hashes of the values whose distinct ones are counted."""
 
     def __getitem__(self, part: np.ndarray) -> "GroupedEvents":
         return GroupedEvents(*(getattr(self, field.name)[part] for field in fields(self)))
@@ -69,7 +71,7 @@ class ContextSpec:
         return [(format_duration(window), microseconds(window)) for window in self.windows]
 
 
-class _Timeline:
+class Timeline:
     """Sorted (group, time) pairs, and where in them the past of each asking event begins and ends."""
 
     def __init__(self, group: np.ndarray, time: np.ndarray, asking: GroupedEvents) -> None:
@@ -90,7 +92,7 @@ class _Timeline:
         return np.where(exists, self._now - self._time[index], np.nan)
 
 
-def _running(values: np.ndarray) -> np.ndarray:
+def running(values: np.ndarray) -> np.ndarray:
     """Sums of the first 0, 1, 2... values. They may wrap around, which cancels in a difference."""
     return np.concatenate([[0], np.cumsum(values, dtype=np.int64)])
 
@@ -114,31 +116,31 @@ def _log_amount(amounts: np.ndarray) -> np.ndarray:
 class _Amounts:
     """One amount per entry of a timeline, NaN for those that do not count."""
 
-    def __init__(self, past: _Timeline, amounts: np.ndarray) -> None:
+    def __init__(self, past: Timeline, amounts: np.ndarray) -> None:
         self._past, self._amounts = past, _clipped(amounts)
-        self._counted, self._summed = _running(~np.isnan(amounts)), _running(_fixed(self._amounts))
+        self._counted, self._summed = running(~np.isnan(amounts)), running(_fixed(self._amounts))
 
     def mean(self, start: np.ndarray) -> np.ndarray:
         return self._average(self._summed, start)
 
     def deviations(self, amounts: np.ndarray, start: np.ndarray) -> np.ndarray:
         """How far `amounts` lie from the mean, in standard deviations, with the far ones drawn in."""
-        mean, square = self.mean(start), self._average(_running(_fixed(self._amounts**2)), start)
+        mean, square = self.mean(start), self._average(running(_fixed(self._amounts**2)), start)
         return np.arcsinh((amounts - mean) / (np.sqrt(np.maximum(square - mean**2, 0)) + 0.05))
 
     def _average(self, running: np.ndarray, start: np.ndarray) -> np.ndarray:
         return _mean(self._past.total(running, start), self._past.total(self._counted, start)) / _FIXED_POINT
 
 
-def _recency(past: _Timeline, start: np.ndarray, span: int) -> np.ndarray:
+def _recency(past: Timeline, start: np.ndarray, span: int) -> np.ndarray:
     """1 for a moment ago, falling with the logarithm of the time since the last event to 0 at `span`."""
     return 1 - np.log1p(past.age(past.end - 1, past.end > start) / SECOND) / np.log1p(span / SECOND)
 
 
-def activity(spec: ContextSpec, events: GroupedEvents, asking: np.ndarray) -> Features:
-    """How busy the group was, and how this amount compares; for the events at the places `asking`."""
-    past = _Timeline(events.group, events.time, events[asking])
-    amounts, own = _Amounts(past, events.amount), _clipped(events.amount[asking])
+def activity(spec: ContextSpec, events: GroupedEvents, asking: GroupedEvents) -> Features:
+    """How busy the group was, and how this amount compares."""
+    past = Timeline(events.group, events.time, asking)
+    amounts, own = _Amounts(past, events.amount), _clipped(asking.amount)
     yield "events in the last hour", np.log1p(past.end - past.start(HOUR)) / 2
     for name, span in spec.spans():
         start = past.start(span)
@@ -152,17 +154,26 @@ def activity(spec: ContextSpec, events: GroupedEvents, asking: np.ndarray) -> Fe
         yield "amount in deviations from the mean", amounts.deviations(own, start)
 
 
-def verdicts(spec: ContextSpec, events: GroupedEvents, asking: np.ndarray) -> Features:
-    """The group's labels, in the order in which they became known."""
+def against_the_mean(spec: ContextSpec, past: Timeline, events: GroupedEvents, asking: GroupedEvents) -> np.ndarray:
+    mean = _Amounts(past, events.amount).mean(past.start(spec.longest))
+    return _log_amount(_clipped(asking.amount)) - _log_amount(mean)
+
+
+def known_labels(
+    spec: ContextSpec, events: GroupedEvents, asking: GroupedEvents
+) -> tuple[Timeline, np.ndarray, np.ndarray]:
+    """The group's labels in the order in which they became known: whether each is a fraud, and its event's place."""
     cleared = np.flatnonzero(events.cleared_at < NEVER)
     frauds = np.flatnonzero(events.fraud_at <= events.time + spec.label_delay + LATEST_REPORT)
     source = np.concatenate([cleared, frauds])
     known = np.concatenate([events.cleared_at[cleared], events.fraud_at[frauds]])
     order = np.argsort(events.group[source] + 1j * known, kind="stable")  # at one time, frauds come last
-    is_fraud, source = order >= len(cleared), source[order]
-    past = _Timeline(events.group[source], known[order], events[asking])
+    return Timeline(events.group[source[order]], known[order], asking), order >= len(cleared), source[order]
 
-    fraud_count = _running(is_fraud)
+
+def verdicts(spec: ContextSpec, events: GroupedEvents, asking: GroupedEvents) -> Features:
+    past, is_fraud, source = known_labels(spec, events, asking)
+    fraud_count = running(is_fraud)
     for name, span in spec.spans():
         start = past.start(span)
         found = past.total(fraud_count, start)
@@ -196,13 +207,13 @@ def verdicts(spec: ContextSpec, events: GroupedEvents, asking: np.ndarray) -> Fe
 def _against_labelled(
     spec: ContextSpec,
     events: GroupedEvents,
-    asking: np.ndarray,
-    labels: _Timeline,
+    asking: GroupedEvents,
+    labels: Timeline,
     amounts: np.ndarray,
     is_fraud: np.ndarray,
 ) -> Features:
     """Amounts beside those of known frauds and of cleared events. A plain mean is dragged along by a spree."""
-    start, own = labels.start(spec.longest), _clipped(events.amount[asking])
+    start, own = labels.start(spec.longest), _clipped(asking.amount)
     cleared = _Amounts(labels, np.where(is_fraud, np.nan, amounts))
     usual = _log_amount(cleared.mean(start))
     stolen = _log_amount(_Amounts(labels, np.where(is_fraud, amounts, np.nan)).mean(start))
@@ -211,20 +222,20 @@ def _against_labelled(
     yield "amount of known frauds over that of cleared events", stolen - usual
     yield "amount over that of cleared events", _log_amount(own) - usual
     yield "amount in deviations from cleared events", cleared.deviations(own, start)
-    past = _Timeline(events.group, events.time, events[asking])
+    past = Timeline(events.group, events.time, asking)
     lately = _Amounts(past, events.amount).mean(past.start(min(_LATELY, spec.longest)))
     yield "recent amounts over those of cleared events", _log_amount(lately) - usual
 
 
-def standing(spec: ContextSpec, events: GroupedEvents, asking: np.ndarray) -> Features:
-    """The context of an entity or of a counterparty."""
+def standing(spec: ContextSpec, events: GroupedEvents, asking: GroupedEvents) -> Features:
+    """The context of an entity or of a counterparty, with `features.version: 1`."""
     yield from activity(spec, events, asking)
     yield from verdicts(spec, events, asking)
 
 
-def acquaintance(spec: ContextSpec, events: GroupedEvents, asking: np.ndarray) -> Features:
+def acquaintance(spec: ContextSpec, events: GroupedEvents, asking: GroupedEvents) -> Features:
     """The context of an entity and a counterparty together: whether they have met."""
-    past = _Timeline(events.group, events.time, events[asking])
+    past = Timeline(events.group, events.time, asking)
     start = past.start(spec.longest)
     yield "earlier events", np.log1p(past.end - start)
     yield "recency of the last event", _recency(past, start, spec.longest)

@@ -52,6 +52,14 @@ class Question(Document):
         return len(self.classes) if self.classes else 1
 
 
+def answer_columns(label: np.ndarray, classes: list[str] | None) -> np.ndarray:
+    """[examples, columns] for a feature to be correlated with: a flag for each class, or else the label's rank."""
+    if classes:
+        return np.eye(len(classes))[label.astype(int)]
+    ordered = np.sort(label)
+    return (np.searchsorted(ordered, label) + np.searchsorted(ordered, label, side="right"))[:, None] / 2
+
+
 @dataclass(frozen=True)
 class Cutoffs:
     time: np.ndarray

@@ -7,6 +7,7 @@ labels.arrow      label, target, reported, entity_hash, context
 events.parquet    id, position, entity, time, and each named column as it was read (n0.., c0.., p0..)
 summary.json      counts per period, and the source's checksums
 usual.json        what the events usually look like, for scoring to compare with
+context.json      what context takes from the training period
 attributes.json   how `data.attributes` become context, if there are any
 withheld.json     the events that pretraining must pass over, if there are any
 joins/            what was read of each side table

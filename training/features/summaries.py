@@ -11,7 +11,7 @@ import numpy as np
 from pydantic import BaseModel
 
 from txnflow.training.features.context import Features
-from txnflow.training.features.periods import DAY, HOUR
+from txnflow.training.features.periods import DAY
 from txnflow.training.features.prepared import Sequences
 from txnflow.training.features.tokenizer import MISSING, CategoryField, NumberField, Tokenizer
 from txnflow.training.features.windows import spans
@@ -198,9 +198,10 @@ def _rhythm(past: Histories) -> Features:
         np.log1p(recency) - np.log1p(gaps.extreme(np.maximum)),
     )
     events = past.values(past.age, np.ones(len(time), bool))
-    yield "timing: share at weekends", events.average((time // DAY + 3) % 7 >= 5)
+    hour, weekday = past.sequences.tokens[past.rows, -2:].T - 1
+    yield "timing: share at weekends", events.average(weekday >= 5)
     for quarter in range(4):
-        yield f"timing: share from {6 * quarter:02}:00 UTC", events.average(time % DAY // (6 * HOUR) == quarter)
+        yield f"timing: share from {6 * quarter:02}:00", events.average(hour // 6 == quarter)
 
 
 def _volumes(past: Histories, windows: list[int], amount: np.ndarray | None) -> Features:

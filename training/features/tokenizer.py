@@ -1,11 +1,13 @@
 """The tokenizer: how each field of an event becomes a token and, for numbers, a scaled value."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 from pydantic import BaseModel
 
-from txnflow.training.config.added import stable_dump
+from txnflow.training.config.added import Added, stable_dump
 from txnflow.training.features.periods import DAY, HOUR, SECOND
 from txnflow.training.store.files import Document, digest
 from txnflow.training.store.manifest import Fingerprint
@@ -63,12 +65,15 @@ class CategoryField(BaseModel):
 class CalendarField(BaseModel):
     kind: Literal["hour", "weekday"]
     name: str
+    timezone: Annotated[str | None, Added(was=None)] = None
 
     @property
     def size(self) -> int:
         return 25 if self.kind == "hour" else 8
 
     def tokens(self, times: np.ndarray) -> np.ndarray:
+        if self.timezone:
+            times = pc.local_timestamp(pa.array(times, pa.timestamp("us", self.timezone))).cast(pa.int64()).to_numpy()
         return 1 + (times // HOUR % 24 if self.kind == "hour" else (times // DAY + 3) % 7)
 
     def describe(self, token: int) -> str:
@@ -104,7 +109,7 @@ class Tokenizer(Document):
         return Fingerprint.of({**fields, "the order of fields": order, "the amount's unit": self.amount_unit})
 
 
-def time_fields(taken: list[str]) -> tuple[NumberField, list[CalendarField]]:
+def time_fields(taken: list[str], timezone: str | None) -> tuple[NumberField, list[CalendarField]]:
     """The gap and calendar fields, under names that none of the user's columns has."""
 
     def free(name: str) -> str:
@@ -113,7 +118,7 @@ def time_fields(taken: list[str]) -> tuple[NumberField, list[CalendarField]]:
     # Doubling bins from a second up; simultaneous events have the first bin to themselves.
     edges = [1 / SECOND, *(2.0**power for power in range(22))]
     calendar = [
-        CalendarField(kind="hour", name=free("hour")),
-        CalendarField(kind="weekday", name=free("weekday")),
+        CalendarField(kind="hour", name=free("hour"), timezone=timezone),
+        CalendarField(kind="weekday", name=free("weekday"), timezone=timezone),
     ]
     return NumberField(kind="gap", name=free("gap"), edges=edges), calendar

@@ -196,8 +196,8 @@ def _learn_sign(values: np.ndarray, cut: float | None, groups: list[np.ndarray])
         angles = _angle(np.bincount(group, found) / sizes.clip(1))
         noise = np.where(sizes > 0, 3 / np.sqrt(sizes.clip(1)), np.inf)
         low, high = min(low, (angles + noise).min()), max(high, (angles - noise).max())
-    low, high = (round(float(np.sin(angle / 2) ** 2), 4) for angle in (low, high))
-    return Sign(cut=cut, share=round(share, 4), low=low, high=high)
+    least, most = (round(float(np.sin(angle / 2) ** 2), 4) for angle in (low, high))
+    return Sign(cut=cut, share=round(share, 4), low=least, high=most)
 
 
 def departures(

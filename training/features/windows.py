@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import IntEnum
+from zlib import crc32
 
 import numpy as np
 
@@ -128,10 +129,21 @@ class Draw(IntEnum):
     DROPOUT = 2
     WEIGHTS = 3
     EVALUATION = 4
+    ASKED = 5
+    PRETEXT = 6
+    COMPANIONS = 7
 
 
 def generator(seed: int, purpose: Draw, *counters: int) -> np.random.Generator:
     return np.random.default_rng([seed, purpose, *counters])
+
+
+def chances(sequences: Sequences, rows: np.ndarray, count: int, seed: int, *purpose: int) -> np.ndarray:
+    """[windows, count] uniform numbers that depend on a window's events alone, so on no batch and no row's number."""
+    present = np.where(rows == PADDING, rows[:, :1].clip(0), rows)[:, [0, -1]]
+    marks = np.concatenate([sequences.time[present], sequences.tokens[present].reshape(len(rows), -1)], axis=1)
+    found = [np.random.default_rng([seed, *purpose, crc32(mark.tobytes())]).random(count) for mark in marks]
+    return np.stack(found)
 
 
 @dataclass
@@ -189,6 +201,8 @@ class ExampleSampler:
     examples: np.ndarray
     length: int
     seed: int
+    companions: int = 0
+    """How many other examples, drawn at random, come with each."""
     _epoch: tuple[int, np.ndarray] | None = None
 
     @property
@@ -196,11 +210,14 @@ class ExampleSampler:
         return len(self.examples)
 
     def rows(self, cursor: int, count: int) -> np.ndarray:
-        """[count, length], like any batch: each window has its example's number in every place."""
+        """[count, length], like any batch: each window has its example's number, then its companions'."""
         epochs, turns = np.divmod(np.arange(cursor, cursor + count), len(self.examples))
         chosen = np.zeros(count, np.int64)
         for epoch in np.unique(epochs).tolist():
             if self._epoch is None or self._epoch[0] != epoch:
                 self._epoch = epoch, generator(self.seed, Draw.ORDER, epoch).permutation(self.examples)
             chosen[epochs == epoch] = self._epoch[1][turns[epochs == epoch]]
-        return chosen[:, None].repeat(self.length, axis=1)
+        rows = chosen[:, None].repeat(self.length, axis=1)
+        others = generator(self.seed, Draw.COMPANIONS, cursor).choice(self.examples, (count, self.companions))
+        rows[:, 1 : 1 + self.companions] = others
+        return rows

@@ -4,6 +4,7 @@ The compiler fuses plain formulas best. Run eagerly on a CPU, a step's time goes
 gradients written by hand need half as many. A test holds the forms equal.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -90,6 +91,11 @@ def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
         return F.cross_entropy(logits.flatten(0, -2), targets.flatten(), reduction="none").view_as(targets)
     is_target = targets[..., None] == torch.arange(logits.shape[-1], device=logits.device)  # again, no scatter
     return logits.logsumexp(-1) - (logits * is_target).sum(-1)
+
+
+def cross_entropies(logits: Sequence[Tensor], targets: Tensor) -> Tensor:
+    """[..., fields], from each field's [..., classes] logits."""
+    return torch.stack([cross_entropy(*field) for field in zip(logits, targets.unbind(-1), strict=True)], dim=-1)
 
 
 class _RMSNorm(torch.autograd.Function):

@@ -11,23 +11,21 @@ from safetensors.torch import load_file, save
 from torch import Tensor, nn
 
 from txnflow.training.errors import FormatError, MismatchError
+from txnflow.training.features.tokenizer import MISSING
+from txnflow.training.model.heads import new_head
 from txnflow.training.model.kernels import sum_of_embeddings
-from txnflow.training.model.lfm2 import Lfm2, Projections, dropped
-from txnflow.training.model.spec import NETWORK, WEIGHTS, NetworkSpec
+from txnflow.training.model.lfm2 import Lfm2, Projections
+from txnflow.training.model.spec import HORIZONS, NETWORK, WEIGHTS, NetworkSpec
 from txnflow.training.store.manifest import Fingerprint, check_fingerprints, verify
 
 Batch = dict[str, Tensor]
-"""tokens [B, L, fields], values [B, L, numbers], positions [B, L]; for the fraud head, context [B, L, features].
-For a target's head, context [B, features], and for each event its age and whether it is present, [B, L].
+"""tokens [B, L, fields], values [B, L, numbers], positions [B, L], and what an objective adds for its head.
 
 In training it may also hold the dropout masks `keep_backbone` and `keep_head`.
 """
 
-_PRIOR_LOGIT = -4.0
 _AGES = 12
 """Bumps, half a unit apart, over the logarithm of an event's age in days."""
-_LEAST_SPREAD = 0.25
-"""Without a floor, a feature that is nearly always 0 would be huge whenever it is not."""
 
 
 class EventEmbedding(nn.Module):
@@ -48,7 +46,7 @@ class EventEmbedding(nn.Module):
 
 
 class Network(nn.Module):
-    head_prefix: ClassVar[str]
+    head_prefix: ClassVar[tuple[str, ...]]
     """What the names of its head's weights start with. The rest are the embedding's and the backbone's."""
 
     def __init__(self, spec: NetworkSpec) -> None:
@@ -62,126 +60,113 @@ class Network(nn.Module):
         events = self.embedding(batch["tokens"], batch["values"])
         return self.backbone(events, batch["positions"], batch.get("keep_backbone"))
 
-    def predict(self, states: Tensor, values: Tensor, context: Tensor) -> Tensor:
-        """For a head that answers about examples: a logit for each, from its state, numbers and context."""
+    def predict(self, states: Tensor, events: Batch) -> Tensor:
+        """For a head that answers about events: a logit for each, from its state, fields and context."""
         raise NotImplementedError
 
 
-class NextEventModel(Network):
-    head_prefix = "next_event."
+class PretrainedModel(Network):
+    """With a head for each of `pretrain.objectives`."""
+
+    head_prefix = ("next_event.", "pretext.")
 
     def __init__(self, spec: NetworkSpec) -> None:
         super().__init__(spec)
-        self.next_event = Projections(spec.model.width, spec.classes, bias=True)
+        if "next_event" in spec.objectives:
+            self.next_event = Projections(spec.model.width, spec.classes, bias=True)
+        summary = [*spec.classes, 2 * HORIZONS]
+        widths = {"future": summary, "past": summary, "masked": spec.classes, "contrastive": [spec.model.width]}
+        heads = {name: own for name, own in widths.items() if name in spec.objectives}
+        self.pretext = nn.ModuleDict({n: Projections(spec.model.width, own, bias=True) for n, own in heads.items()})
 
-    def forward(self, batch: Batch) -> tuple[Tensor, ...]:
-        """Per field, [B, L, classes] logits of the event after each one."""
-        return self.logits(self.states(batch))
-
-    def logits(self, states: Tensor) -> tuple[Tensor, ...]:
-        return tuple(field.float() for field in self.next_event(states))
-
-
-class ContextHead(nn.Module):
-    """Each context feature enters three times: standardised, as its distance from the mean, and as missing or not."""
-
-    centre: Tensor
-    spread: Tensor
-
-    def __init__(self, spec: NetworkSpec, states: int) -> None:
-        super().__init__()
-        self.register_buffer("centre", torch.zeros(spec.context))
-        self.register_buffer("spread", torch.ones(spec.context))
-        self.input = nn.Linear(states + spec.numbers + 3 * spec.context, spec.head_width)
-        self.hidden = nn.Linear(spec.head_width, spec.head_width)
-        self.output = nn.Linear(spec.head_width, spec.outputs)
-        # Starting near the base rate spares the backbone the large first gradients of a 50% guess.
-        nn.init.constant_(self.output.bias, _PRIOR_LOGIT)
-
-    def standardise(self, context: np.ndarray) -> None:
-        """From [events, features] of the training period."""
-        sample = np.ma.masked_invalid(context.astype(np.float64))
-        self.centre.copy_(torch.from_numpy(sample.mean(axis=0).filled(0)))
-        self.spread.copy_(torch.from_numpy(sample.std(axis=0).filled(1).clip(_LEAST_SPREAD)))
-
-    def forward(self, states: Tensor, values: Tensor, context: Tensor, keep: Tensor | None = None) -> Tensor:
-        scaled = ((context - self.centre) / self.spread).nan_to_num()
-        inputs = torch.cat([states, values, scaled, scaled.abs(), context.isnan().to(scaled.dtype)], dim=-1)
-        x = dropped(F.silu(self.input(inputs)), keep, 0)
-        return self.output(x + F.silu(self.hidden(x)))
+    def logits(self, states: Tensor, objective: str = "next_event") -> tuple[Tensor, ...]:
+        head = self.next_event if objective == "next_event" else self.pretext[objective]
+        return tuple(part.float() for part in head(states))
 
 
 class FraudModel(Network):
-    head_prefix = "head."
+    head_prefix = ("head.",)
 
     def __init__(self, spec: NetworkSpec) -> None:
         super().__init__(spec)
-        self.head = ContextHead(spec, spec.model.width)
+        if spec.members:
+            self.head = new_head(spec, spec.model.width, len(spec.field_sizes) + spec.context)
+        else:
+            self.head = new_head(spec, spec.model.width + spec.numbers, spec.context)
 
-    def forward(self, batch: Batch) -> Tensor:
-        """[B, L] logits."""
-        return (
-            self.head(self.states(batch), batch["values"], batch["context"], batch.get("keep_head")).squeeze(-1).float()
-        )
+    def features(self, events: Batch) -> Tensor:
+        """An ensemble reads the event's own fields beside its context: a number's value, and a token's rank."""
+        if not self.spec.members:
+            return events["context"]
+        tokens, values = events["tokens"], events["values"]
+        fields = torch.cat([values, tokens[..., values.shape[-1] :].float().log()], dim=-1)
+        return torch.cat([torch.where(tokens == MISSING, torch.nan, fields), events["context"]], dim=-1)
 
-    def predict(self, states: Tensor, values: Tensor, context: Tensor) -> Tensor:
-        return self.head(states, values, context).squeeze(-1).float()
+    def members(self, states: Tensor, events: Batch, keep: Tensor | None = None) -> Tensor:
+        """[..., members] logits."""
+        states = states if self.spec.members else torch.cat([states, events["values"]], dim=-1)
+        return self.head(states, self.features(events), keep).squeeze(-1).float()
 
-
-class TargetHead(ContextHead):
-    level: Tensor
-    """For a number: its median, its spread and how far from the median it may be. All 0 for classes."""
-
-    def __init__(self, spec: NetworkSpec) -> None:
-        super().__init__(spec, 3 * spec.model.width)
-        self.register_buffer("level", torch.zeros(3))
-        # From zero, so that the backbone at first reads events as it did in pretraining.
-        self.ages = nn.Parameter(torch.zeros(_AGES, spec.model.width))
+    def predict(self, states: Tensor, events: Batch) -> Tensor:
+        return self.members(states, events).mean(-1)
 
 
 class TargetModel(Network):
     """Answers about an entity from its latest events: their last, mean and largest states, and its context."""
 
-    head_prefix = "head."
+    head_prefix = ("head.", "ages", "level")
+    level: Tensor
+    """For a number: its median, its spread and how far from the median it may be. All 0 for classes."""
 
     def __init__(self, spec: NetworkSpec) -> None:
         super().__init__(spec)
-        self.head = TargetHead(spec)
+        self.head = new_head(spec, 3 * spec.model.width, spec.context)
+        self.register_buffer("level", torch.zeros(3))
+        # From zero, so that the backbone at first reads events as it did in pretraining.
+        self.ages = nn.Parameter(torch.zeros(_AGES, spec.model.width))
 
     @torch.no_grad()
     def start_from(self, kind: str, labels: np.ndarray) -> float:
         """Begin at the training labels' base rates or median. Returns the unit in which errors are of order one."""
-        bias = self.head.output.bias
+        bias = self.head.bias
         if kind != "regression":
             counts = np.log(np.bincount(labels.astype(int), minlength=max(len(bias), 2)) + 0.5)
             bias.copy_(torch.from_numpy(counts - counts.mean() if len(bias) > 1 else np.diff(counts)))
             return 1.0
         away = np.abs(labels - np.median(labels))
-        self.head.level.copy_(torch.tensor([np.median(labels), away.mean(), 2 * away.max()]))
+        self.level.copy_(torch.tensor([np.median(labels), away.mean(), 2 * away.max()]))
         bias.zero_()
         return float(labels.std())
 
-    def forward(self, batch: Batch) -> Tensor:
-        """[B, outputs]: logits, or the number."""
+    def members(self, batch: Batch) -> Tensor:
+        """[B, examples, members, outputs]: logits, or the number.
+
+        `present` and `ages` are [B, L], and `context` [B, examples, features]. The window is of the first example;
+        any others are answered from their context alone.
+        """
         present, ages = batch["present"][..., None], batch["ages"][..., None]
         bumps = (1 - (2 * ages.clamp(max=(_AGES - 1) / 2) - torch.arange(_AGES, device=ages.device)).abs()).clamp(min=0)
-        events = self.embedding(batch["tokens"], batch["values"]) + bumps @ self.head.ages
+        events = self.embedding(batch["tokens"], batch["values"]) + bumps @ self.ages
         states = self.backbone(events, batch["positions"], batch.get("keep_backbone"))
         is_last = present - F.pad(present[:, 1:], (0, 0, 0, 1))
         pooled = [
             (states * is_last).sum(1),
             (states * present).sum(1) / present.sum(1).clamp(min=1),
-            (states * present + (present - 1) * 1e4).amax(1) * present[:, 0],
+            ((states * present + (present - 1) * 1e4).amax(1) - 1) * present[:, 0],
         ]
-        inputs = torch.cat(pooled, dim=-1), (batch["values"] * is_last).sum(1), batch["context"]
-        outputs = self.head(*(part[:, None] for part in inputs), batch.get("keep_head"))[:, 0].float()
-        median, spread, furthest = self.head.level
+        states = F.pad(torch.cat(pooled, dim=-1)[:, None], (0, 0, 0, batch["context"].shape[1] - 1))
+        outputs = self.head(states, batch["context"], batch.get("keep_head")).float()
+        median, spread, furthest = self.level
         # Amounts have long tails, which the sinh reaches with an output of order one.
         limit = torch.asinh(furthest / spread.clamp(min=1e-30))
         return torch.where(spread > 0, median + spread * torch.sinh(outputs.clamp(-limit, limit)), outputs)
 
+    def forward(self, batch: Batch) -> Tensor:
+        """[B, outputs]."""
+        return self.members(batch)[:, 0].mean(1)
 
-HEADS: dict[str, type[Network]] = {"next_event": NextEventModel, "fraud": FraudModel, "target": TargetModel}
+
+HEADS: dict[str, type[Network]] = {"next_event": PretrainedModel, "fraud": FraudModel, "target": TargetModel}
 """By `NetworkSpec.task`."""
 
 
@@ -211,7 +196,7 @@ def _kind(spec: NetworkSpec, folder: Path) -> type[Network]:
     return HEADS[spec.task]
 
 
-def load_weights(network: Network, path: Path, new: str | None = None, dropped: str | None = None) -> None:
+def load_weights(network: Network, path: Path, new: tuple[str, ...] = (), dropped: tuple[str, ...] = ()) -> None:
     """Load with strict=False, then refuse any difference but the prefixes that are `new` and `dropped`."""
     weights, own = load_file(path), network.state_dict()
     problems = [
@@ -221,10 +206,8 @@ def load_weights(network: Network, path: Path, new: str | None = None, dropped: 
     ]
     if not problems:
         outcome = network.load_state_dict(weights, strict=False)
-        problems = [f"{name} is missing" for name in outcome.missing_keys if not (new and name.startswith(new))]
-        problems += [
-            f"{name} is unexpected" for name in outcome.unexpected_keys if not (dropped and name.startswith(dropped))
-        ]
+        problems = [f"{name} is missing" for name in outcome.missing_keys if not name.startswith(new)]
+        problems += [f"{name} is unexpected" for name in outcome.unexpected_keys if not name.startswith(dropped)]
     if problems:
         more = f", and {len(problems) - 6} more" if len(problems) > 6 else ""
         raise MismatchError(

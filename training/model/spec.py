@@ -10,6 +10,8 @@ from txnflow.training.store.manifest import Fingerprint
 
 NETWORK = "network.json"
 WEIGHTS = "model.safetensors"
+HORIZONS = 3
+"""How many spans of the future and of the past a backbone learns to sum up."""
 _FREE_TO_DIFFER = ("size", "window", "lookback")
 
 
@@ -25,6 +27,8 @@ class NetworkSpec(Document):
     context: int = 0
     head_width: int = 0
     outputs: Annotated[int, Added(was=1)] = 1
+    members: Annotated[int, Added(was=0)] = 0
+    objectives: Annotated[list[str], Added(was=["next_event"])] = ["next_event"]
     withheld: Annotated[str, Added(was="")] = ""
     """The digest of the events before `seen_until` that it passed over."""
 

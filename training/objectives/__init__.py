@@ -4,12 +4,12 @@ from collections.abc import Callable
 
 from txnflow.training.engine.objective import Objective
 from txnflow.training.objectives.fraud import FraudObjective
-from txnflow.training.objectives.next_event import NextEventObjective
+from txnflow.training.objectives.pretraining import PretrainingObjective
 from txnflow.training.objectives.target import TargetObjective
 from txnflow.training.store.job import Job
 
 OBJECTIVES: dict[str, Callable[[Job], Objective]] = {
-    "next_event": NextEventObjective,
+    "pretraining": PretrainingObjective,
     "fraud": FraudObjective,
     "target": TargetObjective,
 }

@@ -8,62 +8,104 @@ from torch import Tensor
 
 from txnflow.training.config.stages import TrainingConfig
 from txnflow.training.engine.devices import World
-from txnflow.training.engine.inference import inputs, predictions, scoring_windows
-from txnflow.training.engine.objective import SAMPLES, EvaluationSet, most_windows, new_network
+from txnflow.training.engine.inference import CPU, event_inputs, inputs, on_device, predictions, scoring_windows
+from txnflow.training.engine.objective import (
+    SAMPLES,
+    EvaluationSet,
+    backbone_rate,
+    head_dropout,
+    head_of,
+    most_windows,
+    new_network,
+    suitable_steps,
+)
 from txnflow.training.features.periods import Periods
 from txnflow.training.features.prepared import PERIODS_FILE, UNKNOWN, Examples, Sequences
-from txnflow.training.features.windows import PADDING, Sampler, Stream, first_row_from
+from txnflow.training.features.windows import PADDING, Draw, Sampler, Stream, chances, first_row_from
 from txnflow.training.model.networks import Batch, FraudModel, Network
 from txnflow.training.store.job import Job
 
 _STANDARDISED_ON = 50_000
+_EPOCHS = 20
+_CALIBRATED = "calibrated_loss"
 
 
 class FraudObjective:
-    """Every event is an example, so an example's number is its row, and a window trains on all of its events."""
+    """Every event is an example, so an example's number is its row.
 
-    monitor = "average_precision"
-    higher_is_better = True
+    An ensemble trains on a quarter of each window, in which frauds come first, since most other events teach little.
+    """
+
+    together = 1
+    shares: list[float] | None = None
 
     def __init__(self, job: Job) -> None:
         config, seed, prepared = job.config.finetune, job.config.seed, job.inputs["prepare"]
         sequences, examples = Sequences.open(prepared), Examples.open(prepared)
-        periods = Periods.read(prepared / PERIODS_FILE)
-        network = new_network(job, FraudModel, context=examples.context.shape[1], head_width=config.head_width)
+        periods, length = Periods.read(prepared / PERIODS_FILE), job.config.model.window
+        train = examples.to_fit(*periods.bounds("train"))
+        frauds = train[examples.target[train] == 1]
+        network = new_network(job, FraudModel, context=examples.context.shape[1], **head_of(config, len(frauds)))
         self.config: TrainingConfig = config
         self.network: Network = network
-        self.dropout_sites = {"keep_head": (config.head_dropout, (1, config.head_width))}
-        self.backbone_lr_ratio = config.backbone_lr_ratio if "pretrain" in job.inputs else 1.0
+        self.monitor, self.higher_is_better = (_CALIBRATED, False) if config.members else ("average_precision", True)
+        self.dropout_sites = head_dropout(config, network.spec)
+        self.backbone_lr_ratio = backbone_rate(job, len(frauds))
         self.parts = ["fraud"]
-        self._sequences, self._examples = sequences, examples
+        self._sequences, self._examples, self._members, self._seed = sequences, examples, network.members, seed
+        self._asked = max(length // 4, 2) if config.members else length
         self.sets: dict[str, EvaluationSet] = {}
         for period, batches in (("train", config.train_eval_batches), ("validation", config.eval_batches)):
-            rows = examples.to_fit(*periods.bounds(period))
-            frauds = rows[examples.target[rows] == 1]
-            most = most_windows(batches, config.batch_size)
-            drawn = EvaluationSet.draw(scoring_windows(network, sequences, rows), most, seed, frauds)
+            rows = train if period == "train" else examples.to_fit(*periods.bounds(period))
+            most, rare = most_windows(batches, config.batch_size), rows[examples.target[rows] == 1]
+            drawn = EvaluationSet.draw(scoring_windows(network, sequences, rows), most, seed, rare)
             known = examples.target[drawn.rows] != UNKNOWN
             self.sets[period] = EvaluationSet(drawn.rows[known], drawn.weights[known])
-            if period == "train":
-                network.head.standardise(examples.context[rows[:: 1 + len(rows) // _STANDARDISED_ON]])
-                length = network.spec.model.window
-                stream = _labelled_stream(sequences, rows, periods.start, length // 2)
-                self.sampler = Sampler(stream, length, seed, stream.places_of(frauds), config.fraud_share)
+        stream = _labelled_stream(sequences, train, periods.start, length // 2)
+        self.sampler = Sampler(stream, length, seed, stream.places_of(frauds), config.fraud_share)
+        self.steps = suitable_steps(config, self.sampler.windows_per_epoch, _EPOCHS, len(train))
+
+        sample = train[:: 1 + len(train) // _STANDARDISED_ON]
+        if config.members:  # with enough frauds to put pieces where they are
+            sample = np.append(sample := sample[:: 1 + len(sample) // 6_000], _evenly(frauds, len(sample) // 2 + 1))
+        features = network.features(on_device(event_inputs(sequences, examples, sample), CPU)).numpy()
+        network.head.adapt(features, examples.target[sample, None] == 1, min(4 * len(frauds), len(sample)))
 
     def weights(self, rows: np.ndarray) -> np.ndarray:
         return ((self._examples.target[rows] != UNKNOWN) & (rows != PADDING)).astype(np.float32)
 
     def arrays(self, rows: np.ndarray) -> dict[str, np.ndarray]:
         present = np.where(rows == PADDING, self.sampler.stream.starts[0], rows)
-        return {
-            **inputs(self._sequences, rows),
-            "context": self._examples.context.take(present, axis=0),
-            "targets": (self._examples.target[present] == 1).astype(np.float32),
-        }
+        arrays, shares = inputs(self._sequences, rows), self.weights(rows)
+        if self._asked < rows.shape[1]:
+            places, shares = self._choose(rows, shares * (1 + (self._examples.target[present] == 1)))
+            arrays["asked"] = (places[..., None] == np.arange(rows.shape[1])).astype(np.float32)
+            present = np.take_along_axis(present, places, axis=1)
+        own = event_inputs(self._sequences, self._examples, present)
+        targets = (self._examples.target[present] == 1).astype(np.float32)
+        return (
+            arrays | {f"asked_{name}": values for name, values in own.items()} | {"targets": targets, "shares": shares}
+        )
+
+    def _choose(self, rows: np.ndarray, kind: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Some places in each window, and weights by which they stand for all. Kinds: 0 unknown, 1 genuine, 2 fraud."""
+        chance = chances(self._sequences, rows, rows.shape[1], self._seed, Draw.ASKED)
+        turn = np.argsort(np.argsort(chance - (kind == 2), axis=1), axis=1)  # frauds have the first turns
+        is_first = (kind == 2) & (turn < self._asked // 2)
+        places = np.argsort(chance + 2 * (kind != 1) + (kind == 0) - 4 * is_first, axis=1)[:, : self._asked]
+        chosen, shares = np.take_along_axis(kind, places, axis=1), np.zeros(places.shape, np.float32)
+        for each in (1, 2):
+            counts = [(kinds == each).sum(axis=1, keepdims=True) for kinds in (kind, chosen)]
+            shares += (chosen == each) * counts[0] / counts[1].clip(1)
+        return places, shares
 
     def losses(self, batch: Batch) -> Tensor:
-        logits = self.network(batch)
-        return F.binary_cross_entropy_with_logits(logits, batch["targets"], batch["weights"], reduction="sum")[None]
+        states = self.network.states(batch)
+        states = batch["asked"] @ states if "asked" in batch else states  # a product, whose gradient needs no scatter
+        events = {name: batch[f"asked_{name}"] for name in ("tokens", "values", "context")}
+        logits = self._members(states, events, batch.get("keep_head"))
+        targets, shares = batch["targets"][..., None].expand_as(logits), batch["shares"][..., None] / logits.shape[-1]
+        return F.binary_cross_entropy_with_logits(logits, targets, shares, reduction="sum")[None]
 
     def evaluate(self, period: str, world: World) -> dict[str, float]:
         from sklearn.metrics import average_precision_score  # takes a second, which pretraining need not wait
@@ -71,13 +113,13 @@ class FraudObjective:
         chosen = self.sets[period]
         logits = predictions(self.network, self._sequences, self._examples, chosen.rows, world)
         if not np.isfinite(logits).all():
-            return dict.fromkeys(["loss", "accuracy", "average_precision"], math.nan)
+            return dict.fromkeys(["loss", "accuracy", "average_precision", self.monitor], math.nan)
         truth = self._examples.target[chosen.rows] == 1
         return {
             "loss": float(np.average(np.logaddexp(0, np.where(truth, -logits, logits)), weights=chosen.weights)),
             "accuracy": float(np.average((logits > 0) == truth, weights=chosen.weights)),
             "average_precision": float(average_precision_score(truth, logits, sample_weight=chosen.weights)),
-        }
+        } | ({_CALIBRATED: _calibrated_loss(logits, truth, chosen.weights)} if self.monitor == _CALIBRATED else {})
 
     def samples(self) -> list[dict[str, object]]:
         rows, target = self.sets["validation"].rows, self._examples.target
@@ -92,6 +134,27 @@ class FraudObjective:
     def baselines(self) -> dict[str, float]:
         chosen = self.sets["validation"]
         return {"base_rate": float(np.average(self._examples.target[chosen.rows], weights=chosen.weights))}
+
+
+def _evenly(rows: np.ndarray, count: int) -> np.ndarray:
+    return rows[np.arange(count) * len(rows) // count]
+
+
+def _calibrated_loss(logits: np.ndarray, truth: np.ndarray, weights: np.ndarray) -> float:
+    """The log loss after the best shift and scale: steadier than average precision, and blind to `fraud_share`."""
+    from scipy.optimize import minimize
+
+    signs, centred, frauds = np.where(truth, -1.0, 1.0), logits.astype(np.float64), weights[truth].sum()
+    centred -= centred[truth].mean()
+
+    def loss(line: np.ndarray) -> tuple[float, np.ndarray]:
+        each = np.logaddexp(0, signs * (line[0] * centred + line[1]))
+        slopes, pull = weights * signs * -np.expm1(-each), line[0] - 1
+        gradient = np.array([(slopes * centred).sum() + 2 * pull, slopes.sum()])
+        return ((weights * each).sum() + pull**2) / frauds, gradient / frauds
+
+    found = minimize(loss, [1, 0], jac=True, method="L-BFGS-B", bounds=[(0, None), (None, None)])
+    return float(found.fun * frauds / weights.sum())
 
 
 def _labelled_stream(sequences: Sequences, labelled: np.ndarray, start: int, lead: int) -> Stream:

@@ -1,4 +1,4 @@
-"""The pretraining objective: predict each field of the next event."""
+"""Pretraining by predicting each field of the next event."""
 
 import math
 
@@ -6,64 +6,32 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from txnflow.training.config.stages import TrainingConfig
 from txnflow.training.engine.devices import World
-from txnflow.training.engine.inference import inputs, scoring_windows, states_of
-from txnflow.training.engine.objective import SAMPLES, DropoutSites, EvaluationSet, most_windows, new_network
-from txnflow.training.errors import DataError
-from txnflow.training.features.periods import Periods
-from txnflow.training.features.prepared import PERIODS_FILE, TOKENIZER, Sequences, Withheld
+from txnflow.training.engine.inference import scoring_windows, states_of
+from txnflow.training.engine.objective import SAMPLES, EvaluationSet
+from txnflow.training.features.prepared import Sequences
 from txnflow.training.features.tokenizer import Tokenizer
-from txnflow.training.features.windows import Sampler, Stream, first_row_from, positions
-from txnflow.training.model.kernels import cross_entropy
-from txnflow.training.model.networks import Batch, Network, NextEventModel
-from txnflow.training.store.job import Job
+from txnflow.training.features.windows import Sampler, positions
+from txnflow.training.model.kernels import cross_entropies
+from txnflow.training.model.networks import Batch, PretrainedModel
 
 _BASELINE_WINDOWS = 2_000
 
 
-class NextEventObjective:
-    monitor = "loss"
-    higher_is_better = False
-    dropout_sites: DropoutSites = {}
-    backbone_lr_ratio = 1.0
-
-    def __init__(self, job: Job) -> None:
-        config, seed, prepared = job.config.pretrain, job.config.seed, job.inputs["prepare"]
-        sequences, periods = Sequences.open(prepared), Periods.read(prepared / PERIODS_FILE)
-        network = new_network(job, NextEventModel, max_classes=config.max_classes)
-        self.config: TrainingConfig = config
-        self.network: Network = network
+class NextEvent:
+    def __init__(
+        self, network: PretrainedModel, sequences: Sequences, tokenizer: Tokenizer, sets: dict[str, EvaluationSet]
+    ) -> None:
+        self.network, self.sets, self._sequences, self._fields = network, sets, sequences, tokenizer.fields
         self._logits, self._classes = network.logits, network.spec.classes
-        self._sequences, self._fields = sequences, Tokenizer.read(prepared / TOKENIZER).fields
         self.parts = [field.name for field in self._fields]
 
-        entities = np.arange(sequences.entity[-1] + 1)
-        limits = Withheld.of(prepared).limits(len(entities))
-        starts, ends = (first_row_from(sequences, entities, limits.clip(max=time)) for time in periods.bounds("train"))
-        has_a_next = ends - starts > 1
-        self.sets: dict[str, EvaluationSet] = {}
-        for period, batches in (("train", config.train_eval_batches), ("validation", config.eval_batches)):
-            rows = sequences.rows_between(*periods.bounds(period))
-            windows = scoring_windows(network, sequences, rows[sequences.time[rows] < limits[sequences.entity[rows]]])
-            windows = windows[windows.end - windows.start > 1]
-            if not len(windows):
-                raise DataError(
-                    f"No event in the {period} period follows another of its entity within model.lookback, so there "
-                    "is nothing to pretrain on. Check data.entity, raise model.lookback, or set pretrain.steps: 0."
-                )
-            self.sets[period] = EvaluationSet.draw(windows, most_windows(batches, config.batch_size), seed, starts[:0])
-        self.sampler = Sampler(Stream.of(starts[has_a_next], ends[has_a_next]), network.spec.model.window, seed)
+    def targets(self, tokens: np.ndarray) -> np.ndarray:
+        return self._capped(np.roll(tokens, -1, axis=1))
 
-    def weights(self, rows: np.ndarray) -> np.ndarray:
-        return (np.roll(positions(self._sequences, rows), -1, axis=1) > 0).astype(np.float32)
-
-    def arrays(self, rows: np.ndarray) -> dict[str, np.ndarray]:
-        arrays = inputs(self._sequences, rows)
-        return {**arrays, "targets": self._capped(np.roll(arrays["tokens"], -1, axis=1))}
-
-    def losses(self, batch: Batch) -> Tensor:
-        return (_cross_entropies(self.network(batch), batch["targets"]) * batch["weights"][..., None]).sum((0, 1))
+    def losses(self, states: Tensor, batch: Batch) -> Tensor:
+        """[fields]."""
+        return (cross_entropies(self._logits(states), batch["targets"]) * batch["weights"][..., None]).sum((0, 1))
 
     @torch.no_grad()
     def evaluate(self, period: str, world: World) -> dict[str, float]:
@@ -73,7 +41,7 @@ class NextEventObjective:
             logits = self._logits(states)
             targets = torch.from_numpy(self._targets(rows[places])).to(states.device)
             guesses = torch.stack([field.argmax(-1) for field in logits], dim=-1)
-            sums[0] += _cross_entropies(logits, targets).sum(0).cpu().numpy()
+            sums[0] += cross_entropies(logits, targets).sum(0).cpu().numpy()
             sums[1] += (guesses == targets).sum(0).cpu().numpy()
             sums[2] += len(places)
         world.add_up(sums)
@@ -105,9 +73,9 @@ class NextEventObjective:
                     )
         return samples
 
-    def baselines(self) -> dict[str, float]:
+    def baselines(self, sampler: Sampler) -> dict[str, float]:
         """The validation loss of the training frequencies alone, and of those mixed with the last value."""
-        seen = self.sampler.rows(0, min(_BASELINE_WINDOWS, self.sampler.windows_per_epoch))
+        seen = sampler.rows(0, min(_BASELINE_WINDOWS, sampler.windows_per_epoch))
         seen = seen[positions(self._sequences, seen) > 0]
         rows = self._predictable("validation")
         trained, truth = self._targets(seen), self._targets(rows)
@@ -137,8 +105,3 @@ class NextEventObjective:
     def _describe(self, index: int, token: int) -> str:
         field = self._fields[index]
         return "another value" if token + 1 == self._classes[index] < field.size else field.describe(token)
-
-
-def _cross_entropies(logits: tuple[Tensor, ...], targets: Tensor) -> Tensor:
-    """[..., fields], from each field's [..., classes] logits."""
-    return torch.stack([cross_entropy(*field) for field in zip(logits, targets.unbind(-1), strict=True)], dim=-1)

@@ -10,39 +10,59 @@ from txnflow.training.config.stages import TrainingConfig
 from txnflow.training.config.targets import direction
 from txnflow.training.engine.devices import World
 from txnflow.training.engine.inference import answers, cutoff_inputs
-from txnflow.training.engine.objective import SAMPLES, EvaluationSet, most_windows, new_network, stratified
-from txnflow.training.features.cutoffs import QUESTION, Cutoffs, Question
+from txnflow.training.engine.objective import (
+    SAMPLES,
+    EvaluationSet,
+    backbone_rate,
+    head_dropout,
+    head_of,
+    most_windows,
+    new_network,
+    stratified,
+    suitable_steps,
+)
+from txnflow.training.features.cutoffs import QUESTION, Cutoffs, Question, answer_columns
 from txnflow.training.features.prepared import Sequences
 from txnflow.training.features.windows import PADDING, Draw, ExampleSampler, generator
 from txnflow.training.model.networks import Batch, Network, TargetModel
 from txnflow.training.store.job import Job
 
-_STANDARDISED_ON = 50_000
-_SOONEST_VALIDATION = 10
+_ADAPTED_ON = 10_000
+_EPOCHS = 6
+_MOST_COMPANIONS = 7
 
 
 class TargetObjective:
-    """A window is one example, and the sampler gives its number in place of each of its rows."""
+    """A window is one example, and the sampler gives its number in place of its rows.
+
+    The backbone takes most of the time, and on a large table the head needs more examples than it can read. So each
+    window brings companions, which the head answers from their context alone.
+    """
+
+    together = 1
+    shares: list[float] | None = None
 
     def __init__(self, job: Job) -> None:
         config, seed, labelled = job.config.finetune, job.config.seed, job.inputs["label"]
         self._sequences, self._cutoffs = Sequences.open(labelled), Cutoffs.open(labelled)
         self._question = question = Question.read(labelled / QUESTION)
-        cutoffs, train = self._cutoffs, self._cutoffs.of_part("train")
-        network = new_network(
-            job, TargetModel, context=len(question.context), head_width=config.head_width, outputs=question.outputs
+        cutoffs, train, length = self._cutoffs, self._cutoffs.of_part("train"), job.config.model.window
+        head = head_of(config, len(train))
+        network = new_network(job, TargetModel, context=len(question.context), outputs=question.outputs, **head)
+        sample = train[:: 1 + len(train) // _ADAPTED_ON]
+        network.head.adapt(
+            cutoffs.context[sample], answer_columns(cutoffs.label[sample], question.classes), len(sample)
         )
-        network.head.standardise(cutoffs.context[train[:: 1 + len(train) // _STANDARDISED_ON]])
-        self._scale = network.start_from(question.kind, cutoffs.label[train])
+        self._scale, self._members = network.start_from(question.kind, cutoffs.label[train]), network.members
         self.network: Network = network
-        # A small table is learnt by heart within a few steps, so it is validated after each pass over it.
-        epoch = max(math.ceil(len(train) / config.batch_size), _SOONEST_VALIDATION)
-        self.config: TrainingConfig = config.model_copy(update={"eval_every": min(config.eval_every, epoch)})
+        self.config: TrainingConfig = config
         self.monitor, self.higher_is_better = question.metric, direction(question.metric) > 0
-        self.dropout_sites = {"keep_head": (config.head_dropout, (1, config.head_width))}
-        self.backbone_lr_ratio = config.backbone_lr_ratio if "pretrain" in job.inputs else 1.0
+        self.dropout_sites = head_dropout(config, network.spec)
+        self.backbone_lr_ratio = backbone_rate(job, len(train))
         self.parts = [question.name]
-        self.sampler = ExampleSampler(train, network.spec.model.window, seed)
+        self.steps = suitable_steps(config, len(train), _EPOCHS, len(train) * length // 8)
+        wanted = round(_EPOCHS * len(train) / (self.steps * config.batch_size)) - 1
+        self.sampler = ExampleSampler(train, length, seed, max(0, min(wanted, _MOST_COMPANIONS, length - 1)))
         self.sets = {
             period: self._draw(cutoffs.of_part(period), most_windows(batches, config.batch_size), seed)
             for period, batches in (("train", config.train_eval_batches), ("validation", config.eval_batches))
@@ -56,26 +76,27 @@ class TargetObjective:
         return EvaluationSet(examples[weights > 0], weights[weights > 0], length)
 
     def weights(self, rows: np.ndarray) -> np.ndarray:
-        return (rows[:, 0] != PADDING).astype(np.float32)
+        return (rows[:, : 1 + self.sampler.companions] != PADDING).astype(np.float32)
 
     def arrays(self, rows: np.ndarray) -> dict[str, np.ndarray]:
-        chosen = np.where(rows[:, 0] == PADDING, self.sampler.examples[0], rows[:, 0])
-        targets = self._cutoffs.label[chosen]
+        chosen = np.where(rows == PADDING, self.sampler.examples[0], rows)[:, : 1 + self.sampler.companions]
+        targets = self._cutoffs.label[chosen][..., None]
         if self._question.kind == "multiclass":
-            targets = np.eye(self._question.outputs)[targets.astype(int)]
-        inputs = cutoff_inputs(self._sequences, self._cutoffs, chosen, rows.shape[1])
-        return {**inputs, "targets": targets.astype(np.float32)}
+            targets = targets == np.arange(self._question.outputs)
+        inputs = cutoff_inputs(self._sequences, self._cutoffs, chosen[:, 0], rows.shape[1])
+        return {**inputs, "context": self._cutoffs.context.take(chosen, axis=0), "targets": targets.astype(np.float32)}
 
     def losses(self, batch: Batch) -> Tensor:
-        outputs, targets = self.network(batch), batch["targets"]
+        outputs = self._members(batch)
+        targets = batch["targets"][:, :, None].expand_as(outputs)
         if self._question.kind == "multiclass":
-            each = -(outputs.log_softmax(-1) * targets).sum(-1)
+            each = -outputs.log_softmax(-1) * targets
         elif self._question.kind == "binary":
-            each = F.binary_cross_entropy_with_logits(outputs[:, 0], targets, reduction="none")
+            each = F.binary_cross_entropy_with_logits(outputs, targets, reduction="none")
         else:
-            errors = (outputs[:, 0] - targets) / self._scale
+            errors = (outputs - targets) / self._scale
             each = errors.abs() if self.monitor == "mae" else errors.square()
-        return (each * batch["weights"]).sum()[None]
+        return (each.sum(-1).mean(-1) * batch["weights"]).sum()[None]
 
     def evaluate(self, period: str, world: World) -> dict[str, float]:
         chosen = self.sets[period]

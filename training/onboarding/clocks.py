@@ -50,7 +50,7 @@ def _add_clock(draft: Draft, sample: Table, facts: dict[str, Facts], free: list[
         if names.mentions(column.name, "hour") and (minute := part(free, "minute", 59)):
             clock += minute + part(free, "second", 60)
         if column.fractional:
-            formats = ["excel"] if column.most < 1 else []
+            formats: list[str | None] = ["excel"] if column.most < 1 else []
         else:
             formats = [current, *([f"{day} {_clock_pattern(clock)}"] if day else [])]
         if _extend(draft, sample, clock, formats):

@@ -13,7 +13,7 @@ from txnflow.training.store.runs import Run
 def publish(run: Run, node: Node, folder: Path, nodes_to_run: list[Node]) -> None:
     """A run that ends before it has a model gets its backbone."""
     outputs = run.outputs() | {node.name: folder}
-    shared = {name: outputs[name] for name in ("prepare", "pretrain") if name in outputs}
+    shared: dict[str, Path] = {name: outputs[name] for name in ("prepare", "pretrain") if name in outputs}
     for name in node.publishes:
         source, target = folder / Path(name).name, run.folder / name
         if name in (MODEL, METRICS) and run.config.targets:

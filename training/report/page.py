@@ -21,6 +21,7 @@ COLOURS = {
     "finetuned": "#2563c9",
     "gbdt": "#d9730d",
     "fused": "#0b8a6b",
+    "raw": "#a08a2c",
     "shipped": "#1b2230",
     "scratch": "#7b8494",
     "frozen": "#a04fc2",

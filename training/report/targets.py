@@ -86,7 +86,7 @@ class Told:
     def verdict(self) -> str:
         found = self.metrics
         shipped, control = ARM_NAMES[found.shipped], found.best_control
-        said = f"{shipped[0].upper()}{shipped[1:]} ships, because it was best on validation."
+        said = f"Validation chose {shipped} to ship."
         if self.tone == "unknown":
             return f"{said} The test has too little to say which model is better."
         against = _HOW[tone_of(self.gain(found.shipped, control))]
@@ -165,6 +165,4 @@ def targets_verdict(targets: list[Told]) -> Verdict:
     level = [f"{rest} difference from the LightGBM baseline is within the noise."] * (
         len(better + worse) < len(targets)
     )
-    return Verdict(
-        tone, headline, " ".join([*reasons, *level, "Each target ships the arm that was best on its validation."])
-    )
+    return Verdict(tone, headline, " ".join([*reasons, *level, "Each target ships the arm that its validation chose."]))

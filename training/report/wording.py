@@ -6,7 +6,7 @@ from html import escape
 from pathlib import Path
 from typing import Literal
 
-from txnflow.training.evaluation.results import BASELINE, Details, Estimate, Metrics
+from txnflow.training.evaluation.results import ARMS, BASELINE, RAW, Details, Estimate, Metrics
 from txnflow.training.features.periods import show_time
 from txnflow.training.store.progress import Progress, TrainingSummary
 
@@ -145,7 +145,7 @@ def tone_of(gain: Estimate) -> Tone:
 
 def verdict(metrics: Metrics) -> Verdict:
     shipped, counts = ARM_NAMES[metrics.shipped], metrics.counts["test"]
-    chosen = f"{_opening(shipped)} ships, because it was best on validation."
+    chosen = f"Validation chose {shipped} to ship."
     if not counts.frauds:
         lacking = "frauds" if counts.events else "labelled events"
         return Verdict("unknown", "The test cannot say which model is better.", f"It has no {lacking}. {chosen}")
@@ -182,7 +182,7 @@ def _challenger(metrics: Metrics) -> str:
     """The arm that ships or, if that is the baseline, the runner-up on validation."""
     if metrics.shipped != BASELINE:
         return metrics.shipped
-    return max((arm for arm in metrics.test if arm != BASELINE), key=lambda arm: metrics.validation[arm][AP] or 0)
+    return max((arm for arm in ARMS if arm != BASELINE), key=lambda arm: metrics.validation[arm][AP] or 0)
 
 
 def _against_baseline(metrics: Metrics) -> Answer:
@@ -195,6 +195,8 @@ def _against_baseline(metrics: Metrics) -> Answer:
     if arm == "fused":
         alone = metrics.differences["finetuned"][BASELINE][AP]
         text += f" It combines LightGBM with the network, which alone gives {signed(alone.value)}."
+    if plain := metrics.differences[metrics.shipped].get(RAW):
+        text += f" Against LightGBM on the raw columns, what ships gives {difference(plain[AP])}."
     return Answer(question, short, text)
 
 
@@ -202,6 +204,8 @@ def _pretraining(fields: list[FieldLoss] | None) -> Answer:
     question = "Did pretraining help?"
     if fields is None:
         return Answer(question, "Not used", "This run trained its network from scratch.")
+    if not fields:
+        return Answer(question, "Not measured", "txnflow study compares it with the same network from scratch.")
     learnt = sum(field.beats_both for field in fields)
     return Answer(
         question,

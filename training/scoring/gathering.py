@@ -264,12 +264,14 @@ def select_past(con: Connection, config: Config, context: list[Pass]) -> None:
         [depth],
     )
     matters = ["merged.time BETWEEN coalesce(opening.time, span_entity.fortnight) AND span_entity.last"]
+    joins = {"": "LEFT JOIN span_entity ON span_entity.entity = merged.entity"}
     for each in (each for each in context if each.depth is None):
         reach = f"CASE WHEN label = 1 THEN {each.reach + each.late_reach} ELSE {each.reach} END"
-        matters.append(f"merged.time BETWEEN span_{each.by[0]}.first - {reach} AND span_{each.by[0]}.last")
-    joins = " ".join(f"LEFT JOIN span_{group} ON span_{group}.{group} = merged.{group}" for group in groups)
+        span, own = (f"payee_{each.by[0]}", "entity") if each.as_entity else (f"of_{each.by[0]}", each.by[0])
+        matters.append(f"merged.time BETWEEN {span}.first - {reach} AND {span}.last")
+        joins[span] = f"LEFT JOIN span_{each.by[0]} {span} ON {span}.{each.by[0]} = merged.{own}"
     con.execute(
-        f"""CREATE TABLE events AS SELECT merged.* FROM merged {joins}
+        f"""CREATE TABLE events AS SELECT merged.* FROM merged {" ".join(joins.values())}
         LEFT JOIN opening ON opening.entity = merged.entity WHERE {" OR ".join(matters)}"""
     )
     con.execute("DROP TABLE merged")

@@ -73,7 +73,7 @@ def run_model(model: StoredModel, config: Config, request: Request, column: str,
         )
     config, stand_ins = model.with_side_tables(config, model.folder)
     attributes = model.attributes if column == SCORE else None
-    context = passes(config, model.tokenizer, attributes)
+    context = passes(config, model.tokenizer, attributes, model.context_plan)
     if column == SCORE:
         _ = model.arms
         model.check_context(context_names(context))
@@ -102,7 +102,7 @@ def run_model(model: StoredModel, config: Config, request: Request, column: str,
         select_past(con, config, context)
         (encoded,) = one(con, "SELECT count(*) FROM events")
         selection = Selection(in_context=keeps_labels(config), wanted="position >= 0" if column == SCORE else "false")
-        encode_events(con, config, tokenizer, folder, selection, on_progress, attributes)
+        encode_events(con, config, tokenizer, context, folder, selection, on_progress)
         con.execute("DROP TABLE events")
 
         sequences, examples = Sequences.open(folder), Examples.open(folder)

@@ -75,7 +75,7 @@ def load_examples(
         read = Columns.survey(opened, columns, entity, data.decimal, trained)
         times = {"cutoff": None if cutoff in opened.absent else cutoff, "known_at": kind and file and file.known_at}
         spelt = {
-            key: other_time(column, file and file.time_format, f"{setting}.time_format", data)
+            key: other_time(column, file.time_format if file else None, f"{setting}.time_format", data)
             for key, column in times.items()
             if column
         }

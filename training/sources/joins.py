@@ -148,7 +148,7 @@ class Joining:
         columns = Columns.survey(side.table, [*keys, *side.supplies], theirs, self.data.decimal, self.trained)
         setting, remembered = f"data.joins.{side.number}.time_format", f"valid_from:{side.number}"
         time = other_time(join.valid_from, join.time_format, setting, self.data) if join.valid_from else None
-        order = time and date_order(columns.table, time, (self.trained or {}).get(remembered))
+        order = date_order(columns.table, time, (self.trained or {}).get(remembered)) if time else None
 
         def select(reading: Reading) -> list[str]:
             since = read_time_or_null(reading, time, order) if time else "NULL"

@@ -10,21 +10,27 @@ from txnflow.training.bundle.folder import complete_model
 from txnflow.training.engine.devices import setup_torch
 from txnflow.training.engine.inference import score_examples
 from txnflow.training.evaluation import breakdown, results
-from txnflow.training.evaluation.arms import INPUTS, Arms, choose
+from txnflow.training.evaluation.arms import INPUTS, Arms, choose, choose_threshold, fit_blend
 from txnflow.training.evaluation.assessment import Assessment, assess, cautions, telling_fields
 from txnflow.training.evaluation.breakdown import Scorer, measure_reliance
 from txnflow.training.evaluation.events import Scored, known_compromised, read_amounts, write_predictions
-from txnflow.training.evaluation.gbdt import Boosted, Sample, category_columns, fit_gbdt, gbdt_features, sample_rows
-from txnflow.training.evaluation.results import Counts, Details, Metrics, Reliance
+from txnflow.training.evaluation.gbdt import Boosted, Fitter, Sample, approaching, gbdt_features, sample_rows
+from txnflow.training.evaluation.metrics import headline
+from txnflow.training.evaluation.results import RAW, Counts, Details, Metrics, Reliance
+from txnflow.training.evaluation.search import search, with_everything
 from txnflow.training.features import prepared
+from txnflow.training.features.attributes import Attributes
+from txnflow.training.features.passes import passes
 from txnflow.training.features.periods import DAY, HOUR, Periods, microseconds
 from txnflow.training.features.prepared import UNKNOWN, Examples, PreparedSummary, Sequences
+from txnflow.training.features.standing import ContextPlan
 from txnflow.training.features.tokenizer import Tokenizer
 from txnflow.training.model.networks import load_network
 from txnflow.training.store.graph import METRICS, MODEL, PREDICTIONS
 from txnflow.training.store.job import Job, Outcome
 
 _CHUNK = 1 << 16
+_SCREENED_ON = 50_000
 # Where on the progress bar each part of the work begins and ends.
 _PHASES = {
     "fitting LightGBM": (0.0, 0.5),
@@ -58,33 +64,50 @@ class _Data:
         return self.examples.to_fit(*self.periods.bounds(period))
 
 
+@dataclass(frozen=True)
+class _Baselines:
+    judged: dict[str, Boosted]
+    """`gbdt` and the control `raw`, as validation may judge them."""
+    kept: dict[str, Boosted]
+    choice: str
+    leaks: list[str]
+    """A warning for each field that would do their work alone."""
+
+
 def run(job: Job) -> Outcome:
     data, network = _Data.open(job.inputs["prepare"]), _load(job)
     examples, integer_ids = data.examples, data.summary.integer_ids
 
-    held = data.to_fit("validation")
-    gbdt, leaks = _fit_baseline(job, data, held)
-    logits = _logits(job, "scoring validation", data, network, gbdt, held)
-    alert_rate = job.config.evaluate.alert_rate
-    choices, compared = choose(logits, examples.target[held], examples.entity_hash[held], alert_rate)
-    arms = Arms(gbdt, choices)
+    held, settings = data.to_fit("validation"), job.config.evaluate
+    baselines = _fit_baselines(job, data, held)
+    logits, target = _logits(job, "scoring validation", data, network, baselines.judged, held), examples.target[held]
+    choices, compared = choose(logits, target, examples.entity_hash[held], settings)
+    arms = Arms(baselines.kept["gbdt"], choices)
     arms.save(job.output / MODEL)
-    scores = arms.blend(logits["finetuned"], logits["gbdt"])
-    validation = Scored.of(data.sequences, examples, held, examples.target, scores)
+    blends, thresholds = dict(choices.blends), dict(choices.thresholds)
+    for control in logits.keys() - INPUTS.keys():
+        blends[control] = fit_blend(logits, target, (control,))
+        scores = blends[control].probabilities(logits)
+        thresholds[control] = choose_threshold(target, scores, settings.alert_rate)
+        compared[control] = headline(target, scores)
+
+    def scored(chosen: np.ndarray, label: np.ndarray, logits: dict[str, np.ndarray]) -> Scored:
+        scores = {name: blend.probabilities(logits) for name, blend in blends.items()}
+        return Scored.of(data.sequences, examples, chosen, label, scores)
+
+    validation = scored(held, examples.target, logits)
     write_predictions(job.output / results.VALIDATION, data.folder, validation, arms.shipped, integer_ids)
 
     # Everything is chosen and saved by now; only from here on are the test's labels read.
     tested = examples.between(*data.periods.bounds("test"))
-    logits = _logits(job, "scoring the test", data, network, gbdt, tested)
-    scores = arms.blend(logits["finetuned"], logits["gbdt"])
-    test = Scored.of(data.sequences, examples, tested, examples.label, scores)
+    test = scored(tested, examples.label, _logits(job, "scoring the test", data, network, baselines.kept, tested))
     if job.config.data.amount:
         test = replace(test, amount=read_amounts(data.folder, test.rows))
     write_predictions(job.output / PREDICTIONS, data.folder, test, arms.shipped, integer_ids)
 
     _progress(job, "measuring", 0)
     measured, counts = _measurable(job, data, test)
-    found = assess(measured, choices.thresholds, job.config.evaluate)
+    found = assess(measured, thresholds, settings)
     metrics = Metrics(
         shipped=arms.shipped,
         threshold=arms.threshold,
@@ -94,13 +117,15 @@ def run(job: Job) -> Outcome:
         test=found.figures,
         intervals=found.intervals,
         differences=found.differences,
-        warnings=leaks,
+        warnings=baselines.leaks,
     )
     metrics.warnings += cautions(metrics)
     metrics.write(job.output / METRICS)
     _progress(job, "measuring", 0.5)
-    reliance = _reliance(job, data, network, arms, held)
-    _details(job, data, arms, measured, found, reliance).write(job.output / results.DETAILS)
+    reliance = _reliance(job, data, network, Arms(baselines.judged["gbdt"], choices), held)
+    details = _details(job, data, arms, measured, found, reliance)
+    details.gbdt_choice = baselines.choice
+    details.write(job.output / results.DETAILS)
     for warning in metrics.warnings:
         job.watcher.warn(warning)
     complete_model(job.output / MODEL, job.config, job.inputs, job.key)
@@ -118,41 +143,48 @@ def _load(job: Job) -> Scorer:
     return partial(score_examples, network, device=device)
 
 
-def _fit_baseline(job: Job, data: _Data, validation: np.ndarray) -> tuple[Boosted, list[str]]:
-    """The boosted model, and a warning for each field that would do its work alone."""
-    config, target = job.config, data.examples.target
+def _fit_baselines(job: Job, data: _Data, validation: np.ndarray) -> _Baselines:
+    config, target, train = job.config, data.examples.target, data.to_fit("train")
     settings, threads = config.evaluate.gbdt, config.runtime.threads
     _progress(job, "fitting LightGBM", 0)
-    samples = [
-        sample_rows(chosen, target[chosen], settings.max_rows, config.seed)
-        for chosen in (data.to_fit("train"), validation)
-    ]
-    train, check = (
-        Sample(gbdt_features(data.sequences, data.examples, chosen), target[chosen], weight)
-        for chosen, weight in samples
-    )
-    text = fit_gbdt(
-        train,
-        check,
-        category_columns(data.tokenizer),
-        max_trees=settings.max_trees,
-        seed=config.seed,
-        threads=threads,
-        on_progress=lambda share: _progress(job, "fitting LightGBM", share),
-    )
-    leaks = telling_fields(data.tokenizer, data.sequences, data.examples, samples[0][0], validation)
-    return Boosted(text, threads), list(leaks)
+    on_tree = approaching(partial(_progress, job, "fitting LightGBM"))
+
+    def sample(chosen: np.ndarray, limit: int) -> Sample:
+        chosen, weight = sample_rows(chosen, target[chosen], min(limit, settings.max_rows), config.seed)
+        return Sample(gbdt_features(data.sequences, data.examples, chosen), target[chosen], weight)
+
+    def fitter(limit: int) -> Fitter:
+        return Fitter(
+            sample(train, limit), sample(validation, limit), settings.max_trees, config.seed, threads, on_tree
+        )
+
+    whole = fitter(settings.max_rows)
+    if settings.search:
+        context = passes(config, data.tokenizer, Attributes.of(data.folder), ContextPlan.of(data.folder))
+        tiers = [tier for each in context for tier in each.tiers]
+        fitted = dict(zip(("gbdt", RAW), search(fitter(_SCREENED_ON), whole, data.tokenizer, tiers), strict=True))
+    else:
+        fitted = {"gbdt": with_everything(whole, data.tokenizer)}
+    kept = judged = {name: Boosted(each.text, threads) for name, each in fitted.items()}
+    if settings.refit:
+        both = sample(np.union1d(train, validation), settings.max_rows)
+        kept = {name: Boosted(whole.again(each, both), threads) for name, each in fitted.items()}
+    seen = sample_rows(train, target[train], settings.max_rows, config.seed)[0]
+    leaks = list(telling_fields(data.tokenizer, data.sequences, data.examples, seen, validation))
+    return _Baselines(judged, kept, fitted["gbdt"].recipe.name if settings.search else "", leaks)
 
 
 def _logits(
-    job: Job, doing: str, data: _Data, network: Scorer, gbdt: Boosted, chosen: np.ndarray
+    job: Job, doing: str, data: _Data, network: Scorer, boosted: dict[str, Boosted], chosen: np.ndarray
 ) -> dict[str, np.ndarray]:
-    logits = {"finetuned": np.empty(len(chosen)), "gbdt": np.empty(len(chosen))}
+    logits = {name: np.empty(len(chosen)) for name in ("finetuned", *boosted)}
     for start in range(0, len(chosen), _CHUNK):
         _progress(job, doing, start / len(chosen))
         part = slice(start, start + _CHUNK)
         logits["finetuned"][part] = network(data.sequences, data.examples, chosen[part])
-        logits["gbdt"][part] = gbdt.logits(gbdt_features(data.sequences, data.examples, chosen[part]))
+        features = gbdt_features(data.sequences, data.examples, chosen[part])
+        for name, model in boosted.items():
+            logits[name][part] = model.logits(features)
     return logits
 
 

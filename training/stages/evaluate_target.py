@@ -34,14 +34,13 @@ def run(job: Job) -> Outcome:
     config, labelled, model = job.config, job.inputs["label"], job.output / MODEL
     question, cutoffs, sequences = Question.read(labelled / QUESTION), Cutoffs.open(labelled), Sequences.open(labelled)
     network = load_network(job.inputs["finetune"]).to(setup_torch(config.runtime))
-    limits, threads = (config.evaluate.gbdt.max_rows, config.evaluate.gbdt.max_trees), config.runtime.threads
 
     def fitting(share: float) -> None:
         job.watcher.progress(0.7 * share, 1, "fitting LightGBM")
 
-    gbdt = Boosted(fit_baseline(question, cutoffs, limits, config.seed, threads, fitting), threads)
+    judged, gbdt = fit_baseline(question, cutoffs, config, fitting)
 
-    def outputs_of(part: str, begins: float) -> Outputs:
+    def outputs_of(part: str, begins: float, gbdt: Boosted) -> Outputs:
         chosen, found = cutoffs.of_part(part), []
         for at in range(0, len(chosen), _CHUNK):
             job.watcher.progress(begins + 0.1 * at / len(chosen), 1, f"scoring the {part} examples")
@@ -55,8 +54,8 @@ def run(job: Job) -> Outcome:
         _write_predictions(path, job, question, cutoffs, chosen, {"": scores[choices.shipped]} | scores)
         return scores
 
-    held, outputs = cutoffs.of_part("validation"), outputs_of("validation", 0.7)
-    choices, compared = choose(question, outputs, cutoffs.label[held], cutoffs.entity_hash[held])
+    held, outputs = cutoffs.of_part("validation"), outputs_of("validation", 0.7, judged)
+    choices, compared = choose(question, outputs, cutoffs.label[held], cutoffs.entity_hash[held], config.evaluate)
     Arms(gbdt, choices).save(model)
     written(job.output / VALIDATION, held, outputs)
     for folder, name in ((labelled, QUESTION), (job.inputs["finetune"], NETWORK), (job.inputs["finetune"], WEIGHTS)):
@@ -66,7 +65,7 @@ def run(job: Job) -> Outcome:
 
     # Everything is chosen and saved by now; only from here on are the test's labels read.
     tested = cutoffs.of_part("test")
-    scores = written(job.output / PREDICTIONS, tested, outputs_of("test", 0.8))
+    scores = written(job.output / PREDICTIONS, tested, outputs_of("test", 0.8, gbdt))
     job.watcher.progress(0.9, 1, "measuring")
     known = ~np.isnan(cutoffs.label[tested])
     label, entity = cutoffs.label[tested][known], number_entities(cutoffs.entity[tested][known])

@@ -3,9 +3,7 @@
 It reads the table again, since answers lie beyond the events that prepare keeps.
 """
 
-import numpy as np
 import pyarrow.parquet as pq
-from scipy.stats import rankdata
 
 from txnflow.training.config.targets import TargetData
 from txnflow.training.encoding.events import fit_attributes
@@ -14,7 +12,7 @@ from txnflow.training.encoding.histories import encode_cutoffs, encode_histories
 from txnflow.training.errors import DataError
 from txnflow.training.features import prepared
 from txnflow.training.features.attributes import Attributes
-from txnflow.training.features.cutoffs import EXAMPLES, QUESTION, Question
+from txnflow.training.features.cutoffs import EXAMPLES, QUESTION, Question, answer_columns
 from txnflow.training.features.periods import DAY, Periods
 from txnflow.training.features.summaries import Histories, SummaryPlan, Transition, telling_transitions
 from txnflow.training.features.tokenizer import Tokenizer
@@ -84,5 +82,4 @@ def run(job: Job) -> Outcome:
 def _transitions(con: Connection, tokenizer: Tokenizer, histories: Histories, asking: Asking) -> list[Transition]:
     train = con.sql("SELECT number, label FROM examples WHERE part = 0 ORDER BY number").fetchnumpy()
     chosen, label = (values[:: 1 + len(values) // _CHOSEN_ON] for values in train.values())
-    answers = np.eye(len(asking.classes))[label.astype(int)] if asking.classes else rankdata(label)[:, None]
-    return telling_transitions(tokenizer, histories[chosen], answers)
+    return telling_transitions(tokenizer, histories[chosen], answer_columns(label, asking.classes))

@@ -1,6 +1,6 @@
 """Prepare: read the table, split it in time, and encode it for training."""
 
-from txnflow.training.encoding.events import Selection, encode_events, fit_attributes, fit_tokenizer
+from txnflow.training.encoding.events import Selection, encode_events, fit_attributes, fit_tokenizer, plan_context
 from txnflow.training.encoding.labelling import count_periods, keeps_labels, label_columns, shortfalls
 from txnflow.training.encoding.ripeness import label_doubts, stray_events
 from txnflow.training.encoding.tally import remember
@@ -10,6 +10,7 @@ from txnflow.training.features import prepared
 from txnflow.training.features.attributes import ATTRIBUTES
 from txnflow.training.features.passes import context_names, passes
 from txnflow.training.features.periods import labels_as_of, plan_periods
+from txnflow.training.features.standing import CONTEXT
 from txnflow.training.features.usual import USUAL
 from txnflow.training.sources.database import connect, one
 from txnflow.training.sources.events import load_events
@@ -44,6 +45,9 @@ def run(job: Job) -> Outcome:
         training = f"(FROM fittable WHERE time < {periods.validation_start})"
         if (attributes := fit_attributes(con, data.attribute_columns, config.features, training)).names:
             attributes.write(folder / ATTRIBUTES)
+        if plan := plan_context(con, data, periods, training) if config.features.version > 1 else None:
+            plan.write(folder / CONTEXT)
+        context = passes(config, tokenizer, attributes, plan)
         entities = one(con, "SELECT count(*) FROM (SELECT DISTINCT entity FROM events)")[0]
         warnings = [*source.warnings, *strays, *label_doubts(con, data, source)]
 
@@ -51,8 +55,8 @@ def run(job: Job) -> Outcome:
             job.watcher.progress(_FITTING + (1 - _FITTING) * share, 1, "encoding", int(share * source.rows))
 
         selection = Selection(periods.test_end, as_of, label_columns(config, periods, as_of), keeps_labels(config))
-        encode_events(con, config, tokenizer, folder, selection, on_progress, attributes)
-        remember(con, config, tokenizer, periods, as_of, folder).write(folder / USUAL)
+        encode_events(con, config, tokenizer, context, folder, selection, on_progress)
+        remember(con, config, tokenizer, context, periods, as_of, folder).write(folder / USUAL)
 
     tokenizer.write(folder / prepared.TOKENIZER)
     periods.write(folder / prepared.PERIODS_FILE)
@@ -63,7 +67,7 @@ def run(job: Job) -> Outcome:
         integer_ids=source.integer_ids,
         as_of=as_of,
         periods=counts,
-        context=context_names(passes(config, tokenizer, attributes)),
+        context=context_names(context),
         sources=source.checksums,
         formats=source.formats,
         warnings=warnings,

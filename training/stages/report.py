@@ -27,7 +27,7 @@ def run(job: Job) -> Outcome:
         pretraining = Learning.read(inputs["pretrain"])
         tokenizer = Tokenizer.read(inputs["prepare"] / prepared.TOKENIZER)
         fields = pretraining.field_losses([field.name for field in tokenizer.fields])
-        training.append(training_chart("Pretraining", pretraining, "loss", "Next-event loss"))
+        training.append(training_chart("Pretraining", pretraining, "loss", "Loss"))
 
     targets, warnings = [], list(summary.warnings)
     for name, target in sorted(config.targets.items()):  # their order in the config is in no key

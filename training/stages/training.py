@@ -20,8 +20,8 @@ from txnflow.training.text import as_text
 
 
 def pretrain(job: Job) -> Outcome:
-    """Teach the backbone to predict each entity's next event. It reads no labels."""
-    return _fit(job, OBJECTIVES["next_event"](job))
+    """Teach the backbone from the events themselves. It reads no labels."""
+    return _fit(job, OBJECTIVES["pretraining"](job))
 
 
 def finetune(job: Job) -> Outcome:
@@ -72,7 +72,7 @@ def _hand_on(job: Job, stepper: Stepper, best_step: int) -> None:
     with evaluating(stepper):
         samples = stepper.objective.samples()
     with (folder / "samples.csv").open("w", newline="", encoding="utf-8") as file:
-        csv.writer(file).writerows([list(samples[0]), *(map(as_text, sample.values()) for sample in samples)])
+        csv.writer(file).writerows([*samples[:1], *(map(as_text, sample.values()) for sample in samples)])
 
     at_best = next(entry.metrics for entry in progress.history if entry.step == best_step)
     trainable, total = _counts(stepper)

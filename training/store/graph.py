@@ -22,6 +22,7 @@ _PREPARED = (
     "summary.json",
     "bad_rows.csv",
     "attributes.json",
+    "context.json",
     "joins/",
 )
 _FOR_TARGETS = ("tokenizer.json", "periods.json", "attributes.json", "withheld.json")
@@ -118,7 +119,7 @@ _DEFINITIONS = (
     Stage(
         name="pretrain",
         version=3,
-        description="Train the backbone to predict each entity's next event, with no labels.",
+        description="Train the backbone on the events themselves, with no labels.",
         run="txnflow.training.stages.training:pretrain",
         settings=_all_but("data", "split", "features", "finetune", "evaluate"),
         reads={"prepare": _LABEL_FREE},

@@ -23,7 +23,13 @@ from txnflow.training.study.state import (
 from txnflow.training.study.trials import MAIN, Fold, LeftOut, Measured, Outcome, Settings, as_overrides, candidates
 
 AP = "average_precision"
-_COMPARED = (("shipped", "gbdt"), ("finetuned", "gbdt"), ("finetuned", "scratch"), ("finetuned", "frozen"))
+_COMPARED = (
+    ("shipped", "gbdt"),
+    ("shipped", "raw"),
+    ("finetuned", "gbdt"),
+    ("finetuned", "scratch"),
+    ("finetuned", "frozen"),
+)
 
 Sources = dict[str, dict[tuple[int, int], tuple[Measured, str]]]
 """For each arm of the study, by fold and seed: the run that measured it, and its name in that run."""

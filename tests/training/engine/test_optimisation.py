@@ -12,7 +12,8 @@ from txnflow.training.model.lfm2 import Lfm2
 
 FLAT = ("warmup_steps=0", "min_lr_ratio=1")
 NO_GAIN_COUNTS = ("eval_every=2", "plateau.patience=2", "plateau.min_delta=100")
-BUFFERS = {"head.centre", "head.spread"}  # set from the data before training, and stored with the weights
+# Set from the data before training, and stored with the weights.
+BUFFERS = {f"head.pieces.{name}" for name in ("starts", "slopes", "means", "gains")}
 
 
 def test_training_lowers_the_validation_loss(fit):
@@ -49,7 +50,7 @@ def test_decay_shrinks_matrices_and_spares_norms_and_biases(fit):
     start = fit("steps=0").weights()
     plain, decayed = (fit("steps=1", "lr=0.01", *FLAT, f"weight_decay={decay}").weights() for decay in (0, 0.1))
     for name, weight in start.items():
-        expected = 0.01 * 0.1 * weight if weight.ndim >= 2 else torch.zeros_like(weight)
+        expected = 0.01 * 0.1 * weight if weight.ndim >= 2 and name not in BUFFERS else torch.zeros_like(weight)
         torch.testing.assert_close(plain[name] - decayed[name], expected, atol=3e-7, rtol=0)
 
 
@@ -207,5 +208,5 @@ def test_a_pretrained_backbone_can_have_a_lower_rate_than_the_head(fit):
         fit("steps=0").weights(),
         fit("steps=1", "lr=0.01", *FLAT, "weight_decay=0", "backbone_lr_ratio=0.2").weights(),
     )
-    for name, rate in (("embedding.table", 0.002), ("backbone.norm.weight", 0.002), ("head.output.bias", 0.01)):
+    for name, rate in (("embedding.table", 0.002), ("backbone.norm.weight", 0.002), ("head.bias", 0.01)):
         assert float((moved[name] - start[name]).abs().max()) == pytest.approx(rate, rel=1e-2)

@@ -49,10 +49,11 @@ def test_a_stage_leaves_its_records(fit, stage):
 
 
 @pytest.mark.parametrize("stage", ["pretrain"])
-def test_the_loss_is_the_mean_of_the_fields_and_naive_predictors_are_measured_beside_it(fit):
+def test_the_objectives_count_alike_and_naive_predictors_are_measured_beside_it(fit):
     trained = fit()
     by_field = [trained.metric(f"train/loss/{field}")[6] for field in FIELDS]
-    assert trained.column("loss")[-1] == pytest.approx(np.mean(by_field))
+    others = [trained.metric(f"train/loss/objective/{name}")[6] for name in ("future", "past")]
+    assert trained.column("loss")[-1] == pytest.approx(np.mean([np.mean(by_field), *others]))
     metrics = json.loads((trained.folder / "summary.json").read_text())["metrics"]
     assert metrics["validation/perplexity/hour"] == pytest.approx(math.exp(metrics["validation/loss/hour"]))
     assert metrics["baseline/most_frequent/weekday"] == pytest.approx(math.log(7), abs=0.1)
@@ -70,7 +71,8 @@ def test_validation_without_a_cap_measures_the_scores_that_the_model_gives(fit, 
     sequences, labels = Sequences.open(prepared), Examples.open(prepared)
     rows = sequences.rows_between(*Periods.read(prepared / "periods.json").bounds("validation"))
     scores = score_examples(load_network(trained.folder), sequences, labels, rows)
-    assert trained.progress.best.value == pytest.approx(average_precision_score(labels.target[rows], scores))
+    found = trained.metric("validation/average_precision")[trained.progress.best.step]
+    assert found == pytest.approx(average_precision_score(labels.target[rows], scores))
     assert fit("eval_batches=1").progress.best.value != trained.progress.best.value
 
 

@@ -3,9 +3,10 @@ import pytest
 from scipy.special import expit
 from sklearn.metrics import f1_score
 
+from txnflow.training.config.stages import EvaluateConfig
 from txnflow.training.errors import DamagedError
 from txnflow.training.evaluation.arms import Arms, Boosted, choose, choose_threshold, fit_blend, out_of_fold
-from txnflow.training.evaluation.gbdt import Sample, fit_gbdt, sample_rows
+from txnflow.training.evaluation.gbdt import Fitter, Recipe, Sample, sample_rows
 from txnflow.training.evaluation.metrics import headline
 
 
@@ -28,9 +29,20 @@ def examples(seed, count=4000):
     return Sample(features, (rng.random(count) < expit(odds)).astype(np.int8), rng.uniform(1, 2, count)), odds
 
 
+def fitted(trees, threads=1, columns=None):
+    fitter = Fitter(examples(0)[0], examples(1)[0], trees, 0, threads)
+    return fitter.best([Recipe("", {"num_leaves": 7}, [4], columns)]).text
+
+
 @pytest.fixture(scope="module")
 def model():
-    return fit_gbdt(examples(0)[0], examples(1)[0], [4], max_trees=200, seed=0, threads=1)
+    return fitted(200)
+
+
+def test_a_column_that_is_left_out_has_no_say():
+    model, features = Boosted(fitted(20, columns=np.arange(5) > 0)), examples(2)[0].features
+    assert np.array_equal(model.logits(features), model.logits(features * [-1, 1, 1, 1, 1]))
+    assert not np.array_equal(model.logits(features), model.logits(features * [1, 1, 1, 1, 0]))
 
 
 def test_boosted_model_comes_close_to_the_truth(model):
@@ -40,8 +52,7 @@ def test_boosted_model_comes_close_to_the_truth(model):
 
 
 def test_boosted_model_has_the_same_bytes_at_any_thread_count():
-    one, two = (fit_gbdt(examples(0)[0], examples(1)[0], [4], max_trees=8, seed=0, threads=n) for n in (1, 2))
-    assert one == two
+    assert fitted(8, threads=1) == fitted(8, threads=2)
 
 
 @pytest.mark.parametrize(("frauds", "kept"), [(30, 30), (5000, 250), (9900, 400)])
@@ -69,14 +80,14 @@ def test_calibration_keeps_the_ranking_even_of_a_perfect_or_backward_arm(strengt
 
 
 def test_fusion_ships_when_the_arms_know_different_things():
-    choices, figures = choose(*validation(2, 2), None)
+    choices, figures = choose(*validation(2, 2), EvaluateConfig())
     assert choices.shipped == "fused"
     assert figures["fused"]["average_precision"] > figures["gbdt"]["average_precision"] + 0.1
 
 
 @pytest.mark.parametrize(("strengths", "useless"), [((2, 0), "gbdt"), ((0, 2), "finetuned")])
 def test_useless_arm_neither_ships_nor_weighs_in_the_fusion(strengths, useless):
-    choices, _ = choose(*validation(*strengths), None)
+    choices, _ = choose(*validation(*strengths), EvaluateConfig())
     assert choices.shipped != useless
     assert choices.blends["fused"].weights[useless] < 0.15
 
@@ -91,9 +102,18 @@ def test_a_folds_own_labels_do_not_shape_its_scores():
     assert np.array_equal(before == after, fold == 0)
 
 
-def test_one_fraud_in_one_entity_still_gives_a_choice():
+def test_a_spree_of_one_entity_cannot_make_one_of_two_equal_arms_ship():
+    logits, label, entity_hash = validation(2, 2, count=300)
+    spree = {"finetuned": np.full(200, 9.0), "gbdt": np.full(200, -1.0)}
+    logits = {name: np.append(values, spree[name]) for name, values in logits.items()}
+    data = logits, np.append(label, np.ones(200, np.int8)), np.append(entity_hash, np.zeros(200, np.uint32))
+    assert choose(*data, EvaluateConfig())[0].shipped == "fused"
+
+
+@pytest.mark.parametrize("choice", ["cautious", "best"])
+def test_one_fraud_in_one_entity_still_gives_a_choice(choice):
     logits = {"finetuned": np.array([0.0, 1, 9]), "gbdt": np.array([0.0, 3, 2])}
-    choices, figures = choose(logits, np.array([0, 0, 1]), np.zeros(3, np.uint32), None)
+    choices, figures = choose(logits, np.array([0, 0, 1]), np.zeros(3, np.uint32), EvaluateConfig(choice=choice))
     assert figures[choices.shipped]["average_precision"] == 1 > figures["gbdt"]["average_precision"]
 
 
@@ -110,7 +130,7 @@ def test_threshold_has_the_best_f1_or_keeps_to_the_alert_rate():
 def test_saved_arms_score_the_same_and_a_cut_off_file_is_refused(model, tmp_path):
     logits, label, entity_hash = validation(2, 2, count=4000)
     arms, features = (
-        Arms(Boosted(model), choose(logits, label, entity_hash, None)[0]),
+        Arms(Boosted(model), choose(logits, label, entity_hash, EvaluateConfig())[0]),
         examples(3)[0].features,
     )
     arms.save(tmp_path)

@@ -5,16 +5,17 @@ import math
 from statistics import fmean, pstdev
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 from txnflow.training.config.loading import parse_config
 from txnflow.training.encoding import events as encoding
-from txnflow.training.features import passes
+from txnflow.training.features import filling
 from txnflow.training.features.periods import DAY, Periods
 from txnflow.training.features.prepared import Examples, PreparedSummary, Sequences
-from txnflow.training.features.tokenizer import Tokenizer
+from txnflow.training.features.tokenizer import Tokenizer, time_fields
 from txnflow.training.stages import prepare
 from txnflow.training.store.job import Job
 
@@ -37,7 +38,7 @@ def table(seed):
     return events, reports
 
 
-def prepared(folder, events, reports, late):
+def prepared(folder, events, reports, late, *overrides):
     folder.mkdir()
     data = {"path": "events.parquet", "id": "id", "entity": "card", "time": "day", "time_format": "day", "as_of": 400}
     data |= {"amount": "amount", "categorical": "shop", "counterparties": "shop", "label_delay": f"{DELAY}d"}
@@ -46,7 +47,7 @@ def prepared(folder, events, reports, late):
     data |= {"label_file": {"path": "late.parquet"}} if late else {"label": "fraud"}
     rows = [event | {"fraud": int(event["id"] in reports)} for event in events]
     pq.write_table(pa.Table.from_pylist(rows), folder / "events.parquet")
-    config = parse_config({"data": data, "features": {"min_count": 20}}, folder=folder)
+    config = parse_config({"data": data, "features": {"min_count": 20}}, overrides, folder=folder)
     (folder / "out").mkdir()
     prepare.run(Job("prepare", config, {}, folder / "out"))
     return folder / "out"
@@ -78,10 +79,10 @@ def deviations(amount, amounts, unit):
     return math.asinh((amount / unit - fmean(present)) / (pstdev(present) + 0.05))
 
 
-@pytest.mark.parametrize("late", [False, True], ids=["label column", "label file"])
-def test_context_is_what_was_known_strictly_before_each_event(tmp_path, late):
+@pytest.mark.parametrize(("late", "version"), [(False, 2), (True, 2), (True, 1)])
+def test_context_is_what_was_known_strictly_before_each_event(tmp_path, late, version):
     events, reports = table(seed=1)
-    out = prepared(tmp_path / "a", events, reports, late)
+    out = prepared(tmp_path / "a", events, reports, late, f"features.version={version}")
     names, unit = PreparedSummary.read(out / "summary.json").context, Tokenizer.read(out / "tokenizer.json").amount_unit
     ids = pq.read_table(out / "events.parquet")["id"].to_pylist()
     assert len(ids) == len(events)
@@ -122,21 +123,84 @@ def test_context_is_what_was_known_strictly_before_each_event(tmp_path, late):
             assert own["amount in deviations from cleared events"] == pytest.approx(
                 deviations(event["amount"], cleared, unit), abs=0.15 if len(cleared) < 4 else 2e-3, nan_ok=True
             )
-        if event["shop"]:
+            if version == 2:
+                other, what = ("shop", "shop") if key == "card" else ("card", "entities")
+                assert own[f"distinct {what} in 7d"] == pytest.approx(
+                    math.log1p(len({e[other] for e in week} - {None}))
+                )
+                assert own["share of known frauds"] == pytest.approx(2 * math.sqrt(len(frauds) / (len(known) + 5)))
+        if event["shop"] and version == 1:
             met = [other for other in others if other["card"] == event["card"] and now - 30 <= other["day"] < now]
             assert context["entity with shop: earlier events"] == pytest.approx(math.log1p(len(met)))
 
 
 def test_where_batches_are_cut_changes_no_byte(tmp_path, monkeypatch):
     events, reports = table(seed=2)
+    events = [event | {"shop": event["shop"] and event["shop"].replace("s", "c")} for event in events]  # payees
     whole = prepared(tmp_path / "whole", events, reports, late=True)
-    for module in (encoding, passes):
+    for module in (encoding, filling):
         monkeypatch.setattr(module, "BATCH_ROWS", 7)
-    monkeypatch.setattr(passes, "_REGION_BYTES", 10_000)
+    monkeypatch.setattr(filling, "_REGION_BYTES", 10_000)
     cut = prepared(tmp_path / "cut", events, reports, late=True)
     assert pq.ParquetFile(cut / "events.parquet").num_row_groups > 50
     for name in ("sequences.arrow", "labels.arrow"):
         assert (cut / name).read_bytes() == (whole / name).read_bytes()
+
+
+def context_of(out):
+    table = pq.read_table(out / "events.parquet", columns=["entity", "time", "p0"]).to_pandas()
+    return table.join(
+        pd.DataFrame(Examples.open(out).context, columns=PreparedSummary.read(out / "summary.json").context)
+    )
+
+
+def steady(days, shops):
+    """Each shop has that many events every day."""
+    rows = [(day, shop) for day in range(days) for shop, count in shops.items() for _ in range(count)]
+    return [
+        {"id": i, "card": f"c{i % 97}", "day": day, "shop": shop, "amount": 1.0 + i % 11}
+        for i, (day, shop) in enumerate(rows)
+    ]
+
+
+def test_a_busy_counterparty_gets_only_what_does_not_name_a_moment_but_a_surge_of_frauds_shows(tmp_path):
+    events = steady(60, {"mall": 40, "kiosk": 2})
+    frauds = {e["id"]: 0 for e in events if e["id"] % 101 == 0 or (e["day"] == 40 and e["shop"] == "mall")}
+    found = context_of(prepared(tmp_path / "a", events, frauds, late=False)).query(f"time >= {10 * DAY}")
+    mall, kiosk = (found[found["p0"] == shop] for shop in ("mall", "kiosk"))
+    assert mall["shop: known frauds in 7d"].isna().all() and kiosk["shop: known frauds in 7d"].notna().all()
+    assert mall["shop: mean amount in 1d"].nunique() == 1 < kiosk["shop: mean amount in 1d"].nunique()
+    surging = mall[mall["shop: surge of known frauds in 7d"] > 0]["time"] // DAY
+    assert set(surging) == set(range(40 + DELAY + 1, 40 + DELAY + 8))
+
+
+def test_no_count_grows_with_the_calendar_where_the_history_is_shorter_than_a_window(tmp_path):
+    events = steady(28, {"kiosk": 5})
+    found = context_of(prepared(tmp_path / "a", events, dict.fromkeys(range(0, 140, 4), 0), late=False))
+    assert "shop: events in 7d" in found and not {"shop: events in 30d", "shop: known labels"} & {*found}
+    assert np.ptp(found.query(f"time >= {7 * DAY}")["shop: how common"]) < 0.1
+
+
+@pytest.mark.parametrize(("prefix", "is_a_payee"), [("c", True), ("", False)])
+def test_a_payee_that_is_an_entity_too_brings_its_own_history_unless_ids_overlap_by_chance(
+    tmp_path, prefix, is_a_payee
+):
+    events, reports = table(seed=5)
+    events = [e | {"card": prefix + e["card"][1:], "shop": e["shop"] and prefix + e["shop"][1:]} for e in events]
+    found = context_of(prepared(tmp_path / "a", events, reports, late=False)).dropna(subset="p0")
+    assert ("shop as an entity: events in 7d" in found) == is_a_payee
+    for payee, time, value in found.filter(["p0", "time", "shop as an entity: events in 7d"]).to_numpy()[
+        : 999 * is_a_payee
+    ]:
+        week = [e for e in events if e["card"] == payee and time - 7 * DAY <= e["day"] * DAY < time]
+        assert value == pytest.approx(math.log1p(len(week)) / 3)
+
+
+def test_hours_and_weekdays_are_local_in_summer_and_winter():
+    hour, weekday = time_fields([], "Pacific/Auckland")[1]
+    times = np.array(["2024-01-07T11:30", "2024-07-07T11:30"], "M8[us]").astype(np.int64)
+    assert list(map(hour.describe, hour.tokens(times))) == ["00:00", "23:00"]
+    assert list(map(weekday.describe, weekday.tokens(times))) == ["Mon", "Sun"]
 
 
 def test_tokens_keep_frequent_values_hash_the_rest_and_set_missing_apart(tmp_path):

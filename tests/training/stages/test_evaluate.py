@@ -24,7 +24,7 @@ FIXED = (
     "evaluate.resamples=50",
     "evaluate.gbdt.max_trees=60",
 )
-ARMS = ("finetuned", "gbdt", "fused")
+ARMS = ("finetuned", "gbdt", "fused", "raw")
 
 
 class Evaluated:
@@ -67,12 +67,23 @@ def test_predictions_and_metrics_keep_the_contract(plain):
     assert sorted(events.id) == list(plain.table.transaction_id[in_test(plain.table)])
     assert (events.label == events.is_fraud).all()
     assert events.score.equals(events[f"score_{found['shipped']}"])
-    assert found["shipped"] == max(ARMS, key=lambda arm: found["validation"][arm]["average_precision"])
+    assert found["shipped"] in ARMS[:3] and set(found["validation"]) == set(ARMS)
     for arm in ARMS:
         figures, score = found["test"][arm], events[f"score_{arm}"]
         assert figures["average_precision"] == pytest.approx(average_precision_score(events.label, score))
         assert figures["roc_auc"] == pytest.approx(roc_auc_score(events.label, score))
     assert found["test"]["gbdt"]["average_precision"] > 5 * events.label.mean()
+
+
+def test_lightgbm_is_no_worse_on_validation_than_on_the_raw_columns_and_then_learns_from_validation_too(
+    plain, evaluate
+):
+    judged = plain.metrics.validation
+    assert judged["gbdt"]["log_loss"] <= judged["raw"]["log_loss"] and plain.details.gbdt_choice
+    once = evaluate(overrides=["evaluate.gbdt.refit=false"])
+    assert once.metrics.validation == judged
+    assert not once.predictions.score_gbdt.equals(plain.predictions.score_gbdt)
+    assert once.predictions.score_finetuned.equals(plain.predictions.score_finetuned)
 
 
 def test_saved_arms_give_the_predicted_scores(plain):

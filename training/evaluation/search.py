@@ -1,0 +1,49 @@
+"""Which features fraud's LightGBM gets. Context can hurt, so validation chooses, and may take the raw columns."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from txnflow.training.evaluation.gbdt import Fitted, Fitter, Recipe, category_columns
+from txnflow.training.features.passes import Tier
+from txnflow.training.features.tokenizer import Tokenizer
+
+# Few frauds want small trees, and many reward larger ones.
+_SMALL = {"num_leaves": 7, "min_sum_hessian_in_leaf": 0.1}
+_LARGE = {"num_leaves": 31, "min_sum_hessian_in_leaf": 1.0}
+_QUICK = {"learning_rate": 0.1, "max_bin": 63, "early_stopping_round": 20}
+_FEW_FRAUDS = 300
+_NAMES = {
+    Tier.COLUMN: "the raw columns",
+    Tier.SUMMARY: "the fields and the summary of their context",
+    Tier.DETAIL: "the fields and their context",
+    Tier.HABIT: "the fields, their context, habits and the event before",
+}
+
+
+def with_everything(fitter: Fitter, tokenizer: Tokenizer) -> Fitted:
+    """Without `evaluate.gbdt.search`."""
+    return fitter.best([Recipe(_NAMES[Tier.HABIT], size, category_columns(tokenizer)) for size in (_SMALL, _LARGE)])
+
+
+def search(screener: Fitter, fitter: Fitter, tokenizer: Tokenizer, context: Sequence[Tier]) -> tuple[Fitted, Fitted]:
+    """The best model, and the control. `screener` has a smaller sample, on which candidates are compared."""
+    own = [Tier.SUMMARY if field.kind in ("gap", "weekday") else Tier.COLUMN for field in tokenizer.fields]
+    tiers = np.array([*own, *[Tier.HABIT] * len(own), *context])
+    first, second = (_SMALL, _LARGE) if fitter.train.label.sum() < _FEW_FRAUDS else (_LARGE, _SMALL)
+
+    def quick(tier: Tier, size: dict[str, float] = first) -> Recipe:
+        return Recipe(_NAMES[tier], size | _QUICK, columns=tiers <= tier)
+
+    def in_full(recipe: Recipe) -> Recipe:
+        return replace(recipe, parameters={k: value for k, value in recipe.parameters.items() if k not in _QUICK})
+
+    best = screener.best([quick(tier) for tier in (Tier.SUMMARY, Tier.DETAIL, Tier.HABIT)])
+    best = screener.best([replace(best.recipe, parameters=second | _QUICK)], best)
+    if categories := category_columns(tokenizer):  # else they are numbers, in the order of their frequency
+        name = f"{best.recipe.name}, with categories as sets"
+        best = screener.best([replace(best.recipe, name=name, categories=categories)], best)
+    plain = screener.best([quick(Tier.COLUMN, size) for size in (_SMALL, _LARGE | {"num_leaves": 63})])
+    raw = fitter.best([in_full(plain.recipe)])
+    return fitter.best([in_full(best.recipe)], raw), raw
