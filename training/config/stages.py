@@ -181,7 +181,7 @@ class FinetuneConfig(TrainingConfig):
     eval_batches: int | None = Field(150, ge=1)
     """A cap on the batches of a validation. Frauds are kept first, and the sample is weighted."""
     backbone_lr_ratio: Literal["auto"] | Annotated[float, Field(gt=0)] = "auto"
-    """The rate of a pretrained backbone as a share of the head's. `auto` rises to 0.05 at 20,000 frauds or examples."""
+    """The rate of a pretrained backbone as a share of the head's. `auto` is 0 for 40% of the steps, then 0.1."""
     head_dropout: float = Field(0.1, ge=0, lt=1)
     """Dropout inside the head."""
     fraud_share: float = Field(0.25, ge=0, le=1)

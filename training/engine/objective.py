@@ -19,7 +19,7 @@ from txnflow.training.model.spec import NetworkSpec
 from txnflow.training.store.job import Job
 
 SAMPLES = 20
-_FEWEST_STEPS, _USUAL_STEPS, _USUAL_EXAMPLES = 100, 1_000, 2_000_000
+_USUAL_STEPS, _USUAL_EXAMPLES = 1_000, 2_000_000
 N = TypeVar("N", bound=Network)
 DropoutSites = dict[str, tuple[float, tuple[int, int]]]
 """By a mask's name in the batch: its rate, and its sites and width."""
@@ -39,7 +39,8 @@ class Objective(Protocol):
     """The rows that `evaluate` measures, by period."""
     dropout_sites: DropoutSites
     """Those of its head."""
-    backbone_lr_ratio: float
+    backbone_rate: tuple[float, float]
+    """As a share of the head's, and the share of the steps for which it is held still."""
     together: int
     """So many windows are compared with each other, and must share a forward pass."""
     steps: int
@@ -103,10 +104,12 @@ def total_loss(objective: Objective, losses: Any) -> Any:
     return sum(share * loss for share, loss in zip(objective.shares, losses, strict=True))
 
 
-def suitable_steps(config: TrainingConfig, windows_per_epoch: int, epochs: int, examples: int) -> int:
+def suitable_steps(
+    config: TrainingConfig, windows_per_epoch: int, epochs: int, examples: int, fewest: int = 100
+) -> int:
     """So many passes over a small table, a thousand steps on a larger one, and more for millions of examples."""
     most = _USUAL_STEPS * max(1, math.sqrt(examples / _USUAL_EXAMPLES))
-    return 10 * math.ceil(min(max(epochs * windows_per_epoch / config.batch_size, _FEWEST_STEPS), most) / 10)
+    return 10 * math.ceil(min(max(epochs * windows_per_epoch / config.batch_size, fewest), most) / 10)
 
 
 def head_of(config: FinetuneConfig, evidence: int) -> dict[str, int]:
@@ -115,12 +118,12 @@ def head_of(config: FinetuneConfig, evidence: int) -> dict[str, int]:
     return {"members": config.members, "head_width": suitable if config.head_width == "auto" else config.head_width}
 
 
-def backbone_rate(job: Job, evidence: int) -> float:
-    """As a share of the head's. With few labels, a backbone that is free to move learns them by heart."""
+def backbone_rate(job: Job) -> tuple[float, float]:
+    """A backbone that is free to move may learn few labels by heart. If it is held at first, validation can choose."""
     ratio = job.config.finetune.backbone_lr_ratio
     if "pretrain" not in job.inputs:
-        return 1.0
-    return 0.05 * min(1, evidence / 20_000) if ratio == "auto" else ratio
+        return 1.0, 0.0
+    return (0.1, 0.4) if ratio == "auto" else (ratio, 0.0)
 
 
 def head_dropout(config: FinetuneConfig, spec: NetworkSpec) -> DropoutSites:

@@ -82,16 +82,18 @@ class Optimizers:
 
     def __init__(self, network: nn.Module, config: TrainingConfig, backbone_lr_ratio: float) -> None:
         self.parameters = {name: value for name, value in network.named_parameters() if value.requires_grad}
-        groups: dict[tuple[str, float, float], list[Tensor]] = defaultdict(list)
+        groups: dict[tuple[str, float, float, bool], list[Tensor]] = defaultdict(list)
         for name, parameter in self.parameters.items():
             is_muon = config.optimizer == "muon" and name.startswith("backbone.") and name.endswith("_proj.weight")
             kind, peak = ("muon", config.muon_lr) if is_muon else ("adamw", config.lr)
-            peak *= backbone_lr_ratio if name.startswith(("embedding.", "backbone.")) else 1
-            groups[kind, peak, config.weight_decay if parameter.ndim >= 2 else 0.0].append(parameter)
+            peak *= backbone_lr_ratio if (shared := name.startswith(("embedding.", "backbone."))) else 1
+            groups[kind, peak, config.weight_decay if parameter.ndim >= 2 else 0.0, shared].append(parameter)
 
         by_kind = defaultdict(list)
-        for (kind, peak, decay), members in groups.items():
-            by_kind[kind].append({"params": members, "lr": peak, "peak_lr": peak, "weight_decay": decay})
+        for (kind, peak, decay, shared), members in groups.items():
+            by_kind[kind].append(
+                {"params": members, "lr": peak, "peak_lr": peak, "weight_decay": decay, "shared": shared}
+            )
         self.parts: dict[str, torch.optim.Optimizer] = {
             kind: Muon(own, {}) if kind == "muon" else torch.optim.AdamW(own, betas=config.betas, fused=True)
             for kind, own in by_kind.items()
@@ -100,11 +102,11 @@ class Optimizers:
     def gradient_norm(self) -> Tensor:
         return nn.utils.get_total_norm([value.grad for value in self.parameters.values() if value.grad is not None])
 
-    def step(self, rate_factor: float, divisor: Tensor, skip: Tensor) -> None:
+    def step(self, rate_factor: float, divisor: Tensor, skip: Tensor, hold_backbone: bool) -> None:
         """Update with the gradients over `divisor`, unless `skip`. Both stay on the device."""
         for optimizer in self.parts.values():
             for group in optimizer.param_groups:
-                group["lr"] = group["peak_lr"] * rate_factor
+                group["lr"] = 0.0 if hold_backbone and group["shared"] else group["peak_lr"] * rate_factor
             optimizer.grad_scale, optimizer.found_inf = divisor, skip.float()  # type: ignore[attr-defined]
             optimizer.step()
 

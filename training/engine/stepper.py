@@ -68,7 +68,7 @@ class Stepper:
         freeze(self.network, config.freeze, job.section)
         keep_in_fp32(self.network, config.fp32_modules, job.section)
         self.dtype = compute_type(config.precision, device)
-        self.optimizers = Optimizers(self.network, config, objective.backbone_lr_ratio)
+        self.optimizers = Optimizers(self.network, config, objective.backbone_rate[0])
         self.average = WeightAverage(self.optimizers.parameters, config.weight_averaging)
         self.progress = Progress(
             seed=job.config.seed, batch_size=config.batch_size, loss_scale=first_loss_scale(config)
@@ -157,7 +157,8 @@ class Stepper:
         if not overflowed:
             self._diverged |= bad_loss | bad_gradient  # latched: no later update may touch the weights either
             excess = (norm / config.clip_norm).clamp(min=1) if config.clip_norm else torch.ones_like(norm)
-            self.optimizers.step(factor, scale * excess, self._diverged)
+            is_held = progress.step < self.objective.backbone_rate[1] * self._steps_at_first
+            self.optimizers.step(factor, scale * excess, self._diverged, is_held)
             self.average.update(progress.step + 1)
         if self.dtype == torch.float16:
             update_loss_scale(config, progress.loss_scale, overflowed)

@@ -1,7 +1,8 @@
 """The context of `features.version: 2`: a summary that holds still as time goes by, and detail where it is safe.
 
 A busy group, such as a mail domain, has the same windows for many events at once, and they change by the minute. So
-they name a moment, and a model learns by heart which moments had frauds. A busy group gets only its summary.
+they name a moment, and a model learns by heart which moments had frauds. A busy group gets its summary, and
+how an amount compares with its usual ones, rounded.
 """
 
 from dataclasses import replace
@@ -27,6 +28,11 @@ from txnflow.training.store.files import Document
 CONTEXT = "context.json"
 _GENUINE_TO_BEGIN_WITH = 5
 """So many are added to a group's labels, so that one fraud in one is not a rate of 100%."""
+_STEADY = (
+    "amount in deviations from the mean",
+    "amount over that of cleared events",
+    "amount in deviations from cleared events",
+)
 _SURGE = 3.0
 """In standard deviations. Less is chance, and would only name a moment."""
 
@@ -79,12 +85,13 @@ class ContextPlan(Document):
         past = Timeline(events.group, events.time, asking)
         busy, counted = self.is_busy(spec, past, asking), self._counted(spec)
         growing = {f"events in {name}" for name, _ in spec.spans()} - {f"events in {n}" for n, _ in counted.spans()}
-        for name, values in activity(spec, events, asking):
-            if name not in growing:
-                yield name, values * ~busy  # what is missing stays so, which tells scoring of a group that is new
-        for name, values in verdicts(spec, events, asking):
-            if name != "known labels" or not growing:
-                yield name, np.where(busy, np.nan, values)
+        longest = spec.spans()[-1][0]
+        steady = {f"mean amount in {longest}", f"amount over the mean of {longest}", *_STEADY}
+        # In activity, what is missing stays so, which tells scoring of a group that is new.
+        for describe, hidden in ((activity, 0), (verdicts, np.nan)):
+            for name, values in describe(spec, events, asking):
+                if name not in growing and (name != "known labels" or not growing):
+                    yield name, np.where(busy, np.round(2 * values) / 2 if name in steady else values * hidden, values)
         for column, other in enumerate(others):
             found = _distinct(events, events.others[:, column], asking, [span for _, span in spec.spans()])
             for (name, _), count in zip(counted.spans(), found, strict=False):

@@ -26,7 +26,7 @@ from txnflow.training.model.networks import Batch, FraudModel, Network
 from txnflow.training.store.job import Job
 
 _STANDARDISED_ON = 50_000
-_EPOCHS = 20
+_EPOCHS, _FEWEST_STEPS = 20, 500
 _CALIBRATED = "calibrated_loss"
 
 
@@ -50,7 +50,7 @@ class FraudObjective:
         self.network: Network = network
         self.monitor, self.higher_is_better = (_CALIBRATED, False) if config.members else ("average_precision", True)
         self.dropout_sites = head_dropout(config, network.spec)
-        self.backbone_lr_ratio = backbone_rate(job, len(frauds))
+        self.backbone_rate = backbone_rate(job)
         self.parts = ["fraud"]
         self._sequences, self._examples, self._members, self._seed = sequences, examples, network.members, seed
         self._asked = max(length // 4, 2) if config.members else length
@@ -63,7 +63,7 @@ class FraudObjective:
             self.sets[period] = EvaluationSet(drawn.rows[known], drawn.weights[known])
         stream = _labelled_stream(sequences, train, periods.start, length // 2)
         self.sampler = Sampler(stream, length, seed, stream.places_of(frauds), config.fraud_share)
-        self.steps = suitable_steps(config, self.sampler.windows_per_epoch, _EPOCHS, len(train))
+        self.steps = suitable_steps(config, self.sampler.windows_per_epoch, _EPOCHS, len(train), _FEWEST_STEPS)
 
         sample = train[:: 1 + len(train) // _STANDARDISED_ON]
         if config.members:  # with enough frauds to put pieces where they are

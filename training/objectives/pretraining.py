@@ -28,7 +28,7 @@ class PretrainingObjective:
     monitor = "loss"
     higher_is_better = False
     dropout_sites: DropoutSites = {}
-    backbone_lr_ratio = 1.0
+    backbone_rate = 1.0, 0.0
 
     def __init__(self, job: Job) -> None:
         config, seed, prepared = job.config.pretrain, job.config.seed, job.inputs["prepare"]

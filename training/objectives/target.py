@@ -58,7 +58,7 @@ class TargetObjective:
         self.config: TrainingConfig = config
         self.monitor, self.higher_is_better = question.metric, direction(question.metric) > 0
         self.dropout_sites = head_dropout(config, network.spec)
-        self.backbone_lr_ratio = backbone_rate(job, len(train))
+        self.backbone_rate = backbone_rate(job)
         self.parts = [question.name]
         self.steps = suitable_steps(config, len(train), _EPOCHS, len(train) * length // 8)
         wanted = round(_EPOCHS * len(train) / (self.steps * config.batch_size)) - 1
