@@ -95,7 +95,9 @@ def coles(prepared: Path, spec: NetworkSpec, seconds: float, seed: int) -> Embed
 def judge(config: Config, labelled: Path, embed: Embed, part: str) -> float | None:
     question, cutoffs = Question.read(labelled / QUESTION), Cutoffs.open(labelled)
     vectors = np.where((cutoffs.end > cutoffs.first)[:, None], embed(Sequences.open(labelled), cutoffs), np.nan)
-    model, _ = fit_baseline(question, replace(cutoffs, context=vectors), config, lambda share: None)
+    model, _ = fit_baseline(
+        question.model_copy(update={"context": []}), replace(cutoffs, context=vectors), config, lambda share: None
+    )
     chosen = cutoffs.of_part(part)
     chosen = chosen[~np.isnan(cutoffs.label[chosen])]
     scores = combine(question, Blend.unfitted(("gbdt",)), {"gbdt": model.logits(vectors[chosen])})
@@ -110,7 +112,7 @@ def main() -> None:
     parser.add_argument("--test", action="store_true", help="never to choose by")
     arguments = parser.parse_args()
     for path in arguments.configs:
-        config = txnflow.load_config(path, ["evaluate.gbdt.refit=false", *arguments.set])
+        config = txnflow.load_config(path, arguments.set)
         folders = run(Home.find(arguments.home), config, ["prepare", "label", "pretrain"])
         contenders = {"txnflow": ours(folders["pretrain"])}
         if importlib.util.find_spec("ptls"):

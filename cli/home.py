@@ -22,12 +22,19 @@ _KEEP = 5
 
 
 def inspect(
-    target: Annotated[str, typer.Argument(metavar="TARGET", help="A checkpoint or stage folder, or a RUN.")],
+    target: Annotated[
+        str, typer.Argument(metavar="TARGET", help="A checkpoint, stage or model folder, a RUN, or NAME@ALIAS.")
+    ],
     home: HomeOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Show a checkpoint's step, fingerprints and parents."""
-    found = describe(Home.find(home), target)
+    place = Home.find(home)
+    if "@" in target and not os.path.exists(target):  # noqa: PTH110 (Path.exists raises for a long name)
+        from txnflow.training.tracking.locating import locate_model
+
+        target = str(locate_model(place, target))
+    found = describe(place, target)
     output.emit(found)
     rows = [
         ("folder", found["path"]),

@@ -11,7 +11,7 @@ from txnflow import __version__
 from txnflow.cli import output
 from txnflow.cli.ending import explain, raising_on_signals
 from txnflow.cli.home import clean, inspect, ui
-from txnflow.cli.models import embed, promote, score
+from txnflow.cli.models import embed, models, monitor, promote, score
 from txnflow.cli.onboarding import check, init
 from txnflow.cli.retraining import retrain, schedule
 from txnflow.cli.stages import compare, stage
@@ -28,6 +28,8 @@ COMMANDS: list[Callable[..., None]] = [
     status,
     score,
     embed,
+    monitor,
+    models,
     promote,
     study,
     compare,
@@ -49,7 +51,7 @@ def _txnflow(
     context: typer.Context,
     version: Annotated[bool, typer.Option("--version", help="Show the version and exit.")] = False,
 ) -> None:
-    """From a table of transactions to an evaluated fraud model. To see it work: txnflow run"""
+    """From a table of transactions to evaluated models. To see it work: txnflow run"""
     if version or context.invoked_subcommand is None:
         output.say(f"txnflow {__version__}" if version else context.get_help())
         raise typer.Exit

@@ -1,5 +1,6 @@
-"""`txnflow score`, `embed` and `promote`: the commands that take a trained model."""
+"""The commands that take a trained model."""
 
+import csv
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -53,6 +54,15 @@ def score(
         str | None,
         typer.Option(metavar="PATH", help="For a target: whom to ask about, with its label file's own columns."),
     ] = None,
+    reasons: Annotated[
+        int | None, typer.Option(metavar="N", help="Also say what is an alert, and give each up to N reasons.")
+    ] = None,
+    alerts: Annotated[bool, typer.Option("--alerts", help="Write a ranked queue of the alerts.")] = False,
+    top: Annotated[int | None, typer.Option(metavar="K", help="Write a ranked queue of the K highest scores.")] = None,
+    by_entity: Annotated[bool, typer.Option("--by-entity", help="In the queue, only each entity's highest.")] = False,
+    columns: Annotated[
+        list[str] | None, typer.Option(metavar="NAMES", help="Columns of DATA for the queue, with commas between.")
+    ] = None,
     overrides: ReadingOption = None,
     home: HomeOption = None,
     as_json: JsonOption = False,
@@ -60,7 +70,9 @@ def score(
     """Score events for fraud, or entities for a target."""
     from txnflow.cli.attending import Display
     from txnflow.training.scoring.batch import score_file
+    from txnflow.training.scoring.queue import Wanted
 
+    names = [name for given in columns or () for name in next(csv.reader([given], skipinitialspace=True), [])]
     with Display() as display:
         display.waiting("Loading the model")
         summary = score_file(
@@ -74,6 +86,7 @@ def score(
             target=target,
             at=at,
             entities=entities,
+            wanted=Wanted(reasons, alerts, top, by_entity, names),
             overrides=overrides or (),
             on_live=lambda live: display.update("score", live),
         )
@@ -90,7 +103,9 @@ def show(summary: "Summary | TargetSummary", thing: str) -> None:
     for warning in summary.warnings:
         output.warn(warning)
     output.emit(summary.model_dump())
-    output.say(f"Wrote {summary.rows:,} {thing}{'s' * (summary.rows != 1)} to {summary.output}")
+    written = getattr(summary, "written", summary.rows)
+    some = f"{written:,} of " * (written != summary.rows)
+    output.say(f"Wrote {some}{summary.rows:,} {thing}{'s' * (summary.rows != 1)} to {summary.output}")
     if summary.rows:
         output.say_table([], summary.facts())
 
@@ -133,6 +148,70 @@ def embed(
             on_live=lambda live: display.update("embed", live),
         )
     show(summary, "vector")
+
+
+def monitor(
+    data: DataArgument,
+    model: ModelOption,
+    file: Annotated[Path, typer.Option("--output", "-o", metavar="PAGE", help="Where to write: .html.")],
+    history: HistoryOption = None,
+    labels: LabelsOption = None,
+    since: SinceOption = None,
+    as_of: Annotated[
+        str | None, typer.Option(metavar="TIME", help="When the labels were extracted. By default now.")
+    ] = None,
+    overrides: ReadingOption = None,
+    home: HomeOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Check a period's events, alerts and labels against the model's test."""
+    from txnflow.cli.attending import Display
+    from txnflow.training.production import monitoring
+
+    with Display() as display:
+        display.waiting("Loading the model")
+        found = monitoring.monitor(
+            Home.find(home),
+            model,
+            data,
+            file,
+            history=only_one("--history", history),
+            labels=only_one("--labels", labels),
+            since=since,
+            as_of=as_of,
+            overrides=overrides or (),
+            on_live=lambda live: display.update("monitor", live),
+        )
+    for note in found.notes:
+        output.warn(note)
+    output.emit(found.model_dump())
+    output.say("Nothing looks wrong." if found.healthy else "\n".join(found.findings))
+    output.say(f"Wrote {found.output}")
+
+
+def models(
+    name: Annotated[str | None, typer.Argument(metavar="[NAME]", help="By default every name of the home.")] = None,
+    home: HomeOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """List registered versions, their aliases and their figures."""
+    from txnflow.training.report.wording import number
+    from txnflow.training.tracking.locating import list_models
+
+    output.emit({"models": (found := list_models(Home.find(home), name))})
+    rows = [
+        (
+            f"{each['name']}@v{each['version']}",
+            ", ".join(each["aliases"]),
+            each["run"] or "",
+            each["shipped"] or "",
+            number(each["test"].get("average_precision")) if each["test"] else "",
+            ", ".join(f"{target} {m} {number(v)}" for target, own in each["targets"].items() for m, v in own.items()),
+        )
+        for each in found
+    ]
+    header = ["model", "aliases", "run", "shipped", "average precision", "targets" * any(row[5] for row in rows)]
+    output.say_table(header, rows, right=[4]) if rows else output.say("No model is registered. Train one: txnflow run")
 
 
 def promote(

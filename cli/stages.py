@@ -21,7 +21,8 @@ from txnflow.training.store.runs import StageRecord
 
 def stage(
     name: Annotated[
-        StageName, typer.Argument(metavar="STAGE", help="prepare, label, pretrain, finetune, evaluate or report.")
+        StageName,
+        typer.Argument(metavar="STAGE", help="prepare, label, pretrain, finetune, evaluate, decide or report."),
     ],
     config: ConfigArgument,
     overrides: SetOption = None,

@@ -9,7 +9,7 @@ from txnflow.cli import output
 from txnflow.cli.attending import describe, describe_stage
 from txnflow.cli.options import HomeOption, JsonOption
 from txnflow.training.errors import DamagedError, FormatError, TxnflowError
-from txnflow.training.evaluation.results import RAW, Metrics, TargetMetrics, read_metrics
+from txnflow.training.evaluation.results import INCUMBENT, RAW, Metrics, TargetMetrics, read_metrics
 from txnflow.training.store.graph import METRICS
 from txnflow.training.store.home import HOST, Home, usual_port
 from txnflow.training.store.job import Live, read_live
@@ -69,7 +69,11 @@ def _say_metrics(metrics: Metrics) -> None:
                 figure(figures["average_precision"]),
                 f"{interval[0]:.3f} to {interval[1]:.3f}" if interval else "",
                 figure(figures["roc_auc"]),
-                {metrics.shipped: "shipped, by validation", RAW: "control: LightGBM on the raw columns"}.get(arm, ""),
+                {
+                    metrics.shipped: "shipped, by validation",
+                    RAW: "control: LightGBM on the raw columns",
+                    INCUMBENT: "today's system",
+                }.get(arm, ""),
             ]
         )
     output.say_table(["arm", "average precision", "95% interval", "ROC AUC", ""], rows, right=[1, 2, 3])

@@ -34,3 +34,16 @@ deployments:
       model: txnflow@champion             # the config's name, then an alias
       output: scores/{yesterday}.parquet
       home: .txnflow
+
+  - name: weekly
+    entrypoint: txnflow.flows.scoring.monitor
+    description: Checks the last three weeks against the champion's test.
+    work_pool: {name: txnflow}
+    schedules:
+      - {cron: "0 7 * * 1", timezone: UTC}
+    parameters:
+      data: events
+      since: "{21 days ago}"              # longer than the label delay, so that some labels are ripe
+      model: txnflow@champion
+      output: monitoring/{today}.html
+      home: .txnflow

@@ -1,5 +1,6 @@
-"""The batch scoring flow."""
+"""The flows that use a model: batch scoring, and monitoring."""
 
+import re
 from datetime import UTC, date, timedelta
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from prefect.runtime import flow_run
 from txnflow.flows.defining import home_flow
 from txnflow.flows.lifecycle import name_flow_run, supervised
 from txnflow.tasks import production
+from txnflow.training.scoring.queue import Wanted
 from txnflow.training.store.home import Home
 
 
@@ -24,6 +26,11 @@ def score(
     target: str | None = None,
     at: str | None = None,
     entities: str | None = None,
+    reasons: int | None = None,
+    alerts: bool = False,
+    top: int | None = None,
+    by_entity: bool = False,
+    columns: list[str] | None = None,
 ) -> dict[str, Any]:
     """Score a file of events. {today} and {yesterday} in a path or a time become dates, such as 2025-03-31.
 
@@ -38,12 +45,18 @@ def score(
         target: Score entities for this target, instead of events for fraud.
         at: The time at which they are asked about. By default just after the last event.
         entities: A file of the entities to ask about.
+        reasons: Also say what is an alert, and give each up to so many reasons.
+        alerts: Write a ranked queue of the alerts.
+        top: Write a ranked queue of so many of the highest scores.
+        by_entity: In the queue, only each entity's highest score.
+        columns: Columns of the events to add to the queue.
     """
     # The day for which it was scheduled, so that a late or a retried run takes the same files.
     day = flow_run.scheduled_start_time.astimezone(UTC).date()
     data, output = _dated(data, day), _dated(output, day)
     given = {"history": history, "labels": labels, "since": since, "at": at, "entities": entities}
-    options = {name: text and _dated(text, day) for name, text in given.items()} | {"target": target}
+    options: dict[str, Any] = {name: text and _dated(text, day) for name, text in given.items()}
+    options |= {"target": target, "wanted": Wanted(reasons, alerts, top, by_entity, columns or ())}
     name_flow_run(f"{Path(data).name} by {Path(model).name}")
     place = Home.find(home)
     with supervised(place):
@@ -51,5 +64,38 @@ def score(
     return summary.model_dump(mode="json")
 
 
+@home_flow("txnflow-monitor")
+def monitor(
+    data: str,
+    model: str,
+    output: str,
+    history: str | None = None,
+    labels: str | None = None,
+    since: str | None = None,
+    as_of: str | None = None,
+    home: str | None = None,
+) -> dict[str, Any]:
+    """Check a period against the model's test. {today}, {yesterday} and {30 days ago} become dates.
+
+    Args:
+        data: The period's events: a file, a folder or a glob.
+        model: NAME@ALIAS, the id of a run, or a model's folder.
+        output: The HTML page to write.
+        history: Earlier events, which inform the scores.
+        labels: A file of labels with the times at which they became known.
+        since: The period begins at this time. Earlier events are history.
+        as_of: When the labels were extracted. By default now.
+        home: Where state lives. By default TXNFLOW_HOME, else ./.txnflow.
+    """
+    day = flow_run.scheduled_start_time.astimezone(UTC).date()
+    given = {"history": history, "labels": labels, "since": since, "as_of": as_of}
+    name_flow_run(f"{Path(model).name} on {day}")
+    with supervised(place := Home.find(home)):
+        options = {name: text and _dated(text, day) for name, text in given.items()}
+        found = production.monitor(place, model, _dated(data, day), Path(_dated(output, day)), options)
+    return found.model_dump(mode="json")
+
+
 def _dated(text: str, day: date) -> str:
-    return text.replace("{today}", str(day)).replace("{yesterday}", str(day - timedelta(days=1)))
+    text = text.replace("{today}", "{0 days ago}").replace("{yesterday}", "{1 days ago}")
+    return re.sub(r"\{(\d{1,4}) days ago\}", lambda found: str(day - timedelta(days=int(found[1]))), text)

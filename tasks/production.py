@@ -11,12 +11,14 @@ from txnflow.training.config import Config
 from txnflow.training.config.root import RuntimeConfig
 from txnflow.training.errors import Stopped
 from txnflow.training.pipeline.plan import OnLive, plan_stage
+from txnflow.training.production import monitoring
 from txnflow.training.production.promotion import Decision
 from txnflow.training.production.retraining import inputs_digest, label_files
 from txnflow.training.scoring.coverage import ScoringSummary, TargetSummary
 from txnflow.training.store.home import Home
 from txnflow.training.store.job import Live
 from txnflow.training.store.runs import Run, StageRecord
+from txnflow.training.text import literal
 
 T = TypeVar("T")
 
@@ -60,6 +62,24 @@ def score(
         return summary
 
     return run_task("score", "Write a score for each event or entity.", work, RuntimeConfig().retries)
+
+
+def monitor(home: Home, model: str, data: str, output: Path, options: Mapping[str, Any]) -> monitoring.Monitoring:
+    def work() -> monitoring.Monitoring:
+        found = _in_this_process(
+            "monitor", lambda on_live: monitoring.monitor(home, model, data, output, on_live=on_live, **options)
+        )
+        _warn_all(found.findings + found.notes)
+        lines = [
+            "# Nothing looks wrong" if found.healthy else "# Findings",
+            *map(literal, [*found.findings, str(found.output)]),
+        ]
+        publish_markdown(
+            Path(model).name, "monitoring", f"{found.total.events:,} events were checked.", "\n\n".join(lines)
+        )
+        return found
+
+    return run_task("monitor", "Compare a period with the model's test.", work, RuntimeConfig().retries)
 
 
 def _in_this_process(name: str, work: Callable[[OnLive], T]) -> T:

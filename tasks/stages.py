@@ -35,7 +35,7 @@ def _publish(run: Run, node: Node, record: StageRecord) -> None:
         get_run_logger().info("Skipped: %s", record.reason)
         return
     get_run_logger().info("%s: %s", record.status.capitalize(), folder)
-    if node.stage.name == "evaluate":
+    if node.stage.name in ("evaluate", "decide"):
         (_publish_target if node.target else _publish_metrics)(run, node, folder)
     elif REPORT in node.publishes:
         _publish_report(run)

@@ -18,7 +18,8 @@ def steps():
 
 
 def words(text):
-    text = re.sub(r"shipped: best on validation|\(\w+ arm\)|(?<!\S)(/|http:)\S+", "", text)
+    text = re.sub(r'^(\d+),"\d+".*', r"\1", text, flags=re.MULTILINE)  # a queue's events and their reasons
+    text = re.sub(r"shipped, by validation|\(\w+ arm\)|(?<!\S)(/|http:)\S+", "", text)
     return re.sub(r"[-+−]?\d[\w.,:-]*", "0", text).split()
 
 

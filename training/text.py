@@ -1,5 +1,6 @@
-"""Users' text on its way in, as bytes, and on its way out, into a spreadsheet."""
+"""Users' text on its way in, as bytes, and on its way out, into a spreadsheet or Markdown."""
 
+import re
 from typing import TYPE_CHECKING
 
 import chardet
@@ -29,3 +30,8 @@ def as_text(value: object) -> object:
     """A spreadsheet runs a cell that starts like a formula, so such text gets an apostrophe. Numbers stay."""
     runs = isinstance(value, str) and (value.lstrip()[:1] in tuple("=+-@") or value.lstrip(" ")[:1] in tuple("\t\r"))
     return f"'{value}" if runs else value
+
+
+def literal(text: str) -> str:
+    """Text that Markdown shows as it is."""
+    return re.sub(r"[\\`*_\[\]<>|&~$!#@:]", lambda found: f"\\{found[0]}", " ".join(text.split()))

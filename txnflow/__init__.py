@@ -1,12 +1,23 @@
-"""Fraud models from a table of transactions. The public names are listed in docs/python-api.md."""
+"""Models of fraud, churn and spend from a table of transactions. The public names are listed in docs/python-api.md."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
-__all__ = ["Config", "Model", "ScoringWarning", "TxnflowError", "__version__", "load_config", "load_model"]
+__all__ = [
+    "Config",
+    "Model",
+    "ScoringWarning",
+    "TrainedRun",
+    "TxnflowError",
+    "__version__",
+    "load_config",
+    "load_model",
+    "train",
+]
 
 if TYPE_CHECKING:
+    from txnflow.flows.notebook import TrainedRun, train
     from txnflow.training.config import Config, load_config
     from txnflow.training.errors import TxnflowError
     from txnflow.training.scoring.api import Model, ScoringWarning, load_model
@@ -15,6 +26,7 @@ if TYPE_CHECKING:
 _MODULES = {
     **dict.fromkeys(["Config", "load_config"], "txnflow.training.config"),
     **dict.fromkeys(["Model", "ScoringWarning", "load_model"], "txnflow.training.scoring.api"),
+    **dict.fromkeys(["TrainedRun", "train"], "txnflow.flows.notebook"),
     "TxnflowError": "txnflow.training.errors",
 }
 

@@ -4,7 +4,7 @@ import signal
 from contextlib import contextmanager
 
 from txnflow.training.pipeline.plan import execute, plan_stage
-from txnflow.training.store.graph import DEFINED, graph
+from txnflow.training.store.graph import graph, through
 from txnflow.training.store.job import STOP_SIGNALS
 
 STAGES = ("prepare", "pretrain", "finetune", "evaluate", "report")
@@ -25,7 +25,7 @@ def run_here(home, config, until="report", on_live=None):
     """Each stage's StageResult, reused from the home's store where it can be."""
     results = {}
     for node in graph(config):
-        if not node.skipped and list(DEFINED).index(node.stage.name) <= list(DEFINED).index(until):
+        if not node.skipped and node.stage.name in through(until):
             plan = plan_stage(home, config, node.name, {name: result.path for name, result in results.items()})
             with own_signal_handlers():
                 results[node.name] = execute(plan, on_live)

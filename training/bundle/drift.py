@@ -52,12 +52,16 @@ def measure_drift(tokenizer: Tokenizer, then: Profile, now: Profile) -> list[Dri
     return sorted(found, key=lambda drift: -drift.psi)
 
 
+def stability_index(then: np.ndarray, now: np.ndarray) -> float:
+    """From counts by group. An empty group counts as half an event of the smaller sample, the same on both sides."""
+    before, after, floor = then / then.sum(), now / now.sum(), 0.5 / min(then.sum(), now.sum())
+    return float(((after - before) * np.log(after.clip(floor) / before.clip(floor))).sum())
+
+
 def _drift(field: Field, then: np.ndarray, now: np.ndarray) -> Drift:
     groups = _groups(field, then)
     before, after = (np.array([counts[group].sum() for group in groups]) / counts.sum() for counts in (then, now))
-    # An empty group counts as half an event of the smaller sample, the same on both sides.
-    floor = 0.5 / min(then.sum(), now.sum())
-    psi = float(((after - before) * np.log(after.clip(floor) / before.clip(floor))).sum())
+    psi = stability_index(before * then.sum(), after * now.sum())
     moved = int(np.abs(after - before).argmax())
     return Drift(
         field=field.name,

@@ -9,6 +9,7 @@ usual.json          what its inputs usually look like; absent in a model of the 
 network.json, model.safetensors, gbdt.txt, arms.json    the arms; absent if there were no labels
 backbone/           the pretrained backbone; absent if nothing was pretrained
 attributes.json, joins/    how attributes are encoded, and what was read of the side tables; if it has any
+card.md, tested.json, features.json    its card, what its test showed, and what each feature means
 targets/<name>/     each target's question and arms
 """
 
@@ -23,7 +24,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from safetensors.numpy import load_file
 
+from txnflow.training.bundle.card import MODEL_CARD, TESTED, Tested, as_markdown, model_card
 from txnflow.training.bundle.computing import device_of, load_quietly
 from txnflow.training.bundle.drift import PROFILE, Profile
 from txnflow.training.bundle.targets import StoredTarget
@@ -32,15 +35,17 @@ from txnflow.training.config.added import completed, stable_dump
 from txnflow.training.config.loading import parse_config
 from txnflow.training.config.root import RuntimeConfig
 from txnflow.training.errors import ConfigError, DamagedError, MismatchError, did_you_mean
+from txnflow.training.evaluation.policy import Policy
 from txnflow.training.features import prepared
 from txnflow.training.features.attributes import ATTRIBUTES, Attributes
+from txnflow.training.features.meanings import MEANINGS, TYPICAL_OF, Meanings, column_names
 from txnflow.training.features.periods import Periods
 from txnflow.training.features.prepared import JOINS, TOKENIZER, Examples, Sequences, places_between
 from txnflow.training.features.standing import CONTEXT, ContextPlan
 from txnflow.training.features.tokenizer import Tokenizer
 from txnflow.training.features.usual import USUAL, Usual
 from txnflow.training.model.spec import NETWORK, WEIGHTS, NetworkSpec, fingerprints
-from txnflow.training.store.files import Document, digest, replacing_folder
+from txnflow.training.store.files import Document, digest, replacing_folder, write_text
 from txnflow.training.store.graph import MODEL, TARGETS
 from txnflow.training.store.manifest import Manifest, Parent, files_under, read_manifest, seal, verify
 from txnflow.training.store.progress import PROGRESS, SUMMARY
@@ -61,6 +66,7 @@ _READING = (
     *("time_format", "timezone", "on_bad_rows", "decimal", "delimiter", "encoding", "sheet"),
 )
 _FOR_SCORING = ("seed", "data", "features", "model")
+_POLICY = ("threshold", "costs")
 _RUNTIME = ("device", "threads", "memory_limit")
 
 
@@ -90,9 +96,35 @@ def complete_model(folder: Path, config: Config, stages: Mapping[str, Path], key
     if "finetune" in stages:
         for name in (NETWORK, WEIGHTS):
             shutil.copyfile(stages["finetune"] / name, folder / name)
-    parents = [Parent(stage=made.stage, key=made.key, step=made.step) for made in map(read_manifest, stages.values())]
-    manifest = Manifest(stage=MODEL, key=key, parents=parents, fingerprints=fingerprints(config.model, tokenizer))
-    seal(folder, manifest, files_under(folder))
+        _explain_features(tokenizer, card, stages["prepare"]).write(folder / MEANINGS)
+    manifest = Manifest(stage=MODEL, key=key, fingerprints=fingerprints(config.model, tokenizer))
+    _seal(folder, manifest, config, stages, folder.parent if "finetune" in stages else None)
+
+
+def reseal_model(folder: Path, config: Config, stages: Mapping[str, Path], key: str) -> None:
+    """A copy of evaluate's model, in the folder of a stage that has measured it again."""
+    _seal(folder, read_manifest(folder).model_copy(update={"key": key}), config, stages, folder.parent)
+
+
+def _seal(folder: Path, manifest: Manifest, config: Config, stages: Mapping[str, Path], measured: Path | None) -> None:
+    made = (Parent(stage=each.stage, key=each.key, step=each.step) for each in map(read_manifest, stages.values()))
+    parents = manifest.parents + [parent for parent in made if parent not in manifest.parents]
+    if measured:
+        Tested.of(measured, stages["prepare"], Profile.read(folder / PROFILE)).write(folder / TESTED)
+    # The targets are in no key of fraud's.
+    own = config.model_copy(update={"targets": {}})
+    write_text(folder / MODEL_CARD, as_markdown(model_card(own, stages["prepare"], measured, parents)))
+    seal(folder, manifest.model_copy(update={"parents": parents}), files_under(folder))
+
+
+def _explain_features(tokenizer: Tokenizer, card: "ModelCard", prepare: Path) -> Meanings:
+    from txnflow.training.evaluation.gbdt import gbdt_features
+
+    examples = Examples.open(prepare)
+    train = examples.between(*card.periods.bounds("train"))
+    genuine = train[examples.target[train] != 1]
+    sample = gbdt_features(Sequences.open(prepare), examples, genuine[:: 1 + len(genuine) // TYPICAL_OF])
+    return Meanings.of(column_names(tokenizer, card.context), sample, tokenizer)
 
 
 def assemble_model(path: Path, config: Config, shared: Mapping[str, Path], evaluated: Mapping[str, Path]) -> None:
@@ -112,6 +144,7 @@ def assemble_model(path: Path, config: Config, shared: Mapping[str, Path], evalu
             shutil.copytree(evaluated[name] / MODEL, draft / TARGETS / name)
         base = read_manifest(draft)
         lineage = base.parents + sorted(parents, key=lambda parent: parent.stage)
+        write_text(draft / MODEL_CARD, as_markdown(model_card(config, shared["prepare"], evaluated.get(""), lineage)))
         seal(draft, base.model_copy(update={"key": key, "parents": lineage}), files_under(draft))
 
 
@@ -157,7 +190,7 @@ class ModelCard(Document):
             context=summary.context,
             integer_ids=summary.integer_ids,
             periods=periods,
-            fitted_until=max(periods.validation_end, seen_until),
+            fitted_until=max(periods.test_end if config.refreshes else periods.validation_end, seen_until),
             prepare_key=prepare.name,
             sources=summary.sources,
         )
@@ -167,11 +200,14 @@ class ModelCard(Document):
         keys = [override.partition("=")[0].strip() for override in overrides]
         for override, key in zip(overrides, keys, strict=True):
             section, name, *_ = (*key.split("."), "")
-            is_allowed = name in {"data": _READING, "runtime": _RUNTIME}.get(section, ()) and not key.endswith(".path")
+            is_allowed = name in {"data": _READING, "runtime": _RUNTIME, "evaluate": _POLICY}.get(
+                section, ()
+            ) and not key.endswith(".path")
             if not (is_allowed or re.fullmatch(r"data\.joins\.\d+\.(path|time_format)", key)):
                 raise ConfigError(
-                    f"--set {override}: a trained model can only be told how to read files and where to "
-                    f"compute. Set data.{{{','.join(_READING)},joins.N.path}} or runtime.{{{','.join(_RUNTIME)}}}."
+                    f"--set {override}: a trained model can only be told how to read files, when to alert and "
+                    f"where to compute. Set data.{{{','.join(_READING)},joins.N.path}}, "
+                    f"evaluate.{{{','.join(_POLICY)}}} or runtime.{{{','.join(_RUNTIME)}}}."
                 )
         data = self.settings["data"] | {"path": "DATA"}
         if data["label_file"]:
@@ -203,6 +239,7 @@ class StoredModel:
             else Usual.from_profile(self.tokenizer, self.profile.counts, self.card.periods)
         )
         self.attributes = Attributes.of(folder)
+        self.tested = Tested.read(folder / TESTED) if TESTED in self.manifest.files else None
         self.context_plan = ContextPlan.of(folder)
         self.can_score = WEIGHTS in self.manifest.files
         """Whether it has fraud's arms."""
@@ -223,6 +260,21 @@ class StoredModel:
         from txnflow.training.evaluation.arms import Arms
 
         return Arms.load(self.folder)
+
+    @cached_property
+    def meanings(self) -> Meanings:
+        """A model from before features.json still has its fields' frequencies, and in its head its context's means."""
+        if MEANINGS in self.manifest.files:
+            return Meanings.read(self.folder / MEANINGS)
+        fields = [0.0] * len(self.tokenizer.numbers)
+        fields += [1.0 + np.argmax(self.profile.counts[each.name][1:]) for each in self.tokenizer.fields[len(fields) :]]
+        typical = np.concatenate([fields, fields, load_file(self.folder / WEIGHTS)["head.centre"]])
+        return Meanings.of(column_names(self.tokenizer, self.card.context), typical[None], self.tokenizer)
+
+    def policy(self, config: Config) -> Policy:
+        """Its own, unless `config` was told another for this use."""
+        settings, own = config.evaluate, self.arms.choices.policy(self.arms.shipped)
+        return Policy(settings.threshold or own.threshold, settings.costs) if settings.left_to_decide else own
 
     def target(self, name: str) -> StoredTarget:
         if name not in self.targets:

@@ -9,6 +9,7 @@ import numpy as np
 from txnflow.training.bundle.computing import device_of, load_quietly
 from txnflow.training.config.root import RuntimeConfig
 from txnflow.training.features.cutoffs import QUESTION, Cutoffs, Question
+from txnflow.training.features.meanings import MEANINGS, Meanings
 from txnflow.training.features.prepared import Sequences
 
 if TYPE_CHECKING:
@@ -22,6 +23,7 @@ class StoredTarget:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.question = Question.read(folder / QUESTION)
+        self.meanings = Meanings.read(folder / MEANINGS)
 
     @cached_property
     def arms(self) -> "Arms":

@@ -2,7 +2,7 @@
 
 import zoneinfo
 from datetime import timedelta
-from typing import Annotated, Literal, NamedTuple, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import AfterValidator, Field, field_validator, model_validator
 
@@ -240,6 +240,20 @@ class DataConfig(Section):
     def time_unit(self) -> int | None:
         """Microseconds per unit if time is a number, else None."""
         return MICROSECONDS_PER_UNIT.get(self.time_format or "")
+
+
+class ReadingAlso(DataConfig):
+    """How a stage reads the table when it needs further columns."""
+
+    also: list[Column] = []
+
+    @classmethod
+    def of(cls, data: DataConfig, columns: list[Column], **changed: Any) -> DataConfig:
+        return cls.model_construct(None, **dict(data) | changed, also=columns)
+
+    @property
+    def columns(self) -> list[Column]:
+        return [*super().columns, *self.also]
 
 
 class SplitConfig(Section):

@@ -195,6 +195,24 @@ class Config(Section):
                 raise ValueError(f"targets.{name}.labels.entity must name as many columns as data.entity")
         return self
 
+    @model_validator(mode="after")
+    def _check_decisions(self) -> Self:
+        data, settings = self.data, self.evaluate
+        if any(same_column(settings.incumbent or "", column.name) for column in data.columns):
+            raise ValueError(f'evaluate.incumbent "{settings.incumbent}" is never an input; take it out of data')
+        if settings.incumbent and same_column(settings.incumbent, data.label):
+            raise ValueError("evaluate.incumbent is the label; name the column with today's score")
+        if not data.labelled and (given := [name for name in settings.left_to_decide if name != "alert_rate"]):
+            raise ValueError(f"evaluate.{given[0]} is for fraud; set data.label or data.label_file, or remove it")
+        if settings.costs and not (data.amount or settings.costs.miss):
+            raise ValueError("without data.amount a missed fraud would cost nothing; set evaluate.costs.miss")
+        return self
+
+    @property
+    def refreshes(self) -> bool:
+        """A share of the labels is an experiment, whose model is not for use."""
+        return self.evaluate.fresh and self.split.label_share == 1
+
     @property
     def has_questions(self) -> bool:
         """Whether a run goes on after pretraining."""

@@ -6,7 +6,8 @@ from typing import Annotated, Any, Literal, Self, get_args
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from txnflow.training.config.added import Added
-from txnflow.training.config.values import Duration, Patterns, Section
+from txnflow.training.config.data import Column
+from txnflow.training.config.values import Duration, Names, Patterns, Section
 
 _C, _A = "conv", "attention"
 SIZES: dict[str, dict[str, Any]] = {
@@ -205,14 +206,35 @@ class GbdtConfig(Section):
     """Whether, once all is chosen, it is fitted again on training and validation together."""
 
 
+class Costs(Section):
+    """Alert where the score times the amount plus `miss` is above `review`. Both are in the amount's unit."""
+
+    review: float = Field(gt=0)
+    """What one review costs."""
+    miss: float = Field(0.0, ge=0)
+    """What a missed fraud costs, beside its amount."""
+
+
 class EvaluateConfig(Section):
-    """The arms and their metrics."""
+    """The arms, their metrics, and which scores are alerts."""
+
+    rivals = (("alert_rate", "threshold"), ("alert_rate", "costs"), ("threshold", "costs"))
 
     gbdt: GbdtConfig = GbdtConfig()
     choice: Annotated[Literal["cautious", "best"], Added(was="best")] = "cautious"
     """`cautious` ships `fused` unless validation clearly favours one arm. `best` takes the best figure."""
     alert_rate: Rate | None = None
     """The share of validation events that the threshold flags. By default it is set for the best F1."""
+    threshold: Annotated[Rate | None, Added(was=None)] = None
+    """The score from which an event is an alert, instead of `alert_rate`."""
+    costs: Annotated[Costs | None, Added(was=None)] = None
+    """Instead of a threshold."""
+    incumbent: Annotated[str | None, Added(was=None)] = None
+    """A column with the score of today's system, higher for riskier. It is measured beside the arms."""
+    slices: Annotated[Names, Field(max_length=20), Added(was=[])] = []
+    """Columns by whose values the report breaks down alerts and false positives."""
+    fresh: Annotated[bool, Added(was=False)] = False
+    """Whether, after the test, the LightGBM that ships is fitted again on all ripe labels."""
     false_positive_rates: Annotated[list[Rate], OneOrMore] = Field([0.001, 0.01], min_length=1)
     """The rates at which recall and money caught are measured."""
     alerts_per_day: int = Field(100, ge=1)
@@ -221,3 +243,17 @@ class EvaluateConfig(Section):
     """Leave out of the metrics entities with a known fraud since this long before `test_start`."""
     resamples: int = Field(500, ge=20, le=100_000)
     """Bootstrap resamples of the entities, for the 95% intervals."""
+
+    @property
+    def columns(self) -> list[Column]:
+        own = [Column(f"s{index}", name, "evaluate.slices") for index, name in enumerate(self.slices)]
+        return [Column("incumbent", self.incumbent, "evaluate.incumbent", True), *own] if self.incumbent else own
+
+    @property
+    def left_to_decide(self) -> dict[str, Any]:
+        """The settings that only the decide stage reads. With `choice: best` evaluate reads `alert_rate` itself."""
+        names = ("threshold", "costs", "incumbent", "slices", *(["alert_rate"] if self.choice != "best" else []))
+        return {name: getattr(self, name) for name in names if getattr(self, name)}
+
+    def before_deciding(self) -> Self:
+        return self.model_copy(update={name: type(self).model_fields[name].default for name in self.left_to_decide})

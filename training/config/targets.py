@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
-from txnflow.training.config.data import Column, DataConfig, LabelValues, TimeFormat
+from txnflow.training.config.data import Column, DataConfig, LabelValues, ReadingAlso, TimeFormat
 from txnflow.training.config.values import Duration, Names, Section, same_column
 
 Kind = Literal["binary", "multiclass", "regression"]
@@ -169,19 +169,9 @@ def _check_names(targets: dict[str, Target]) -> dict[str, Target]:
 Targets = Annotated[dict[str, Target], AfterValidator(_check_names)]
 
 
-class TargetData(DataConfig):
+def data_for(data: DataConfig, name: str, target: Target) -> DataConfig:
     """How a target reads the table: without fraud labels, and with the columns that it aggregates."""
-
-    aggregated: list[Column] = []
-
-    @classmethod
-    def of(cls, data: DataConfig, name: str, target: Target) -> "TargetData":
-        own = [Column(f"w{index}", column, f"targets.{name}.where") for index, column in enumerate(target.where)]
-        if target.column:
-            own.append(Column("value", target.column, f"targets.{name}.column", target.aggregate != "distinct"))
-        unlabelled: dict[str, Any] = dict(data) | dict.fromkeys(("label", "label_values", "label_file"))
-        return cls.model_construct(None, **unlabelled, aggregated=own)
-
-    @property
-    def columns(self) -> list[Column]:
-        return [*super().columns, *self.aggregated]
+    own = [Column(f"w{index}", column, f"targets.{name}.where") for index, column in enumerate(target.where)]
+    if target.column:
+        own.append(Column("value", target.column, f"targets.{name}.column", target.aggregate != "distinct"))
+    return ReadingAlso.of(data, own, label=None, label_values=None, label_file=None)

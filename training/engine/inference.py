@@ -12,7 +12,7 @@ from txnflow.training.features.cutoffs import Cutoffs
 from txnflow.training.features.periods import microseconds
 from txnflow.training.features.prepared import Examples, Sequences
 from txnflow.training.features.windows import PADDING, ScoringWindows, positions, spans
-from txnflow.training.model.networks import Batch, Network
+from txnflow.training.model.networks import Batch, Network, TargetModel
 
 CPU = torch.device("cpu")
 _EVENTS_AT_ONCE = {"cpu": 4_096, "cuda": 32_768}
@@ -133,3 +133,28 @@ def embed_rows(network: Network, sequences: Sequences, rows: np.ndarray, device:
     for places, states in states_of(network.to(device).eval(), sequences, rows, World()):
         vectors[places] = states.cpu().numpy()
     return vectors
+
+
+@torch.no_grad()
+def head_logits(network: Network, states: np.ndarray, events: dict[str, np.ndarray]) -> np.ndarray:
+    """The fraud head alone, on states and inputs that need not be any real event's."""
+    batch = on_device({"states": states, **events}, next(network.parameters()).device)
+    return network.predict(batch["states"], batch).cpu().numpy().astype(np.float64)
+
+
+@torch.no_grad()
+def pooled_states(network: Network, sequences: Sequences, cutoffs: Cutoffs, chosen: np.ndarray) -> np.ndarray:
+    assert isinstance(network, TargetModel)
+    device, length = next(network.parameters()).device, network.spec.model.window
+    parts = np.array_split(chosen, -(-len(chosen) * length // _EVENTS_AT_ONCE[device.type]))
+    batches = (on_device(cutoff_inputs(sequences, cutoffs, part, length), device) for part in parts if len(part))
+    return np.concatenate([network.pooled(batch).cpu().numpy() for batch in batches])
+
+
+@torch.no_grad()
+def head_answers(network: Network, states: np.ndarray, context: np.ndarray) -> np.ndarray:
+    """A target's head alone, as `answers`."""
+    assert isinstance(network, TargetModel)
+    batch = on_device({"states": states, "context": context}, next(network.parameters()).device)
+    outputs = network.answer(**batch).mean(-2).cpu().numpy().astype(np.float64)
+    return outputs if network.spec.outputs > 1 else outputs[:, 0]

@@ -2,18 +2,21 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated
 
 import numpy as np
 from pydantic import BaseModel
 from scipy.optimize import minimize
 from scipy.special import expit
 
-from txnflow.training.config.stages import EvaluateConfig
+from txnflow.training.config.added import Added
+from txnflow.training.config.stages import Costs, EvaluateConfig
 from txnflow.training.config.targets import direction
 from txnflow.training.errors import DamagedError
 from txnflow.training.evaluation.fusion import arm_to_ship, network_share
 from txnflow.training.evaluation.gbdt import Boosted
 from txnflow.training.evaluation.metrics import Figures, headline
+from txnflow.training.evaluation.policy import Policy
 from txnflow.training.store.files import Document, write_text
 
 _SMALLEST_WEIGHT = 1e-3
@@ -90,6 +93,10 @@ class Choices(Document):
     shipped: str
     blends: dict[str, Blend]
     thresholds: dict[str, float]
+    costs: Annotated[Costs | None, Added(was=None)] = None
+
+    def policy(self, arm: str) -> Policy:
+        return Policy(self.thresholds[arm], self.costs)
 
 
 @dataclass(frozen=True)

@@ -9,20 +9,22 @@ from itertools import permutations
 
 import numpy as np
 
-from txnflow.training.config.stages import EvaluateConfig
+from txnflow.training.config.stages import Costs, EvaluateConfig
 from txnflow.training.evaluation.events import Scored
 from txnflow.training.evaluation.metrics import (
     Figures,
     Measured,
     Meter,
     calibration_meter,
+    cost_meter,
     defined,
     headline,
     ranking_meter,
     review_meter,
     threshold_meter,
 )
-from txnflow.training.evaluation.results import Counts, Estimate, Metrics
+from txnflow.training.evaluation.policy import spent
+from txnflow.training.evaluation.results import INCUMBENT, Counts, Estimate, Metrics
 from txnflow.training.features.periods import DAY
 from txnflow.training.features.prepared import Examples, Sequences
 from txnflow.training.features.tokenizer import Tokenizer
@@ -104,14 +106,15 @@ class Assessment:
     resampled: dict[str, list[float | None]]
 
 
-def assess(events: Scored, thresholds: dict[str, float], settings: EvaluateConfig) -> Assessment:
+def assess(events: Scored, settings: EvaluateConfig, costs: Costs | None) -> Assessment:
     label, entity = events.label, number_entities(events.entity)
     meters = {
         arm: [
             ranking_meter(label, score, entity, events.amount, settings.false_positive_rates),
             review_meter(label, score, entity, events.time // DAY, settings.alerts_per_day),
-            threshold_meter(label, score, entity, thresholds[arm]),
-            calibration_meter(label, score, entity),
+            threshold_meter(label, events.alerts[arm], entity, True),
+            calibration_meter(label, score * np.nan if arm == INCUMBENT else score, entity),  # which is no probability
+            *([cost_meter(spent(costs, events.alerts[arm], label, events.amount), entity)] if costs else []),
         ]
         for arm, score in events.scores.items()
     }

@@ -4,7 +4,6 @@ Reliance is the average precision that an arm loses when one input is replaced b
 a small excerpt of validation that is rich in frauds, since each input costs a scoring pass.
 """
 
-import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -14,13 +13,16 @@ from pathlib import Path
 import numpy as np
 
 from txnflow.training.config.data import DataConfig
-from txnflow.training.evaluation.arms import Arms
+from txnflow.training.config.stages import Costs
 from txnflow.training.evaluation.events import Scored, read_rows, unseen_before
 from txnflow.training.evaluation.metrics import headline
-from txnflow.training.evaluation.results import CalibrationBin, Case, Curve, Reliance, Slice
+from txnflow.training.evaluation.policy import spent
+from txnflow.training.evaluation.results import INCUMBENT, CalibrationBin, Case, Curve, Overlap, Reliance, Slice
 from txnflow.training.features.context import HABITS
+from txnflow.training.features.meanings import meaning
 from txnflow.training.features.periods import DAY, Periods
 from txnflow.training.features.prepared import Examples, Sequences
+from txnflow.training.features.tokenizer import Tokenizer
 
 SHORT_HISTORY = 10
 _CALIBRATION_EDGES = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 0.6, 0.9)
@@ -35,7 +37,6 @@ _BUDGET = 600_000
 _MOST_ENTITIES = 400
 _FEWEST_ENTITIES = 20
 _ROWS_PER_ENTITY = 16
-_ABOUT_LABELS = re.compile("fraud|label|cleared")
 
 
 def curve(events: Scored, arm: str) -> Curve:
@@ -65,23 +66,23 @@ def calibration_bins(events: Scored, arm: str) -> list[CalibrationBin]:
     ]
 
 
-def by_day(events: Scored, arms: Arms) -> dict[int, Slice]:
+def by_day(events: Scored, shipped: str) -> dict[int, Slice]:
     if not len(events.rows):
         return {}
     day = events.time // DAY
     length = -(-int(day.max() - day.min() + 1) // _MOST_SPANS)
     start = day - (day - day.min()) % length
     name = "day" if length == 1 else f"{length} days"
-    return {int(first) * DAY: _slice(name, events.only(start == first), arms) for first in np.unique(start)}
+    return {int(first) * DAY: measure_slice(name, events.only(start == first), shipped) for first in np.unique(start)}
 
 
 def slices(
-    prepared: Path, sequences: Sequences, periods: Periods, data: DataConfig, events: Scored, arms: Arms
+    prepared: Path, sequences: Sequences, periods: Periods, data: DataConfig, events: Scored, shipped: str
 ) -> list[Slice]:
     groups = _groups(prepared, sequences, periods, data, events) if len(events.rows) else ()
     return [
-        _slice("All events", events, arms),
-        *(_slice(name, events.only(which), arms) for name, which in groups),
+        measure_slice("All events", events, shipped),
+        *(measure_slice(name, events.only(which), shipped) for name, which in groups),
     ]
 
 
@@ -106,8 +107,8 @@ def _plain(number: float) -> str:
     return f"{number:,.0f}" if number >= 10 else f"{number:g}"
 
 
-def _slice(name: str, events: Scored, arms: Arms) -> Slice:
-    alert, fraud = events.scores[arms.shipped] >= arms.threshold, events.label == 1
+def measure_slice(name: str, events: Scored, shipped: str) -> Slice:
+    alert, fraud = events.alerts[shipped], events.label == 1
     return Slice(
         name=name,
         events=len(alert),
@@ -120,10 +121,24 @@ def _slice(name: str, events: Scored, arms: Arms) -> Slice:
     )
 
 
-def cases(prepared: Path, data: DataConfig, events: Scored, arms: Arms) -> tuple[list[Case], list[Case]]:
-    """The highest-scored events, and the frauds below the threshold that cost most, or else scored lowest."""
-    score = events.scores[arms.shipped]
-    missed = np.flatnonzero((events.label == 1) & (score < arms.threshold))
+def overlap(events: Scored, shipped: str) -> Overlap:
+    ours, theirs = (events.alerts[arm][events.label == 1] for arm in (shipped, INCUMBENT))
+    neither, only_incumbent, only_shipped, both = np.bincount(2 * ours + theirs, minlength=4).tolist()
+    alerts = int(events.alerts[shipped].sum())
+    return Overlap(alerts=alerts, both=both, only_shipped=only_shipped, only_incumbent=only_incumbent, neither=neither)
+
+
+def cost_curve(events: Scored, shipped: str, costs: Costs) -> list[tuple[float, float]]:
+    score = events.scores[shipped]
+    return [
+        (at, float(spent(costs, score >= at, events.label, events.amount).sum())) for at in np.geomspace(1e-3, 1, 61)
+    ]
+
+
+def cases(prepared: Path, data: DataConfig, events: Scored, shipped: str) -> tuple[list[Case], list[Case]]:
+    """The highest-scored events, and the frauds without an alert that cost most, or else scored lowest."""
+    score = events.scores[shipped]
+    missed = np.flatnonzero((events.label == 1) & ~events.alerts[shipped])
     badness = score[missed] if events.amount is None else -events.amount[missed]
     worst = missed[np.argsort(badness, kind="stable")[:_CASES]]
     highest = np.argsort(-score, kind="stable")[:_CASES]
@@ -152,14 +167,14 @@ def measure_reliance(
     sequences: Sequences,
     examples: Examples,
     validation: np.ndarray,
-    fields: list[str],
+    tokenizer: Tokenizer,
     context: list[str],
     *,
     history: int,
     seed: int,
 ) -> Reliance:
     rng = np.random.default_rng(seed)
-    groups = _context_groups(context)
+    fields, groups = [field.name for field in tokenizer.fields], _context_groups(context, tokenizer)
     affordable = _BUDGET // (len(fields) + len(groups) + 1) // (history + _ROWS_PER_ENTITY)
     entities = int(np.clip(affordable, _FEWEST_ENTITIES, _MOST_ENTITIES))
     events, asked = _excerpt(rng, sequences, examples, validation, entities, history)
@@ -191,13 +206,11 @@ def measure_reliance(
     )
 
 
-def _context_groups(names: list[str]) -> dict[str, list[int]]:
+def _context_groups(names: list[str], tokenizer: Tokenizer) -> dict[str, list[int]]:
     """Features that say much the same are replaced together, or each would hide behind the others."""
     groups = defaultdict(list)
     for column, name in enumerate(names):
-        whose, _, what = name.rpartition(": ")
-        kind = "known labels" if _ABOUT_LABELS.search(what) else "amounts" if "amount" in what else "activity"
-        groups["entity: habits" if name.startswith(HABITS) else f"{whose}: {kind}"].append(column)
+        groups["entity: habits" if name.startswith(HABITS) else meaning(name, tokenizer).group].append(column)
     return groups
 
 

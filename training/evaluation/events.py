@@ -1,7 +1,7 @@
 """The events that are measured, and what the prepared files say about them."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
@@ -29,6 +29,7 @@ class Scored:
     scores: Scores
     amount: np.ndarray | None = None
     """The money at stake: without its sign, and 0 where missing."""
+    alerts: dict[str, np.ndarray] = field(default_factory=dict)
 
     @classmethod
     def of(
@@ -41,7 +42,8 @@ class Scored:
     def only(self, which: np.ndarray) -> "Scored":
         scores = {arm: score[which] for arm, score in self.scores.items()}
         amount = None if self.amount is None else self.amount[which]
-        return Scored(self.rows[which], self.label[which], self.entity[which], self.time[which], scores, amount)
+        alerts = {arm: own[which] for arm, own in self.alerts.items()}
+        return Scored(self.rows[which], self.label[which], self.entity[which], self.time[which], scores, amount, alerts)
 
     def counts(self) -> Counts:
         fraud = self.label == 1

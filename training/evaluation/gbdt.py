@@ -133,6 +133,7 @@ class Fitter:
     seed: int
     threads: int | None = None
     on_tree: Callable[[], None] = lambda: None
+    names: Sequence[str] = ()
 
     def best(self, recipes: Sequence[Recipe], so_far: Fitted | None = None) -> Fitted:
         """By the loss on validation, at the best number of trees. The earlier wins a tie."""
@@ -151,11 +152,18 @@ class Fitter:
         return Fitted(recipe, _as_text(booster), max(booster.best_iteration, 1), rounded)
 
     def _train(self, recipe: Recipe, sample: Sample, trees: int, check: Sample | None) -> lgb.Booster:
-        parameters = _PARAMETERS | {"seed": self.seed, "num_threads": self.threads or 0} | recipe.parameters
+        parameters: dict[str, Any] = (
+            _PARAMETERS | {"seed": self.seed, "num_threads": self.threads or 0} | recipe.parameters
+        )
         patience = parameters.pop("early_stopping_round", _PATIENCE)
         features = sample.features if recipe.columns is None else np.where(recipe.columns, sample.features, 0)
         fitting = lgb.Dataset(
-            features, sample.label, weight=sample.weight, categorical_feature=list(recipe.categories), params=parameters
+            features,
+            sample.label,
+            weight=sample.weight,
+            feature_name=_identifiers(self.names) or "auto",
+            categorical_feature=list(recipe.categories),
+            params=parameters,
         )
         callbacks: list[Callable[..., None]] = [lambda _: self.on_tree()]
         if check is None:
@@ -163,6 +171,12 @@ class Fitter:
         checking = fitting.create_valid(check.features, check.label, weight=check.weight)
         stopping = lgb.early_stopping(patience, verbose=False)
         return lgb.train(parameters, fitting, trees, valid_sets=[checking], callbacks=[stopping, *callbacks])
+
+
+def _identifiers(names: Sequence[str]) -> list[str]:
+    """LightGBM takes no spaces or punctuation, and no name twice."""
+    plain = [re.sub(r"\W+", "_", name).strip("_") or "_" for name in names]
+    return [f"{name}__{place}" if plain.count(name) > 1 else name for place, name in enumerate(plain)]
 
 
 def _as_text(booster: lgb.Booster) -> str:

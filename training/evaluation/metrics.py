@@ -78,6 +78,11 @@ def threshold_meter(label: np.ndarray, score: np.ndarray, entity: np.ndarray, th
     return measure
 
 
+def cost_meter(spent: np.ndarray, entity: np.ndarray) -> Meter:
+    total = _by_entity(np.zeros(len(spent), np.int8), 1, entity, None, spent)
+    return lambda weights: {"cost": (total @ weights)[0]}
+
+
 def calibration_meter(label: np.ndarray, score: np.ndarray, entity: np.ndarray) -> Meter:
     """The Brier score, and the frauds that the scores promise per fraud that happened."""
     zero = np.zeros(len(label), np.int8)

@@ -15,6 +15,7 @@ from typing import Annotated
 from pydantic import BaseModel
 
 from txnflow.training.config.added import Added
+from txnflow.training.config.stages import Costs
 from txnflow.training.config.targets import direction
 from txnflow.training.features.periods import PartCounts
 from txnflow.training.store.files import Document
@@ -24,6 +25,7 @@ DETAILS = "details.json"
 BASELINE = "gbdt"
 RAW = "raw"
 """The control of fraud: LightGBM on the columns alone."""
+INCUMBENT = "incumbent"
 ARMS = ("finetuned", "gbdt", "fused")
 """Those that may ship. Any other name among the figures is a control's."""
 
@@ -47,6 +49,34 @@ class Counts(BaseModel):
     entities_with_fraud: int
 
 
+class Slice(BaseModel):
+    name: str
+    events: int
+    frauds: int
+    alerts: int
+    caught: int
+    """Alerts and caught frauds are the shipped arm's."""
+    average_precision: dict[str, float | None]
+
+    @property
+    def alert_rate(self) -> float | None:
+        return self.alerts / self.events if self.events else None
+
+    @property
+    def false_positive_rate(self) -> float | None:
+        return (self.alerts - self.caught) / (self.events - self.frauds) if self.events > self.frauds else None
+
+
+class Overlap(BaseModel):
+    """The frauds that the shipped arm and the incumbent catch, with the same number of alerts."""
+
+    alerts: int
+    both: int
+    only_shipped: int
+    only_incumbent: int
+    neither: int
+
+
 class Metrics(Document):
     shipped: str
     threshold: float
@@ -61,6 +91,11 @@ class Metrics(Document):
     differences: dict[str, dict[str, dict[str, Estimate]]]
     """`differences[a][b][metric]` is arm a's test figure minus arm b's, on the same resamples."""
     warnings: list[str]
+    costs: Annotated[Costs | None, Added(was=None)] = None
+    """If they decide what is an alert, instead of the threshold."""
+    slices: Annotated[list[Slice], Added(was=[])] = []
+    """By the values of `evaluate.slices`."""
+    overlap: Annotated[Overlap | None, Added(was=None)] = None
 
     @property
     def metric(self) -> str:
@@ -121,16 +156,6 @@ class CalibrationBin(BaseModel):
     mean_score: float
 
 
-class Slice(BaseModel):
-    name: str
-    events: int
-    frauds: int
-    alerts: int
-    caught: int
-    """Alerts and caught frauds are the shipped arm's, at its threshold."""
-    average_precision: dict[str, float | None]
-
-
 class Case(BaseModel):
     id: str
     entity: str
@@ -168,6 +193,8 @@ class Details(Document):
     gbdt_trees: int
     gbdt_choice: Annotated[str, Added(was="")] = ""
     """The features that validation chose for it."""
+    costs: Annotated[list[tuple[float, float]], Added(was=[])] = []
+    """What the shipped arm would cost at each of some thresholds."""
     fusion: dict[str, float]
 
 

@@ -29,12 +29,13 @@ _GROUPS = 10
 
 def fit_baseline(
     question: Question, cutoffs: Cutoffs, config: Config, on_progress: Callable[[float], None]
-) -> tuple[Boosted, Boosted]:
-    """The model that validation may judge, and the one that is kept."""
+) -> tuple[Boosted, Callable[..., Boosted]]:
+    """The model that validation may judge, and a way to fit it again on the examples of some parts."""
     settings, threads = config.evaluate.gbdt, config.runtime.threads
 
     def sample(*parts: str) -> Sample:
         chosen = np.sort(np.concatenate([cutoffs.of_part(part) for part in parts]))
+        chosen = chosen[~np.isnan(cutoffs.label[chosen])]
         rare = cutoffs.label[chosen] * (question.kind == "binary")
         chosen, weight = sample_rows(chosen, rare, settings.max_rows, config.seed)
         return Sample(cutoffs.context[chosen], cutoffs.label[chosen], weight)
@@ -46,11 +47,16 @@ def fit_baseline(
         loss = "l1" if question.metric == "mae" else "l2"
         objective = {"objective": loss, "metric": loss, "max_delta_step": 0, "lambda_l2": 1.0}
     fitter = Fitter(
-        sample("train"), sample("validation"), settings.max_trees, config.seed, threads, approaching(on_progress)
+        sample("train"),
+        sample("validation"),
+        settings.max_trees,
+        config.seed,
+        threads,
+        approaching(on_progress),
+        question.context,
     )
     best = fitter.best([Recipe("every feature", _SHARED | objective | candidate) for candidate in _CANDIDATES])
-    kept = fitter.again(best, sample("train", "validation")) if settings.refit else best.text
-    return Boosted(best.text, threads), Boosted(kept, threads)
+    return Boosted(best.text, threads), lambda *parts: Boosted(fitter.again(best, sample(*parts)), threads)
 
 
 def combine(question: Question, blend: Blend, outputs: Outputs) -> np.ndarray:

@@ -55,7 +55,7 @@ class Encoded:
 
     def grouped(self, rows: np.ndarray, group: np.ndarray, others: Sequence[int] = ()) -> GroupedEvents:
         columns = self.sequences.time, self.amount, self.cleared_at, self.fraud_at
-        return GroupedEvents(group, *(column[rows] for column in columns), self.keys[rows][:, others])
+        return GroupedEvents(group, *[*(column[rows] for column in columns), self.keys[rows][:, others]])
 
     def entities_with(self, keys: np.ndarray) -> np.ndarray:
         """The number of the entity that has each key, or -1."""

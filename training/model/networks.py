@@ -138,12 +138,8 @@ class TargetModel(Network):
         bias.zero_()
         return float(labels.std())
 
-    def members(self, batch: Batch) -> Tensor:
-        """[B, examples, members, outputs]: logits, or the number.
-
-        `present` and `ages` are [B, L], and `context` [B, examples, features]. The window is of the first example;
-        any others are answered from their context alone.
-        """
+    def pooled(self, batch: Batch) -> Tensor:
+        """[B, 3 D]. `present` and `ages` are [B, L]."""
         present, ages = batch["present"][..., None], batch["ages"][..., None]
         bumps = (1 - (2 * ages.clamp(max=(_AGES - 1) / 2) - torch.arange(_AGES, device=ages.device)).abs()).clamp(min=0)
         events = self.embedding(batch["tokens"], batch["values"]) + bumps @ self.ages
@@ -154,8 +150,19 @@ class TargetModel(Network):
             (states * present).sum(1) / present.sum(1).clamp(min=1),
             ((states * present + (present - 1) * 1e4).amax(1) - 1) * present[:, 0],
         ]
-        states = F.pad(torch.cat(pooled, dim=-1)[:, None], (0, 0, 0, batch["context"].shape[1] - 1))
-        outputs = self.head(states, batch["context"], batch.get("keep_head")).float()
+        return torch.cat(pooled, dim=-1)
+
+    def members(self, batch: Batch) -> Tensor:
+        """[B, examples, members, outputs] from `context` [B, examples, features].
+
+        The window is of the first example; any others are answered from their context alone.
+        """
+        states = F.pad(self.pooled(batch)[:, None], (0, 0, 0, batch["context"].shape[1] - 1))
+        return self.answer(states, batch["context"], batch.get("keep_head"))
+
+    def answer(self, states: Tensor, context: Tensor, keep: Tensor | None = None) -> Tensor:
+        """[..., members, outputs]: logits, or the number."""
+        outputs = self.head(states, context, keep).float()
         median, spread, furthest = self.level
         # Amounts have long tails, which the sinh reaches with an output of order one.
         limit = torch.asinh(furthest / spread.clamp(min=1e-30))

@@ -7,8 +7,8 @@ from typing import Any, Literal
 from pydantic import BaseModel
 
 from txnflow.training.config import Config
-from txnflow.training.config.data import DataConfig
-from txnflow.training.config.targets import TargetData
+from txnflow.training.config.data import DataConfig, ReadingAlso
+from txnflow.training.config.targets import data_for
 from txnflow.training.encoding.examples import Asking
 from txnflow.training.encoding.labelling import count_periods, shortfalls
 from txnflow.training.encoding.ripeness import label_doubts, stray_events
@@ -83,7 +83,7 @@ def check_data(config: Config, rejects: Path | None = None) -> CheckResult:
         tempfile.TemporaryDirectory(prefix="txnflow-") as scratch,
         connect(Path(scratch), runtime.memory_bytes, runtime.threads) as con,
     ):
-        loaded = load_events(con, data, rejects)
+        loaded = load_events(con, ReadingAlso.of(data, config.evaluate.columns), rejects)
         amount = "sum(n0::DECIMAL(38, 8))::VARCHAR::DOUBLE" if data.amount else "NULL"
         entities, positives, unlabelled, amount_sum = one(
             con,
@@ -126,7 +126,7 @@ def check_data(config: Config, rejects: Path | None = None) -> CheckResult:
 def _check_target(con: Connection, config: Config, name: str, periods: Periods | None, result: CheckResult) -> None:
     assert periods
     con.execute("DROP TABLE events")
-    loaded = load_events(con, TargetData.of(config.data, name, config.targets[name]), None)
+    loaded = load_events(con, data_for(config.data, name, config.targets[name]), None)
     found = Asking(con, config, name, periods, loaded)
     counts = {part: own.model_dump() for part, own in found.counts.items()}
     result.targets[name] = {"kind": found.kind, "classes": found.classes, "metric": found.metric, **counts}

@@ -89,8 +89,8 @@ def _why_suspect(column: Facts, sample: Table, amount: Facts | None, share: floa
         return f"gives the label away: {finds}"
     if names.mentions(column.name, names.SCORE):
         return (
-            "may be another model's score, which this one would learn to copy; if it is known at the event "
-            f"and is here to stay, list it under {_roles(column)[-1]}"
+            "may be another model's score, which this one would learn to copy; to compare with it, name it in "
+            f"evaluate.incumbent, or if it is known at the event and will stay, list it under {_roles(column)[-1]}"
         )
     if names.mentions(column.name, names.OUTCOME):
         return "may give the label away: its name suggests that it is filled in once the outcome is known"

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from txnflow.training.bundle.folder import assemble_model, complete_model, copy_model
 from txnflow.training.store.files import replacing, replacing_folder, write_text
-from txnflow.training.store.graph import METRICS, MODEL, REPORT, TARGETS, Node, graph
+from txnflow.training.store.graph import METRICS, MODEL, REPORT, TARGETS, Node, measured_by
 from txnflow.training.store.runs import Run
 
 
@@ -17,7 +17,7 @@ def publish(run: Run, node: Node, folder: Path, nodes_to_run: list[Node]) -> Non
     for name in node.publishes:
         source, target = folder / Path(name).name, run.folder / name
         if name in (MODEL, METRICS) and run.config.targets:
-            evaluated = {each.target: outputs[each.name] for each in graph(run.config) if each.stage.name == "evaluate"}
+            evaluated = {target: outputs[name] for target, name in measured_by(run.config).items()}
             if name == MODEL:
                 assemble_model(target, run.config, shared, evaluated)
             else:

@@ -11,7 +11,7 @@ from txnflow.training.errors import ConfigError, Restart, Stopped, TxnflowError
 from txnflow.training.pipeline.child import StopSignal, explain, run_in_child
 from txnflow.training.pipeline.plan import OnLive, StageResult, execute, plan_stage, reuse
 from txnflow.training.pipeline.publishing import publish
-from txnflow.training.store.graph import DEFINED, Node, ancestors, graph, node_of
+from txnflow.training.store.graph import Node, ancestors, graph, node_of, through
 from txnflow.training.store.home import Home
 from txnflow.training.store.job import adopt_slurm_ranks, launched_workers, leads
 from txnflow.training.store.manifest import MANIFEST, read_manifest
@@ -59,9 +59,8 @@ def ensure_stage(
 
 
 def _to_run(run: Run) -> list[Node]:
-    nodes, until = graph(run.config), run.record().until
-    wanted = list(DEFINED)[: list(DEFINED).index(until) + 1 if until else None]
-    return [node for node in nodes if node.stage.name in wanted and not node.skipped]
+    wanted = through(run.record().until)
+    return [node for node in graph(run.config) if node.stage.name in wanted and not node.skipped]
 
 
 def _obtain(run: Run, node: Node, on_live: OnLive, stop_signal: StopSignal) -> StageResult:

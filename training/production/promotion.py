@@ -251,7 +251,9 @@ def decide(run: Run, on_live: Callable[[Live], None] | None = None) -> Decision:
     return decision
 
 
-def verdict(found: Comparison, settings: PromotionConfig) -> tuple[bool, str]:
+def verdict(
+    found: Comparison, settings: PromotionConfig, ours: str = "The challenger", theirs: str = "the champion"
+) -> tuple[bool, str]:
     """Whether the challenger has earned the alias, and why."""
     if not found.events:
         return False, "No matured event of the test period is new to both models, so they cannot be compared."
@@ -264,19 +266,20 @@ def verdict(found: Comparison, settings: PromotionConfig) -> tuple[bool, str]:
         )
     better = found.at_least > settings.margin
     return better, (
-        f"The challenger's average precision minus the champion's is {signed(found.difference)}. It is at "
-        f"least {signed(found.at_least)} with {100 * settings.confidence:g}% confidence, which is "
+        f"{ours} scored {number(found.challenger)} against {theirs}'s {number(found.champion)}"
+        f"{'' if better else f'; {theirs} stays'}. In average precision that is a gain of at least "
+        f"{signed(found.at_least)} with {100 * settings.confidence:g}% confidence, which is "
         f"{'' if better else 'not '}above the margin of {settings.margin:g}."
     )
 
 
-def _weigh(run: Run, champion: StoredModel, watcher: Watcher) -> tuple[bool, str, dict[str, Any]]:
+def _weigh(run: Run, champion: StoredModel, names: list[str], watcher: Watcher) -> tuple[bool, str, dict[str, Any]]:
     """With several questions, the challenger must gain on one, and lose on none."""
     config, evidence, reasons = run.config, dict[str, Any](warnings=[]), []
     standings: dict[str, Standing] = {}
     if config.data.labelled and (champion.can_score or not champion.targets):
         found = compare(run, champion, watcher)
-        (qualifies, reason), evidence = verdict(found.comparison, config.promotion), dict(vars(found))
+        (qualifies, reason), evidence = verdict(found.comparison, config.promotion, *names), dict(vars(found))
         if not (config.targets or champion.targets):
             return qualifies, reason, evidence
         low, high, frauds = found.comparison.at_least, found.comparison.at_most, found.comparison.frauds
@@ -307,7 +310,8 @@ def _judge(run: Run, registry: Registry, challenger: Version, champion: Version 
         qualifies, reason = False, "This run made the very model that is the champion."
     else:
         try:
-            qualifies, reason, evidence = _weigh(run, StoredModel(registry.fetch(champion)), watcher)
+            names = [f"v{version.number}" for version in (challenger, champion)]
+            qualifies, reason, evidence = _weigh(run, StoredModel(registry.fetch(champion)), names, watcher)
         except (DataError, ConfigError, MismatchError) as error:
             cure = f"To replace it without a comparison: txnflow promote {run.id}"
             qualifies, reason = False, f"The champion cannot score the data: {error} {cure}"

@@ -19,12 +19,13 @@ def result_charts(metrics: Metrics, details: Details, time_unit: int | None) -> 
         _calibration(details),
         _budget(metrics, details, money=False),
         *money,
+        *([_cost(metrics, details)] if details.costs else []),
         *_by_day(details, time_unit),
     ]
 
 
 def _precision_recall(metrics: Metrics, details: Details) -> Chart:
-    chart = Chart("Precision and recall", "A dot marks each arm's threshold, which was chosen on validation.")
+    chart = Chart("Precision and recall", "A dot marks each arm's alerts.")
     with drawing(chart, "Frauds caught (recall)", "Alerts that are fraud (precision)") as axes:
         for arm, curve in details.curves.items():
             frauds, figures = np.array(curve.frauds), metrics.test[arm]
@@ -39,7 +40,7 @@ def _precision_recall(metrics: Metrics, details: Details) -> Chart:
 
 def _budget(metrics: Metrics, details: Details, money: bool) -> Chart:
     what = "Money" if money else "Frauds"
-    chart = Chart(f"{what} caught for an alert budget", "The dashed line is the shipped arm's threshold.")
+    chart = Chart(f"{what} caught for an alert budget", "The dashed line is the shipped arm's alerts.")
     with drawing(chart, "Alerts a day", f"{what} caught") as axes:
         for arm, curve in details.curves.items():
             caught = (curve.money or []) if money else np.array(curve.frauds) / curve.frauds[-1]
@@ -50,6 +51,17 @@ def _budget(metrics: Metrics, details: Details, money: bool) -> Chart:
         logarithmic(axes)
         axes.set_xlim(max(0.9, counts.frauds / 50) / details.days, counts.events / details.days)
         shares(axes)
+    return chart
+
+
+def _cost(metrics: Metrics, details: Details) -> Chart:
+    chart = Chart("Cost against threshold", "Reviews and missed frauds of the shipped arm. Alerts by money need none.")
+    with drawing(chart, "Threshold", "Cost over the test") as axes:
+        axes.plot(*zip(*details.costs, strict=True), color=COLOURS[metrics.shipped], label="one threshold for all")
+        by_money = metrics.test[metrics.shipped]["cost"] or 0
+        axes.axhline(by_money, color=COLOURS["shipped"], linestyle="--", linewidth=1.2, label="alerts by money")
+        axes.set_ylim(0, 1.3 * max(details.costs[-1][1], by_money, 1))
+        logarithmic(axes)
     return chart
 
 
@@ -85,7 +97,7 @@ def _by_day(details: Details, time_unit: int | None) -> list[Chart]:
         axes.set_xticks(ticks, labels)
         axes.set_ylim(0, 1.03)
 
-    volume = Chart(f"Frauds and alerts {every}", "For the shipped arm, at its threshold.")
+    volume = Chart(f"Frauds and alerts {every}", "For the shipped arm.")
     with drawing(volume, "", "Events") as axes:
         for name, colour in ("frauds", "#b42335"), ("alerts", GREY), ("caught", "#1b2230"):
             axes.plot(starts, [getattr(span, name) for span in spans], "o-", color=colour, label=name)

@@ -22,6 +22,7 @@ COLOURS = {
     "gbdt": "#d9730d",
     "fused": "#0b8a6b",
     "raw": "#a08a2c",
+    "incumbent": "#b42335",
     "shipped": "#1b2230",
     "scratch": "#7b8494",
     "frozen": "#a04fc2",

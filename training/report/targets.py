@@ -9,7 +9,17 @@ from txnflow.training.config.values import format_duration
 from txnflow.training.evaluation.results import BASELINE, Decile, Estimate, TargetDetails, TargetMetrics
 from txnflow.training.report.charts import training_chart
 from txnflow.training.report.page import COLOURS, GREY, Chart, drawing
-from txnflow.training.report.wording import ARM_NAMES, Learning, Tone, Verdict, count, metric_row, number, tone_of
+from txnflow.training.report.wording import (
+    ARM_NAMES,
+    Learning,
+    Tone,
+    Verdict,
+    count,
+    headline,
+    metric_row,
+    number,
+    tone_of,
+)
 
 CONTROL_NAMES = {
     "recency": "the time since the last event",
@@ -152,10 +162,10 @@ def targets_verdict(targets: list[Told]) -> Verdict:
     better, worse = ([told.name for told in targets if told.tone == tone] for tone in ("better", "worse"))
     if len(targets) == 1:
         [told] = targets
-        arm = ARM_NAMES[told.challenger]
-        return Verdict(told.tone, f"For {told.name}, {arm} {_HOW[told.tone]} the LightGBM baseline.", told.verdict)
+        said = headline(told.metrics.shipped, told.tone, "examples")
+        return Verdict(told.tone, f"For {told.name}, {said[0].lower()}{said[1:]}", told.verdict)
     tone: Tone = "better" if len(better) > len(worse) else "worse" if worse and not better else "level"
-    headline = f"The network helps on {len(better) or 'none'} of {len(targets)} targets."
+    title = f"The network helps on {len(better) or 'none'} of {len(targets)} targets."
     reasons = [
         f"Alone or fused with LightGBM, it is {word} than the LightGBM baseline for {', '.join(names)}."
         for word, names in (("better", better), ("worse", worse))
@@ -165,4 +175,4 @@ def targets_verdict(targets: list[Told]) -> Verdict:
     level = [f"{rest} difference from the LightGBM baseline is within the noise."] * (
         len(better + worse) < len(targets)
     )
-    return Verdict(tone, headline, " ".join([*reasons, *level, "Each target ships the arm that its validation chose."]))
+    return Verdict(tone, title, " ".join([*reasons, *level, "Each target ships the arm that its validation chose."]))

@@ -6,7 +6,7 @@ from html import escape
 from pathlib import Path
 from typing import Literal
 
-from txnflow.training.evaluation.results import ARMS, BASELINE, RAW, Details, Estimate, Metrics
+from txnflow.training.evaluation.results import ARMS, BASELINE, INCUMBENT, RAW, Details, Estimate, Metrics, Overlap
 from txnflow.training.features.periods import show_time
 from txnflow.training.store.progress import Progress, TrainingSummary
 
@@ -53,7 +53,7 @@ def moment(time: int, unit: int | None) -> str:
 
 
 def metric_row(metric: str) -> tuple[str, str]:
-    """A metric's title, and how it is written: `percent`, `small` or `number`."""
+    """A metric's title, and how it is written: `percent`, `small`, `whole` or `number`."""
     kind, _, setting = metric.rpartition("_")
     if kind in ("recall_at_fpr", "money_at_fpr"):
         what = "Frauds" if kind == "recall_at_fpr" else "Money"
@@ -68,16 +68,17 @@ def metric_row(metric: str) -> tuple[str, str]:
         "mae": ("Mean absolute error", "number"),
         "rmse": ("Root mean squared error", "number"),
         "r2": ("R²", "number"),
-        "precision": ("Precision at the threshold", "percent"),
-        "recall": ("Recall at the threshold", "percent"),
-        "alert_rate": ("Events flagged at the threshold", "percent"),
+        "precision": ("Alerts that are fraud (precision)", "percent"),
+        "recall": ("Frauds with an alert (recall)", "percent"),
+        "alert_rate": ("Events with an alert", "percent"),
+        "cost": ("Cost of reviews and missed frauds", "whole"),
         "brier": ("Brier score (lower is better)", "small"),
         "expected_per_fraud": ("Frauds expected per fraud seen", "number"),
     }[metric]
 
 
 def figure(value: float | None, style: str) -> str:
-    return percent(value) if style == "percent" else number(value, 5 if style == "small" else 3)
+    return percent(value) if style == "percent" else number(value, {"small": 5, "whole": 0}.get(style, 3))
 
 
 @dataclass(frozen=True)
@@ -144,6 +145,7 @@ def tone_of(gain: Estimate) -> Tone:
 
 
 def verdict(metrics: Metrics) -> Verdict:
+    """It is about the arm that ships."""
     shipped, counts = ARM_NAMES[metrics.shipped], metrics.counts["test"]
     chosen = f"Validation chose {shipped} to ship."
     if not counts.frauds:
@@ -151,14 +153,7 @@ def verdict(metrics: Metrics) -> Verdict:
         return Verdict("unknown", "The test cannot say which model is better.", f"It has no {lacking}. {chosen}")
 
     arm = _challenger(metrics)
-    challenger, gain = ARM_NAMES[arm], metrics.differences[arm][BASELINE][AP]
-    tone = tone_of(gain)
-    headline = {
-        "better": f"{_opening(challenger)} beats the LightGBM baseline.",
-        "worse": f"{_opening(challenger)} is worse than the LightGBM baseline.",
-        "level": f"{_opening(challenger)} is no better than the LightGBM baseline.",
-        "unknown": "There are too few frauds to say which model is better.",
-    }[tone]
+    challenger, tone = ARM_NAMES[arm], tone_of(metrics.differences[arm][BASELINE][AP])
     reasons = (
         f"On {count(counts.events, 'test event')} with {count(counts.frauds, 'fraud')}, {challenger} has an "
         f"average precision of {number(metrics.test[arm][AP])} against the baseline's "
@@ -167,11 +162,23 @@ def verdict(metrics: Metrics) -> Verdict:
     )
     if tone == ("better" if metrics.shipped == BASELINE else "worse"):
         reasons += " The test disagrees, but never chooses: measure more periods before relying on either."
-    return Verdict(tone, headline, reasons)
+    return Verdict(tone, headline(metrics.shipped, tone, "frauds"), reasons)
 
 
-def answers(metrics: Metrics, details: Details, fields: list[FieldLoss] | None) -> list[Answer]:
-    return [_against_baseline(metrics), _pretraining(fields), _budget(metrics, details)]
+def headline(shipped: str, tone: Tone, lacking: str) -> str:
+    """`tone` is that of the network's best arm against LightGBM."""
+    if tone == "unknown":
+        return f"There are too few {lacking} to say which model is better."
+    if shipped == BASELINE:
+        words = {"better": "though the test favours the network", "worse": "and the network is worse"}
+        return f"The LightGBM baseline ships, {words.get(tone, 'and the network adds nothing measurable')}."
+    words = {"better": "beats", "worse": "is worse than", "level": "is no better than"}
+    return f"{_opening(ARM_NAMES[shipped])} {words[tone]} the LightGBM baseline."
+
+
+def answers(metrics: Metrics, details: Details, fields: list[FieldLoss] | None, has_a_budget: bool) -> list[Answer]:
+    incumbent = [_against_incumbent(metrics, metrics.overlap)] if metrics.overlap else []
+    return [*incumbent, _against_baseline(metrics), _alerts(metrics, details, has_a_budget), _pretraining(fields)]
 
 
 def _opening(text: str) -> str:
@@ -185,8 +192,20 @@ def _challenger(metrics: Metrics) -> str:
     return max((arm for arm in ARMS if arm != BASELINE), key=lambda arm: metrics.validation[arm][AP] or 0)
 
 
+def _against_incumbent(metrics: Metrics, overlap: Overlap) -> Answer:
+    question, gain = "Is it better than today's system?", metrics.differences[metrics.shipped][INCUMBENT][AP]
+    if gain.value is None:
+        return Answer(question, "Not measured", "Average precision needs frauds in the test period.")
+    text = (
+        f"It changes average precision by {difference(gain)}. With {count(overlap.alerts, 'alert')} each, it catches "
+        f"{count(overlap.only_shipped, 'fraud')} that the incumbent misses, and misses {overlap.only_incumbent:,} that "
+        f"the incumbent catches. Both catch {overlap.both:,}."
+    )
+    return Answer(question, SHORT[tone_of(gain)], text)
+
+
 def _against_baseline(metrics: Metrics) -> Answer:
-    question, arm = "Is it better than LightGBM?", _challenger(metrics)
+    question, arm = "Does the network add to LightGBM?", _challenger(metrics)
     gain = metrics.differences[arm][BASELINE][AP]
     if gain.value is None:
         return Answer(question, "Not measured", "Average precision needs frauds in the test period.")
@@ -204,30 +223,28 @@ def _pretraining(fields: list[FieldLoss] | None) -> Answer:
     question = "Did pretraining help?"
     if fields is None:
         return Answer(question, "Not used", "This run trained its network from scratch.")
-    if not fields:
-        return Answer(question, "Not measured", "txnflow study compares it with the same network from scratch.")
-    learnt = sum(field.beats_both for field in fields)
-    return Answer(
-        question,
-        f"It learnt {learnt} of {len(fields)} fields",
-        "A field counts if it is predicted better than by two naive rules. To see whether that catches more "
-        "fraud, txnflow study trains the same network from scratch.",
-    )
+    return Answer(question, "Not measured", "One run cannot tell. txnflow study trains the same network from scratch.")
 
 
-def _budget(metrics: Metrics, details: Details) -> Answer:
-    question, whole = "What happens at our alert budget?", details.slices[0]
+def pace(alerts: int, days: float) -> str:
+    if alerts < days:
+        return f"{count(alerts, 'alert')} in {count(round(days), 'day')}"
+    return f"{number(alerts / days, 0 if alerts >= 10 * days else 1)} alerts a day"
+
+
+def _alerts(metrics: Metrics, details: Details, has_a_budget: bool) -> Answer:
+    where = "with alerts by money" if metrics.costs else "at our alert budget" if has_a_budget else "at the threshold"
+    question, whole = f"What happens {where}?", details.slices[0]
     if not whole.events:
         return Answer(question, "Not measured", "The test period has no labelled events.")
-    figures, daily = metrics.test[metrics.shipped], whole.alerts / details.days
-    text = f"The threshold raises {number(daily, 0 if daily >= 10 else 1)} alerts a day"
+    figures = metrics.test[metrics.shipped]
+    text = f"It raises {pace(whole.alerts, details.days)}"
     text += f", and {percent(figures['precision'])} of them are fraud." if whole.alerts else "."
-    if not whole.frauds:
-        return Answer(question, count(whole.alerts, "alert"), text)
-    name = next(name for name in figures if name.startswith("entity_precision_at_"))
-    reviewed = count(int(name.rpartition("_")[2]), "entity", "entities")
-    text += f" Reviewing the top {reviewed} a day finds fraud in {percent(figures[name])} of the reviews."
-    return Answer(question, f"{whole.caught:,} of {whole.frauds:,} caught", text)
+    if metrics.costs:
+        text += f" Reviews and missed frauds cost {number(figures['cost'], 0)} over the test."
+    return Answer(
+        question, f"{whole.caught:,} of {whole.frauds:,} caught" if whole.frauds else count(whole.alerts, "alert"), text
+    )
 
 
 def stamp(html: str, name: str, run_id: str) -> str:

@@ -13,12 +13,13 @@ from txnflow.training.bundle.folder import StoredModel
 from txnflow.training.config import Config
 from txnflow.training.errors import ConfigError
 from txnflow.training.scoring.gathering import Request, Since
+from txnflow.training.scoring.queue import Wanted, fraud_output
 from txnflow.training.scoring.running import EMBEDDING, SCORE, run_model
 from txnflow.training.scoring.targets import answer, refuse_for_fraud
 from txnflow.training.sources.source import Files, InMemory
 from txnflow.training.store.home import Home
 from txnflow.training.store.job import Watcher
-from txnflow.training.tracking.locating import locate_model
+from txnflow.training.tracking.locating import locate_version
 
 Events = Any
 """A path (file, folder or glob), an Arrow table, a pandas or Polars DataFrame, a mapping of columns, a list of
@@ -42,16 +43,16 @@ class TargetInfo(NamedTuple):
 class Model:
     """A trained model. Get one from `load_model`."""
 
-    def __init__(self, stored: StoredModel, config: Config) -> None:
-        self._stored = stored
+    def __init__(self, stored: StoredModel, config: Config, version: str = "") -> None:
+        self._stored, self._version = stored, version or stored.manifest.key
         self.config = config
         """How it reads a table: `config.data` names the columns."""
         self.key = stored.manifest.key
         """The key of the stage that made it."""
         self.shipped = stored.arms.shipped if stored.can_score else None
         """The arm that scores. None if it has no fraud labels."""
-        self.threshold = stored.arms.threshold if stored.can_score else None
-        """An event is an alert when its score is at least this."""
+        self.threshold = stored.policy(config).threshold if stored.can_score else None
+        """An event is an alert when its score is at least this, unless the model has costs."""
         self.targets = {
             name: TargetInfo(each.question.kind, each.question.classes, each.arms.shipped)
             for name, each in stored.targets.items()
@@ -70,16 +71,37 @@ class Model:
         target: str | None = None,
         at: Since | None = None,
         entities: Events = None,
+        reasons: int | None = None,
+        alerts: bool = False,
+        top: int | None = None,
+        by_entity: bool = False,
+        columns: Sequence[str] = (),
     ) -> pa.Table:
-        """`id` and `score` for each row of `data` from `since` on; or for a target, `entity` and `score` at `at`."""
+        """`id` and `score` for each row of `data` from `since` on; or for a target, `entity` and `score` at `at`.
+
+        `reasons` adds `alert` and `reasons`. Any of the last four makes it a ranked queue.
+        """
+        wanted = Wanted(reasons, alerts, top, by_entity, [columns] if isinstance(columns, str) else columns)
         request = self._request(data, history, labels, since, False, at)
         if (target := self._stored.asked_about(target)) is None:
             refuse_for_fraud(self._stored, at, entities)
-            return _warning_of(*self._run(SCORE, request))
-        listed = None if entities is None else _source("entities", entities)
+            with run_model(self._stored, self.config, request, SCORE, Watcher()) as results:
+                table = fraud_output(results, self._stored, self.config, request, wanted, self._version).read_all()
+            return _warning_of(table, results.warnings)
+        listed = None if entities is None else as_source("entities", entities)
         source = Files(listed) if isinstance(listed, str) else listed
-        found = answer(self._stored, self.config, target, request, source, Watcher())
+        found = answer(self._stored, self.config, target, request, source, Watcher(), wanted)
         return _warning_of(found.table, found.warnings)
+
+    def features(
+        self, data: Events, *, history: Events = None, labels: Events = None, since: Since | None = None
+    ) -> pa.Table:
+        """`id`, and what fraud's arms read of each row. A field's metadata has its `meaning`."""
+        from txnflow.training.scoring.explaining import feature_table
+
+        request = self._request(data, history, labels, since, False, None)
+        with run_model(self._stored, self.config, request, SCORE, Watcher()) as results:
+            return _warning_of(feature_table(self._stored, results), results.warnings)
 
     def embed(
         self,
@@ -97,18 +119,16 @@ class Model:
         if per not in ("event", "entity"):
             raise ConfigError(f'per is {per!r}, but it must be "event" or "entity".')
         last_only = per == "entity" or at is not None
-        return _warning_of(*self._run(EMBEDDING, self._request(data, history, None, since, last_only, at)))
+        request = self._request(data, history, None, since, last_only, at)
+        with run_model(self._stored, self.config, request, EMBEDDING, Watcher()) as results:
+            return _warning_of(results.reader(*["entity"] * last_only, "id").read_all(), results.warnings)
 
     def _request(
         self, data: Events, history: Events, labels: Events, since: Since | None, last_only: bool, at: Since | None
     ) -> Request:
-        earlier = None if history is None else _source("history", history)
-        frauds = None if labels is None else _source("labels", labels)
-        return Request.of(self.config.data, _source("data", data), earlier, frauds, since, last_only, at)
-
-    def _run(self, column: str, request: Request) -> tuple[pa.Table, list[str]]:
-        with run_model(self._stored, self.config, request, column, Watcher()) as results:
-            return results.reader(*(["entity", "id"] if request.last_only else ["id"])).read_all(), results.warnings
+        earlier = None if history is None else as_source("history", history)
+        frauds = None if labels is None else as_source("labels", labels)
+        return Request.of(self.config.data, as_source("data", data), earlier, frauds, since, last_only, at)
 
 
 def _warning_of(table: pa.Table, messages: list[str]) -> pa.Table:
@@ -121,13 +141,18 @@ def load_model(
     model: str | os.PathLike[str], *, home: str | os.PathLike[str] | None = None, overrides: Sequence[str] = ()
 ) -> Model:
     """Load a RUN's model, a model's folder or NAME@ALIAS. `overrides` are those of `txnflow score --set`."""
-    stored = StoredModel(locate_model(Home.find(home), model))
+    folder, version = locate_version(Home.find(home), model)
+    stored = StoredModel(folder)
     # Read whole now, so that the model outlives its folder.
-    _ = stored.backbone, stored.can_score and stored.network, [each.network for each in stored.targets.values()]
-    return Model(stored, stored.card.config(overrides))
+    _ = (
+        stored.backbone,
+        stored.can_score and (stored.network, stored.meanings),
+        [each.network for each in stored.targets.values()],
+    )
+    return Model(stored, stored.card.config(overrides), version)
 
 
-def _source(name: str, table: Events) -> str | InMemory:
+def as_source(name: str, table: Events) -> str | InMemory:
     if isinstance(table, str | os.PathLike):
         return str(Path(table).expanduser()) if str(table) else ""
     if hasattr(table, "iloc") and hasattr(table, "columns"):

@@ -1,5 +1,7 @@
 """`txnflow score` and `txnflow embed`, from files to a Parquet or CSV file that is written whole or not at all."""
 
+import csv
+import io
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -16,6 +18,8 @@ from txnflow.training.errors import ConfigError
 from txnflow.training.features.periods import show_time
 from txnflow.training.scoring.coverage import EmbeddingSummary, ScoringSummary, TargetSummary
 from txnflow.training.scoring.gathering import Request, Since
+from txnflow.training.scoring.queue import Wanted, fraud_output
+from txnflow.training.scoring.reasons import REASONS
 from txnflow.training.scoring.running import EMBEDDING, SCORE, Results, run_model
 from txnflow.training.scoring.targets import answer, refuse_for_fraud
 from txnflow.training.sources.events import Loaded
@@ -23,7 +27,8 @@ from txnflow.training.sources.source import Files, source_files
 from txnflow.training.store.files import replacing
 from txnflow.training.store.home import Home
 from txnflow.training.store.job import Live, LiveWatcher
-from txnflow.training.tracking.locating import locate_model
+from txnflow.training.text import as_text
+from txnflow.training.tracking.locating import locate_model, locate_version
 
 _PARQUET = (".parquet", ".parq", ".pq")
 
@@ -40,18 +45,20 @@ def score_file(
     target: str | None = None,
     at: Since | None = None,
     entities: str | None = None,
+    wanted: Wanted | None = None,
     overrides: Sequence[str] = (),
     on_live: Callable[[Live], None] | None = None,
 ) -> ScoringSummary | TargetSummary:
     """Write `id` and `score` for each row of `data` from `since` on; or for a target, `entity` and `score`."""
     check_output(output, data, history, labels, entities)
-    stored = StoredModel(locate_model(home, model))
+    folder, version = locate_version(home, model)
+    stored = StoredModel(folder)
     config = stored.card.config(overrides)
     request = replace(Request.of(config.data, data, history, labels, since, at=at), rejects=_rejects(output))
     watcher = LiveWatcher(None, on_live)
     if (target := stored.asked_about(target)) is not None:
         found, asked = (
-            answer(stored, config, target, request, Files(entities) if entities else None, watcher),
+            answer(stored, config, target, request, Files(entities) if entities else None, watcher, wanted),
             stored.target(target),
         )
         table = found.table.to_reader()
@@ -68,12 +75,18 @@ def score_file(
         )
     refuse_for_fraud(stored, at, entities)
     with run_model(stored, config, request, SCORE, watcher) as results:
+        wanted, policy = wanted or Wanted(), stored.policy(config)
+        rows, written = fraud_output(results, stored, config, request, wanted, version), results.found.rows
+        if wanted.is_queue:
+            rows, written = (queue := rows.read_all()).to_reader(), len(queue)
         return ScoringSummary(
             model=model,
             shipped=stored.arms.shipped,
-            threshold=stored.arms.threshold,
-            alerts=int((results.values >= stored.arms.threshold).sum()),
-            **_write(output, stored, request, results, ["id"]),
+            threshold=policy.threshold,
+            policy=policy.describe(),
+            alerts=int(results.alerts.sum()),
+            written=written,
+            **_write(output, stored, request, results, rows),
         )
 
 
@@ -100,7 +113,7 @@ def embed_file(
             model=model,
             width=config.model.width,
             pretrained=stored.is_pretrained,
-            **_write(output, stored, request, results, ["entity", "id"] if per_entity else ["id"]),
+            **_write(output, stored, request, results, results.reader(*["entity"] * per_entity, "id")),
         )
 
 
@@ -108,8 +121,10 @@ def _rejects(output: Path) -> Path:
     return output.with_name(f"{output.name}.bad_rows.csv")
 
 
-def _write(output: Path, model: StoredModel, request: Request, results: Results, keys: list[str]) -> dict[str, Any]:
-    warnings = [*results.warnings, *write_results(output, results.reader(*keys))]
+def _write(
+    output: Path, model: StoredModel, request: Request, results: Results, rows: pa.RecordBatchReader
+) -> dict[str, Any]:
+    warnings = [*results.warnings, *write_results(output, rows)]
     written = _written(output, model, request, results.found.source, warnings)
     return results.novelty.model_dump() | written | {"rows": results.found.rows}
 
@@ -122,9 +137,10 @@ def _written(output: Path, model: StoredModel, request: Request, source: Loaded,
     return {"output": output.absolute(), "model_key": model.manifest.key, "skipped": skipped, "warnings": warnings}
 
 
-def check_output(path: Path, *read: str | None) -> None:
-    if not path.name.lower().endswith((*_PARQUET, ".csv", ".csv.gz")):
-        raise ConfigError(f"-o {path}: the extension says which format to write. End it in .parquet or .csv.")
+def check_output(path: Path, *read: str | None, suffixes: tuple[str, ...] = (*_PARQUET, ".csv", ".csv.gz")) -> None:
+    if not path.name.lower().endswith(suffixes):
+        usual = " or ".join(each for each in (".parquet", ".csv", ".html") if each in suffixes)
+        raise ConfigError(f"-o {path}: the extension says which format to write. End it in {usual}.")
     if path.is_dir():
         raise ConfigError(f"-o {path} is a folder. Name a file.")
     for given in filter(None, read):
@@ -148,7 +164,9 @@ def write_results(path: Path, results: pa.RecordBatchReader) -> list[str]:
         schema = _flat(pa.RecordBatch.from_pylist([], results.schema))[0].schema
         compression = "gzip" if path.suffix.lower() == ".gz" else None
         with pa.output_stream(temporary, compression) as file:
-            file.write(",".join(schema.names).encode() + b"\n")  # Arrow would quote the names
+            header = io.StringIO()  # Arrow would quote every name
+            csv.writer(header, lineterminator="\n").writerow(map(as_text, schema.names))
+            file.write(header.getvalue().encode())
             with pyarrow.csv.CSVWriter(
                 file, schema, write_options=pyarrow.csv.WriteOptions(include_header=False)
             ) as writer:
@@ -161,10 +179,13 @@ def write_results(path: Path, results: pa.RecordBatchReader) -> list[str]:
 
 
 def _flat(batch: pa.RecordBatch) -> tuple[pa.RecordBatch, int]:
-    """A column per element of a vector, and text that is safe to open; with how many values that changed."""
+    """Vectors as columns, reasons as one text, and text that is safe to open; with how many values that changed."""
     columns: dict[str, pa.Array] = {}
     marked = 0
     for name, column in zip(batch.schema.names, batch.columns, strict=True):
+        if column.type == REASONS:
+            texts = ["; ".join(each["text"] for each in reasons) for reasons in column.to_pylist()]
+            column = pa.array(texts, pa.string())
         if pa.types.is_fixed_size_list(column.type):
             matrix = column.flatten().to_numpy().reshape(-1, column.type.list_size)
             columns |= {f"{name}_{index}": pa.array(values) for index, values in enumerate(matrix.T)}

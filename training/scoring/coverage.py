@@ -1,6 +1,5 @@
 """How much of what was scored is new or missing, and the summary that says so."""
 
-import re
 from pathlib import Path
 
 from pydantic import BaseModel
@@ -11,6 +10,7 @@ from txnflow.training.features.tokenizer import MISSING, Tokenizer
 from txnflow.training.report.wording import number, percent
 from txnflow.training.scoring.gathering import Gathered
 from txnflow.training.sources.database import Connection, one
+from txnflow.training.text import literal
 
 _EARLIER = "(FROM history WHERE time < $first UNION ALL FROM given WHERE time < $first)"
 
@@ -76,10 +76,13 @@ class ScoringSummary(Summary):
     shipped: str
     threshold: float
     alerts: int
-    """How many scores are at least `threshold`."""
+    policy: str
+    """Which scores are alerts: those that are at least `threshold`, unless the model has costs."""
+    written: int
+    """The rows of the output, which for a queue are fewer."""
 
     def facts(self) -> list[tuple[str, str]]:
-        alerts = f"{self.alerts:,} at or above the threshold of {self.threshold:.4g} ({self.shipped} arm)"
+        alerts = f"{self.alerts:,} {self.policy} ({self.shipped} arm)"
         return [("Alerts", alerts), *super().facts()]
 
     def markdown(self) -> str:
@@ -123,11 +126,6 @@ class EmbeddingSummary(Summary):
     width: int
     pretrained: bool
     """Whether the vectors are the pretrained backbone's. Else nothing was pretrained, and they have seen labels."""
-
-
-def literal(text: str) -> str:
-    """Text that Markdown shows as it is."""
-    return re.sub(r"[\\`*_\[\]<>|&~$!#@:]", lambda found: f"\\{found[0]}", " ".join(text.split()))
 
 
 def markdown_table(header: tuple[str, ...], rows: list) -> str:

@@ -3,7 +3,7 @@
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -43,6 +43,19 @@ class Results:
     profile: Profile
     novelty: coverage.Novelty
     warnings: list[str]
+    folder: Path
+    """Of the encoded events."""
+    alerts: np.ndarray
+    """Whether each score is one."""
+    doubts: list[str] = field(default_factory=list)
+    """The warnings that say that the input is unlike training's."""
+
+    def rows(self) -> np.ndarray:
+        """Each result's row among the encoded events."""
+        found = np.zeros(self.found.rows, np.int64)
+        for rows, places in _chosen_rows(self.folder) if self.found.rows else ():
+            found[places] = rows
+        return found
 
     def reader(self, *columns: str) -> pa.RecordBatchReader:
         """Some of `id`, `entity` and `time`, and then the results."""
@@ -90,7 +103,18 @@ def run_model(model: StoredModel, config: Config, request: Request, column: str,
         integer_ids = not config.data.id or (model.card.integer_ids and found.source.integer_ids)
         if not found.rows:
             nothing = Profile(counts={}), coverage.Novelty()
-            yield Results(con, column, np.zeros(0, kind), found, integer_ids, 0, *nothing, found.warnings)
+            yield Results(
+                con,
+                column,
+                np.zeros(0, kind),
+                found,
+                integer_ids,
+                0,
+                *nothing,
+                found.warnings,
+                folder,
+                np.zeros(0, bool),
+            )
             return
         doubts = Doubts(model.usual, config, tokenizer, found, reach)
         doubts.check_history(con, model.card.periods.start)
@@ -123,7 +147,26 @@ def run_model(model: StoredModel, config: Config, request: Request, column: str,
         names = context_names(context) if column == SCORE else []
         doubts.check_events(Sample.of(tokenizer, sequences, examples.context, names, some))
         warnings = [*stand_ins, *found.warnings, *doubts.warnings]
-        yield Results(con, column, values, found, integer_ids, encoded, profile, novelty, warnings)
+        alerts = model.policy(config).alerts(values, _amounts(con, config)) if column == SCORE else np.zeros(0, bool)
+        yield Results(
+            con,
+            column,
+            values,
+            found,
+            integer_ids,
+            encoded,
+            profile,
+            novelty,
+            warnings,
+            folder,
+            alerts,
+            doubts.warnings,
+        )
+
+
+def _amounts(con: Connection, config: Config) -> np.ndarray | None:
+    query = "SELECT coalesce(n0, 0) AS amount FROM given SEMI JOIN chosen USING (position) ORDER BY position"
+    return con.sql(query).fetchnumpy()["amount"] if config.data.amount else None
 
 
 def _chosen_rows(folder: Path) -> Iterator[tuple[np.ndarray, np.ndarray]]:

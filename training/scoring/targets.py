@@ -1,9 +1,10 @@
 """One pass of a model's target over a table: an answer for each entity that is asked about."""
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,7 @@ import pyarrow as pa
 from txnflow.training.bundle.folder import StoredModel
 from txnflow.training.bundle.targets import StoredTarget
 from txnflow.training.config import Config
-from txnflow.training.config.targets import TargetData
+from txnflow.training.config.targets import data_for
 from txnflow.training.encoding.examples import number_examples
 from txnflow.training.encoding.histories import encode_cutoffs, encode_histories
 from txnflow.training.errors import ConfigError
@@ -23,6 +24,8 @@ from txnflow.training.features.tokenizer import LONGEST_GAP
 from txnflow.training.features.usual import MOST_ROWS, Sample
 from txnflow.training.scoring.doubts import Doubts
 from txnflow.training.scoring.gathering import Gathered, Request, gather_before
+from txnflow.training.scoring.queue import Wanted, ranked, reasons_for
+from txnflow.training.scoring.reasons import REASONS
 from txnflow.training.scoring.running import SCORE, as_arrow
 from txnflow.training.sources.database import Connection, connect, one
 from txnflow.training.sources.events import Loaded
@@ -51,15 +54,22 @@ def refuse_for_fraud(model: StoredModel, at: object, entities: object) -> None:
 
 
 def answer(
-    model: StoredModel, config: Config, name: str, request: Request, entities: Source | None, watcher: Watcher
+    model: StoredModel,
+    config: Config,
+    name: str,
+    request: Request,
+    entities: Source | None,
+    watcher: Watcher,
+    wanted: Wanted | None = None,
 ) -> Answers:
     """`entities` says who is asked about, and may give each a cutoff. The others' is `request.at`."""
     target = model.target(name)
     question = target.question
     if request.labels or request.since is not None:
         raise ConfigError(f"--labels and --since are for fraud. The target {name} is asked about at a time: --at TIME.")
+    wanted = _checked(wanted or Wanted(), question)
     config, warnings = model.with_side_tables(config, target.folder)
-    config = config.model_copy(update={"data": (data := TargetData.of(config.data, name, question.target))})
+    config = config.model_copy(update={"data": (data := data_for(config.data, name, question.target))})
     request.check(data)
     watcher.progress(0, 1, "reading")
     with _database(config) as (con, folder):
@@ -85,6 +95,7 @@ def answer(
             cause = f"{entities.name} has no rows" if entities else f"none is active before {_shown(at, config)}"
             nothing = np.zeros((0, question.outputs) if question.classes else 0)
             table = pa.table({"entity": pa.array([], pa.string()), SCORE: as_arrow(nothing)})
+            table = _as_wanted(table, target, wanted, lambda places, needed: pa.array([], REASONS))
             return Answers(table, at, found.source, [*warnings, f"No entity was asked about: {cause}."])
 
         con.execute("CREATE VIEW events AS FROM merged")
@@ -98,7 +109,41 @@ def answer(
         scores = _scores(target, histories, Cutoffs.open(folder), config, count, watcher)
         asked = con.sql("SELECT entity, number FROM examples ORDER BY position, entity").to_arrow_table()
         table = pa.table({"entity": asked["entity"].cast(pa.string()), SCORE: as_arrow(scores[asked["number"]])})
+
+        def reasons(places: np.ndarray, needed: np.ndarray) -> pa.Array:
+            from txnflow.training.scoring.explaining import explain_cutoffs
+
+            explain = partial(explain_cutoffs, model, target, config, histories.sequences, Cutoffs.open(folder))
+            return reasons_for(explain, asked["number"].to_numpy()[places], needed, wanted.reasons or 0)
+
+        table = _as_wanted(table, target, wanted, reasons)
         return Answers(table, at, found.source, warnings + _doubts(con, model, config, question, found, histories, at))
+
+
+def _checked(wanted: Wanted, question: Question) -> Wanted:
+    if wanted.by_entity or wanted.columns:
+        raise ConfigError("--by-entity and --columns are for fraud. A target has a row for each entity anyway.")
+    if (wanted.alerts_only and question.kind != "binary") or (wanted.top and question.classes):
+        raise ConfigError(
+            f"The target {question.name} is {question.kind}. --alerts needs a binary one, and --top no classes."
+        )
+    return wanted
+
+
+def _as_wanted(
+    table: pa.Table, target: StoredTarget, wanted: Wanted, reasons: Callable[[np.ndarray, np.ndarray], pa.Array]
+) -> pa.Table:
+    """Only a binary target has alerts. Of any other, every row gets reasons."""
+    places, alerts = np.arange(len(table)), np.ones(len(table), bool)
+    if target.question.kind == "binary" and (wanted.is_queue or wanted.reasons is not None):
+        alerts = table[SCORE].to_numpy() >= target.arms.threshold
+        table = table.append_column("alert", pa.array(alerts))
+    if wanted.is_queue:
+        places = ranked(table[SCORE].to_numpy(), alerts, wanted)
+        table = table.take(places).add_column(0, "rank", pa.array(1 + np.arange(len(places))))
+    if wanted.reasons is None:
+        return table
+    return table.append_column("reasons", reasons(places, alerts[places] | (wanted.top is not None)))
 
 
 @contextmanager

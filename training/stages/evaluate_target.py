@@ -17,6 +17,8 @@ from txnflow.training.evaluation.metrics import defined, target_meter
 from txnflow.training.evaluation.results import DETAILS, VALIDATION, Decile, TargetDetails, TargetMetrics
 from txnflow.training.evaluation.target_arms import Controls, Outputs, choose, combine, fit_baseline
 from txnflow.training.features.cutoffs import EXAMPLES, QUESTION, Cutoffs, Question
+from txnflow.training.features.meanings import MEANINGS, TYPICAL_OF, Meanings
+from txnflow.training.features.periods import PERIODS
 from txnflow.training.features.prepared import JOINS, Sequences
 from txnflow.training.model.networks import load_network
 from txnflow.training.model.spec import NETWORK, WEIGHTS
@@ -38,7 +40,8 @@ def run(job: Job) -> Outcome:
     def fitting(share: float) -> None:
         job.watcher.progress(0.7 * share, 1, "fitting LightGBM")
 
-    judged, gbdt = fit_baseline(question, cutoffs, config, fitting)
+    judged, again = fit_baseline(question, cutoffs, config, fitting)
+    gbdt = again("train", "validation") if config.evaluate.gbdt.refit else judged
 
     def outputs_of(part: str, begins: float, gbdt: Boosted) -> Outputs:
         chosen, found = cutoffs.of_part(part), []
@@ -112,6 +115,11 @@ def run(job: Job) -> Outcome:
         gbdt_trees=gbdt.booster.num_trees(),
         fusion=choices.blends["fused"].weights,
     ).write(job.output / DETAILS)
+    if config.refreshes and question.target.is_split_by_time:  # else no later test would be new to it
+        Arms(again(*PERIODS), choices).save(model)
+        question.model_copy(update={"test_start": int(cutoffs.time.max()) + 1}).write(model / QUESTION)
+    train = cutoffs.of_part("train")
+    Meanings.of(question.context, cutoffs.context[train[:: 1 + len(train) // TYPICAL_OF]]).write(model / MEANINGS)
     return Outcome(warnings=metrics.warnings)
 
 

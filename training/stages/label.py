@@ -5,7 +5,7 @@ It reads the table again, since answers lie beyond the events that prepare keeps
 
 import pyarrow.parquet as pq
 
-from txnflow.training.config.targets import TargetData
+from txnflow.training.config.targets import data_for
 from txnflow.training.encoding.events import fit_attributes
 from txnflow.training.encoding.examples import Asking
 from txnflow.training.encoding.histories import encode_cutoffs, encode_histories
@@ -29,7 +29,7 @@ _CHOSEN_ON = 50_000
 def run(job: Job) -> Outcome:
     config, name, folder, prepare = job.config, job.target, job.output, job.inputs["prepare"]
     target, tokenizer = config.targets[name], Tokenizer.read(prepare / prepared.TOKENIZER)
-    data, periods = TargetData.of(config.data, name, target), Periods.read(prepare / prepared.PERIODS_FILE)
+    data, periods = data_for(config.data, name, target), Periods.read(prepare / prepared.PERIODS_FILE)
     job.watcher.progress(0, 1, "reading")
     with connect(folder / ".scratch", config.runtime.memory_bytes, config.runtime.threads) as con:
         source = load_events(con, data, None, copies=folder / prepared.JOINS)

@@ -1,6 +1,8 @@
 """Report: one offline HTML file that opens with the verdict."""
 
+from txnflow.training.bundle.card import FRESH, model_card, sensitive_inputs
 from txnflow.training.config.values import format_duration
+from txnflow.training.evaluation.policy import Policy
 from txnflow.training.evaluation.results import DETAILS, Details, Metrics, TargetDetails, TargetMetrics
 from txnflow.training.features import prepared
 from txnflow.training.features.cutoffs import QUESTION, Question
@@ -37,14 +39,16 @@ def run(job: Job) -> Outcome:
         warnings += [*found.warnings, *Question.read(inputs[f"label.{name}"] / QUESTION).warnings]
 
     opening: dict[str, object]
-    if config.data.labelled:
-        metrics, details = Metrics.read(inputs["evaluate"] / METRICS), Details.read(inputs["evaluate"] / DETAILS)
+    warnings += [*sensitive_inputs(config), *[FRESH] * config.refreshes]
+    if measured := inputs.get("decide", inputs.get("evaluate")):
+        metrics, details = Metrics.read(measured / METRICS), Details.read(measured / DETAILS)
         finetuning = Learning.read(inputs["finetune"])
         training.append(training_chart("Fine-tuning", finetuning, "average_precision", "Average precision"))
         warnings = [*metrics.warnings, *warnings]
         opening = {
             "verdict": verdict(metrics),
-            "answers": answers(metrics, details, fields),
+            "answers": answers(metrics, details, fields, config.evaluate.alert_rate is not None),
+            "policy": Policy(metrics.threshold, metrics.costs).describe(),
             "metrics": metrics,
             "details": details,
             "charts": result_charts(metrics, details, config.data.time_unit),
@@ -57,6 +61,7 @@ def run(job: Job) -> Outcome:
         **opening,
         warnings=list(dict.fromkeys(warnings)),
         targets=targets,
+        card=model_card(config, inputs["prepare"], measured, []),
         controls=CONTROL_NAMES,
         training=training,
         fields=fields,

@@ -91,6 +91,10 @@ def _all_but(*sections: str, join_paths: bool = False) -> Settings:
     return settings
 
 
+def _before_deciding(config: Config, target: str) -> dict[str, Any]:
+    return _all_but(join_paths=True)(config.model_copy(update={"evaluate": config.evaluate.before_deciding()}), target)
+
+
 def _before_training(config: Config, target: str) -> dict[str, Any]:
     unused = ["seed"] if config.split.label_share == 1 else []
     return _all_but("model", "pretrain", "finetune", "evaluate", *unused)(config, target)
@@ -141,8 +145,16 @@ _DEFINITIONS = (
         version=4,
         description="Fit LightGBM, choose an arm on validation, and score the test period.",
         run="txnflow.training.stages.evaluate:run",
-        settings=_all_but(join_paths=True),
+        settings=_before_deciding,
         reads={"prepare": _PREPARED, "pretrain": _TRAINED, "finetune": _TRAINED},
+    ),
+    Stage(
+        name="decide",
+        version=1,
+        description="Apply the alert policy, and measure the incumbent and the slices.",
+        run="txnflow.training.stages.decide:run",
+        settings=_all_but(join_paths=True),
+        reads={"prepare": _PREPARED, "evaluate": _EVERY_FILE},
     ),
     Stage(
         name="report",
@@ -156,6 +168,7 @@ _DEFINITIONS = (
             "pretrain": _TRAINED,
             "finetune": _TRAINED,
             "evaluate": _EVERY_FILE,
+            "decide": _EVERY_FILE,
         },
     ),
 )
@@ -212,17 +225,39 @@ def graph(config: Config) -> list[Node]:
     skipped = None if config.has_questions else "there are no labels"
     for target in questions:
         add(stage_of("finetune", target), target, skipped)
+    decides = config.data.labelled and bool(config.evaluate.left_to_decide)
     for target in questions:
-        own = f"{TARGETS}/{target}/{PREDICTIONS}" if target else PREDICTIONS
-        add(stage_of("evaluate", target), target, skipped, (MODEL, own, METRICS) if target == questions[-1] else (own,))
+        own = (f"{TARGETS}/{target}/{PREDICTIONS}",) if target else () if decides else (PREDICTIONS,)
+        is_last = target == questions[-1] and not decides
+        add(stage_of("evaluate", target), target, skipped, (MODEL, *own, METRICS) if is_last else own)
+    if decides:
+        add(
+            replace(DEFINED["decide"], reads_source=bool(config.evaluate.columns)),
+            "",
+            None,
+            (MODEL, PREDICTIONS, METRICS),
+        )
     add(DEFINED["report"], "", skipped, (REPORT,))
     return nodes
+
+
+def through(until: str | None) -> list[str]:
+    """The stages of a run that ends after one. Evaluate is not whole without decide."""
+    names = list(DEFINED)
+    return names[: names.index("decide" if until == "evaluate" else until) + 1] if until else names
+
+
+def measured_by(config: Config) -> dict[str, str]:
+    """For fraud, under "", and for each target: the node with its figures and its arms."""
+    return {node.target: node.name for node in graph(config) if node.stage.name in ("evaluate", "decide")}
 
 
 def node_of(config: Config, name: str) -> Node:
     nodes = {node.name: node for node in graph(config)}
     if name not in nodes:
         stage, _, target = name.partition(".")
+        if stage == "decide":
+            raise ConfigError("There is a decide stage only for fraud, with an alert policy, an incumbent or slices.")
         if stage not in _OF_A_TARGET:
             raise ConfigError(f"All targets share the {stage} stage. Leave out --target.")
         asked = f'There is no target "{target}".' if target else f"This config has {stage} stages only for targets."

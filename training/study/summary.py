@@ -26,6 +26,7 @@ AP = "average_precision"
 _COMPARED = (
     ("shipped", "gbdt"),
     ("shipped", "raw"),
+    ("shipped", "incumbent"),
     ("finetuned", "gbdt"),
     ("finetuned", "scratch"),
     ("finetuned", "frozen"),

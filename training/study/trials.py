@@ -16,7 +16,7 @@ from txnflow.training.features import prepared
 from txnflow.training.features.periods import Periods, microseconds, show_time, time_of
 from txnflow.training.features.prepared import PreparedSummary
 from txnflow.training.sources.source import Files, Source, sources_of
-from txnflow.training.store.graph import METRICS, Node, graph, node_of
+from txnflow.training.store.graph import METRICS, Node, measured_by, node_of
 from txnflow.training.store.runs import Run
 from txnflow.training.study.state import Study
 
@@ -200,7 +200,7 @@ def _measured(trial: Trial, run: Run) -> Measured | None:
     if run.record().state != "completed":
         return None
     found = {}
-    for node in (node for node in graph(run.config) if node.stage.name == "evaluate"):
+    for node in (node_of(run.config, name) for name in measured_by(run.config).values()):
         if (folder := run.outputs().get(node.name)) is None:
             return None
         metrics, details = (TargetMetrics, TargetDetails) if node.target else (Metrics, Details)

@@ -4,6 +4,7 @@ imports MLflow."""
 import os
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from txnflow.training.bundle.folder import BACKBONE, CARD
 from txnflow.training.config.root import TrackingConfig
@@ -21,17 +22,22 @@ Reference = str | os.PathLike[str]
 
 def locate_model(home: Home, reference: Reference, tracking: TrackingConfig | None = None) -> Path:
     """The folder is not yet checked against its manifest."""
+    return locate_version(home, reference, tracking)[0]
+
+
+def locate_version(home: Home, reference: Reference, tracking: TrackingConfig | None = None) -> tuple[Path, str]:
+    """Also a name that stays this model's: NAME@v3, the id of its run, or else its key."""
     if run := find_run(home, reference):
-        return model_of_run(run)
+        return model_of_run(run), run.id
     if os.path.isdir(path := _path(reference)):  # noqa: PTH112 (Path.is_dir raises for a long name)
         # The others are an evaluate stage's folder, and a model as MLflow stores it.
         for folder in (path, path / MODEL, path / "artifacts" / MODEL):
             if (folder / CARD).exists() or ((folder / "arms.json").exists() and not (folder / QUESTION).exists()):
-                return folder
+                return folder, read_manifest(folder).key if (folder / MANIFEST).exists() else ""
         raise ConfigError(f"{path} is not a model: it has no {CARD}. A run keeps its model in <run_dir>/{MODEL}.")
     if named := split_alias(reference):
         registry = Registry(home, tracking or tracking_of(home, named[0]), named[0], create=False)
-        return registry.fetch(registry.resolve(named[1]))
+        return registry.fetch(version := registry.resolve(named[1])), str(version)
     raise ConfigError(
         f'There is no model "{reference}": it is neither a folder nor a run in {home.path}.'
         f"{Run.suggestion(home, str(reference))} Give a RUN (txnflow status lists them), a model's folder, "
@@ -76,7 +82,10 @@ def split_alias(reference: Reference) -> tuple[str, str] | None:
 
 def model_of_run(run: Run) -> Path:
     record = run.record()
-    for folder in (run.folder, *([] if run.config.targets else run.outputs().values())):
+    for folder in (
+        run.folder,
+        *([] if run.config.targets or run.config.evaluate.left_to_decide else run.outputs().values()),
+    ):
         if (folder / MODEL).exists():
             return folder / MODEL
     cure = {"running": "Wait for it to finish.", "completed": f"Run its other stages: txnflow resume {run.id}"}.get(
@@ -135,3 +144,12 @@ def runs_with_aliases(home: Home) -> set[str]:
         for version in Registry(home, tracking, name).holders()
         if version.run
     }
+
+
+def list_models(home: Home, name: str | None) -> list[dict[str, Any]]:
+    """Of one name, or of those that the home's runs have; the newest version first."""
+    names = [name] if name else sorted({run.record().name for run in Run.all(home) if (run.folder / MODEL).exists()})
+    found = [each for own in names for each in Registry(home, tracking_of(home, own), own, create=not name).versions()]
+    if name and not found:
+        raise ConfigError(f'No model "{name}" is registered. List those of the home with: txnflow models')
+    return found

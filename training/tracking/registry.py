@@ -7,8 +7,9 @@ import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from filelock import FileLock
 from pydantic import BaseModel
@@ -21,6 +22,7 @@ from txnflow.training.store.files import replacing_folder
 from txnflow.training.store.graph import MODEL
 from txnflow.training.store.home import Home
 from txnflow.training.store.manifest import verify
+from txnflow.training.store.outline import outline
 from txnflow.training.store.runs import Run
 from txnflow.training.tracking import location
 from txnflow.training.tracking.packaging import save_pyfunc
@@ -159,6 +161,42 @@ class Registry:
     def holders(self) -> list[Version]:
         with self._talking():
             return [found for number in (self._aliases() or {}).values() if (found := self._numbered(number))]
+
+    def versions(self) -> list[dict[str, Any]]:
+        """The newest first, each with its aliases and the test figures of the arms that ship."""
+        with self._talking():
+            if (aliases := self._aliases()) is None:
+                return []
+            newest = self.client.get_registered_model(self.name).latest_versions or []
+            numbers = range(max((int(version.version) for version in newest), default=0), 0, -1)
+            return [self._described(found, aliases) for number in numbers if (found := self._numbered(number))]
+
+    def _described(self, version: Version, aliases: dict[str, int]) -> dict[str, Any]:
+        """The figures are the run's if this home has it, else those that MLflow was sent."""
+        created = self.client.get_model_version(self.name, str(version.number)).creation_timestamp
+        run = Run(self.home, version.run or "-")
+        if (run.folder / "run.json").exists():
+            known = outline(run)
+        else:
+            sent = self.client.get_run(version.mlflow_run).data if version.mlflow_run else None
+            shipped = sent.tags.get(f"{_TAG}shipped") if sent else None
+            prefix, metrics = f"test/{shipped}/", sent.metrics if sent else {}
+            own = {name.removeprefix(prefix): value for name, value in metrics.items() if name.startswith(prefix)}
+            known = {"shipped": shipped, "test": {shipped: own}, "targets": {}}
+        return {
+            "name": self.name,
+            "version": version.number,
+            "aliases": sorted(alias for alias, number in aliases.items() if number == version.number),
+            "created": datetime.fromtimestamp(created // 1000, UTC).isoformat(),
+            "run": version.run,
+            "key": version.key,
+            "shipped": known["shipped"],
+            "test": (known["test"] or {}).get(known["shipped"]),
+            "targets": {
+                name: {own["metric"]: own["test"][own["shipped"]][own["metric"]]}
+                for name, own in known["targets"].items()
+            },
+        }
 
     def fetch(self, version: Version) -> Path:
         """The version's folder: the run's own copy if this home has it, else a download that is kept."""

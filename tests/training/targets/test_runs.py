@@ -260,3 +260,24 @@ def test_fraud_and_a_target_share_their_preparation_and_one_model(tmp_path):
     assert model.score(table) == txnflow.load_model(alone.folder).score(table)
     assert model.score(table, target="spend").column_names == ["entity", "score"]
     assert all(words in (both.folder / "report.html").read_text() for words in ("The arms, side by side", "Residuals"))
+
+
+@pytest.mark.filterwarnings("ignore::txnflow.ScoringWarning")
+@pytest.mark.parametrize(
+    ("name", "cause"), [("churn", "timing|volume|days|event|visit"), ("segment", "aisle"), ("loan", "size")]
+)
+def test_a_targets_reasons_name_what_its_labels_were_made_from(run, folder, name, cause):
+    entities = pd.read_csv(folder / "loans.csv").drop(columns="bad") if name == "loan" else None
+    found = txnflow.load_model(run.folder).score(folder / "sales.parquet", target=name, entities=entities, reasons=2)
+    found = found.to_pandas() if name == "segment" else found.to_pandas().query("alert")
+    texts = found["reasons"].map(lambda reasons: " ".join(each["text"] for each in reasons))
+    assert len(texts) > 10 and texts.str.contains(cause).mean() > 0.8
+
+
+def test_a_target_gives_a_ranked_queue(run, folder):
+    model, sales = txnflow.load_model(run.folder), folder / "sales.parquet"
+    queue = model.score(sales, target="spend", top=3, reasons=1).to_pandas()
+    assert list(queue) == ["rank", "entity", "score", "reasons"]
+    assert queue["score"].tolist() == model.score(sales, target="spend").to_pandas()["score"].nlargest(3).tolist()
+    with pytest.raises(txnflow.TxnflowError, match="--alerts needs a binary"):
+        model.score(sales, target="spend", alerts=True)

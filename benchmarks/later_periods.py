@@ -1,0 +1,58 @@
+"""Models on the days after they were trained: what `evaluate.fresh` gains, and whether monitoring is quiet."""
+
+import argparse
+import tempfile
+import warnings
+from pathlib import Path
+
+import pyarrow.parquet as pq
+from quality import run
+from sklearn.metrics import average_precision_score
+
+import txnflow
+from txnflow.training.features.periods import DAY, Periods, microseconds, show_time
+from txnflow.training.features.prepared import PERIODS_FILE
+from txnflow.training.production.monitoring import monitor
+from txnflow.training.sources.database import connect, identifier
+from txnflow.training.sources.events import load_events
+from txnflow.training.store.graph import through
+from txnflow.training.store.home import Home
+from txnflow.training.study.trials import overridden
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("config", help="of one CSV or Parquet file with a label column")
+    parser.add_argument("--days", type=int, default=7, help="of each test, and of each later period")
+    parser.add_argument("--folds", type=int, default=2)
+    parser.add_argument("--set", action="append", default=[])
+    parser.add_argument("--home")
+    arguments = parser.parse_args()
+    home, config = Home.find(arguments.home), txnflow.load_config(arguments.config, arguments.set)
+    periods, unit = Periods.read(run(home, config, ["prepare"])["prepare"] / PERIODS_FILE), config.data.time_unit
+    step, delay = arguments.days * DAY, microseconds(config.data.label_delay)
+    with tempfile.TemporaryDirectory() as scratch, connect(Path(scratch), config.runtime.memory_bytes, 1) as con:
+        load_events(con, config.data, None)
+        events = con.sql("SELECT time, label FROM events ORDER BY position").fetchnumpy()
+        table = con.sql(f"FROM {identifier(config.data.path)}").to_arrow_table()
+        for fold in range(arguments.folds, 0, -1):
+            now = periods.test_end - fold * step  # the model is trained then, and used for the days that follow
+            times = {"test_end": now - delay, "test_start": now - delay - step}
+            times["validation_start"] = (
+                times["test_start"] - delay - (periods.validation_end - periods.validation_start)
+            )
+            split = [f"split.{name}={show_time(time, unit)}" for name, time in times.items()]
+            pq.write_table(table.filter(events["time"] < now + step), data := Path(scratch, "events.parquet"))
+            label, found = events["label"][(events["time"] >= now) & (events["time"] < now + step)], {}
+            for name in ("fresh", "usual"):
+                own = overridden(config, [*split, f"evaluate.fresh={name == 'fresh'}"])
+                model = run(home, own, through("evaluate"))["evaluate"] / "model"
+                with warnings.catch_warnings(action="ignore"):
+                    scores = txnflow.load_model(model).score(data, since=show_time(now, unit))["score"]
+                found[name] = round(average_precision_score(label, scores), 4)
+            seen = monitor(home, str(model), str(data), Path(scratch, "page.html"), since=show_time(now, unit))
+            print(config.name, show_time(now, unit), f"{label.sum()} frauds", found, seen.findings, flush=True)
+
+
+if __name__ == "__main__":
+    main()

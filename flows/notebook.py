@@ -1,0 +1,81 @@
+"""`txnflow.train`: the training flow for a notebook, from a table in memory to a run that shows its report."""
+
+import json
+import os
+import tempfile
+from collections.abc import Mapping, Sequence
+from html import escape
+from pathlib import Path
+from typing import Any
+
+import pyarrow.parquet as pq
+
+from txnflow.training.config import Config, load_config
+from txnflow.training.config.loading import parse_config
+from txnflow.training.errors import ConfigError
+from txnflow.training.scoring.api import Events, Model, as_source, load_model
+from txnflow.training.store.files import checksum
+from txnflow.training.store.graph import METRICS, REPORT
+from txnflow.training.store.home import Home
+from txnflow.training.store.runs import Run
+
+
+class TrainedRun:
+    """A finished run. As a cell's last value it shows its report."""
+
+    def __init__(self, run: Run) -> None:
+        self.id, self.folder = run.id, run.folder
+        self.report = run.folder / REPORT if (run.folder / REPORT).exists() else None
+        self.metrics: dict[str, Any] = json.loads((run.folder / METRICS).read_bytes()) if self.report else {}
+
+    @property
+    def model(self) -> Model:
+        return load_model(self.folder)
+
+    def __repr__(self) -> str:
+        return f"TrainedRun(id={self.id!r}, report={self.report and str(self.report)!r})"
+
+    def _repr_html_(self) -> str | None:
+        """In a frame, so that the report's styles and the notebook's stay apart."""
+        if not self.report:
+            return None
+        page = escape(self.report.read_text("utf-8"))
+        return f'<iframe sandbox srcdoc="{page}" style="width: 100%; height: 900px; border: 0"></iframe>'
+
+
+def train(
+    config: str | os.PathLike[str] | Mapping[str, Any] | Config,
+    data: Events = None,
+    *,
+    overrides: Sequence[str] = (),
+    home: str | os.PathLike[str] | None = None,
+) -> TrainedRun:
+    """Take a config through every stage. `data` stands in for `data.path`, and is kept in the home."""
+    place = Home.find(home)
+    if data is not None:
+        overrides = [f"data.path={json.dumps(_stored(place, data), ensure_ascii=False)}", *overrides]
+    if isinstance(config, str | os.PathLike):
+        settings = load_config(config, overrides)
+    elif isinstance(config, Config | Mapping):
+        given = config.model_dump(mode="json") if isinstance(config, Config) else dict(config)
+        settings = parse_config(given, overrides)
+    else:
+        raise ConfigError(f"config is a {type(config).__name__}. Give a path, a dict or a Config.")
+    from txnflow.flows.connection import quietly
+
+    with quietly():
+        from txnflow.flows.training import train as flow
+
+    run = Run.create(place, settings)
+    flow(run=run.id, home=str(place.path))
+    return TrainedRun(run)
+
+
+def _stored(home: Home, data: Events) -> str:
+    """Stages read files. This one is named by its content, so the same table reuses them."""
+    if isinstance(source := as_source("data", data), str):
+        return source
+    (folder := home.path / "tables").mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        pq.write_table(source.table, draft := Path(scratch, "table.parquet"))
+        return str(draft.replace(folder / f"{checksum(draft)[:20]}.parquet"))
