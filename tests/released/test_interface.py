@@ -12,7 +12,9 @@ from support.stages import own_signal_handlers
 def assert_as_recorded(line, recorded, code, answer):
     now = said(code, answer)
     assert (line, now["exit_code"], now["kind"]) == (line, recorded["exit_code"], recorded["kind"])
-    assert (line, set(recorded["keys"]) - set(now["keys"])) == (line, set())
+    # With other defaults a key that was null may have a value.
+    still_there = {f"{key.partition(': ')[0]}: NoneType" for key in now["keys"]}
+    assert (line, set(recorded["keys"]) - set(now["keys"]) - still_there) == (line, set())
 
 
 def test_options_and_parameters(made):

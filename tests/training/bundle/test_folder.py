@@ -35,7 +35,7 @@ def test_a_model_is_sealed_data_with_its_lineage_and_no_path(run, folder):
     model = run.folder / "model"
     manifest = verify(model)
     assert sorted(manifest.files) == files_under(model)
-    assert {name.rpartition(".")[2] for name in manifest.files} == {"json", "safetensors", "txt"}
+    assert {name.rpartition(".")[2] for name in manifest.files} == {"json", "md", "safetensors", "txt"}
     assert not any(str(folder).encode() in (model / name).read_bytes() for name in manifest.files)
     stages = run.record().stages
     assert {parent.stage: parent.key for parent in manifest.parents} == {

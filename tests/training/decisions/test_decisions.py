@@ -95,6 +95,7 @@ def test_a_policy_that_cannot_work_is_refused(tmp_path, overrides, said):
         small_config(tmp_path, *overrides)
 
 
+@pytest.mark.slow
 def test_a_fresh_model_has_the_same_test_figures_and_says_whose_they_are(plain, train_bank, table):
     fresh = train_bank("evaluate.fresh=true", "data.attributes.numeric=age", "evaluate.gbdt.search=false")
     stale = train_bank("data.attributes.numeric=age", "evaluate.gbdt.search=false")

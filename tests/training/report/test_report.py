@@ -97,8 +97,8 @@ def test_stamping_again_replaces_the_name_and_sections_follow_the_verdict_in_ord
         ("fused", (0.01, 0.05), "The fused model beats the LightGBM baseline.", False),
         ("fused", (-0.01, 0.05), "The fused model is no better than the LightGBM baseline.", False),
         ("finetuned", (-0.05, -0.01), "The network is worse than the LightGBM baseline.", True),
-        ("gbdt", (0.0, 0.0), "The network is no better than the LightGBM baseline.", False),
-        ("gbdt", (0.01, 0.05), "The network beats the LightGBM baseline.", True),
+        ("gbdt", (0.0, 0.0), "The LightGBM baseline ships, and the network adds nothing measurable.", False),
+        ("gbdt", (0.01, 0.05), "The LightGBM baseline ships, though the test favours the network.", True),
         ("fused", (None, None), "There are too few frauds to say which model is better.", False),
     ],
 )
