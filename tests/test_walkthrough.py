@@ -1,4 +1,4 @@
-"""The walk-through's commands print what it shows, but for figures, ids, paths and which arm ships."""
+"""The walk-through's commands print what it shows, but for figures, ids, paths, reasons and who wins."""
 
 import os
 import re
@@ -19,6 +19,7 @@ def steps():
 
 def words(text):
     text = re.sub(r'^(\d+),"\d+".*', r"\1", text, flags=re.MULTILINE)  # a queue's events and their reasons
+    text = re.sub(r"(is the new|stays the) champion.*", "champion", text)  # so few frauds may tip it either way
     text = re.sub(r"shipped, by validation|\(\w+ arm\)|(?<!\S)(/|http:)\S+", "", text)
     return re.sub(r"[-+−]?\d[\w.,:-]*", "0", text).split()
 
