@@ -138,7 +138,7 @@ def prepared_table(folder: Path, overrides: list[str], **options: Any) -> tuple[
 
 
 def measure(arguments: argparse.Namespace, folder: Path) -> dict[str, Any]:
-    overrides = [f"model.size={arguments.size}", "runtime.compile=on"]
+    overrides = [f"model.size={arguments.size}", "runtime.compile=on", "pretrain.objectives=next_event"]
     for stage in ("pretrain", "finetune"):
         length = (arguments.turns + 1) * arguments.steps + WARM_UP
         overrides += [f"{stage}.steps={length}", f"{stage}.eval_every={length}"]

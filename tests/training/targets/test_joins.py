@@ -78,7 +78,7 @@ def test_a_joined_attribute_reaches_a_fraud_model_with_a_pinned_backbone_and_its
     )
 
     run = trained(home, small_config(tmp_path, *added, f"pretrain.from={plain.folder}"))
-    assert "Column_" in (run.folder / "model/gbdt.txt").read_text()
+    assert "_value" in (run.folder / "model/gbdt.txt").read_text()
     assert list(pd.read_parquet(run.folder / "model/joins/0.parquet")) == ["risk", "customer"]
     expected = pd.read_parquet(run.folder / "predictions.parquet").set_index("id")["score"]
 
