@@ -13,8 +13,9 @@ def assert_as_recorded(line, recorded, code, answer):
     now = said(code, answer)
     assert (line, now["exit_code"], now["kind"]) == (line, recorded["exit_code"], recorded["kind"])
     # With other defaults a key that was null may have a value.
-    still_there = {f"{key.partition(': ')[0]}: NoneType" for key in now["keys"]}
-    assert (line, set(recorded["keys"]) - set(now["keys"]) - still_there) == (line, set())
+    lost = set(recorded["keys"]) - set(now["keys"])
+    filled = {key for key in lost if any(new.startswith(key.removesuffix(": NoneType") + ".") for new in now["keys"])}
+    assert (line, lost - filled) == (line, set())
 
 
 def test_options_and_parameters(made):

@@ -213,7 +213,7 @@ def _drifted(
     if total.events < _ENOUGH_FOR_DRIFT:
         return
     bound = _LARGE_DRIFT * (1 if days > 2 else 4)
-    if scores is not None and scores >= bound:
+    if scores is not None and scores >= 2 * bound:  # most scores are near 0, where a shift changes no alert
         yield f"The scores are spread otherwise than in the test (a stability index of {scores:.2f})."
     for each in fields:
         if each.psi >= bound + 2 * (tested.drift.get(each.field, 0) if tested else bound):

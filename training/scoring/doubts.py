@@ -27,6 +27,7 @@ _SAME_FILE = 7
 """Scored days that are no further apart are taken for one export, which may be a selection of their events."""
 _PLAIN, _LOOSE = 0.2, 0.6
 """How far a sign must depart: one of missing values, and one that also follows the seasons."""
+_BY_THE_CALENDAR = re.compile(": (age of|labels since|known labels|recency of the last known)")
 _BY_THE_CLOCK = re.compile(r"(recency of the last event|in the last hour|in the last \d+ events)$")
 
 
@@ -41,6 +42,8 @@ class Doubts:
 
     def __post_init__(self) -> None:
         self.warnings: list[str] = []
+        self._is_young = False
+        """Whether training's windows were not yet full, so that some ages and counts have grown since."""
         self._explained: set[str] = set()
         """The columns that a warning names, and `entity` if one explains why entities look new."""
 
@@ -48,6 +51,7 @@ class Doubts:
         """Call it while `merged` exists. Before `table_began` there is no history to ask for."""
         rows = con.execute(f"SELECT DISTINCT {DAY_OF_TIME} FROM merged WHERE position >= 0 ORDER BY 1").fetchall()
         scored = np.array(rows)[:, 0]
+        self._is_young = self.usual.since - table_began < microseconds(self.config.features.context_windows[-1])
         days = np.arange(scored[0] - self.reach // DAY + 1, scored[-1] + 1)
         days = days[scored[np.searchsorted(scored, days)] - days < self.reach // DAY]
         tallies = tally(con, "merged", self.config, self.tokenizer, days)
@@ -172,6 +176,8 @@ class Doubts:
         moved = [each for each in departures(signs, columns, sample.entity[late], shared) if each.distance > _LOOSE]
         if np.ptp(sample.time) < DAY // 2:  # a part of a day, such as the small hours, has a rhythm of its own
             moved = [each for each in moved if each.column != gap and not _BY_THE_CLOCK.search(each.column)]
+        if self._is_young:
+            moved = [each for each in moved if not _BY_THE_CALENDAR.search(each.column)]
         if moved and not self.warnings:
             worst = min(moved, key=_order)
             what = "is missing" if worst.sign.cut is None else "is high"
