@@ -99,6 +99,7 @@ def test_a_killed_stage_is_retried(project, prefect_url, capfd):
     assert {task["name"]: task["run_count"] for task in tasks} == dict.fromkeys(STAGES, 1) | {"report": 2}
 
 
+@pytest.mark.slow
 def test_a_subflow_that_is_retried_from_prefect_continues_its_run(project, prefect_url, capfd):
     from prefect import flow, get_client
     from prefect.flow_engine import run_flow

@@ -19,6 +19,7 @@ from txnflow.training.report.wording import pace
 from txnflow.training.scoring.explaining import explain_events
 from txnflow.training.tracking.registry import register_model
 
+pytestmark = pytest.mark.slow  # reasons need a table that is large enough to learn from
 SINCE = "2025-04-03"
 POLICY = ("evaluate.costs={review: 5, miss: 25}", "evaluate.incumbent=vendor", "evaluate.slices=[channel, age]")
 
@@ -95,7 +96,6 @@ def test_a_policy_that_cannot_work_is_refused(tmp_path, overrides, said):
         small_config(tmp_path, *overrides)
 
 
-@pytest.mark.slow
 def test_a_fresh_model_has_the_same_test_figures_and_says_whose_they_are(plain, train_bank, table):
     fresh = train_bank("evaluate.fresh=true", "data.attributes.numeric=age", "evaluate.gbdt.search=false")
     stale = train_bank("data.attributes.numeric=age", "evaluate.gbdt.search=false")

@@ -43,6 +43,7 @@ def test_a_module_kept_in_fp32_has_fp32_gradients_when_compiled():
 
 
 @pytest.mark.parametrize("stage", ["finetune"])
+@pytest.mark.slow
 def test_without_a_compiler_training_goes_on_with_a_warning(fit, tmp_path, monkeypatch):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "cache"))
     onlooker = Onlooker()

@@ -28,6 +28,7 @@ def test_each_is_learnt_alone(fit, name):
     assert last < 0.97 * first
 
 
+@pytest.mark.slow
 def test_together_they_resume_to_the_same_bits_and_do_not_depend_on_the_micro_batch(fit):
     whole = fit(ALL, "batch_size=64")
     with pytest.raises(Stopped):
@@ -36,6 +37,7 @@ def test_together_they_resume_to_the_same_bits_and_do_not_depend_on_the_micro_ba
     assert largest_difference(fit(ALL, "batch_size=64", "runtime.micro_batch=5").weights(), whole.weights()) < 1e-3
 
 
+@pytest.mark.slow
 def test_a_backbone_without_the_next_event_is_fine_tuned_and_reported(pretrained, tmp_path):
     config = small_config(pretrained[0], "pretrain.objectives=contrastive", "evaluate.gbdt.max_trees=3")
     report = run_here(Home(tmp_path), config)["report"].path / "report.html"

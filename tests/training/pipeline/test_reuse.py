@@ -179,6 +179,7 @@ def test_a_checkpoint_names_its_step_fingerprints_and_parents(finished_run):
     ]
 
 
+@pytest.mark.slow
 def test_a_bare_node_fine_tunes(home):
     script = """
 import sys

@@ -1,6 +1,8 @@
 import subprocess
 import sys
 
+import pytest
+
 # DuckDB takes a process for a Jupyter kernel when it has no script, and IPython's config names the kernel's app.
 CELL = """
 import sys, types
@@ -18,6 +20,7 @@ print(txnflow.load_model(sys.argv[1]).score(sys.argv[2]).num_rows)
 """
 
 
+@pytest.mark.slow
 def test_a_model_scores_in_a_notebook_without_ipywidgets(finished_run):
     arguments = [finished_run.folder / "model", finished_run.config.data.path]
     done = subprocess.run([sys.executable, "-c", CELL, *arguments], capture_output=True, text=True)

@@ -186,6 +186,7 @@ def test_embedding_at_a_time_sees_only_earlier_events(run, folder):
     assert model.embed(sales, at=AT) == model.embed(sales[sales["time"] < AT], per="entity")
 
 
+@pytest.mark.slow
 def test_one_stage_of_a_target_runs_by_itself_without_the_source(run, folder, tmp_path, capfd):
     shop_config(tmp_path, tables={"none.csv": pd.DataFrame()})
     arguments = ["stage", "finetune", tmp_path / "config.yaml", "--home", run.home.path]
@@ -206,6 +207,7 @@ def test_the_mlflow_model_takes_a_target_and_a_time(run, folder, tmp_path):
     np.testing.assert_allclose(found["score"], predictions(run, "spend", AT)["score"], rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_challenger_must_gain_on_a_target_and_lose_or_drop_none(run, folder):
     def judged(*overrides, **targets):
         config = shop_config(folder, "promotion.enabled=true", *overrides, targets=targets)
