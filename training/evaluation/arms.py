@@ -115,10 +115,7 @@ class Arms:
 
     def scores(self, network_logits: np.ndarray, features: np.ndarray) -> dict[str, np.ndarray]:
         """Each arm's probability, in float64. `features` comes from `features.gbdt_features`."""
-        return self.blend(network_logits, self.gbdt.logits(features))
-
-    def blend(self, network_logits: np.ndarray, gbdt_logits: np.ndarray) -> dict[str, np.ndarray]:
-        logits = {"finetuned": np.asarray(network_logits, np.float64), "gbdt": gbdt_logits}
+        logits = {"finetuned": np.asarray(network_logits, np.float64), "gbdt": self.gbdt.logits(features)}
         return {arm: blend.probabilities(logits) for arm, blend in self.choices.blends.items()}
 
     def save(self, folder: Path) -> None:

@@ -176,7 +176,7 @@ def sentence(own: Meaning, value: float, usual: float, unit: float, fields: Mapp
         assert own.read
         read = float(own.read(value))
         if own.style == "field" and (field := fields.get(own.group.removeprefix("label file's "))):
-            read = np.sinh(read) * field.spread + field.centre
+            read = float(field.unscaled(read))
         if own.style in ("count", "about"):
             return f"{'about ' * (own.style == 'about' and read > 1.5)}{read:z,.0f}"
         if own.style == "share":

@@ -163,9 +163,9 @@ def _features(plan: SummaryPlan, tokenizer: Tokenizer, past: Histories) -> Featu
 
 def _number(past: Histories, column: int, field: NumberField) -> np.ndarray:
     """As in the table, to the precision of its scaled value."""
-    values = np.sinh(past.sequences.values[past.rows, column].astype(np.float64)) * field.spread
+    values = field.unscaled(past.sequences.values[past.rows, column])
     # Else a zero would come back as a tiny number of either sign.
-    values = np.where(np.abs(values + field.centre) < 1e-5 * abs(field.centre), 0, values + field.centre)
+    values = np.where(np.abs(values) < 1e-5 * abs(field.centre), 0, values)
     return np.where(past.sequences.tokens[past.rows, column] == MISSING, np.nan, values)
 
 

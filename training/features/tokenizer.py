@@ -38,6 +38,10 @@ class NumberField(BaseModel):
         with np.errstate(over="ignore"):
             return np.nan_to_num(np.clip(np.arcsinh((numbers - self.centre) / self.spread), -20, 20))
 
+    def unscaled(self, values: np.ndarray | float) -> np.ndarray:
+        """The table's numbers, from their `values`. Not for the gap."""
+        return np.sinh(np.asarray(values, np.float64)) * self.spread + self.centre
+
     def describe(self, token: int) -> str:
         if token == MISSING:
             return "missing"

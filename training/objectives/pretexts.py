@@ -66,7 +66,7 @@ class Summary:
         if unit := data.tokenizer.amount_unit:
             field, totals = data.tokenizer.numbers[0], self._totals[1:]
             for part in (slice(at, at + (1 << 20)) for at in range(0, len(totals), 1 << 20)):
-                amounts = (np.sinh(data.sequences.values[part, 0].astype("f8")) * field.spread + field.centre) / unit
+                amounts = field.unscaled(data.sequences.values[part, 0]) / unit
                 totals[part] = amounts.clip(-1e3, 1e3) * _FIXED_POINT * (data.sequences.tokens[part, 0] != MISSING)
             np.cumsum(totals, out=totals)  # in fixed point, so that a difference owes nothing to other events
 

@@ -49,7 +49,7 @@ def explain_events(model: StoredModel, config: Config, folder: Path, rows: np.nd
                 np.where(
                     np.isnan(features[:, at]),
                     0,
-                    field.tokens(np.sinh(values[:, at].astype("f8")) * field.spread + field.centre),
+                    field.tokens(field.unscaled(values[:, at])),
                 )
                 for at, field in enumerate(tokenizer.numbers)
             ]

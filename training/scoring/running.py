@@ -16,6 +16,7 @@ from txnflow.training.config import Config
 from txnflow.training.config.data import Attributes
 from txnflow.training.encoding.events import Selection, encode_events
 from txnflow.training.encoding.labelling import keeps_labels
+from txnflow.training.evaluation.policy import Policy
 from txnflow.training.features.passes import context_names, history_needed, passes
 from txnflow.training.features.prepared import EVENTS, Examples, Sequences, create_columns
 from txnflow.training.features.usual import MOST_ROWS, Sample
@@ -147,7 +148,7 @@ def run_model(model: StoredModel, config: Config, request: Request, column: str,
         names = context_names(context) if column == SCORE else []
         doubts.check_events(Sample.of(tokenizer, sequences, examples.context, names, some))
         warnings = [*stand_ins, *found.warnings, *doubts.warnings]
-        alerts = model.policy(config).alerts(values, _amounts(con, config)) if column == SCORE else np.zeros(0, bool)
+        alerts = _alerts(con, config, model.policy(config), values) if column == SCORE else np.zeros(0, bool)
         yield Results(
             con,
             column,
@@ -164,9 +165,10 @@ def run_model(model: StoredModel, config: Config, request: Request, column: str,
         )
 
 
-def _amounts(con: Connection, config: Config) -> np.ndarray | None:
+def _alerts(con: Connection, config: Config, policy: Policy, scores: np.ndarray) -> np.ndarray:
     query = "SELECT coalesce(n0, 0) AS amount FROM given SEMI JOIN chosen USING (position) ORDER BY position"
-    return con.sql(query).fetchnumpy()["amount"] if config.data.amount else None
+    amounts = con.sql(query).fetchnumpy()["amount"] if policy.costs and config.data.amount else None
+    return policy.alerts(scores, amounts)
 
 
 def _chosen_rows(folder: Path) -> Iterator[tuple[np.ndarray, np.ndarray]]:
