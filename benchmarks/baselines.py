@@ -1,9 +1,13 @@
 """The same pretraining step as people write it with `transformers`' LFM2, on batches that are already on the device.
 
-plain: eager fp32, deterministic, the loss read at every step.
-tuned: compiled, with fused AdamW, not deterministic; on a GPU also bf16, with the whole step in a CUDA graph.
+plain: eager fp32, on a GPU with TF32, deterministic, the loss read at every step.
+tuned: compiled, with fused AdamW, not deterministic; on a GPU bf16, with the whole step in a CUDA graph, and on a CPU
+the faster of bf16 and fp32.
+
+Neither has a mask, so attention takes its fastest kernel, and sees across the histories in a window.
 """
 
+import timeit
 from collections.abc import Callable
 
 import torch
@@ -11,7 +15,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import Lfm2Config, Lfm2Model
 
+from txnflow.training.engine.graphs import Graph
 from txnflow.training.model.spec import NetworkSpec
+
+Contender = tuple[Callable[[], object], str]
+"""A step, and the path that it takes."""
 
 
 class Baseline(nn.Module):
@@ -37,41 +45,52 @@ class Baseline(nn.Module):
         x = self.numbers(values)
         for field, embedding in enumerate(self.embeddings):
             x = x + embedding(tokens[..., field])
-        states = self.backbone(inputs_embeds=x, use_cache=False).last_hidden_state.flatten(0, 1)
+        no_masks = {"full_attention": None, "conv": None}  # else one is made whenever it is compiled or captured
+        states = self.backbone(inputs_embeds=x, attention_mask=no_masks, use_cache=False).last_hidden_state.flatten(
+            0, 1
+        )
         losses = [F.cross_entropy(head(states), targets[..., field].flatten()) for field, head in enumerate(self.heads)]
         return torch.stack(losses).mean()
 
 
-def baseline_step(tuned: bool, spec: NetworkSpec, batch: dict[str, Tensor]) -> Callable[[], object]:
+def _step(spec: NetworkSpec, batch: dict[str, Tensor], is_tuned: bool, bf16: bool) -> Callable[[], Tensor]:
     device = batch["tokens"].device
-    graphed = tuned and device.type == "cuda"
-    torch.use_deterministic_algorithms(not tuned)
-    network = Baseline(spec).to(device)
-    optimizer = torch.optim.AdamW(network.parameters(), 1e-3, fused=tuned or None, capturable=graphed)
-    forward = torch.compile(network) if tuned else network
+    torch.use_deterministic_algorithms(not is_tuned)
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = True
+    network, graphed = Baseline(spec).to(device), is_tuned and device.type == "cuda"
+    optimizer = torch.optim.AdamW(network.parameters(), 1e-3, fused=is_tuned or None, capturable=graphed)
+    forward = torch.compile(network, fullgraph=True) if is_tuned else network
 
     def step() -> Tensor:
         optimizer.zero_grad()
-        with torch.autocast(device.type, torch.bfloat16, enabled=graphed, cache_enabled=False):
+        with torch.autocast(device.type, torch.bfloat16, enabled=bf16, cache_enabled=False):
             loss = forward(batch["tokens"], batch["values"], batch["targets"])
         loss.backward()
         nn.utils.clip_grad_norm_(network.parameters(), 1.0)
         optimizer.step()
         return loss
 
-    if not graphed:
-        return step if tuned else lambda: step().item()
-    with torch.cuda.stream(torch.cuda.Stream()):
-        for _ in range(3):
-            step()
-    torch.cuda.synchronize()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        step()
-    return graph.replay
+    return step
 
 
-def lifestream_step(spec: NetworkSpec, batch: dict[str, Tensor]) -> Callable[[], object]:
+def plain(spec: NetworkSpec, batch: dict[str, Tensor]) -> Contender:
+    step = _step(spec, batch, False, False)
+    return lambda: step().item(), "eager, TF32" if batch["tokens"].is_cuda else "eager, float32"
+
+
+def tuned(spec: NetworkSpec, batch: dict[str, Tensor]) -> Contender:
+    if batch["tokens"].is_cuda:
+        step = _step(spec, batch, True, True)
+        graph = Graph(lambda _: step(), batch["tokens"].device, {})
+        return lambda: graph({}), "compiled and graphed, bfloat16"
+    steps = {"compiled, float32": _step(spec, batch, True, False)}
+    if torch.cpu._is_avx512_bf16_supported():
+        steps["compiled, bfloat16"] = _step(spec, batch, True, True)
+    path = min(steps, key=lambda path: min(timeit.repeat(steps[path], number=5, repeat=5)))
+    return steps[path], path
+
+
+def lifestream(spec: NetworkSpec, batch: dict[str, Tensor]) -> Contender:
     """pytorch-lifestream's next-event pretraining: GPT-2 of the same width, depth, MLP size and targets.
 
     Lightning's loop and data loader are left out, in its favour.
@@ -97,4 +116,4 @@ def lifestream_step(spec: NetworkSpec, batch: dict[str, Tensor]) -> Callable[[],
         module.loss_gpt(module(padded).payload, padded.payload, is_train_step=True).backward()
         optimizer.step()
 
-    return step
+    return step, "eager, float32"

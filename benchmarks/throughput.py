@@ -1,6 +1,11 @@
-"""Events a second of txnflow's real stages, beside two baselines on the same shapes.
+"""Events a second of txnflow's real training loop, beside the baselines on the same shapes.
 
-The stages are compiled, as a long one is by default; `eager` is the same stage as a short one runs it.
+default     pretraining as a default run of 1,000 steps does it, on the next event alone, as the baselines do
+long        the same for 20,000 steps, which repays compiling
+bare        the long stage's step, without data, logging or checkpoints
+objectives  the long stage with the default objectives
+finetune    the default fraud stage; `scoring` is its network, scoring
+packed      the default stage on short histories; `padded` has one history to a window
 
 Each contender has a process of its own, for its peak memory. They take turns at a few steps each, so that a
 machine whose speed drifts treats them alike.
@@ -20,25 +25,24 @@ from pathlib import Path
 from typing import Any, NoReturn
 from unittest.mock import patch
 
+import checkout  # noqa: F401
 import numpy as np
 import torch
-from simulated import simulated_config
+from prepared import new_stepper, write_prepared
 
-from txnflow.training.config import Config, load_config
-from txnflow.training.engine.devices import device_name, setup_torch
-from txnflow.training.engine.forward import compute_type
-from txnflow.training.engine.inference import score_examples
+from txnflow.training.engine.devices import device_name
+from txnflow.training.engine.inference import on_device, score_examples
+from txnflow.training.engine.loop import train
 from txnflow.training.engine.stepper import Stepper
 from txnflow.training.features.prepared import Examples, Sequences
 from txnflow.training.features.windows import PADDING, positions
-from txnflow.training.stages import prepare, training
-from txnflow.training.store.job import Job, Watcher
+from txnflow.training.store.job import Watcher
 
 BATCH_SIZES = {"tiny": 32, "small": 128, "base": 64}
 WARM_UP = 5
-CONTENDERS = ["stage", "eager", "bare", "plain", "tuned", "finetune", "scoring", "packed", "padded", "matmul"]
-if find_spec("ptls"):
-    CONTENDERS.append("lifestream")
+STAGES = ["default", "long", "objectives", "finetune", "packed"]
+BASELINES = {"plain": "transformers", "tuned": "transformers", "lifestream": "ptls"}
+CONTENDERS = [*STAGES, "bare", "scoring", "padded", "matmul", *BASELINES]
 
 
 def peak_resident_bytes() -> int:
@@ -51,20 +55,22 @@ def peak_resident_bytes() -> int:
 class Turns(Watcher):
     """Times whatever calls `tick`, a turn at a time, and sleeps while the others have theirs."""
 
-    def __init__(self, pipe: Connection, device: torch.device, steps: int) -> None:
+    def __init__(self, pipe: Connection, device: str, steps: int) -> None:
         self.pipe, self.device, self.steps = pipe, device, steps
         self.left, self.work, self.started, self.seen = WARM_UP, 0.0, 0.0, 0
+        self.describe: Callable[[], dict[str, Any]] = dict
 
     def tick(self, work: float) -> None:
         self.left, self.work = self.left - 1, self.work + work
         if self.left:
             return
-        if self.device.type == "cuda":
+        if self.device == "cuda":
             torch.cuda.synchronize()
-            memory = torch.cuda.max_memory_allocated()
-        else:
-            memory = peak_resident_bytes()
-        self.pipe.send((self.work, time.perf_counter() - self.started, memory))
+        seconds = time.perf_counter() - self.started
+        memory = torch.cuda.max_memory_allocated() if self.device == "cuda" else peak_resident_bytes()
+        if self.device == "cuda" and not self.started:
+            torch.cuda.empty_cache()
+        self.pipe.send((self.work, seconds, self.describe() | {"peak_mb": round(memory / 1e6)}))
         self.pipe.recv()
         self.left, self.work, self.started = self.steps, 0.0, time.perf_counter()
 
@@ -78,134 +84,169 @@ class Turns(Watcher):
             work, self.seen = events - self.seen, events
             self.tick(work)
 
+    def warn(self, message: str) -> None:
+        raise AssertionError(f"This is not the path that was to be measured: {message}")
 
-def contend(name: str, config: Config, prepared: Path, pipe: Connection, steps: int) -> None:
-    if name == "eager":
-        config = config.model_copy(update={"runtime": config.runtime.model_copy(update={"compile": "off"})})
-    device = setup_torch(config.runtime)
-    turns, stage = (
-        Turns(pipe, device, steps),
-        training.finetune if name in ("finetune", "scoring") else training.pretrain,
-    )
-    (prepared.parent / name).mkdir()
-    job = Job(stage.__name__, config, {"prepare": prepared}, prepared.parent / name, watcher=turns)
-    if name in ("stage", "eager", "finetune", "packed"):
-        stage(job)
-    with patch.object(training, "train", lambda stepper, _: instead_of_the_loop(name, stepper, turns)):
-        stage(job)
+
+def contend(name: str, device: str, size: str, prepared: Path, pipe: Connection, steps: int) -> None:
+    turns = Turns(pipe, device, steps)
+    length = 20_000 if name in ("long", "bare", "objectives") else 1_000
+    training = {"steps": length, "eval_every": length, "batch_size": BATCH_SIZES[size]}
+    objective = "fraud" if name in ("finetune", "scoring") else "pretraining"
+    if objective == "pretraining" and name != "objectives":
+        training["objectives"] = ["next_event"]
+    try:
+        places = prepared, prepared.parent / name
+        stepper = new_stepper(objective, *places, {"size": size}, training, {"device": device}, turns)
+        if name in (*STAGES, "bare", "padded"):
+            turns.describe = lambda: path_of(stepper, must_compile=length > 1_000)
+        train(stepper, {}) if name in STAGES else instead_of_the_loop(name, stepper, turns)
+    except Exception as error:
+        pipe.send(f"{type(error).__name__}: {error}"[:2000])
+        raise
+
+
+def path_of(stepper: Stepper, must_compile: bool) -> dict[str, Any]:
+    assert stepper.graphed == (stepper.device.type == "cuda") and stepper.compiled >= must_compile, stepper.mode
+    path = f"{stepper.mode}, {str(stepper.dtype).removeprefix('torch.')}"
+    return {"path": path, "seconds_to_get_ready": round(stepper.compile_seconds)}
 
 
 def instead_of_the_loop(name: str, stepper: Stepper, turns: Turns) -> NoReturn:
     prepared, sampler, device = stepper.job.inputs["prepare"], stepper.objective.sampler, stepper.device
     sequences, rows = Sequences.open(prepared), sampler.rows(0, stepper.config.batch_size)
+    if name in ("plain", "scoring", "matmul") and device.type == "cuda":
+        turns.steps = max(1, turns.steps // 8)
     if name == "matmul":
         side = 8192 if device.type == "cuda" else 1024
-        matrix = torch.randn(side, side, device=device, dtype=compute_type("auto", device))
+        matrix = torch.randn(side, side, device=device, dtype=stepper.dtype)
+        turns.describe = lambda: {"path": str(stepper.dtype).removeprefix("torch.")}
         turns.repeat(lambda: matrix @ matrix, 2 * side**3 / operations_per_event(stepper))
     if name == "scoring":
-        chosen, examples = np.arange(rows.size), Examples.open(prepared)
+        chosen, examples = np.arange(min(8 * rows.size, len(sequences))), Examples.open(prepared)
+        turns.steps = max(1, turns.steps // 4)
         turns.repeat(lambda: score_examples(stepper.network, sequences, examples, chosen, device), len(chosen))
-    if name in ("plain", "tuned"):
-        from baselines import baseline_step
+    if name in BASELINES:
+        import baselines
 
-        turns.repeat(baseline_step(name == "tuned", stepper.network.spec, stepper.batch(rows)), rows.size)
-    if name == "lifestream":
-        from baselines import lifestream_step
-
-        turns.repeat(lifestream_step(stepper.network.spec, stepper.batch(rows)), rows.size)
-    if name == "padded":  # one whole history to a window
+        step, path = getattr(baselines, name)(stepper.network.spec, on_device(stepper.objective.arrays(rows), device))
+        turns.describe = lambda: {"path": path}
+        turns.repeat(step, rows.size)
+    if name == "padded":
         stream = sampler.stream
         rows = stream.windows(np.random.default_rng(0).choice(stream.offsets[:-1], len(rows)), rows.shape[1])
         rows = np.where(positions(sequences, rows) == np.arange(rows.shape[1]), rows, PADDING)
     stepper.get_ready()
-    batch = stepper.batch(rows[: stepper.micro_batch], 0)
-    with patch.object(stepper, "batch", lambda *_: batch), patch.object(sampler, "rows", lambda *_: rows):
+    with patch.object(sampler, "rows", lambda *_: rows):
+        drawn = stepper.batches.draw(0, len(rows), stepper.micro_batch)
+    with patch.object(stepper.batches, "draw", lambda *_: drawn):
         turns.repeat(stepper.step, int((rows != PADDING).sum()))
 
 
 def operations_per_event(stepper: Stepper) -> int:
-    """Of the matrix products in a pretraining step, forward and backward."""
+    """Of the matrix products in a pretraining step, forward and backward, with attention over a whole window."""
     model = stepper.network.spec.model
     weights = sum(part.weight.numel() for part in stepper.network.modules() if isinstance(part, torch.nn.Linear))
     return 6 * weights + 12 * model.blocks.count("attention") * model.window * model.width
 
 
-def prepared_table(folder: Path, overrides: list[str], **options: Any) -> tuple[Config, Path]:
-    config = load_config(simulated_config(folder, 300_000, **options), overrides)
-    (folder / "prepared").mkdir()
-    prepare.run(Job("prepare", config, {}, folder / "prepared"))
-    return config, folder / "prepared"
+class Contest:
+    def __init__(self, device: str, size: str, names: list[str], folder: Path, steps: int) -> None:
+        self.device, self.size, self.folder, self.steps = device, size, folder, steps
+        self.missing = [name for name in names if name in BASELINES and not find_spec(BASELINES[name])]
+        self.names = [name for name in names if name not in self.missing]
+        self.pipes: dict[str, Connection] = {}
+        self.processes: list[Any] = []
+        self.failures: dict[str, str] = {}
 
-
-def measure(arguments: argparse.Namespace, folder: Path) -> dict[str, Any]:
-    overrides = [f"model.size={arguments.size}", "runtime.compile=on", "pretrain.objectives=next_event"]
-    for stage in ("pretrain", "finetune"):
-        length = (arguments.turns + 1) * arguments.steps + WARM_UP
-        overrides += [f"{stage}.steps={length}", f"{stage}.eval_every={length}"]
-        overrides.append(f"{stage}.batch_size={BATCH_SIZES[arguments.size]}")
-    usual, short = prepared_table(folder / "usual", overrides), None
-    if {"packed", "padded"} & set(arguments.only):
-        short = prepared_table(folder / "short", overrides, customers=29_000)
-
-    context, pipes, processes = multiprocessing.get_context("spawn"), {}, []
-    totals = {name: np.zeros(3) for name in arguments.only}
-    try:
-        for name in arguments.only:
-            pipes[name], theirs = context.Pipe()
-            table = short if short and name in ("packed", "padded") else usual
-            processes.append(context.Process(target=contend, args=(name, *table, theirs, arguments.steps)))
-            processes[-1].start()
+    def start(self) -> None:
+        context, usual = multiprocessing.get_context("spawn"), write_prepared(self.folder / "usual", 300_000, 3_000)
+        if {"packed", "padded"} & set(self.names):
+            write_prepared(self.folder / "short", 300_000, 33_000)
+        for name in self.names:
+            self.pipes[name], theirs = context.Pipe()
+            table = self.folder / "short" if name in ("packed", "padded") else usual
+            arguments = name, self.device, self.size, table, theirs, self.steps
+            self.processes.append(context.Process(target=contend, args=arguments))
+            self.processes[-1].start()
             theirs.close()
-            pipes[name].recv()
-        for _ in range(arguments.turns):
-            for name, pipe in pipes.items():
-                pipe.send(None)
-                work, seconds, memory = pipe.recv()
-                totals[name] = np.array([totals[name][0] + work, totals[name][1] + seconds, memory])
-    finally:
-        for process in processes:
+            if self.device == "cpu":  # a baseline that times its options needs the cores to itself
+                self.pipes[name].poll(None)
+
+    def wait_until_ready(self, deadline: float) -> None:
+        if not self.processes:
+            self.start()
+        for name in list(self.pipes):
+            self._hear(name, deadline)
+
+    def _hear(self, name: str, deadline: float) -> tuple[float, float, dict[str, Any]] | None:
+        try:
+            heard = self.pipes[name].recv() if self.pipes[name].poll(deadline - time.monotonic()) else "Time ran out."
+        except EOFError:
+            heard = "Its process died."
+        if not isinstance(heard, str):
+            return heard
+        self.failures[name] = heard
+        del self.pipes[name]
+        return None
+
+    def run(self, turns: int, deadline: float) -> dict[str, Any]:
+        totals, facts = {name: np.zeros(2) for name in self.pipes}, {}
+        for _ in range(turns):
+            for name in list(self.pipes):
+                self.pipes[name].send(None)
+                if heard := self._hear(name, deadline):
+                    totals[name], facts[name] = totals[name] + heard[:2], heard[2]
+        rate = {name: totals[name][0] / totals[name][1] for name in self.pipes}
+
+        def ratios(pairs: dict[str, tuple[str, str]]) -> dict[str, float]:
+            return {name: round(rate[a] / rate[b], 3) for name, (a, b) in pairs.items() if a in rate and b in rate}
+
+        def against(name: str) -> dict[str, float]:
+            pairs = {f"times_{other}": (name, other) for other in BASELINES if other != name}
+            same_work = name in ("default", "long", "bare", *BASELINES)
+            return ratios(pairs | {"share_of_matmul_rate": (name, "matmul")}) if same_work else {}
+
+        pairs = {"long_over_bare": ("long", "bare"), "scoring_over_finetune": ("scoring", "finetune")}
+        return {
+            "result": "failed" if self.failures else "passed",
+            **{name: {"events_per_second": round(rate[name]), **against(name), **facts[name]} for name in rate},
+            **ratios(pairs | {"packed_over_padded": ("packed", "padded")}),
+            **({"failures": self.failures} if self.failures else {}),
+            **{name: f"left out, since {BASELINES[name]} is not installed" for name in self.missing},
+        }
+
+    def close(self) -> None:
+        for process in self.processes:
             process.kill()
 
-    rate = {name: work / seconds for name, (work, seconds, _) in totals.items()}
 
-    def ratios(pairs: dict[str, tuple[str, str]]) -> dict[str, float]:
-        return {name: round(rate[a] / rate[b], 3) for name, (a, b) in pairs.items() if a in rate and b in rate}
-
-    result = {
-        "device": f"{device_name(setup_torch(usual[0].runtime))}, {torch.get_num_threads()} threads",
-        "size": arguments.size,
-        "events_per_second": {name: round(value) for name, value in rate.items() if name != "matmul"},
-        "peak_memory_mb": {name: round(total[2] / 1e6) for name, total in totals.items() if name != "matmul"},
-        "speedup": ratios({name: ("stage", name) for name in ("plain", "tuned", "lifestream")}),
-        "eager_speedup": ratios({name: ("eager", name) for name in ("plain", "tuned")}),
-        "bare_speedup": ratios({name: ("bare", name) for name in ("plain", "tuned")}),
-        "share_of_matmul_rate": ratios({name: (name, "matmul") for name in ("stage", "plain", "tuned")}),
-        **ratios({"stage_time_over_bare": ("bare", "stage"), "packed_over_padded": ("packed", "padded")}),
-    }
-    if short:
-        sequences = Sequences.open(short[1])
-        trained = sequences.time < json.loads((short[1] / "periods.json").read_text())["validation_start"]
-        result["median_short_history"] = float(np.median(np.unique(sequences.entity[trained], return_counts=True)[1]))
-    return result
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--size", choices=BATCH_SIZES, default="tiny")
     parser.add_argument("--turns", type=int, default=12)
     parser.add_argument("--steps", type=int, default=20, help="in each turn; a checkpoint falls due every 200")
     parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=CONTENDERS)
     parser.add_argument("--json", action="store_true")
     arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder:
-        result = measure(arguments, Path(folder))
+    if arguments.turns * arguments.steps + WARM_UP >= 1_000:
+        parser.error("A default stage has 1,000 steps. Ask for fewer turns or steps.")
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        contest = Contest(arguments.device, arguments.size, arguments.only, Path(folder), arguments.steps)
+        try:
+            contest.wait_until_ready(deadline := time.monotonic() + 3_600)
+            result = contest.run(arguments.turns, deadline)
+        finally:
+            contest.close()
+    result = {"device": device_name(torch.device(arguments.device)), "size": arguments.size} | result
     if arguments.json:
         print(json.dumps(result, indent=2))
-        return
-    for name, value in result.items():
-        shown = ", ".join(f"{key} {number:,}" for key, number in value.items()) if isinstance(value, dict) else value
-        print(f"{name.replace('_', ' ')}: {shown}")
+    for name, value in {} if arguments.json else result.items():
+        shown = ", ".join(f"{key} {each}" for key, each in value.items()) if isinstance(value, dict) else value
+        print(f"{name}: {shown}".replace("_", " "))
+    return int(result["result"] == "failed")
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -89,12 +89,6 @@ class TransientError(TxnflowError):
     retryable = True
 
 
-class Restart(TransientError):
-    """The workers must start again with a setting that they have changed. It does not count as a retry."""
-
-    kind = "restart"
-
-
 class Stopped(TxnflowError):
     """A signal ended the work, after it was saved."""
 

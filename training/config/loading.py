@@ -10,11 +10,9 @@ from difflib import SequenceMatcher
 from pathlib import Path
 from typing import Any
 
-import yaml
 from pydantic import ValidationError
 
 from txnflow.training.config.added import completed
-from txnflow.training.config.reading import MOST_BYTES, MOST_LEVELS, read_yaml
 from txnflow.training.config.root import Config
 from txnflow.training.config.stages import SIZES, ModelConfig
 from txnflow.training.config.values import Section
@@ -36,6 +34,8 @@ def load_stored_config(path: Path, overrides: Sequence[str] = ()) -> Config:
 
 
 def _read(path: Path) -> Any:
+    from txnflow.training.config.reading import MOST_BYTES, read_yaml
+
     try:
         with path.open("rb") as file:
             return read_yaml(file.read(MOST_BYTES + 1), str(path))
@@ -67,6 +67,8 @@ def parse_config(
 
 def dump_config(config: Config) -> str:
     """YAML with every default filled in, which loads back to the same config."""
+    import yaml  # like `reading`, only when it is needed: a bare GPU node may not have it
+
     return yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
 
 
@@ -119,6 +121,8 @@ def _local(key: str, path: str) -> Path:
 
 
 def _apply(settings: dict[str, Any], override: str) -> None:
+    from txnflow.training.config.reading import MOST_LEVELS, read_yaml
+
     key, equals, text = override.partition("=")
     parts = key.strip().split(".")
     origin = f"--set {shortened(override)}"

@@ -46,7 +46,7 @@ class RuntimeConfig(Section):
     deterministic: Literal["strict", "warn", "off"] = "strict"
     """Whether a kernel that is not deterministic is an error, a warning or allowed."""
     compile: Literal["auto", "on", "off"] = "auto"
-    """`torch.compile`, with CUDA graphs on a GPU. `auto` compiles a stage that is long enough to repay it."""
+    """`auto` compiles a stage that is long enough to repay it. A GPU replays CUDA graphs unless it is `off`."""
     checkpoint_every: int | timedelta | None = 200
     """Steps, or a duration such as `5m`."""
     checkpoints_per_epoch: int | None = Field(None, ge=1)
@@ -54,7 +54,7 @@ class RuntimeConfig(Section):
     keep_checkpoints: int = Field(3, ge=2)
     """How many of the newest checkpoints to keep, beside those tagged best and final."""
     log_every: int = Field(10, ge=1)
-    """Steps between reading losses from the device and writing them out."""
+    """Steps between writing out the training metrics."""
     diagnostics_every: int = Field(250, ge=0)
     """Steps between per-module diagnostics; 0 turns them off."""
     retries: int = Field(2, ge=0)

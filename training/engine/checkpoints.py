@@ -41,7 +41,10 @@ DUMP = "dump"
 
 
 def snapshot(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    return {name: tensor.detach().to("cpu", copy=True) for name, tensor in tensors.items()}
+    copies = {name: tensor.detach().to("cpu", non_blocking=True, copy=True) for name, tensor in tensors.items()}
+    if any(tensor.is_cuda for tensor in tensors.values()):
+        torch.cuda.synchronize()
+    return copies
 
 
 class Checkpoints:
@@ -183,7 +186,7 @@ class Checkpoints:
             "threads": torch.get_num_threads(),
             "workers": stepper.world.size,
             "micro-batch": stepper.micro_batch,
-            "mode": "compiled" if stepper.compiled else "eager",
+            "mode": stepper.mode,
         }
 
 
@@ -196,19 +199,19 @@ class Dump(Document):
     """As text, because JSON has no NaN."""
 
 
-def check_steps(stepper: Stepper, steps: list[Step], numbers: np.ndarray) -> None:
-    for step, (norm, *losses) in zip(steps, numbers, strict=True):
-        if not np.isfinite(losses).all():
-            diverge(stepper, step, "the loss is not finite")
-        if not np.isfinite(norm) and not step.overflowed:
-            diverge(stepper, step, "the gradient is not finite")
-    if stepper.progress.loss_scale.overflows_in_a_row >= MOST_OVERFLOWS:
-        diverge(stepper, steps[-1], f"fp16 gradients overflowed {MOST_OVERFLOWS} times in a row")
+def check_step(stepper: Stepper, step: Step) -> None:
+    norm, *losses = step.numbers()
+    if not np.isfinite(losses).all():
+        diverge(stepper, step, "the loss is not finite")
+    if not np.isfinite(norm) and not step.overflowed:
+        diverge(stepper, step, "the gradient is not finite")
+    if step.overflowed and stepper.progress.loss_scale.overflows_in_a_row >= MOST_OVERFLOWS:
+        diverge(stepper, step, f"fp16 gradients overflowed {MOST_OVERFLOWS} times in a row")
 
 
 def check_weights(stepper: Stepper, step: Step) -> None:
     """Finite gradients can still, at an absurd rate, carry a weight out of range."""
-    if not torch.stack([weight.isfinite().all() for weight in stepper.network.parameters()]).all():
+    if not torch.cat([weight.detach().flatten() for weight in stepper.network.parameters()]).isfinite().all():
         diverge(stepper, step, "the update made a weight infinite")
 
 
@@ -217,12 +220,12 @@ def diverge(stepper: Stepper, step: Step, cause: str) -> NoReturn:
     if stepper.world.leads:
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir()
-        norm, *losses = map(str, step.numbers.tolist())
+        norm, *losses = map(str, step.numbers().tolist())
         by_part = dict(zip(stepper.objective.parts, losses, strict=True))
         Dump(step=step.step, cause=cause, lr=step.lr, gradient_norm=norm, losses=by_part).write(folder / "dump.json")
         write_tensors(
             folder / "batch.safetensors",
-            snapshot({**stepper.batch(step.rows, step.cursor), "rows": torch.tensor(step.rows)}),
+            snapshot({**stepper.batches.build(step.rows, step.cursor), "rows": torch.tensor(step.rows)}),
         )
         write_tensors(folder / WEIGHTS, snapshot(stepper.network.state_dict()))
     stepper.world.highest(0)  # a rank that left now would have the leader killed in the middle of the dump

@@ -1,8 +1,10 @@
 """Where training runs: the device, making torch repeatable on it, and the processes that train together."""
 
 import ctypes
+import gc
 import os
 import platform
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,6 +22,7 @@ from txnflow.training.store.job import RENDEZVOUS
 
 T = TypeVar("T")
 _SILENCE = timedelta(minutes=30)
+_NO_MEMORY = re.compile(r"out of memory|DefaultCPUAllocator|bad_alloc|_STATUS_\w*ALLOC(ATION)?_FAILED")
 
 
 def setup_torch(runtime: RuntimeConfig) -> torch.device:
@@ -61,10 +64,18 @@ def device_name(device: torch.device) -> str:
     return f"{platform.machine()} CPU with {torch.backends.cpu.get_cpu_capability()}"
 
 
-def is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or (
-        isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)
-    )
+def is_out_of_memory(error: BaseException | None) -> bool:
+    """Also as the libraries that allocate for themselves put it, and behind the compiler's or a capture's error."""
+    if error is None:
+        return False
+    is_said = isinstance(error, RuntimeError) and _NO_MEMORY.search(str(error)) is not None
+    cause = getattr(error, "inner_exception", None) or error.__cause__ or error.__context__
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or is_said or is_out_of_memory(cause)
+
+
+def free_memory() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
 
 
 def _keep_freed_memory() -> None:

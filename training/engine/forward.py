@@ -3,10 +3,8 @@
 import functools
 import math
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 import torch._functorch.config
 from torch import Tensor, nn
@@ -15,12 +13,9 @@ from txnflow.training.config.root import RuntimeConfig
 from txnflow.training.config.stages import TrainingConfig
 from txnflow.training.engine.devices import World
 from txnflow.training.engine.optimizers import matching
-from txnflow.training.features.windows import PADDING
 from txnflow.training.model.networks import Batch
-from txnflow.training.store.files import write_text
 from txnflow.training.store.progress import LossScale
 
-_CEILING = ".micro_batch"
 # Gradients of activations and the allocator's slack come on top of what the forward pass keeps.
 _HEADROOM = 2
 FIRST_SCALE = 65_536.0
@@ -32,15 +27,6 @@ Losses = Callable[[Batch], Tensor]
 # Rough figures, per device type: an eager step's rate of operations, its least seconds per block, the share of it
 # that compiling saves, and the seconds that compiling takes.
 _ESTIMATES = {"cpu": (5e10, 0.0, 0.25, 25.0), "cuda": (1e14, 0.004, 0.6, 30.0)}
-
-
-def slices(rows: np.ndarray, micro_batch: int, world: World) -> list[tuple[int, np.ndarray]]:
-    """This rank's micro-batches, each with its offset in the global batch. What does not divide is padding."""
-    passes = math.ceil(len(rows) / (micro_batch * world.size))
-    padded = np.full((passes * micro_batch * world.size, rows.shape[1]), PADDING)
-    padded[: len(rows)] = rows
-    offsets = (micro_batch * (world.rank * passes + number) for number in range(passes))
-    return [(offset, padded[offset : offset + micro_batch]) for offset in offsets]
 
 
 def choose_micro_batch(
@@ -77,18 +63,6 @@ def _kept_bytes(forward: Callable[[], object]) -> int:
     with torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
         forward()
     return max(1, sum(kept.values()))
-
-
-def read_ceiling(folder: Path) -> int | None:
-    """The micro-batch that workers fell back to when they last ran out of memory."""
-    try:
-        return int((folder / _CEILING).read_text())
-    except (OSError, ValueError):
-        return None
-
-
-def write_ceiling(folder: Path, micro_batch: int) -> None:
-    write_text(folder / _CEILING, str(micro_batch))
 
 
 def compute_type(precision: str, device: torch.device) -> torch.dtype:
@@ -136,20 +110,9 @@ def repays_compiling(device: torch.device, parameters: int, blocks: int, events:
     return steps * max(6 * parameters * events / rate, blocks * seconds_per_block) * saving > cost
 
 
-def compile_losses(losses: Losses, device: torch.device) -> Losses:
-    """Only the function is compiled, so weights keep their names and validation stays eager.
-
-    On a GPU both passes are replayed as CUDA graphs.
-    """
+def compile_losses(losses: Losses) -> Losses:
+    """Only the function is compiled, so weights keep their names and validation stays eager."""
     torch.compiler.reset()  # another stage in this process may have used up the allowance of recompilations
     # By default the backward pass is traced under the caller's autocast, which would undo `fp32_modules`.
     torch._functorch.config.backward_pass_autocast = "off"
-    if device.type == "cpu":
-        return torch.compile(losses, dynamic=False)
-    graphed = torch.compile(losses, dynamic=False, mode="reduce-overhead")
-
-    def replay(batch: Batch) -> Tensor:
-        torch.compiler.cudagraph_mark_step_begin()
-        return graphed(batch).clone()  # the next replay writes over the graph's own output
-
-    return replay
+    return torch.compile(losses, dynamic=False, fullgraph=True)  # else a part may stay eager, and nobody is told

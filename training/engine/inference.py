@@ -1,13 +1,15 @@
 """Running a network over chosen events, each in its scoring window."""
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from itertools import islice
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from txnflow.training.engine.devices import World
+from txnflow.training.engine.devices import World, is_out_of_memory
+from txnflow.training.errors import ConfigError
 from txnflow.training.features.cutoffs import Cutoffs
 from txnflow.training.features.periods import microseconds
 from txnflow.training.features.prepared import Examples, Sequences
@@ -19,11 +21,31 @@ _EVENTS_AT_ONCE = {"cpu": 4_096, "cuda": 32_768}
 _SHORTEST_WINDOW = 8
 
 
-def on_device(arrays: dict[str, np.ndarray], device: torch.device) -> Batch:
+def on_host(arrays: dict[str, np.ndarray], device: torch.device) -> Batch:
+    """For a GPU in pinned memory, from which it copies without the host waiting."""
     tensors = {name: torch.from_numpy(array) for name, array in arrays.items()}
-    if device.type == "cpu":
-        return tensors
-    return {name: tensor.pin_memory().to(device, non_blocking=True) for name, tensor in tensors.items()}
+    if device.type == "cuda":
+        with torch.cuda.device(device):  # a new thread starts out on the first GPU
+            tensors = {name: torch.empty(own.shape, dtype=own.dtype, pin_memory=True) for name, own in tensors.items()}
+        for name, array in arrays.items():
+            np.copyto(tensors[name].numpy(), array)  # torch's copy would wake a thread per core
+    return tensors
+
+
+def on_device(arrays: dict[str, np.ndarray], device: torch.device) -> Batch:
+    return {name: tensor.to(device, non_blocking=True) for name, tensor in on_host(arrays, device).items()}
+
+
+def within_memory(compute: Callable[[np.ndarray], Tensor], windows: np.ndarray) -> Tensor:
+    """What it gives for the windows, or if memory runs out, for each half of them in turn."""
+    try:
+        return compute(windows)
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+    if len(windows) == 1:
+        raise ConfigError("Out of memory with a single window per forward pass. Free some memory.")
+    return torch.cat([within_memory(compute, half) for half in np.array_split(windows, 2)])
 
 
 def inputs(sequences: Sequences, rows: np.ndarray) -> dict[str, np.ndarray]:
@@ -72,8 +94,8 @@ def states_of(
         end = np.searchsorted(rows, windows.end)
         places, window = spans(first, end), np.repeat(np.arange(len(windows)), end - first)
         flat = window * window_rows.shape[1] + rows[places] - windows.start[window] - back
-        batch = on_device({**inputs(sequences, window_rows), "wanted": flat}, device)
-        yield places, network.states(batch).flatten(0, 1)[batch["wanted"]]
+        states = within_memory(lambda own: network.states(on_device(inputs(sequences, own), device)), window_rows)
+        yield places, states.flatten(0, 1)[torch.from_numpy(flat).to(device)]
 
 
 @torch.no_grad()
@@ -83,10 +105,15 @@ def predictions(
     """The head's logit for each of the chosen examples, which are sorted."""
     rows, logits = examples.rows(chosen), np.zeros(len(chosen), np.float32)
     for places, states in states_of(network, sequences, rows, world):
-        events = on_device(event_inputs(sequences, examples, chosen[places]), states.device)
-        logits[places] = network.predict(states, events).cpu().numpy()
+        predict = functools.partial(_predicted, network, states, event_inputs(sequences, examples, chosen[places]))
+        logits[places] = within_memory(predict, np.arange(len(places))).cpu().numpy()
     world.add_up(logits)
     return logits
+
+
+def _predicted(network: Network, states: Tensor, events: dict[str, np.ndarray], run: np.ndarray) -> Tensor:
+    own = slice(run[0], run[-1] + 1)
+    return network.predict(states[own], on_device({name: each[own] for name, each in events.items()}, states.device))
 
 
 def score_examples(
@@ -115,14 +142,17 @@ def answers(network: Network, sequences: Sequences, cutoffs: Cutoffs, chosen: np
     lengths = (cutoffs.end - cutoffs.first)[chosen].clip(_SHORTEST_WINDOW)
     widths = np.minimum(2 ** np.ceil(np.log2(lengths)).astype(np.int64), spec.model.window)
     batches = (
-        (width, places)
+        places
         for width in np.unique(widths).tolist()
         for alike in [np.flatnonzero(widths == width)]
         for places in np.array_split(alike, min(len(alike), -(-len(alike) * width // _EVENTS_AT_ONCE[device.type])))
     )
-    for width, places in islice(batches, world.rank, None, world.size):
-        batch = on_device(cutoff_inputs(sequences, cutoffs, chosen[places], width), device)
-        outputs[places] = network(batch).cpu().numpy()
+
+    def answered(places: np.ndarray) -> Tensor:
+        return network(on_device(cutoff_inputs(sequences, cutoffs, chosen[places], int(widths[places[0]])), device))
+
+    for places in islice(batches, world.rank, None, world.size):
+        outputs[places] = within_memory(answered, places).cpu().numpy()
     world.add_up(outputs)
     return (outputs if spec.outputs > 1 else outputs[:, 0]).astype(np.float64)
 

@@ -5,12 +5,11 @@ import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
-import numpy as np
 import torch
 
-from txnflow.training.engine.checkpoints import Checkpoints, check_steps, check_weights, diverge, snapshot
+from txnflow.training.engine.checkpoints import Checkpoints, check_step, check_weights, diverge, snapshot
 from txnflow.training.engine.forward import autocast
-from txnflow.training.engine.objective import total_loss
+from txnflow.training.engine.objective import shares_of
 from txnflow.training.engine.optimizers import judge
 from txnflow.training.engine.recorder import Recorder, diagnostics
 from txnflow.training.engine.stepper import Step, Stepper
@@ -19,11 +18,13 @@ from txnflow.training.store.manifest import Fingerprint
 from txnflow.training.store.progress import Validation
 
 _LONG_VALIDATION_SECONDS = 3.0
+_IN_FLIGHT = {"cpu": 0, "cuda": 3}
+"""So many steps are left unread, so that a GPU has work while the host writes."""
 
 
 def train(stepper: Stepper, fingerprints: dict[str, Fingerprint]) -> bool:
     """Train to the end, from the newest checkpoint if there is one. Returns whether there was."""
-    with closing(Checkpoints(stepper, fingerprints)) as checkpoints:
+    with closing(Checkpoints(stepper, fingerprints)) as checkpoints, closing(stepper.batches):
         resumed_from = checkpoints.restore()
         if not stepper.finished:
             stepper.get_ready()
@@ -39,10 +40,14 @@ class _Loop:
         self.stepper, self.checkpoints, self.recorder = stepper, checkpoints, recorder
         self.runtime, self.watcher = stepper.job.config.runtime, stepper.job.watcher
         self.unread: list[Step] = []
+        self.step_seconds = 0.0
         self.events_before = stepper.progress.events.total
 
     def run(self) -> None:
         stepper = self.stepper
+        self.recorder.note(
+            f"running {stepper.mode} on {stepper.device}, in {str(stepper.dtype).removeprefix('torch.')}"
+        )
         if stepper.compiled and stepper.progress.step == 0:
             self.recorder.metrics(0, {"train/compile_seconds": stepper.compile_seconds})
         while not stepper.finished:
@@ -51,8 +56,9 @@ class _Loop:
             stop, save = stepper.world.highest(self.watcher.stop_signal or 0, self.should_save(step))
             validate = _due(step, stepper.eval_every) or stepper.finished
             diagnose = _due(step, self.runtime.diagnostics_every)
-            if stop or save or validate or diagnose or step.overflowed or _due(step, self.runtime.log_every):
-                self.log()
+            is_needed = stop or save or validate or diagnose
+            if overflowed := self.log(leave=0 if is_needed else _IN_FLIGHT[stepper.device.type]):
+                step, save, validate, diagnose = overflowed, False, False, False
             if diagnose and stepper.world.leads:
                 self.diagnose()
             improved = validate and self.validate(step)
@@ -74,7 +80,7 @@ class _Loop:
         stepper, following = self.stepper, step.step + 1
         if following % stepper.eval_every == 0 or following == stepper.total_steps:
             events = sum(len(chosen.rows) * chosen.events_each for chosen in stepper.objective.sets.values())
-            if step.seconds * events / step.rows.size > _LONG_VALIDATION_SECONDS:
+            if max(step.seconds, self.step_seconds) * events / step.rows.size > _LONG_VALIDATION_SECONDS:
                 return True
         return self.checkpoints.due()
 
@@ -89,29 +95,36 @@ class _Loop:
             progress.step, self.stepper.total_steps, doing, progress.events.total - self.events_before
         )
 
-    def log(self) -> None:
-        """The only place that waits for the device."""
-        steps, self.unread, started = self.unread, [], time.perf_counter()
-        numbers = torch.stack([step.numbers for step in steps]).cpu().numpy()
-        waited = (time.perf_counter() - started) / len(steps)  # a GPU was still working on these steps
-        parts, scale = self.stepper.objective.parts, self.stepper.progress.loss_scale.scale
-        for step, (norm, *losses) in zip(steps, numbers.tolist(), strict=True):
-            if step.overflowed:
+    def log(self, leave: int) -> Step | None:
+        """Read all but the newest steps. Returns one that overflowed, from which training goes on."""
+        stepper, count = self.stepper, max(0, len(self.unread) - leave)
+        steps, self.unread = self.unread[:count], self.unread[count:]
+        for step in steps:
+            started = time.perf_counter()
+            norm, *losses = step.numbers().tolist()
+            self.step_seconds = step.seconds + time.perf_counter() - started
+            if stepper.dtype == torch.float16 and math.isfinite(sum(losses)) and not math.isfinite(norm):
+                step, self.unread = stepper.take_back(step), []
+                scale = stepper.progress.loss_scale.scale
                 self.recorder.note(f"fp16 overflow before step {step.step}: batch skipped, loss scale {scale:g}")
-                continue
-            if not math.isfinite(norm + sum(losses)):
-                break
-            loss = float(total_loss(self.stepper.objective, np.array(losses)))
-            self.recorder.step(step.step, loss, step.lr, step.seconds + waited)
-            if _due(step, self.runtime.log_every) or step.step in (1, self.stepper.total_steps):
-                metrics = {"loss": loss, "lr": step.lr, "gradient_norm": norm, "batch_size": len(step.rows)}
-                if len(parts) > 1:
-                    metrics |= {f"loss/{part}": value for part, value in zip(parts, losses, strict=True)}
-                if self.stepper.dtype == torch.float16:
-                    metrics["loss_scale"] = scale
-                self.recorder.metrics(step.step, _under("train", metrics))
-        check_steps(self.stepper, steps, numbers)
+            check_step(stepper, step)
+            if step.overflowed:
+                return step
+            self.record(step, norm, losses)
         self.checkpoints.wait(block=False)
+        return None
+
+    def record(self, step: Step, norm: float, losses: list[float]) -> None:
+        objective = self.stepper.objective
+        loss = float(shares_of(objective) @ losses)
+        self.recorder.step(step.step, loss, step.lr, self.step_seconds)
+        if _due(step, self.runtime.log_every) or step.step in (1, self.stepper.total_steps):
+            metrics = {"loss": loss, "lr": step.lr, "gradient_norm": norm, "batch_size": len(step.rows)}
+            if len(losses) > 1:
+                metrics |= {f"loss/{part}": value for part, value in zip(objective.parts, losses, strict=True)}
+            if step.before:
+                metrics["loss_scale"] = step.before["loss_scale"]["scale"]
+            self.recorder.metrics(step.step, _under("train", metrics))
 
     def diagnose(self) -> None:
         with evaluating(self.stepper):
@@ -149,7 +162,7 @@ def evaluating(stepper: Stepper) -> Iterator[None]:
 
 
 def _due(step: Step, every: int) -> bool:
-    return every > 0 and step.step % every == 0 and not step.overflowed
+    return every > 0 and step.step % every == 0
 
 
 def _under(prefix: str, metrics: dict[str, float]) -> dict[str, float]:

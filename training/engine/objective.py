@@ -97,11 +97,8 @@ def stratified(is_rare: np.ndarray, most: int | None, random: np.random.Generato
     return weights
 
 
-def total_loss(objective: Objective, losses: Any) -> Any:
-    """Of a tensor or an array of its parts."""
-    if objective.shares is None:
-        return losses.mean()
-    return sum(share * loss for share, loss in zip(objective.shares, losses, strict=True))
+def shares_of(objective: Objective) -> np.ndarray:
+    return np.array(objective.shares or [1 / len(objective.parts)] * len(objective.parts))
 
 
 def suitable_steps(

@@ -1,10 +1,12 @@
 """How weights move: the optimizers, their rate at each step, and the moving average that is handed on."""
 
+import functools
 import math
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -16,18 +18,20 @@ from txnflow.training.store.progress import Best, Progress
 _MOMENTUM = 0.95
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 _ITERATIONS = 5
+_ALIGNMENT = 16
+"""Fused kernels read whole vectors only from tensors that start at one."""
 
 
-def orthogonalise(matrix: Tensor) -> Tensor:
-    """Bring every singular value close to 1."""
-    tall = matrix.shape[0] > matrix.shape[1]
-    x = (matrix.T if tall else matrix).to(torch.bfloat16 if matrix.is_cuda else torch.float32)
-    x = x / x.norm().clamp(min=1e-7)
+def orthogonalise(matrices: Tensor) -> Tensor:
+    """Bring every singular value of each close to 1."""
+    tall = matrices.shape[1] > matrices.shape[2]
+    x = (matrices.mT if tall else matrices).to(torch.bfloat16 if matrices.is_cuda else torch.float32)
+    x = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
     a, b, c = _NEWTON_SCHULZ
     for _ in range(_ITERATIONS):
-        gram = x @ x.T
-        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
-    return (x.T if tall else x).float()
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return (x.mT if tall else x).float()
 
 
 class Muon(torch.optim.Optimizer):
@@ -42,18 +46,24 @@ class Muon(torch.optim.Optimizer):
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
-        skip = self.found_inf.bool()
         for group in self.param_groups:
-            for weight in group["params"]:
-                if "momentum" not in self.state[weight]:
-                    self.state[weight]["momentum"] = torch.zeros_like(weight)
-                momentum, gradient = self.state[weight]["momentum"], weight.grad.div_(self.grad_scale)
-                moved = momentum.lerp(gradient, 1 - _MOMENTUM)
-                direction = orthogonalise(gradient.lerp(moved, _MOMENTUM))
-                direction = direction * max(1, weight.shape[0] / weight.shape[1]) ** 0.5
-                updated = weight - group["lr"] * (direction + group["weight_decay"] * weight)
-                momentum.copy_(torch.where(skip, momentum, moved))
-                weight.copy_(torch.where(skip, weight, updated))
+            for shape in dict.fromkeys(weight.shape for weight in group["params"]):
+                self._move([weight for weight in group["params"] if weight.shape == shape], group)
+
+    def _move(self, weights: list[Any], group: dict[str, Any]) -> None:
+        """Matrices of one shape, all at once."""
+        for weight in weights:
+            if "momentum" not in self.state[weight]:
+                self.state[weight]["momentum"] = torch.zeros_like(weight)
+        momenta, gradients = [self.state[weight]["momentum"] for weight in weights], [each.grad for each in weights]
+        torch._foreach_div_(gradients, self.grad_scale)
+        weight, momentum, gradient = map(torch.stack, (weights, momenta, gradients))
+        moved = momentum.lerp(gradient, 1 - _MOMENTUM)
+        direction = orthogonalise(gradient.lerp(moved, _MOMENTUM)) * max(1, weight.shape[1] / weight.shape[2]) ** 0.5
+        updated = weight - group["lr"] * direction.add_(weight, alpha=group["weight_decay"])
+        skip = self.found_inf.bool()
+        torch._foreach_copy_(momenta, torch.where(skip, momentum, moved).unbind())
+        torch._foreach_copy_(weights, torch.where(skip, weight, updated).unbind())
 
 
 def matching(names: Iterable[str], patterns: list[str], setting: str) -> set[str]:
@@ -78,10 +88,24 @@ def freeze(network: nn.Module, patterns: list[str], stage: str) -> None:
 
 
 class Optimizers:
-    """AdamW, and Muon for the backbone's hidden matrices if it is chosen."""
+    """AdamW, and Muon for the backbone's hidden matrices if it is chosen.
 
-    def __init__(self, network: nn.Module, config: TrainingConfig, backbone_lr_ratio: float) -> None:
+    The gradients and the losses are views of one buffer, `sums`, which one call clears or adds up over the ranks.
+    """
+
+    def __init__(self, network: nn.Module, config: TrainingConfig, backbone_lr_ratio: float, losses: int) -> None:
         self.parameters = {name: value for name, value in network.named_parameters() if value.requires_grad}
+        self._weights, device = list(self.parameters.values()), next(network.parameters()).device
+        room = [-(-weight.numel() // _ALIGNMENT) * _ALIGNMENT for weight in self._weights]
+        self.sums = torch.zeros(sum(room) + losses, device=device)
+        self._flat, self.losses = self.sums.split([sum(room), losses])
+        self._gradients = [
+            part[: weight.numel()].view_as(weight)
+            for part, weight in zip(self._flat.split(room), self._weights, strict=True)
+        ]
+        for weight, gradient in zip(self._weights, self._gradients, strict=True):
+            weight.grad = gradient
+
         groups: dict[tuple[str, float, float, bool], list[Tensor]] = defaultdict(list)
         for name, parameter in self.parameters.items():
             is_muon = config.optimizer == "muon" and name.startswith("backbone.") and name.endswith("_proj.weight")
@@ -94,31 +118,30 @@ class Optimizers:
             by_kind[kind].append(
                 {"params": members, "lr": peak, "peak_lr": peak, "weight_decay": decay, "shared": shared}
             )
+        adamw = functools.partial(torch.optim.AdamW, betas=config.betas, fused=True, capturable=device.type == "cuda")
         self.parts: dict[str, torch.optim.Optimizer] = {
-            kind: Muon(own, {}) if kind == "muon" else torch.optim.AdamW(own, betas=config.betas, fused=True)
-            for kind, own in by_kind.items()
+            kind: Muon(own, {}) if kind == "muon" else adamw(own) for kind, own in by_kind.items()
         }
+        self._groups = [group for optimizer in self.parts.values() for group in optimizer.param_groups]
+
+    def add(self, losses: Tensor, factors: Tensor) -> None:
+        """Add the losses, and the gradients of their sum by the factors."""
+        found = torch.autograd.grad(losses, self._weights, factors, materialize_grads=True)
+        torch._foreach_add_([*self._gradients, self.losses], [*found, losses.detach()])
 
     def gradient_norm(self) -> Tensor:
-        return nn.utils.get_total_norm([value.grad for value in self.parameters.values() if value.grad is not None])
+        return torch.linalg.vector_norm(self._flat)
 
-    def step(self, rate_factor: float, divisor: Tensor, skip: Tensor, hold_backbone: bool) -> None:
-        """Update with the gradients over `divisor`, unless `skip`. Both stay on the device."""
+    def rates(self, factor: float, hold_backbone: bool) -> list[float]:
+        return [0.0 if hold_backbone and group["shared"] else group["peak_lr"] * factor for group in self._groups]
+
+    def step(self, rates: Tensor, divisor: Tensor, skip: Tensor) -> None:
+        """Update with the gradients over `divisor`, unless `skip`. All stay on the device."""
+        for group, rate in zip(self._groups, rates, strict=True):
+            group["lr"] = rate
         for optimizer in self.parts.values():
-            for group in optimizer.param_groups:
-                group["lr"] = 0.0 if hold_backbone and group["shared"] else group["peak_lr"] * rate_factor
             optimizer.grad_scale, optimizer.found_inf = divisor, skip.float()  # type: ignore[attr-defined]
             optimizer.step()
-
-    def zero_grad(self, keep_buffers: bool = False) -> None:
-        """Under CUDA graphs a gradient needs a buffer of its own, which the next replay does not write over."""
-        for parameter in self.parameters.values():
-            if not keep_buffers:
-                parameter.grad = None
-            elif parameter.grad is None:
-                parameter.grad = torch.zeros_like(parameter)
-        if keep_buffers:
-            torch._foreach_zero_([weight.grad for weight in self.parameters.values() if weight.grad is not None])
 
     def state_dict(self) -> dict[str, Tensor]:
         return {
@@ -187,12 +210,16 @@ class WeightAverage:
         self._decay, self._parameters = decay, parameters if decay else {}
         self._means = {name: weight.detach().clone() for name, weight in self._parameters.items()}
 
+    def share(self, step: int) -> float:
+        """At first it forgets faster, or it would be mostly the untrained weights."""
+        return max(1 - self._decay, 9 / (step + 9))
+
     @torch.no_grad()
-    def update(self, step: int) -> None:
-        if self._means:
-            # At first it forgets faster, or it would be mostly the untrained weights.
-            share = max(1 - self._decay, 9 / (step + 9))
-            torch._foreach_lerp_(list(self._means.values()), list(self._parameters.values()), share)
+    def update(self, share: Tensor) -> None:
+        if means := list(self._means.values()):
+            moves = torch._foreach_sub(list(self._parameters.values()), means)
+            torch._foreach_mul_(moves, share)
+            torch._foreach_add_(means, moves)
 
     @contextmanager
     def applied(self) -> Iterator[None]:
@@ -213,5 +240,6 @@ class WeightAverage:
     def _swap(self) -> None:
         """By copying: CUDA graphs and optimizers hold on to where the weights are."""
         for name, weight in self._parameters.items():
-            mean, self._means[name] = self._means[name], weight.detach().clone()
+            mean = self._means[name].clone()
+            self._means[name].copy_(weight)
             weight.copy_(mean)

@@ -13,13 +13,13 @@ from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack
 from datetime import UTC, datetime
+from importlib.util import find_spec
 from pathlib import Path
 from statistics import fmean
 from typing import IO, Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.tensorboard import SummaryWriter
 
 from txnflow.training.config.loading import dump_config
 from txnflow.training.store.files import replacing
@@ -37,7 +37,7 @@ class Recorder:
     def __init__(self, job: Job, checkpoint: Path | None, leads: bool) -> None:
         self._folder, self._stack = job.output, ExitStack()
         self._files: dict[str, IO[str]] = {}
-        self._board: SummaryWriter | None = None
+        self._board: Any = None
         if not leads:
             return
         for name, first_line in _FIRST_LINES.items():
@@ -46,12 +46,18 @@ class Recorder:
         for name in (*_FIRST_LINES, LOG):
             self._files[name] = self._stack.enter_context((job.output / name).open("a", 1, "utf-8"))
         shutil.rmtree(job.output / TENSORBOARD, ignore_errors=True)
+        if find_spec("tensorboard"):  # a bare GPU node does without, since the journal has it all
+            self._open_board(job)
+        self.note(f"resumed from {checkpoint.name}" if checkpoint else "started")
+
+    def _open_board(self, job: Job) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
         # A TensorBoard that is already open has read the old events; `purge_step` makes it drop them.
         self._board = self._stack.enter_context(SummaryWriter(job.output / TENSORBOARD, purge_step=0, flush_secs=10))
         self._board.add_text("config", textwrap.indent(dump_config(job.config.without_secrets()), "    "), 0)
         for entry in read_journal(job.output):
             self._plot(entry)
-        self.note(f"resumed from {checkpoint.name}" if checkpoint else "started")
 
     def step(self, step: int, loss: float, lr: float, seconds: float) -> None:
         self._write(STEPS, f"{step},{loss!r},{lr!r},{1000 * seconds:.3f}")

@@ -5,14 +5,16 @@ gradients written by hand need half as many. A test holds the forms equal.
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 NORM_EPSILON = 1e-5
 _LARGEST_DENSE_TABLE = 8_192
+_BLOCK = 128
 
 
 def eager_on_cpu(x: Tensor) -> bool:
@@ -56,6 +58,11 @@ def rotate(x: Tensor, turns: Tensor) -> Tensor:
 
 def attend(q: Tensor, k: Tensor, v: Tensor, positions: Tensor) -> Tensor:
     """Grouped-query attention over [B, L, heads, width], each event seeing itself and its own history."""
+    if q.is_cuda and torch.compiler.is_compiling() and q.shape[1] % _BLOCK == 0 and q.shape[3] in (32, 64, 128):
+        q, k, v = (part.transpose(1, 2) for part in (q, k, v))
+        return cast(Tensor, flex_attention(q, k, v, block_mask=history_blocks(positions), enable_gqa=True)).transpose(
+            1, 2
+        )
     index = torch.arange(q.shape[1], device=q.device)
     back = index[:, None] - index
     visible = (back >= 0) & (back <= positions[:, None, :, None])
@@ -65,6 +72,22 @@ def attend(q: Tensor, k: Tensor, v: Tensor, positions: Tensor) -> Tensor:
         k, v = (part[:, :, :, None].expand(-1, -1, -1, groups, -1).flatten(2, 3) for part in (k, v))
     q, k, v = (part.transpose(1, 2) for part in (q, k, v))
     return F.scaled_dot_product_attention(q, k, v, visible, enable_gqa=grouped).transpose(1, 2)
+
+
+def history_blocks(positions: Tensor) -> BlockMask:
+    """The blocks in which some event sees another. Histories are contiguous, so the blocks are runs."""
+    length = positions.shape[1]
+    starts = (torch.arange(length, device=positions.device) - positions).int()
+    block = torch.arange(length // _BLOCK, device=positions.device, dtype=torch.int32)
+    first = starts[:, None, ::_BLOCK] // _BLOCK
+    onlookers = ((first[..., None, :] <= block[:, None]) & (block >= block[:, None])).sum(-1, dtype=torch.int32)
+    keys, queries = ((own[..., None] + block).clamp(max=len(block) - 1) for own in (first, block.expand_as(first)))
+
+    def sees(window: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return (key <= query) & (key >= starts[window, query])
+
+    sizes = (_BLOCK, _BLOCK)
+    return BlockMask((length, length), block - first + 1, keys, None, None, onlookers, queries, None, None, sizes, sees)
 
 
 def sum_of_embeddings(table: Tensor, tokens: Tensor) -> Tensor:

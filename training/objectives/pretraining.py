@@ -6,7 +6,7 @@ from torch import Tensor
 
 from txnflow.training.config.stages import TrainingConfig
 from txnflow.training.engine.devices import World
-from txnflow.training.engine.inference import inputs, on_device, scoring_windows
+from txnflow.training.engine.inference import inputs, on_device, scoring_windows, within_memory
 from txnflow.training.engine.objective import DropoutSites, EvaluationSet, most_windows, new_network, suitable_steps
 from txnflow.training.errors import DataError
 from txnflow.training.features.periods import Periods
@@ -105,9 +105,13 @@ class PretrainingObjective:
         device, windows = next(self.network.parameters()).device, self._windows[period]
         size = self.together if self.together > 1 else _COMPARED
         sums = np.zeros(len(self._pretexts))
+
+        def summed(rows: np.ndarray) -> Tensor:
+            batch = on_device(self.arrays(rows, period), device)
+            return self._pretext_losses(self._states(batch), batch)[None]
+
         for start in range(world.rank * size, len(windows), world.size * size):
-            batch = on_device(self.arrays(windows[start : start + size], period), device)
-            sums += self._pretext_losses(self._states(batch), batch).cpu().numpy()
+            sums += within_memory(summed, windows[start : start + size]).sum(0).cpu().numpy()
         world.add_up(sums)
         losses = {"next_event": metrics["loss"]} if metrics else {}
         losses |= zip(self._pretexts, (sums / windows.size).tolist(), strict=True)

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 
 from txnflow.training.config import Config
-from txnflow.training.errors import ConfigError, Restart, Stopped, TxnflowError
+from txnflow.training.errors import ConfigError, Stopped, TxnflowError
 from txnflow.training.pipeline.child import StopSignal, explain, run_in_child
 from txnflow.training.pipeline.plan import OnLive, StageResult, execute, plan_stage, reuse
 from txnflow.training.pipeline.publishing import publish
@@ -76,12 +76,7 @@ def _obtain(run: Run, node: Node, on_live: OnLive, stop_signal: StopSignal) -> S
     warnings = []
     if kept and kept != plan.folder:
         warnings.append("The run's prepared data was incomplete and the source has changed, so it is read afresh.")
-    result = reuse(plan.folder)
-    while result is None:
-        try:
-            result = run_in_child(plan, run.folder / "logs" / f"{stage}.log", on_live, stop_signal)
-        except Restart as restart:
-            warnings.append(str(restart))
+    result = reuse(plan.folder) or run_in_child(plan, run.folder / "logs" / f"{stage}.log", on_live, stop_signal)
     return result.model_copy(update={"warnings": warnings + result.warnings})
 
 

@@ -1,0 +1,101 @@
+"""Prepared events made with numpy alone, in the shapes that the simulated table has, and training on them."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from txnflow.training.config import Config
+from txnflow.training.config.targets import Target
+from txnflow.training.engine.devices import World, setup_torch
+from txnflow.training.engine.stepper import Stepper
+from txnflow.training.features.attributes import Attributes
+from txnflow.training.features.cutoffs import CUTOFFS, QUESTION, Question
+from txnflow.training.features.periods import DAY, SECOND, Periods
+from txnflow.training.features.prepared import LABELS, PERIODS_FILE, SEQUENCES, TOKENIZER, create_columns
+from txnflow.training.features.summaries import SummaryPlan
+from txnflow.training.features.tokenizer import CategoryField, NumberField, Tokenizer, time_fields
+from txnflow.training.objectives import OBJECTIVES
+from txnflow.training.store.job import Job, Watcher
+
+CATEGORIES = {"category": 10, "channel": 3, "country": 8, "merchant": 1000}
+CONTEXT = 110
+STAGES = {"pretraining": "pretrain", "fraud": "finetune", "target": "finetune.spend"}
+
+
+def write_prepared(folder: Path, events: int, entities: int) -> Path:
+    """Each entity has its own usual amount and values, so there is something to learn."""
+    folder.mkdir(parents=True)
+    random = np.random.default_rng(0)
+    activity = random.lognormal(0, 0.6, entities)
+    entity = np.sort(random.choice(entities, events, p=activity / activity.sum()))
+    entity = np.unique(entity, return_inverse=True)[1].astype(np.int32)
+    time = random.integers(0, 112 * DAY, events)
+    time = time[np.lexsort((time, entity))]
+    amounts = np.exp(random.normal(3, 0.7, entities)[entity] + random.normal(0, 0.5, events))
+    gaps = np.where(np.diff(entity, prepend=-1) == 0, np.diff(time, prepend=0) / SECOND, np.nan)
+
+    edges = np.quantile(amounts, np.linspace(0, 1, 38)[1:-1]).tolist()
+    amount, (gap, calendar) = NumberField(name="amount", edges=edges, centre=20, spread=20), time_fields([], None)
+    categories = [CategoryField(name=n, values=list(map(str, range(k))), buckets=64) for n, k in CATEGORIES.items()]
+    Tokenizer(numbers=[amount, gap], categories=categories, calendar=calendar, amount_unit=20).write(folder / TOKENIZER)
+    days = {"start": 0, "validation_start": 74, "validation_end": 90, "test_start": 97, "test_end": 112}
+    Periods(**{name: day * DAY for name, day in days.items()}).write(folder / PERIODS_FILE)
+
+    def habitual(count: int) -> np.ndarray:
+        return 1 + (random.zipf(1.3, entities)[entity] + random.geometric(0.5, events)) % count
+
+    tokens = [amount.tokens(amounts), gap.tokens(gaps), *map(habitual, CATEGORIES.values())]
+    tokens = np.stack([*tokens, *(field.tokens(time) for field in calendar)], axis=1).astype(np.int32)
+    values = np.stack([amount.values(amounts), gap.values(gaps)], axis=1).astype(np.float32)
+    _write(folder / SEQUENCES, entity=entity, time=time, tokens=tokens, values=values)
+    context = random.standard_normal((events, CONTEXT), np.float32)
+    label = (context[:, 0] + values[:, 0] + random.normal(0, 0.5, events) > 3.5).astype(np.int8)
+    hashes = entity.astype(np.uint32)
+    _write(folder / LABELS, label=label, target=label, reported=time, entity_hash=hashes, context=context)
+
+    own = np.arange(entity[-1] + 1, dtype=np.int32)
+    first, end = np.searchsorted(entity, own), np.searchsorted(entity, own, side="right")
+    spend = np.add.reduceat(amounts, first)
+    examples = {"time": time[end - 1] + 1, "first": first, "end": end, "entity": own, "entity_hash": hashes[first]}
+    examples |= {"part": (own % 3).astype(np.int8), "label": spend, "last_period": spend, "context": context[first]}
+    _write(folder / CUTOFFS, **examples)
+    Question(
+        name="spend",
+        target=Target.model_validate({"aggregate": "sum", "column": "amount", "horizon": "28d"}),
+        kind="regression",
+        classes=None,
+        metric="mae",
+        plan=SummaryPlan(reach=112 * DAY),
+        columns=Attributes(),
+        context=list(map(str, range(CONTEXT))),
+        **{"counts": {}, "quiet": 0, "test_start": 0, "formats": {}, "file_formats": {}, "file": [], "warnings": []},
+    ).write(folder / QUESTION)
+    return folder
+
+
+def _write(path: Path, **arrays: np.ndarray) -> None:
+    layout = {name: np.dtype((array.dtype, array.shape[1:])) for name, array in arrays.items()}
+    for name, column in create_columns(
+        path, len(arrays["entity_hash" if "label" in arrays else "time"]), layout
+    ).items():
+        column[:] = arrays[name]
+
+
+def new_stepper(
+    objective: str,
+    prepared: Path,
+    output: Path,
+    model: dict[str, Any],
+    training: dict[str, Any],
+    runtime: dict[str, Any],
+    watcher: Watcher,
+) -> Stepper:
+    data = {"path": "payments.parquet", "entity": "customer", "time": "time", "label": "is_fraud"}
+    section = STAGES[objective].partition(".")[0]
+    config = Config.model_validate(
+        {"name": "benchmark", "data": data, "model": model, section: training, "runtime": runtime}
+    )
+    output.mkdir(parents=True, exist_ok=True)
+    job = Job(STAGES[objective], config, {"prepare": prepared, "label": prepared}, output, watcher=watcher)
+    return Stepper(job, OBJECTIVES[objective](job), setup_torch(config.runtime), World.current())
