@@ -7,8 +7,9 @@ point, so a value does not depend on which other events were computed with it.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from datetime import timedelta
+from functools import cached_property
 
 import numpy as np
 
@@ -38,7 +39,8 @@ _LEVELS = (
     "from its median to its largest",
     f"from its median to the largest of the last {_LATEST}",
 )
-_CHUNK = 1 << 14
+_CHUNK = 1 << 11
+_BACK = np.arange(HABIT_EVENTS + 1)[:, None]
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,7 @@ class GroupedEvents:
     """[events, columns]: hashes of the values whose distinct ones are counted."""
 
     def __getitem__(self, part: np.ndarray) -> "GroupedEvents":
-        return GroupedEvents(*(getattr(self, field.name)[part] for field in fields(self)))
+        return GroupedEvents(*(column[part] for column in vars(self).values()))
 
 
 @dataclass(frozen=True)
@@ -63,10 +65,11 @@ class ContextSpec:
     label_delay: int
     has_amount: bool
 
-    @property
+    @cached_property
     def longest(self) -> int:
         return microseconds(self.windows[-1])
 
+    @cached_property
     def spans(self) -> list[tuple[str, int]]:
         return [(format_duration(window), microseconds(window)) for window in self.windows]
 
@@ -75,38 +78,71 @@ class Timeline:
     """Sorted (group, time) pairs, and where in them the past of each asking event begins and ends."""
 
     def __init__(self, group: np.ndarray, time: np.ndarray, asking: GroupedEvents) -> None:
-        # numpy orders complex numbers by real part, then imaginary: a two-column binary search.
-        self._keys = group + 1j * time
-        self._asking = asking.group + 1j * asking.time
-        self._now = asking.time
-        self._time = np.append(time, 0)
+        self._keys, self._asking = pairs(group, time), pairs(asking.group, asking.time)
+        self._now, self._time = asking.time, time if len(time) else np.zeros(1, np.int64)
+        self._starts: dict[int, np.ndarray] = {}
         self.end = self.start(0)
 
     def start(self, span: int) -> np.ndarray:
-        return np.searchsorted(self._keys, self._asking - 1j * span)
+        if span not in self._starts:
+            self._starts[span] = self._keys.searchsorted(self._asking - 1j * span)
+        return self._starts[span]
 
     def total(self, running: np.ndarray, start: np.ndarray) -> np.ndarray:
         return running[self.end] - running[start]
 
     def age(self, index: np.ndarray, exists: np.ndarray) -> np.ndarray:
-        return np.where(exists, self._now - self._time[index], np.nan)
+        return np.where(exists, self._now - self._time.take(index, mode="clip"), np.nan)
+
+
+class Past:
+    """Some groups' events as the asking ones see them. What several features need is worked out once."""
+
+    def __init__(self, spec: ContextSpec, events: GroupedEvents, asking: GroupedEvents) -> None:
+        self.spec, self.events, self.asking = spec, events, asking
+        self.timeline = Timeline(events.group, events.time, asking)
+        self.own = _clipped(asking.amount)
+        self.own_level = _log_amount(self.own)
+
+        cleared = (events.cleared_at < NEVER).nonzero()[0]
+        frauds = (events.fraud_at <= events.time + (spec.label_delay + LATEST_REPORT)).nonzero()[0]
+        source = np.concatenate([cleared, frauds])
+        known = np.concatenate([events.cleared_at[cleared], events.fraud_at[frauds]])
+        order = pairs(events.group[source], known).argsort(kind="stable")  # at one time, frauds come last
+        self.source, self.is_fraud = source[order], order >= len(cleared)
+        """For each label, in the order in which they became known: its event's place, and its verdict."""
+        self.labels = Timeline(events.group[self.source], known[order], asking)
+        self.frauds = running(self.is_fraud)
+
+    @cached_property
+    def amounts(self) -> "_Amounts":
+        return _Amounts(self.timeline, self.events.amount)
+
+
+def pairs(group: np.ndarray, time: np.ndarray) -> np.ndarray:
+    """numpy orders complex numbers by real part, then imaginary, which makes a binary search over two columns."""
+    found = np.empty(len(time), np.complex128)
+    found.real, found.imag = group, time
+    return found
 
 
 def running(values: np.ndarray) -> np.ndarray:
     """Sums of the first 0, 1, 2... values. They may wrap around, which cancels in a difference."""
-    return np.concatenate([[0], np.cumsum(values, dtype=np.int64)])
+    sums = np.zeros(len(values) + 1, np.int64)
+    sums[1:] = values
+    return np.add.accumulate(sums, out=sums)
 
 
 def _fixed(amounts: np.ndarray) -> np.ndarray:
-    return np.rint(np.nan_to_num(amounts) * _FIXED_POINT).astype(np.int64)
+    return np.rint(amounts * _FIXED_POINT)
 
 
 def _mean(total: np.ndarray, count: np.ndarray) -> np.ndarray:
-    return np.divide(total, count, out=np.full(len(total), np.nan), where=count > 0)
+    return total / np.where(count > 0, count, np.nan)
 
 
 def _clipped(amounts: np.ndarray) -> np.ndarray:
-    return np.clip(amounts, -_LARGEST_AMOUNT, _LARGEST_AMOUNT)
+    return np.minimum(np.maximum(amounts, -_LARGEST_AMOUNT), _LARGEST_AMOUNT)
 
 
 def _log_amount(amounts: np.ndarray) -> np.ndarray:
@@ -117,128 +153,103 @@ class _Amounts:
     """One amount per entry of a timeline, NaN for those that do not count."""
 
     def __init__(self, past: Timeline, amounts: np.ndarray) -> None:
-        self._past, self._amounts = past, _clipped(amounts)
-        self._counted, self._summed = running(~np.isnan(amounts)), running(_fixed(self._amounts))
+        counts = amounts == amounts
+        self._past, self._amounts = past, _clipped(np.where(counts, amounts, 0))
+        self._counted, self._summed = running(counts), running(_fixed(self._amounts))
 
-    def mean(self, start: np.ndarray) -> np.ndarray:
-        return self._average(self._summed, start)
+    def mean(self, span: int) -> np.ndarray:
+        return self._average(self._summed, span)
 
-    def deviations(self, amounts: np.ndarray, start: np.ndarray) -> np.ndarray:
+    def deviations(self, amounts: np.ndarray, span: int) -> np.ndarray:
         """How far `amounts` lie from the mean, in standard deviations, with the far ones drawn in."""
-        mean, square = self.mean(start), self._average(running(_fixed(self._amounts**2)), start)
+        mean, square = self.mean(span), self._average(running(_fixed(self._amounts**2)), span)
         return np.arcsinh((amounts - mean) / (np.sqrt(np.maximum(square - mean**2, 0)) + 0.05))
 
-    def _average(self, running: np.ndarray, start: np.ndarray) -> np.ndarray:
+    def _average(self, running: np.ndarray, span: int) -> np.ndarray:
+        start = self._past.start(span)
         return _mean(self._past.total(running, start), self._past.total(self._counted, start)) / _FIXED_POINT
 
 
-def _recency(past: Timeline, start: np.ndarray, span: int) -> np.ndarray:
-    """1 for a moment ago, falling with the logarithm of the time since the last event to 0 at `span`."""
-    return 1 - np.log1p(past.age(past.end - 1, past.end > start) / SECOND) / np.log1p(span / SECOND)
+def recency(past: Past) -> np.ndarray:
+    """1 for a moment ago, falling with the logarithm of the time since the last event to 0 at the longest window."""
+    line, span = past.timeline, past.spec.longest
+    return 1 - np.log1p(line.age(line.end - 1, line.end > line.start(span)) / SECOND) / np.log1p(span / SECOND)
 
 
-def activity(spec: ContextSpec, events: GroupedEvents, asking: GroupedEvents) -> Features:
+def activity(past: Past) -> Features:
     """How busy the group was, and how this amount compares."""
-    past = Timeline(events.group, events.time, asking)
-    amounts, own = _Amounts(past, events.amount), _clipped(asking.amount)
-    yield "events in the last hour", np.log1p(past.end - past.start(HOUR)) / 2
-    for name, span in spec.spans():
-        start = past.start(span)
-        yield f"events in {name}", np.log1p(past.end - start) / 3
+    spec, line = past.spec, past.timeline
+    yield "events in the last hour", np.log1p(line.end - line.start(HOUR)) / 2
+    for name, span in spec.spans:
+        yield f"events in {name}", np.log1p(line.end - line.start(span)) / 3
         if spec.has_amount:
-            mean = _log_amount(amounts.mean(start))
+            mean = _log_amount(past.amounts.mean(span))
             yield f"mean amount in {name}", mean - 2
-            yield f"amount over the mean of {name}", _log_amount(own) - mean
-    yield "recency of the last event", _recency(past, start, spec.longest)
+            yield f"amount over the mean of {name}", past.own_level - mean
+    yield "recency of the last event", recency(past)
     if spec.has_amount:
-        yield "amount in deviations from the mean", amounts.deviations(own, start)
+        yield "amount in deviations from the mean", past.amounts.deviations(past.own, spec.longest)
 
 
-def against_the_mean(spec: ContextSpec, past: Timeline, events: GroupedEvents, asking: GroupedEvents) -> np.ndarray:
-    mean = _Amounts(past, events.amount).mean(past.start(spec.longest))
-    return _log_amount(_clipped(asking.amount)) - _log_amount(mean)
+def against_the_mean(past: Past) -> np.ndarray:
+    return past.own_level - _log_amount(past.amounts.mean(past.spec.longest))
 
 
-def known_labels(
-    spec: ContextSpec, events: GroupedEvents, asking: GroupedEvents
-) -> tuple[Timeline, np.ndarray, np.ndarray]:
-    """The group's labels in the order in which they became known: whether each is a fraud, and its event's place."""
-    cleared = np.flatnonzero(events.cleared_at < NEVER)
-    frauds = np.flatnonzero(events.fraud_at <= events.time + spec.label_delay + LATEST_REPORT)
-    source = np.concatenate([cleared, frauds])
-    known = np.concatenate([events.cleared_at[cleared], events.fraud_at[frauds]])
-    order = np.argsort(events.group[source] + 1j * known, kind="stable")  # at one time, frauds come last
-    return Timeline(events.group[source[order]], known[order], asking), order >= len(cleared), source[order]
-
-
-def verdicts(spec: ContextSpec, events: GroupedEvents, asking: GroupedEvents) -> Features:
-    past, is_fraud, source = known_labels(spec, events, asking)
-    fraud_count = running(is_fraud)
-    for name, span in spec.spans():
-        start = past.start(span)
-        found = past.total(fraud_count, start)
+def verdicts(past: Past) -> Features:
+    spec, labels, frauds = past.spec, past.labels, past.frauds
+    end = labels.end
+    for name, span in spec.spans:
+        start = labels.start(span)
+        found = labels.total(frauds, start)
         yield f"known frauds in {name}", np.log1p(found)
-        yield f"fraud rate in {name}", np.sqrt(_mean(found, past.end - start))
-    yield "known labels", np.log1p(past.end - start) / 3
+        yield f"fraud rate in {name}", np.sqrt(_mean(found, end - start))
+    yield "known labels", np.log1p(end - start) / 3
 
-    def last(which: np.ndarray) -> np.ndarray:
-        return np.append(-1, np.maximum.accumulate(np.where(which, np.arange(len(which)), -1)))[past.end]
-
-    last_fraud, last_cleared = last(is_fraud), last(~is_fraud)
-    run_start = np.maximum(last_cleared + 1, start)
-    in_run = past.end > run_start
-    yield "last known label is a fraud", np.where(past.end > start, in_run, np.nan)
-    yield "length of the run of frauds", np.log1p(past.end - run_start)
-    yield "age of the run of frauds", 2 * past.age(run_start, in_run) / spec.longest
-    yield "recency of the last known fraud", 1 - past.age(last_fraud, last_fraud >= start) / spec.longest
-    yield "age of the last cleared event", 2 * past.age(last_cleared, last_cleared >= start) / spec.longest
-    newest = np.maximum(past.end - 3, start)
-    yield "fraud rate of the last 3 known labels", _mean(past.total(fraud_count, newest), past.end - newest)
-    yield (
-        "labels since the last known fraud",
-        np.where(last_fraud >= start, np.log1p(past.end - 1 - last_fraud), np.nan),
+    # The places of the frauds, and of the cleared, between -1 and the end.
+    of_frauds, of_cleared = (
+        np.concatenate([[-1], own.nonzero()[0], [len(own)]]) for own in (past.is_fraud, ~past.is_fraud)
     )
-    first_fraud = np.append(np.flatnonzero(is_fraud), len(is_fraud))[fraud_count[start]]
-    yield "age of the first known fraud", 2 * past.age(first_fraud, first_fraud < past.end) / spec.longest
+    last_fraud, last_cleared = of_frauds[frauds[end]], of_cleared[end - frauds[end]]
+    run_start = np.maximum(last_cleared + 1, start)
+    in_run = end > run_start
+    yield "last known label is a fraud", np.where(end > start, in_run, np.nan)
+    yield "length of the run of frauds", np.log1p(end - run_start)
+    yield "age of the run of frauds", 2 * labels.age(run_start, in_run) / spec.longest
+    yield "recency of the last known fraud", 1 - labels.age(last_fraud, last_fraud >= start) / spec.longest
+    yield "age of the last cleared event", 2 * labels.age(last_cleared, last_cleared >= start) / spec.longest
+    newest = np.maximum(end - 3, start)
+    yield "fraud rate of the last 3 known labels", _mean(labels.total(frauds, newest), end - newest)
+    yield "labels since the last known fraud", np.where(last_fraud >= start, np.log1p(end - 1 - last_fraud), np.nan)
+    first_fraud = of_frauds[frauds[start] + 1]
+    yield "age of the first known fraud", 2 * labels.age(first_fraud, first_fraud < end) / spec.longest
     if spec.has_amount:
-        yield from _against_labelled(spec, events, asking, past, events.amount[source], is_fraud)
+        yield from _against_labelled(past)
 
 
-def _against_labelled(
-    spec: ContextSpec,
-    events: GroupedEvents,
-    asking: GroupedEvents,
-    labels: Timeline,
-    amounts: np.ndarray,
-    is_fraud: np.ndarray,
-) -> Features:
+def _against_labelled(past: Past) -> Features:
     """Amounts beside those of known frauds and of cleared events. A plain mean is dragged along by a spree."""
-    start, own = labels.start(spec.longest), _clipped(asking.amount)
-    cleared = _Amounts(labels, np.where(is_fraud, np.nan, amounts))
-    usual = _log_amount(cleared.mean(start))
-    stolen = _log_amount(_Amounts(labels, np.where(is_fraud, amounts, np.nan)).mean(start))
+    longest, amounts = past.spec.longest, past.events.amount[past.source]
+    cleared = _Amounts(past.labels, np.where(past.is_fraud, np.nan, amounts))
+    usual = _log_amount(cleared.mean(longest))
+    stolen = _log_amount(_Amounts(past.labels, np.where(past.is_fraud, amounts, np.nan)).mean(longest))
     yield "mean amount of known frauds", stolen - 2
-    yield "amount over that of known frauds", _log_amount(own) - stolen
+    yield "amount over that of known frauds", past.own_level - stolen
     yield "amount of known frauds over that of cleared events", stolen - usual
-    yield "amount over that of cleared events", _log_amount(own) - usual
-    yield "amount in deviations from cleared events", cleared.deviations(own, start)
-    past = Timeline(events.group, events.time, asking)
-    lately = _Amounts(past, events.amount).mean(past.start(min(_LATELY, spec.longest)))
-    yield "recent amounts over those of cleared events", _log_amount(lately) - usual
+    yield "amount over that of cleared events", past.own_level - usual
+    yield "amount in deviations from cleared events", cleared.deviations(past.own, longest)
+    yield "recent amounts over those of cleared events", _log_amount(past.amounts.mean(min(_LATELY, longest))) - usual
 
 
-def standing(spec: ContextSpec, events: GroupedEvents, asking: GroupedEvents) -> Features:
+def standing(past: Past) -> Features:
     """The context of an entity or of a counterparty, with `features.version: 1`."""
-    yield from activity(spec, events, asking)
-    yield from verdicts(spec, events, asking)
+    yield from activity(past)
+    yield from verdicts(past)
 
 
-def acquaintance(spec: ContextSpec, events: GroupedEvents, asking: GroupedEvents) -> Features:
+def acquaintance(past: Past) -> Features:
     """The context of an entity and a counterparty together: whether they have met."""
-    past = Timeline(events.group, events.time, asking)
-    start = past.start(spec.longest)
-    yield "earlier events", np.log1p(past.end - start)
-    yield "recency of the last event", _recency(past, start, spec.longest)
+    yield "earlier events", np.log1p(past.timeline.end - past.timeline.start(past.spec.longest))
+    yield "recency of the last event", recency(past)
 
 
 def habit_names(fields: list[str]) -> list[str]:
@@ -248,48 +259,39 @@ def habit_names(fields: list[str]) -> list[str]:
 
 def habits(sequences: Sequences, rows: np.ndarray) -> Iterator[np.ndarray]:
     """[rows, habits], some at a time: each of the sorted rows beside its entity's last strictly earlier events."""
-    for part in filter(len, np.split(rows, 1 + np.flatnonzero(np.diff(rows // _CHUNK)))):
-        near = slice(max(part[0] - HABIT_EVENTS, 0), part[-1] + 1)
-        time, values, tokens = sequences.time[near], sequences.values[near].T.copy(), sequences.tokens[near].T.copy()
-        counts = _counted(sequences.entity[near], time)
-        first = np.where(tokens[0] == MISSING, np.nan, values[0])
-        found = [*_shares(counts, time, values, tokens[len(values) :]), _levels(counts, first)]
-        yield np.concatenate(found, dtype=np.float32).T[part - near.start]
+    for at in range(0, len(rows), _CHUNK):
+        own = rows[at : at + _CHUNK]
+        near = own - _BACK  # [1 + earlier events, rows], the row itself first
+        entity, time = (column.take(near, mode="clip") for column in (sequences.entity, sequences.time))
+        values, tokens = (
+            column.take(near, axis=0, mode="clip").transpose(2, 0, 1).copy()
+            for column in (sequences.values, sequences.tokens)
+        )
+        age = time[0] - time[1:]
+        counts = (near[1:] >= 0) & (entity[1:] == entity[0]) & (age > 0) & (age <= HABIT_SPAN)
+        first = np.where(tokens[0] == MISSING, np.float32("nan"), values[0])
+        found = [*_shares(counts, age, values, tokens[len(values) :]), _levels(counts, first)]
+        yield np.concatenate(found, dtype=np.float32).T
 
 
-def _counted(entity: np.ndarray, time: np.ndarray) -> list[np.ndarray]:
-    """For each distance from 1 on, whether the event that far back counts; from the first event that has one."""
-    counts = []
-    for back in range(1, HABIT_EVENTS + 1):
-        age = time[back:] - time[:-back]
-        counts.append((entity[back:] == entity[:-back]) & (age > 0) & (age <= HABIT_SPAN))
-    return counts
-
-
-def _shares(counts: list[np.ndarray], time: np.ndarray, values: np.ndarray, tokens: np.ndarray) -> list[np.ndarray]:
+def _shares(counts: np.ndarray, age: np.ndarray, values: np.ndarray, tokens: np.ndarray) -> list[np.ndarray]:
     """Shares of the last few events, and of the last many, that are like each event.
 
     For a number it is the share that are smaller, for another field the share with the same token, and at
     last the share within three hours of this time of day.
     """
-    numbers, clock, shares = len(values), time % DAY, []
-    counted, alike = np.zeros(len(time), np.uint8), np.zeros((numbers + len(tokens) + 1, len(time)), np.uint8)
-    for back, count in enumerate(counts, 1):
-        counted[back:] += count
-        alike[:numbers, back:] += (values[:, :-back] < values[:, back:]) & count
-        alike[numbers:-1, back:] += (tokens[:, :-back] == tokens[:, back:]) & count
-        alike[-1, back:] += (np.abs(np.abs(clock[back:] - clock[:-back]) - DAY // 2) > DAY * 3 // 8) & count
-        if back in _DEPTHS:
-            shares.append(alike / np.where(counted, counted, np.nan))
-    return shares
+    same_time = np.abs(age - age // DAY * DAY - DAY // 2) > DAY * 3 // 8
+    alike = (
+        np.concatenate([values[:, 1:] < values[:, :1], tokens[:, 1:] == tokens[:, :1], [same_time, counts]]) & counts
+    )
+    sums = (alike[:, :depth].view(np.uint8).sum(axis=1, dtype=np.uint8) for depth in _DEPTHS)
+    return [_mean(own[:-1], own[-1]) for own in sums]
 
 
-def _levels(counts: list[np.ndarray], value: np.ndarray) -> np.ndarray:
+def _levels(counts: np.ndarray, values: np.ndarray) -> np.ndarray:
     """The first number, which is the amount if there is one, beside quantiles, which a few outliers do not move."""
-    earlier = np.full((HABIT_EVENTS, len(value)), np.nan, np.float32)
-    for back, count in enumerate(counts, 1):
-        earlier[back - 1, back:] = np.where(count, value[:-back], np.nan)
-    latest, last = np.fmax.reduce(earlier[:_LATEST]), (~np.isnan(earlier)).sum(axis=0) - 1
-    ordered, events = np.sort(earlier.T.copy()), np.arange(len(value))  # NaN sorts last
-    low, median, high, top = (ordered[events, last * quarters // 4] for quarters in (1, 2, 3, 4))
-    return np.stack([value - median, value - high, value - top, median, high - low, top - median, latest - median])
+    value, earlier = values[0], np.where(counts, values[1:], np.float32("nan"))
+    latest, last = np.fmax.reduce(earlier[:_LATEST]), (earlier == earlier).sum(axis=0) - 1
+    ordered = np.sort(earlier.T.copy())  # NaN sorts last
+    low, median, high, top = ordered[np.arange(len(value)), last * np.arange(1, 5)[:, None] // 4]
+    return np.array([value - median, value - high, value - top, median, high - low, top - median, latest - median])

@@ -16,6 +16,7 @@ from txnflow.training.features.context import (
     ContextSpec,
     Features,
     GroupedEvents,
+    Past,
     acquaintance,
     habit_names,
     habits,
@@ -72,7 +73,7 @@ class Encoded:
 
 Compute = Callable[[Encoded, np.ndarray, np.ndarray, np.ndarray], np.ndarray]
 """From the events, rows in order, their groups and the places among them that ask, to [asking, names]."""
-Describe = Callable[[ContextSpec, GroupedEvents, GroupedEvents], Features]
+Describe = Callable[[Past], Features]
 
 
 @dataclass(frozen=True)
@@ -94,6 +95,10 @@ class Pass:
     """For the pass that only hands these on."""
     as_entity: bool = False
     """Whether a counterparty's past is not its group's, but that of the entity with its id."""
+    describe: Callable[[GroupedEvents, GroupedEvents], np.ndarray] | None = None
+    """What `compute` does with a group's events and the asking ones, in a pass that reads no tokens."""
+    others: Sequence[int] = ()
+    """The columns of `Encoded.keys` whose distinct values it counts."""
 
 
 def passes(config: Config, tokenizer: Tokenizer, attributes: Attributes | None, plan: ContextPlan | None) -> list[Pass]:
@@ -138,25 +143,32 @@ def _planned(spec: ContextSpec, plan: ContextPlan, counterparties: list[str]) ->
         together: dict[Tier, Describe] = {Tier.SUMMARY: plan.summary, Tier.DETAIL: plan.pair}
         yield _grouped(spec, (f"p{index}", "entity"), f"entity with {name}", together)
         if index in plan.payees:
-            yield _as_entity(_grouped(spec, (f"p{index}",), f"{name} as an entity", whole([])), spec, whole([]), index)
+            yield _as_entity(_grouped(spec, (f"p{index}",), f"{name} as an entity", whole([])), index)
 
 
 def _grouped(
     spec: ContextSpec, by: tuple[str, ...], whose: str, parts: dict[Tier, Describe], others: Sequence[int] = ()
 ) -> Pass:
+    def describe(events: GroupedEvents, asking: GroupedEvents) -> np.ndarray:
+        past = Past(spec, events, asking)
+        return np.array([values.astype(np.float32) for part in parts.values() for _, values in part(past)]).T
+
     def compute(encoded: Encoded, rows: np.ndarray, group: np.ndarray, asking: np.ndarray) -> np.ndarray:
         events = encoded.grouped(rows, group, others)
-        return _described(spec, parts, events, events[asking])
+        return describe(events, events[asking])
 
     none = np.zeros(0, np.int64)
     nothing = GroupedEvents(none, none, np.zeros(0), none, none, np.zeros((0, len(others)), np.uint64))
-    named = [(f"{whose}: {name}", tier) for tier, part in parts.items() for name, _ in part(spec, nothing, nothing)]
+    named = [
+        (f"{whose}: {name}", tier) for tier, part in parts.items() for name, _ in part(Past(spec, nothing, nothing))
+    ]
     # Any verdict but a late report of fraud comes after exactly the label delay.
     reach = max(spec.longest, HOUR) + spec.label_delay
-    return Pass(by, [name for name, _ in named], [tier for _, tier in named], compute, reach, LATEST_REPORT)
+    names, tiers = [name for name, _ in named], [tier for _, tier in named]
+    return Pass(by, names, tiers, compute, reach, LATEST_REPORT, describe=describe, others=others)
 
 
-def _as_entity(own: Pass, spec: ContextSpec, parts: dict[Tier, Describe], party: int) -> Pass:
+def _as_entity(own: Pass, party: int) -> Pass:
     def compute(encoded: Encoded, rows: np.ndarray, group: np.ndarray, asking: np.ndarray) -> np.ndarray:
         sequences, rows = encoded.sequences, rows[asking]
         asked = encoded.grouped(rows, encoded.entities_with(encoded.keys[rows, 1 + party]))
@@ -164,16 +176,10 @@ def _as_entity(own: Pass, spec: ContextSpec, parts: dict[Tier, Describe], party:
         opens, closes = (at[np.argsort(asked.group[opens])] for at in (opens, np.append(opens[1:], len(rows)) - 1))
         first = first_row_from(sequences, asked.group[opens], asked.time[opens] - own.reach - own.late_reach)
         past = spans(first, first_row_from(sequences, asked.group[opens], asked.time[closes]))
-        return _described(spec, parts, encoded.grouped(past, sequences.entity[past]), asked)
+        assert own.describe
+        return own.describe(encoded.grouped(past, sequences.entity[past]), asked)
 
     return replace(own, compute=compute, as_entity=True)
-
-
-def _described(
-    spec: ContextSpec, parts: dict[Tier, Describe], events: GroupedEvents, asking: GroupedEvents
-) -> np.ndarray:
-    found = (values for part in parts.values() for _, values in part(spec, events, asking))
-    return np.stack([values.astype(np.float32) for values in found], axis=1)
 
 
 def context_names(context: list[Pass]) -> list[str]:

@@ -5,21 +5,18 @@ they name a moment, and a model learns by heart which moments had frauds. A busy
 how an amount compares with its usual ones, rounded.
 """
 
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from txnflow.training.features.context import (
-    ContextSpec,
     Features,
     GroupedEvents,
-    Timeline,
-    acquaintance,
+    Past,
     activity,
     against_the_mean,
-    known_labels,
-    running,
+    pairs,
+    recency,
     verdicts,
 )
 from txnflow.training.features.periods import DAY
@@ -54,76 +51,77 @@ class ContextPlan(Document):
         """That of a prepare stage or a model; None with `features.version: 1`."""
         return cls.read(folder / CONTEXT) if (folder / CONTEXT).exists() else None
 
-    def covered(self, spec: ContextSpec, asking: GroupedEvents) -> np.ndarray:
+    def covered(self, past: Past) -> np.ndarray:
         """How much of the longest window has passed since the table began, in whole days."""
-        return np.minimum(((asking.time - self.began).clip(0) // DAY + 1) * DAY, spec.longest)
+        return np.minimum((np.maximum(past.asking.time - self.began, 0) // DAY + 1) * DAY, past.spec.longest)
 
-    def is_busy(self, spec: ContextSpec, past: Timeline, asking: GroupedEvents) -> np.ndarray:
+    def is_busy(self, past: Past) -> np.ndarray:
         """The last day is passed over if there are more: a burst is what the detail is for."""
-        covered = self.covered(spec, asking)
-        earlier = np.where(covered > 2 * DAY, past.start(DAY), past.end) - past.start(spec.longest)
+        covered, line = self.covered(past), past.timeline
+        earlier = np.where(covered > 2 * DAY, line.start(DAY), line.end) - line.start(past.spec.longest)
         return earlier * DAY > self.busy * covered
 
-    def summary(self, spec: ContextSpec, events: GroupedEvents, asking: GroupedEvents) -> Features:
-        past = Timeline(events.group, events.time, asking)
-        rate = (past.end - past.start(spec.longest)) * (spec.longest / self.covered(spec, asking))
-        yield "how common", np.round(4 * np.log1p(rate)) / 12
-        labels, is_fraud, _ = known_labels(spec, events, asking)
-        frauds, start = running(is_fraud), labels.start(spec.longest)
+    def summary(self, past: Past) -> Features:
+        spec, line, labels, frauds = past.spec, past.timeline, past.labels, past.frauds
+        rate = (line.end - line.start(spec.longest)) * (spec.longest / self.covered(past))
+        yield "how common", np.rint(4 * np.log1p(rate)) / 12
+        start = labels.start(spec.longest)
         share = labels.total(frauds, start) / (labels.end - start + _GENUINE_TO_BEGIN_WITH)
         yield "share of known frauds", 2 * np.sqrt(share)
-        for name, span in spec.spans()[:-1][-1:]:
+        for name, span in spec.spans[:-1][-1:]:
             lately = labels.start(span)
             before = (frauds[lately] - frauds[start] + 0.1) / (lately - start + _GENUINE_TO_BEGIN_WITH)
             # On the scale of square roots, a count has the same deviation of a half whatever its mean.
             excess = 2 * (np.sqrt(labels.total(frauds, lately)) - np.sqrt(before * (labels.end - lately)))
             has_a_before = lately - start >= _GENUINE_TO_BEGIN_WITH
-            yield f"surge of known frauds in {name}", np.log1p((excess - _SURGE).clip(0).round() * has_a_before)
+            yield f"surge of known frauds in {name}", np.log1p(np.rint(np.maximum(excess - _SURGE, 0)) * has_a_before)
 
-    def detail(self, spec: ContextSpec, events: GroupedEvents, asking: GroupedEvents, others: list[str]) -> Features:
+    def detail(self, past: Past, others: list[str]) -> Features:
         """`others` names the columns of `events.others`."""
-        past = Timeline(events.group, events.time, asking)
-        busy, counted = self.is_busy(spec, past, asking), self._counted(spec)
-        growing = {f"events in {name}" for name, _ in spec.spans()} - {f"events in {n}" for n, _ in counted.spans()}
-        longest = spec.spans()[-1][0]
+        spec, line, busy = past.spec, past.timeline, self.is_busy(past)
+        filling = max(1, sum(span <= self.filled for _, span in spec.spans))  # the windows that fill, or the shortest
+        growing, longest = {f"events in {name}" for name, _ in spec.spans[filling:]}, spec.spans[-1][0]
         steady = {f"mean amount in {longest}", f"amount over the mean of {longest}", *_STEADY}
+        some_are_busy = busy.any()
         # In activity, what is missing stays so, which tells scoring of a group that is new.
         for describe, hidden in ((activity, 0), (verdicts, np.nan)):
-            for name, values in describe(spec, events, asking):
+            for name, values in describe(past):
+                if some_are_busy:
+                    values = np.where(busy, np.rint(2 * values) / 2 if name in steady else values * hidden, values)
                 if name not in growing and (name != "known labels" or not growing):
-                    yield name, np.where(busy, np.round(2 * values) / 2 if name in steady else values * hidden, values)
+                    yield name, values
         for column, other in enumerate(others):
-            found = _distinct(events, events.others[:, column], asking, [span for _, span in spec.spans()])
-            for (name, _), count in zip(counted.spans(), found, strict=False):
-                yield f"distinct {other} in {name}", np.where(busy, np.nan, np.log1p(count))
-            each = found[-1] / (past.end - past.start(spec.longest) + 1)
-            yield f"distinct {other} per event", np.where(busy, np.nan, each)
+            found = np.full((len(spec.spans), len(busy)), np.nan)
+            if not busy.all():
+                events = (
+                    past.events[np.isin(past.events.group, past.asking.group[~busy])] if some_are_busy else past.events
+                )
+                found[:, ~busy] = _distinct(events, column, past.asking[~busy], [span for _, span in spec.spans])
+            for (name, _), count in zip(spec.spans[:filling], found, strict=False):
+                yield f"distinct {other} in {name}", np.log1p(count)
+            yield f"distinct {other} per event", found[-1] / (line.end - line.start(spec.longest) + 1)
 
-    def pair(self, spec: ContextSpec, events: GroupedEvents, asking: GroupedEvents) -> Features:
+    def pair(self, past: Past) -> Features:
         """The detail of an entity and a counterparty together."""
-        past = Timeline(events.group, events.time, asking)
-        busy = self.is_busy(spec, past, asking)
-        yield "recency of the last event", dict(acquaintance(spec, events, asking))["recency of the last event"] * ~busy
-        if spec.has_amount:
-            yield "amount over their mean", against_the_mean(spec, past, events, asking) * ~busy
-
-    def _counted(self, spec: ContextSpec) -> ContextSpec:
-        """With the windows that fill, and at least the shortest."""
-        return replace(spec, windows=spec.windows[: max(1, sum(span <= self.filled for _, span in spec.spans()))])
+        is_quiet = ~self.is_busy(past)
+        yield "recency of the last event", recency(past) * is_quiet
+        if past.spec.has_amount:
+            yield "amount over their mean", against_the_mean(past) * is_quiet
 
 
-def _distinct(events: GroupedEvents, values: np.ndarray, asking: GroupedEvents, spans: list[int]) -> list[np.ndarray]:
-    """For each span, how many values the group had in it. 0 is no value.
+def _distinct(events: GroupedEvents, column: int, asking: GroupedEvents, spans: list[int]) -> list[np.ndarray]:
+    """For each span, how many values of a column of `others` the group had in it. 0 is no value.
 
     An event counts while it is in the span and the one before it with its value is not.
     """
-    present = np.flatnonzero(values)
-    group, time, values = events.group[present], events.time[present], values[present]
+    present = events.others[:, column].nonzero()[0]
+    group, time, values = events.group[present], events.time[present], events.others[present, column]
     order, before = np.lexsort((values, group)), np.full(len(time), -np.inf)
-    repeats = (np.diff(group[order]) == 0) & (np.diff(values[order]) == 0)
-    before[order[1:][repeats]] = time[order[:-1][repeats]]
-    keys, now, found = group + 1j * time, asking.group + 1j * asking.time, []
+    later, earlier = order[1:], order[:-1]
+    repeats = (group[later] == group[earlier]) & (values[later] == values[earlier])
+    before[later[repeats]] = time[earlier[repeats]]
+    keys, now, found = pairs(group, time), pairs(asking.group, asking.time), []
     for span in spans:
-        begun = np.sort(group + 1j * np.maximum(time, before + span), kind="stable")
-        found.append(np.searchsorted(begun, now) - np.searchsorted(keys, now - 1j * span))
+        begun = np.sort(pairs(group, np.maximum(time, before + span)), kind="stable")
+        found.append(begun.searchsorted(now) - keys.searchsorted(now - 1j * span))
     return found
