@@ -14,6 +14,7 @@ from txnflow.cli.home import clean, inspect, ui
 from txnflow.cli.models import embed, models, monitor, promote, score
 from txnflow.cli.onboarding import check, init
 from txnflow.cli.retraining import retrain, schedule
+from txnflow.cli.serving import log, serve
 from txnflow.cli.stages import compare, stage
 from txnflow.cli.status import status
 from txnflow.cli.training import resume, run, study
@@ -27,6 +28,8 @@ COMMANDS: list[Callable[..., None]] = [
     resume,
     status,
     score,
+    serve,
+    log,
     embed,
     monitor,
     models,

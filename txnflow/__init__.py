@@ -7,6 +7,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Config",
     "Model",
+    "Scorer",
     "ScoringWarning",
     "TrainedRun",
     "TxnflowError",
@@ -21,12 +22,14 @@ if TYPE_CHECKING:
     from txnflow.training.config import Config, load_config
     from txnflow.training.errors import TxnflowError
     from txnflow.training.scoring.api import Model, ScoringWarning, load_model
+    from txnflow.training.serving.api import Scorer
 
 # Every command and every worker imports this package, so a name's module loads only when it is asked for.
 _MODULES = {
     **dict.fromkeys(["Config", "load_config"], "txnflow.training.config"),
     **dict.fromkeys(["Model", "ScoringWarning", "load_model"], "txnflow.training.scoring.api"),
     **dict.fromkeys(["TrainedRun", "train"], "txnflow.flows.notebook"),
+    "Scorer": "txnflow.training.serving.api",
     "TxnflowError": "txnflow.training.errors",
 }
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from txnflow.training.config import Config
 from txnflow.training.features.periods import PERIODS, Periods, microseconds, time_of
 from txnflow.training.features.prepared import PeriodCounts
+from txnflow.training.features.tokenizer import text_hash
 
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection
@@ -33,6 +34,11 @@ def keeps_labels(config: Config) -> str:
         return "true"
     draw = hash_sql(f"'{config.seed}:' || entity")
     return f"{draw} < {int(config.split.label_share * 2**32)}"
+
+
+def is_keeping_labels(config: Config, entity: str) -> bool:
+    """`keeps_labels`, for one entity."""
+    return text_hash(f"{config.seed}:{entity}") < int(config.split.label_share * 2**32)
 
 
 def label_known_at(config: Config, time: int) -> str:

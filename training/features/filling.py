@@ -119,7 +119,7 @@ def encode_fields(
 
     gap = np.diff(time, prepend=columns["time"][max(start - 1, 0)])
     numbers = [batch[f"n{index}"].to_numpy(zero_copy_only=False) for index in range(len(tokenizer.numbers) - 1)]
-    numbers.append(np.where(new_entity | (gap > LONGEST_GAP), np.nan, gap / SECOND))
+    numbers.append(gaps(gap, new_entity))
 
     tokens = [field.tokens(column) for field, column in zip(tokenizer.numbers, numbers, strict=True)]
     for index, category in enumerate(tokenizer.categories):
@@ -132,6 +132,10 @@ def encode_fields(
     columns["tokens"][rows] = np.stack(tokens, axis=1)
     values = [field.values(column) for field, column in zip(tokenizer.numbers, numbers, strict=True)]
     columns["values"][rows] = np.stack(values, axis=1)
+
+
+def gaps(since_the_last: np.ndarray, new_entity: np.ndarray) -> np.ndarray:
+    return np.where(new_entity | (since_the_last > LONGEST_GAP), np.nan, since_the_last / SECOND)
 
 
 def _by_entity(entity: np.ndarray) -> Ordered:

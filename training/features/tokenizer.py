@@ -1,5 +1,8 @@
 """The tokenizer: how each field of an event becomes a token and, for numbers, a scaled value."""
 
+import hashlib
+from collections.abc import Sequence
+from functools import cached_property
 from typing import Annotated, Literal
 
 import numpy as np
@@ -15,6 +18,11 @@ from txnflow.training.store.manifest import Fingerprint
 MISSING = 0
 LONGEST_GAP = 30 * DAY
 """A longer gap looks like none at all, so that a token depends on a bounded past."""
+
+
+def text_hash(text: str) -> int:
+    """As `hash_sql`."""
+    return int.from_bytes(hashlib.md5(text.encode(), usedforsecurity=False).digest()[:4])
 
 
 class NumberField(BaseModel):
@@ -34,9 +42,9 @@ class NumberField(BaseModel):
     def values(self, numbers: np.ndarray) -> np.ndarray:
         """Linear near the centre and logarithmic in the tails; 0 where missing."""
         if self.kind == "gap":
-            return np.nan_to_num(np.log1p(numbers) / 4 - 2)
+            return np.where(np.isnan(numbers), 0, np.log1p(numbers) / 4 - 2)
         with np.errstate(over="ignore"):
-            return np.nan_to_num(np.clip(np.arcsinh((numbers - self.centre) / self.spread), -20, 20))
+            return np.where(np.isnan(numbers), 0, np.arcsinh((numbers - self.centre) / self.spread).clip(-20, 20))
 
     def unscaled(self, values: np.ndarray | float) -> np.ndarray:
         """The table's numbers, from their `values`. Not for the gap."""
@@ -59,6 +67,20 @@ class CategoryField(BaseModel):
     @property
     def size(self) -> int:
         return 1 + len(self.values) + self.buckets
+
+    def tokens(self, texts: Sequence[str | None]) -> list[int]:
+        """For a few. `encode_fields` gives the same of a table."""
+        found = {
+            text: self._known[text]
+            if text in self._known
+            else 1 + len(self.values) + text_hash(str(text)) % self.buckets
+            for text in dict.fromkeys(texts)
+        }
+        return list(map(found.__getitem__, texts))
+
+    @cached_property
+    def _known(self) -> dict[str | None, int]:
+        return {text: token for token, text in enumerate([None, *self.values])}
 
     def describe(self, token: int) -> str:
         if token == MISSING:

@@ -1,6 +1,8 @@
 """Fraud's arms and a target's, as functions of a table of features, and the words for their reasons."""
 
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -34,10 +36,23 @@ def feature_table(model: StoredModel, results: Results) -> pa.Table:
     return table
 
 
-def explain_events(model: StoredModel, config: Config, folder: Path, rows: np.ndarray) -> Explaining:
+def explain_rows(model: StoredModel, config: Config, folder: Path, rows: np.ndarray) -> Explaining:
     """`folder` has the encoded events, and `rows` are sorted."""
-    sequences, examples, tokenizer = Sequences.open(folder), Examples.open(folder), model.tokenizer
-    table, typical = gbdt_features(sequences, examples, rows), model.meanings.typical
+    as_read = read_rows(folder, rows, config.data.field_columns).to_pydict()
+    return explain_events(model, config, Sequences.open(folder), Examples.open(folder), rows, as_read)
+
+
+def explain_events(
+    model: StoredModel,
+    config: Config,
+    sequences: Sequences,
+    examples: Examples,
+    chosen: np.ndarray,
+    as_read: Mapping[str, list[Any]],
+) -> Explaining:
+    """`as_read` has the chosen examples' columns, by alias."""
+    rows, tokenizer = examples.rows(chosen), model.tokenizer
+    table, typical = gbdt_features(sequences, examples, chosen), model.meanings.typical
     blend, entity = model.arms.choices.blends[model.arms.shipped], " and ".join(config.data.entity)
     names, fields, numbers = column_names(tokenizer, model.card.context), len(tokenizer.fields), len(tokenizer.numbers)
     if "finetuned" in blend.weights:
@@ -71,11 +86,11 @@ def explain_events(model: StoredModel, config: Config, folder: Path, rows: np.nd
         return blend.total(logits)
 
     columns = {column.name: column.alias for column in reversed(config.data.columns)}
-    as_read, meanings = read_rows(folder, rows, list(columns.values())), [meaning(n, tokenizer, entity) for n in names]
+    meanings = [meaning(n, tokenizer, entity) for n in names]
     place = {name: at for at, name in reversed(list(enumerate(names)))}
 
     def of_a_column(example: int, name: str) -> str:
-        value, field = as_read[columns[name]][example].as_py() if name in columns else None, place.get(name, fields)
+        value, field = as_read[columns[name]][example] if name in columns else None, place.get(name, fields)
         habit, kind = name, tokenizer.fields[field].kind if field < fields else ""
         if kind == "gap":
             return _since(np.expm1(4 * (float(table[example, field]) + 2)), entity)

@@ -227,7 +227,7 @@ def _merge(con: Connection, data: DataConfig, start: int, end: int) -> None:
 def _apply_labels(con: Connection, data: DataConfig, source: Source, formats: dict[str, str]) -> list[str]:
     """A listed event is a fraud from its `known_at`. The others are not, unless a label column says so."""
     con.execute("UPDATE merged SET label = 0 WHERE label IS NULL")
-    listing = data.label_file or LabelFile(path=source.name, id=_id_column(con, source, str(data.id)))
+    listing = label_listing(con, data, source)
     with open_label_file(con, source, listing) as table:
         bad_rows = BadRows(data.on_bad_rows == "skip", None)
         order = formats.get("known_at") or formats.get("time")
@@ -235,10 +235,14 @@ def _apply_labels(con: Connection, data: DataConfig, source: Source, formats: di
         return apply_label_file(table, "merged", listed, bad_rows, order, scoring=True)[0]
 
 
-def _id_column(con: Connection, source: Source, own: str) -> str:
+def label_listing(con: Connection, data: DataConfig, source: Source) -> LabelFile:
     """A model that was trained on a label column takes a list with the table's id column, or with `id`."""
-    with source.open(con, {own: "data.id"}, optional=[own]) as table:
-        return "id" if match_columns(table.all_columns, [own], table.name) == [None] else own
+    if data.label_file:
+        return data.label_file
+    with source.open(con, {(own := str(data.id)): "data.id"}, optional=[own]) as table:
+        return LabelFile(
+            path=source.name, id="id" if match_columns(table.all_columns, [own], table.name) == [None] else own
+        )
 
 
 def select_past(con: Connection, config: Config, context: list[Pass]) -> None:

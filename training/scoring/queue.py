@@ -56,13 +56,13 @@ def fraud_output(
     """`id` and `score` in input order, with `alert` and `reasons` if those are wanted; or a queue."""
     if wanted.reasons is None and not wanted.is_queue:
         return results.reader("id")
-    from txnflow.training.scoring.explaining import explain_events
+    from txnflow.training.scoring.explaining import explain_rows
 
     alerts, rows = results.alerts, results.rows()
 
     def reasons(places: np.ndarray, needed: np.ndarray) -> pa.Array:
         return reasons_for(
-            lambda some: explain_events(model, config, results.folder, some), rows[places], needed, wanted.reasons or 0
+            lambda some: explain_rows(model, config, results.folder, some), rows[places], needed, wanted.reasons or 0
         )
 
     if wanted.is_queue:

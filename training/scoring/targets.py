@@ -53,6 +53,12 @@ def refuse_for_fraud(model: StoredModel, at: object, entities: object) -> None:
         raise ConfigError(f"--at and --entities are for a target; fraud is scored event by event. {cure}")
 
 
+def reach_of(question: Question) -> int:
+    """No event further back than this before a cutoff changes an answer."""
+    activity = microseconds(question.target.activity) if question.target.aggregate else 0
+    return max(question.plan.reach, activity) + LONGEST_GAP
+
+
 def answer(
     model: StoredModel,
     config: Config,
@@ -86,9 +92,8 @@ def answer(
         times = one(con, "SELECT min(cutoff), max(cutoff) FROM listed") if entities else (None, None)
         if times[0] is not None and request.at is not None:
             raise ConfigError(f"{entities and entities.name} gives each row a cutoff, so leave out --at.")
-        reach = max(question.plan.reach, microseconds(question.target.activity) if question.target.aggregate else 0)
         request = replace(request, at=request.at if times[1] is None else times[1])
-        found, at = gather_before(con, config, question.formats, request, reach + LONGEST_GAP, times[0])
+        found, at = gather_before(con, config, question.formats, request, reach_of(question), times[0])
         warnings += found.warnings
         _choose_examples(con, question, at, entities is not None)
         if not (count := one(con, "SELECT count(*) FROM examples")[0]):

@@ -48,13 +48,10 @@ def open_label_file(con: Connection, source: Source, listing: LabelFile) -> Abst
     return source.open(con, {listing.id: "data.label_file.id", listing.known_at: "data.label_file.known_at"})
 
 
-def apply_label_file(
-    table: Table, events: str, data: DataConfig, bad_rows: BadRows, order: str | None, scoring: bool
+def read_label_file(
+    table: Table, data: DataConfig, bad_rows: BadRows, order: str | None, scoring: bool
 ) -> tuple[list[str], str | None]:
-    """Mark the listed events. Gives warnings and the order of the file's dates; `order` is its fallback.
-
-    A listed event whose `known_at` is skipped as bad stays a fraud, known after `label_delay`.
-    """
+    """Create `listed_frauds`. Gives warnings and the order of the file's dates; `order` is its fallback."""
     listing = data.label_file
     assert listing
     time = other_time(listing.known_at, listing.time_format, "data.label_file.time_format", data)
@@ -62,26 +59,35 @@ def apply_label_file(
     order = date_order(table, time, order)
     warnings = table.warnings + doubts
     if not table.rows:
+        table.con.execute("CREATE TABLE listed_frauds (id VARCHAR, known_at BIGINT, fault SMALLINT)")
         return [*warnings, f"{table.name} lists no frauds, so every event counts as not fraud."], order
 
     def columns(reading: Reading) -> list[str]:
         key = read_key(reading, [listing.id], "id")
         return [f"{key} AS id", f"{read_time(reading, time, order)}::BIGINT AS known_at"]
 
+    fill(table, "listed_frauds", columns, bad_rows)
+    verdicts = {"label", "fraud", "isfraud", "target", "class", "outcome", "verdict"}
+    for name in table.all_columns:
+        if loose(name).rstrip("?") in verdicts:
+            warnings.append(f"Every row of {table.name} counts as a fraud: its column {quoted(name)} is not read.")
+    return warnings, order
+
+
+def apply_label_file(
+    table: Table, events: str, data: DataConfig, bad_rows: BadRows, order: str | None, scoring: bool
+) -> tuple[list[str], str | None]:
+    """Read it, and mark the listed events. One whose `known_at` is skipped as bad is known after `label_delay`."""
     before = bad_rows.count
     try:
-        fill(table, "listed_frauds", columns, bad_rows)
-        warnings += _mark(table, events, data, bad_rows, scoring)
+        warnings, order = read_label_file(table, data, bad_rows, order, scoring)
+        warnings += _mark(table, events, data, bad_rows, scoring) if table.rows else []
     finally:
         table.con.execute("DROP TABLE IF EXISTS listed_frauds")
     if bad := bad_rows.count - before:
         warnings.append(
             f"{table.name} has {bad:,} bad rows. Those with an id still count as frauds, known after data.label_delay."
         )
-    verdicts = {"label", "fraud", "isfraud", "target", "class", "outcome", "verdict"}
-    for name in table.all_columns:
-        if loose(name).rstrip("?") in verdicts:
-            warnings.append(f"Every row of {table.name} counts as a fraud: its column {quoted(name)} is not read.")
     return warnings, order
 
 

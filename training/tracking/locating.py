@@ -80,6 +80,11 @@ def split_alias(reference: Reference) -> tuple[str, str] | None:
     return (name, alias) if name and alias and "/" not in alias else None
 
 
+def alias_in(home: Home, reference: Reference) -> tuple[str, str] | None:
+    """The name and the alias, unless a run or a folder is called so."""
+    return None if find_run(home, reference) or os.path.isdir(_path(reference)) else split_alias(reference)  # noqa: PTH112
+
+
 def model_of_run(run: Run) -> Path:
     record = run.record()
     for folder in (

@@ -16,7 +16,7 @@ from support.tables import small_config
 from txnflow.training.bundle.folder import StoredModel
 from txnflow.training.errors import ConfigError
 from txnflow.training.report.wording import pace
-from txnflow.training.scoring.explaining import explain_events
+from txnflow.training.scoring.explaining import explain_rows
 from txnflow.training.tracking.registry import register_model
 
 pytestmark = pytest.mark.slow  # reasons need a table that is large enough to learn from
@@ -136,7 +136,7 @@ def test_taking_away_the_top_reason_moves_the_score_more_than_a_random_one(plain
         .astype(int)
         .isin(pd.read_parquet(plain.folder / "predictions.parquet").nlargest(40, f"score_{arm}")["id"])
     )
-    explaining = explain_events(model, plain.config, prepared, rows)
+    explaining = explain_rows(model, plain.config, prepared, rows)
     whole = explaining.output(explaining.table, rows)
     expected = pd.read_parquet(plain.folder / "predictions.parquet")[f"score_{arm}"].nlargest(40)
     assert sorted(1 / (1 + np.exp(-whole))) == pytest.approx(sorted(expected), abs=1e-4)

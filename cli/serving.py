@@ -1,0 +1,88 @@
+"""The commands of the server."""
+
+import json
+import shlex
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from txnflow.cli import output
+from txnflow.cli.models import LabelsOption, ModelOption, OutputOption, ReadingOption, only_one
+from txnflow.cli.options import HomeOption, JsonOption
+from txnflow.training.errors import ConfigError
+from txnflow.training.store.home import HOST, Home
+
+if TYPE_CHECKING:
+    from txnflow.training.serving.engine import Engine
+
+StateOption = Annotated[
+    Path | None, typer.Option(metavar="DIR", help="Where the server keeps its events. By default in the home.")
+]
+
+
+def serve(
+    model: ModelOption,
+    history: Annotated[
+        list[str] | None, typer.Option(metavar="PATH", help="Earlier events, to start from. Needed only once.")
+    ] = None,
+    labels: LabelsOption = None,
+    state: StateOption = None,
+    shadow: Annotated[
+        str | None, typer.Option(metavar="MODEL", help="A second model, whose scores are only logged.")
+    ] = None,
+    host: Annotated[str, typer.Option(help="Any address but this machine's own needs TXNFLOW_TOKEN.")] = HOST,
+    port: Annotated[int, typer.Option(min=0, max=65535, metavar="N", help="0 takes a free one.")] = 8700,
+    overrides: ReadingOption = None,
+    home: HomeOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Score events over HTTP as they happen."""
+    from txnflow.training.serving import listening
+    from txnflow.training.serving.engine import MAIN, SHADOW, Engine
+    from txnflow.training.serving.following import Followed
+
+    references = {MAIN: model} | ({} if shadow is None else {SHADOW: shadow})
+    models = {role: Followed(Home.find(home), reference) for role, reference in references.items()}
+    sources = only_one("--history", history), only_one("--labels", labels)
+
+    def start() -> Engine:
+        output.note("Loading the model and its history")
+        return Engine(models, state, ["runtime.threads=1", *(overrides or ())], *sources, output.warn, output.note)
+
+    listening.serve(host, port, start, _announce)
+
+
+def _announce(url: str, engine: "Engine") -> None:
+    from txnflow.training.serving.engine import MAIN
+    from txnflow.training.serving.tables import example_event
+
+    main = engine.served[MAIN]
+    events = len(main.memory)
+    output.emit({"url": url, "model": main.version, "model_key": main.key, "state": engine.folder, "events": events})
+    body = json.dumps({"events": [example_event(main.config.data, main.reader.needed, engine.now)], "reasons": 3})
+    output.say(f"Serving {main.version} at {url}, with {events:,} events in {engine.folder}")
+    output.say(f"To score an event, which is then kept:\n  curl {url}/score -d {shlex.quote(body)}")
+
+
+def log(
+    file: OutputOption,
+    model: Annotated[str | None, typer.Option(metavar="MODEL", help="What the server was started with.")] = None,
+    state: StateOption = None,
+    home: HomeOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Export a server's events, labels and scores."""
+    from txnflow.training.serving.following import Followed
+    from txnflow.training.serving.tables import export_log
+
+    if state is None and model is None:
+        raise ConfigError("Say which server's log: give its --model, or its --state if it has one.")
+    found = export_log(state or Followed(Home.find(home), str(model)).usual_state(), file)
+    for warning in found.warnings:
+        output.warn(warning)
+    output.emit(found.model_dump())
+    scored = f", of which the server scored {found.scored:,}" + f" from {found.since} on" * bool(found.scored)
+    output.say(f"Wrote {found.rows:,} events to {found.output}{scored}")
+    if found.labels:
+        output.say(f"Wrote when each fraud became known to {found.labels}")

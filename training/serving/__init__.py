@@ -1,0 +1,1 @@
+"""Scoring events as they arrive, from a history that the server keeps."""

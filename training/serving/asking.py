@@ -1,0 +1,57 @@
+"""A target's answers for some entities: the batch's own code, on just their kept events."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from txnflow.training.errors import DataError
+from txnflow.training.scoring.gathering import Request, Since
+from txnflow.training.scoring.targets import answer
+from txnflow.training.serving.reading import Row, flat
+from txnflow.training.serving.served import Served
+from txnflow.training.serving.state import Events, State
+from txnflow.training.serving.tables import column_of, kinds_of, table_of
+from txnflow.training.sources.examples import own_columns
+from txnflow.training.sources.headers import quoted
+from txnflow.training.sources.source import InMemory
+from txnflow.training.store.job import Watcher
+
+
+def listed(served: Served, name: str, entities: Sequence[object]) -> tuple[list[str], pa.Table]:
+    """Their names, and the table that `score --entities` would read. Each is a value, or such a file's row."""
+    target = served.model.target(name).question.target
+    names = (target.labels and target.labels.entity) or served.config.data.entity
+    rows: list[Row] = []
+    for at, entity in enumerate(entities):
+        if not isinstance(entity, Mapping):
+            parts = entity.split("|") if len(names) > 1 and isinstance(entity, str) else [entity]
+            if len(parts) != len(names):
+                raise DataError(
+                    f"entities[{at}] needs {', '.join(map(quoted, names))}. Send an object with those keys."
+                )
+            entity = dict(zip(names, parts, strict=True))
+        rows.append(flat(f"entities[{at}]", entity))
+    columns = [*names, *(column.name for column in own_columns(name, target))]
+    kinds = dict.fromkeys(columns, pa.string()) | kinds_of(iter([Events((), (), (), (), (), (), rows)]))
+    table = pa.table({key: column_of([row.get(key) for row in rows], kinds[key]) for key in columns})
+    return served.reader.entities(rows, names), table
+
+
+def ask(
+    served: Served, folder: Path, name: str, whom: tuple[list[str], pa.Table], at: Since | None, now: int
+) -> list[dict[str, Any]]:
+    """By default just after `now`."""
+    data = served.config.data
+    with closing(State(folder)) as state:
+        chunks = list(state.events(whom[0])) or [Events((), (), (), (), (), (), [])]
+    kinds = dict.fromkeys(served.reader.needed, pa.string()) | kinds_of(iter(chunks))
+    kinds.pop(data.label or "", None)
+    events = InMemory("the kept events", pa.concat_tables(pa.table(table_of(own, data, kinds)) for own in chunks))
+    request = Request.of(data, events, at=at)
+    request = replace(request, at=now + (data.time_unit or 1)) if at is None else request
+    found = answer(served.model, served.own_config, name, request, InMemory("entities", whom[1]), Watcher())
+    return found.table.to_pylist()

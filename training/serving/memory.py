@@ -1,0 +1,219 @@
+"""The kept events as one model encodes them, in memory, and what its arms read of those that arrive."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from txnflow.training.config import Config
+from txnflow.training.encoding.labelling import is_keeping_labels
+from txnflow.training.features.context import HABIT_EVENTS, GroupedEvents
+from txnflow.training.features.filling import gaps
+from txnflow.training.features.passes import Encoded, Pass
+from txnflow.training.features.periods import NEVER, microseconds
+from txnflow.training.features.prepared import Examples, Sequences
+from txnflow.training.features.tokenizer import Tokenizer
+from txnflow.training.features.windows import FORTNIGHT
+from txnflow.training.serving.state import Events
+from txnflow.training.serving.verdicts import verdict_times
+
+_NO_ROWS = np.zeros(0, np.int64)
+
+
+class _Groups:
+    """For each key, its rows in order. Those that were there at the start share one array."""
+
+    def __init__(self, keys: np.ndarray, order: np.ndarray) -> None:
+        self._order, self._starts = order, np.append(0, np.cumsum(np.bincount(keys)))
+        self.changed: dict[int, np.ndarray] = {}
+
+    def __getitem__(self, key: int) -> np.ndarray:
+        if key in self.changed:
+            return self.changed[key]
+        return self._order[self._starts[key] : self._starts[key + 1]] if key + 1 < len(self._starts) else _NO_ROWS
+
+
+class Memory:
+    """Rows are in order of arrival. Fill it with `append` and `index`; from then on use `add`."""
+
+    def __init__(self, config: Config, tokenizer: Tokenizer, context: list[Pass], unlisted: int | None) -> None:
+        self._config, self._tokenizer, self._context, self._unlisted = config, tokenizer, context, unlisted
+        self._delay, self._parties = microseconds(config.data.label_delay), len(config.data.counterparties)
+        self._keys: dict[str | None, int] = {None: 0}
+        """One number for each name, whether of an entity or a counterparty."""
+        self._ids: list[str] = []
+        self._groups: list[_Groups] = []
+        self.number, self.time, self.cleared_at, self.fraud_at = (np.zeros(0, np.int64) for _ in range(4))
+        self.amount, self.keys = np.zeros(0), np.zeros((0, 1 + self._parties), np.int64)
+        self.is_overdue = np.zeros(0, bool)
+        """Whether a verdict comes after the label delay, and so matters for longer."""
+        self.tokens = np.zeros((0, len(tokenizer.fields)), np.int32)
+        self.values = np.zeros((0, len(tokenizer.numbers)), np.float32)
+
+    def __len__(self) -> int:
+        return len(self._ids)
+
+    def append(self, events: Events, columns: dict[str, list[Any]]) -> np.ndarray:
+        """The gap is left out, since an event that comes late changes it."""
+        tokenizer, time, start = self._tokenizer, np.array(events.time, np.int64), len(self)
+        rows = slice(start, start + len(time))
+        if rows.stop > len(self.time):
+            for name, old in [(name, own) for name, own in vars(self).items() if isinstance(own, np.ndarray)]:
+                setattr(self, name, np.zeros((max(2 * rows.stop, 1024), *old.shape[1:]), old.dtype))
+                getattr(self, name)[:start] = old[:start]
+        self.number[rows], self.time[rows] = events.number, time
+        for at, names in enumerate([events.entity, *(columns[f"p{index}"] for index in range(self._parties))]):
+            for name in dict.fromkeys(names):
+                self._keys.setdefault(name, len(self._keys))
+            self.keys[rows, at] = list(map(self._keys.__getitem__, names))
+        for at, field in enumerate(tokenizer.numbers[:-1]):
+            numbers = np.array(columns[f"n{at}"], np.float64)
+            self.tokens[rows, at], self.values[rows, at] = field.tokens(numbers), field.values(numbers)
+        for at, category in enumerate(tokenizer.categories):
+            self.tokens[rows, len(tokenizer.numbers) + at] = category.tokens(columns[f"c{at}"])
+        for at, calendar in enumerate(tokenizer.calendar, -len(tokenizer.calendar)):
+            self.tokens[rows, at] = calendar.tokens(time)
+        with np.errstate(over="ignore"):
+            unit = tokenizer.amount_unit
+            self.amount[rows] = np.array(columns["n0"], np.float64) / unit if unit else np.nan
+        self._label(rows, events.entity, events.label, events.known_at)
+        self._ids += events.id
+        return np.arange(start, rows.stop)
+
+    def index(self) -> None:
+        time, keys = self.time[: len(self)], self.keys[: len(self)]
+        by_time = np.argsort(time, kind="stable")
+        orders = [by_time[np.argsort(column[by_time], kind="stable")] for column in keys.T]
+        own, is_tied = orders[0], np.zeros(len(self) + 1, bool)
+        is_tied[1:-1] = (np.diff(keys[own, 0]) == 0) & (np.diff(time[own]) == 0)
+        for first, last in np.flatnonzero(np.diff(is_tied)).reshape(-1, 2).tolist():
+            own[first : last + 1] = sorted(own[first : last + 1].tolist(), key=self._turn)
+        self._groups = [_Groups(column, order) for column, order in zip(keys.T, orders, strict=True)]
+
+    def add(self, events: Events, columns: dict[str, list[Any]], replaced: Sequence[int]) -> np.ndarray:
+        """`replaced` are the numbers of events that these take the place of."""
+        for row in self._rows_of(replaced).tolist():
+            for groups, key in zip(self._groups, self.keys[row].tolist(), strict=True):
+                groups.changed[key] = groups[key][groups[key] != row]
+        rows = self.append(events, columns)
+        for row, keys in zip(rows.tolist(), self.keys[rows].tolist(), strict=True):
+            for groups, key in zip(self._groups, keys, strict=True):
+                if key:
+                    own = groups[key]
+                    place = bisect_right(own, self._turn(row), key=self._turn)
+                    groups.changed[key] = np.concatenate([own[:place], [row], own[place:]])
+        return rows
+
+    def undoing(self, events: Events, columns: dict[str, list[Any]], replaced: Sequence[int]) -> Callable[[], None]:
+        """Called before `add`, it gives what takes that back."""
+        count, before = len(self), []
+        named = [events.entity, *(columns[f"p{index}"] for index in range(self._parties))]
+        for groups, names, old in zip(self._groups, named, self.keys[self._rows_of(replaced)].T.tolist(), strict=True):
+            keys = [*old, *(self._keys.setdefault(name, len(self._keys)) for name in names)]
+            before.append({key: groups[key] for key in keys})
+
+        def undo() -> None:
+            del self._ids[count:]
+            for groups, own in zip(self._groups, before, strict=True):
+                groups.changed |= own
+
+        return undo
+
+    def relabel(self, events: Events) -> None:
+        self._label(self._rows_of(events.number), events.entity, events.label, events.known_at)
+
+    def has_later(self, entity: str, time: int, until: int) -> bool:
+        own = self._groups[0][self._keys[entity]] if entity in self._keys else _NO_ROWS
+        place = bisect_right(own, time, key=self.time.item)
+        return place < len(own) and self.time.item(own[place]) <= until
+
+    def inputs(self, rows: np.ndarray, attributes: np.ndarray) -> tuple[Sequences, Examples, np.ndarray]:
+        """Their entities' latest events, an example for each row, and which of the rows each example is."""
+        entities, keys = self.keys[rows, 0].tolist(), self.keys[rows]
+        order = np.array(sorted(range(len(rows)), key=lambda at: (entities[at], self._turn(rows[at]))))
+        rows, keys = rows[order], keys[order]
+        sequences, places = self._sequences(rows)
+        context = []
+        for each in self._context:
+            if each.describe:
+                context.append(self._described(each, rows, keys))
+            elif each.attributes:
+                context.append(attributes[order])
+            else:
+                only_tokens = Encoded(sequences, *[_NO_ROWS] * 5)
+                context.append(each.compute(only_tokens, places, _NO_ROWS, np.arange(len(places))))
+        examples = Examples(self.time[rows], *[_NO_ROWS] * 4, np.concatenate(context, axis=1), places)  # type: ignore[call-arg]
+        return sequences, examples, order
+
+    def _sequences(self, rows: np.ndarray) -> tuple[Sequences, np.ndarray]:
+        """The rows are by entity, then in turn. Each gets as much of its past as windows and habits can read."""
+        window, asked = self._config.model.window, dict[int, list[int]]()
+        for row, entity in zip(rows.tolist(), self.keys[rows, 0].tolist(), strict=True):
+            asked.setdefault(entity, []).append(row)
+        parts, places, done = [], [], 0
+        for entity, its in asked.items():
+            own, fortnight = self._groups[0][entity], self.time.item(its[0]) // FORTNIGHT * FORTNIGHT
+            found = [bisect_left(own, self._turn(row), key=self._turn) for row in its]
+            start = max(0, found[0] - max(window, HABIT_EVENTS) - 1)
+            # Windows are counted from the fortnight's first event, so only whole strides of it may be left out.
+            start -= max(0, start - bisect_left(own, fortnight, key=self.time.item)) % (window // 2)
+            parts.append(own[start : found[-1] + 1])
+            places += [done + place - start for place in found]
+            done += len(parts[-1])
+        near, entity = np.concatenate(parts), np.repeat(np.arange(len(parts)), list(map(len, parts)))
+        sequences = Sequences(entity, self.time[near], self.tokens.take(near, axis=0), self.values.take(near, axis=0))
+        before, field = np.arange(len(near)) - 1, self._tokenizer.numbers[-1]
+        gap = gaps(sequences.time - sequences.time[before], (entity != entity[before]) | (before < 0))
+        sequences.tokens[:, len(self._tokenizer.numbers) - 1], sequences.values[:, -1] = (
+            field.tokens(gap),
+            field.values(gap),
+        )
+        return sequences, np.array(places)
+
+    def _described(self, each: Pass, rows: np.ndarray, keys: np.ndarray) -> np.ndarray:
+        assert each.describe
+        by = [0 if name == "entity" else 1 + int(name[1:]) for name in each.by]
+        asked: dict[tuple[int, ...], list[int]] = {}
+        for at, group in enumerate(map(tuple, keys[:, by].tolist())):
+            if all(group):
+                asked.setdefault(group, []).append(at)
+        found = np.full((len(rows), len(each.names)), np.nan, np.float32)
+        if not asked:
+            return found
+        times, pasts = self.time[rows].tolist(), []
+        for group, places in asked.items():
+            own = self._groups[0 if each.as_entity else by[-1]][group[-1]]
+            since, until = min(times[at] for at in places) - each.reach, max(times[at] for at in places)
+            earliest, first, end = (
+                bisect_left(own, time, key=self.time.item) for time in (since - each.late_reach, since, until + 1)
+            )
+            past = np.concatenate([(older := own[earliest:first])[self.is_overdue[older]], own[first:end]])
+            pasts.append(past[self.keys[past, by[0]] == group[0]] if len(by) > 1 else past)
+        everyone = [at for places in asked.values() for at in places]
+        events, asking = self._grouped(pasts, each), self._grouped([rows[own] for own in asked.values()], each)
+        found[everyone] = each.describe(events, asking)
+        return found
+
+    def _grouped(self, groups: list[np.ndarray], each: Pass) -> GroupedEvents:
+        rows, group = np.concatenate(groups), np.repeat(np.arange(len(groups)), list(map(len, groups)))
+        columns = (column[rows] for column in (self.time, self.amount, self.cleared_at, self.fraud_at))
+        return GroupedEvents(group, *columns, self.keys.take(rows, axis=0).take(each.others, axis=1))  # type: ignore[call-arg]
+
+    def _label(
+        self, rows: slice | np.ndarray, entity: Sequence[str], label: Sequence[Any], known_at: Sequence[Any]
+    ) -> None:
+        time = self.time[rows]
+        cleared_at, fraud_at = verdict_times(time, label, known_at, self._delay, self._unlisted)
+        if self._config.split.label_share < 1:
+            keeps = {name: is_keeping_labels(self._config, name) for name in set(entity)}
+            cleared_at, fraud_at = np.where([keeps[name] for name in entity], [cleared_at, fraud_at], NEVER)
+        self.cleared_at[rows], self.fraud_at[rows] = cleared_at, fraud_at
+        self.is_overdue[rows] = np.where(fraud_at < NEVER, fraud_at, cleared_at % NEVER) > time + self._delay
+
+    def _rows_of(self, numbers: Sequence[int]) -> np.ndarray:
+        return self.number[: len(self)].searchsorted(np.array(numbers, np.int64))
+
+    def _turn(self, row: int) -> tuple[int, int, str]:
+        """As in a file, an entity's simultaneous events go by their ids, and whole numbers in numeric order."""
+        return self.time.item(row), len(self._ids[row]), self._ids[row]

@@ -1,0 +1,116 @@
+"""One model at work: its reader, its memory of the kept events, and its answers."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from txnflow.training.bundle.folder import StoredModel
+from txnflow.training.bundle.targets import StoredTarget
+from txnflow.training.config.data import DataConfig
+from txnflow.training.errors import ConfigError
+from txnflow.training.features.passes import context_names, history_needed, passes
+from txnflow.training.scoring.explaining import explain_events
+from txnflow.training.scoring.targets import reach_of
+from txnflow.training.serving.memory import Memory
+from txnflow.training.serving.reading import Reader
+from txnflow.training.serving.state import Events, State
+from txnflow.training.sources.database import connect
+from txnflow.training.sources.headers import loose, quoted
+
+
+class Served:
+    def __init__(self, folder: Path, version: str, overrides: Sequence[str], scratch: Path) -> None:
+        """It is read whole, so that it outlives its folder. It cannot score until it has `recall`ed."""
+        self.model = model = StoredModel(folder)
+        self.version, self.key, self.own_config = version, model.manifest.key, model.card.config(overrides)
+        self.config, self.warnings = model.with_side_tables(self.own_config, folder)
+        if not self.config.data.id:
+            raise ConfigError(
+                f"The model {version} was trained without data.id, and a server needs an id to count an event once "
+                "and to give it its label. Name the column: --set data.id=COLUMN"
+            )
+        self._context = passes(self.config, model.tokenizer, model.attributes, model.context_plan)
+        self.reach = max([0, *(reach_of(target.question) for target in model.targets.values())])
+        if model.can_score or not model.targets:
+            self._policy = model.policy(self.config)
+            model.check_context(context_names(self._context))
+            self.reach = max(self.reach, history_needed(self.config, self._context))
+        self._stack = ExitStack()
+        con = self._stack.enter_context(connect(scratch, self.config.runtime.memory_bytes, 1))
+        self.reader = Reader(con, model, self.config.data)
+
+    def close(self) -> None:
+        self._stack.close()
+
+    def recall(self, state: State, unlisted: int | None) -> None:
+        self.memory = Memory(self.config, self.model.tokenizer, self._context, unlisted)
+        lacking, last = set[str](), None
+        for last in state.events():
+            self.memory.append(last, self.reader.columns(last.row, last.time, lacking))
+        self.memory.index()
+        if lacking:
+            self.warnings.append(
+                f"{self.version} reads {', '.join(map(quoted, sorted(lacking)))}, which kept events lack or spell in a "
+                "way that it cannot read. There it is missing. To fill it in, serve again with --history."
+            )
+        self._load(last)
+
+    def _load(self, last: Events | None) -> None:
+        """So that no request waits for an import or a file."""
+        model = self.model
+        owners: list[StoredModel | StoredTarget] = [*[model] * model.can_score, *model.targets.values()]
+        for owner in owners:
+            inputs = owner.arms.choices.blends[owner.arms.shipped].weights
+            _ = owner.meanings, owner.arms.gbdt.booster, "finetuned" in inputs and owner.network
+        if last and model.can_score:
+            row = Events(*(column[-1:] for column in last))  # type: ignore[arg-type]
+            self.answers(np.array([len(self.memory) - 1]), self.reader.columns(row.row, row.time, set()), [0])
+
+    def add(
+        self, events: Events, replaced: Sequence[int]
+    ) -> tuple[np.ndarray, dict[str, list[Any]], Callable[[], None]]:
+        """Their rows, their columns, and what takes it back."""
+        columns = self.reader.columns(events.row, events.time, set())
+        undo = self.memory.undoing(events, columns, replaced)
+        return self.memory.add(events, columns, replaced), columns, undo
+
+    def answers(self, rows: np.ndarray, columns: dict[str, list[Any]], reasons: Sequence[int]) -> list[dict[str, Any]]:
+        """For each row its score, whether that is an alert, and then up to so many reasons."""
+        model, data = self.model, self.config.data
+        found: list[dict[str, Any]] = [{"score": None, "alert": False, "reasons": []} for _ in rows]
+        if not model.can_score:
+            return found
+        sequences, examples, order = self.memory.inputs(rows, self._attributes(data, columns))
+        scores = model.scores(sequences, examples, np.arange(len(rows)), self.config.runtime)
+        alerts = self._policy.alerts(scores, np.array(columns["n0"], np.float64)[order] if data.amount else None)
+        for at, score, alert in zip(order.tolist(), scores.tolist(), alerts.tolist(), strict=True):
+            found[at] |= {"score": score, "alert": alert}
+        if len(chosen := np.flatnonzero(alerts & (np.array(reasons)[order] > 0))):
+            places = order[chosen].tolist()
+            as_read = {alias: [values[at] for at in places] for alias, values in columns.items()}
+            explaining = explain_events(model, self.config, sequences, examples, chosen, as_read)
+            for at, own in zip(places, explaining.reasons(max(reasons)), strict=True):
+                found[at]["reasons"] = own[: reasons[at]]
+        return found
+
+    def _attributes(self, data: DataConfig, columns: dict[str, list[Any]]) -> np.ndarray:
+        kinds = {column.alias: pa.float64() if column.is_number else pa.string() for column in data.attribute_columns}
+        if not kinds:
+            return np.zeros(0)
+        return self.model.attributes.encode(
+            pa.table({alias: pa.array(columns[alias], kinds[alias]) for alias in kinds})
+        )
+
+    def check_fit(self, state: State) -> None:
+        """Kept events are told apart, grouped and dated once and for all."""
+        data, theirs = self.config.data, state.setting("data")
+        for name in ("id", "entity", "time") if theirs else ():
+            if loose(str(own := getattr(data, name))) != loose(str(theirs[name])):
+                raise ConfigError(
+                    f"{self.version} has data.{name} {own}, and the events in {state.folder} were kept with "
+                    f"{theirs[name]}. Serve it with a --state of its own."
+                )

@@ -1,0 +1,36 @@
+"""How a label that arrives changes an event's, and when it counts. `encoding/labelling.py` says the same of files."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from txnflow.training.features.context import LATEST_REPORT
+from txnflow.training.features.periods import DAY, NEVER
+
+Verdict = tuple[int | None, int | None]
+"""A label, and when it became known. Without a time, that is the label delay after its event."""
+
+
+def is_too_early(known_at: int | None, time: int) -> bool:
+    return known_at is not None and known_at <= time - DAY
+
+
+def revised(old: Verdict, new: Verdict, time: int | None) -> Verdict:
+    """Of two reports that agree the earlier counts, and of two that differ the newer. `time` is the event's."""
+    label, known_at = new
+    if known_at is not None and time is not None and known_at < time:
+        # A date without a time of day is midnight, which is before the events of that very day.
+        known_at = None if is_too_early(known_at, time) else known_at + DAY
+    times = [own for own in (known_at, old[1] if old[0] == label else None) if own is not None]
+    return label, min(times, default=None)
+
+
+def verdict_times(
+    time: np.ndarray, label: Sequence[int | None], known_at: Sequence[int | None], delay: int, unlisted: int | None
+) -> tuple[np.ndarray, np.ndarray]:
+    """When each event was cleared, and when it was known as a fraud. `unlisted` stands for a missing label."""
+    due, verdict = time + delay, np.array([unlisted if own is None else own for own in label], np.float32)
+    known = np.array([NEVER if own is None else own for own in known_at], np.int64)
+    known = np.where(known == NEVER, due, known)
+    cleared = np.where((verdict == 0) & (known <= due + LATEST_REPORT), known, NEVER)
+    return np.where((verdict == 1) & (known > due), due, cleared), np.where(verdict == 1, known, NEVER)

@@ -1,0 +1,85 @@
+"""Taking a history, and a list of frauds, into the state. They are read as `txnflow score` reads them."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from txnflow.training.config.data import DataConfig
+from txnflow.training.features.periods import NEVER
+from txnflow.training.scoring.gathering import label_listing
+from txnflow.training.serving.clock import REMEMBERED, Clock
+from txnflow.training.serving.reading import Label
+from txnflow.training.serving.served import Served
+from txnflow.training.serving.state import State
+from txnflow.training.sources.database import Connection, connect, literal
+from txnflow.training.sources.events import load_events
+from txnflow.training.sources.headers import match_columns
+from txnflow.training.sources.labels import open_label_file, read_label_file
+from txnflow.training.sources.source import Source
+from txnflow.training.sources.table import BadRows, Column, is_numeric
+
+MOST_COLUMNS = 64
+"""Of a wider history only the model's columns are kept."""
+_ROWS_AT_ONCE = 50_000
+
+
+@contextmanager
+def _database(served: Served, state: State) -> Iterator[Connection]:
+    with connect(state.folder / "scratch", served.config.runtime.memory_bytes, None) as con:
+        yield con
+
+
+def take_history(served: Served, state: State, history: Source, reach: int) -> list[str]:
+    """Gives warnings. Files that were taken before are passed over."""
+    data, checksums = served.config.data.model_copy(update={"label_file": None}), history.identity().checksums
+    if checksums and checksums == state.setting("history"):
+        return []
+    with _database(served, state) as con:
+        loaded = load_events(con, data, None, given=history, scoring=True, formats=served.model.card.formats)
+        newest = con.execute("SELECT time FROM events ORDER BY time DESC LIMIT ?", [REMEMBERED]).fetchall()
+        since = Clock((time for (time,) in newest), not data.time_unit).expired_before(reach) if newest else NEVER
+        with _rows(con, data, history, served.reader.needed) as rows:
+            found = con.execute(f"{rows} WHERE time >= ? ORDER BY time, length(id), id", [since])
+            state.add_history(row for some in iter(lambda: found.fetchmany(_ROWS_AT_ONCE), []) for row in some)
+    state.set("history", checksums)
+    return [f"In the history: {warning}" for warning in loaded.warnings]
+
+
+@contextmanager
+def _rows(con: Connection, data: DataConfig, history: Source, needed: list[str]) -> Iterator[str]:
+    """A query for what the state takes of each event. What the model reads is as it was read, the rest as it came."""
+    with history.open(con, None) as whole:
+        others = whole.columns if len(whole.columns) <= MOST_COLUMNS else []
+    own = list(dict.fromkeys([*needed, *(column.name for column in data.columns)]))
+    taken = match_columns(others, own, history.name)
+    names = [*own, *(name for place, name in enumerate(others) if place not in taken)]
+    as_text = {column.name for column in data.columns if not column.is_number}
+    twofold = {column.name for column in data.columns if column.is_number} & as_text | set(data.time)
+    read = {column.name: column.alias for column in data.columns if column.name not in twofold}
+    with history.open(con, dict.fromkeys(names, "the model"), set(names) - set(needed)) as table:
+        names, parts = [name for name in names if name not in table.absent], []
+        for batch in table.batches:
+            sent = "".join(f", {_as_sent(batch.columns[name])} AS sent{at}" for at, name in enumerate(names))
+            pairs = ", ".join(f"{literal(name)}, {read.get(name, f'sent{at}')}" for at, name in enumerate(names))
+            parts.append(
+                f"""SELECT id, entity, time, label, json_object({pairs})::VARCHAR
+                FROM events JOIN (SELECT position {sent} FROM ({batch.query})) USING (position)"""
+            )
+        yield f"FROM ({' UNION ALL '.join(parts)})"
+
+
+def _as_sent(column: Column) -> str:
+    if column.type in ("FLOAT", "DOUBLE"):
+        return f"CASE WHEN isfinite({column.sql}) THEN {column.sql}::VARCHAR::DOUBLE END"
+    return column.sql if is_numeric(column.type) and "DECIMAL" not in column.type else f"{column.sql}::VARCHAR"
+
+
+def listed_frauds(served: Served, state: State, source: Source) -> tuple[list[Label], list[str]]:
+    """And warnings."""
+    data, formats = served.config.data, served.model.card.formats
+    with _database(served, state) as con:
+        data = data.model_copy(update={"label_file": (listing := label_listing(con, data, source))})
+        with open_label_file(con, source, listing) as table:
+            bad_rows = BadRows(data.on_bad_rows == "skip", None)
+            warnings, _ = read_label_file(table, data, bad_rows, formats.get("known_at") or formats.get("time"), True)
+        query = "SELECT id, 1, CASE WHEN fault IS NULL THEN known_at END FROM listed_frauds WHERE id IS NOT NULL"
+        return [Label(*row) for row in con.execute(query).fetchall()], warnings
