@@ -27,7 +27,7 @@ from txnflow.training.engine.stepper import Stepper
 from txnflow.training.errors import DivergedError
 from txnflow.training.features.cutoffs import Cutoffs
 from txnflow.training.features.prepared import Examples, Sequences
-from txnflow.training.model.lfm2 import Lfm2
+from txnflow.training.model.networks import EventEmbedding
 from txnflow.training.store.job import RENDEZVOUS, Watcher
 
 # On a GPU a window has several of attention's blocks, and so do some histories.
@@ -204,15 +204,15 @@ def resume(bench: Bench) -> Found:
 
 def memory(bench: Bench) -> Found:
     """Too little memory makes smaller passes, in training and in validation, and the same losses."""
-    windows = 512 if bench.device == "cuda" else 16
+    windows, most = (512, 16_384) if bench.device == "cuda" else (16, 64)
     settings = {"steps": 4, "batch_size": windows, "eval_batches": 4, "runtime": {"micro_batch": windows}}
     roomy = bench.train("roomy", **settings).progress.history[-1].metrics
 
     def crowd(module: torch.nn.Module, inputs: object, output: torch.Tensor) -> None:
-        if isinstance(module, Lfm2) and len(output) > (64 if bench.device == "cuda" else 4) and not module.training:
+        """A GPU's training meets a real limit, which no validation is large enough to meet."""
+        is_crowded = bench.device == "cpu" or not module.training
+        if isinstance(module, EventEmbedding) and is_crowded and output[..., 0].numel() > most:
             torch.empty(2**50, device=bench.device)
-        if isinstance(module, Lfm2) and len(output) > 4 and bench.device == "cpu":
-            torch.empty(2**50)
 
     if bench.device == "cuda":
         free_memory()

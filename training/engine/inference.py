@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from itertools import islice
+from itertools import islice, pairwise
 
 import numpy as np
 import torch
@@ -13,11 +13,13 @@ from txnflow.training.errors import ConfigError
 from txnflow.training.features.cutoffs import Cutoffs
 from txnflow.training.features.periods import microseconds
 from txnflow.training.features.prepared import Examples, Sequences
-from txnflow.training.features.windows import PADDING, ScoringWindows, positions, spans
+from txnflow.training.features.windows import PADDING, ScoringWindows, positions
 from txnflow.training.model.networks import Batch, Network, TargetModel
+from txnflow.training.model.sharing import share
 
 CPU = torch.device("cpu")
 _EVENTS_AT_ONCE = {"cpu": 4_096, "cuda": 32_768}
+_WINDOWED_AT_ONCE = {"cpu": 12_288, "cuda": 65_536}
 _SHORTEST_WINDOW = 8
 
 
@@ -85,20 +87,24 @@ def states_of(
 
     With `back=1` it is the state of the event before, and rows that open their window are left out.
     """
-    device = next(network.parameters()).device
-    batches = scoring_windows(network, sequences, rows).batches(network.spec.model.window, _EVENTS_AT_ONCE[device.type])
-    for number, (windows, window_rows) in enumerate(batches):
-        if number % world.size != world.rank:
-            continue
-        first = np.searchsorted(rows, np.maximum(windows.first, windows.start + back))
-        end = np.searchsorted(rows, windows.end)
-        places, window = spans(first, end), np.repeat(np.arange(len(windows)), end - first)
-        flat = window * window_rows.shape[1] + rows[places] - windows.start[window] - back
-        states = within_memory(lambda own: network.states(on_device(inputs(sequences, own), device)), window_rows)
-        yield places, states.flatten(0, 1)[torch.from_numpy(flat).to(device)]
+    device, windows = network.device, scoring_windows(network, sequences, rows)
+    window = windows.first.searchsorted(rows, "right") - 1
+    places = (rows - back >= windows.start[window]).nonzero()[0]
+
+    def states(some: np.ndarray) -> Tensor:
+        used, own = np.unique(window[some], return_inverse=True)
+        read, plan = share(network.spec.model.blocks, windows.start[used], own, rows[some] - back)
+        tokens, values = (column.take(read, axis=0) for column in (sequences.tokens, sequences.values))
+        events = network.embedding(**on_device({"tokens": tokens.astype(np.int64), "values": values}, device))
+        return network.backbone.shared(events, plan.map(lambda array: torch.from_numpy(array).to(device)))
+
+    batch = ((windows.end - windows.start).cumsum() // _WINDOWED_AT_ONCE[device.type])[window[places]]
+    bounds = [0, *(1 + (batch[1:] != batch[:-1]).nonzero()[0]), len(places)] if len(places) else []
+    for first, end in islice(pairwise(bounds), world.rank, None, world.size):
+        yield places[first:end], within_memory(states, places[first:end])
 
 
-@torch.no_grad()
+@torch.inference_mode()
 def predictions(
     network: Network, sequences: Sequences, examples: Examples, chosen: np.ndarray, world: World
 ) -> np.ndarray:
@@ -116,11 +122,16 @@ def _predicted(network: Network, states: Tensor, events: dict[str, np.ndarray], 
     return network.predict(states[own], on_device({name: each[own] for name, each in events.items()}, states.device))
 
 
+def _ready(network: Network, device: torch.device) -> Network:
+    """Asking every module takes as long as scoring one event."""
+    return network if network.device == device and not network.training else network.to(device).eval()
+
+
 def score_examples(
     network: Network, sequences: Sequences, examples: Examples, chosen: np.ndarray, device: torch.device = CPU
 ) -> np.ndarray:
     """`predictions` in this process alone, in fp32."""
-    return predictions(network.to(device).eval(), sequences, examples, chosen, World())
+    return predictions(_ready(network, device), sequences, examples, chosen, World())
 
 
 def cutoff_inputs(sequences: Sequences, cutoffs: Cutoffs, chosen: np.ndarray, length: int) -> dict[str, np.ndarray]:
@@ -137,7 +148,7 @@ def cutoff_inputs(sequences: Sequences, cutoffs: Cutoffs, chosen: np.ndarray, le
 @torch.no_grad()
 def answers(network: Network, sequences: Sequences, cutoffs: Cutoffs, chosen: np.ndarray, world: World) -> np.ndarray:
     """A target's network on the chosen examples: a logit or a number each, or [chosen, classes] logits."""
-    device, spec = next(network.parameters()).device, network.spec
+    device, spec = network.device, network.spec
     outputs = np.zeros((len(chosen), spec.outputs), np.float32)
     lengths = (cutoffs.end - cutoffs.first)[chosen].clip(_SHORTEST_WINDOW)
     widths = np.minimum(2 ** np.ceil(np.log2(lengths)).astype(np.int64), spec.model.window)
@@ -160,7 +171,7 @@ def answers(network: Network, sequences: Sequences, cutoffs: Cutoffs, chosen: np
 def embed_rows(network: Network, sequences: Sequences, rows: np.ndarray, device: torch.device = CPU) -> np.ndarray:
     """[rows, width]: the backbone's state at each of the sorted rows, in fp32."""
     vectors = np.zeros((len(rows), network.spec.model.width), np.float32)
-    for places, states in states_of(network.to(device).eval(), sequences, rows, World()):
+    for places, states in states_of(_ready(network, device), sequences, rows, World()):
         vectors[places] = states.cpu().numpy()
     return vectors
 
@@ -168,14 +179,14 @@ def embed_rows(network: Network, sequences: Sequences, rows: np.ndarray, device:
 @torch.no_grad()
 def head_logits(network: Network, states: np.ndarray, events: dict[str, np.ndarray]) -> np.ndarray:
     """The fraud head alone, on states and inputs that need not be any real event's."""
-    batch = on_device({"states": states, **events}, next(network.parameters()).device)
+    batch = on_device({"states": states, **events}, network.device)
     return network.predict(batch["states"], batch).cpu().numpy().astype(np.float64)
 
 
 @torch.no_grad()
 def pooled_states(network: Network, sequences: Sequences, cutoffs: Cutoffs, chosen: np.ndarray) -> np.ndarray:
     assert isinstance(network, TargetModel)
-    device, length = next(network.parameters()).device, network.spec.model.window
+    device, length = network.device, network.spec.model.window
     parts = np.array_split(chosen, -(-len(chosen) * length // _EVENTS_AT_ONCE[device.type]))
     batches = (on_device(cutoff_inputs(sequences, cutoffs, part, length), device) for part in parts if len(part))
     return np.concatenate([network.pooled(batch).cpu().numpy() for batch in batches])
@@ -185,6 +196,6 @@ def pooled_states(network: Network, sequences: Sequences, cutoffs: Cutoffs, chos
 def head_answers(network: Network, states: np.ndarray, context: np.ndarray) -> np.ndarray:
     """A target's head alone, as `answers`."""
     assert isinstance(network, TargetModel)
-    batch = on_device({"states": states, "context": context}, next(network.parameters()).device)
+    batch = on_device({"states": states, "context": context}, network.device)
     outputs = network.answer(**batch).mean(-2).cpu().numpy().astype(np.float64)
     return outputs if network.spec.outputs > 1 else outputs[:, 0]

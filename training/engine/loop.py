@@ -135,7 +135,7 @@ class _Loop:
         """Returns whether these are the best weights so far."""
         stepper, progress, objective = self.stepper, self.stepper.progress, self.stepper.objective
         self.report("validating")
-        listening = stepper.network.backbone.register_forward_pre_hook(self.stop_if_saved)
+        listening = stepper.network.embedding.register_forward_pre_hook(self.stop_if_saved)
         with listening, evaluating(stepper), stepper.average.applied():
             weights = snapshot(stepper.network.state_dict())
             validation = objective.evaluate("validation", stepper.world)

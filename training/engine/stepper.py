@@ -16,6 +16,7 @@ from torch import Tensor
 from txnflow.training.engine.batches import Batches
 from txnflow.training.engine.devices import World, free_memory, is_out_of_memory
 from txnflow.training.engine.forward import (
+    Losses,
     autocast,
     choose_micro_batch,
     compile_losses,
@@ -83,7 +84,7 @@ class Stepper:
 
         chosen = choose_micro_batch(job.config.runtime, config.batch_size, world, device, self.probe)
         self.micro_batch = self._whole_groups(chosen)
-        self._losses = objective.losses
+        self._losses: Losses = objective.losses
         self._pass: Work | None = None
         self._update = launched(self._apply_gradients, device)
         self.compiled, self.graphed, self.compile_seconds = False, False, 0.0

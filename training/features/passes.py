@@ -1,9 +1,12 @@
 """The passes that make an event's context: what each groups by, computes, and how far back it looks."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from functools import cached_property, partial
+from itertools import accumulate
+from operator import itemgetter
 
 import numpy as np
 
@@ -95,8 +98,9 @@ class Pass:
     """For the pass that only hands these on."""
     as_entity: bool = False
     """Whether a counterparty's past is not its group's, but that of the entity with its id."""
-    describe: Callable[[GroupedEvents, GroupedEvents], np.ndarray] | None = None
-    """What `compute` does with a group's events and the asking ones, in a pass that reads no tokens."""
+    spec: ContextSpec | None = None
+    parts: Sequence[Describe] = ()
+    """In a pass that reads no tokens, what `compute` makes of a group's past: a part for each of its tiers."""
     others: Sequence[int] = ()
     """The columns of `Encoded.keys` whose distinct values it counts."""
 
@@ -149,13 +153,9 @@ def _planned(spec: ContextSpec, plan: ContextPlan, counterparties: list[str]) ->
 def _grouped(
     spec: ContextSpec, by: tuple[str, ...], whose: str, parts: dict[Tier, Describe], others: Sequence[int] = ()
 ) -> Pass:
-    def describe(events: GroupedEvents, asking: GroupedEvents) -> np.ndarray:
-        past = Past(spec, events, asking)
-        return np.array([values.astype(np.float32) for part in parts.values() for _, values in part(past)]).T
-
     def compute(encoded: Encoded, rows: np.ndarray, group: np.ndarray, asking: np.ndarray) -> np.ndarray:
         events = encoded.grouped(rows, group, others)
-        return describe(events, events[asking])
+        return described(parts.values(), Past(spec, events, events[asking]))
 
     none = np.zeros(0, np.int64)
     nothing = GroupedEvents(none, none, np.zeros(0), none, none, np.zeros((0, len(others)), np.uint64))
@@ -165,7 +165,7 @@ def _grouped(
     # Any verdict but a late report of fraud comes after exactly the label delay.
     reach = max(spec.longest, HOUR) + spec.label_delay
     names, tiers = [name for name, _ in named], [tier for _, tier in named]
-    return Pass(by, names, tiers, compute, reach, LATEST_REPORT, describe=describe, others=others)
+    return Pass(by, names, tiers, compute, reach, LATEST_REPORT, spec=spec, parts=list(parts.values()), others=others)
 
 
 def _as_entity(own: Pass, party: int) -> Pass:
@@ -176,10 +176,31 @@ def _as_entity(own: Pass, party: int) -> Pass:
         opens, closes = (at[np.argsort(asked.group[opens])] for at in (opens, np.append(opens[1:], len(rows)) - 1))
         first = first_row_from(sequences, asked.group[opens], asked.time[opens] - own.reach - own.late_reach)
         past = spans(first, first_row_from(sequences, asked.group[opens], asked.time[closes]))
-        assert own.describe
-        return own.describe(encoded.grouped(past, sequences.entity[past]), asked)
+        assert own.spec
+        return described(own.parts, Past(own.spec, encoded.grouped(past, sequences.entity[past]), asked))
 
     return replace(own, compute=compute, as_entity=True)
+
+
+def described(parts: Iterable[Describe], past: Past) -> np.ndarray:
+    return np.array([values.astype(np.float32) for part in parts for _, values in part(past)]).T
+
+
+def joined_parts(context: list[Pass]) -> tuple[list[Describe], list[np.ndarray]]:
+    """Parts that describe the groups of all passes at once, and each pass's columns among theirs.
+
+    A part that counts the distinct values of fewer columns gives the first features of one that counts more.
+    """
+    widest: dict[object, tuple[int, Describe]] = {}
+    needs = []
+    for each in context:
+        widths = Counter(each.tiers).values()
+        needs.append([(getattr(part, "func", part), width) for part, width in zip(each.parts, widths, strict=False)])
+        for part, (kind, width) in zip(each.parts, needs[-1], strict=True):
+            widest[kind] = max(widest.get(kind, (0, part)), (width, part), key=itemgetter(0))
+    starts = dict(zip(widest, accumulate((width for width, _ in widest.values()), initial=0), strict=False))
+    columns = [np.array([starts[kind] + at for kind, width in own for at in range(width)], np.int64) for own in needs]
+    return [part for _, part in widest.values()], columns
 
 
 def context_names(context: list[Pass]) -> list[str]:

@@ -1,6 +1,5 @@
 """Cutting entities' histories into the windows that the network sees, and choosing those that a step trains on."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import IntEnum
 from zlib import crc32
@@ -12,18 +11,20 @@ from txnflow.training.features.prepared import Sequences
 
 PADDING = -1
 FORTNIGHT = 14 * DAY
-_SHORTEST = 4
 _CHUNK = 1 << 20
 
 
 def first_row_from(sequences: Sequences, entity: np.ndarray, time: np.ndarray | int) -> np.ndarray:
-    """Each entity's first row at or after a time, or its end: a binary search that reads few pages."""
-    low, high = np.zeros(len(entity), np.int64), np.full(len(entity), len(sequences))
-    while (unsettled := low < high).any():
-        middle = np.minimum((low + high) // 2, len(sequences) - 1)
-        found = sequences.entity[middle]
-        before = (found < entity) | ((found == entity) & (sequences.time[middle] < time))
-        low, high = np.where(unsettled & before, middle + 1, low), np.where(unsettled & ~before, middle, high)
+    """Each entity's first row at or after a time, or its end: a binary search that reads few pages.
+
+    Entities and times are broadcast against each other.
+    """
+    entity = entity.astype(sequences.entity.dtype)  # else numpy would convert the whole column
+    low, high = sequences.entity.searchsorted(entity), sequences.entity.searchsorted(entity, "right")
+    low = low + np.zeros(np.shape(time), np.int64)
+    for bit in reversed(range(int((high - low).max(initial=0)).bit_length())):
+        probe = low + ((1 << bit) - 1)
+        low = low + (((probe < high) & (sequences.time.take(probe, mode="clip") < time)) << bit)
     return low
 
 
@@ -94,31 +95,18 @@ class ScoringWindows:
     def __getitem__(self, chosen: np.ndarray) -> "ScoringWindows":
         return ScoringWindows(self.start[chosen], self.first[chosen], self.end[chosen])
 
-    def batches(self, length: int, events: int) -> Iterator[tuple["ScoringWindows", np.ndarray]]:
-        """Windows and their [windows, width] rows, about `events` at a time; short ones share narrow batches."""
-        needed = np.maximum(self.end - self.start, _SHORTEST)
-        quantum = np.maximum(2 ** np.ceil(np.log2(needed)).astype(np.int64) // 8, _SHORTEST)
-        widths = np.minimum(-(-needed // quantum) * quantum, length)
-        for width in np.unique(widths):
-            alike, count = np.flatnonzero(widths == width), max(1, events // width)
-            for at in range(0, len(alike), count):
-                chosen = self[alike[at : at + count]]
-                rows = chosen.start[:, None] + np.arange(width)
-                yield chosen, np.where(rows < chosen.end[:, None], rows, PADDING)
-
 
 def _cut(sequences: Sequences, rows: np.ndarray, length: int, lookback: int) -> np.ndarray:
     entity, fortnight = sequences.entity[rows], sequences.time[rows] // FORTNIGHT * FORTNIGHT
     new = np.ones(len(rows), bool)
     new[1:] = (entity[1:] != entity[:-1]) | (fortnight[1:] != fortnight[:-1])
     block = np.cumsum(new) - 1
-    opening = first_row_from(sequences, entity[new], fortnight[new])[block]
-    earliest = first_row_from(sequences, entity[new], fortnight[new] - lookback)[block]
+    opening, earliest = first_row_from(sequences, entity[new], fortnight[new] - [[0], [lookback]])[:, block]
     stride = length // 2
     turn = opening + (rows - opening) // stride * stride
     new[1:] |= turn[1:] != turn[:-1]
     start = np.maximum(turn - (length - stride), earliest)
-    return np.stack([start[new], rows[new], rows[np.roll(new, -1)] + 1])
+    return np.array([start[new], rows[new], rows[np.concatenate([new[1:], new[:1]])] + 1])
 
 
 class Draw(IntEnum):

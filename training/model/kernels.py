@@ -5,7 +5,7 @@ gradients written by hand need half as many. A test holds the forms equal.
 """
 
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 NORM_EPSILON = 1e-5
+_EPSILON = torch.tensor(NORM_EPSILON, dtype=torch.float32, device="cpu")
 _LARGEST_DENSE_TABLE = 8_192
 _BLOCK = 128
 
@@ -23,13 +24,14 @@ def eager_on_cpu(x: Tensor) -> bool:
 
 def rms_norm(x: Tensor, weight: Tensor) -> Tensor:
     if eager_on_cpu(x):
-        return _RMSNorm.apply(x.float(), weight)
+        x = x.float()
+        return _RMSNorm.apply(x, weight) if torch.is_grad_enabled() else (x * _inverse_rms(x)).mul_(weight)
     return F.rms_norm(x.float(), weight.shape, weight, NORM_EPSILON)
 
 
 def split_linear(x: Tensor, weight: Tensor, bias: Tensor | None, widths: list[int]) -> tuple[Tensor, ...]:
     """A linear map whose output is split. On a CPU, a product per part spares joining their gradients."""
-    if not eager_on_cpu(x):
+    if not eager_on_cpu(x) or not torch.is_grad_enabled():
         return F.linear(x, weight, bias).split(widths, dim=-1)
     biases = [None] * len(widths) if bias is None else bias.split(widths)
     return tuple(F.linear(x, *part) for part in zip(weight.split(widths), biases, strict=True))
@@ -39,7 +41,8 @@ def causal_conv(x: Tensor, taps: Tensor, positions: Tensor) -> Tensor:
     """Depthwise over [B, L, D]; tap k weighs the event k places back, if it is of the same history."""
     taps, follows = taps.to(x.dtype), (positions > 0).to(x.dtype)[..., None]
     if eager_on_cpu(x):
-        return _CausalConv.apply(x.flatten(0, 1), taps, follows.flatten(0, 1)).view_as(x)
+        convolve = _CausalConv.apply if torch.is_grad_enabled() else _convolved
+        return convolve(x.flatten(0, 1), taps, follows.flatten(0, 1)).view_as(x)
     mixed = x * taps[0]
     for tap in taps[1:]:
         x = x.roll(1, dims=1) * follows  # what wraps around lands on position 0, and is dropped there
@@ -60,18 +63,21 @@ def attend(q: Tensor, k: Tensor, v: Tensor, positions: Tensor) -> Tensor:
     """Grouped-query attention over [B, L, heads, width], each event seeing itself and its own history."""
     if q.is_cuda and torch.compiler.is_compiling() and q.shape[1] % _BLOCK == 0 and q.shape[3] in (32, 64, 128):
         q, k, v = (part.transpose(1, 2) for part in (q, k, v))
-        return cast(Tensor, flex_attention(q, k, v, block_mask=history_blocks(positions), enable_gqa=True)).transpose(
-            1, 2
-        )
+        return flex_attention(q, k, v, block_mask=history_blocks(positions), enable_gqa=True).transpose(1, 2)
     index = torch.arange(q.shape[1], device=q.device)
     back = index[:, None] - index
-    visible = (back >= 0) & (back <= positions[:, None, :, None])
-    grouped = q.device.type == "cpu"
-    if not grouped:  # the fused GPU kernels that take a mask do not all take grouped heads
+    return attend_where(q, k, v, (back >= 0) & (back <= positions[:, None, :, None]))
+
+
+def attend_where(q: Tensor, k: Tensor, v: Tensor, visible: Tensor) -> Tensor:
+    if q.is_cuda:  # the fused GPU kernels that take a mask do not all take grouped heads
         groups = q.shape[2] // k.shape[2]
         k, v = (part[:, :, :, None].expand(-1, -1, -1, groups, -1).flatten(2, 3) for part in (k, v))
+    elif q.dtype != torch.float32:  # on a CPU its gradient is five times slower in half precision
+        with torch.autocast("cpu", enabled=False):
+            return attend_where(q.float(), k.float(), v.float(), visible)
     q, k, v = (part.transpose(1, 2) for part in (q, k, v))
-    return F.scaled_dot_product_attention(q, k, v, visible, enable_gqa=grouped).transpose(1, 2)
+    return F.scaled_dot_product_attention(q, k, v, visible, enable_gqa=not q.is_cuda).transpose(1, 2)
 
 
 def history_blocks(positions: Tensor) -> BlockMask:
@@ -121,12 +127,15 @@ def cross_entropies(logits: Sequence[Tensor], targets: Tensor) -> Tensor:
     return torch.stack([cross_entropy(*field) for field in zip(logits, targets.unbind(-1), strict=True)], dim=-1)
 
 
+def _inverse_rms(x: Tensor) -> Tensor:
+    norm = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
+    return torch.addcmul(_EPSILON, norm, norm, value=1 / x.shape[-1]).rsqrt_()
+
+
 class _RMSNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
-        scale = (
-            torch.linalg.vector_norm(x, dim=-1, keepdim=True).square_().div_(len(weight)).add_(NORM_EPSILON).rsqrt_()
-        )
+        scale = _inverse_rms(x)
         ctx.save_for_backward(x, weight, scale)
         return (x * scale).mul_(weight)
 
@@ -141,17 +150,22 @@ class _RMSNorm(torch.autograd.Function):
         return for_x.add_((gradient @ (weight / len(weight)))[..., None].mul_(scale)), for_weight
 
 
+def _convolved(x: Tensor, taps: Tensor, follows: Tensor) -> Tensor:
+    own, *earlier = taps.unbind()
+    mixed = x * own
+    for back, tap in enumerate(earlier, 1):
+        x = x[:-1] * follows[back:]
+        mixed[back:].addcmul_(x, tap)
+    return mixed
+
+
 class _CausalConv(torch.autograd.Function):
     """Over all windows laid end to end: each starts a history, so nothing crosses between them."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, taps: Tensor, follows: Tensor) -> Tensor:
         ctx.save_for_backward(x, taps, follows)
-        mixed = x * taps[0]
-        for back in range(1, len(taps)):
-            x = x[:-1] * follows[back:]
-            mixed[back:].addcmul_(x, taps[back])
-        return mixed
+        return _convolved(x, taps, follows)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:

@@ -9,10 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from txnflow.training.config.stages import ModelConfig
-from txnflow.training.model.kernels import attend, causal_conv, rms_norm, rotate, split_linear
+from txnflow.training.model.kernels import attend, attend_where, causal_conv, rms_norm, rotate, split_linear
+from txnflow.training.model.sharing import KERNEL, Alike, Sharing, attention_span
 
 ROPE_BASE = 1_000_000.0
-KERNEL = 3
 
 
 class RMSNorm(nn.Module):
@@ -64,11 +64,29 @@ class Attention(nn.Module):
         angles = torch.outer(torch.arange(config.window), frequencies)[:, None]
         self.register_buffer("turns", torch.stack([angles.cos(), angles.sin()], -1), persistent=False)
 
-    def forward(self, x: Tensor, positions: Tensor) -> Tensor:
+    def forward(self, x: Tensor, positions: Tensor | list[Alike[Tensor]]) -> Tensor:
         q, k, v = (part.unflatten(-1, (-1, self.head_width)) for part in self.qkv_proj(x))
+        if isinstance(positions, list):
+            k = self.k_norm(k[0])
+            return self.out_proj(torch.cat([self._in_windows(q[0], k, v[0], group) for group in positions])[None])
         turns = self.turns[: x.shape[1]]
         q, k = rotate(self.q_norm(q), turns).to(v.dtype), rotate(self.k_norm(k), turns).to(v.dtype)
         return self.out_proj(attend(q, k, v, positions).flatten(2))
+
+    def _in_windows(self, q: Tensor, k: Tensor, v: Tensor, group: Alike[Tensor]) -> Tensor:
+        (events, asking, real), width = group, group.events.shape[1]
+        q = rotate(self.q_norm(_rows(q, events.gather(1, asking))), _rows(self.turns, asking)).to(v.dtype)
+        k = rotate(_rows(k, events), self.turns[:width]).to(v.dtype)
+        visible = torch.arange(width, device=q.device) <= asking[:, None, :, None]
+        return _rows(attend_where(q, k, _rows(v, events), visible).flatten(2).flatten(0, 1), real)
+
+
+def _rows(x: Tensor, places: Tensor) -> Tensor:
+    return x.index_select(0, places.flatten()).unflatten(0, places.shape)
+
+
+def _asking(x: Tensor, groups: list[Alike[Tensor]]) -> Tensor:
+    return _rows(x[0], torch.cat([events.gather(1, asking).flatten()[real] for events, asking, real in groups]))[None]
 
 
 class SwiGLU(nn.Module):
@@ -95,8 +113,10 @@ class Block(nn.Module):
         self.mlp_norm = RMSNorm(config.width)
         self.mlp = SwiGLU(config.width, config.mlp_width)
 
-    def forward(self, x: Tensor, positions: Tensor, keep: Tensor | None) -> Tensor:
-        x = x + dropped(self.mixer(self.mixer_norm(x), positions), keep, 0)
+    def forward(self, x: Tensor, positions: Tensor | list[Alike[Tensor]], keep: Tensor | None = None) -> Tensor:
+        """Given windows over [1, events, D], an attention block gives only their asking events."""
+        mixed = dropped(self.mixer(self.mixer_norm(x), positions), keep, 0)
+        x = (_asking(x, positions) if isinstance(positions, list) else x) + mixed
         return x + dropped(self.mlp(self.mlp_norm(x)), keep, 1)
 
 
@@ -105,6 +125,7 @@ class Lfm2(nn.Module):
         super().__init__()
         self.blocks = nn.ModuleList(Block(config, kind) for kind in config.blocks)
         self.norm = RMSNorm(config.width)
+        self._first, self._last = attention_span(config.blocks)
 
     def forward(self, x: Tensor, positions: Tensor, keep: Tensor | None = None) -> Tensor:
         """`keep` has two sites per block, then one for the input."""
@@ -112,3 +133,23 @@ class Lfm2(nn.Module):
         for index, block in enumerate(self.blocks):
             x = block(x, positions, None if keep is None else keep[:, 2 * index :])
         return self.norm(x)
+
+    def shared(self, x: Tensor, plan: Sharing[Tensor]) -> Tensor:
+        """[wanted, D] from [events that go in, D]: what `forward` would give in each one's window."""
+        x, groups, blocks = x[None], plan.groups, list(self.blocks)
+        for block in blocks[: self._first]:
+            x = block(x, plan.follows[None])
+        if self._first < self._last:  # between two attentions, every window is on its own
+            windows, groups = [], []
+            for group in plan.groups:
+                own, places = _rows(x[0], group.events), torch.arange(group.events.shape[1], device=x.device)
+                for block in blocks[self._first : self._last]:
+                    own = block(own, places.expand(len(own), -1))
+                events = sum(map(len, windows)) + torch.arange(group.events.numel(), device=x.device)
+                groups.append(group._replace(events=events.view_as(group.events)))
+                windows.append(own.flatten(0, 1))
+            x = torch.cat(windows)[None]
+        x = blocks[self._last](x, groups) if self._last < len(blocks) else _asking(x, groups)
+        for block in blocks[self._last + 1 :]:
+            x = block(x, plan.tail_follows[None])
+        return self.norm(_rows(x[0], plan.wanted))

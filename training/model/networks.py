@@ -55,6 +55,10 @@ class Network(nn.Module):
         self.embedding = EventEmbedding(spec)
         self.backbone = Lfm2(spec.model)
 
+    @property
+    def device(self) -> torch.device:
+        return self.embedding.table.device
+
     def states(self, batch: Batch) -> Tensor:
         """[B, L, D]: what the backbone makes of each event and its past."""
         events = self.embedding(batch["tokens"], batch["values"])

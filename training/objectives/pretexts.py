@@ -6,6 +6,7 @@ which every event counts about once.
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Protocol
 
 import numpy as np
@@ -75,11 +76,7 @@ class Summary:
         own = rows[:, at, None].clip(0)
         entity, time, is_there = sequences.entity[own], sequences.time[own], rows[:, at, None] != PADDING
 
-        def first_from(times: np.ndarray) -> np.ndarray:
-            return first_row_from(sequences, np.broadcast_to(entity, times.shape).ravel(), times.ravel()).reshape(
-                times.shape
-            )
-
+        first_from = partial(first_row_from, sequences, entity)
         if self._name == "future":
             edges = first_from(np.minimum(time + 1 + np.append(0, self._spans), limits[entity]))
             first, end, is_whole = edges[..., :1], edges[..., 1:], time + self._spans < limits[entity]

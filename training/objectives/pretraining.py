@@ -102,7 +102,7 @@ class PretrainingObjective:
         metrics = self._next.evaluate(period, world) if self._next else {}
         if not self._pretexts:
             return metrics
-        device, windows = next(self.network.parameters()).device, self._windows[period]
+        device, windows = self.network.device, self._windows[period]
         size = self.together if self.together > 1 else _COMPARED
         sums = np.zeros(len(self._pretexts))
 

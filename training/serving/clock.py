@@ -1,7 +1,6 @@
 """What time it is, going by the events. No few of them, however far off their dates, can move it."""
 
 import time
-from collections import deque
 from collections.abc import Iterable
 
 import numpy as np
@@ -17,12 +16,12 @@ LATEST_ARRIVAL = 7 * DAY
 
 class Clock:
     def __init__(self, times: Iterable[int], is_dated: bool) -> None:
-        self._times, self._is_dated = deque(times, REMEMBERED), is_dated
-        self.note(())
+        self._times, self._is_dated = np.zeros(0, np.int64), is_dated
+        self.note(times)
 
     def note(self, times: Iterable[int]) -> None:
-        self._times.extend(times)
-        ordered = np.sort(np.array(self._times or [-NEVER], np.int64))
+        self._times = np.concatenate([self._times, np.fromiter(times, np.int64)])[-REMEMBERED:]
+        ordered = np.sort(self._times) if len(self._times) else np.array([-NEVER])
         self._median = int(ordered[(len(ordered) - 1) // 2])
         plausible = ordered[: ordered.searchsorted(self._median + _PLAUSIBLE, "right")]
         self.now = int(plausible[-1])

@@ -19,7 +19,7 @@ from txnflow.training.serving.following import Followed, side_table_marks
 from txnflow.training.serving.reading import Label
 from txnflow.training.serving.served import Served
 from txnflow.training.serving.state import Event, Events, State
-from txnflow.training.serving.verdicts import is_too_early, revised
+from txnflow.training.serving.verdicts import Verdict, is_too_early, revised
 from txnflow.training.serving.warming import listed_frauds, take_history
 from txnflow.training.sources.headers import quoted
 from txnflow.training.sources.source import Files, Source
@@ -61,7 +61,7 @@ class Engine:
         self._unshadowed: list[tuple[Events, list[int]]] = []
         self._expired = dict.fromkeys(models, 0)
         with ExitStack() as stack:
-            stack.callback(lambda: [served.close() for served in self.served.values()])
+            stack.callback(self._close_models)
             if not (owner := Lock(self.folder / ".lock")).acquire():
                 raise ConfigError(
                     f"Another server keeps its state in {self.folder}. Stop it, or give this one a --state."
@@ -133,6 +133,10 @@ class Engine:
         """The time of the latest events, if there are any."""
         return None if self._clock.now == -NEVER else self._clock.now
 
+    def _close_models(self) -> None:
+        for served in self.served.values():
+            served.close()
+
     def close(self) -> None:
         with self._upkeeping, self._lock:
             self._stack.close()
@@ -171,7 +175,7 @@ class Engine:
                         answers[event.id] = json.loads(kept.answer)
                         self.counts["repeated_events"] += 1
                         continue
-                    verdict = (event.label, None)
+                    verdict: Verdict = (event.label, None)
                     if kept and (kept.known_at is not None or event.label is None):
                         verdict = revised(verdict, (kept.label, kept.known_at), event.time)
                     if waiting := state.take_waiting(event.id):
@@ -292,7 +296,7 @@ class Engine:
                 with self._aside.transaction():
                     with self._lock:
                         served.check_fit(self._aside)  # reading fixes what this transaction sees
-                        self._missed = missed = []
+                        self._missed = missed = list[Callable[[Served], object]]()
                     served.recall(self._aside, self._aside.setting("unlisted"))
                 while len(missed) > 10:
                     missed.pop(0)(served)

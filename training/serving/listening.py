@@ -43,6 +43,7 @@ def serve(host: str, port: int, start: Callable[[], Engine], on_ready: Callable[
         server.should_exit = True
         thread.join()
 
+    gc.set_threshold(100_000)  # reading the state makes millions of objects, and none is in a cycle
     thread.start()
     try:
         with closing(start()) as engine, closing(Desk(engine)) as desk:
@@ -72,7 +73,7 @@ def _listen(host: str, port: int, has_token: bool) -> socket.socket:
     try:
         made = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except OSError as error:
-        cause = os.strerror(error.errno) if (error.errno or 0) > 0 else error.strerror
+        cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
         raise ConfigError(f"Cannot listen on {host}:{port}: {cause}. Give another --port, or 0 for any.") from None
     made.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # its connections inherit that
     return made

@@ -8,9 +8,9 @@ import numpy as np
 
 from txnflow.training.config import Config
 from txnflow.training.encoding.labelling import is_keeping_labels
-from txnflow.training.features.context import HABIT_EVENTS, GroupedEvents
+from txnflow.training.features.context import HABIT_EVENTS, GroupedEvents, Past
 from txnflow.training.features.filling import gaps
-from txnflow.training.features.passes import Encoded, Pass
+from txnflow.training.features.passes import Encoded, Pass, described, joined_parts
 from txnflow.training.features.periods import NEVER, microseconds
 from txnflow.training.features.prepared import Examples, Sequences
 from txnflow.training.features.tokenizer import Tokenizer
@@ -42,6 +42,7 @@ class Memory:
         self._delay, self._parties = microseconds(config.data.label_delay), len(config.data.counterparties)
         self._keys: dict[str | None, int] = {None: 0}
         """One number for each name, whether of an entity or a counterparty."""
+        self._parts, self._columns = joined_parts(context)
         self._ids: list[str] = []
         self._groups: list[_Groups] = []
         self.number, self.time, self.cleared_at, self.fraud_at = (np.zeros(0, np.int64) for _ in range(4))
@@ -134,11 +135,9 @@ class Memory:
         order = np.array(sorted(range(len(rows)), key=lambda at: (entities[at], self._turn(rows[at]))))
         rows, keys = rows[order], keys[order]
         sequences, places = self._sequences(rows)
-        context = []
-        for each in self._context:
-            if each.describe:
-                context.append(self._described(each, rows, keys))
-            elif each.attributes:
+        context = self._described(rows, keys)
+        for each in self._context[len(context) :]:
+            if each.attributes:
                 context.append(attributes[order])
             else:
                 only_tokens = Encoded(sequences, *[_NO_ROWS] * 5)
@@ -171,34 +170,46 @@ class Memory:
         )
         return sequences, np.array(places)
 
-    def _described(self, each: Pass, rows: np.ndarray, keys: np.ndarray) -> np.ndarray:
-        assert each.describe
-        by = [0 if name == "entity" else 1 + int(name[1:]) for name in each.by]
-        asked: dict[tuple[int, ...], list[int]] = {}
-        for at, group in enumerate(map(tuple, keys[:, by].tolist())):
-            if all(group):
-                asked.setdefault(group, []).append(at)
-        found = np.full((len(rows), len(each.names)), np.nan, np.float32)
-        if not asked:
-            return found
-        times, pasts = self.time[rows].tolist(), []
-        for group, places in asked.items():
-            own = self._groups[0 if each.as_entity else by[-1]][group[-1]]
-            since, until = min(times[at] for at in places) - each.reach, max(times[at] for at in places)
-            earliest, first, end = (
-                bisect_left(own, time, key=self.time.item) for time in (since - each.late_reach, since, until + 1)
-            )
-            past = np.concatenate([(older := own[earliest:first])[self.is_overdue[older]], own[first:end]])
-            pasts.append(past[self.keys[past, by[0]] == group[0]] if len(by) > 1 else past)
-        everyone = [at for places in asked.values() for at in places]
-        events, asking = self._grouped(pasts, each), self._grouped([rows[own] for own in asked.values()], each)
-        found[everyone] = each.describe(events, asking)
+    def _described(self, rows: np.ndarray, keys: np.ndarray) -> list[np.ndarray]:
+        """The columns of each pass over groups. All are computed together, since the time goes by calls."""
+        passes, times = [each for each in self._context if each.parts], self.time[rows].tolist()
+        pasts, asked, others = [], [], []
+        places: list[list[int]] = [[] for _ in passes]
+        for each, own in zip(passes, places, strict=True):
+            by = [0 if name == "entity" else 1 + int(name[1:]) for name in each.by]
+            groups: dict[tuple[int, ...], list[int]] = {}
+            for at, group in enumerate(map(tuple, keys[:, by].tolist())):
+                if all(group):
+                    groups.setdefault(group, []).append(at)
+            for group, members in groups.items():
+                past = self._past(each, 0 if each.as_entity else by[-1], group[-1], [times[at] for at in members])
+                pasts.append(past[self.keys[:, by[0]][past] == group[0]] if len(by) > 1 else past)
+                asked.append(rows[members])
+                others.append([*each.others, *[0] * (self._parties - len(each.others))])
+                own += members
+        assert passes[0].spec
+        counted = np.array(others, np.int64).reshape(len(others), self._parties)
+        values = described(self._parts, Past(passes[0].spec, *(self._grouped(own, counted) for own in (pasts, asked))))
+        found, start = [], 0
+        for own, columns in zip(places, self._columns, strict=False):
+            found.append(np.full((len(rows), len(columns)), np.nan, np.float32))
+            found[-1][own] = values[start : (start := start + len(own)), columns]
         return found
 
-    def _grouped(self, groups: list[np.ndarray], each: Pass) -> GroupedEvents:
-        rows, group = np.concatenate(groups), np.repeat(np.arange(len(groups)), list(map(len, groups)))
-        columns = (column[rows] for column in (self.time, self.amount, self.cleared_at, self.fraud_at))
-        return GroupedEvents(group, *columns, self.keys.take(rows, axis=0).take(each.others, axis=1))  # type: ignore[call-arg]
+    def _past(self, each: Pass, column: int, key: int, times: list[int]) -> np.ndarray:
+        own, since = self._groups[column][key], min(times) - each.reach
+        bounds = since - each.late_reach, since, max(times) + 1
+        earliest, first, end = (bisect_left(own, time, key=self.time.item) for time in bounds)
+        older = own[earliest:first]
+        return np.concatenate([older[self.is_overdue[older]], own[first:end]])
+
+    def _grouped(self, groups: list[np.ndarray], counted: np.ndarray) -> GroupedEvents:
+        """`counted` has each group's columns of `keys` whose distinct values count."""
+        rows, group = np.concatenate(groups), np.arange(len(groups)).repeat(list(map(len, groups)))
+        others = self.keys.take(rows[:, None] * self.keys.shape[1] + counted.take(group, axis=0))
+        return GroupedEvents(
+            group, self.time[rows], self.amount[rows], self.cleared_at[rows], self.fraud_at[rows], others
+        )
 
     def _label(
         self, rows: slice | np.ndarray, entity: Sequence[str], label: Sequence[Any], known_at: Sequence[Any]

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from datetime import date, time
 from decimal import Decimal
 from functools import lru_cache
+from itertools import repeat
 from numbers import Integral, Real
 from typing import Any
 
@@ -55,7 +56,7 @@ class Reader:
         self._own_labels = values.labels(con, "label", data.label_values)
         self._plain_labels = values.labels(con, "label", None)
         listing = data.label_file
-        known_at = other_time("known_at", listing and listing.time_format, "data.label_file.time_format", data)
+        known_at = other_time("known_at", listing.time_format if listing else None, "data.label_file.time_format", data)
         self._known_at = values.times(con, known_at, formats.get("known_at") or formats.get("time"))
         self._sides = load_sides(con, data, formats, self.needed, supplies)
         self._renamed = lru_cache(64)(self._rename)
@@ -85,9 +86,7 @@ class Reader:
                 if name in row:
                     row[name] = value
         entities = map(entity_of, zip(*parts, strict=True))
-        return [
-            Event(0, *own, None, row) for *own, row in zip(ids, entities, times, labels, rows, strict=True)
-        ], as_sent
+        return list(map(Event, repeat(0), ids, entities, times, labels, repeat(None), rows)), as_sent
 
     def labels(self, sent: Sequence[object]) -> list[Label]:
         rows = [flat(f"labels[{at}]", label) for at, label in enumerate(sent)]

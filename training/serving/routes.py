@@ -45,9 +45,11 @@ class Routes:
     def __init__(self, token: str | None) -> None:
         self.desk: Desk | None = None
         self._token, self._requests, self._metrics = token, 0, Metrics(lambda: self.desk)
+        self._posts: dict[str, Callable[[Request], Awaitable[Response]]] = {}
         # The pages that show OpenAPI would load their scripts from elsewhere.
         self._app = app = FastAPI(title="txnflow", version=__version__, docs_url=None, redoc_url=None)
         app.add_exception_handler(HTTPException, _no_such_route)
+        app.add_exception_handler(Refused, lambda _, error: _failure(error))
         self._post("/score", messages.ScoreRequest, messages.ScoreAnswer, self.score)
         self._post("/labels", messages.LabelsRequest, messages.LabelsAnswer, self.labels)
         self._post("/targets/{name}", messages.TargetRequest, messages.TargetAnswer, self.target)
@@ -91,6 +93,10 @@ class Routes:
         elif not self._token and any(name == b"origin" for name, _ in scope["headers"]):
             message = f"A web page may not use a server that has no token. Serve with {TOKEN} set, and send it."
             await _failure(Refused(403, "forbidden", message))(scope, receive, send)
+        elif scope["method"] == "POST" and (
+            route := self._posts.get(scope["path"])
+        ):  # which spares the framework's time
+            await (await route(Request(scope, receive)))(scope, receive, send)
         else:
             await self._app(scope, receive, send)
 
@@ -102,7 +108,7 @@ class Routes:
 
     def _ready(self) -> Desk:
         if not self.desk:
-            raise HTTPException(503)
+            raise Refused(503, "starting", "The server is not ready. Wait until GET /ready answers 200.")
         return self.desk
 
     def _post(
@@ -111,12 +117,12 @@ class Routes:
         """The body is read here and not by FastAPI, which has no limit on it and asks for a content type."""
 
         async def route(request: Request) -> Response:
-            started, desk = time.perf_counter(), self._ready()
+            started = time.perf_counter()
             self._requests += 1
             try:
                 if self._requests > MOST_REQUESTS:
                     raise Overloaded("requests")
-                response = _json(await handle(desk, body.parse(await _body(request)), **request.path_params))
+                response = _json(await handle(self._ready(), body.parse(await _body(request)), **request.path_params))
             except Exception as error:
                 response = _failure(error)
             finally:
@@ -124,6 +130,8 @@ class Routes:
             self._metrics.answered(path, response.status_code, time.perf_counter() - started)
             return response
 
+        if "{" not in path:
+            self._posts[path] = route
         content = {"application/json": {"schema": body.model_json_schema()}}
         named = [{"name": "name", "in": "path", "required": True, "schema": {"type": "string"}}] * ("{" in path)
         self._app.post(
@@ -155,8 +163,6 @@ async def _body(request: Request) -> bytes:
 
 
 async def _no_such_route(request: Request, error: Any) -> Response:
-    if error.status_code == 503:
-        return _failure(Refused(503, "starting", "The server is not ready. Wait until GET /ready answers 200."))
     asked = f"{request.method} {shortened(request.scope['path'])}"
     return _failure(Refused(error.status_code, "usage", f"There is no {asked}. The routes are {_ROUTES}."))
 

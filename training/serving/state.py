@@ -67,7 +67,7 @@ class Events(NamedTuple):
 
     @classmethod
     def of(cls, events: Iterable[Event]) -> "Events":
-        return cls(*zip(*events, strict=True))  # type: ignore[arg-type]
+        return cls(*zip(*events, strict=True))
 
 
 class State:
@@ -162,7 +162,7 @@ class State:
         )
         while rows := found.fetchmany(_ROWS_AT_ONCE):
             events = Events.of(rows)
-            yield events._replace(row=from_json(f"[{','.join(map(str, events.row))}]"))
+            yield events._replace(row=from_json(f"[{','.join(map(str, events.row))}]", cache_strings="keys"))
 
     def answers(self, first: int, last: int) -> list[dict[str, Any]]:
         query = "SELECT coalesce(answer, '{}') FROM events WHERE number BETWEEN ? AND ? ORDER BY number"

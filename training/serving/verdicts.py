@@ -29,8 +29,9 @@ def verdict_times(
     time: np.ndarray, label: Sequence[int | None], known_at: Sequence[int | None], delay: int, unlisted: int | None
 ) -> tuple[np.ndarray, np.ndarray]:
     """When each event was cleared, and when it was known as a fraud. `unlisted` stands for a missing label."""
-    due, verdict = time + delay, np.array([unlisted if own is None else own for own in label], np.float32)
-    known = np.array([NEVER if own is None else own for own in known_at], np.int64)
-    known = np.where(known == NEVER, due, known)
+    known = due = time + delay
+    verdict = np.array(label if unlisted is None else [unlisted if own is None else own for own in label], np.float32)
+    if known_at.count(None) < len(known_at):
+        known = np.array([own if own is not None else usual for own, usual in zip(known_at, due.tolist(), strict=True)])
     cleared = np.where((verdict == 0) & (known <= due + LATEST_REPORT), known, NEVER)
     return np.where((verdict == 1) & (known > due), due, cleared), np.where(verdict == 1, known, NEVER)

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 from transformers import Lfm2Config, Lfm2Model
@@ -5,6 +6,7 @@ from transformers import Lfm2Config, Lfm2Model
 from txnflow.training.config.stages import ModelConfig
 from txnflow.training.model import kernels
 from txnflow.training.model.lfm2 import Lfm2
+from txnflow.training.model.sharing import share
 
 CONFIG = ModelConfig.model_validate({"width": 32, "blocks": ["conv", "attention", "conv", "attention"], "window": 24})
 
@@ -93,3 +95,21 @@ def test_the_forms_for_a_cpu_equal_those_for_the_compiler(backbone, monkeypatch)
     by_hand = loss_and_gradients(kernels.sum_of_embeddings)
     monkeypatch.setattr(kernels, "eager_on_cpu", lambda x: False)
     torch.testing.assert_close(by_hand, loss_and_gradients(kernels.dense_sum_of_embeddings), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("blocks", ["c", "a", "cac", "ccacc", "aca", "cacac"])
+@pytest.mark.parametrize("count", [1, 7, 900])
+def test_windows_that_share_their_work_give_the_states_of_each_alone(blocks, count):
+    torch.manual_seed(0)
+    kinds, random = ["conv" if kind == "c" else "attention" for kind in blocks], np.random.default_rng(count)
+    backbone = Lfm2(ModelConfig(width=8, blocks=kinds, heads=2, kv_heads=1, mlp_width=8, window=16))
+    events, wanted = torch.randn(2000, 8), np.sort(random.choice(2000, count, replace=False))
+    earliest = np.maximum.accumulate(wanted // 5 * 5 - random.integers(12, size=400)[wanted // 5]).clip(0)
+    start, window = np.unique(earliest, return_inverse=True)
+    rows, plan = share(kinds, start, window, wanted)
+    with torch.no_grad():
+        states = backbone.shared(events[rows], plan.map(torch.from_numpy))
+        alone = backbone(
+            events[(start[:, None] + np.arange(16)).clip(max=1999)], torch.arange(16).expand(len(start), -1)
+        )
+    torch.testing.assert_close(states, alone[window, wanted - earliest], atol=1e-5, rtol=1e-5)
