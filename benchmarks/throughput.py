@@ -42,7 +42,7 @@ BATCH_SIZES = {"tiny": 32, "small": 128, "base": 64}
 WARM_UP = 5
 STAGES = ["default", "long", "objectives", "finetune", "packed"]
 BASELINES = {"plain": "transformers", "tuned": "transformers", "lifestream": "ptls"}
-CONTENDERS = [*STAGES, "bare", "scoring", "padded", "matmul", *BASELINES]
+CONTENDERS = [*STAGES, "bare", "scoring", "padded", "matmul", "fp32_matmul", *BASELINES]
 
 
 def peak_resident_bytes() -> int:
@@ -108,7 +108,7 @@ def contend(name: str, device: str, size: str, prepared: Path, pipe: Connection,
 
 def path_of(stepper: Stepper, must_compile: bool) -> dict[str, Any]:
     assert stepper.graphed == (stepper.device.type == "cuda") and stepper.compiled >= must_compile, stepper.mode
-    path = f"{stepper.mode}, {str(stepper.dtype).removeprefix('torch.')}"
+    path = f"{stepper.mode}, {stepper.precision}"
     return {"path": path, "seconds_to_get_ready": round(stepper.compile_seconds)}
 
 
@@ -117,10 +117,10 @@ def instead_of_the_loop(name: str, stepper: Stepper, turns: Turns) -> NoReturn:
     sequences, rows = Sequences.open(prepared), sampler.rows(0, stepper.config.batch_size)
     if name in ("plain", "scoring", "matmul") and device.type == "cuda":
         turns.steps = max(1, turns.steps // 8)
-    if name == "matmul":
+    if name in ("matmul", "fp32_matmul"):
         side = 8192 if device.type == "cuda" else 1024
-        matrix = torch.randn(side, side, device=device, dtype=stepper.dtype)
-        turns.describe = lambda: {"path": str(stepper.dtype).removeprefix("torch.")}
+        matrix = torch.randn(side, side, device=device, dtype=stepper.dtype if name == "matmul" else torch.float32)
+        turns.describe = lambda: {"path": str(matrix.dtype).removeprefix("torch.")}
         turns.repeat(lambda: matrix @ matrix, 2 * side**3 / operations_per_event(stepper))
     if name == "scoring":
         chosen, examples = np.arange(min(8 * rows.size, len(sequences))), Examples.open(prepared)
@@ -205,7 +205,8 @@ class Contest:
         def against(name: str) -> dict[str, float]:
             pairs = {f"times_{other}": (name, other) for other in BASELINES if other != name}
             same_work = name in ("default", "long", "bare", *BASELINES)
-            return ratios(pairs | {"share_of_matmul_rate": (name, "matmul")}) if same_work else {}
+            shares = {f"share_of_{other}_rate": (name, other) for other in ("matmul", "fp32_matmul")}
+            return ratios(pairs | shares) if same_work else {}
 
         pairs = {"long_over_bare": ("long", "bare"), "scoring_over_finetune": ("scoring", "finetune")}
         return {

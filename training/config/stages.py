@@ -132,7 +132,7 @@ class TrainingConfig(Section):
     freeze: Patterns = []
     """Regular expressions; a parameter whose name one of them finds is not trained."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
-    """The type to compute in, over fp32 weights. `auto` is bf16 on a GPU that has it, else fp32."""
+    """The type to compute in, over fp32 weights. `auto` is bf16 where the device has instructions for it."""
     loss_scale: Literal["dynamic"] | Annotated[float, Field(gt=0)] = "dynamic"
     """For fp16: `dynamic`, starting from 65,536, or a fixed number."""
     fp32_modules: Patterns = []

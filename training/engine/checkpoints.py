@@ -75,8 +75,8 @@ class Checkpoints:
         """Say so if a resumed stage does not run as it did before."""
         stepper = self._stepper
         before, now = stepper.progress.environment, self._environment()
-        changes = [f"{name} was {before.get(name)} and is {now[name]}" for name in now if before.get(name) != now[name]]
-        if before and changes:
+        changes = [f"{name} was {own} and is {now[name]}" for name, own in before.items() if now.get(name, own) != own]
+        if changes:
             self._job.watcher.warn(
                 f"Resuming from step {stepper.progress.step}, but {'; '.join(changes)}. The batches and schedule "
                 "are the same; the last bits of the weights may differ from an undisturbed run's."
@@ -187,6 +187,7 @@ class Checkpoints:
             "workers": stepper.world.size,
             "micro-batch": stepper.micro_batch,
             "mode": stepper.mode,
+            "precision": stepper.precision,
         }
 
 

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -11,13 +11,14 @@ from torch import Tensor, nn
 
 from txnflow.training.config.root import RuntimeConfig
 from txnflow.training.config.stages import TrainingConfig
-from txnflow.training.engine.devices import World
+from txnflow.training.engine.devices import World, device_name
 from txnflow.training.engine.optimizers import matching
 from txnflow.training.model.networks import Batch
 from txnflow.training.store.progress import LossScale
 
 # Gradients of activations and the allocator's slack come on top of what the forward pass keeps.
 _HEADROOM = 2
+_NARROWEST_FOR_BF16 = 64
 FIRST_SCALE = 65_536.0
 GROWTH_INTERVAL = 2_000
 MOST_OVERFLOWS = 50
@@ -26,7 +27,7 @@ Losses = Callable[[Batch], Tensor]
 
 # Rough figures, per device type: an eager step's rate of operations, its least seconds per block, the share of it
 # that compiling saves, and the seconds that compiling takes.
-_ESTIMATES = {"cpu": (5e10, 0.0, 0.25, 25.0), "cuda": (1e14, 0.004, 0.6, 30.0)}
+_ESTIMATES = {"cpu": (7e10, 0.0, 0.25, 25.0), "cuda": (1e14, 0.004, 0.6, 30.0)}
 
 
 def choose_micro_batch(
@@ -65,12 +66,18 @@ def _kept_bytes(forward: Callable[[], object]) -> int:
     return max(1, sum(kept.values()))
 
 
-def compute_type(precision: str, device: torch.device) -> torch.dtype:
-    """`auto` is bf16 only where that is sure to be faster: CPUs and older GPUs emulate it."""
+def compute_type(precision: str, device: torch.device, width: int, before: Mapping[str, str | int]) -> torch.dtype:
+    """`auto` is bf16 only where that is faster: on a device with instructions for it, and on a CPU for wide enough matrices.
+
+    `before` is the environment of a stage that resumes. One that began in fp32 on this device stays in it.
+    """
     if precision != "auto":
         return _TYPES[precision]
-    native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.bfloat16 if native else torch.float32
+    if device.type == "cuda":
+        return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float32
+    began_in_fp32 = before.get("device") == device_name(device) and before.get("precision", "float32") == "float32"
+    gains = torch.cpu._is_avx512_bf16_supported() and width >= _NARROWEST_FOR_BF16
+    return torch.bfloat16 if gains and not began_in_fp32 else torch.float32
 
 
 def autocast(dtype: torch.dtype, device: torch.device) -> torch.autocast:

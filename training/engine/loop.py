@@ -45,9 +45,7 @@ class _Loop:
 
     def run(self) -> None:
         stepper = self.stepper
-        self.recorder.note(
-            f"running {stepper.mode} on {stepper.device}, in {str(stepper.dtype).removeprefix('torch.')}"
-        )
+        self.recorder.note(f"running {stepper.mode} on {stepper.device}, in {stepper.precision}")
         if stepper.compiled and stepper.progress.step == 0:
             self.recorder.metrics(0, {"train/compile_seconds": stepper.compile_seconds})
         while not stepper.finished:

@@ -22,6 +22,7 @@ import torch
 from torch import Tensor, nn
 
 from txnflow.training.config.loading import dump_config
+from txnflow.training.model.networks import Guesses
 from txnflow.training.store.files import replacing
 from txnflow.training.store.job import Job
 from txnflow.training.store.progress import JOURNAL, STEPS, Progress, read_journal
@@ -114,7 +115,9 @@ def diagnostics(network: nn.Module, forward: Callable[[], object]) -> dict[str, 
             found[statistic][name or "network"] = float(value)
 
     def measuring(name: str) -> Callable[..., None]:
-        def measure(module: nn.Module, inputs: object, output: Tensor | tuple[Tensor, ...]) -> None:
+        def measure(module: nn.Module, inputs: tuple[Tensor, ...], output: Tensor | tuple[Tensor, ...]) -> None:
+            if isinstance(module, Guesses):  # which may have given its losses
+                output = module.forward(inputs[0])
             output = torch.cat(output, dim=-1) if isinstance(output, tuple) else output
             found["activation_rms"][name] = float(output.float().square().mean().sqrt())
 

@@ -68,7 +68,7 @@ class Stepper:
         self.network = objective.network.to(device)
         freeze(self.network, config.freeze, job.section)
         keep_in_fp32(self.network, config.fp32_modules, job.section)
-        self.dtype = compute_type(config.precision, device)
+        self.dtype = compute_type(config.precision, device, self.network.spec.model.width, {})
         self.optimizers = Optimizers(self.network, config, objective.backbone_rate[0], len(objective.parts))
         self.average = WeightAverage(self.optimizers.parameters, config.weight_averaging)
         self.progress = Progress(
@@ -95,6 +95,10 @@ class Stepper:
         return " and ".join(["compiled"] * self.compiled + ["graphed"] * self.graphed) or "eager"
 
     @property
+    def precision(self) -> str:
+        return str(self.dtype).removeprefix("torch.")
+
+    @property
     def total_steps(self) -> int:
         return total_steps(self.config, self.progress, self.objective.sampler.windows_per_epoch, self.objective.steps)
 
@@ -105,6 +109,7 @@ class Stepper:
     def get_ready(self) -> None:
         """Compile and capture. It comes after a checkpoint is loaded, and before the first step."""
         choice, spec = self.job.config.runtime.compile, self.network.spec
+        self.dtype = compute_type(self.config.precision, self.device, spec.model.width, self.progress.environment)
         size = sum(weight.numel() for weight in self.network.backbone.parameters()), len(spec.model.blocks)
         events = self.config.batch_size * spec.model.window // self.world.size
         if choice == "on" or (choice == "auto" and repays_compiling(self.device, *size, events, self._steps_at_first)):

@@ -5,8 +5,10 @@ gradients written by hand need half as many. A test holds the forms equal.
 """
 
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -33,6 +35,7 @@ def split_linear(x: Tensor, weight: Tensor, bias: Tensor | None, widths: list[in
     """A linear map whose output is split. On a CPU, a product per part spares joining their gradients."""
     if not eager_on_cpu(x) or not torch.is_grad_enabled():
         return F.linear(x, weight, bias).split(widths, dim=-1)
+    x, weight = _as_computed(x), _as_computed(weight)  # else each product would convert them anew
     biases = [None] * len(widths) if bias is None else bias.split(widths)
     return tuple(F.linear(x, *part) for part in zip(weight.split(widths), biases, strict=True))
 
@@ -101,7 +104,8 @@ def sum_of_embeddings(table: Tensor, tokens: Tensor) -> Tensor:
     if tokens.is_cuda and len(table) <= _LARGEST_DENSE_TABLE and torch.is_grad_enabled():
         return dense_sum_of_embeddings(table, tokens)
     if eager_on_cpu(tokens):
-        return F.embedding_bag(tokens.flatten(0, -2), table, mode="sum").unflatten(0, tokens.shape[:-1])
+        add_up = _SumOfRows.apply if torch.is_grad_enabled() else _sum_of_rows
+        return add_up(table, tokens.flatten(0, -2)).unflatten(0, tokens.shape[:-1])
     return F.embedding(tokens, table).sum(-2)
 
 
@@ -125,6 +129,72 @@ def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
 def cross_entropies(logits: Sequence[Tensor], targets: Tensor) -> Tensor:
     """[..., fields], from each field's [..., classes] logits."""
     return torch.stack([cross_entropy(*field) for field in zip(logits, targets.unbind(-1), strict=True)], dim=-1)
+
+
+def linear_cross_entropies(
+    x: Tensor, weight: Tensor, bias: Tensor, classes: list[int], targets: Tensor, weights: Tensor
+) -> Tensor:
+    """[fields]: a linear map's losses, each a weighted sum over events and a mean over [..., draws, fields] targets."""
+    x, targets, weights = x.flatten(0, -2), targets.flatten(0, -3), weights.flatten()
+    if eager_on_cpu(x):
+        return _CrossEntropies.apply(_as_computed(x), _as_computed(weight), bias, classes, targets, weights)
+    losses = []
+    for logits, drawn in zip(F.linear(x, weight, bias).float().split(classes, -1), targets.unbind(-1), strict=True):
+        shares = (drawn[..., None] == torch.arange(logits.shape[-1], device=x.device)).float().mean(-2)
+        losses.append(logits.logsumexp(-1) - (logits * shares).sum(-1))
+    return (torch.stack(losses) * weights).sum(-1)
+
+
+def _as_computed(x: Tensor) -> Tensor:
+    return x.to(torch.get_autocast_dtype("cpu")) if torch.is_autocast_enabled("cpu") else x
+
+
+class _CrossEntropies(torch.autograd.Function):
+    """With the classes as rows, so that each field's logits are one piece of memory however few they are."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, widths: list[int], targets: Tensor, weights: Tensor
+    ) -> Tensor:
+        logits = (weight @ x.T).float().add_(bias[:, None])
+        rows = (targets + torch.tensor([0, *accumulate(widths[:-1])])).permute(2, 1, 0).flatten(0, 1)
+        for own in logits.split(widths):
+            own.sub_(own.amax(0))
+        chosen = logits.gather(0, rows).view(len(widths), -1, len(x)).mean(1)
+        sums = torch.stack([own.sum(0) for own in logits.exp_().split(widths)])
+        ctx.save_for_backward(x, weight, logits, sums, rows, weights)
+        ctx.widths = widths
+        return ((sums.log() - chosen) * weights).sum(1)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, odds, sums, rows, weights = ctx.saved_tensors
+        factors, draws = gradient[:, None] * weights, len(rows) // len(sums)
+        for own, scale in zip(odds.split(ctx.widths), factors / sums, strict=True):
+            own.mul_(scale)
+        odds.scatter_add_(0, rows, (factors / -draws).repeat_interleave(draws, 0))
+        for_logits = odds.to(x.dtype)
+        return for_logits.T @ weight, for_logits @ x, odds.sum(1), None, None, None
+
+
+def _sum_of_rows(table: Tensor, tokens: Tensor) -> Tensor:
+    return F.embedding_bag(tokens, table.detach(), mode="sum")
+
+
+class _SumOfRows(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, table: Tensor, tokens: Tensor) -> Tensor:
+        ctx.tokens, ctx.rows = tokens.numpy(), len(table)
+        return _sum_of_rows(table, tokens)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        # It is a sum of rows too: for each token, of the events that have it. numpy sorts narrow integers by radix.
+        tokens = ctx.tokens.ravel()
+        events = np.argsort(tokens.astype(np.min_scalar_type(ctx.rows)), kind="stable") // ctx.tokens.shape[1]
+        counts = np.bincount(tokens, minlength=ctx.rows)
+        starts = torch.from_numpy(counts.cumsum() - counts)
+        return F.embedding_bag(torch.from_numpy(events), gradient.contiguous(), starts, mode="sum"), None
 
 
 def _inverse_rms(x: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from txnflow.training.errors import FormatError, MismatchError
 from txnflow.training.features.tokenizer import MISSING
 from txnflow.training.model.heads import new_head
-from txnflow.training.model.kernels import sum_of_embeddings
+from txnflow.training.model.kernels import linear_cross_entropies, sum_of_embeddings
 from txnflow.training.model.lfm2 import Lfm2, Projections
 from txnflow.training.model.spec import HORIZONS, NETWORK, WEIGHTS, NetworkSpec
 from txnflow.training.store.manifest import Fingerprint, check_fingerprints, verify
@@ -69,6 +69,21 @@ class Network(nn.Module):
         raise NotImplementedError
 
 
+class Guesses(Projections):
+    """Logits for each field, and then any other outputs."""
+
+    def forward(self, x: Tensor, targets: Tensor | None = None, weights: Tensor | None = None) -> tuple[Tensor, ...]:  # type: ignore[override]
+        """Given [..., draws, fields] targets and their weights, the fields' losses take the place of their logits."""
+        if targets is None or weights is None:
+            return super().forward(x)
+        classes = self.widths[: targets.shape[-1]]
+        own, rest = slice(sum(classes)), slice(sum(classes), None)
+        losses = linear_cross_entropies(x, self.weight[own], self.bias[own], classes, targets, weights)
+        return (
+            (losses,) if classes == self.widths else (losses, F.linear(x, self.weight[rest], self.bias[rest]).float())
+        )
+
+
 class PretrainedModel(Network):
     """With a head for each of `pretrain.objectives`."""
 
@@ -77,11 +92,11 @@ class PretrainedModel(Network):
     def __init__(self, spec: NetworkSpec) -> None:
         super().__init__(spec)
         if "next_event" in spec.objectives:
-            self.next_event = Projections(spec.model.width, spec.classes, bias=True)
+            self.next_event = Guesses(spec.model.width, spec.classes, bias=True)
         summary = [*spec.classes, 2 * HORIZONS]
         widths = {"future": summary, "past": summary, "masked": spec.classes, "contrastive": [spec.model.width]}
         heads = {name: own for name, own in widths.items() if name in spec.objectives}
-        self.pretext = nn.ModuleDict({n: Projections(spec.model.width, own, bias=True) for n, own in heads.items()})
+        self.pretext = nn.ModuleDict({n: Guesses(spec.model.width, own, bias=True) for n, own in heads.items()})
 
     def logits(self, states: Tensor, objective: str = "next_event") -> tuple[Tensor, ...]:
         head = self.next_event if objective == "next_event" else self.pretext[objective]

@@ -31,7 +31,7 @@ class NextEvent:
 
     def losses(self, states: Tensor, batch: Batch) -> Tensor:
         """[fields]."""
-        return (cross_entropies(self._logits(states), batch["targets"]) * batch["weights"][..., None]).sum((0, 1))
+        return self.network.next_event(states, batch["targets"][..., None, :], batch["weights"])[0]
 
     @torch.no_grad()
     def evaluate(self, period: str, world: World) -> dict[str, float]:

@@ -95,19 +95,10 @@ class Summary:
 
     def loss(self, states: Tensor | None, own: Batch) -> Tensor:
         assert states is not None
-        *logits, volumes = self._data.network.logits(
-            states[:, min(_STRIDE, states.shape[1]) - 1 :: _STRIDE], self._name
-        )
+        states = states[:, min(_STRIDE, states.shape[1]) - 1 :: _STRIDE]
+        mixtures, volumes = self._data.network.pretext[self._name](states, own["drawn"], own["some"])
         errors = F.smooth_l1_loss(volumes, own["volumes"], reduction="none") * own["known"]
-        mixture = sum(
-            -(field.log_softmax(-1) * _shares(drawn, field.shape[-1]) * own["some"]).sum()
-            for field, drawn in zip(logits, own["drawn"].unbind(-1), strict=True)
-        )
-        return _STRIDE * (errors.mean(-1).sum() + mixture / len(logits))
-
-
-def _shares(drawn: Tensor, classes: int) -> Tensor:
-    return (drawn[..., None] == torch.arange(classes, device=drawn.device)).float().mean(-2)
+        return _STRIDE * (errors.mean(-1).sum() + mixtures.mean())
 
 
 class Masked:
