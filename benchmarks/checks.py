@@ -101,7 +101,7 @@ def assert_close(what: str, found: Any, expected: Any, within: float) -> float:
 
 
 def stepped(stepper: Stepper) -> np.ndarray:
-    """[steps, parts] losses, without validation, which for a head needs scikit-learn."""
+    """[steps, parts] losses, without validation, which for a head needs scipy."""
     stepper.get_ready()
     return np.stack([step.numbers()[1:] for step in [stepper.step() for _ in range(STEPS // 2)]])
 

@@ -15,8 +15,10 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 import torch.distributed as dist
+import torch.utils.deterministic
 
 from txnflow.training.config.root import RuntimeConfig
+from txnflow.training.engine.crowding import yield_when_crowded
 from txnflow.training.errors import ConfigError
 from txnflow.training.store.job import RENDEZVOUS
 
@@ -31,12 +33,15 @@ def setup_torch(runtime: RuntimeConfig) -> torch.device:
     set_threads(max(1, (runtime.threads or _cores()) // workers) if runtime.threads or workers > 1 else None)
     # cuBLAS is repeatable only with a fixed workspace, which it reads when it starts.
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    torch.use_deterministic_algorithms(runtime.deterministic != "off", warn_only=runtime.deterministic == "warn")
+    # `torch.use_deterministic_algorithms` also tells the compiler, which takes seconds to import.
+    torch._C._set_deterministic_algorithms(runtime.deterministic != "off", warn_only=runtime.deterministic == "warn")
     # Nothing here reads memory that it has not written, and filling each new tensor costs a pass over it.
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
 
     if runtime.device == "cpu" or (runtime.device == "auto" and not torch.cuda.is_available()):
         _keep_freed_memory()
+        if torch.get_num_threads() > 1:
+            yield_when_crowded()
         return torch.device("cpu")
     index = int(os.environ.get("LOCAL_RANK") or 0)
     if torch.cuda.device_count() == 1 and "SLURM_LOCALID" in os.environ and "LOCAL_WORLD_SIZE" not in os.environ:

@@ -67,7 +67,7 @@ def _kept_bytes(forward: Callable[[], object]) -> int:
 
 
 def compute_type(precision: str, device: torch.device, width: int, before: Mapping[str, str | int]) -> torch.dtype:
-    """`auto` is bf16 only where that is faster: on a device with instructions for it, and on a CPU for wide enough matrices.
+    """`auto` is bf16 only where that is faster: with instructions for it, and on a CPU for wide enough matrices.
 
     `before` is the environment of a stage that resumes. One that began in fp32 on this device stays in it.
     """
@@ -120,6 +120,10 @@ def repays_compiling(device: torch.device, parameters: int, blocks: int, events:
 def compile_losses(losses: Losses) -> Losses:
     """Only the function is compiled, so weights keep their names and validation stays eager."""
     torch.compiler.reset()  # another stage in this process may have used up the allowance of recompilations
+    warns = torch.is_deterministic_algorithms_warn_only_enabled()
+    torch.use_deterministic_algorithms(
+        torch.are_deterministic_algorithms_enabled(), warn_only=warns
+    )  # for the compiler
     # By default the backward pass is traced under the caller's autocast, which would undo `fp32_modules`.
     torch._functorch.config.backward_pass_autocast = "off"
     return torch.compile(losses, dynamic=False, fullgraph=True)  # else a part may stay eager, and nobody is told

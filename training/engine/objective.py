@@ -97,6 +97,15 @@ def stratified(is_rare: np.ndarray, most: int | None, random: np.random.Generato
     return weights
 
 
+def weighted_ranking(label: np.ndarray, score: np.ndarray, weights: np.ndarray) -> dict[str, float]:
+    """ROC AUC and average precision, as scikit-learn has them, which takes longer to import than they to compute."""
+    level = np.unique(-score, return_inverse=True)[1]
+    found, wrong = (np.bincount(level, weights * (label == kind)) for kind in (1, 0))
+    precision, beaten = found.cumsum() / (found + wrong).cumsum(), wrong.sum() - wrong.cumsum() + wrong / 2
+    shares = found / found.sum()
+    return {"roc_auc": float(shares @ beaten / wrong.sum()), "average_precision": float(shares @ precision)}
+
+
 def shares_of(objective: Objective) -> np.ndarray:
     return np.array(objective.shares or [1 / len(objective.parts)] * len(objective.parts))
 

@@ -1,15 +1,15 @@
 """How weights move: the optimizers, their rate at each step, and the moving average that is handed on."""
 
-import functools
 import math
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.optim.adamw import adamw
 
 from txnflow.training.config.stages import PlateauConfig, TrainingConfig
 from txnflow.training.errors import ConfigError
@@ -18,6 +18,7 @@ from txnflow.training.store.progress import Best, Progress
 _MOMENTUM = 0.95
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 _ITERATIONS = 5
+_ADAMW = ["exp_avg", "exp_avg_sq", "step"]
 _ALIGNMENT = 16
 """Fused kernels read whole vectors only from tensors that start at one."""
 
@@ -34,36 +35,20 @@ def orthogonalise(matrices: Tensor) -> Tensor:
     return (x.mT if tall else x).float()
 
 
-class Muon(torch.optim.Optimizer):
-    """Momentum, orthogonalised. Like torch's fused optimizers, it honours `grad_scale` and `found_inf`.
+def muon(
+    weights: list[Tensor], momenta: list[Tensor], gradients: list[Tensor], rate: Tensor, decay: float, skip: Tensor
+) -> None:
+    """Momentum, orthogonalised, for matrices of one shape at once.
 
     `torch.optim.Muon` always orthogonalises in bf16, which is very slow on most CPUs, and cannot skip an update
     without the host knowing.
     """
-
-    grad_scale: Tensor
-    found_inf: Tensor
-
-    @torch.no_grad()
-    def step(self) -> None:  # type: ignore[override]
-        for group in self.param_groups:
-            for shape in dict.fromkeys(weight.shape for weight in group["params"]):
-                self._move([weight for weight in group["params"] if weight.shape == shape], group)
-
-    def _move(self, weights: list[Any], group: dict[str, Any]) -> None:
-        """Matrices of one shape, all at once."""
-        for weight in weights:
-            if "momentum" not in self.state[weight]:
-                self.state[weight]["momentum"] = torch.zeros_like(weight)
-        momenta, gradients = [self.state[weight]["momentum"] for weight in weights], [each.grad for each in weights]
-        torch._foreach_div_(gradients, self.grad_scale)
-        weight, momentum, gradient = map(torch.stack, (weights, momenta, gradients))
-        moved = momentum.lerp(gradient, 1 - _MOMENTUM)
-        direction = orthogonalise(gradient.lerp(moved, _MOMENTUM)) * max(1, weight.shape[1] / weight.shape[2]) ** 0.5
-        updated = weight - group["lr"] * direction.add_(weight, alpha=group["weight_decay"])
-        skip = self.found_inf.bool()
-        torch._foreach_copy_(momenta, torch.where(skip, momentum, moved).unbind())
-        torch._foreach_copy_(weights, torch.where(skip, weight, updated).unbind())
+    weight, momentum, gradient = map(torch.stack, (weights, momenta, gradients))
+    moved = momentum.lerp(gradient, 1 - _MOMENTUM)
+    direction = orthogonalise(gradient.lerp(moved, _MOMENTUM)) * max(1, weight.shape[1] / weight.shape[2]) ** 0.5
+    updated = weight - rate * direction.add_(weight, alpha=decay)
+    torch._foreach_copy_(momenta, torch.where(skip, momentum, moved).unbind())
+    torch._foreach_copy_(weights, torch.where(skip, weight, updated).unbind())
 
 
 def matching(names: Iterable[str], patterns: list[str], setting: str) -> set[str]:
@@ -87,10 +72,18 @@ def freeze(network: nn.Module, patterns: list[str], stage: str) -> None:
         parameters[name].requires_grad_(False)
 
 
+class _Group(NamedTuple):
+    peak: float
+    decay: float
+    is_shared: bool
+    muon_shape: torch.Size | None
+
+
 class Optimizers:
     """AdamW, and Muon for the backbone's hidden matrices if it is chosen.
 
     The gradients and the losses are views of one buffer, `sums`, which one call clears or adds up over the ranks.
+    It uses torch's functions and not its classes, which take seconds to import the compiler.
     """
 
     def __init__(self, network: nn.Module, config: TrainingConfig, backbone_lr_ratio: float, losses: int) -> None:
@@ -106,23 +99,17 @@ class Optimizers:
         for weight, gradient in zip(self._weights, self._gradients, strict=True):
             weight.grad = gradient
 
-        groups: dict[tuple[str, float, float, bool], list[Tensor]] = defaultdict(list)
-        for name, parameter in self.parameters.items():
+        self._betas, self._state = config.betas, dict[str, Tensor]()
+        self._groups: dict[_Group, list[str]] = defaultdict(list)
+        for name, weight in self.parameters.items():
             is_muon = config.optimizer == "muon" and name.startswith("backbone.") and name.endswith("_proj.weight")
-            kind, peak = ("muon", config.muon_lr) if is_muon else ("adamw", config.lr)
-            peak *= backbone_lr_ratio if (shared := name.startswith(("embedding.", "backbone."))) else 1
-            groups[kind, peak, config.weight_decay if parameter.ndim >= 2 else 0.0, shared].append(parameter)
-
-        by_kind = defaultdict(list)
-        for (kind, peak, decay, shared), members in groups.items():
-            by_kind[kind].append(
-                {"params": members, "lr": peak, "peak_lr": peak, "weight_decay": decay, "shared": shared}
-            )
-        adamw = functools.partial(torch.optim.AdamW, betas=config.betas, fused=True, capturable=device.type == "cuda")
-        self.parts: dict[str, torch.optim.Optimizer] = {
-            kind: Muon(own, {}) if kind == "muon" else adamw(own) for kind, own in by_kind.items()
-        }
-        self._groups = [group for optimizer in self.parts.values() for group in optimizer.param_groups]
+            is_shared = name.startswith(("embedding.", "backbone."))
+            peak = (config.muon_lr if is_muon else config.lr) * (backbone_lr_ratio if is_shared else 1)
+            decay = config.weight_decay if weight.ndim >= 2 else 0.0
+            self._groups[_Group(peak, decay, is_shared, weight.shape if is_muon else None)].append(name)
+            kind, keys = ("muon", ["momentum"]) if is_muon else ("adamw", _ADAMW)
+            for key in keys:
+                self._state[f"{kind}/{name}/{key}"] = weight.new_zeros(() if key == "step" else weight.shape)
 
     def add(self, losses: Tensor, factors: Tensor) -> None:
         """Add the losses, and the gradients of their sum by the factors."""
@@ -133,29 +120,36 @@ class Optimizers:
         return torch.linalg.vector_norm(self._flat)
 
     def rates(self, factor: float, hold_backbone: bool) -> list[float]:
-        return [0.0 if hold_backbone and group["shared"] else group["peak_lr"] * factor for group in self._groups]
+        return [0.0 if hold_backbone and group.is_shared else group.peak * factor for group in self._groups]
 
+    @torch.no_grad()
     def step(self, rates: Tensor, divisor: Tensor, skip: Tensor) -> None:
         """Update with the gradients over `divisor`, unless `skip`. All stay on the device."""
-        for group, rate in zip(self._groups, rates, strict=True):
-            group["lr"] = rate
-        for optimizer in self.parts.values():
-            optimizer.grad_scale, optimizer.found_inf = divisor, skip.float()  # type: ignore[attr-defined]
-            optimizer.step()
+        self._flat.div_(divisor)
+        for (group, names), rate in zip(self._groups.items(), rates, strict=True):
+            weights: list[Any] = [self.parameters[name] for name in names]
+            gradients = [weight.grad for weight in weights]
+            if group.muon_shape:
+                muon(
+                    weights,
+                    [self._state[f"muon/{name}/momentum"] for name in names],
+                    gradients,
+                    rate,
+                    group.decay,
+                    skip,
+                )
+                continue
+            means, squares, steps = ([self._state[f"adamw/{name}/{key}"] for name in names] for key in _ADAMW)
+            settings: dict[str, Any] = {"beta1": self._betas[0], "beta2": self._betas[1], "eps": 1e-8, "amsgrad": False}
+            settings |= {"fused": True, "found_inf": skip.float(), "maximize": False}
+            adamw(weights, gradients, means, squares, [], steps, lr=rate, weight_decay=group.decay, **settings)
 
     def state_dict(self) -> dict[str, Tensor]:
-        return {
-            f"{kind}/{name}/{key}": value
-            for kind, optimizer in self.parts.items()
-            for name, parameter in self.parameters.items()
-            for key, value in optimizer.state.get(parameter, {}).items()
-        }
+        return self._state
 
     def load_state_dict(self, tensors: dict[str, Tensor]) -> None:
         for path, value in tensors.items():
-            kind, name, key = path.split("/")
-            parameter = self.parameters[name]
-            self.parts[kind].state[parameter][key] = value.to(parameter.device, copy=True)
+            self._state[path].copy_(value)
 
 
 def total_steps(config: TrainingConfig, progress: Progress, windows_per_epoch: int, suitable: int) -> int:

@@ -18,6 +18,7 @@ from txnflow.training.engine.objective import (
     most_windows,
     new_network,
     suitable_steps,
+    weighted_ranking,
 )
 from txnflow.training.features.periods import Periods
 from txnflow.training.features.prepared import PERIODS_FILE, UNKNOWN, Examples, Sequences
@@ -108,8 +109,6 @@ class FraudObjective:
         return F.binary_cross_entropy_with_logits(logits, targets, shares, reduction="sum")[None]
 
     def evaluate(self, period: str, world: World) -> dict[str, float]:
-        from sklearn.metrics import average_precision_score  # takes a second, which pretraining need not wait
-
         chosen = self.sets[period]
         logits = predictions(self.network, self._sequences, self._examples, chosen.rows, world)
         if not np.isfinite(logits).all():
@@ -118,7 +117,7 @@ class FraudObjective:
         return {
             "loss": float(np.average(np.logaddexp(0, np.where(truth, -logits, logits)), weights=chosen.weights)),
             "accuracy": float(np.average((logits > 0) == truth, weights=chosen.weights)),
-            "average_precision": float(average_precision_score(truth, logits, sample_weight=chosen.weights)),
+            "average_precision": weighted_ranking(truth, logits, chosen.weights)["average_precision"],
         } | ({_CALIBRATED: _calibrated_loss(logits, truth, chosen.weights)} if self.monitor == _CALIBRATED else {})
 
     def samples(self) -> list[dict[str, object]]:

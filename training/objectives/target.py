@@ -20,6 +20,7 @@ from txnflow.training.engine.objective import (
     new_network,
     stratified,
     suitable_steps,
+    weighted_ranking,
 )
 from txnflow.training.features.cutoffs import QUESTION, Cutoffs, Question, answer_columns
 from txnflow.training.features.prepared import Sequences
@@ -104,14 +105,11 @@ class TargetObjective:
         return self._measure(outputs, chosen) if np.isfinite(outputs).all() else {self.monitor: math.nan}
 
     def _measure(self, outputs: np.ndarray, chosen: EvaluationSet) -> dict[str, float]:
-        from sklearn import metrics  # takes a second, which pretraining need not wait
-
         label, weights = self._cutoffs.label[chosen.rows], chosen.weights
         if self._question.kind == "binary":
             found = {
                 "log_loss": np.average(np.logaddexp(0, np.where(label == 1, -outputs, outputs)), weights=weights),
-                "roc_auc": metrics.roc_auc_score(label, outputs, sample_weight=weights),
-                "average_precision": metrics.average_precision_score(label, outputs, sample_weight=weights),
+                **weighted_ranking(label, outputs, weights),
             }
         elif self._question.kind == "multiclass":
             truth = outputs[np.arange(len(label)), label.astype(int)]
@@ -122,8 +120,8 @@ class TargetObjective:
         else:
             found = {
                 "mae": np.abs(outputs - label).mean(),
-                "rmse": metrics.root_mean_squared_error(label, outputs),
-                "r2": metrics.r2_score(label, outputs),
+                "rmse": np.sqrt(squares := np.square(outputs - label).mean()),
+                "r2": 1 - squares / label.var() if label.var() else float(squares == 0),
             }
         return {name: float(value) for name, value in found.items()}
 

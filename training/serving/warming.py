@@ -13,7 +13,7 @@ from txnflow.training.serving.state import State
 from txnflow.training.sources.database import Connection, connect, literal
 from txnflow.training.sources.events import load_events
 from txnflow.training.sources.headers import match_columns
-from txnflow.training.sources.labels import open_label_file, read_label_file
+from txnflow.training.sources.labels import open_label_file, read_label_file, unread_verdicts
 from txnflow.training.sources.source import Source
 from txnflow.training.sources.table import BadRows, Column, is_numeric
 
@@ -81,5 +81,6 @@ def listed_frauds(served: Served, state: State, source: Source) -> tuple[list[La
         with open_label_file(con, source, listing) as table:
             bad_rows = BadRows(data.on_bad_rows == "skip", None)
             warnings, _ = read_label_file(table, data, bad_rows, formats.get("known_at") or formats.get("time"), True)
+            warnings += unread_verdicts(table)
         query = "SELECT id, 1, CASE WHEN fault IS NULL THEN known_at END FROM listed_frauds WHERE id IS NOT NULL"
         return [Label(*row) for row in con.execute(query).fetchall()], warnings

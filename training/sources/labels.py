@@ -67,11 +67,13 @@ def read_label_file(
         return [f"{key} AS id", f"{read_time(reading, time, order)}::BIGINT AS known_at"]
 
     fill(table, "listed_frauds", columns, bad_rows)
-    verdicts = {"label", "fraud", "isfraud", "target", "class", "outcome", "verdict"}
-    for name in table.all_columns:
-        if loose(name).rstrip("?") in verdicts:
-            warnings.append(f"Every row of {table.name} counts as a fraud: its column {quoted(name)} is not read.")
     return warnings, order
+
+
+def unread_verdicts(table: Table) -> list[str]:
+    verdicts = {"label", "fraud", "isfraud", "target", "class", "outcome", "verdict"}
+    names = (name for name in table.all_columns if table.rows and loose(name).rstrip("?") in verdicts)
+    return [f"Every row of {table.name} counts as a fraud: its column {quoted(name)} is not read." for name in names]
 
 
 def apply_label_file(
@@ -88,7 +90,7 @@ def apply_label_file(
         warnings.append(
             f"{table.name} has {bad:,} bad rows. Those with an id still count as frauds, known after data.label_delay."
         )
-    return warnings, order
+    return warnings + unread_verdicts(table), order
 
 
 def _mark(table: Table, events: str, data: DataConfig, bad_rows: BadRows, scoring: bool) -> list[str]:

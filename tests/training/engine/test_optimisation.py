@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import load_file
 
 from support.training import Onlooker, largest_difference
-from txnflow.training.engine.optimizers import Muon
+from txnflow.training.engine.optimizers import muon
 from txnflow.training.errors import ConfigError
 from txnflow.training.model.lfm2 import Lfm2
 
@@ -74,13 +74,10 @@ def test_muon_takes_the_hidden_matrices_at_its_own_rate(fit):
 def test_muon_agrees_with_torchs():
     torch.manual_seed(0)
     ours, theirs = (torch.nn.Parameter(torch.ones(24, 8)) for _ in range(2))
-    muon = Muon([{"params": [ours], "lr": 0.1, "weight_decay": 0.1}], {})
-    muon.grad_scale, muon.found_inf = torch.tensor(2.0), torch.tensor(0.0)
-    reference = torch.optim.Muon([theirs], lr=0.1, weight_decay=0.1)
+    momentum, reference = torch.zeros(24, 8), torch.optim.Muon([theirs], lr=0.1, weight_decay=0.1)
     for _ in range(3):
         theirs.grad = torch.randn(24, 8)
-        ours.grad = 2 * theirs.grad
-        muon.step()
+        muon([ours.detach()], [momentum], [theirs.grad.clone()], torch.tensor(0.1), 0.1, torch.tensor(False))
         reference.step()
     assert (ours - 1).abs().max() > 0.1
     torch.testing.assert_close(ours, theirs, atol=0.01, rtol=0)  # torch's works in bf16
@@ -135,8 +132,8 @@ def test_a_plateau_stops_early_and_the_best_step_is_handed_on(fit):
 
 def test_the_best_step_is_the_one_with_the_best_validation(fit, stage):
     trained = fit("steps=30", "eval_every=2", "lr=0.2", *FLAT, "plateau.action=none")
-    values = trained.metric("validation/loss" if stage == "pretrain" else "validation/average_precision")
-    assert trained.progress.best.step == (min if stage == "pretrain" else max)(values, key=values.get)
+    values = trained.metric("validation/loss" if stage == "pretrain" else "validation/calibrated_loss")
+    assert trained.progress.best.step == min(values, key=values.get)
 
 
 def test_a_plateau_can_cut_the_rate(fit):

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from sklearn import metrics as reference
 
+from txnflow.training.engine.objective import weighted_ranking
 from txnflow.training.evaluation.assessment import paired_bootstrap
 from txnflow.training.evaluation.metrics import (
     calibration_meter,
@@ -115,3 +116,15 @@ def test_one_entitys_frauds_give_no_interval_and_unknown_labels_are_left_out():
     found = paired_bootstrap(label, entity, np.array([4, 3, 2, 1, 9]), np.array([2, 1, 4, 3, 0]))
     assert found.value == pytest.approx(1 - (1 / 3 + 2 / 4) / 2)
     assert found.interval is None
+
+
+def test_the_loops_weighted_ranking_is_scikit_learns():
+    random = np.random.default_rng(0)
+    label, weights = random.integers(2, size=300), random.random(300)
+    score = (label + random.normal(size=300)).round(1)
+    assert weighted_ranking(label, score, weights) == pytest.approx(
+        {
+            "roc_auc": reference.roc_auc_score(label, score, sample_weight=weights),
+            "average_precision": reference.average_precision_score(label, score, sample_weight=weights),
+        }
+    )
