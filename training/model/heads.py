@@ -78,7 +78,8 @@ class Pieces(nn.Module):
         self.starts.copy_(torch.from_numpy(edges[:, :-1]))
         self.slopes.copy_(torch.from_numpy(np.where(widths > 1e-6, 1 / widths.clip(1e-6), 0)))
         self.means.zero_()
-        filled = self._filled(torch.from_numpy(features)).numpy()
+        filled = self._filled(torch.from_numpy(features.T)).permute(2, 0, 1).numpy()
+        filled = np.concatenate([filled, np.isnan(features)[..., None]], axis=-1)
         self.means.copy_(torch.from_numpy(means := filled.mean(axis=0)))
         answers = ((answers - answers.mean(axis=0)) / answers.std(axis=0).clip(1e-9)).astype(np.float32)
         moments = np.einsum("efp,ec->cfp", filled - means, answers) / len(answers)
@@ -88,14 +89,15 @@ class Pieces(nn.Module):
         self.gains.copy_(torch.from_numpy(gains / np.sqrt((gains**2).mean())))
 
     def _filled(self, features: Tensor) -> Tensor:
-        """[..., features, pieces + 1]: how far each piece is filled, and at last whether the feature is missing."""
-        filled = ((features.nan_to_num(-1e9)[..., None] - self.starts) * self.slopes).clamp(0, 1)
-        return torch.cat([filled, features.isnan()[..., None].to(filled.dtype)], dim=-1)
+        """[features, pieces, examples] from [features, examples]: how far each piece is filled."""
+        return (features.nan_to_num(-1e9)[:, None] - self.starts[..., None]).mul_(self.slopes[..., None]).clamp_(0, 1)
 
     def forward(self, features: Tensor) -> Tensor:
-        weight = self.weight * self.gains[:, None, None]
-        found = torch.einsum("...fp,fpc->...fc", self._filled(features), weight)
-        return (found - (self.means[..., None] * weight).sum(1)).flatten(-2)
+        """The examples come last within, where a CPU takes many at a time. The last piece is for what is missing."""
+        weight, own = (self.weight * self.gains[:, None, None]).mT, features.flatten(0, -2).T.contiguous()
+        found = weight[..., :-1] @ self._filled(own) - (self.means[:, None] * weight).sum(-1, keepdim=True)
+        found = torch.addcmul(found, weight[..., -1:], own.isnan()[:, None].float())
+        return found.flatten(0, 1).T.unflatten(0, features.shape[:-1])
 
 
 def _edges(values: np.ndarray) -> np.ndarray:

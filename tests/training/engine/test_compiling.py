@@ -38,7 +38,7 @@ def test_a_module_kept_in_fp32_has_fp32_gradients_when_compiled():
     (exact,) = torch.autograd.grad(losses(x), network[0].weight)
     keep_in_fp32(network, ["0"], "pretrain")
     with autocast(torch.bfloat16, device):
-        loss = compile_losses(losses, device)(x)
+        loss = compile_losses(losses)(x)
     torch.testing.assert_close(torch.autograd.grad(loss, network[0].weight)[0], exact, rtol=1e-4, atol=1e-4)
 
 

@@ -113,3 +113,17 @@ def test_windows_that_share_their_work_give_the_states_of_each_alone(blocks, cou
             events[(start[:, None] + np.arange(16)).clip(max=1999)], torch.arange(16).expand(len(start), -1)
         )
     torch.testing.assert_close(states, alone[window, wanted - earliest], atol=1e-5, rtol=1e-5)
+
+
+@pytest.mark.parametrize("draws", [1, 4])
+def test_the_losses_of_a_linear_map_are_torchs_in_both_forms(monkeypatch, draws):
+    torch.manual_seed(0)
+    inputs = [torch.randn(*shape, requires_grad=True) for shape in ((2, 9, 8), (10, 8), (10,))]
+    targets, weights = torch.randint(3, (2, 9, draws, 2)), torch.rand(2, 9)
+    fields = zip(torch.nn.functional.linear(*inputs).split([3, 7], -1), targets.unbind(-1), strict=True)
+    forms = [torch.stack([-(own.log_softmax(-1).gather(-1, drawn).mean(-1) * weights).sum() for own, drawn in fields])]
+    forms.append(kernels.linear_cross_entropies(*inputs, [3, 7], targets, weights))
+    monkeypatch.setattr(kernels, "eager_on_cpu", lambda x: False)
+    forms.append(kernels.linear_cross_entropies(*inputs, [3, 7], targets, weights))
+    expected, *found = ((own, torch.autograd.grad(own, inputs, torch.tensor([1.0, 3.0]))) for own in forms)
+    torch.testing.assert_close(found, [expected] * 2, atol=1e-4, rtol=1e-4)

@@ -117,10 +117,10 @@ def test_two_nodes_match_one_worker(alone, tmp_path):
 
 
 @pytest.mark.slow
-def test_workers_that_run_out_of_memory_start_again_with_half_the_micro_batch(alone, tmp_path, monkeypatch):
+def test_a_worker_that_runs_out_of_memory_halves_its_own_micro_batch(alone, tmp_path, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text("""
 import os
-if os.environ.get("RANK") == "1":
+if os.environ.get("RANK") == "0":
     import torch
     def crowd(module, inputs, output):
         if type(module).__name__ == "Lfm2" and output.requires_grad and len(output) > 1:

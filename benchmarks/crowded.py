@@ -1,0 +1,40 @@
+"""Pretraining beside four busy processes, as a share of what its CPU time would give alone."""
+
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import checkout  # noqa: F401
+from prepared import new_stepper, write_prepared
+
+from txnflow.training.engine.stepper import Stepper
+from txnflow.training.store.job import Watcher
+
+
+def steps_per_cpu_second(stepper: Stepper) -> float:
+    started = time.process_time()
+    for _ in range(100):
+        stepper.step()
+    return 100 / (time.process_time() - started)
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        prepared = write_prepared(Path(folder, "prepared"), 300_000, 3_000)
+        stepper = new_stepper("pretraining", prepared, Path(folder, "out"), {}, {}, {"device": "cpu"}, Watcher())
+        stepper.get_ready()
+        alone = steps_per_cpu_second(stepper)
+        others = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range(4)]
+        try:
+            crowded = steps_per_cpu_second(stepper)
+        finally:
+            for process in others:
+                process.kill()
+    print(json.dumps({"share": round(crowded / alone, 2)}))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,33 @@
+"""The command that proves training on a GPU, run as far as this machine allows."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
+ABSENT = "babel chardet duckdb lightgbm mlflow pandas prefect psutil scipy sklearn tensorboard transformers yaml"
+pytestmark = pytest.mark.slow
+
+
+def test_every_check_that_can_run_passes_on_a_bare_machine(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(f"import sys; sys.modules.update(dict.fromkeys({ABSENT.split()}))")
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    command = [sys.executable, BENCHMARKS / "gpu.py", "--device", device, "--turns", "1", "--steps", "2"]
+    ended = subprocess.run(command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(tmp_path)}, capture_output=True)
+    assert ended.returncode == 0, ended.stdout + ended.stderr
+    found = json.loads((tmp_path / "gpu.json").read_text())
+    skipped = {name for name, own in found["checks"].items() if own["result"] != "passed"}
+    assert skipped <= {"NCCL on two GPUs", *["NCCL on one GPU", "scores"] * (device == "cpu")}
+    assert all(own["long"]["path"].startswith("compiled") for own in found["throughput"].values())
+
+
+def test_the_baselines_run_and_say_their_path():
+    options = ["--turns", "1", "--steps", "2", "--only", "default", "plain", "scoring", "padded", "--json"]
+    found = json.loads(subprocess.check_output([sys.executable, BENCHMARKS / "throughput.py", *options]))
+    assert found["plain"]["path"].startswith("eager")
+    assert found["default"]["times_plain"] > 0
