@@ -9,7 +9,7 @@ demo: $(INSTALLED)
 	$(BIN)/txnflow run
 
 test: $(INSTALLED)
-	$(BIN)/pytest -n 2 --dist loadfile -m "not slow"
+	$(BIN)/pytest -n 2 --dist loadfile -m "not slow and not networked"
 
 test-all: $(INSTALLED)
 	$(BIN)/pytest -n 2 --dist loadfile

@@ -58,7 +58,7 @@ def retrain(
 
 def load_for_retraining(config: Path, overrides: list[str]) -> Config:
     """Refuse now what would otherwise fail at the first tick."""
-    from txnflow.training.sources.source import source_files
+    from txnflow.training.sources.source import local_files
 
     for override in overrides:
         if without_secrets(override) != override:
@@ -68,7 +68,7 @@ def load_for_retraining(config: Path, overrides: list[str]) -> Config:
             )
     settings = load_config(config, overrides)
     check_that_it_rolls(settings)
-    source_files(settings.data.path)
+    local_files(settings.data.path)
     return settings
 
 

@@ -34,10 +34,10 @@ def run(
     """
     place = Home.find(home)
     output.announce("a run" if config else "the demo", place)
-    from txnflow.training.sources.source import source_files
+    from txnflow.training.sources.source import local_files
 
     settings = load_config(config, overrides or ()) if config else demo_config(place, overrides or ())
-    source_files(settings.data.path)  # a wrong path is answered before a server starts
+    local_files(settings.data.path)  # a wrong path is answered before a server starts
     carry_out(Run.create(place, settings, until.value if until and until.value != "report" else None))
 
 
@@ -79,12 +79,12 @@ def study(
     """
     place = Home.find(home)
     output.announce("a study", place)
-    from txnflow.training.sources.source import source_files
+    from txnflow.training.sources.source import local_files
     from txnflow.training.study.trials import check_design
 
     settings = load_config(config, overrides or ())
     check_design(settings)
-    source_files(settings.data.path)  # a wrong path is answered before a server starts
+    local_files(settings.data.path)  # a wrong path is answered before a server starts
     _carry_out(Study.create(place, settings))
 
 

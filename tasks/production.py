@@ -15,6 +15,7 @@ from txnflow.training.production import monitoring
 from txnflow.training.production.promotion import Decision
 from txnflow.training.production.retraining import inputs_digest, label_files
 from txnflow.training.scoring.coverage import ScoringSummary, TargetSummary
+from txnflow.training.sources.copies import copying_into
 from txnflow.training.store.home import Home
 from txnflow.training.store.job import Live
 from txnflow.training.store.runs import Run, StageRecord
@@ -27,7 +28,8 @@ def read_source(home: Home, config: Config) -> str:
     """The `inputs_digest` that a new run would have."""
 
     def work() -> str:
-        return inputs_digest(config, plan_stage(home, config, "prepare", {}).key, label_files(config))
+        with copying_into(home.path):
+            return inputs_digest(config, plan_stage(home, config, "prepare", {}).key, label_files(config))
 
     return run_task("read source", "Checksum the source, to see whether it has changed.", work, config.runtime.retries)
 
@@ -36,7 +38,8 @@ def judge(run: Run) -> Decision:
     def work() -> Decision:
         from txnflow.training.production.promotion import decide
 
-        decision = _in_this_process("judge", lambda on_live: decide(run, on_live))
+        with copying_into(run.home.path):
+            decision = _in_this_process("judge", lambda on_live: decide(run, on_live))
         _warn_all(decision.warnings)
         publish_markdown(run.config.name, "promotion", f"The decision on run {run.id}.", decision.markdown())
         return decision

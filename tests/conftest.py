@@ -9,7 +9,7 @@ from txnflow.training.store.home import Home
 from txnflow.training.store.runs import Run
 from txnflow.training.telemetry import turn_off_telemetry
 
-pytest_plugins = ["support.served"]
+pytest_plugins = ["support.served", "support.stores"]
 
 # No test may reach a server, an account or a home that the developer has configured.
 for name in list(os.environ):

@@ -3,8 +3,6 @@
 import re
 from typing import TYPE_CHECKING
 
-import chardet
-
 if TYPE_CHECKING:
     import pyarrow as pa
 
@@ -13,6 +11,8 @@ _ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be",
 
 def encoding_of(sample: bytes, otherwise: str = "utf-8") -> str:
     """Python's name for the documented encoding that fits. By default UTF-8 if none does, so that decoding says why."""
+    import chardet  # which a bare GPU node may not have
+
     found = chardet.detect(sample, include_encodings=_ENCODINGS, compat_names=False, no_match_encoding=None)
     return found["encoding"] or otherwise
 

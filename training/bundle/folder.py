@@ -32,6 +32,7 @@ from txnflow.training.bundle.drift import PROFILE, Profile
 from txnflow.training.bundle.targets import StoredTarget
 from txnflow.training.config import Config
 from txnflow.training.config.added import completed, stable_dump
+from txnflow.training.config.addresses import is_address
 from txnflow.training.config.loading import parse_config
 from txnflow.training.config.root import RuntimeConfig
 from txnflow.training.errors import ConfigError, DamagedError, MismatchError, did_you_mean
@@ -290,7 +291,8 @@ class StoredModel:
         """Where a side table is no longer at its place, the copy in `folder` stands in, with a warning."""
         joins, warnings = list(config.data.joins), []
         for number, (join, trained) in enumerate(zip(joins, self.card.settings["data"].get("joins", []), strict=False)):
-            if join.path == trained["path"] and not (Path(join.path).exists() or glob.glob(join.path, recursive=True)):  # noqa: PTH207
+            is_there = is_address(join.path) or Path(join.path).exists() or glob.glob(join.path, recursive=True)  # noqa: PTH207
+            if join.path == trained["path"] and not is_there:
                 copy = str(folder / JOINS / f"{number}.parquet")
                 joins[number] = join.model_copy(update={"path": copy, "time_format": None})
                 warnings.append(

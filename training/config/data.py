@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 from pydantic import AfterValidator, Field, field_validator, model_validator
 
 from txnflow.training.config.added import Added
+from txnflow.training.config.addresses import Located, Sql, is_query
 from txnflow.training.config.values import Duration, Moment, Names, Section
 
 MICROSECONDS_PER_UNIT = {
@@ -19,6 +20,8 @@ MICROSECONDS_PER_UNIT = {
 }
 # Numbers that stand for dates, and are shown as dates: nanoseconds since 1970, and spreadsheets' days.
 DATE_NUMBERS = ("ns", "excel")
+UNSET = "\0"
+"""Stands for a column that `txnflow init` has yet to guess."""
 MAX_FIELDS = 512
 MAX_JOINS = 20
 
@@ -49,11 +52,13 @@ class LabelValues(Section):
         return self
 
 
-class LabelFile(Section):
+class LabelFile(Located):
     """Frauds listed in a file of their own. Unlisted events become negative after `label_delay`."""
 
     path: str
     """A file, folder or glob."""
+    sql: Annotated[Sql | None, Added(was=None)] = Field(None, exclude=True)
+    """A query, instead of `path`."""
     id: str = "id"
     """The column with the event's `data.id`."""
     known_at: str = "known_at"
@@ -62,11 +67,13 @@ class LabelFile(Section):
     """The format of `known_at`, where it differs from that of `data.time`."""
 
 
-class Join(Section):
+class Join(Located):
     """A side table. A column that the config names and the events lack comes from the first one that has it."""
 
     path: str = Field(min_length=1)
     """A file, folder or glob."""
+    sql: Annotated[Sql | None, Added(was=None)] = Field(None, exclude=True)
+    """A query, instead of `path`."""
     key: dict[str, str] = Field(min_length=1)
     """The column, or list of columns, that both tables have; or `{ours: theirs}`."""
     valid_from: str | None = None
@@ -100,13 +107,16 @@ class Column(NamedTuple):
     is_number: bool = False
 
 
-class DataConfig(Section):
+class DataConfig(Located):
     """The table. Only the columns named here reach a model."""
 
-    rivals = (("label", "label_file"),)
+    rivals = (("label", "label_file"), ("path", "sql"))
 
     path: str = Field(min_length=1)
-    """A file, folder or glob; relative to the config file, or in `--set` to the shell."""
+    """A file, folder or glob; relative to the config file, or in `--set` to the shell. Or a Delta table, or an
+    address in `s3://`, `gs://` or `abfs://`."""
+    sql: Annotated[Sql | None, Added(was=None)] = Field(None, exclude=True)
+    """A query, instead of `path`."""
     id: str | None = None
     """A column that is unique per event. By default the row's position from 0, files in path order."""
     entity: Names = Field(min_length=1)
@@ -186,6 +196,8 @@ class DataConfig(Section):
             raise ValueError(f"time_format {self.time_format} reads one number; name one column in data.time")
         if (count := len({column.name for column in self.columns})) > MAX_FIELDS:
             raise ValueError(f"{count:,} fields are named, and the limit is {MAX_FIELDS}; leave some out")
+        if is_query(self.path) and not self.id and self.entity != [UNSET]:
+            raise ValueError("a query's rows come in no fixed order; set data.id to a column that names each event")
         if self.label_file and not self.id:
             raise ValueError("label_file lists events by id; set data.id to the column that holds it")
         if self.label_values and not self.label:

@@ -13,6 +13,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from txnflow.training.config.added import completed
+from txnflow.training.config.addresses import fault_of, is_address
 from txnflow.training.config.root import Config
 from txnflow.training.config.stages import SIZES, ModelConfig
 from txnflow.training.config.values import Section
@@ -98,7 +99,13 @@ def _found(settings: Any, pattern: list[str], key: str = "") -> Iterator[tuple[s
 
 def _anchor_paths(settings: dict[str, Any], folder: Path) -> None:
     for key, holder in (found for pattern in _WITH_PATHS for found in _found(settings, pattern.split("."))):
+        sql = holder.get("sql") if isinstance(holder, dict) else None
+        if isinstance(sql, dict) and isinstance(sql.get("uri"), str):
+            sql["uri"] = _address(f"{key}.sql.uri", f"{sql['uri']}#", folder)[:-1]
         if isinstance(holder, dict) and isinstance(holder.get("path"), str | Path) and holder["path"]:
+            if fault_of(str(holder["path"])) or is_address(str(holder["path"])):
+                holder["path"] = _address(f"{key}.path", holder["path"], folder)
+                continue
             path = _local(f"{key}.path", str(holder["path"]))
             # In a glob, brackets in the name of the config's own folder must not act as a pattern.
             is_glob = glob.has_magic(str(path)) and not os.path.exists(folder / path)  # noqa: PTH110 (may not raise)
@@ -110,12 +117,23 @@ def _anchor_paths(settings: dict[str, Any], folder: Path) -> None:
             pretrain["from"] = os.path.normpath(model)
 
 
+def _address(key: str, address: str, folder: Path) -> str:
+    """A password is refused here, before a run could store it."""
+    if fault := fault_of(address) or (
+        not is_address(address) and "is no URI. Write one like postgresql://reader@db/cards"
+    ):
+        raise ConfigError(f'{key} "{shortened(address.rstrip("#"))}" {fault}.')
+    file, mark, query = address.removeprefix("sqlite:///").partition("#")
+    if not address.startswith("sqlite:///") or file.startswith("$"):
+        return address
+    return f"sqlite:///{os.path.normpath(folder / _local(key, file))}{mark}{query}"
+
+
 def _local(key: str, path: str) -> Path:
     """A URL is refused here, before a run could store its password."""
     if re.match(r"\s*[A-Za-z][\w+.-]+://", path):
         raise ConfigError(
-            f'{key} is "{shortened(path)}": txnflow reads local files, not URLs. Download or mount it, '
-            "and give its path."
+            f'{key} is "{shortened(path)}": that cannot be a URL. Download or mount it, and give its path.'
         )
     return Path(os.path.expanduser(path))  # noqa: PTH111 (Path's raises for ~t.csv, which is a file's name)
 

@@ -6,6 +6,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
+from txnflow.training.config.added import Added
+from txnflow.training.config.addresses import Located, Sql
 from txnflow.training.config.data import Column, DataConfig, LabelValues, ReadingAlso, TimeFormat
 from txnflow.training.config.values import Duration, Names, Section, same_column
 
@@ -27,11 +29,13 @@ def direction(metric: str) -> int:
     return -1 if metric in ERRORS else 1
 
 
-class Labels(Section):
+class Labels(Located):
     """A file with a row per example."""
 
     path: str = Field(min_length=1)
     """A file, folder or glob."""
+    sql: Annotated[Sql | None, Added(was=None)] = Field(None, exclude=True)
+    """A query, instead of `path`."""
     entity: Names = []
     """The column, or columns, with the entity. By default as `data.entity`."""
     label: str = "label"

@@ -122,6 +122,8 @@ class Selection:
     """A condition on the events whose labels enter context."""
     wanted: str = "true"
     """A condition on the events that get context."""
+    also_kept: tuple[str, ...] = ("position",)
+    """In events.parquet. Prepare keeps nothing that depends on the order of the source's rows."""
 
 
 def encode_events(
@@ -146,7 +148,7 @@ def encode_events(
         return columns
 
     def saved(batches: pa.RecordBatchReader) -> Iterator[pa.RecordBatch]:
-        kept, done = ["id", "position", "entity", "time", *config.data.field_columns], 0
+        kept, done = ["id", *selection.also_kept, "entity", "time", *config.data.field_columns], 0
         with pq.ParquetWriter(folder / EVENTS, pa.schema([batches.schema.field(name) for name in kept])) as writer:
             for batch in batches:
                 writer.write_batch(batch.select(kept))

@@ -4,7 +4,7 @@ tokenizer.json    the fields, fitted on the training period
 periods.json      the split
 sequences.arrow   entity, time, tokens, values: all that pretraining reads, and free of labels
 labels.arrow      label, target, reported, entity_hash, context
-events.parquet    id, position, entity, time, and each named column as it was read (n0.., c0.., p0..)
+events.parquet    id, entity, time, and each named column as it was read (n0.., c0.., p0..)
 summary.json      counts per period, and the source's checksums
 usual.json        what the events usually look like, for scoring to compare with
 context.json      what context takes from the training period

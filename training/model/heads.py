@@ -94,10 +94,13 @@ class Pieces(nn.Module):
 
     def forward(self, features: Tensor) -> Tensor:
         """The examples come last within, where a CPU takes many at a time. The last piece is for what is missing."""
-        weight, own = (self.weight * self.gains[:, None, None]).mT, features.flatten(0, -2).T.contiguous()
+        weight, own = (
+            (self.weight * self.gains[:, None, None]).mT,
+            features.reshape(-1, features.shape[-1]).T.contiguous(),
+        )
         found = weight[..., :-1] @ self._filled(own) - (self.means[:, None] * weight).sum(-1, keepdim=True)
         found = torch.addcmul(found, weight[..., -1:], own.isnan()[:, None].float())
-        return found.flatten(0, 1).T.unflatten(0, features.shape[:-1])
+        return found.flatten(0, 1).T.reshape(*features.shape[:-1], len(found) * _CHANNELS)
 
 
 def _edges(values: np.ndarray) -> np.ndarray:

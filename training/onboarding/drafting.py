@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from txnflow.training.config import Config
+from txnflow.training.config.addresses import is_address, is_query
+from txnflow.training.config.data import UNSET
 from txnflow.training.config.loading import parse_config
 from txnflow.training.errors import ConfigError, DataError
 from txnflow.training.onboarding import names
@@ -20,6 +22,7 @@ from txnflow.training.onboarding.sample import describe_columns, take_sample
 from txnflow.training.onboarding.splitting import propose_delay, propose_split
 from txnflow.training.onboarding.timing import propose_time, settle_format
 from txnflow.training.sources.columnar import SEVERAL_VALUES
+from txnflow.training.sources.copies import copying_into
 from txnflow.training.sources.database import Connection, connect, one
 from txnflow.training.sources.events import Loaded, RepeatedIds, load_events
 from txnflow.training.sources.headers import match_columns, missing_column, quoted
@@ -27,7 +30,6 @@ from txnflow.training.sources.numbers import AmbiguousNumber
 from txnflow.training.sources.source import sources_of
 from txnflow.training.sources.table import Table
 
-_UNSET = "\0"
 _WORTH_A_WARNING = f"{names.AMOUNT} {names.OUTCOME} {names.CLOCK} {names.ZONE} timestamp date"
 
 
@@ -35,10 +37,11 @@ def draft_config(path: str, folder: Path, overrides: Sequence[str] = ()) -> Draf
     """A config for the table at `path`, to be saved in `folder`. `overrides` fix settings of `data`."""
     given = _given(path, overrides)
     settings = given.data.model_dump(mode="json", exclude_unset=True)
-    fixed = {key: value for key, value in settings.items() if value != [_UNSET]}
+    fixed = {key: value for key, value in settings.items() if value != [UNSET]}
     draft = Draft(table_name(path), fixed, given=frozenset(fixed))
     with (
         tempfile.TemporaryDirectory(prefix="txnflow-") as scratch,
+        copying_into(Path(scratch)),
         connect(Path(scratch), given.runtime.memory_bytes, given.runtime.threads) as con,
     ):
         with sources_of(given.data)["data"].open(con, None) as table:
@@ -60,6 +63,8 @@ def draft_config(path: str, folder: Path, overrides: Sequence[str] = ()) -> Draf
 
 def table_name(path: str) -> str:
     """`cards` for `exports/cards.csv.gz`, and `exports` for `exports/*.csv`."""
+    if is_query(path):  # the table that it reads first
+        path = [*re.findall(r"(?i)(?:#(?!select|with)|\bfrom\s+)(?:\w+\.)?(\w+)", path), "query"][0]
     place = Path(os.path.normpath(Path(path).absolute()))
     while glob.has_magic(place.name) and not place.exists():
         place = place.parent
@@ -70,7 +75,7 @@ def _given(path: str, overrides: Sequence[str]) -> Config:
     for override in overrides:
         if not override.strip().startswith(("data.", "runtime.memory_limit", "runtime.threads")):
             raise ConfigError(f"--set {override}: init takes settings of data. Add others to the config it writes.")
-    return parse_config({"data": {"path": path, "entity": _UNSET, "time": _UNSET}}, overrides, origin="--set")
+    return parse_config({"data": {"path": path, "entity": UNSET, "time": UNSET}}, overrides, origin="--set")
 
 
 def _propose_roles(draft: Draft, table: Table) -> None:
@@ -163,6 +168,8 @@ def _try_out(draft: Draft, con: Connection) -> Loaded:
 
 
 def _relative(path: str, folder: Path) -> str:
+    if is_address(path):
+        return path
     if glob.has_magic(path) and not Path(path).exists():
         return os.path.relpath(path, glob.escape(str(folder.absolute())))
     return os.path.relpath(path, folder.absolute())

@@ -12,6 +12,7 @@ from pydantic import BaseModel
 
 from txnflow.training.config import Config
 from txnflow.training.errors import DamagedError, DataError, Stopped
+from txnflow.training.sources.copies import FOLDER, Copies, Copy, copying, copying_into
 from txnflow.training.sources.source import checksums_of, sources_read
 from txnflow.training.store.files import Document, Lock, digest
 from txnflow.training.store.graph import Stage, node_of
@@ -46,6 +47,8 @@ class Plan(BaseModel):
     parents: list[Parent]
     sources: dict[str, list[str]] = {}
     """The checksums of the source from which the key was made."""
+    copies: dict[str, Copy] = {}
+    """By address, the copies that those were taken of."""
 
     @property
     def definition(self) -> Stage:
@@ -58,6 +61,11 @@ class Plan(BaseModel):
 
 def plan_stage(home: Home, config: Config, name: str, earlier: Mapping[str, Path]) -> Plan:
     """`earlier` has the complete folders of the nodes before this one."""
+    with copying_into(home.path) as copies:
+        return _plan(home, config, name, earlier).model_copy(update={"copies": dict(copies.taken)})
+
+
+def _plan(home: Home, config: Config, name: str, earlier: Mapping[str, Path]) -> Plan:
     node = node_of(config, name)
     stage, inputs = node.stage, {role: earlier[other] for role, other in node.after.items()}
     read: dict[str, Any] = {}
@@ -158,7 +166,8 @@ def _clear(plan: Plan) -> None:
 def _run(plan: Plan, watcher: LiveWatcher) -> Outcome:
     run = pkgutil.resolve_name(plan.definition.run)
     try:
-        return run(Job(plan.stage, plan.config, plan.inputs, plan.folder, plan.key, plan.parents, watcher))
+        with copying(Copies(plan.folder.parents[2] / FOLDER, dict(plan.copies))):
+            return run(Job(plan.stage, plan.config, plan.inputs, plan.folder, plan.key, plan.parents, watcher))
     except RuntimeError:
         if watcher.stop_signal:  # the same signal ended another rank before it could agree to stop
             raise Stopped(watcher.stop_signal) from None

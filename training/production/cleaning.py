@@ -11,6 +11,7 @@ from typing import Literal
 
 from txnflow.training.errors import DamagedError
 from txnflow.training.production.retraining import FOLDER, LastTick
+from txnflow.training.sources.copies import FOLDER as COPIES
 from txnflow.training.store.files import Lock
 from txnflow.training.store.graph import DEFINED
 from txnflow.training.store.home import Home
@@ -43,7 +44,8 @@ def unneeded(home: Home, keep: int, aliased: set[str]) -> list[Item]:
         and not any(pin.is_relative_to(folder) for pin in pins)
         and (folder in claimed or folder.stat().st_mtime < recent)
     ]
-    downloads = [folder for folder in sorted((home.path / "models").glob("[!.]*")) if folder.stat().st_mtime < recent]
+    fetched = sorted([*home.path.glob("models/[!.]*"), *home.path.glob(f"{COPIES}/*/[!.]*")])
+    downloads = [folder for folder in fetched if folder.stat().st_mtime < recent]
     return [
         *(Item("run", run.folder, _size(run.folder)) for run in runs if run not in kept),
         *(Item("stage", folder, _size(folder)) for folder in stages),

@@ -4,7 +4,6 @@ import os
 import warnings
 from collections.abc import Mapping, Sequence, Sized
 from itertools import chain
-from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import pyarrow as pa
@@ -154,7 +153,7 @@ def load_model(
 
 def as_source(name: str, table: Events) -> str | InMemory:
     if isinstance(table, str | os.PathLike):
-        return str(Path(table).expanduser()) if str(table) else ""
+        return os.path.expanduser(table)  # noqa: PTH111 (a Path would spoil an address)
     if hasattr(table, "iloc") and hasattr(table, "columns"):
         indexed = [level for level in table.index.names if level is not None and level not in table.columns]
         table = table.reset_index(indexed) if indexed else table

@@ -1,12 +1,15 @@
 """`txnflow score` and `txnflow embed`, from files to a Parquet or CSV file that is written whole or not at all."""
 
 import csv
+import functools
 import io
 import os
+import re
+import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -14,6 +17,7 @@ import pyarrow.csv
 import pyarrow.parquet as pq
 
 from txnflow.training.bundle.folder import StoredModel
+from txnflow.training.config.addresses import BUCKETS, is_address
 from txnflow.training.errors import ConfigError
 from txnflow.training.features.periods import show_time
 from txnflow.training.scoring.coverage import EmbeddingSummary, ScoringSummary, TargetSummary
@@ -22,17 +26,42 @@ from txnflow.training.scoring.queue import Wanted, fraud_output
 from txnflow.training.scoring.reasons import REASONS
 from txnflow.training.scoring.running import EMBEDDING, SCORE, Results, run_model
 from txnflow.training.scoring.targets import answer, refuse_for_fraud
+from txnflow.training.sources.copies import needs_a_copy
 from txnflow.training.sources.events import Loaded
-from txnflow.training.sources.source import Files, source_files
+from txnflow.training.sources.source import Files, local_files
 from txnflow.training.store.files import replacing
 from txnflow.training.store.home import Home
 from txnflow.training.store.job import Live, LiveWatcher
 from txnflow.training.text import as_text
 from txnflow.training.tracking.locating import locate_model, locate_version
 
+P = ParamSpec("P")
+S = TypeVar("S", bound=ScoringSummary | TargetSummary | EmbeddingSummary)
 _PARQUET = (".parquet", ".parq", ".pq")
 
 
+def _also_to_buckets(write: Callable[P, S]) -> Callable[P, S]:
+    """Its fourth argument, the output, may be an address. All that is written beside it is uploaded too."""
+
+    @functools.wraps(write)
+    def delivering(*given: P.args, **options: P.kwargs) -> S:
+        address = re.sub(f"^({'|'.join(BUCKETS)}):/+", r"\1://", str(given[3]))  # a Path has lost one of the slashes
+        if not is_address(address) or not needs_a_copy(address):
+            return write(*given, **options)
+        from txnflow.training.sources.buckets import upload
+
+        beside, _, name = address.rpartition("/")
+        with tempfile.TemporaryDirectory(prefix="txnflow-") as folder:
+            summary = write(*given[:3], Path(folder, name), **options)  # type: ignore[arg-type]
+            for file in Path(folder).iterdir():
+                upload(file, f"{beside}/{file.name}")
+        warnings = [warning.replace(folder, beside) for warning in summary.warnings]
+        return summary.model_copy(update={"output": address, "warnings": warnings})
+
+    return delivering
+
+
+@_also_to_buckets
 def score_file(
     home: Home,
     model: str,
@@ -90,6 +119,7 @@ def score_file(
         )
 
 
+@_also_to_buckets
 def embed_file(
     home: Home,
     model: str,
@@ -144,7 +174,7 @@ def check_output(path: Path, *read: str | None, suffixes: tuple[str, ...] = (*_P
     if path.is_dir():
         raise ConfigError(f"-o {path} is a folder. Name a file.")
     for given in filter(None, read):
-        if path.exists() and any(path.samefile(file) for file in source_files(given)):
+        if path.exists() and any(path.samefile(file) for file in local_files(given)):
             raise ConfigError(f"-o {path} is one of the files that are read, and would be lost. Write elsewhere.")
     folder = next(folder for folder in path.absolute().parents if folder.exists())
     if not (folder.is_dir() and os.access(folder, os.W_OK)):

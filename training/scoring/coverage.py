@@ -52,7 +52,7 @@ def measure_novelty(con: Connection, config: Config, found: Gathered, tokenizer:
 
 
 class Summary(Novelty):
-    output: Path
+    output: Path | str
     model: str
     model_key: str
     rows: int
@@ -90,7 +90,7 @@ class ScoringSummary(Summary):
 
 
 class TargetSummary(BaseModel):
-    output: Path
+    output: Path | str
     model: str
     model_key: str
     target: str

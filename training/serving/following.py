@@ -5,7 +5,7 @@ from pathlib import Path
 from urllib.parse import quote
 
 from txnflow.training.errors import TxnflowError
-from txnflow.training.sources.source import source_files
+from txnflow.training.sources.source import local_files
 from txnflow.training.store.home import Home
 from txnflow.training.store.manifest import read_manifest
 from txnflow.training.tracking.locating import Reference, alias_in, locate_version
@@ -39,6 +39,6 @@ class Followed:
 def side_table_marks(paths: list[str]) -> list[object]:
     """What changes when one of them is written again."""
     try:
-        return [(file, file.stat().st_mtime_ns) for path in paths for file in source_files(path)]
+        return [(file, file.stat().st_mtime_ns) for path in paths for file in local_files(path)]
     except (TxnflowError, OSError):
         return []

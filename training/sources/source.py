@@ -1,11 +1,14 @@
-"""Where a table comes from: files, or memory. Nothing here needs DuckDB until a source is opened."""
+"""Where a table comes from: files, a copy of what is elsewhere, or memory.
+
+Nothing here needs DuckDB until a source is opened.
+"""
 
 import glob
 import os
-import re
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
@@ -14,6 +17,7 @@ from urllib.parse import unquote
 from txnflow.training.config import Config
 from txnflow.training.config.data import DataConfig
 from txnflow.training.errors import DataError
+from txnflow.training.sources.copies import DELTA_LOG, Copy, copy_of, needs_a_copy
 from txnflow.training.store.files import checksum
 
 if TYPE_CHECKING:
@@ -35,7 +39,7 @@ _COMPRESSED_SUFFIXES = frozenset({".gz", ".gzip", ".zst", ".bz2", ".xz", ".zip"}
 _HEADER_BYTES = 4096
 # What marks the folder of a table whose log says which of its files still count.
 _LAKE_TABLES = {
-    "_delta_log": "a Delta",
+    DELTA_LOG: "a Delta",
     ".hoodie": "a Hudi",
     "metadata/[v0-9]*.metadata.json*": "an Iceberg",
     "snapshot/snapshot-[0-9]*": "a Paimon",
@@ -70,7 +74,7 @@ class Source(Protocol):
 
 @dataclass(frozen=True)
 class Files:
-    """A file, a folder or a glob, and what is known of its format."""
+    """A file, a folder, a glob or an address, and what is known of its format."""
 
     name: str
     delimiter: str | None = None
@@ -83,7 +87,15 @@ class Files:
         return cls(data.path if path is None else path, data.delimiter, data.encoding, data.sheet)
 
     def files(self) -> list[Path]:
-        return source_files(self.name)
+        return source_files(self._local)
+
+    @cached_property
+    def _copy(self) -> tuple[Copy | None, object]:
+        return copy_of(self.name) if needs_a_copy(self.name) else (None, None)
+
+    @property
+    def _local(self) -> str:
+        return copy.within(copy.folder) if (copy := self._copy[0]) else self.name
 
     def identity(self) -> Identity:
         files = self.files()
@@ -94,13 +106,14 @@ class Files:
                 f"Cannot read {error.filename}: {error.strerror}. Check the file and your right to read it."
             ) from None
         partitions = [[part for part in file.parent.parts if "=" in part] for file in files]
-        return Identity(checksums, partitions, folder_doubts(self.name, files, checksums))
+        version = [copy.version] if (copy := self._copy[0]) and copy.version else []
+        return Identity(checksums + version, partitions, folder_doubts(self._local, files, checksums))
 
     @contextmanager
     def open(self, con: "Connection", wanted: Wanted, optional: Collection[str] = ()) -> Iterator["Table"]:
         from txnflow.training.sources.opening import open_files
 
-        with unchanged(self.name) as files, open_files(con, files, self, wanted, optional) as table:
+        with unchanged(self._local) as files, open_files(con, files, self, wanted, optional) as table:
             yield table
 
 
@@ -145,10 +158,13 @@ def checksums_of(identities: Mapping[str, Identity]) -> dict[str, list[str]]:
     return {role: identities.get(role, Identity()).checksums for role in ("data", "labels", *identities)}
 
 
+def local_files(path: str) -> list[Path]:
+    """Those of a table that needs no copy. It refuses, quickly, a path that is wrong."""
+    return [] if needs_a_copy(path) else source_files(path)
+
+
 def source_files(path: str) -> list[Path]:
     """The table's files in path order. `path` is a file, a folder (searched to any depth) or a glob."""
-    if re.search(r"(^|/)[a-z][a-z0-9]+:/", path) and not Path(path).exists():
-        raise DataError(f"{path} is an address, and txnflow reads local files. Download or mount the data.")
     if Path(path).exists():
         found = _files_under(Path(path)) if Path(path).is_dir() else [Path(path)]
     elif glob.has_magic(path):
@@ -176,9 +192,12 @@ def _refuse_lake_tables(files: list[Path]) -> None:
     for folder in sorted({above for parent in parents for above in (parent.resolve(), *parent.resolve().parents)}):
         for pattern, kind in _LAKE_TABLES.items():
             if marks := glob.glob(pattern, root_dir=folder):  # noqa: PTH207 (it passes over what cannot be listed)
+                cure = (
+                    "Name the whole table" if pattern == DELTA_LOG else "Export it to Parquet, in a folder outside it"
+                )
                 raise DataError(
                     f"{folder} is {kind} table (it has {min(marks)}), whose folder also holds replaced and "
-                    "deleted rows. Export the table to Parquet, in a folder outside it."
+                    f"deleted rows. {cure}."
                 )
 
 

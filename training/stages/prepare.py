@@ -54,7 +54,8 @@ def run(job: Job) -> Outcome:
         def on_progress(share: float) -> None:
             job.watcher.progress(_FITTING + (1 - _FITTING) * share, 1, "encoding", int(share * source.rows))
 
-        selection = Selection(periods.test_end, as_of, label_columns(config, periods, as_of), keeps_labels(config))
+        labels = label_columns(config, periods, as_of)
+        selection = Selection(periods.test_end, as_of, labels, keeps_labels(config), also_kept=())
         encode_events(con, config, tokenizer, context, folder, selection, on_progress)
         remember(con, config, tokenizer, context, periods, as_of, folder).write(folder / USUAL)
 

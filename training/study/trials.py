@@ -15,6 +15,7 @@ from txnflow.training.evaluation.results import DETAILS, Details, Metrics, Targe
 from txnflow.training.features import prepared
 from txnflow.training.features.periods import Periods, microseconds, show_time, time_of
 from txnflow.training.features.prepared import PreparedSummary
+from txnflow.training.sources.copies import copying_into
 from txnflow.training.sources.source import Files, Source, sources_of
 from txnflow.training.store.graph import METRICS, Node, measured_by, node_of
 from txnflow.training.store.runs import Run
@@ -220,7 +221,9 @@ def _sources(config: Config) -> dict[str, Source]:
 
 def _check_source(study: Study) -> None:
     for role, source in _sources(study.config).items():
-        if source.identity().checksums != study.ledger().sources[role]:
+        with copying_into(study.home.path):
+            checksums = source.identity().checksums
+        if checksums != study.ledger().sources[role]:
             raise DataError(
                 f"{source.name} has changed since {study.id} began, so its runs could not be compared. "
                 "Put the old data back and resume it, or start a new study."
