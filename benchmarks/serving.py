@@ -29,7 +29,7 @@ import pyarrow.parquet as pq
 import txnflow
 
 ID, TIME, ENTITY, PARTY, LABEL = "TRANSACTION_ID", "TX_DATETIME", "CUSTOMER_ID", "TERMINAL_ID", "TX_FRAUD"
-TEST_START, BUSY, CLIENTS = datetime(2018, 8, 8), 999_999, 16
+TEST_START, BUSY, CLIENTS = datetime(2018, 8, 8), 999_999, 32
 Event = dict[str, Any]
 
 

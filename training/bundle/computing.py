@@ -1,8 +1,12 @@
 """Loading a network and choosing its device inside someone else's program, which must not be disturbed."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from txnflow.training.cluster.executors import Executor, cores
 from txnflow.training.config.root import RuntimeConfig
 from txnflow.training.errors import ConfigError
 
@@ -33,3 +37,28 @@ def device_of(runtime: RuntimeConfig) -> "torch.device":
     if runtime.device == "cuda" and not torch.cuda.is_available():
         raise ConfigError("runtime.device is cuda, and torch finds no GPU. Leave the setting out.")
     return torch.device("cuda" if runtime.device != "cpu" and torch.cuda.is_available() else "cpu")
+
+
+@contextmanager
+def network_tasks(
+    tasks: Executor, runtime: RuntimeConfig, network: "Network | None"
+) -> Iterator[tuple[Executor, RuntimeConfig]]:
+    """Where to score chunks of events, and with what settings.
+
+    Each task has one thread, since the last bits of a network's output depend on their number. A GPU scores all itself.
+    """
+    alone = runtime.model_copy(update={"threads": 1, "device": "cpu"})
+    tasks = tasks if tasks.ray else replace(tasks, width=runtime.threads or cores())  # these need little memory
+    if network is None:
+        yield tasks, alone
+        return
+    import torch
+
+    if device_of(runtime).type == "cuda":
+        yield Executor(1, tasks.memory_bytes), runtime
+        return
+    threads = torch.get_num_threads()
+    try:
+        yield tasks, alone
+    finally:
+        torch.set_num_threads(threads)

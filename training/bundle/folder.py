@@ -68,7 +68,7 @@ _READING = (
 )
 _FOR_SCORING = ("seed", "data", "features", "model")
 _POLICY = ("threshold", "costs")
-_RUNTIME = ("device", "threads", "memory_limit")
+_RUNTIME = ("device", "threads", "memory_limit", "engine", "partitions")
 
 
 def copy_backbone(source: Path, target: Path) -> None:
@@ -311,6 +311,12 @@ class StoredModel:
         if self.is_pretrained:
             return load_quietly(self.folder / BACKBONE)
         return self.network if self.can_score else next(iter(self.targets.values())).network
+
+    def loaded(self) -> "Network | None":
+        """Read what the shipped arm needs, and give its network if it has one."""
+        inputs = self.arms.choices.blends[self.arms.shipped].weights
+        _ = "gbdt" in inputs and self.arms.gbdt.booster
+        return self.network if "finetuned" in inputs else None
 
     def check_context(self, names: list[str], trained: list[str] | None = None) -> None:
         """Refuse to feed the model other context features than it was trained on."""

@@ -37,6 +37,10 @@ class RuntimeConfig(Section):
     """Training processes on this machine, one per GPU."""
     threads: int | None = Field(None, ge=1, le=4096)
     """CPU threads, shared among the workers. By default one per core."""
+    engine: Annotated[Literal["local", "ray"], Added(was="local")] = "local"
+    """Where partitions are encoded and scored. `ray` takes the cluster of `RAY_ADDRESS`, or else starts one."""
+    partitions: Annotated[Annotated[int, Field(ge=1, le=4096)] | None, Added(was=None)] = None
+    """By default one for every 500,000 events. No result depends on it."""
     memory_limit: str = "4GB"
     """The working memory for reading and sorting the table; the rest spills to disk."""
     micro_batch: Literal["auto"] | Annotated[int, Field(ge=1)] | None = "auto"

@@ -1,22 +1,14 @@
-"""From the `events` table to its tokenizer, and to the memory-mapped files that training and scoring read."""
+"""From the `events` table to its tokenizer, and to its rows in the order in which they are encoded."""
 
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import partial
-from pathlib import Path
 
-import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
-from txnflow.training.config import Config
 from txnflow.training.config.data import Column, DataConfig, FeaturesConfig
 from txnflow.training.encoding.labelling import cleared_at, fraud_at, hash_sql
 from txnflow.training.features.attributes import Attributes
-from txnflow.training.features.filling import BATCH_ROWS, TIMELINE, Ordered, encode, fill_context, starts_of_groups
-from txnflow.training.features.passes import Pass
+from txnflow.training.features.filling import BATCH_ROWS
 from txnflow.training.features.periods import DAY, NEVER, Periods, microseconds
-from txnflow.training.features.prepared import EVENTS, Sequences, create_columns
 from txnflow.training.features.standing import ContextPlan
 from txnflow.training.features.tokenizer import CategoryField, NumberField, Tokenizer, time_fields
 from txnflow.training.sources.database import Connection, one
@@ -126,40 +118,6 @@ class Selection:
     """In events.parquet. Prepare keeps nothing that depends on the order of the source's rows."""
 
 
-def encode_events(
-    con: Connection,
-    config: Config,
-    tokenizer: Tokenizer,
-    context: list[Pass],
-    folder: Path,
-    selection: Selection,
-    on_progress: Callable[[float], None] = lambda share: None,
-) -> None:
-    """Write sequences.arrow, labels.arrow and events.parquet.
-
-    `events` may be a table or a view, and must have at least one event before `selection.end`.
-    """
-    (count,), steps = one(con, "SELECT count(*) FROM events WHERE time < ?", [selection.end]), 1 + len(context)
-
-    def allocate(name: str, layout: dict[str, np.dtype]) -> dict[str, np.ndarray]:
-        columns = create_columns(folder / name, count, layout)
-        if name == TIMELINE:
-            (folder / name).unlink()  # the map outlives the name, and a kill leaves nothing behind
-        return columns
-
-    def saved(batches: pa.RecordBatchReader) -> Iterator[pa.RecordBatch]:
-        kept, done = ["id", *selection.also_kept, "entity", "time", *config.data.field_columns], 0
-        with pq.ParquetWriter(folder / EVENTS, pa.schema([batches.schema.field(name) for name in kept])) as writer:
-            for batch in batches:
-                writer.write_batch(batch.select(kept))
-                yield batch
-                on_progress((done := done + len(batch)) / count / steps)
-
-    encoded, examples = encode(saved(ordered_events(con, config.data, selection)), tokenizer, context, allocate)
-    order = partial(_ordered_by, con, encoded.sequences, folder / EVENTS)
-    fill_context(context, encoded, examples.context, order, folder, lambda done: on_progress((1 + done) / steps))
-
-
 def category_hashes(data: DataConfig) -> list[str]:
     return [f"{hash_sql(f'c{index}')} AS hash{index}" for index in range(len(data.categorical))]
 
@@ -186,25 +144,3 @@ def ordered_events(con: Connection, data: DataConfig, selection: Selection) -> p
         FROM events WHERE time < {selection.end}
         ORDER BY entity, time, length(id), id"""
     return con.sql(query).to_arrow_reader(BATCH_ROWS)
-
-
-def _ordered_by(con: Connection, sequences: Sequences, events: Path, by: tuple[str, ...]) -> Ordered:
-    """Events without a value in one of the columns are in no group."""
-    file, parties = pq.ParquetFile(events), [name for name in by if name != "entity"]
-    own = {"entity": pa.int32(), "time": pa.int64(), "row": pa.int64()}
-    schema = pa.schema({name: file.schema_arrow.field(name).type for name in parties} | own)
-
-    def unsorted() -> Iterator[pa.RecordBatch]:
-        start = 0
-        for group in range(file.num_row_groups):
-            table = file.read_row_group(group, parties, use_threads=False)
-            rows, columns = np.arange(start, start + len(table)), [table[name].combine_chunks() for name in parties]
-            yield pa.record_batch([*columns, sequences.entity[rows], sequences.time[rows], rows], schema=schema)
-            start += len(table)
-
-    con.register("parties", pa.RecordBatchReader.from_batches(schema, unsorted()))
-    keys, present = ", ".join(by), " AND ".join(f"{name} IS NOT NULL" for name in parties)
-    query = f"SELECT {keys}, row FROM parties WHERE {present} ORDER BY {keys}, time, row"
-    for batch, starts in starts_of_groups(con.sql(query).to_arrow_reader(BATCH_ROWS), by):
-        yield batch["row"].to_numpy(), starts
-    con.unregister("parties")

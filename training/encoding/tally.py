@@ -64,9 +64,8 @@ def remember(
     context: list[Pass],
     periods: Periods,
     as_of: int,
-    folder: Path,
 ) -> Usual:
-    """From the table `events`, and the encoded events in `folder`."""
+    """From the table `events`. Its signs are left for `with_signs`."""
     end = periods.validation_end
     first_day = max(periods.start // DAY + 1, end // DAY - REMEMBERED_DAYS)  # whole days only
     label = label_known_at(config, min(as_of, periods.test_start))
@@ -78,15 +77,23 @@ def remember(
         sizes = f"SELECT count(*)::HUGEINT AS size {lately} AND p{index} IS NOT NULL GROUP BY p{index}"
         parties[name] = one(con, f"SELECT coalesce(round(sum(size) ** 2 / sum(size * size), 1), 1) FROM ({sizes})")[0]
 
-    sequences = Sequences.open(folder)
-    rows = rows_to_learn_from(sequences, periods)
-    sample = Sample.of(tokenizer, sequences, Examples.open(folder).context, context_names(context), rows)
     return Usual(
         first_day=first_day,
         counts={name: Count.of(each) for name, each in tallies.items()},
         entities=one(con, f"SELECT count(*) FROM (SELECT DISTINCT entity {lately})")[0],
         parties=parties,
-        since=int(sample.time.min(initial=end)),
-        fields=learn_signs(sample, sample.fields, tokenizer.fields),
-        context=learn_signs(sample, sample.context, []),
+        since=end,
+        fields={},
     )
+
+
+def with_signs(usual: Usual, tokenizer: Tokenizer, context: list[Pass], periods: Periods, folder: Path) -> Usual:
+    """From the encoded events in `folder`."""
+    sequences = Sequences.open(folder)
+    rows = rows_to_learn_from(sequences, periods)
+    sample = Sample.of(tokenizer, sequences, Examples.open(folder).context, context_names(context), rows)
+    signs = {
+        "fields": learn_signs(sample, sample.fields, tokenizer.fields),
+        "context": learn_signs(sample, sample.context, []),
+    }
+    return usual.model_copy(update={"since": int(sample.time.min(initial=usual.since)), **signs})

@@ -17,6 +17,7 @@ import torch
 import torch.distributed as dist
 import torch.utils.deterministic
 
+from txnflow.training.cluster.executors import cores
 from txnflow.training.config.root import RuntimeConfig
 from txnflow.training.engine.crowding import yield_when_crowded
 from txnflow.training.errors import ConfigError
@@ -30,7 +31,7 @@ _NO_MEMORY = re.compile(r"out of memory|DefaultCPUAllocator|bad_alloc|_STATUS_\w
 def setup_torch(runtime: RuntimeConfig) -> torch.device:
     """Set the threads and determinism, and return this process's device."""
     workers = int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
-    set_threads(max(1, (runtime.threads or _cores()) // workers) if runtime.threads or workers > 1 else None)
+    set_threads(max(1, (runtime.threads or cores()) // workers) if runtime.threads or workers > 1 else None)
     # cuBLAS is repeatable only with a fixed workspace, which it reads when it starts.
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     # `torch.use_deterministic_algorithms` also tells the compiler, which takes seconds to import.
@@ -89,10 +90,6 @@ def _keep_freed_memory() -> None:
         trim_threshold, mmap_threshold, libc = -1, -3, ctypes.CDLL(None)
         libc.mallopt(mmap_threshold, 32 << 20)
         libc.mallopt(trim_threshold, 256 << 20)
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 @dataclass(frozen=True)

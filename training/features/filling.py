@@ -1,89 +1,111 @@
-"""From sorted events to arrays, in bounded memory: one pass encodes them, and each further pass adds context."""
+"""From sorted events to arrays: their fields, their labels, and the context of their groups."""
 
-import tempfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack
-from pathlib import Path
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from txnflow.training.features.passes import BY_ENTITY, Encoded, Pass, context_names
-from txnflow.training.features.periods import SECOND
-from txnflow.training.features.prepared import LABELS, SEQUENCES, UNKNOWN, Examples, Sequences
+from txnflow.training.features.context import GroupedEvents, Past, pairs
+from txnflow.training.features.passes import BY_ENTITY, Pass, context_names, described
+from txnflow.training.features.periods import NEVER, SECOND
+from txnflow.training.features.prepared import UNKNOWN
 from txnflow.training.features.tokenizer import LONGEST_GAP, MISSING, Tokenizer
+from txnflow.training.features.windows import spans
 
 BATCH_ROWS = 1 << 17
-TIMELINE = ".timeline.arrow"
-_REGION_BYTES = 128 << 20
-_MOST_REGIONS = 200
-"""Each has an open file, and macOS allows a process 256."""
-
-Allocate = Callable[[str, dict[str, np.dtype]], dict[str, np.ndarray]]
-"""From a file's name and its columns' types to a row of zeros for each event, mapped or in memory."""
-Ordered = Iterable[tuple[np.ndarray, np.ndarray]]
-"""Batches of rows, sorted by group, time and row, each with whether a row starts a new group."""
+_ASKING_AT_ONCE = 1 << 15
+_LABELS = {"label": "i1", "target": "i1", "reported": "i8", "entity_hash": "u4"}
+_TIMELINE = {"row": "i8", "time": "i8", "amount": "f8", "cleared_at": "i8", "fraud_at": "i8", "wanted": "u8"}
+Columns = dict[str, np.ndarray]
 
 
 def encode(
-    batches: Iterable[pa.RecordBatch], tokenizer: Tokenizer, context: list[Pass], allocate: Allocate
-) -> tuple[Encoded, Examples]:
-    """From batches as `ordered_events` gives them. The examples' context is left for `fill_context`."""
+    batches: Iterable[pa.RecordBatch], count: int, tokenizer: Tokenizer, context: list[Pass]
+) -> tuple[Columns, Columns, np.ndarray, np.ndarray]:
+    """From batches as `ordered_events` gives them: the columns of both files but the context; a timeline; attributes.
 
-    def create(name: str, **layout: str | tuple[str, tuple[int]]) -> dict[str, np.ndarray]:
-        return allocate(name, {column: np.dtype(kind) for column, kind in layout.items()})
-
-    attributes, width = context[-1].attributes, len(context_names(context))
-    parties = len({each.by[0] for each in context} - {"entity"})
-    own = {"keys": ("u8", (1 + parties,))} | ({"attributes": ("f4", (len(attributes.names),))} if attributes else {})
-    inputs = allocate(SEQUENCES, sequence_layout(tokenizer))
-    labels = create(LABELS, label="i1", target="i1", reported="i8", entity_hash="u4", context=("f4", (width,)))
-    working = create(TIMELINE, amount="f8", cleared_at="i8", fraud_at="i8", wanted="u1", **own)
-    start = 0
+    A timeline has a record for each event. `wanted` says whether it gets context, or is only someone's past. `keys` has
+    a hash of the entity and of each counterparty, or 0 for none.
+    """
+    attributes, keys = context[-1].attributes, 1 + max(column for each in context for column in each.key_columns)
+    inputs = {name: np.zeros(count, kind) for name, kind in sequence_layout(tokenizer).items()}
+    labels = {name: np.zeros(count, kind) for name, kind in _LABELS.items()}
+    timeline = np.zeros(count, [*_TIMELINE.items(), ("keys", "u8", (keys,))])
+    encoded, start = np.zeros((count, len(attributes.names) if attributes else 0), np.float32), 0
     for batch, new_entity in starts_of_groups(batches, BY_ENTITY):
         encode_fields(batch, new_entity, tokenizer, inputs, start)
         rows = slice(start, start := start + len(batch))
-        for name in ("entity_hash", "cleared_at", "fraud_at", "reported", "wanted"):
-            (labels | working)[name][rows] = batch[name].to_numpy()
-        for name in ("label", "target"):
-            labels[name][rows] = batch[name].fill_null(UNKNOWN).to_numpy()
+        for name in _LABELS:
+            labels[name][rows] = (
+                batch[name].fill_null(UNKNOWN).to_numpy() if name in ("label", "target") else batch[name]
+            )
+        for name in ("time", "cleared_at", "fraud_at", "wanted"):
+            timeline[name][rows] = batch[name].to_numpy()
         with np.errstate(over="ignore"):
             unit = tokenizer.amount_unit
-            working["amount"][rows] = batch["n0"].to_numpy(zero_copy_only=False) / unit if unit else np.nan
-        working["keys"][rows] = np.stack([batch[f"key{index}"] for index in range(1 + parties)], axis=1)
+            timeline["amount"][rows] = batch["n0"].to_numpy(zero_copy_only=False) / unit if unit else np.nan
+        timeline["keys"][rows] = np.stack([batch[f"key{index}"] for index in range(keys)], axis=1)
         if attributes:
-            working["attributes"][rows] = attributes.encode(batch)
-    sequences = Sequences(**inputs)
-    return Encoded(sequences, **working), Examples.of_events(sequences, labels)
+            encoded[rows] = attributes.encode(batch)
+    timeline["row"] = np.arange(count)
+    return inputs, labels, timeline, encoded
 
 
-def fill_context(
-    context: list[Pass],
-    encoded: Encoded,
-    target: np.ndarray,
-    order: Callable[[tuple[str, ...]], Ordered],
-    scratch: Path,
-    on_progress: Callable[[float], None],
-) -> None:
-    """`order` sorts the rows by any other `by` than the entity. Progress counts passes over the events."""
+def label_layout(context: list[Pass]) -> dict[str, np.dtype]:
+    layout = {name: np.dtype(kind) for name, kind in _LABELS.items()}
+    return layout | {"context": np.dtype(("f4", (len(context_names(context)),)))}
 
-    def computed(number: int, each: Pass, ordered: Ordered) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        done = 0
-        for rows, group, first in _with_their_past(ordered, encoded.sequences.time, each.reach + each.late_reach):
-            if len(asking := first + np.flatnonzero(encoded.wanted[rows[first:]])):
-                yield rows[asking], each.compute(encoded, rows, group, asking)
-            done += len(rows) - first
-            on_progress(number + done / len(target))
 
-    start = 0
-    for number, each in enumerate(context):
-        columns = target[:, start : (start := start + len(each.names))]
-        if each.by == BY_ENTITY:  # the order of the rows themselves
-            for rows, values in computed(number, each, _by_entity(encoded.sequences.entity)):
-                columns[rows] = values
-        else:
-            _scatter(columns, computed(number, each, order(each.by)), scratch)
+def grouped_context(each: Pass, events: np.ndarray, asking: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The rows of `asking` that get the pass's columns, and those. Each timeline has whole groups, by row."""
+    assert each.spec
+    places, keys, group = _in_groups(asking, each.key_columns)
+    theirs, their_group = places, group
+    if each.as_entity:  # a counterparty's group is the entity with its key
+        theirs, their_keys, _ = _in_groups(events, [0])
+        their_group, group = their_keys.searchsorted(their_keys), their_keys.searchsorted(keys)
+        group[np.append(their_keys, np.uint64(0))[group] != keys] = len(theirs)
+    is_asked = asking["wanted"][places] > 0
+    places, group = places[is_asked], group[is_asked]
+    if each.as_entity:  # those without an entity are now one group, which has no past
+        places, group = (own[np.lexsort((asking["time"][places], group))] for own in (places, group))
+    line, times = pairs(their_group, events["time"][theirs]), asking["time"][places]
+
+    def grouped(timeline: np.ndarray, chosen: np.ndarray, group: np.ndarray) -> GroupedEvents:
+        own = timeline.take(chosen)
+        columns = (np.ascontiguousarray(own[name]) for name in ("time", "amount", "cleared_at", "fraud_at"))
+        return GroupedEvents(group, *columns, own["keys"].take(each.others, axis=1))  # type: ignore[call-arg]
+
+    ordered = np.sort(places)
+    values, start, size = np.empty((len(places), len(each.names)), np.float32), 0, _ASKING_AT_ONCE
+    while start < len(places):
+        part = slice(start, start := start + size)
+        opens = np.flatnonzero(np.diff(group[part], prepend=-1))
+        first, last = times[part][opens], times[part][np.append(opens[1:], 0) - 1]
+        bounds = first - each.reach - each.late_reach, first - each.reach, last
+        earliest, since, end = (line.searchsorted(pairs(group[part][opens], time)) for time in bounds)
+        older = spans(earliest, since)
+        past = np.sort(
+            np.concatenate([older[events["fraud_at"][theirs[older]] < NEVER], spans(since, end)]), kind="stable"
+        )
+        seen = Past(
+            each.spec, grouped(events, theirs[past], their_group[past]), grouped(asking, places[part], group[part])
+        )
+        values[ordered.searchsorted(places[part])] = described(each.parts, seen)
+        size = max(_ASKING_AT_ONCE, len(past) // 4)  # else a very busy group would have its past gone over too often
+    return asking["row"][ordered], values
+
+
+def _in_groups(timeline: np.ndarray, columns: list[int]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The places that have all of those keys, by group, then time; with each one's first key, and its group."""
+    keys = timeline["keys"][:, columns]
+    places = np.flatnonzero(keys.all(axis=1))
+    if 0 not in columns:
+        places = places[np.argsort(timeline["time"][places])]
+    places = places[np.argsort(keys[places, 0], kind="stable")]  # each entity's events come together, and in order
+    keys = keys[places]
+    return places, keys[:, 0], np.append(0, (keys[1:] != keys[:-1]).any(axis=1).cumsum())[: len(places)]
 
 
 def starts_of_groups(
@@ -136,50 +158,3 @@ def encode_fields(
 
 def gaps(since_the_last: np.ndarray, new_entity: np.ndarray) -> np.ndarray:
     return np.where(new_entity | (since_the_last > LONGEST_GAP), np.nan, since_the_last / SECOND)
-
-
-def _by_entity(entity: np.ndarray) -> Ordered:
-    for start in range(0, len(entity), BATCH_ROWS):
-        rows = np.arange(start, min(start + BATCH_ROWS, len(entity)))
-        yield rows, (rows == 0) | (entity[rows] != entity[rows - 1])
-
-
-def _with_their_past(ordered: Ordered, time: np.ndarray, reach: int) -> Iterator[tuple[np.ndarray, np.ndarray, int]]:
-    """Rows, their groups, and how many of them are only the recent past of the group that the last batch cut."""
-    rows, starts, first = np.zeros(0, np.int64), np.zeros(0, bool), 0
-    for new_rows, new_starts in ordered:
-        rows, starts = np.concatenate([rows, new_rows]), np.concatenate([starts, new_starts])
-        if len(rows) < 1.5 * first:  # else a very busy group would have its past gone over again and again
-            continue
-        group = np.cumsum(starts)
-        yield rows, group, first
-        rows = rows[group == group[-1]]
-        rows = rows[time[rows] >= time[rows[-1]] - reach]
-        starts, first = np.zeros(len(rows), bool), len(rows)
-    if len(rows) > first:
-        yield rows, np.cumsum(starts), first
-
-
-def _scatter(target: np.ndarray, batches: Iterable[tuple[np.ndarray, np.ndarray]], scratch: Path) -> None:
-    """`target[rows] = values` for each batch, and NaN in the rows that no batch has.
-
-    Scattered over a large map, every batch would dirty every page, and the kernel would write the whole file out
-    again and again. So rows are first dealt into a file per region, and then each region is written once.
-    """
-    size = max(_REGION_BYTES // target.strides[0], -(-len(target) // _MOST_REGIONS))
-    record = np.dtype([("row", np.int64), ("values", target.dtype, target.shape[1:])])
-    with ExitStack() as stack:
-        starts = range(0, len(target), size)
-        files = [stack.enter_context(tempfile.TemporaryFile(dir=scratch)) for _ in starts]
-        for rows, values in batches:
-            order = np.argsort(rows)
-            records = np.empty(len(rows), record)
-            records["row"], records["values"] = rows[order], values[order]
-            for file, own in zip(files, np.split(records, np.searchsorted(records["row"], starts[1:])), strict=True):
-                file.write(own.tobytes())
-        for start, file in zip(starts, files, strict=True):
-            file.seek(0)
-            records = np.frombuffer(file.read(), record)
-            file.close()
-            target[start : start + size] = np.nan
-            target[records["row"]] = records["values"]

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
-from functools import cached_property, partial
+from functools import partial
 from itertools import accumulate
 from operator import itemgetter
 
@@ -22,14 +22,12 @@ from txnflow.training.features.context import (
     Past,
     acquaintance,
     habit_names,
-    habits,
     standing,
 )
 from txnflow.training.features.periods import HOUR, microseconds
-from txnflow.training.features.prepared import Sequences
 from txnflow.training.features.standing import ContextPlan
 from txnflow.training.features.tokenizer import LONGEST_GAP, Tokenizer
-from txnflow.training.features.windows import FORTNIGHT, first_row_from, spans
+from txnflow.training.features.windows import FORTNIGHT
 
 BY_ENTITY = ("entity",)
 
@@ -43,51 +41,17 @@ class Tier(IntEnum):
     HABIT = 3
 
 
-@dataclass(frozen=True)
-class Encoded:
-    """What context is computed from, by row."""
-
-    sequences: Sequences
-    amount: np.ndarray
-    cleared_at: np.ndarray
-    fraud_at: np.ndarray
-    wanted: np.ndarray
-    """Whether the row gets context. The others are only someone's past."""
-    keys: np.ndarray
-    """[events, 1 + counterparties]: a hash of the entity and of each counterparty, or 0 for none."""
-    attributes: np.ndarray | None = None
-
-    def grouped(self, rows: np.ndarray, group: np.ndarray, others: Sequence[int] = ()) -> GroupedEvents:
-        columns = self.sequences.time, self.amount, self.cleared_at, self.fraud_at
-        return GroupedEvents(group, *[*(column[rows] for column in columns), self.keys[rows][:, others]])
-
-    def entities_with(self, keys: np.ndarray) -> np.ndarray:
-        """The number of the entity that has each key, or -1."""
-        known, numbers = self._entity_keys
-        places = np.searchsorted(known, keys).clip(max=len(known) - 1)
-        return np.where(known[places] == keys, numbers[places], -1)
-
-    @cached_property
-    def _entity_keys(self) -> tuple[np.ndarray, np.ndarray]:
-        entity = self.sequences.entity
-        keys = self.keys[np.searchsorted(entity, np.arange(entity[-1] + 1, dtype=entity.dtype)), 0]
-        return keys[order := np.argsort(keys)], order
-
-
-Compute = Callable[[Encoded, np.ndarray, np.ndarray, np.ndarray], np.ndarray]
-"""From the events, rows in order, their groups and the places among them that ask, to [asking, names]."""
 Describe = Callable[[Past], Features]
 
 
 @dataclass(frozen=True)
 class Pass:
-    """Some columns of context, computed within each group of events."""
+    """Some columns of context: computed within each group of events, or else the attributes, or else the habits."""
 
     by: tuple[str, ...]
     """The columns that make a group: `entity`, and `p0`, `p1`, ... for the counterparties."""
     names: list[str]
     tiers: list[Tier]
-    compute: Compute
     reach: int
     """No event further back than this changes a value."""
     late_reach: int = 0
@@ -100,9 +64,14 @@ class Pass:
     """Whether a counterparty's past is not its group's, but that of the entity with its id."""
     spec: ContextSpec | None = None
     parts: Sequence[Describe] = ()
-    """In a pass that reads no tokens, what `compute` makes of a group's past: a part for each of its tiers."""
+    """In a pass that reads no tokens, what it makes of a group's past: a part for each of its tiers."""
     others: Sequence[int] = ()
-    """The columns of `Encoded.keys` whose distinct values it counts."""
+    """The columns of `keys` whose distinct values it counts."""
+
+    @property
+    def key_columns(self) -> list[int]:
+        """`by`, as columns of `keys`, which has the entity and then each counterparty."""
+        return [0 if name == "entity" else 1 + int(name[1:]) for name in self.by]
 
 
 def passes(config: Config, tokenizer: Tokenizer, attributes: Attributes | None, plan: ContextPlan | None) -> list[Pass]:
@@ -111,21 +80,11 @@ def passes(config: Config, tokenizer: Tokenizer, attributes: Attributes | None, 
     spec = ContextSpec(config.features.context_windows, microseconds(data.label_delay), data.amount is not None)
     found = list(_planned(spec, plan, data.counterparties) if plan else _first_version(spec, data.counterparties))
 
-    def own_habits(events: Encoded, rows: np.ndarray, group: np.ndarray, asking: np.ndarray) -> np.ndarray:
-        return np.concatenate(list(habits(events.sequences, rows[asking])))
-
     names = habit_names([field.name for field in tokenizer.fields])
     # The earliest of those events has a gap, which is measured to one more.
-    reach = HABIT_SPAN + LONGEST_GAP
-    found.append(Pass(BY_ENTITY, names, [Tier.HABIT] * len(names), own_habits, reach, depth=HABIT_EVENTS + 1))
-
-    def own_attributes(events: Encoded, rows: np.ndarray, group: np.ndarray, asking: np.ndarray) -> np.ndarray:
-        assert events.attributes is not None
-        return events.attributes[rows[asking]]
-
+    found.append(Pass(BY_ENTITY, names, [Tier.HABIT] * len(names), HABIT_SPAN + LONGEST_GAP, depth=HABIT_EVENTS + 1))
     if attributes and (names := attributes.names):
-        tiers = [Tier.COLUMN] * len(names)
-        found.append(Pass(BY_ENTITY, names, tiers, own_attributes, 0, depth=0, attributes=attributes))
+        found.append(Pass(BY_ENTITY, names, [Tier.COLUMN] * len(names), 0, depth=0, attributes=attributes))
     return found
 
 
@@ -147,16 +106,12 @@ def _planned(spec: ContextSpec, plan: ContextPlan, counterparties: list[str]) ->
         together: dict[Tier, Describe] = {Tier.SUMMARY: plan.summary, Tier.DETAIL: plan.pair}
         yield _grouped(spec, (f"p{index}", "entity"), f"entity with {name}", together)
         if index in plan.payees:
-            yield _as_entity(_grouped(spec, (f"p{index}",), f"{name} as an entity", whole([])), index)
+            yield replace(_grouped(spec, (f"p{index}",), f"{name} as an entity", whole([])), as_entity=True)
 
 
 def _grouped(
     spec: ContextSpec, by: tuple[str, ...], whose: str, parts: dict[Tier, Describe], others: Sequence[int] = ()
 ) -> Pass:
-    def compute(encoded: Encoded, rows: np.ndarray, group: np.ndarray, asking: np.ndarray) -> np.ndarray:
-        events = encoded.grouped(rows, group, others)
-        return described(parts.values(), Past(spec, events, events[asking]))
-
     none = np.zeros(0, np.int64)
     nothing = GroupedEvents(none, none, np.zeros(0), none, none, np.zeros((0, len(others)), np.uint64))
     named = [
@@ -165,21 +120,7 @@ def _grouped(
     # Any verdict but a late report of fraud comes after exactly the label delay.
     reach = max(spec.longest, HOUR) + spec.label_delay
     names, tiers = [name for name, _ in named], [tier for _, tier in named]
-    return Pass(by, names, tiers, compute, reach, LATEST_REPORT, spec=spec, parts=list(parts.values()), others=others)
-
-
-def _as_entity(own: Pass, party: int) -> Pass:
-    def compute(encoded: Encoded, rows: np.ndarray, group: np.ndarray, asking: np.ndarray) -> np.ndarray:
-        sequences, rows = encoded.sequences, rows[asking]
-        asked = encoded.grouped(rows, encoded.entities_with(encoded.keys[rows, 1 + party]))
-        opens = np.flatnonzero(np.diff(group[asking], prepend=-1))
-        opens, closes = (at[np.argsort(asked.group[opens])] for at in (opens, np.append(opens[1:], len(rows)) - 1))
-        first = first_row_from(sequences, asked.group[opens], asked.time[opens] - own.reach - own.late_reach)
-        past = spans(first, first_row_from(sequences, asked.group[opens], asked.time[closes]))
-        assert own.spec
-        return described(own.parts, Past(own.spec, encoded.grouped(past, sequences.entity[past]), asked))
-
-    return replace(own, compute=compute, as_entity=True)
+    return Pass(by, names, tiers, reach, LATEST_REPORT, spec=spec, parts=list(parts.values()), others=others)
 
 
 def described(parts: Iterable[Describe], past: Past) -> np.ndarray:

@@ -15,12 +15,13 @@ joins/            what was read of each side table
 An Arrow file is one record batch without nulls, so each column is a numpy array over a memory map.
 """
 
+import io
 import math
 import mmap
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
@@ -164,26 +165,56 @@ class Withheld(Document):
         return found
 
 
-def create_columns(path: Path, rows: int, layout: dict[str, np.dtype]) -> dict[str, np.ndarray]:
+def create_columns(path: Path, rows: int, layout: dict[str, np.dtype], sparse: bool = False) -> dict[str, np.ndarray]:
     """Writable columns of zeros. A dtype with a shape, such as `(float32, (3,))`, makes a matrix.
 
-    The zeros are really written, so a full disk is an error here and not a bus error later.
+    The zeros are really written, so a full disk is an error here and not a bus error later. Those of a `sparse` file
+    are not, and it is for `write_rows` alone.
     """
-    arrays = {}
+    arrays, zeros = {}, []
     for name, dtype in layout.items():
         # Pages of a private anonymous map that are only read take no memory.
         pages = mmap.mmap(-1, max(1, rows * dtype.itemsize), mmap.MAP_PRIVATE, mmap.PROT_READ)
+        zeros.append(pa.py_buffer(pages))
         count, kind = rows * math.prod(dtype.shape), pa.from_numpy_dtype(dtype.base)
-        flat = pa.Array.from_buffers(kind, count, [None, pa.py_buffer(pages)])
+        flat = pa.Array.from_buffers(kind, count, [None, zeros[-1]])
         arrays[name] = pa.FixedSizeListArray.from_arrays(flat, dtype.shape[0]) if dtype.shape else flat
     batch = pa.record_batch(arrays, metadata={"format": str(FORMAT)})
-    with pa.ipc.new_file(str(path), batch.schema, options=pa.ipc.IpcWriteOptions(allow_64bit=True)) as writer:
+    options = pa.ipc.IpcWriteOptions(allow_64bit=True)
+    with _Skipping(path, zeros * sparse) as file, pa.ipc.new_file(file, batch.schema, options=options) as writer:
         writer.write_batch(batch)
-    return open_columns(path, "r+")
+    return open_columns(path, "r" if sparse else "r+")
+
+
+class _Skipping(io.BufferedWriter):
+    """A file with holes in the place of some buffers."""
+
+    def __init__(self, path: Path, buffers: list[pa.Buffer]) -> None:
+        super().__init__(io.FileIO(path, "w"))
+        self._skipped = {buffer.address for buffer in buffers}
+
+    def write(self, data: Any) -> int:
+        if pa.py_buffer(data).address not in self._skipped:
+            return super().write(data)
+        self.seek(len(data), io.SEEK_CUR)
+        return len(data)
+
+
+def write_rows(path: Path, start: int, columns: dict[str, np.ndarray]) -> None:
+    """Not through a map: over a network, two machines that write to one page would undo each other."""
+    mapped = np.memmap(path, np.uint8, "r")
+    places = _columns_of(path, np.asarray(mapped))
+    with path.open("r+b") as file:
+        for name, values in columns.items():
+            file.seek(places[name].ctypes.data - mapped.ctypes.data + start * places[name].strides[0])
+            file.write(np.ascontiguousarray(values, places[name].dtype))
 
 
 def open_columns(path: Path, mode: Literal["r", "r+"] = "r") -> dict[str, np.ndarray]:
-    mapped = np.asarray(np.memmap(path, np.uint8, mode))
+    return _columns_of(path, np.asarray(np.memmap(path, np.uint8, mode)))
+
+
+def _columns_of(path: Path, mapped: np.ndarray) -> dict[str, np.ndarray]:
     whole = pa.py_buffer(mapped)
     batch = pa.ipc.open_file(whole).get_batch(0)
     if (found := int(batch.schema.metadata[b"format"])) > FORMAT:

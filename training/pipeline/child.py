@@ -18,10 +18,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from txnflow.training import errors
+from txnflow.training.cluster.training import is_on_the_cluster, train_on_the_cluster
 from txnflow.training.errors import ConfigError, Stopped, TransientError, TxnflowError
 from txnflow.training.pipeline.plan import OnLive, Plan, StageResult, execute
 from txnflow.training.store.files import Document, Lock, lack_of_room
-from txnflow.training.store.job import LAUNCHER_VARIABLES, RENDEZVOUS, Live, read_live
+from txnflow.training.store.job import LAUNCHER_VARIABLES, RENDEZVOUS, Live, launched_workers, read_live
 
 DISK_FULL = 74
 """The exit code of a child that had no room to say why it failed."""
@@ -136,7 +137,7 @@ def _command(plan: Plan, attempt: Path) -> tuple[list[str], dict[str, str]]:
     # The user's folder stays off the path: a `logging.py` or a `tasks/` of theirs must not shadow anything.
     environment |= {"PYTHONSAFEPATH": "1", "PYTHONUNBUFFERED": "1"}
     entry = ["-m", "txnflow.training.pipeline.child", str(attempt)]
-    if plan.workers == 1:
+    if plan.workers == 1 or is_on_the_cluster(plan.config.runtime):
         return [sys.executable, *entry], environment
     # Meeting through files, and talking over loopback, leaves no port open to the network.
     loopback = "lo0" if sys.platform == "darwin" else "lo"
@@ -194,16 +195,29 @@ def main(attempt: Path) -> int:
     threading.Thread(target=_end_with_parent, args=(Lock(attempt / PARENT_LOCK), os.getppid()), daemon=True).start()
     # Importing torch makes a million objects that stay, and by default they are searched for cycles again and again.
     gc.set_threshold(100_000)
+    return _work(attempt)
+
+
+def _work(attempt: Path) -> int:
     plan = Plan.model_validate_json((attempt / PLAN).read_bytes())
+
+    def as_a_worker() -> int:
+        from txnflow.training.pipeline import child  # this module is `__main__` here
+
+        os.environ[RENDEZVOUS] = str(attempt / "workers")
+        return child._work(attempt)
+
     try:
-        if result := execute(plan):
+        if plan.workers > launched_workers():
+            train_on_the_cluster(plan.config.runtime, as_a_worker, attempt)
+        elif result := execute(plan):
             result.write(attempt / RESULT, durable=False)
         return 0
     except Exception as error:
         explained = explain(error, plan.stage, plan.folder)
         failure = explained or TxnflowError(f"{plan.stage} failed with {type(error).__name__}: {error}")
         try:
-            Failure.of(failure).write(attempt / f"failure-{os.environ.get('RANK', '0')}.json", durable=False)
+            Failure.of(failure).write(attempt / f"failure-{os.environ.get('RANK', 'parent')}.json", durable=False)
             if explained is not error:
                 traceback.print_exc()
         except OSError:

@@ -15,7 +15,7 @@ from txnflow.training.errors import DamagedError, DataError, Stopped
 from txnflow.training.sources.copies import FOLDER, Copies, Copy, copying, copying_into
 from txnflow.training.sources.source import checksums_of, sources_read
 from txnflow.training.store.files import Document, Lock, digest
-from txnflow.training.store.graph import Stage, node_of
+from txnflow.training.store.graph import UNFINISHED, Stage, node_of
 from txnflow.training.store.home import Home
 from txnflow.training.store.job import (
     LIVE,
@@ -156,11 +156,12 @@ def execute(plan: Plan, on_live: OnLive | None = None) -> StageResult | None:
 
 
 def _clear(plan: Plan) -> None:
-    """Only a stage that trains keeps what an earlier attempt left."""
+    """Of an earlier attempt, a stage that trains keeps all, and any other its finished partitions."""
     (plan.folder / MANIFEST).unlink(missing_ok=True)
-    if not plan.definition.trains:
-        shutil.rmtree(plan.folder, ignore_errors=True)
     plan.folder.mkdir(parents=True, exist_ok=True)
+    for path in [] if plan.definition.trains else list(plan.folder.iterdir()):
+        if path.name != UNFINISHED:
+            shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink()
 
 
 def _run(plan: Plan, watcher: LiveWatcher) -> Outcome:

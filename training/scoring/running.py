@@ -4,18 +4,23 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from txnflow.training.bundle.computing import network_tasks
 from txnflow.training.bundle.drift import Profile
 from txnflow.training.bundle.folder import StoredModel
+from txnflow.training.cluster.executors import executor
 from txnflow.training.config import Config
 from txnflow.training.config.data import Attributes
-from txnflow.training.encoding.events import Selection, encode_events
+from txnflow.training.config.root import RuntimeConfig
+from txnflow.training.encoding.events import Selection
 from txnflow.training.encoding.labelling import keeps_labels
+from txnflow.training.encoding.partitions import encode_events
 from txnflow.training.evaluation.policy import Policy
 from txnflow.training.features.passes import context_names, history_needed, passes
 from txnflow.training.features.prepared import EVENTS, Examples, Sequences, create_columns
@@ -99,6 +104,7 @@ def run_model(model: StoredModel, config: Config, request: Request, column: str,
     with (
         tempfile.TemporaryDirectory(prefix="txnflow-") as scratch,
         connect(Path(scratch), runtime.memory_bytes, runtime.threads) as con,
+        executor(runtime) as tasks,
     ):
         folder, found = Path(scratch), gather(con, config, model.card.formats, request, reach)
         integer_ids = not config.data.id or (model.card.integer_ids and found.source.integer_ids)
@@ -127,19 +133,19 @@ def run_model(model: StoredModel, config: Config, request: Request, column: str,
         select_past(con, config, context)
         (encoded,) = one(con, "SELECT count(*) FROM events")
         selection = Selection(in_context=keeps_labels(config), wanted="position >= 0" if column == SCORE else "false")
-        encode_events(con, config, tokenizer, context, folder, selection, on_progress)
-        con.execute("DROP TABLE events")
+        encode_events(con, config, tokenizer, context, folder, selection, tasks, on_progress)
 
         sequences, examples = Sequences.open(folder), Examples.open(folder)
         values, done = create_columns(folder / "results.arrow", found.rows, {column: kind})[column], 0
         doing = "scoring" if column == SCORE else "embedding"
-        for rows, places in _chosen_rows(folder):
-            watcher.progress(_ENCODED + (1 - _ENCODED) * done / found.rows, 1, doing, done)
-            if column == SCORE:
-                values[places] = model.scores(sequences, examples, rows, runtime)
-            else:
-                values[places] = model.vectors(sequences, rows, runtime)
-            done += len(rows)
+        watcher.progress(_ENCODED, 1, doing, done)
+        with network_tasks(tasks, runtime, model.backbone if column == EMBEDDING else model.loaded()) as (
+            scoring,
+            alone,
+        ):
+            for places, results in scoring.map(partial(_computed, model, alone, folder, column), _chosen_rows(folder)):
+                values[places], done = results, done + len(places)
+                watcher.progress(_ENCODED + (1 - _ENCODED) * done / found.rows, 1, doing, done)
 
         watcher.progress(1, 1, "writing", done)
         profile = Profile.of(tokenizer, sequences, (rows for rows, _ in _chosen_rows(folder)))
@@ -163,6 +169,15 @@ def run_model(model: StoredModel, config: Config, request: Request, column: str,
             alerts,
             doubts.warnings,
         )
+
+
+def _computed(
+    model: StoredModel, runtime: RuntimeConfig, folder: Path, column: str, chosen: tuple[np.ndarray, np.ndarray]
+) -> tuple[np.ndarray, np.ndarray]:
+    (rows, places), sequences = chosen, Sequences.open(folder)
+    if column == SCORE:
+        return places, model.scores(sequences, Examples.open(folder), rows, runtime)
+    return places, model.vectors(sequences, rows, runtime)
 
 
 def _alerts(con: Connection, config: Config, policy: Policy, scores: np.ndarray) -> np.ndarray:

@@ -8,9 +8,9 @@ import numpy as np
 
 from txnflow.training.config import Config
 from txnflow.training.encoding.labelling import is_keeping_labels
-from txnflow.training.features.context import HABIT_EVENTS, GroupedEvents, Past
+from txnflow.training.features.context import HABIT_EVENTS, GroupedEvents, Past, habits
 from txnflow.training.features.filling import gaps
-from txnflow.training.features.passes import Encoded, Pass, described, joined_parts
+from txnflow.training.features.passes import Pass, described, joined_parts
 from txnflow.training.features.periods import NEVER, microseconds
 from txnflow.training.features.prepared import Examples, Sequences
 from txnflow.training.features.tokenizer import Tokenizer
@@ -137,11 +137,7 @@ class Memory:
         sequences, places = self._sequences(rows)
         context = self._described(rows, keys)
         for each in self._context[len(context) :]:
-            if each.attributes:
-                context.append(attributes[order])
-            else:
-                only_tokens = Encoded(sequences, *[_NO_ROWS] * 5)
-                context.append(each.compute(only_tokens, places, _NO_ROWS, np.arange(len(places))))
+            context.append(attributes[order] if each.attributes else np.concatenate(list(habits(sequences, places))))
         examples = Examples(self.time[rows], *[_NO_ROWS] * 4, np.concatenate(context, axis=1), places)  # type: ignore[call-arg]
         return sequences, examples, order
 
@@ -176,7 +172,7 @@ class Memory:
         pasts, asked, others = [], [], []
         places: list[list[int]] = [[] for _ in passes]
         for each, own in zip(passes, places, strict=True):
-            by = [0 if name == "entity" else 1 + int(name[1:]) for name in each.by]
+            by = each.key_columns
             groups: dict[tuple[int, ...], list[int]] = {}
             for at, group in enumerate(map(tuple, keys[:, by].tolist())):
                 if all(group):

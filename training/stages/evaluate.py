@@ -3,15 +3,19 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 
+from txnflow.training.bundle.computing import device_of, network_tasks
 from txnflow.training.bundle.folder import complete_model
+from txnflow.training.cluster.executors import Executor, executor
+from txnflow.training.config.root import RuntimeConfig
 from txnflow.training.engine.devices import setup_torch
 from txnflow.training.engine.inference import score_examples
 from txnflow.training.evaluation.arms import INPUTS, Arms, choose, choose_threshold, fit_blend
 from txnflow.training.evaluation.assessment import telling_fields
-from txnflow.training.evaluation.breakdown import Scorer, measure_reliance
+from txnflow.training.evaluation.breakdown import measure_reliance
 from txnflow.training.evaluation.gbdt import Boosted, Fitter, Sample, approaching, gbdt_features, sample_rows
 from txnflow.training.evaluation.measuring import Fitting, Prepared, measure
 from txnflow.training.evaluation.metrics import headline
@@ -23,11 +27,11 @@ from txnflow.training.features.passes import passes
 from txnflow.training.features.periods import microseconds
 from txnflow.training.features.prepared import UNKNOWN, Examples, Sequences
 from txnflow.training.features.standing import ContextPlan
-from txnflow.training.model.networks import load_network
+from txnflow.training.model.networks import Network, load_network
 from txnflow.training.store.graph import METRICS, MODEL, PREDICTIONS
 from txnflow.training.store.job import Job, Outcome
 
-_CHUNK = 1 << 16
+_CHUNK = 1 << 14
 _SCREENED_ON = 50_000
 # Where on the progress bar each part of the work begins and ends.
 _PHASES = {
@@ -51,11 +55,16 @@ class _Baselines:
 
 
 def run(job: Job) -> Outcome:
+    with executor(job.config.runtime) as tasks:
+        return _evaluate(job, tasks)
+
+
+def _evaluate(job: Job, tasks: Executor) -> Outcome:
     config = job.config.model_copy(update={"evaluate": job.config.evaluate.before_deciding()})
     data, network, settings = Prepared.open(job.inputs["prepare"]), _load(job), config.evaluate
     held = data.to_fit("validation")
     baselines, target = _fit_baselines(job, data, held), data.examples.target[held]
-    logits = _logits(job, "scoring validation", data, network, baselines.judged, held)
+    logits = _logits(job, "scoring validation", tasks, network, baselines.judged, held)
     choices, compared = choose(logits, target, data.examples.entity_hash[held], settings)
     Arms(baselines.kept["gbdt"], choices).save(job.output / MODEL)
     blends, thresholds = dict(choices.blends), dict(choices.thresholds)
@@ -77,7 +86,7 @@ def run(job: Job) -> Outcome:
     )
 
     # Everything is chosen and saved by now; only from here on are the test's labels read.
-    logits = _logits(job, "scoring the test", data, network, baselines.kept, data.tested)
+    logits = _logits(job, "scoring the test", tasks, network, baselines.kept, data.tested)
     test = data.scored("test", {name: blend.probabilities(logits) for name, blend in blends.items()})
     data.write(job.output / PREDICTIONS, test, choices.shipped)
     _progress(job, "measuring", 0)
@@ -97,10 +106,9 @@ def _progress(job: Job, doing: str, share: float) -> None:
     job.watcher.progress(start + (end - start) * share, 1, doing)
 
 
-def _load(job: Job) -> Scorer:
-    device = setup_torch(job.config.runtime)
-    network = load_network(job.inputs["finetune"])
-    return partial(score_examples, network, device=device)
+def _load(job: Job) -> Network:
+    setup_torch(job.config.runtime)
+    return load_network(job.inputs["finetune"])
 
 
 def _fit_baselines(job: Job, data: Prepared, validation: np.ndarray) -> _Baselines:
@@ -148,23 +156,35 @@ def _fit_baselines(job: Job, data: Prepared, validation: np.ndarray) -> _Baselin
 
 
 def _logits(
-    job: Job, doing: str, data: Prepared, network: Scorer, boosted: dict[str, Boosted], chosen: np.ndarray
+    job: Job, doing: str, tasks: Executor, network: Network, boosted: dict[str, Boosted], chosen: np.ndarray
 ) -> dict[str, np.ndarray]:
-    logits = {name: np.empty(len(chosen)) for name in ("finetuned", *boosted)}
-    for start in range(0, len(chosen), _CHUNK):
-        _progress(job, doing, start / len(chosen))
-        part = slice(start, start + _CHUNK)
-        logits["finetuned"][part] = network(data.sequences, data.examples, chosen[part])
-        features = gbdt_features(data.sequences, data.examples, chosen[part])
-        for name, model in boosted.items():
-            logits[name][part] = model.logits(features)
+    logits, done = {name: np.empty(len(chosen)) for name in ("finetuned", *boosted)}, 0
+    _progress(job, doing, 0)
+    with network_tasks(tasks, job.config.runtime, network) as (scoring, runtime):
+        chunks = (chosen[start : start + _CHUNK] for start in range(0, len(chosen), _CHUNK))
+        for found in scoring.map(partial(_of_a_chunk, job.inputs["prepare"], network, boosted, runtime), chunks):
+            part = slice(done, done := done + len(found["finetuned"]))
+            for name, values in found.items():
+                logits[name][part] = values
+            _progress(job, doing, done / len(chosen))
     return logits
 
 
-def _reliance(job: Job, data: Prepared, network: Scorer, arms: Arms, validation: np.ndarray) -> Reliance:
+def _of_a_chunk(
+    prepared: Path, network: Network, boosted: dict[str, Boosted], runtime: RuntimeConfig, chosen: np.ndarray
+) -> dict[str, np.ndarray]:
+    sequences, examples = Sequences.open(prepared), Examples.open(prepared)
+    features = gbdt_features(sequences, examples, chosen)
+    logits = {name: model.logits(features, runtime.threads) for name, model in boosted.items()}
+    return logits | {"finetuned": score_examples(network, sequences, examples, chosen, device_of(runtime))}
+
+
+def _reliance(job: Job, data: Prepared, network: Network, arms: Arms, validation: np.ndarray) -> Reliance:
     def score(sequences: Sequences, examples: Examples, chosen: np.ndarray) -> np.ndarray:
         needed = "finetuned" in INPUTS[arms.shipped]
-        logits = network(sequences, examples, chosen) if needed else np.zeros(len(chosen))
+        logits = (
+            score_examples(network, sequences, examples, chosen, network.device) if needed else np.zeros(len(chosen))
+        )
         return arms.scores(logits, gbdt_features(sequences, examples, chosen))[arms.shipped]
 
     return measure_reliance(

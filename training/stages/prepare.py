@@ -1,9 +1,11 @@
 """Prepare: read the table, split it in time, and encode it for training."""
 
-from txnflow.training.encoding.events import Selection, encode_events, fit_attributes, fit_tokenizer, plan_context
+from txnflow.training.cluster.executors import executor
+from txnflow.training.encoding.events import Selection, fit_attributes, fit_tokenizer, plan_context
 from txnflow.training.encoding.labelling import count_periods, keeps_labels, label_columns, shortfalls
+from txnflow.training.encoding.partitions import encode_events
 from txnflow.training.encoding.ripeness import label_doubts, stray_events
-from txnflow.training.encoding.tally import remember
+from txnflow.training.encoding.tally import remember, with_signs
 from txnflow.training.encoding.withholding import withhold
 from txnflow.training.errors import DataError
 from txnflow.training.features import prepared
@@ -56,9 +58,11 @@ def run(job: Job) -> Outcome:
 
         labels = label_columns(config, periods, as_of)
         selection = Selection(periods.test_end, as_of, labels, keeps_labels(config), also_kept=())
-        encode_events(con, config, tokenizer, context, folder, selection, on_progress)
-        remember(con, config, tokenizer, context, periods, as_of, folder).write(folder / USUAL)
+        usual = remember(con, config, tokenizer, context, periods, as_of)
+        with executor(config.runtime) as tasks:
+            encode_events(con, config, tokenizer, context, folder, selection, tasks, on_progress, resumes=True)
 
+    with_signs(usual, tokenizer, context, periods, folder).write(folder / USUAL)
     tokenizer.write(folder / prepared.TOKENIZER)
     periods.write(folder / prepared.PERIODS_FILE)
     prepared.PreparedSummary(

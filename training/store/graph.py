@@ -11,6 +11,8 @@ from txnflow.training.errors import ConfigError
 MODEL, PREDICTIONS, METRICS, REPORT = "model", "predictions.parquet", "metrics.json", "report.html"
 TARGETS = "targets"
 """The folder, in a run and in a model, with a folder for each target."""
+UNFINISHED = ".partitions"
+"""In a stage's folder, what its tasks have done so far."""
 _OUTSIDE_EVERY_KEY = {"name", "runtime", "tracking", "promotion", "study"}
 _EVERY_FILE = ("",)
 _LABEL_FREE = ("tokenizer.json", "periods.json", "sequences.arrow", "pinned/", "withheld.json")

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import threading
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -122,7 +123,8 @@ class LiveWatcher(Watcher):
             self._publish()
 
     def defer_stops(self) -> None:
-        for number in STOP_SIGNALS:
+        # Ray Train runs a stage on a thread that hears no signals.
+        for number in STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ():
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
                 signal.signal(number, self._note_signal)
 

@@ -12,6 +12,7 @@ import pytest
 
 from txnflow.training.config.loading import parse_config
 from txnflow.training.encoding import events as encoding
+from txnflow.training.encoding import partitions
 from txnflow.training.features import filling
 from txnflow.training.features.periods import DAY, Periods
 from txnflow.training.features.prepared import Examples, PreparedSummary, Sequences
@@ -138,10 +139,11 @@ def test_where_batches_are_cut_changes_no_byte(tmp_path, monkeypatch):
     events, reports = table(seed=2)
     events = [event | {"shop": event["shop"] and event["shop"].replace("s", "c")} for event in events]  # payees
     whole = prepared(tmp_path / "whole", events, reports, late=True)
-    for module in (encoding, filling):
+    for module in (encoding, partitions):
         monkeypatch.setattr(module, "BATCH_ROWS", 7)
-    monkeypatch.setattr(filling, "_REGION_BYTES", 10_000)
-    cut = prepared(tmp_path / "cut", events, reports, late=True)
+    monkeypatch.setattr(filling, "_ASKING_AT_ONCE", 5)
+    monkeypatch.setattr(partitions, "_ASSEMBLED_AT_ONCE", 11)
+    cut = prepared(tmp_path / "cut", events, reports, True, "runtime.partitions=4")
     assert pq.ParquetFile(cut / "events.parquet").num_row_groups > 50
     for name in ("sequences.arrow", "labels.arrow"):
         assert (cut / name).read_bytes() == (whole / name).read_bytes()

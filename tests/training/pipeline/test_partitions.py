@@ -1,0 +1,117 @@
+"""No result depends on the partitions or on where their tasks run, and finished ones are not lost."""
+
+import sys
+
+import psutil
+import pytest
+
+import txnflow
+from support.commands import started
+from support.models import QUICK, shipping, trained
+from support.stages import run_here
+from support.training import Trained
+from support.transfers import transfers_config
+from txnflow.training.config import dump_config
+from txnflow.training.encoding import partitions
+from txnflow.training.errors import ConfigError
+from txnflow.training.pipeline.runner import run_stages
+from txnflow.training.store.home import Home
+from txnflow.training.store.manifest import read_manifest
+from txnflow.training.store.runs import Run
+
+pytestmark = pytest.mark.filterwarnings("ignore::txnflow.ScoringWarning")
+LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0", "GLOO_SOCKET_IFNAME": "lo"}
+
+
+@pytest.fixture(scope="module")
+def whole(tmp_path_factory):
+    """The table's folder, and a run of it in one partition."""
+    folder = tmp_path_factory.mktemp("whole")
+    return folder, trained(Home(folder / "home"), transfers_config(folder, *QUICK))
+
+
+def files_of(folder):
+    return read_manifest(folder).files
+
+
+def test_many_partitions_on_threads_give_the_same_bytes_and_a_failed_attempt_keeps_its_finished_ones(
+    whole, tmp_path, monkeypatch
+):
+    config, home = transfers_config(whole[0], "runtime.partitions=9", "runtime.threads=2"), Home(tmp_path)
+    with monkeypatch.context() as patched, pytest.raises(ZeroDivisionError):
+        patched.setattr(partitions._Work, "by_counterparty", lambda *_: 1 / 0)
+        run_here(home, config, "prepare")
+    monkeypatch.setattr(partitions._Work, "by_entity", None)
+    prepared = run_here(home, config, "prepare")["prepare"].path
+    assert files_of(prepared) == files_of(whole[1].stage_folder("prepare"))
+    assert not (prepared / ".partitions").exists()
+
+
+def test_without_ray_the_error_names_the_extra(whole, monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", None)
+    with pytest.raises(ConfigError, match=r"txnflow\[ray\]"):
+        txnflow.load_model(whole[1].folder, overrides=["runtime.engine=ray"]).score(whole[1].config.data.path)
+
+
+@pytest.fixture
+def cluster(monkeypatch):
+    """A head without cores, and two nodes with one each."""
+    for name, value in LOOPBACK.items():
+        monkeypatch.setenv(name, value)
+    from ray.cluster_utils import Cluster
+
+    small = {"object_store_memory": 100_000_000, "node_ip_address": "127.0.0.1"}
+    found = Cluster(True, head_node_args=small | {"num_cpus": 0, "include_dashboard": False})
+    try:
+        nodes = [found.add_node(num_cpus=1, **small) for _ in range(2)]
+        monkeypatch.setenv("RAY_ADDRESS", found.address)
+        yield found, nodes
+    finally:
+        found.shutdown()
+
+
+@pytest.mark.networked
+@pytest.mark.slow
+def test_a_cluster_that_loses_a_node_gives_the_same_predictions_scores_and_vectors(whole, cluster, tmp_path):
+    (folder, run), on_ray = whole, ["runtime.engine=ray", "runtime.partitions=40"]
+    (tmp_path / "ray.yaml").write_text(dump_config(config := transfers_config(folder, *QUICK, *on_ray)))
+    with started(tmp_path, "stage", "prepare", "ray.yaml", "--home", "home") as command:
+        command.wait_for(lambda: len(list(tmp_path.rglob("by_entity-*.done"))) > 3, "some partitions")
+        cluster[0].remove_node(cluster[1][0], allow_graceful=False)
+        assert command.finish() == 0, command.err.read_text()
+    again = trained(Home(tmp_path / "home"), config)
+    assert files_of(again.stage_folder("prepare")) == files_of(run.stage_folder("prepare"))
+    assert (again.folder / "predictions.parquet").read_bytes() == (run.folder / "predictions.parquet").read_bytes()
+    model = shipping(run, "fused", tmp_path / "model")
+    here, there = (
+        txnflow.load_model(model, overrides=own) for own in ([], ["runtime.engine=ray", "runtime.partitions=3"])
+    )
+    assert there.score(config.data.path).equals(here.score(config.data.path))
+    assert there.embed(config.data.path).equals(here.embed(config.data.path))
+
+
+@pytest.mark.networked
+@pytest.mark.slow
+def test_ray_train_runs_the_same_stage_on_two_nodes(whole, cluster, tmp_path):
+    config = transfers_config(whole[0], "runtime.engine=ray", "runtime.workers=2", "runtime.retries=0")
+    run_stages(run := Run.create(Home(tmp_path), config, "pretrain"))
+    there, here = (Trained(own.stage_folder("pretrain")) for own in (run, whole[1]))
+    assert there.progress.environment["workers"] == 2
+    assert there.column("loss") == pytest.approx(here.column("loss"), rel=1e-4)
+
+
+@pytest.mark.networked
+@pytest.mark.slow
+def test_without_an_address_a_cluster_is_started_on_loopback_and_ended(whole, tmp_path):
+    (tmp_path / "ray.yaml").write_text(
+        dump_config(transfers_config(whole[0], "runtime.engine=ray", "runtime.partitions=9"))
+    )
+    with started(tmp_path, "stage", "prepare", "ray.yaml", "--home", "home", "--json") as command:
+        command.wait_for(lambda: list(tmp_path.rglob("by_entity-*.done")), "a partition")
+        ours = {process.pid for process in psutil.Process(command.process.pid).children(recursive=True)} | {
+            command.process.pid
+        }
+        listening = {own.laddr.ip for own in psutil.net_connections() if own.status == "LISTEN" and own.pid in ours}
+        assert command.finish() == 0, command.err.read_text()
+    assert listening and listening <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
+    assert not psutil.wait_procs([psutil.Process(pid) for pid in ours if psutil.pid_exists(pid)], 20)[1]

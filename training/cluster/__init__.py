@@ -1,0 +1,1 @@
+"""Where the partitions' work runs: in this process, or on Ray."""
