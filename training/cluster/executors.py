@@ -1,5 +1,6 @@
 """Two ways to call a function on each of some items. Retries, scheduling and transport are Ray's own."""
 
+import logging
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -96,7 +97,7 @@ def connected(runtime: RuntimeConfig) -> Iterator[ModuleType]:
     own: dict[str, Any] = {"num_cpus": runtime.threads or cores(), "include_dashboard": False}
     own |= {"_node_ip_address": "127.0.0.1", "object_store_memory": 500_000_000}
     try:
-        ray.init(address or "local", log_to_driver=False, logging_level="error", **({} if address else own))
+        ray.init(address or "local", log_to_driver=False, logging_level=logging.ERROR, **({} if address else own))
     except ConnectionError as error:
         raise TransientError(f"Cannot reach Ray at {address}: {error} Check RAY_ADDRESS, or unset it.") from None
     try:

@@ -1,7 +1,7 @@
 """Where a table is, if not in local files: in a bucket, or as a database's URI and `#` and a query."""
 
 import re
-from typing import Any
+from typing import Any, ClassVar
 
 from pydantic import BaseModel, Field, ValidationError, model_validator
 
@@ -58,7 +58,7 @@ class Sql(Section):
 class Located(Section):
     """A section with `path`, for which `sql` may stand. From then on the query is the path."""
 
-    rivals = (("path", "sql"),)
+    rivals: ClassVar[tuple[tuple[str, str], ...]] = (("path", "sql"),)
 
     @model_validator(mode="before")
     @classmethod

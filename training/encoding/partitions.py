@@ -173,7 +173,7 @@ class _Work:
     def _save(self, name: str, array: np.ndarray) -> None:
         with replacing(self.folder / name, self.is_durable) as temporary, temporary.open("wb") as file:
             np.lib.format.write_array_header_2_0(file, np.lib.format.header_data_from_array_1_0(array))
-            file.write(array.ravel().view(np.uint8))  # numpy's own writing does not say that a disk is full
+            file.write(array.ravel().view(np.uint8).data)  # numpy's own writing does not say that a disk is full
 
     def _load(self, name: str) -> np.ndarray:
         return np.asarray(np.load(self.folder / name, mmap_mode="r"))

@@ -207,7 +207,7 @@ def write_rows(path: Path, start: int, columns: dict[str, np.ndarray]) -> None:
     with path.open("r+b") as file:
         for name, values in columns.items():
             file.seek(places[name].ctypes.data - mapped.ctypes.data + start * places[name].strides[0])
-            file.write(np.ascontiguousarray(values, places[name].dtype))
+            file.write(np.ascontiguousarray(values, places[name].dtype).data)
 
 
 def open_columns(path: Path, mode: Literal["r", "r+"] = "r") -> dict[str, np.ndarray]:

@@ -140,12 +140,12 @@ class Lfm2(nn.Module):
         for block in blocks[: self._first]:
             x = block(x, plan.follows[None])
         if self._first < self._last:  # between two attentions, every window is on its own
-            windows, groups = [], []
+            windows, groups = list[Tensor](), []
             for group in plan.groups:
                 own, places = _rows(x[0], group.events), torch.arange(group.events.shape[1], device=x.device)
                 for block in blocks[self._first : self._last]:
                     own = block(own, places.expand(len(own), -1))
-                events = sum(map(len, windows)) + torch.arange(group.events.numel(), device=x.device)
+                events = sum(len(earlier) for earlier in windows) + torch.arange(group.events.numel(), device=x.device)
                 groups.append(group._replace(events=events.view_as(group.events)))
                 windows.append(own.flatten(0, 1))
             x = torch.cat(windows)[None]

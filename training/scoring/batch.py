@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar, cast
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -56,7 +56,7 @@ def _also_to_buckets(write: Callable[P, S]) -> Callable[P, S]:
             for file in Path(folder).iterdir():
                 upload(file, f"{beside}/{file.name}")
         warnings = [warning.replace(folder, beside) for warning in summary.warnings]
-        return summary.model_copy(update={"output": address, "warnings": warnings})
+        return cast(S, summary.model_copy(update={"output": address, "warnings": warnings}))
 
     return delivering
 
