@@ -92,13 +92,13 @@ class Gathered:
 def _time_of(option: str, since: Since | None, data: DataConfig) -> int | None:
     try:
         moment = None if since is None else parse_moment(since)
+        if isinstance(moment, str) and data.timezone:
+            written = datetime.fromisoformat(since.isoformat() if isinstance(since, date) else str(since).strip())
+            moment = parse_moment(written.replace(tzinfo=written.tzinfo or ZoneInfo(data.timezone)))
     except ValueError as error:
         raise ConfigError(f"{option} is {quoted(since)}: {error}.") from None
     if isinstance(moment, str) and data.time_format in ("day", "hour", "minute"):
         raise ConfigError(f"{option} is the date {moment}, but data.time counts {data.time_format}s. Give a number.")
-    if isinstance(moment, str) and data.timezone:
-        written = datetime.fromisoformat(since.isoformat() if isinstance(since, date) else str(since).strip())
-        moment = parse_moment(written.replace(tzinfo=written.tzinfo or ZoneInfo(data.timezone)))
     return None if moment is None else time_of(moment, data.time_unit, option)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from txnflow.training.errors import DataError
+from txnflow.training.errors import ConfigError, DataError
 from txnflow.training.scoring.gathering import Request, Since
 from txnflow.training.scoring.targets import answer
 from txnflow.training.serving.reading import Row, flat
@@ -16,7 +16,7 @@ from txnflow.training.serving.served import Served
 from txnflow.training.serving.state import Events, State
 from txnflow.training.serving.tables import column_of, kinds_of, table_of
 from txnflow.training.sources.examples import own_columns
-from txnflow.training.sources.headers import quoted
+from txnflow.training.sources.headers import loose, quoted
 from txnflow.training.sources.source import InMemory
 from txnflow.training.store.job import Watcher
 
@@ -35,7 +35,14 @@ def listed(served: Served, name: str, entities: Sequence[object]) -> tuple[list[
                 )
             entity = dict(zip(names, parts, strict=True))
         rows.append(flat(f"entities[{at}]", entity))
+    cutoff = target.labels.cutoff if target.labels else "cutoff"
     columns = [*names, *(column.name for column in own_columns(name, target))]
+    known = [*columns, *filter(None, [cutoff])]
+    for at, key in ((at, key) for at, row in enumerate(rows) for key in row if key not in known):
+        raise DataError(
+            f"entities[{at}] has {quoted(key)}, which the target does not read. Send {', '.join(map(quoted, known))}."
+        )
+    columns = [key for key in known if key in columns or any(key in row for row in rows)]
     kinds = dict.fromkeys(columns, pa.string()) | kinds_of(iter([Events((), (), (), (), (), (), rows)]))
     table = pa.table({key: column_of([row.get(key) for row in rows], kinds[key]) for key in columns})
     return served.reader.entities(rows, names), table
@@ -48,10 +55,16 @@ def ask(
     data = served.config.data
     with closing(State(folder)) as state:
         chunks = list(state.events(whom[0])) or [Events((), (), (), (), (), (), [])]
-    kinds = dict.fromkeys(served.reader.needed, pa.string()) | kinds_of(iter(chunks))
-    kinds.pop(data.label or "", None)
+    read = set(map(loose, served.reader.read))
+    kinds = {key: kind for key, kind in kinds_of(iter(chunks)).items() if loose(key) in read}
+    kinds = dict.fromkeys(served.reader.needed, pa.string()) | kinds
     events = InMemory("the kept events", pa.concat_tables(pa.table(table_of(own, data, kinds)) for own in chunks))
-    request = Request.of(data, events, at=at)
-    request = replace(request, at=now + (data.time_unit or 1)) if at is None else request
-    found = answer(served.model, served.own_config, name, request, InMemory("entities", whom[1]), Watcher())
+    target = served.model.target(name).question.target
+    has_cutoffs = (target.labels.cutoff if target.labels else "cutoff") in whom[1].column_names
+    try:
+        request = Request.of(data, events, at=at)
+        request = replace(request, at=now + (data.time_unit or 1)) if at is None and not has_cutoffs else request
+        found = answer(served.model, served.own_config, name, request, InMemory("entities", whom[1]), Watcher())
+    except ConfigError as error:
+        raise ConfigError(str(error).replace("--at", '"at"')) from None
     return found.table.to_pylist()

@@ -19,7 +19,7 @@ from txnflow.training.serving.following import Followed, side_table_marks
 from txnflow.training.serving.reading import Label
 from txnflow.training.serving.served import Served
 from txnflow.training.serving.state import Event, Events, State
-from txnflow.training.serving.verdicts import Verdict, is_too_early, revised
+from txnflow.training.serving.verdicts import WHEN_DUE, Verdict, is_too_early, revised
 from txnflow.training.serving.warming import listed_frauds, take_history
 from txnflow.training.sources.headers import quoted
 from txnflow.training.sources.source import Files, Source
@@ -82,19 +82,21 @@ class Engine:
             main, data = self.served[MAIN], self.served[MAIN].config.data
             warnings = []
             if history is not None:
+                read = sorted({name for served in self.served.values() for name in served.reader.read})
                 source = Files.of(data, history) if isinstance(history, str) else history
-                warnings += take_history(main, state, source, state.setting("reach"))
-            self._clock = Clock(state.latest_times(REMEMBERED), not data.time_unit)
+                warnings += take_history(main, state, source, read)
+            self._clock = Clock(state.latest_times(REMEMBERED), data)
             self._relabel([Label(id, *state.take_waiting(id)) for id in state.no_longer_waiting()])  # type: ignore[misc]
             if labels is not None:
                 frauds, notes = listed_frauds(main, state, Files(labels) if isinstance(labels, str) else labels)
-                self._relabel(frauds)
+                self._relabel([own for own in frauds if state.is_news(own.id, own.known_at)])
                 warnings += notes
-            if labels is not None or data.label_file:
                 state.set("unlisted", 0)
+            elif data.label_file and history is not None and not state.knows_a_fraud():
+                warnings.append("No fraud is known, so all of the history counts as genuine. List them with --labels.")
         self._number = state.last_number()
         for served in self.served.values():
-            served.recall(state, state.setting("unlisted"))
+            served.recall(state)
             warnings += served.warnings
         if not self._number:
             warnings.append("No event is kept yet, so every entity looks new. Give the recent events with --history.")
@@ -127,6 +129,8 @@ class Engine:
         state.set("reach", max(served.reach, state.setting("reach", 0)))  # never less, for the sake of a rollback
         if role == MAIN:
             state.set("data", stable_dump(served.config.data))
+        if served.config.data.label_file and role == MAIN:
+            state.set("unlisted", 0)
 
     @property
     def now(self) -> int | None:
@@ -177,9 +181,9 @@ class Engine:
                         continue
                     verdict: Verdict = (event.label, None)
                     if kept and (kept.known_at is not None or event.label is None):
-                        verdict = revised(verdict, (kept.label, kept.known_at), event.time)
+                        verdict = revised(verdict, (kept.label, kept.known_at), event.time, main.delay)
                     if waiting := state.take_waiting(event.id):
-                        verdict = revised(verdict, waiting, event.time)
+                        verdict = revised(verdict, waiting, event.time, main.delay)
                     replaced += [kept.number] if kept else []
                     new.append(
                         event._replace(number=self._number + 1 + len(new), label=verdict[0], known_at=verdict[1])
@@ -242,16 +246,18 @@ class Engine:
 
     def _relabel(self, labels: list[Label]) -> list[Event]:
         """Gives the events that they found. The others wait for theirs."""
-        state, found = self._state, []
+        state, found, delay = self._state, [], self.served[MAIN].delay
         for label in labels:
             new = label.label, label.known_at
             if kept := state.find(label.id):
-                verdict = revised((kept.label, kept.known_at), new, kept.time)
+                verdict = revised((kept.label, kept.known_at), new, kept.time, delay)
                 state.relabel(kept.number, *verdict)
                 found.append(Event(kept.number, label.id, kept.entity, kept.time, *verdict, {}))
             else:
-                since = max(NEVER if self.now is None else self.now, label.known_at or -NEVER)
-                state.wait(label.id, *revised(state.take_waiting(label.id) or (None, None), new, None), since)
+                since = max(
+                    NEVER if self.now is None else self.now, -NEVER if label.known_at == WHEN_DUE else label.known_at
+                )
+                state.wait(label.id, *revised(state.take_waiting(label.id) or (None, None), new, None, delay), since)
         return found
 
     def target(self, name: str, entities: Sequence[Any], at: Since | None) -> Answer:
@@ -283,7 +289,7 @@ class Engine:
         count = _EXPIRED_AT_ONCE
         while count == _EXPIRED_AT_ONCE:
             with self._lock, self._state.transaction():
-                count = self._state.expire(self._clock.expired_before(self._state.setting("reach")), _EXPIRED_AT_ONCE)
+                count = self._state.expire(self._clock.settled, self._state.setting("reach"), _EXPIRED_AT_ONCE)
             self._expired = {role: before + count for role, before in self._expired.items()}
 
     def _replace(self, role: str, folder: Path, version: str) -> None:
@@ -297,7 +303,7 @@ class Engine:
                     with self._lock:
                         served.check_fit(self._aside)  # reading fixes what this transaction sees
                         self._missed = missed = list[Callable[[Served], object]]()
-                    served.recall(self._aside, self._aside.setting("unlisted"))
+                    served.recall(self._aside)
                 while len(missed) > 10:
                     missed.pop(0)(served)
                 with self._lock:

@@ -17,6 +17,7 @@ from txnflow.training.serving import values
 from txnflow.training.serving.sides import load_sides, supplied
 from txnflow.training.serving.state import Event
 from txnflow.training.serving.values import Unreadable, Value
+from txnflow.training.serving.verdicts import WHEN_DUE
 from txnflow.training.sources.columns import other_time
 from txnflow.training.sources.database import Connection
 from txnflow.training.sources.headers import loose, match_columns, quoted
@@ -30,7 +31,7 @@ _DEEPEST = 20
 class Label:
     id: str
     label: int
-    known_at: int | None
+    known_at: int
 
 
 class Reader:
@@ -51,6 +52,8 @@ class Reader:
         self.needed = [name for name in dict.fromkeys([*self._texts, *data.time, *self._numbers]) if name not in joined]
         """The columns that every event must have."""
         self._wanted = list(dict.fromkeys([*self.needed, *self._joined, *filter(None, [data.label])]))
+        self.read = list(dict.fromkeys([*self.needed, *self._joined, *self._texts, *self._numbers]))
+        """Those that an event may have for the model and its targets."""
         self._fields = list(dict.fromkeys([*(column.name for column in data.columns), *keys]))
         self._time = values.times(con, TimeColumns(data.time, data.time_format, data.timezone), formats.get("time"))
         self._own_labels = values.labels(con, "label", data.label_values)
@@ -83,7 +86,7 @@ class Reader:
                 del plain[name]
         for name in plain.keys() - set(data.time):
             for row, value in zip(rows, plain[name], strict=True):
-                if name in row:
+                if name in row and not (type(row[name]) is str and str(row[name]).isdigit()):  # 01234 may be a code
                     row[name] = value
         entities = map(entity_of, zip(*parts, strict=True))
         return list(map(Event, repeat(0), ids, entities, times, labels, repeat(None), rows)), as_sent
@@ -95,7 +98,7 @@ class Reader:
                 raise DataError(f"labels[{at}] has {quoted(key)}. A label has id, label and, if you like, known_at.")
         ids, verdicts, times = ([row.get(key) for row in rows] for key in ("id", "label", "known_at"))
         spelt = zip(self._own_labels(verdicts), self._plain_labels(verdicts), strict=True)
-        known = [None if given is None else time for given, time in zip(times, self._known_at(times), strict=True)]
+        known = [WHEN_DUE if given is None else time for given, time in zip(times, self._known_at(times), strict=True)]
         return list(
             map(
                 Label,
@@ -121,7 +124,9 @@ class Reader:
             given[name] = [row.get(name) for row in rows]
             for other in keys.difference(self._wanted):
                 if loose(other) == loose(name):  # as it was sent, before any model read it
-                    given[name] = [row.get(other, own) for row, own in zip(rows, given[name], strict=True)]
+                    given[name] = [
+                        own if name in row else row.get(other, own) for row, own in zip(rows, given[name], strict=True)
+                    ]
                     keys.add(name)
             if name not in keys and name not in self._joined:
                 lacking.add(name)

@@ -13,6 +13,7 @@ from txnflow.training.bundle.targets import StoredTarget
 from txnflow.training.config.data import DataConfig
 from txnflow.training.errors import ConfigError
 from txnflow.training.features.passes import context_names, history_needed, passes
+from txnflow.training.features.periods import microseconds
 from txnflow.training.scoring.explaining import explain_events
 from txnflow.training.scoring.targets import reach_of
 from txnflow.training.serving.memory import Memory
@@ -39,14 +40,15 @@ class Served:
             self._policy = model.policy(self.config)
             model.check_context(context_names(self._context))
             self.reach = max(self.reach, history_needed(self.config, self._context))
-        self._stack = ExitStack()
+        self.delay, self._stack = microseconds(self.config.data.label_delay), ExitStack()
         con = self._stack.enter_context(connect(scratch, self.config.runtime.memory_bytes, 1))
         self.reader = Reader(con, model, self.config.data)
 
     def close(self) -> None:
         self._stack.close()
 
-    def recall(self, state: State, unlisted: int | None) -> None:
+    def recall(self, state: State) -> None:
+        unlisted = 0 if self.config.data.label_file else state.setting("unlisted")
         self.memory = Memory(self.config, self.model.tokenizer, self._context, unlisted)
         lacking, last = set[str](), None
         for last in state.events():

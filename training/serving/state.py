@@ -29,6 +29,9 @@ _TABLES = f"""
         id TEXT PRIMARY KEY, label INTEGER NOT NULL, known_at INTEGER, since INTEGER NOT NULL
     ) WITHOUT ROWID;
     CREATE INDEX by_since ON waiting (since);
+    CREATE TABLE listed (  -- rows of lists of frauds that have been taken, and are no news when they are given again
+        known_at INTEGER, id TEXT, PRIMARY KEY (known_at, id)
+    ) WITHOUT ROWID;
     PRAGMA user_version = {FORMAT};
     COMMIT;
 """
@@ -110,10 +113,12 @@ class State:
         return self._one("SELECT max(number) FROM events") or 0
 
     def latest_times(self, count: int) -> list[int]:
-        """Of the last events to arrive, in that order."""
-        return [time for (time,) in self._sql.execute("SELECT time FROM events ORDER BY number DESC LIMIT ?", [count])][
-            ::-1
-        ]
+        """Of the last events to arrive, in that order. A history's count as the latest that were there with it."""
+        last, earlier = self.setting("times with the history", [0, []])
+        found = self._sql.execute(
+            "SELECT time FROM events WHERE number > ? ORDER BY number DESC LIMIT ?", [last, count]
+        )
+        return [*earlier, *reversed([time for (time,) in found])][-count:]
 
     def find(self, id: str) -> Kept | None:
         query = "SELECT number, entity, time, label, known_at, answer FROM events WHERE id = ?"
@@ -127,11 +132,14 @@ class State:
         self._sql.executemany("REPLACE INTO events VALUES (?, ?, ?, ?, ?, ?, ?, ?)", rows)
 
     def add_history(self, events: Iterable[tuple[str, str, int, int | None, str]]) -> None:
-        """Each is an id, an entity, a time, a label and a row's JSON. One that is there only gains what it lacked."""
+        """Each is an id, an entity, a time, a label and a row's JSON. One that is there gains what it lacked,
+        and the newer label unless its own was reported apart from it.
+        """
         self._sql.execute("PRAGMA cache_size = -200000")
         self._sql.executemany(
             """INSERT INTO events (id, entity, time, label, row) VALUES (?, ?, ?, ?, ?) ON CONFLICT (id) DO UPDATE
-            SET label = coalesce(label, excluded.label), row = json_patch(excluded.row, row)""",
+            SET label = iif(known_at IS NULL, coalesce(excluded.label, label), label),
+                row = json_patch(excluded.row, row)""",
             events,
         )
         self._sql.execute("PRAGMA cache_size = -20000")
@@ -151,6 +159,12 @@ class State:
             self._sql.execute("DELETE FROM waiting WHERE id = ?", [id])
         return found
 
+    def knows_a_fraud(self) -> bool:
+        return bool(self._one("SELECT 1 FROM events WHERE label = 1 LIMIT 1"))
+
+    def is_news(self, id: str, known_at: int) -> bool:
+        return bool(self._sql.execute("INSERT OR IGNORE INTO listed VALUES (?, ?)", (known_at, id)).rowcount)
+
     def no_longer_waiting(self) -> list[str]:
         return [id for (id,) in self._sql.execute("SELECT id FROM waiting JOIN events USING (id)")]
 
@@ -168,7 +182,11 @@ class State:
         query = "SELECT coalesce(answer, '{}') FROM events WHERE number BETWEEN ? AND ? ORDER BY number"
         return [from_json(answer) for (answer,) in self._sql.execute(query, (first, last))]
 
-    def expire(self, before: int, most: int) -> int:
+    def expire(self, settled: int, reach: int, most: int) -> int:
+        """What is out of reach of the last event before `settled`."""
+        if (last := self._one("SELECT max(time) FROM events WHERE time <= ?", settled)) is None:
+            return 0
+        self._sql.execute("DELETE FROM listed WHERE known_at < ?", [before := last - reach])
         self._sql.execute("DELETE FROM waiting WHERE since < ?", [before])
         query = "DELETE FROM events WHERE number IN (SELECT number FROM events WHERE time < ? LIMIT ?)"
         return self._sql.execute(query, (before, most)).rowcount

@@ -12,6 +12,7 @@ from txnflow.training.config.data import DataConfig
 from txnflow.training.features.periods import microseconds, show_time
 from txnflow.training.scoring.batch import check_output, write_results
 from txnflow.training.serving.state import Events, State
+from txnflow.training.serving.verdicts import WHEN_DUE
 
 _ANSWERED = {
     "served_score": ("score", pa.float64()),
@@ -105,7 +106,7 @@ def export_log(folder: Path, output: Path) -> Exported:
                 times.extend(time for time, answer in zip(events.time, answers, strict=True) if answer)
                 for _, id, _, time, label, known_at, _ in zip(*events, strict=True):
                     if label == 1:
-                        frauds[id] = (time + delay, False) if known_at is None else (known_at, True)
+                        frauds[id] = (time + delay, False) if known_at in (None, WHEN_DUE) else (known_at, True)
                 yield batch(events, answers)
 
         schema = batch(Events((), (), (), (), (), (), []), []).schema

@@ -10,7 +10,8 @@ from txnflow.training.serving.clock import REMEMBERED, Clock
 from txnflow.training.serving.reading import Label
 from txnflow.training.serving.served import Served
 from txnflow.training.serving.state import State
-from txnflow.training.sources.database import Connection, connect, literal
+from txnflow.training.serving.verdicts import WHEN_DUE
+from txnflow.training.sources.database import Connection, connect, literal, one
 from txnflow.training.sources.events import load_events
 from txnflow.training.sources.headers import match_columns
 from txnflow.training.sources.labels import open_label_file, read_label_file, unread_verdicts
@@ -28,38 +29,49 @@ def _database(served: Served, state: State) -> Iterator[Connection]:
         yield con
 
 
-def take_history(served: Served, state: State, history: Source, reach: int) -> list[str]:
-    """Gives warnings. Files that were taken before are passed over."""
-    data, checksums = served.config.data.model_copy(update={"label_file": None}), history.identity().checksums
-    if checksums and checksums == state.setting("history"):
+def take_history(served: Served, state: State, history: Source, also_read: list[str]) -> list[str]:
+    """Gives warnings. Files from which the same was taken before are passed over."""
+    data, reach = served.config.data.model_copy(update={"label_file": None}), state.setting("reach")
+    taken = [history.identity().checksums, reach, also_read]
+    if taken[0] and taken == state.setting("history"):
         return []
     with _database(served, state) as con:
         loaded = load_events(con, data, None, given=history, scoring=True, formats=served.model.card.formats)
-        newest = con.execute("SELECT time FROM events ORDER BY time DESC LIMIT ?", [REMEMBERED]).fetchall()
-        since = Clock((time for (time,) in newest), not data.time_unit).expired_before(reach) if newest else NEVER
-        with _rows(con, data, history, served.reader.needed) as rows:
+        query = f"SELECT time FROM events ORDER BY time DESC LIMIT {REMEMBERED}"
+        newest = sorted(time for (time,) in con.execute(query).fetchall())
+        times = sorted([*newest, *state.latest_times(REMEMBERED)])[-REMEMBERED:]
+        (last,) = one(con, "SELECT max(time) FROM events WHERE time <= ?", [Clock(newest, data).settled])
+        since = -NEVER if last is None else last - reach
+        with _rows(con, data, history, served.reader.needed, also_read) as rows:
             found = con.execute(f"{rows} WHERE time >= ? ORDER BY time, length(id), id", [since])
             state.add_history(row for some in iter(lambda: found.fetchmany(_ROWS_AT_ONCE), []) for row in some)
-    state.set("history", checksums)
+    state.set("history", taken)
+    state.set("times with the history", [state.last_number(), times])
     return [f"In the history: {warning}" for warning in loaded.warnings]
 
 
 @contextmanager
-def _rows(con: Connection, data: DataConfig, history: Source, needed: list[str]) -> Iterator[str]:
+def _rows(con: Connection, data: DataConfig, history: Source, needed: list[str], also_read: list[str]) -> Iterator[str]:
     """A query for what the state takes of each event. What the model reads is as it was read, the rest as it came."""
     with history.open(con, None) as whole:
-        others = whole.columns if len(whole.columns) <= MOST_COLUMNS else []
+        others = whole.columns if len(whole.columns) <= MOST_COLUMNS else also_read
     own = list(dict.fromkeys([*needed, *(column.name for column in data.columns)]))
     taken = match_columns(others, own, history.name)
     names = [*own, *(name for place, name in enumerate(others) if place not in taken)]
     as_text = {column.name for column in data.columns if not column.is_number}
     twofold = {column.name for column in data.columns if column.is_number} & as_text | set(data.time)
     read = {column.name: column.alias for column in data.columns if column.name not in twofold}
+    numbers = {column.name for column in data.columns if column.is_number} - twofold
     with history.open(con, dict.fromkeys(names, "the model"), set(names) - set(needed)) as table:
         names, parts = [name for name in names if name not in table.absent], []
         for batch in table.batches:
             sent = "".join(f", {_as_sent(batch.columns[name])} AS sent{at}" for at, name in enumerate(names))
-            pairs = ", ".join(f"{literal(name)}, {read.get(name, f'sent{at}')}" for at, name in enumerate(names))
+            values = {name: read.get(name, f"sent{at}") for at, name in enumerate(names)}
+            for at, name in enumerate(names):
+                if name in numbers and batch.columns[name].type == "VARCHAR":  # 01234 may be a code to another model
+                    is_code = f"regexp_full_match(sent{at}, '0[0-9]+')"
+                    values[name] = f"CASE WHEN {is_code} THEN to_json(sent{at}) ELSE to_json({values[name]}) END"
+            pairs = ", ".join(f"{literal(name)}, {value}" for name, value in values.items())
             parts.append(
                 f"""SELECT id, entity, time, label, json_object({pairs})::VARCHAR
                 FROM events JOIN (SELECT position {sent} FROM ({batch.query})) USING (position)"""
@@ -82,5 +94,5 @@ def listed_frauds(served: Served, state: State, source: Source) -> tuple[list[La
             bad_rows = BadRows(data.on_bad_rows == "skip", None)
             warnings, _ = read_label_file(table, data, bad_rows, formats.get("known_at") or formats.get("time"), True)
             warnings += unread_verdicts(table)
-        query = "SELECT id, 1, CASE WHEN fault IS NULL THEN known_at END FROM listed_frauds WHERE id IS NOT NULL"
+        query = f"SELECT id, 1, if(fault IS NULL, known_at, {WHEN_DUE}) FROM listed_frauds WHERE id IS NOT NULL"
         return [Label(*row) for row in con.execute(query).fetchall()], warnings

@@ -7,15 +7,19 @@ from contextlib import closing
 from datetime import datetime, timedelta
 
 import pyarrow as pa
+import pyarrow.csv
 import pyarrow.parquet as pq
 import pytest
 
 import txnflow
 from support.commands import ask, wait_for
-from support.models import QUICK, trained
-from support.transfers import transfers_config
-from txnflow.training.config import dump_config
+from support.models import QUICK, shipping, trained
+from support.tables import SMALL
+from support.transfers import START, transfers_config
+from txnflow.training.config import dump_config, parse_config
 from txnflow.training.errors import ConfigError, DamagedError, DataError, FormatError, TransientError
+from txnflow.training.serving.tables import export_log
+from txnflow.training.store.home import Home
 from txnflow.training.tracking.locating import roll_back, set_alias
 
 pytestmark = pytest.mark.filterwarnings("ignore::txnflow.ScoringWarning")
@@ -202,3 +206,79 @@ def test_a_promotion_and_a_rollback_take_effect_while_events_come(run, table, tm
         sender.join()
     expected = [batch[answer["model_key"]][at] for at, answer in enumerate(answers)]
     assert [scores(answer)[0] for answer in answers] == pytest.approx(expected, abs=1e-5)
+
+
+def label_of(state, id):
+    with closing(sqlite3.connect(state / "state.sqlite")) as sql:
+        return sql.execute("SELECT label FROM events WHERE id = ?", [str(id)]).fetchone()[0]
+
+
+def test_files_that_are_given_again_add_their_news_and_undo_no_label(model, table, state):
+    *earlier, corrected, withdrawn = table[0]
+    listed = [{"id": withdrawn["id"], "known_at": withdrawn["time"]}]
+    with txnflow.Scorer(model, labels=listed, state=state) as scorer:
+        scorer.label({"id": withdrawn["id"], "label": 0})
+    history = [*earlier, corrected | {"fraud": 1 - corrected["fraud"]}, withdrawn | {"fraud": 1}]
+    txnflow.Scorer(model, history=history, labels=listed, state=state).close()
+    assert [label_of(state, own["id"]) for own in (corrected, withdrawn)] == [1 - corrected["fraud"], 0]
+
+
+def test_a_whole_batch_with_a_wrong_year_expires_nothing(scorer, table, state):
+    scorer._engine.upkeep()
+    before = kept(state)
+    scorer.score([table[1][0] | {"id": f"wrong{at}", "time": "2026-01-01"} for at in range(600)])
+    scorer._engine.upkeep()
+    assert kept(state) == before + 600
+
+
+def test_the_time_is_that_of_the_last_event_of_a_sparse_history_and_of_a_longer_one_given_later(model, table, tmp_path):
+    for history in (table[0][::-10], table[0]):
+        with txnflow.Scorer(model, history=history, state=tmp_path) as scorer:
+            assert scorer.target("spend", ["card1"]) == scorer.target(
+                "spend", ["card1"], at=f"{table[0][-1]['time']}.000001"
+            )
+
+
+def test_a_column_that_is_named_like_the_models_is_not_read_in_its_place(scorer, table, warm):
+    assert scores(scorer.score(table[1][0] | {"Amount": 9000})) == pytest.approx(warm[1][:1], abs=1e-5)
+
+
+def test_an_entity_may_have_its_own_cutoff(scorer):
+    assert scorer.target("spend", [{"card": "card1", "cutoff": "2024-05-20"}]) == scorer.target(
+        "spend", ["card1"], at="2024-05-20"
+    )
+    with pytest.raises(DataError, match=r'entities\[0\] has "cut_off"'):
+        scorer.target("spend", [{"card": "card1", "cut_off": "2024-05-20"}])
+    with pytest.raises(ConfigError, match='"at" is "0001'):
+        scorer.target("spend", ["card1"], at="0001-01-01")
+
+
+@pytest.mark.slow
+def test_a_model_with_a_list_of_frauds_a_counted_time_and_a_twofold_entity_is_served_from_csv(table, tmp_path):
+    def as_exported(event):
+        hours = (datetime.fromisoformat(event["time"]) - START) / timedelta(hours=1)
+        return {
+            "id": f"t{event['id']}",
+            "card": event["card"],
+            "bank": event["note"],
+            "hour": hours,
+            "shop": event["shop"],
+        }
+
+    history, live = ([as_exported(event) for event in own] for own in table[:2])
+    frauds = [{"id": f"t{id}", "known_at": (time - START) / timedelta(hours=1)} for id, time in table[2].items()]
+    for name, rows in {"history": history, "frauds": frauds}.items():
+        pyarrow.csv.write_csv(pa.Table.from_pylist(rows), tmp_path / f"{name}.csv")
+    data = {"path": "history.csv", "id": "id", "entity": ["bank", "card"], "time": "hour", "time_format": "hour"}
+    data |= {"categorical": ["shop"], "label_file": {"path": "frauds.csv"}}
+    run = trained(Home(tmp_path / "home"), parse_config(SMALL | {"data": data}, QUICK, folder=tmp_path))
+    model, given = (
+        shipping(run, "fused", tmp_path / "model"),
+        {"history": tmp_path / "history.csv", "labels": tmp_path / "frauds.csv"},
+    )
+    with txnflow.Scorer(model, **given, state=tmp_path / "state") as scorer:
+        served = scores(scorer.score(live))
+    assert served == pytest.approx(txnflow.load_model(model).score(live, **given)["score"].to_pylist(), abs=1e-5)
+    log = export_log(tmp_path / "state", tmp_path / "log.parquet")
+    again = txnflow.load_model(model).score(log.output, labels=log.labels, since=log.since)
+    assert again["score"].to_pylist() == pytest.approx(served, abs=1e-5)
