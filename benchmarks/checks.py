@@ -111,6 +111,8 @@ def paths(objective: str, bench: Bench) -> Found:
     settings: dict[str, Any] = {"objective": objective, "dropout": 0.1, "lr": 0.001}
     if objective == "pretraining":
         settings["objectives"] = ["next_event", "future", "past", "contrastive", "masked"]
+    if objective == "target":  # attention without a gradient is compiled in another way
+        settings["freeze"] = "^(embedding|backbone|ages)"
     losses = {}
     for choice, mode in {"off": "eager", "auto": bench.mode(False), "on": bench.mode(True)}.items():
         losses[mode] = stepped(stepper := bench.stepper(choice, runtime={"compile": choice}, **settings))

@@ -64,10 +64,11 @@ def check(name: str, bench: Bench, deadline: float) -> dict[str, Any]:
 
 def prove(arguments: argparse.Namespace, folder: Path, note: Callable[[str, str, dict[str, Any]], None]) -> None:
     device, deadline = arguments.device, time.monotonic() + arguments.seconds
+    ready_by = deadline - arguments.seconds / 4  # so that what hangs leaves time to measure the others
     prepared = write_prepared(folder / "prepared", 60_000, 400)
 
     def checked(name: str) -> None:
-        note("checks", name, check(name, Bench(device, prepared, folder / name), deadline))
+        note("checks", name, check(name, Bench(device, prepared, folder / name), ready_by))
 
     contests = [Contest(device, size, CONTENDERS, folder / size, arguments.steps) for size in arguments.sizes]
     try:
@@ -76,7 +77,7 @@ def prove(arguments: argparse.Namespace, folder: Path, note: Callable[[str, str,
         with ThreadPoolExecutor(max(1, (os.cpu_count() or 1) * 3 // 4)) as pool:
             list(pool.map(checked, arguments.checks))
         for contest in contests:
-            contest.wait_until_ready(deadline)
+            contest.wait_until_ready(ready_by)
         for contest in contests:
             note("throughput", contest.size, contest.run(arguments.turns, deadline))
     finally:

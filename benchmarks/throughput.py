@@ -19,6 +19,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from importlib.util import find_spec
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -188,13 +189,15 @@ class Contest:
             return heard
         self.failures[name] = heard
         del self.pipes[name]
+        self.processes[self.names.index(name)].kill()
         return None
 
     def run(self, turns: int, deadline: float) -> dict[str, Any]:
         totals, facts = {name: np.zeros(2) for name in self.pipes}, {}
         for _ in range(turns):
             for name in list(self.pipes):
-                self.pipes[name].send(None)
+                with suppress(BrokenPipeError):
+                    self.pipes[name].send(None)
                 if heard := self._hear(name, deadline):
                     totals[name], facts[name] = totals[name] + heard[:2], heard[2]
         rate = {name: totals[name][0] / totals[name][1] for name in self.pipes}

@@ -10,7 +10,10 @@ from txnflow.training.config.values import Section
 BUCKETS = ("s3", "gs", "abfs", "abfss")
 VARIABLE = re.compile(r"\$\{(\w+)\}")
 _SCHEME = re.compile(r"([A-Za-z][\w+.-]+)://")
-_PASSWORD = re.compile(r"^[^:]*://[^:@/]*:(?!\d+(?:[/?]|$))(.*)@")
+_PASSWORD = re.compile(r"^[^:]*://[^:/]*:(.*)@")
+_HAS_A_PORT = re.compile(r"[^:]*://[^:/@]*:\d+[/?]")
+_CUT_SHORT = re.compile(r"^[^:]*://[^:/@\[]*:(?!\d+(?:[/?,]|$)|\$\{)([^@]*)$")
+"""A password with a # in it, where the query seems to begin."""
 _SECRET_OPTION = re.compile(
     r"(?i)[?&;][^=&;]*(?:password|pwd|token|secret|sig|credential|account_?key)[^=&;]*=([^&;]*)"
 )
@@ -30,18 +33,22 @@ def is_address(path: str) -> bool:
     return scheme_of(path) in BUCKETS or is_query(path)
 
 
+def secrets_in(uri: str) -> list[str]:
+    has_a_port = _HAS_A_PORT.match(uri) and scheme_of(uri) not in BUCKETS
+    return [*([] if has_a_port else _PASSWORD.findall(uri)), *_CUT_SHORT.findall(uri), *_SECRET_OPTION.findall(uri)]
+
+
 def fault_of(path: str) -> str | None:
     """Why a path that looks like an address cannot be used, which completes "PATH ..."."""
     if not (_SCHEME.match(path.lstrip()) or is_query(path)):
         return None
     uri = path.partition("#")[0] if is_query(path) else path
-    secrets = [*_PASSWORD.findall(uri), *_SECRET_OPTION.findall(uri)]
     if not is_address(path):
         return (
             "is no address that txnflow reads. Give a local path, one in s3://, gs:// or abfs://, or a database's "
             "URI followed by # and a table or a query"
         )
-    if not all(map(VARIABLE.fullmatch, secrets)):
+    if not all(map(VARIABLE.fullmatch, secrets_in(uri))):
         return "holds a secret, which would be stored. Put it in the environment, and write ${NAME} in its place"
     return None
 

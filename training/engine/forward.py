@@ -27,7 +27,7 @@ Losses = Callable[[Batch], Tensor]
 
 # Rough figures, per device type: an eager step's rate of operations, its least seconds per block, the share of it
 # that compiling saves, and the seconds that compiling takes.
-_ESTIMATES = {"cpu": (7e10, 0.0, 0.25, 25.0), "cuda": (1e14, 0.004, 0.6, 30.0)}
+_ESTIMATES = {"cpu": (7e10, 0.0, 0.25, 25.0), "cuda": (5e13, 0.001, 0.6, 30.0)}
 
 
 def choose_micro_batch(
@@ -35,9 +35,9 @@ def choose_micro_batch(
     batch_size: int,
     world: World,
     device: torch.device,
-    one_window: Callable[[], object],
+    forward: Callable[[int], object],
 ) -> int:
-    """`one_window` runs a forward pass, to measure what `auto` has to fit."""
+    """`forward` runs a pass over so many windows, to measure what `auto` has to fit."""
     share = math.ceil(batch_size / world.size)
     if runtime.accumulation:
         return math.ceil(share / runtime.accumulation)
@@ -47,7 +47,9 @@ def choose_micro_batch(
         memory = torch.cuda.get_device_properties(device).total_memory
     else:
         memory = runtime.memory_bytes // runtime.workers
-    fitting = max(1, memory // (_HEADROOM * _kept_bytes(one_window)))
+    # The difference leaves out what is kept once, such as the weights in half precision.
+    one, two = (_kept_bytes(functools.partial(forward, windows)) for windows in (1, 2))
+    fitting = max(1, memory // (_HEADROOM * max(1, two - one)))
     return math.ceil(share / math.ceil(share / fitting))
 
 

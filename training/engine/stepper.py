@@ -154,9 +154,9 @@ class Stepper:
             return False
         return True
 
-    def probe(self) -> Tensor:
-        """A forward pass over the first window, which changes nothing."""
-        batch = self.batches.build(self.objective.sampler.rows(0, 1))
+    def probe(self, windows: int = 1) -> Tensor:
+        """A forward pass over the first windows, which changes nothing."""
+        batch = self.batches.build(self.objective.sampler.rows(0, windows))
         with autocast(self.dtype, self.device):
             return self.objective.losses({name: tensor.to(self.device) for name, tensor in batch.items()})
 

@@ -95,8 +95,11 @@ def history_blocks(positions: Tensor) -> BlockMask:
     def sees(window: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         return (key <= query) & (key >= starts[window, query])
 
-    sizes = (_BLOCK, _BLOCK)
-    return BlockMask((length, length), block - first + 1, keys, None, None, onlookers, queries, None, None, sizes, sees)
+    # Without a backward pass, torch 2.11 would lay these out as it likes, and its kernel then misread them.
+    rows, keys, onlookers, queries = (
+        own.as_strided(own.shape, own.stride()) for own in (block - first + 1, keys, onlookers, queries)
+    )
+    return BlockMask((length, length), rows, keys, None, None, onlookers, queries, None, None, (_BLOCK, _BLOCK), sees)
 
 
 def sum_of_embeddings(table: Tensor, tokens: Tensor) -> Tensor:

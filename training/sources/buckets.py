@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from datetime import timedelta
+from fnmatch import fnmatchcase
 from itertools import takewhile
 from pathlib import Path, PurePosixPath
 from urllib.parse import unquote
@@ -16,7 +17,7 @@ from pyarrow import fs
 from txnflow.training.config.addresses import scheme_of
 from txnflow.training.errors import DataError, TransientError
 from txnflow.training.sources.copies import DELTA_LOG, Copy, State, expanded
-from txnflow.training.sources.source import source_files
+from txnflow.training.sources.source import LAKE_TABLES, lake_table, source_files
 from txnflow.training.store.files import lack_of_room
 
 _AT_ONCE = 8
@@ -78,17 +79,28 @@ def _reaching(uri: str) -> Iterator[None]:
 
 
 def is_delta(uri: str) -> bool:
-    """A part of a Delta table is refused, since its folders also hold replaced and deleted rows."""
+    """A part of such a table, or of another with a log, is refused: its folders also hold replaced and deleted rows."""
     with _reaching(uri):
         store, path = _file_system(uri)
         place = PurePosixPath(path)
         for folder in (folder for folder in (place, *place.parents[:-1]) if not glob.has_magic(str(folder))):
-            with suppress(*[OSError] * (folder != place)):  # the right to read may begin further down
-                if store.get_file_info(f"{folder}/{DELTA_LOG}").type == fs.FileType.Directory:
-                    if folder != place:
-                        raise DataError(f"{uri} is a part of the Delta table {folder}. Name the whole table.")
-                    return True
+            for pattern, kind in LAKE_TABLES.items():
+                with suppress(*[OSError] * (folder != place)):  # the right to read may begin further down
+                    if not _has(store, f"{folder}/{pattern}"):
+                        continue
+                    if (folder, pattern) == (place, DELTA_LOG):
+                        return True
+                    raise lake_table(f"{scheme_of(uri)}://{folder}", kind, pattern)
     return False
+
+
+def _has(store: fs.FileSystem, pattern: str) -> bool:
+    folder = pattern.rpartition("/")[0] if glob.has_magic(pattern) else pattern
+    if store.get_file_info(folder).type != fs.FileType.Directory:
+        return False
+    return folder == pattern or any(
+        fnmatchcase(own.path, pattern) for own in store.get_file_info(fs.FileSelector(folder))
+    )
 
 
 def state_of(uri: str) -> State:
@@ -138,6 +150,9 @@ def _marks(store: fs.FileSystem, path: str) -> dict[str, str]:
     if not found[0].is_file:
         fixed = "/".join(takewhile(lambda part: not glob.has_magic(part), path.split("/")))
         found = store.get_file_info(fs.FileSelector(fixed, allow_not_found=True, recursive=True))
+        # These match more than the glob does, which then chooses among them.
+        patterns = [path.replace("**/", "*") + below for below in ("", "/*")]
+        found = [own for own in found if any(fnmatchcase(own.path, pattern) for pattern in patterns)]
     files = [own for own in found if own.is_file]
     if odd := [own.path for own in files if {"", ".", ".."} & set(own.path.split("/"))]:
         raise DataError(f"The object {odd[0]} has a name that no file can have. Rename it.")

@@ -18,9 +18,9 @@ from pathlib import Path
 from types import ModuleType
 from urllib.parse import quote
 
-from txnflow.training.config.addresses import BUCKETS, VARIABLE, fault_of, is_query, scheme_of
+from txnflow.training.config.addresses import BUCKETS, VARIABLE, fault_of, is_query, scheme_of, secrets_in
 from txnflow.training.errors import ConfigError, TxnflowError, shortened
-from txnflow.training.store.files import Document, digest, replacing_folder
+from txnflow.training.store.files import Document, digest, replacing_folder, sync
 
 FOLDER = "sources"
 DELTA_LOG = "_delta_log"
@@ -75,7 +75,10 @@ class Copies:
             earlier = sorted((own.parent for own in place.glob(f"*/{_RECORD}")), key=os.path.getmtime)
             if folder not in earlier:
                 with replacing_folder(folder) as draft:
-                    state.write(draft, _read(earlier[-1]) if earlier else None).write(draft / _RECORD)
+                    copy = state.write(draft, _read(earlier[-1]) if earlier else None)
+                    for path in draft.rglob("*"):
+                        sync(path)
+                    copy.write(draft / _RECORD)
             os.utime(folder)
             for old in [own for own in earlier if own != folder][: 1 - _KEPT]:
                 if time.time() - old.stat().st_mtime > _SPARED_SECONDS:  # else a stage may be about to read it
@@ -151,7 +154,8 @@ def expanded(uri: str, address: str) -> Iterator[str]:
     except TxnflowError as error:
         message = error.args[0]
         for name in (*names, "PGPASSWORD", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"):
-            for spelt in filter(None, (os.environ.get(name), quote(os.environ.get(name, ""), safe=""))):
+            given = os.environ.get(name, "")
+            for spelt in filter(None, (given, quote(given, safe=""), *secrets_in(given))):
                 message = message.replace(spelt, f"${{{name}}}")
         error.args = (message,)
         error.__cause__ = error.__context__ = None

@@ -51,7 +51,7 @@ def _reading(uri: str) -> Iterator[None]:
     except Exception as error:  # its errors share no class
         if lack_of_room(error):
             raise
-        reason = " ".join(str(error).split())[:300].rstrip(".")
+        reason = " ".join(str(error).split()).rstrip(".")
         kind = TransientError if scheme_of(uri) and isinstance(error, OSError) else DataError
         raise kind(
             f"Cannot read the Delta table {uri}: {reason}. Check that it is whole, and can be reached."

@@ -74,30 +74,34 @@ def _of_postgresql(cursor: Any, rows: str) -> tuple[object, int, Callable[[], Ba
     """The server sums up the rows, in the snapshot that they are then read from, so unchanged ones do not travel."""
     cursor.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY")
     cursor.execute(f"SELECT * FROM {rows} LIMIT 0")
-    columns = str(cursor.fetch_arrow_table().schema)
-    cursor.execute(f"SELECT count(*), sum(hashtextextended(ROW(asked.*)::text, 0))::text FROM {rows}")
-    [(count, total)] = cursor.fetchall()
-    return [columns, count, total], count, lambda: _typed(_streamed(cursor, f"SELECT * FROM {rows}"))
+    schema = cursor.fetch_arrow_table().schema
+    numeric = [at for at, kind in enumerate(schema.types) if getattr(kind, "type_name", "") == "numeric"]
+    scales = "".join(f", coalesce(max(scale(c{at})), 0)" for at in numeric)
+    named = ", ".join(f"c{at}" for at in range(len(schema)))
+    cursor.execute(
+        f"SELECT count(*), sum(hashtextextended(ROW(asked.*)::text, 0))::text {scales} FROM {rows} ({named})"
+    )
+    [(count, total, *found)] = cursor.fetchall()
+    digits = dict(zip(numeric, found, strict=True))
+    return [str(schema), count, total], count, lambda: _typed(_streamed(cursor, f"SELECT * FROM {rows}"), digits)
 
 
-def _typed(batches: Batches) -> Batches:
+def _typed(batches: Batches, scales: dict[int, int]) -> Batches:
     """The driver gives NUMERIC as text, in which 1.234 could be taken for a thousand."""
-    scales: dict[int, int] = {}
     for batch in batches:
         columns = batch.columns
-        for at in (at for at, kind in enumerate(batch.schema.types) if getattr(kind, "type_name", "") == "numeric"):
-            text = columns[at].storage
-            columns[at] = text = pc.if_else(pc.equal(pc.utf8_lower(text), "nan"), None, text)
-            digits = pc.max(pc.utf8_length(pc.replace_substring_regex(text, r"^[^.]*\.?", ""))).as_py()
-            scales[at] = max(scales.get(at, 0), digits or 0)
+        for at, scale in scales.items():
+            columns[at] = pc.if_else(pc.equal(pc.utf8_lower(text := columns[at].storage), "nan"), None, text)
             with suppress(ValueError):  # one that is infinite, or has more than 38 digits, stays text
-                columns[at] = text.cast(pa.decimal128(38, scales[at]))
+                columns[at] = columns[at].cast(pa.decimal128(38, scale))
         yield pa.record_batch(columns, names=batch.schema.names)
 
 
 def _of_sqlite(file: Path, cursor: Any, rows: str) -> tuple[object, None, Callable[[], Batches]]:
     files = [own for own in (file, Path(f"{file}-wal")) if own.exists() and own.stat().st_size]
     mark = [str(file), *((own.stat().st_size, own.stat().st_mtime_ns) for own in files)]
+
+    is_repeatable = not re.search(r"(?i)'now'|current_|random|\(\s*\)", rows)  # as date() is not
 
     def batches() -> Batches:
         """A column may hold values of several types, and the driver goes by the first rows. So those are given it."""
@@ -116,7 +120,7 @@ def _of_sqlite(file: Path, cursor: Any, rows: str) -> tuple[object, None, Callab
         for number, batch in enumerate(_streamed(cursor, f"SELECT {first} UNION ALL SELECT {rest} FROM {rows}")):
             yield batch[1:] if number == 1 else batch
 
-    return mark, None, batches
+    return mark if is_repeatable else None, None, batches
 
 
 def _widest(kinds: set[str]) -> str:
@@ -133,9 +137,9 @@ def _asking(driver: Any, name: str, may_pass: bool) -> Iterator[None]:
     except (driver.Error, pa.ArrowException, OSError) as error:
         if getattr(error, "errno", None):  # the disk's fault
             raise
-        reason = " ".join(str(error).partition("Query was")[0].split())[:400].rstrip(".")
+        reason = " ".join(str(error).partition("Query was")[0].split()).rstrip(".")
         is_ours = isinstance(error, driver.ProgrammingError) or re.search(
-            "authentication|does not exist|no such|syntax", reason
+            "authentication|does not exist|no such|syntax|invalid", reason
         )
         if re.search("terminat|closed the connection", reason) or (may_pass and not is_ours):
             raise TransientError(

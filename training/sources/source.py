@@ -38,7 +38,7 @@ _COMPRESSED_SUFFIXES = frozenset({".gz", ".gzip", ".zst", ".bz2", ".xz", ".zip"}
 # Smaller files may be equal only because they hold no rows.
 _HEADER_BYTES = 4096
 # What marks the folder of a table whose log says which of its files still count.
-_LAKE_TABLES = {
+LAKE_TABLES = {
     DELTA_LOG: "a Delta",
     ".hoodie": "a Hudi",
     "metadata/[v0-9]*.metadata.json*": "an Iceberg",
@@ -190,15 +190,16 @@ def _refuse_lake_tables(files: list[Path]) -> None:
     """Also where the path names only a part of one, such as its `data` folder or a partition."""
     parents = {file.parent for file in files}
     for folder in sorted({above for parent in parents for above in (parent.resolve(), *parent.resolve().parents)}):
-        for pattern, kind in _LAKE_TABLES.items():
+        for pattern, kind in LAKE_TABLES.items():
             if marks := glob.glob(pattern, root_dir=folder):  # noqa: PTH207 (it passes over what cannot be listed)
-                cure = (
-                    "Name the whole table" if pattern == DELTA_LOG else "Export it to Parquet, in a folder outside it"
-                )
-                raise DataError(
-                    f"{folder} is {kind} table (it has {min(marks)}), whose folder also holds replaced and "
-                    f"deleted rows. {cure}."
-                )
+                raise lake_table(str(folder), kind, min(marks))
+
+
+def lake_table(folder: str, kind: str, mark: str) -> DataError:
+    cure = "Name the whole table" if mark == DELTA_LOG else "Export it to Parquet, in a folder outside it"
+    return DataError(
+        f"{folder} is {kind} table (it has {mark}), whose folder also holds replaced and deleted rows. {cure}."
+    )
 
 
 def folder_doubts(path: str, files: list[Path], checksums: list[str]) -> list[str]:

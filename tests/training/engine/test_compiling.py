@@ -55,7 +55,7 @@ def test_without_a_compiler_training_goes_on_with_a_warning(fit, tmp_path, monke
 
 @pytest.mark.parametrize(
     ("device", "steps", "repays"),
-    [("cpu", 1_000, False), ("cpu", 50_000, True), ("cuda", 500, False), ("cuda", 10_000, True)],
+    [("cpu", 1_000, False), ("cpu", 50_000, True), ("cuda", 500, False), ("cuda", 50_000, True)],
 )
 def test_auto_compiles_only_a_stage_that_is_long_enough(device, steps, repays):
     assert repays_compiling(torch.device(device), parameters=120_000, blocks=3, events=2048, steps=steps) == repays

@@ -120,6 +120,9 @@ def test_a_deletion_vector_hides_its_rows(tmp_path):
         (["data.sql.uri=postgresql://me:hunter2@db/cards", "data.sql.query=t"], "holds a secret"),
         (["data.sql.uri=postgresql://db/cards?password=hunter2", "data.sql.query=t"], "holds a secret"),
         (["data.path=s3://key:hunter2@bucket/x"], "holds a secret"),
+        (["data.path=s3://key:123/hunter2@bucket/x"], "holds a secret"),
+        (["data.path=postgresql://me:hunter2#x@db/cards#t"], "holds a secret"),
+        (["data.path=snowflake://me@corp.com:hunter2@account/db#t"], "holds a secret"),
         (["data.path=https://me:hunter2@127.0.0.1/x.csv"], "is no address"),
         (["data.sql.uri=cards.db", "data.sql.query=t"], "is no URI"),
         (["data.sql.uri=sqlite:///cards.db"], "data.sql.query"),
@@ -171,7 +174,7 @@ def test_postgresqls_types_keep_their_values(sql, postgresql, tmp_path):
 
 @networked
 def test_a_connection_that_drops_in_mid_read_is_a_retry_and_leaves_no_copy(sql, postgresql, tmp_path, monkeypatch):
-    def dropping(batches):
+    def dropping(batches, scales):
         yield next(batches)
         yield next(batches)
         sql.execute("SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE query LIKE 'COPY%generate_series%'")
@@ -237,6 +240,10 @@ def test_what_goes_wrong_with_a_bucket_is_said(local, s3, tmp_path, monkeypatch)
             buckets.shutil, "copyfileobj", lambda *own: (copy(*own), put(s3, "cards/moving/1.parquet", local[0][:9]))
         )
         events_of(tmp_path, "data.path=s3://cards/moving")
+    put(s3, "cards/iceberg/data/1.parquet", local[0])
+    put(s3, "cards/iceberg/metadata/v1.metadata.json", local[0][:1])
+    with pytest.raises(DataError, match="is an Iceberg table"):
+        events_of(tmp_path, "data.path=s3://cards/iceberg/data")
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "another-key")
     with pytest.raises(DataError, match="credentials"):
         events_of(tmp_path, "data.path=s3://cards/moving")
@@ -247,7 +254,7 @@ def test_a_delta_table_in_a_bucket_is_recognised(local, s3, s3_server, tmp_path)
     options = KEYS | {"AWS_ENDPOINT_URL": s3_server[0], "AWS_ALLOW_HTTP": "true"}
     write_deltalake("s3://cards/lake", local[0], partition_by=["channel"], storage_options=options)
     assert_prepares_alike(local, tmp_path, "data.path=s3://cards/lake")
-    with pytest.raises(DataError, match="part of the Delta table"):
+    with pytest.raises(DataError, match="Name the whole table"):
         events_of(tmp_path, "data.path=s3://cards/lake/channel=*")
 
 
