@@ -23,7 +23,6 @@ ROW = {"card": 1, "time": DAY}
 @pytest.mark.parametrize(
     ("mark", "kind"),
     [
-        ("_delta_log/0.json", "Delta"),
         (".hoodie/hoodie.properties", "Hudi"),
         ("metadata/00001-5f1c.metadata.json", "Iceberg"),
         ("metadata/v2.gz.metadata.json", "Iceberg"),
@@ -34,6 +33,21 @@ def test_a_lake_table_is_refused_whole_or_in_part(tmp_path, mark, kind, part):
     write(tmp_path / "t/data/a.csv", "card,time", f"1,{DAY}")
     write(tmp_path / "t" / mark, "{}")
     with pytest.raises(DataError, match=f"{kind} table .*replaced and deleted rows. Export"):
+        read(tmp_path / "t" / part)
+
+
+@pytest.mark.parametrize(
+    ("part", "message"),
+    [
+        ("", "Cannot read the Delta table .*Check that it is whole"),
+        ("data", "Delta table .*replaced and deleted rows. Name the whole table"),
+        ("data/*.csv", "Delta table .*replaced and deleted rows. Name the whole table"),
+    ],
+)
+def test_the_files_of_a_delta_table_are_never_read_without_its_log(tmp_path, part, message):
+    write(tmp_path / "t/data/a.csv", "card,time", f"1,{DAY}")
+    write(tmp_path / "t/_delta_log/0.json", "{}")
+    with pytest.raises(DataError, match=message):
         read(tmp_path / "t" / part)
 
 
