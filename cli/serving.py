@@ -39,11 +39,9 @@ def serve(
 ) -> None:
     """Score events over HTTP as they happen."""
     from txnflow.training.serving import listening
-    from txnflow.training.serving.engine import MAIN, SHADOW, Engine
-    from txnflow.training.serving.following import Followed
+    from txnflow.training.serving.engine import Engine, by_role
 
-    references = {MAIN: model} | ({} if shadow is None else {SHADOW: shadow})
-    models = {role: Followed(Home.find(home), reference) for role, reference in references.items()}
+    models = by_role(Home.find(home), model, shadow)
     sources = only_one("--history", history), only_one("--labels", labels)
 
     def start() -> Engine:

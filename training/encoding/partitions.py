@@ -12,7 +12,7 @@ import math
 import shutil
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import product
+from itertools import chain, product
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -30,6 +30,7 @@ from txnflow.training.features.passes import Pass, context_names
 from txnflow.training.features.prepared import EVENTS, LABELS, SEQUENCES, Sequences, create_columns, write_rows
 from txnflow.training.features.tokenizer import Tokenizer
 from txnflow.training.sources.database import Connection, connect, literal, one
+from txnflow.training.sources.spooling import row_groups
 from txnflow.training.store.files import replacing, sync
 from txnflow.training.store.graph import UNFINISHED
 
@@ -121,18 +122,10 @@ class _Work:
     def as_read(self) -> None:
         """Its row groups are the same however the rows were partitioned."""
         parts = (pa.ipc.open_stream(pa.OSFile(str(self.folder / f"read-{at}"))) for at in range(len(self.ranges)))
-        held = (first := next(parts)).schema.empty_table()
-        with (
-            replacing(self.folder / EVENTS, self.is_durable) as file,
-            pq.ParquetWriter(file, held.schema) as writer,
-        ):
-            for batch in (batch for readers in ([first], parts) for reader in readers for batch in reader):
-                held = pa.concat_tables([held, pa.Table.from_batches([batch])])
-                if len(held) >= BATCH_ROWS:
-                    writer.write_table(held[:BATCH_ROWS].combine_chunks())
-                    held = held[BATCH_ROWS:]
-            if len(held):
-                writer.write_table(held.combine_chunks())
+        schema = (first := next(parts)).schema
+        with replacing(self.folder / EVENTS, self.is_durable) as file, pq.ParquetWriter(file, schema) as writer:
+            for group in filter(len, row_groups(chain(first, chain.from_iterable(parts)), schema, BATCH_ROWS)):
+                writer.write_table(group)
 
     def _dealt_by(self) -> list[int]:
         """The columns of `keys`. The entity is one if a counterparty's past is that of the entity with its id."""

@@ -11,8 +11,7 @@ from txnflow.training.errors import ConfigError, TxnflowError
 from txnflow.training.scoring.api import Events, ScoringWarning, as_source
 from txnflow.training.scoring.gathering import Since
 from txnflow.training.scoring.queue import Wanted
-from txnflow.training.serving.engine import MAIN, SHADOW, UPKEEP_SECONDS, Engine
-from txnflow.training.serving.following import Followed
+from txnflow.training.serving.engine import UPKEEP_SECONDS, Engine, by_role
 from txnflow.training.store.home import Home
 
 Place = str | os.PathLike[str]
@@ -36,9 +35,8 @@ class Scorer:
         home: Place | None = None,
         overrides: Sequence[str] = (),
     ) -> None:
-        references = {MAIN: model} | ({} if shadow is None else {SHADOW: shadow})
         self._engine = Engine(
-            {role: Followed(Home.find(home), reference) for role, reference in references.items()},
+            by_role(Home.find(home), model, shadow),
             None if state is None else Path(state).expanduser(),
             overrides,
             None if history is None else as_source("history", history),

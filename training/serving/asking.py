@@ -43,7 +43,7 @@ def listed(served: Served, name: str, entities: Sequence[object]) -> tuple[list[
             f"entities[{at}] has {quoted(key)}, which the target does not read. Send {', '.join(map(quoted, known))}."
         )
     columns = [key for key in known if key in columns or any(key in row for row in rows)]
-    kinds = dict.fromkeys(columns, pa.string()) | kinds_of(iter([Events((), (), (), (), (), (), rows)]))
+    kinds = dict.fromkeys(columns, pa.string()) | kinds_of([rows])
     table = pa.table({key: column_of([row.get(key) for row in rows], kinds[key]) for key in columns})
     return served.reader.entities(rows, names), table
 
@@ -54,9 +54,9 @@ def ask(
     """By default just after `now`."""
     data = served.config.data
     with closing(State(folder)) as state:
-        chunks = list(state.events(whom[0])) or [Events((), (), (), (), (), (), [])]
+        chunks = list(state.events(whom[0])) or [Events.none()]
     read = set(map(loose, served.reader.read))
-    kinds = {key: kind for key, kind in kinds_of(iter(chunks)).items() if loose(key) in read}
+    kinds = {key: kind for key, kind in kinds_of(own.row for own in chunks).items() if loose(key) in read}
     kinds = dict.fromkeys(served.reader.needed, pa.string()) | kinds
     events = InMemory("the kept events", pa.concat_tables(pa.table(table_of(own, data, kinds)) for own in chunks))
     target = served.model.target(name).question.target

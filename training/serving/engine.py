@@ -24,6 +24,8 @@ from txnflow.training.serving.warming import listed_frauds, take_history
 from txnflow.training.sources.headers import quoted
 from txnflow.training.sources.source import Files, Source
 from txnflow.training.store.files import Lock
+from txnflow.training.store.home import Home
+from txnflow.training.tracking.locating import Reference
 
 MAIN, SHADOW = "main", "shadow"
 Answer = dict[str, Any]
@@ -33,6 +35,10 @@ _SHOWN = ("score", "alert", "late", "reasons")
 _EXPIRED_AT_ONCE = 200
 _STALE_SHARE = 0.25
 UPKEEP_SECONDS = 1.0
+
+
+def by_role(home: Home, model: Reference, shadow: Reference | None) -> dict[str, Followed]:
+    return {MAIN: Followed(home, model)} | ({} if shadow is None else {SHADOW: Followed(home, shadow)})
 
 
 class Engine:

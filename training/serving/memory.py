@@ -64,9 +64,9 @@ class Memory:
                 setattr(self, name, np.zeros((max(2 * rows.stop, 1024), *old.shape[1:]), old.dtype))
                 getattr(self, name)[:start] = old[:start]
         self.number[rows], self.time[rows] = events.number, time
-        for at, names in enumerate([events.entity, *(columns[f"p{index}"] for index in range(self._parties))]):
-            for name in dict.fromkeys(names):
-                self._keys.setdefault(name, len(self._keys))
+        for at, names in enumerate(self._names(events, columns)):
+            for party in dict.fromkeys(names):
+                self._keys.setdefault(party, len(self._keys))
             self.keys[rows, at] = list(map(self._keys.__getitem__, names))
         for at, field in enumerate(tokenizer.numbers[:-1]):
             numbers = np.array(columns[f"n{at}"], np.float64)
@@ -109,7 +109,7 @@ class Memory:
     def undoing(self, events: Events, columns: dict[str, list[Any]], replaced: Sequence[int]) -> Callable[[], None]:
         """Called before `add`, it gives what takes that back."""
         count, before = len(self), []
-        named = [events.entity, *(columns[f"p{index}"] for index in range(self._parties))]
+        named = self._names(events, columns)
         for groups, names, old in zip(self._groups, named, self.keys[self._rows_of(replaced)].T.tolist(), strict=True):
             keys = [*old, *(self._keys.setdefault(name, len(self._keys)) for name in names)]
             before.append({key: groups[key] for key in keys})
@@ -217,6 +217,10 @@ class Memory:
             cleared_at, fraud_at = np.where([keeps[name] for name in entity], [cleared_at, fraud_at], NEVER)
         self.cleared_at[rows], self.fraud_at[rows] = cleared_at, fraud_at
         self.is_overdue[rows] = np.where(fraud_at < NEVER, fraud_at, cleared_at % NEVER) > time + self._delay
+
+    def _names(self, events: Events, columns: dict[str, list[Any]]) -> list[Sequence[str | None]]:
+        """For each column of `keys`."""
+        return [events.entity, *(columns[f"p{index}"] for index in range(self._parties))]
 
     def _rows_of(self, numbers: Sequence[int]) -> np.ndarray:
         return self.number[: len(self)].searchsorted(np.array(numbers, np.int64))

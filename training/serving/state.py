@@ -72,6 +72,10 @@ class Events(NamedTuple):
     def of(cls, events: Iterable[Event]) -> "Events":
         return cls(*zip(*events, strict=True))
 
+    @classmethod
+    def none(cls) -> "Events":
+        return cls((), (), (), (), (), (), [])
+
 
 class State:
     """One connection. Others may read beside the one that writes."""

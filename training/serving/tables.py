@@ -1,6 +1,6 @@
 """Kept events as tables again: the log that `run` and `monitor` read, and the histories that a target is asked on."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -35,12 +35,12 @@ class Exported(BaseModel):
     warnings: list[str]
 
 
-def kinds_of(chunks: Iterator[Events]) -> dict[str, pa.DataType]:
+def kinds_of(chunks: Iterable[Sequence[dict[str, Any]]]) -> dict[str, pa.DataType]:
     """A column that is not all numbers is text."""
     seen: dict[str, set[type]] = {}
-    for events in chunks:
-        for name in dict.fromkeys(name for row in events.row for name in row):
-            values = [row.get(name) for row in events.row]
+    for rows in chunks:
+        for name in dict.fromkeys(name for row in rows for name in row):
+            values = [row.get(name) for row in rows]
             kinds = seen.setdefault(name, set())
             kinds.update(str if type(value) is int and abs(value) >= 2**53 else type(value) for value in values)
     return {
@@ -84,7 +84,7 @@ def export_log(folder: Path, output: Path) -> Exported:
     check_output(output)
     with closing(State(folder)) as state, state.transaction():
         data, unlisted = DataConfig.model_validate(state.setting("data")), state.setting("unlisted")
-        kinds, frauds = kinds_of(state.events()), dict[str, tuple[int, bool]]()
+        kinds, frauds = kinds_of(own.row for own in state.events()), dict[str, tuple[int, bool]]()
         delay, times, rows = microseconds(data.label_delay), list[int](), 0
         spelt = (
             {0: data.label_values.negative[0], 1: data.label_values.positive[0]} if data.label_values else {0: 0, 1: 1}
@@ -109,7 +109,7 @@ def export_log(folder: Path, output: Path) -> Exported:
                         frauds[id] = (time + delay, False) if known_at in (None, WHEN_DUE) else (known_at, True)
                 yield batch(events, answers)
 
-        schema = batch(Events((), (), (), (), (), (), []), []).schema
+        schema = batch(Events.none(), []).schema
         warnings = write_results(output, pa.RecordBatchReader.from_batches(schema, batches()))
 
     listing, labels = data.label_file, None

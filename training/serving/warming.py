@@ -1,7 +1,7 @@
 """Taking a history, and a list of frauds, into the state. They are read as `txnflow score` reads them."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 from txnflow.training.config.data import DataConfig
 from txnflow.training.features.periods import NEVER
@@ -23,10 +23,8 @@ MOST_COLUMNS = 64
 _ROWS_AT_ONCE = 50_000
 
 
-@contextmanager
-def _database(served: Served, state: State) -> Iterator[Connection]:
-    with connect(state.folder / "scratch", served.config.runtime.memory_bytes, None) as con:
-        yield con
+def _database(served: Served, state: State) -> AbstractContextManager[Connection]:
+    return connect(state.folder / "scratch", served.config.runtime.memory_bytes, None)
 
 
 def take_history(served: Served, state: State, history: Source, also_read: list[str]) -> list[str]:

@@ -18,7 +18,7 @@ from pathlib import Path
 from types import ModuleType
 from urllib.parse import quote
 
-from txnflow.training.config.addresses import BUCKETS, VARIABLE, fault_of, is_query, scheme_of, secrets_in
+from txnflow.training.config.addresses import BUCKETS, VARIABLE, fault_of, is_address, is_query, scheme_of, secrets_in
 from txnflow.training.errors import ConfigError, TxnflowError, shortened
 from txnflow.training.store.files import Document, digest, replacing_folder, sync
 
@@ -106,7 +106,7 @@ def copying_into(home: Path) -> AbstractContextManager[Copies]:
 def needs_a_copy(path: str) -> bool:
     if fault := fault_of(path):
         raise ConfigError(f'"{shortened(path)}" {fault}.')
-    return scheme_of(path) in BUCKETS or is_query(path) or os.path.isdir(os.path.join(path, DELTA_LOG))  # noqa: PTH112, PTH118 (may not raise)
+    return is_address(path) or os.path.isdir(os.path.join(path, DELTA_LOG))  # noqa: PTH112, PTH118 (may not raise)
 
 
 def copy_of(address: str) -> tuple[Copy, object]:

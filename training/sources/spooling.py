@@ -1,6 +1,6 @@
 """A stream of Arrow batches as Parquet files, in bounded memory."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import chain, groupby
 from pathlib import Path
 
@@ -17,11 +17,18 @@ def spool(batches: Iterable[pa.RecordBatch], folder: Path, name: str) -> int:
     batches = chain([first if len(first) else next(batches, first)], batches)
     for number, (schema, alike) in enumerate(groupby(batches, lambda batch: batch.schema)):
         with pq.ParquetWriter(folder / f"{name}{f'_{number:04}' * bool(number)}.parquet", schema) as writer:
-            held = schema.empty_table()
-            for batch in alike:
-                held, rows = pa.concat_tables([held, pa.Table.from_batches([batch])]), rows + len(batch)
-                while len(held) >= _ROWS_IN_A_GROUP:
-                    writer.write_table(held[:_ROWS_IN_A_GROUP].combine_chunks())
-                    held = held[_ROWS_IN_A_GROUP:]
-            writer.write_table(held.combine_chunks())
+            for group in row_groups(alike, schema, _ROWS_IN_A_GROUP):
+                writer.write_table(group)
+                rows += len(group)
     return rows
+
+
+def row_groups(batches: Iterable[pa.RecordBatch], schema: pa.Schema, size: int) -> Iterator[pa.Table]:
+    """Tables of `size` rows, however the batches were cut, and at last the rest, which may be empty."""
+    held = schema.empty_table()
+    for batch in batches:
+        held = pa.concat_tables([held, pa.Table.from_batches([batch])])
+        while len(held) >= size:
+            yield held[:size].combine_chunks()
+            held = held[size:]
+    yield held.combine_chunks()
