@@ -10,9 +10,10 @@ from txnflow.training.config.targets import Target
 from txnflow.training.engine.devices import World, setup_torch
 from txnflow.training.engine.stepper import Stepper
 from txnflow.training.features.attributes import Attributes
+from txnflow.training.features.columns import create_columns
 from txnflow.training.features.cutoffs import CUTOFFS, QUESTION, Question
 from txnflow.training.features.periods import DAY, SECOND, Periods
-from txnflow.training.features.prepared import LABELS, PERIODS_FILE, SEQUENCES, TOKENIZER, create_columns
+from txnflow.training.features.prepared import LABELS, PERIODS_FILE, SEQUENCES, TOKENIZER
 from txnflow.training.features.summaries import SummaryPlan
 from txnflow.training.features.tokenizer import CategoryField, NumberField, Tokenizer, time_fields
 from txnflow.training.objectives import OBJECTIVES

@@ -7,6 +7,8 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
 _ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+SPELLINGS = ((r"(\d)\.0+($|\|)", r"\1\2"), (r"(^|\|)([^\d|]*)0+(\d)", r"\1\2\3"))
+"""What `plain_ids` replaces. An entity of several columns has a `|` between its parts."""
 
 
 def encoding_of(sample: bytes, otherwise: str = "utf-8") -> str:
@@ -21,9 +23,10 @@ def plain_ids(ids: "pa.Array") -> "pa.Array":
     """Ids without what exports change: letter case, zeros in front, a `.0` behind. For comparing, not for reading."""
     import pyarrow.compute as pc  # slow to import, and a config is read without it
 
-    # An entity of several columns has a `|` between its parts.
-    whole = pc.replace_substring_regex(pc.utf8_lower(ids.cast("string")), r"(\d)\.0+($|\|)", r"\1\2")
-    return pc.replace_substring_regex(whole, r"(^|\|)([^\d|]*)0+(\d)", r"\1\2\3")
+    ids = pc.utf8_lower(ids.cast("string"))
+    for pattern, replacement in SPELLINGS:
+        ids = pc.replace_substring_regex(ids, pattern, replacement)
+    return ids
 
 
 def as_text(value: object) -> object:

@@ -2,11 +2,10 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from txnflow.training.cluster.executors import Executor, cores
+from txnflow.training.cluster.executors import Executor
 from txnflow.training.config.root import RuntimeConfig
 from txnflow.training.errors import ConfigError
 
@@ -48,7 +47,7 @@ def network_tasks(
     Each task has one thread, since the last bits of a network's output depend on their number. A GPU scores all itself.
     """
     alone = runtime.model_copy(update={"threads": 1, "device": "cpu"})
-    tasks = tasks if tasks.ray else replace(tasks, width=runtime.threads or cores())  # these need little memory
+    tasks = tasks.for_small_tasks(runtime)
     if network is None:
         yield tasks, alone
         return

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from types import ModuleType
 from typing import Any, TypeVar
@@ -30,6 +30,10 @@ class Executor:
     memory_bytes: int
     """For each."""
     ray: ModuleType | None = None
+
+    def for_small_tasks(self, runtime: RuntimeConfig) -> "Executor":
+        """With a thread for every core, since memory is no reason to have fewer."""
+        return self if self.ray else replace(self, width=runtime.threads or cores())
 
     def map(self, function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
         """In order, and never far ahead of the caller. A task may run twice, so it must write the same both times."""
@@ -64,6 +68,9 @@ class Executor:
         while running:
             yield finish(running.popleft())
             running.extend(islice(started, 1))
+
+
+IN_TURN = Executor(1, _BYTES_PER_TASK)
 
 
 def _call(function: Callable[[T], R], item: T) -> R:

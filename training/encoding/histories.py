@@ -6,15 +6,16 @@ from pathlib import Path
 import numpy as np
 
 from txnflow.training.config.data import DataConfig
-from txnflow.training.encoding.events import category_hashes
 from txnflow.training.encoding.examples import aggregate_sql, last_match_sql
 from txnflow.training.encoding.labelling import hash_sql
+from txnflow.training.encoding.segments import category_hashes
 from txnflow.training.features.attributes import Attributes
+from txnflow.training.features.columns import create_columns
 from txnflow.training.features.cutoffs import CUTOFFS, Cutoffs, Question
 from txnflow.training.features.filling import BATCH_ROWS, encode_fields, sequence_layout, starts_of_groups
 from txnflow.training.features.passes import BY_ENTITY
 from txnflow.training.features.periods import DAY, microseconds
-from txnflow.training.features.prepared import SEQUENCES, Sequences, create_columns
+from txnflow.training.features.prepared import SEQUENCES, Sequences
 from txnflow.training.features.summaries import MOST_EVENTS, Histories, summarise, summary_names
 from txnflow.training.features.tokenizer import LONGEST_GAP, Tokenizer
 from txnflow.training.features.windows import first_row_from

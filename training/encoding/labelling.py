@@ -12,7 +12,7 @@ from txnflow.training.features.prepared import PeriodCounts
 from txnflow.training.features.tokenizer import text_hash
 
 if TYPE_CHECKING:
-    from duckdb import DuckDBPyConnection
+    from txnflow.training.sources.pieces import Pieces
 
 
 def hash_sql(text: str) -> str:
@@ -55,16 +55,16 @@ def label_columns(config: Config, periods: Periods, as_of: int) -> str:
     return f"{label_known_at(config, as_of)} AS label, {target} AS target"
 
 
-def count_periods(con: "DuckDBPyConnection", config: Config, periods: Periods, as_of: int) -> dict[str, PeriodCounts]:
+def count_periods(events: "Pieces", config: Config, periods: Periods, as_of: int) -> dict[str, PeriodCounts]:
     counts = {}
     for period in PERIODS:
         column = "label" if period == "test" else "target"
-        events, positives, labelled = con.execute(
-            f"""SELECT count(*), count(*) FILTER ({column} = 1), count({column})
-            FROM (SELECT {label_columns(config, periods, as_of)} FROM events WHERE time >= ? AND time < ?)""",
-            periods.bounds(period),
-        ).fetchall()[0]
-        counts[period] = PeriodCounts(events=events, positives=positives, unlabelled=events - labelled)
+        found = events.between(*periods.bounds(period)).each(
+            f"""SELECT count(*) AS events, count(*) FILTER ({column} = 1) AS positives, count({column}) AS labelled
+            FROM (SELECT {label_columns(config, periods, as_of)} FROM events)"""
+        )
+        [(total, positives, labelled)] = events.con.sql(f"SELECT sum(COLUMNS(*)) FROM {found}").fetchall()
+        counts[period] = PeriodCounts(events=total, positives=positives, unlabelled=total - labelled)
     return counts
 
 

@@ -7,11 +7,13 @@ import numpy as np
 
 from txnflow.training.config.data import DataConfig
 from txnflow.training.config.values import format_duration
+from txnflow.training.encoding.fitting import quantiles
 from txnflow.training.encoding.tally import DAY_OF_TIME
 from txnflow.training.features.periods import DAY, HOUR, labels_as_of, microseconds, show_day, show_time
-from txnflow.training.sources.database import Connection, one
+from txnflow.training.sources.database import one
 from txnflow.training.sources.events import Loaded
 from txnflow.training.sources.headers import quoted
+from txnflow.training.sources.pieces import Pieces
 
 _COVERED = 0.95
 _FEW_LAGS, _FEW_LATE = 20, 5
@@ -21,11 +23,11 @@ _MISSED_FRAUDS = 7
 """A month that should have this many has none by chance once in a thousand times."""
 
 
-def label_doubts(con: Connection, data: DataConfig, loaded: Loaded) -> list[str]:
+def label_doubts(data: DataConfig, loaded: Loaded) -> list[str]:
     if not data.labelled:
         return []
-    as_of = labels_as_of(data, loaded.last_time)
-    return [*_too_short_a_delay(con, data), *_late_reports(con, data, as_of), *_empty_months(con, data, as_of)]
+    events, as_of = loaded.events, labels_as_of(data, loaded.last_time)
+    return [*_too_short_a_delay(events, data), *_late_reports(events, data, as_of), *_empty_months(events, data, as_of)]
 
 
 @dataclass(frozen=True)
@@ -35,10 +37,10 @@ class Lags:
     sorted: np.ndarray
 
     @classmethod
-    def of(cls, con: Connection) -> "Lags":
+    def of(cls, events: Pieces) -> "Lags":
         """Of the earlier half of the time, if that has enough: of recent frauds only the quick reports are in."""
-        found = con.sql("SELECT time, known_at - time AS lag FROM events WHERE known_at IS NOT NULL").fetchnumpy()
-        (middle,) = one(con, "SELECT median(time) FROM events")
+        listed = events.each("SELECT time, known_at - time AS lag FROM events WHERE known_at IS NOT NULL")
+        found, [middle] = events.con.sql(f"FROM {listed}").fetchnumpy(), quantiles(events, "time", [0.5]) or [0]
         early = found["lag"][found["time"] < middle]
         return cls(np.sort(early if len(early) >= _FEW_LAGS else found["lag"]))
 
@@ -53,10 +55,10 @@ class Lags:
         return timedelta(microseconds=-(-lag // step) * step)
 
 
-def _too_short_a_delay(con: Connection, data: DataConfig) -> list[str]:
+def _too_short_a_delay(events: Pieces, data: DataConfig) -> list[str]:
     if not data.label_file:
         return []
-    lags = Lags.of(con)
+    lags = Lags.of(events)
     late = int((lags.sorted > microseconds(data.label_delay)).sum())
     if late < _FEW_LATE or lags.covering() <= data.label_delay:
         return []
@@ -68,8 +70,8 @@ def _too_short_a_delay(con: Connection, data: DataConfig) -> list[str]:
     ]
 
 
-def _late_reports(con: Connection, data: DataConfig, as_of: int) -> list[str]:
-    (late,) = one(con, "SELECT count(*) FROM events WHERE known_at >= ?", [as_of])
+def _late_reports(events: Pieces, data: DataConfig, as_of: int) -> list[str]:
+    late = events.count(f"known_at >= {as_of}") if data.label_file else 0
     if not late or data.as_of is not None:
         return []
     return [
@@ -78,42 +80,43 @@ def _late_reports(con: Connection, data: DataConfig, as_of: int) -> list[str]:
     ]
 
 
-def _empty_months(con: Connection, data: DataConfig, as_of: int) -> list[str]:
-    months = con.execute(
-        f"""SELECT min({DAY_OF_TIME}), max({DAY_OF_TIME}), count(*), count_if(label = 1) FROM events
-        WHERE label IS NOT NULL AND time < ? GROUP BY date_trunc('month', make_timestamp(time)) ORDER BY 1""",
-        [as_of - microseconds(data.label_delay)],
+def _empty_months(events: Pieces, data: DataConfig, as_of: int) -> list[str]:
+    found = events.between(end=as_of - microseconds(data.label_delay)).each(
+        f"""SELECT {DAY_OF_TIME} AS day, count(*) AS events, count(*) FILTER (label = 1) AS frauds
+        FROM events WHERE label IS NOT NULL GROUP BY day"""
+    )
+    months = events.con.sql(
+        f"""SELECT min(day), max(day), sum(events), sum(frauds) FROM {found}
+        GROUP BY date_trunc('month', make_timestamp(day * {DAY})) ORDER BY 1"""
     ).fetchall()
-    rates = [frauds / events for _, _, events, frauds in months if frauds]
+    rates = [frauds / total for _, _, total, frauds in months if frauds]
     rate = float(np.median(rates)) if rates else 0.0
     empty = [month for month in months if not month[3] and month[2] * rate >= _MISSED_FRAUDS]
     if not empty:
         return []
     spans = ", ".join(" to ".join(show_day(day, data.time_unit) for day in month[:2]) for month in empty[:6])
-    events = sum(month[2] for month in empty)
+    total = sum(month[2] for month in empty)
     return [
         f"{'A month has' if len(empty) == 1 else f'{len(empty)} months have'} no fraud at all ({spans}"
-        f"{' and more' * (len(empty) > 6)}), where the others suggest about {events * rate:,.0f} in {events:,} events. "
+        f"{' and more' * (len(empty) > 6)}), where the others suggest about {total * rate:,.0f} in {total:,} events. "
         "If those labels were not exported, their frauds count as genuine. Export them, leave the labels empty, or "
         "set split.labels_from."
     ]
 
 
-def stray_events(con: Connection, data: DataConfig) -> list[str]:
+def stray_events(events: Pieces, data: DataConfig) -> list[str]:
     """A few events that lie far before or after all others. The split and `as_of` are reckoned from the extremes."""
-    days = con.sql(f"SELECT min(time), max(time), count(*) FROM events GROUP BY {DAY_OF_TIME} ORDER BY 1").fetchall()
-    first, last, events = np.array(days).T
+    each = events.each(f"SELECT {DAY_OF_TIME} AS day, min(time) a, max(time) z, count(*) n FROM events GROUP BY day")
+    days = events.con.sql(f"SELECT min(a), max(z), sum(n) FROM {each} GROUP BY day ORDER BY day").fetchall()
+    first, last, counts = np.array(days).T
     found = []
-    for sign, ends in ((-1, (-last[::-1], -first[::-1], events[::-1])), (1, (first, last, events))):
+    for sign, ends in ((-1, (-last[::-1], -first[::-1], counts[::-1])), (1, (first, last, counts))):
         edge = _end_of_the_body(*ends)
         if edge is None or (sign > 0 and data.as_of is not None):
             continue
-        count, (time, position, name) = one(
-            con,
-            "SELECT count(*), arg_max((time, position, id), ($sign * time, -position)) FROM events "
-            "WHERE $sign * time > $edge",
-            {"sign": sign, "edge": edge},
-        )
+        strays = events.each(f"SELECT time, position, id FROM events WHERE {sign} * time > {edge}")
+        query = f"SELECT count(*), arg_max((time, position, id), ({sign} * time, -position)) FROM {strays}"
+        count, (time, position, name) = one(events.con, query)
         row = f"Row {position + 1:,}" + (f" (id {quoted(name)})" if data.id else "")
         others = f"all but {count - 1:,} of the other" if count > 1 else "the other"
         moves = "the split" if sign < 0 or not data.labelled else _MOVES_AS_OF

@@ -19,7 +19,8 @@ from txnflow.training.features.usual import (
     learn_signs,
     rows_to_learn_from,
 )
-from txnflow.training.sources.database import Connection, one
+from txnflow.training.sources.database import one
+from txnflow.training.sources.pieces import Pieces
 
 DAY_OF_TIME = f"(time - (time % {DAY} + {DAY}) % {DAY}) // {DAY}"
 PRESENT = "present: "
@@ -27,9 +28,17 @@ _FAR = 5
 
 
 def tally(
-    con: Connection, table: str, config: Config, tokenizer: Tokenizer, days: np.ndarray, label: str = "label"
+    events: Pieces,
+    config: Config,
+    tokenizer: Tokenizer,
+    days: np.ndarray,
+    label: str = "label",
+    whole_days: Pieces | None = None,
 ) -> dict[str, Tally]:
-    """For each of the sorted `days`, which count from 1970."""
+    """For each of the sorted `days`, which count from 1970.
+
+    Where a day may lie in several pieces, `whole_days` has the events in pieces that part none. It needs no labels.
+    """
     data = config.data
     # What is counted, what it is a part of, and the least of its usual share that an ordinary day has.
     counts = {
@@ -38,62 +47,73 @@ def tally(
         **{PRESENT + column.name: (f"count({column.alias})", "events", 0.2) for column in data.columns},
     }
     if data.amount:
-        counts["not large"] = f"count_if(abs(n0) <= $unit * {_FAR})", PRESENT + data.amount, 0.3
-        counts["not small"] = f"count_if(abs(n0) >= $unit / {_FAR})", PRESENT + data.amount, 0.3
+        counts["not large"] = (
+            f"count_if(abs(n0) <= '{tokenizer.amount_unit!r}'::DOUBLE * {_FAR})",
+            PRESENT + data.amount,
+            0.3,
+        )
+        counts["not small"] = (
+            f"count_if(abs(n0) >= '{tokenizer.amount_unit!r}'::DOUBLE / {_FAR})",
+            PRESENT + data.amount,
+            0.3,
+        )
+    found = _by_day(whole_days or events, counts, days) | {"days": np.ones(len(days))}
     if data.labelled:
-        counts["labelled"] = "count(known)", "events", 0.3
-        counts["frauds"] = "count_if(known = 1)", "labelled", 0.1
-        counts["genuine"] = "count_if(known = 0)", "labelled", 0.3
-    rows = con.execute(
-        f"""SELECT day, {", ".join(f"coalesce({sql}, 0)" for sql, _, _ in counts.values())}
-        FROM (SELECT *, {DAY_OF_TIME} AS day, CASE WHEN {keeps_labels(config)} THEN {label} END AS known FROM {table})
-        WHERE day IN (SELECT unnest($days::BIGINT[])) GROUP BY day""",
-        {"days": days.tolist()} | ({"unit": tokenizer.amount_unit} if data.amount else {}),
-    ).fetchall()
-    matrix = np.zeros((len(days), len(counts)))
-    for day, *values in rows:
-        matrix[np.searchsorted(days, day)] = values
-    found = dict(zip(counts, matrix.T, strict=True)) | {"days": np.ones(len(days))}
+        known = f"CASE WHEN {keeps_labels(config)} THEN {label} END"
+        of_labels = {
+            "labelled": (f"count({known})", "events", 0.3),
+            "frauds": (f"count_if({known} = 1)", "labelled", 0.1),
+            "genuine": (f"count_if({known} = 0)", "labelled", 0.3),
+        }
+        counts, found = counts | of_labels, found | _by_day(events, of_labels, days)
     return {name: Tally(found[name], found[among], least) for name, (_, among, least) in counts.items()}
 
 
+def _by_day(events: Pieces, counts: dict[str, tuple[str, str, float]], days: np.ndarray) -> dict[str, np.ndarray]:
+    columns = ", ".join(f"coalesce({sql}, 0)::BIGINT AS count{at}" for at, (sql, _, _) in enumerate(counts.values()))
+    bounds = (int(days[0]) * DAY, (int(days[-1]) + 1) * DAY) if len(days) else (0, 0)
+    found = events.between(*bounds).each(f"SELECT {DAY_OF_TIME} AS day, {columns} FROM events GROUP BY day")
+    matrix = np.zeros((len(days), len(counts)))
+    query = f"FROM {found} WHERE day IN (SELECT unnest(?::BIGINT[]))"
+    for day, *values in events.con.execute(query, [days.tolist()]).fetchall():
+        matrix[np.searchsorted(days, day)] += values
+    return dict(zip(counts, matrix.T, strict=True))
+
+
 def remember(
-    con: Connection,
+    events: Pieces,
+    whole_days: Pieces,
     config: Config,
     tokenizer: Tokenizer,
     context: list[Pass],
     periods: Periods,
     as_of: int,
+    folder: Path,
 ) -> Usual:
-    """From the table `events`. Its signs are left for `with_signs`."""
+    """`folder` has the events encoded."""
     end = periods.validation_end
     first_day = max(periods.start // DAY + 1, end // DAY - REMEMBERED_DAYS)  # whole days only
     label = label_known_at(config, min(as_of, periods.test_start))
-    tallies = tally(con, "events", config, tokenizer, np.arange(first_day, end // DAY), label)
+    tallies = tally(events, config, tokenizer, np.arange(first_day, end // DAY), label, whole_days)
 
-    lately = f"FROM events WHERE time BETWEEN {end - history_needed(config, context)} AND {end - 1}"
-    parties = {}
+    lately, parties = events.between(end - history_needed(config, context), end), {}
     for index, name in enumerate(config.data.counterparties):
-        sizes = f"SELECT count(*)::HUGEINT AS size {lately} AND p{index} IS NOT NULL GROUP BY p{index}"
-        parties[name] = one(con, f"SELECT coalesce(round(sum(size) ** 2 / sum(size * size), 1), 1) FROM ({sizes})")[0]
+        sums = lately.regrouped(
+            f"SELECT hash(p{index}) AS hashed, count(*) AS size FROM events WHERE p{index} IS NOT NULL GROUP BY hashed",
+            """SELECT sum(size)::BIGINT AS size, sum(size * size)::DECIMAL(38, 0) AS square
+            FROM (SELECT sum(size) AS size FROM events GROUP BY hashed)""",
+        )
+        parties[name] = one(events.con, f"SELECT coalesce(round(sum(size) ** 2 / sum(square), 1), 1) FROM {sums}")[0]
 
-    return Usual(
-        first_day=first_day,
-        counts={name: Count.of(each) for name, each in tallies.items()},
-        entities=one(con, f"SELECT count(*) FROM (SELECT DISTINCT entity {lately})")[0],
-        parties=parties,
-        since=end,
-        fields={},
-    )
-
-
-def with_signs(usual: Usual, tokenizer: Tokenizer, context: list[Pass], periods: Periods, folder: Path) -> Usual:
-    """From the encoded events in `folder`."""
     sequences = Sequences.open(folder)
     rows = rows_to_learn_from(sequences, periods)
     sample = Sample.of(tokenizer, sequences, Examples.open(folder).context, context_names(context), rows)
-    signs = {
-        "fields": learn_signs(sample, sample.fields, tokenizer.fields),
-        "context": learn_signs(sample, sample.context, []),
-    }
-    return usual.model_copy(update={"since": int(sample.time.min(initial=usual.since)), **signs})
+    return Usual(
+        first_day=first_day,
+        counts={name: Count.of(each) for name, each in tallies.items()},
+        entities=lately.count_distinct("entity"),
+        parties=parties,
+        since=int(sample.time.min(initial=end)),
+        fields=learn_signs(sample, sample.fields, tokenizer.fields),
+        context=learn_signs(sample, sample.context, []),
+    )

@@ -9,6 +9,7 @@ from txnflow.training.features.periods import NEVER, Periods, time_of
 from txnflow.training.features.prepared import Withheld
 from txnflow.training.sources.database import Connection, connect
 from txnflow.training.sources.examples import load_examples
+from txnflow.training.sources.pieces import Pieces
 from txnflow.training.sources.source import Files
 from txnflow.training.sources.table import BadRows
 from txnflow.training.store.files import digest
@@ -34,25 +35,27 @@ def early_tests(config: Config, con: Connection | None = None) -> list[tuple[str
     return sorted(earliest.items())
 
 
-def withhold(con: Connection, config: Config, periods: Periods) -> Withheld:
-    """Also creates the view `fittable`: `events` without those."""
-    tests = early_tests(config, con)
+def withhold(events: Pieces, config: Config, periods: Periods) -> tuple[Withheld, Pieces]:
+    """Those, and the other events."""
+    con = events.con
+    if not (tests := early_tests(config, con)):
+        return Withheld(), events
     con.execute(
         "CREATE TABLE tested AS SELECT unnest(?::VARCHAR[]) AS entity, unnest(?::BIGINT[]) AS cutoff",
         [[entity for entity, _ in tests], [cutoff for _, cutoff in tests]],
     )
-    later = "ANTI JOIN tested ON tested.entity = events.entity AND time >= cutoff" if tests else ""
-    con.execute(f"CREATE VIEW fittable AS FROM events {later}")
-    if not tests:
-        return Withheld()
+    later = f"JOIN {events.shared('FROM tested')} tested ON tested.entity = events.entity AND time >= cutoff"
+    firsts = events.between(end=periods.test_start).each(
+        f"SELECT entity, min(time) AS time FROM events SEMI {later} GROUP BY entity"
+    )
+    entities = events.between(end=periods.test_end).regrouped(
+        "SELECT DISTINCT entity, hash(entity) AS hashed FROM events", "SELECT DISTINCT entity FROM events"
+    )
     found = con.execute(
-        f"""SELECT number, entity, since FROM (
-            SELECT entity, min(time) AS since FROM events JOIN tested USING (entity)
-            WHERE time >= cutoff AND time < {periods.test_start} GROUP BY entity
-        ) JOIN (
-            SELECT entity, row_number() OVER (ORDER BY entity) - 1 AS number
-            FROM events WHERE time < {periods.test_end} GROUP BY entity
-        ) USING (entity) ORDER BY number"""
+        f"""SELECT number, entity, since FROM (SELECT entity, min(time) AS since FROM {firsts} GROUP BY entity)
+        JOIN (SELECT entity, row_number() OVER (ORDER BY entity) - 1 AS number FROM {entities}) USING (entity)
+        ORDER BY number"""
     ).fetchall()
     numbers, names, since = (list(column) for column in zip(*found, strict=True)) if found else ([], [], [])
-    return Withheld(entities=numbers, since=since, digest=digest([names, since])[:16] if found else "")
+    withheld = Withheld(entities=numbers, since=since, digest=digest([names, since])[:16] if found else "")
+    return withheld, events.select(f"FROM events ANTI {later}")

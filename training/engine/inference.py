@@ -66,7 +66,7 @@ def event_inputs(sequences: Sequences, examples: Examples, chosen: np.ndarray) -
     return {
         "tokens": sequences.tokens.take(rows, axis=0),
         "values": sequences.values.take(rows, axis=0),
-        "context": examples.context.take(chosen, axis=0),
+        "context": examples.context[chosen],
     }
 
 

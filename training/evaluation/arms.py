@@ -9,6 +9,7 @@ from pydantic import BaseModel
 from scipy.optimize import minimize
 from scipy.special import expit
 
+from txnflow.training.cluster.executors import IN_TURN, Executor
 from txnflow.training.config.added import Added
 from txnflow.training.config.stages import Costs, EvaluateConfig
 from txnflow.training.config.targets import direction
@@ -139,14 +140,18 @@ class Arms:
 
 
 def choose(
-    logits: dict[str, np.ndarray], label: np.ndarray, entity_hash: np.ndarray, settings: EvaluateConfig
+    logits: dict[str, np.ndarray],
+    label: np.ndarray,
+    entity_hash: np.ndarray,
+    settings: EvaluateConfig,
+    tasks: Executor = IN_TURN,
 ) -> tuple[Choices, dict[str, Figures]]:
     """The choices, and each arm's figures."""
     if settings.choice == "cautious":
-        blends, share = fuse(logits, label, entity_hash)
+        blends, share = fuse(logits, label, entity_hash, tasks)
         scores = {arm: blend.probabilities(logits) for arm, blend in blends.items()}
         figures = {arm: headline(label, own) for arm, own in scores.items()}
-        shipped = arm_to_ship(share, "binary", "average_precision", label, scores, entity_hash)
+        shipped = arm_to_ship(share, "binary", "average_precision", label, scores, entity_hash, tasks)
     else:
         blends = {arm: fit_blend(logits, label, inputs) for arm, inputs in INPUTS.items()}
         figures = {arm: headline(label, out_of_fold(logits, label, entity_hash % FOLDS, INPUTS[arm])) for arm in INPUTS}
@@ -164,7 +169,9 @@ def best_arm(figures: dict[str, Figures], metric: str) -> str:
     )
 
 
-def fuse(logits: dict[str, np.ndarray], label: np.ndarray, entity_hash: np.ndarray) -> tuple[dict[str, Blend], float]:
+def fuse(
+    logits: dict[str, np.ndarray], label: np.ndarray, entity_hash: np.ndarray, tasks: Executor = IN_TURN
+) -> tuple[dict[str, Blend], float]:
     """Every arm's blend for a yes or no, and the network's share of `fused`."""
     blends = {name: fit_blend(logits, label, (name,)) for name in INPUTS["fused"]}
     network, trees = (blend.total(logits) for blend in blends.values())
@@ -173,7 +180,7 @@ def fuse(logits: dict[str, np.ndarray], label: np.ndarray, entity_hash: np.ndarr
     def losses_at(share: float) -> np.ndarray:
         return np.logaddexp(0, signs * (share * network + (1 - share) * trees))
 
-    share = network_share(losses_at, entity_hash, label == (label.mean() < 0.5))
+    share = network_share(losses_at, entity_hash, label == (label.mean() < 0.5), tasks)
     mixed = Blend.mixing(blends, share)
     whole = fit_blend({"": mixed.total(logits)}, label, ("",))
     weights = {name: whole.weights[""] * weight for name, weight in mixed.weights.items()}

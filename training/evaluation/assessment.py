@@ -5,10 +5,12 @@ Intervals resample entities: one entity's frauds come together, so events are no
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import permutations
 
 import numpy as np
 
+from txnflow.training.cluster.executors import IN_TURN, Executor
 from txnflow.training.config.stages import Costs, EvaluateConfig
 from txnflow.training.evaluation.events import Scored
 from txnflow.training.evaluation.metrics import (
@@ -75,7 +77,12 @@ def number_entities(entity: np.ndarray) -> np.ndarray:
 
 
 def resample(
-    meters: Mapping[str, Sequence[Meter]], label: np.ndarray, entity: np.ndarray, resamples: int, seed: int
+    meters: Mapping[str, Sequence[Meter]],
+    label: np.ndarray,
+    entity: np.ndarray,
+    resamples: int,
+    seed: int,
+    tasks: Executor = IN_TURN,
 ) -> dict[str, Measured]:
     """Each arm's metrics on the data itself, then on each resample. All arms see the same resamples."""
     entities = int(entity.max(initial=0)) + 1
@@ -87,14 +94,18 @@ def resample(
         return np.bincount(rng.integers(entities, size=entities), minlength=entities) if number else np.ones(entities)
 
     size = max(1, _CELLS // max(entities, int((label == 1).sum())))
-    blocks: dict[str, list[Measured]] = {arm: [] for arm in meters}
-    for start in range(0, resamples + 1, size):
-        numbers = range(start, min(start + size, resamples + 1))
-        weights = np.stack([draw(number) for number in numbers], axis=1, dtype=np.float64)
-        for arm, own in meters.items():
-            blocks[arm].append({name: values for meter in own for name, values in meter(weights).items()})
+    numbers = (range(start, min(start + size, resamples + 1)) for start in range(0, resamples + 1, size))
+    weights = (np.array([draw(number) for number in own], np.int32) for own in numbers)
+    blocks = list(tasks.map(partial(_measured, meters), weights))
     return {
-        arm: {name: np.concatenate([block[name] for block in own]) for name in own[0]} for arm, own in blocks.items()
+        arm: {name: np.concatenate([own[arm][name] for own in blocks]) for name in blocks[0][arm]} for arm in meters
+    }
+
+
+def _measured(meters: Mapping[str, Sequence[Meter]], draws: np.ndarray) -> dict[str, Measured]:
+    weights = np.ascontiguousarray(draws.T, np.float64)
+    return {
+        arm: {name: values for meter in own for name, values in meter(weights).items()} for arm, own in meters.items()
     }
 
 
@@ -106,20 +117,23 @@ class Assessment:
     resampled: dict[str, list[float | None]]
 
 
-def assess(events: Scored, settings: EvaluateConfig, costs: Costs | None) -> Assessment:
+def _meters(events: Scored, entity: np.ndarray, settings: EvaluateConfig, costs: Costs | None, arm: str) -> list[Meter]:
+    label, score = events.label, events.scores[arm]
+    return [
+        ranking_meter(label, score, entity, events.amount, settings.false_positive_rates),
+        review_meter(label, score, entity, events.time // DAY, settings.alerts_per_day),
+        threshold_meter(label, events.alerts[arm], entity, True),
+        calibration_meter(label, score * np.nan if arm == INCUMBENT else score, entity),  # which is no probability
+        *([cost_meter(spent(costs, events.alerts[arm], label, events.amount), entity)] if costs else []),
+    ]
+
+
+def assess(events: Scored, settings: EvaluateConfig, costs: Costs | None, tasks: Executor = IN_TURN) -> Assessment:
     label, entity = events.label, number_entities(events.entity)
-    meters = {
-        arm: [
-            ranking_meter(label, score, entity, events.amount, settings.false_positive_rates),
-            review_meter(label, score, entity, events.time // DAY, settings.alerts_per_day),
-            threshold_meter(label, events.alerts[arm], entity, True),
-            calibration_meter(label, score * np.nan if arm == INCUMBENT else score, entity),  # which is no probability
-            *([cost_meter(spent(costs, events.alerts[arm], label, events.amount), entity)] if costs else []),
-        ]
-        for arm, score in events.scores.items()
-    }
+    found_meters = tasks.map(partial(_meters, events, entity, settings, costs), events.scores)
+    meters = dict(zip(events.scores, found_meters, strict=True))
     # Not the run's seed: every run on the same test gets the same resamples, so a study can pair them.
-    draws = resample(meters, label, entity, settings.resamples, seed=0)
+    draws = resample(meters, label, entity, settings.resamples, 0, tasks)
 
     result = Assessment({}, {}, {arm: {} for arm in draws}, {})
     for arm, own in draws.items():

@@ -5,13 +5,15 @@ a small excerpt of validation that is rich in frauds, since each input costs a s
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
 
+from txnflow.training.cluster.executors import IN_TURN, Executor
 from txnflow.training.config.data import DataConfig
 from txnflow.training.config.stages import Costs
 from txnflow.training.evaluation.events import Scored, read_rows, unseen_before
@@ -37,6 +39,8 @@ _BUDGET = 600_000
 _MOST_ENTITIES = 400
 _FEWEST_ENTITIES = 20
 _ROWS_PER_ENTITY = 16
+Group = tuple[str, np.ndarray]
+"""A slice's name, and which events are in it."""
 
 
 def curve(events: Scored, arm: str) -> Curve:
@@ -66,34 +70,37 @@ def calibration_bins(events: Scored, arm: str) -> list[CalibrationBin]:
     ]
 
 
-def by_day(events: Scored, shipped: str) -> dict[int, Slice]:
+def by_day(events: Scored, shipped: str, tasks: Executor = IN_TURN) -> dict[int, Slice]:
     if not len(events.rows):
         return {}
     day = events.time // DAY
     length = -(-int(day.max() - day.min() + 1) // _MOST_SPANS)
     start = day - (day - day.min()) % length
     name = "day" if length == 1 else f"{length} days"
-    return {int(first) * DAY: measure_slice(name, events.only(start == first), shipped) for first in np.unique(start)}
+    firsts = np.unique(start).tolist()
+    found = measure_slices(events, shipped, ((name, start == first) for first in firsts), tasks)
+    return {first * DAY: own for first, own in zip(firsts, found, strict=True)}
 
 
-def slices(
-    prepared: Path, sequences: Sequences, periods: Periods, data: DataConfig, events: Scored, shipped: str
-) -> list[Slice]:
-    groups = _groups(prepared, sequences, periods, data, events) if len(events.rows) else ()
-    return [
-        measure_slice("All events", events, shipped),
-        *(measure_slice(name, events.only(which), shipped) for name, which in groups),
-    ]
+def measure_slices(events: Scored, shipped: str, groups: Iterable[Group], tasks: Executor) -> list[Slice]:
+    return list(tasks.map(partial(_measure_group, events, shipped), groups))
 
 
-def _groups(
-    prepared: Path, sequences: Sequences, periods: Periods, data: DataConfig, events: Scored
-) -> Iterator[tuple[str, np.ndarray]]:
+def _measure_group(events: Scored, shipped: str, group: Group) -> Slice:
+    return measure_slice(group[0], events.only(group[1]), shipped)
+
+
+def usual_groups(
+    prepared: Path, sequences: Sequences, periods: Periods, data: DataConfig, events: Scored, tasks: Executor
+) -> Iterator[Group]:
+    yield "All events", np.ones(len(events.rows), bool)
+    if not len(events.rows):
+        return
     first_row = np.searchsorted(sequences.entity, events.entity)
     yield "Entity not seen in training", sequences.time[first_row] >= periods.validation_start
     yield f"Fewer than {SHORT_HISTORY} earlier events", events.rows - first_row < SHORT_HISTORY
     for index, name in enumerate(data.counterparties):
-        unseen = unseen_before(prepared, sequences, f"p{index}", events.rows, periods.validation_start)
+        unseen = unseen_before(prepared, f"p{index}", events.rows, periods.validation_start, tasks)
         yield f"New {name}, not seen in training", unseen
     if events.amount is not None:
         # Round edges read better than exact quantiles.
@@ -180,6 +187,7 @@ def measure_reliance(
     events, asked = _excerpt(rng, sequences, examples, validation, entities, history)
     donors = rng.choice(validation, len(events))
     every = np.arange(len(asked.time))
+    theirs = examples.context[donors[asked.rows(every)]]
 
     def precision(events: Sequences, asked: Examples) -> float:
         return headline(asked.target, score(events, asked, every))["average_precision"] or 0.0
@@ -192,8 +200,8 @@ def measure_reliance(
         return precision(replace(events, tokens=tokens, values=values), asked)
 
     def without_context(columns: list[int]) -> float:
-        changed = asked.context.copy()
-        changed[:, columns] = examples.context[donors[asked.rows(every), None], columns]
+        changed = asked.context[every]
+        changed[:, columns] = theirs[:, columns]
         return precision(events, replace(asked, context=changed))
 
     whole = precision(events, asked)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Self
 
@@ -10,9 +11,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from txnflow.training.cluster.executors import Executor
 from txnflow.training.evaluation.results import Counts
+from txnflow.training.features.columns import open_columns
 from txnflow.training.features.periods import DAY, NEVER
-from txnflow.training.features.prepared import EVENTS, Examples, Sequences, places_between
+from txnflow.training.features.prepared import EVENTS, LABELS, Examples, Sequences, places_between
+from txnflow.training.features.segments import PLACE, SEGMENTS, Segments, events_file
 
 Scores = dict[str, np.ndarray]
 """Each arm's probabilities."""
@@ -56,29 +60,40 @@ class Scored:
 
 
 def read_rows(prepared: Path, rows: np.ndarray, columns: list[str]) -> pa.Table:
-    """Some columns of events.parquet at sorted rows."""
-    parts = [
-        part.take(rows[slice(*np.searchsorted(rows, [start, start + len(part)]))] - start)
-        for start, part in _parts(prepared, columns)
-    ]
-    return pa.concat_tables(parts)
+    """Some columns of the events as they were read."""
+    places = open_columns(prepared / LABELS).get(PLACE)
+    places = rows if places is None else places[rows]
+    order, parts = places.argsort(kind="stable"), list[pa.Table]()
+    places, start = places[order], 0
+    for file, group in _row_groups(prepared):
+        end = start + file.metadata.row_group(group).num_rows
+        if len(own := places[slice(*places.searchsorted([start, end]))]) or not parts:
+            parts.append(file.read_row_group(group, columns).take(own - start))
+        start = end
+    return pa.concat_tables(parts).take(order.argsort(kind="stable"))
 
 
 def read_amounts(prepared: Path, rows: np.ndarray) -> np.ndarray:
     return np.abs(read_rows(prepared, rows, ["n0"])["n0"].fill_null(0).to_numpy())
 
 
-def unseen_before(prepared: Path, sequences: Sequences, column: str, rows: np.ndarray, time: int) -> np.ndarray:
+def unseen_before(prepared: Path, column: str, rows: np.ndarray, time: int, tasks: Executor) -> np.ndarray:
     """Whether each row has a value in the column that no event before `time` had."""
-    values = read_rows(prepared, rows, [column])[column]
-    seen = pa.array([], values.type)
-    waiting: list[pa.Array] = []
-    for start, part in _parts(prepared, [column]):
-        waiting.append(pc.unique(part[column].filter(sequences.time[start : start + len(part)] < time)))
-        if sum(map(len, waiting)) > len(seen):  # merging only then keeps the whole pass linear
-            seen, waiting = pc.unique(pa.chunked_array([seen, *waiting])), []
-    known = pc.or_(pc.is_in(values, pa.concat_arrays([seen, *waiting])), values.is_null())
-    return ~known.to_numpy().astype(bool)
+    coded = read_rows(prepared, rows, [column])[column].combine_chunks().dictionary_encode()
+    seen = np.arange(len(coded.dictionary) + 1) == len(coded.dictionary)  # the last stands for no value
+    for found in tasks.map(partial(_seen, coded.dictionary, column, time), _files(prepared)):
+        seen[found] = True
+    return ~seen[coded.indices.fill_null(len(coded.dictionary)).to_numpy()]
+
+
+def _seen(values: pa.Array, column: str, time: int, file: Path) -> np.ndarray:
+    with pq.ParquetFile(file) as events:
+        parts = [
+            part[column].filter(part["time"].to_numpy() < time)
+            for part in events.iter_batches(columns=[column, "time"], use_threads=False)
+        ]
+    earlier = pc.unique(pa.chunked_array(parts))
+    return np.flatnonzero(pc.is_in(values, earlier).to_numpy(zero_copy_only=False))
 
 
 def known_compromised(sequences: Sequences, examples: Examples, events: Scored, since: int) -> np.ndarray:
@@ -104,10 +119,12 @@ def write_predictions(path: Path, prepared: Path, events: Scored, shipped: str, 
     pq.write_table(table.take(np.argsort(events.time, kind="stable")).combine_chunks(), path)
 
 
-def _parts(prepared: Path, columns: list[str]) -> Iterator[tuple[int, pa.Table]]:
-    with pq.ParquetFile(prepared / EVENTS) as file:
-        start = 0
-        for group in range(file.num_row_groups):
-            part = file.read_row_group(group, columns)
-            yield start, part
-            start += len(part)
+def _files(prepared: Path) -> list[Path]:
+    segments = Segments.read(prepared / SEGMENTS).rows if (prepared / SEGMENTS).exists() else []
+    return [prepared / name for name in [*map(events_file, range(len(segments)))] or [EVENTS]]
+
+
+def _row_groups(prepared: Path) -> Iterator[tuple[pq.ParquetFile, int]]:
+    for path in _files(prepared):
+        with pq.ParquetFile(path) as file:
+            yield from ((file, group) for group in range(file.num_row_groups))

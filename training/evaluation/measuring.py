@@ -1,11 +1,13 @@
 """From the test's scores and alerts to predictions.parquet, metrics.json and details.json."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Self
 
 import numpy as np
 
+from txnflow.training.cluster.executors import IN_TURN, Executor
 from txnflow.training.config import Config
 from txnflow.training.evaluation import breakdown
 from txnflow.training.evaluation.arms import Choices
@@ -72,7 +74,12 @@ class Fitting:
 
 
 def measure(
-    data: Prepared, config: Config, fitting: Fitting, test: Scored, groups: dict[str, np.ndarray] | None = None
+    data: Prepared,
+    config: Config,
+    fitting: Fitting,
+    test: Scored,
+    groups: dict[str, np.ndarray] | None = None,
+    tasks: Executor = IN_TURN,
 ) -> tuple[Metrics, Details]:
     """`groups` are further slices: by name, which of the test's events."""
     choices, shipped = fitting.choices, fitting.choices.shipped
@@ -84,10 +91,9 @@ def measure(
     if INCUMBENT in events.scores:  # it has no scale, so it gets as many alerts as the arm that ships
         alerts[INCUMBENT] = _highest(events.scores[INCUMBENT], int(alerts[shipped].sum()))
     events = replace(events, alerts=alerts)
-    found = assess(events, config.evaluate, choices.costs)
-    own_slices = [
-        breakdown.measure_slice(name, events.only(which[counted]), shipped) for name, which in (groups or {}).items()
-    ]
+    found = assess(events, config.evaluate, choices.costs, tasks)
+    own_groups = ((name, which[counted]) for name, which in (groups or {}).items())
+    usual_groups = breakdown.usual_groups(data.folder, data.sequences, data.periods, config.data, events, tasks)
     metrics = Metrics(
         shipped=shipped,
         threshold=choices.thresholds[shipped],
@@ -99,7 +105,7 @@ def measure(
         differences=found.differences,
         warnings=[],
         costs=choices.costs,
-        slices=own_slices,
+        slices=breakdown.measure_slices(events, shipped, own_groups, tasks),
         overlap=breakdown.overlap(events, shipped) if INCUMBENT in alerts else None,
     )
     metrics.warnings = list(dict.fromkeys([*fitting.warnings, *cautions(metrics)]))
@@ -108,10 +114,10 @@ def measure(
     end = int(events.time.max(initial=data.periods.test_start)) + (config.data.time_unit or HOUR)
     return metrics, Details(
         days=(min(data.periods.test_end, end) - data.periods.test_start) / DAY,
-        curves={arm: breakdown.curve(events, arm) for arm in events.scores},
+        curves=dict(zip(events.scores, tasks.map(partial(breakdown.curve, events), events.scores), strict=True)),
         calibration={arm: breakdown.calibration_bins(events, arm) for arm in events.scores if arm != INCUMBENT},
-        by_day=breakdown.by_day(events, shipped),
-        slices=breakdown.slices(data.folder, data.sequences, data.periods, config.data, events, shipped),
+        by_day=breakdown.by_day(events, shipped, tasks),
+        slices=breakdown.measure_slices(events, shipped, usual_groups, tasks),
         highest=highest,
         missed=missed,
         reliance=fitting.reliance,

@@ -115,8 +115,10 @@ def review_meter(label: np.ndarray, score: np.ndarray, entity: np.ndarray, day: 
     def measure(weights: np.ndarray) -> Measured:
         free = weights.copy()
         reviews, finds = np.zeros((2, weights.shape[1]))
-        for queue in queues:
-            waiting = free[who[queue]]
+        for whole in queues:
+            reached = k
+            while (waiting := free[who[queue := whole[:reached]]]).sum(0).min() < k and reached < len(whole):
+                reached *= 2
             reviewed = (k - waiting.cumsum(0) + waiting).clip(0, waiting)
             found = reviewed * guilty[queue, None]
             free[who[queue]] -= found

@@ -12,6 +12,7 @@ from datetime import timedelta
 from functools import cached_property
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from txnflow.training.config.values import format_duration
 from txnflow.training.features.periods import DAY, HOUR, NEVER, SECOND, microseconds
@@ -77,15 +78,19 @@ class ContextSpec:
 class Timeline:
     """Sorted (group, time) pairs, and where in them the past of each asking event begins and ends."""
 
-    def __init__(self, group: np.ndarray, time: np.ndarray, asking: GroupedEvents) -> None:
-        self._keys, self._asking = pairs(group, time), pairs(asking.group, asking.time)
+    def __init__(self, group: np.ndarray, time: np.ndarray, asking: GroupedEvents, stride: int) -> None:
+        self._keys, self.asking = pairs(group, time, stride), pairs(asking.group, asking.time, stride)
+        self._moment = 1 if stride else 1j
         self._now, self._time = asking.time, time if len(time) else np.zeros(1, np.int64)
         self._starts: dict[int, np.ndarray] = {}
-        self.end = self.start(0)
+
+    @cached_property
+    def end(self) -> np.ndarray:
+        return self.start(0)
 
     def start(self, span: int) -> np.ndarray:
         if span not in self._starts:
-            self._starts[span] = self._keys.searchsorted(self._asking - 1j * span)
+            self._starts[span] = self._keys.searchsorted(self.asking - self._moment * span)
         return self._starts[span]
 
     def total(self, running: np.ndarray, start: np.ndarray) -> np.ndarray:
@@ -98,9 +103,10 @@ class Timeline:
 class Past:
     """Some groups' events as the asking ones see them. What several features need is worked out once."""
 
-    def __init__(self, spec: ContextSpec, events: GroupedEvents, asking: GroupedEvents) -> None:
-        self.spec, self.events, self.asking = spec, events, asking
-        self.timeline = Timeline(events.group, events.time, asking)
+    def __init__(self, spec: ContextSpec, events: GroupedEvents, asking: GroupedEvents, stride: int = 0) -> None:
+        """`stride` is that of `pairs`. It changes no value."""
+        self.spec, self.events, self.asking, self.stride = spec, events, asking, stride
+        self.timeline = Timeline(events.group, events.time, asking, stride)
         self.own = _clipped(asking.amount)
         self.own_level = _log_amount(self.own)
 
@@ -108,10 +114,10 @@ class Past:
         frauds = (events.fraud_at <= events.time + (spec.label_delay + LATEST_REPORT)).nonzero()[0]
         source = np.concatenate([cleared, frauds])
         known = np.concatenate([events.cleared_at[cleared], events.fraud_at[frauds]])
-        order = pairs(events.group[source], known).argsort(kind="stable")  # at one time, frauds come last
+        order = pairs(events.group[source], known, stride).argsort(kind="stable")  # at one time, frauds come last
         self.source, self.is_fraud = source[order], order >= len(cleared)
         """For each label, in the order in which they became known: its event's place, and its verdict."""
-        self.labels = Timeline(events.group[self.source], known[order], asking)
+        self.labels = Timeline(events.group[self.source], known[order], asking, stride)
         self.frauds = running(self.is_fraud)
 
     @cached_property
@@ -119,8 +125,13 @@ class Past:
         return _Amounts(self.timeline, self.events.amount)
 
 
-def pairs(group: np.ndarray, time: np.ndarray) -> np.ndarray:
-    """numpy orders complex numbers by real part, then imaginary, which makes a binary search over two columns."""
+def pairs(group: np.ndarray, time: np.ndarray, stride: int = 0) -> np.ndarray:
+    """numpy orders complex numbers by real part, then imaginary, which makes a binary search over two columns.
+
+    With a `stride` that no two times are apart, they are integers, which is twice as fast.
+    """
+    if stride:
+        return group * stride + time
     found = np.empty(len(time), np.complex128)
     found.real, found.imag = group, time
     return found
@@ -259,14 +270,18 @@ def habit_names(fields: list[str]) -> list[str]:
 
 def habits(sequences: Sequences, rows: np.ndarray) -> Iterator[np.ndarray]:
     """[rows, habits], some at a time: each of the sorted rows beside its entity's last strictly earlier events."""
+    columns = sequences.entity, sequences.time, sequences.values, sequences.tokens
     for at in range(0, len(rows), _CHUNK):
         own = rows[at : at + _CHUNK]
         near = own - _BACK  # [1 + earlier events, rows], the row itself first
-        entity, time = (column.take(near, mode="clip") for column in (sequences.entity, sequences.time))
-        values, tokens = (
-            column.take(near, axis=0, mode="clip").transpose(2, 0, 1).copy()
-            for column in (sequences.values, sequences.tokens)
-        )
+        if len(own) == _CHUNK == own[-1] - own[0] + 1 and near[-1, 0] >= 0:  # consecutive rows need no copy for each
+            stretches = (column[near[-1, 0] : own[-1] + 1].T.copy() for column in columns)
+            entity, time, values, tokens = (sliding_window_view(one, len(own), -1)[..., ::-1, :] for one in stretches)
+        else:
+            entity, time = (column.take(near, mode="clip") for column in columns[:2])
+            values, tokens = (
+                column.take(near, axis=0, mode="clip").transpose(2, 0, 1).copy() for column in columns[2:]
+            )
         age = time[0] - time[1:]
         counts = (near[1:] >= 0) & (entity[1:] == entity[0]) & (age > 0) & (age <= HABIT_SPAN)
         first = np.where(tokens[0] == MISSING, np.float32("nan"), values[0])

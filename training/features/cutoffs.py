@@ -13,8 +13,8 @@ import numpy as np
 
 from txnflow.training.config.targets import Kind, Target
 from txnflow.training.features.attributes import Attributes
+from txnflow.training.features.columns import open_columns
 from txnflow.training.features.periods import DAY, PERIODS, PartCounts
-from txnflow.training.features.prepared import open_columns
 from txnflow.training.features.summaries import SummaryPlan
 from txnflow.training.features.windows import PADDING
 from txnflow.training.store.files import Document

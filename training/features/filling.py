@@ -6,59 +6,35 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from txnflow.training.features.context import GroupedEvents, Past, pairs
-from txnflow.training.features.passes import BY_ENTITY, Pass, context_names, described
-from txnflow.training.features.periods import NEVER, SECOND
-from txnflow.training.features.prepared import UNKNOWN
+from txnflow.training.features.context import LATEST_REPORT, GroupedEvents, Past, pairs
+from txnflow.training.features.passes import Pass, described
+from txnflow.training.features.periods import DAY, NEVER, SECOND
 from txnflow.training.features.tokenizer import LONGEST_GAP, MISSING, Tokenizer
 from txnflow.training.features.windows import spans
 
 BATCH_ROWS = 1 << 17
 _ASKING_AT_ONCE = 1 << 15
-_LABELS = {"label": "i1", "target": "i1", "reported": "i8", "entity_hash": "u4"}
 _TIMELINE = {"row": "i8", "time": "i8", "amount": "f8", "cleared_at": "i8", "fraud_at": "i8", "wanted": "u8"}
 Columns = dict[str, np.ndarray]
 
 
-def encode(
-    batches: Iterable[pa.RecordBatch], count: int, tokenizer: Tokenizer, context: list[Pass]
-) -> tuple[Columns, Columns, np.ndarray, np.ndarray]:
-    """From batches as `ordered_events` gives them: the columns of both files but the context; a timeline; attributes.
+def timeline_of(columns: Columns, chosen: np.ndarray) -> np.ndarray:
+    """A record for each chosen event.
 
-    A timeline has a record for each event. `wanted` says whether it gets context, or is only someone's past. `keys` has
-    a hash of the entity and of each counterparty, or 0 for none.
+    `wanted` says whether it gets context, or is only someone's past. `keys` has a hash of the entity and of each
+    counterparty, or 0 for none.
     """
-    attributes, keys = context[-1].attributes, 1 + max(column for each in context for column in each.key_columns)
-    inputs = {name: np.zeros(count, kind) for name, kind in sequence_layout(tokenizer).items()}
-    labels = {name: np.zeros(count, kind) for name, kind in _LABELS.items()}
-    timeline = np.zeros(count, [*_TIMELINE.items(), ("keys", "u8", (keys,))])
-    encoded, start = np.zeros((count, len(attributes.names) if attributes else 0), np.float32), 0
-    for batch, new_entity in starts_of_groups(batches, BY_ENTITY):
-        encode_fields(batch, new_entity, tokenizer, inputs, start)
-        rows = slice(start, start := start + len(batch))
-        for name in _LABELS:
-            labels[name][rows] = (
-                batch[name].fill_null(UNKNOWN).to_numpy() if name in ("label", "target") else batch[name]
-            )
-        for name in ("time", "cleared_at", "fraud_at", "wanted"):
-            timeline[name][rows] = batch[name].to_numpy()
-        with np.errstate(over="ignore"):
-            unit = tokenizer.amount_unit
-            timeline["amount"][rows] = batch["n0"].to_numpy(zero_copy_only=False) / unit if unit else np.nan
-        timeline["keys"][rows] = np.stack([batch[f"key{index}"] for index in range(keys)], axis=1)
-        if attributes:
-            encoded[rows] = attributes.encode(batch)
-    timeline["row"] = np.arange(count)
-    return inputs, labels, timeline, encoded
+    timeline = np.empty(len(chosen), [*_TIMELINE.items(), ("keys", "u8", columns["keys"].shape[1:])])
+    for name in (*_TIMELINE, "keys"):
+        timeline[name] = columns[name].take(chosen, axis=0)
+    return timeline
 
 
-def label_layout(context: list[Pass]) -> dict[str, np.dtype]:
-    layout = {name: np.dtype(kind) for name, kind in _LABELS.items()}
-    return layout | {"context": np.dtype(("f4", (len(context_names(context)),)))}
+def grouped_context(each: Pass, events: np.ndarray, asking: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Some at a time: places in `asking`, and their columns of the pass.
 
-
-def grouped_context(each: Pass, events: np.ndarray, asking: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The rows of `asking` that get the pass's columns, and those. Each timeline has whole groups, by row."""
+    Each timeline has whole groups. An entity's events are in order, and for a pass by pairs they come together.
+    """
     assert each.spec
     places, keys, group = _in_groups(asking, each.key_columns)
     theirs, their_group = places, group
@@ -77,8 +53,7 @@ def grouped_context(each: Pass, events: np.ndarray, asking: np.ndarray) -> tuple
         columns = (np.ascontiguousarray(own[name]) for name in ("time", "amount", "cleared_at", "fraud_at"))
         return GroupedEvents(group, *columns, own["keys"].take(each.others, axis=1))  # type: ignore[call-arg]
 
-    ordered = np.sort(places)
-    values, start, size = np.empty((len(places), len(each.names)), np.float32), 0, _ASKING_AT_ONCE
+    start, size = 0, _ASKING_AT_ONCE
     while start < len(places):
         part = slice(start, start := start + size)
         opens = np.flatnonzero(np.diff(group[part], prepend=-1))
@@ -89,12 +64,17 @@ def grouped_context(each: Pass, events: np.ndarray, asking: np.ndarray) -> tuple
         past = np.sort(
             np.concatenate([older[events["fraud_at"][theirs[older]] < NEVER], spans(since, end)]), kind="stable"
         )
-        seen = Past(
-            each.spec, grouped(events, theirs[past], their_group[past]), grouped(asking, places[part], group[part])
-        )
-        values[ordered.searchsorted(places[part])] = described(each.parts, seen)
+        lowest, stride = group[part][0], _stride(each, first, last, group[part][-1] - group[part][0])
+        theirs_then = grouped(events, theirs[past], their_group[past] - lowest)
+        seen = Past(each.spec, theirs_then, grouped(asking, places[part], group[part] - lowest), stride)
+        yield places[part], described(each.parts, seen)
         size = max(_ASKING_AT_ONCE, len(past) // 4)  # else a very busy group would have its past gone over too often
-    return asking["row"][ordered], values
+
+
+def _stride(each: Pass, first: np.ndarray, last: np.ndarray, groups: int) -> int:
+    """For `pairs`: beyond all times that the pass looks up for events between those, or 0 if that would overflow."""
+    stride = int(last.max() - first.min()) + 2 * (each.reach + each.late_reach + LATEST_REPORT + DAY)
+    return stride if (int(groups) + 1) * stride < NEVER else 0
 
 
 def _in_groups(timeline: np.ndarray, columns: list[int]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -128,32 +108,39 @@ def sequence_layout(tokenizer: Tokenizer) -> dict[str, np.dtype]:
 
 
 def encode_fields(
-    batch: pa.RecordBatch,
-    new_entity: np.ndarray,
-    tokenizer: Tokenizer,
-    columns: dict[str, np.ndarray],
-    start: int,
+    batch: pa.RecordBatch, new_entity: np.ndarray, tokenizer: Tokenizer, columns: Columns, start: int
 ) -> None:
-    """Fill in the columns of `Sequences`, from row `start` on."""
+    """Fill in the columns of `Sequences` but `entity`, from row `start` on."""
     rows = slice(start, start + len(batch))
-    columns["time"][rows] = time = batch["time"].to_numpy()
-    columns["entity"][rows] = (columns["entity"][start - 1] if start else -1) + np.cumsum(new_entity)
+    own = own_fields(batch, tokenizer)
+    fill_gaps(own, columns["time"][max(start - 1, 0)], new_entity, tokenizer)
+    for name, values in own.items():
+        columns[name][rows] = values
 
-    gap = np.diff(time, prepend=columns["time"][max(start - 1, 0)])
-    numbers = [batch[f"n{index}"].to_numpy(zero_copy_only=False) for index in range(len(tokenizer.numbers) - 1)]
-    numbers.append(gaps(gap, new_entity))
 
-    tokens = [field.tokens(column) for field, column in zip(tokenizer.numbers, numbers, strict=True)]
+def own_fields(batch: pa.RecordBatch, tokenizer: Tokenizer) -> Columns:
+    """`time`, `tokens` and `values`, as far as no other event has a part in them: the gap is left missing."""
+    time, layout = batch["time"].to_numpy(), sequence_layout(tokenizer)
+    tokens, values = np.zeros(len(batch), layout["tokens"]), np.zeros(len(batch), layout["values"])
+    for index, field in enumerate(tokenizer.numbers[:-1]):
+        numbers = batch[f"n{index}"].to_numpy(zero_copy_only=False)
+        tokens[:, index], values[:, index] = field.tokens(numbers), field.values(numbers)
     for index, category in enumerate(tokenizer.categories):
         text = batch[f"c{index}"]
         frequent = pc.index_in(text, pa.array(category.values, text.type)).fill_null(-1).to_numpy()
         bucket = batch[f"hash{index}"].fill_null(0).to_numpy() % category.buckets
         token = 1 + np.where(frequent >= 0, frequent, len(category.values) + bucket)
-        tokens.append(np.where(text.is_null().to_numpy(zero_copy_only=False), MISSING, token))
-    tokens += [field.tokens(time) for field in tokenizer.calendar]
-    columns["tokens"][rows] = np.stack(tokens, axis=1)
-    values = [field.values(column) for field, column in zip(tokenizer.numbers, numbers, strict=True)]
-    columns["values"][rows] = np.stack(values, axis=1)
+        is_missing = text.is_null().to_numpy(zero_copy_only=False)
+        tokens[:, len(tokenizer.numbers) + index] = np.where(is_missing, MISSING, token)
+    for index, calendar in enumerate(tokenizer.calendar, -len(tokenizer.calendar)):
+        tokens[:, index] = calendar.tokens(time)
+    return {"time": time, "tokens": tokens, "values": values}
+
+
+def fill_gaps(columns: Columns, time_before: int, new_entity: np.ndarray, tokenizer: Tokenizer) -> None:
+    found, index = gaps(np.diff(columns["time"], prepend=time_before), new_entity), len(tokenizer.numbers) - 1
+    columns["tokens"][:, index] = tokenizer.numbers[-1].tokens(found)
+    columns["values"][:, index] = tokenizer.numbers[-1].values(found)
 
 
 def gaps(since_the_last: np.ndarray, new_entity: np.ndarray) -> np.ndarray:

@@ -12,23 +12,19 @@ attributes.json   how `data.attributes` become context, if there are any
 withheld.json     the events that pretraining must pass over, if there are any
 joins/            what was read of each side table
 
-An Arrow file is one record batch without nulls, so each column is a numpy array over a memory map.
+A large table has the context and events.parquet in segments instead: see `segments`.
 """
 
-import io
-import math
-import mmap
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
 
 import numpy as np
-import pyarrow as pa
 from pydantic import BaseModel
 
-from txnflow.training.errors import FormatError
+from txnflow.training.features.columns import open_columns
 from txnflow.training.features.periods import NEVER
+from txnflow.training.features.segments import PLACE, Context, SegmentedContext
 from txnflow.training.store.files import Document
 
 TOKENIZER = "tokenizer.json"
@@ -41,7 +37,6 @@ WITHHELD = "withheld.json"
 JOINS = "joins"
 UNKNOWN = -1
 _CHUNK = 1 << 20
-FORMAT = 1
 
 
 @dataclass(frozen=True)
@@ -80,20 +75,18 @@ class Examples:
     """[examples] int64: where `label` is 1, when that became known."""
     entity_hash: np.ndarray
     """[examples] uint32 from the entity's name alone, for folds that other entities cannot disturb."""
-    context: np.ndarray
+    context: Context
     """[examples, context features] float32, of order one, NaN where there is nothing to know."""
     row: np.ndarray | None = None
     """[examples]: the last event that each may see. None where every event is an example, which saves an array."""
 
     @classmethod
     def open(cls, folder: Path) -> "Examples":
-        return cls.of_events(Sequences.open(folder), open_columns(folder / LABELS))
-
-    @classmethod
-    def of_events(cls, sequences: Sequences, columns: dict[str, np.ndarray]) -> "Examples":
-        """From the columns of labels.arrow."""
-        names = ("label", "target", "reported", "entity_hash", "context")
-        return cls(sequences.time, *(columns[name] for name in names))
+        own = open_columns(folder / LABELS)
+        context: Context = SegmentedContext(folder, own) if PLACE in own else own["context"]
+        return cls(
+            Sequences.open(folder).time, own["label"], own["target"], own["reported"], own["entity_hash"], context
+        )
 
     def rows(self, chosen: np.ndarray) -> np.ndarray:
         return chosen if self.row is None else self.row[chosen]
@@ -163,67 +156,3 @@ class Withheld(Document):
         found = np.full(entities, NEVER)
         found[self.entities] = self.since
         return found
-
-
-def create_columns(path: Path, rows: int, layout: dict[str, np.dtype], sparse: bool = False) -> dict[str, np.ndarray]:
-    """Writable columns of zeros. A dtype with a shape, such as `(float32, (3,))`, makes a matrix.
-
-    The zeros are really written, so a full disk is an error here and not a bus error later. Those of a `sparse` file
-    are not, and it is for `write_rows` alone.
-    """
-    arrays, zeros = {}, []
-    for name, dtype in layout.items():
-        # Pages of a private anonymous map that are only read take no memory.
-        pages = mmap.mmap(-1, max(1, rows * dtype.itemsize), mmap.MAP_PRIVATE, mmap.PROT_READ)
-        zeros.append(pa.py_buffer(pages))
-        count, kind = rows * math.prod(dtype.shape), pa.from_numpy_dtype(dtype.base)
-        flat = pa.Array.from_buffers(kind, count, [None, zeros[-1]])
-        arrays[name] = pa.FixedSizeListArray.from_arrays(flat, dtype.shape[0]) if dtype.shape else flat
-    batch = pa.record_batch(arrays, metadata={"format": str(FORMAT)})
-    options = pa.ipc.IpcWriteOptions(allow_64bit=True)
-    with _Skipping(path, zeros * sparse) as file, pa.ipc.new_file(file, batch.schema, options=options) as writer:
-        writer.write_batch(batch)
-    return open_columns(path, "r" if sparse else "r+")
-
-
-class _Skipping(io.BufferedWriter):
-    """A file with holes in the place of some buffers."""
-
-    def __init__(self, path: Path, buffers: list[pa.Buffer]) -> None:
-        super().__init__(io.FileIO(path, "w"))
-        self._skipped = {buffer.address for buffer in buffers}
-
-    def write(self, data: Any) -> int:
-        if pa.py_buffer(data).address not in self._skipped:
-            return super().write(data)
-        self.seek(len(data), io.SEEK_CUR)
-        return len(data)
-
-
-def write_rows(path: Path, start: int, columns: dict[str, np.ndarray]) -> None:
-    """Not through a map: over a network, two machines that write to one page would undo each other."""
-    mapped = np.memmap(path, np.uint8, "r")
-    places = _columns_of(path, np.asarray(mapped))
-    with path.open("r+b") as file:
-        for name, values in columns.items():
-            file.seek(places[name].ctypes.data - mapped.ctypes.data + start * places[name].strides[0])
-            file.write(np.ascontiguousarray(values, places[name].dtype).data)
-
-
-def open_columns(path: Path, mode: Literal["r", "r+"] = "r") -> dict[str, np.ndarray]:
-    return _columns_of(path, np.asarray(np.memmap(path, np.uint8, mode)))
-
-
-def _columns_of(path: Path, mapped: np.ndarray) -> dict[str, np.ndarray]:
-    whole = pa.py_buffer(mapped)
-    batch = pa.ipc.open_file(whole).get_batch(0)
-    if (found := int(batch.schema.metadata[b"format"])) > FORMAT:
-        raise FormatError(f"{path} has format {found}, and this txnflow reads up to {FORMAT}. Upgrade txnflow.")
-    columns = {}
-    for name, column in zip(batch.schema.names, batch.columns, strict=True):
-        is_matrix = pa.types.is_fixed_size_list(column.type)
-        flat = (column.values if is_matrix else column).to_numpy()
-        start = flat.ctypes.data - whole.address
-        view = mapped[start : start + flat.nbytes].view(flat.dtype)
-        columns[name] = view.reshape(len(column), column.type.list_size) if is_matrix else view
-    return columns

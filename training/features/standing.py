@@ -13,13 +13,14 @@ from txnflow.training.features.context import (
     Features,
     GroupedEvents,
     Past,
+    Timeline,
     activity,
     against_the_mean,
     pairs,
     recency,
     verdicts,
 )
-from txnflow.training.features.periods import DAY
+from txnflow.training.features.periods import DAY, NEVER
 from txnflow.training.store.files import Document
 
 CONTEXT = "context.json"
@@ -96,7 +97,8 @@ class ContextPlan(Document):
                 events = (
                     past.events[np.isin(past.events.group, past.asking.group[~busy])] if some_are_busy else past.events
                 )
-                found[:, ~busy] = _distinct(events, column, past.asking[~busy], [span for _, span in spec.spans])
+                spans = [span for _, span in spec.spans]
+                found[:, ~busy] = _distinct(events, column, past.asking[~busy], spans, past.stride)
             for (name, _), count in zip(spec.spans[:filling], found, strict=False):
                 yield f"distinct {other} in {name}", np.log1p(count)
             yield f"distinct {other} per event", found[-1] / (line.end - line.start(spec.longest) + 1)
@@ -109,19 +111,21 @@ class ContextPlan(Document):
             yield "amount over their mean", against_the_mean(past) * is_quiet
 
 
-def _distinct(events: GroupedEvents, column: int, asking: GroupedEvents, spans: list[int]) -> list[np.ndarray]:
+def _distinct(
+    events: GroupedEvents, column: int, asking: GroupedEvents, spans: list[int], stride: int
+) -> list[np.ndarray]:
     """For each span, how many values of a column of `others` the group had in it. 0 is no value.
 
     An event counts while it is in the span and the one before it with its value is not.
     """
     present = events.others[:, column].nonzero()[0]
     group, time, values = events.group[present], events.time[present], events.others[present, column]
-    order, before = np.lexsort((values, group)), np.full(len(time), -np.inf)
+    order, before = np.lexsort((values, group)), np.full(len(time), -NEVER)
     later, earlier = order[1:], order[:-1]
     repeats = (group[later] == group[earlier]) & (values[later] == values[earlier])
     before[later[repeats]] = time[earlier[repeats]]
-    keys, now, found = pairs(group, time), pairs(asking.group, asking.time), []
+    line, found = Timeline(group, time, asking, stride), []
     for span in spans:
-        begun = np.sort(pairs(group, np.maximum(time, before + span)), kind="stable")
-        found.append(begun.searchsorted(now) - keys.searchsorted(now - 1j * span))
+        begun = np.sort(pairs(group, np.maximum(time, before + span), stride), kind="quicksort" if stride else "stable")
+        found.append(begun.searchsorted(line.asking) - line.start(span))
     return found

@@ -69,7 +69,7 @@ class CategoryField(BaseModel):
         return 1 + len(self.values) + self.buckets
 
     def tokens(self, texts: Sequence[str | None]) -> list[int]:
-        """For a few. `encode_fields` gives the same of a table."""
+        """For a few. `own_fields` gives the same of a table."""
         found = {
             text: self._known[text]
             if text in self._known

@@ -13,6 +13,7 @@ from pydantic import BaseModel
 
 from txnflow.training.features.periods import DAY, HOUR, Periods
 from txnflow.training.features.prepared import Sequences
+from txnflow.training.features.segments import Context
 from txnflow.training.features.tokenizer import MISSING, CategoryField, Field, Tokenizer
 from txnflow.training.store.files import Document
 
@@ -114,7 +115,7 @@ class Sample:
 
     @classmethod
     def of(
-        cls, tokenizer: Tokenizer, sequences: Sequences, context: np.ndarray, names: list[str], rows: np.ndarray
+        cls, tokenizer: Tokenizer, sequences: Sequences, context: Context, names: list[str], rows: np.ndarray
     ) -> "Sample":
         tokens = np.where((found := sequences.tokens[rows]) == MISSING, np.nan, found).T
         fields = {field.name: tokens[index] for index, field in enumerate(_judged(tokenizer))}

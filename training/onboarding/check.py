@@ -108,7 +108,7 @@ def check_data(config: Config, rejects: Path | None = None) -> CheckResult:
             periods=period_checks,
             joins=loaded.joins,
             bad_rows_file=rejects if rejects and rejects.exists() else None,
-            warnings=[*loaded.warnings, *stray_events(con, data), *too_little, *label_doubts(con, data, loaded)],
+            warnings=[*loaded.warnings, *stray_events(loaded.events, data), *too_little, *label_doubts(data, loaded)],
         )
         result.warnings += _doubts(result, data)
         for name, role, field in columns if positives else ():
@@ -152,7 +152,7 @@ def _check_periods(
         periods = plan_periods(data, config.split, loaded.first_time, loaded.last_time)
     except DataError as error:
         return None, {}, [str(error)]
-    counts = count_periods(con, config, periods, as_of)
+    counts = count_periods(loaded.events, config, periods, as_of)
     checks = {}
     for name, count in counts.items():
         start, end = (show_time(time, data.time_unit) for time in periods.bounds(name))

@@ -48,7 +48,7 @@ def draft_config(path: str, folder: Path, overrides: Sequence[str] = ()) -> Draf
             _propose_roles(draft, table)
         loaded = _try_out(draft, con)
         if draft.data.get("label") or draft.data.get("label_file"):
-            propose_delay(draft, con, loaded)
+            propose_delay(draft, loaded)
         else:
             propose_targets(draft, con, loaded)
         propose_split(draft, con, parse_config({"data": draft.data}).data, loaded)

@@ -22,9 +22,9 @@ _CUTS = 60
 _SHARES = (0.6, 0.2, 0.2)
 
 
-def propose_delay(draft: Draft, con: Connection, loaded: Loaded) -> None:
+def propose_delay(draft: Draft, loaded: Loaded) -> None:
     """What the label file shows, else a week; but a shorter one if too little of the history would be left."""
-    span, lags = loaded.last_time - loaded.first_time, Lags.of(con)
+    span, lags = loaded.last_time - loaded.first_time, Lags.of(loaded.events)
     if lags.enough and 3 * microseconds(lags.covering()) <= span:
         draft.propose("label_delay", format_duration(lags.covering()), "95% of the frauds were reported by then")
         return
@@ -35,7 +35,7 @@ def propose_delay(draft: Draft, con: Connection, loaded: Loaded) -> None:
 
 def propose_split(draft: Draft, con: Connection, data: DataConfig, loaded: Loaded) -> None:
     """Needs the table `events`. The split that targets call for is only checked."""
-    draft.warnings += [*stray_events(con, data), *label_doubts(con, data, loaded)]
+    draft.warnings += [*stray_events(loaded.events, data), *label_doubts(data, loaded)]
     as_of = labels_as_of(data, loaded.last_time)
     best, reasons = None, []
     for split in [draft.split] if draft.split else _candidates(con, data, loaded):
@@ -45,7 +45,7 @@ def propose_split(draft: Draft, con: Connection, data: DataConfig, loaded: Loade
         except (DataError, ConfigError) as error:
             reasons.append(str(error))
             continue
-        counts = count_periods(con, config, periods, as_of)
+        counts = count_periods(loaded.events, config, periods, as_of)
         if problems := shortfalls(counts, data.labelled):
             reasons += problems
         elif not data.labelled or counts["test"].positives:

@@ -30,6 +30,7 @@ from txnflow.training.store.job import (
 )
 from txnflow.training.store.manifest import MANIFEST, Manifest, Parent, files_under, read_manifest, seal, verify
 from txnflow.training.store.outline import CHECKPOINTS
+from txnflow.training.store.shelf import SHELF
 
 OnLive = Callable[[Live], None]
 _POLL = 0.2
@@ -156,11 +157,11 @@ def execute(plan: Plan, on_live: OnLive | None = None) -> StageResult | None:
 
 
 def _clear(plan: Plan) -> None:
-    """Of an earlier attempt, a stage that trains keeps all, and any other its finished partitions."""
+    """Of an earlier attempt, a stage that trains keeps all, and any other what its tasks finished."""
     (plan.folder / MANIFEST).unlink(missing_ok=True)
     plan.folder.mkdir(parents=True, exist_ok=True)
     for path in [] if plan.definition.trains else list(plan.folder.iterdir()):
-        if path.name != UNFINISHED:
+        if path.name not in (UNFINISHED, SHELF):
             shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink()
 
 
@@ -186,7 +187,8 @@ def _seal(plan: Plan, outcome: Outcome, warnings: list[str]) -> StageResult:
         fingerprints=outcome.fingerprints,
         warnings=outcome.warnings,
     )
-    seal(plan.folder, manifest, [name for name in files_under(plan.folder) if not name.startswith(f"{CHECKPOINTS}/")])
+    files = [name for name in files_under(plan.folder) if not name.startswith(f"{CHECKPOINTS}/")]
+    seal(plan.folder, manifest, files, outcome.checksums)
     (plan.folder / LIVE).unlink(missing_ok=True)
     warnings = list(dict.fromkeys([*warnings, *outcome.warnings]))
     return StageResult(status=outcome.status, key=plan.key, path=plan.folder, warnings=warnings)

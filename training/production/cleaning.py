@@ -144,5 +144,6 @@ def _size(folder: Path) -> int:
     for root, _, names in os.walk(folder):
         for name in names:
             with suppress(FileNotFoundError):
-                total += Path(root, name).lstat().st_size
+                status = Path(root, name).lstat()
+                total += status.st_size // max(status.st_nlink, 1)  # stages share files by hard links
     return total

@@ -22,6 +22,7 @@ from txnflow.training.sources.database import Connection, one
 from txnflow.training.sources.events import Loaded, load_events
 from txnflow.training.sources.headers import match_columns, quoted
 from txnflow.training.sources.labels import apply_label_file, open_label_file
+from txnflow.training.sources.pieces import Pieces
 from txnflow.training.sources.source import Files, Source, table_suffix
 from txnflow.training.sources.table import BadRows
 
@@ -232,7 +233,7 @@ def _apply_labels(con: Connection, data: DataConfig, source: Source, formats: di
         bad_rows = BadRows(data.on_bad_rows == "skip", None)
         order = formats.get("known_at") or formats.get("time")
         listed = data.model_copy(update={"label_file": listing})
-        return apply_label_file(table, "merged", listed, bad_rows, order, scoring=True)[0]
+        return apply_label_file(table, Pieces.whole(con, "merged"), listed, bad_rows, order, scoring=True)[0]
 
 
 def label_listing(con: Connection, data: DataConfig, source: Source) -> LabelFile:

@@ -18,17 +18,21 @@ from txnflow.training.cluster.executors import executor
 from txnflow.training.config import Config
 from txnflow.training.config.data import Attributes
 from txnflow.training.config.root import RuntimeConfig
-from txnflow.training.encoding.events import Selection
 from txnflow.training.encoding.labelling import keeps_labels
 from txnflow.training.encoding.partitions import encode_events
+from txnflow.training.encoding.segments import Selection, sort_into_segments
+from txnflow.training.encoding.tasks import Encoding
 from txnflow.training.evaluation.policy import Policy
+from txnflow.training.features.columns import create_columns
 from txnflow.training.features.passes import context_names, history_needed, passes
-from txnflow.training.features.prepared import EVENTS, Examples, Sequences, create_columns
+from txnflow.training.features.prepared import EVENTS, Examples, Sequences
 from txnflow.training.features.usual import MOST_ROWS, Sample
 from txnflow.training.scoring import coverage
 from txnflow.training.scoring.doubts import Doubts
 from txnflow.training.scoring.gathering import Gathered, Request, gather, select_past
 from txnflow.training.sources.database import Connection, connect, one
+from txnflow.training.sources.pieces import Piece, Pieces
+from txnflow.training.sources.spread import spreading
 from txnflow.training.store.job import Watcher
 
 SCORE, EMBEDDING = "score", "embedding"
@@ -133,7 +137,11 @@ def run_model(model: StoredModel, config: Config, request: Request, column: str,
         select_past(con, config, context)
         (encoded,) = one(con, "SELECT count(*) FROM events")
         selection = Selection(in_context=keeps_labels(config), wanted="position >= 0" if column == SCORE else "false")
-        encode_events(con, config, tokenizer, context, folder, selection, tasks, on_progress)
+        with spreading(con, tasks, folder) as spread:
+            events = Pieces(con, [Piece(f"FROM {spread.shared('FROM events')}")], spread)
+            con.execute("DROP TABLE events")
+            segments = sort_into_segments(events, config.data, tokenizer, selection, as_one=True)
+            encode_events(Encoding(config, tokenizer, context, selection), events, segments, folder, on_progress)
 
         sequences, examples = Sequences.open(folder), Examples.open(folder)
         values, done = create_columns(folder / "results.arrow", found.rows, {column: kind})[column], 0

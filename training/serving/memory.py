@@ -185,7 +185,8 @@ class Memory:
                 own += members
         assert passes[0].spec
         counted = np.array(others, np.int64).reshape(len(others), self._parties)
-        values = described(self._parts, Past(passes[0].spec, *(self._grouped(own, counted) for own in (pasts, asked))))
+        seen = Past(passes[0].spec, self._grouped(pasts, counted), self._grouped(asked, counted))
+        values = described(self._parts, seen)
         found, start = [], 0
         for own, columns in zip(places, self._columns, strict=False):
             found.append(np.full((len(rows), len(columns)), np.nan, np.float32))

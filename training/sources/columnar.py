@@ -27,7 +27,8 @@ class ParquetScan:
     """Some columns of a file, in a form that DuckDB reads in place."""
 
     path: Path
-    rows: int
+    groups: list[int]
+    """The rows in each of the stretches that can be read alone."""
     columns: tuple[tuple[str, str], ...]
     """The name in `path` and the Arrow type of each."""
 
@@ -45,21 +46,23 @@ def scan_columns(file: PlainFile, picks: Sequence[int]) -> ParquetScan:
     with _reading(file):
         if file.kind == "parquet":
             with pq.ParquetFile(file.path) as parquet:
-                top, rows = parquet.schema_arrow.names, parquet.metadata.num_rows
+                top, footer = parquet.schema_arrow.names, parquet.metadata
             distinct = {name.lower() for name in top if "\0" not in name} - _ADDED_BY_DUCKDB
             chosen = tuple((columns[pick][0], str(columns[pick][1])) for pick in picks)
             if len(distinct) == len(top) and all(name in top for name, _ in chosen):
-                return ParquetScan(file.path, rows, chosen)
+                return ParquetScan(
+                    file.path, [footer.row_group(at).num_rows for at in range(footer.num_row_groups)], chosen
+                )
 
         schema = pa.schema([(f"c{index}", _storable(columns[pick][1])) for index, pick in enumerate(picks)])
-        copy, rows = file.path.with_suffix(".parquet"), 0
+        copy, groups = file.path.with_suffix(".parquet"), []
         with pq.ParquetWriter(copy, schema) as writer:
             for batch in _batches(file):
                 table = _flat(pa.Table.from_batches([batch])).select(picks)
                 arrays = [_plain(file.name, *column) for column in zip(table.column_names, table.columns, strict=True)]
                 writer.write_table(pa.table(arrays, schema=schema), row_group_size=1 << 17)
-                rows += len(batch)
-    return ParquetScan(copy, rows, tuple((column.name, str(column.type)) for column in schema))
+                groups.append(len(batch))
+    return ParquetScan(copy, groups, tuple((column.name, str(column.type)) for column in schema))
 
 
 @contextmanager
@@ -89,7 +92,7 @@ def open_memory(
         columns = dict(zip(wanted, map(Column, values, kinds), strict=True))
         query = f"SELECT *, NULL::VARCHAR AS problem, NULL::VARCHAR AS unsplit FROM {copy}"
         batch = Batch(query, columns, has_nulls=True)
-        warnings = [] if names else [f"{name} is empty."]
+        notes = {} if names else {name: f"{name} is empty."}
         yield Table(
             con,
             name,
@@ -97,7 +100,7 @@ def open_memory(
             [batch],
             len(given),
             True,
-            warnings,
+            notes,
             names,
             lambda row: (name, "row", row + 1),
             absent=frozenset(absent),

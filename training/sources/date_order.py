@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from itertools import chain
 
 import duckdb
 
@@ -111,11 +112,10 @@ def _survey(table: Table, time: TimeColumns) -> tuple[Counter[str], dict[str, tu
     """For each numeric date, and for `none`, `number` and `other`: its count, and its first position and text."""
     counts: Counter[str] = Counter()
     first: dict[str, tuple[int, str]] = {}
-    for batch in table.batches:
-        if not is_typed(batch, time):
-            for shape, count, example in table.con.execute(_shapes(Reading(batch), time)).fetchall():
-                counts[shape] += count
-                first[shape] = min(example, first.get(shape, example))
+    queries = [_shapes(Reading(batch), time) for batch in table.batches if not is_typed(batch, time)]
+    for shape, count, position, text in chain.from_iterable(table.ask(queries)):
+        counts[shape] += count
+        first[shape] = min((position, text), first.get(shape, (position, text)))
     return counts, first
 
 
@@ -179,7 +179,7 @@ def _shapes(reading: Reading, time: TimeColumns) -> str:
             ELSE coalesce(nullif(regexp_extract({text}, '{NUMERIC_DATE}', 1), ''), 'other') END"""
     )
     query = reading.select(f"{shape} AS shape", "count(*)", f"min(position), arg_min({text}, position)")
-    return f"SELECT #1, #2, (#3, #4) FROM ({query} GROUP BY 1)"
+    return f"{query} GROUP BY 1"
 
 
 def _check_pattern(con: Connection, time: TimeColumns) -> None:

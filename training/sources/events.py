@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 from txnflow.training.config.data import DataConfig
@@ -13,8 +14,10 @@ from txnflow.training.sources.date_order import date_order, doubt_order
 from txnflow.training.sources.headers import match_columns, quoted
 from txnflow.training.sources.joins import Joined, Joining, divide_columns, open_sides
 from txnflow.training.sources.labels import apply_label_file, open_label_file, read_label
-from txnflow.training.sources.source import Source, checksums_of, sources_of
+from txnflow.training.sources.pieces import Piece, Pieces
+from txnflow.training.sources.source import Files, Source, checksums_of, sources_of
 from txnflow.training.sources.spellings import spelt_by_file
+from txnflow.training.sources.spread import Spread
 from txnflow.training.sources.table import BadRows, Reading, Table, fill
 from txnflow.training.sources.text import read_key
 from txnflow.training.sources.times import TimeColumns, read_time
@@ -28,6 +31,7 @@ class RepeatedIds(DataError):
 
 @dataclass(frozen=True)
 class Loaded:
+    events: Pieces
     rows: int
     skipped: int
     first_time: int
@@ -53,6 +57,7 @@ def load_events(
     scoring: bool = False,
     formats: Mapping[str, str] | None = None,
     copies: Path | None = None,
+    spread: Spread | None = None,
 ) -> Loaded:
     """Create `table`, whose rows are in no promised order:
 
@@ -69,18 +74,21 @@ def load_events(
     `given` is read in place of the config's table and label file. `rejects` is written only if rows are skipped.
     `formats`, from an earlier `Loaded`, settles what these files leave ambiguous, and says which text is missing.
     With `scoring`, a file may lack the label column or have no rows, and a label file may list other events.
-    `copies` is a folder for what was read of the side tables.
+    `copies` is a folder for what was read of the side tables. With `spread` there is no such table in `con`, and
+    tasks read the config's files into pieces.
     """
-    target, fallback = identifier(table), formats or {}
+    fallback, files = formats or {}, Files.of(data)
     bad_rows = BadRows(data.on_bad_rows == "skip", rejects)
-    sources = sources_of(data) | ({"data": given} if given else {})
+    sources = sources_of(data) | {"data": given or files}
     with open_sides(con, data) as sides, ExitStack() as stack:
         keys = {key.name: key.setting for side in sides for key in side.keys}
         own = {name for setting in ("id", "entity", "time", "label") for name in _named(data, setting)}
         wanted = _wanted(data) | {name: setting for name, setting in keys.items() if name not in _wanted(data)}
         optional = {name for name in wanted if name in keys or any(side.has(name) for side in sides)} - own
         optional |= {data.label} if scoring and data.label else set()
-        opened = stack.enter_context(sources["data"].open(con, wanted, optional))
+        opened = stack.enter_context(
+            files.spread_out(spread, wanted, optional) if spread else sources["data"].open(con, wanted, optional)
+        )
         _keep_the_label_out(opened, data)
         named = divide_columns(opened, sides, data.columns)
         columns = Columns.survey(opened, named, [*data.entity, *data.counterparties, *keys], data.decimal, formats)
@@ -88,24 +96,27 @@ def load_events(
         time, doubts = doubt_order(source, time, fallback.get("time")) if scoring else (time, [])
         order = date_order(source, time, fallback.get("time"))
         found, warnings = ({"time": order} if order else {}) | columns.formats, columns.warnings + doubts
-        skipped = fill(source, target, lambda reading: _select(reading, data, time, order, columns), bad_rows)
+        select = partial(_select, data=data, time=time, order=order, columns=columns)
+        events, skipped = fill(source, identifier(table), select, bad_rows)
         if skipped:
-            con.execute(f"DELETE FROM {target} WHERE fault IS NOT NULL")
             warnings.append(f"Skipped {skipped:,} of {source.rows:,} rows. The first: {bad_rows.first}")
-        con.execute(f"ALTER TABLE {target} DROP COLUMN fault")
+        events.drop("fault", rows="fault IS NOT NULL")
         if skipped == source.rows and not scoring:
             cause = f"only bad rows. The first: {bad_rows.first} {bad_rows.cure}."
             raise DataError(f"{source.name} has {cause if skipped else 'no rows. Export it again.'}")
         is_integer = "coalesce(try_cast(id AS BIGINT)::VARCHAR = id, false)" if data.id else "true"
-        rows, first, last, integer_ids, labelled = one(
-            con, f"SELECT count(*), min(time), max(time), bool_and({is_integer}), count(label) FROM {target}"
+        counted = events.each(
+            f"SELECT count(*) n, min(time) a, max(time) z, bool_and({is_integer}) i, count(label) l FROM events"
         )
+        query = f"SELECT sum(n), min(a), max(z), bool_and(i), sum(l) FROM {counted}"
+        rows, first, last, integer_ids, labelled = one(con, query)
+        events.note_times()
         if data.id:
-            _refuse_repeated_ids(source, target, data.id)
-        joining = Joining(target, data, bad_rows, formats if scoring else None, copies)
+            _refuse_repeated_ids(source, events, data.id)
+        joining = Joining(events, data, bad_rows, formats if scoring else None, copies)
         joins = joining.add_all(sides)
         found, warnings = joining.formats | found, warnings + joining.warnings
-        warnings += spelt_by_file(source, target, _text_columns(data, integer_ids))
+        warnings += spelt_by_file(source, events, _text_columns(data, integer_ids))
         if data.label_values and rows and not labelled and not scoring:
             warnings.append(f"No value in column {quoted(data.label)} is among data.label_values.")
         # Taken while a source is open, and so watched for changes, it is the identity of what was read.
@@ -115,11 +126,12 @@ def load_events(
     if data.label_file and not given:
         with open_label_file(con, sources["labels"], data.label_file) as listed:
             order = fallback.get("known_at") or found.get("time") or fallback.get("time")
-            notes, order = apply_label_file(listed, target, data, bad_rows, order, scoring)
+            notes, order = apply_label_file(listed, events, data, bad_rows, order, scoring)
             identities["labels"] = sources["labels"].identity()
         warnings += notes
         found |= {"known_at": order} if order else {}
     return Loaded(
+        events,
         rows,
         skipped,
         first or 0,
@@ -158,11 +170,11 @@ def _keep_the_label_out(source: Table, data: DataConfig) -> None:
 
 
 def _text_columns(data: DataConfig, integer_ids: bool) -> dict[str, str]:
-    """Those that could be spelt in two ways, with the user's names for them."""
+    """Those that could be spelt in two ways, by the user's names for them."""
     return {
-        **({"id": data.id} if data.id and not integer_ids else {}),
-        "entity": "|".join(data.entity),
-        **{column.alias: column.name for column in data.columns if not column.is_number},
+        **({data.id: "id"} if data.id and not integer_ids else {}),
+        "|".join(data.entity): "entity",
+        **{column.name: column.alias for column in data.columns if not column.is_number},
     }
 
 
@@ -177,10 +189,25 @@ def _select(reading: Reading, data: DataConfig, time: TimeColumns, order: str | 
     return [*selected, f"{label}::TINYINT AS label", "NULL::BIGINT AS known_at"]
 
 
-def _refuse_repeated_ids(source: Table, target: str, column: str) -> None:
+def _have_own_ids(events: Pieces) -> bool:
+    """Whether no two pieces' ranges of ids overlap, as when ids rise with time."""
+    if len(events.pieces) == 1:
+        return True
+    ranges = events.each("SELECT min(id) AS a, max(id) AS z FROM (SELECT lpad(id, 40, ' ') AS id FROM events)")
+    overlaps = f"SELECT a <= lag(z) OVER (ORDER BY a) AS found FROM {ranges}"
+    return not one(events.con, f"SELECT bool_or(found) FROM ({overlaps})")[0]
+
+
+def _refuse_repeated_ids(source: Table, events: Pieces, column: str) -> None:
     # Counting hashes is several times faster than grouping text, and nearly always settles it.
-    if one(source.con, f"SELECT count(*) = count(DISTINCT hash(id)) FROM {target}")[0]:
+    twice = "SELECT hashed FROM events GROUP BY hashed HAVING count(*) > 1"
+    hashes = "SELECT hash(id) AS hashed FROM events"
+    suspects = events.each(Piece(hashes).asked(twice)) if _have_own_ids(events) else events.regrouped(hashes, twice)
+    if not one(source.con, f"SELECT count(*) FROM {suspects}")[0]:
         return
+    target = events.each(
+        f"SELECT id, position FROM events WHERE hash(id) IN (FROM {events.shared(f'FROM {suspects}')})"
+    )
     repeated = source.con.execute(
         f"""SELECT id, count(*) OVER () FROM {target} GROUP BY id HAVING count(*) > 1
         ORDER BY min(position) LIMIT 1"""

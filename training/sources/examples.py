@@ -103,7 +103,7 @@ def load_examples(
             ]
             return selected
 
-        if skipped := fill(read.table, "listed", select, bad_rows):
+        if skipped := fill(read.table, "listed", select, bad_rows)[1]:
             con.execute("DELETE FROM listed WHERE fault IS NOT NULL")
             warnings.append(f"Skipped {skipped:,} bad rows of {opened.name}.")
         if not opened.rows and trained is None:

@@ -16,6 +16,7 @@ from txnflow.training.sources.columns import Columns, other_time, read_time_or_n
 from txnflow.training.sources.database import Connection, identifier, one
 from txnflow.training.sources.date_order import date_order
 from txnflow.training.sources.headers import missing_column, quoted
+from txnflow.training.sources.pieces import Pieces
 from txnflow.training.sources.source import Files
 from txnflow.training.sources.table import BadRows, Reading, Table, fill
 from txnflow.training.text import plain_ids
@@ -91,8 +92,7 @@ def divide_columns(events: Table, sides: list[Side], columns: list[Column]) -> l
 
 @dataclass
 class Joining:
-    events: str
-    """The table's quoted name."""
+    events: Pieces
     data: DataConfig
     bad_rows: BadRows
     trained: Mapping[str, str] | None
@@ -130,14 +130,11 @@ class Joining:
         if self.copies:
             self._copy(side)
         added = ", ".join(f"side.{column.alias}" for column in side.supplies)
-        how = f"ASOF LEFT JOIN side ON {same} AND event.time >= side.valid_from"
-        con.execute(
-            f"""CREATE OR REPLACE TABLE {self.events} AS SELECT event.*, {added}, side.position IS NOT NULL AS matched
-            FROM {self.events} event {how if side.join.valid_from else f"LEFT JOIN side ON {same}"}"""
-        )
+        how = f"LEFT JOIN {self.events.shared('FROM side ORDER BY position')} side ON {same}"
+        how = f"ASOF {how} AND event.time >= side.valid_from" if side.join.valid_from else how
+        self.events.rewrite(f"SELECT event.*, {added}, side.position IS NOT NULL AS matched FROM events event {how}")
         unmatched = self._unmatched(side, listed)
-        for column in (*keys, "matched"):
-            con.execute(f"ALTER TABLE {self.events} DROP COLUMN {column}")
+        self.events.drop(*keys, "matched")
         con.execute("DROP TABLE side; DROP TABLE side_rows")
         supplied = list(dict.fromkeys(column.name for column in side.supplies))
         return Joined(name=name, columns=supplied, rows=side.table.rows, repeated=repeated, unmatched=unmatched)
@@ -154,17 +151,20 @@ class Joining:
             since = read_time_or_null(reading, time, order) if time else "NULL"
             return [*columns.select(reading), f"coalesce({since}::BIGINT, {-NEVER}) AS valid_from"]
 
-        if skipped := fill(columns.table, "side_rows", select, self.bad_rows):
+        if skipped := fill(columns.table, "side_rows", select, self.bad_rows)[1]:
             self.warnings.append(f"Skipped {skipped:,} bad rows of {side.table.name}.")
         self.formats |= columns.formats | ({remembered: order} if order else {})
         self.warnings += [*side.table.warnings, *columns.warnings]
 
     def _unmatched(self, side: Side, keys: str) -> int:
         con, name, key = side.table.con, side.table.name, f"concat_ws('|', {keys})"
+        keyed = f"FILTER (NOT matched AND {key} <> '')"
+        counted = self.events.each(
+            f"""SELECT count(*) AS total, count(*) FILTER (NOT matched) AS unmatched,
+                arg_min({key}, position) {keyed} AS example, min(position) {keyed} AS position FROM events"""
+        )
         events, unmatched, ours = one(
-            con,
-            f"""SELECT count(*), count(*) FILTER (NOT matched),
-                arg_min({key}, position) FILTER (NOT matched AND {key} <> '') FROM {self.events}""",
+            con, f"SELECT sum(total), sum(unmatched), arg_min(example, position) FROM {counted}"
         )
         if not unmatched or (self.trained is not None and unmatched < _MANY_UNMATCHED * events):
             return unmatched

@@ -9,6 +9,7 @@ from txnflow.training.sources.columns import other_time
 from txnflow.training.sources.database import Connection, literal, one
 from txnflow.training.sources.date_order import date_order, doubt_order
 from txnflow.training.sources.headers import loose, quoted
+from txnflow.training.sources.pieces import Pieces
 from txnflow.training.sources.source import Source
 from txnflow.training.sources.spellings import spelt_otherwise
 from txnflow.training.sources.table import INTEGER_TYPES, BadRow, BadRows, Reading, Table, fill
@@ -77,7 +78,7 @@ def unread_verdicts(table: Table) -> list[str]:
 
 
 def apply_label_file(
-    table: Table, events: str, data: DataConfig, bad_rows: BadRows, order: str | None, scoring: bool
+    table: Table, events: Pieces, data: DataConfig, bad_rows: BadRows, order: str | None, scoring: bool
 ) -> tuple[list[str], str | None]:
     """Read it, and mark the listed events. One whose `known_at` is skipped as bad is known after `label_delay`."""
     before = bad_rows.count
@@ -85,7 +86,7 @@ def apply_label_file(
         warnings, order = read_label_file(table, data, bad_rows, order, scoring)
         warnings += _mark(table, events, data, bad_rows, scoring) if table.rows else []
     finally:
-        table.con.execute("DROP TABLE IF EXISTS listed_frauds")
+        table.con.execute("DROP TABLE IF EXISTS listed_frauds; DROP TABLE IF EXISTS listed_events")
     if bad := bad_rows.count - before:
         warnings.append(
             f"{table.name} has {bad:,} bad rows. Those with an id still count as frauds, known after data.label_delay."
@@ -93,13 +94,16 @@ def apply_label_file(
     return warnings + unread_verdicts(table), order
 
 
-def _mark(table: Table, events: str, data: DataConfig, bad_rows: BadRows, scoring: bool) -> list[str]:
+def _mark(table: Table, events: Pieces, data: DataConfig, bad_rows: BadRows, scoring: bool) -> list[str]:
     con, warnings = table.con, []
     assert data.label_file
+    ids = events.shared("SELECT id FROM listed_frauds ORDER BY id")
+    found = events.each(f"SELECT id, time FROM events SEMI JOIN {ids} USING (id)")
+    con.execute(f"CREATE TABLE listed_events AS FROM {found}")
     # A date without a time of day is midnight, which is before the events of that very day.
     # So a time up to a day early counts from a day later, and only an earlier one is bad.
     early = con.execute(
-        f"""SELECT listed.position, listed.known_at, time FROM listed_frauds listed JOIN {events} USING (id)
+        f"""SELECT listed.position, listed.known_at, time FROM listed_frauds listed JOIN listed_events USING (id)
         WHERE fault IS NULL AND listed.known_at <= time - {DAY} ORDER BY 1"""
     ).fetchall()
     bad_rows.add(
@@ -118,15 +122,16 @@ def _mark(table: Table, events: str, data: DataConfig, bad_rows: BadRows, scorin
     )
     listed, distinct, absent, example = one(
         con,
-        f"""SELECT count(*), count(DISTINCT id), count(DISTINCT id) FILTER (event.id IS NULL),
+        """SELECT count(*), count(DISTINCT id), count(DISTINCT id) FILTER (event.id IS NULL),
             arg_min(id, listed.position) FILTER (event.id IS NULL)
-        FROM listed_frauds listed LEFT JOIN {events} event USING (id) WHERE id IS NOT NULL""",
+        FROM listed_frauds listed LEFT JOIN listed_events event USING (id) WHERE id IS NOT NULL""",
     )
     if absent:
-        warnings += spelt_otherwise(con, "listed_frauds", events, table.name)
+        warnings += spelt_otherwise("FROM listed_frauds ANTI JOIN listed_events USING (id)", events, table.name)
     if absent and not scoring:
         if absent == distinct:
-            (own,) = one(con, f"SELECT arg_min(id, position) FROM {events}")
+            firsts = events.each("SELECT id, position FROM events ORDER BY position LIMIT 1")
+            (own,) = one(con, f"SELECT arg_min(id, position) FROM {firsts}")
             cure = warnings[0] if warnings else "Check data.label_file.id and data.id."
             raise DataError(
                 f"None of the {distinct:,} ids in {table.name} is in the data: it lists {quoted(example)}, "
@@ -137,14 +142,12 @@ def _mark(table: Table, events: str, data: DataConfig, bad_rows: BadRows, scorin
         )
     if listed > distinct:
         warnings.append(f"{listed - distinct:,} rows of {table.name} repeat an id. The earliest time counts.")
-    con.execute(
-        f"""UPDATE {events} SET label = 1, known_at = known.first FROM (
-            SELECT id, coalesce(
-                min(CASE WHEN listed.known_at >= time THEN listed.known_at ELSE listed.known_at + {DAY} END)
-                    FILTER (fault IS NULL AND listed.known_at > time - {DAY}),
-                min(time) + {microseconds(data.label_delay)}
-            ) AS first
-            FROM listed_frauds listed JOIN {events} USING (id) GROUP BY id
-        ) known WHERE known.id = {events}.id"""
+    events.report(
+        f"""SELECT id, coalesce(
+            min(CASE WHEN listed.known_at >= time THEN listed.known_at ELSE listed.known_at + {DAY} END)
+                FILTER (fault IS NULL AND listed.known_at > time - {DAY}),
+            min(time) + {microseconds(data.label_delay)}
+        ) AS reported
+        FROM listed_frauds listed JOIN listed_events USING (id) GROUP BY id"""
     )
     return warnings

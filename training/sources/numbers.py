@@ -7,7 +7,7 @@ from itertools import product
 from babel.core import get_global
 
 from txnflow.training.errors import DataError
-from txnflow.training.sources.database import literal, one
+from txnflow.training.sources.database import literal
 from txnflow.training.sources.headers import quoted
 from txnflow.training.sources.table import Batch, Reading, Table, is_numeric
 from txnflow.training.sources.text import present
@@ -41,6 +41,9 @@ _PLAIN = r"-?\d{1,20}(\.\d{1,20})?([eE][-+]?\d\d?)?"
 _PROVES_POINT = r"\.\d\d?$|\.\d{4}|\d{4}\.|^-?0\."
 _COLUMNS_AT_ONCE = 32
 _VALID = {"point": _pattern(r"\.", ","), "comma": _pattern(",", r"\.")}
+_WAYS = (*_VALID, "1.234", "1,234")
+_Part = tuple[Batch, list[str]]
+"""Some columns of a batch."""
 
 
 class AmbiguousNumber(DataError):
@@ -102,56 +105,67 @@ def survey_numbers(table: Table, names: list[str]) -> dict[str, Marks]:
     """What each column's text says about its decimal mark."""
     found = {name: Marks() for name in names}
     groups = [names[start : start + _COLUMNS_AT_ONCE] for start in range(0, len(names), _COLUMNS_AT_ONCE)]
-    for batch, group in product(table.batches, groups):
-        reading, asked = Reading(batch), []
-        for name in _survey_plain(table, batch, {name: found[name] for name in group}):
-            text, bare = present(reading, name), _bare(reading, name)
-            point, comma = (f"regexp_full_match({bare}, '{valid}')" for valid in _VALID.values())
-            shows = reading.let(
-                f"""CASE WHEN {batch.columns[name].typed} OR {bare} IS NULL THEN NULL
-                    WHEN NOT (contains({bare}, '.') OR contains({bare}, ',')) THEN NULL
-                    WHEN NOT {comma} THEN CASE WHEN {point} THEN 'point' END
-                    WHEN NOT {point} THEN 'comma'
-                    WHEN contains({bare}, '.') THEN '1.234' ELSE '1,234' END"""
-            )
-            sign = reading.let(
-                f"""CASE WHEN NOT {_plain(reading, name)}
-                    THEN nullif(upper(regexp_extract({text}, '(?i){_CURRENCY}')), '') END"""
-            )
-            firsts = (f"min(CASE {shows} WHEN '{way}' THEN position END)" for way in (*_VALID, "1.234", "1,234"))
-            asked.append((name, f"[{', '.join(firsts)}], [min({sign}), max({sign})]"))
-        if asked:
-            answers = one(table.con, reading.select(*(sql for _, sql in asked)))
-            for (name, _), firsts, signs in zip(asked, answers[::2], answers[1::2], strict=True):
-                marks = found[name]
-                marks.currencies |= set(filter(None, signs))
-                for way, first in zip((*_VALID, "1.234", "1,234"), firsts, strict=True):
-                    if first is not None:
-                        marks.first[way] = min(first, marks.first.get(way, first))
+    doubtful = _survey_plain(table, list(product(table.batches, groups)), found)
+    for (_, group), [answers] in zip(doubtful, table.ask([_closer_look(*own) for own in doubtful]), strict=True):
+        for name, firsts, signs in zip(group, answers[::2], answers[1::2], strict=True):
+            marks = found[name]
+            marks.currencies |= set(filter(None, signs))
+            for way, first in zip(_WAYS, firsts, strict=True):
+                if first is not None:
+                    marks.first[way] = min(first, marks.first.get(way, first))
     return found
 
 
-def _survey_plain(table: Table, batch: Batch, found: dict[str, Marks]) -> list[str]:
+def _closer_look(batch: Batch, names: list[str]) -> str:
+    reading, asked = Reading(batch), []
+    for name in names:
+        text, bare = present(reading, name), _bare(reading, name)
+        point, comma = (f"regexp_full_match({bare}, '{valid}')" for valid in _VALID.values())
+        shows = reading.let(
+            f"""CASE WHEN {batch.columns[name].typed} OR {bare} IS NULL THEN NULL
+                WHEN NOT (contains({bare}, '.') OR contains({bare}, ',')) THEN NULL
+                WHEN NOT {comma} THEN CASE WHEN {point} THEN 'point' END
+                WHEN NOT {point} THEN 'comma'
+                WHEN contains({bare}, '.') THEN '1.234' ELSE '1,234' END"""
+        )
+        sign = reading.let(
+            f"""CASE WHEN NOT {_plain(reading, name)}
+                THEN nullif(upper(regexp_extract({text}, '(?i){_CURRENCY}')), '') END"""
+        )
+        firsts = (f"min(CASE {shows} WHEN '{way}' THEN position END)" for way in _WAYS)
+        asked.append(f"[{', '.join(firsts)}], [min({sign}), max({sign})]")
+    return reading.select(*asked)
+
+
+def _survey_plain(table: Table, parts: list[_Part], found: dict[str, Marks]) -> list[_Part]:
     """Note what plain columns show, and give those that need a closer look."""
-    texts = [name for name in found if batch.columns[name].type == "VARCHAR"]
-    others = [name for name in found if name not in texts and not is_numeric(batch.columns[name].type)]
+    texts = [[name for name in names if batch.columns[name].type == "VARCHAR"] for batch, names in parts]
+    asked = iter(table.ask([_first_look(batch, own) for (batch, _), own in zip(parts, texts, strict=True) if own]))
+    doubtful = []
+    for (batch, names), own in zip(parts, texts, strict=True):
+        others = [name for name in names if name not in own and not is_numeric(batch.columns[name].type)]
+        for name in others:
+            found[name].plain = False
+        answers = next(asked)[0] if own else ()
+        for name, plain, has_points, proof in zip(own, answers[::3], answers[1::3], answers[2::3], strict=True):
+            marks = found[name]
+            marks.plain = marks.plain and plain is not False
+            if plain is False or (has_points and proof is None):
+                others.append(name)
+            elif proof is not None:
+                marks.first["point"] = min(proof, marks.first.get("point", proof))
+        doubtful += [(batch, others)] * bool(others)
+    return doubtful
+
+
+def _first_look(batch: Batch, names: list[str]) -> str:
     questions = [
         rf"""bool_and(regexp_full_match({column.sql}, '{_PLAIN}|(?i:na|n/a|nan|null|none|\\N)|')),
             bool_or(contains({column.sql}, '.') AND NOT {column.typed}),
             min(CASE WHEN NOT {column.typed} AND regexp_matches({column.sql}, '{_PROVES_POINT}') THEN position END)"""
-        for column in map(batch.columns.__getitem__, texts)
+        for column in map(batch.columns.__getitem__, names)
     ]
-    answers = one(table.con, f"SELECT {', '.join(questions)} FROM ({batch.query})") if texts else ()
-    for name in others:
-        found[name].plain = False
-    for name, plain, has_points, proof in zip(texts, answers[::3], answers[1::3], answers[2::3], strict=True):
-        marks = found[name]
-        marks.plain = marks.plain and plain is not False
-        if plain is False or (has_points and proof is None):
-            others.append(name)
-        elif proof is not None:
-            marks.first["point"] = min(proof, marks.first.get("point", proof))
-    return others
+    return f"SELECT {', '.join(questions)} FROM ({batch.query})"
 
 
 def decimal_mark(table: Table, name: str, found: Mapping[str, Marks], fallback: str | None) -> str | None:

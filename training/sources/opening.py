@@ -10,12 +10,13 @@ from dataclasses import dataclass, field
 from functools import cache, partial
 from itertools import accumulate, groupby
 from pathlib import Path
+from typing import NamedTuple
 
 import duckdb
 
 from txnflow.training.errors import DataError
 from txnflow.training.sources import columnar, delimited
-from txnflow.training.sources.database import Connection, identifier, literal, scratch_folder
+from txnflow.training.sources.database import Connection, identifier, scratch_folder
 from txnflow.training.sources.documents import open_json, open_workbook
 from txnflow.training.sources.headers import (
     RowFile,
@@ -27,6 +28,7 @@ from txnflow.training.sources.headers import (
     quoted,
 )
 from txnflow.training.sources.source import Files, Wanted, partition_values, short_names
+from txnflow.training.sources.spread import scan as scan_files
 from txnflow.training.sources.staging import Staging, per_file
 from txnflow.training.sources.table import Batch, Column, Table
 from txnflow.training.sources.unpack import PlainFile, unpack
@@ -46,58 +48,83 @@ class _Part:
     lines: Callable[[], Sequence[int]] | None = None
 
 
+class Named(NamedTuple):
+    path: Path
+    name: str
+    """For messages."""
+    stem: str
+    """For its link, and its unpacked copy."""
+
+
+def table_name(names: list[str]) -> str:
+    return names[0] if len(names) == 1 else f"{names[0]} and the files after it"
+
+
 @contextmanager
 def open_files(
     con: Connection, files: list[Path], options: Files, wanted: Wanted, optional: Collection[str]
 ) -> Iterator[Table]:
     scratch_folder(con).mkdir(exist_ok=True)
-    names = short_names(files)
-    name = names[0] if len(files) == 1 else f"{names[0]} and the files after it"
-    with tempfile.TemporaryDirectory(dir=scratch_folder(con)) as folder:
-        parts = [
-            _open(
-                unpack(file, names[i], Path(folder, str(i)), options.encoding),
-                file,
-                list(wanted or ()),
-                options,
-            )
-            for i, file in enumerate(files)
-        ]
-        warnings = [f"{part.file.name} is empty." for part in parts if not part.names]
-        parts = [part for part in parts if part.names]
-        unread: dict[str, str] = {}
-        if wanted is None:
-            wanted, unread = _every_column(parts)
-            optional = list(wanted)
-        found = _pick_columns(parts, wanted, optional)
+    named = [Named(*own, str(at)) for at, own in enumerate(zip(files, short_names(files), strict=True))]
+    with (
+        tempfile.TemporaryDirectory(dir=scratch_folder(con)) as folder,
+        open_named(con, named, Path(folder), options, wanted, optional) as table,
+    ):
+        yield table
 
-        staging = Staging(con, f"staged_{uuid.uuid4().hex}", len(wanted))
-        try:
-            _stage(staging, parts)
-            scans = {i: _scan(part) for i, part in enumerate(parts) if part.reader is None}
-            staged = any(part.rows for part in parts if part.reader)
-            starts = [0, *accumulate(part.rows for part in parts)]
-            batches = [_staged_batch(staging, parts, starts, list(wanted))] if staged or not starts[-1] else []
-            batches += _parquet_batches(con, parts, scans, starts, list(wanted))
-            noted = {note: part.file.name for part in reversed(parts) for note in sorted(part.file.notes)}
-            yield Table(
-                con,
-                name,
-                list(wanted),
-                batches,
-                starts[-1],
-                all(part.dialect.delimiter == "," for part in parts if part.dialect),
-                warnings + [f"{file} {note}" for note, file in noted.items()],
-                parts[0].names if parts else [],
-                partial(_locate, parts, starts[:-1]),
-                starts[:-1],
-                unread,
-                frozenset(wanted.keys() - found if parts else ()),
-            )
-        except duckdb.Error as error:
-            raise _blame(con, parts, error) from None
-        finally:
-            staging.drop()
+
+@contextmanager
+def open_named(
+    con: Connection,
+    files: list[Named],
+    folder: Path,
+    options: Files,
+    wanted: Wanted,
+    optional: Collection[str],
+    most_rows: int | None = None,
+    is_whole: bool = True,
+) -> Iterator[Table]:
+    """Parquet is cut into batches of about `most_rows`. Unless it `is_whole`, a key that JSON lacks is only absent."""
+    parts = [
+        _open(unpack(path, name, folder / stem, options.encoding), path, list(wanted or ()), options)
+        for path, name, stem in files
+    ]
+    notes = {part.file.name: f"{part.file.name} is empty." for part in parts if not part.names}
+    parts = [part for part in parts if part.names]
+    unread: dict[str, str] = {}
+    if wanted is None:
+        wanted, unread = _every_column(parts)
+        optional = list(wanted)
+    found = _pick_columns(parts, wanted, optional, is_whole)
+
+    staging = Staging(con, f"staged_{uuid.uuid4().hex}", len(wanted))
+    try:
+        _stage(staging, parts)
+        scans = {i: _scan(part) for i, part in enumerate(parts) if part.reader is None}
+        staged = any(part.rows for part in parts if part.reader)
+        starts = [0, *accumulate(part.rows for part in parts)]
+        batches = [_staged_batch(staging, parts, starts, list(wanted))] if staged else []
+        batches += _parquet_batches(con, parts, scans, starts, list(wanted), most_rows or starts[-1])
+        for part in parts:
+            notes |= {note: f"{part.file.name} {note}" for note in sorted(part.file.notes - notes.keys())}
+        yield Table(
+            con,
+            table_name([file.name for file in files]),
+            list(wanted),
+            batches or [_no_rows(list(wanted))],
+            starts[-1],
+            all(part.dialect.delimiter == "," for part in parts if part.dialect),
+            notes,
+            parts[0].names if parts else [],
+            partial(_locate, parts, starts[:-1]),
+            starts[:-1],
+            unread,
+            frozenset(wanted.keys() - found if parts else ()),
+        )
+    except duckdb.Error as error:
+        raise _blame(con, parts, error) from None
+    finally:
+        staging.drop()
 
 
 def _locate(parts: list[_Part], starts: list[int], position: int) -> tuple[str, str, int]:
@@ -163,7 +190,7 @@ def _no_header(part: _Part) -> DataError:
     )
 
 
-def _pick_columns(parts: list[_Part], wanted: Mapping[str, str], optional: Collection[str]) -> set[str]:
+def _pick_columns(parts: list[_Part], wanted: Mapping[str, str], optional: Collection[str], is_whole: bool) -> set[str]:
     found: set[str] = set()
     sparse: dict[str, DataError] = {}
     for part in parts:
@@ -182,7 +209,7 @@ def _pick_columns(parts: list[_Part], wanted: Mapping[str, str], optional: Colle
                     raise error
                 sparse.setdefault(name, error)  # JSON leaves out a key that is always null
     for name, error in sparse.items():
-        if name not in found:
+        if name not in found and is_whole:
             raise error
     return found
 
@@ -225,8 +252,13 @@ def _staged_batch(staging: Staging, parts: list[_Part], starts: list[int], wante
 
 def _scan(part: _Part) -> columnar.ParquetScan:
     scan = columnar.scan_columns(part.file, [pick for pick in part.picks if pick is not None] or [0])
-    part.rows = scan.rows
+    part.rows = sum(scan.groups)
     return scan
+
+
+def _no_rows(wanted: list[str]) -> Batch:
+    texts = "".join(f", NULL::VARCHAR AS {name}" for name in ("problem", "unsplit", "v"))
+    return Batch(f"SELECT 0::BIGINT AS position{texts} WHERE false", dict.fromkeys(wanted, Column("v")))
 
 
 def _parquet_batches(
@@ -235,25 +267,45 @@ def _parquet_batches(
     scans: dict[int, columnar.ParquetScan],
     starts: list[int],
     wanted: list[str],
+    most_rows: int,
 ) -> Iterator[Batch]:
     alike = defaultdict(list)
     for index, scan in scans.items():
-        if scan.rows:
+        if parts[index].rows:
             alike[scan.columns, tuple(parts[index].picks), tuple(parts[index].names)].append(index)
-    for (columns, picks, _), indexes in alike.items():
-        stored, values = iter(columns), []
-        for i, pick in enumerate(picks):
-            constants = [parts[index].constants[i] for index in indexes]
-            value = per_file(constants) if pick is None else identifier(next(stored)[0])
-            values.append(f"{value} AS v{i}")
-        query = f"""
-            SELECT {", ".join(values)}, NULL::VARCHAR AS problem, NULL::VARCHAR AS unsplit,
-                {per_file([starts[index] for index in indexes])} + file_row_number AS position
-            FROM read_parquet(
-                [{", ".join(literal(str(scans[index].path)) for index in indexes)}], hive_partitioning = false
-            )"""
-        types = [row[1] for row in con.execute(f"DESCRIBE {query}").fetchall()]
-        yield Batch(query, {name: Column(f"v{i}", types[i]) for i, name in enumerate(wanted)}, has_nulls=True)
+    for (columns, picks, _), files in alike.items():
+        types: list[str] = []
+        for indexes, within in _cut({index: scans[index].groups for index in files}, most_rows):
+            stored, values = iter(columns), []
+            for i, pick in enumerate(picks):
+                constants = [parts[index].constants[i] for index in indexes]
+                value = per_file(constants) if pick is None else identifier(next(stored)[0])
+                values.append(f"{value} AS v{i}")
+            query = f"""
+                SELECT {", ".join(values)}, NULL::VARCHAR AS problem, NULL::VARCHAR AS unsplit,
+                    {per_file([starts[index] for index in indexes])} + file_row_number AS position
+                FROM {scan_files([scans[index].path for index in indexes])} {within}"""
+            types = types or [row[1] for row in con.execute(f"DESCRIBE {query}").fetchall()]
+            yield Batch(query, {name: Column(f"v{i}", types[i]) for i, name in enumerate(wanted)}, has_nulls=True)
+
+
+def _cut(files: dict[int, list[int]], most_rows: int) -> Iterator[tuple[list[int], str]]:
+    """From each file's row groups: small files together, and a large one in stretches, with their WHERE clause."""
+    held, rows = list[int](), 0
+    for index, groups in files.items():
+        if sum(groups) < 2 * most_rows:
+            held, rows = [*held, index], rows + sum(groups)
+        else:
+            start = 0
+            for end in accumulate(groups):
+                if end - start >= most_rows or start < end == sum(groups):
+                    yield [index], f"WHERE file_row_number >= {start} AND file_row_number < {end}"
+                    start = end
+        if rows >= most_rows:
+            yield held, ""
+            held, rows = [], 0
+    if held:
+        yield held, ""
 
 
 def _blame(con: Connection, parts: list[_Part], error: duckdb.Error) -> Exception:

@@ -5,10 +5,10 @@ Nothing here needs DuckDB until a source is opened.
 
 import glob
 import os
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
     from txnflow.training.sources.database import Connection
+    from txnflow.training.sources.spread import Spread
     from txnflow.training.sources.table import Table
 
 Wanted = Mapping[str, str] | None
@@ -93,6 +94,10 @@ class Files:
     def _copy(self) -> tuple[Copy | None, object]:
         return copy_of(self.name) if needs_a_copy(self.name) else (None, None)
 
+    @cached_property
+    def _checksum(self) -> Callable[[Path, object], str]:
+        return cache(lambda file, state: checksum(file))
+
     @property
     def _local(self) -> str:
         return copy.within(copy.folder) if (copy := self._copy[0]) else self.name
@@ -100,7 +105,7 @@ class Files:
     def identity(self) -> Identity:
         files = self.files()
         try:
-            checksums = [checksum(file) for file in files]
+            checksums = [self._checksum(file, _states([file]).get(file)) for file in files]
         except (PermissionError, FileNotFoundError) as error:
             raise DataError(
                 f"Cannot read {error.filename}: {error.strerror}. Check the file and your right to read it."
@@ -114,6 +119,17 @@ class Files:
         from txnflow.training.sources.opening import open_files
 
         with unchanged(self._local) as files, open_files(con, files, self, wanted, optional) as table:
+            yield table
+
+    @contextmanager
+    def spread_out(self, spread: "Spread", wanted: Mapping[str, str], optional: Collection[str]) -> Iterator["Table"]:
+        """As `open`, for tasks to read."""
+        from txnflow.training.sources.portions import open_portions
+
+        with (
+            unchanged(self._local) as files,
+            open_portions(spread, files, self.identity().checksums, self, wanted, optional) as table,
+        ):
             yield table
 
 

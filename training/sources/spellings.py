@@ -1,54 +1,55 @@
 """Warnings of ids that two files spell differently, as when one of them has been through a spreadsheet."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 
-from txnflow.training.sources.database import Connection
+from txnflow.training.sources.database import one
 from txnflow.training.sources.headers import quoted
+from txnflow.training.sources.pieces import Pieces
 from txnflow.training.sources.table import Table
-from txnflow.training.text import plain_ids
+from txnflow.training.text import SPELLINGS
 
 _CURE = "Export them all as text, spelt one way."
 
 
-def spelt_by_file(table: Table, events: str, columns: Mapping[str, str]) -> list[str]:
-    """`columns` maps columns of `events`, which was read from `table`, to what the user calls them."""
-    if len(table.starts) < 2:
-        return []
-    warnings = {}
-    with _plain_ids(table.con):
-        for column, name in columns.items():
-            # Where one file has both spellings, they are two ids.
-            found = table.con.execute(
-                f"""SELECT count(*) FILTER (apart), count(*), min(examples) FILTER (apart) FROM (
-                    SELECT count(*) = count(DISTINCT start) AS apart,
-                        [min((value, first)), max((value, first))] AS examples
-                    FROM (
-                        SELECT {column} AS value, start, min(position) AS first FROM {events}
-                        ASOF JOIN (SELECT DISTINCT unnest(?) AS start) ON position >= start
-                        WHERE {column} IS NOT NULL GROUP BY ALL
-                    ) GROUP BY plain_ids(value) HAVING min(value) <> max(value)
-                )""",
-                [table.starts],
+def spelt_by_file(table: Table, events: Pieces, columns: Mapping[str, str]) -> list[str]:
+    """`columns` maps what the user calls them to columns of `events`, which were read from `table`."""
+    warnings = []
+    for name, column in columns.items() if len(table.starts) > 1 else ():
+        values = f"(SELECT DISTINCT {column} AS value FROM events WHERE {column} IS NOT NULL)"
+        suspects = events.regrouped(
+            f"SELECT hash({_plain('value')}) AS hashed, hash(value) AS spelling FROM {values}",
+            "SELECT hashed FROM events GROUP BY hashed HAVING min(spelling) <> max(spelling)",
+        )
+        if not one(table.con, f"SELECT count(*) FROM {suspects}")[0]:
+            continue
+        listed = events.shared(f"FROM {suspects} ORDER BY hashed")
+        found = events.each(
+            f"""SELECT value, start, min(position) AS first FROM (
+                SELECT {column} AS value, position FROM events WHERE hash({_plain(column)}) IN (FROM {listed})
+            ) ASOF JOIN (SELECT DISTINCT unnest({table.starts}::BIGINT[]) AS start) ON position >= start GROUP BY ALL"""
+        )
+        # Where one file has both spellings, they are two ids.
+        apart, twice, examples = one(
+            table.con,
+            f"""SELECT count(*) FILTER (apart), count(*), min(examples) FILTER (apart) FROM (
+                SELECT count(*) = count(DISTINCT start) AS apart, [min((value, first)), max((value, first))] AS examples
+                FROM (SELECT value, start, min(first) AS first FROM {found} GROUP BY ALL) GROUP BY {_plain("value")}
+            )""",
+        )
+        if apart > twice / 2:
+            shown = " and ".join(f"{quoted(value)} ({table.place(position)})" for value, position in examples)
+            warnings.append(
+                f"The files spell {apart:,} values of column {quoted(name)} in two ways, such as {shown}, "
+                f"and each counts as two. {_CURE}"
             )
-            [(apart, twice, examples)] = found.fetchall()
-            if apart > twice / 2:
-                shown = " and ".join(f"{quoted(value)} ({table.place(position)})" for value, position in examples)
-                warnings[name] = (
-                    f"The files spell {apart:,} values of column {quoted(name)} in two ways, such as {shown}, "
-                    f"and each counts as two. {_CURE}"
-                )
-    return list(warnings.values())
+    return warnings
 
 
-def spelt_otherwise(con: Connection, listed: str, events: str, file: str) -> list[str]:
-    """Of the ids in `listed` that `events` has only in another spelling."""
-    with _plain_ids(con):
-        [(count, example)] = con.execute(
-            f"""SELECT count(DISTINCT absent.id), min((absent.id, event.id))
-            FROM (FROM {listed} ANTI JOIN {events} USING (id)) absent
-            JOIN {events} event ON plain_ids(absent.id) = plain_ids(event.id)"""
-        ).fetchall()
+def spelt_otherwise(absent: str, events: Pieces, file: str) -> list[str]:
+    """Of the ids of the query `absent`, which `events` lacks, those that it has in another spelling."""
+    listed = events.shared(f"SELECT id AS theirs, {_plain('id')} AS plain FROM ({absent}) ORDER BY id")
+    found = events.each(f"SELECT theirs, id FROM events JOIN {listed} ON plain = {_plain('id')}")
+    count, example = one(events.con, f"SELECT count(DISTINCT theirs), min((theirs, id)) FROM {found}")
     if not count:
         return []
     return [
@@ -57,11 +58,9 @@ def spelt_otherwise(con: Connection, listed: str, events: str, file: str) -> lis
     ]
 
 
-@contextmanager
-def _plain_ids(con: Connection) -> Iterator[None]:
-    # A lambda, since DuckDB evaluates a function's annotations.
-    con.create_function("plain_ids", lambda ids: plain_ids(ids), ["VARCHAR"], "VARCHAR", type="arrow")  # type: ignore[call-overload]
-    try:
-        yield
-    finally:
-        con.remove_function("plain_ids")
+def _plain(column: str) -> str:
+    """SQL for `plain_ids`."""
+    column = f"lower({column})"
+    for pattern, replacement in SPELLINGS:
+        column = f"regexp_replace({column}, '{pattern}', '{replacement}', 'g')"
+    return column

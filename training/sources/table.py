@@ -2,15 +2,17 @@
 
 import csv
 import re
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
-from itertools import chain
+from itertools import chain, cycle
 from pathlib import Path
 
 from txnflow.training.errors import DataError
 from txnflow.training.sources.database import Connection, one
 from txnflow.training.sources.headers import quoted
+from txnflow.training.sources.pieces import Piece, Pieces
+from txnflow.training.sources.spread import Spread, scan
 from txnflow.training.text import as_text
 
 INTEGER_TYPES = {f"{sign}{size}" for sign in ("", "U") for size in ("TINYINT", "SMALLINT", "INTEGER", "BIGINT")}
@@ -47,7 +49,8 @@ class Table:
     rows: int
     points_are_decimal: bool
     """Whether `1.234` is safe to read as it stands: no file is delimited as decimal-comma countries do."""
-    warnings: list[str]
+    notes: dict[str, str]
+    """Warnings, by what they are about: of files that share a fault, only the first is named."""
     all_columns: list[str]
     locate: Callable[[int], tuple[str, str, int]]
     """For a position: the file, `line` or `row`, and its number from 1."""
@@ -57,13 +60,25 @@ class Table:
     """Where every column was asked for: those that no config can name, and why."""
     absent: frozenset[str] = frozenset()
     """The optional columns that no file has."""
+    spread: Spread | None = None
+    """With it, each batch is read by a task."""
+
+    @property
+    def warnings(self) -> list[str]:
+        return list(self.notes.values())
+
+    def ask(self, queries: Sequence[str]) -> list[list[tuple]]:
+        """The rows of each query, which reads one batch."""
+        if self.spread:
+            queries = [f"FROM {scan([file])}" for file in self.spread.computed(queries)]
+        return [self.con.execute(query).fetchall() for query in queries]
 
     def value(self, column: str, position: int) -> str:
         queries = (
             f"SELECT {batch.columns[column].sql}::VARCHAR FROM ({batch.query}) WHERE position = {position}"
             for batch in self.batches
         )
-        return one(self.con, " UNION ALL ".join(queries))[0]
+        return next(value for query in queries for (value,) in self.con.execute(query).fetchall())
 
     def place(self, position: int) -> str:
         return "{} {} {}".format(*self.locate(position))
@@ -167,36 +182,44 @@ class BadRows:
         self.count += count
 
 
-def fill(table: Table, target: str, columns: Callable[[Reading], list[str]], bad_rows: BadRows) -> int:
-    """Create `target` from `position`, the `columns` and `fault` (NULL in a good row). Count the bad rows."""
+def fill(table: Table, target: str, columns: Callable[[Reading], list[str]], bad_rows: BadRows) -> tuple[Pieces, int]:
+    """`position`, the `columns` and `fault` (NULL in a good row); and how many rows are bad.
+
+    Unless the table is spread, they are the new table `target`.
+    """
     con, readings = table.con, [Reading(batch) for batch in table.batches]
     queries = []
     for reading in readings:
         selected = columns(reading)
         queries.append(reading.select("position::BIGINT AS position", *selected, f"{reading.first_fault()} AS fault"))
-    con.execute(f"CREATE TABLE {target} AS {queries[0]}")
-    for query in queries[1:]:
-        con.execute(f"INSERT INTO {target} {query}")
-    (count,) = one(con, f"SELECT count(fault) FROM {target}")
+    if table.spread:
+        filled = Pieces(con, [Piece(f"FROM {scan([file])}") for file in table.spread.computed(queries)], table.spread)
+    else:
+        con.execute(f"CREATE TABLE {target} AS {queries[0]}")
+        for query in queries[1:]:
+            con.execute(f"INSERT INTO {target} {query}")
+        filled = Pieces.whole(con, target)
+    (count,) = one(con, f"SELECT sum(bad) FROM {filled.each('SELECT count(fault) AS bad FROM events')}")
     if count:
-        found = _explain(table, target, readings, limit=None if bad_rows.skip and bad_rows.path else 1)
+        found = _explain(table, filled, readings, limit=None if bad_rows.skip and bad_rows.path else 1)
         with closing(found):
             bad_rows.add(table, count, found)
-    return count
+    return filled, count
 
 
-def _explain(table: Table, target: str, readings: list[Reading], limit: int | None) -> Generator[BadRow, None, None]:
-    queries = []
-    for index, reading in enumerate(readings):
+def _explain(table: Table, filled: Pieces, readings: list[Reading], limit: int | None) -> Generator[BadRow, None, None]:
+    queries, first = [], f"ORDER BY 1 LIMIT {limit}" if limit else "ORDER BY 1"
+    for index, (reading, piece) in enumerate(zip(readings, cycle(filled.pieces))):
         values = "".join(f" WHEN {i} THEN {_shown(reading, f)}" for i, f in enumerate(reading.faults))
         value = f"left(CASE fault WHEN -1 THEN unsplit{values} END, {_KEPT_CHARACTERS})"
         queries.append(
-            f"""SELECT position, {index}, fault, problem, {value} FROM ({reading.batch.query})
-            JOIN (SELECT position, fault FROM {target} WHERE fault IS NOT NULL) USING (position)"""
+            f"""(SELECT position, {index} AS batch, fault, problem, {value} AS shown FROM ({reading.batch.query})
+            JOIN (SELECT position, fault FROM ({piece.query}) WHERE fault IS NOT NULL) USING (position) {first})"""
         )
+    found = scan(table.spread.computed(queries)) if table.spread else f"({' UNION ALL '.join(queries)})"
     # A cursor of its own, since a result that is read in pieces keeps its connection busy.
     with table.con.cursor() as cursor:
-        cursor.execute(f"{' UNION ALL '.join(queries)} ORDER BY 1 {f'LIMIT {limit}' if limit else ''}")
+        cursor.execute(f"FROM {found} {first}")
         while rows := cursor.fetchmany(10_000):
             for position, index, fault, problem, value in rows:
                 if problem:

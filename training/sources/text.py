@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from txnflow.training.sources.database import literal, one
+from txnflow.training.sources.database import literal
 from txnflow.training.sources.table import INTEGER_TYPES, Reading, Table
 
 MAX_VALUE_BYTES = 65_536
@@ -26,6 +26,7 @@ MISSING = (
 )
 
 _LONGEST = max(map(len, MISSING))
+_FIRST_LETTERS = tuple(sorted({ord(spelt[0]) for word in MISSING if word for spelt in (word, word.upper())}))
 _SPACE = r"[\s\pZ\x00\x{200B}\x{FEFF}]"
 # The whole numbers that a float holds exactly.
 _EXACT_BELOW = {"FLOAT": 2**24, "DOUBLE": 2**53}
@@ -68,13 +69,16 @@ def find_words(table: Table, names: Sequence[str]) -> dict[str, list[str]]:
     """The spellings of missing that each column has as text, though its files could have stored a null."""
     found: dict[str, set[str]] = {name: set() for name in names}
     missing = ", ".join(map(literal, filter(None, MISSING)))
+    asked, queries = [], []
     for batch in table.batches:
-        texts = [name for name in found if batch.has_nulls and batch.columns[name].type == "VARCHAR"]
-        questions = (
-            f"list(DISTINCT {value}) FILTER (strlen({value}) <= {_LONGEST} AND lower({value}) IN ({missing}))"
-            for value in (batch.columns[name].sql for name in texts)
-        )
-        answers = one(table.con, f"SELECT {', '.join(questions)} FROM ({batch.query})") if texts else ()
+        if texts := [name for name in found if batch.has_nulls and batch.columns[name].type == "VARCHAR"]:
+            questions = (
+                f"list(DISTINCT {value}) FILTER (ascii({value}) IN {_FIRST_LETTERS} AND lower({value}) IN ({missing}))"
+                for value in (batch.columns[name].sql for name in texts)
+            )
+            asked.append(texts)
+            queries.append(f"SELECT {', '.join(questions)} FROM ({batch.query})")
+    for texts, [answers] in zip(asked, table.ask(queries), strict=True):
         for name, words in zip(texts, answers, strict=True):
             found[name].update(words or ())
     return {name: sorted(words) for name, words in found.items()}

@@ -56,16 +56,16 @@ class _Baselines:
 
 def run(job: Job) -> Outcome:
     with executor(job.config.runtime) as tasks:
-        return _evaluate(job, tasks)
+        return _evaluate(job, tasks.for_small_tasks(job.config.runtime))
 
 
 def _evaluate(job: Job, tasks: Executor) -> Outcome:
     config = job.config.model_copy(update={"evaluate": job.config.evaluate.before_deciding()})
     data, network, settings = Prepared.open(job.inputs["prepare"]), _load(job), config.evaluate
     held = data.to_fit("validation")
-    baselines, target = _fit_baselines(job, data, held), data.examples.target[held]
+    baselines, target = _fit_baselines(job, data, held, tasks), data.examples.target[held]
     logits = _logits(job, "scoring validation", tasks, network, baselines.judged, held)
-    choices, compared = choose(logits, target, data.examples.entity_hash[held], settings)
+    choices, compared = choose(logits, target, data.examples.entity_hash[held], settings, tasks)
     Arms(baselines.kept["gbdt"], choices).save(job.output / MODEL)
     blends, thresholds = dict(choices.blends), dict(choices.thresholds)
     for control in logits.keys() - INPUTS.keys():
@@ -90,7 +90,7 @@ def _evaluate(job: Job, tasks: Executor) -> Outcome:
     test = data.scored("test", {name: blend.probabilities(logits) for name, blend in blends.items()})
     data.write(job.output / PREDICTIONS, test, choices.shipped)
     _progress(job, "measuring", 0)
-    metrics, details = measure(data, config, fitting, test)
+    metrics, details = measure(data, config, fitting, test, tasks=tasks)
     metrics.write(job.output / METRICS)
     details.write(job.output / DETAILS)
     for warning in metrics.warnings:
@@ -111,7 +111,7 @@ def _load(job: Job) -> Network:
     return load_network(job.inputs["finetune"])
 
 
-def _fit_baselines(job: Job, data: Prepared, validation: np.ndarray) -> _Baselines:
+def _fit_baselines(job: Job, data: Prepared, validation: np.ndarray, tasks: Executor) -> _Baselines:
     config, target, train = job.config, data.examples.target, data.to_fit("train")
     settings, threads = config.evaluate.gbdt, config.runtime.threads
     _progress(job, "fitting LightGBM", 0)
@@ -119,7 +119,8 @@ def _fit_baselines(job: Job, data: Prepared, validation: np.ndarray) -> _Baselin
 
     def sample(chosen: np.ndarray, limit: int, target: np.ndarray = target) -> Sample:
         chosen, weight = sample_rows(chosen, target[chosen], min(limit, settings.max_rows), config.seed)
-        return Sample(gbdt_features(data.sequences, data.examples, chosen), target[chosen], weight)
+        parts = tasks.map(partial(_features, data.folder), np.array_split(chosen, 1 + len(chosen) // _CHUNK))
+        return Sample(np.concatenate(list(parts)), target[chosen], weight)
 
     names = column_names(data.tokenizer, data.summary.context)
 
@@ -137,7 +138,7 @@ def _fit_baselines(job: Job, data: Prepared, validation: np.ndarray) -> _Baselin
         fitted = {"gbdt": with_everything(whole, data.tokenizer)}
     kept = judged = {name: Boosted(each.text, threads) for name, each in fitted.items()}
     if settings.refit:
-        both = sample(np.union1d(train, validation), settings.max_rows)
+        both = sample(data.examples.to_fit(data.periods.start, data.periods.validation_end), settings.max_rows)
         kept = {name: Boosted(whole.again(each, both), threads) for name, each in fitted.items()}
     seen = sample_rows(train, target[train], settings.max_rows, config.seed)[0]
     leaks = list(telling_fields(data.tokenizer, data.sequences, data.examples, seen, validation))
@@ -147,12 +148,16 @@ def _fit_baselines(job: Job, data: Prepared, validation: np.ndarray) -> _Baselin
         later = data.examples.between(
             data.periods.validation_end, data.summary.as_of - microseconds(config.data.label_delay)
         )
-        ripe = np.union1d(np.union1d(train, validation), later)
+        ripe = np.sort(np.concatenate([train, validation, later]))
         return Boosted(
             whole.again(fitted["gbdt"], sample(ripe[label[ripe] != UNKNOWN], settings.max_rows, label)), threads
         )
 
     return _Baselines(judged, kept, fitted["gbdt"].recipe.name if settings.search else "", leaks, afresh)
+
+
+def _features(prepared: Path, chosen: np.ndarray) -> np.ndarray:
+    return gbdt_features(Sequences.open(prepared), Examples.open(prepared), chosen)
 
 
 def _logits(

@@ -6,8 +6,8 @@ It reads the table again, since answers lie beyond the events that prepare keeps
 import pyarrow.parquet as pq
 
 from txnflow.training.config.targets import data_for
-from txnflow.training.encoding.events import fit_attributes
 from txnflow.training.encoding.examples import Asking
+from txnflow.training.encoding.fitting import fit_attributes
 from txnflow.training.encoding.histories import encode_cutoffs, encode_histories
 from txnflow.training.errors import DataError
 from txnflow.training.features import prepared
@@ -19,6 +19,7 @@ from txnflow.training.features.tokenizer import Tokenizer
 from txnflow.training.sources.database import Connection, connect, one
 from txnflow.training.sources.events import load_events
 from txnflow.training.sources.examples import own_columns
+from txnflow.training.sources.pieces import Piece, Pieces
 from txnflow.training.sources.source import Files
 from txnflow.training.store.job import Job, Outcome
 
@@ -59,7 +60,9 @@ def run(job: Job) -> Outcome:
             metric=asking.metric,
             counts=asking.counts,
             plan=plan,
-            columns=fit_attributes(con, own_columns(name, target), config.features, "(FROM examples WHERE part = 0)"),
+            columns=fit_attributes(
+                Pieces(con, [Piece("FROM examples WHERE part = 0")]), own_columns(name, target), config.features
+            ),
             quiet=quiet,
             test_start=periods.test_start,
             formats=source.formats,

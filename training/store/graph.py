@@ -16,11 +16,12 @@ UNFINISHED = ".partitions"
 _OUTSIDE_EVERY_KEY = {"name", "runtime", "tracking", "promotion", "study"}
 _EVERY_FILE = ("",)
 _LABEL_FREE = ("tokenizer.json", "periods.json", "sequences.arrow", "pinned/", "withheld.json")
+_LABELLED = (*_LABEL_FREE, "labels.arrow", "segments.json", "context/")
 # Not usual.json, which shapes no score and which a folder of the same key may lack.
 _PREPARED = (
-    *_LABEL_FREE,
-    "labels.arrow",
+    *_LABELLED,
     "events.parquet",
+    "events/",
     "summary.json",
     "bad_rows.csv",
     "attributes.json",
@@ -138,7 +139,7 @@ _DEFINITIONS = (
         description="Train the fraud head and the backbone on the labels.",
         run="txnflow.training.stages.training:finetune",
         settings=_all_but("data", "split", "features", "pretrain", "evaluate"),
-        reads={"prepare": (*_LABEL_FREE, "labels.arrow"), "pretrain": ("model.safetensors",)},
+        reads={"prepare": _LABELLED, "pretrain": ("model.safetensors",)},
         trains=True,
         cites_parents=False,
     ),

@@ -74,6 +74,8 @@ class Outcome:
     """About the result, as opposed to this attempt: shown again whenever the stage is reused."""
     sources: dict[str, list[str]] = field(default_factory=dict)
     """The checksums of the source as it was read, which must be those in the key."""
+    checksums: dict[str, str] = field(default_factory=dict)
+    """Of those of its own files for which its tasks have already taken one."""
 
 
 class Live(Document):

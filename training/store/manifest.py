@@ -2,7 +2,8 @@
 
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -57,12 +58,12 @@ def _own_checksum(content: dict[str, Any]) -> str:
     return digest({name: value for name, value in content.items() if name not in ("checksum", "format")})
 
 
-def seal(folder: Path, manifest: Manifest, files: Iterable[str]) -> Manifest:
-    """Sync and checksum the files, then write the manifest."""
+def seal(folder: Path, manifest: Manifest, files: Iterable[str], known: Mapping[str, str] | None = None) -> Manifest:
+    """Sync the files and take the checksums that are not `known`, then write the manifest."""
     checksums = {}
     for name in sorted(files):
         sync(folder / name)
-        checksums[name] = checksum(folder / name)
+        checksums[name] = (known or {}).get(name) or checksum(folder / name)
     manifest = manifest.model_copy(update={"files": checksums})
     manifest.checksum = _own_checksum(stable_dump(manifest))
     manifest.write(folder / MANIFEST)
@@ -80,11 +81,15 @@ def read_manifest(folder: Path) -> Manifest:
 def verify(folder: Path, only: Iterable[str] | None = None) -> Manifest:
     """The manifest of a folder whose files (or `only` some of them) are whole; else DamagedError."""
     manifest = read_manifest(folder)
-    for name in manifest.files if only is None else only:
+
+    def check(name: str) -> None:
         if not (folder / name).is_file():
             raise DamagedError(f"{folder / name} is missing.")
         if checksum(folder / name) != manifest.files.get(name):
             raise DamagedError(f"{folder / name} fails its checksum.")
+
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        list(pool.map(check, manifest.files if only is None else only))
     return manifest
 
 

@@ -11,8 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from txnflow.training.config.loading import parse_config
-from txnflow.training.encoding import events as encoding
-from txnflow.training.encoding import partitions
+from txnflow.training.encoding import segments, tasks
 from txnflow.training.features import filling
 from txnflow.training.features.periods import DAY, Periods
 from txnflow.training.features.prepared import Examples, PreparedSummary, Sequences
@@ -80,7 +79,7 @@ def deviations(amount, amounts, unit):
     return math.asinh((amount / unit - fmean(present)) / (pstdev(present) + 0.05))
 
 
-@pytest.mark.parametrize(("late", "version"), [(False, 2), (True, 2), (True, 1)])
+@pytest.mark.parametrize(("late", "version"), [(False, 3), (True, 2), (True, 1)])
 def test_context_is_what_was_known_strictly_before_each_event(tmp_path, late, version):
     events, reports = table(seed=1)
     out = prepared(tmp_path / "a", events, reports, late, f"features.version={version}")
@@ -124,7 +123,7 @@ def test_context_is_what_was_known_strictly_before_each_event(tmp_path, late, ve
             assert own["amount in deviations from cleared events"] == pytest.approx(
                 deviations(event["amount"], cleared, unit), abs=0.15 if len(cleared) < 4 else 2e-3, nan_ok=True
             )
-            if version == 2:
+            if version > 1:
                 other, what = ("shop", "shop") if key == "card" else ("card", "entities")
                 assert own[f"distinct {what} in 7d"] == pytest.approx(
                     math.log1p(len({e[other] for e in week} - {None}))
@@ -139,10 +138,10 @@ def test_where_batches_are_cut_changes_no_byte(tmp_path, monkeypatch):
     events, reports = table(seed=2)
     events = [event | {"shop": event["shop"] and event["shop"].replace("s", "c")} for event in events]  # payees
     whole = prepared(tmp_path / "whole", events, reports, late=True)
-    for module in (encoding, partitions):
+    for module in (segments, tasks):
         monkeypatch.setattr(module, "BATCH_ROWS", 7)
     monkeypatch.setattr(filling, "_ASKING_AT_ONCE", 5)
-    monkeypatch.setattr(partitions, "_ASSEMBLED_AT_ONCE", 11)
+    monkeypatch.setattr(filling, "_stride", lambda *_: 0)
     cut = prepared(tmp_path / "cut", events, reports, True, "runtime.partitions=4")
     assert pq.ParquetFile(cut / "events.parquet").num_row_groups > 50
     for name in ("sequences.arrow", "labels.arrow"):

@@ -12,7 +12,7 @@ from support.stages import run_here
 from support.training import Trained
 from support.transfers import transfers_config
 from txnflow.training.config import dump_config
-from txnflow.training.encoding import partitions
+from txnflow.training.encoding import segments, tasks
 from txnflow.training.errors import ConfigError
 from txnflow.training.pipeline.runner import run_stages
 from txnflow.training.store.home import Home
@@ -39,9 +39,10 @@ def test_many_partitions_on_threads_give_the_same_bytes_and_a_failed_attempt_kee
 ):
     config, home = transfers_config(whole[0], "runtime.partitions=9", "runtime.threads=2"), Home(tmp_path)
     with monkeypatch.context() as patched, pytest.raises(ZeroDivisionError):
-        patched.setattr(partitions._Work, "by_counterparty", lambda *_: 1 / 0)
+        patched.setattr(tasks.Work, "by_entity", lambda *_: 1 / 0)
         run_here(home, config, "prepare")
-    monkeypatch.setattr(partitions._Work, "by_entity", None)
+    for owner, done in ((segments, "_sort"), (tasks.Work, "by_time"), (tasks.Work, "by_counterparty")):
+        monkeypatch.setattr(owner, done, lambda *_: 1 / 0)
     prepared = run_here(home, config, "prepare")["prepare"].path
     assert files_of(prepared) == files_of(whole[1].stage_folder("prepare"))
     assert not (prepared / ".partitions").exists()

@@ -1,0 +1,272 @@
+"""The tasks that make the encoded files from sorted segments. They share nothing but a folder.
+
+1. By time: apply the labels, and deal the events out by a hash of each counterparty.
+2. By that hash: compute the counterparties' context.
+3. By range of entities: merge the segments, compute the rest of the context, and write a stretch of each file.
+
+One that has finished leaves a mark, and is not run again.
+"""
+
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from txnflow.training.config import Config
+from txnflow.training.encoding.labelling import cleared_at, fraud_at
+from txnflow.training.encoding.ranges import Ranges, entities_between
+from txnflow.training.encoding.segments import FIELDS, Segment, Selection
+from txnflow.training.features.columns import FORMAT, create_columns, open_columns, write_rows
+from txnflow.training.features.context import habits
+from txnflow.training.features.filling import (
+    BATCH_ROWS,
+    Columns,
+    fill_gaps,
+    grouped_context,
+    sequence_layout,
+    timeline_of,
+)
+from txnflow.training.features.passes import Pass, context_names
+from txnflow.training.features.periods import NEVER, microseconds
+from txnflow.training.features.prepared import EVENTS, LABELS, SEQUENCES, UNKNOWN, Sequences
+from txnflow.training.features.segments import OWN_CONTEXT, PLACE, context_file
+from txnflow.training.features.standing import ContextPlan
+from txnflow.training.features.tokenizer import Tokenizer, text_hash
+from txnflow.training.sources.database import connect
+from txnflow.training.store.files import replacing, sync
+
+_VERDICTS = "verdicts.arrow"
+_LABELS = {"label": "i1", "target": "i1", "reported": "i8"}
+_KNOWN = {"cleared_at": "i8", "fraud_at": "i8"}
+_GROUPS_AT_ONCE = 8
+Task = tuple[Any, ...]
+"""The name of a method of `Work`, and its arguments."""
+
+
+@dataclass(frozen=True)
+class Encoding:
+    config: Config
+    tokenizer: Tokenizer
+    context: list[Pass]
+    selection: Selection
+    plan: ContextPlan | None = None
+    """That of `context`. Only the key of a segment's context needs it."""
+
+    def verdicts(self) -> str:
+        """A query of `events`: their labels, and the times at which their verdicts become known."""
+        delay, selection = microseconds(self.config.data.label_delay), self.selection
+
+        def known(verdict: str, counts: str = selection.in_context) -> str:
+            return f"CASE WHEN {counts} AND {verdict} < {selection.as_of} THEN {verdict} ELSE {NEVER} END"
+
+        return f"""SELECT place, {known(cleared_at(delay))} AS cleared_at, {known(fraud_at(delay))} AS fraud_at,
+            {known(fraud_at(delay), "true")} AS reported, {selection.labels} FROM events"""
+
+
+@dataclass(frozen=True)
+class Work:
+    encoding: Encoding
+    verdicts: str
+    """The encoding's query, of the table `stretch` and with the frauds of any label file."""
+    segments: list[Segment]
+    known: int
+    """So many segments have their context already."""
+    ranges: Ranges
+    folder: Path
+    memory_bytes: int
+    is_durable: bool
+    """Whether what a task writes survives a power cut. Else its mark is not believed by a later attempt."""
+
+    def create_files(self) -> None:
+        count, own, context = self.ranges.starts[-1], self._attributes_width, self.encoding.context
+        labels = {name: np.dtype(kind) for name, kind in (_LABELS | {"entity_hash": "u4"}).items()}
+        attributes = {OWN_CONTEXT: np.dtype(("f4", (own,)))} if own else {}
+        verdicts = {name: np.dtype(kind) for name, kind in (_LABELS | _KNOWN).items()}
+        create_columns(self.folder / _VERDICTS, count, verdicts | attributes, sparse=True)
+        create_columns(self.folder / SEQUENCES, count, sequence_layout(self.encoding.tokenizer), sparse=True)
+        layout = {"context": np.dtype(("f4", (len(context_names(context)) - own * self.is_segmented,)))}
+        if not self.is_segmented:
+            create_columns(self.folder / LABELS, count, labels | layout, sparse=True)
+            return
+        labels |= {PLACE: np.dtype("i8")} | attributes
+        create_columns(self.folder / LABELS, count, labels, sparse=True, version=FORMAT)
+        (self.folder / context_file(0)).parent.mkdir()
+        for number in range(self.known, len(self.segments)):
+            create_columns(self.folder / context_file(number), self.segments[number].rows, layout, sparse=True)
+
+    def rounds(self) -> list[list[Task]]:
+        parties = self._dealt_by[-len(self.encoding.config.data.counterparties) :] if self._dealt_by else []
+        longest_first = np.argsort(-np.diff(self.ranges.starts), kind="stable").tolist()
+        return [
+            [("by_time", *stretch) for stretch in self._stretches],
+            [("by_counterparty", column, bucket) for column in parties for bucket in range(len(self.ranges))],
+            [("by_entity", number) for number in longest_first],
+        ]
+
+    def run(self, task: Task) -> None:
+        name, *arguments = task
+        getattr(self, name)(*arguments)
+        self.mark(task).touch()
+
+    def mark(self, task: Task) -> Path:
+        return self.folder / f"{'-'.join(map(str, task))}.done"
+
+    def by_time(self, number: int, start: int) -> None:
+        segment = self.segments[number]
+        rows = np.arange(start, min(start + _GROUPS_AT_ONCE * BATCH_ROWS, segment.rows))
+        fields = {name: own[start : rows[-1] + 1] for name, own in open_columns(segment.folder / FIELDS).items()}
+        verdicts = self._verdicts_of(segment, rows, fields)
+        self._write(_VERDICTS, segment.start + start, verdicts)
+        if not self._dealt_by:
+            return
+        columns = fields | verdicts | {"row": self.ranges.numbers(number, rows)}
+        columns["wanted"] = fields["wanted"] * (number >= self.known)
+        matters, buckets = self._matters(columns), len(self.ranges)
+        for column in self._dealt_by:
+            present = np.flatnonzero(matters & (fields["keys"][:, column] != 0))
+            bucket = (fields["keys"][present, column] % buckets).astype(np.int16)
+            self._save(f"dealt-{column}-{number}-{start}", timeline_of(columns, present[bucket.argsort(kind="stable")]))
+            self._save(f"ends-{column}-{number}-{start}", np.append(0, np.bincount(bucket, minlength=buckets).cumsum()))
+
+    def by_counterparty(self, column: int, bucket: int) -> None:
+        events = self._gathered(column, bucket)
+        wanted = np.flatnonzero(events["wanted"])
+        wanted, slots = wanted[events["row"][wanted].argsort()], np.empty(len(events), np.int64)
+        slots[wanted] = np.arange(len(wanted))
+        self._save(f"rows-{column}-{bucket}", events["row"][wanted])
+        for number, each in enumerate(self.encoding.context):
+            if each.key_columns == [column]:
+                values = np.empty((len(wanted), len(each.names)), np.float32)
+                for places, own in grouped_context(
+                    each, self._gathered(0, bucket) if each.as_entity else events, events
+                ):
+                    values[slots[places]] = own
+                self._save(f"values-{number}-{bucket}", values)
+
+    def by_entity(self, number: int) -> None:
+        """Its rows are first one segment after another. `order` merges them."""
+        starts, ends = self.ranges.cuts[:, number], self.ranges.cuts[:, number + 1]
+        names, entity = entities_between(self.segments, starts, ends)
+        order, first_row = entity.argsort(kind="stable"), int(self.ranges.starts[number])
+        stretches = list(zip(self.segments, starts, ends, strict=True))
+        place = np.concatenate([segment.start + np.arange(start, end) for segment, start, end in stretches])[order]
+        fields = [open_columns(segment.folder / FIELDS) for segment in self.segments]
+
+        def merged(name: str) -> np.ndarray:
+            parts = [own[name][start:end] for own, start, end in zip(fields, starts, ends, strict=True)]
+            return np.concatenate(parts).take(order, axis=0)
+
+        entity, inputs = entity[order], {name: merged(name) for name in ("time", "tokens", "values")}
+        fill_gaps(inputs, 0, np.diff(entity, prepend=-1) > 0, self.encoding.tokenizer)
+        self._write(SEQUENCES, first_row, inputs | {"entity": entity + self.ranges.first_entities[number]})
+
+        verdicts = {name: own.take(place, axis=0) for name, own in open_columns(self.folder / _VERDICTS).items()}
+        labels = {name: verdicts[name] for name in _LABELS}
+        labels["entity_hash"] = np.fromiter(map(text_hash, names.to_pylist()), np.uint32)[entity]
+        if self.is_segmented:
+            labels |= {PLACE: place} | ({OWN_CONTEXT: verdicts[OWN_CONTEXT]} if self._attributes_width else {})
+        self._write(LABELS, first_row, labels)
+        if self.known == len(self.segments):
+            return
+
+        known = int((ends - starts)[: self.known].sum())
+        columns = verdicts | {
+            "time": inputs["time"],
+            "row": order - known,
+            "wanted": merged("wanted") * (order >= known),
+        }
+        columns |= {name: merged(name) for name in ("amount", "keys")}
+        context = self._context(Sequences(entity, **inputs), columns, first_row + known, len(order) - known)
+        for at, (_, start, end) in enumerate(stretches[self.known :], self.known):
+            own, context = np.split(context, [end - start])
+            self._write(context_file(at) if self.is_segmented else LABELS, start, {"context": own})
+
+    def _context(self, sequences: Sequences, columns: Columns, first_row: int, count: int) -> np.ndarray:
+        """Of a range's last `count` rows before they were merged. `row` is an event's place among those."""
+        passes = [each for each in self.encoding.context if not (each.attributes and self.is_segmented)]
+        timeline = timeline_of(columns, np.flatnonzero(self._matters(columns)))
+        context = np.full((count, len(context_names(passes))), np.nan, np.float32)
+        for number, (each, end) in enumerate(zip(passes, accumulate(len(own.names) for own in passes), strict=True)):
+            own = context[:, end - len(each.names) : end]
+            if each.attributes:
+                own[columns["row"]] = columns[OWN_CONTEXT]
+            elif not each.parts:
+                rows = columns["row"][wanted := np.flatnonzero(columns["wanted"])]
+                for values in habits(sequences, wanted):
+                    own[rows[: len(values)]], rows = values, rows[len(values) :]
+            elif "entity" in each.by:
+                for places, values in grouped_context(each, timeline, timeline):
+                    own[timeline["row"][places]] = values
+            else:
+                for bucket in range(len(self.ranges)):
+                    rows = self._load(f"rows-{each.key_columns[0]}-{bucket}")
+                    within = slice(*rows.searchsorted([first_row, first_row + count]))
+                    own[rows[within] - first_row] = self._load(f"values-{number}-{bucket}")[within]
+        return context
+
+    def _verdicts_of(self, segment: Segment, rows: np.ndarray, fields: Columns) -> Columns:
+        attributes = self.encoding.context[-1].attributes
+        names = [name for name in ("id", "entity") if re.search(rf"\b{name}\b", self.verdicts)]
+        names += [column.alias for column in self.encoding.config.data.attribute_columns] * bool(attributes)
+        with pq.ParquetFile(segment.folder / EVENTS) as file:
+            read = file.read_row_groups(
+                range(rows[0] // BATCH_ROWS, rows[-1] // BATCH_ROWS + 1), names, use_threads=False
+            )
+        stretch = {name: read[name] for name in names} | {"place": rows - rows[0], "time": fields["time"]}
+        for name, none in (("label", UNKNOWN), ("known_at", NEVER)):
+            stretch[name] = pa.array(fields[name], mask=fields[name] == none)
+        with connect(self.folder, self.memory_bytes, 1) as con:
+            con.register("stretch", pa.table(stretch))
+            found = con.sql(self.verdicts).to_arrow_table()
+        order = found["place"].to_numpy().argsort(kind="stable")  # a join may have changed it
+        verdicts = {name: found[name].fill_null(UNKNOWN).to_numpy()[order] for name in _LABELS | _KNOWN}
+        return verdicts | ({OWN_CONTEXT: attributes.encode(read)} if attributes else {})
+
+    def _matters(self, columns: Columns) -> np.ndarray:
+        """Which events can have a part in the context that is still to be computed."""
+        since = self.segments[self.known].first - max(each.reach for each in self.encoding.context if each.parts)
+        return (columns["time"] >= since) | (columns["fraud_at"] < NEVER)
+
+    @property
+    def is_segmented(self) -> bool:
+        return len(self.segments) > 1
+
+    @property
+    def _attributes_width(self) -> int:
+        return sum(len(each.names) for each in self.encoding.context if each.attributes)
+
+    @cached_property
+    def _stretches(self) -> list[tuple[int, int]]:
+        step = _GROUPS_AT_ONCE * BATCH_ROWS
+        return [(number, start) for number, own in enumerate(self.segments) for start in range(0, own.rows, step)]
+
+    @property
+    def _dealt_by(self) -> list[int]:
+        """The columns of `keys`. The entity is one if a counterparty's past is that of the entity with its id."""
+        first = 0 if any(each.as_entity for each in self.encoding.context) else 1
+        return [*range(first, 1 + len(self.encoding.config.data.counterparties))] * (self.known < len(self.segments))
+
+    def _gathered(self, column: int, bucket: int) -> np.ndarray:
+        names = (f"{column}-{number}-{start}" for number, start in self._stretches)
+        return np.concatenate(
+            [self._load(f"dealt-{own}")[slice(*self._load(f"ends-{own}")[bucket : bucket + 2])] for own in names]
+        )
+
+    def _write(self, name: str, start: int, columns: Columns) -> None:
+        write_rows(self.folder / name, start, columns)
+        if self.is_durable:
+            sync(self.folder / name)
+
+    def _save(self, name: str, array: np.ndarray) -> None:
+        with replacing(self.folder / name, self.is_durable) as temporary, temporary.open("wb") as file:
+            np.lib.format.write_array_header_2_0(file, np.lib.format.header_data_from_array_1_0(array))
+            file.write(array.ravel().view(np.uint8).data)  # numpy's own writing does not say that a disk is full
+
+    def _load(self, name: str) -> np.ndarray:
+        return np.asarray(np.load(self.folder / name, mmap_mode="r"))

@@ -1,0 +1,169 @@
+"""Many or large files as one table whose batches tasks can read, wherever they run.
+
+Parquet is read where it lies. Other files are read by tasks, a few together, and their values kept on the shelf. The
+portions are cut from the first file on, so a file that is added at the end leaves all but the last as they were.
+"""
+
+from bisect import bisect_right
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from functools import lru_cache, partial
+from itertools import accumulate, groupby
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+
+from txnflow.training.sources.database import Connection
+from txnflow.training.sources.headers import missing_column
+from txnflow.training.sources.opening import Named, open_named, table_name
+from txnflow.training.sources.source import Files, partition_values, short_names
+from txnflow.training.sources.spread import PIECE_ROWS, Spread, scan, store
+from txnflow.training.sources.table import Batch, Table
+from txnflow.training.store.files import Document
+
+_BYTES_IN_A_PORTION = 32_000_000
+_KEPT, _PLACES = "table.json", "places.npz"
+
+
+class _Kept(Document):
+    """A `Table`, but for its rows. Each batch's `query` is the name of its file."""
+
+    batches: list[Batch]
+    rows: int
+    points_are_decimal: bool
+    notes: dict[str, str]
+    all_columns: list[str]
+    starts: list[int]
+    absent: list[str]
+
+
+@dataclass(frozen=True)
+class _Portion:
+    files: list[Named]
+    options: Files
+    wanted: Mapping[str, str]
+    optional: Collection[str]
+
+    def open(self, con: Connection, folder: Path, most_rows: int | None = None) -> AbstractContextManager[Table]:
+        return open_named(con, self.files, folder, self.options, self.wanted, self.optional, most_rows, is_whole=False)
+
+    def key(self, spread: Spread) -> str:
+        files = [(file.name, file.stem, partition_values(file.path)) for file in self.files]
+        return spread.key(files, vars(self.options), list(self.wanted), sorted(self.optional), PIECE_ROWS)
+
+    def keep(self, con: Connection, folder: Path) -> None:
+        with TemporaryDirectory(dir=folder) as scratch, self.open(con, Path(scratch)) as table:
+            batches = [replace(batch, query=f"{number}.parquet") for number, batch in enumerate(table.batches)]
+            for batch, kept in zip(table.batches, batches, strict=True):
+                store(con, batch.query, folder / kept.query)
+            _Kept.model_validate(vars(table) | {"batches": batches}).write(folder / _KEPT, durable=False)
+
+    def keep_places(self, con: Connection, folder: Path) -> None:
+        """Finding the lines takes a pass of its own, and only a bad row needs them."""
+        with TemporaryDirectory(dir=folder) as scratch, self.open(con, Path(scratch)) as table:
+            lines = np.fromiter((table.locate(row)[2] for row in range(table.rows)), np.int64, table.rows)
+            files = [table.locate(start)[:2] for start in table.starts if start < table.rows]
+            np.savez(folder / _PLACES, lines=lines, files=files, starts=table.starts[: len(files)])
+
+
+@contextmanager
+def open_portions(
+    spread: Spread,
+    files: list[Path],
+    checksums: list[str],
+    options: Files,
+    wanted: Mapping[str, str],
+    optional: Collection[str],
+) -> Iterator[Table]:
+    names, options = short_names(files), replace(options, name="")
+    named = [Named(*own, f"{checksums[at]}-{at}") for at, own in enumerate(zip(files, names, strict=True))]
+    portions = [
+        (is_parquet, _Portion(some, options, wanted, optional))
+        for is_parquet, alike in groupby(named, _is_parquet)
+        for some in ([list(alike)] if is_parquet else _cut(list(alike)))
+    ]
+    makers = [(portion.key(spread), portion.keep) for is_parquet, portion in portions if not is_parquet]
+    folders = iter(spread.entries(makers))
+
+    @lru_cache(2)
+    def places(number: int) -> dict[str, np.ndarray]:
+        portion = portions[number][1]
+        [folder] = spread.entries([(spread.key(portion.key(spread), _PLACES), portion.keep_places)])
+        with np.load(folder / _PLACES) as stored:
+            return dict(stored)
+
+    with ExitStack() as stack:
+        tables = [
+            stack.enter_context(portion.open(spread.con, spread.scratch, PIECE_ROWS))
+            if is_parquet
+            else _from_the_shelf(spread.con, next(folders), partial(places, number))
+            for number, (is_parquet, portion) in enumerate(portions)
+        ]
+        table = _joined(tables, table_name(names), list(wanted), spread)
+        for name in (name for name in wanted if name in table.absent and name not in optional):
+            raise missing_column(name, wanted[name], table.all_columns, names[0])
+        yield table
+
+
+def _is_parquet(file: Named) -> bool:
+    with file.path.open("rb") as content:
+        return content.read(4) == b"PAR1"
+
+
+def _cut(files: list[Named]) -> list[list[Named]]:
+    portions, size = list[list[Named]](), _BYTES_IN_A_PORTION
+    for file in files:
+        if size >= _BYTES_IN_A_PORTION:
+            portions, size = [*portions, []], 0
+        portions[-1].append(file)
+        size += file.path.stat().st_size
+    return portions
+
+
+def _from_the_shelf(con: Connection, folder: Path, places: Callable[[], dict[str, np.ndarray]]) -> Table:
+    kept = _Kept.read(folder / _KEPT)
+
+    def locate(position: int) -> tuple[str, str, int]:
+        name, counted_in = places()["files"][bisect_right(places()["starts"], position) - 1].tolist()
+        return name, counted_in, int(places()["lines"][position])
+
+    step = max(kept.rows, 1) if kept.rows < 2 * PIECE_ROWS else PIECE_ROWS
+    batches = [
+        replace(own, query=f"FROM {scan([folder / own.query])} WHERE position >= {at} AND position < {at + step}")
+        for own in kept.batches
+        for at in range(0, max(kept.rows, 1), step)
+    ]
+    described = kept.rows, kept.points_are_decimal, kept.notes, kept.all_columns
+    return Table(con, "", [], batches, *described, locate, kept.starts, absent=frozenset(kept.absent))
+
+
+def _joined(tables: list[Table], name: str, columns: list[str], spread: Spread) -> Table:
+    starts = [0, *accumulate(table.rows for table in tables)]
+    placed, with_columns = list(zip(starts, tables, strict=False)), [table for table in tables if table.all_columns]
+
+    def locate(position: int) -> tuple[str, str, int]:
+        start, table = placed[bisect_right(starts, position) - 1]
+        return table.locate(position - start)
+
+    batches = [
+        replace(batch, query=f"SELECT * REPLACE (position + {start} AS position) FROM ({batch.query})")
+        for start, table in [own for own in placed if own[1].rows] or placed[:1]
+        for batch in table.batches
+    ]
+    notes = {about: note for table in reversed(tables) for about, note in reversed(table.notes.items())}
+    return Table(
+        spread.con,
+        name,
+        columns,
+        batches,
+        starts[-1],
+        all(table.points_are_decimal for table in tables),
+        dict(reversed(notes.items())),
+        with_columns[0].all_columns if with_columns else [],
+        locate,
+        [start + own for start, table in placed for own in table.starts],
+        absent=frozenset.intersection(*(table.absent for table in with_columns)) if with_columns else frozenset(),
+        spread=spread,
+    )
