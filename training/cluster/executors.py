@@ -55,8 +55,8 @@ class Executor:
         except ray.exceptions.RayTaskError as error:
             if isinstance(error.cause, FileNotFoundError):
                 raise ConfigError(
-                    f"A node of the Ray cluster cannot see {error.cause.filename}. Every node needs the home, and for "
-                    "score and embed TMPDIR, under the same path."
+                    f"A node of the Ray cluster cannot see {error.cause.filename}. Every node needs the home, a local "
+                    "table's files, and for score and embed TMPDIR, under the same paths."
                 ) from None
             raise error.cause if isinstance(error.cause, TxnflowError | OSError) else error from None
         except ray.exceptions.RayError as error:

@@ -34,7 +34,7 @@ def encode_events(
     on_progress: Callable[[float], None],
     resumes: bool = False,
 ) -> dict[str, str]:
-    """Write sequences.arrow, labels.arrow and the events as read. Gives the checksums that it took on the way."""
+    """Write sequences.arrow, labels.arrow and the events as read. Gives their checksums."""
     spread = events.spread
     assert spread
     executor, count, folder = spread.executor, sum(own.rows for own in segments), folder.absolute()
@@ -42,8 +42,10 @@ def encode_events(
     known = sum(takewhile(bool, executor.map(spread.shelf.find, keys)))
     suitable = max(math.ceil(count / _ROWS_IN_A_PARTITION), min(2 * executor.width, count // _FEWEST_ROWS))
     wanted = encoding.config.runtime.partitions or min(suitable, _MOST_PARTITIONS)
-    ranges, shared = Ranges.of(segments, wanted, executor), folder / UNFINISHED / spread.key(wanted, known)
-    verdicts, is_durable = events.with_reports(Piece("FROM stretch"), encoding.verdicts()), resumes and len(ranges) > 1
+    verdicts = events.with_reports(Piece("FROM stretch")).asked(encoding.verdicts())
+    shared = folder / UNFINISHED / spread.key(wanted, known, verdicts, [own.folder.name for own in segments])
+    ranges = Ranges.of(segments, wanted, executor)
+    is_durable = resumes and len(ranges) > 1
     work = Work(encoding, verdicts, segments, known, ranges, shared, executor.memory_bytes, is_durable)
     if not (is_durable and work.mark(("created",)).exists()):
         shutil.rmtree(folder / UNFINISHED, ignore_errors=True)
@@ -59,12 +61,11 @@ def encode_events(
         done += len(tasks) - len(left)
         for _ in executor.map(work.run, left):
             on_progress((done := done + 1) / total)
-    names = [SEQUENCES, LABELS] * resumes
-    items = [(shared / name, "") for name in names] + [(shared / context_file(at), key) for at, key in enumerate(keys)]
-    del items[len(names) : len(names) + known]
-    checksums = dict(zip(names, list(executor.map(partial(_finish, spread.shelf), items)), strict=False))
+    list(executor.map(partial(_shelve, spread.shelf, shared), list(enumerate(keys))[known:]))
+    names = (SEQUENCES, LABELS)
+    checksums = dict(zip(names, executor.map(checksum, [shared / name for name in names]), strict=True))
     work.mark(("created",)).unlink()
-    for name in (SEQUENCES, LABELS):
+    for name in names:
         (shared / name).replace(folder / name)
     shutil.rmtree(folder / UNFINISHED, ignore_errors=True)
     return checksums | _take_from(spread.shelf, segments, keys, folder)
@@ -87,13 +88,9 @@ def _context_keys(encoding: Encoding, events: Pieces, segments: list[Segment], s
     return keys[1:]
 
 
-def _finish(shelf: Shelf, item: tuple[Path, str]) -> str:
-    """A segment's context goes on the shelf, under its key. Of another file, this gives the checksum."""
-    file, key = item
-    if not key:
-        return checksum(file)
-    shelf.entry(key, lambda folder: link(file, folder / _CONTEXT))
-    return ""
+def _shelve(shelf: Shelf, shared: Path, segment: tuple[int, str]) -> None:
+    number, key = segment
+    shelf.entry(key, lambda folder: link(shared / context_file(number), folder / _CONTEXT))
 
 
 def _take_from(shelf: Shelf, segments: list[Segment], context_keys: list[str], folder: Path) -> dict[str, str]:

@@ -40,7 +40,10 @@ class Lags:
     def of(cls, events: Pieces) -> "Lags":
         """Of the earlier half of the time, if that has enough: of recent frauds only the quick reports are in."""
         listed = events.each("SELECT time, known_at - time AS lag FROM events WHERE known_at IS NOT NULL")
-        found, [middle] = events.con.sql(f"FROM {listed}").fetchnumpy(), quantiles(events, "time", [0.5]) or [0]
+        found, [middle] = (
+            events.con.sql(f"FROM {listed}").fetchnumpy(),
+            quantiles(events.unlabelled(), "time", [0.5]) or [0],
+        )
         early = found["lag"][found["time"] < middle]
         return cls(np.sort(early if len(early) >= _FEW_LAGS else found["lag"]))
 

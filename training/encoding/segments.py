@@ -30,7 +30,7 @@ FIELDS = "fields.arrow"
 _ENTITIES = "entities.arrow"
 _FEWEST_ROWS, _LEAST_SHARE = 500_000, 1 / 64
 """A segment ends with the day on which it has both: so many events, and that share of all before it."""
-_FEW_SEGMENTS = 4
+_FEW_SEGMENTS = _FILES_OPEN_AT_ONCE = 4
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,7 @@ def sort_into_segments(
     """There must be an event before `selection.end`. The labels in a segment are those of the events' own column."""
     spread = events.spread
     assert spread
-    events, kept = replace(events, reports=""), ["id", *selection.also_kept, "entity", "time", *data.field_columns]
+    events, kept = events.unlabelled(), ["id", *selection.also_kept, "entity", "time", *data.field_columns]
     segments, contents = _cut(events.between(end=selection.end), kept, as_one)
     _order_by_time(events, segments)
     # These hashes are only compared with each other.
@@ -96,11 +96,10 @@ def sort_into_segments(
 
     makers, tokens = [], tokenizer.fingerprint().digest
     for own, content in zip(segments, contents, strict=True):
-        rows = " UNION ALL ".join(f"({piece.query})" for piece in events.between(own.first, own.last + 1).pieces)
-        # Ordering ids by length first puts whole numbers in numeric order, whatever the other ids look like.
-        query = f"FROM (SELECT {columns} FROM ({rows})) ORDER BY entity, time, length(id), id"
+        own_pieces = events.between(own.first, own.last + 1).pieces
+        queries = [f"SELECT {columns} FROM ({piece.query})" for piece in own_pieces]
         key = spread.key(content, own.rows, columns, tokens)
-        makers.append((key, partial(_sort, query, own.rows, kept, len(keys), tokenizer)))
+        makers.append((key, partial(_sort, queries, own.rows, kept, len(keys), tokenizer)))
     return [replace(own, folder=folder) for own, folder in zip(segments, spread.entries(makers), strict=True)]
 
 
@@ -135,13 +134,13 @@ def _order_by_time(events: Pieces, segments: list[Segment]) -> None:
 
 
 def _sort(
-    query: str, rows: int, kept: list[str], keys: int, tokenizer: Tokenizer, con: Connection, folder: Path
+    queries: list[str], rows: int, kept: list[str], keys: int, tokenizer: Tokenizer, con: Connection, folder: Path
 ) -> None:
     kinds = {"amount": "f8", "keys": ("u8", (keys,)), "label": "i1", "known_at": "i8", "wanted": "u1"}
     layout = sequence_layout(tokenizer) | {name: np.dtype(kind) for name, kind in kinds.items()}  # type: ignore[call-overload]
     del layout["entity"]
     create_columns(folder / FIELDS, rows, layout, sparse=True)
-    reader, names, starts = con.sql(query).to_arrow_reader(BATCH_ROWS), [], []
+    reader, names, starts = _in_order(con, queries), [], []
 
     def as_read() -> Iterator[pa.RecordBatch]:
         start = 0
@@ -161,6 +160,17 @@ def _sort(
     entities = pa.record_batch({"name": name, "start": np.concatenate([*starts, [rows]])})
     with pa.ipc.new_file(str(folder / _ENTITIES), entities.schema) as file:
         file.write_batch(entities)
+
+
+def _in_order(con: Connection, queries: list[str]) -> pa.RecordBatchReader:
+    if len(queries) > _FILES_OPEN_AT_ONCE:
+        con.execute(f"CREATE OR REPLACE TEMPORARY TABLE unsorted AS {queries[0]}")
+        for query in queries[1:]:
+            con.execute(f"INSERT INTO unsorted {query}")
+        queries = ["FROM unsorted"]
+    # Ordering ids by length first puts whole numbers in numeric order, whatever the other ids look like.
+    ordered = f"FROM ({' UNION ALL '.join(queries)}) ORDER BY entity, time, length(id), id"
+    return con.sql(ordered).to_arrow_reader(BATCH_ROWS)
 
 
 def _fields(batch: pa.RecordBatch, keys: int, tokenizer: Tokenizer) -> dict[str, np.ndarray]:

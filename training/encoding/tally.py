@@ -96,7 +96,7 @@ def remember(
     label = label_known_at(config, min(as_of, periods.test_start))
     tallies = tally(events, config, tokenizer, np.arange(first_day, end // DAY), label, whole_days)
 
-    lately, parties = events.between(end - history_needed(config, context), end), {}
+    lately, parties = events.unlabelled().between(end - history_needed(config, context), end), {}
     for index, name in enumerate(config.data.counterparties):
         sums = lately.regrouped(
             f"SELECT hash(p{index}) AS hashed, count(*) AS size FROM events WHERE p{index} IS NOT NULL GROUP BY hashed",

@@ -7,7 +7,6 @@
 One that has finished leaves a mark, and is not run again.
 """
 
-import re
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
@@ -84,13 +83,13 @@ class Work:
     """Whether what a task writes survives a power cut. Else its mark is not believed by a later attempt."""
 
     def create_files(self) -> None:
-        count, own, context = self.ranges.starts[-1], self._attributes_width, self.encoding.context
+        count, width = self.ranges.starts[-1], self._attributes_width
         labels = {name: np.dtype(kind) for name, kind in (_LABELS | {"entity_hash": "u4"}).items()}
-        attributes = {OWN_CONTEXT: np.dtype(("f4", (own,)))} if own else {}
+        attributes = {OWN_CONTEXT: np.dtype(("f4", (width,)))} if width else {}
         verdicts = {name: np.dtype(kind) for name, kind in (_LABELS | _KNOWN).items()}
         create_columns(self.folder / _VERDICTS, count, verdicts | attributes, sparse=True)
         create_columns(self.folder / SEQUENCES, count, sequence_layout(self.encoding.tokenizer), sparse=True)
-        layout = {"context": np.dtype(("f4", (len(context_names(context)) - own * self.is_segmented,)))}
+        layout = {"context": np.dtype(("f4", (len(context_names(self._passes)),)))}
         if not self.is_segmented:
             create_columns(self.folder / LABELS, count, labels | layout, sparse=True)
             return
@@ -101,7 +100,7 @@ class Work:
             create_columns(self.folder / context_file(number), self.segments[number].rows, layout, sparse=True)
 
     def rounds(self) -> list[list[Task]]:
-        parties = self._dealt_by[-len(self.encoding.config.data.counterparties) :] if self._dealt_by else []
+        parties = [column for column in self._dealt_by if column > 0]
         longest_first = np.argsort(-np.diff(self.ranges.starts), kind="stable").tolist()
         return [
             [("by_time", *stretch) for stretch in self._stretches],
@@ -175,22 +174,21 @@ class Work:
         if self.known == len(self.segments):
             return
 
-        known = int((ends - starts)[: self.known].sum())
+        skipped = int((ends - starts)[: self.known].sum())
         columns = verdicts | {
             "time": inputs["time"],
-            "row": order - known,
-            "wanted": merged("wanted") * (order >= known),
+            "row": order - skipped,
+            "wanted": merged("wanted") * (order >= skipped),
         }
         columns |= {name: merged(name) for name in ("amount", "keys")}
-        context = self._context(Sequences(entity, **inputs), columns, first_row + known, len(order) - known)
+        context = self._context(Sequences(entity, **inputs), columns, first_row + skipped, len(order) - skipped)
         for at, (_, start, end) in enumerate(stretches[self.known :], self.known):
             own, context = np.split(context, [end - start])
             self._write(context_file(at) if self.is_segmented else LABELS, start, {"context": own})
 
     def _context(self, sequences: Sequences, columns: Columns, first_row: int, count: int) -> np.ndarray:
         """Of a range's last `count` rows before they were merged. `row` is an event's place among those."""
-        passes = [each for each in self.encoding.context if not (each.attributes and self.is_segmented)]
-        timeline = timeline_of(columns, np.flatnonzero(self._matters(columns)))
+        passes, timeline = self._passes, timeline_of(columns, np.flatnonzero(self._matters(columns)))
         context = np.full((count, len(context_names(passes))), np.nan, np.float32)
         for number, (each, end) in enumerate(zip(passes, accumulate(len(own.names) for own in passes), strict=True)):
             own = context[:, end - len(each.names) : end]
@@ -212,8 +210,10 @@ class Work:
 
     def _verdicts_of(self, segment: Segment, rows: np.ndarray, fields: Columns) -> Columns:
         attributes = self.encoding.context[-1].attributes
-        names = [name for name in ("id", "entity") if re.search(rf"\b{name}\b", self.verdicts)]
-        names += [column.alias for column in self.encoding.config.data.attribute_columns] * bool(attributes)
+        data = self.encoding.config.data
+        names = [column.alias for column in data.attribute_columns] if attributes else []
+        names += ["id"] if data.label_file else []
+        names += ["entity"] if self.encoding.config.split.label_share < 1 else []
         with pq.ParquetFile(segment.folder / EVENTS) as file:
             read = file.read_row_groups(
                 range(rows[0] // BATCH_ROWS, rows[-1] // BATCH_ROWS + 1), names, use_threads=False
@@ -238,6 +238,11 @@ class Work:
         return len(self.segments) > 1
 
     @property
+    def _passes(self) -> list[Pass]:
+        """Those whose columns are stored together."""
+        return [each for each in self.encoding.context if not (each.attributes and self.is_segmented)]
+
+    @property
     def _attributes_width(self) -> int:
         return sum(len(each.names) for each in self.encoding.context if each.attributes)
 
@@ -249,8 +254,10 @@ class Work:
     @property
     def _dealt_by(self) -> list[int]:
         """The columns of `keys`. The entity is one if a counterparty's past is that of the entity with its id."""
+        if self.known == len(self.segments):
+            return []
         first = 0 if any(each.as_entity for each in self.encoding.context) else 1
-        return [*range(first, 1 + len(self.encoding.config.data.counterparties))] * (self.known < len(self.segments))
+        return [*range(first, 1 + len(self.encoding.config.data.counterparties))]
 
     def _gathered(self, column: int, bucket: int) -> np.ndarray:
         names = (f"{column}-{number}-{start}" for number, start in self._stretches)

@@ -116,9 +116,10 @@ def review_meter(label: np.ndarray, score: np.ndarray, entity: np.ndarray, day: 
         free = weights.copy()
         reviews, finds = np.zeros((2, weights.shape[1]))
         for whole in queues:
-            reached = k
-            while (waiting := free[who[queue := whole[:reached]]]).sum(0).min() < k and reached < len(whole):
-                reached *= 2
+            queue = whole[:k]
+            while len(queue) < len(whole) and free[who[queue]].sum(0).min() < k:  # as far as any resample reviews
+                queue = whole[: 2 * len(queue)]
+            waiting = free[who[queue]]
             reviewed = (k - waiting.cumsum(0) + waiting).clip(0, waiting)
             found = reviewed * guilty[queue, None]
             free[who[queue]] -= found

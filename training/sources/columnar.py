@@ -17,6 +17,7 @@ from txnflow.training.sources.headers import match_columns, missing_column, quot
 from txnflow.training.sources.source import Wanted
 from txnflow.training.sources.table import Batch, Column, Table
 from txnflow.training.sources.unpack import PlainFile
+from txnflow.training.store.files import digest
 
 SEVERAL_VALUES = "holds lists or the like, not single values"
 _ADDED_BY_DUCKDB = {"file_row_number", "file_index", ""}
@@ -55,7 +56,7 @@ def scan_columns(file: PlainFile, picks: Sequence[int]) -> ParquetScan:
                 )
 
         schema = pa.schema([(f"c{index}", _storable(columns[pick][1])) for index, pick in enumerate(picks)])
-        copy, groups = file.path.with_suffix(".parquet"), []
+        copy, groups = file.path.with_suffix(f".{digest(list(picks))[:12]}.parquet"), []  # a query's key has the name
         with pq.ParquetWriter(copy, schema) as writer:
             for batch in _batches(file):
                 table = _flat(pa.Table.from_batches([batch])).select(picks)

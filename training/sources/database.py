@@ -35,11 +35,8 @@ def connect(scratch: Path, memory_bytes: int, threads: int | None) -> Iterator[C
         wanted = threads or int(one(con, "SELECT current_setting('threads')")[0])
         con.execute(f"SET threads = {max(1, min(wanted, memory_bytes // _BYTES_PER_THREAD))}")
         con.execute("SET GLOBAL TimeZone = 'UTC'; SET GLOBAL Calendar = 'gregorian'")
-        # In a notebook without ipywidgets DuckDB has no bar to draw, and refuses the setting.
-        with suppress(duckdb.InvalidInputException):
-            con.execute("SET enable_progress_bar = false")
         with writing(scratch):
-            yield con
+            yield _quiet(con)
     except duckdb.OutOfMemoryException as error:
         raise DataError(
             f"The data does not fit in {memory_bytes / 1e9:g} GB of working memory and the free disk under "
@@ -48,6 +45,18 @@ def connect(scratch: Path, memory_bytes: int, threads: int | None) -> Iterator[C
     finally:
         con.close()
         shutil.rmtree(folder, ignore_errors=True)
+
+
+def another(con: Connection) -> Connection:
+    """To the same database, for another thread, or while a result is read in pieces. The caller closes it."""
+    return _quiet(con.cursor())
+
+
+def _quiet(con: Connection) -> Connection:
+    # In a notebook without ipywidgets DuckDB has no bar to draw, and refuses the setting.
+    with suppress(duckdb.InvalidInputException):
+        con.execute("SET enable_progress_bar = false")
+    return con
 
 
 def scratch_folder(con: Connection) -> Path:

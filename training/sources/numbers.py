@@ -154,7 +154,8 @@ def _survey_plain(table: Table, parts: list[_Part], found: dict[str, Marks]) -> 
                 others.append(name)
             elif proof is not None:
                 marks.first["point"] = min(proof, marks.first.get("point", proof))
-        doubtful += [(batch, others)] * bool(others)
+        if others:
+            doubtful.append((batch, others))
     return doubtful
 
 

@@ -293,12 +293,12 @@ def _cut(files: dict[int, list[int]], most_rows: int) -> Iterator[tuple[list[int
     """From each file's row groups: small files together, and a large one in stretches, with their WHERE clause."""
     held, rows = list[int](), 0
     for index, groups in files.items():
-        if sum(groups) < 2 * most_rows:
-            held, rows = [*held, index], rows + sum(groups)
+        if (total := sum(groups)) < 2 * most_rows:
+            held, rows = [*held, index], rows + total
         else:
             start = 0
             for end in accumulate(groups):
-                if end - start >= most_rows or start < end == sum(groups):
+                if end - start >= most_rows or start < end == total:
                     yield [index], f"WHERE file_row_number >= {start} AND file_row_number < {end}"
                     start = end
         if rows >= most_rows:

@@ -4,7 +4,6 @@ In such a query, the piece is called `events`. A table of this process is one pi
 """
 
 import math
-import re
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
@@ -72,7 +71,8 @@ class Pieces:
 
     def select(self, query: str) -> Self:
         """What a query makes of each row. It is worked out again at every use."""
-        return replace(self, pieces=[piece._replace(query=piece.asked(query)) for piece in self.pieces])
+        pieces = [piece._replace(query=own) for piece, own in zip(self.pieces, self._asked(query), strict=True)]
+        return replace(self, pieces=pieces, reports="")
 
     def between(self, start: int = -NEVER, end: int = NEVER) -> Self:
         """A piece that lies within keeps its query, so that its answers are still found when the bounds have moved."""
@@ -85,13 +85,17 @@ class Pieces:
         ]
         return replace(self, pieces=pieces)
 
-    def with_reports(self, piece: Piece, query: str) -> str:
-        """The query on any piece that has `id`, `label` and `known_at`."""
-        if self.reports and re.search(r"\b(label|known_at)\b", query):
-            marked = "if(reported IS NULL, label, 1)::TINYINT AS label, reported AS known_at"
-            joined = f"SELECT events.* REPLACE ({marked}) FROM events LEFT JOIN {self.reports} USING (id)"
-            piece = Piece(piece.asked(joined))
-        return piece.asked(query)
+    def unlabelled(self) -> Self:
+        """For queries that need no labels. They are faster, and their answers outlast a new report."""
+        return replace(self, reports="")
+
+    def with_reports(self, piece: Piece) -> Piece:
+        """Of any piece that has `id`, `label` and `known_at`."""
+        if not self.reports:
+            return piece
+        marked = "if(reported IS NULL, label, 1)::TINYINT AS label, reported AS known_at"
+        joined = f"SELECT events.* REPLACE ({marked}) FROM events LEFT JOIN {self.reports} USING (id)"
+        return piece._replace(query=piece.asked(joined))
 
     def rewrite(self, query: str) -> None:
         """The query must leave each row's time as it is."""
@@ -126,4 +130,4 @@ class Pieces:
                 self.pieces[at] = Piece(self.pieces[at].query, first or 0, last or 0)
 
     def _asked(self, query: str) -> list[str]:
-        return [self.with_reports(piece, query) for piece in self.pieces]
+        return [self.with_reports(piece).asked(query) for piece in self.pieces]

@@ -54,6 +54,8 @@ class _Portion:
         return spread.key(files, vars(self.options), list(self.wanted), sorted(self.optional), PIECE_ROWS)
 
     def keep(self, con: Connection, folder: Path) -> None:
+        for file in self.files:
+            file.path.stat()  # else a node that cannot see it would name its link
         with TemporaryDirectory(dir=folder) as scratch, self.open(con, Path(scratch)) as table:
             batches = [replace(batch, query=f"{number}.parquet") for number, batch in enumerate(table.batches)]
             for batch, kept in zip(table.batches, batches, strict=True):
@@ -72,13 +74,14 @@ class _Portion:
 def open_portions(
     spread: Spread,
     files: list[Path],
-    checksums: list[str],
+    versions: list[str],
     options: Files,
     wanted: Mapping[str, str],
     optional: Collection[str],
 ) -> Iterator[Table]:
+    """What is read of a file is kept under its version, which must change whenever the file does."""
     names, options = short_names(files), replace(options, name="")
-    named = [Named(*own, f"{checksums[at]}-{at}") for at, own in enumerate(zip(files, names, strict=True))]
+    named = [Named(*own, f"{versions[at]}-{at}") for at, own in enumerate(zip(files, names, strict=True))]
     portions = [
         (is_parquet, _Portion(some, options, wanted, optional))
         for is_parquet, alike in groupby(named, _is_parquet)

@@ -18,7 +18,7 @@ from txnflow.training.config import Config
 from txnflow.training.config.data import DataConfig
 from txnflow.training.errors import DataError
 from txnflow.training.sources.copies import DELTA_LOG, Copy, copy_of, needs_a_copy
-from txnflow.training.store.files import checksum
+from txnflow.training.store.files import checksum, digest
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -126,11 +126,12 @@ class Files:
         """As `open`, for tasks to read."""
         from txnflow.training.sources.portions import open_portions
 
-        with (
-            unchanged(self._local) as files,
-            open_portions(spread, files, self.identity().checksums, self, wanted, optional) as table,
-        ):
-            yield table
+        with unchanged(self._local) as files:
+            # With its time, so that what was read of a file in mid-rewrite is not taken for it once it is whole again.
+            times = [file.stat().st_mtime_ns for file in files]
+            versions = [digest(own)[:32] for own in zip(self.identity().checksums, times, strict=False)]
+            with open_portions(spread, files, versions, self, wanted, optional) as table:
+                yield table
 
 
 @dataclass(frozen=True)

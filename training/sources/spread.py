@@ -4,9 +4,9 @@ import errno
 import shutil
 import uuid
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from itertools import chain
 from pathlib import Path
 
@@ -14,7 +14,7 @@ import duckdb
 
 from txnflow import __version__
 from txnflow.training.cluster.executors import Executor
-from txnflow.training.sources.database import Connection, connect, literal
+from txnflow.training.sources.database import Connection, another, connect, literal
 from txnflow.training.store.files import checksum, digest
 from txnflow.training.store.graph import DEFINED
 from txnflow.training.store.shelf import Shelf
@@ -22,6 +22,7 @@ from txnflow.training.store.shelf import Shelf
 PIECE_ROWS = 500_000
 _ROWS = "rows.parquet"
 _TASKS_PER_CORE = 2
+"""On a cluster. Each starts a database of its own, which takes longer than many a query."""
 # Looking for repeated values to store once takes longer than all the rest, and pays only where they are few.
 _PARQUET = "FORMAT parquet, PARQUET_VERSION V2, COMPRESSION lz4, DICTIONARY_SIZE_LIMIT 1000, WRITE_BLOOM_FILTER false"
 Maker = tuple[str, Callable[[Connection, Path], object]]
@@ -41,19 +42,24 @@ class Spread:
         return digest([__version__, DEFINED["prepare"].version, duckdb.__version__, made_from])[:24]
 
     def entries(self, makers: Sequence[Maker]) -> list[Path]:
-        if len(makers) == 1 and not self.executor.ray:
-            return [self.shelf.entry(key, partial(make, self.con)) for key, make in makers]
+        if not self.executor.ray:
+            return list(self.executor.map(self._entry, makers))
         count = min(len(makers), _TASKS_PER_CORE * self.executor.width)
         shares = [makers[len(makers) * at // count : len(makers) * (at + 1) // count] for at in range(count)]
         task = partial(_entries, self.shelf, self.scratch, self.executor.memory_bytes)
         return list(chain.from_iterable(self.executor.map(task, shares)))
+
+    def _entry(self, maker: Maker) -> Path:
+        with another(self.con) as con:
+            return self.shelf.entry(maker[0], partial(maker[1], con))
 
     def computed(self, queries: Sequence[str], group_rows: int = 1 << 17) -> list[Path]:
         """A Parquet file with the rows of each. A query reads only files on the shelf or in `scratch`.
 
         A filter passes over whole groups of rows. Parquet has no HUGEINT, which a sum is unless it is cast.
         """
-        here = literal(str(self.shelf.folder.parent))[:-1]
+        # Without the stage's own folder in its paths, a query reads the same in any stage that has the same files.
+        here = literal(str(self.shelf.folder.parent)).removesuffix("'")
         makers = [(self.key(own.replace(here, ""), group_rows), partial(_make, own, group_rows)) for own in queries]
         return [folder / _ROWS for folder in self.entries(makers)]
 
@@ -93,6 +99,5 @@ def _make(query: str, group_rows: int, con: Connection, folder: Path) -> None:
 
 
 def _entries(shelf: Shelf, scratch: Path, memory_bytes: int, makers: Sequence[Maker]) -> list[Path]:
-    with ExitStack() as stack:
-        con = cache(lambda: stack.enter_context(connect(scratch, memory_bytes, 1)))  # none, if all are found
-        return [shelf.entry(key, lambda folder, make=make: make(con(), folder)) for key, make in makers]  # type: ignore[misc]
+    with connect(scratch, memory_bytes, 1) as con:
+        return [shelf.entry(key, partial(make, con)) for key, make in makers]

@@ -9,7 +9,7 @@ from itertools import chain, cycle
 from pathlib import Path
 
 from txnflow.training.errors import DataError
-from txnflow.training.sources.database import Connection, one
+from txnflow.training.sources.database import Connection, another, one
 from txnflow.training.sources.headers import quoted
 from txnflow.training.sources.pieces import Piece, Pieces
 from txnflow.training.sources.spread import Spread, scan
@@ -217,8 +217,7 @@ def _explain(table: Table, filled: Pieces, readings: list[Reading], limit: int |
             JOIN (SELECT position, fault FROM ({piece.query}) WHERE fault IS NOT NULL) USING (position) {first})"""
         )
     found = scan(table.spread.computed(queries)) if table.spread else f"({' UNION ALL '.join(queries)})"
-    # A cursor of its own, since a result that is read in pieces keeps its connection busy.
-    with table.con.cursor() as cursor:
+    with another(table.con) as cursor:
         cursor.execute(f"FROM {found} {first}")
         while rows := cursor.fetchmany(10_000):
             for position, index, fault, problem, value in rows:

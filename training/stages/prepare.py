@@ -39,7 +39,8 @@ def run(job: Job) -> Outcome:
 def _prepare(job: Job, spread: Spread) -> Outcome:
     config, data, folder = job.config, job.config.data, job.output
     source = load_events(spread.con, data, folder / "bad_rows.csv", copies=folder / prepared.JOINS, spread=spread)
-    strays = stray_events(events := source.events, data)
+    events, unlabelled = source.events, source.events.unlabelled()
+    strays = stray_events(unlabelled, data)
     try:
         periods = plan_periods(data, config.split, source.first_time, source.last_time)
     except DataError as error:
@@ -48,10 +49,10 @@ def _prepare(job: Job, spread: Spread) -> Outcome:
     counts = count_periods(events, config, periods, as_of)
     if problems := shortfalls(counts, data.labelled):
         raise DataError(" ".join([*strays, *problems]))
-    warnings, entities = [*source.warnings, *strays, *label_doubts(data, source)], events.count_distinct("entity")
+    warnings, entities = [*source.warnings, *strays, *label_doubts(data, source)], unlabelled.count_distinct("entity")
 
     job.watcher.progress(_READING, 1, "fitting the tokenizer")
-    withheld, fittable = withhold(events, config, periods)
+    withheld, fittable = withhold(unlabelled, config, periods)
     if withheld.entities:
         withheld.write(folder / prepared.WITHHELD)
     training = fittable.between(end=periods.validation_start)

@@ -57,9 +57,9 @@ class Shelf:
     def find(self, key: str) -> bool:
         """Whether the entry is now on this shelf, and whole."""
         for shelf in (self.folder, *self.earlier):
-            if not (shelf / key).exists():
-                continue
-            with suppress(DamagedError, FormatError, FileNotFoundError):
+            with suppress(DamagedError, FormatError, FileNotFoundError, PermissionError):
+                if not (shelf / key).exists():
+                    continue
                 if shelf != self.folder:
                     with self._adding(key) as draft:
                         for file in (shelf / key).iterdir():

@@ -12,8 +12,10 @@ import pytest
 from support.cutting import cut_small
 from support.models import QUICK
 from support.stages import run_here
+from support.tables import small_config
 from support.transfers import transfers, transfers_config
 from txnflow.training.encoding import segments, tasks
+from txnflow.training.errors import DataError
 from txnflow.training.evaluation.events import read_rows
 from txnflow.training.features.prepared import Examples
 from txnflow.training.features.segments import Segments
@@ -125,3 +127,31 @@ def test_a_change_in_the_past_is_never_hidden_by_what_was_kept(nightly, change):
     second = nightly.prepare()
     assert 1500 < nightly.done["habits"] < 2500
     nightly.assert_as_from_nothing(second)
+
+
+def amounts(folder, *settings):
+    prepared = run_here(Home(folder / "home"), small_config(folder, *settings), "prepare")["prepare"].path
+    return pq.read_table(prepared / "events.parquet")["n0"].to_numpy()
+
+
+def test_another_field_of_a_struct_is_read_anew(tmp_path):
+    table = pq.read_table(small_config(tmp_path).data.path)
+    pay = pa.StructArray.from_arrays([np.full(len(table), 3.0), np.full(len(table), 2.0)], ["gross", "net"])
+    pq.write_table(table.append_column("pay", pay), path := tmp_path / "nested.parquet")
+    found = [set(amounts(tmp_path, f"data.path={path}", f"data.amount=pay.{name}")) for name in ("gross", "net")]
+    assert found == [{3}, {2}]
+
+
+def test_what_was_read_of_a_file_in_mid_rewrite_is_not_used_once_it_is_whole_again(tmp_path, monkeypatch):
+    pyarrow.csv.write_csv(pq.read_table(small_config(tmp_path).data.path), path := tmp_path / "export.csv")
+    lines, keep = path.read_text().splitlines(keepends=True), portions._Portion.keep
+
+    def while_it_is_rewritten(*arguments):
+        path.write_text("".join(lines[:-500]))
+        keep(*arguments)
+        path.write_text("".join(lines))
+
+    with monkeypatch.context() as patched, pytest.raises(DataError, match="changed while"):
+        patched.setattr(portions._Portion, "keep", while_it_is_rewritten)
+        amounts(tmp_path, f"data.path={path}")
+    assert np.array_equal(amounts(tmp_path, f"data.path={path}"), amounts(tmp_path))

@@ -3,10 +3,13 @@
 import sys
 
 import psutil
+import pyarrow.csv
+import pyarrow.parquet as pq
 import pytest
 
 import txnflow
 from support.commands import started
+from support.cutting import cut_small
 from support.models import QUICK, shipping, trained
 from support.stages import run_here
 from support.training import Trained
@@ -116,3 +119,17 @@ def test_without_an_address_a_cluster_is_started_on_loopback_and_ended(whole, tm
         assert command.finish() == 0, command.err.read_text()
     assert listening and listening <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
     assert not psutil.wait_procs([psutil.Process(pid) for pid in ours if psutil.pid_exists(pid)], 20)[1]
+
+
+@pytest.mark.networked
+@pytest.mark.slow
+def test_nodes_that_parse_a_file_each_and_write_segments_give_the_same_results(whole, cluster, tmp_path, monkeypatch):
+    cut_small(monkeypatch, 700, 500)
+    table = pq.read_table(whole[1].config.data.path)
+    for start in range(0, len(table), 1000):
+        pyarrow.csv.write_csv(table[start : start + 1000], tmp_path / f"part-{start:04}.csv")
+    config = transfers_config(whole[0], *QUICK, f"data.path={tmp_path}/part-*.csv", "runtime.engine=ray")
+    found = run_here(Home(tmp_path / "home"), config, "evaluate")
+    assert "context/0005.arrow" in files_of(found["prepare"].path)
+    for name in ("predictions.parquet", "metrics.json"):
+        assert (found["evaluate"].path / name).read_bytes() == (whole[1].folder / name).read_bytes(), name

@@ -28,9 +28,7 @@ def in_portions(path, rejects, **settings):
     folder = path.parent / ".stage"
     with connect(folder, 10**9, 1) as con, spreading(con, Executor(2, 10**9), folder) as spread:
         loaded = load_events(con, data, rejects, spread=spread)
-        found = con.sql(
-            f"FROM {loaded.events.each('SELECT * FROM events WHERE label IS NULL OR true')} ORDER BY position"
-        )
+        found = con.sql(f"FROM {loaded.events.each('FROM events')} ORDER BY position")
         return loaded, [dict(zip(found.columns, row, strict=True)) for row in found.fetchall()]
 
 
