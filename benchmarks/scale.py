@@ -74,7 +74,8 @@ class Bench:
 
 
 def _busy_seconds() -> float:
-    return psutil.cpu_times().user + psutil.cpu_times().system
+    times = psutil.cpu_times()
+    return times.user + times.nice + times.system  # Ray's workers are nice
 
 
 @contextmanager

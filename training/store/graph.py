@@ -37,7 +37,7 @@ Settings = Callable[[Config, str], dict[str, Any]]
 class Stage:
     name: str
     version: int
-    """Raise it when the same settings and inputs give another result."""
+    """Raise it when the same settings and inputs give another result. Prepare's also empties its shelves."""
     description: str
     run: str
     """`module:function`, from a Job to an Outcome. Only the process that runs the stage imports it."""

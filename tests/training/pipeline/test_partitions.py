@@ -23,6 +23,7 @@ from txnflow.training.store.manifest import read_manifest
 from txnflow.training.store.runs import Run
 
 pytestmark = pytest.mark.filterwarnings("ignore::txnflow.ScoringWarning")
+FINISHED = "home/store/prepare/*/.partitions/*/by_entity-*.done"
 LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0", "GLOO_SOCKET_IFNAME": "lo"}
 
 
@@ -80,7 +81,7 @@ def test_a_cluster_that_loses_a_node_gives_the_same_predictions_scores_and_vecto
     (folder, run), on_ray = whole, ["runtime.engine=ray", "runtime.partitions=40"]
     (tmp_path / "ray.yaml").write_text(dump_config(config := transfers_config(folder, *QUICK, *on_ray)))
     with started(tmp_path, "stage", "prepare", "ray.yaml", "--home", "home") as command:
-        command.wait_for(lambda: len(list(tmp_path.rglob("by_entity-*.done"))) > 3, "some partitions")
+        command.wait_for(lambda: len(list(tmp_path.glob(FINISHED))) > 3, "some partitions")
         cluster[0].remove_node(cluster[1][0], allow_graceful=False)
         assert command.finish() == 0, command.err.read_text()
     again = trained(Home(tmp_path / "home"), config)
@@ -111,7 +112,7 @@ def test_without_an_address_a_cluster_is_started_on_loopback_and_ended(whole, tm
         dump_config(transfers_config(whole[0], "runtime.engine=ray", "runtime.partitions=9"))
     )
     with started(tmp_path, "stage", "prepare", "ray.yaml", "--home", "home", "--json") as command:
-        command.wait_for(lambda: list(tmp_path.rglob("by_entity-*.done")), "a partition")
+        command.wait_for(lambda: list(tmp_path.glob(FINISHED)), "a partition")
         ours = {process.pid for process in psutil.Process(command.process.pid).children(recursive=True)} | {
             command.process.pid
         }
