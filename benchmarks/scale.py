@@ -23,6 +23,8 @@ import pyarrow.dataset
 import pyarrow.parquet as pq
 from simulated import simulated_config
 
+from released import FIRST, environment_of
+
 # The cost of training goes by steps and not by rows.
 SETTINGS = ["runtime.memory_limit=2GB", "pretrain.steps=100", "finetune.steps=100", "evaluate.gbdt.max_trees=100"]
 MEASURED = ("prepare", "evaluate")
@@ -131,15 +133,8 @@ def on_ray(bench: Bench, nodes: int) -> Figures:
 
 
 def as_released(bench: Bench, commit: str) -> Figures:
-    (tree := bench.config.parent / commit).mkdir()
-    archive = subprocess.run(
-        ["git", "archive", commit], cwd=Path(__file__).parent.parent, capture_output=True, check=True
-    )
-    subprocess.run(["tar", "-x", "-C", tree], input=archive.stdout, check=True)
-    for package in ("cli", "configs", "deployments", "flows", "tasks", "training"):
-        (tree / package).rename(tree / "txnflow" / package)
     shutil.rmtree(bench.home)
-    return Bench(bench.config, bench.settings, {"PYTHONPATH": str(tree)}).run_all()
+    return Bench(bench.config, bench.settings, environment_of(commit, bench.config.parent)).run_all()
 
 
 def ratios(found: dict[int, Figures]) -> Figures:
@@ -171,7 +166,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--events", type=int, nargs="+", default=[2_000_000, 20_000_000])
     parser.add_argument("--without", nargs="+", choices=PARTS, default=[])
-    parser.add_argument("--release", default="f105a2a", metavar="COMMIT")
+    parser.add_argument("--release", default=FIRST, metavar="COMMIT")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
     arguments, found = parser.parse_args(), dict[int, Figures]()
     for events in sorted(arguments.events):
