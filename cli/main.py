@@ -18,6 +18,7 @@ from txnflow.cli.serving import log, serve
 from txnflow.cli.stages import compare, stage
 from txnflow.cli.status import status
 from txnflow.cli.training import resume, run, study
+from txnflow.training.errors import on_command_line
 from txnflow.training.telemetry import turn_off_telemetry
 
 # In the order of --help.
@@ -64,7 +65,7 @@ def execute(arguments: Sequence[str]) -> int:
     """Run one command line and give its exit code."""
     turn_off_telemetry()
     wants_json = "--json" in arguments and not {"--help", "-h"} & set(arguments)
-    with output.json_only() if wants_json else nullcontext(), raising_on_signals() as signals:
+    with output.json_only() if wants_json else nullcontext(), on_command_line(), raising_on_signals() as signals:
         try:
             return app(list(arguments), prog_name="txnflow", standalone_mode=False) or 0
         except SystemExit:

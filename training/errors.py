@@ -3,7 +3,9 @@
 import difflib
 import re
 import signal
-from collections.abc import Iterable
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 # A URI that has been through `Path` has one slash. A password may hold anything, but a port is no password.
 _USER = re.compile(
@@ -12,6 +14,9 @@ _USER = re.compile(
 _QUERY = re.compile(r"(\w:/[^\s?]{0,4000}\?)(?=[^\s=]{1,200}=)([^\s\"]*[^\s'\".,:;)\]])")
 # A connection string in a query has spaces, at which the query seems to end.
 _ODBC = re.compile(r"(?i)(;\s?(?:pwd|password)=)(\{[^}]{0,200}\}|[^\s;]+)")
+_ON_COMMAND_LINE = threading.Event()
+# The parameters whose flag is not their own name.
+_IRREGULAR_FLAGS = {"data": "DATA", "output": "-o"}
 
 
 def without_secrets(text: str) -> str:
@@ -29,6 +34,29 @@ def did_you_mean(given: str, known: Iterable[str], likeness: float = 0.75) -> st
     """A sentence to append, or nothing where nothing is near."""
     near = difflib.get_close_matches(given, list(known), 1, likeness)
     return f" Did you mean {near[0]}?" if near else ""
+
+
+@contextmanager
+def on_command_line() -> Iterator[None]:
+    """Within this block, and in every thread, messages name arguments as the `txnflow` command spells them."""
+    _ON_COMMAND_LINE.set()
+    try:
+        yield
+    finally:
+        _ON_COMMAND_LINE.clear()
+
+
+def argument(name: str, value: str = "") -> str:
+    """A parameter as the user would write it: `--by-entity` on the command line, and `by_entity=` in Python."""
+    if not _ON_COMMAND_LINE.is_set():
+        return f"`{name}={value}`"
+    flag = _IRREGULAR_FLAGS.get(name, f"--{name.replace('_', '-')}")
+    return f"{flag} {value}".strip()
+
+
+def override_argument(setting: str) -> str:
+    """How the user would override a setting, given as KEY=VALUE."""
+    return f"--set {setting}" if _ON_COMMAND_LINE.is_set() else f'`overrides=["{setting}"]`'
 
 
 class TxnflowError(Exception):
