@@ -13,6 +13,8 @@ from typing import Annotated, Any, Union, get_args, get_origin
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
+from txnflow.training.config.retired import migrated
+
 
 @dataclass(frozen=True)
 class Added:
@@ -59,4 +61,6 @@ def completed(kind: Any, stored: Any) -> Any:
                 stored[key] = completed(field.annotation, stored[key])
             elif added := Added.of(field):
                 stored[key] = added.was
+        if kind.__name__ == "Config":
+            stored = migrated(stored)
     return stored

@@ -292,9 +292,6 @@ class SplitConfig(Section):
 class FeaturesConfig(Section):
     """How events become tokens and context."""
 
-    version: Annotated[int, Field(ge=1, le=3), Added(was=1)] = 3
-    """Which features are made. 1 has hours in UTC, and context that grows with the calendar. With 2, what counts as
-    a busy group moves with every new day, so a retraining computes all context again."""
     bins: int = Field(32, ge=2, le=1024)
     """Quantile bins per numeric field."""
     max_categories: int = Field(1000, ge=1)

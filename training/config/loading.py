@@ -14,6 +14,7 @@ from pydantic import ValidationError
 
 from txnflow.training.config.added import completed
 from txnflow.training.config.addresses import fault_of, is_address
+from txnflow.training.config.retired import outdated_stages, refusals
 from txnflow.training.config.root import Config
 from txnflow.training.config.stages import SIZES, ModelConfig
 from txnflow.training.config.values import Section
@@ -32,6 +33,11 @@ def load_config(path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> 
 def load_stored_config(path: Path, overrides: Sequence[str] = ()) -> Config:
     """A config that txnflow wrote. A setting that was added since keeps the old behaviour, whatever its default."""
     return parse_config(completed(Config, _read(path)), overrides, folder=path.absolute().parent, origin=str(path))
+
+
+def outdated_stages_of(path: Path) -> dict[str, str]:
+    """The stages that a stored config asks for in a way that is gone, each with a warning for resuming it."""
+    return outdated_stages(_read(path))
 
 
 def _read(path: Path) -> Any:
@@ -57,6 +63,8 @@ def parse_config(
     for override in sorted(overrides, key=lambda override: not override.startswith("model.size=")):
         _apply(settings, override)
     _anchor_paths(settings, Path.cwd())
+    if problems := refusals(settings):
+        raise ConfigError("\n".join(f"{origin}: {problem}" for problem in problems))
     try:
         return Config.model_validate(settings)
     except ValidationError as error:

@@ -23,7 +23,7 @@ _CELLS_BETWEEN_QUARTILES = 1024
 def fit_tokenizer(events: Pieces, data: DataConfig, features: FeaturesConfig) -> Tokenizer:
     numbers = [_fit_number(events, f"n{i}", name, features.bins) for i, name in enumerate(data.numbers)]
     categories = [_fit_category(events, f"c{i}", name, features) for i, name in enumerate(data.categorical)]
-    gap, calendar = time_fields([*data.numbers, *data.categorical], data.timezone if features.version > 1 else None)
+    gap, calendar = time_fields([*data.numbers, *data.categorical], data.timezone)
     unit = None
     if data.amount:
         [unit] = quantiles(events, "nullif(abs(n0), 0)", [0.5]) or [1.0]
@@ -44,8 +44,8 @@ def plan_context(events: Pieces, config: Config, periods: Periods) -> ContextPla
         return (one(events.con, f"SELECT sum(paid) FROM {paid}")[0] or 0) > _PAYEES_SHARE * count
 
     busy = max(_BUSY_EVENTS, _BUSY_SHARE * count * DAY / span)
-    if config.features.version > 2:  # in doubling steps, so that another day's events seldom change earlier context
-        busy = _BUSY_EVENTS * 2 ** round(math.log2(busy / _BUSY_EVENTS))
+    # It moves in doubling steps, so that another day's events seldom change earlier features.
+    busy = _BUSY_EVENTS * 2 ** round(math.log2(busy / _BUSY_EVENTS))
     payees = [index for index in range(len(config.data.counterparties)) if is_an_entity_too(f"p{index}")]
     return ContextPlan(began=periods.start, filled=span // 2, busy=round(busy, 1), payees=payees)
 

@@ -77,7 +77,7 @@ def _context_keys(encoding: Encoding, events: Pieces, segments: list[Segment], s
     settings = [
         context_names([each for each in encoding.context if not each.attributes]),
         encoding.plan and encoding.plan.model_dump(exclude={"filled"}),  # which only chooses among the names
-        [config.features.version, str(config.features.context_windows), str(config.data.label_delay)],
+        [str(config.features.context_windows), str(config.data.label_delay)],
         selection.in_context,
     ]
     keys = [spread.key(settings)]

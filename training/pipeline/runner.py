@@ -72,8 +72,9 @@ def _obtain(run: Run, node: Node, on_live: OnLive, stop_signal: StopSignal) -> S
     if kept and (result := reuse(kept)):
         return result
     plan = plan_stage(run.home, run.config, stage, run.outputs())
+    before = run.record().stages[stage]
+    warnings = before.warnings if before.status == "pending" else []  # those of `Run.migrate`
     _record(run, stage, status="running", key=plan.key)
-    warnings = []
     if kept and kept != plan.folder:
         warnings.append("The run's prepared data was incomplete and the source has changed, so it is read afresh.")
     result = reuse(plan.folder) or run_in_child(plan, run.folder / "logs" / f"{stage}.log", on_live, stop_signal)

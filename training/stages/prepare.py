@@ -62,8 +62,8 @@ def _prepare(job: Job, spread: Spread) -> Outcome:
         tokenizer = fit_tokenizer(training, data, config.features)
     if (attributes := fit_attributes(training, data.attribute_columns, config.features)).names:
         attributes.write(folder / ATTRIBUTES)
-    if plan := plan_context(training, config, periods) if config.features.version > 1 else None:
-        plan.write(folder / CONTEXT)
+    plan = plan_context(training, config, periods)
+    plan.write(folder / CONTEXT)
     context = passes(config, tokenizer, attributes, plan)
 
     def on_progress(share: float) -> None:

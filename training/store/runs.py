@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import shutil
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -14,7 +15,7 @@ from typing import ClassVar, Literal, Self
 from pydantic import BaseModel
 
 from txnflow.training.config import Config
-from txnflow.training.config.loading import dump_config, load_stored_config
+from txnflow.training.config.loading import dump_config, load_stored_config, outdated_stages_of
 from txnflow.training.errors import (
     ConfigError,
     DamagedError,
@@ -152,6 +153,7 @@ class Run:
         else:
             raise TxnflowError(f"Run {self.id} is running in another process. Wait for it, or stop that one.")
         try:
+            self.migrate()
             with self.editing() as record:
                 record.state, record.error = "running", None
             try:
@@ -168,6 +170,28 @@ class Run:
             self._end("completed", None)
         finally:
             lock.release()
+
+    def migrate(self) -> bool:
+        """If the run began with settings that are gone, forget the stages that used them. Call it under the lock."""
+        path = self.folder / "config.yaml"
+        outdated = outdated_stages_of(path)
+        if not outdated:
+            return False
+        shutil.copyfile(path, self.folder / "config.original.yaml")
+        with self.editing() as record:
+            for node in graph(self.config):
+                if node.stage.name in outdated and not node.skipped:
+                    record.stages[node.name] = StageRecord(warnings=[outdated[node.stage.name]])
+                elif node.stage.reads_source and "prepare" in outdated:
+                    record.stages[node.name] = StageRecord()
+        self.store_config(self.config)
+        return True
+
+    def store_config(self, config: Config) -> None:
+        path = self.folder / "config.yaml"
+        written = path.stat()
+        write_text(path, dump_config(set_aside(config)))
+        os.utime(path, ns=(written.st_atime_ns, written.st_mtime_ns))  # runs are ordered by it
 
     def _end(self, state: RunState, error: str | None) -> None:
         try:
@@ -219,14 +243,14 @@ def reopen(run: Run, overrides: Sequence[str] = ()) -> Run:
 
 def reopen_with(run: Run, config: Config) -> Run:
     """`config` may differ from the run's only in settings that shape no result."""
-    path, lock = run.folder / "config.yaml", run.lock
+    lock = run.lock
     if not lock.acquire():
         raise TxnflowError(f"Run {run.id} is running in another process. Wait for it, or stop that one.")
     try:
         if config != run.config:
-            written = path.stat()
-            write_text(path, dump_config(set_aside(config)))
-            os.utime(path, ns=(written.st_atime_ns, written.st_mtime_ns))  # runs are ordered by it
+            if run.record().state != "completed" or run.record().until:
+                run.migrate()  # afterwards, the stored config would no longer tell
+            run.store_config(config)
         with run.editing() as record:
             if record.state == "completed" and record.until:
                 record.state, record.until = "created", None

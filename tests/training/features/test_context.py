@@ -13,6 +13,7 @@ import pytest
 from txnflow.training.config.loading import parse_config
 from txnflow.training.encoding import segments, tasks
 from txnflow.training.features import filling
+from txnflow.training.features.passes import passes
 from txnflow.training.features.periods import DAY, Periods
 from txnflow.training.features.prepared import Examples, PreparedSummary, Sequences
 from txnflow.training.features.tokenizer import Tokenizer, time_fields
@@ -79,10 +80,12 @@ def deviations(amount, amounts, unit):
     return math.asinh((amount / unit - fmean(present)) / (pstdev(present) + 0.05))
 
 
-@pytest.mark.parametrize(("late", "version"), [(False, 3), (True, 2), (True, 1)])
-def test_context_is_what_was_known_strictly_before_each_event(tmp_path, late, version):
+@pytest.mark.parametrize(("late", "has_plan"), [(False, True), (True, True), (True, False)])
+def test_context_is_what_was_known_strictly_before_each_event(tmp_path, monkeypatch, late, has_plan):
+    if not has_plan:  # as for a model of the first release
+        monkeypatch.setattr(prepare, "passes", lambda *fitted: passes(*fitted[:-1], None))
     events, reports = table(seed=1)
-    out = prepared(tmp_path / "a", events, reports, late, f"features.version={version}")
+    out = prepared(tmp_path / "a", events, reports, late)
     names, unit = PreparedSummary.read(out / "summary.json").context, Tokenizer.read(out / "tokenizer.json").amount_unit
     ids = pq.read_table(out / "events.parquet")["id"].to_pylist()
     assert len(ids) == len(events)
@@ -123,13 +126,13 @@ def test_context_is_what_was_known_strictly_before_each_event(tmp_path, late, ve
             assert own["amount in deviations from cleared events"] == pytest.approx(
                 deviations(event["amount"], cleared, unit), abs=0.15 if len(cleared) < 4 else 2e-3, nan_ok=True
             )
-            if version > 1:
+            if has_plan:
                 other, what = ("shop", "shop") if key == "card" else ("card", "entities")
                 assert own[f"distinct {what} in 7d"] == pytest.approx(
                     math.log1p(len({e[other] for e in week} - {None}))
                 )
                 assert own["share of known frauds"] == pytest.approx(2 * math.sqrt(len(frauds) / (len(known) + 5)))
-        if event["shop"] and version == 1:
+        if event["shop"] and not has_plan:
             met = [other for other in others if other["card"] == event["card"] and now - 30 <= other["day"] < now]
             assert context["entity with shop: earlier events"] == pytest.approx(math.log1p(len(met)))
 

@@ -66,14 +66,8 @@ def test_every_feature_and_score_is_the_batchs(model, table, tmp_path, monkeypat
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "settings",
-    [
-        ("features.version=1", "finetune.members=0"),
-        ("split.label_share=0.7", "model.blocks=[attention,conv,attention,conv]", "model.window=7"),
-    ],
-)
-def test_so_it_is_for_other_models(table, tmp_path, monkeypatch, settings):
+def test_so_it_is_for_other_models(table, tmp_path, monkeypatch):
+    settings = ("split.label_share=0.7", "model.blocks=[attention,conv,attention,conv]", "model.window=7")
     run = trained(Home(tmp_path / "home"), transfers_config(tmp_path, *QUICK, *settings))
     assert_same_features(shipping(run, "fused", tmp_path / "model"), table, tmp_path, monkeypatch)
 
