@@ -15,7 +15,7 @@ from txnflow.training.features.cutoffs import CUTOFFS, QUESTION, Question
 from txnflow.training.features.periods import DAY, SECOND, Periods
 from txnflow.training.features.prepared import LABELS, PERIODS_FILE, SEQUENCES, TOKENIZER
 from txnflow.training.features.summaries import SummaryPlan
-from txnflow.training.features.tokenizer import CategoryField, NumberField, Tokenizer, time_fields
+from txnflow.training.features.tokenizer import CategoryField, NumberField, Tokenizer
 from txnflow.training.objectives import OBJECTIVES
 from txnflow.training.store.job import Job, Watcher
 
@@ -37,18 +37,19 @@ def write_prepared(folder: Path, events: int, entities: int) -> Path:
     gaps = np.where(np.diff(entity, prepend=-1) == 0, np.diff(time, prepend=0) / SECOND, np.nan)
 
     edges = np.quantile(amounts, np.linspace(0, 1, 38)[1:-1]).tolist()
-    amount, (gap, calendar) = NumberField(name="amount", edges=edges, centre=20, spread=20), time_fields([], None)
+    amount = NumberField(name="amount", edges=edges, centre=20, spread=20)
     categories = [CategoryField(name=n, values=list(map(str, range(k))), buckets=64) for n, k in CATEGORIES.items()]
-    Tokenizer(numbers=[amount, gap], categories=categories, calendar=calendar, amount_unit=20).write(folder / TOKENIZER)
+    tokenizer = Tokenizer.of([amount], categories, amount_unit=20)
+    tokenizer.write(folder / TOKENIZER)
     days = {"start": 0, "validation_start": 74, "validation_end": 90, "test_start": 97, "test_end": 112}
     Periods(**{name: day * DAY for name, day in days.items()}).write(folder / PERIODS_FILE)
 
     def habitual(count: int) -> np.ndarray:
         return 1 + (random.zipf(1.3, entities)[entity] + random.geometric(0.5, events)) % count
 
-    tokens = [amount.tokens(amounts), gap.tokens(gaps), *map(habitual, CATEGORIES.values())]
-    tokens = np.stack([*tokens, *(field.tokens(time) for field in calendar)], axis=1).astype(np.int32)
-    values = np.stack([amount.values(amounts), gap.values(gaps)], axis=1).astype(np.float32)
+    tokens = [amount.tokens(amounts), tokenizer.gap.tokens(gaps), *map(habitual, CATEGORIES.values())]
+    tokens = np.stack([*tokens, *(field.tokens(time) for field in tokenizer.calendar)], axis=1).astype(np.int32)
+    values = np.stack([amount.values(amounts), tokenizer.gap.values(gaps)], axis=1).astype(np.float32)
     _write(folder / SEQUENCES, entity=entity, time=time, tokens=tokens, values=values)
     context = random.standard_normal((events, CONTEXT), np.float32)
     label = (context[:, 0] + values[:, 0] + random.normal(0, 0.5, events) > 3.5).astype(np.int8)

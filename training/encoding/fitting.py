@@ -1,6 +1,7 @@
 """What is fitted to the training period's events: the tokenizer, the attributes, and the plan of their context."""
 
 import math
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -9,25 +10,25 @@ from txnflow.training.config.data import Column, DataConfig, FeaturesConfig
 from txnflow.training.features.attributes import Attributes
 from txnflow.training.features.periods import DAY, Periods
 from txnflow.training.features.standing import ContextPlan
-from txnflow.training.features.tokenizer import CategoryField, NumberField, Tokenizer, time_fields
+from txnflow.training.features.tokenizer import CategoryField, NumberField, Tokenizer
 from txnflow.training.sources.database import one
 from txnflow.training.sources.pieces import Pieces
 
-_TAIL_BINS = 5
 _BUSY_EVENTS, _BUSY_SHARE = 10, 0.002
 """A group is busy if it has more than both, in a day."""
 _PAYEES_SHARE = 0.01
 _CELLS_BETWEEN_QUARTILES = 1024
 
 
-def fit_tokenizer(events: Pieces, data: DataConfig, features: FeaturesConfig) -> Tokenizer:
-    numbers = [_fit_number(events, f"n{i}", name, features.bins) for i, name in enumerate(data.numbers)]
-    categories = [_fit_category(events, f"c{i}", name, features) for i, name in enumerate(data.categorical)]
-    gap, calendar = time_fields([*data.numbers, *data.categorical], data.timezone)
+def fit_tokenizer(events: Pieces, data: DataConfig, settings: FeaturesConfig) -> Tokenizer:
+    numbers = [NumberField.fit(name, _Column(events, f"n{i}"), settings.bins) for i, name in enumerate(data.numbers)]
+    categories = [
+        CategoryField.fit(name, _Column(events, f"c{i}"), settings) for i, name in enumerate(data.categorical)
+    ]
     unit = None
     if data.amount:
         [unit] = quantiles(events, "nullif(abs(n0), 0)", [0.5]) or [1.0]
-    return Tokenizer(numbers=[*numbers, gap], categories=categories, calendar=calendar, amount_unit=unit)
+    return Tokenizer.of(numbers, categories, unit, data.timezone)
 
 
 def plan_context(events: Pieces, config: Config, periods: Periods) -> ContextPlan:
@@ -50,30 +51,35 @@ def plan_context(events: Pieces, config: Config, periods: Periods) -> ContextPla
     return ContextPlan(began=periods.start, filled=span // 2, busy=round(busy, 1), payees=payees)
 
 
-def fit_attributes(rows: Pieces, columns: list[Column], features: FeaturesConfig) -> Attributes:
+def fit_attributes(rows: Pieces, columns: list[Column], settings: FeaturesConfig) -> Attributes:
     return Attributes(
-        numbers=[_fit_number(rows, c.alias, c.name, 2) for c in columns if c.is_number],
-        categories=[_fit_category(rows, c.alias, c.name, features) for c in columns if not c.is_number],
+        numbers=[NumberField.fit(c.name, _Column(rows, c.alias), bins=2) for c in columns if c.is_number],
+        categories=[CategoryField.fit(c.name, _Column(rows, c.alias), settings) for c in columns if not c.is_number],
     )
 
 
-def _fit_number(rows: Pieces, column: str, name: str, bins: int) -> NumberField:
-    # Fraud lives in the top tail, so the last bin is halved a few more times.
-    shares = [i / bins for i in range(1, bins)] + [1 - 0.5**i / bins for i in range(1, _TAIL_BINS + 1)]
-    found = quantiles(rows, column, [0.0, 0.25, 0.5, 0.75, 1.0, *shares])
-    if not found:
-        return NumberField(name=name, edges=[])
-    least, lower, median, upper, most, *edges = found
-    spread = upper / 2 - lower / 2 or most / 2 - least / 2 or 1.0
-    # A value that many events share, such as a fee of zero, must not share its bin with its neighbours.
-    heavy = {edge for edge in edges if edges.count(edge) > _TAIL_BINS + 1 or edge == least}
-    above = {_next_value(rows, column, edge) for edge in heavy}
-    return NumberField(name=name, edges=sorted({*edges, *above} - {least}), centre=median, spread=spread)
+@dataclass(frozen=True)
+class _Column:
+    """The `ColumnStatistics` of one column of the training rows."""
 
+    rows: Pieces
+    alias: str
 
-def _next_value(rows: Pieces, column: str, value: float) -> float:
-    found = rows.each(f"SELECT min({column}) AS value FROM events WHERE {column} > {_double(value)}")
-    return one(rows.con, f"SELECT coalesce(min(value), ?) FROM {found}", [value])[0] + 0.0
+    def quantiles(self, shares: list[float]) -> list[float]:
+        return quantiles(self.rows, self.alias, shares)
+
+    def next_value(self, value: float) -> float:
+        least = self.rows.each(f"SELECT min({self.alias}) AS value FROM events WHERE {self.alias} > {_double(value)}")
+        return one(self.rows.con, f"SELECT coalesce(min(value), ?) FROM {least}", [value])[0] + 0.0
+
+    def most_frequent(self, count: int, min_count: int) -> list[str]:
+        top = f"ORDER BY n DESC, value LIMIT {count}"
+        counted = self.rows.regrouped(
+            f"""SELECT {self.alias} AS value, hash({self.alias}) AS hashed, count(*) AS own
+            FROM events WHERE {self.alias} IS NOT NULL GROUP BY {self.alias}""",
+            f"SELECT value, sum(own) AS n FROM events GROUP BY value HAVING n >= {min_count} {top}",
+        )
+        return [value for (value,) in self.rows.con.sql(f"SELECT value FROM {counted} {top}").fetchall()]
 
 
 def quantiles(rows: Pieces, value: str, shares: list[float]) -> list[float]:
@@ -100,14 +106,3 @@ def quantiles(rows: Pieces, value: str, shares: list[float]) -> list[float]:
 
 def _double(value: float) -> str:
     return f"'{float(value)!r}'::DOUBLE"
-
-
-def _fit_category(rows: Pieces, column: str, name: str, features: FeaturesConfig) -> CategoryField:
-    most_frequent = f"ORDER BY n DESC, value LIMIT {features.max_categories}"
-    found = rows.regrouped(
-        f"""SELECT {column} AS value, hash({column}) AS hashed, count(*) AS own
-        FROM events WHERE {column} IS NOT NULL GROUP BY {column}""",
-        f"SELECT value, sum(own) AS n FROM events GROUP BY value HAVING n >= {features.min_count} {most_frequent}",
-    )
-    frequent = rows.con.sql(f"SELECT value FROM {found} {most_frequent}").fetchall()
-    return CategoryField(name=name, values=[value for (value,) in frequent], buckets=features.hash_buckets)

@@ -1,6 +1,7 @@
-"""From `examples` and `events` to the files that a target's arms read, alike in training and in scoring."""
+"""From `examples` and `events` to the files that a target's candidate models read, alike in training and in scoring."""
 
 from collections.abc import Callable
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -11,18 +12,21 @@ from txnflow.training.encoding.labelling import hash_sql
 from txnflow.training.encoding.segments import category_hashes
 from txnflow.training.features.attributes import Attributes
 from txnflow.training.features.columns import create_columns
-from txnflow.training.features.cutoffs import CUTOFFS, Cutoffs, Question
+from txnflow.training.features.cutoffs import CUTOFFS, Question
 from txnflow.training.features.filling import BATCH_ROWS, encode_fields, sequence_layout, starts_of_groups
 from txnflow.training.features.passes import BY_ENTITY
 from txnflow.training.features.periods import DAY, microseconds
 from txnflow.training.features.prepared import SEQUENCES, Sequences
-from txnflow.training.features.summaries import MOST_EVENTS, Histories, summarise, summary_names
+from txnflow.training.features.spec import LOG_COUNT, Features, FeatureSpec, Unit, select
+from txnflow.training.features.summaries import MOST_EVENTS, Histories, cutoff_feature, summarise, summary_features
 from txnflow.training.features.tokenizer import LONGEST_GAP, Tokenizer
 from txnflow.training.features.windows import first_row_from
 from txnflow.training.sources.database import Connection, one
 
 _PERIODS_BACK = 6
 _PARTY_DAYS = (30, 90)
+_ByExample = Callable[[str], np.ndarray]
+"""From a query of `number` and `value` to each example's value."""
 
 
 def encode_histories(con: Connection, data: DataConfig, tokenizer: Tokenizer, reach: int, folder: Path) -> Histories:
@@ -54,15 +58,16 @@ def encode_cutoffs(
     folder: Path,
     on_progress: Callable[[float], None],
 ) -> list[str]:
-    """Write cutoffs.arrow, and return the names of its features."""
-    lags = _earlier_periods(con, question)
-    others = _own_past(con, question, lags) | _counterparties(con, data, question.plan.reach)
+    """Write cutoffs.arrow with the question's features or, if it lists none yet, with all. Gives their names."""
+    available = cutoff_features(data, tokenizer, attributes, question)
+    selected = select(available, question) if question.context else list(range(len(available)))
+    by_example = cache(partial(_by_example, con))
+    lags = _earlier_periods(by_example, question)
+    others = [values for _, values in _queried(by_example, data, question)]
     if attributes.names:
-        others |= zip(attributes.names, _latest_attributes(con, data, attributes, question.plan.reach).T, strict=True)
+        others.append(_latest_attributes(con, data, attributes, question.plan.reach))
     if question.columns.names:
-        own = question.columns.encode(con.sql("FROM examples ORDER BY number").to_arrow_table(), "f")
-        others |= zip((f"label file's {name}" for name in question.columns.names), own.T, strict=True)
-    summarised = summary_names(question.plan, tokenizer, histories.sequences)
+        others.append(question.columns.encode(con.sql("FROM examples ORDER BY number").to_arrow_table(), "f"))
 
     asked = con.sql(
         f"""SELECT who AS entity, {hash_sql("entity")} AS entity_hash, part, coalesce(label, 'nan') AS label
@@ -71,60 +76,79 @@ def encode_cutoffs(
     asked |= {"time": histories.cutoff, "first": histories.first, "end": histories.end}
     asked["last_period"] = lags[0] if lags else np.full(len(histories), np.nan)
     layout = {name: values.dtype for name, values in asked.items()}
-    layout["context"] = np.dtype(("f4", (len(summarised) + len(others),)))
-    columns, start = create_columns(folder / CUTOFFS, len(histories), layout), 0
+    layout["context"] = np.dtype(("f4", (len(selected),)))
+    columns = create_columns(folder / CUTOFFS, len(histories), layout)
     for name, values in asked.items():
         columns[name][:] = values
-    context = Cutoffs(**columns).context
+    done = 0
     for part in histories.parts():
-        rows = slice(start, start := start + len(part))
-        context[rows] = np.column_stack(
-            [summarise(question.plan, tokenizer, part), *(v[rows] for v in others.values())]
-        )
-        on_progress(start / len(histories))
-    return [*summarised, *others]
+        rows = slice(done, done + len(part))
+        table = np.column_stack([summarise(question.plan, tokenizer, part), *(values[rows] for values in others)])
+        columns["context"][rows] = table[:, selected]
+        done = rows.stop
+        on_progress(done / len(histories))
+    return [available[place].name for place in selected]
+
+
+def cutoff_features(
+    data: DataConfig, tokenizer: Tokenizer, attributes: Attributes, question: Question
+) -> list[FeatureSpec]:
+    """All that this release computes for a question, in the order in which `encode_cutoffs` does."""
+    queried = [feature for feature, _ in _queried(lambda query: np.zeros(0), data, question)]
+    label_file = question.columns.features("label file's ")
+    return [*summary_features(question.plan, tokenizer), *queried, *attributes.features(), *label_file]
 
 
 def _by_example(con: Connection, query: str) -> np.ndarray:
-    return con.sql(f"SELECT coalesce(value::DOUBLE, 'nan') AS value FROM ({query}) ORDER BY number").fetchnumpy()[
-        "value"
-    ]
+    ordered = con.sql(f"SELECT coalesce(value::DOUBLE, 'nan') AS value FROM ({query}) ORDER BY number")
+    return ordered.fetchnumpy()["value"]
 
 
-def _earlier_periods(con: Connection, question: Question) -> list[np.ndarray]:
+def _earlier_periods(by_example: _ByExample, question: Question) -> list[np.ndarray]:
     """The target's own aggregate over the horizons before the cutoff, latest first."""
-    if not (horizon := question.target.horizon):
+    horizon = question.target.horizon
+    if not horizon:
         return []
     count = min(max(question.plan.reach // microseconds(horizon), 1), _PERIODS_BACK)
-    return [_by_example(con, aggregate_sql(question.target, back)) for back in range(1, count + 1)]
+    return [by_example(aggregate_sql(question.target, back)) for back in range(1, count + 1)]
 
 
-def _own_past(con: Connection, question: Question, lags: list[np.ndarray]) -> dict[str, np.ndarray]:
-    found = {f"own past: {back} horizons back": np.arcsinh(values) for back, values in enumerate(lags, 1)}
+def _queried(by_example: _ByExample, data: DataConfig, question: Question) -> Features:
+    """The features that need the table's own columns, and so come from SQL."""
+    yield from _own_past(by_example, question)
+    reach = question.plan.reach
+    for index, name in enumerate(data.counterparties):
+        for days in [*(days for days in _PARTY_DAYS if days * DAY < reach), None]:
+            window = f" in {days}d" if days else ""
+            within = _within(days * DAY if days else reach)
+            count = by_example(f"SELECT number, count(DISTINCT p{index}) AS value {within} GROUP BY number")
+            feature = cutoff_feature(
+                name, f"distinct counterparties{window}", LOG_COUNT, f"distinct {name}{window}", days
+            )
+            yield feature, np.log1p(count)
+
+
+def _own_past(by_example: _ByExample, question: Question) -> Features:
+    own_past = partial(cutoff_feature, "own past")
+    unit = Unit("number", np.sinh)
+    lags = _earlier_periods(by_example, question)
+    for back, values in enumerate(lags, 1):
+        name = f"{back} horizons back"
+        yield own_past(name, unit, f"the target's own aggregate {name}"), np.arcsinh(values)
     for count in sorted({min(3, len(lags)), len(lags)} - {0, 1}):
         latest = np.ma.masked_invalid(lags[:count])
-        for name, figure in (("median", np.ma.median), ("mean", np.ma.mean), ("least", np.ma.min)):
-            found[f"own past: {name} of {count} horizons"] = np.arcsinh(figure(latest, axis=0).filled(np.nan))
+        for figure, reduce in (("median", np.ma.median), ("mean", np.ma.mean), ("least", np.ma.min)):
+            name = f"{figure} of {count} horizons"
+            feature = own_past(name, unit, f"the target's own aggregate, as the {name}")
+            yield feature, np.arcsinh(reduce(latest, axis=0).filled(np.nan))
     if question.target.where:
-        since = _by_example(con, last_match_sql(question.target, question.plan.reach))
-        found["own past: days since an event that counts"] = np.log1p(since / DAY)
-    return found
+        since = by_example(last_match_sql(question.target, question.plan.reach))
+        yield own_past("days since an event that counts", LOG_COUNT), np.log1p(since / DAY)
 
 
 def _within(span: int) -> str:
     return f"""FROM examples LEFT JOIN events
         ON events.entity = examples.entity AND time < cutoff AND time >= cutoff - {span}"""
-
-
-def _counterparties(con: Connection, data: DataConfig, reach: int) -> dict[str, np.ndarray]:
-    spans = {f" in {days}d": days * DAY for days in _PARTY_DAYS if days * DAY < reach} | {"": reach}
-    return {
-        f"{name}: distinct counterparties{words}": np.log1p(
-            _by_example(con, f"SELECT number, count(DISTINCT p{index}) AS value {_within(span)} GROUP BY number")
-        )
-        for index, name in enumerate(data.counterparties)
-        for words, span in spans.items()
-    }
 
 
 def _latest_attributes(con: Connection, data: DataConfig, attributes: Attributes, reach: int) -> np.ndarray:

@@ -10,7 +10,6 @@ from pathlib import Path
 from txnflow.training.encoding.ranges import Ranges
 from txnflow.training.encoding.segments import Segment
 from txnflow.training.encoding.tasks import Encoding, Work
-from txnflow.training.features.passes import context_names
 from txnflow.training.features.prepared import EVENTS, LABELS, SEQUENCES
 from txnflow.training.features.segments import SEGMENTS, Segments, context_file, events_file
 from txnflow.training.sources.database import one
@@ -37,13 +36,15 @@ def encode_events(
     """Write sequences.arrow, labels.arrow and the events as read. Gives their checksums."""
     spread = events.spread
     assert spread
-    executor, count, folder = spread.executor, sum(own.rows for own in segments), folder.absolute()
+    executor = spread.executor
+    count = sum(segment.rows for segment in segments)
+    folder = folder.absolute()
     keys = _context_keys(encoding, events, segments, spread) if len(segments) > 1 else []
     known = sum(takewhile(bool, executor.map(spread.shelf.find, keys)))
     suitable = max(math.ceil(count / _ROWS_IN_A_PARTITION), min(2 * executor.width, count // _FEWEST_ROWS))
     wanted = encoding.config.runtime.partitions or min(suitable, _MOST_PARTITIONS)
     verdicts = events.with_reports(Piece("FROM stretch")).asked(encoding.verdicts())
-    shared = folder / UNFINISHED / spread.key(wanted, known, verdicts, [own.folder.name for own in segments])
+    shared = folder / UNFINISHED / spread.key(wanted, known, verdicts, [segment.folder.name for segment in segments])
     ranges = Ranges.of(segments, wanted, executor)
     is_durable = resumes and len(ranges) > 1
     work = Work(encoding, verdicts, segments, known, ranges, shared, executor.memory_bytes, is_durable)
@@ -55,12 +56,15 @@ def encode_events(
             sync(file)
         work.mark(("created",)).touch()
 
-    done, total = 0, sum(map(len, rounds := work.rounds()))
+    rounds = work.rounds()
+    total = sum(map(len, rounds))
+    done = 0
     for tasks in rounds:
         left = [task for task in tasks if not work.mark(task).exists()]
         done += len(tasks) - len(left)
         for _ in executor.map(work.run, left):
-            on_progress((done := done + 1) / total)
+            done += 1
+            on_progress(done / total)
     list(executor.map(partial(_shelve, spread.shelf, shared), list(enumerate(keys))[known:]))
     names = (SEQUENCES, LABELS)
     checksums = dict(zip(names, executor.map(checksum, [shared / name for name in names]), strict=True))
@@ -73,18 +77,19 @@ def encode_events(
 
 def _context_keys(encoding: Encoding, events: Pieces, segments: list[Segment], spread: Spread) -> list[str]:
     """A segment's context comes of its events, all earlier ones, and the frauds that were reported by its end."""
-    config, selection = encoding.config, encoding.selection
+    config = encoding.config
+    selection = encoding.selection
     settings = [
-        context_names([each for each in encoding.context if not each.attributes]),
+        [(spec.name, spec.version) for group in encoding.context if not group.attributes for spec in group.features],
         encoding.plan and encoding.plan.model_dump(exclude={"filled"}),  # which only chooses among the names
         [str(config.features.context_windows), str(config.data.label_delay)],
         selection.in_context,
     ]
     keys = [spread.key(settings)]
-    for own in segments:
-        reported = f"SELECT sum(hash(hash(id, reported))) FROM {events.reports} WHERE reported <= {own.last}"
+    for segment in segments:
+        reported = f"SELECT sum(hash(hash(id, reported))) FROM {events.reports} WHERE reported <= {segment.last}"
         frauds = one(events.con, reported)[0] if events.reports else None
-        keys.append(spread.key(keys[-1], own.folder.name, min(own.last, selection.as_of), frauds))
+        keys.append(spread.key(keys[-1], segment.folder.name, min(segment.last, selection.as_of), frauds))
     return keys[1:]
 
 
@@ -96,8 +101,8 @@ def _shelve(shelf: Shelf, shared: Path, segment: tuple[int, str]) -> None:
 def _take_from(shelf: Shelf, segments: list[Segment], context_keys: list[str], folder: Path) -> dict[str, str]:
     taken = {EVENTS: (segments[0].folder.name, EVENTS)}
     if context_keys:
-        Segments(rows=[own.rows for own in segments]).write(folder / SEGMENTS)
-        taken = {events_file(at): (own.folder.name, EVENTS) for at, own in enumerate(segments)}
+        Segments(rows=[segment.rows for segment in segments]).write(folder / SEGMENTS)
+        taken = {events_file(at): (segment.folder.name, EVENTS) for at, segment in enumerate(segments)}
         taken |= {context_file(at): (key, _CONTEXT) for at, key in enumerate(context_keys)}
     for name, (key, file) in taken.items():
         link(shelf.folder / key / file, folder / name)

@@ -9,7 +9,6 @@ One that has finished leaves a mark, and is not run again.
 
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +25,6 @@ from txnflow.training.features.context import habits
 from txnflow.training.features.filling import (
     BATCH_ROWS,
     Columns,
-    fill_gaps,
     grouped_context,
     sequence_layout,
     timeline_of,
@@ -89,7 +87,7 @@ class Work:
         verdicts = {name: np.dtype(kind) for name, kind in (_LABELS | _KNOWN).items()}
         create_columns(self.folder / _VERDICTS, count, verdicts | attributes, sparse=True)
         create_columns(self.folder / SEQUENCES, count, sequence_layout(self.encoding.tokenizer), sparse=True)
-        layout = {"context": np.dtype(("f4", (len(context_names(self._passes)),)))}
+        layout = {"context": np.dtype(("f4", (len(context_names(self._groups)),)))}
         if not self.is_segmented:
             create_columns(self.folder / LABELS, count, labels | layout, sparse=True)
             return
@@ -119,7 +117,7 @@ class Work:
     def by_time(self, number: int, start: int) -> None:
         segment = self.segments[number]
         rows = np.arange(start, min(start + _GROUPS_AT_ONCE * BATCH_ROWS, segment.rows))
-        fields = {name: own[start : rows[-1] + 1] for name, own in open_columns(segment.folder / FIELDS).items()}
+        fields = {name: values[start : rows[-1] + 1] for name, values in open_columns(segment.folder / FIELDS).items()}
         verdicts = self._verdicts_of(segment, rows, fields)
         self._write(_VERDICTS, segment.start + start, verdicts)
         if not self._dealt_by:
@@ -136,16 +134,16 @@ class Work:
     def by_counterparty(self, column: int, bucket: int) -> None:
         events = self._gathered(column, bucket)
         wanted = np.flatnonzero(events["wanted"])
-        wanted, slots = wanted[events["row"][wanted].argsort()], np.empty(len(events), np.int64)
+        wanted = wanted[events["row"][wanted].argsort()]
+        slots = np.empty(len(events), np.int64)
         slots[wanted] = np.arange(len(wanted))
         self._save(f"rows-{column}-{bucket}", events["row"][wanted])
-        for number, each in enumerate(self.encoding.context):
-            if each.key_columns == [column]:
-                values = np.empty((len(wanted), len(each.names)), np.float32)
-                for places, own in grouped_context(
-                    each, self._gathered(0, bucket) if each.as_entity else events, events
-                ):
-                    values[slots[places]] = own
+        for number, group in enumerate(self.encoding.context):
+            if group.key_columns == [column]:
+                values = np.empty((len(wanted), len(group.features)), np.float32)
+                past = self._gathered(0, bucket) if group.as_entity else events
+                for places, computed in grouped_context(group, past, events):
+                    values[slots[places]] = computed
                 self._save(f"values-{number}-{bucket}", values)
 
     def by_entity(self, number: int) -> None:
@@ -158,14 +156,17 @@ class Work:
         fields = [open_columns(segment.folder / FIELDS) for segment in self.segments]
 
         def merged(name: str) -> np.ndarray:
-            parts = [own[name][start:end] for own, start, end in zip(fields, starts, ends, strict=True)]
+            parts = [columns[name][start:end] for columns, start, end in zip(fields, starts, ends, strict=True)]
             return np.concatenate(parts).take(order, axis=0)
 
         entity, inputs = entity[order], {name: merged(name) for name in ("time", "tokens", "values")}
-        fill_gaps(inputs, 0, np.diff(entity, prepend=-1) > 0, self.encoding.tokenizer)
+        elapsed = np.diff(inputs["time"], prepend=0)
+        self.encoding.tokenizer.encode_gaps(
+            inputs["tokens"], inputs["values"], elapsed, np.diff(entity, prepend=-1) > 0
+        )
         self._write(SEQUENCES, first_row, inputs | {"entity": entity + self.ranges.first_entities[number]})
 
-        verdicts = {name: own.take(place, axis=0) for name, own in open_columns(self.folder / _VERDICTS).items()}
+        verdicts = {name: values.take(place, axis=0) for name, values in open_columns(self.folder / _VERDICTS).items()}
         labels = {name: verdicts[name] for name in _LABELS}
         labels["entity_hash"] = np.fromiter(map(text_hash, names.to_pylist()), np.uint32)[entity]
         if self.is_segmented:
@@ -183,33 +184,39 @@ class Work:
         columns |= {name: merged(name) for name in ("amount", "keys")}
         context = self._context(Sequences(entity, **inputs), columns, first_row + skipped, len(order) - skipped)
         for at, (_, start, end) in enumerate(stretches[self.known :], self.known):
-            own, context = np.split(context, [end - start])
-            self._write(context_file(at) if self.is_segmented else LABELS, start, {"context": own})
+            of_segment, context = np.split(context, [end - start])
+            self._write(context_file(at) if self.is_segmented else LABELS, start, {"context": of_segment})
 
     def _context(self, sequences: Sequences, columns: Columns, first_row: int, count: int) -> np.ndarray:
         """Of a range's last `count` rows before they were merged. `row` is an event's place among those."""
-        passes, timeline = self._passes, timeline_of(columns, np.flatnonzero(self._matters(columns)))
-        context = np.full((count, len(context_names(passes))), np.nan, np.float32)
-        for number, (each, end) in enumerate(zip(passes, accumulate(len(own.names) for own in passes), strict=True)):
-            own = context[:, end - len(each.names) : end]
-            if each.attributes:
-                own[columns["row"]] = columns[OWN_CONTEXT]
-            elif not each.parts:
-                rows = columns["row"][wanted := np.flatnonzero(columns["wanted"])]
+        groups = self._groups
+        timeline = timeline_of(columns, np.flatnonzero(self._matters(columns)))
+        context = np.full((count, len(context_names(groups))), np.nan, np.float32)
+        end = 0
+        for number, group in enumerate(groups):
+            end += len(group.features)
+            block = context[:, end - len(group.features) : end]
+            if group.attributes:
+                block[columns["row"]] = columns[OWN_CONTEXT]
+            elif not group.parts:
+                wanted = np.flatnonzero(columns["wanted"])
+                rows = columns["row"][wanted]
                 for values in habits(sequences, wanted):
-                    own[rows[: len(values)]], rows = values, rows[len(values) :]
-            elif "entity" in each.by:
-                for places, values in grouped_context(each, timeline, timeline):
-                    own[timeline["row"][places]] = values
+                    block[rows[: len(values)]] = values[:, group.columns]
+                    rows = rows[len(values) :]
+            elif "entity" in group.by:
+                for places, values in grouped_context(group, timeline, timeline):
+                    block[timeline["row"][places]] = values
             else:
                 for bucket in range(len(self.ranges)):
-                    rows = self._load(f"rows-{each.key_columns[0]}-{bucket}")
+                    rows = self._load(f"rows-{group.key_columns[0]}-{bucket}")
                     within = slice(*rows.searchsorted([first_row, first_row + count]))
-                    own[rows[within] - first_row] = self._load(f"values-{number}-{bucket}")[within]
+                    block[rows[within] - first_row] = self._load(f"values-{number}-{bucket}")[within]
         return context
 
     def _verdicts_of(self, segment: Segment, rows: np.ndarray, fields: Columns) -> Columns:
-        attributes = self.encoding.context[-1].attributes
+        last_group = self.encoding.context[-1]
+        attributes = last_group.attributes
         data = self.encoding.config.data
         names = [column.alias for column in data.attribute_columns] if attributes else []
         names += ["id"] if data.label_file else []
@@ -223,14 +230,14 @@ class Work:
             stretch[name] = pa.array(fields[name], mask=fields[name] == none)
         with connect(self.folder, self.memory_bytes, 1) as con:
             con.register("stretch", pa.table(stretch))
-            found = con.sql(self.verdicts).to_arrow_table()
-        order = found["place"].to_numpy().argsort(kind="stable")  # a join may have changed it
-        verdicts = {name: found[name].fill_null(UNKNOWN).to_numpy()[order] for name in _LABELS | _KNOWN}
-        return verdicts | ({OWN_CONTEXT: attributes.encode(read)} if attributes else {})
+            queried = con.sql(self.verdicts).to_arrow_table()
+        order = queried["place"].to_numpy().argsort(kind="stable")  # a join may have changed it
+        verdicts = {name: queried[name].fill_null(UNKNOWN).to_numpy()[order] for name in _LABELS | _KNOWN}
+        return verdicts | ({OWN_CONTEXT: attributes.encode(read)[:, last_group.columns]} if attributes else {})
 
     def _matters(self, columns: Columns) -> np.ndarray:
         """Which events can have a part in the context that is still to be computed."""
-        since = self.segments[self.known].first - max(each.reach for each in self.encoding.context if each.parts)
+        since = self.segments[self.known].first - max(group.reach for group in self.encoding.context if group.parts)
         return (columns["time"] >= since) | (columns["fraud_at"] < NEVER)
 
     @property
@@ -238,31 +245,33 @@ class Work:
         return len(self.segments) > 1
 
     @property
-    def _passes(self) -> list[Pass]:
+    def _groups(self) -> list[Pass]:
         """Those whose columns are stored together."""
-        return [each for each in self.encoding.context if not (each.attributes and self.is_segmented)]
+        return [group for group in self.encoding.context if not (group.attributes and self.is_segmented)]
 
     @property
     def _attributes_width(self) -> int:
-        return sum(len(each.names) for each in self.encoding.context if each.attributes)
+        return sum(len(group.features) for group in self.encoding.context if group.attributes)
 
     @cached_property
     def _stretches(self) -> list[tuple[int, int]]:
         step = _GROUPS_AT_ONCE * BATCH_ROWS
-        return [(number, start) for number, own in enumerate(self.segments) for start in range(0, own.rows, step)]
+        return [
+            (number, start) for number, segment in enumerate(self.segments) for start in range(0, segment.rows, step)
+        ]
 
     @property
     def _dealt_by(self) -> list[int]:
         """The columns of `keys`. The entity is one if a counterparty's past is that of the entity with its id."""
         if self.known == len(self.segments):
             return []
-        first = 0 if any(each.as_entity for each in self.encoding.context) else 1
+        first = 0 if any(group.as_entity for group in self.encoding.context) else 1
         return [*range(first, 1 + len(self.encoding.config.data.counterparties))]
 
     def _gathered(self, column: int, bucket: int) -> np.ndarray:
         names = (f"{column}-{number}-{start}" for number, start in self._stretches)
         return np.concatenate(
-            [self._load(f"dealt-{own}")[slice(*self._load(f"ends-{own}")[bucket : bucket + 2])] for own in names]
+            [self._load(f"dealt-{name}")[slice(*self._load(f"ends-{name}")[bucket : bucket + 2])] for name in names]
         )
 
     def _write(self, name: str, start: int, columns: Columns) -> None:

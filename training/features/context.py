@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -17,7 +18,19 @@ from numpy.lib.stride_tricks import sliding_window_view
 from txnflow.training.config.values import format_duration
 from txnflow.training.features.periods import DAY, HOUR, NEVER, SECOND, microseconds
 from txnflow.training.features.prepared import Sequences
-from txnflow.training.features.tokenizer import MISSING
+from txnflow.training.features.spec import (
+    ENTITY,
+    LOG_COUNT,
+    LOG_RATIO,
+    ROOT_SHARE,
+    Features,
+    FeatureSpec,
+    Tier,
+    Trait,
+    Unit,
+    in_words,
+)
+from txnflow.training.features.tokenizer import MISSING, Tokenizer
 
 LATEST_REPORT = 60 * DAY
 """A fraud reported later than this after its label delay stays out of context, which keeps the past bounded."""
@@ -25,8 +38,13 @@ _LATELY = 7 * DAY
 _FIXED_POINT = 2.0**16
 _LARGEST_AMOUNT = 1e3
 
-Features = Iterator[tuple[str, np.ndarray]]
+AT = "{at}"
+"""In a description, it stands for whose past is meant, such as "at this terminal"."""
+ACTIVITY = "activity"
+AMOUNTS = "amounts"
+LABELS = "known labels"
 HABITS = "habits: "
+TIME_OF_DAY = "time of day"
 HABIT_EVENTS = 32
 HABIT_SPAN = 30 * DAY
 _DEPTHS = (3, HABIT_EVENTS)
@@ -40,6 +58,13 @@ _LEVELS = (
     "from its median to its largest",
     f"from its median to the largest of the last {_LATEST}",
 )
+_HOURLY_COUNT = Unit("count", lambda value: np.expm1(2 * value))
+_WINDOW_COUNT = Unit("count", lambda value: np.expm1(3 * value))
+_MEAN_AMOUNT = Unit("amount", lambda value: np.sinh(value + 2) / 4)
+_CLOCK = (Trait.FOLLOWS_THE_CLOCK,)
+_COUNTS = (Trait.NEEDS_A_FULL_WINDOW,)
+_GROWS = (Trait.GROWS_WITH_THE_TABLE,)
+_STEADY = (Trait.ROUNDED_WHEN_BUSY,)
 _CHUNK = 1 << 11
 _BACK = np.arange(HABIT_EVENTS + 1)[:, None]
 
@@ -60,6 +85,14 @@ class GroupedEvents:
         return GroupedEvents(*(column[part] for column in vars(self).values()))
 
 
+class Window(NamedTuple):
+    name: str
+    """As in a feature's name: "7d"."""
+    words: str
+    """As in its description: "7 days"."""
+    span: int
+
+
 @dataclass(frozen=True)
 class ContextSpec:
     windows: list[timedelta]
@@ -71,8 +104,9 @@ class ContextSpec:
         return microseconds(self.windows[-1])
 
     @cached_property
-    def spans(self) -> list[tuple[str, int]]:
-        return [(format_duration(window), microseconds(window)) for window in self.windows]
+    def spans(self) -> list[Window]:
+        spans = {format_duration(window): microseconds(window) for window in self.windows}
+        return [Window(name, in_words(name), span) for name, span in spans.items()]
 
 
 class Timeline:
@@ -181,91 +215,151 @@ class _Amounts:
         return _mean(self._past.total(running, start), self._past.total(self._counted, start)) / _FIXED_POINT
 
 
-def recency(past: Past) -> np.ndarray:
+def recency(past: Past) -> tuple[FeatureSpec, np.ndarray]:
     """1 for a moment ago, falling with the logarithm of the time since the last event to 0 at the longest window."""
-    line, span = past.timeline, past.spec.longest
-    return 1 - np.log1p(line.age(line.end - 1, line.end > line.start(span)) / SECOND) / np.log1p(span / SECOND)
+    line = past.timeline
+    span = past.spec.longest
+    age = line.age(line.end - 1, line.end > line.start(span))
+    feature = FeatureSpec("recency of the last event", ACTIVITY, f"how recent the last event {AT} is", traits=_CLOCK)
+    return feature, 1 - np.log1p(age / SECOND) / np.log1p(span / SECOND)
 
 
 def activity(past: Past) -> Features:
     """How busy the group was, and how this amount compares."""
-    spec, line = past.spec, past.timeline
-    yield "events in the last hour", np.log1p(line.end - line.start(HOUR)) / 2
-    for name, span in spec.spans:
-        yield f"events in {name}", np.log1p(line.end - line.start(span)) / 3
+    spec = past.spec
+    line = past.timeline
+    description = f"events {AT} in the last hour"
+    feature = FeatureSpec("events in the last hour", ACTIVITY, description, _HOURLY_COUNT, HOUR, traits=_CLOCK)
+    yield feature, np.log1p(line.end - line.start(HOUR)) / 2
+    for name, words, span in spec.spans:
+        feature = FeatureSpec(
+            f"events in {name}", ACTIVITY, f"events {AT} in {words}", _WINDOW_COUNT, span, traits=_COUNTS
+        )
+        yield feature, np.log1p(line.end - line.start(span)) / 3
         if spec.has_amount:
             mean = _log_amount(past.amounts.mean(span))
-            yield f"mean amount in {name}", mean - 2
-            yield f"amount over the mean of {name}", past.own_level - mean
-    yield "recency of the last event", recency(past)
+            traits = _STEADY if span == spec.longest else ()
+            description = f"the mean amount {AT} in {words}"
+            feature = FeatureSpec(f"mean amount in {name}", AMOUNTS, description, _MEAN_AMOUNT, span, traits=traits)
+            yield feature, mean - 2
+            description = f"the amount beside the mean {AT} in {words}"
+            feature = FeatureSpec(
+                f"amount over the mean of {name}", AMOUNTS, description, LOG_RATIO, span, traits=traits
+            )
+            yield feature, past.own_level - mean
+    yield recency(past)
     if spec.has_amount:
-        yield "amount in deviations from the mean", past.amounts.deviations(past.own, spec.longest)
+        description = f"deviations of the amount from the mean {AT}"
+        feature = FeatureSpec("amount in deviations from the mean", AMOUNTS, description, traits=_STEADY)
+        yield feature, past.amounts.deviations(past.own, spec.longest)
 
 
-def against_the_mean(past: Past) -> np.ndarray:
-    return past.own_level - _log_amount(past.amounts.mean(past.spec.longest))
+def against_the_mean(past: Past) -> tuple[FeatureSpec, np.ndarray]:
+    feature = FeatureSpec("amount over their mean", ACTIVITY, f"the amount beside the mean {AT}", LOG_RATIO)
+    return feature, past.own_level - _log_amount(past.amounts.mean(past.spec.longest))
 
 
-def verdicts(past: Past) -> Features:
-    spec, labels, frauds = past.spec, past.labels, past.frauds
+def _of_labels(name: str, traits: tuple[Trait, ...] = ()) -> FeatureSpec:
+    """A feature of the known labels whose name describes it."""
+    return FeatureSpec(name, LABELS, f"the {name} {AT}", traits=traits)
+
+
+def known_labels(past: Past) -> Features:
+    spec = past.spec
+    labels = past.labels
+    frauds = past.frauds
     end = labels.end
-    for name, span in spec.spans:
+    for name, words, span in spec.spans:
         start = labels.start(span)
-        found = labels.total(frauds, start)
-        yield f"known frauds in {name}", np.log1p(found)
-        yield f"fraud rate in {name}", np.sqrt(_mean(found, end - start))
-    yield "known labels", np.log1p(end - start) / 3
+        count = labels.total(frauds, start)
+        description = f"known frauds {AT} in {words}"
+        feature = FeatureSpec(
+            f"known frauds in {name}", LABELS, description, LOG_COUNT, span, traits=(Trait.FRAUD_COUNT,)
+        )
+        yield feature, np.log1p(count)
+        description = f"the rate of known frauds {AT} in {words}"
+        feature = FeatureSpec(f"fraud rate in {name}", LABELS, description, ROOT_SHARE, span)
+        yield feature, np.sqrt(_mean(count, end - start))
+    feature = FeatureSpec("known labels", LABELS, f"known labels {AT}", traits=_COUNTS + _GROWS)
+    yield feature, np.log1p(end - start) / 3
 
     # The places of the frauds, and of the cleared, between -1 and the end.
     of_frauds, of_cleared = (
-        np.concatenate([[-1], own.nonzero()[0], [len(own)]]) for own in (past.is_fraud, ~past.is_fraud)
+        np.concatenate([[-1], chosen.nonzero()[0], [len(chosen)]]) for chosen in (past.is_fraud, ~past.is_fraud)
     )
-    last_fraud, last_cleared = of_frauds[frauds[end]], of_cleared[end - frauds[end]]
+    last_fraud = of_frauds[frauds[end]]
+    last_cleared = of_cleared[end - frauds[end]]
     run_start = np.maximum(last_cleared + 1, start)
     in_run = end > run_start
-    yield "last known label is a fraud", np.where(end > start, in_run, np.nan)
-    yield "length of the run of frauds", np.log1p(end - run_start)
-    yield "age of the run of frauds", 2 * labels.age(run_start, in_run) / spec.longest
-    yield "recency of the last known fraud", 1 - labels.age(last_fraud, last_fraud >= start) / spec.longest
-    yield "age of the last cleared event", 2 * labels.age(last_cleared, last_cleared >= start) / spec.longest
+    feature = FeatureSpec("last known label is a fraud", LABELS, f"whether the last known label {AT} is a fraud")
+    yield feature, np.where(end > start, in_run, np.nan)
+    feature = FeatureSpec("length of the run of frauds", LABELS, f"known frauds in a row {AT}", LOG_COUNT)
+    yield feature, np.log1p(end - run_start)
+    yield _of_labels("age of the run of frauds", _GROWS), 2 * labels.age(run_start, in_run) / spec.longest
+    age = labels.age(last_fraud, last_fraud >= start)
+    yield _of_labels("recency of the last known fraud", _GROWS), 1 - age / spec.longest
+    age = labels.age(last_cleared, last_cleared >= start)
+    yield _of_labels("age of the last cleared event", _GROWS), 2 * age / spec.longest
     newest = np.maximum(end - 3, start)
-    yield "fraud rate of the last 3 known labels", _mean(labels.total(frauds, newest), end - newest)
-    yield "labels since the last known fraud", np.where(last_fraud >= start, np.log1p(end - 1 - last_fraud), np.nan)
+    yield _of_labels("fraud rate of the last 3 known labels"), _mean(labels.total(frauds, newest), end - newest)
+    name = "labels since the last known fraud"
+    feature = FeatureSpec(name, LABELS, f"{name} {AT}", traits=_GROWS)
+    yield feature, np.where(last_fraud >= start, np.log1p(end - 1 - last_fraud), np.nan)
     first_fraud = of_frauds[frauds[start] + 1]
-    yield "age of the first known fraud", 2 * labels.age(first_fraud, first_fraud < end) / spec.longest
+    age = labels.age(first_fraud, first_fraud < end)
+    yield _of_labels("age of the first known fraud", _GROWS), 2 * age / spec.longest
     if spec.has_amount:
         yield from _against_labelled(past)
 
 
 def _against_labelled(past: Past) -> Features:
     """Amounts beside those of known frauds and of cleared events. A plain mean is dragged along by a spree."""
-    longest, amounts = past.spec.longest, past.events.amount[past.source]
+    longest = past.spec.longest
+    amounts = past.events.amount[past.source]
     cleared = _Amounts(past.labels, np.where(past.is_fraud, np.nan, amounts))
     usual = _log_amount(cleared.mean(longest))
     stolen = _log_amount(_Amounts(past.labels, np.where(past.is_fraud, amounts, np.nan)).mean(longest))
-    yield "mean amount of known frauds", stolen - 2
-    yield "amount over that of known frauds", past.own_level - stolen
-    yield "amount of known frauds over that of cleared events", stolen - usual
-    yield "amount over that of cleared events", past.own_level - usual
-    yield "amount in deviations from cleared events", cleared.deviations(past.own, longest)
-    yield "recent amounts over those of cleared events", _log_amount(past.amounts.mean(min(_LATELY, longest))) - usual
+    yield _of_labels("mean amount of known frauds"), stolen - 2
+    yield _of_labels("amount over that of known frauds"), past.own_level - stolen
+    yield _of_labels("amount of known frauds over that of cleared events"), stolen - usual
+    description = f"the amount beside the genuine ones {AT}"
+    feature = FeatureSpec("amount over that of cleared events", AMOUNTS, description, LOG_RATIO, traits=_STEADY)
+    yield feature, past.own_level - usual
+    description = f"deviations of the amount from genuine ones {AT}"
+    feature = FeatureSpec("amount in deviations from cleared events", AMOUNTS, description, traits=_STEADY)
+    yield feature, cleared.deviations(past.own, longest)
+    description = f"the recent amount beside the genuine ones {AT}"
+    feature = FeatureSpec("recent amounts over those of cleared events", AMOUNTS, description, LOG_RATIO)
+    yield feature, _log_amount(past.amounts.mean(min(_LATELY, longest))) - usual
 
 
-def standing(past: Past) -> Features:
-    """The context of an entity or of a counterparty, with `features.version: 1`."""
-    yield from activity(past)
-    yield from verdicts(past)
+def first_release_pair(past: Past) -> Features:
+    """Whether an entity and a counterparty have met, for a model that has no context.json."""
+    line = past.timeline
+    feature = FeatureSpec("earlier events", ACTIVITY, f"earlier events {AT}", LOG_COUNT)
+    yield feature, np.log1p(line.end - line.start(past.spec.longest))
+    yield recency(past)
 
 
-def acquaintance(past: Past) -> Features:
-    """The context of an entity and a counterparty together: whether they have met."""
-    yield "earlier events", np.log1p(past.timeline.end - past.timeline.start(past.spec.longest))
-    yield "recency of the last event", recency(past)
+def habit_name(field: str, depth: int = HABIT_EVENTS) -> str:
+    """That of the share of an entity's last events that are like this one in a field, or in TIME_OF_DAY."""
+    return f"{HABITS}{field} in the last {depth} events"
 
 
-def habit_names(fields: list[str]) -> list[str]:
-    shares = [f"{name} in the last {depth} events" for depth in _DEPTHS for name in (*fields, "time of day")]
-    return [f"{HABITS}{name}" for name in (*shares, *(f"{fields[0]} {level}" for level in _LEVELS))]
+def habit_features(tokenizer: Tokenizer) -> list[FeatureSpec]:
+    """The columns of `habits`."""
+    compared = [(field.name, field.name, "a smaller" if field.has_value else "the same") for field in tokenizer.fields]
+    compared.append((TIME_OF_DAY, tokenizer.hour.name, "the same"))
+    features = []
+    for depth in _DEPTHS:
+        for name, group, alike in compared:
+            description = f"the share of this {ENTITY}'s last {depth} events with {alike} {name}"
+            features.append(FeatureSpec(habit_name(name, depth), group, description, traits=_CLOCK))
+    first = tokenizer.numbers[0].name
+    for level in _LEVELS:
+        description = f"{first} {level}, among this {ENTITY}'s last events"
+        features.append(FeatureSpec(f"{HABITS}{first} {level}", first, description))
+    return [feature._replace(look_back=HABIT_SPAN, tier=Tier.HABIT) for feature in features]
 
 
 def habits(sequences: Sequences, rows: np.ndarray) -> Iterator[np.ndarray]:

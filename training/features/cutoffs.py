@@ -8,9 +8,11 @@ examples.parquet  the same rows as they were read: entity, cutoff, answer, and t
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated
 
 import numpy as np
 
+from txnflow.training.config.added import Added
 from txnflow.training.config.targets import Kind, Target
 from txnflow.training.features.attributes import Attributes
 from txnflow.training.features.columns import open_columns
@@ -37,6 +39,8 @@ class Question(Document):
     """The label file's own."""
     context: list[str] = []
     """The name of each feature."""
+    formula_versions: Annotated[dict[str, int], Added(was={})] = {}
+    """Those of the features whose formula is not at version 1."""
     quiet: int
     """The longest time that the whole table had no event before a cutoff that was fitted on."""
     test_start: int

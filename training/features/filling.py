@@ -7,9 +7,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from txnflow.training.features.context import LATEST_REPORT, GroupedEvents, Past, pairs
-from txnflow.training.features.passes import Pass, described
-from txnflow.training.features.periods import DAY, NEVER, SECOND
-from txnflow.training.features.tokenizer import LONGEST_GAP, MISSING, Tokenizer
+from txnflow.training.features.passes import Pass, computed
+from txnflow.training.features.periods import DAY, NEVER
+from txnflow.training.features.tokenizer import Tokenizer
 from txnflow.training.features.windows import spans
 
 BATCH_ROWS = 1 << 17
@@ -30,50 +30,52 @@ def timeline_of(columns: Columns, chosen: np.ndarray) -> np.ndarray:
     return timeline
 
 
-def grouped_context(each: Pass, events: np.ndarray, asking: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Some at a time: places in `asking`, and their columns of the pass.
+def grouped_context(
+    feature_group: Pass, events: np.ndarray, asking: np.ndarray
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Some at a time: places in `asking`, and their columns of the feature group.
 
-    Each timeline has whole groups. An entity's events are in order, and for a pass by pairs they come together.
+    Each timeline has whole groups. An entity's events are in order, and for features of pairs they come together.
     """
-    assert each.spec
-    places, keys, group = _in_groups(asking, each.key_columns)
+    assert feature_group.spec
+    places, keys, group = _in_groups(asking, feature_group.key_columns)
     theirs, their_group = places, group
-    if each.as_entity:  # a counterparty's group is the entity with its key
+    if feature_group.as_entity:  # a counterparty's group is the entity with its key
         theirs, their_keys, _ = _in_groups(events, [0])
         their_group, group = their_keys.searchsorted(their_keys), their_keys.searchsorted(keys)
         group[np.append(their_keys, np.uint64(0))[group] != keys] = len(theirs)
     is_asked = asking["wanted"][places] > 0
     places, group = places[is_asked], group[is_asked]
-    if each.as_entity:  # those without an entity are now one group, which has no past
+    if feature_group.as_entity:  # those without an entity are now one group, which has no past
         places, group = (own[np.lexsort((asking["time"][places], group))] for own in (places, group))
     line, times = pairs(their_group, events["time"][theirs]), asking["time"][places]
 
     def grouped(timeline: np.ndarray, chosen: np.ndarray, group: np.ndarray) -> GroupedEvents:
         own = timeline.take(chosen)
         columns = (np.ascontiguousarray(own[name]) for name in ("time", "amount", "cleared_at", "fraud_at"))
-        return GroupedEvents(group, *columns, own["keys"].take(each.others, axis=1))  # type: ignore[call-arg]
+        return GroupedEvents(group, *columns, own["keys"].take(feature_group.others, axis=1))  # type: ignore[call-arg]
 
     start, size = 0, _ASKING_AT_ONCE
     while start < len(places):
         part = slice(start, start := start + size)
         opens = np.flatnonzero(np.diff(group[part], prepend=-1))
         first, last = times[part][opens], times[part][np.append(opens[1:], 0) - 1]
-        bounds = first - each.reach - each.late_reach, first - each.reach, last
+        bounds = first - feature_group.reach - feature_group.late_reach, first - feature_group.reach, last
         earliest, since, end = (line.searchsorted(pairs(group[part][opens], time)) for time in bounds)
         older = spans(earliest, since)
         past = np.sort(
             np.concatenate([older[events["fraud_at"][theirs[older]] < NEVER], spans(since, end)]), kind="stable"
         )
-        lowest, stride = group[part][0], _stride(each, first, last, group[part][-1] - group[part][0])
+        lowest, stride = group[part][0], _stride(feature_group, first, last, group[part][-1] - group[part][0])
         theirs_then = grouped(events, theirs[past], their_group[past] - lowest)
-        seen = Past(each.spec, theirs_then, grouped(asking, places[part], group[part] - lowest), stride)
-        yield places[part], described(each.parts, seen)
+        seen = Past(feature_group.spec, theirs_then, grouped(asking, places[part], group[part] - lowest), stride)
+        yield places[part], computed(feature_group.parts, seen)[:, feature_group.columns]
         size = max(_ASKING_AT_ONCE, len(past) // 4)  # else a very busy group would have its past gone over too often
 
 
-def _stride(each: Pass, first: np.ndarray, last: np.ndarray, groups: int) -> int:
-    """For `pairs`: beyond all times that the pass looks up for events between those, or 0 if that would overflow."""
-    stride = int(last.max() - first.min()) + 2 * (each.reach + each.late_reach + LATEST_REPORT + DAY)
+def _stride(feature_group: Pass, first: np.ndarray, last: np.ndarray, groups: int) -> int:
+    """For `pairs`: beyond all times that are looked up for events between those, or 0 if that would overflow."""
+    stride = int(last.max() - first.min()) + 2 * (feature_group.reach + feature_group.late_reach + LATEST_REPORT + DAY)
     return stride if (int(groups) + 1) * stride < NEVER else 0
 
 
@@ -111,37 +113,14 @@ def encode_fields(
     batch: pa.RecordBatch, new_entity: np.ndarray, tokenizer: Tokenizer, columns: Columns, start: int
 ) -> None:
     """Fill in the columns of `Sequences` but `entity`, from row `start` on."""
-    rows = slice(start, start + len(batch))
-    own = own_fields(batch, tokenizer)
-    fill_gaps(own, columns["time"][max(start - 1, 0)], new_entity, tokenizer)
-    for name, values in own.items():
-        columns[name][rows] = values
+    fields = own_fields(batch, tokenizer)
+    elapsed = np.diff(fields["time"], prepend=columns["time"][max(start - 1, 0)])
+    tokenizer.encode_gaps(fields["tokens"], fields["values"], elapsed, new_entity)
+    for name, values in fields.items():
+        columns[name][start : start + len(batch)] = values
 
 
 def own_fields(batch: pa.RecordBatch, tokenizer: Tokenizer) -> Columns:
     """`time`, `tokens` and `values`, as far as no other event has a part in them: the gap is left missing."""
-    time, layout = batch["time"].to_numpy(), sequence_layout(tokenizer)
-    tokens, values = np.zeros(len(batch), layout["tokens"]), np.zeros(len(batch), layout["values"])
-    for index, field in enumerate(tokenizer.numbers[:-1]):
-        numbers = batch[f"n{index}"].to_numpy(zero_copy_only=False)
-        tokens[:, index], values[:, index] = field.tokens(numbers), field.values(numbers)
-    for index, category in enumerate(tokenizer.categories):
-        text = batch[f"c{index}"]
-        frequent = pc.index_in(text, pa.array(category.values, text.type)).fill_null(-1).to_numpy()
-        bucket = batch[f"hash{index}"].fill_null(0).to_numpy() % category.buckets
-        token = 1 + np.where(frequent >= 0, frequent, len(category.values) + bucket)
-        is_missing = text.is_null().to_numpy(zero_copy_only=False)
-        tokens[:, len(tokenizer.numbers) + index] = np.where(is_missing, MISSING, token)
-    for index, calendar in enumerate(tokenizer.calendar, -len(tokenizer.calendar)):
-        tokens[:, index] = calendar.tokens(time)
-    return {"time": time, "tokens": tokens, "values": values}
-
-
-def fill_gaps(columns: Columns, time_before: int, new_entity: np.ndarray, tokenizer: Tokenizer) -> None:
-    found, index = gaps(np.diff(columns["time"], prepend=time_before), new_entity), len(tokenizer.numbers) - 1
-    columns["tokens"][:, index] = tokenizer.numbers[-1].tokens(found)
-    columns["values"][:, index] = tokenizer.numbers[-1].values(found)
-
-
-def gaps(since_the_last: np.ndarray, new_entity: np.ndarray) -> np.ndarray:
-    return np.where(new_entity | (since_the_last > LONGEST_GAP), np.nan, since_the_last / SECOND)
+    tokens, values = tokenizer.encode(batch)
+    return {"time": batch["time"].to_numpy(), "tokens": tokens, "values": values}

@@ -1,72 +1,85 @@
-"""The passes that make an event's context: what each groups by, computes, and how far back it looks."""
+"""The feature groups of an event: what each groups by, what it computes, and how far back it looks."""
 
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from enum import IntEnum
-from functools import partial
-from itertools import accumulate
-from operator import itemgetter
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from itertools import groupby
+from typing import NamedTuple
 
 import numpy as np
 
 from txnflow.training.config import Config
 from txnflow.training.features.attributes import Attributes
 from txnflow.training.features.context import (
+    AT,
     HABIT_EVENTS,
-    HABIT_SPAN,
     LATEST_REPORT,
     ContextSpec,
-    Features,
     GroupedEvents,
     Past,
-    acquaintance,
-    habit_names,
-    standing,
+    activity,
+    first_release_pair,
+    habit_features,
+    known_labels,
 )
-from txnflow.training.features.periods import HOUR, microseconds
+from txnflow.training.features.periods import microseconds
+from txnflow.training.features.spec import ENTITY, Features, FeatureSpec, StoredFeatures, Tier, select
 from txnflow.training.features.standing import ContextPlan
 from txnflow.training.features.tokenizer import LONGEST_GAP, Tokenizer
 from txnflow.training.features.windows import FORTNIGHT
 
 BY_ENTITY = ("entity",)
+PREVIOUS = "previous event: "
+"""The group of the fields of the entity's event before, and what their names start with."""
+
+Compute = Callable[[Past], Features]
 
 
-class Tier(IntEnum):
-    """How much a feature may be expected to tell, beside how easily it is learnt by heart."""
+class Part(NamedTuple):
+    """One of the functions that make a feature group."""
 
-    COLUMN = 0
-    SUMMARY = 1
-    DETAIL = 2
-    HABIT = 3
+    compute: Compute
+    width: int
 
-
-Describe = Callable[[Past], Features]
+    @property
+    def key(self) -> Hashable:
+        """Equal for parts that give the same values. The keywords of a partial function only name its features."""
+        return (self.compute.func, self.compute.args) if isinstance(self.compute, partial) else self.compute
 
 
 @dataclass(frozen=True)
 class Pass:
-    """Some columns of context: computed within each group of events, or else the attributes, or else the habits."""
+    """Features that are computed together: within each group of events, or else the attributes, or else the habits."""
 
     by: tuple[str, ...]
     """The columns that make a group: `entity`, and `p0`, `p1`, ... for the counterparties."""
-    names: list[str]
-    tiers: list[Tier]
-    reach: int
-    """No event further back than this changes a value."""
+    features: list[FeatureSpec]
+    columns: slice | list[int] = field(default_factory=lambda: slice(None))
+    """Where `features` are among all that it computes. A stored model may read only some of those."""
+    margin: int = 0
+    """How far before a feature's window an event can lie and still count in it."""
     late_reach: int = 0
     """How much further back a fraud can, by being reported late."""
     depth: int | None = None
-    """For a pass by entity that looks at no more than this many earlier events."""
+    """For features by entity that look at no more than this many earlier events."""
     attributes: Attributes | None = None
-    """For the pass that only hands these on."""
+    """For the feature group that only hands these on."""
     as_entity: bool = False
     """Whether a counterparty's past is not its group's, but that of the entity with its id."""
     spec: ContextSpec | None = None
-    parts: Sequence[Describe] = ()
-    """In a pass that reads no tokens, what it makes of a group's past: a part for each of its tiers."""
+    parts: Sequence[Part] = ()
+    """If it reads no tokens, the functions that it applies to a group's past."""
     others: Sequence[int] = ()
     """The columns of `keys` whose distinct values it counts."""
+
+    @cached_property
+    def reach(self) -> int:
+        """No event further back than this changes a value, but for `late_reach`."""
+        return max(feature.look_back or 0 for feature in self.features) + self.margin
+
+    @property
+    def tiers(self) -> list[Tier]:
+        return [feature.tier for feature in self.features]
 
     @property
     def key_columns(self) -> list[int]:
@@ -74,81 +87,144 @@ class Pass:
         return [0 if name == "entity" else 1 + int(name[1:]) for name in self.by]
 
 
-def passes(config: Config, tokenizer: Tokenizer, attributes: Attributes | None, plan: ContextPlan | None) -> list[Pass]:
-    """In the order of the context's columns, which released models depend on."""
+def passes(
+    config: Config,
+    tokenizer: Tokenizer,
+    attributes: Attributes | None,
+    plan: ContextPlan | None,
+    stored: StoredFeatures | None = None,
+) -> list[Pass]:
+    """With every feature that this release computes, or with exactly the `stored` ones, in their order."""
     data = config.data
     spec = ContextSpec(config.features.context_windows, microseconds(data.label_delay), data.amount is not None)
-    found = list(_planned(spec, plan, data.counterparties) if plan else _first_version(spec, data.counterparties))
-
-    names = habit_names([field.name for field in tokenizer.fields])
-    # The earliest of those events has a gap, which is measured to one more.
-    found.append(Pass(BY_ENTITY, names, [Tier.HABIT] * len(names), HABIT_SPAN + LONGEST_GAP, depth=HABIT_EVENTS + 1))
-    if attributes and (names := attributes.names):
-        found.append(Pass(BY_ENTITY, names, [Tier.COLUMN] * len(names), 0, depth=0, attributes=attributes))
-    return found
+    groups = list(_planned(spec, plan, data.counterparties) if plan else _first_release(spec, data.counterparties))
+    # The earliest event of a habit has a gap, which is measured to one more.
+    groups.append(Pass(BY_ENTITY, habit_features(tokenizer), margin=LONGEST_GAP, depth=HABIT_EVENTS + 1))
+    if attributes and attributes.names:
+        groups.append(Pass(BY_ENTITY, attributes.features(), depth=0, attributes=attributes))
+    return list(_selected(groups, stored)) if stored else groups
 
 
-def _first_version(spec: ContextSpec, counterparties: list[str]) -> Iterator[Pass]:
-    yield _grouped(spec, BY_ENTITY, "entity", {Tier.DETAIL: standing})
-    for index, name in enumerate(counterparties):
-        yield _grouped(spec, (f"p{index}",), name, {Tier.DETAIL: standing})
-        pair = _grouped(spec, (f"p{index}", "entity"), f"entity with {name}", {Tier.DETAIL: acquaintance})
-        yield replace(pair, reach=spec.longest, late_reach=0)
+def _selected(groups: list[Pass], stored: StoredFeatures) -> Iterator[Pass]:
+    places = [(number, column) for number, group in enumerate(groups) for column in range(len(group.features))]
+    selected = [places[index] for index in select(context_features(groups), stored)]
+    for number, run in groupby(selected, key=lambda place: place[0]):
+        group = groups[number]
+        columns = [column for _, column in run]
+        if columns == list(range(len(group.features))):
+            yield group
+        else:
+            yield replace(group, features=[group.features[column] for column in columns], columns=columns)
+
+
+class _Subject(NamedTuple):
+    """Whose past a feature group aggregates."""
+
+    by: tuple[str, ...]
+    name: str
+    """What its features' names start with."""
+    at: str
+    """What stands for `AT` in their descriptions."""
+
+
+_ENTITY = _Subject(BY_ENTITY, "entity", f"of this {ENTITY}")
+
+
+def _subjects(index: int, name: str) -> tuple[_Subject, _Subject]:
+    """A counterparty, and the entity together with it."""
+    counterparty = _Subject((f"p{index}",), name, f"at this {name}")
+    return counterparty, _Subject((f"p{index}", "entity"), f"entity with {name}", f"of this {ENTITY} at this {name}")
 
 
 def _planned(spec: ContextSpec, plan: ContextPlan, counterparties: list[str]) -> Iterator[Pass]:
-    def whole(others: list[str]) -> dict[Tier, Describe]:
-        return {Tier.SUMMARY: plan.summary, Tier.DETAIL: partial(plan.detail, others=others)}
-
-    yield _grouped(spec, BY_ENTITY, "entity", whole(counterparties), range(1, 1 + len(counterparties)))
-    for index, name in enumerate(counterparties):
-        yield _grouped(spec, (f"p{index}",), name, whole(["entities"]), [0])
-        together: dict[Tier, Describe] = {Tier.SUMMARY: plan.summary, Tier.DETAIL: plan.pair}
-        yield _grouped(spec, (f"p{index}", "entity"), f"entity with {name}", together)
-        if index in plan.payees:
-            yield replace(_grouped(spec, (f"p{index}",), f"{name} as an entity", whole([])), as_entity=True)
-
-
-def _grouped(
-    spec: ContextSpec, by: tuple[str, ...], whose: str, parts: dict[Tier, Describe], others: Sequence[int] = ()
-) -> Pass:
-    none = np.zeros(0, np.int64)
-    nothing = GroupedEvents(none, none, np.zeros(0), none, none, np.zeros((0, len(others)), np.uint64))
-    named = [
-        (f"{whose}: {name}", tier) for tier, part in parts.items() for name, _ in part(Past(spec, nothing, nothing))
+    common: list[Compute] = [plan.summary, plan.detail]
+    distinct = [
+        partial(plan.distinct, index, noun=name, plural=f"{name}s") for index, name in enumerate(counterparties)
     ]
-    # Any verdict but a late report of fraud comes after exactly the label delay.
-    reach = max(spec.longest, HOUR) + spec.label_delay
-    names, tiers = [name for name, _ in named], [tier for _, tier in named]
-    return Pass(by, names, tiers, reach, LATEST_REPORT, spec=spec, parts=list(parts.values()), others=others)
+    distinct_entities = partial(plan.distinct, 0, noun="entities", plural="entities")
+    yield _grouped(spec, _ENTITY, [*common, *distinct], others=range(1, 1 + len(counterparties)))
+    for index, name in enumerate(counterparties):
+        counterparty, pair = _subjects(index, name)
+        yield _grouped(spec, counterparty, [*common, distinct_entities], others=[0])
+        yield _grouped(spec, pair, [plan.summary, plan.pair])
+        if index in plan.payees:
+            payee = _Subject(counterparty.by, f"{name} as an entity", f"made by this {name}")
+            yield replace(_grouped(spec, payee, common), as_entity=True)
 
 
-def described(parts: Iterable[Describe], past: Past) -> np.ndarray:
-    return np.array([values.astype(np.float32) for part in parts for _, values in part(past)]).T
+def _first_release(spec: ContextSpec, counterparties: list[str]) -> Iterator[Pass]:
+    """For a model that has no context.json."""
+    yield _grouped(spec, _ENTITY, [activity, known_labels])
+    for index, name in enumerate(counterparties):
+        counterparty, pair = _subjects(index, name)
+        yield _grouped(spec, counterparty, [activity, known_labels])
+        yield replace(_grouped(spec, pair, [first_release_pair]), margin=0, late_reach=0)
 
 
-def joined_parts(context: list[Pass]) -> tuple[list[Describe], list[np.ndarray]]:
-    """Parts that describe the groups of all passes at once, and each pass's columns among theirs.
+def _grouped(spec: ContextSpec, subject: _Subject, functions: list[Compute], others: Sequence[int] = ()) -> Pass:
+    """The functions are run on no events, to learn which features they declare."""
+    empty = np.zeros(0, np.int64)
+    no_events = GroupedEvents(empty, empty, np.zeros(0), empty, empty, np.zeros((0, len(others)), np.uint64))
+    features = []
+    parts = []
+    for compute in functions:
+        declared = [feature for feature, _ in compute(Past(spec, no_events, no_events))]
+        parts.append(Part(compute, len(declared)))
+        features += [
+            feature._replace(
+                name=f"{subject.name}: {feature.name}",
+                group=f"{subject.name}: {feature.group}",
+                description=feature.description.replace(AT, subject.at),
+                look_back=feature.look_back or spec.longest,
+                subject=subject.name,
+            )
+            for feature in declared
+        ]
+    # Any label but a late report of fraud becomes known after exactly the label delay.
+    margin = spec.label_delay
+    return Pass(subject.by, features, margin=margin, late_reach=LATEST_REPORT, spec=spec, parts=parts, others=others)
 
-    A part that counts the distinct values of fewer columns gives the first features of one that counts more.
-    """
-    widest: dict[object, tuple[int, Describe]] = {}
-    needs = []
-    for each in context:
-        widths = Counter(each.tiers).values()
-        needs.append([(getattr(part, "func", part), width) for part, width in zip(each.parts, widths, strict=False)])
-        for part, (kind, width) in zip(each.parts, needs[-1], strict=True):
-            widest[kind] = max(widest.get(kind, (0, part)), (width, part), key=itemgetter(0))
-    starts = dict(zip(widest, accumulate((width for width, _ in widest.values()), initial=0), strict=False))
-    columns = [np.array([starts[kind] + at for kind, width in own for at in range(width)], np.int64) for own in needs]
-    return [part for _, part in widest.values()], columns
+
+def computed(parts: Iterable[Part], past: Past) -> np.ndarray:
+    """[asking events, all features of the parts]."""
+    return np.array([values.astype(np.float32) for part in parts for _, values in part.compute(past)]).T
 
 
-def context_names(context: list[Pass]) -> list[str]:
-    return [name for each in context for name in each.names]
+def joined_parts(groups: list[Pass]) -> tuple[list[Part], list[np.ndarray]]:
+    """The distinct parts of all feature groups, to be computed at once, and each group's columns among theirs."""
+    parts = {part.key: part for group in groups for part in group.parts}
+    columns_by_key = {}
+    start = 0
+    for key, part in parts.items():
+        columns_by_key[key] = np.arange(start, start + part.width)
+        start += part.width
+    columns = [
+        np.concatenate([columns_by_key[part.key] for part in group.parts])[group.columns]
+        for group in groups
+        if group.parts
+    ]
+    return list(parts.values()), columns
 
 
-def history_needed(config: Config, context: list[Pass]) -> int:
+def context_features(groups: list[Pass]) -> list[FeatureSpec]:
+    return [feature for group in groups for feature in group.features]
+
+
+def context_names(groups: list[Pass]) -> list[str]:
+    return [feature.name for feature in context_features(groups)]
+
+
+def event_features(tokenizer: Tokenizer, groups: list[Pass]) -> list[FeatureSpec]:
+    """The columns of an event's feature table: its fields, those of its entity's event before, and its context."""
+    previous = []
+    fields = [encoder.feature for encoder in tokenizer.fields]
+    for name in (feature.name for feature in fields):
+        description = f"{name} of this {ENTITY}'s event before"
+        previous.append(FeatureSpec(PREVIOUS + name, PREVIOUS, description, look_back=LONGEST_GAP, tier=Tier.HABIT))
+    return [*fields, *previous, *context_features(groups)]
+
+
+def history_needed(config: Config, groups: list[Pass]) -> int:
     """No event further back than this before another changes its score."""
     windows = FORTNIGHT + microseconds(config.model.lookback) + LONGEST_GAP
-    return max(windows, *(each.reach + each.late_reach for each in context))
+    return max(windows, *(group.reach + group.late_reach for group in groups))

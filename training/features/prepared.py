@@ -18,10 +18,12 @@ A large table has the context and events.parquet in segments instead: see `segme
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated
 
 import numpy as np
 from pydantic import BaseModel
 
+from txnflow.training.config.added import Added
 from txnflow.training.features.columns import open_columns
 from txnflow.training.features.periods import NEVER
 from txnflow.training.features.segments import PLACE, Context, SegmentedContext
@@ -132,6 +134,8 @@ class PreparedSummary(Document):
     periods: dict[str, PeriodCounts]
     context: list[str]
     """The name of each context feature."""
+    formula_versions: Annotated[dict[str, int], Added(was={})] = {}
+    """Those of the features whose formula is not at version 1."""
     sources: dict[str, list[str]]
     """The SHA-256 of each file that was read, in path order, under `data` and `labels`."""
     formats: dict[str, str] = {}

@@ -1,19 +1,20 @@
-"""What an engineer would work out about an entity at a cutoff: the context of a target, for both arms.
+"""Point-in-time features of an entity at a cutoff, for the network and LightGBM alike.
 
 Each example's events are laid out on their own, so a value does not depend on which others were computed with it.
 """
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 from pydantic import BaseModel
 
-from txnflow.training.features.context import Features
+from txnflow.training.features.filling import sequence_layout
 from txnflow.training.features.periods import DAY
 from txnflow.training.features.prepared import Sequences
-from txnflow.training.features.tokenizer import MISSING, CategoryField, NumberField, Tokenizer
+from txnflow.training.features.spec import LOG_COUNT, LOG_RATIO, ROOT_SHARE, Features, FeatureSpec, Unit, in_words
+from txnflow.training.features.tokenizer import MISSING, CategoryField, FieldEncoder, NumberField, Tokenizer
 from txnflow.training.features.windows import spans
 
 MOST_EVENTS = 50_000
@@ -26,6 +27,10 @@ _ROWS_AT_ONCE, _EXAMPLES_AT_ONCE = 1 << 19, 1 << 11
 _TRANSITIONS = 24
 _SIGNIFICANT = 3.5
 """In standard errors. Of a thousand pairs that mean nothing, less than one passes."""
+_DAYS = Unit("number", np.expm1)
+_SHARE = Unit("share", float)
+_TOTAL_COUNT = Unit("count", np.sinh)
+_TOTAL_AMOUNT = Unit("amount", np.sinh)
 
 
 class Transition(BaseModel):
@@ -116,14 +121,14 @@ class _Values:
         return np.sqrt(self.average((self.values - self.mean[self.example]) ** 2))
 
     def extreme(self, which: np.ufunc) -> np.ndarray:
-        found, some = np.full(self.examples, np.nan), self.count > 0
-        found[some] = which.reduceat(self.values, (np.cumsum(self.count) - self.count)[some])
-        return found
+        significant, some = np.full(self.examples, np.nan), self.count > 0
+        significant[some] = which.reduceat(self.values, (np.cumsum(self.count) - self.count)[some])
+        return significant
 
     def latest(self, back: int = 1) -> np.ndarray:
         return np.append(self.values, np.nan)[np.where(self.count >= back, np.cumsum(self.count) - back, -1)]
 
-    def figures(self) -> Features:
+    def figures(self) -> Iterator[tuple[str, np.ndarray]]:
         yield "mean", self.mean
         yield "least", self.extreme(np.minimum)
         yield "largest", self.extreme(np.maximum)
@@ -133,151 +138,195 @@ def _ratio(above: np.ndarray, below: np.ndarray) -> np.ndarray:
     return np.divide(above, below, out=np.full(np.broadcast(above, below).shape, np.nan), where=below > 0)
 
 
-def summary_names(plan: SummaryPlan, tokenizer: Tokenizer, sequences: Sequences) -> list[str]:
-    none = np.zeros(0, np.int64)
-    return [name for name, _ in _features(plan, tokenizer, Histories(sequences, none, none, none))]
+def summary_features(plan: SummaryPlan, tokenizer: Tokenizer) -> list[FeatureSpec]:
+    """The columns of `summarise`. Its functions are run on no examples, to learn which features they declare."""
+    no_events = Sequences(**{name: np.zeros(0, dtype) for name, dtype in sequence_layout(tokenizer).items()})
+    empty = np.zeros(0, np.int64)
+    return [feature for feature, _ in _features(plan, tokenizer, Histories(no_events, empty, empty, empty))]
 
 
 def summarise(plan: SummaryPlan, tokenizer: Tokenizer, histories: Histories) -> np.ndarray:
-    """[examples, names], of order one. The first is the recency."""
+    """[examples, features], of order one. The first is the recency."""
     return np.stack([values.astype(np.float32) for _, values in _features(plan, tokenizer, histories)], axis=1)
+
+
+def cutoff_feature(
+    group: str, name: str, unit: Unit | None = None, description: str = "", days: int | None = None
+) -> FeatureSpec:
+    """`days` is its window, if it has one. By default its name describes it."""
+    description = description or name
+    if days:
+        description = description.replace(f" {days}d", f" {in_words(f'{days}d')}")
+    return FeatureSpec(f"{group}: {name}", group, description, unit, days and days * DAY)
+
+
+def _of_field(field: FieldEncoder, name: str, days: int | None = None) -> FeatureSpec:
+    """A feature of a field whose value cannot be said simply."""
+    return cutoff_feature(field.name, name, None, f"{name} of {field.name}", days)
 
 
 def _features(plan: SummaryPlan, tokenizer: Tokenizer, past: Histories) -> Features:
     windows = [days for days in _WINDOWS if days * DAY < plan.reach]
     recent = [days for days in _RECENT if days in windows] or windows[-1:]
-    numbers = [_number(past, column, field) for column, field in enumerate(tokenizer.numbers[:-1])]
+    numbers = [_number(tokenizer, past, field) for field in tokenizer.number_columns]
     amount = numbers[0] / tokenizer.amount_unit if tokenizer.amount_unit else None
-    yield from _rhythm(past)
+    yield from _rhythm(tokenizer, past)
     yield from _volumes(past, windows, amount)
-    for field, values in zip(tokenizer.numbers, numbers, strict=False):
+    for field, values in zip(tokenizer.number_columns, numbers, strict=True):
         yield from _levels(past, field, values, recent)
-    for index, category in enumerate(tokenizer.categories):
-        yield from _mixture(past, category, _tokens(tokenizer, past, index), _shares(tokenizer, index), recent, amount)
-    for index in sorted({each.field for each in plan.transitions}):
-        category, counts = tokenizer.categories[index], _transitions(tokenizer, past, index)
-        for each in (each for each in plan.transitions if each.field == index):
-            name = f"{category.name}: {category.describe(each.before)} then {category.describe(each.after)}"
-            yield name, np.log1p(counts[:, each.before - 1, each.after - 1])
+    for category in tokenizer.categories:
+        tokens = _tokens(tokenizer, past, category)
+        yield from _mixture(past, category, tokens, _shares(tokenizer, category), recent, amount)
+    for index in sorted({transition.field for transition in plan.transitions}):
+        category = tokenizer.categories[index]
+        counts = _transitions(tokenizer, past, category)
+        for transition in (transition for transition in plan.transitions if transition.field == index):
+            before = category.describe(transition.before)
+            after = category.describe(transition.after)
+            description = f"times that {category.name} {after} came right after {before}"
+            feature = cutoff_feature(category.name, f"{before} then {after}", LOG_COUNT, description)
+            yield feature, np.log1p(counts[:, transition.before - 1, transition.after - 1])
 
 
-def _number(past: Histories, column: int, field: NumberField) -> np.ndarray:
+def _number(tokenizer: Tokenizer, past: Histories, field: NumberField) -> np.ndarray:
     """As in the table, to the precision of its scaled value."""
-    values = field.unscaled(past.sequences.values[past.rows, column])
+    values = field.unscaled(past.sequences.values[past.rows, tokenizer.place(field)])
     # Else a zero would come back as a tiny number of either sign.
     values = np.where(np.abs(values) < 1e-5 * abs(field.centre), 0, values)
-    return np.where(past.sequences.tokens[past.rows, column] == MISSING, np.nan, values)
+    return np.where(_tokens(tokenizer, past, field) == MISSING, np.nan, values)
 
 
-def _tokens(tokenizer: Tokenizer, past: Histories, category: int) -> np.ndarray:
-    return past.sequences.tokens[past.rows, len(tokenizer.numbers) + category]
+def _tokens(tokenizer: Tokenizer, past: Histories, field: FieldEncoder) -> np.ndarray:
+    return past.sequences.tokens[past.rows, tokenizer.place(field)]
 
 
-def _shares(tokenizer: Tokenizer, category: int) -> int:
+def _shares(tokenizer: Tokenizer, category: CategoryField) -> int:
     allowed = min(max(_SHARES // len(tokenizer.categories), 2), _MOST_SHARES)
-    return min(len(tokenizer.categories[category].values), allowed)
+    return min(len(category.values), allowed)
 
 
-def _rhythm(past: Histories) -> Features:
-    new_day, time = past.opens(DAY), past.sequences.time[past.rows]
+def _rhythm(tokenizer: Tokenizer, past: Histories) -> Features:
+    timing = partial(cutoff_feature, "timing")
+    new_day = past.opens(DAY)
     ages = past.values(past.age, past.opens(1))
-    recency, tenure = ages.latest(), ages.extreme(np.maximum)
-    yield "timing: days since the last event", np.log1p(recency)
-    yield "timing: days since the first event", np.log1p(tenure)
-    yield "timing: mean age of the events", np.log1p(ages.mean)
+    recency = ages.latest()
+    tenure = ages.extreme(np.maximum)
+    yield timing("days since the last event", LOG_COUNT), np.log1p(recency)
+    yield timing("days since the first event", LOG_COUNT), np.log1p(tenure)
+    yield timing("mean age of the events", _DAYS, "the mean age of the events, in days"), np.log1p(ages.mean)
     days = past.values(past.age, new_day)
-    yield "timing: share of the days that were active", np.log(days.count.clip(1) / (tenure + 1))
+    name = "share of the days that were active"
+    yield timing(name, Unit("share", np.exp), f"the {name}"), np.log(days.count.clip(1) / (tenure + 1))
     for back in (2, 3, 5):
-        yield f"timing: days since the {back} latest active days began", np.log1p(days.latest(back))
+        yield timing(f"days since the {back} latest active days began", LOG_COUNT), np.log1p(days.latest(back))
     gaps = past.values(-np.diff(past.age, prepend=0), new_day & past.follows)
-    for name, values in (*gaps.figures(), ("deviation", gaps.deviation), ("last", gaps.latest())):
-        yield f"timing: {name} gap between active days", np.log1p(values)
-    yield "timing: days since the last event over the mean gap", np.log1p(recency) - np.log1p(gaps.mean)
-    yield (
-        "timing: days since the last event over the largest gap",
-        np.log1p(recency) - np.log1p(gaps.extreme(np.maximum)),
-    )
-    events = past.values(past.age, np.ones(len(time), bool))
-    hour, weekday = past.sequences.tokens[past.rows, -2:].T - 1
-    yield "timing: share at weekends", events.average(weekday >= 5)
+    for figure, values in (*gaps.figures(), ("deviation", gaps.deviation), ("last", gaps.latest())):
+        name = f"{figure} gap between active days"
+        yield timing(name, _DAYS, f"the {name}, in days"), np.log1p(values)
+    for figure, values in (("mean", gaps.mean), ("largest", gaps.extreme(np.maximum))):
+        name = f"days since the last event over the {figure} gap"
+        yield timing(name, LOG_RATIO, f"the {name}"), np.log1p(recency) - np.log1p(values)
+    events = past.values(past.age, np.ones(len(past.rows), bool))
+    hour = _tokens(tokenizer, past, tokenizer.hour) - 1
+    weekday = _tokens(tokenizer, past, tokenizer.weekday) - 1
+    yield timing("share at weekends", _SHARE, "the share of events at weekends"), events.average(weekday >= 5)
     for quarter in range(4):
-        yield f"timing: share from {6 * quarter:02}:00", events.average(hour // 6 == quarter)
+        when = f"from {6 * quarter:02}:00"
+        yield timing(f"share {when}", _SHARE, f"the share of events {when}"), events.average(hour // 6 == quarter)
 
 
 def _volumes(past: Histories, windows: list[int], amount: np.ndarray | None) -> Features:
     """Totals by window, and each window beside the one twice as long."""
-    new_day, window = past.opens(DAY), np.searchsorted(windows, past.age)
+    volume = partial(cutoff_feature, "volume")
+    new_day = past.opens(DAY)
+    window = np.searchsorted(windows, past.age)
     weights = {"events": None, "visits": past.opens(1), "active days": new_day}
-    weights |= {} if amount is None else {"amount": np.nan_to_num(amount)}
-    spans_ = [*(f"in {days}d" for days in windows), "in all"]
-    totals = {name: past.table(window, len(spans_), each).cumsum(axis=1) for name, each in weights.items()}
-    for name, total in totals.items():
-        for place, span in enumerate(spans_):
-            yield f"volume: {name} {span}", np.arcsinh(total[:, place])
+    if amount is not None:
+        weights["amount"] = np.nan_to_num(amount)
+    totals = {what: past.table(window, len(windows) + 1, weight).cumsum(axis=1) for what, weight in weights.items()}
+    for what, total in totals.items():
+        for place, days in enumerate([*windows, None]):
+            name = f"{what} in {days}d" if days else f"{what} in all"
+            if what == "amount":
+                yield volume(name, _TOTAL_AMOUNT, f"the {name}", days), np.arcsinh(total[:, place])
+            else:
+                yield volume(name, _TOTAL_COUNT, days=days), np.arcsinh(total[:, place])
         for place, days in enumerate(windows):
             if 2 * days in windows:
                 before = total[:, windows.index(2 * days)] - total[:, place]
-                yield (
-                    f"trend: {name} in {days}d over the {days}d before",
-                    np.arcsinh(total[:, place]) - np.arcsinh(before),
-                )
+                feature = cutoff_feature("trend", f"{what} in {days}d over the {days}d before", LOG_RATIO, days=days)
+                yield feature._replace(look_back=2 * days * DAY), np.arcsinh(total[:, place]) - np.arcsinh(before)
     if amount is not None:
-        daily = np.bincount(np.cumsum(new_day) - 1, np.nan_to_num(amount))
-        days_ = _Values(past.example[new_day], daily, len(past))
-        for name, values in (*days_.figures(), ("deviation", days_.deviation), ("last", days_.latest())):
-            yield f"volume: {name} amount of an active day", np.arcsinh(values)
+        daily = _Values(past.example[new_day], np.bincount(np.cumsum(new_day) - 1, np.nan_to_num(amount)), len(past))
+        for figure, values in (*daily.figures(), ("deviation", daily.deviation), ("last", daily.latest())):
+            name = f"{figure} amount of an active day"
+            yield volume(name, _TOTAL_AMOUNT, f"the {name}"), np.arcsinh(values)
         per_day = _ratio(totals["amount"][:, -1], past.values(past.age, new_day).extreme(np.maximum) + 7)
-        yield "volume: amount a day since the first event", np.arcsinh(30 * per_day)
+        name = "amount a day since the first event"
+        yield volume(name, Unit("amount", lambda value: np.sinh(value) / 30), f"the {name}"), np.arcsinh(30 * per_day)
 
 
 def _levels(past: Histories, field: NumberField, values: np.ndarray, recent: list[int]) -> Features:
     def scaled(numbers: np.ndarray) -> np.ndarray:
         return np.arcsinh((numbers - field.centre) / field.spread)
 
+    unit = Unit("number", field.unscaled)
     present = ~np.isnan(values)
     whole = past.values(values, present)
-    for name, found in (*whole.figures(), ("last", whole.latest())):
-        yield f"{field.name}: {name}", scaled(found)
-    yield f"{field.name}: deviation", np.arcsinh(whole.deviation / field.spread)
-    yield f"{field.name}: share below zero", np.sqrt(whole.average(whole.values < 0))
-    yield f"{field.name}: share above the usual", whole.average(whole.values > field.centre + 1e-5 * field.spread)
+    for figure, numbers in (*whole.figures(), ("last", whole.latest())):
+        yield cutoff_feature(field.name, figure, unit, f"the {figure} {field.name}"), scaled(numbers)
+    yield _of_field(field, "deviation"), np.arcsinh(whole.deviation / field.spread)
+    yield _of_field(field, "share below zero"), np.sqrt(whole.average(whole.values < 0))
+    yield _of_field(field, "share above the usual"), whole.average(whole.values > field.centre + 1e-5 * field.spread)
     for days in recent:
         lately = past.values(values, present & (past.age <= days))
-        for name, found in lately.figures():
-            yield f"{field.name}: {name} in {days}d", scaled(found)
-        yield f"{field.name}: mean in {days}d over that of all", scaled(lately.mean) - scaled(whole.mean)
+        for figure, numbers in lately.figures():
+            description = f"the {figure} {field.name} in {days}d"
+            yield cutoff_feature(field.name, f"{figure} in {days}d", unit, description, days), scaled(numbers)
+        feature = _of_field(field, f"mean in {days}d over that of all", days)
+        yield feature._replace(look_back=None), scaled(lately.mean) - scaled(whole.mean)
 
 
 def _mixture(
     past: Histories, field: CategoryField, tokens: np.ndarray, top: int, recent: list[int], amount: np.ndarray | None
 ) -> Features:
+    feature = partial(cutoff_feature, field.name)
     youngest = np.full(len(past) * field.size, np.inf)
     np.minimum.at(youngest, past.example * field.size + tokens, past.age)
     since = youngest.reshape(len(past), field.size)[:, 1:]
-    yield f"{field.name}: distinct values", np.log1p(np.isfinite(since).sum(axis=1))
+    yield feature("distinct values", LOG_COUNT, f"distinct {field.name}"), np.log1p(np.isfinite(since).sum(axis=1))
     for days in recent:
-        yield f"{field.name}: distinct values in {days}d", np.log1p((since <= days).sum(axis=1))
+        count = (since <= days).sum(axis=1)
+        yield (
+            feature(f"distinct values in {days}d", LOG_COUNT, f"distinct {field.name} in {days}d", days),
+            np.log1p(count),
+        )
     present = past.values(tokens, tokens != MISSING)
-    for back in (1, 2):
-        yield f"{field.name}: rarity of the {'last' if back == 1 else 'one before'}", np.log(present.latest(back))
-    yield f"{field.name}: mean rarity", present.average(np.log(present.values))
-    yield f"{field.name}: share that repeat", past.values(np.diff(tokens, prepend=0) == 0, past.follows).mean
+    yield _of_field(field, "rarity of the last"), np.log(present.latest(1))
+    yield _of_field(field, "rarity of the one before"), np.log(present.latest(2))
+    yield _of_field(field, "mean rarity"), present.average(np.log(present.values))
+    yield _of_field(field, "share that repeat"), past.values(np.diff(tokens, prepend=0) == 0, past.follows).mean
 
-    kinds: dict[str, np.ndarray | None] = {"share of": None}
-    kinds |= {f"share in {days}d of": past.age <= days for days in recent[-1:]}
-    kinds |= {} if amount is None else {"share of the amount of": np.abs(np.nan_to_num(amount))}
-    for kind, weights in kinds.items():
+    # Each kind of share: its name, its window, and the events' weights.
+    kinds: list[tuple[str, int | None, np.ndarray | None]] = [("share", None, None)]
+    kinds += [(f"share in {days}d", days, past.age <= days) for days in recent[-1:]]
+    if amount is not None:
+        kinds.append(("share of the amount", None, np.abs(np.nan_to_num(amount))))
+    for share, window, weights in kinds:
         counts = past.table(np.minimum(tokens, top + 1), top + 2, weights)
         shares = np.sqrt(_ratio(counts, counts.sum(axis=1, keepdims=True)))
-        for token in range(1, 1 + (top if weights is None else (top + 1) // 2 if top > 8 else top)):
-            yield f"{field.name}: {kind} {field.describe(token)}", shares[:, token]
+        listed = top if weights is None or top <= 8 else (top + 1) // 2
+        for token, value in enumerate(field.values[:listed], 1):
+            description = f"the {share} with {field.name} {value}"
+            yield feature(f"{share} of {value}", ROOT_SHARE, description, window), shares[:, token]
     # In a short list the rare values are the telling ones, such as a state of arrears.
-    for token in range(1, 1 + (top if top == len(field.values) else 0)):
-        ages = since[:, token - 1]
-        yield f"{field.name}: days since {field.describe(token)}", np.where(np.isfinite(ages), np.log1p(ages), np.nan)
+    if top == len(field.values):
+        for value, ages in zip(field.values, since.T, strict=False):
+            log_ages = np.where(np.isfinite(ages), np.log1p(ages), np.nan)
+            yield feature(f"days since {value}", LOG_COUNT, f"days since {field.name} was {value}"), log_ages
 
 
-def _transitions(tokenizer: Tokenizer, past: Histories, category: int) -> np.ndarray:
+def _transitions(tokenizer: Tokenizer, past: Histories, category: CategoryField) -> np.ndarray:
     """[examples, before, after]: how often one of the most frequent values came right after another."""
     top, tokens = _shares(tokenizer, category), _tokens(tokenizer, past, category) - 1
     before = np.roll(tokens, 1)
@@ -290,17 +339,22 @@ def telling_transitions(tokenizer: Tokenizer, train: Histories, answers: np.ndar
     """The pairs that go with the [examples, columns] answers, beyond what their two values' own counts would."""
     centred = answers - answers.mean(axis=0)
     centred /= centred.std(axis=0).clip(1e-9)
-    found: list[tuple[float, Transition]] = []
-    for index in (index for index in range(len(tokenizer.categories)) if _shares(tokenizer, index) > 1):
-        top, start = _shares(tokenizer, index), 0
+    significant: list[tuple[float, Transition]] = []
+    for index, category in enumerate(tokenizer.categories):
+        top = _shares(tokenizer, category)
+        if top < 2:
+            continue
+        start = 0
         products, squares = np.zeros((2, top, top, answers.shape[1]))
         for part in train.parts():
-            counts, own = _transitions(tokenizer, part, index), centred[start : (start := start + len(part))]
+            counts = _transitions(tokenizer, part, category)
+            labels = centred[start : start + len(part)]
+            start += len(part)
             expected = counts.sum(2, keepdims=True) * counts.sum(1, keepdims=True)
             excess = np.sqrt(counts) - np.sqrt(expected / counts.sum((1, 2), keepdims=True).clip(1))
-            products += np.einsum("eab,ec->abc", excess, own)
-            squares += np.einsum("eab,ec->abc", excess**2, own**2)
+            products += np.einsum("eab,ec->abc", excess, labels)
+            squares += np.einsum("eab,ec->abc", excess**2, labels**2)
         strength = (np.abs(products) / np.sqrt(squares).clip(1e-9)).max(axis=2).round(6)
         for before, after in np.argwhere(strength > _SIGNIFICANT).tolist():
-            found.append((-strength[before, after], Transition(field=index, before=before + 1, after=after + 1)))
-    return [each for _, each in sorted(found, key=lambda pair: pair[0])[:_TRANSITIONS]]
+            significant.append((-strength[before, after], Transition(field=index, before=before + 1, after=after + 1)))
+    return [transition for _, transition in sorted(significant, key=lambda pair: pair[0])[:_TRANSITIONS]]

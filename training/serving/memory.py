@@ -9,8 +9,7 @@ import numpy as np
 from txnflow.training.config import Config
 from txnflow.training.encoding.labelling import is_keeping_labels
 from txnflow.training.features.context import HABIT_EVENTS, GroupedEvents, Past, habits
-from txnflow.training.features.filling import gaps
-from txnflow.training.features.passes import Pass, described, joined_parts
+from txnflow.training.features.passes import Pass, computed, joined_parts
 from txnflow.training.features.periods import NEVER, microseconds
 from txnflow.training.features.prepared import Examples, Sequences
 from txnflow.training.features.tokenizer import Tokenizer
@@ -68,13 +67,7 @@ class Memory:
             for party in dict.fromkeys(names):
                 self._keys.setdefault(party, len(self._keys))
             self.keys[rows, at] = list(map(self._keys.__getitem__, names))
-        for at, field in enumerate(tokenizer.numbers[:-1]):
-            numbers = np.array(columns[f"n{at}"], np.float64)
-            self.tokens[rows, at], self.values[rows, at] = field.tokens(numbers), field.values(numbers)
-        for at, category in enumerate(tokenizer.categories):
-            self.tokens[rows, len(tokenizer.numbers) + at] = category.tokens(columns[f"c{at}"])
-        for at, calendar in enumerate(tokenizer.calendar, -len(tokenizer.calendar)):
-            self.tokens[rows, at] = calendar.tokens(time)
+        self.tokens[rows], self.values[rows] = tokenizer.encode(columns | {"time": time})
         with np.errstate(over="ignore"):
             unit = tokenizer.amount_unit
             self.amount[rows] = np.array(columns["n0"], np.float64) / unit if unit else np.nan
@@ -136,8 +129,9 @@ class Memory:
         rows, keys = rows[order], keys[order]
         sequences, places = self._sequences(rows)
         context = self._described(rows, keys)
-        for each in self._context[len(context) :]:
-            context.append(attributes[order] if each.attributes else np.concatenate(list(habits(sequences, places))))
+        for group in self._context[len(context) :]:
+            values = attributes[order] if group.attributes else np.concatenate(list(habits(sequences, places)))
+            context.append(values[:, group.columns])
         examples = Examples(self.time[rows], *[_NO_ROWS] * 4, np.concatenate(context, axis=1), places)  # type: ignore[call-arg]
         return sequences, examples, order
 
@@ -158,12 +152,8 @@ class Memory:
             done += len(parts[-1])
         near, entity = np.concatenate(parts), np.repeat(np.arange(len(parts)), list(map(len, parts)))
         sequences = Sequences(entity, self.time[near], self.tokens.take(near, axis=0), self.values.take(near, axis=0))
-        before, field = np.arange(len(near)) - 1, self._tokenizer.numbers[-1]
-        gap = gaps(sequences.time - sequences.time[before], (entity != entity[before]) | (before < 0))
-        sequences.tokens[:, len(self._tokenizer.numbers) - 1], sequences.values[:, -1] = (
-            field.tokens(gap),
-            field.values(gap),
-        )
+        is_first = np.diff(entity, prepend=-1) != 0
+        self._tokenizer.encode_gaps(sequences.tokens, sequences.values, np.diff(sequences.time, prepend=0), is_first)
         return sequences, np.array(places)
 
     def _described(self, rows: np.ndarray, keys: np.ndarray) -> list[np.ndarray]:
@@ -186,7 +176,7 @@ class Memory:
         assert passes[0].spec
         counted = np.array(others, np.int64).reshape(len(others), self._parties)
         seen = Past(passes[0].spec, self._grouped(pasts, counted), self._grouped(asked, counted))
-        values = described(self._parts, seen)
+        values = computed(self._parts, seen)
         found, start = [], 0
         for own, columns in zip(places, self._columns, strict=False):
             found.append(np.full((len(rows), len(columns)), np.nan, np.float32))

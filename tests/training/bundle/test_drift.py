@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from txnflow.training.bundle.drift import Profile, measure_drift
-from txnflow.training.features.tokenizer import CategoryField, NumberField, Tokenizer
+from txnflow.training.features.tokenizer import CategoryField, GapField, NumberField, Tokenizer
 
 
 def drift(field, then, now):
@@ -33,4 +33,4 @@ def test_values_that_training_never_had_are_named(now, values):
 
 
 def test_the_first_events_of_the_training_table_are_no_drift_of_the_gap():
-    assert drift(NumberField(kind="gap", name="x", edges=[60]), [100, 450, 450], [0, 50, 50]).psi == 0
+    assert drift(GapField(name="x", edges=[60]), [100, 450, 450], [0, 50, 50]).psi == 0

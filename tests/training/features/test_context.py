@@ -16,7 +16,7 @@ from txnflow.training.features import filling
 from txnflow.training.features.passes import passes
 from txnflow.training.features.periods import DAY, Periods
 from txnflow.training.features.prepared import Examples, PreparedSummary, Sequences
-from txnflow.training.features.tokenizer import Tokenizer, time_fields
+from txnflow.training.features.tokenizer import Tokenizer
 from txnflow.training.stages import prepare
 from txnflow.training.store.job import Job
 
@@ -201,7 +201,7 @@ def test_a_payee_that_is_an_entity_too_brings_its_own_history_unless_ids_overlap
 
 
 def test_hours_and_weekdays_are_local_in_summer_and_winter():
-    hour, weekday = time_fields([], "Pacific/Auckland")[1]
+    hour, weekday = Tokenizer.of([], [], None, "Pacific/Auckland").calendar
     times = np.array(["2024-01-07T11:30", "2024-07-07T11:30"], "M8[us]").astype(np.int64)
     assert list(map(hour.describe, hour.tokens(times))) == ["00:00", "23:00"]
     assert list(map(weekday.describe, weekday.tokens(times))) == ["Mon", "Sun"]

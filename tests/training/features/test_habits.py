@@ -5,6 +5,7 @@ import txnflow.training.features.context as habits
 from txnflow.training.evaluation.gbdt import gbdt_features
 from txnflow.training.features.periods import DAY, HOUR
 from txnflow.training.features.prepared import Examples, Sequences
+from txnflow.training.features.tokenizer import CalendarField, NumberField, Tokenizer
 
 NAN = np.nan
 
@@ -25,7 +26,13 @@ def test_habits_are_those_of_strictly_earlier_events_of_the_same_entity(monkeypa
     monkeypatch.setattr(habits, "_CHUNK", chunk)
     rows = np.array([0, 1, 2, 4, 5])
     context = np.concatenate(list(habits.habits(sequences, rows)))
-    assert context.shape == (5, len(habits.habit_names(["amount", "country"])))
+    tokenizer = Tokenizer(
+        numbers=[NumberField(name="amount", edges=[])],
+        categories=[],
+        calendar=[CalendarField(kind="hour", name="hour")],
+        amount_unit=1,
+    )
+    assert context.shape == (5, len(habits.habit_features(tokenizer)))
     found = gbdt_features(sequences, Examples(time[rows], *[np.zeros(5)] * 4, context, row=rows), np.arange(5))
     np.testing.assert_array_equal(found[:, :2], [[0, 7], [0, 7], [1, 7], [2, 7], [NAN, 7]])
     np.testing.assert_array_equal(found[:, 2:4], [*[[NAN, NAN]] * 3, [5, 2], [2, 7]])  # the event before
