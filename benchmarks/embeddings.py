@@ -8,7 +8,6 @@ import csv
 import importlib.util
 import time
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -18,14 +17,15 @@ from quality import run
 import txnflow
 from txnflow.training.config import Config
 from txnflow.training.engine.inference import embed_rows
-from txnflow.training.evaluation.arms import Blend
-from txnflow.training.evaluation.target_arms import combine, figures, fit_baseline
+from txnflow.training.evaluation.gbdt import Boosted, Fitter, Sample
+from txnflow.training.evaluation.search import search_tree_shapes
 from txnflow.training.features.cutoffs import QUESTION, Cutoffs, Question
 from txnflow.training.features.periods import Periods
 from txnflow.training.features.prepared import PERIODS_FILE, Sequences, Withheld
 from txnflow.training.features.windows import first_row_from
 from txnflow.training.model.networks import load_network
 from txnflow.training.model.spec import NetworkSpec
+from txnflow.training.prediction.task import PredictionTask
 from txnflow.training.store.home import Home
 
 Embed = Callable[[Sequences, Cutoffs], np.ndarray]
@@ -95,13 +95,18 @@ def coles(prepared: Path, spec: NetworkSpec, seconds: float, seed: int) -> Embed
 def judge(config: Config, labelled: Path, embed: Embed, part: str) -> float | None:
     question, cutoffs = Question.read(labelled / QUESTION), Cutoffs.open(labelled)
     vectors = np.where((cutoffs.end > cutoffs.first)[:, None], embed(Sequences.open(labelled), cutoffs), np.nan)
-    model, _ = fit_baseline(
-        question.model_copy(update={"context": []}), replace(cutoffs, context=vectors), config, lambda share: None
-    )
-    chosen = cutoffs.of_part(part)
-    chosen = chosen[~np.isnan(cutoffs.label[chosen])]
-    scores = combine(question, Blend.unfitted(("gbdt",)), {"gbdt": model.logits(vectors[chosen])})
-    return figures(question, cutoffs.label[chosen], scores)[question.metric]
+    output = PredictionTask.of_target(question).output
+
+    def sample(period: str) -> Sample:
+        chosen = cutoffs.of_part(period)
+        chosen = chosen[~np.isnan(cutoffs.label[chosen])]
+        return Sample(vectors[chosen], cutoffs.label[chosen], np.ones(len(chosen)))
+
+    trees = config.evaluate.gbdt.max_trees
+    fitter = Fitter(sample("train"), sample("validation"), trees, config.seed, objective=output.lightgbm_parameters())
+    model = Boosted(search_tree_shapes(fitter).text)
+    measured = sample(part)
+    return output.figures(measured.label, output.link(model.logits(measured.features)))[output.metric]
 
 
 def main() -> None:

@@ -13,7 +13,7 @@ import numpy as np
 import txnflow
 from txnflow.training.config import Config
 from txnflow.training.errors import DataError
-from txnflow.training.evaluation.results import DETAILS, Details, Metrics, TargetDetails, TargetMetrics
+from txnflow.training.evaluation.results import DETAILS, Details, Metrics
 from txnflow.training.features.periods import Periods
 from txnflow.training.features.prepared import PERIODS_FILE
 from txnflow.training.pipeline.plan import execute, plan_stage
@@ -45,9 +45,8 @@ def measure(home: Home, config: Config, trial: Trial) -> dict[str, Measured]:
     for name, folder in folders.items():
         stage, _, target = name.partition(".")
         if stage == "evaluate":
-            metrics, details = (TargetMetrics, TargetDetails) if target else (Metrics, Details)
-            resampled = details.read(folder / DETAILS).resampled
-            found[target or "fraud"] = Measured(trial, "", metrics.read(folder / METRICS), resampled)
+            resampled = Details.read(folder / DETAILS).resampled
+            found[target or "fraud"] = Measured(trial, "", Metrics.read(folder / METRICS), resampled)
     return found
 
 

@@ -9,7 +9,7 @@ from txnflow.cli import output
 from txnflow.cli.attending import describe, describe_stage
 from txnflow.cli.options import HomeOption, JsonOption
 from txnflow.training.errors import DamagedError, FormatError, TxnflowError
-from txnflow.training.evaluation.results import INCUMBENT, RAW, Metrics, TargetMetrics, read_metrics
+from txnflow.training.evaluation.results import INCUMBENT, RAW, Metrics, read_metrics
 from txnflow.training.store.graph import METRICS
 from txnflow.training.store.home import HOST, Home, usual_port
 from txnflow.training.store.job import Live, read_live
@@ -31,7 +31,9 @@ def run_answer(run: Run) -> dict[str, Any]:
 
 def say_results(run: Run) -> None:
     answer = run_answer(run)
-    fraud, targets = read_metrics(run.folder / METRICS) if answer["test"] or answer["targets"] else (None, {})
+    by_task = read_metrics(run.folder / METRICS) if answer["test"] or answer["targets"] else {}
+    fraud = by_task.get(None)
+    targets = {name: metrics for name, metrics in by_task.items() if name}
     if fraud:
         output.say()
         _say_metrics(fraud)
@@ -79,7 +81,7 @@ def _say_metrics(metrics: Metrics) -> None:
     output.say_table(["arm", "average precision", "95% interval", "ROC AUC", ""], rows, right=[1, 2, 3])
 
 
-def _say_targets(targets: dict[str, TargetMetrics]) -> None:
+def _say_targets(targets: dict[str, Metrics]) -> None:
     arms, rows = ["finetuned", "gbdt", "fused"], []
     for name, found in targets.items():
         figures, control = {arm: figure(own[found.metric]) for arm, own in found.test.items()}, found.best_control

@@ -7,7 +7,7 @@ from prefect.settings import get_current_settings
 
 from txnflow.tasks.attempts import figure, publish_markdown, publish_table, reporter, run_task, warner
 from txnflow.tasks.watching import observer, stop_signal
-from txnflow.training.evaluation.results import Metrics, TargetMetrics
+from txnflow.training.evaluation.results import Metrics
 from txnflow.training.pipeline.runner import ensure_stage
 from txnflow.training.store.graph import METRICS, REPORT, Node
 from txnflow.training.store.manifest import read_manifest
@@ -70,7 +70,7 @@ def _publish_metrics(run: Run, node: Node, folder: Path) -> None:
 
 
 def _publish_target(run: Run, node: Node, folder: Path) -> None:
-    metrics = TargetMetrics.read(folder / METRICS)
+    metrics = Metrics.read(folder / METRICS)
     rows = [
         {"arm": f"{arm} (shipped)" if arm == metrics.shipped else arm}
         | {name.replace("_", " "): figure(value) for name, value in figures.items()}

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, field_serializer, field_validator, model_validator
 
 from txnflow.training.config.added import Added
-from txnflow.training.config.data import DataConfig, FeaturesConfig, SplitConfig
+from txnflow.training.config.data import Column, DataConfig, FeaturesConfig, SplitConfig
 from txnflow.training.config.stages import EvaluateConfig, FinetuneConfig, ModelConfig, OneOrMore, PretrainConfig
 from txnflow.training.config.targets import Targets
 from txnflow.training.config.values import Duration, Section, format_duration, parse_bytes, parse_duration, same_column
@@ -109,8 +109,8 @@ class PromotionConfig(Section):
     enabled: bool = False
     """Whether a better challenger gets the alias. When off, the comparison is only reported."""
     margin: float = Field(0.0, gt=-1, lt=1)
-    """By how much it must be better: in average precision for fraud, and in a target's own metric, where an error
-    counts as a share of the champion's. Below zero, a newer model may be that much worse."""
+    """By how much it must be better: in the task's metric, where an error such as `rmse` counts as a share of the
+    champion's. Below zero, a newer model may be that much worse."""
     confidence: float = Field(0.95, ge=0.5, lt=1)
     """The share of the bootstrap's resamples in which it must be better by the margin."""
     min_frauds: int = Field(10, ge=2)
@@ -133,7 +133,7 @@ class StudyConfig(Section):
     grid: dict[str, list[Any]] = {}
     """Settings and their candidates, such as `finetune.lr: [0.001, 0.003]`. Chosen on validation."""
     choose_by: Literal["shipped", "finetuned", "gbdt", "fused"] = "shipped"
-    """The arm whose figure on validation chooses from the grid: that of fraud, else of the first target."""
+    """The candidate model whose figure on validation chooses from the grid: that of fraud, else of the first target."""
 
     @field_validator("grid", mode="before")
     @classmethod
@@ -201,16 +201,74 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _check_decisions(self) -> Self:
-        data, settings = self.data, self.evaluate
-        if any(same_column(settings.incumbent or "", column.name) for column in data.columns):
-            raise ValueError(f'evaluate.incumbent "{settings.incumbent}" is never an input; take it out of data')
-        if settings.incumbent and same_column(settings.incumbent, data.label):
-            raise ValueError("evaluate.incumbent is the label; name the column with today's score")
-        if not data.labelled and (given := [name for name in settings.left_to_decide if name != "alert_rate"]):
-            raise ValueError(f"evaluate.{given[0]} is for fraud; set data.label or data.label_file, or remove it")
+        data = self.data
+        settings = self.evaluate
+        for name in ("threshold", "costs"):
+            if getattr(settings, name) and not data.labelled:
+                raise ValueError(f"evaluate.{name} is for fraud; set data.label or data.label_file, or remove it")
+        if (settings.incumbent or settings.slices) and not self.tasks:
+            raise ValueError("evaluate.incumbent and evaluate.slices need labels; set data.label, or add a target")
+        if settings.incumbent and not data.labelled and len(self.targets) > 1:
+            raise ValueError("evaluate.incumbent does not say which target it predicts; set targets.NAME.incumbent")
+        for task in self.tasks:
+            self._check_incumbent(task)
         if settings.costs and not (data.amount or settings.costs.miss):
             raise ValueError("without data.amount a missed fraud would cost nothing; set evaluate.costs.miss")
         return self
+
+    def _check_incumbent(self, task: str | None) -> None:
+        incumbent = self.incumbent_of(task)
+        if incumbent is None:
+            return
+        target = self.targets[task] if task else None
+        inputs = [column.name for column in self.data.columns]
+        label = self.data.label
+        if target and target.labels:
+            inputs = [*target.numeric, *target.categorical]
+            label = target.labels.label
+        if any(same_column(incumbent.name, name) for name in inputs):
+            place = f"targets.{task}" if target and target.labels else "data"
+            raise ValueError(f'{incumbent.setting} "{incumbent.name}" is never an input; take it out of {place}')
+        if same_column(incumbent.name, label):
+            raise ValueError(f"{incumbent.setting} is the label; name the column with today's score")
+
+    @property
+    def tasks(self) -> list[str | None]:
+        """What is predicted: None for fraud, if there are fraud labels, and then each target's name."""
+        return [None, *self.targets] if self.data.labelled else [*self.targets]
+
+    def _alias(self, task: str | None, name: str) -> str:
+        return f"t{sorted(self.targets).index(task)}_{name}" if task else name
+
+    def incumbent_of(self, task: str | None) -> Column | None:
+        alias = self._alias(task, "incumbent")
+        if task and self.targets[task].incumbent:
+            return Column(alias, str(self.targets[task].incumbent), f"targets.{task}.incumbent", is_number=True)
+        if self.evaluate.incumbent and task == self.tasks[0]:
+            return Column(alias, self.evaluate.incumbent, "evaluate.incumbent", is_number=True)
+        return None
+
+    def columns_to_decide(self, task: str | None) -> tuple[list[Column], list[Column]]:
+        """A task's slices and incumbent: those in the table, and those in the target's label file."""
+        shared = [Column(f"s{index}", name, "evaluate.slices") for index, name in enumerate(self.evaluate.slices)]
+        of_the_task = [
+            Column(self._alias(task, f"s{index}"), name, f"targets.{task}.slices")
+            for index, name in enumerate(self.targets[task].slices if task else [])
+        ]
+        if incumbent := self.incumbent_of(task):
+            of_the_task.append(incumbent)
+        if task and self.targets[task].labels:
+            return shared, of_the_task
+        return shared + of_the_task, []
+
+    @property
+    def table_columns_to_decide(self) -> list[Column]:
+        """Those of all tasks."""
+        return list(dict.fromkeys(column for task in self.tasks for column in self.columns_to_decide(task)[0]))
+
+    def needs_deciding(self, task: str | None) -> bool:
+        """Whether a task has an alert policy, an incumbent or slices, and so a decide stage."""
+        return any(self.columns_to_decide(task)) if task else bool(self.evaluate.left_to_decide)
 
     @property
     def refreshes(self) -> bool:
@@ -220,7 +278,7 @@ class Config(Section):
     @property
     def has_questions(self) -> bool:
         """Whether a run goes on after pretraining."""
-        return self.data.labelled or bool(self.targets)
+        return bool(self.tasks)
 
     def without_secrets(self) -> "Config":
         """For copies that others may see. A tracking URI can hold a password, so it is left out."""

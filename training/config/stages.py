@@ -189,19 +189,19 @@ class FinetuneConfig(TrainingConfig):
     """The share of each batch's windows that are drawn around a fraud."""
     head_width: Literal["auto"] | Annotated[int, Field(ge=1)] = "auto"
     """The hidden width of each member of the head. `auto` is 32, or 64 or 128 from 30,000 frauds or examples."""
-    members: Annotated[int, Field(ge=0, le=64), Added(was=0)] = 8
-    """The small networks, with shared weights, whose mean is the head. 0 is one plain network on z-scores."""
+    members: Annotated[int, Field(ge=1, le=64), Added(was=0)] = 8
+    """The small networks, with shared weights, whose mean is the head."""
 
 
 class GbdtConfig(Section):
-    """The LightGBM arm."""
+    """The LightGBM baseline."""
 
     max_rows: int = Field(400_000, ge=100)
     """Above this many training events, negatives are sampled and weighted."""
     max_trees: int = Field(2000, ge=1)
     """The most trees. It stops sooner when validation stops improving."""
     search: Annotated[bool, Added(was=False)] = True
-    """For fraud: whether validation chooses its features, with the control `raw` among the candidates."""
+    """For fraud: whether validation chooses its features, with the baseline `raw` among the candidates."""
     refit: Annotated[bool, Added(was=False)] = True
     """Whether, once all is chosen, it is fitted again on training and validation together."""
 
@@ -216,13 +216,17 @@ class Costs(Section):
 
 
 class EvaluateConfig(Section):
-    """The arms, their metrics, and which scores are alerts."""
+    """Model selection, metrics, and which scores are alerts."""
 
     rivals = (("alert_rate", "threshold"), ("alert_rate", "costs"), ("threshold", "costs"))
 
     gbdt: GbdtConfig = GbdtConfig()
+    metric: Annotated[Literal["average_precision", "roc_auc", "log_loss"], Added(was="average_precision")] = (
+        "average_precision"
+    )
+    """The metric by which fraud models are selected, promoted and studied. A target has its own `metric`."""
     choice: Annotated[Literal["cautious", "best"], Added(was="best")] = "cautious"
-    """`cautious` ships `fused` unless validation clearly favours one arm. `best` takes the best figure."""
+    """`cautious` selects `fused` unless validation clearly favours one model. `best` takes the best figure."""
     alert_rate: Rate | None = None
     """The share of validation events that the threshold flags. By default it is set for the best F1."""
     threshold: Annotated[Rate | None, Added(was=None)] = None
@@ -230,11 +234,13 @@ class EvaluateConfig(Section):
     costs: Annotated[Costs | None, Added(was=None)] = None
     """Instead of a threshold."""
     incumbent: Annotated[str | None, Added(was=None)] = None
-    """A column with the score of today's system, higher for riskier. It is measured beside the arms."""
+    """A column with the fraud score of today's system, higher for riskier, to measure beside the candidate models.
+    In a config with one target and no fraud labels, it stands for that target's `incumbent`."""
     slices: Annotated[Names, Field(max_length=20), Added(was=[])] = []
-    """Columns by whose values the report breaks down alerts and false positives."""
+    """Columns of the table by whose values every task's test figures are broken down. For a target, the value is
+    that of the entity's last event before the cutoff."""
     fresh: Annotated[bool, Added(was=False)] = False
-    """Whether, after the test, the LightGBM that ships is fitted again on all ripe labels."""
+    """Whether, after the test, LightGBM is fitted again on all mature labels."""
     false_positive_rates: Annotated[list[Rate], OneOrMore] = Field([0.001, 0.01], min_length=1)
     """The rates at which recall and money caught are measured."""
     alerts_per_day: int = Field(100, ge=1)
@@ -251,8 +257,8 @@ class EvaluateConfig(Section):
 
     @property
     def left_to_decide(self) -> dict[str, Any]:
-        """The settings that only the decide stage reads. With `choice: best` evaluate reads `alert_rate` itself."""
-        names = ("threshold", "costs", "incumbent", "slices", *(["alert_rate"] if self.choice != "best" else []))
+        """Those of the settings that only the decide stage reads which are in use."""
+        names = ("threshold", "costs", "alert_rate", "incumbent", "slices")
         return {name: getattr(self, name) for name in names if getattr(self, name)}
 
     def before_deciding(self) -> Self:

@@ -80,7 +80,12 @@ class Target(Section):
     categorical: Names = []
     """Categories of the same kind."""
     metric: Literal["roc_auc", "average_precision", "log_loss", "accuracy", "rmse", "mae", "r2"] | None = None
-    """Chooses the loss, the best step and the arm. By default `roc_auc`, `log_loss` or `rmse`, by kind."""
+    """Chooses the loss, the best step and the model. By default `roc_auc`, `log_loss` or `rmse`, by kind."""
+    incumbent: Annotated[str | None, Added(was=None)] = None
+    """A column with today's prediction (a score, a number or a class), to measure beside the candidate models. It is
+    in the label file if there is one, and otherwise in the table, at the entity's last event before the cutoff."""
+    slices: Annotated[Names, Field(max_length=20), Added(was=[])] = []
+    """Columns, from the same place, by whose values the test figures are broken down."""
 
     @model_validator(mode="before")
     @classmethod
@@ -131,6 +136,10 @@ class Target(Section):
                 raise ValueError(f'"{name}" is not known at the cutoff, and would give the label away; remove it')
             if sum(same_column(name, other) for other in inputs) > 1:
                 raise ValueError(f'column "{name}" is named twice; keep it in one place')
+
+    def before_deciding(self) -> Self:
+        """Without the settings that only the decide stage reads."""
+        return self.model_copy(update={"incumbent": None, "slices": []})
 
     @property
     def implied_kind(self) -> Kind | None:

@@ -64,6 +64,14 @@ def set_threads(count: int | None) -> None:
         torch.set_num_threads(count)
 
 
+def scoring_device(runtime: RuntimeConfig) -> torch.device:
+    """Unlike training's set-up, this leaves alone all that the calling program has not asked to change."""
+    set_threads(runtime.threads)
+    if runtime.device == "cuda" and not torch.cuda.is_available():
+        raise ConfigError("runtime.device is cuda, and torch finds no GPU. Leave the setting out.")
+    return torch.device("cuda" if runtime.device != "cpu" and torch.cuda.is_available() else "cpu")
+
+
 def device_name(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)

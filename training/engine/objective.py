@@ -12,6 +12,7 @@ from txnflow.training.config.stages import FinetuneConfig, TrainingConfig
 from txnflow.training.engine.devices import World
 from txnflow.training.features.periods import Periods
 from txnflow.training.features.prepared import PERIODS_FILE, TOKENIZER, Withheld
+from txnflow.training.features.sampling import stratified_weights
 from txnflow.training.features.tokenizer import Tokenizer
 from txnflow.training.features.windows import Draw, ExampleSampler, Sampler, ScoringWindows, generator, spans
 from txnflow.training.model.networks import HEADS, Batch, Network
@@ -81,29 +82,9 @@ class EvaluationSet:
     def draw(cls, windows: ScoringWindows, most: int | None, seed: int, rare: np.ndarray) -> "EvaluationSet":
         """At most `most` windows. Those that hold a `rare` row may fill half of them."""
         is_rare = np.searchsorted(rare, windows.end) > np.searchsorted(rare, windows.first)
-        weights = stratified(is_rare, most, generator(seed, Draw.EVALUATION))
+        weights = stratified_weights(is_rare, most, generator(seed, Draw.EVALUATION))
         chosen = windows[weights > 0]
         return cls(spans(chosen.first, chosen.end), np.repeat(weights[weights > 0], chosen.end - chosen.first))
-
-
-def stratified(is_rare: np.ndarray, most: int | None, random: np.random.Generator) -> np.ndarray:
-    """Weights by which at most `most` stand for all, and 0 for the others. The rare ones may fill half."""
-    strata = [np.flatnonzero(is_rare), np.flatnonzero(~is_rare)]
-    most = len(is_rare) if most is None else max(most, 2)
-    rare_count = min(len(strata[0]), max(most // 2, most - len(strata[1])))
-    weights = np.zeros(len(is_rare))
-    for stratum, count in zip(strata, (rare_count, min(len(strata[1]), most - rare_count)), strict=True):
-        weights[random.choice(stratum, count, replace=False)] = len(stratum) / max(count, 1)
-    return weights
-
-
-def weighted_ranking(label: np.ndarray, score: np.ndarray, weights: np.ndarray) -> dict[str, float]:
-    """ROC AUC and average precision, as scikit-learn has them, which takes longer to import than they to compute."""
-    level = np.unique(-score, return_inverse=True)[1]
-    found, wrong = (np.bincount(level, weights * (label == kind)) for kind in (1, 0))
-    precision, beaten = found.cumsum() / (found + wrong).cumsum(), wrong.sum() - wrong.cumsum() + wrong / 2
-    shares = found / found.sum()
-    return {"roc_auc": float(shares @ beaten / wrong.sum()), "average_precision": float(shares @ precision)}
 
 
 def shares_of(objective: Objective) -> np.ndarray:
@@ -120,7 +101,7 @@ def suitable_steps(
 
 def head_of(config: FinetuneConfig, evidence: int) -> dict[str, int]:
     """The part of a network's spec that sizes its head. `evidence` counts the frauds, or a target's examples."""
-    suitable = 32 * 2 ** sum(evidence > count for count in (30_000, 300_000)) if config.members else 128
+    suitable = 32 * 2 ** sum(evidence > count for count in (30_000, 300_000))
     return {"members": config.members, "head_width": suitable if config.head_width == "auto" else config.head_width}
 
 
@@ -133,7 +114,7 @@ def backbone_rate(job: Job) -> tuple[float, float]:
 
 
 def head_dropout(config: FinetuneConfig, spec: NetworkSpec) -> DropoutSites:
-    return {"keep_head": (config.head_dropout, (1, max(spec.members, 1) * spec.head_width))}
+    return {"keep_head": (config.head_dropout, (1, spec.members * spec.head_width))}
 
 
 def most_windows(batches: int | None, batch_size: int) -> int | None:

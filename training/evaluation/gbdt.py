@@ -4,8 +4,8 @@ import itertools
 import math
 import re
 import sys
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -13,7 +13,9 @@ import lightgbm as lgb
 import numpy as np
 
 from txnflow.training.features.prepared import Examples, Sequences
-from txnflow.training.features.tokenizer import LONGEST_GAP, MISSING, Tokenizer
+from txnflow.training.features.sampling import stratified_weights
+from txnflow.training.features.tokenizer import Tokenizer
+from txnflow.training.prediction.anchors import EventInputs
 
 # On macOS torch and LightGBM each bring an OpenMP runtime, and in one process the worker threads of either may crash.
 # On one thread neither starts any. This cap also holds where LightGBM takes no `num_threads`, as in reading a model.
@@ -21,8 +23,6 @@ if sys.platform == "darwin":
     lgb.basic._LIB.LGBM_SetMaxThreads(1)
 
 _PARAMETERS = {
-    "objective": "binary",
-    "metric": "binary_logloss",
     "learning_rate": 0.05,
     # With rare positives a leaf's hessian is tiny, and an unregularised Newton step diverges.
     "lambda_l2": 10.0,
@@ -38,6 +38,7 @@ _PARAMETERS = {
     "verbosity": -1,
 }
 _PATIENCE = 50
+_LISTED_FEATURES = 10
 
 
 @dataclass(frozen=True)
@@ -54,30 +55,20 @@ class Boosted:
             return np.empty(0)
         return np.asarray(self.booster.predict(features, raw_score=True, num_threads=threads or self.threads or 0))
 
+    def largest_gains(self, names: Sequence[str]) -> dict[str, float]:
+        """The features whose splits gained most, with their shares of all gain."""
+        gains = self.booster.feature_importance("gain")
+        columns = np.argsort(-gains, kind="stable")[:_LISTED_FEATURES]
+        return {names[column]: float(gains[column] / gains.sum()) for column in columns if gains[column] > 0}
+
 
 def gbdt_features(sequences: Sequences, examples: Examples, chosen: np.ndarray) -> np.ndarray:
-    """[chosen, features] float32. The event before is the one that the network sees, and the gap is measured to."""
-    rows = examples.rows(chosen)
-    before = np.maximum(rows - 1, 0)
-    follows = (rows > 0) & (sequences.entity[before] == sequences.entity[rows])
-    follows &= sequences.time[rows] - sequences.time[before] <= LONGEST_GAP
-    previous = _fields(sequences, before)
-    previous[~follows] = np.nan
-    return np.concatenate([_fields(sequences, rows), previous, examples.context[chosen]], axis=1)
+    return EventInputs(sequences, examples).features(chosen)
 
 
 def category_columns(tokenizer: Tokenizer) -> list[int]:
     """The columns whose tokens have no order. Hours and weekdays have one, and split better as numbers."""
     return [column for column, field in enumerate([*tokenizer.fields] * 2) if field.kind == "category"]
-
-
-def _fields(sequences: Sequences, rows: np.ndarray) -> np.ndarray:
-    """Numbers keep their value, other fields their token."""
-    tokens = sequences.tokens[rows]
-    fields = tokens.astype(np.float32)
-    fields[:, : sequences.values.shape[1]] = sequences.values[rows]
-    fields[tokens == MISSING] = np.nan
-    return fields
 
 
 @dataclass(frozen=True)
@@ -87,23 +78,10 @@ class Sample:
     weight: np.ndarray
 
 
-def sample_rows(rows: np.ndarray, label: np.ndarray, limit: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
-    """At most `limit` of the rows, in order, and the weights that make them stand for all.
-
-    Every fraud is kept, unless frauds alone would fill more than half of the sample.
-    """
-    weight = np.ones(len(rows), np.float32)
-    if len(rows) <= limit:
-        return rows, weight
-    rng = np.random.default_rng(seed)
-    frauds, others = np.flatnonzero(label == 1), np.flatnonzero(label != 1)
-    fraud_count = min(len(frauds), max(limit // 2, limit - len(others)))
-    kept = []
-    for group, count in (frauds, fraud_count), (others, limit - fraud_count):
-        kept.append(rng.choice(group, count, replace=False, shuffle=False))
-        weight[group] = len(group) / max(count, 1)
-    chosen = np.sort(np.concatenate(kept))
-    return rows[chosen], weight[chosen]
+def sample_rows(rows: np.ndarray, is_rare: np.ndarray, limit: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
+    """At most `limit` of the rows, in order, and the weights that make them stand for all."""
+    weights = stratified_weights(is_rare, limit, np.random.default_rng(seed), shuffle=False)
+    return rows[weights > 0], weights[weights > 0].astype(np.float32)
 
 
 @dataclass(frozen=True)
@@ -134,6 +112,8 @@ class Fitter:
     threads: int | None = None
     on_tree: Callable[[], None] = lambda: None
     names: Sequence[str] = ()
+    objective: Mapping[str, Any] = field(default_factory=dict)
+    """The output type's parameters."""
 
     def best(self, recipes: Sequence[Recipe], so_far: Fitted | None = None) -> Fitted:
         """By the loss on validation, at the best number of trees. The earlier wins a tie."""
@@ -152,9 +132,8 @@ class Fitter:
         return Fitted(recipe, _as_text(booster), max(booster.best_iteration, 1), rounded)
 
     def _train(self, recipe: Recipe, sample: Sample, trees: int, check: Sample | None) -> lgb.Booster:
-        parameters: dict[str, Any] = (
-            _PARAMETERS | {"seed": self.seed, "num_threads": self.threads or 0} | recipe.parameters
-        )
+        parameters: dict[str, Any] = {**_PARAMETERS, **self.objective, **recipe.parameters}
+        parameters |= {"seed": self.seed, "num_threads": self.threads or 0}
         patience = parameters.pop("early_stopping_round", _PATIENCE)
         features = sample.features if recipe.columns is None else np.where(recipe.columns, sample.features, 0)
         fitting = lgb.Dataset(

@@ -1,144 +1,178 @@
-"""From the test's scores and alerts to predictions.parquet, metrics.json and details.json."""
+"""From a task's test scores to predictions.parquet, metrics.json and details.json."""
 
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import permutations
 from pathlib import Path
-from typing import Self
+from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 
 from txnflow.training.cluster.executors import IN_TURN, Executor
 from txnflow.training.config import Config
-from txnflow.training.evaluation import breakdown
 from txnflow.training.evaluation.arms import Choices
-from txnflow.training.evaluation.assessment import assess, cautions
-from txnflow.training.evaluation.events import Scored, known_compromised, read_amounts, write_predictions
-from txnflow.training.evaluation.metrics import Figures
-from txnflow.training.evaluation.results import INCUMBENT, Counts, Details, Metrics, Reliance
-from txnflow.training.features import prepared
-from txnflow.training.features.periods import DAY, HOUR, Periods, microseconds
-from txnflow.training.features.prepared import UNKNOWN, Examples, PreparedSummary, Sequences
-from txnflow.training.features.tokenizer import Tokenizer
+from txnflow.training.evaluation.bootstrap import estimate, number_entities, resample
+from txnflow.training.evaluation.cutoff_dataset import CutoffDataset
+from txnflow.training.evaluation.dataset import Dataset, Group, Scored, model_figures
+from txnflow.training.evaluation.event_dataset import EventDataset
+from txnflow.training.evaluation.results import (
+    ARMS,
+    DETAILS,
+    INCUMBENT,
+    RAW,
+    Details,
+    Estimate,
+    Metrics,
+    Overlap,
+    SelectionRule,
+)
+from txnflow.training.prediction.metrics import NEED_PROBABILITIES, Measured, Meter, alert_meter, defined
+from txnflow.training.store.graph import METRICS, PREDICTIONS
+
+
+def open_dataset(config: Config, target: str | None, folders: Mapping[str, Path]) -> Dataset:
+    """`folders` has the task's own stages, by the stage's name."""
+    return CutoffDataset(config, folders["label"]) if target else EventDataset(config, folders["prepare"])
+
+
+def write_predictions(path: Path, dataset: Dataset, scored: Scored, selected: str) -> None:
+    scores = {"score": scored.scores[selected]} | {f"score_{model}": score for model, score in scored.scores.items()}
+    table = pa.table(dataset.key_columns(scored) | {name: score_column(score) for name, score in scores.items()})
+    pq.write_table(table.take(scored.by_time).combine_chunks(), path)
+
+
+def read_predictions(path: Path, dataset: Dataset, period: str) -> Scored:
+    scored = dataset.scored(period)
+    table = pq.read_table(path).take(np.argsort(scored.by_time))
+    columns = [name for name in table.column_names if name.startswith("score_")]
+    return replace(scored, scores={name.removeprefix("score_"): score_array(table[name]) for name in columns})
+
+
+def score_column(scores: np.ndarray) -> pa.Array:
+    """A vector for each example becomes a list."""
+    if scores.ndim == 1:
+        return pa.array(scores)
+    return pa.FixedSizeListArray.from_arrays(pa.array(scores.reshape(-1)), scores.shape[1])
+
+
+def score_array(column: pa.ChunkedArray) -> np.ndarray:
+    if pa.types.is_fixed_size_list(column.type):
+        return column.combine_chunks().flatten().to_numpy().reshape(-1, column.type.list_size)
+    return column.to_numpy()
 
 
 @dataclass(frozen=True)
-class Prepared:
-    folder: Path
-    tokenizer: Tokenizer
-    periods: Periods
-    summary: PreparedSummary
-    sequences: Sequences
-    examples: Examples
-
-    @classmethod
-    def open(cls, folder: Path) -> Self:
-        return cls(
-            folder,
-            Tokenizer.read(folder / prepared.TOKENIZER),
-            Periods.read(folder / prepared.PERIODS_FILE),
-            PreparedSummary.read(folder / prepared.SUMMARY),
-            Sequences.open(folder),
-            Examples.open(folder),
-        )
-
-    def to_fit(self, period: str) -> np.ndarray:
-        return self.examples.to_fit(*self.periods.bounds(period))
-
-    @property
-    def tested(self) -> np.ndarray:
-        return self.examples.between(*self.periods.bounds("test"))
-
-    def scored(self, period: str, scores: dict[str, np.ndarray]) -> Scored:
-        """Validation with the labels that may be fitted on, or the test with its labels and amounts."""
-        if period != "test":
-            return Scored.of(self.sequences, self.examples, self.to_fit(period), self.examples.target, scores)
-        test = Scored.of(self.sequences, self.examples, self.tested, self.examples.label, scores)
-        return replace(test, amount=read_amounts(self.folder, test.rows)) if self.tokenizer.amount_unit else test
-
-    def write(self, path: Path, events: Scored, shipped: str) -> None:
-        write_predictions(path, self.folder, events, shipped, self.summary.integer_ids)
-
-
-@dataclass(frozen=True)
-class Fitting:
-    """What is known before the test is looked at."""
+class Selection:
+    """All that is settled on validation, before the test is looked at."""
 
     choices: Choices
-    """With a threshold for each control too."""
-    validation: dict[str, Figures]
-    counts: Counts
+    """With a threshold for each baseline too."""
+    rule: SelectionRule | None
+    validation: Scored
     warnings: list[str]
-    reliance: Reliance
-    gbdt_trees: int
-    gbdt_choice: str
+    details: dict[str, Any]
+    """The fields of `Details` that do not depend on the test."""
 
 
 def measure(
-    data: Prepared,
-    config: Config,
-    fitting: Fitting,
+    folder: Path,
+    dataset: Dataset,
+    selection: Selection,
     test: Scored,
-    groups: dict[str, np.ndarray] | None = None,
+    groups: Iterable[Group] = (),
     tasks: Executor = IN_TURN,
-) -> tuple[Metrics, Details]:
-    """`groups` are further slices: by name, which of the test's events."""
-    choices, shipped = fitting.choices, fitting.choices.shipped
-    counted, counts = _measurable(data, config, test)
-    events = test.only(counted)
-    alerts = {
-        arm: choices.policy(arm).alerts(own, events.amount) for arm, own in events.scores.items() if arm != INCUMBENT
-    }
-    if INCUMBENT in events.scores:  # it has no scale, so it gets as many alerts as the arm that ships
-        alerts[INCUMBENT] = _highest(events.scores[INCUMBENT], int(alerts[shipped].sum()))
-    events = replace(events, alerts=alerts)
-    found = assess(events, config.evaluate, choices.costs, tasks)
-    own_groups = ((name, which[counted]) for name, which in (groups or {}).items())
-    usual_groups = breakdown.usual_groups(data.folder, data.sequences, data.periods, config.data, events, tasks)
+) -> Metrics:
+    """Write the three files into `folder`. `groups` are the user's slices of the test."""
+    output = dataset.task.output
+    choices = selection.choices
+    selected = choices.shipped
+    write_predictions(folder / PREDICTIONS, dataset, test, selected)
+    is_counted, counts = dataset.measurable(test)
+    counted = test.only(is_counted)
+    if output.has_alerts:
+        counted = replace(counted, alerts=_alerts(counted, choices))
+
+    draws = _resample(dataset, counted, tasks)
+    estimates = {model: {name: estimate(values) for name, values in draws[model].items()} for model in draws}
+    differences: dict[str, dict[str, dict[str, Estimate]]] = {model: {} for model in draws}
+    for model, other in permutations(draws, 2):
+        differences[model][other] = {name: estimate(draws[model][name] - draws[other][name]) for name in draws[model]}
+    validation = selection.validation
+    groups = ((name, members[is_counted]) for name, members in groups)
     metrics = Metrics(
-        shipped=shipped,
-        threshold=choices.thresholds[shipped],
-        counts={"validation": fitting.counts, **counts},
-        unlabelled=int((test.label == UNKNOWN).sum()),
-        validation=fitting.validation,
-        test=found.figures,
-        intervals=found.intervals,
-        differences=found.differences,
+        kind=output.kind,
+        classes=output.classes,
+        metric=output.metric,
+        shipped=selected,
+        selected_by=selection.rule,
+        threshold=choices.thresholds.get(selected),
+        counts=counts,
+        unlabelled=int((~test.is_labelled).sum()),
+        validation={
+            model: model_figures(dataset.task, model, validation.label, score)
+            for model, score in validation.scores.items()
+        },
+        test={model: {name: figure.value for name, figure in estimates[model].items()} for model in draws},
+        intervals={model: {name: figure.interval for name, figure in estimates[model].items()} for model in draws},
+        differences=differences,
         warnings=[],
         costs=choices.costs,
-        slices=breakdown.measure_slices(events, shipped, own_groups, tasks),
-        overlap=breakdown.overlap(events, shipped) if INCUMBENT in alerts else None,
+        slices=list(tasks.map(partial(dataset.measure_slice, counted, selected), groups)),
+        overlap=_overlap(counted, selected) if INCUMBENT in counted.alerts else None,
     )
-    metrics.warnings = list(dict.fromkeys([*fitting.warnings, *cautions(metrics)]))
-    highest, missed = breakdown.cases(data.folder, config.data, events, shipped)
-    # The period may reach past the events, which would understate the alerts a day.
-    end = int(events.time.max(initial=data.periods.test_start)) + (config.data.time_unit or HOUR)
-    return metrics, Details(
-        days=(min(data.periods.test_end, end) - data.periods.test_start) / DAY,
-        curves=dict(zip(events.scores, tasks.map(partial(breakdown.curve, events), events.scores), strict=True)),
-        calibration={arm: breakdown.calibration_bins(events, arm) for arm in events.scores if arm != INCUMBENT},
-        by_day=breakdown.by_day(events, shipped, tasks),
-        slices=breakdown.measure_slices(events, shipped, usual_groups, tasks),
-        highest=highest,
-        missed=missed,
-        reliance=fitting.reliance,
-        resampled=found.resampled,
-        gbdt_trees=fitting.gbdt_trees,
-        gbdt_choice=fitting.gbdt_choice,
-        fusion=choices.blends["fused"].weights,
-        costs=breakdown.cost_curve(events, shipped, choices.costs) if choices.costs else [],
+    metrics.warnings = list(dict.fromkeys([*selection.warnings, *dataset.cautions(metrics)]))
+    metrics.write(folder / METRICS)
+
+    charted = {model: score for model, score in counted.scores.items() if model in (*ARMS, RAW, INCUMBENT)}
+    details = selection.details | dataset.details(counted, selected, tasks)
+    details |= output.diagnostics(counted.label, charted, selected, counted.amount)
+    for name in ("calibration", "confidence"):  # the incumbent's scores are no probabilities
+        details.get(name, {}).pop(INCUMBENT, None)
+    details["resampled"] = {model: [*map(defined, draws[model][output.metric][1:].round(6))] for model in draws}
+    Details(**details).write(folder / DETAILS)
+    return metrics
+
+
+def _alerts(test: Scored, choices: Choices) -> dict[str, np.ndarray]:
+    alerts = {
+        model: choices.policy(model).alerts(score, test.amount)
+        for model, score in test.scores.items()
+        if model != INCUMBENT
+    }
+    if INCUMBENT in test.scores:  # it has no scale, so it gets as many alerts as the selected model
+        rank = np.argsort(np.argsort(-test.scores[INCUMBENT], kind="stable"))
+        alerts[INCUMBENT] = rank < alerts[choices.shipped].sum()
+    return alerts
+
+
+def _resample(dataset: Dataset, test: Scored, tasks: Executor) -> dict[str, Measured]:
+    entity = number_entities(test.entity)
+    meters = dict(zip(test.scores, tasks.map(partial(_meters, dataset, test, entity), test.scores), strict=True))
+    informative = dataset.task.output.informative(test.label)
+    # The seed is not the run's: every run on the same test gets the same resamples, so that a study can pair them.
+    draws = resample(meters, informative, entity, dataset.config.evaluate.resamples, 0, tasks)
+    for name in draws.get(INCUMBENT, {}).keys() & NEED_PROBABILITIES:
+        draws[INCUMBENT][name][:] = np.nan
+    return draws
+
+
+def _meters(dataset: Dataset, test: Scored, entity: np.ndarray, model: str) -> list[Meter]:
+    meters = [dataset.task.output.meter(test.label, test.scores[model], entity), *dataset.meters(test, entity, model)]
+    if test.alerts:
+        meters.append(alert_meter(test.label, test.alerts[model], entity))
+    return meters
+
+
+def _overlap(test: Scored, selected: str) -> Overlap:
+    by_selected = test.alerts[selected][test.label == 1]
+    by_incumbent = test.alerts[INCUMBENT][test.label == 1]
+    return Overlap(
+        alerts=int(test.alerts[selected].sum()),
+        both=int((by_selected & by_incumbent).sum()),
+        only_shipped=int((by_selected & ~by_incumbent).sum()),
+        only_incumbent=int((~by_selected & by_incumbent).sum()),
+        neither=int((~by_selected & ~by_incumbent).sum()),
     )
-
-
-def _highest(score: np.ndarray, count: int) -> np.ndarray:
-    """Ties go by the order of the rows."""
-    return np.argsort(np.argsort(-score, kind="stable")) < count
-
-
-def _measurable(data: Prepared, config: Config, test: Scored) -> tuple[np.ndarray, dict[str, Counts]]:
-    """Which test events count in the metrics, and how many do and do not."""
-    labelled, span = test.label != UNKNOWN, config.evaluate.exclude_compromised
-    if span is None:
-        return labelled, {"test": test.only(labelled).counts()}
-    blocked = known_compromised(data.sequences, data.examples, test, data.periods.test_start - microseconds(span))
-    kept = labelled & ~blocked
-    return kept, {"test": test.only(kept).counts(), "excluded": test.only(labelled & blocked).counts()}

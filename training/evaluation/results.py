@@ -1,33 +1,35 @@
-"""What the evaluate stage writes, beside the model.
+"""What the evaluate and decide stages write for a task, beside its model.
 
-predictions.parquet   a row per test event: id, label, score, and score_<arm>
-validation.parquet    the same for the validation events that have a label
+predictions.parquet   a row per test example: its key, label, score, and score_<candidate>
+validation.parquet    the same for the validation examples that have a label
 metrics.json          the figures, with intervals
 details.json          curves, slices and single events, for the report
-
-A target's has the same files, with a row per example.
 """
 
 import json
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
-from pydantic import BaseModel
+from pydantic import AliasChoices, BaseModel, Field
 
 from txnflow.training.config.added import Added
 from txnflow.training.config.stages import Costs
-from txnflow.training.config.targets import direction
+from txnflow.training.config.targets import Kind, direction
 from txnflow.training.features.periods import PartCounts
+from txnflow.training.prediction.diagnostics import CalibrationBin, Curve, Decile
 from txnflow.training.store.files import Document
 
 VALIDATION = "validation.parquet"
 DETAILS = "details.json"
 BASELINE = "gbdt"
 RAW = "raw"
-"""The control of fraud: LightGBM on the columns alone."""
+"""A baseline for fraud: LightGBM on the table's columns alone."""
 INCUMBENT = "incumbent"
 ARMS = ("finetuned", "gbdt", "fused")
-"""Those that may ship. Any other name among the figures is a control's."""
+"""The candidate models. Any other name among the figures is a baseline's or the incumbent's, and is never selected."""
+SelectionRule = Literal["default", "weight", "significance", "best"]
+"""`default`: the blend, since neither model was clearly better. `weight`: one model had nearly all of the blend's
+weight. `significance`: it beat the blend beyond the 95% interval. `best`: it had the best figure (`choice: best`)."""
 
 
 class Estimate(BaseModel):
@@ -43,32 +45,55 @@ class Estimate(BaseModel):
 
 
 class Counts(BaseModel):
+    """The examples of a task on events. Those of a target are counted in `PartCounts`."""
+
     events: int
     frauds: int
     entities: int
     entities_with_fraud: int
 
+    @property
+    def examples(self) -> int:
+        return self.events
+
+    @property
+    def mean(self) -> float | None:
+        return self.frauds / self.events if self.events else None
+
 
 class Slice(BaseModel):
+    """Some of the test examples. Where the task has no alerts, `positives`, `alerts` and `caught` are None."""
+
     name: str
-    events: int
-    frauds: int
-    alerts: int
-    caught: int
-    """Alerts and caught frauds are the shipped arm's."""
-    average_precision: dict[str, float | None]
+    examples: int = Field(validation_alias=AliasChoices("examples", "events"))
+    positives: int | None = Field(None, validation_alias=AliasChoices("positives", "frauds"))
+    alerts: int | None = None
+    caught: int | None = None
+    """Alerts and caught positives are the selected model's."""
+    figures: dict[str, float | None] = Field(validation_alias=AliasChoices("figures", "average_precision"))
+    """Each model's figure in the task's metric."""
 
     @property
     def alert_rate(self) -> float | None:
-        return self.alerts / self.events if self.events else None
+        return self.alerts / self.examples if self.examples and self.alerts is not None else None
 
     @property
     def false_positive_rate(self) -> float | None:
-        return (self.alerts - self.caught) / (self.events - self.frauds) if self.events > self.frauds else None
+        if self.alerts is None or self.caught is None or self.positives in (None, self.examples):
+            return None
+        return (self.alerts - self.caught) / (self.examples - (self.positives or 0))
+
+
+class EventSlice(Slice):
+    """With the further keys that fraud's metrics.json is documented to have."""
+
+    events: int
+    frauds: int
+    average_precision: dict[str, float | None]
 
 
 class Overlap(BaseModel):
-    """The frauds that the shipped arm and the incumbent catch, with the same number of alerts."""
+    """The positives that the selected model and the incumbent catch, with the same number of alerts."""
 
     alerts: int
     both: int
@@ -78,82 +103,48 @@ class Overlap(BaseModel):
 
 
 class Metrics(Document):
+    kind: Kind = "binary"
+    classes: list[str] | None = None
+    metric: str = "average_precision"
+    """The one by which the model was selected."""
     shipped: str
-    threshold: float
-    counts: dict[str, Counts]
-    """The events behind the figures, under `validation` and `test`; under `excluded`, those left out."""
-    unlabelled: int
-    """Test events that are scored, but have no label to measure by."""
+    """The selected model."""
+    selected_by: SelectionRule | None = None
+    threshold: float | None
+    """The score from which an example is an alert, if the task has alerts."""
+    counts: dict[str, Counts | PartCounts]
+    """The examples behind the figures, by period. Under `excluded` are those left out of the test."""
+    unlabelled: int = 0
+    """Test examples that are scored, but have no label to measure by."""
     validation: dict[str, dict[str, float | None]]
     test: dict[str, dict[str, float | None]]
     intervals: dict[str, dict[str, tuple[float, float] | None]]
     """The 95% interval of each figure in `test`."""
     differences: dict[str, dict[str, dict[str, Estimate]]]
-    """`differences[a][b][metric]` is arm a's test figure minus arm b's, on the same resamples."""
+    """`differences[a][b][metric]` is model a's test figure minus model b's, on the same resamples."""
     warnings: list[str]
     costs: Annotated[Costs | None, Added(was=None)] = None
     """If they decide what is an alert, instead of the threshold."""
-    slices: Annotated[list[Slice], Added(was=[])] = []
-    """By the values of `evaluate.slices`."""
+    slices: Annotated[list[EventSlice | Slice], Added(was=[])] = []
+    """By the values of the columns that `slices` names."""
     overlap: Annotated[Overlap | None, Added(was=None)] = None
 
     @property
-    def metric(self) -> str:
-        """The one that chose the arm."""
-        return "average_precision"
+    def best_control(self) -> str | None:
+        """The best of the simple baselines. It is chosen on the test, which flatters it."""
+        figures = {name: figures[self.metric] for name, figures in self.test.items() if name not in (*ARMS, INCUMBENT)}
+        return max(figures, key=lambda name: direction(self.metric) * (figures[name] or 0), default=None)
 
-    def estimate(self, arm: str, metric: str) -> Estimate:
-        low, high = self.intervals[arm][metric] or (None, None)
-        return Estimate(value=self.test[arm][metric], low=low, high=high)
-
-
-class TargetMetrics(Document):
-    """As `Metrics`. The controls are among the keys of `test`, and never ship."""
-
-    kind: str
-    classes: list[str] | None
-    metric: str
-    shipped: str
-    threshold: float | None
-    """For a binary target: the score with the best F1 on validation."""
-    counts: dict[str, PartCounts]
-    validation: dict[str, dict[str, float | None]]
-    test: dict[str, dict[str, float | None]]
-    intervals: dict[str, dict[str, tuple[float, float] | None]]
-    differences: dict[str, dict[str, dict[str, Estimate]]]
-    warnings: list[str]
-
-    @property
-    def best_control(self) -> str:
-        """By the test, which flatters the controls."""
-        controls = {name: own[self.metric] or 0 for name, own in self.test.items() if name not in self.differences}
-        return max(controls, key=lambda name: direction(self.metric) * controls[name])
-
-    def estimate(self, arm: str, metric: str) -> Estimate:
-        low, high = self.intervals[arm][metric] or (None, None)
-        return Estimate(value=self.test[arm][metric], low=low, high=high)
+    def estimate(self, model: str, metric: str) -> Estimate:
+        low, high = self.intervals[model][metric] or (None, None)
+        return Estimate(value=self.test[model][metric], low=low, high=high)
 
 
-def read_metrics(path: Path) -> tuple[Metrics | None, dict[str, TargetMetrics]]:
-    """A run's metrics.json: fraud's figures if it has any, and each target's."""
+def read_metrics(path: Path) -> dict[str | None, Metrics]:
+    """A run's metrics.json, by task: fraud's figures under None, if it has any, and then each target's."""
     content = json.loads(path.read_bytes())
-    targets = {name: TargetMetrics.model_validate(own) for name, own in content.get("targets", {}).items()}
-    return Metrics.read(path) if "test" in content else None, targets
-
-
-class Curve(BaseModel):
-    """Points from the highest score down."""
-
-    alerts: list[int]
-    frauds: list[int]
-    money: list[float] | None
-    """The share of the frauds' amount that is caught."""
-
-
-class CalibrationBin(BaseModel):
-    events: int
-    frauds: int
-    mean_score: float
+    by_task: dict[str | None, Metrics] = {None: Metrics.read(path)} if "test" in content else {}
+    return by_task | {name: Metrics.model_validate(figures) for name, figures in content.get("targets", {}).items()}
 
 
 class Case(BaseModel):
@@ -167,8 +158,8 @@ class Case(BaseModel):
     scores: dict[str, float]
 
 
-class Reliance(BaseModel):
-    """The shipped arm's average precision on a sample of validation, and what it loses with each input."""
+class PermutationImportance(BaseModel):
+    """The selected model's average precision on a sample of validation, and what it loses without each input."""
 
     events: int
     frauds: int
@@ -178,45 +169,40 @@ class Reliance(BaseModel):
 
 
 class Details(Document):
-    days: float
+    """A field is empty where it does not suit the task."""
+
+    resampled: dict[str, list[float | None]]
+    """Each model's figure in the task's metric on each resample of the entities."""
+    fusion: dict[str, float]
+    """The weights of the blend."""
+    gbdt_trees: int
+    gbdt_choice: str = ""
+    """The features that validation chose for LightGBM."""
+    features: dict[str, float] = {}
+    """The features that gave LightGBM most, with their shares of its gain."""
+
+    # From the output type, by model.
+    curves: dict[str, Curve] = {}
+    calibration: dict[str, list[CalibrationBin]] = {}
+    deciles: dict[str, list[Decile]] = {}
+    confidence: dict[str, list[Decile]] = {}
+    """Deciles by the probability of the likeliest class, with whether it was right as the label."""
+    confusion: list[list[int]] = []
+    """For each true class, how often the selected model chose each class."""
+
+    # Only for a task on events.
+    days: float | None = None
     """The length of the test period, up to its last measured event."""
-    curves: dict[str, Curve]
-    calibration: dict[str, list[CalibrationBin]]
-    by_day: dict[int, Slice]
+    by_day: dict[int, EventSlice] = {}
     """By the time at which each span starts. A long test period has spans of several days."""
-    slices: list[Slice]
-    highest: list[Case]
-    missed: list[Case]
-    reliance: Reliance
-    resampled: dict[str, list[float | None]]
-    """Each arm's average precision on each resample of the entities."""
-    gbdt_trees: int
-    gbdt_choice: Annotated[str, Added(was="")] = ""
-    """The features that validation chose for it."""
-    costs: Annotated[list[tuple[float, float]], Added(was=[])] = []
-    """What the shipped arm would cost at each of some thresholds."""
-    fusion: dict[str, float]
+    slices: list[EventSlice] = []
+    """Those that every run has: by amount, and for new entities and counterparties."""
+    highest: list[Case] = []
+    missed: list[Case] = []
+    reliance: PermutationImportance | None = None
+    costs: list[tuple[float, float]] = []
+    """What the selected model would cost at each of some thresholds."""
 
 
-class Decile(BaseModel):
-    """A tenth of the test examples by score, with its mean score and mean label."""
-
-    examples: int
-    score: float
-    label: float
-    residuals: tuple[float, float, float]
-    """The quartiles of the label minus the score."""
-
-
-class TargetDetails(Document):
-    deciles: dict[str, list[Decile]]
-    """By arm, from the highest scores down."""
-    confidence: dict[str, list[Decile]]
-    """For classes instead: by the probability of the likeliest class, with whether it was right as the label."""
-    confusion: list[list[int]]
-    """For each true class, how often the shipped arm chose each class."""
-    features: dict[str, float]
-    """Those that gave LightGBM most, with their shares of its gain."""
-    resampled: dict[str, list[float | None]]
-    gbdt_trees: int
-    fusion: dict[str, float]
+TargetMetrics = Metrics
+TargetDetails = Details

@@ -1,4 +1,4 @@
-"""Which features fraud's LightGBM gets. Context can hurt, so validation chooses, and may take the raw columns."""
+"""LightGBM's hyperparameter searches, judged on validation: one for tasks on events, and one for tasks on cutoffs."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -28,7 +28,11 @@ def with_everything(fitter: Fitter, tokenizer: Tokenizer) -> Fitted:
 
 
 def search(screener: Fitter, fitter: Fitter, tokenizer: Tokenizer, context: Sequence[Tier]) -> tuple[Fitted, Fitted]:
-    """The best model, and the control. `screener` has a smaller sample, on which candidates are compared."""
+    """For events: the best model, and the baseline on the raw columns.
+
+    Point-in-time features can hurt, so validation also chooses which of them to use. `screener` has a smaller sample,
+    on which the recipes are compared.
+    """
     own = [Tier.SUMMARY if field.kind in ("gap", "weekday") else Tier.COLUMN for field in tokenizer.fields]
     tiers = np.array([*own, *[Tier.HABIT] * len(own), *context])
     first, second = (_SMALL, _LARGE) if fitter.train.label.sum() < _FEW_FRAUDS else (_LARGE, _SMALL)
@@ -47,3 +51,14 @@ def search(screener: Fitter, fitter: Fitter, tokenizer: Tokenizer, context: Sequ
     plain = screener.best([quick(Tier.COLUMN, size) for size in (_SMALL, _LARGE | {"num_leaves": 63})])
     raw = fitter.best([in_full(plain.recipe)])
     return fitter.best([in_full(best.recipe)], raw), raw
+
+
+def search_tree_shapes(fitter: Fitter) -> Fitted:
+    """For cutoffs. Many of their features say much the same and most say little, which suits small or random trees."""
+    shared = {"learning_rate": 0.03, "feature_fraction": 0.3, "bagging_fraction": 0.8, "bagging_freq": 1, "max_bin": 63}
+    shapes = (
+        {"num_leaves": 4, "min_data_in_leaf": 10},
+        {"num_leaves": 15, "min_data_in_leaf": 30},
+        {"num_leaves": 31, "min_data_in_leaf": 20, "extra_trees": True},
+    )
+    return fitter.best([Recipe("every feature", shared | shape) for shape in shapes])

@@ -10,8 +10,6 @@ from txnflow.training.model.spec import NetworkSpec
 
 _PRIOR_LOGIT = -4.0
 """Starting near the base rate spares the backbone the large first gradients of a 50% guess."""
-_LEAST_SPREAD = 0.25
-"""Without a floor, a feature that is nearly always 0 would be huge whenever it is not."""
 _PIECES, _CHANNELS = 12, 2
 _TAIL = 0.002
 _LEAST_GAIN = 0.1
@@ -20,7 +18,10 @@ _STATE_GAIN = 0.3
 
 
 class PlainHead(nn.Module):
-    """For `finetune.members: 0`. A feature enters standardised, as its size, and as missing or not."""
+    """The head of models stored in format 1, which is no longer trained.
+
+    A feature enters standardised, as its absolute value, and as missing or not.
+    """
 
     centre: Tensor
     spread: Tensor
@@ -32,21 +33,11 @@ class PlainHead(nn.Module):
         self.input = nn.Linear(states + 3 * features, spec.head_width)
         self.hidden = nn.Linear(spec.head_width, spec.head_width)
         self.output = nn.Linear(spec.head_width, spec.outputs)
-        nn.init.constant_(self.bias, _PRIOR_LOGIT)
-
-    @property
-    def bias(self) -> Tensor:
-        return self.output.bias
-
-    def adapt(self, features: np.ndarray, answers: np.ndarray, evidence: int) -> None:
-        sample = np.ma.masked_invalid(features.astype(np.float64))
-        self.centre.copy_(torch.from_numpy(sample.mean(axis=0).filled(0)))
-        self.spread.copy_(torch.from_numpy(sample.std(axis=0).filled(1).clip(_LEAST_SPREAD)))
 
     def forward(self, states: Tensor, features: Tensor, keep: Tensor | None = None) -> Tensor:
         scaled = ((features - self.centre) / self.spread).nan_to_num()
         inputs = torch.cat([states, scaled, scaled.abs(), features.isnan().to(scaled.dtype)], dim=-1)
-        x = dropped(F.silu(self.input(inputs)), keep, 0)
+        x = F.silu(self.input(inputs))
         return self.output(x + F.silu(self.hidden(x)))[..., None, :]
 
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from txnflow.training.errors import FormatError, MismatchError
 from txnflow.training.features.tokenizer import MISSING
-from txnflow.training.model.heads import new_head
+from txnflow.training.model.heads import EnsembleHead, new_head
 from txnflow.training.model.kernels import linear_cross_entropies, sum_of_embeddings
 from txnflow.training.model.lfm2 import Lfm2, Projections
 from txnflow.training.model.spec import HORIZONS, NETWORK, WEIGHTS, NetworkSpec
@@ -145,17 +145,10 @@ class TargetModel(Network):
         self.ages = nn.Parameter(torch.zeros(_AGES, spec.model.width))
 
     @torch.no_grad()
-    def start_from(self, kind: str, labels: np.ndarray) -> float:
-        """Begin at the training labels' base rates or median. Returns the unit in which errors are of order one."""
-        bias = self.head.bias
-        if kind != "regression":
-            counts = np.log(np.bincount(labels.astype(int), minlength=max(len(bias), 2)) + 0.5)
-            bias.copy_(torch.from_numpy(counts - counts.mean() if len(bias) > 1 else np.diff(counts)))
-            return 1.0
-        away = np.abs(labels - np.median(labels))
-        self.level.copy_(torch.tensor([np.median(labels), away.mean(), 2 * away.max()]))
-        bias.zero_()
-        return float(labels.std())
+    def start_from(self, bias: np.ndarray, level: np.ndarray) -> None:
+        assert isinstance(self.head, EnsembleHead)
+        self.head.bias.copy_(torch.from_numpy(bias))
+        self.level.copy_(torch.from_numpy(level))
 
     def pooled(self, batch: Batch) -> Tensor:
         """[B, 3 D]. `present` and `ages` are [B, L]."""

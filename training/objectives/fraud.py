@@ -18,23 +18,25 @@ from txnflow.training.engine.objective import (
     most_windows,
     new_network,
     suitable_steps,
-    weighted_ranking,
 )
 from txnflow.training.features.periods import Periods
 from txnflow.training.features.prepared import PERIODS_FILE, UNKNOWN, Examples, Sequences
 from txnflow.training.features.windows import PADDING, Draw, Sampler, Stream, chances, first_row_from
 from txnflow.training.model.networks import Batch, FraudModel, Network
+from txnflow.training.prediction.calibration import fit_logistic
+from txnflow.training.prediction.outputs import Binary
 from txnflow.training.store.job import Job
 
 _STANDARDISED_ON = 50_000
 _EPOCHS, _FEWEST_STEPS = 20, 500
 _CALIBRATED = "calibrated_loss"
+_OUTPUT = Binary("average_precision")
 
 
 class FraudObjective:
     """Every event is an example, so an example's number is its row.
 
-    An ensemble trains on a quarter of each window, in which frauds come first, since most other events teach little.
+    The head trains on a quarter of each window, in which frauds come first, since most other events teach little.
     """
 
     together = 1
@@ -49,12 +51,12 @@ class FraudObjective:
         network = new_network(job, FraudModel, context=examples.context.shape[1], **head_of(config, len(frauds)))
         self.config: TrainingConfig = config
         self.network: Network = network
-        self.monitor, self.higher_is_better = (_CALIBRATED, False) if config.members else ("average_precision", True)
+        self.monitor, self.higher_is_better = _CALIBRATED, False
         self.dropout_sites = head_dropout(config, network.spec)
         self.backbone_rate = backbone_rate(job)
         self.parts = ["fraud"]
         self._sequences, self._examples, self._members, self._seed = sequences, examples, network.members, seed
-        self._asked = max(length // 4, 2) if config.members else length
+        self._asked = max(length // 4, 2)
         self.sets: dict[str, EvaluationSet] = {}
         for period, batches in (("train", config.train_eval_batches), ("validation", config.eval_batches)):
             rows = train if period == "train" else examples.to_fit(*periods.bounds(period))
@@ -67,8 +69,9 @@ class FraudObjective:
         self.steps = suitable_steps(config, self.sampler.windows_per_epoch, _EPOCHS, len(train), _FEWEST_STEPS)
 
         sample = train[:: 1 + len(train) // _STANDARDISED_ON]
-        if config.members:  # with enough frauds to put pieces where they are
-            sample = np.append(sample := sample[:: 1 + len(sample) // 6_000], _evenly(frauds, len(sample) // 2 + 1))
+        sample = sample[:: 1 + len(sample) // 6_000]
+        # Frauds are added so that the piecewise-linear encoding has bins where they are.
+        sample = np.append(sample, _evenly(frauds, len(sample) // 2 + 1))
         features = network.features(on_device(event_inputs(sequences, examples, sample), CPU)).numpy()
         network.head.adapt(features, examples.target[sample, None] == 1, min(4 * len(frauds), len(sample)))
 
@@ -114,11 +117,14 @@ class FraudObjective:
         if not np.isfinite(logits).all():
             return dict.fromkeys(["loss", "accuracy", "average_precision", self.monitor], math.nan)
         truth = self._examples.target[chosen.rows] == 1
+        logits = logits.astype(np.float64)
+        figures = _OUTPUT.figures(truth, _OUTPUT.link(logits), chosen.weights)
         return {
-            "loss": float(np.average(np.logaddexp(0, np.where(truth, -logits, logits)), weights=chosen.weights)),
+            "loss": float(np.average(_OUTPUT.losses(logits, truth), weights=chosen.weights)),
             "accuracy": float(np.average((logits > 0) == truth, weights=chosen.weights)),
-            "average_precision": weighted_ranking(truth, logits, chosen.weights)["average_precision"],
-        } | ({_CALIBRATED: _calibrated_loss(logits, truth, chosen.weights)} if self.monitor == _CALIBRATED else {})
+            "average_precision": figures["average_precision"] or 0.0,
+            _CALIBRATED: _calibrated_loss(logits, truth, chosen.weights),
+        }
 
     def samples(self) -> list[dict[str, object]]:
         rows, target = self.sets["validation"].rows, self._examples.target
@@ -141,19 +147,9 @@ def _evenly(rows: np.ndarray, count: int) -> np.ndarray:
 
 def _calibrated_loss(logits: np.ndarray, truth: np.ndarray, weights: np.ndarray) -> float:
     """The log loss after the best shift and scale: steadier than average precision, and blind to `fraud_share`."""
-    from scipy.optimize import minimize
-
-    signs, centred, frauds = np.where(truth, -1.0, 1.0), logits.astype(np.float64), weights[truth].sum()
-    centred -= centred[truth].mean()
-
-    def loss(line: np.ndarray) -> tuple[float, np.ndarray]:
-        each = np.logaddexp(0, signs * (line[0] * centred + line[1]))
-        slopes, pull = weights * signs * -np.expm1(-each), line[0] - 1
-        gradient = np.array([(slopes * centred).sum() + 2 * pull, slopes.sum()])
-        return ((weights * each).sum() + pull**2) / frauds, gradient / frauds
-
-    found = minimize(loss, [1, 0], jac=True, method="L-BFGS-B", bounds=[(0, None), (None, None)])
-    return float(found.fun * frauds / weights.sum())
+    centred = logits - logits[truth].mean()
+    _, _, summed_loss = fit_logistic(centred, truth, weights, weights[truth].sum(), start=(1, 0))
+    return summed_loss / float(weights.sum())
 
 
 def _labelled_stream(sequences: Sequences, labelled: np.ndarray, start: int, lead: int) -> Stream:

@@ -3,7 +3,6 @@
 import math
 
 import numpy as np
-import torch.nn.functional as F
 from torch import Tensor
 
 from txnflow.training.config.stages import TrainingConfig
@@ -18,14 +17,14 @@ from txnflow.training.engine.objective import (
     head_of,
     most_windows,
     new_network,
-    stratified,
     suitable_steps,
-    weighted_ranking,
 )
-from txnflow.training.features.cutoffs import QUESTION, Cutoffs, Question, answer_columns
+from txnflow.training.features.cutoffs import QUESTION, Cutoffs, Question
 from txnflow.training.features.prepared import Sequences
+from txnflow.training.features.sampling import stratified_weights
 from txnflow.training.features.windows import PADDING, Draw, ExampleSampler, generator
 from txnflow.training.model.networks import Batch, Network, TargetModel
+from txnflow.training.prediction.task import PredictionTask
 from txnflow.training.store.job import Job
 
 _ADAPTED_ON = 10_000
@@ -46,15 +45,16 @@ class TargetObjective:
     def __init__(self, job: Job) -> None:
         config, seed, labelled = job.config.finetune, job.config.seed, job.inputs["label"]
         self._sequences, self._cutoffs = Sequences.open(labelled), Cutoffs.open(labelled)
-        self._question = question = Question.read(labelled / QUESTION)
+        question = Question.read(labelled / QUESTION)
+        self._output = output = PredictionTask.of_target(question).output
         cutoffs, train, length = self._cutoffs, self._cutoffs.of_part("train"), job.config.model.window
         head = head_of(config, len(train))
-        network = new_network(job, TargetModel, context=len(question.context), outputs=question.outputs, **head)
+        network = new_network(job, TargetModel, context=len(question.context), outputs=output.width, **head)
         sample = train[:: 1 + len(train) // _ADAPTED_ON]
-        network.head.adapt(
-            cutoffs.context[sample], answer_columns(cutoffs.label[sample], question.classes), len(sample)
-        )
-        self._scale, self._members = network.start_from(question.kind, cutoffs.label[train]), network.members
+        network.head.adapt(cutoffs.context[sample], output.correlates(cutoffs.label[sample]), len(sample))
+        network.start_from(*output.initial_state(cutoffs.label[train]))
+        self._scale = float(cutoffs.label[train].std())
+        self._members = network.members
         self.network: Network = network
         self.config: TrainingConfig = config
         self.monitor, self.higher_is_better = question.metric, direction(question.metric) > 0
@@ -70,79 +70,43 @@ class TargetObjective:
         }
 
     def _draw(self, examples: np.ndarray, most: int | None, seed: int) -> EvaluationSet:
-        """Of a binary target, the rarer class may fill half."""
-        label, length = self._cutoffs.label[examples], self.network.spec.model.window
-        is_rare = label == (label.mean() < 0.5) if self._question.kind == "binary" else np.zeros(len(label), bool)
-        weights = stratified(is_rare, most, generator(seed, Draw.EVALUATION))
-        return EvaluationSet(examples[weights > 0], weights[weights > 0], length)
+        is_informative = self._output.informative(self._cutoffs.label[examples])
+        weights = stratified_weights(is_informative, most, generator(seed, Draw.EVALUATION))
+        return EvaluationSet(examples[weights > 0], weights[weights > 0], self.network.spec.model.window)
 
     def weights(self, rows: np.ndarray) -> np.ndarray:
         return (rows[:, : 1 + self.sampler.companions] != PADDING).astype(np.float32)
 
     def arrays(self, rows: np.ndarray) -> dict[str, np.ndarray]:
         chosen = np.where(rows == PADDING, self.sampler.examples[0], rows)[:, : 1 + self.sampler.companions]
-        targets = self._cutoffs.label[chosen][..., None]
-        if self._question.kind == "multiclass":
-            targets = targets == np.arange(self._question.outputs)
+        targets = self._output.training_targets(self._cutoffs.label[chosen])
         inputs = cutoff_inputs(self._sequences, self._cutoffs, chosen[:, 0], rows.shape[1])
         return {**inputs, "context": self._cutoffs.context.take(chosen, axis=0), "targets": targets.astype(np.float32)}
 
     def losses(self, batch: Batch) -> Tensor:
         outputs = self._members(batch)
         targets = batch["targets"][:, :, None].expand_as(outputs)
-        if self._question.kind == "multiclass":
-            each = -outputs.log_softmax(-1) * targets
-        elif self._question.kind == "binary":
-            each = F.binary_cross_entropy_with_logits(outputs, targets, reduction="none")
-        else:
-            errors = (outputs - targets) / self._scale
-            each = errors.abs() if self.monitor == "mae" else errors.square()
-        return (each.sum(-1).mean(-1) * batch["weights"]).sum()[None]
+        losses = self._output.training_losses(outputs, targets, self._scale)
+        return (losses.sum(-1).mean(-1) * batch["weights"]).sum()[None]
 
     def evaluate(self, period: str, world: World) -> dict[str, float]:
         chosen = self.sets[period]
         outputs = answers(self.network, self._sequences, self._cutoffs, chosen.rows, world)
-        return self._measure(outputs, chosen) if np.isfinite(outputs).all() else {self.monitor: math.nan}
-
-    def _measure(self, outputs: np.ndarray, chosen: EvaluationSet) -> dict[str, float]:
-        label, weights = self._cutoffs.label[chosen.rows], chosen.weights
-        if self._question.kind == "binary":
-            found = {
-                "log_loss": np.average(np.logaddexp(0, np.where(label == 1, -outputs, outputs)), weights=weights),
-                **weighted_ranking(label, outputs, weights),
-            }
-        elif self._question.kind == "multiclass":
-            truth = outputs[np.arange(len(label)), label.astype(int)]
-            found = {
-                "log_loss": (np.logaddexp.reduce(outputs, axis=1) - truth).mean(),
-                "accuracy": (outputs.argmax(axis=1) == label).mean(),
-            }
-        else:
-            found = {
-                "mae": np.abs(outputs - label).mean(),
-                "rmse": np.sqrt(squares := np.square(outputs - label).mean()),
-                "r2": 1 - squares / label.var() if label.var() else float(squares == 0),
-            }
-        return {name: float(value) for name, value in found.items()}
+        if not np.isfinite(outputs).all():
+            return {self.monitor: math.nan}
+        figures = self._output.figures(self._cutoffs.label[chosen.rows], self._output.link(outputs), chosen.weights)
+        return {name: value or 0.0 for name, value in figures.items()}
 
     def samples(self) -> list[dict[str, object]]:
-        chosen, classes = self.sets["validation"].rows, self._question.classes
+        chosen = self.sets["validation"].rows
         chosen = chosen[:: max(1, len(chosen) // SAMPLES)][:SAMPLES]
-        outputs, label = (
-            answers(self.network, self._sequences, self._cutoffs, chosen, World()),
-            self._cutoffs.label[chosen],
-        )
-        if classes:
-            label, outputs = np.array(classes)[label.astype(int)], np.array(classes)[outputs.argmax(axis=1)]
-        else:
-            outputs = ((1 + np.tanh(outputs / 2)) / 2 if self._question.kind == "binary" else outputs).round(4)
-        rows = zip(chosen.tolist(), label.tolist(), outputs.tolist(), strict=True)
-        return [{"example": example, "truth": truth, "prediction": guess} for example, truth, guess in rows]
+        scores = self._output.link(answers(self.network, self._sequences, self._cutoffs, chosen, World()))
+        truths = self._output.readable(self._cutoffs.label[chosen])
+        rows = zip(chosen.tolist(), truths.tolist(), self._output.readable(scores).tolist(), strict=True)
+        return [{"example": example, "truth": truth, "prediction": prediction} for example, truth, prediction in rows]
 
     def baselines(self) -> dict[str, float]:
         chosen = self.sets["validation"]
-        return (
-            {}
-            if self._question.classes
-            else {"mean": float(np.average(self._cutoffs.label[chosen.rows], weights=chosen.weights))}
-        )
+        if not self._output.is_scalar:
+            return {}
+        return {"mean": float(np.average(self._cutoffs.label[chosen.rows], weights=chosen.weights))}

@@ -17,9 +17,9 @@ def publish(run: Run, node: Node, folder: Path, nodes_to_run: list[Node]) -> Non
     for name in node.publishes:
         source, target = folder / Path(name).name, run.folder / name
         if name in (MODEL, METRICS) and run.config.targets:
-            evaluated = {target: outputs[name] for target, name in measured_by(run.config).items()}
+            evaluated = measured_by(outputs)
             if name == MODEL:
-                assemble_model(target, run.config, shared, evaluated)
+                assemble_model(target, run.config, shared, {task or "": folder for task, folder in evaluated.items()})
             else:
                 _merge_metrics(target, evaluated)
         elif name == MODEL:
@@ -37,8 +37,8 @@ def publish(run: Run, node: Node, folder: Path, nodes_to_run: list[Node]) -> Non
             complete_model(draft, run.config, shared, folder.name)
 
 
-def _merge_metrics(path: Path, evaluated: dict[str, Path]) -> None:
+def _merge_metrics(path: Path, evaluated: dict[str | None, Path]) -> None:
     """Fraud's figures, if there are any, with each target's under `targets`."""
     found = {name: json.loads((folder / METRICS).read_bytes()) for name, folder in evaluated.items()}
-    whole = found.pop("", None) or {"format": 1}
+    whole = found.pop(None, None) or {"format": 1}
     write_text(path, json.dumps(whole | {TARGETS: found}, indent=2, ensure_ascii=False) + "\n")

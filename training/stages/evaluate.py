@@ -1,38 +1,36 @@
-"""Evaluate: fit the boosted baseline, choose among the arms on validation, then measure them on the test."""
+"""Evaluate a task: fit LightGBM, select a model on validation, and then measure every candidate on the test."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import replace
+from functools import cache, cached_property, partial
 from pathlib import Path
 
 import numpy as np
 
-from txnflow.training.bundle.computing import device_of, network_tasks
+from txnflow.training.bundle.computing import network_tasks
 from txnflow.training.bundle.folder import complete_model
+from txnflow.training.bundle.target_folder import complete_target
 from txnflow.training.cluster.executors import Executor, executor
-from txnflow.training.config.root import RuntimeConfig
 from txnflow.training.engine.devices import setup_torch
-from txnflow.training.engine.inference import score_examples
-from txnflow.training.evaluation.arms import INPUTS, Arms, choose, choose_threshold, fit_blend
-from txnflow.training.evaluation.assessment import telling_fields
-from txnflow.training.evaluation.breakdown import measure_reliance
-from txnflow.training.evaluation.gbdt import Boosted, Fitter, Sample, approaching, gbdt_features, sample_rows
-from txnflow.training.evaluation.measuring import Fitting, Prepared, measure
-from txnflow.training.evaluation.metrics import headline
-from txnflow.training.evaluation.results import DETAILS, RAW, VALIDATION, Reliance
-from txnflow.training.evaluation.search import search, with_everything
-from txnflow.training.features.attributes import Attributes
-from txnflow.training.features.meanings import column_names
-from txnflow.training.features.passes import passes
-from txnflow.training.features.periods import microseconds
-from txnflow.training.features.prepared import UNKNOWN, Examples, Sequences
-from txnflow.training.features.standing import ContextPlan
-from txnflow.training.model.networks import Network, load_network
-from txnflow.training.store.graph import METRICS, MODEL, PREDICTIONS
+from txnflow.training.evaluation.arms import Arms, Choices
+from txnflow.training.evaluation.dataset import Dataset, Scored
+from txnflow.training.evaluation.gbdt import Boosted, Fitter, Sample, approaching, sample_rows
+from txnflow.training.evaluation.measuring import Selection, measure, open_dataset, write_predictions
+from txnflow.training.evaluation.results import VALIDATION
+from txnflow.training.evaluation.selection import (
+    calibrate,
+    choose_threshold,
+    fit_blends,
+    select_best,
+    select_cautiously,
+)
+from txnflow.training.model.networks import load_network
+from txnflow.training.prediction.anchors import Inputs, raw_outputs
+from txnflow.training.prediction.calibration import Blend
+from txnflow.training.store.graph import MODEL
 from txnflow.training.store.job import Job, Outcome
+from txnflow.training.store.manifest import read_manifest
 
-_CHUNK = 1 << 14
-_SCREENED_ON = 50_000
 # Where on the progress bar each part of the work begins and ends.
 _PHASES = {
     "fitting LightGBM": (0.0, 0.5),
@@ -42,163 +40,134 @@ _PHASES = {
 }
 
 
-@dataclass(frozen=True)
-class _Baselines:
-    judged: dict[str, Boosted]
-    """`gbdt` and the control `raw`, as validation may judge them."""
-    kept: dict[str, Boosted]
-    choice: str
-    leaks: list[str]
-    """A warning for each field that would do their work alone."""
-    afresh: Callable[[], Boosted]
-    """Fits `gbdt` on all ripe labels."""
-
-
 def run(job: Job) -> Outcome:
-    with executor(job.config.runtime) as tasks:
-        return _evaluate(job, tasks.for_small_tasks(job.config.runtime))
+    runtime = job.config.runtime
+    with executor(runtime) as tasks:
+        return _Evaluation(job, tasks.for_small_tasks(runtime)).run()
 
 
-def _evaluate(job: Job, tasks: Executor) -> Outcome:
-    config = job.config.model_copy(update={"evaluate": job.config.evaluate.before_deciding()})
-    data, network, settings = Prepared.open(job.inputs["prepare"]), _load(job), config.evaluate
-    held = data.to_fit("validation")
-    baselines, target = _fit_baselines(job, data, held, tasks), data.examples.target[held]
-    logits = _logits(job, "scoring validation", tasks, network, baselines.judged, held)
-    choices, compared = choose(logits, target, data.examples.entity_hash[held], settings, tasks)
-    Arms(baselines.kept["gbdt"], choices).save(job.output / MODEL)
-    blends, thresholds = dict(choices.blends), dict(choices.thresholds)
-    for control in logits.keys() - INPUTS.keys():
-        blends[control] = fit_blend(logits, target, (control,))
-        scores = blends[control].probabilities(logits)
-        thresholds[control] = choose_threshold(target, scores, settings.alert_rate)
-        compared[control] = headline(target, scores)
-    validation = data.scored("validation", {name: blend.probabilities(logits) for name, blend in blends.items()})
-    data.write(job.output / VALIDATION, validation, choices.shipped)
-    fitting = Fitting(
-        choices.model_copy(update={"thresholds": thresholds}),
-        compared,
-        validation.counts(),
-        baselines.leaks,
-        _reliance(job, data, network, Arms(baselines.judged["gbdt"], choices), held),
-        baselines.kept["gbdt"].booster.num_trees(),
-        baselines.choice,
-    )
+class _Evaluation:
+    def __init__(self, job: Job, tasks: Executor) -> None:
+        self.job = job
+        self.tasks = tasks
+        self.config = job.config.model_copy(update={"evaluate": job.config.evaluate.before_deciding()})
+        self.dataset: Dataset = open_dataset(self.config, job.target, job.inputs)
+        self.output = self.dataset.task.output
+        setup_torch(self.config.runtime)
+        self.network = load_network(job.inputs["finetune"])
 
-    # Everything is chosen and saved by now; only from here on are the test's labels read.
-    logits = _logits(job, "scoring the test", tasks, network, baselines.kept, data.tested)
-    test = data.scored("test", {name: blend.probabilities(logits) for name, blend in blends.items()})
-    data.write(job.output / PREDICTIONS, test, choices.shipped)
-    _progress(job, "measuring", 0)
-    metrics, details = measure(data, config, fitting, test, tasks=tasks)
-    metrics.write(job.output / METRICS)
-    details.write(job.output / DETAILS)
-    for warning in metrics.warnings:
-        job.watcher.warn(warning)
-    if config.refreshes:
-        Arms(baselines.afresh(), choices).save(job.output / MODEL)
-    complete_model(job.output / MODEL, config, job.inputs, job.key)
-    return Outcome(fingerprints={"tokenizer": data.tokenizer.fingerprint()})
+    def run(self) -> Outcome:
+        job = self.job
+        dataset = self.dataset
+        settings = self.config.evaluate.gbdt
+        threads = self.config.runtime.threads
 
+        self._progress("fitting LightGBM", 0)
+        fitter = cache(self._fitter)
+        fitted = dataset.fit_lightgbm(lambda limit: fitter(min(limit, settings.max_rows)))
+        boosters = {name: Boosted(model.text, threads) for name, model in fitted.items()}
+        selection, blends = self._select(boosters)
+        if settings.refit:
+            chosen = np.sort(np.concatenate([dataset.examples("train"), dataset.examples("validation")]))
+            both = self._sample(chosen, dataset.fit_label, settings.max_rows)
+            refit = fitter(settings.max_rows).again
+            boosters = {name: Boosted(refit(model, both), threads) for name, model in fitted.items()}
+        choices = selection.choices.of_candidates()
+        Arms(boosters["gbdt"], choices).save(job.output / MODEL)
+        selection.details.update(
+            fusion=choices.blends["fused"].weights,
+            gbdt_trees=boosters["gbdt"].booster.num_trees(),
+            gbdt_choice=fitted["gbdt"].recipe.name,
+            features=boosters["gbdt"].largest_gains(dataset.feature_names),
+        )
 
-def _progress(job: Job, doing: str, share: float) -> None:
-    start, end = _PHASES[doing]
-    job.watcher.progress(start + (end - start) * share, 1, doing)
+        # Everything is chosen and saved by now. Only from here on are the test's labels read.
+        raw = self._raw_outputs("scoring the test", dataset.examples("test"), boosters)
+        test = self._scored("test", raw, blends)
+        self._progress("measuring", 0)
+        metrics = measure(job.output, dataset, selection, test, tasks=self.tasks)
 
+        mature = dataset.mature_examples() if self.config.refreshes else None
+        if mature:
+            text = fitter(settings.max_rows).again(fitted["gbdt"], self._sample(*mature, settings.max_rows))
+            Arms(Boosted(text, threads), choices).save(job.output / MODEL)
+        if job.target:
+            complete_target(job.output / MODEL, job.inputs, is_fresh=bool(mature))
+        else:
+            complete_model(job.output / MODEL, self.config, job.inputs, job.key)
+        return Outcome(warnings=metrics.warnings, fingerprints=read_manifest(job.inputs["finetune"]).fingerprints)
 
-def _load(job: Job) -> Network:
-    setup_torch(job.config.runtime)
-    return load_network(job.inputs["finetune"])
+    def _select(self, boosters: dict[str, Boosted]) -> tuple[Selection, dict[str, Blend]]:
+        """Also gives the blend of each candidate and of each boosted baseline."""
+        output = self.output
+        chosen = self.dataset.examples("validation")
+        label = self.dataset.fit_label[chosen]
+        entity = self.dataset.entity_hash[chosen]
+        raw = self._raw_outputs("scoring validation", chosen, boosters)
+        candidates, network_share = fit_blends(output, raw, label, entity, self.tasks)
+        baselines = {name: calibrate(output, name, raw[name], label) for name in raw if name not in candidates}
+        validation = self._scored("validation", raw, candidates | baselines)
 
+        scores = {name: validation.scores[name] for name in candidates}
+        if self.config.evaluate.choice == "cautious":
+            selected, rule = select_cautiously(output, scores, label, entity, network_share, self.tasks)
+        else:
+            selected, rule = select_best(output, scores, label)
+        thresholds = {}
+        if output.has_alerts:
+            thresholds = {name: choose_threshold(label, score) for name, score in validation.scores.items()}
+        choices = Choices(shipped=selected, blends=candidates, thresholds=thresholds)
+        write_predictions(self.job.output / VALIDATION, self.dataset, validation, selected)
+        warnings, details = self.dataset.inspect(self.network, Arms(boosters["gbdt"], choices))
+        return Selection(choices, rule, validation, warnings, details), candidates | baselines
 
-def _fit_baselines(job: Job, data: Prepared, validation: np.ndarray, tasks: Executor) -> _Baselines:
-    config, target, train = job.config, data.examples.target, data.to_fit("train")
-    settings, threads = config.evaluate.gbdt, config.runtime.threads
-    _progress(job, "fitting LightGBM", 0)
-    on_tree = approaching(partial(_progress, job, "fitting LightGBM"))
+    def _scored(self, period: str, raw: dict[str, np.ndarray], blends: dict[str, Blend]) -> Scored:
+        examples = self.dataset.scored(period)
+        scores = {name: self.output.link(blend.total(raw)) for name, blend in blends.items()}
+        return replace(examples, scores=scores | self.dataset.rule_scores(examples.numbers))
 
-    def sample(chosen: np.ndarray, limit: int, target: np.ndarray = target) -> Sample:
-        chosen, weight = sample_rows(chosen, target[chosen], min(limit, settings.max_rows), config.seed)
-        parts = tasks.map(partial(_features, data.folder), np.array_split(chosen, 1 + len(chosen) // _CHUNK))
-        return Sample(np.concatenate(list(parts)), target[chosen], weight)
+    def _raw_outputs(self, phase: str, chosen: np.ndarray, boosters: dict[str, Boosted]) -> dict[str, np.ndarray]:
+        anchor = self.dataset.task.anchor
+        shape = (len(chosen),) if self.output.is_scalar else (len(chosen), self.output.width)
+        raw = {name: np.empty(shape) for name in ("finetuned", *boosters)}
+        starts = range(0, len(chosen), anchor.chunk_size)
+        chunks = (chosen[start : start + anchor.chunk_size] for start in starts)
+        with network_tasks(self.tasks, self.config.runtime, self.network) as (tasks, runtime):
+            score_chunk = partial(raw_outputs, anchor, self.dataset.folder, self.network, boosters, runtime)
+            for start, outputs in zip(starts, tasks.map(score_chunk, chunks), strict=True):
+                self._progress(phase, start / len(chosen))
+                for name, values in outputs.items():
+                    raw[name][start : start + len(values)] = values
+        return raw
 
-    names = column_names(data.tokenizer, data.summary.context)
-
-    def fitter(limit: int) -> Fitter:
+    def _fitter(self, limit: int) -> Fitter:
+        dataset = self.dataset
         return Fitter(
-            sample(train, limit), sample(validation, limit), settings.max_trees, config.seed, threads, on_tree, names
+            train=self._sample(dataset.examples("train"), dataset.fit_label, limit),
+            validation=self._sample(dataset.examples("validation"), dataset.fit_label, limit),
+            max_trees=self.config.evaluate.gbdt.max_trees,
+            seed=self.config.seed,
+            threads=self.config.runtime.threads,
+            on_tree=self._on_tree,
+            names=dataset.feature_names,
+            objective=self.output.lightgbm_parameters(),
         )
 
-    whole = fitter(settings.max_rows)
-    if settings.search:
-        context = passes(config, data.tokenizer, Attributes.of(data.folder), ContextPlan.of(data.folder))
-        tiers = [tier for each in context for tier in each.tiers]
-        fitted = dict(zip(("gbdt", RAW), search(fitter(_SCREENED_ON), whole, data.tokenizer, tiers), strict=True))
-    else:
-        fitted = {"gbdt": with_everything(whole, data.tokenizer)}
-    kept = judged = {name: Boosted(each.text, threads) for name, each in fitted.items()}
-    if settings.refit:
-        both = sample(data.examples.to_fit(data.periods.start, data.periods.validation_end), settings.max_rows)
-        kept = {name: Boosted(whole.again(each, both), threads) for name, each in fitted.items()}
-    seen = sample_rows(train, target[train], settings.max_rows, config.seed)[0]
-    leaks = list(telling_fields(data.tokenizer, data.sequences, data.examples, seen, validation))
+    @cached_property
+    def _on_tree(self) -> Callable[[], None]:
+        return approaching(partial(self._progress, "fitting LightGBM"))
 
-    def afresh() -> Boosted:
-        label = data.examples.label
-        later = data.examples.between(
-            data.periods.validation_end, data.summary.as_of - microseconds(config.data.label_delay)
-        )
-        ripe = np.sort(np.concatenate([train, validation, later]))
-        return Boosted(
-            whole.again(fitted["gbdt"], sample(ripe[label[ripe] != UNKNOWN], settings.max_rows, label)), threads
-        )
+    def _sample(self, chosen: np.ndarray, label: np.ndarray, limit: int) -> Sample:
+        anchor = self.dataset.task.anchor
+        chosen, weight = sample_rows(chosen, self.output.informative(label[chosen]), limit, self.config.seed)
+        chunks = np.array_split(chosen, 1 + len(chosen) // anchor.chunk_size)
+        features = self.tasks.map(partial(_features, anchor, self.dataset.folder), chunks)
+        return Sample(np.concatenate(list(features)), label[chosen], weight)
 
-    return _Baselines(judged, kept, fitted["gbdt"].recipe.name if settings.search else "", leaks, afresh)
+    def _progress(self, phase: str, share: float) -> None:
+        start, end = _PHASES[phase]
+        self.job.watcher.progress(start + (end - start) * share, 1, phase)
 
 
-def _features(prepared: Path, chosen: np.ndarray) -> np.ndarray:
-    return gbdt_features(Sequences.open(prepared), Examples.open(prepared), chosen)
-
-
-def _logits(
-    job: Job, doing: str, tasks: Executor, network: Network, boosted: dict[str, Boosted], chosen: np.ndarray
-) -> dict[str, np.ndarray]:
-    logits, done = {name: np.empty(len(chosen)) for name in ("finetuned", *boosted)}, 0
-    _progress(job, doing, 0)
-    with network_tasks(tasks, job.config.runtime, network) as (scoring, runtime):
-        chunks = (chosen[start : start + _CHUNK] for start in range(0, len(chosen), _CHUNK))
-        for found in scoring.map(partial(_of_a_chunk, job.inputs["prepare"], network, boosted, runtime), chunks):
-            part = slice(done, done := done + len(found["finetuned"]))
-            for name, values in found.items():
-                logits[name][part] = values
-            _progress(job, doing, done / len(chosen))
-    return logits
-
-
-def _of_a_chunk(
-    prepared: Path, network: Network, boosted: dict[str, Boosted], runtime: RuntimeConfig, chosen: np.ndarray
-) -> dict[str, np.ndarray]:
-    sequences, examples = Sequences.open(prepared), Examples.open(prepared)
-    features = gbdt_features(sequences, examples, chosen)
-    logits = {name: model.logits(features, runtime.threads) for name, model in boosted.items()}
-    return logits | {"finetuned": score_examples(network, sequences, examples, chosen, device_of(runtime))}
-
-
-def _reliance(job: Job, data: Prepared, network: Network, arms: Arms, validation: np.ndarray) -> Reliance:
-    def score(sequences: Sequences, examples: Examples, chosen: np.ndarray) -> np.ndarray:
-        needed = "finetuned" in INPUTS[arms.shipped]
-        logits = (
-            score_examples(network, sequences, examples, chosen, network.device) if needed else np.zeros(len(chosen))
-        )
-        return arms.scores(logits, gbdt_features(sequences, examples, chosen))[arms.shipped]
-
-    return measure_reliance(
-        score,
-        data.sequences,
-        data.examples,
-        validation,
-        data.tokenizer,
-        data.summary.context,
-        history=job.config.model.window // 2,
-        seed=job.config.seed,
-    )
+def _features(anchor: type[Inputs], folder: Path, chosen: np.ndarray) -> np.ndarray:
+    return anchor.open(folder).features(chosen)

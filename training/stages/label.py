@@ -12,10 +12,11 @@ from txnflow.training.encoding.histories import encode_cutoffs, encode_histories
 from txnflow.training.errors import DataError
 from txnflow.training.features import prepared
 from txnflow.training.features.attributes import Attributes
-from txnflow.training.features.cutoffs import EXAMPLES, QUESTION, Question, answer_columns
+from txnflow.training.features.cutoffs import EXAMPLES, QUESTION, Question
 from txnflow.training.features.periods import DAY, Periods
 from txnflow.training.features.summaries import Histories, SummaryPlan, Transition, telling_transitions
 from txnflow.training.features.tokenizer import Tokenizer
+from txnflow.training.prediction.outputs import OUTPUT_TYPES
 from txnflow.training.sources.database import Connection, connect, one
 from txnflow.training.sources.events import load_events
 from txnflow.training.sources.examples import own_columns
@@ -28,8 +29,9 @@ _CHOSEN_ON = 50_000
 
 
 def run(job: Job) -> Outcome:
+    assert job.target
     config, name, folder, prepare = job.config, job.target, job.output, job.inputs["prepare"]
-    target, tokenizer = config.targets[name], Tokenizer.read(prepare / prepared.TOKENIZER)
+    target, tokenizer = config.targets[name].before_deciding(), Tokenizer.read(prepare / prepared.TOKENIZER)
     data, periods = data_for(config.data, name, target), Periods.read(prepare / prepared.PERIODS_FILE)
     job.watcher.progress(0, 1, "reading")
     with connect(folder / ".scratch", config.runtime.memory_bytes, config.runtime.threads) as con:
@@ -85,4 +87,5 @@ def run(job: Job) -> Outcome:
 def _transitions(con: Connection, tokenizer: Tokenizer, histories: Histories, asking: Asking) -> list[Transition]:
     train = con.sql("SELECT number, label FROM examples WHERE part = 0 ORDER BY number").fetchnumpy()
     chosen, label = (values[:: 1 + len(values) // _CHOSEN_ON] for values in train.values())
-    return telling_transitions(tokenizer, histories[chosen], answer_columns(label, asking.classes))
+    output = OUTPUT_TYPES[asking.kind](asking.metric, asking.classes)
+    return telling_transitions(tokenizer, histories[chosen], output.correlates(label))

@@ -1,7 +1,8 @@
 """The stages as data, and the graph that a config makes of them. Nothing here imports a stage's code."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from txnflow.training.config import Config
@@ -30,7 +31,7 @@ _PREPARED = (
 )
 _FOR_TARGETS = ("tokenizer.json", "periods.json", "attributes.json", "withheld.json")
 _TRAINED = ("model.safetensors", "network.json", "tokenizer.json", "summary.json")
-Settings = Callable[[Config, str], dict[str, Any]]
+Settings = Callable[[Config, str | None], dict[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -67,38 +68,49 @@ class Node:
     """What a run has in its own folder once it is done."""
 
     @property
-    def target(self) -> str:
-        """`churn` for `finetune.churn`, and empty for a node that is no target's."""
-        return self.name.partition(".")[2]
+    def target(self) -> str | None:
+        return target_of(self.name)
 
 
-def _all_but(*sections: str, join_paths: bool = False) -> Settings:
+def node_name(stage: str, target: str | None) -> str:
+    return f"{stage}.{target}" if target else stage
+
+
+def target_of(name: str) -> str | None:
+    """`churn` for the node `finetune.churn`, and None for a node that is fraud's or is shared."""
+    return name.partition(".")[2] or None
+
+
+def _all_but(*sections: str, join_paths: bool = False, deciding: bool = False) -> Settings:
     """A stage lists what it ignores, so that a new section is in every key until someone says otherwise.
 
     Of the targets it has only its own. Files count by their contents, but a model remembers its side tables' paths.
+    The alert policy, the incumbent and the slices count only with `deciding`.
     """
 
-    def settings(config: Config, target: str) -> dict[str, Any]:
-        found, ignored = stable_dump(config), _OUTSIDE_EVERY_KEY | set(sections)
-        del found["data"]["path"], found["model"]["size"]
-        if own := found.pop(TARGETS, {}).get(target):
-            found[TARGETS] = {target: own}
-        joins = [] if join_paths else found["data"].get("joins", [])
-        for file in filter(None, [found["data"]["label_file"], own and own["labels"], *joins]):
+    def settings(config: Config, target: str | None) -> dict[str, Any]:
+        targets = {target: config.targets[target]} if target else {}
+        evaluate = config.evaluate
+        if not deciding:
+            targets = {name: settings.before_deciding() for name, settings in targets.items()}
+            evaluate = evaluate.before_deciding()
+        dump = stable_dump(config.model_copy(update={"targets": targets, "evaluate": evaluate}))
+        del dump["data"]["path"], dump["model"]["size"]
+        files = [dump["data"]["label_file"], target and dump[TARGETS][target]["labels"]]
+        if not join_paths:
+            files += dump["data"].get("joins", [])
+        for file in filter(None, files):
             del file["path"]
-        if found["pretrain"].pop("from"):
+        ignored = _OUTSIDE_EVERY_KEY | set(sections)
+        if dump["pretrain"].pop("from"):
             # Nothing is pretrained, and prepare checks the backbone against the model's settings.
             ignored = ignored - {"model"} | {"pretrain"}
-        return {name: value for name, value in found.items() if name not in ignored}
+        return {name: value for name, value in dump.items() if name not in ignored}
 
     return settings
 
 
-def _before_deciding(config: Config, target: str) -> dict[str, Any]:
-    return _all_but(join_paths=True)(config.model_copy(update={"evaluate": config.evaluate.before_deciding()}), target)
-
-
-def _before_training(config: Config, target: str) -> dict[str, Any]:
+def _before_training(config: Config, target: str | None) -> dict[str, Any]:
     unused = ["seed"] if config.split.label_share == 1 else []
     return _all_but("model", "pretrain", "finetune", "evaluate", *unused)(config, target)
 
@@ -145,26 +157,26 @@ _DEFINITIONS = (
     ),
     Stage(
         name="evaluate",
-        version=4,
-        description="Fit LightGBM, choose an arm on validation, and score the test period.",
+        version=5,
+        description="Fit LightGBM, select a model on validation, and score the test period.",
         run="txnflow.training.stages.evaluate:run",
-        settings=_before_deciding,
+        settings=_all_but(join_paths=True),
         reads={"prepare": _PREPARED, "pretrain": _TRAINED, "finetune": _TRAINED},
     ),
     Stage(
         name="decide",
-        version=1,
+        version=2,
         description="Apply the alert policy, and measure the incumbent and the slices.",
         run="txnflow.training.stages.decide:run",
-        settings=_all_but(join_paths=True),
+        settings=_all_but(join_paths=True, deciding=True),
         reads={"prepare": _PREPARED, "evaluate": _EVERY_FILE},
     ),
     Stage(
         name="report",
-        version=1,
+        version=2,
         description="Write the HTML report.",
         run="txnflow.training.stages.report:run",
-        settings=_all_but(),
+        settings=_all_but(deciding=True),
         reads={
             "prepare": _PREPARED,
             "label": ("question.json",),
@@ -190,58 +202,54 @@ _OF_A_TARGET = {
             "pretrain": ("model.safetensors",),
         },
     ),
-    "evaluate": replace(
-        DEFINED["evaluate"],
-        version=1,
-        description="Fit a target's LightGBM, choose an arm on validation, and score its test examples.",
-        run="txnflow.training.stages.evaluate_target:run",
-        reads={"label": _EVERY_FILE, "finetune": _TRAINED},
-    ),
+    "evaluate": replace(DEFINED["evaluate"], reads={"label": _EVERY_FILE, "finetune": _TRAINED}),
+    "decide": replace(DEFINED["decide"], reads={"label": _EVERY_FILE, "evaluate": _EVERY_FILE}),
 }
+"""A target's examples come from its label stage, where fraud's come from prepare."""
 
 
 def graph(config: Config) -> list[Node]:
     """Each node comes after those that it reads. A target's are named like `finetune.churn`."""
     nodes: list[Node] = []
 
-    def add(stage: Stage, target: str = "", skipped: str | None = None, publishes: tuple[str, ...] = ()) -> None:
+    def add(name: str, target: str | None = None, skipped: str | None = None, **changes: Any) -> None:
+        stage = replace((_OF_A_TARGET if target else DEFINED)[name], **changes)
         earlier = [node for node in nodes if node.stage.name in stage.reads and not node.skipped]
-        if stage.name == "report":
+        if name == "report":
             after = {node.name: node.name for node in earlier}
         else:
             shared = ("prepare", "pretrain")
             after = {node.stage.name: node.name for node in earlier if node.target == target or node.name in shared}
-        nodes.append(Node(f"{stage.name}.{target}" if target else stage.name, stage, after, skipped, publishes))
+        nodes.append(Node(node_name(name, target), stage, after, skipped))
 
-    def stage_of(name: str, target: str) -> Stage:
-        return (_OF_A_TARGET if target else DEFINED)[name]
+    def publish(*files: str) -> None:
+        nodes[-1] = replace(nodes[-1], publishes=(*files, *nodes[-1].publishes))
 
-    add(DEFINED["prepare"])
+    add("prepare")
     for target in config.targets:  # before pretraining, so that a fault in one is found early
-        add(stage_of("label", target), target)
+        add("label", target)
     if config.pretrain.pinned:
-        add(replace(DEFINED["pretrain"], run="txnflow.training.stages.pinning:run", trains=False))
+        add("pretrain", run="txnflow.training.stages.pinning:run", trains=False)
     else:
         from_scratch = "pretrain.steps is 0, so fine-tuning starts from scratch"
-        add(DEFINED["pretrain"], skipped=from_scratch if config.pretrain.steps == 0 else None)
-    questions = [""] * (config.data.labelled or not config.targets) + list(config.targets)
-    skipped = None if config.has_questions else "there are no labels"
-    for target in questions:
-        add(stage_of("finetune", target), target, skipped)
-    decides = config.data.labelled and bool(config.evaluate.left_to_decide)
-    for target in questions:
-        own = (f"{TARGETS}/{target}/{PREDICTIONS}",) if target else () if decides else (PREDICTIONS,)
-        is_last = target == questions[-1] and not decides
-        add(stage_of("evaluate", target), target, skipped, (MODEL, *own, METRICS) if is_last else own)
-    if decides:
-        add(
-            replace(DEFINED["decide"], reads_source=bool(config.evaluate.columns)),
-            "",
-            None,
-            (MODEL, PREDICTIONS, METRICS),
-        )
-    add(DEFINED["report"], "", skipped, (REPORT,))
+        add("pretrain", skipped=from_scratch if config.pretrain.steps == 0 else None)
+    skipped = None if config.tasks else "there are no labels"
+    for task in config.tasks or [None]:
+        add("finetune", task, skipped)
+    for task in config.tasks or [None]:
+        add("evaluate", task, skipped)
+        if config.tasks and config.needs_deciding(task):
+            add("decide", task, reads_source=any(config.columns_to_decide(task)))
+        publish(predictions_file(task))
+    publish(MODEL, METRICS)
+    add("report", skipped=skipped)
+    publish(REPORT)
     return nodes
+
+
+def predictions_file(task: str | None) -> str:
+    """Within a run's folder."""
+    return f"{TARGETS}/{task}/{PREDICTIONS}" if task else PREDICTIONS
 
 
 def through(until: str | None) -> list[str]:
@@ -250,17 +258,22 @@ def through(until: str | None) -> list[str]:
     return names[: names.index("decide" if until == "evaluate" else until) + 1] if until else names
 
 
-def measured_by(config: Config) -> dict[str, str]:
-    """For fraud, under "", and for each target: the node with its figures and its arms."""
-    return {node.target: node.name for node in graph(config) if node.stage.name in ("evaluate", "decide")}
+def measured_by(folders: Mapping[str, Path]) -> dict[str | None, Path]:
+    """Among the folders of some nodes, the one with each task's final figures, predictions and model."""
+    return {
+        target_of(name): folder
+        for stage in ("evaluate", "decide")
+        for name, folder in folders.items()
+        if name.partition(".")[0] == stage
+    }
 
 
 def node_of(config: Config, name: str) -> Node:
     nodes = {node.name: node for node in graph(config)}
     if name not in nodes:
         stage, _, target = name.partition(".")
-        if stage == "decide":
-            raise ConfigError("There is a decide stage only for fraud, with an alert policy, an incumbent or slices.")
+        if stage == "decide" and (target or None) in config.tasks:
+            raise ConfigError("There is a decide stage only with an alert policy, an incumbent or slices.")
         if stage not in _OF_A_TARGET:
             raise ConfigError(f"All targets share the {stage} stage. Leave out --target.")
         asked = f'There is no target "{target}".' if target else f"This config has {stage} stages only for targets."

@@ -14,6 +14,7 @@ from typing import Literal
 from txnflow.training.config import Config
 from txnflow.training.errors import TxnflowError
 from txnflow.training.store.files import Document
+from txnflow.training.store.graph import target_of
 from txnflow.training.store.manifest import Fingerprint, Parent
 
 Obtained = Literal["computed", "resumed", "reused"]
@@ -58,9 +59,8 @@ class Job:
         return self.stage.partition(".")[0]
 
     @property
-    def target(self) -> str:
-        """`churn` for `finetune.churn`, and empty for a stage that is no target's."""
-        return self.stage.partition(".")[2]
+    def target(self) -> str | None:
+        return target_of(self.stage)
 
 
 @dataclass(frozen=True)

@@ -2,15 +2,18 @@ import numpy as np
 import pytest
 from sklearn import metrics as reference
 
-from txnflow.training.engine.objective import weighted_ranking
-from txnflow.training.evaluation.assessment import paired_bootstrap
-from txnflow.training.evaluation.metrics import (
-    calibration_meter,
-    headline,
-    ranking_meter,
-    review_meter,
-    threshold_meter,
-)
+from txnflow.training.evaluation.bootstrap import estimate, number_entities, resample
+from txnflow.training.prediction.metrics import alert_meter, calibration_meter, ranking_meter, review_meter
+from txnflow.training.prediction.outputs import Binary
+
+BINARY = Binary("average_precision")
+
+
+def precision_gain(label, entity, first, second, resamples=100, seed=0):
+    entity = number_entities(entity)
+    meters = {"first": [ranking_meter(label, first, entity)], "second": [ranking_meter(label, second, entity)]}
+    draws = resample(meters, BINARY.informative(label), entity, resamples, seed)
+    return estimate(draws["first"]["average_precision"] - draws["second"]["average_precision"])
 
 
 def events(seed, count=1500, entities=40, decimals=2):
@@ -28,7 +31,7 @@ def test_metrics_equal_scikit_learns_under_any_weights_of_entities(seed):
     amount, weights = rng.lognormal(3, 1, len(label)), rng.integers(0, 4, (40, 3)).astype(float)
     found = (
         ranking_meter(label, score, entity, amount, [0.01, 0.1])(weights)
-        | threshold_meter(label, score, entity, 0.4)(weights)
+        | alert_meter(label, score >= 0.4, entity)(weights)
         | calibration_meter(label, score, entity)(weights)
     )
     for column in range(3):
@@ -78,25 +81,25 @@ def test_entity_precision_blocks_caught_entities_and_treats_a_weight_as_copies(k
     [([], None, None), ([0, 0], None, None), ([1, 1], 1.0, None), ([1, 0], 0.5, 0.5)],
 )
 def test_undefined_metrics_are_null(label, precision, auc):
-    found = headline(np.array(label, np.int8), np.full(len(label), 0.3))
+    found = BINARY.figures(np.array(label, np.int8), np.full(len(label), 0.3))
     assert (found["average_precision"], found["roc_auc"]) == (precision, auc)
 
 
 def test_paired_bootstrap_finds_a_small_real_gain_and_none_in_a_copy():
     _, label, score, entity = events(0, count=4000, entities=400, decimals=12)
     better = score + 0.02 * label
-    gain = paired_bootstrap(label, entity, better, score, resamples=200)
+    gain = precision_gain(label, entity, better, score, resamples=200)
     precision = reference.average_precision_score
     assert gain.value == pytest.approx(precision(label, better) - precision(label, score))
     assert 0 < gain.low < gain.value < gain.high < 0.1
-    assert paired_bootstrap(label, entity, score, 2 * score, resamples=200).interval == (0, 0)
+    assert precision_gain(label, entity, score, 2 * score, resamples=200).interval == (0, 0)
 
 
 def test_repeating_an_entitys_events_does_not_narrow_the_interval():
     rng, label, score, entity = events(1, entities=300, decimals=12)
     other = score + rng.normal(0, 0.2, len(score))
-    once = paired_bootstrap(label, entity, score, other, resamples=100)
-    tenfold = paired_bootstrap(*(np.tile(column, 10) for column in (label, entity, score, other)), resamples=100)
+    once = precision_gain(label, entity, score, other, resamples=100)
+    tenfold = precision_gain(*(np.tile(column, 10) for column in (label, entity, score, other)), resamples=100)
     assert once.low < once.high
     assert tenfold.interval == pytest.approx(once.interval)
 
@@ -106,24 +109,25 @@ def test_intervals_cover_the_truth_about_as_often_as_they_claim():
     for seed in range(100):
         rng, label, _, entity = events(seed, entities=300)
         first, second = 2 * label + rng.normal(size=(2, len(label)))
-        found = paired_bootstrap(label, entity, first, second, resamples=100, seed=seed)
+        found = precision_gain(label, entity, first, second, resamples=100, seed=seed)
         covered += found.low <= 0 <= found.high
     assert 88 <= covered <= 99
 
 
-def test_one_entitys_frauds_give_no_interval_and_unknown_labels_are_left_out():
-    label, entity = np.array([1, 1, 0, 0, -1]), np.array(list("aabcd"))
-    found = paired_bootstrap(label, entity, np.array([4, 3, 2, 1, 9]), np.array([2, 1, 4, 3, 0]))
+def test_one_entitys_frauds_give_no_interval():
+    label, entity = np.array([1, 1, 0, 0, 0]), np.array(list("aabcd"))
+    found = precision_gain(label, entity, np.array([4, 3, 2, 1, 0]), np.array([2, 1, 4, 3, 0]))
     assert found.value == pytest.approx(1 - (1 / 3 + 2 / 4) / 2)
     assert found.interval is None
 
 
-def test_the_loops_weighted_ranking_is_scikit_learns():
+def test_weighted_figures_are_scikit_learns():
     random = np.random.default_rng(0)
     label, weights = random.integers(2, size=300), random.random(300)
-    score = (label + random.normal(size=300)).round(1)
-    assert weighted_ranking(label, score, weights) == pytest.approx(
+    score = BINARY.link((label + random.normal(size=300)).round(1))
+    assert BINARY.figures(label, score, weights) == pytest.approx(
         {
+            "log_loss": reference.log_loss(label, score, sample_weight=weights),
             "roc_auc": reference.roc_auc_score(label, score, sample_weight=weights),
             "average_precision": reference.average_precision_score(label, score, sample_weight=weights),
         }

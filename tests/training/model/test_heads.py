@@ -19,16 +19,9 @@ def adapted(features, members, answers=None):
     return head, lambda *row: head(torch.zeros(4), torch.tensor(row)).mean().item()
 
 
-def test_the_plain_head_standardises_by_the_values_that_are_there():
-    head, _ = adapted([[1, 7, NAN], [5, 7, NAN], [NAN, 7, NAN]], 0)
-    assert head.state_dict()["centre"].tolist() == [3, 7, 0]
-    assert head.state_dict()["spread"].tolist() == [2, 0.25, 1]
-
-
-@pytest.mark.parametrize("members", [0, 4])
-def test_a_head_ignores_a_features_unit_and_tells_missing_from_average(members):
-    _, logit = adapted([[1, 0, NAN], [5, 0, NAN]] * 9, members)
-    _, in_other_units = adapted([[110, 0, NAN], [150, 0, NAN]] * 9, members)
+def test_a_head_ignores_a_features_unit_and_tells_missing_from_average():
+    _, logit = adapted([[1, 0, NAN], [5, 0, NAN]] * 9, 4)
+    _, in_other_units = adapted([[110, 0, NAN], [150, 0, NAN]] * 9, 4)
     assert logit(4.0, 0, 0) == pytest.approx(in_other_units(140.0, 0, 0))
     assert abs(logit(NAN, 0, 0) - logit(3.0, 0, 0)) > 1e-4
 

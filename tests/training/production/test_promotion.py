@@ -2,19 +2,22 @@ import json
 import shutil
 import socket
 
+import numpy as np
 import pandas as pd
 import pytest
-from sklearn.metrics import average_precision_score
+from sklearn.metrics import average_precision_score, roc_auc_score
 
 import txnflow
 from support.models import QUICK, trained
 from support.stages import run_here
 from support.tables import small_config
 from txnflow.cli.main import execute
-from txnflow.training.config.root import PromotionConfig
 from txnflow.training.errors import TransientError
+from txnflow.training.evaluation.dataset import Scored
 from txnflow.training.onboarding.simulator import simulate
-from txnflow.training.production.promotion import Comparison, Decision, decide, verdict
+from txnflow.training.prediction.outputs import Binary
+from txnflow.training.production.comparison import judge
+from txnflow.training.production.promotion import Decision, decide
 from txnflow.training.store.home import Home
 from txnflow.training.tracking.location import home_uri, open_client
 from txnflow.training.tracking.registry import Registry, champion_of, register_model
@@ -167,10 +170,31 @@ def test_an_alias_that_someone_moves_during_the_comparison_is_not_overwritten(tr
     assert champion(run) == by_hand.id
 
 
-@pytest.mark.parametrize(("at_least", "earned"), [(0.021, True), (0.02, False), (-0.1, False), (None, False)])
-def test_the_bound_decides_and_not_the_difference(at_least, earned):
-    found = Comparison(start=0, end=1, events=99, frauds=20, entities_with_fraud=1, difference=0.3, at_least=at_least)
-    assert verdict(found, PromotionConfig(margin=0.02))[0] is earned
+def test_the_bound_decides_and_a_loss_is_called_a_loss(folder):
+    random = np.random.default_rng(0)
+    label = (random.random(2000) < 0.1).astype(np.int8)
+    strong, weak = (strength * label + random.normal(size=2000) for strength in (2, 1))
+
+    def compared(challenger, champion, *settings):
+        numbers = np.arange(2000)
+        test = Scored(numbers, label, label >= 0, numbers // 5, numbers)
+        test.scores.update(challenger=challenger, champion=champion)
+        return judge(small_config(folder, *settings), Binary("average_precision"), test)
+
+    better = compared(strong, weak)
+    assert better.standing == "better" and "a gain of" in better.reason
+    assert compared(strong, weak, f"promotion.margin={(better.at_least + better.gain) / 2}").standing == "level"
+    worse = compared(weak, strong)
+    assert worse.standing == "worse" and f"a loss of {better.gain:.3f}" in worse.reason and "gain" not in worse.reason
+
+
+def test_fraud_is_promoted_by_the_metric_that_is_chosen(train):
+    decide(train(ON, EARLIER, *BLIND))
+    run = train(ON, "evaluate.metric=roc_auc")
+    test = pd.read_parquet(run.folder / "predictions.parquet")
+    comparison = decide(run).comparison
+    assert comparison.metric == json.loads((run.folder / "metrics.json").read_text())["metric"] == "roc_auc"
+    assert comparison.challenger == pytest.approx(roc_auc_score(test["label"], test["score"]))
 
 
 def test_aliases_are_set_and_rolled_back_by_hand(train, promote):

@@ -9,10 +9,10 @@ from sklearn.metrics import average_precision_score, roc_auc_score
 from support.stages import run_here
 from support.tables import small_config
 from txnflow.training.evaluation.arms import Arms
-from txnflow.training.evaluation.gbdt import gbdt_features
 from txnflow.training.evaluation.results import Details, Metrics
-from txnflow.training.features.prepared import Examples, Sequences
 from txnflow.training.onboarding.simulator import simulate
+from txnflow.training.prediction.anchors import EventInputs
+from txnflow.training.prediction.calibration import probability
 from txnflow.training.store.home import Home
 
 TEST_START, TEST_END = datetime(2025, 4, 1), datetime(2025, 4, 20)
@@ -88,10 +88,11 @@ def test_lightgbm_is_no_worse_on_validation_than_on_the_raw_columns_and_then_lea
 
 def test_saved_arms_give_the_predicted_scores(plain):
     prepared = plain.stages["prepare"].path
-    sequences, arms = Sequences.open(prepared), Arms.load(plain.path / "model")
+    arms = Arms.load(plain.path / "model")
     ids = pd.read_parquet(prepared / "events.parquet").id.astype(int)
     rows = np.flatnonzero(ids.isin(plain.predictions.id))
-    scores = arms.scores(np.zeros(len(rows)), gbdt_features(sequences, Examples.open(prepared), rows))
+    logits = {"gbdt": arms.gbdt.logits(EventInputs.open(prepared).features(rows))}
+    scores = {"gbdt": probability(arms.choices.blends["gbdt"].total(logits))}
     assert np.array_equal(scores["gbdt"], plain.predictions.set_index("id").score_gbdt[ids[rows]])
     assert (arms.shipped, arms.threshold) == (plain.metrics.shipped, plain.metrics.threshold)
 

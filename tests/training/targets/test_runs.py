@@ -53,7 +53,7 @@ def test_the_figures_are_those_of_the_predictions(run):
     for arm, figures in found["churn"]["test"].items():
         both = churn["label"], churn[f"score_{arm}"]
         expected = metrics.roc_auc_score(*both), metrics.average_precision_score(*both), metrics.log_loss(*both)
-        assert tuple(figures.values()) == pytest.approx(expected)
+        assert (figures["roc_auc"], figures["average_precision"], figures["log_loss"]) == pytest.approx(expected)
     for arm, figures in found["spend"]["test"].items():
         both = spend["label"], spend[f"score_{arm}"]
         expected = metrics.mean_absolute_error(*both), metrics.root_mean_squared_error(*both), metrics.r2_score(*both)

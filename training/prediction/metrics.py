@@ -1,6 +1,6 @@
-"""Metrics of one arm's scores, under any weighting of the entities.
+"""Metrics of one model's scores, under any weighting of the entities.
 
-A meter sorts the events once. Called with weights of shape [entities, resamples], it gives every metric for
+A meter sorts the examples once. Called with weights of shape [entities, resamples], it gives every metric for
 every resample through sparse products, which is what makes the bootstrap cheap. Undefined values are NaN.
 """
 
@@ -14,6 +14,7 @@ Measured = dict[str, np.ndarray]
 Meter = Callable[[np.ndarray], Measured]
 """From weights [entities, resamples] to each metric [resamples]."""
 
+NEED_PROBABILITIES = {"log_loss", "brier", "expected_per_fraud"}
 _TINY = 1e-15
 
 
@@ -44,8 +45,8 @@ def ranking_meter(
         precision = caught / np.maximum(caught + wrong, _TINY)
         beaten = negatives - wrong + (ties @ weights) / 2
         result = {
-            "average_precision": _ratio((found * precision).sum(0), positives),
-            "roc_auc": _ratio((found * beaten).sum(0), positives * negatives),
+            "average_precision": ratio((found * precision).sum(0), positives),
+            "roc_auc": ratio((found * beaten).sum(0), positives * negatives),
         }
         stolen = None if money is None else money @ weights
         for rate in false_positive_rates:
@@ -53,7 +54,7 @@ def ranking_meter(
             for name, gains in ("recall", found), ("money", stolen):
                 if gains is not None:
                     total = gains.sum(0) * (negatives > 0)
-                    result[at_rate(name, rate)] = _ratio((gains * affordable).sum(0), total)
+                    result[at_rate(name, rate)] = ratio((gains * affordable).sum(0), total)
         return result
 
     return measure
@@ -63,16 +64,16 @@ def at_rate(name: str, rate: float) -> str:
     return f"{name}_at_fpr_{np.format_float_positional(rate)}"
 
 
-def threshold_meter(label: np.ndarray, score: np.ndarray, entity: np.ndarray, threshold: float) -> Meter:
-    """Precision, recall and the share of events flagged at a threshold."""
-    cells = _by_entity(2 * (label == 1) + (score >= threshold), 4, entity)
+def alert_meter(label: np.ndarray, alerts: np.ndarray, entity: np.ndarray) -> Meter:
+    """Precision, recall and the share of examples that are alerts."""
+    cells = _by_entity(2 * (label == 1) + alerts, 4, entity)
 
     def measure(weights: np.ndarray) -> Measured:
         passed, false, missed, caught = cells @ weights
         return {
-            "precision": _ratio(caught, caught + false),
-            "recall": _ratio(caught, caught + missed),
-            "alert_rate": _ratio(caught + false, passed + false + missed + caught),
+            "precision": ratio(caught, caught + false),
+            "recall": ratio(caught, caught + missed),
+            "alert_rate": ratio(caught + false, passed + false + missed + caught),
         }
 
     return measure
@@ -85,12 +86,11 @@ def cost_meter(spent: np.ndarray, entity: np.ndarray) -> Meter:
 
 def calibration_meter(label: np.ndarray, score: np.ndarray, entity: np.ndarray) -> Meter:
     """The Brier score, and the frauds that the scores promise per fraud that happened."""
-    zero = np.zeros(len(label), np.int8)
-    sums = [_by_entity(zero, 1, entity, None, values) for values in (None, label, score, (score - label) ** 2)]
+    mean_of_terms = mean_meter({"label": label, "score": score, "squared": (score - label) ** 2}, entity)
 
     def measure(weights: np.ndarray) -> Measured:
-        events, frauds, expected, squares = ((table @ weights)[0] for table in sums)
-        return {"brier": _ratio(squares, events), "expected_per_fraud": _ratio(expected, frauds)}
+        means = mean_of_terms(weights)
+        return {"brier": means["squared"], "expected_per_fraud": ratio(means["score"], means["label"])}
 
     return measure
 
@@ -125,51 +125,24 @@ def review_meter(label: np.ndarray, score: np.ndarray, entity: np.ndarray, day: 
             free[who[queue]] -= found
             reviews += reviewed.sum(0)
             finds += found.sum(0)
-        return {f"entity_precision_at_{k}": _ratio(finds, reviews * guilty.any())}
+        return {f"entity_precision_at_{k}": ratio(finds, reviews * guilty.any())}
 
     return measure
 
 
-def target_meter(kind: str, label: np.ndarray, score: np.ndarray, entity: np.ndarray) -> Meter:
-    """The metrics that suit a target's kind."""
-    if kind == "regression":
-        errors, centred = score - label, label - (label.mean() if len(label) else 0)
-        each = {"mae": np.abs(errors), "squares": errors**2, "level": centred, "spread": centred**2}
-    elif kind == "binary":
-        each = {"log_loss": -np.log(np.where(label == 1, score, 1 - score).clip(_TINY))}
-    else:
-        likelihood = score[np.arange(len(label)), label.astype(int)]
-        each = {"accuracy": score.argmax(axis=1) == label, "log_loss": -np.log(likelihood.clip(_TINY))}
-    zero = np.zeros(len(label), np.int8)
-    sums, counts = (
-        {name: _by_entity(zero, 1, entity, None, own) for name, own in each.items()},
-        _by_entity(zero, 1, entity),
-    )
-    ranking = ranking_meter(label, score, entity) if kind == "binary" else None
-
-    def measure(weights: np.ndarray) -> Measured:
-        means = {name: _ratio((table @ weights)[0], (counts @ weights)[0]) for name, table in sums.items()}
-        if kind == "regression":
-            unexplained = _ratio(means["squares"], means["spread"] - means["level"] ** 2)
-            return {"mae": means["mae"], "rmse": np.sqrt(means["squares"]), "r2": 1 - unexplained}
-        return dict(reversed(ranking(weights).items())) | means if ranking else means
-
-    return measure
-
-
-def headline(label: np.ndarray, score: np.ndarray) -> Figures:
-    """Average precision, ROC AUC and log loss, with no intervals."""
-    measured = ranking_meter(label, score, np.zeros(len(label), np.int32))(np.ones((1, 1)))
-    likelihood = np.where(label == 1, score, 1 - score).clip(_TINY)
-    measured["log_loss"] = _ratio(np.array([-np.log(likelihood).sum()]), np.array([len(label)]))
-    return {name: defined(values[0]) for name, values in measured.items()}
+def mean_meter(terms: dict[str, np.ndarray], entity: np.ndarray) -> Meter:
+    """The mean of each term over the examples."""
+    row = np.zeros(len(entity), np.int8)
+    counts = _by_entity(row, 1, entity)
+    sums = {name: _by_entity(row, 1, entity, None, values) for name, values in terms.items()}
+    return lambda weights: {name: ratio((table @ weights)[0], (counts @ weights)[0]) for name, table in sums.items()}
 
 
 def defined(value: float) -> float | None:
     return float(value) if np.isfinite(value) else None
 
 
-def _ratio(above: np.ndarray, below: np.ndarray) -> np.ndarray:
+def ratio(above: np.ndarray, below: np.ndarray) -> np.ndarray:
     return np.divide(above, below, out=np.full(above.shape, np.nan), where=below > 0)
 
 

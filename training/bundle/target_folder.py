@@ -1,0 +1,25 @@
+"""Writing a target's part of a model, which becomes targets/<name>/ in the model's folder."""
+
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+
+from txnflow.training.features.cutoffs import QUESTION, Cutoffs, Question
+from txnflow.training.features.meanings import MEANINGS, TYPICAL_OF, Meanings
+from txnflow.training.features.prepared import JOINS
+from txnflow.training.model.spec import NETWORK, WEIGHTS
+
+
+def complete_target(folder: Path, stages: Mapping[str, Path], is_fresh: bool) -> None:
+    """Add what the target's label and finetune stages made. A fresh model has been fitted on the test's labels too."""
+    question = Question.read(stages["label"] / QUESTION)
+    cutoffs = Cutoffs.open(stages["label"])
+    if is_fresh:
+        question.test_start = int(cutoffs.time.max()) + 1
+    question.write(folder / QUESTION)
+    for name in (NETWORK, WEIGHTS):
+        shutil.copyfile(stages["finetune"] / name, folder / name)
+    if (stages["label"] / JOINS).exists():
+        shutil.copytree(stages["label"] / JOINS, folder / JOINS)
+    train = cutoffs.of_part("train")
+    Meanings.of(question.context, cutoffs.context[train[:: 1 + len(train) // TYPICAL_OF]]).write(folder / MEANINGS)

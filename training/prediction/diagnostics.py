@@ -1,0 +1,83 @@
+"""The data behind a report's charts. Each output type says which of these suit it."""
+
+import numpy as np
+from pydantic import BaseModel
+
+_CALIBRATION_EDGES = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 0.6, 0.9)
+_CURVE_POINTS = 150
+
+
+class Curve(BaseModel):
+    """Points of a precision-recall curve, from the highest score down."""
+
+    alerts: list[int]
+    frauds: list[int]
+    """The positives among those alerts."""
+    money: list[float] | None
+    """The share of the positives' amount that is caught."""
+
+
+class CalibrationBin(BaseModel):
+    events: int
+    frauds: int
+    """The positives among those examples."""
+    mean_score: float
+
+
+class Decile(BaseModel):
+    """A tenth of the test examples by score, with its mean score and mean label."""
+
+    examples: int
+    score: float
+    label: float
+    residuals: tuple[float, float, float]
+    """The quartiles of the label minus the score."""
+
+
+def curve(label: np.ndarray, score: np.ndarray, amount: np.ndarray | None) -> Curve:
+    """Enough points to draw it both against recall and against the logarithm of the alerts."""
+    positive = label == 1
+    if not positive.any():
+        return Curve(alerts=[], frauds=[], money=None)
+    level = np.unique(-score, return_inverse=True)[1]
+    alerts = np.bincount(level).cumsum()
+    caught = np.bincount(level, positive).cumsum().astype(np.int64)
+    by_recall = np.searchsorted(caught, np.linspace(1, caught[-1], _CURVE_POINTS).round())
+    by_alerts = np.searchsorted(alerts, np.geomspace(1, alerts[-1], _CURVE_POINTS).round())
+    points = np.union1d(by_recall, by_alerts)
+    money = None
+    if amount is not None and amount[positive].any():
+        amount_caught = np.bincount(level, positive * amount).cumsum()
+        money = (amount_caught[points] / amount_caught[-1]).round(5).tolist()
+    return Curve(alerts=alerts[points].tolist(), frauds=caught[points].tolist(), money=money)
+
+
+def calibration_bins(label: np.ndarray, score: np.ndarray) -> list[CalibrationBin]:
+    bins = np.searchsorted(_CALIBRATION_EDGES, score)
+    sums = (np.bincount(bins, values) for values in (None, label, score))
+    return [
+        CalibrationBin(events=count, frauds=positives, mean_score=total / count)
+        for count, positives, total in zip(*sums, strict=True)
+        if count
+    ]
+
+
+def deciles(label: np.ndarray, score: np.ndarray) -> list[Decile]:
+    """From the highest scores down."""
+    groups = np.array_split(np.argsort(-score, kind="stable"), 10)
+    return [
+        Decile(
+            examples=len(group),
+            score=score[group].mean(),
+            label=label[group].mean(),
+            residuals=tuple(np.quantile(label[group] - score[group], [0.25, 0.5, 0.75])),
+        )
+        for group in groups
+        if len(group)
+    ]
+
+
+def confusion_matrix(label: np.ndarray, probabilities: np.ndarray) -> list[list[int]]:
+    classes = probabilities.shape[1]
+    cells = np.bincount(label.astype(int) * classes + probabilities.argmax(axis=1), minlength=classes**2)
+    return cells.reshape(classes, classes).tolist()
