@@ -13,7 +13,7 @@ from txnflow.training.errors import ConfigError
 from txnflow.training.store.home import Home
 
 if TYPE_CHECKING:
-    from txnflow.training.scoring.coverage import Summary, TargetSummary
+    from txnflow.training.scoring.summary import Summary
 
 DataArgument = Annotated[str, typer.Argument(metavar="DATA", help="The events: a file, folder or glob.")]
 ModelOption = Annotated[str, typer.Option("--model", metavar="MODEL", help="A RUN, a model's folder, or NAME@ALIAS.")]
@@ -61,7 +61,8 @@ def score(
     top: Annotated[int | None, typer.Option(metavar="K", help="Write a ranked queue of the K highest scores.")] = None,
     by_entity: Annotated[bool, typer.Option("--by-entity", help="In the queue, only each entity's highest.")] = False,
     columns: Annotated[
-        list[str] | None, typer.Option(metavar="NAMES", help="Columns of DATA for the queue, with commas between.")
+        list[str] | None,
+        typer.Option(metavar="NAMES", help="Input columns for the queue, with commas between."),
     ] = None,
     overrides: ReadingOption = None,
     home: HomeOption = None,
@@ -69,24 +70,31 @@ def score(
 ) -> None:
     """Score events for fraud, or entities for a target."""
     from txnflow.cli.attending import Display
-    from txnflow.training.scoring.batch import score_file
-    from txnflow.training.scoring.queue import Wanted
+    from txnflow.training.scoring.batch import write_file
+    from txnflow.training.scoring.request import ScoreRequest
 
     names = [name for given in columns or () for name in next(csv.reader([given], skipinitialspace=True), [])]
+    request = ScoreRequest(
+        data,
+        history=only_one("--history", history),
+        labels=only_one("--labels", labels),
+        since=since,
+        target=target,
+        at=at,
+        entities=entities,
+        reasons=reasons,
+        alerts=alerts,
+        top=top,
+        by_entity=by_entity,
+        columns=names,
+    )
     with Display() as display:
         display.waiting("Loading the model")
-        summary = score_file(
+        summary = write_file(
             Home.find(home),
             model,
-            data,
+            request,
             file,
-            history=only_one("--history", history),
-            labels=only_one("--labels", labels),
-            since=since,
-            target=target,
-            at=at,
-            entities=entities,
-            wanted=Wanted(reasons, alerts, top, by_entity, names),
             overrides=overrides or (),
             on_live=lambda live: display.update("score", live),
         )
@@ -99,12 +107,11 @@ def only_one(option: str, given: list[str] | None) -> str | None:
     return given[0] if given else None
 
 
-def show(summary: "Summary | TargetSummary", thing: str) -> None:
+def show(summary: "Summary", thing: str) -> None:
     for warning in summary.warnings:
         output.warn(warning)
-    output.emit(summary.model_dump())
-    written = getattr(summary, "written", summary.rows)
-    some = f"{written:,} of " * (written != summary.rows)
+    output.emit(summary.as_json())
+    some = "" if summary.written in (None, summary.rows) else f"{summary.written:,} of "
     output.say(f"Wrote {some}{summary.rows:,} {thing}{'s' * (summary.rows != 1)} to {summary.output}")
     if summary.rows:
         output.say_table([], summary.facts())
@@ -131,19 +138,19 @@ def embed(
 ) -> None:
     """Write the backbone's vector for each event or entity."""
     from txnflow.cli.attending import Display
-    from txnflow.training.scoring.batch import embed_file
+    from txnflow.training.scoring.batch import write_file
+    from txnflow.training.scoring.request import ScoreRequest
 
+    last_event_only = per is Per.entity or (per is None and at is not None)
+    request = ScoreRequest(data, only_one("--history", history), since=since, at=at, last_event_only=last_event_only)
     with Display() as display:
         display.waiting("Loading the model")
-        summary = embed_file(
+        summary = write_file(
             Home.find(home),
             model,
-            data,
+            request,
             file,
-            history=only_one("--history", history),
-            since=since,
-            per_entity=per is Per.entity or (per is None and at is not None),
-            at=at,
+            embed=True,
             overrides=overrides or (),
             on_live=lambda live: display.update("embed", live),
         )

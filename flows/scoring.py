@@ -10,7 +10,7 @@ from prefect.runtime import flow_run
 from txnflow.flows.defining import home_flow
 from txnflow.flows.lifecycle import name_flow_run, supervised
 from txnflow.tasks import production
-from txnflow.training.scoring.queue import Wanted
+from txnflow.training.scoring.request import ScoreRequest
 from txnflow.training.store.home import Home
 
 
@@ -31,6 +31,7 @@ def score(
     top: int | None = None,
     by_entity: bool = False,
     columns: list[str] | None = None,
+    overrides: list[str] | None = None,
 ) -> dict[str, Any]:
     """Score a file of events. {today} and {yesterday} in a path or a time become dates, such as 2025-03-31.
 
@@ -49,19 +50,29 @@ def score(
         alerts: Write a ranked queue of the alerts.
         top: Write a ranked queue of so many of the highest scores.
         by_entity: In the queue, only each entity's highest score.
-        columns: Columns of the events to add to the queue.
+        columns: Columns of the events, or of the entities' file, to add to the queue.
+        overrides: Settings as KEY=VALUE that change how files are read, when to alert or where to compute.
     """
     # The day for which it was scheduled, so that a late or a retried run takes the same files.
     day = flow_run.scheduled_start_time.astimezone(UTC).date()
-    data, output = _dated(data, day), _dated(output, day)
     given = {"history": history, "labels": labels, "since": since, "at": at, "entities": entities}
-    options: dict[str, Any] = {name: text and _dated(text, day) for name, text in given.items()}
-    options |= {"target": target, "wanted": Wanted(reasons, alerts, top, by_entity, columns or ())}
+    dated: dict[str, Any] = {name: _dated(text, day) for name, text in given.items() if text is not None}
+    data = _dated(data, day)
+    request = ScoreRequest(
+        data,
+        **dated,
+        target=target,
+        reasons=reasons,
+        alerts=alerts,
+        top=top,
+        by_entity=by_entity,
+        columns=columns or (),
+    )
     name_flow_run(f"{Path(data).name} by {Path(model).name}")
     place = Home.find(home)
     with supervised(place):
-        summary = production.score(place, model, data, Path(output), options)
-    return summary.model_dump(mode="json")
+        summary = production.score(place, model, request, Path(_dated(output, day)), overrides or ())
+    return summary.as_json()
 
 
 @home_flow("txnflow-monitor")

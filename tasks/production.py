@@ -1,7 +1,7 @@
 """The tasks around training: has anything changed, is the new model better, and scoring with it."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -14,7 +14,9 @@ from txnflow.training.pipeline.plan import OnLive, plan_stage
 from txnflow.training.production import monitoring
 from txnflow.training.production.promotion import Decision
 from txnflow.training.production.retraining import inputs_digest, label_files
-from txnflow.training.scoring.coverage import ScoringSummary, TargetSummary
+from txnflow.training.scoring.batch import write_file
+from txnflow.training.scoring.request import ScoreRequest
+from txnflow.training.scoring.summary import Summary
 from txnflow.training.sources.copies import copying_into
 from txnflow.training.store.home import Home
 from txnflow.training.store.job import Live
@@ -48,20 +50,14 @@ def judge(run: Run) -> Decision:
     return run_task("judge", description, work, run.config.runtime.retries)
 
 
-def score(
-    home: Home, model: str, data: str, output: Path, options: Mapping[str, Any]
-) -> ScoringSummary | TargetSummary:
-    """`options` are those of `score_file`."""
-
-    def work() -> ScoringSummary | TargetSummary:
-        from txnflow.training.scoring.batch import score_file
-
+def score(home: Home, model: str, request: ScoreRequest, output: Path, overrides: Sequence[str]) -> Summary:
+    def work() -> Summary:
         summary = _in_this_process(
-            "score", lambda on_live: score_file(home, model, data, output, on_live=on_live, **options)
+            "score", lambda on_live: write_file(home, model, request, output, overrides=overrides, on_live=on_live)
         )
-        what = "entities" if isinstance(summary, TargetSummary) else "events"
         _warn_all(summary.warnings)
-        publish_markdown(Path(model).name, "scores", f"{summary.rows:,} {what} were scored.", summary.markdown())
+        description = f"{summary.rows:,} {summary.noun} were scored."
+        publish_markdown(Path(model).name, "scores", description, summary.markdown())
         return summary
 
     return run_task("score", "Write a score for each event or entity.", work, RuntimeConfig().retries)

@@ -7,11 +7,8 @@ from typing import TYPE_CHECKING
 
 from txnflow.training.cluster.executors import Executor
 from txnflow.training.config.root import RuntimeConfig
-from txnflow.training.errors import ConfigError
 
 if TYPE_CHECKING:
-    import torch
-
     from txnflow.training.model.networks import Network
 
 
@@ -24,18 +21,6 @@ def load_quietly(folder: Path) -> "Network":
     set_threads(None)
     with torch.random.fork_rng(devices=[]):  # building it draws weights, which must not disturb the caller
         return load_network(folder)
-
-
-def device_of(runtime: RuntimeConfig) -> "torch.device":
-    """Unlike training's set-up, this leaves alone all that the caller has not asked to change."""
-    import torch
-
-    from txnflow.training.engine.devices import set_threads
-
-    set_threads(runtime.threads)
-    if runtime.device == "cuda" and not torch.cuda.is_available():
-        raise ConfigError("runtime.device is cuda, and torch finds no GPU. Leave the setting out.")
-    return torch.device("cuda" if runtime.device != "cpu" and torch.cuda.is_available() else "cpu")
 
 
 @contextmanager
@@ -53,7 +38,9 @@ def network_tasks(
         return
     import torch
 
-    if device_of(runtime).type == "cuda":
+    from txnflow.training.engine.devices import scoring_device
+
+    if scoring_device(runtime).type == "cuda":
         yield Executor(1, tasks.memory_bytes), runtime
         return
     threads = torch.get_num_threads()

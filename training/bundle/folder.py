@@ -27,32 +27,30 @@ import numpy as np
 from safetensors.numpy import load_file
 
 from txnflow.training.bundle.card import MODEL_CARD, TESTED, Tested, as_markdown, model_card
-from txnflow.training.bundle.computing import device_of, load_quietly
+from txnflow.training.bundle.computing import load_quietly
 from txnflow.training.bundle.drift import PROFILE, Profile
-from txnflow.training.bundle.targets import StoredTarget
+from txnflow.training.bundle.tasks import StoredTask
 from txnflow.training.config import Config
 from txnflow.training.config.added import completed, stable_dump
 from txnflow.training.config.addresses import is_address
 from txnflow.training.config.loading import parse_config
-from txnflow.training.config.root import RuntimeConfig
-from txnflow.training.errors import ConfigError, DamagedError, MismatchError, did_you_mean
-from txnflow.training.evaluation.policy import Policy
+from txnflow.training.errors import ConfigError, DamagedError, MismatchError, argument, did_you_mean, override_argument
 from txnflow.training.features import prepared
 from txnflow.training.features.attributes import ATTRIBUTES, Attributes
 from txnflow.training.features.meanings import MEANINGS, TYPICAL_OF, Meanings, column_names
 from txnflow.training.features.periods import Periods
-from txnflow.training.features.prepared import JOINS, TOKENIZER, Examples, Sequences, places_between
+from txnflow.training.features.prepared import JOINS, TOKENIZER, Sequences, places_between
 from txnflow.training.features.standing import CONTEXT, ContextPlan
 from txnflow.training.features.tokenizer import Tokenizer
 from txnflow.training.features.usual import USUAL, Usual
 from txnflow.training.model.spec import NETWORK, WEIGHTS, NetworkSpec, fingerprints
+from txnflow.training.prediction.anchors import EventInputs
 from txnflow.training.store.files import Document, digest, replacing_folder, write_text
 from txnflow.training.store.graph import MODEL, TARGETS
 from txnflow.training.store.manifest import Manifest, Parent, files_under, read_manifest, seal, verify
 from txnflow.training.store.progress import PROGRESS, SUMMARY
 
 if TYPE_CHECKING:
-    from txnflow.training.evaluation.arms import Arms
     from txnflow.training.model.networks import Network
 
 BACKBONE = "backbone"
@@ -81,7 +79,8 @@ def copy_backbone(source: Path, target: Path) -> None:
 
 def complete_model(folder: Path, config: Config, stages: Mapping[str, Path], key: str) -> None:
     """Add to a folder, which may hold the arms, what the earlier `stages` made; then seal it."""
-    tokenizer, sequences = Tokenizer.read(stages["prepare"] / TOKENIZER), Sequences.open(stages["prepare"])
+    tokenizer = Tokenizer.read(stages["prepare"] / TOKENIZER)
+    sequences = Sequences.open(stages["prepare"])
     tokenizer.write(folder / TOKENIZER)
     card = ModelCard.of(config, stages["prepare"], stages.get("pretrain"))
     card.write(folder / CARD)
@@ -108,28 +107,29 @@ def reseal_model(folder: Path, config: Config, stages: Mapping[str, Path], key: 
 
 
 def _seal(folder: Path, manifest: Manifest, config: Config, stages: Mapping[str, Path], measured: Path | None) -> None:
-    made = (Parent(stage=each.stage, key=each.key, step=each.step) for each in map(read_manifest, stages.values()))
+    made = (Parent(stage=stage.stage, key=stage.key, step=stage.step) for stage in map(read_manifest, stages.values()))
     parents = manifest.parents + [parent for parent in made if parent not in manifest.parents]
     if measured:
         Tested.of(measured, stages["prepare"], Profile.read(folder / PROFILE)).write(folder / TESTED)
     # The targets are in no key of fraud's.
-    own = config.model_copy(update={"targets": {}})
-    write_text(folder / MODEL_CARD, as_markdown(model_card(own, stages["prepare"], measured, parents)))
+    fraud_config = config.model_copy(update={"targets": {}})
+    write_text(folder / MODEL_CARD, as_markdown(model_card(fraud_config, stages["prepare"], measured, parents)))
     seal(folder, manifest.model_copy(update={"parents": parents}), files_under(folder))
 
 
 def _explain_features(tokenizer: Tokenizer, card: "ModelCard", prepare: Path) -> Meanings:
-    from txnflow.training.evaluation.gbdt import gbdt_features
-
-    examples = Examples.open(prepare)
+    inputs = EventInputs.open(prepare)
+    examples = inputs.examples
     train = examples.between(*card.periods.bounds("train"))
     genuine = train[examples.target[train] != 1]
-    sample = gbdt_features(Sequences.open(prepare), examples, genuine[:: 1 + len(genuine) // TYPICAL_OF])
+    sample = inputs.features(genuine[:: 1 + len(genuine) // TYPICAL_OF])
     return Meanings.of(column_names(tokenizer, card.context), sample, tokenizer)
 
 
-def assemble_model(path: Path, config: Config, shared: Mapping[str, Path], evaluated: Mapping[str, Path]) -> None:
-    """One model from prepare and pretrain, and the evaluate stage of each target and, under "", of fraud."""
+def assemble_model(
+    path: Path, config: Config, shared: Mapping[str, Path], evaluated: Mapping[str | None, Path]
+) -> None:
+    """One model from prepare and pretrain, and the evaluate stage of each target and, under None, of fraud."""
     parents = [Parent(stage=made.stage, key=made.key) for made in map(read_manifest, evaluated.values())]
     joins = [join.path for join in config.data.joins]
     key = digest([[folder.name for folder in shared.values()], sorted(parent.key for parent in parents), joins])[:20]
@@ -137,15 +137,15 @@ def assemble_model(path: Path, config: Config, shared: Mapping[str, Path], evalu
         if verify(path).key == key:
             return
     with replacing_folder(path) as draft:
-        if "" in evaluated:
-            shutil.copytree(evaluated[""] / MODEL, draft, dirs_exist_ok=True)
+        if None in evaluated:
+            shutil.copytree(evaluated[None] / MODEL, draft, dirs_exist_ok=True)
         else:
             complete_model(draft, config, shared, key)
         for name in filter(None, evaluated):
             shutil.copytree(evaluated[name] / MODEL, draft / TARGETS / name)
         base = read_manifest(draft)
         lineage = base.parents + sorted(parents, key=lambda parent: parent.stage)
-        write_text(draft / MODEL_CARD, as_markdown(model_card(config, shared["prepare"], evaluated.get(""), lineage)))
+        write_text(draft / MODEL_CARD, as_markdown(model_card(config, shared["prepare"], evaluated.get(None), lineage)))
         seal(draft, base.model_copy(update={"key": key, "parents": lineage}), files_under(draft))
 
 
@@ -198,24 +198,41 @@ class ModelCard(Document):
 
     def config(self, overrides: Sequence[str] = ()) -> Config:
         """The model's settings, with paths that name nothing. `overrides` may only change how files are read."""
-        keys = [override.partition("=")[0].strip() for override in overrides]
-        for override, key in zip(overrides, keys, strict=True):
-            section, name, *_ = (*key.split("."), "")
-            is_allowed = name in {"data": _READING, "runtime": _RUNTIME, "evaluate": _POLICY}.get(
-                section, ()
-            ) and not key.endswith(".path")
-            if not (is_allowed or re.fullmatch(r"data\.joins\.\d+\.(path|time_format)", key)):
-                raise ConfigError(
-                    f"--set {override}: a trained model can only be told how to read files, when to alert and "
-                    f"where to compute. Set data.{{{','.join(_READING)},joins.N.path}}, "
-                    f"evaluate.{{{','.join(_POLICY)}}} or runtime.{{{','.join(_RUNTIME)}}}."
-                )
+        for override in overrides:
+            _check_override(override)
         data = self.settings["data"] | {"path": "DATA"}
         if data["label_file"]:
             data["label_file"] = data["label_file"] | {"path": "LABELS"}
-        elif any(key.startswith("data.label_file.") for key in keys):
+        elif any(_key_of(override).startswith("data.label_file.") for override in overrides):
             overrides = [*overrides, "data.label_file.path=LABELS"]
+        thresholds = [override for override in overrides if _key_of(override) == "evaluate.threshold"]
+        if data["label"] or data["label_file"] or not thresholds:
+            return self._parse(data, overrides)
+        # A config takes a threshold only beside fraud labels, but in scoring a binary target takes it too.
+        config = self._parse(data, [override for override in overrides if override not in thresholds])
+        evaluate = self._parse(data | {"label": "THE LABEL"}, thresholds).evaluate
+        return config.model_copy(update={"evaluate": evaluate})
+
+    def _parse(self, data: dict[str, Any], overrides: Sequence[str]) -> Config:
         return parse_config(completed(Config, self.settings | {"data": data}), overrides, origin="the model's settings")
+
+
+def _key_of(override: str) -> str:
+    return override.partition("=")[0].strip()
+
+
+def _check_override(override: str) -> None:
+    key = _key_of(override)
+    section, name, *_ = (*key.split("."), "")
+    allowed = {"data": _READING, "runtime": _RUNTIME, "evaluate": _POLICY}
+    if name in allowed.get(section, ()) and not key.endswith(".path"):
+        return
+    if not re.fullmatch(r"data\.joins\.\d+\.(path|time_format)", key):
+        raise ConfigError(
+            f"{override_argument(override)}: a trained model can only be told how to read files, when to alert and "
+            f"where to compute. Set data.{{{','.join(_READING)},joins.N.path}}, "
+            f"evaluate.{{{','.join(_POLICY)}}} or runtime.{{{','.join(_RUNTIME)}}}."
+        )
 
 
 def target_names(manifest: Manifest) -> list[str]:
@@ -223,7 +240,7 @@ def target_names(manifest: Manifest) -> list[str]:
 
 
 class StoredModel:
-    """A model's folder, opened. Its parts load when first needed: a boosted arm scores without torch."""
+    """A model's folder, opened. Networks load when they are first needed."""
 
     def __init__(self, folder: Path) -> None:
         try:
@@ -242,54 +259,51 @@ class StoredModel:
         self.attributes = Attributes.of(folder)
         self.tested = Tested.read(folder / TESTED) if TESTED in self.manifest.files else None
         self.context_plan = ContextPlan.of(folder)
-        self.can_score = WEIGHTS in self.manifest.files
-        """Whether it has fraud's arms."""
-        self.targets = {name: StoredTarget(folder / TARGETS / name) for name in target_names(self.manifest)}
         self.is_pretrained = f"{BACKBONE}/{WEIGHTS}" in self.manifest.files
+        self.targets = {
+            name: StoredTask(folder / TARGETS / name, Meanings.read(folder / TARGETS / name / MEANINGS))
+            for name in target_names(self.manifest)
+        }
+        self.tasks: dict[str | None, StoredTask] = {}
+        """Fraud under None, if the model had fraud labels, and then each of `targets`."""
+        if WEIGHTS in self.manifest.files:
+            self.tasks[None] = StoredTask(folder, self._fraud_meanings())
+        self.tasks.update(self.targets.items())
 
-    @cached_property
-    def arms(self) -> "Arms":
-        if self.targets and not self.can_score:
-            raise ConfigError(
-                f"The model has no fraud labels. Name one of its targets: --target {'|'.join(self.targets)}"
-            )
-        if not self.can_score:
-            raise ConfigError(
-                f"{self.folder} holds only a pretrained backbone: its run had no labels, or ended before evaluate. "
-                "Use it with txnflow embed or pretrain.from; to score, train a model with labels."
-            )
-        from txnflow.training.evaluation.arms import Arms
-
-        return Arms.load(self.folder)
-
-    @cached_property
-    def meanings(self) -> Meanings:
+    def _fraud_meanings(self) -> Meanings:
         """A model from before features.json still has its fields' frequencies, and in its head its context's means."""
         if MEANINGS in self.manifest.files:
             return Meanings.read(self.folder / MEANINGS)
-        fields = [0.0] * len(self.tokenizer.numbers)
-        fields += [1.0 + np.argmax(self.profile.counts[each.name][1:]) for each in self.tokenizer.fields[len(fields) :]]
+        numbers = len(self.tokenizer.numbers)
+        commonest = [1.0 + np.argmax(self.profile.counts[field.name][1:]) for field in self.tokenizer.fields[numbers:]]
+        fields = [0.0] * numbers + commonest
         typical = np.concatenate([fields, fields, load_file(self.folder / WEIGHTS)["head.centre"]])
         return Meanings.of(column_names(self.tokenizer, self.card.context), typical[None], self.tokenizer)
 
-    def policy(self, config: Config) -> Policy:
-        """Its own, unless `config` was told another for this use."""
-        settings, own = config.evaluate, self.arms.choices.policy(self.arms.shipped)
-        return Policy(settings.threshold or own.threshold, settings.costs) if settings.left_to_decide else own
-
-    def target(self, name: str) -> StoredTarget:
-        if name not in self.targets:
+    def task(self, target: str | None) -> StoredTask:
+        """The task that a user means. Without a name it is fraud, or the only task that the model has."""
+        if target is None:
+            return next(iter(self.tasks.values())) if len(self.tasks) == 1 else self.fraud()
+        if target not in self.targets:
             has = f"Its targets are {', '.join(self.targets)}." if self.targets else "Add it under targets, and train."
-            raise ConfigError(f'The model has no target "{name}".{did_you_mean(name, self.targets)} {has}')
-        return self.targets[name]
+            raise ConfigError(f'The model has no target "{target}".{did_you_mean(target, self.targets)} {has}')
+        return self.targets[target]
 
-    def asked_about(self, target: str | None) -> str | None:
-        """None for fraud. A model that has nothing but one target needs no name."""
-        return next(iter(self.targets)) if target is None and len(self.targets) == 1 and not self.can_score else target
+    def fraud(self) -> StoredTask:
+        if None in self.tasks:
+            return self.tasks[None]
+        if self.targets:
+            choice = argument("target", "|".join(self.targets))
+            raise ConfigError(f"The model has no fraud labels. Name one of its targets: {choice}")
+        raise ConfigError(
+            f"{self.folder} holds only a pretrained backbone: its run had no labels, or ended before evaluate. "
+            "Use it with txnflow embed or pretrain.from; to score, train a model with labels."
+        )
 
     def with_side_tables(self, config: Config, folder: Path) -> tuple[Config, list[str]]:
         """Where a side table is no longer at its place, the copy in `folder` stands in, with a warning."""
-        joins, warnings = list(config.data.joins), []
+        joins = list(config.data.joins)
+        warnings = []
         for number, (join, trained) in enumerate(zip(joins, self.card.settings["data"].get("joins", []), strict=False)):
             is_there = is_address(join.path) or Path(join.path).exists() or glob.glob(join.path, recursive=True)  # noqa: PTH207
             if join.path == trained["path"] and not is_there:
@@ -297,53 +311,22 @@ class StoredModel:
                 joins[number] = join.model_copy(update={"path": copy, "time_format": None})
                 warnings.append(
                     f"{join.path} is not there, so that side table is taken as it was in training. "
-                    f"To give today's: --set data.joins.{number}.path=FILE"
+                    f"To give today's: {override_argument(f'data.joins.{number}.path=FILE')}"
                 )
         return config.model_copy(update={"data": config.data.model_copy(update={"joins": joins})}), warnings
-
-    @cached_property
-    def network(self) -> "Network":
-        return load_quietly(self.folder)
 
     @cached_property
     def backbone(self) -> "Network":
         """The pretrained one, whose vectors know no label and stay the same while it is pinned."""
         if self.is_pretrained:
             return load_quietly(self.folder / BACKBONE)
-        return self.network if self.can_score else next(iter(self.targets.values())).network
-
-    def loaded(self) -> "Network | None":
-        """Read what the shipped arm needs, and give its network if it has one."""
-        inputs = self.arms.choices.blends[self.arms.shipped].weights
-        _ = "gbdt" in inputs and self.arms.gbdt.booster
-        return self.network if "finetuned" in inputs else None
+        return next(iter(self.tasks.values())).network
 
     def check_context(self, names: list[str], trained: list[str] | None = None) -> None:
         """Refuse to feed the model other context features than it was trained on."""
-        for theirs, ours in zip_longest(trained or self.card.context, names, fillvalue="nothing"):
-            if theirs != ours:
+        for stored, computed in zip_longest(trained or self.card.context, names, fillvalue="nothing"):
+            if stored != computed:
                 raise MismatchError(
-                    f'The model in {self.folder} reads the context "{theirs}" where this txnflow computes "{ours}". '
+                    f'The model in {self.folder} reads the context "{stored}" where this txnflow has "{computed}". '
                     f"Score with txnflow {self.manifest.version}, which trained it, or train it again."
                 )
-
-    def scores(
-        self, sequences: Sequences, examples: Examples, chosen: np.ndarray, runtime: RuntimeConfig
-    ) -> np.ndarray:
-        """The shipped arm's probability for each of the chosen examples, which are sorted."""
-        blend, logits = self.arms.choices.blends[self.arms.shipped], {}
-        if "gbdt" in blend.weights:
-            from txnflow.training.evaluation.gbdt import gbdt_features
-
-            logits["gbdt"] = self.arms.gbdt.logits(gbdt_features(sequences, examples, chosen), runtime.threads)
-        if "finetuned" in blend.weights:
-            from txnflow.training.engine.inference import score_examples
-
-            found = score_examples(self.network, sequences, examples, chosen, device_of(runtime))
-            logits["finetuned"] = found.astype(np.float64)
-        return blend.probabilities(logits)
-
-    def vectors(self, sequences: Sequences, rows: np.ndarray, runtime: RuntimeConfig) -> np.ndarray:
-        from txnflow.training.engine.inference import embed_rows
-
-        return embed_rows(self.backbone, sequences, rows, device_of(runtime))

@@ -12,10 +12,8 @@ from typing import Any
 import lightgbm as lgb
 import numpy as np
 
-from txnflow.training.features.prepared import Examples, Sequences
 from txnflow.training.features.sampling import stratified_weights
 from txnflow.training.features.tokenizer import Tokenizer
-from txnflow.training.prediction.anchors import EventInputs
 
 # On macOS torch and LightGBM each bring an OpenMP runtime, and in one process the worker threads of either may crash.
 # On one thread neither starts any. This cap also holds where LightGBM takes no `num_threads`, as in reading a model.
@@ -60,10 +58,6 @@ class Boosted:
         gains = self.booster.feature_importance("gain")
         columns = np.argsort(-gains, kind="stable")[:_LISTED_FEATURES]
         return {names[column]: float(gains[column] / gains.sum()) for column in columns if gains[column] > 0}
-
-
-def gbdt_features(sequences: Sequences, examples: Examples, chosen: np.ndarray) -> np.ndarray:
-    return EventInputs(sequences, examples).features(chosen)
 
 
 def category_columns(tokenizer: Tokenizer) -> list[int]:

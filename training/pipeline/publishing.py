@@ -19,7 +19,7 @@ def publish(run: Run, node: Node, folder: Path, nodes_to_run: list[Node]) -> Non
         if name in (MODEL, METRICS) and run.config.targets:
             evaluated = measured_by(outputs)
             if name == MODEL:
-                assemble_model(target, run.config, shared, {task or "": folder for task, folder in evaluated.items()})
+                assemble_model(target, run.config, shared, evaluated)
             else:
                 _merge_metrics(target, evaluated)
         elif name == MODEL:

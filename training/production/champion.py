@@ -17,12 +17,10 @@ from txnflow.training.evaluation.cutoff_dataset import CutoffDataset
 from txnflow.training.evaluation.dataset import Dataset, Scored
 from txnflow.training.evaluation.event_dataset import EventDataset
 from txnflow.training.evaluation.events import read_rows
-from txnflow.training.evaluation.measuring import score_array
 from txnflow.training.features.cutoffs import EXAMPLES, Question
 from txnflow.training.features.periods import microseconds, show_time
-from txnflow.training.scoring.gathering import Request
+from txnflow.training.scoring.request import ExactTime, ScoreRequest
 from txnflow.training.scoring.running import SCORE, run_model
-from txnflow.training.scoring.targets import answer
 from txnflow.training.sources.examples import own_columns
 from txnflow.training.sources.source import Files, InMemory, sources_of
 from txnflow.training.store.job import Watcher
@@ -65,13 +63,14 @@ def _score_events(dataset: EventDataset, test: Scored, champion: StoredModel, wa
     end = max(start, min(dataset.periods.test_end, summary.as_of - microseconds(config.data.label_delay)))
 
     sources = sources_of(config.data)
-    request = Request(sources["data"], labels=sources.get("labels"), since=start)
-    with run_model(champion, _champion_config(config, champion), request, SCORE, watcher) as results:
+    request = ScoreRequest(sources["data"], labels=sources.get("labels"), since=ExactTime(start))
+    with run_model(champion, _champion_config(config, champion), request, watcher) as results:
         scores = results.reader("id", "time").read_all()
+        drift = measure_drift(champion.tokenizer, champion.profile, results.profile)
     warnings = [f"In the data of the comparison: {warning}" for warning in summary.warnings]
-    if results.found.rows:
+    if results.examples.count:
         warnings += [f"Scoring the champion: {text}" for text in results.warnings if text not in summary.warnings]
-    if results.found.source.checksums["data"] != summary.sources["data"]:
+    if results.examples.gathered.source.checksums["data"] != summary.sources["data"]:
         warnings.append("The source has changed since the challenger read it. Only events in both are compared.")
 
     ids = read_rows(dataset.folder, test.numbers, ["id"])["id"].cast(pa.string())
@@ -83,7 +82,7 @@ def _score_events(dataset: EventDataset, test: Scored, champion: StoredModel, wa
         is_compared=np.isin(np.arange(len(test)), paired["place"].to_numpy()),
         scores=paired[SCORE].to_numpy(),
         warnings=warnings,
-        drift=measure_drift(champion.tokenizer, champion.profile, results.profile),
+        drift=drift,
         period=(show_time(start, config.data.time_unit), show_time(end, config.data.time_unit)),
     )
 
@@ -93,7 +92,7 @@ def _score_cutoffs(
 ) -> ChampionScores | None:
     config = dataset.config
     question = dataset.question
-    champions_question = champion.target(question.name).question
+    champions_question = champion.task(question.name).question
     if _definition(question) != _definition(champions_question):
         return None
     is_new = np.ones(len(test), bool)
@@ -104,10 +103,11 @@ def _score_cutoffs(
 
     rows = pq.read_table(dataset.folder / EXAMPLES).take(test.numbers[is_new])
     entities = InMemory("the test examples", _as_entities_file(config, question, champions_question, rows))
-    request = Request(Files.of(config.data))
-    answered = answer(champion, _champion_config(config, champion), question.name, request, entities, watcher)
-    warnings = [f"Scoring the champion's {question.name}: {warning}" for warning in answered.warnings]
-    return ChampionScores(is_new, score_array(answered.table[SCORE]), warnings)
+    request = ScoreRequest(Files.of(config.data), target=question.name, entities=entities)
+    with run_model(champion, _champion_config(config, champion), request, watcher) as results:
+        scores = np.array(results.values)
+    warnings = [f"Scoring the champion's {question.name}: {warning}" for warning in results.warnings]
+    return ChampionScores(is_new, scores, warnings)
 
 
 def _definition(question: Question) -> tuple[object, ...]:

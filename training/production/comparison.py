@@ -61,7 +61,7 @@ def compare(
     config = run.config
     if task not in config.tasks:
         return Comparison(standing="dropped", reason="The challenger does not predict this."), None
-    if not (task in champion.targets if task else champion.can_score):
+    if task not in champion.tasks:
         return Comparison(standing="new", reason="The champion does not predict this."), None
     folders = run.outputs()
     stages = {stage: folders[name] for stage in ("prepare", "label") if (name := node_name(stage, task)) in folders}

@@ -15,9 +15,9 @@ from txnflow.training.errors import ConfigError
 from txnflow.training.features.periods import DAY, SECOND, microseconds, show_day
 from txnflow.training.features.prepared import Examples, Sequences
 from txnflow.training.report.wording import count, percent
-from txnflow.training.scoring.batch import check_output
-from txnflow.training.scoring.gathering import Request, Since
-from txnflow.training.scoring.running import SCORE, Results, run_model
+from txnflow.training.scoring.request import ScoreRequest, TimeArgument, parse_time
+from txnflow.training.scoring.running import Results, run_model
+from txnflow.training.scoring.writing import check_output
 from txnflow.training.store.home import Home
 from txnflow.training.store.job import Live, LiveWatcher
 from txnflow.training.tracking.locating import locate_model
@@ -66,20 +66,22 @@ def monitor(
     *,
     history: str | None = None,
     labels: str | None = None,
-    since: Since | None = None,
-    as_of: Since | None = None,
+    since: TimeArgument | None = None,
+    as_of: TimeArgument | None = None,
     overrides: Sequence[str] = (),
     on_live: Callable[[Live], None] | None = None,
 ) -> Monitoring:
     """`as_of` is when the labels were extracted, by default now."""
     check_output(output, data, history, labels, suffixes=(".html", ".htm"))
     stored = StoredModel(locate_model(home, model))
-    if not stored.can_score:
+    if None not in stored.tasks:
         raise ConfigError(f"{model} has no fraud labels, and monitor is for fraud. Give a model that has.")
     config, tested = stored.card.config(overrides), stored.tested
-    request, unit = Request.of(config.data, data, history, labels, since), config.data.time_unit
-    now = Request.of(config.data, data, at=as_of).at or round(time.time() * SECOND)
-    with run_model(stored, config, request, SCORE, LiveWatcher(None, on_live)) as results:
+    request, unit = ScoreRequest(data, history, labels, since), config.data.time_unit
+    now = parse_time("as_of", as_of, config.data) or round(time.time() * SECOND)
+    with run_model(stored, config, request, LiveWatcher(None, on_live)) as results:
+        policy = results.policy
+        assert policy
         period = _Period(results, now - microseconds(config.data.label_delay))
         drift = measure_drift(stored.tokenizer, stored.profile, results.profile)
         findings, notes = list(results.doubts), [each for each in results.warnings if each not in results.doubts]
@@ -111,7 +113,7 @@ def monitor(
         output=output.absolute(),
         model=model,
         model_key=stored.manifest.key,
-        policy=stored.policy(config).describe(),
+        policy=policy.describe(),
         total=total,
         days=days,
         test=test,
@@ -126,7 +128,8 @@ def monitor(
 
 class _Period:
     def __init__(self, results: Results, ripe_until: int) -> None:
-        rows, self.score, self.alert = results.rows(), np.array(results.values), results.alerts
+        assert results.alerts is not None
+        rows, self.score, self.alert = results.numbers, np.array(results.values), results.alerts
         self.entity = self.label = self.day = days = rows
         if len(rows):
             sequences, label = Sequences.open(results.folder), Examples.open(results.folder).label[rows]

@@ -11,7 +11,7 @@ from txnflow.training.errors import ConfigError, DataError, MismatchError
 from txnflow.training.production.comparison import Comparison, EventComparison, compare
 from txnflow.training.report.page import render
 from txnflow.training.report.wording import add_section, number, percent, signed
-from txnflow.training.scoring.coverage import markdown_table
+from txnflow.training.scoring.summary import markdown_table
 from txnflow.training.store.files import Document, write_text
 from txnflow.training.store.job import Live, LiveWatcher, Watcher
 from txnflow.training.store.runs import Run
@@ -151,9 +151,8 @@ def _judge(run: Run, registry: Registry, challenger: Version, champion: Version 
 
 def _compare_tasks(decision: Decision, run: Run, champion: StoredModel, watcher: Watcher) -> None:
     """The challenger qualifies if it is better or new on one task, is worse on none, and drops none."""
-    champions_tasks = [None, *champion.targets] if champion.can_score else [*champion.targets]
     comparisons = {}
-    for task in dict.fromkeys([*run.config.tasks, *champions_tasks]):
+    for task in dict.fromkeys([*run.config.tasks, *champion.tasks]):
         comparison, scored = compare(run, task, champion, watcher)
         comparisons[task or _FRAUD] = comparison
         if task:

@@ -6,16 +6,16 @@ from collections.abc import Mapping, Sequence, Sized
 from itertools import chain
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 
 from txnflow.training.bundle.folder import StoredModel
 from txnflow.training.config import Config
 from txnflow.training.errors import ConfigError
-from txnflow.training.scoring.gathering import Request, Since
-from txnflow.training.scoring.queue import Wanted, fraud_output
-from txnflow.training.scoring.running import EMBEDDING, SCORE, run_model
-from txnflow.training.scoring.targets import answer, refuse_for_fraud
-from txnflow.training.sources.source import Files, InMemory
+from txnflow.training.scoring.queue import embedding_rows, output_rows
+from txnflow.training.scoring.request import ScoreRequest, TimeArgument
+from txnflow.training.scoring.running import run_backbone, run_model
+from txnflow.training.sources.source import InMemory
 from txnflow.training.store.home import Home
 from txnflow.training.store.job import Watcher
 from txnflow.training.tracking.locating import locate_version
@@ -43,18 +43,21 @@ class Model:
     """A trained model. Get one from `load_model`."""
 
     def __init__(self, stored: StoredModel, config: Config, version: str = "") -> None:
-        self._stored, self._version = stored, version or stored.manifest.key
+        self._stored = stored
+        self._version = version or stored.manifest.key
         self.config = config
         """How it reads a table: `config.data` names the columns."""
         self.key = stored.manifest.key
         """The key of the stage that made it."""
-        self.shipped = stored.arms.shipped if stored.can_score else None
-        """The arm that scores. None if it has no fraud labels."""
-        self.threshold = stored.policy(config).threshold if stored.can_score else None
+        fraud = stored.tasks.get(None)
+        policy = fraud.policy(config) if fraud else None
+        self.shipped = fraud.arms.shipped if fraud else None
+        """The candidate model that scores fraud. None if it has no fraud labels."""
+        self.threshold = policy.threshold if policy else None
         """An event is an alert when its score is at least this, unless the model has costs."""
         self.targets = {
-            name: TargetInfo(each.question.kind, each.question.classes, each.arms.shipped)
-            for name, each in stored.targets.items()
+            name: TargetInfo(task.output.kind, task.output.classes, task.arms.shipped)
+            for name, task in stored.targets.items()
         }
 
     def __repr__(self) -> str:
@@ -66,9 +69,9 @@ class Model:
         *,
         history: Events = None,
         labels: Events = None,
-        since: Since | None = None,
+        since: TimeArgument | None = None,
         target: str | None = None,
-        at: Since | None = None,
+        at: TimeArgument | None = None,
         entities: Events = None,
         reasons: int | None = None,
         alerts: bool = False,
@@ -80,36 +83,45 @@ class Model:
 
         `reasons` adds `alert` and `reasons`. Any of the last four makes it a ranked queue.
         """
-        wanted = Wanted(reasons, alerts, top, by_entity, [columns] if isinstance(columns, str) else columns)
-        request = self._request(data, history, labels, since, False, at)
-        if (target := self._stored.asked_about(target)) is None:
-            refuse_for_fraud(self._stored, at, entities)
-            with run_model(self._stored, self.config, request, SCORE, Watcher()) as results:
-                table = fraud_output(results, self._stored, self.config, request, wanted, self._version).read_all()
-            return _warning_of(table, results.warnings)
-        listed = None if entities is None else as_source("entities", entities)
-        source = Files(listed) if isinstance(listed, str) else listed
-        found = answer(self._stored, self.config, target, request, source, Watcher(), wanted)
-        return _warning_of(found.table, found.warnings)
+        request = ScoreRequest(
+            **_as_sources(data, history=history, labels=labels, entities=entities),
+            since=since,
+            target=target,
+            at=at,
+            reasons=reasons,
+            alerts=alerts,
+            top=top,
+            by_entity=by_entity,
+            columns=[columns] if isinstance(columns, str) else columns,
+        )
+        with run_model(self._stored, self.config, request, Watcher()) as results:
+            return _warning_of(output_rows(results, request, self._version).read_all(), results.warnings)
 
     def features(
-        self, data: Events, *, history: Events = None, labels: Events = None, since: Since | None = None
+        self, data: Events, *, history: Events = None, labels: Events = None, since: TimeArgument | None = None
     ) -> pa.Table:
-        """`id`, and what fraud's arms read of each row. A field's metadata has its `meaning`."""
-        from txnflow.training.scoring.explaining import feature_table
-
-        request = self._request(data, history, labels, since, False, None)
-        with run_model(self._stored, self.config, request, SCORE, Watcher()) as results:
-            return _warning_of(feature_table(self._stored, results), results.warnings)
+        """`id`, and the features that fraud's models read of each row. A field's metadata has its `meaning`."""
+        task = self._stored.fraud()
+        features = task.meanings.features
+        request = ScoreRequest(**_as_sources(data, history=history, labels=labels), since=since)
+        with run_model(self._stored, self.config, request, Watcher()) as results:
+            table = results.keys("id")
+            values = np.zeros((0, len(features)))
+            if len(table):
+                values = task.anchor.open(results.folder).features(results.numbers)
+        for feature, column in zip(features, values.T, strict=True):
+            field = pa.field(feature.name, pa.float32(), metadata={"meaning": feature.meaning})
+            table = table.append_column(field, pa.array(column, pa.float32(), from_pandas=True))
+        return _warning_of(table, results.warnings)
 
     def embed(
         self,
         data: Events,
         *,
         history: Events = None,
-        since: Since | None = None,
+        since: TimeArgument | None = None,
         per: Literal["event", "entity"] = "event",
-        at: Since | None = None,
+        at: TimeArgument | None = None,
     ) -> pa.Table:
         """`id` and `embedding` for each row of `data` from `since` on, or with `entity` for each one's last.
 
@@ -117,17 +129,16 @@ class Model:
         """
         if per not in ("event", "entity"):
             raise ConfigError(f'per is {per!r}, but it must be "event" or "entity".')
-        last_only = per == "entity" or at is not None
-        request = self._request(data, history, None, since, last_only, at)
-        with run_model(self._stored, self.config, request, EMBEDDING, Watcher()) as results:
-            return _warning_of(results.reader(*["entity"] * last_only, "id").read_all(), results.warnings)
+        last_event_only = per == "entity" or at is not None
+        sources = _as_sources(data, history=history)
+        request = ScoreRequest(**sources, since=since, at=at, last_event_only=last_event_only)
+        with run_backbone(self._stored, self.config, request, Watcher()) as results:
+            return _warning_of(embedding_rows(results, request).read_all(), results.warnings)
 
-    def _request(
-        self, data: Events, history: Events, labels: Events, since: Since | None, last_only: bool, at: Since | None
-    ) -> Request:
-        earlier = None if history is None else as_source("history", history)
-        frauds = None if labels is None else as_source("labels", labels)
-        return Request.of(self.config.data, as_source("data", data), earlier, frauds, since, last_only, at)
+
+def _as_sources(data: Events, **optional: Events) -> dict[str, Any]:
+    tables = {"data": data} | {name: table for name, table in optional.items() if table is not None}
+    return {name: as_source(name, table) for name, table in tables.items()}
 
 
 def _warning_of(table: pa.Table, messages: list[str]) -> pa.Table:
@@ -143,11 +154,9 @@ def load_model(
     folder, version = locate_version(Home.find(home), model)
     stored = StoredModel(folder)
     # Read whole now, so that the model outlives its folder.
-    _ = (
-        stored.backbone,
-        stored.can_score and (stored.network, stored.meanings),
-        [each.network for each in stored.targets.values()],
-    )
+    _ = stored.backbone
+    for task in stored.tasks.values():
+        task.load()
     return Model(stored, stored.card.config(overrides), version)
 
 

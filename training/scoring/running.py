@@ -1,80 +1,109 @@
-"""One pass of a model over a table, in bounded memory: read, encode, compute, and give back in input order."""
+"""One pass of a model over a table, in bounded memory: read, encode, compute, and validate the input."""
 
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field
-from functools import partial
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from functools import cached_property, partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from txnflow.training.bundle.computing import network_tasks
 from txnflow.training.bundle.drift import Profile
 from txnflow.training.bundle.folder import StoredModel
-from txnflow.training.cluster.executors import executor
+from txnflow.training.bundle.tasks import StoredTask
+from txnflow.training.cluster.executors import Executor, executor
 from txnflow.training.config import Config
-from txnflow.training.config.data import Attributes
 from txnflow.training.config.root import RuntimeConfig
-from txnflow.training.encoding.labelling import keeps_labels
-from txnflow.training.encoding.partitions import encode_events
-from txnflow.training.encoding.segments import Selection, sort_into_segments
-from txnflow.training.encoding.tasks import Encoding
+from txnflow.training.errors import ConfigError, argument
 from txnflow.training.evaluation.policy import Policy
 from txnflow.training.features.columns import create_columns
-from txnflow.training.features.passes import context_names, history_needed, passes
-from txnflow.training.features.prepared import EVENTS, Examples, Sequences
-from txnflow.training.features.usual import MOST_ROWS, Sample
-from txnflow.training.scoring import coverage
+from txnflow.training.features.prepared import Sequences
+from txnflow.training.features.usual import MOST_ROWS
+from txnflow.training.prediction.anchors import CutoffInputs, EventInputs
+from txnflow.training.scoring.cutoff_examples import CutoffExamples
 from txnflow.training.scoring.doubts import Doubts
-from txnflow.training.scoring.gathering import Gathered, Request, gather, select_past
-from txnflow.training.sources.database import Connection, connect, one
-from txnflow.training.sources.pieces import Piece, Pieces
-from txnflow.training.sources.spread import spreading
+from txnflow.training.scoring.event_examples import EventExamples
+from txnflow.training.scoring.examples import Chunk, ExampleBuilder
+from txnflow.training.scoring.request import ScoreRequest
+from txnflow.training.sources.database import Connection, connect
 from txnflow.training.store.job import Watcher
 
-SCORE, EMBEDDING = "score", "embedding"
+if TYPE_CHECKING:
+    from txnflow.training.model.networks import Network
+
+SCORE = "score"
+EMBEDDING = "embedding"
 _ROWS_AT_ONCE = 1 << 15
-_READ, _ENCODED = 0.1, 0.5
+# The shares of the progress bar that are full once the input is read, and once it is encoded.
+_READ = 0.1
+_ENCODED = 0.5
+_EXAMPLE_BUILDERS: dict[type, Callable[..., ExampleBuilder]] = {
+    EventInputs: EventExamples,
+    CutoffInputs: CutoffExamples,
+}
 
 
 @dataclass(frozen=True)
 class Results:
+    """A score or an embedding for each example. It is valid only within the block that gave it."""
+
+    model: StoredModel
+    task: StoredTask | None
+    """None for embeddings."""
+    examples: ExampleBuilder
     con: Connection
-    column: str
-    values: np.ndarray
-    """A score or a vector for each chosen row, in input order."""
-    found: Gathered
-    integer_ids: bool
-    encoded: int
-    """How many events were encoded to get them."""
-    profile: Profile
-    novelty: coverage.Novelty
-    warnings: list[str]
+    """It has `scored`, which `examples.py` describes, and the tables of `gathering.py`."""
     folder: Path
-    """Of the encoded events."""
-    alerts: np.ndarray
-    """Whether each score is one."""
-    doubts: list[str] = field(default_factory=list)
+    """It has the encoded examples, if there are any, for the task's `anchor.open`."""
+    values: np.ndarray
+    """The scores or the embeddings, in the order of the output."""
+    doubts: list[str]
     """The warnings that say that the input is unlike training's."""
 
-    def rows(self) -> np.ndarray:
-        """Each result's row among the encoded events."""
-        found = np.zeros(self.found.rows, np.int64)
-        for rows, places in _chosen_rows(self.folder) if self.found.rows else ():
-            found[places] = rows
-        return found
+    @property
+    def warnings(self) -> list[str]:
+        return [*self.examples.warnings, *self.doubts]
+
+    @property
+    def policy(self) -> Policy | None:
+        return self.task.policy(self.examples.config) if self.task else None
+
+    @cached_property
+    def alerts(self) -> np.ndarray | None:
+        """Whether each score is an alert. None if the task has no alerts."""
+        policy = self.policy
+        if policy is None:
+            return None
+        return policy.alerts(self.values, self.keys("amount")["amount"].to_numpy() if policy.costs else None)
+
+    @cached_property
+    def numbers(self) -> np.ndarray:
+        """The number of each result's encoded example. For an event it is its row."""
+        numbers = np.zeros(len(self.values), np.int64)
+        if len(numbers):
+            for chosen, places in self.examples.chunks(self.con, self.folder):
+                numbers[places] = chosen
+        return numbers
+
+    @cached_property
+    def profile(self) -> Profile:
+        """The distribution of the fields in the current events."""
+        if not len(self.values):
+            return Profile(counts={})
+        return Profile.of(self.model.tokenizer, Sequences.open(self.folder), self.examples.current_rows(self.folder))
+
+    def keys(self, *columns: str) -> pa.Table:
+        """Some columns of `scored`, such as `entity` and `time`, in the order of the output."""
+        return self.con.sql(_in_order(columns)).to_arrow_table()
 
     def reader(self, *columns: str) -> pa.RecordBatchReader:
-        """Some of `id`, `entity` and `time`, and then the results."""
-        casts = {"id": "id::BIGINT AS id"} if self.integer_ids else {}
-        keys = self.con.sql(
-            f"""SELECT {", ".join(casts.get(name, name) for name in columns)}
-            FROM given SEMI JOIN chosen USING (position) ORDER BY position"""
-        ).to_arrow_reader(_ROWS_AT_ONCE)
-        schema = keys.schema.append(pa.field(self.column, as_arrow(self.values[:0]).type))
+        """The same in batches, with the values as the last column."""
+        keys = self.con.sql(_in_order(columns)).to_arrow_reader(_ROWS_AT_ONCE)
+        schema = keys.schema.append(pa.field(SCORE if self.task else EMBEDDING, as_arrow(self.values[:0]).type))
 
         def batches() -> Iterator[pa.RecordBatch]:
             start = 0
@@ -86,125 +115,119 @@ class Results:
         return pa.RecordBatchReader.from_batches(schema, batches())
 
 
-@contextmanager
-def run_model(model: StoredModel, config: Config, request: Request, column: str, watcher: Watcher) -> Iterator[Results]:
-    """`column` is SCORE or EMBEDDING. The results lie in temporary files until the block ends."""
-    if column == EMBEDDING:  # the backbone reads neither labels nor context
-        unread: dict[str, object] = {"label": None, "label_values": None, "label_file": None, "counterparties": []}
-        config = config.model_copy(
-            update={"data": config.data.model_copy(update=unread | {"attributes": Attributes()})}
-        )
-    config, stand_ins = model.with_side_tables(config, model.folder)
-    attributes = model.attributes if column == SCORE else None
-    context = passes(config, model.tokenizer, attributes, model.context_plan)
-    if column == SCORE:
-        _ = model.arms
-        model.check_context(context_names(context))
-    request.check(config.data)
-    kind = np.dtype("f8") if column == SCORE else np.dtype(("f4", (config.model.width,)))
-    runtime, tokenizer, reach = config.runtime, model.tokenizer, history_needed(config, context)
+def run_model(
+    model: StoredModel, config: Config, request: ScoreRequest, watcher: Watcher
+) -> AbstractContextManager[Results]:
+    """Score the task that the request names. The results lie in temporary files until the block ends."""
+    task = model.task(request.target)
+    _check_queue(task, request)
+    return _run(model, task, _EXAMPLE_BUILDERS[task.anchor](model, task, config, request), watcher)
 
+
+def run_backbone(
+    model: StoredModel, config: Config, request: ScoreRequest, watcher: Watcher
+) -> AbstractContextManager[Results]:
+    """As `run_model`, with each event's embedding in the place of a score."""
+    return _run(model, None, EventExamples(model, None, config, request), watcher)
+
+
+def _check_queue(task: StoredTask, request: ScoreRequest) -> None:
+    output = task.output
+    if request.alerts and not output.has_alerts:
+        raise ConfigError(f"The target {task.target} is {output.kind}. {argument('alerts')} needs a binary one.")
+    if (request.top or request.by_entity) and not output.is_scalar:
+        raise ConfigError(
+            f"The target {task.target} is {output.kind}, so it has no single score to rank by. "
+            f"Leave out {argument('top' if request.top else 'by_entity')}."
+        )
+
+
+@contextmanager
+def _run(model: StoredModel, task: StoredTask | None, examples: ExampleBuilder, watcher: Watcher) -> Iterator[Results]:
+    config = examples.config
+    runtime = config.runtime
     watcher.progress(0, 1, "reading")
     with (
         tempfile.TemporaryDirectory(prefix="txnflow-") as scratch,
         connect(Path(scratch), runtime.memory_bytes, runtime.threads) as con,
         executor(runtime) as tasks,
     ):
-        folder, found = Path(scratch), gather(con, config, model.card.formats, request, reach)
-        integer_ids = not config.data.id or (model.card.integer_ids and found.source.integer_ids)
-        if not found.rows:
-            nothing = Profile(counts={}), coverage.Novelty()
-            yield Results(
-                con,
-                column,
-                np.zeros(0, kind),
-                found,
-                integer_ids,
-                0,
-                *nothing,
-                found.warnings,
-                folder,
-                np.zeros(0, bool),
-            )
+        folder = Path(scratch)
+        examples.gather(con)
+        if not examples.count:
+            yield Results(model, task, examples, con, folder, np.zeros(0, _value_type(task, config)), [])
             return
-        doubts = Doubts(model.usual, config, tokenizer, found, reach)
-        doubts.check_history(con, model.card.periods.start)
+        doubts = Doubts(model.usual, config, model.tokenizer, examples.gathered, examples.reach)
+        if examples.gathered.rows:
+            doubts.check_history(con, model.card.periods.start)
 
         def on_progress(share: float) -> None:
             watcher.progress(_READ + (_ENCODED - _READ) * share, 1, "encoding")
 
         on_progress(0)
-        select_past(con, config, context)
-        (encoded,) = one(con, "SELECT count(*) FROM events")
-        selection = Selection(in_context=keeps_labels(config), wanted="position >= 0" if column == SCORE else "false")
-        with spreading(con, tasks, folder) as spread:
-            events = Pieces(con, [Piece(f"FROM {spread.shared('FROM events')}")], spread)
-            con.execute("DROP TABLE events")
-            segments = sort_into_segments(events, config.data, tokenizer, selection, as_one=True)
-            encode_events(Encoding(config, tokenizer, context, selection), events, segments, folder, on_progress)
+        examples.encode(con, tasks, folder, on_progress)
+        values = _compute(model, task, examples, examples.chunks(con, folder), folder, tasks, watcher)
 
-        sequences, examples = Sequences.open(folder), Examples.open(folder)
-        values, done = create_columns(folder / "results.arrow", found.rows, {column: kind})[column], 0
-        doing = "scoring" if column == SCORE else "embedding"
-        watcher.progress(_ENCODED, 1, doing, done)
-        with network_tasks(tasks, runtime, model.backbone if column == EMBEDDING else model.loaded()) as (
-            scoring,
-            alone,
-        ):
-            for places, results in scoring.map(partial(_computed, model, alone, folder, column), _chosen_rows(folder)):
-                values[places], done = results, done + len(places)
-                watcher.progress(_ENCODED + (1 - _ENCODED) * done / found.rows, 1, doing, done)
-
-        watcher.progress(1, 1, "writing", done)
-        profile = Profile.of(tokenizer, sequences, (rows for rows, _ in _chosen_rows(folder)))
-        novelty = coverage.measure_novelty(con, config, found, tokenizer, profile)
-        some = np.concatenate([rows[:: found.rows // MOST_ROWS + 1] for rows, _ in _chosen_rows(folder)])
-        names = context_names(context) if column == SCORE else []
-        doubts.check_events(Sample.of(tokenizer, sequences, examples.context, names, some))
-        warnings = [*stand_ins, *found.warnings, *doubts.warnings]
-        alerts = _alerts(con, config, model.policy(config), values) if column == SCORE else np.zeros(0, bool)
-        yield Results(
-            con,
-            column,
-            values,
-            found,
-            integer_ids,
-            encoded,
-            profile,
-            novelty,
-            warnings,
-            folder,
-            alerts,
-            doubts.warnings,
-        )
+        watcher.progress(1, 1, "writing", examples.count)
+        stride = sum(map(len, examples.current_rows(folder))) // MOST_ROWS + 1
+        sampled = np.concatenate([rows[::stride] for rows in examples.current_rows(folder)])
+        if len(sampled):
+            doubts.check_events(examples.sample(folder, sampled))
+        yield Results(model, task, examples, con, folder, values, doubts.warnings + examples.staleness_warnings())
 
 
-def _computed(
-    model: StoredModel, runtime: RuntimeConfig, folder: Path, column: str, chosen: tuple[np.ndarray, np.ndarray]
+def _value_type(task: StoredTask | None, config: Config) -> np.dtype:
+    if task is None:
+        return np.dtype(("f4", (config.model.width,)))
+    return np.dtype("f8") if task.output.is_scalar else np.dtype(("f8", (task.output.width,)))
+
+
+def _compute(
+    model: StoredModel,
+    task: StoredTask | None,
+    examples: ExampleBuilder,
+    chunks: Iterator[Chunk],
+    folder: Path,
+    tasks: Executor,
+    watcher: Watcher,
+) -> np.ndarray:
+    layout = {"values": _value_type(task, examples.config)}
+    values = create_columns(folder / "results.arrow", examples.count, layout)["values"]
+    activity = "scoring" if task else "embedding"
+    done = 0
+    watcher.progress(_ENCODED, 1, activity, done)
+    if task:
+        task.load()  # once, and not in each thread or on each node
+        network = task.network if task.uses_network else None
+        compute = partial(_score_chunk, task)
+    else:
+        network = model.backbone
+        compute = partial(_embed_chunk, network)
+    with network_tasks(tasks, examples.config.runtime, network) as (workers, runtime):
+        for places, computed in workers.map(partial(compute, runtime, folder), chunks):
+            values[places] = computed
+            done += len(places)
+            watcher.progress(_ENCODED + (1 - _ENCODED) * done / examples.count, 1, activity, done)
+    return values
+
+
+def _score_chunk(task: StoredTask, runtime: RuntimeConfig, folder: Path, chunk: Chunk) -> tuple[np.ndarray, np.ndarray]:
+    chosen, places = chunk
+    return places, task.scores(task.anchor.open(folder), chosen, runtime)
+
+
+def _embed_chunk(
+    backbone: "Network", runtime: RuntimeConfig, folder: Path, chunk: Chunk
 ) -> tuple[np.ndarray, np.ndarray]:
-    (rows, places), sequences = chosen, Sequences.open(folder)
-    if column == SCORE:
-        return places, model.scores(sequences, Examples.open(folder), rows, runtime)
-    return places, model.vectors(sequences, rows, runtime)
+    from txnflow.training.engine.devices import scoring_device
+    from txnflow.training.engine.inference import embed_rows
+
+    rows, places = chunk
+    return places, embed_rows(backbone, Sequences.open(folder), rows, scoring_device(runtime))
 
 
-def _alerts(con: Connection, config: Config, policy: Policy, scores: np.ndarray) -> np.ndarray:
-    query = "SELECT coalesce(n0, 0) AS amount FROM given SEMI JOIN chosen USING (position) ORDER BY position"
-    amounts = con.sql(query).fetchnumpy()["amount"] if policy.costs and config.data.amount else None
-    return policy.alerts(scores, amounts)
-
-
-def _chosen_rows(folder: Path) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """The encoded rows that get a result, some at a time, with their places in the output."""
-    with pq.ParquetFile(folder / EVENTS) as file:
-        start = 0
-        for group in range(file.num_row_groups):
-            places = file.read_row_group(group, ["position"])["position"].to_numpy()
-            chosen = np.flatnonzero(places >= 0)
-            for at in range(0, len(chosen), _ROWS_AT_ONCE):
-                part = chosen[at : at + _ROWS_AT_ONCE]
-                yield start + part, places[part]
-            start += len(places)
+def _in_order(columns: tuple[str, ...]) -> str:
+    return f"SELECT {', '.join(columns)} FROM scored ORDER BY place"
 
 
 def as_arrow(values: np.ndarray) -> pa.Array:

@@ -9,8 +9,7 @@ from typing import Any, Self
 
 from txnflow.training.errors import ConfigError, TxnflowError
 from txnflow.training.scoring.api import Events, ScoringWarning, as_source
-from txnflow.training.scoring.gathering import Since
-from txnflow.training.scoring.queue import Wanted
+from txnflow.training.scoring.request import TimeArgument, check_reasons
 from txnflow.training.serving.engine import UPKEEP_SECONDS, Engine, by_role
 from txnflow.training.store.home import Home
 
@@ -49,7 +48,8 @@ class Scorer:
 
     def score(self, events: Rows, *, reasons: int = 0) -> dict[str, Any]:
         """One event, or a list of them."""
-        [answer] = self._open().score([(_listed(events), Wanted(reasons).reasons or 0)])
+        check_reasons(reasons or 0)
+        [answer] = self._open().score([(_listed(events), reasons or 0)])
         self._engine.shadow()
         if isinstance(answer, TxnflowError):
             raise answer
@@ -59,7 +59,7 @@ class Scorer:
         """Each has `id`, `label` and, if you like, `known_at`."""
         return self._open().label(_listed(labels))
 
-    def target(self, name: str, entities: Sequence[Any], *, at: Since | None = None) -> dict[str, Any]:
+    def target(self, name: str, entities: Sequence[Any], *, at: TimeArgument | None = None) -> dict[str, Any]:
         return self._open().target(name, _listed(entities), at)
 
     def close(self) -> None:

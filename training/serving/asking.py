@@ -2,15 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import closing
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 
-from txnflow.training.errors import ConfigError, DataError
-from txnflow.training.scoring.gathering import Request, Since
-from txnflow.training.scoring.targets import answer
+from txnflow.training.errors import ConfigError, DataError, argument
+from txnflow.training.scoring.request import ExactTime, ScoreRequest, TimeArgument
+from txnflow.training.scoring.running import run_model
 from txnflow.training.serving.reading import Row, flat
 from txnflow.training.serving.served import Served
 from txnflow.training.serving.state import Events, State
@@ -23,7 +22,7 @@ from txnflow.training.store.job import Watcher
 
 def listed(served: Served, name: str, entities: Sequence[object]) -> tuple[list[str], pa.Table]:
     """Their names, and the table that `score --entities` would read. Each is a value, or such a file's row."""
-    target = served.model.target(name).question.target
+    target = served.model.task(name).question.target
     names = (target.labels and target.labels.entity) or served.config.data.entity
     rows: list[Row] = []
     for at, entity in enumerate(entities):
@@ -49,7 +48,7 @@ def listed(served: Served, name: str, entities: Sequence[object]) -> tuple[list[
 
 
 def ask(
-    served: Served, folder: Path, name: str, whom: tuple[list[str], pa.Table], at: Since | None, now: int
+    served: Served, folder: Path, name: str, whom: tuple[list[str], pa.Table], at: TimeArgument | None, now: int
 ) -> list[dict[str, Any]]:
     """By default just after `now`."""
     data = served.config.data
@@ -59,12 +58,16 @@ def ask(
     kinds = {key: kind for key, kind in kinds_of(own.row for own in chunks).items() if loose(key) in read}
     kinds = dict.fromkeys(served.reader.needed, pa.string()) | kinds
     events = InMemory("the kept events", pa.concat_tables(pa.table(table_of(own, data, kinds)) for own in chunks))
-    target = served.model.target(name).question.target
+    target = served.model.task(name).question.target
     has_cutoffs = (target.labels.cutoff if target.labels else "cutoff") in whom[1].column_names
+    if at is None and not has_cutoffs:
+        at = ExactTime(now + (data.time_unit or 1))
+    request = ScoreRequest(events, target=name, at=at, entities=InMemory("entities", whom[1]))
+    # A few entities are never worth a cluster.
+    runtime = served.own_config.runtime.model_copy(update={"engine": "local"})
+    config = served.own_config.model_copy(update={"runtime": runtime})
     try:
-        request = Request.of(data, events, at=at)
-        request = replace(request, at=now + (data.time_unit or 1)) if at is None and not has_cutoffs else request
-        found = answer(served.model, served.own_config, name, request, InMemory("entities", whom[1]), Watcher())
+        with run_model(served.model, config, request, Watcher()) as results:
+            return results.reader("entity").read_all().to_pylist()
     except ConfigError as error:
-        raise ConfigError(str(error).replace("--at", '"at"')) from None
-    return found.table.to_pylist()
+        raise ConfigError(str(error).replace(argument("at"), '"at"')) from None

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from txnflow.training.config.added import stable_dump
-from txnflow.training.errors import ConfigError, DataError, TxnflowError
+from txnflow.training.errors import ConfigError, DataError, TxnflowError, argument
 from txnflow.training.features.periods import NEVER, show_time
-from txnflow.training.scoring.gathering import Since
+from txnflow.training.scoring.request import TimeArgument
 from txnflow.training.serving import asking
 from txnflow.training.serving.clock import REMEMBERED, Clock
 from txnflow.training.serving.following import Followed, side_table_marks
@@ -70,7 +70,7 @@ class Engine:
             stack.callback(self._close_models)
             if not (owner := Lock(self.folder / ".lock")).acquire():
                 raise ConfigError(
-                    f"Another server keeps its state in {self.folder}. Stop it, or give this one a --state."
+                    f"Another server keeps its state in {self.folder}. Stop it, or give this one a {argument('state')}."
                 )
             stack.callback(owner.release)
             shutil.rmtree(self.folder / "scratch", ignore_errors=True)
@@ -99,13 +99,17 @@ class Engine:
                 warnings += notes
                 state.set("unlisted", 0)
             elif data.label_file and history is not None and not state.knows_a_fraud():
-                warnings.append("No fraud is known, so all of the history counts as genuine. List them with --labels.")
+                warnings.append(
+                    f"No fraud is known, so all of the history counts as genuine. List them with {argument('labels')}."
+                )
         self._number = state.last_number()
         for served in self.served.values():
             served.recall(state)
             warnings += served.warnings
         if not self._number:
-            warnings.append("No event is kept yet, so every entity looks new. Give the recent events with --history.")
+            warnings.append(
+                f"No event is kept yet, so every entity looks new. Give the recent events with {argument('history')}."
+            )
         for warning in warnings:
             self._warn(warning)
 
@@ -266,7 +270,7 @@ class Engine:
                 state.wait(label.id, *revised(state.take_waiting(label.id) or (None, None), new, None, delay), since)
         return found
 
-    def target(self, name: str, entities: Sequence[Any], at: Since | None) -> Answer:
+    def target(self, name: str, entities: Sequence[Any], at: TimeArgument | None) -> Answer:
         """It takes a good part of a second, in which events go on being scored."""
         with self._lock:
             main, now = self.served[MAIN], self.now

@@ -5,7 +5,7 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from txnflow.training.errors import DataError, shortened
-from txnflow.training.scoring.reasons import MOST_REASONS
+from txnflow.training.scoring.request import MOST_REASONS
 
 MOST_BYTES = 2_000_000
 MOST_EVENTS = 1_000

@@ -9,13 +9,13 @@ import numpy as np
 import pyarrow as pa
 
 from txnflow.training.bundle.folder import StoredModel
-from txnflow.training.bundle.targets import StoredTarget
 from txnflow.training.config.data import DataConfig
-from txnflow.training.errors import ConfigError
+from txnflow.training.errors import ConfigError, argument, override_argument
 from txnflow.training.features.passes import context_names, history_needed, passes
 from txnflow.training.features.periods import microseconds
-from txnflow.training.scoring.explaining import explain_events
-from txnflow.training.scoring.targets import reach_of
+from txnflow.training.prediction.anchors import EventInputs
+from txnflow.training.scoring.cutoff_examples import reach_of
+from txnflow.training.scoring.explaining import EventExplainer
 from txnflow.training.serving.memory import Memory
 from txnflow.training.serving.reading import Reader
 from txnflow.training.serving.state import Events, State
@@ -32,12 +32,13 @@ class Served:
         if not self.config.data.id:
             raise ConfigError(
                 f"The model {version} was trained without data.id, and a server needs an id to count an event once "
-                "and to give it its label. Name the column: --set data.id=COLUMN"
+                f"and to give it its label. Name the column: {override_argument('data.id=COLUMN')}"
             )
         self._context = passes(self.config, model.tokenizer, model.attributes, model.context_plan)
         self.reach = max([0, *(reach_of(target.question) for target in model.targets.values())])
-        if model.can_score or not model.targets:
-            self._policy = model.policy(self.config)
+        self._fraud = model.tasks.get(None) if model.targets else model.fraud()
+        self._policy = self._fraud.policy(self.config) if self._fraud else None
+        if self._fraud:
             model.check_context(context_names(self._context))
             self.reach = max(self.reach, history_needed(self.config, self._context))
         self.delay, self._stack = microseconds(self.config.data.label_delay), ExitStack()
@@ -57,18 +58,15 @@ class Served:
         if lacking:
             self.warnings.append(
                 f"{self.version} reads {', '.join(map(quoted, sorted(lacking)))}, which kept events lack or spell in a "
-                "way that it cannot read. There it is missing. To fill it in, serve again with --history."
+                f"way that it cannot read. There it is missing. To fill it in, serve again with {argument('history')}."
             )
         self._load(last)
 
     def _load(self, last: Events | None) -> None:
         """So that no request waits for an import or a file."""
-        model = self.model
-        owners: list[StoredModel | StoredTarget] = [*[model] * model.can_score, *model.targets.values()]
-        for owner in owners:
-            inputs = owner.arms.choices.blends[owner.arms.shipped].weights
-            _ = owner.meanings, owner.arms.gbdt.booster, "finetuned" in inputs and owner.network
-        if last and model.can_score:
+        for task in self.model.tasks.values():
+            task.load()
+        if last and self._fraud:
             row = Events(*(column[-1:] for column in last))  # type: ignore[arg-type]
             self.answers(np.array([len(self.memory) - 1]), self.reader.columns(row.row, row.time, set()), [0])
 
@@ -84,18 +82,19 @@ class Served:
         """For each row its score, whether that is an alert, and then up to so many reasons."""
         model, data = self.model, self.config.data
         found: list[dict[str, Any]] = [{"score": None, "alert": False, "reasons": []} for _ in rows]
-        if not model.can_score:
+        if not (self._fraud and self._policy):
             return found
         sequences, examples, order = self.memory.inputs(rows, self._attributes(data, columns))
-        scores = model.scores(sequences, examples, np.arange(len(rows)), self.config.runtime)
+        inputs = EventInputs(sequences, examples)
+        scores = self._fraud.scores(inputs, np.arange(len(rows)), self.config.runtime)
         alerts = self._policy.alerts(scores, np.array(columns["n0"], np.float64)[order] if data.amount else None)
         for at, score, alert in zip(order.tolist(), scores.tolist(), alerts.tolist(), strict=True):
             found[at] |= {"score": score, "alert": alert}
         if len(chosen := np.flatnonzero(alerts & (np.array(reasons)[order] > 0))):
             places = order[chosen].tolist()
             as_read = {alias: [values[at] for at in places] for alias, values in columns.items()}
-            explaining = explain_events(model, self.config, sequences, examples, chosen, as_read)
-            for at, own in zip(places, explaining.reasons(max(reasons)), strict=True):
+            explainer = EventExplainer(model, self._fraud, self.config, inputs, lambda _: as_read)
+            for at, own in zip(places, explainer.ablation(chosen).reasons(max(reasons)), strict=True):
                 found[at]["reasons"] = own[: reasons[at]]
         return found
 
@@ -114,5 +113,5 @@ class Served:
             if loose(str(own := getattr(data, name))) != loose(str(theirs[name])):
                 raise ConfigError(
                     f"{self.version} has data.{name} {own}, and the events in {state.folder} were kept with "
-                    f"{theirs[name]}. Serve it with a --state of its own."
+                    f"{theirs[name]}. Serve it with a {argument('state')} of its own."
                 )

@@ -10,7 +10,7 @@ from pydantic import BaseModel
 
 from txnflow.training.config.data import DataConfig
 from txnflow.training.features.periods import microseconds, show_time
-from txnflow.training.scoring.batch import check_output, write_results
+from txnflow.training.scoring.writing import check_output, write_results
 from txnflow.training.serving.state import Events, State
 from txnflow.training.serving.verdicts import WHEN_DUE
 

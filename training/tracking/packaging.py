@@ -44,7 +44,7 @@ def save_pyfunc(folder: Path, target: Path) -> None:
     optional = {label: required.get(label, False)} if label else {}
     inputs = [ColSpec(AnyType(), name, required=needed) for name, needed in (required | optional).items()]
     outputs = [ColSpec("long" if card.integer_ids else "string", "id"), ColSpec("double", "score")]
-    if model.targets and not model.can_score:
+    if model.targets and None not in model.tasks:
         outputs = [ColSpec("string", "entity"), ColSpec(AnyType(), "score")]
     parameters = [ParamSpec(name, "string", "") for name in ("since", *["target", "at"] * bool(model.targets))]
     with warnings.catch_warnings(), tempfile.TemporaryDirectory() as scratch:

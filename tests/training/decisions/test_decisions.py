@@ -16,7 +16,7 @@ from support.tables import small_config
 from txnflow.training.bundle.folder import StoredModel
 from txnflow.training.errors import ConfigError
 from txnflow.training.report.wording import pace
-from txnflow.training.scoring.explaining import explain_rows
+from txnflow.training.scoring.explaining import explainer_for
 from txnflow.training.tracking.registry import register_model
 
 pytestmark = pytest.mark.slow  # reasons need a table that is large enough to learn from
@@ -101,7 +101,7 @@ def test_a_fresh_model_has_the_same_test_figures_and_says_whose_they_are(plain, 
     stale = train_bank("data.attributes.numeric=age", "evaluate.gbdt.search=false")
     assert metrics(fresh)["test"] == metrics(stale)["test"]
     new, old = (StoredModel(run.folder / "model") for run in (fresh, stale))
-    assert new.arms.gbdt.text != old.arms.gbdt.text
+    assert new.fraud().arms.gbdt.text != old.fraud().arms.gbdt.text
     assert new.card.fitted_until == new.card.periods.test_end > old.card.fitted_until
     card = (new.folder / "card.md").read_text()
     assert "of the model from before" in card and 'include "age"' in card
@@ -136,17 +136,20 @@ def test_taking_away_the_top_reason_moves_the_score_more_than_a_random_one(plain
         .astype(int)
         .isin(pd.read_parquet(plain.folder / "predictions.parquet").nlargest(40, f"score_{arm}")["id"])
     )
-    explaining = explain_rows(model, plain.config, prepared, rows)
-    whole = explaining.output(explaining.table, rows)
+    explaining = explainer_for(model, model.fraud(), plain.config, prepared).ablation(rows)
+    examples = np.arange(len(rows))
+    whole = explaining.output(explaining.table, examples)
     expected = pd.read_parquet(plain.folder / "predictions.parquet")[f"score_{arm}"].nlargest(40)
     assert sorted(1 / (1 + np.exp(-whole))) == pytest.approx(sorted(expected), abs=1e-4)
     groups = np.array([each.group for each in explaining.meanings] + ["previous event: "] * 16)[
         : len(explaining.typical)
     ]
-    top = [own[0]["text"] for own in replace(explaining, say=lambda _, group, __: group).reasons(1)]
+    top = [own[0]["text"] for own in replace(explaining, describe=lambda _, group, __: group).reasons(1)]
 
     def drop(names):
-        return whole - explaining.output(np.where(groups == np.c_[names], explaining.typical, explaining.table), rows)
+        return whole - explaining.output(
+            np.where(groups == np.c_[names], explaining.typical, explaining.table), examples
+        )
 
     assert (drop(top) > drop(np.random.default_rng(0).choice(np.unique(groups), 40))).mean() > 0.8
 

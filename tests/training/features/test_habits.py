@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 
 import txnflow.training.features.context as habits
-from txnflow.training.evaluation.gbdt import gbdt_features
 from txnflow.training.features.periods import DAY, HOUR
 from txnflow.training.features.prepared import Examples, Sequences
 from txnflow.training.features.tokenizer import CalendarField, NumberField, Tokenizer
+from txnflow.training.prediction.anchors import EventInputs
 
 NAN = np.nan
 
@@ -33,7 +33,7 @@ def test_habits_are_those_of_strictly_earlier_events_of_the_same_entity(monkeypa
         amount_unit=1,
     )
     assert context.shape == (5, len(habits.habit_features(tokenizer)))
-    found = gbdt_features(sequences, Examples(time[rows], *[np.zeros(5)] * 4, context, row=rows), np.arange(5))
+    found = EventInputs(sequences, Examples(time[rows], *[np.zeros(5)] * 4, context, row=rows)).features(np.arange(5))
     np.testing.assert_array_equal(found[:, :2], [[0, 7], [0, 7], [1, 7], [2, 7], [NAN, 7]])
     np.testing.assert_array_equal(found[:, 2:4], [*[[NAN, NAN]] * 3, [5, 2], [2, 7]])  # the event before
     np.testing.assert_array_equal(found[:, 4:10], [*[[NAN] * 6] * 3, [0.5] * 6, [0, 0.5, 0.5] * 2])

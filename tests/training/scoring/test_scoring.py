@@ -10,10 +10,10 @@ from support.models import QUICK, shipping, trained
 from support.tables import small_config
 from txnflow.cli.main import execute
 from txnflow.training.bundle.folder import StoredModel
+from txnflow.training.features.prepared import Sequences
 from txnflow.training.onboarding.simulator import simulate
-from txnflow.training.scoring.gathering import Request
-from txnflow.training.scoring.running import SCORE, run_model
-from txnflow.training.sources.source import Files
+from txnflow.training.scoring.request import ScoreRequest
+from txnflow.training.scoring.running import run_model
 from txnflow.training.store.home import Home
 from txnflow.training.store.job import Watcher
 
@@ -147,9 +147,9 @@ def test_more_history_than_the_model_reaches_adds_no_work(world, tmp_path):
     model, encoded = StoredModel(world.model), []
     for days in (110, 280):
         history[world.time[history.index] >= DAY - timedelta(days)].to_parquet(tmp_path / "history.parquet")
-        request = Request(Files(str(tmp_path / "today.parquet")), Files(str(tmp_path / "history.parquet")))
-        with run_model(model, model.card.config(), request, SCORE, Watcher()) as results:
-            encoded.append(results.encoded)
+        request = ScoreRequest(str(tmp_path / "today.parquet"), str(tmp_path / "history.parquet"))
+        with run_model(model, model.card.config(), request, Watcher()) as results:
+            encoded.append(len(Sequences.open(results.folder)))
             assert results.values == world.expected(today["transaction_id"])
             assert results.warnings == []
     assert encoded[0] == encoded[1] < len(history) / 5
@@ -228,6 +228,12 @@ def test_a_refusal_leaves_the_earlier_output_alone(world, score, tmp_path, optio
     assert said in score(world.table.head(3).drop(columns="merchant"), *options, code=2)
     assert (tmp_path / "scores.parquet").read_text() == "yesterday's"
     assert sorted(path.name for path in tmp_path.iterdir()) == ["data.parquet", "scores.parquet"]
+
+
+def test_a_message_names_an_argument_as_its_caller_spells_it(world, score):
+    assert score(world.table.head(3), "--top", "0", code=2).startswith("--top is 0")
+    with pytest.raises(txnflow.TxnflowError, match=r"^`top=` is 0"):
+        txnflow.load_model(world.model).score(world.table.head(3), top=0)
 
 
 def test_a_failed_export_is_not_taken_for_a_quiet_day(score, tmp_path):

@@ -10,7 +10,7 @@ import pytest
 import txnflow
 from support.models import QUICK, shipping, trained
 from support.transfers import LIVE, transfers_config
-from txnflow.training.evaluation import gbdt
+from txnflow.training.prediction.anchors import EventInputs
 from txnflow.training.store.home import Home
 
 pytestmark = pytest.mark.filterwarnings("ignore::txnflow.ScoringWarning")
@@ -28,7 +28,7 @@ def without_labels(events):
 
 def assert_same_features(model, table, tmp_path, monkeypatch):
     """Frauds are reported by their own route as they become known, and the server restarts midway."""
-    (history, live, reports), seen, features = table, [], gbdt.gbdt_features
+    (history, live, reports), seen, features = table, [], EventInputs.features
     history, live = without_labels(history), without_labels(live)
     listed = [{"id": id, "known_at": time} for id, time in reports.items()]
     expected = txnflow.load_model(model).features(live, history=history, labels=listed).drop_columns("id")
@@ -37,7 +37,7 @@ def assert_same_features(model, table, tmp_path, monkeypatch):
     due = [own for own in listed if own["known_at"] >= LIVE - timedelta(days=1)]
     known = [own for own in listed if own not in due]
     scorer, rows, found = txnflow.Scorer(model, history=history, labels=known, state=tmp_path / "state"), [], []
-    monkeypatch.setattr(gbdt, "gbdt_features", lambda *given: seen.append(features(*given)) or seen[-1])
+    monkeypatch.setattr(EventInputs, "features", lambda *given: seen.append(features(*given)) or seen[-1])
     for turn, events in enumerate(in_requests(live, 0)):
         now = [own for own in due if own["known_at"].isoformat() <= events[-1]["time"]]
         due = [own for own in due if own not in now]
@@ -59,7 +59,7 @@ def assert_same_features(model, table, tmp_path, monkeypatch):
 
 def test_every_feature_and_score_is_the_batchs(model, table, tmp_path, monkeypatch):
     features = assert_same_features(model, table, tmp_path, monkeypatch)
-    names = [each.name for each in txnflow.load_model(model)._stored.meanings.features]
+    names = [each.name for each in txnflow.load_model(model)._stored.fraud().meanings.features]
     assert any("as an entity" in name for name in names)
     constant = [name for name, column in zip(names, features.T, strict=True) if len(np.unique(column)) == 1]
     assert all("surge" in name for name in constant), constant

@@ -281,5 +281,39 @@ def test_a_target_gives_a_ranked_queue(run, folder):
     queue = model.score(sales, target="spend", top=3, reasons=1).to_pandas()
     assert list(queue) == ["rank", "entity", "score", "reasons"]
     assert queue["score"].tolist() == model.score(sales, target="spend").to_pandas()["score"].nlargest(3).tolist()
-    with pytest.raises(txnflow.TxnflowError, match="--alerts needs a binary"):
+    with pytest.raises(txnflow.TxnflowError, match="`alerts=` needs a binary"):
         model.score(sales, target="spend", alerts=True)
+
+
+@pytest.mark.filterwarnings("ignore::txnflow.ScoringWarning")
+def test_a_targets_queue_takes_columns_from_the_entities_or_else_from_the_last_event(run, folder):
+    sales = pd.read_parquet(folder / "sales.parquet")
+    sales["till"] = sales["note"] = "till " + sales["sale"].astype(str)
+    is_recent = sales["time"] >= "2024-05-01"
+    customers = [*sales["customer"].unique()[:40], "newcomer"]
+    entities = {"customer": customers, "note": [f"call {customer}" for customer in customers]}
+    queue = txnflow.load_model(run.folder).score(
+        sales[is_recent], history=sales[~is_recent], target="churn", at=AT, entities=entities, columns=["till", "note"]
+    )
+    assert queue.column_names == ["rank", "entity", "till", "note", "score", "alert"]
+    last_sales = sales[sales["time"] < AT].groupby("customer").tail(1).set_index("customer")
+    assert 0 < (last_sales["time"][customers[:-1]] >= "2024-05-01").sum() < 40
+    for row in queue.to_pylist():
+        assert (row["till"], row["note"]) == (last_sales["till"].get(row["entity"]), f"call {row['entity']}")
+
+
+@pytest.mark.filterwarnings("ignore::txnflow.ScoringWarning")
+def test_classes_take_columns_but_no_ranking(run, folder):
+    model = txnflow.load_model(run.folder)
+    sales = folder / "sales.parquet"
+    assert model.score(sales, target="segment", columns="aisle").column_names == ["entity", "aisle", "score"]
+    with pytest.raises(txnflow.TxnflowError, match="Leave out `top=`"):
+        model.score(sales, target="segment", top=3)
+
+
+def test_a_targets_alerts_follow_another_threshold(run, folder, tmp_path, capfd):
+    scores = np.sort(predictions(run, "churn", AT)["score"])
+    threshold = f"evaluate.threshold={(scores[-5] + scores[-6]) / 2}"
+    options = ["--target", "churn", "--at", AT, "--alerts", "--set", threshold, "-o", tmp_path / "queue.csv"]
+    _, summary = ask(capfd, "score", folder / "sales.parquet", "--model", run.folder, *options)
+    assert summary["alerts"] == len(pd.read_csv(tmp_path / "queue.csv")) == 5
