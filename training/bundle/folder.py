@@ -3,7 +3,7 @@
 manifest.json       each file's checksum, and the stages that made the model
 model.json          how a table is read, and what the model was trained on
 tokenizer.json      the fields
-context.json        what context takes from the training period; absent with `features.version: 1`
+context.json        what context takes from the training period; absent in a model of the first release
 profile.json        their distribution in training, for drift
 usual.json          what its inputs usually look like; absent in a model of the first release
 network.json, model.safetensors, gbdt.txt, arms.json    the arms; absent if there were no labels
@@ -19,9 +19,8 @@ import shutil
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
-from itertools import zip_longest
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import numpy as np
 from safetensors.numpy import load_file
@@ -31,15 +30,17 @@ from txnflow.training.bundle.computing import load_quietly
 from txnflow.training.bundle.drift import PROFILE, Profile
 from txnflow.training.bundle.tasks import StoredTask
 from txnflow.training.config import Config
-from txnflow.training.config.added import completed, stable_dump
+from txnflow.training.config.added import Added, stable_dump
 from txnflow.training.config.addresses import is_address
-from txnflow.training.config.loading import parse_config
-from txnflow.training.errors import ConfigError, DamagedError, MismatchError, argument, did_you_mean, override_argument
+from txnflow.training.config.loading import parse_stored_config
+from txnflow.training.errors import ConfigError, DamagedError, argument, did_you_mean, override_argument
 from txnflow.training.features import prepared
 from txnflow.training.features.attributes import ATTRIBUTES, Attributes
-from txnflow.training.features.meanings import MEANINGS, TYPICAL_OF, Meanings, column_names
+from txnflow.training.features.meanings import FEATURE_METADATA, TYPICAL_OF, FeatureMetadata
+from txnflow.training.features.passes import Pass, event_features, passes, prepared_groups
 from txnflow.training.features.periods import Periods
 from txnflow.training.features.prepared import JOINS, TOKENIZER, Sequences, places_between
+from txnflow.training.features.spec import FeatureSpec
 from txnflow.training.features.standing import CONTEXT, ContextPlan
 from txnflow.training.features.tokenizer import Tokenizer
 from txnflow.training.features.usual import USUAL, Usual
@@ -96,7 +97,7 @@ def complete_model(folder: Path, config: Config, stages: Mapping[str, Path], key
     if "finetune" in stages:
         for name in (NETWORK, WEIGHTS):
             shutil.copyfile(stages["finetune"] / name, folder / name)
-        _explain_features(tokenizer, card, stages["prepare"]).write(folder / MEANINGS)
+        _feature_metadata(config, tokenizer, card, stages["prepare"]).write(folder / FEATURE_METADATA)
     manifest = Manifest(stage=MODEL, key=key, fingerprints=fingerprints(config.model, tokenizer))
     _seal(folder, manifest, config, stages, folder.parent if "finetune" in stages else None)
 
@@ -117,13 +118,13 @@ def _seal(folder: Path, manifest: Manifest, config: Config, stages: Mapping[str,
     seal(folder, manifest.model_copy(update={"parents": parents}), files_under(folder))
 
 
-def _explain_features(tokenizer: Tokenizer, card: "ModelCard", prepare: Path) -> Meanings:
+def _feature_metadata(config: Config, tokenizer: Tokenizer, card: "ModelCard", prepare: Path) -> FeatureMetadata:
     inputs = EventInputs.open(prepare)
     examples = inputs.examples
     train = examples.between(*card.periods.bounds("train"))
     genuine = train[examples.target[train] != 1]
     sample = inputs.features(genuine[:: 1 + len(genuine) // TYPICAL_OF])
-    return Meanings.of(column_names(tokenizer, card.context), sample, tokenizer)
+    return FeatureMetadata.of(event_features(tokenizer, prepared_groups(config, prepare)), sample)
 
 
 def assemble_model(
@@ -165,7 +166,9 @@ class ModelCard(Document):
     formats: dict[str, str]
     """The order of dates and the decimal marks that the training table had."""
     context: list[str]
-    """The name of each context feature."""
+    """The name of each context feature. Scoring computes exactly these."""
+    formula_versions: Annotated[dict[str, int], Added(was={})] = {}
+    """Those of the features whose formula is not at version 1."""
     integer_ids: bool
     periods: Periods
     fitted_until: int
@@ -189,6 +192,7 @@ class ModelCard(Document):
             settings=settings,
             formats=summary.formats,
             context=summary.context,
+            formula_versions=summary.formula_versions,
             integer_ids=summary.integer_ids,
             periods=periods,
             fitted_until=max(periods.test_end if config.refreshes else periods.validation_end, seen_until),
@@ -214,7 +218,7 @@ class ModelCard(Document):
         return config.model_copy(update={"evaluate": evaluate})
 
     def _parse(self, data: dict[str, Any], overrides: Sequence[str]) -> Config:
-        return parse_config(completed(Config, self.settings | {"data": data}), overrides, origin="the model's settings")
+        return parse_stored_config(self.settings | {"data": data}, overrides, origin="the model's settings")
 
 
 def _key_of(override: str) -> str:
@@ -261,24 +265,34 @@ class StoredModel:
         self.context_plan = ContextPlan.of(folder)
         self.is_pretrained = f"{BACKBONE}/{WEIGHTS}" in self.manifest.files
         self.targets = {
-            name: StoredTask(folder / TARGETS / name, Meanings.read(folder / TARGETS / name / MEANINGS))
+            name: StoredTask(folder / TARGETS / name, FeatureMetadata.read(folder / TARGETS / name / FEATURE_METADATA))
             for name in target_names(self.manifest)
         }
         self.tasks: dict[str | None, StoredTask] = {}
         """Fraud under None, if the model had fraud labels, and then each of `targets`."""
         if WEIGHTS in self.manifest.files:
-            self.tasks[None] = StoredTask(folder, self._fraud_meanings())
+            self.tasks[None] = StoredTask(folder, self._fraud_metadata())
         self.tasks.update(self.targets.items())
 
-    def _fraud_meanings(self) -> Meanings:
+    @cached_property
+    def feature_groups(self) -> list[Pass]:
+        """What computes exactly the features that fraud was trained on. It raises if this release cannot."""
+        return passes(self.card.config(), self.tokenizer, self.attributes, self.context_plan, self.card)
+
+    @cached_property
+    def event_features(self) -> list[FeatureSpec]:
+        """The columns of fraud's feature table."""
+        return event_features(self.tokenizer, self.feature_groups)
+
+    def _fraud_metadata(self) -> FeatureMetadata:
         """A model from before features.json still has its fields' frequencies, and in its head its context's means."""
-        if MEANINGS in self.manifest.files:
-            return Meanings.read(self.folder / MEANINGS)
+        if FEATURE_METADATA in self.manifest.files:
+            return FeatureMetadata.read(self.folder / FEATURE_METADATA)
         numbers = len(self.tokenizer.numbers)
         commonest = [1.0 + np.argmax(self.profile.counts[field.name][1:]) for field in self.tokenizer.fields[numbers:]]
         fields = [0.0] * numbers + commonest
         typical = np.concatenate([fields, fields, load_file(self.folder / WEIGHTS)["head.centre"]])
-        return Meanings.of(column_names(self.tokenizer, self.card.context), typical[None], self.tokenizer)
+        return FeatureMetadata.of(self.event_features, typical[None])
 
     def task(self, target: str | None) -> StoredTask:
         """The task that a user means. Without a name it is fraud, or the only task that the model has."""
@@ -321,12 +335,3 @@ class StoredModel:
         if self.is_pretrained:
             return load_quietly(self.folder / BACKBONE)
         return next(iter(self.tasks.values())).network
-
-    def check_context(self, names: list[str], trained: list[str] | None = None) -> None:
-        """Refuse to feed the model other context features than it was trained on."""
-        for stored, computed in zip_longest(trained or self.card.context, names, fillvalue="nothing"):
-            if stored != computed:
-                raise MismatchError(
-                    f'The model in {self.folder} reads the context "{stored}" where this txnflow has "{computed}". '
-                    f"Score with txnflow {self.manifest.version}, which trained it, or train it again."
-                )

@@ -5,8 +5,9 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from txnflow.training.features.cutoffs import QUESTION, Cutoffs, Question
-from txnflow.training.features.meanings import MEANINGS, TYPICAL_OF, Meanings
+from txnflow.training.features.meanings import FEATURE_METADATA, TYPICAL_OF, FeatureMetadata, meaning
 from txnflow.training.features.prepared import JOINS
+from txnflow.training.features.spec import FeatureSpec
 from txnflow.training.model.spec import NETWORK, WEIGHTS
 
 
@@ -22,4 +23,6 @@ def complete_target(folder: Path, stages: Mapping[str, Path], is_fresh: bool) ->
     if (stages["label"] / JOINS).exists():
         shutil.copytree(stages["label"] / JOINS, folder / JOINS)
     train = cutoffs.of_part("train")
-    Meanings.of(question.context, cutoffs.context[train[:: 1 + len(train) // TYPICAL_OF]]).write(folder / MEANINGS)
+    features = [FeatureSpec(name, meaning(name, None).group, meaning(name, None).text) for name in question.context]
+    sample = cutoffs.context[train[:: 1 + len(train) // TYPICAL_OF]]
+    FeatureMetadata.of(features, sample).write(folder / FEATURE_METADATA)

@@ -11,7 +11,7 @@ from txnflow.training.config import Config
 from txnflow.training.config.root import RuntimeConfig
 from txnflow.training.evaluation.policy import Policy
 from txnflow.training.features.cutoffs import QUESTION, Question
-from txnflow.training.features.meanings import Meanings
+from txnflow.training.features.meanings import FeatureMetadata
 from txnflow.training.prediction.anchors import Inputs
 from txnflow.training.prediction.calibration import Blend
 from txnflow.training.prediction.task import PredictionTask
@@ -24,10 +24,10 @@ if TYPE_CHECKING:
 class StoredTask:
     """Its parts load when they are first needed, so that LightGBM scores without torch."""
 
-    def __init__(self, folder: Path, meanings: Meanings) -> None:
+    def __init__(self, folder: Path, metadata: FeatureMetadata) -> None:
         task = PredictionTask.of(folder)
         self.folder = folder
-        self.meanings = meanings
+        self.metadata = metadata
         self.target = task.target
         """None for fraud."""
         self.anchor = task.anchor

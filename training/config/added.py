@@ -13,8 +13,6 @@ from typing import Annotated, Any, Union, get_args, get_origin
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
-from txnflow.training.config.retired import migrated
-
 
 @dataclass(frozen=True)
 class Added:
@@ -61,6 +59,4 @@ def completed(kind: Any, stored: Any) -> Any:
                 stored[key] = completed(field.annotation, stored[key])
             elif added := Added.of(field):
                 stored[key] = added.was
-        if kind.__name__ == "Config":
-            stored = migrated(stored)
     return stored

@@ -14,7 +14,7 @@ from pydantic import ValidationError
 
 from txnflow.training.config.added import completed
 from txnflow.training.config.addresses import fault_of, is_address
-from txnflow.training.config.retired import outdated_stages, refusals
+from txnflow.training.config.retired import migrated, outdated_stages, refusals
 from txnflow.training.config.root import Config
 from txnflow.training.config.stages import SIZES, ModelConfig
 from txnflow.training.config.values import Section
@@ -31,8 +31,13 @@ def load_config(path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> 
 
 
 def load_stored_config(path: Path, overrides: Sequence[str] = ()) -> Config:
-    """A config that txnflow wrote. A setting that was added since keeps the old behaviour, whatever its default."""
-    return parse_config(completed(Config, _read(path)), overrides, folder=path.absolute().parent, origin=str(path))
+    """The config.yaml of a run or a study."""
+    return parse_stored_config(_read(path), overrides, folder=path.absolute().parent, origin=str(path))
+
+
+def parse_stored_config(settings: Any, overrides: Sequence[str], *, folder: Path | None = None, origin: str) -> Config:
+    """Settings that txnflow wrote. One that was added since keeps the old behaviour, and a retired one is dropped."""
+    return parse_config(migrated(completed(Config, settings)), overrides, folder=folder, origin=origin)
 
 
 def outdated_stages_of(path: Path) -> dict[str, str]:

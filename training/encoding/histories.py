@@ -59,7 +59,7 @@ def encode_cutoffs(
     on_progress: Callable[[float], None],
 ) -> list[str]:
     """Write cutoffs.arrow with the question's features or, if it lists none yet, with all. Gives their names."""
-    available = cutoff_features(data, tokenizer, attributes, question)
+    available = available_features(data, tokenizer, attributes, question)
     selected = select(available, question) if question.context else list(range(len(available)))
     by_example = cache(partial(_by_example, con))
     lags = _earlier_periods(by_example, question)
@@ -91,6 +91,14 @@ def encode_cutoffs(
 
 
 def cutoff_features(
+    data: DataConfig, tokenizer: Tokenizer, attributes: Attributes, question: Question
+) -> list[FeatureSpec]:
+    """Exactly those that a stored question lists, in its order."""
+    available = available_features(data, tokenizer, attributes, question)
+    return [available[place] for place in select(available, question)]
+
+
+def available_features(
     data: DataConfig, tokenizer: Tokenizer, attributes: Attributes, question: Question
 ) -> list[FeatureSpec]:
     """All that this release computes for a question, in the order in which `encode_cutoffs` does."""

@@ -62,7 +62,7 @@ class Boosted:
 
 def category_columns(tokenizer: Tokenizer) -> list[int]:
     """The columns whose tokens have no order. Hours and weekdays have one, and split better as numbers."""
-    return [column for column, field in enumerate([*tokenizer.fields] * 2) if field.kind == "category"]
+    return [column for column, field in enumerate([*tokenizer.fields] * 2) if not field.is_ordered]
 
 
 @dataclass(frozen=True)

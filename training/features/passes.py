@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import groupby
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -23,6 +24,7 @@ from txnflow.training.features.context import (
     known_labels,
 )
 from txnflow.training.features.periods import microseconds
+from txnflow.training.features.prepared import SUMMARY, TOKENIZER, PreparedSummary
 from txnflow.training.features.spec import ENTITY, Features, FeatureSpec, StoredFeatures, Tier, select
 from txnflow.training.features.standing import ContextPlan
 from txnflow.training.features.tokenizer import LONGEST_GAP, Tokenizer
@@ -103,6 +105,13 @@ def passes(
     if attributes and attributes.names:
         groups.append(Pass(BY_ENTITY, attributes.features(), depth=0, attributes=attributes))
     return list(_selected(groups, stored)) if stored else groups
+
+
+def prepared_groups(config: Config, folder: Path) -> list[Pass]:
+    """Those whose features a prepare stage's folder holds."""
+    tokenizer = Tokenizer.read(folder / TOKENIZER)
+    summary = PreparedSummary.read(folder / SUMMARY)
+    return passes(config, tokenizer, Attributes.of(folder), ContextPlan.of(folder), summary)
 
 
 def _selected(groups: list[Pass], stored: StoredFeatures) -> Iterator[Pass]:

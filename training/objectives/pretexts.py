@@ -65,7 +65,8 @@ class Summary:
         self._spans = data.span // 4 ** np.arange(HORIZONS, 0, -1)
         self._totals = np.zeros(len(data.sequences) + 1, np.int64)
         if unit := data.tokenizer.amount_unit:
-            field, totals = data.tokenizer.numbers[0], self._totals[1:]
+            field = data.tokenizer.number_columns[0]
+            totals = self._totals[1:]
             for part in (slice(at, at + (1 << 20)) for at in range(0, len(totals), 1 << 20)):
                 amounts = field.unscaled(data.sequences.values[part, 0]) / unit
                 totals[part] = amounts.clip(-1e3, 1e3) * _FIXED_POINT * (data.sequences.tokens[part, 0] != MISSING)

@@ -102,7 +102,7 @@ class Model:
     ) -> pa.Table:
         """`id`, and the features that fraud's models read of each row. A field's metadata has its `meaning`."""
         task = self._stored.fraud()
-        features = task.meanings.features
+        features = task.metadata.features
         request = ScoreRequest(**_as_sources(data, history=history, labels=labels), since=since)
         with run_model(self._stored, self.config, request, Watcher()) as results:
             table = results.keys("id")

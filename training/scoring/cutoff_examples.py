@@ -120,10 +120,7 @@ class CutoffExamples(ExampleBuilder):
         data = self.config.data
         con.execute("CREATE VIEW events AS FROM merged")
         histories = encode_histories(con, data, model.tokenizer, self.reach, folder)
-        names = encode_cutoffs(
-            con, data, model.tokenizer, model.attributes, self._question, histories, folder, on_progress
-        )
-        model.check_context(names, self._question.context)
+        encode_cutoffs(con, data, model.tokenizer, model.attributes, self._question, histories, folder, on_progress)
 
     def chunks(self, con: Connection, folder: Path) -> Iterator[Chunk]:
         places = con.sql("SELECT place FROM scored ORDER BY number").fetchnumpy()["place"]

@@ -44,9 +44,7 @@ class EventExamples(ExampleBuilder):
         self._model = model
         self._has_context = task is not None
         self.config, self.warnings = model.with_side_tables(config if task else _for_backbone(config), model.folder)
-        self._context = passes(self.config, model.tokenizer, model.attributes if task else None, model.context_plan)
-        if task:
-            model.check_context(context_names(self._context))
+        self._context = model.feature_groups if task else passes(self.config, model.tokenizer, None, model.context_plan)
         self.reach = history_needed(self.config, self._context)
         self.reader = InputReader(request, self.config.data, model.card.formats)
 

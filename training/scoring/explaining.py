@@ -11,10 +11,13 @@ import numpy as np
 from txnflow.training.bundle.folder import StoredModel
 from txnflow.training.bundle.tasks import StoredTask
 from txnflow.training.config import Config
+from txnflow.training.encoding.histories import cutoff_features
 from txnflow.training.evaluation.events import read_rows
-from txnflow.training.features.context import HABIT_EVENTS, HABITS
-from txnflow.training.features.meanings import PREVIOUS, Meaning, column_names, meaning, plainly, sentence
+from txnflow.training.features.context import TIME_OF_DAY, habit_name
+from txnflow.training.features.meanings import plainly, sentence
+from txnflow.training.features.passes import PREVIOUS
 from txnflow.training.features.prepared import Sequences
+from txnflow.training.features.spec import FeatureSpec, Trait
 from txnflow.training.prediction.anchors import CutoffInputs, EventInputs, Inputs
 from txnflow.training.scoring.reasons import Ablation
 
@@ -25,14 +28,14 @@ _SECONDS = {"days": 86_400, "hours": 3_600, "minutes": 60}
 
 class Explainer(ABC):
     inputs: Inputs
-    meanings: list[Meaning]
-    """One for each feature."""
+    features: list[FeatureSpec]
 
     def __init__(self, model: StoredModel, task: StoredTask, config: Config) -> None:
         self._model = model
         self._task = task
         self._config = config
-        self._typical = task.meanings.typical
+        self._typical = task.metadata.typical
+        self._entity = " and ".join(config.data.entity)
 
     def ablation(self, chosen: np.ndarray) -> Ablation:
         """For the chosen examples, which are sorted."""
@@ -47,21 +50,21 @@ class Explainer(ABC):
         def output(rows: np.ndarray, examples: np.ndarray) -> np.ndarray:
             return self._task.output.explained(self._raw_outputs(rows), raw_of_examples[examples])
 
-        return Ablation(output, table, typical, self.meanings, self._describer(chosen, features))
+        return Ablation(output, table, typical, self.features, self._describer(chosen, features))
 
     def _raw_outputs(self, rows: np.ndarray) -> np.ndarray:
         task = self._task
-        features = rows[:, : len(self.meanings)]
+        features = rows[:, : len(self.features)]
         outputs = {}
         if task.uses_gbdt:
             outputs["gbdt"] = task.arms.gbdt.logits(features, self._config.runtime.threads)
         if task.uses_network:
-            outputs["finetuned"] = self._head_outputs(rows[:, len(self.meanings) :], features)
+            outputs["finetuned"] = self._head_outputs(rows[:, len(self.features) :], features)
         return task.blend.total(outputs)
 
-    def _sentence(self, column: int, row: np.ndarray, fields: Mapping[str, Any]) -> str:
+    def _sentence(self, column: int, row: np.ndarray) -> str:
         amount_unit = self._model.tokenizer.amount_unit or 1
-        return sentence(self.meanings[column], row[column], self._typical[column], amount_unit, fields)
+        return sentence(self.features[column], row[column], self._typical[column], self._entity, amount_unit)
 
     @abstractmethod
     def _states(self, chosen: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -95,19 +98,18 @@ class EventExplainer(Explainer):
         super().__init__(model, task, config)
         self.inputs = inputs
         self._raw_values = raw_values
-        self._entity = " and ".join(config.data.entity)
-        self._names = column_names(model.tokenizer, model.card.context)
-        self.meanings = [meaning(name, model.tokenizer, self._entity) for name in self._names]
+        self.features = model.event_features
+        self._fields = {field.name: field for field in reversed(model.tokenizer.fields)}
         self._aliases = {column.name: column.alias for column in reversed(config.data.columns)}
-        self._places = {name: place for place, name in reversed(list(enumerate(self._names)))}
+        self._places = {feature.name: place for place, feature in reversed(list(enumerate(self.features)))}
 
     def _states(self, chosen: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         from txnflow.training.engine.devices import scoring_device
         from txnflow.training.engine.inference import embed_rows
 
-        # The typical event is the first of its entity, so it has no gap, which is the last numeric field.
+        # The typical event is the first of its entity, so it has no gap.
         typical = self._as_events(self._typical[None])
-        gap = len(self._model.tokenizer.numbers) - 1
+        gap = self._model.tokenizer.place(self._model.tokenizer.gap)
         typical["tokens"][:, gap] = 0
         typical["values"][:, gap] = 0
         alone = Sequences(np.zeros(1, np.int32), np.zeros(1, np.int64), typical["tokens"], typical["values"])
@@ -140,54 +142,49 @@ class EventExplainer(Explainer):
                 return f"this event after this {self._entity}'s recent ones"
             if group in self._aliases:
                 return self._describe_field(group, raw_values[self._aliases[group]][example], features[example])
-            if self._field_number(group) is not None:
+            if group in self._fields:
                 return self._describe_field(group, None, features[example])
             return self._describe_context(group, influential, features[example])
 
         return describe
 
-    def _field_number(self, name: str) -> int | None:
-        place = self._places.get(name)
-        return place if place is not None and place < len(self._model.tokenizer.fields) else None
-
     def _describe_field(self, name: str, value: Any, row: np.ndarray) -> str:
         """One of the event's own columns, and how it compares with the entity's recent events."""
-        fields = self._model.tokenizer.fields
-        number = self._field_number(name)
-        kind = "" if number is None else fields[number].kind
-        if kind == "gap":
-            return _time_since(np.expm1(4 * (float(row[number]) + 2)), self._entity)
-        if number is not None and kind in ("hour", "weekday"):
-            value = fields[number].describe(int(row[number]))
+        tokenizer = self._model.tokenizer
+        field = self._fields.get(name)  # an attribute or a counterparty need not be a field
+        if field is tokenizer.gap:
+            return _time_since(tokenizer.gap.seconds(float(row[self._places[name]])), self._entity)
+        if field and name not in self._aliases:  # it is no column of the table, so its token says what it is
+            value = field.describe(int(row[self._places[name]]))
         if value is None:
             value = "missing"
         text = f"{name} is {value:,.15g}" if isinstance(value, float) else f"{name} is {value}"
 
-        compared = "time of day" if kind == "hour" else name
-        place = self._places.get(f"{HABITS}{compared} in the last {HABIT_EVENTS} events")
+        place = self._places.get(habit_name(TIME_OF_DAY if field is tokenizer.hour else name))
         share = row[place] if place else np.nan
-        if kind == "number":
+        if field and field.has_value:
             return f"{text}, above {share:.0%} of this {self._entity}'s recent events" if share >= 0.75 else text
         return f"{text}, like {share:.0%} of this {self._entity}'s recent events" if share <= 0.25 else text
 
     def _describe_context(self, group: str, columns: list[int], row: np.ndarray) -> str:
-        owner, _, subject = group.rpartition(": ")
-        per_event = [
+        subject = next(feature.subject for feature in self.features if feature.group == group)
+        markers = [
             place
-            for name, place in self._places.items()
-            if name.startswith(f"{owner}: ") and name.endswith(" per event")
+            for place, feature in enumerate(self.features)
+            if feature.subject == subject and Trait.MISSING_WHEN_BUSY in feature.traits
         ]
-        if np.isnan(row[per_event]).any():  # the details of a very busy counterparty are blank
+        if np.isnan(row[markers]).any():  # the details of a very busy counterparty are blank
             columns = [column for column in columns if np.nan_to_num(row[column])]
         if not columns:
-            return f"{subject} of this {self._entity if owner == 'entity' else owner}"
+            topic = group.removeprefix(f"{subject}: ")
+            return f"{topic} of this {self._entity if subject == 'entity' else subject}"
 
         def obscurity(column: int) -> tuple[bool, bool]:
             """A count of frauds is the plainest thing to say, and a value is plainer than a missing one."""
-            counts_frauds = "known frauds in" in self._names[column] and row[column] > 0
+            counts_frauds = Trait.FRAUD_COUNT in self.features[column].traits and row[column] > 0
             return np.isnan(row[column]), not counts_frauds
 
-        return self._sentence(min(columns, key=obscurity), row, {})
+        return self._sentence(min(columns, key=obscurity), row)
 
 
 def _time_since(seconds: float, entity: str) -> str:
@@ -203,7 +200,7 @@ class CutoffExplainer(Explainer):
     def __init__(self, model: StoredModel, task: StoredTask, config: Config, inputs: CutoffInputs) -> None:
         super().__init__(model, task, config)
         self.inputs = inputs
-        self.meanings = [meaning(name, None) for name in task.question.context]
+        self.features = cutoff_features(config.data, model.tokenizer, model.attributes, task.question)
 
     def _states(self, chosen: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         from txnflow.training.engine.devices import scoring_device
@@ -219,19 +216,15 @@ class CutoffExplainer(Explainer):
         return head_answers(self._task.network, states, features)
 
     def _describer(self, chosen: np.ndarray, features: np.ndarray) -> Callable[[int, str, list[int]], str]:
-        question = self._task.question
-        numbers = (*self._model.tokenizer.numbers, *self._model.attributes.numbers, *question.columns.numbers)
-        fields = {field.name: field for field in numbers}
-
         def describe(example: int, group: str, influential: list[int]) -> str:
             if group == PREVIOUS:
                 return "the latest events, in their order"
             if influential:
-                return self._sentence(influential[0], features[example], fields)
+                return self._sentence(influential[0], features[example])
             # It is a category of an attribute or of the label file, which has a flag for each value.
-            for name, value in zip(question.context, features[example], strict=True):
-                if value == 1 and name.startswith(f"{group}: is "):
-                    return name.replace(": is ", " is ", 1)
+            for feature, value in zip(self.features, features[example], strict=True):
+                if value == 1 and feature.group == group and Trait.ONE_HOT in feature.traits:
+                    return feature.description.removeprefix("whether ")
             return f"{group} is rare or missing"
 
         return describe

@@ -11,7 +11,8 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from txnflow.training.features.meanings import PREVIOUS, Meaning
+from txnflow.training.features.passes import PREVIOUS
+from txnflow.training.features.spec import FeatureSpec
 
 REASONS = pa.list_(pa.struct({"text": pa.string(), "contribution": pa.float64()}))
 _ROWS_AT_ONCE = 1 << 13
@@ -26,15 +27,14 @@ class Ablation:
     table: np.ndarray
     """[examples, columns]: the features, then any state."""
     typical: np.ndarray
-    meanings: list[Meaning]
-    """One for each feature."""
+    features: list[FeatureSpec]
     describe: Callable[[int, str, list[int]], str]
     """From an example, a group, and its columns with the most influential first, to words."""
 
     def reasons(self, count: int) -> list[Reasons]:
         """For each example, up to `count` groups that raised its output, the largest first."""
-        state_width = len(self.typical) - len(self.meanings)
-        group_of_column = [meaning.group for meaning in self.meanings] + [PREVIOUS] * state_width
+        state_width = len(self.typical) - len(self.features)
+        group_of_column = [feature.group for feature in self.features] + [PREVIOUS] * state_width
         names = list(dict.fromkeys(group_of_column))
         groups = np.array(group_of_column) == np.array(names)[:, None]
         contributions = self._contributions(groups)
@@ -47,7 +47,7 @@ class Ablation:
         ]
 
         # Within a group, the feature to quote is the one whose own value does most.
-        readable = np.array([meaning.read is not None for meaning in self.meanings])
+        readable = np.array([feature.unit is not None for feature in self.features])
         quotable = [np.flatnonzero(group[: len(readable)] & readable) for group in groups]
         pairs = [(example, column) for example, group in chosen for column in quotable[group]]
         examples, columns = np.array(pairs, np.int64).reshape(-1, 2).T

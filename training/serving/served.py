@@ -10,8 +10,9 @@ import pyarrow as pa
 
 from txnflow.training.bundle.folder import StoredModel
 from txnflow.training.config.data import DataConfig
+from txnflow.training.encoding.histories import cutoff_features
 from txnflow.training.errors import ConfigError, argument, override_argument
-from txnflow.training.features.passes import context_names, history_needed, passes
+from txnflow.training.features.passes import history_needed
 from txnflow.training.features.periods import microseconds
 from txnflow.training.prediction.anchors import EventInputs
 from txnflow.training.scoring.cutoff_examples import reach_of
@@ -34,12 +35,13 @@ class Served:
                 f"The model {version} was trained without data.id, and a server needs an id to count an event once "
                 f"and to give it its label. Name the column: {override_argument('data.id=COLUMN')}"
             )
-        self._context = passes(self.config, model.tokenizer, model.attributes, model.context_plan)
+        for target in model.targets.values():  # a target whose features are gone is refused now, not on a request
+            cutoff_features(self.config.data, model.tokenizer, model.attributes, target.question)
         self.reach = max([0, *(reach_of(target.question) for target in model.targets.values())])
         self._fraud = model.tasks.get(None) if model.targets else model.fraud()
         self._policy = self._fraud.policy(self.config) if self._fraud else None
+        self._context = model.feature_groups if self._fraud else []
         if self._fraud:
-            model.check_context(context_names(self._context))
             self.reach = max(self.reach, history_needed(self.config, self._context))
         self.delay, self._stack = microseconds(self.config.data.label_delay), ExitStack()
         con = self._stack.enter_context(connect(scratch, self.config.runtime.memory_bytes, 1))

@@ -141,7 +141,7 @@ def test_taking_away_the_top_reason_moves_the_score_more_than_a_random_one(plain
     whole = explaining.output(explaining.table, examples)
     expected = pd.read_parquet(plain.folder / "predictions.parquet")[f"score_{arm}"].nlargest(40)
     assert sorted(1 / (1 + np.exp(-whole))) == pytest.approx(sorted(expected), abs=1e-4)
-    groups = np.array([each.group for each in explaining.meanings] + ["previous event: "] * 16)[
+    groups = np.array([each.group for each in explaining.features] + ["previous event: "] * 16)[
         : len(explaining.typical)
     ]
     top = [own[0]["text"] for own in replace(explaining, describe=lambda _, group, __: group).reasons(1)]

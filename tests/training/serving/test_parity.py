@@ -59,7 +59,7 @@ def assert_same_features(model, table, tmp_path, monkeypatch):
 
 def test_every_feature_and_score_is_the_batchs(model, table, tmp_path, monkeypatch):
     features = assert_same_features(model, table, tmp_path, monkeypatch)
-    names = [each.name for each in txnflow.load_model(model)._stored.fraud().meanings.features]
+    names = [each.name for each in txnflow.load_model(model)._stored.fraud().metadata.features]
     assert any("as an entity" in name for name in names)
     constant = [name for name, column in zip(names, features.T, strict=True) if len(np.unique(column)) == 1]
     assert all("surge" in name for name in constant), constant
