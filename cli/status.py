@@ -10,6 +10,7 @@ from txnflow.cli.attending import describe, describe_stage
 from txnflow.cli.options import HomeOption, JsonOption
 from txnflow.training.errors import DamagedError, FormatError, TxnflowError
 from txnflow.training.evaluation.results import INCUMBENT, RAW, Metrics, read_metrics
+from txnflow.training.report.wording import MODEL_TITLES, metric_name
 from txnflow.training.store.graph import METRICS
 from txnflow.training.store.home import HOST, Home, usual_port
 from txnflow.training.store.job import Live, read_live
@@ -109,12 +110,15 @@ def show_study(this: Study) -> None:
     for candidate in results.grid:
         if candidate.chosen:
             output.say(f"Chosen on validation: {' '.join(candidate.settings)}")
-    for name, asked in results.questions().items():
-        what = asked.metric.replace("_", " ") + (name and f" of {name}")
+    for target, task in results.by_task().items():
+        what = f"{metric_name(task.metric)} for {target or 'fraud'}"
         output.say(f"Test {what}: the mean (and standard deviation) over folds and seeds")
-        budgets = asked.budgets[::-1]
-        rows = [[arm, *(_cell(budget, arm, asked.metric) for budget in budgets)] for arm in budgets[0].arms]
-        header = ["arm", *(f"{100 * budget.label_share:g}% of labels" for budget in budgets)]
+        budgets = task.budgets[::-1]
+        rows = [
+            [MODEL_TITLES[model], *(_cell(budget, model, task.metric) for budget in budgets)]
+            for model in budgets[0].arms
+        ]
+        header = ["model", *(f"{100 * budget.label_share:g}% of labels" for budget in budgets)]
         output.say_table(header, rows, right=range(1, len(header)))
         output.say()
     output.say_table([], [("Report", found["report"])])

@@ -16,6 +16,7 @@ from txnflow.tasks.stages import run_stage
 from txnflow.tasks.watching import observer, stop_signal
 from txnflow.training.config import load_config
 from txnflow.training.errors import ConfigError, Stopped
+from txnflow.training.report.wording import metric_name
 from txnflow.training.store.home import Home
 from txnflow.training.store.job import Live
 from txnflow.training.store.runs import Run
@@ -68,7 +69,8 @@ def _run_trials(this: Study, what: str, trials: list[Trial]) -> list[Outcome]:
     for done, trial in enumerate(trials):
         doing = f"{what} {done + 1} of {len(trials)}: {trial.title}"
         place = Live(done=done, total=len(trials), doing=doing)
-        outcomes.append(outcome := ensure_trial(this, trial, partial(_train, place)))
+        outcome = ensure_trial(this, trial, partial(_train, place))
+        outcomes.append(outcome)
         if isinstance(outcome, LeftOut):
             warner()(f"Left out {trial.title}. {outcome.reason}")
     return outcomes
@@ -86,14 +88,14 @@ def _train(place: Live, run: Run) -> None:
 
 
 def _publish(this: Study, results: StudyResults) -> None:
-    for name, asked in results.questions().items():
+    for target, task in results.by_task().items():
         rows = [
             {"label share": budget.label_share}
-            | {arm: figure(metrics[asked.metric].mean) for arm, metrics in budget.arms.items()}
-            for budget in asked.budgets
+            | {model: figure(spreads[task.metric].mean) for model, spreads in budget.arms.items()}
+            for budget in task.budgets
         ]
-        description = f"Mean test {asked.metric.replace('_', ' ')} in {this.id}."
-        publish_table(this.config.name, f"study {name}", description, rows)
+        description = f"Mean test {metric_name(task.metric)} in {this.id}."
+        publish_table(this.config.name, f"study {target or ''}", description, rows)
 
 
 def _find_or_create(home: Home, config: str | None, overrides: list[str], run: str | None) -> Study:

@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 from txnflow.training.config import Config
 from txnflow.training.evaluation.dataset import Dataset, Scored, Scores
 from txnflow.training.evaluation.gbdt import Fitted, Fitter
-from txnflow.training.evaluation.results import Counts, Metrics
+from txnflow.training.evaluation.results import LEAKAGE, Counts, Metrics
 from txnflow.training.evaluation.search import search_tree_shapes
 from txnflow.training.features.cutoffs import EXAMPLES, QUESTION, Cutoffs, Question
 from txnflow.training.features.periods import DAY, PartCounts
@@ -82,7 +82,7 @@ class CutoffDataset(Dataset):
             repeats_the_past = (metrics.test.get("last_period", {}).get(metric) or 0) >= _TOO_GOOD - 0.02
             if figure >= _TOO_GOOD and not repeats_the_past:
                 yield (
-                    f"This looks like a leak: for {self.task.name}, {metric} of {figure:.3f} is almost never real. "
+                    f"{LEAKAGE} for {self.task.name}, {metric} of {figure:.3f} is almost never real. "
                     "Check that every column was known at the cutoff, and that side tables that change have a "
                     "valid_from."
                 )

@@ -17,7 +17,7 @@ from txnflow.training.evaluation.events import known_compromised, read_amounts, 
 from txnflow.training.evaluation.gbdt import Fitted, Fitter, sample_rows
 from txnflow.training.evaluation.importance import leaking_fields, permutation_importance
 from txnflow.training.evaluation.policy import spent
-from txnflow.training.evaluation.results import RAW, Counts, EventSlice, Metrics
+from txnflow.training.evaluation.results import FEW_ENTITIES, FEW_EXAMPLES, LEAKAGE, RAW, Counts, EventSlice, Metrics
 from txnflow.training.evaluation.search import search, with_everything
 from txnflow.training.features import prepared
 from txnflow.training.features.attributes import Attributes
@@ -34,8 +34,6 @@ from txnflow.training.prediction.task import PredictionTask
 if TYPE_CHECKING:
     from txnflow.training.model.networks import Network
 
-FEW_FRAUDS = 50
-FEW_ENTITIES = 10
 _ENOUGH_TO_SUSPECT = 10
 _TOO_GOOD = 0.995
 _SCREENING_ROWS = 50_000
@@ -181,7 +179,7 @@ class EventDataset(Dataset):
         precision = metrics.test[metrics.shipped]["average_precision"] or 0.0
         if precision >= _TOO_GOOD and test.frauds >= _ENOUGH_TO_SUSPECT:
             yield (
-                f"This looks like a leak: an average precision of {precision:.3f} is almost never real. Check "
+                f"{LEAKAGE} an average precision of {precision:.3f} is almost never real. Check "
                 "that every field was known at its event's time, and that data.label_delay is not too short."
             )
 
@@ -197,7 +195,7 @@ def count_events(events: Scored) -> Counts:
 
 
 def _has_few_frauds(counts: Counts) -> bool:
-    return counts.frauds < FEW_FRAUDS or counts.entities_with_fraud < FEW_ENTITIES
+    return counts.frauds < FEW_EXAMPLES or counts.entities_with_fraud < FEW_ENTITIES
 
 
 def _describe(counts: Counts) -> str:

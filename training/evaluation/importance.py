@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from txnflow.training.evaluation.results import PermutationImportance
+from txnflow.training.evaluation.results import LEAKAGE, PermutationImportance
 from txnflow.training.features.context import HABITS
 from txnflow.training.features.meanings import meaning
 from txnflow.training.features.prepared import Examples, Sequences
@@ -47,7 +47,7 @@ def leaking_fields(
         # Where most events are fraud, any guess has a high average precision.
         if precision - label.mean() >= _LEAKING_PRECISION * (1 - label.mean()):
             yield (
-                f'This looks like a leak: the field "{field.name}" alone has an average precision of '
+                f'{LEAKAGE} the field "{field.name}" alone has an average precision of '
                 f"{precision:.3f} on validation. If it is filled in after the event, leave it out."
             )
 

@@ -27,6 +27,11 @@ RAW = "raw"
 INCUMBENT = "incumbent"
 ARMS = ("finetuned", "gbdt", "fused")
 """The candidate models. Any other name among the figures is a baseline's or the incumbent's, and is never selected."""
+FEW_EXAMPLES = 50
+FEW_ENTITIES = 10
+"""With fewer positives than these, or positives in fewer entities, even an interval may be too narrow."""
+LEAKAGE = "This looks like a leak:"
+"""How every warning of leakage begins."""
 SelectionRule = Literal["default", "weight", "significance", "best"]
 """`default`: the blend, since neither model was clearly better. `weight`: one model had nearly all of the blend's
 weight. `significance`: it beat the blend beyond the 95% interval. `best`: it had the best figure (`choice: best`)."""
@@ -202,7 +207,3 @@ class Details(Document):
     reliance: PermutationImportance | None = None
     costs: list[tuple[float, float]] = []
     """What the selected model would cost at each of some thresholds."""
-
-
-TargetMetrics = Metrics
-TargetDetails = Details

@@ -39,6 +39,8 @@ class OutputType(ABC):
     """Whether a threshold turns its scores into alerts."""
     is_scalar: ClassVar[bool] = True
     """Whether a score is one number, by which examples can be ranked."""
+    charts: ClassVar[tuple[str, ...]]
+    """Those that a report draws from its `diagnostics`."""
     missing_incumbent: ClassVar[str]
     """In words, what an example counts as where today's system has no score for it."""
 
@@ -149,6 +151,7 @@ class OutputType(ABC):
 class Binary(OutputType):
     kind = "binary"
     has_alerts = True
+    charts = ("precision_recall", "calibration", "lift")
     missing_incumbent = "its safest"
 
     def link(self, raw: np.ndarray) -> np.ndarray:
@@ -208,6 +211,7 @@ class Binary(OutputType):
 class Multiclass(OutputType):
     kind = "multiclass"
     is_scalar = False
+    charts = ("confidence",)
     missing_incumbent = "misses"
 
     @property
@@ -283,6 +287,7 @@ class Regression(OutputType):
     """With the metric `mae` it predicts the median, and otherwise the mean."""
 
     kind = "regression"
+    charts = ("lift", "residuals")
     missing_incumbent = "its mean"
 
     def link(self, raw: np.ndarray) -> np.ndarray:

@@ -15,7 +15,6 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, NullLocator
 
 from txnflow.training.report import wording
-from txnflow.training.report.wording import tone_of
 
 COLOURS = {
     "finetuned": "#2563c9",
@@ -91,7 +90,8 @@ def _make_room_on_the_left(figure: Figure, axes: Axes) -> None:
     """Charts share their margins, so that they line up, unless long numbers push the label over the edge."""
     extent = axes.yaxis.get_tightbbox()
     if extent and extent.x0 < 0:
-        (left, bottom, width, height), cut = axes.get_position().bounds, (2 - extent.x0) / figure.bbox.width
+        left, bottom, width, height = axes.get_position().bounds
+        cut = (2 - extent.x0) / figure.bbox.width
         axes.set_position((left + cut, bottom, width - cut, height))
 
 
@@ -117,12 +117,12 @@ def render(template: str, **values: Any) -> str:
         undefined=StrictUndefined,
         lstrip_blocks=True,
     )
-    for name in ("number", "signed", "percent", "count", "moment", "figure"):
+    for name in ("number", "signed", "percent", "count", "moment", "figure", "metric_title", "metric_name", "reach"):
         environment.filters[name] = getattr(wording, name)
     environment.globals |= {
         "colours": COLOURS,
-        "metric_row": wording.metric_row,
-        "tone_of": tone_of,
-        "short": wording.SHORT,
+        "titles": wording.MODEL_TITLES,
+        "names": wording.MODEL_NAMES,
+        "tone_of": wording.tone_of,
     }
     return environment.get_template(template).render(values)

@@ -1,70 +1,66 @@
-"""Report: one offline HTML file that opens with the verdict."""
+"""Report: one offline HTML file that opens with how good each model is, and whether it can be used."""
 
 from txnflow.training.bundle.card import FRESH, model_card, sensitive_inputs
+from txnflow.training.config import Config
 from txnflow.training.config.values import format_duration
 from txnflow.training.evaluation.policy import Policy
-from txnflow.training.evaluation.results import DETAILS, Details, Metrics, TargetDetails, TargetMetrics
+from txnflow.training.evaluation.results import DETAILS, Details, Metrics
 from txnflow.training.features import prepared
 from txnflow.training.features.cutoffs import QUESTION, Question
 from txnflow.training.features.periods import Periods
 from txnflow.training.features.prepared import PreparedSummary
 from txnflow.training.features.tokenizer import Tokenizer
 from txnflow.training.report.charts import result_charts, training_chart
+from txnflow.training.report.history import TrainingHistory
 from txnflow.training.report.page import render
-from txnflow.training.report.targets import CONTROL_NAMES, Told, targets_verdict
-from txnflow.training.report.wording import Learning, answers, verdict
+from txnflow.training.report.task import TaskReport, describe_task
+from txnflow.training.report.verdict import answers, run_verdict, selection, verdict
 from txnflow.training.store.files import write_text
-from txnflow.training.store.graph import METRICS, REPORT
+from txnflow.training.store.graph import METRICS, REPORT, measured_by, node_name
 from txnflow.training.store.job import Job, Outcome
 from txnflow.training.store.manifest import read_manifest
 
 
 def run(job: Job) -> Outcome:
-    config, inputs = job.config, job.inputs
+    config = job.config
+    inputs = job.inputs
     job.watcher.progress(0, 1, "drawing")
     summary = PreparedSummary.read(inputs["prepare"] / prepared.SUMMARY)
 
-    fields, training = None, []
+    field_losses = None
+    training_charts = []
     if "pretrain" in inputs:
-        pretraining = Learning.read(inputs["pretrain"])
+        history = TrainingHistory.read(inputs["pretrain"])
         tokenizer = Tokenizer.read(inputs["prepare"] / prepared.TOKENIZER)
-        fields = pretraining.field_losses([field.name for field in tokenizer.fields])
-        training.append(training_chart("Pretraining", pretraining, "loss", "Loss"))
+        field_losses = history.field_losses([field.name for field in tokenizer.fields])
+        training_charts.append(training_chart("Pretraining", history))
 
-    targets, warnings = [], list(summary.warnings)
-    for name, target in sorted(config.targets.items()):  # their order in the config is in no key
-        evaluated, learning = inputs[f"evaluate.{name}"], Learning.read(inputs[f"finetune.{name}"])
-        found = TargetMetrics.read(evaluated / METRICS)
-        targets.append(Told(name, target, found, TargetDetails.read(evaluated / DETAILS), learning))
-        warnings += [*found.warnings, *Question.read(inputs[f"label.{name}"] / QUESTION).warnings]
+    tasks = []
+    folders = measured_by(inputs)
+    for target in sorted(folders, key=lambda target: target or ""):  # the config's order is in no key
+        task = TaskReport(target, Metrics.read(folders[target] / METRICS), Details.read(folders[target] / DETAILS))
+        tasks.append(task)
+        history = TrainingHistory.read(inputs[node_name("finetune", target)])
+        training_charts.append(training_chart(f"Fine-tuning for {task.name}", history, task.metrics.metric))
 
-    opening: dict[str, object]
-    warnings += [*sensitive_inputs(config), *[FRESH] * config.refreshes]
-    if measured := inputs.get("decide", inputs.get("evaluate")):
-        metrics, details = Metrics.read(measured / METRICS), Details.read(measured / DETAILS)
-        finetuning = Learning.read(inputs["finetune"])
-        training.append(training_chart("Fine-tuning", finetuning, "average_precision", "Average precision"))
-        warnings = [*metrics.warnings, *warnings]
-        opening = {
-            "verdict": verdict(metrics),
-            "answers": answers(metrics, details, fields, config.evaluate.alert_rate is not None),
-            "policy": Policy(metrics.threshold, metrics.costs).describe(),
-            "metrics": metrics,
-            "details": details,
-            "charts": result_charts(metrics, details, config.data.time_unit),
-        }
-    else:
-        opening = {"verdict": targets_verdict(targets), "answers": [], "metrics": None, "charts": []}
+    warnings = [warning for task in tasks for warning in task.metrics.warnings]
+    warnings += summary.warnings
+    for target in sorted(config.targets):
+        warnings += Question.read(inputs[node_name("label", target)] / QUESTION).warnings
+    warnings += sensitive_inputs(config)
+    if config.refreshes:
+        warnings.append(FRESH)
 
+    opening, cards = run_verdict(tasks)
     html = render(
         "report.html",
-        **opening,
+        verdict=opening,
+        answers=cards,
         warnings=list(dict.fromkeys(warnings)),
-        targets=targets,
-        card=model_card(config, inputs["prepare"], measured, []),
-        controls=CONTROL_NAMES,
-        training=training,
-        fields=fields,
+        sections=[_section(config, task) for task in tasks],
+        card=model_card(config, inputs["prepare"], folders.get(None), []),
+        training=training_charts,
+        fields=field_losses,
         pinned=config.pretrain.pinned is not None,
         summary=summary,
         periods=Periods.read(inputs["prepare"] / prepared.PERIODS_FILE),
@@ -76,3 +72,17 @@ def run(job: Job) -> Outcome:
     )
     write_text(job.output / REPORT, html)
     return Outcome()
+
+
+def _section(config: Config, task: TaskReport) -> dict[str, object]:
+    """What task.html shows of a task."""
+    metrics = task.metrics
+    return {
+        "task": task,
+        "description": describe_task(config.targets.get(task.target or "")),
+        "verdict": verdict(task),
+        "answers": answers(task),
+        "selection": selection(task),
+        "policy": None if metrics.threshold is None else Policy(metrics.threshold, metrics.costs).describe(),
+        "charts": result_charts(task, config.data.time_unit),
+    }

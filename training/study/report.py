@@ -1,43 +1,61 @@
-"""A study's report: its verdict, and the label-budget curve."""
+"""A study's report: how good each task's model is over all runs, and the label-budget curves."""
 
 import numpy as np
 from matplotlib.ticker import FixedLocator
 
+from txnflow.training.config.targets import direction
+from txnflow.training.evaluation.results import BASELINE, INCUMBENT
 from txnflow.training.report.page import COLOURS, Chart, drawing, logarithmic, render
 from txnflow.training.report.wording import (
-    SHORT,
+    MODEL_NAMES,
+    MODEL_TITLES,
+    SHORT_ANSWERS,
     Answer,
     Verdict,
+    comparison,
     count,
-    difference,
-    metric_row,
+    listed,
+    metric_name,
+    metric_title,
     number,
     stamp,
     tone_of,
 )
 from txnflow.training.store.files import write_text
 from txnflow.training.store.graph import REPORT
-from txnflow.training.study.state import RESULTS, Budget, Study, StudyResults, TargetStudy
+from txnflow.training.study.state import RESULTS, SELECTED, Budget, Study, StudyResults, TaskStudy
 
 Lines = dict[str, dict[float, tuple[float | None, float | None, float | None]]]
-"""For each arm and label share: a point, and the two ends of its bar."""
+"""For each model and label share: a point, and the two ends of its bar."""
+_QUESTIONS = {
+    (SELECTED, INCUMBENT): "Is it better than today's system?",
+    (SELECTED, BASELINE): "Is it better than LightGBM?",
+    ("finetuned", "scratch"): "Did pretraining help?",
+    ("finetuned", "frozen"): "Does fine-tuning the backbone help?",
+}
 
 
 def write_results(study: Study, results: StudyResults) -> None:
-    left_out = count(len(results.left_out), "trial")
-    lead = next(iter(results.questions().values()))
+    sections = [
+        {
+            "name": target or "fraud",
+            "task": task,
+            "verdict": study_verdict(target or "fraud", task),
+            "answers": study_answers(task),
+            "charts": [_curve(task), _gains(task)],
+        }
+        for target, task in results.by_task().items()
+    ]
+    warnings = list(results.warnings)
+    if results.left_out:
+        warnings.append(f"{count(len(results.left_out), 'trial')} gave no result; see the end.")
     html = render(
         "study.html",
-        verdict=study_verdict(results),
-        answers=[
-            _answer("Is the network alone better than LightGBM?", lead, "gbdt"),
-            _answer("Did pretraining help?", lead, "scratch"),
-            _answer("Does fine-tuning the backbone help?", lead, "frozen"),
-        ],
-        warnings=results.warnings + [f"{left_out} gave no result; see the end."] * bool(results.left_out),
+        verdict=sections[0]["verdict"],
+        answers=sections[0]["answers"],
+        warnings=warnings,
         results=results,
-        charts={name: [_curve(name, own), _gains(name, own)] for name, own in results.questions().items()},
-        runs=study.ledger().trials,
+        sections=sections,
         config=study.config,
         sources=study.ledger().sources,
     )
@@ -45,94 +63,86 @@ def write_results(study: Study, results: StudyResults) -> None:
     write_text(study.folder / REPORT, stamp(html, study.config.name, study.id))
 
 
-def study_verdict(results: StudyResults) -> Verdict:
-    name, lead = next(iter(results.questions().items()))
-    budget = lead.budgets[-1]
-    gain = budget.gain("shipped", "gbdt")
-    if gain is None or gain.value is None:
-        return Verdict(
-            "unknown",
-            "The study cannot say which model is better.",
-            "No test could be measured." if name else "No test period has a fraud.",
-        )
-    headline = {
-        "better": "The shipped arm beats the LightGBM baseline.",
-        "worse": "The shipped arm is worse than the LightGBM baseline.",
-        "level": "The shipped arm is no better than the LightGBM baseline.",
-        "unknown": f"There are too few {'examples' if name else 'frauds'} to say which model is better.",
-    }[tone_of(gain)]
-    shipped, baseline = (number(budget.arms[arm][lead.metric].mean) for arm in ("shipped", "gbdt"))
-    reasons = (
-        f"{f'For {name}, with' if name else 'With'} {_labels(budget)}, its mean {_words(lead)} is {shipped} "
-        f"against the baseline's {baseline}: a gain of {difference(gain)}"
-        f"{', which is within the noise' if tone_of(gain) == 'level' else ''}. "
-        f"It is ahead in {gain.wins} of {count(gain.pairs, 'run')}."
+def study_verdict(name: str, task: TaskStudy) -> Verdict:
+    """The selected model's figure with the most labels, beside the best simple baseline and the incumbent."""
+    budget = task.budgets[-1]
+    spread = budget.arms[SELECTED][task.metric]
+    if spread.mean is None:
+        return Verdict("unknown", f"The {name} model could not be measured.", "No test period gave a figure.")
+    gains = [gain for gain in budget.gains if gain.arm == SELECTED and gain.value is not None]
+    means = {gain.over: budget.arms[gain.over][task.metric].mean or 0 for gain in gains}
+    strongest = max(gains, key=lambda gain: direction(task.metric) * means[gain.over])
+    extent = f", whose figures go from {number(spread.lowest)} to {number(spread.highest)}" if spread.runs > 1 else ""
+    baselines = [f"{MODEL_NAMES[model]} gets {number(mean)}" for model, mean in means.items()]
+    return Verdict(
+        tone_of(strongest),
+        f"The {name} model's {metric_name(task.metric)} is {number(spread.mean)} on average.",
+        f"That is with {_labels(budget)}, over {count(spread.runs, 'run')}{extent}. On the same tests, "
+        f"{listed(baselines)}. Beside the strongest of them, the model is {comparison(strongest)}.",
     )
-    return Verdict(tone_of(gain), headline, reasons)
 
 
-def _words(results: TargetStudy) -> str:
-    title = metric_row(results.metric)[0]
-    return title if title.isupper() else title.lower()
+def study_answers(task: TaskStudy) -> list[Answer]:
+    answers = (_answer(question, task, *pair) for pair, question in _QUESTIONS.items())
+    return [answer for answer in answers if answer]
 
 
 def _labels(budget: Budget) -> str:
     return "all the labels" if budget.label_share == 1 else f"{100 * budget.label_share:g}% of the labels"
 
 
-def _answer(question: str, results: TargetStudy, over: str) -> Answer:
-    gains = [
-        (budget, gain)
-        for budget in results.budgets
-        if (gain := budget.gain("finetuned", over)) and gain.value is not None
-    ]
+def _answer(question: str, task: TaskStudy, model: str, other: str) -> Answer | None:
+    """With the most labels, with the fewest, and with the most at which the answer is yes."""
+    gains = {
+        _labels(budget): gain
+        for budget in reversed(task.budgets)
+        if (gain := budget.gain(model, other)) and gain.value is not None
+    }
     if not gains:
-        return Answer(question, "Not measured", f"No run gave a figure for {over} to compare with.")
-    richest, gain = gains[-1]
-    helped = [budget for budget, found in gains if tone_of(found) == "better"]
-    short = f"With {_labels(helped[-1])}, yes" if helped and helped[-1] is not richest else SHORT[tone_of(gain)]
-    told = [(budget, found) for budget, found in gains if budget in (gains[0][0], richest, *helped[-1:])]
-    text = "; ".join(f"with {_labels(budget)}, {difference(found)}" for budget, found in reversed(told))
-    return Answer(question, short, f"In {_words(results)}: {text}.")
-
-
-def _curve(name: str, results: TargetStudy) -> Chart:
-    title = metric_row(results.metric)[0]
-    chart = Chart(
-        f"{title} by label budget{name and f' for {name}'}", "Means over folds and seeds. Bars span the runs."
+        return None
+    budgets = list(gains)
+    most = budgets[0]
+    helped = next((labels for labels, gain in gains.items() if tone_of(gain) == "better"), most)
+    short = SHORT_ANSWERS[tone_of(gains[most])] if helped == most else f"With {helped}, yes"
+    text = " ".join(
+        f"With {labels}, {MODEL_NAMES[model]} is {comparison(gains[labels])}."
+        for labels in dict.fromkeys([most, helped, budgets[-1]])
     )
-    arms = [arm for arm in results.budgets[-1].arms if arm != "shipped" and arm in COLOURS]
+    return Answer(question, short, text)
+
+
+def _curve(task: TaskStudy) -> Chart:
+    title = metric_title(task.metric)
     lines: Lines = {}
-    for arm in arms:
-        spreads = {
-            budget.label_share: budget.arms[arm][results.metric] for budget in results.budgets if arm in budget.arms
-        }
-        lines[arm] = {share: (found.mean, found.lowest, found.highest) for share, found in spreads.items()}
+    for budget in task.budgets:
+        for model, spreads in budget.arms.items():
+            spread = spreads[task.metric]
+            if model != SELECTED and model in COLOURS:
+                lines.setdefault(model, {})[budget.label_share] = spread.mean, spread.lowest, spread.highest
+    chart = Chart(f"{title} by label budget", "Means over folds and seeds. Bars span the runs.")
     return _draw(chart, title, lines, zero=False)
 
 
-def _gains(name: str, results: TargetStudy) -> Chart:
-    chart = Chart(
-        f"What the pretrained network gains{name and f' for {name}'}", "Over each other model, with 95% intervals."
-    )
+def _gains(task: TaskStudy) -> Chart:
     lines: Lines = {}
-    for budget in results.budgets:
+    for budget in task.budgets:
         for gain in budget.gains:
             if gain.arm == "finetuned":
                 lines.setdefault(gain.over, {})[budget.label_share] = gain.value, gain.low, gain.high
-    return _draw(chart, f"Gain in {_words(results)}", lines, zero=True)
+    chart = Chart("The pretrained network against other models", "Above zero it is better. Bars are 95% intervals.")
+    return _draw(chart, f"Difference in {metric_name(task.metric)}", lines, zero=True)
 
 
 def _draw(chart: Chart, y_label: str, lines: Lines, zero: bool) -> Chart:
     shares = sorted({share for line in lines.values() for share in line})
     width = max(np.log(shares[-1] / shares[0]), 1)
     with drawing(chart, "Entities that keep their labels", y_label) as axes:
-        for place, (arm, line) in enumerate(lines.items()):
+        for place, (model, line) in enumerate(lines.items()):
             # Side by side, so that the bars do not hide each other.
-            at = np.array(list(line)) * np.exp(0.018 * width * (place - (len(lines) - 1) / 2))
+            positions = np.array(list(line)) * np.exp(0.018 * width * (place - (len(lines) - 1) / 2))
             middle, low, high = np.array(list(line.values()), float).T
-            axes.plot(at, middle, "o-", color=COLOURS[arm], label=arm)
-            axes.vlines(at, low, high, color=COLOURS[arm], linewidth=1)
+            axes.plot(positions, middle, "o-", color=COLOURS[model], label=MODEL_TITLES[model])
+            axes.vlines(positions, low, high, color=COLOURS[model], linewidth=1)
         if zero:
             axes.axhline(0, color="#1b2230", linewidth=0.8)
         logarithmic(axes, percent=True)

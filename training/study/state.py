@@ -4,15 +4,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Any, Self
 
-from pydantic import BaseModel
+from pydantic import AliasChoices, BaseModel, Field
 
 from txnflow.training.config import Config
-from txnflow.training.config.added import Added
 from txnflow.training.errors import DamagedError, FormatError
 from txnflow.training.evaluation.results import Counts, Estimate
-from txnflow.training.features.periods import Periods
+from txnflow.training.features.periods import PartCounts, Periods
 from txnflow.training.store.files import Document
 from txnflow.training.store.graph import REPORT
 from txnflow.training.store.home import Home
@@ -20,6 +19,10 @@ from txnflow.training.store.runs import Run, RunRecord, newest_unfinished, reope
 
 LEDGER = "study.json"
 RESULTS = "results.json"
+SELECTED = "shipped"
+"""Among the models of a study: whichever each run selected."""
+_FIGURES = AliasChoices("figures", "average_precision")
+"""A stored study may have only the second."""
 
 
 class Ledger(Document):
@@ -55,8 +58,8 @@ class Study(Run):
 
     def runs(self) -> dict[str, Run]:
         """The runs of its trials, by title, but for those that have been deleted."""
-        found = {title: Run(self.home, run) for title, run in self.ledger().trials.items()}
-        return {title: run for title, run in found.items() if (run.folder / "run.json").exists()}
+        runs = {title: Run(self.home, run) for title, run in self.ledger().trials.items()}
+        return {title: run for title, run in runs.items() if (run.folder / "run.json").exists()}
 
     def reopen(self, overrides: list[str]) -> "Study":
         """Ready to go on, with the `runtime` and `tracking` overrides in its unfinished trials too."""
@@ -90,14 +93,16 @@ def study_to_resume(home: Home, run_id: str | None) -> Study | None:
     unfinished = [s for s in all_studies(home) if s.record().state != "completed" and not s.lock.is_held()]
     if not unfinished:
         return None
-    study, run = unfinished[-1], newest_unfinished(home)
+    study = unfinished[-1]
+    run = newest_unfinished(home)
     is_newer = run and run not in study.runs().values() and run.record().created > study.record().created
     return None if is_newer else study
 
 
 def study_outline(study: Study) -> dict[str, Any]:
     """A study as plain data: what `--json` prints and what the study flow returns."""
-    record, is_done = study.record(), (study.folder / REPORT).exists()
+    record = study.record()
+    is_done = (study.folder / REPORT).exists()
     return {
         "run": study.id,
         "run_dir": str(study.folder),
@@ -122,7 +127,7 @@ class Spread(BaseModel):
 
 
 class Gain(Estimate):
-    """The mean gain in the question's metric of one arm over another, with the same fold, seed and labels."""
+    """The mean gain in the task's metric of one model over another, with the same fold, seed and labels."""
 
     arm: str
     over: str
@@ -133,7 +138,7 @@ class Gain(Estimate):
 class Budget(BaseModel):
     label_share: float
     arms: dict[str, dict[str, Spread]]
-    """Each test metric of `shipped`, the three arms, and the controls' networks."""
+    """Each test metric of the selected model, the candidates, the baselines and the controls' networks."""
     gains: list[Gain]
 
     def gain(self, arm: str, over: str) -> Gain | None:
@@ -142,9 +147,10 @@ class Budget(BaseModel):
 
 class FoldResult(BaseModel):
     periods: Periods
-    counts: Counts | None
+    counts: Counts | PartCounts | None
+    figures: dict[str, Spread] = Field(validation_alias=_FIGURES)
+    """In the task's metric, at the largest label budget."""
     average_precision: dict[str, Spread]
-    """At the largest label budget."""
 
 
 class Candidate(BaseModel):
@@ -160,30 +166,31 @@ class TrialResult(BaseModel):
     variant: str
     run: str
     shipped: str
+    figures: dict[str, float | None] = Field(validation_alias=_FIGURES)
+    """In the task's metric."""
     average_precision: dict[str, float | None]
 
 
-class TargetStudy(BaseModel):
-    metric: str
-    """Its gains are in this, and above zero where the first arm is better."""
-    budgets: list[Budget]
+class TaskStudy(BaseModel):
+    metric: str = "average_precision"
+    """Its gains are in this, and above zero where the first model is better."""
+    budgets: list[Budget] = []
+    """From the fewest labels to the most."""
+    folds: list[FoldResult] = []
+    trials: list[TrialResult] = []
 
 
-class StudyResults(Document):
+class StudyResults(Document, TaskStudy):
+    """As in metrics.json, fraud's results are at the top, where they are empty without fraud labels."""
+
+    targets: dict[str, TaskStudy] = {}
     settings: dict[str, Any]
     """What was chosen from the grid."""
     grid: list[Candidate]
-    budgets: list[Budget]
-    """Fraud's, from the fewest labels to the most. With `folds` and `trials`, it is empty without fraud labels."""
-    folds: list[FoldResult]
-    trials: list[TrialResult]
     left_out: dict[str, str]
     """Why each of these trials gave no result."""
     warnings: list[str]
-    targets: Annotated[dict[str, TargetStudy], Added(was={})] = {}
 
-    def questions(self) -> dict[str, TargetStudy]:
-        """Fraud first, under the empty name."""
-        return (
-            {"": TargetStudy(metric="average_precision", budgets=self.budgets)} if self.budgets else {}
-        ) | self.targets
+    def by_task(self) -> dict[str | None, TaskStudy]:
+        fraud: dict[str | None, TaskStudy] = {None: self} if self.budgets else {}
+        return fraud | self.targets

@@ -8,32 +8,34 @@ import numpy as np
 from txnflow.training.config import Config
 from txnflow.training.config.targets import direction
 from txnflow.training.errors import DataError
-from txnflow.training.evaluation.assessment import estimate
-from txnflow.training.evaluation.results import Metrics
+from txnflow.training.evaluation.bootstrap import estimate
+from txnflow.training.evaluation.results import ARMS, BASELINE
 from txnflow.training.study.state import (
+    SELECTED,
     Budget,
     Candidate,
     FoldResult,
     Gain,
     Spread,
     StudyResults,
-    TargetStudy,
+    TaskStudy,
     TrialResult,
 )
-from txnflow.training.study.trials import MAIN, Fold, LeftOut, Measured, Outcome, Settings, as_overrides, candidates
-
-AP = "average_precision"
-_COMPARED = (
-    ("shipped", "gbdt"),
-    ("shipped", "raw"),
-    ("shipped", "incumbent"),
-    ("finetuned", "gbdt"),
-    ("finetuned", "scratch"),
-    ("finetuned", "frozen"),
+from txnflow.training.study.trials import (
+    CONTROLS,
+    MAIN,
+    Completed,
+    Fold,
+    LeftOut,
+    Measured,
+    Outcome,
+    Settings,
+    as_overrides,
+    candidates,
 )
 
 Sources = dict[str, dict[tuple[int, int], tuple[Measured, str]]]
-"""For each arm of the study, by fold and seed: the run that measured it, and its name in that run."""
+"""For each model of the study, by fold and seed: the run that measured it, and its name in that run."""
 
 
 def spread(values: Iterable[float | None]) -> Spread:
@@ -45,21 +47,23 @@ def spread(values: Iterable[float | None]) -> Spread:
 
 
 def choose_settings(config: Config, outcomes: Sequence[Outcome]) -> tuple[Settings, list[Candidate]]:
-    """The candidate with the best mean on validation. No test figure is read, or kept for the report."""
+    """The candidate with the first task's best mean on validation. No test figure is read, or kept for the report."""
     choices = candidates(config)
     if len(choices) == 1:
         return choices[0], []
-    measured = _measured(outcomes)
+    runs = _runs_by_task(outcomes)[config.tasks[0]]
 
-    def validation(settings: Settings, arm: str) -> Spread:
-        own = (found.metrics for found in measured if found.trial.settings == settings)
-        return spread(each.validation[each.shipped if arm == "shipped" else arm][each.metric] for each in own)
+    def validation(settings: Settings, model: str) -> Spread:
+        by_seed = (run.metrics for run in runs if run.trial.settings == settings)
+        return spread(
+            metrics.validation[metrics.shipped if model == SELECTED else model][metrics.metric] for metrics in by_seed
+        )
 
     def merit(settings: Settings) -> tuple[int, float, float]:
-        # One that failed on some seed comes last. If the baseline always ships, the network breaks the tie.
-        found = validation(settings, config.study.choose_by)
-        sign = direction(measured[0].metrics.metric)
-        return found.runs, sign * (found.mean or 0), sign * (validation(settings, "finetuned").mean or 0)
+        # One that failed on some seed comes last. If LightGBM is always selected, the network breaks the tie.
+        figures = validation(settings, config.study.choose_by)
+        sign = direction(runs[0].metrics.metric)
+        return figures.runs, sign * (figures.mean or 0), sign * (validation(settings, "finetuned").mean or 0)
 
     best = max(choices, key=merit)
     return best, [
@@ -75,85 +79,84 @@ def choose_settings(config: Config, outcomes: Sequence[Outcome]) -> tuple[Settin
 def summarise(
     folds: list[Fold], outcomes: Sequence[Outcome], grid: list[Candidate], grid_outcomes: Sequence[Outcome]
 ) -> StudyResults:
-    measured = _measured(outcomes)
-    by_share, has_fraud = _by_share(measured), isinstance(measured[0].metrics, Metrics)
-    richest = by_share[max(by_share)]
+    runs_by_task = _runs_by_task(outcomes)
+    studies = {task: _task_study(folds, runs) for task, runs in runs_by_task.items()}
+    left_out = [outcome for outcome in (*grid_outcomes, *outcomes) if isinstance(outcome, LeftOut)]
     return StudyResults(
-        settings=measured[0].trial.settings,
+        **dict(studies.get(None, TaskStudy())),
+        targets={target: study for target, study in studies.items() if target},
+        settings=outcomes[0].trial.settings,
         grid=grid,
-        budgets=budgets(measured) if has_fraud else [],
-        folds=[_fold(fold, richest) for fold in folds if has_fraud],
-        trials=[
-            TrialResult(
-                fold=found.trial.fold.number,
-                seed=found.trial.seed,
-                label_share=found.trial.label_share,
-                variant=found.trial.variant,
-                run=found.run,
-                shipped=found.metrics.shipped,
-                average_precision={arm: figures[AP] for arm, figures in found.metrics.test.items()},
-            )
-            for found in measured
-            if has_fraud
-        ],
-        left_out={each.trial.title: each.reason for each in (*grid_outcomes, *outcomes) if isinstance(each, LeftOut)},
-        warnings=_warnings([found for found, _ in richest["shipped"].values()]),
-        targets={
-            name: TargetStudy(metric=own.metrics.metric, budgets=budgets([found.targets[name] for found in measured]))
-            for name, own in measured[0].targets.items()
-        },
+        left_out={outcome.trial.title: outcome.reason for outcome in left_out},
+        warnings=list(dict.fromkeys(warning for runs in runs_by_task.values() for warning in _warnings(runs))),
     )
 
 
-def _by_share(measured: list[Measured]) -> dict[float, Sources]:
-    shares = sorted({found.trial.label_share for found in measured if found.trial.variant == MAIN})
-    return {share: _sources(found for found in measured if found.trial.label_share == share) for share in shares}
-
-
-def budgets(measured: list[Measured]) -> list[Budget]:
-    return [_budget(share, sources) for share, sources in _by_share(measured).items()]
-
-
-def _measured(outcomes: Sequence[Outcome]) -> list[Measured]:
-    measured = [outcome for outcome in outcomes if isinstance(outcome, Measured)]
-    if not any(found.trial.variant == MAIN for found in measured):
+def _runs_by_task(outcomes: Sequence[Outcome]) -> dict[str | None, list[Measured]]:
+    completed = [outcome for outcome in outcomes if isinstance(outcome, Completed)]
+    if not any(outcome.trial.variant == MAIN for outcome in completed):
         first = next(outcome for outcome in outcomes if isinstance(outcome, LeftOut))
         raise DataError(f"No trial of the study gave a result. In {first.trial.title}: {first.reason}")
-    return measured
+    return {task: [outcome.by_task[task] for outcome in completed] for task in completed[0].by_task}
 
 
-def _sources(measured: Iterable[Measured]) -> Sources:
+def _task_study(folds: list[Fold], runs: list[Measured]) -> TaskStudy:
+    metric = runs[0].metrics.metric
+    most_labels = [*_by_share(runs).values()][-1]
+    return TaskStudy(
+        metric=metric,
+        budgets=budgets(runs),
+        folds=[_fold(fold, most_labels, metric) for fold in folds],
+        trials=[_trial(run) for run in runs],
+    )
+
+
+def _by_share(runs: list[Measured]) -> dict[float, Sources]:
+    shares = sorted({run.trial.label_share for run in runs if run.trial.variant == MAIN})
+    return {share: _sources(run for run in runs if run.trial.label_share == share) for share in shares}
+
+
+def budgets(runs: list[Measured]) -> list[Budget]:
+    return [_budget(share, sources) for share, sources in _by_share(runs).items()]
+
+
+def _sources(runs: Iterable[Measured]) -> Sources:
     sources: Sources = defaultdict(dict)
-    for found in measured:
-        trial = found.trial
-        own = {"shipped": found.metrics.shipped} | {arm: arm for arm in found.metrics.test}
-        for arm, name in (own if trial.variant == MAIN else {trial.variant: "finetuned"}).items():
-            sources[arm][trial.fold.number, trial.seed] = found, name
+    for run in runs:
+        trial = run.trial
+        names = {trial.variant: "finetuned"}
+        if trial.variant == MAIN:
+            names = {SELECTED: run.metrics.shipped} | {model: model for model in run.metrics.test}
+        for model, name in names.items():
+            sources[model][trial.fold.number, trial.seed] = run, name
     return dict(sources)
 
 
 def _budget(share: float, sources: Sources) -> Budget:
-    arms = {}
-    for arm, runs in sources.items():
-        figures = [found.metrics.test[name] for found, name in runs.values()]
-        arms[arm] = {metric: spread(each[metric] for each in figures) for metric in figures[0]}
-    gains = [_gain(arm, over, sources) for arm, over in _COMPARED if over in sources]
-    return Budget(label_share=share, arms=arms, gains=gains)
+    spreads = {}
+    for model, runs in sources.items():
+        by_run = [run.metrics.test[name] for run, name in runs.values()]
+        metrics = dict.fromkeys(metric for figures in by_run for metric in figures)
+        spreads[model] = {metric: spread(figures.get(metric) for figures in by_run) for metric in metrics}
+    baselines = [BASELINE, *(model for model in sources if model not in (SELECTED, *ARMS, *CONTROLS))]
+    pairs = [(SELECTED, baseline) for baseline in baselines]
+    pairs += [("finetuned", other) for other in (BASELINE, *CONTROLS) if other in sources]
+    return Budget(label_share=share, arms=spreads, gains=[_gain(model, other, sources) for model, other in pairs])
 
 
-def _gain(arm: str, over: str, sources: Sources) -> Gain:
-    def draws(found: Measured, name: str) -> np.ndarray:
-        metric = found.metrics.metric
-        return direction(metric) * np.array([found.metrics.test[name][metric], *found.resampled[name]], float)
+def _gain(model: str, other: str, sources: Sources) -> Gain:
+    def draws(run: Measured, name: str) -> np.ndarray:
+        metric = run.metrics.metric
+        return direction(metric) * np.array([run.metrics.test[name][metric], *run.resampled[name]], float)
 
     by_fold = defaultdict(list)
-    for place in sorted(sources[arm].keys() & sources[over].keys()):
-        difference = draws(*sources[arm][place]) - draws(*sources[over][place])
+    for fold, seed in sorted(sources[model].keys() & sources[other].keys()):
+        difference = draws(*sources[model][fold, seed]) - draws(*sources[other][fold, seed])
         if np.isfinite(difference[0]):
-            by_fold[place[0]].append(difference)
-    gains = [difference[0] for own in by_fold.values() for difference in own]
-    found = estimate(mean_of_resamples(list(by_fold.values()))).model_dump() if gains else {}
-    return Gain(arm=arm, over=over, wins=sum(gain > 0 for gain in gains), pairs=len(gains), **found)
+            by_fold[fold].append(difference)
+    gains = [difference[0] for by_seed in by_fold.values() for difference in by_seed]
+    mean = estimate(mean_of_resamples(list(by_fold.values()))).model_dump() if gains else {}
+    return Gain(arm=model, over=other, wins=sum(gain > 0 for gain in gains), pairs=len(gains), **mean)
 
 
 def mean_of_resamples(folds: list[list[np.ndarray]]) -> np.ndarray:
@@ -162,7 +165,8 @@ def mean_of_resamples(folds: list[list[np.ndarray]]) -> np.ndarray:
     Each seed gives the figure, then its value on resamples of the entities that all seeds of its fold share.
     The seeds are resampled too, so that the interval covers both the luck of the test and that of training.
     """
-    rng, length = np.random.default_rng(0), min(len(draws) for fold in folds for draws in fold)
+    rng = np.random.default_rng(0)
+    length = min(len(draws) for fold in folds for draws in fold)
     chosen = []
     for fold in folds:
         table = np.stack([draws[:length] for draws in fold])
@@ -172,24 +176,43 @@ def mean_of_resamples(folds: list[list[np.ndarray]]) -> np.ndarray:
     return np.concatenate(chosen).mean(axis=0)
 
 
-def _fold(fold: Fold, sources: Sources) -> FoldResult:
-    own = {arm: [run for (number, _), run in runs.items() if number == fold.number] for arm, runs in sources.items()}
+def _fold(fold: Fold, sources: Sources, metric: str) -> FoldResult:
+    in_fold = {
+        model: [source for (number, _), source in runs.items() if number == fold.number]
+        for model, runs in sources.items()
+    }
+
+    def spreads(metric: str) -> dict[str, Spread]:
+        return {
+            model: spread(run.metrics.test[name].get(metric) for run, name in runs) for model, runs in in_fold.items()
+        }
+
     return FoldResult(
         periods=fold.periods,
-        counts=next((m.metrics.counts["test"] for m, _ in own["shipped"] if isinstance(m.metrics, Metrics)), None),
-        average_precision={
-            arm: spread(found.metrics.test[name][AP] for found, name in runs) for arm, runs in own.items()
-        },
+        counts=next((run.metrics.counts["test"] for run, _ in in_fold[SELECTED]), None),
+        figures=spreads(metric),
+        average_precision=spreads("average_precision"),
     )
 
 
-def _warnings(measured: list[Measured]) -> list[str]:
-    """Seeds of a fold warn of the same things, so each fold speaks through its first."""
-    first = {found.trial.fold.number: found for found in reversed(measured)}
-    told = (
-        f"Fold {number}: {warning}"
-        for number in sorted(first)
-        for found in (first[number], *first[number].targets.values())
-        for warning in found.metrics.warnings
+def _trial(run: Measured) -> TrialResult:
+    test = run.metrics.test
+    return TrialResult(
+        fold=run.trial.fold.number,
+        seed=run.trial.seed,
+        label_share=run.trial.label_share,
+        variant=run.trial.variant,
+        run=run.run,
+        shipped=run.metrics.shipped,
+        figures={model: test[model][run.metrics.metric] for model in test},
+        average_precision={model: test[model].get("average_precision") for model in test},
     )
-    return list(dict.fromkeys(told))
+
+
+def _warnings(runs: list[Measured]) -> list[str]:
+    """Those with the most labels. The seeds of a fold warn of the same things, so only its first is read."""
+    most_labels = [*_by_share(runs).values()][-1]
+    first_runs: dict[int, Measured] = {}
+    for (fold, _), (run, _) in sorted(most_labels[SELECTED].items()):
+        first_runs.setdefault(fold, run)
+    return [f"Fold {fold}: {warning}" for fold, run in first_runs.items() for warning in run.metrics.warnings]

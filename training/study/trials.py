@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from datetime import timedelta
 from itertools import product
 from typing import Any
@@ -11,7 +11,7 @@ from txnflow.training.config import Config
 from txnflow.training.config.loading import parse_config
 from txnflow.training.config.values import format_duration
 from txnflow.training.errors import ConfigError, DamagedError, DataError, DivergedError
-from txnflow.training.evaluation.results import DETAILS, Details, Metrics, TargetDetails, TargetMetrics
+from txnflow.training.evaluation.results import DETAILS, Details, Metrics
 from txnflow.training.features import prepared
 from txnflow.training.features.periods import Periods, microseconds, show_time, time_of
 from txnflow.training.features.prepared import PreparedSummary
@@ -22,11 +22,11 @@ from txnflow.training.store.runs import Run
 from txnflow.training.study.state import Study
 
 MAIN = "main"
-_CONTROLS = {
-    MAIN: [],
+CONTROLS = {
     "scratch": ["pretrain.from=null", "pretrain.steps=0"],
     "frozen": ['finetune.freeze=["^backbone", "^embedding"]'],
 }
+"""The overrides that make each control's network."""
 _MOST_CANDIDATES = 1000
 
 Settings = dict[str, Any]
@@ -51,8 +51,8 @@ class Trial:
 
     @property
     def overrides(self) -> list[str]:
-        own = [f"seed={self.seed}", f"split.label_share={self.label_share}"]
-        return [*self.fold.overrides, *own, *as_overrides(self.settings), *_CONTROLS[self.variant]]
+        sample = [f"seed={self.seed}", f"split.label_share={self.label_share}"]
+        return [*self.fold.overrides, *sample, *as_overrides(self.settings), *CONTROLS.get(self.variant, [])]
 
     @property
     def title(self) -> str:
@@ -74,9 +74,10 @@ def overridden(config: Config, overrides: list[str]) -> Config:
 
 def check_design(config: Config) -> None:
     """Refuse, before any work, a study that would fail on the way."""
-    if not config.has_questions:
+    if not config.tasks:
         raise ConfigError("A study compares models, which need labels. Set data.label, data.label_file or targets.")
-    if config.study.folds > 1 and (fixed := [n for n, own in config.targets.items() if not own.is_split_by_time]):
+    fixed = [name for name, target in config.targets.items() if not target.is_split_by_time]
+    if config.study.folds > 1 and fixed:
         raise ConfigError(
             f"The target {fixed[0]} is not split by time, so every fold would have the same test. "
             f"Set study.folds: 1, or leave it out with --set targets.{fixed[0]}=null."
@@ -86,12 +87,12 @@ def check_design(config: Config) -> None:
 
 
 def candidates(config: Config) -> list[Settings]:
-    found: list[Settings] = [{}]
+    combinations: list[Settings] = [{}]
     for key, values in config.study.grid.items():
-        found = [settings | {key: value} for settings in found for value in values]
-        if len(found) > _MOST_CANDIDATES:
+        combinations = [settings | {key: value} for settings in combinations for value in values]
+        if len(combinations) > _MOST_CANDIDATES:
             raise ConfigError(f"study.grid has more than {_MOST_CANDIDATES} combinations. Vary fewer settings.")
-    return found
+    return combinations
 
 
 def seeds(config: Config) -> range:
@@ -110,10 +111,12 @@ def variants(config: Config, settings: Settings) -> list[str]:
 
 def rolling_folds(config: Config, last: Periods) -> list[Fold]:
     """Oldest first. The last keeps the config's own split, so it shares its stages with a plain run."""
-    count, given, unit = config.study.folds, config.study.fold_step, config.data.time_unit
-    step = microseconds(given) if given else last.test_end - last.test_start
+    count = config.study.folds
+    unit = config.data.time_unit
+    step = microseconds(config.study.fold_step) if config.study.fold_step else last.test_end - last.test_start
     if last.validation_start - (count - 1) * step <= last.start:
-        length, fitting = timedelta(microseconds=step), -((last.start - last.validation_start) // step)
+        length = timedelta(microseconds=step)
+        fitting = -((last.start - last.validation_start) // step)
         raise ConfigError(
             f"study.folds is {count}, but only {fitting} fit into the data, {format_duration(length)} apart. "
             "Lower study.folds or study.fold_step, or bring a longer history."
@@ -132,7 +135,8 @@ def rolling_folds(config: Config, last: Periods) -> list[Fold]:
 
 def grid_trials(config: Config, folds: list[Fold]) -> list[Trial]:
     """Only on the first fold: a later fold's validation may be an earlier one's test."""
-    choices, share = candidates(config), label_shares(config)[-1]
+    choices = candidates(config)
+    share = label_shares(config)[-1]
     if len(choices) == 1:
         return []
     return [Trial(folds[0], seed, share, MAIN, settings) for settings, seed in product(choices, seeds(config))]
@@ -145,12 +149,19 @@ def measured_trials(config: Config, folds: list[Fold], settings: Settings) -> li
 
 @dataclass(frozen=True)
 class Measured:
+    """One task's results in one trial."""
+
     trial: Trial
     run: str
-    metrics: Metrics | TargetMetrics
-    """Fraud's or, without fraud labels, the first target's."""
+    metrics: Metrics
     resampled: dict[str, list[float | None]]
-    targets: dict[str, "Measured"] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Completed:
+    trial: Trial
+    run: str
+    by_task: dict[str | None, Measured]
 
 
 @dataclass(frozen=True)
@@ -161,7 +172,7 @@ class LeftOut:
     reason: str
 
 
-Outcome = Measured | LeftOut
+Outcome = Completed | LeftOut
 
 
 def place_folds(study: Study, run_stage: Callable[[Run, Node], object]) -> list[Fold]:
@@ -180,8 +191,8 @@ def place_folds(study: Study, run_stage: Callable[[Run, Node], object]) -> list[
 def ensure_trial(study: Study, trial: Trial, carry_out: Callable[[Run], object]) -> Outcome:
     """The trial's result: from its finished run, else by resuming that run or starting one."""
     run = study.runs().get(trial.title)
-    if run and (found := _measured(trial, run)):
-        return found
+    if run and (completed := _completed(trial, run)):
+        return completed
     _check_source(study)
     if run is None:
         name = f"tracking.run_name={study.id}: {trial.title}"
@@ -194,28 +205,27 @@ def ensure_trial(study: Study, trial: Trial, carry_out: Callable[[Run], object])
         # Too small a label budget, or too high a rate in the grid, is a finding and not the end of the study.
         _check_source(study)
         return LeftOut(trial, str(error))
-    return _measured(trial, run) or LeftOut(trial, f"The results of run {run.id} were deleted.")
+    return _completed(trial, run) or LeftOut(trial, f"The results of run {run.id} were deleted.")
 
 
-def _measured(trial: Trial, run: Run) -> Measured | None:
-    if run.record().state != "completed":
+def _completed(trial: Trial, run: Run) -> Completed | None:
+    """None if the run is unfinished, or its results are gone."""
+    folders = measured_by(run.outputs())
+    if run.record().state != "completed" or folders.keys() != set(run.config.tasks):
         return None
-    found = {}
-    for node in (node_of(run.config, name) for name in measured_by(run.config).values()):
-        if (folder := run.outputs().get(node.name)) is None:
-            return None
-        metrics, details = (TargetMetrics, TargetDetails) if node.target else (Metrics, Details)
+    by_task = {}
+    for task in run.config.tasks:
+        folder = folders[task]
         try:
-            found[node.target] = Measured(
-                trial, run.id, metrics.read(folder / METRICS), details.read(folder / DETAILS).resampled
-            )
+            resampled = Details.read(folder / DETAILS).resampled
+            by_task[task] = Measured(trial, run.id, Metrics.read(folder / METRICS), resampled)
         except DamagedError:
             return None
-    return replace(next(iter(found.values())), targets={name: own for name, own in found.items() if name})
+    return Completed(trial, run.id, by_task)
 
 
 def _sources(config: Config) -> dict[str, Source]:
-    files = {f"labels of {name}": Files(own.labels.path) for name, own in config.targets.items() if own.labels}
+    files = {f"labels of {name}": Files(target.labels.path) for name, target in config.targets.items() if target.labels}
     return sources_of(config.data) | files
 
 

@@ -6,9 +6,9 @@ import pytest
 
 from support.stages import STAGES, run_here
 from support.tables import small_config
-from txnflow.training.evaluation.results import Estimate, Metrics
+from txnflow.training.evaluation.results import Metrics
 from txnflow.training.onboarding.simulator import simulate
-from txnflow.training.report.wording import add_section, count, metric_row, moment, percent, signed, stamp, verdict
+from txnflow.training.report.wording import add_section, count, metric_title, moment, number, percent, signed, stamp
 from txnflow.training.stages import report
 from txnflow.training.store.files import checksum
 from txnflow.training.store.home import Home
@@ -38,17 +38,17 @@ def html(finished_run):
 
 def test_report_shows_the_runs_figures_and_lineage(finished_run, html):
     text, metrics = Page(html).text, Metrics.read(finished_run.folder / "metrics.json")
-    for arm in metrics.test:
-        found = metrics.estimate(arm, "average_precision")
-        assert f"{found.value:.3f}" in text
-        assert f"{found.low:.3f}–{found.high:.3f}" in text
+    for model in metrics.test:
+        estimate = metrics.estimate(model, "average_precision")
+        assert number(estimate.value) in text
+        assert f"{number(estimate.low)} to {number(estimate.high)}" in text
     for warning in metrics.warnings:
         assert warning in text
     for stage in STAGES[:-1]:
         assert finished_run.record().stages[stage].key in text
     assert finished_run.id in text
     assert checksum(finished_run.home.path.parent / "payments.parquet") in text
-    assert text.index(verdict(metrics).headline) < text.index("The arms, side by side")
+    assert text.index("Can I use it?") < text.index("add to LightGBM?") < text.index("Candidate models and baselines")
     assert "same as last time" in text
 
 
@@ -87,39 +87,17 @@ def test_stamping_again_replaces_the_name_and_sections_follow_the_verdict_in_ord
     assert "first name" not in stamped
     assert stamped.count(escape("R&D")) == 2
     added = add_section(add_section(stamped, "<section>one</section>"), "<section>two</section>")
-    places = [added.index(part) for part in ("<h1>", ">one<", ">two<", "The arms, side by side")]
+    places = [added.index(part) for part in ("<h1>", ">one<", ">two<", "Candidate models and baselines")]
     assert places == sorted(places)
-
-
-@pytest.mark.parametrize(
-    ("shipped", "interval", "headline", "disagrees"),
-    [
-        ("fused", (0.01, 0.05), "The fused model beats the LightGBM baseline.", False),
-        ("fused", (-0.01, 0.05), "The fused model is no better than the LightGBM baseline.", False),
-        ("finetuned", (-0.05, -0.01), "The network is worse than the LightGBM baseline.", True),
-        ("gbdt", (0.0, 0.0), "The LightGBM baseline ships, and the network adds nothing measurable.", False),
-        ("gbdt", (0.01, 0.05), "The LightGBM baseline ships, though the test favours the network.", True),
-        ("fused", (None, None), "There are too few frauds to say which model is better.", False),
-    ],
-)
-def test_verdict_follows_the_paired_interval(finished_run, shipped, interval, headline, disagrees):
-    metrics = Metrics.read(finished_run.folder / "metrics.json")
-    metrics.shipped = shipped
-    metrics.validation["fused"]["average_precision"] = 0
-    for arm in "finetuned", "fused":
-        gain = Estimate(value=0.02, low=interval[0], high=interval[1])
-        metrics.differences[arm]["gbdt"]["average_precision"] = gain
-    assert verdict(metrics).headline == headline
-    assert ("The test disagrees" in verdict(metrics).reasons) == disagrees
 
 
 def test_numbers_and_times_read_well():
     assert [percent(share) for share in (None, 0, 0.006, 0.00004, 0.5)] == ["–", "0.0%", "0.60%", "0.0040%", "50.0%"]
-    assert [signed(value) for value in (-0.0001, -0.25)] == ["+0.000", "−0.250"]
+    assert [signed(value) for value in (-0.0001, -0.25, 0, 1234.56)] == ["−0.00010", "−0.250", "+0.000", "+1,234.6"]
     assert [count(1, "entity", "entities"), count(20_000_000, "event"), count(7.0)] == [
         "1 entity",
         "20,000,000 events",
         "7",
     ]
     assert [moment(86_400 * 10**6, unit) for unit in (None, 3_600 * 10**6)] == ["1970-01-02", "24"]
-    assert metric_row("money_at_fpr_0.0005")[0] == "Money caught at 0.05% false positives"
+    assert metric_title("money_at_fpr_0.0005") == "Money caught at 0.05% false positives"

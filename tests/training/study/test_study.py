@@ -1,8 +1,10 @@
+import json
 import shutil
 
 import numpy as np
 import pytest
 
+from support.results import constructed
 from support.stages import run_here
 from support.tables import small_config
 from txnflow.training.config import load_config
@@ -15,9 +17,10 @@ from txnflow.training.pipeline.runner import ensure_stage, run_stages
 from txnflow.training.store.home import Home
 from txnflow.training.store.runs import Run
 from txnflow.training.study.report import write_results
-from txnflow.training.study.state import Study, study_to_resume
+from txnflow.training.study.state import Study, StudyResults, study_to_resume
 from txnflow.training.study.summary import choose_settings, mean_of_resamples, summarise
 from txnflow.training.study.trials import (
+    Completed,
     LeftOut,
     Measured,
     check_design,
@@ -103,12 +106,12 @@ def test_grid_is_tried_on_the_first_fold_with_the_most_labels_and_survives_being
 
 def test_grid_is_chosen_on_validation_whatever_the_test_says(done, tmp_path):
     config = small_config(tmp_path, "study.grid={finetune.lr: [1, 2, 3]}", "study.seeds=1")
-    trials, metrics = grid_trials(config, done[1]), done[2][0].metrics
+    trials, metrics = grid_trials(config, done[1]), done[2][0].by_task[None].metrics
     outcomes = [LeftOut(trials[2], "It diverged.")]
     for trial, validation in zip(trials, (0.2, 0.6), strict=False):
         own = metrics.model_copy(deep=True)
         own.validation[own.shipped][AP], own.test[own.shipped][AP] = validation, 1 - validation
-        outcomes.append(Measured(trial, "run", own, {}))
+        outcomes.append(Completed(trial, "run", {None: Measured(trial, "run", own, {})}))
     settings, candidates = choose_settings(config, outcomes)
     assert settings == {"finetune.lr": "2"}
     assert [(each.validation.mean, each.chosen) for each in candidates] == [(0.2, False), (0.6, True), (None, False)]
@@ -130,9 +133,9 @@ def test_results_are_means_and_paired_gains_of_the_runs(done):
     network = {
         variant: np.array(
             [
-                outcome.metrics.test["finetuned"][AP]
+                outcome.by_task[None].metrics.test["finetuned"][AP]
                 for outcome in outcomes
-                if isinstance(outcome, Measured) and outcome.trial.variant == variant
+                if isinstance(outcome, Completed) and outcome.trial.variant == variant
             ]
         )
         for variant in ("main", "scratch")
@@ -145,6 +148,7 @@ def test_results_are_means_and_paired_gains_of_the_runs(done):
     assert gain.value == pytest.approx((network["main"] - network["scratch"]).mean())
     assert gain.low < gain.value < gain.high
     assert [fold.average_precision["scratch"].mean for fold in results.folds] == list(network["scratch"])
+    assert all(fold.figures == fold.average_precision for fold in results.folds)
     assert len(results.left_out) == 6
 
     write_results(study, results)
@@ -152,6 +156,34 @@ def test_results_are_means_and_paired_gains_of_the_runs(done):
     assert all(trial.run in html for trial in results.trials)
     assert f"{spread.mean:.3f}" in html
     assert "fold 1, seed 0, 0.1% of labels" in html
+
+    # A study from an earlier release has its figures only under `average_precision`.
+    stored = json.loads((study.folder / "results.json").read_text())
+    for part in stored["folds"] + stored["trials"]:
+        del part["figures"]
+    del stored["metric"], stored["targets"]
+    assert StudyResults.model_validate(stored | {"format": 0}) == results
+
+
+@pytest.mark.parametrize("metric", ["roc_auc", "mae"])
+def test_a_study_follows_the_tasks_metric_and_calls_a_loss_a_loss(tmp_path, metric):
+    study = new_study(tmp_path, "study.seeds=2", "study.label_shares=[1]", "study.controls=[]")
+    folds = rolling_folds(study.config, LAST)
+    metrics = constructed(metric, fused=0.70, gbdt=0.722, finetuned=0.6, constant=0.5)
+    resampled = {model: [figures[metric]] * 9 for model, figures in metrics.test.items()}
+    outcomes = [
+        Completed(trial, "run", {"churn": Measured(trial, "run", metrics, resampled)})
+        for trial in measured_trials(study.config, folds, {})
+    ]
+    results = summarise(folds, outcomes, [], [])
+    churn = results.targets["churn"]
+    assert (results.budgets, churn.metric, len(churn.trials)) == ([], metric, 2 * len(folds))
+    assert churn.folds[0].figures["shipped"].mean == pytest.approx(0.70)
+    write_results(study, results)
+    html = (study.folder / "report.html").read_text()
+    standing = "behind" if metric == "roc_auc" else "ahead"
+    assert f"the selected model is measurably {standing} by 0.022" in html
+    assert "is 0.700 on average" in html and "gain of" not in html and "fraud" not in html
 
 
 def test_interval_of_a_gain_covers_the_spread_between_seeds():
@@ -166,7 +198,7 @@ def test_finished_trial_is_not_run_again_and_a_deleted_one_is(done):
     assert ensure_trial(study, outcomes[0].trial, never) == outcomes[0]
     shutil.rmtree(study.home.runs / outcomes[0].run)
     again = ensure_trial(study, outcomes[0].trial, carry_out)
-    assert again.metrics == outcomes[0].metrics
+    assert again.by_task[None].metrics == outcomes[0].by_task[None].metrics
     assert again.run != outcomes[0].run
 
 
