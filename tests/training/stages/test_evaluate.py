@@ -179,7 +179,7 @@ def test_test_period_with_nothing_to_measure_gives_nulls_and_says_so(evaluate, c
     assert (len(empty.predictions) > 0) == rows
     for figures in empty.metrics.test.values():
         assert figures["average_precision"] is figures["roc_auc"] is None
-    assert f"It has no {lacking}" in empty.report()
+    assert f"has no {lacking}" in empty.report() and "could not be measured" in empty.report()
 
 
 def test_one_entity_with_text_ids_and_no_amount_gets_figures_but_no_interval(evaluate):

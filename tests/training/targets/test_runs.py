@@ -80,15 +80,15 @@ def test_each_kind_is_learnt(run):
 def test_the_report_speaks_of_targets_and_not_of_fraud(run):
     page = (run.folder / "report.html").read_text()
     for words in (
-        "number of events in the next 14d be at most 0?",
+        "whether an entity has no event in the next 14 days",
         "Lift by decile",
         "Residuals",
-        "always 0",
+        "always predicting 0",
         "parent",
     ):
         assert words in page
     assert "fraud" not in page.lower()
-    assert page.index('id="targets"') < page.index('id="target-1"')
+    assert page.index("Can I use the churn model?") < page.index('id="task-1"')
 
 
 def test_adding_or_changing_a_target_computes_only_its_own_stages(run, folder):
@@ -261,7 +261,7 @@ def test_fraud_and_a_target_share_their_preparation_and_one_model(tmp_path):
     model, table = txnflow.load_model(both.folder), tmp_path / "payments.parquet"
     assert model.score(table) == txnflow.load_model(alone.folder).score(table)
     assert model.score(table, target="spend").column_names == ["entity", "score"]
-    assert all(words in (both.folder / "report.html").read_text() for words in ("The arms, side by side", "Residuals"))
+    assert all(words in (both.folder / "report.html").read_text() for words in ("Permutation importance", "Residuals"))
 
 
 @pytest.mark.filterwarnings("ignore::txnflow.ScoringWarning")
