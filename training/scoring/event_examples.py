@@ -92,8 +92,16 @@ class EventExamples(ExampleBuilder):
 
 
 def _for_backbone(config: Config) -> Config:
-    unread = {"label": None, "label_values": None, "label_file": None, "counterparties": [], "attributes": Attributes()}
-    return config.model_copy(update={"data": config.data.model_copy(update=unread)})
+    data = config.data.model_copy(
+        update={
+            "label": None,
+            "label_values": None,
+            "label_file": None,
+            "counterparties": [],
+            "attributes": Attributes(),
+        }
+    )
+    return config.model_copy(update={"data": data})
 
 
 def _chosen_rows(folder: Path) -> Iterator[Chunk]:

@@ -77,8 +77,9 @@ def _reasons(results: Results, request: ScoreRequest, places: np.ndarray) -> pa.
     """Where there are alerts only those are explained, unless the highest scores were asked for."""
     assert results.task
     reasons: list[Reasons] = [[] for _ in places]
-    explains_all = results.alerts is None or request.top is not None
-    wanted = np.arange(len(places)) if explains_all else np.flatnonzero(results.alerts[places])
+    wanted = np.arange(len(places))
+    if results.alerts is not None and request.top is None:
+        wanted = wanted[results.alerts[places]]
     if not request.reasons or not len(wanted):
         return pa.array(reasons, REASONS)
     explainer = explainer_for(results.model, results.task, results.examples.config, results.folder)
