@@ -1,4 +1,4 @@
-# Retraining and batch scoring on a work pool of your own Prefect server. docs/deployment.md walks through it.
+# Retraining and batch scoring on a work pool of your own Prefect server. See docs/guides/retrain-every-night.md.
 #
 #   export TXNFLOW_PROJECT=/srv/fraud     # an absolute path on the worker, with config.yaml and the data
 #   prefect deploy --prefect-file deployments/prefect.yaml --all

@@ -1,4 +1,4 @@
-"""Stands in for a warehouse in the walk-through: `python export.py 2025-01 2025-02` writes payments/MONTH.csv.
+"""Stands in for a warehouse in the tutorial: `python export.py 2025-01 2025-02` writes payments/MONTH.csv.
 
 The payments are simulated, from January to June 2025, and the same every time.
 """

@@ -1,9 +1,12 @@
-"""Models of fraud, churn and spend from a table of transactions. The public names are listed in docs/python-api.md."""
+"""Models of fraud, churn and spend from a table of transactions.
+
+The public names are listed in docs/reference/python-api.md.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 __all__ = [
     "Config",
     "Model",

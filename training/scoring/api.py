@@ -1,4 +1,4 @@
-"""A model in Python. docs/python-api.md describes it."""
+"""A model in Python. docs/reference/python-api.md describes it."""
 
 import os
 import warnings

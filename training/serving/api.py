@@ -1,4 +1,4 @@
-"""The server's engine in your own process. docs/python-api.md describes it."""
+"""The server's engine in your own process. docs/reference/python-api.md describes it."""
 
 import os
 import threading
