@@ -14,6 +14,7 @@ from txnflow.training.evaluation.results import LEAKAGE, Counts, Metrics
 from txnflow.training.evaluation.search import search_tree_shapes
 from txnflow.training.features.cutoffs import EXAMPLES, QUESTION, Cutoffs, Question
 from txnflow.training.features.periods import DAY, PartCounts
+from txnflow.training.features.summaries import RECENCY
 from txnflow.training.prediction.task import PredictionTask
 
 _SUSPECT_METRICS = ("roc_auc", "accuracy", "r2")
@@ -57,8 +58,8 @@ class CutoffDataset(Dataset):
         output = self.task.output
         train = self.examples("train")
         label = self.fit_label[train]
-        # The first feature is the logarithm of the days since the entity's last event.
-        recency = np.nan_to_num(self.cutoffs.context[:, 0], nan=np.log1p(self.question.plan.reach / DAY))
+        log_days = self.cutoffs.context[:, self.feature_names.index(RECENCY.name)]
+        recency = np.nan_to_num(log_days, nan=np.log1p(self.question.plan.reach / DAY))
         recency = recency.astype(np.float64)
         scores = {"recency": output.rule(recency[train], label, recency[chosen])}
         if self.question.target.aggregate:

@@ -20,12 +20,9 @@ from txnflow.training.evaluation.policy import spent
 from txnflow.training.evaluation.results import FEW_ENTITIES, FEW_EXAMPLES, LEAKAGE, RAW, Counts, EventSlice, Metrics
 from txnflow.training.evaluation.search import search, with_everything
 from txnflow.training.features import prepared
-from txnflow.training.features.attributes import Attributes
-from txnflow.training.features.meanings import column_names
-from txnflow.training.features.passes import passes
+from txnflow.training.features.passes import context_features, event_features, prepared_groups
 from txnflow.training.features.periods import DAY, HOUR, PartCounts, Periods, microseconds
 from txnflow.training.features.prepared import UNKNOWN, PreparedSummary
-from txnflow.training.features.standing import ContextPlan
 from txnflow.training.features.tokenizer import Tokenizer
 from txnflow.training.prediction.anchors import EventInputs
 from txnflow.training.prediction.metrics import Meter, calibration_meter, cost_meter, ranking_meter, review_meter
@@ -48,7 +45,9 @@ class EventDataset(Dataset):
         self.tokenizer = Tokenizer.read(folder / prepared.TOKENIZER)
         self.periods = Periods.read(folder / prepared.PERIODS_FILE)
         self.summary = PreparedSummary.read(folder / prepared.SUMMARY)
-        self.feature_names = column_names(self.tokenizer, self.summary.context)
+        self.feature_groups = prepared_groups(config, folder)
+        self.features = event_features(self.tokenizer, self.feature_groups)
+        self.feature_names = [feature.name for feature in self.features]
         self.entity_hash = self.inputs.examples.entity_hash
         self.fit_label = self.inputs.examples.target
 
@@ -75,9 +74,7 @@ class EventDataset(Dataset):
         settings = self.config.evaluate.gbdt
         if not settings.search:
             return {"gbdt": with_everything(fitter(settings.max_rows), self.tokenizer)}
-        groups = passes(self.config, self.tokenizer, Attributes.of(self.folder), ContextPlan.of(self.folder))
-        tiers = [tier for group in groups for tier in group.tiers]
-        best, raw = search(fitter(_SCREENING_ROWS), fitter(settings.max_rows), self.tokenizer, tiers)
+        best, raw = search(fitter(_SCREENING_ROWS), fitter(settings.max_rows), self.tokenizer, self.features)
         return {"gbdt": best, RAW: raw}
 
     def mature_examples(self) -> tuple[np.ndarray, np.ndarray]:
@@ -100,8 +97,9 @@ class EventDataset(Dataset):
                 raw["finetuned"] = inputs.network_outputs(network, chosen, network.device)
             return self.task.output.link(blend.total(raw))
 
+        context = context_features(self.feature_groups)
         importance = permutation_importance(
-            score, self.inputs, validation, self.tokenizer, self.summary.context, config.model.window // 2, config.seed
+            score, self.inputs, validation, self.tokenizer, context, config.model.window // 2, config.seed
         )
         return list(leaking_fields(self.tokenizer, self.inputs, sample, validation)), {"reliance": importance}
 

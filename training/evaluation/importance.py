@@ -11,9 +11,8 @@ from dataclasses import replace
 import numpy as np
 
 from txnflow.training.evaluation.results import LEAKAGE, PermutationImportance
-from txnflow.training.features.context import HABITS
-from txnflow.training.features.meanings import meaning
 from txnflow.training.features.prepared import Examples, Sequences
+from txnflow.training.features.spec import FeatureSpec, Tier
 from txnflow.training.features.tokenizer import Tokenizer
 from txnflow.training.prediction.anchors import EventInputs
 from txnflow.training.prediction.outputs import Binary
@@ -57,12 +56,12 @@ def permutation_importance(
     inputs: EventInputs,
     validation: np.ndarray,
     tokenizer: Tokenizer,
-    feature_names: list[str],
+    context: list[FeatureSpec],
     history: int,
     seed: int,
 ) -> PermutationImportance:
     random = np.random.default_rng(seed)
-    groups = _context_groups(feature_names, tokenizer)
+    groups = _context_groups(context)
     affordable = _EVENT_BUDGET // (len(tokenizer.fields) + len(groups) + 1) // (history + _ROWS_PER_ENTITY)
     entities = int(np.clip(affordable, _FEWEST_ENTITIES, _MOST_ENTITIES))
     sequences, examples = _excerpt(random, inputs.sequences, inputs.examples, validation, entities, history)
@@ -77,7 +76,7 @@ def permutation_importance(
         tokens = sequences.tokens.copy()
         values = sequences.values.copy()
         tokens[:, column] = inputs.sequences.tokens[donors, column]
-        if column < values.shape[1]:
+        if tokenizer.fields[column].has_value:
             values[:, column] = inputs.sequences.values[donors, column]
         return precision(replace(sequences, tokens=tokens, values=values), examples)
 
@@ -96,11 +95,11 @@ def permutation_importance(
     )
 
 
-def _context_groups(names: list[str], tokenizer: Tokenizer) -> dict[str, list[int]]:
+def _context_groups(context: list[FeatureSpec]) -> dict[str, list[int]]:
     """Features that say much the same are replaced together, or each would hide behind the others."""
     groups = defaultdict(list)
-    for column, name in enumerate(names):
-        groups["entity: habits" if name.startswith(HABITS) else meaning(name, tokenizer).group].append(column)
+    for column, feature in enumerate(context):
+        groups["entity: habits" if feature.tier == Tier.HABIT else feature.group].append(column)
     return groups
 
 

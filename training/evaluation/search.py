@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from txnflow.training.evaluation.gbdt import Fitted, Fitter, Recipe, category_columns
-from txnflow.training.features.passes import Tier
+from txnflow.training.features.spec import FeatureSpec, Tier
 from txnflow.training.features.tokenizer import Tokenizer
 
 # Few frauds want small trees, and many reward larger ones.
@@ -27,14 +27,15 @@ def with_everything(fitter: Fitter, tokenizer: Tokenizer) -> Fitted:
     return fitter.best([Recipe(_NAMES[Tier.HABIT], size, category_columns(tokenizer)) for size in (_SMALL, _LARGE)])
 
 
-def search(screener: Fitter, fitter: Fitter, tokenizer: Tokenizer, context: Sequence[Tier]) -> tuple[Fitted, Fitted]:
+def search(
+    screener: Fitter, fitter: Fitter, tokenizer: Tokenizer, features: Sequence[FeatureSpec]
+) -> tuple[Fitted, Fitted]:
     """For events: the best model, and the baseline on the raw columns.
 
     Point-in-time features can hurt, so validation also chooses which of them to use. `screener` has a smaller sample,
     on which the recipes are compared.
     """
-    own = [Tier.SUMMARY if field.kind in ("gap", "weekday") else Tier.COLUMN for field in tokenizer.fields]
-    tiers = np.array([*own, *[Tier.HABIT] * len(own), *context])
+    tiers = np.array([feature.tier for feature in features])
     first, second = (_SMALL, _LARGE) if fitter.train.label.sum() < _FEW_FRAUDS else (_LARGE, _SMALL)
 
     def quick(tier: Tier, size: dict[str, float] = first) -> Recipe:

@@ -80,10 +80,6 @@ class Pass:
         return max(feature.look_back or 0 for feature in self.features) + self.margin
 
     @property
-    def tiers(self) -> list[Tier]:
-        return [feature.tier for feature in self.features]
-
-    @property
     def key_columns(self) -> list[int]:
         """`by`, as columns of `keys`, which has the entity and then each counterparty."""
         return [0 if name == "entity" else 1 + int(name[1:]) for name in self.by]

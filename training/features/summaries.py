@@ -146,7 +146,7 @@ def summary_features(plan: SummaryPlan, tokenizer: Tokenizer) -> list[FeatureSpe
 
 
 def summarise(plan: SummaryPlan, tokenizer: Tokenizer, histories: Histories) -> np.ndarray:
-    """[examples, features], of order one. The first is the recency."""
+    """[examples, features], of order one."""
     return np.stack([values.astype(np.float32) for _, values in _features(plan, tokenizer, histories)], axis=1)
 
 
@@ -158,6 +158,9 @@ def cutoff_feature(
     if days:
         description = description.replace(f" {days}d", f" {in_words(f'{days}d')}")
     return FeatureSpec(f"{group}: {name}", group, description, unit, days and days * DAY)
+
+
+RECENCY = cutoff_feature("timing", "days since the last event", LOG_COUNT)
 
 
 def _of_field(field: FieldEncoder, name: str, days: int | None = None) -> FeatureSpec:
@@ -211,7 +214,7 @@ def _rhythm(tokenizer: Tokenizer, past: Histories) -> Features:
     ages = past.values(past.age, past.opens(1))
     recency = ages.latest()
     tenure = ages.extreme(np.maximum)
-    yield timing("days since the last event", LOG_COUNT), np.log1p(recency)
+    yield RECENCY, np.log1p(recency)
     yield timing("days since the first event", LOG_COUNT), np.log1p(tenure)
     yield timing("mean age of the events", _DAYS, "the mean age of the events, in days"), np.log1p(ages.mean)
     days = past.values(past.age, new_day)

@@ -61,6 +61,16 @@ class Study(Run):
         runs = {title: Run(self.home, run) for title, run in self.ledger().trials.items()}
         return {title: run for title, run in runs.items() if (run.folder / "run.json").exists()}
 
+    def migrate(self) -> bool:
+        """Trials with the settings that are gone could not be compared with the rest, so all are run again."""
+        is_unfinished = self.record().state != "completed"
+        if not (is_unfinished and super().migrate()):
+            return False
+        with self.editing_ledger() as ledger:
+            ledger.trials = {}
+            ledger.periods = None
+        return True
+
     def reopen(self, overrides: list[str]) -> "Study":
         """Ready to go on, with the `runtime` and `tracking` overrides in its unfinished trials too."""
         reopen(self, overrides)

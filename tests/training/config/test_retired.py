@@ -7,6 +7,7 @@ from txnflow.training.config import parse_config
 from txnflow.training.errors import ConfigError
 from txnflow.training.store.home import Home
 from txnflow.training.store.runs import Run, StageRecord, reopen
+from txnflow.training.study.state import Study
 
 SETTINGS = {"data": {"path": "events.csv", "entity": "card", "time": "time", "label": "fraud"}}
 
@@ -49,3 +50,12 @@ def test_a_run_starts_again_only_the_stages_whose_settings_are_gone(tmp_path, ve
     assert [name for name, stage in stages.items() if stage.warnings] == outdated
     assert not outdated or (run.folder / "config.original.yaml").read_text() == original
     assert not Run(run.home, run.id).migrate(), "a second resume keeps what the first one computed"
+
+
+def test_a_study_runs_all_its_trials_again_without_the_retired_candidates(tmp_path):
+    study = stopped(Study, tmp_path, 2, 8, {"features.version": [1, 2], "finetune.members": [0, 4]})
+    with study.editing_ledger() as ledger:
+        ledger.trials["fold 1"] = "20240101-000000-0000"
+    assert study.config.study.grid == {"finetune.members": ["4"]}
+    with study.working():
+        assert study.ledger().trials == {}
