@@ -21,11 +21,11 @@ from txnflow.cli.ending import handling_signals
 from txnflow.flows.connection import Connection, connect
 from txnflow.tasks.watching import Observer, observing
 from txnflow.training.errors import Stopped, TxnflowError
+from txnflow.training.masking import without_secrets
 from txnflow.training.store.files import writing
 from txnflow.training.store.home import Home
 from txnflow.training.store.job import Live
 from txnflow.training.store.runs import Run, StageRecord
-from txnflow.training.tracking.location import without_secrets
 
 # Plain lines: one for each tenth of the work, but within these intervals.
 _SOONEST_SECONDS, _LATEST_SECONDS = 5, 60

@@ -10,7 +10,8 @@ from dataclasses import dataclass
 
 import typer
 
-from txnflow.training.errors import Stopped, TxnflowError, without_secrets
+from txnflow.training.errors import Stopped, TxnflowError
+from txnflow.training.masking import without_secrets
 
 _MAKE_ROOM = "Free some space (txnflow clean shows what can go), or write elsewhere (for temporary files: TMPDIR)."
 _CURES = {

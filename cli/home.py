@@ -75,7 +75,8 @@ def ui(
     from txnflow.cli.attending import Display
     from txnflow.deployments.dashboards import link_curves, mlflow_dashboard, tensorboard_dashboard
     from txnflow.flows.connection import connect
-    from txnflow.training.tracking.location import is_database, tracking_uri, without_secrets
+    from txnflow.training.masking import without_secrets
+    from txnflow.training.tracking.location import is_database, tracking_uri
 
     with ExitStack() as stack:
         with Display() as display:

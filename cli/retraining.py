@@ -11,10 +11,10 @@ from txnflow.cli import output
 from txnflow.cli.options import ConfigArgument, HomeOption, JsonOption, SetOption
 from txnflow.training.config import Config, load_config
 from txnflow.training.errors import ConfigError, Stopped, TxnflowError
+from txnflow.training.masking import without_secrets
 from txnflow.training.production.retraining import Retraining, check_that_it_rolls
 from txnflow.training.store.home import Home
 from txnflow.training.store.runs import Run
-from txnflow.training.tracking.location import without_secrets
 
 if TYPE_CHECKING:
     from prefect.client.schemas.objects import FlowRun

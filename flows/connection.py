@@ -25,10 +25,10 @@ import psutil
 from filelock import FileLock
 
 from txnflow.training.errors import DamagedError, TxnflowError
+from txnflow.training.masking import without_secrets
 from txnflow.training.store.files import Document, Lock, NoRoom
 from txnflow.training.store.home import HOST, Home, listen, usual_port
 from txnflow.training.telemetry import OFF
-from txnflow.training.tracking.location import without_secrets
 
 START_SECONDS = 300
 STOP_SECONDS = 15

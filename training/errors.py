@@ -1,27 +1,16 @@
 """Failures that txnflow explains. A message names the thing, the cause and the cure."""
 
 import difflib
-import re
 import signal
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
-# A URI that has been through `Path` has one slash. A password may hold anything, but a port is no password.
-_USER = re.compile(
-    r"(\w://|\w:/(?=[^\s/:]{1,200}:))(?!/)(\S{1,4000}|[^\s/:@]{1,200}:(?!\d+\b)[^\n@\]]{1,200})@",
-)
-_QUERY = re.compile(r"(\w:/[^\s?]{0,4000}\?)(?=[^\s=]{1,200}=)([^\s\"]*[^\s'\".,:;)\]])")
-# A connection string in a query has spaces, at which the query seems to end.
-_ODBC = re.compile(r"(?i)(;\s?(?:pwd|password)=)(\{[^}]{0,200}\}|[^\s;]+)")
+from txnflow.training.masking import without_secrets
+
 _ON_COMMAND_LINE = threading.Event()
 # The parameters whose flag is not their own name.
 _IRREGULAR_FLAGS = {"data": "DATA", "output": "-o"}
-
-
-def without_secrets(text: str) -> str:
-    """Text with the user, password and query of every URI in it hidden."""
-    return _QUERY.sub(r"\1***", _USER.sub(r"\1***@", _ODBC.sub(r"\1***", text)))
 
 
 def shortened(value: object, most: int = 200) -> str:

@@ -6,17 +6,11 @@ from typing import Any, ClassVar
 from pydantic import BaseModel, Field, ValidationError, model_validator
 
 from txnflow.training.config.values import Section
+from txnflow.training.masking import secrets_in
 
 BUCKETS = ("s3", "gs", "abfs", "abfss")
 VARIABLE = re.compile(r"\$\{(\w+)\}")
 _SCHEME = re.compile(r"([A-Za-z][\w+.-]+)://")
-_PASSWORD = re.compile(r"^[^:]*://[^:/]*:(.*)@")
-_HAS_A_PORT = re.compile(r"[^:]*://[^:/@]*:\d+[/?]")
-_CUT_SHORT = re.compile(r"^[^:]*://[^:/@\[]*:(?!\d+(?:[/?,]|$)|\$\{)([^@]*)$")
-"""A password with a # in it, where the query seems to begin."""
-_SECRET_OPTION = re.compile(
-    r"(?i)[?&;][^=&;]*(?:password|pwd|token|secret|sig|credential|account_?key)[^=&;]*=([^&;]*)"
-)
 
 
 def scheme_of(path: str) -> str:
@@ -31,11 +25,6 @@ def is_query(path: str) -> bool:
 
 def is_address(path: str) -> bool:
     return scheme_of(path) in BUCKETS or is_query(path)
-
-
-def secrets_in(uri: str) -> list[str]:
-    has_a_port = _HAS_A_PORT.match(uri) and scheme_of(uri) not in BUCKETS
-    return [*([] if has_a_port else _PASSWORD.findall(uri)), *_CUT_SHORT.findall(uri), *_SECRET_OPTION.findall(uri)]
 
 
 def fault_of(path: str) -> str | None:

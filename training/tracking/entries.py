@@ -8,10 +8,10 @@ from typing import Any, Literal, NamedTuple
 
 from txnflow import __version__
 from txnflow.training.config import Config
+from txnflow.training.masking import without_secrets
 from txnflow.training.store.manifest import MANIFEST
 from txnflow.training.store.progress import JOURNAL, read_journal
 from txnflow.training.store.runs import HAS_OUTPUT, Run
-from txnflow.training.tracking.location import without_secrets
 
 ERROR_TAG = "txnflow.error"
 Status = Literal["RUNNING", "FINISHED", "FAILED", "KILLED"]

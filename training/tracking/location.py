@@ -14,7 +14,7 @@ from filelock import FileLock
 
 from txnflow.training.config.root import TrackingConfig
 from txnflow.training.errors import ConfigError
-from txnflow.training.errors import without_secrets as without_secrets
+from txnflow.training.masking import without_secrets
 from txnflow.training.store.home import HOST, Home, usual_port
 from txnflow.training.telemetry import turn_off_telemetry
 from txnflow.training.tracking import database

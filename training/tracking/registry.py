@@ -18,6 +18,7 @@ from txnflow.training.bundle.folder import CARD, ModelCard
 from txnflow.training.config import Config
 from txnflow.training.config.root import TrackingConfig
 from txnflow.training.errors import ConfigError, DamagedError, TransientError, TxnflowError, did_you_mean
+from txnflow.training.masking import without_secrets
 from txnflow.training.store.files import replacing_folder
 from txnflow.training.store.graph import MODEL
 from txnflow.training.store.home import Home
@@ -86,7 +87,7 @@ class Registry:
         self.home, self.name = home, _allowed(name)
         self._experiment = (tracking and tracking.experiment) or name
         self._uri = location.tracking_uri(home, tracking)
-        self.place = f"MLflow at {location.without_secrets(self._uri)}"
+        self.place = f"MLflow at {without_secrets(self._uri)}"
         if not create and self._uri == location.home_uri(home) and not location.mlflow_folder(home).exists():
             raise ConfigError(
                 f'No model "{name}" is registered in {home.path}. Give the home with --home, set '
@@ -317,7 +318,7 @@ class Registry:
         except Exception as error:
             if type(error).__module__.partition(".")[0] not in ("mlflow", "sqlalchemy", "requests"):
                 raise
-            reason = location.without_secrets(str(error).partition("\n")[0])[:300].rstrip(".")
+            reason = without_secrets(str(error).partition("\n")[0])[:300].rstrip(".")
             raise TransientError(
                 f"Cannot use the models in {self.place}: {reason}. Check that it is up and whole, then try again."
             ) from error

@@ -17,10 +17,11 @@ from pydantic import Field
 
 from txnflow.training.config import Config
 from txnflow.training.errors import DamagedError
+from txnflow.training.masking import without_secrets
 from txnflow.training.store.files import Document, digest
 from txnflow.training.store.home import Home
 from txnflow.training.tracking.entries import ERROR_TAG, Cursor, Entry, Point
-from txnflow.training.tracking.location import experiment_id, open_client, run_url, without_secrets
+from txnflow.training.tracking.location import experiment_id, open_client, run_url
 
 IDENTITY_TAG = "txnflow.id"
 _BATCH = 900

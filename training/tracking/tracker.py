@@ -21,13 +21,14 @@ from pydantic import BaseModel
 
 from txnflow.training.config import Config
 from txnflow.training.errors import TxnflowError
+from txnflow.training.masking import without_secrets
 from txnflow.training.store.files import Document
 from txnflow.training.store.graph import MODEL, graph
 from txnflow.training.store.home import Home
 from txnflow.training.store.manifest import MANIFEST
 from txnflow.training.store.runs import Run
 from txnflow.training.tracking.entries import Entry, entries_of_run, entry_of_stage
-from txnflow.training.tracking.location import patient_uploads, tracking_uri, without_secrets
+from txnflow.training.tracking.location import patient_uploads, tracking_uri
 from txnflow.training.tracking.sinks import MlflowSink, WandbSink
 
 SinkName = Literal["mlflow", "wandb"]

@@ -1,7 +1,8 @@
 import pytest
 
 from support.commands import read
-from txnflow.training.errors import DataError, without_secrets
+from txnflow.training.errors import DataError
+from txnflow.training.masking import without_secrets
 
 
 @pytest.mark.parametrize(
