@@ -118,7 +118,7 @@ def main() -> None:
     arguments = parser.parse_args()
     for path in arguments.configs:
         config = txnflow.load_config(path, arguments.set)
-        folders = run(Home.find(arguments.home), config, ["prepare", "label", "pretrain"])
+        folders = run(Home.find(arguments.home), config, ["ingest", "prepare", "label", "pretrain"])
         contenders = {"txnflow": ours(folders["pretrain"])}
         if importlib.util.find_spec("ptls"):
             with (folders["pretrain"] / "steps.csv").open() as file:

@@ -37,7 +37,7 @@ SETTINGS = [
     "runtime={threads: 1, checkpoint_every: 7, retries: 1000}",
 ]
 COMPARED = {"pretrain": "model.safetensors", "finetune": "model.safetensors", "evaluate": "predictions.parquet"}
-LONGEST_WAIT = {"prepare": 0.6, "pretrain": 0.3, "finetune": 0.3, "evaluate": 2.0, "report": 2.0}
+LONGEST_WAIT = {"ingest": 0.4, "prepare": 0.6, "pretrain": 0.3, "finetune": 0.3, "evaluate": 2.0, "report": 2.0}
 WHOLE_COMMAND_SHARE, DURING_SAVE_SHARE = 0.25, 0.4
 
 

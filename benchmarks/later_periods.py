@@ -29,7 +29,8 @@ def main() -> None:
     parser.add_argument("--home")
     arguments = parser.parse_args()
     home, config = Home.find(arguments.home), txnflow.load_config(arguments.config, arguments.set)
-    periods, unit = Periods.read(run(home, config, ["prepare"])["prepare"] / PERIODS_FILE), config.data.time_unit
+    periods = Periods.read(run(home, config, ["ingest", "prepare"])["prepare"] / PERIODS_FILE)
+    unit = config.data.time_unit
     step, delay = arguments.days * DAY, microseconds(config.data.label_delay)
     with tempfile.TemporaryDirectory() as scratch, connect(Path(scratch), config.runtime.memory_bytes, 1) as con:
         load_events(con, config.data, None)

@@ -82,7 +82,7 @@ def main() -> None:
     home = Home.find(arguments.home)
     for path in arguments.configs:
         config = txnflow.load_config(path, arguments.set)
-        periods = Periods.read(run(home, config, ["prepare"])["prepare"] / PERIODS_FILE)
+        periods = Periods.read(run(home, config, ["ingest", "prepare"])["prepare"] / PERIODS_FILE)
         trials = [measure(home, config, trial) for trial in measured_trials(config, rolling_folds(config, periods), {})]
         for question in dict.fromkeys(name for found in trials for name in found):
             runs = [found[question] for found in trials if question in found]

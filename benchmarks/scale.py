@@ -70,7 +70,7 @@ class Bench:
 
     def again(self) -> Figures:
         """The measured stages from nothing. Training is reused, since they give the same bytes."""
-        for stage in MEASURED:
+        for stage in ("ingest", *MEASURED):  # prepare's figures include the ingest that it runs first
             shutil.rmtree(self.home / "store" / stage)
         return {stage: self.run(stage) for stage in MEASURED}
 

@@ -22,7 +22,7 @@ from txnflow.training.store.runs import StageRecord
 def stage(
     name: Annotated[
         StageName,
-        typer.Argument(metavar="STAGE", help="prepare, label, pretrain, finetune, evaluate, decide or report."),
+        typer.Argument(metavar="STAGE", help="ingest, prepare, label, pretrain, finetune, evaluate, decide or report."),
     ],
     config: ConfigArgument,
     overrides: SetOption = None,
@@ -38,7 +38,7 @@ def stage(
 ) -> None:
     """Run one stage with no Prefect, as under torchrun or Slurm.
 
-    The stages before it must be complete. A later `txnflow run` reuses the result.
+    The stages before it must be complete, but for ingest. A later `txnflow run` reuses the result.
     """
     from txnflow.cli.attending import Display
     from txnflow.cli.status import link_rows

@@ -13,8 +13,7 @@ from txnflow.training.production.promotion import Decision
 from txnflow.training.production.retraining import (
     Retraining,
     check_that_it_rolls,
-    inputs_digest,
-    label_files_read,
+    inputs_of,
     shaping_settings,
 )
 from txnflow.training.store.home import Home
@@ -76,7 +75,7 @@ def _train_and_judge(retraining: Retraining, run: Run) -> Decision | None:
         run_all_stages(run)
         decision = production.judge(run) if run.config.has_questions else None
     with retraining.editing() as last:
-        last.inputs = inputs_digest(run.config, run.record().stages["prepare"].key, label_files_read(run))
+        last.inputs = inputs_of(run)
     return decision
 
 

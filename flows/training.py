@@ -25,7 +25,7 @@ from txnflow.training.tracking.mirroring import mirroring, run_assignments
 def train(
     config: str | None = None,
     overrides: list[str] | None = None,
-    until: Literal["prepare", "label", "pretrain", "finetune", "evaluate"] | None = None,
+    until: Literal["ingest", "prepare", "label", "pretrain", "finetune", "evaluate"] | None = None,
     run: str | None = None,
     home: str | None = None,
     register_model: bool = True,
@@ -47,7 +47,7 @@ def train(
 
 
 def run_all_stages(run: Run) -> None:
-    """prepare, pretrain, finetune, evaluate and report: a task each, and each target's own."""
+    """ingest, prepare, pretrain, finetune, evaluate and report: a task each, and each target's own."""
     for node in graph(run.config):
         run_stage(run, node)
 

@@ -10,10 +10,10 @@ from txnflow.tasks.watching import observer, stop_signal
 from txnflow.training.config import Config
 from txnflow.training.config.root import RuntimeConfig
 from txnflow.training.errors import Stopped
-from txnflow.training.pipeline.plan import OnLive, plan_stage
+from txnflow.training.pipeline.plan import OnLive
 from txnflow.training.production import monitoring
 from txnflow.training.production.promotion import Decision
-from txnflow.training.production.retraining import inputs_digest, label_files
+from txnflow.training.production.retraining import inputs_now
 from txnflow.training.scoring.batch import write_file
 from txnflow.training.scoring.request import ScoreRequest
 from txnflow.training.scoring.summary import Summary
@@ -27,11 +27,11 @@ T = TypeVar("T")
 
 
 def read_source(home: Home, config: Config) -> str:
-    """The `inputs_digest` that a new run would have."""
+    """A hash of all that a new run would depend on."""
 
     def work() -> str:
         with copying_into(home.path):
-            return inputs_digest(config, plan_stage(home, config, "prepare", {}).key, label_files(config))
+            return inputs_now(home, config)
 
     return run_task("read source", "Checksum the source, to see whether it has changed.", work, config.runtime.retries)
 

@@ -40,8 +40,8 @@ def _publish(run: Run, node: Node, record: StageRecord) -> None:
     elif REPORT in node.publishes:
         _publish_report(run)
     else:
-        made = f"The examples of {node.target}" if node.target else "Prepared events"
-        what = made if node.stage.reads_source else f"The checkpoint that {node.name} hands on"
+        of_data = {"ingest": "Ingested events", "prepare": "Prepared events", "label": f"The examples of {node.target}"}
+        what = of_data.get(node.stage.name, f"The checkpoint that {node.name} hands on")
         rows = [{"item": item, "value": str(value)} for item, value in _facts(folder, record).items()]
         publish_table(run.config.name, node.name, f"{what}, in run {run.id}.", rows)
 

@@ -54,7 +54,7 @@ def test_every_stop_saves_and_leaves_true_states(project, embedded):
             return api(url, f"flow_runs/{flow_run}")["state_name"]
 
         assert state(newest_flow_run()) == "Cancelled"
-        assert task_states(url, newest_flow_run()) == {"prepare": "Reused", "pretrain": "Cancelled"}
+        assert task_states(url, newest_flow_run()) == {"ingest": "Reused", "prepare": "Reused", "pretrain": "Cancelled"}
 
         with started(project.folder, "resume") as command:
             wait_for_training(command, home, saved_step(run))
@@ -83,7 +83,7 @@ def test_every_stop_saves_and_leaves_true_states(project, embedded):
 
     client = open_client(home)
     tracked = client.search_runs([client.get_experiment_by_name("small").experiment_id])
-    assert sorted(found.info.run_name for found in tracked) == [run.id, "prepare", "pretrain"]
+    assert sorted(found.info.run_name for found in tracked) == [run.id, "ingest", "prepare", "pretrain"]
     pretrain = next(found for found in tracked if found.info.run_name == "pretrain")
     steps = [point.step for point in client.get_metric_history(pretrain.info.run_id, "train/loss")]
     assert steps and len(steps) == len(set(steps))

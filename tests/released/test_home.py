@@ -16,7 +16,6 @@ from txnflow.training.features.tokenizer import Tokenizer
 from txnflow.training.model.spec import fingerprints
 from txnflow.training.pipeline.plan import plan_stage
 from txnflow.training.pipeline.runner import run_stages
-from txnflow.training.production.retraining import Retraining, inputs_digest
 from txnflow.training.store.manifest import read_manifest, verify
 from txnflow.training.store.runs import is_finished, newest_unfinished
 from txnflow.training.study.state import StudyResults, all_studies
@@ -77,11 +76,6 @@ def test_the_config_as_the_user_wrote_it_reuses_every_stage_with_the_defaults_of
     assert {stage: (found.status, found.key) for stage, found in results.items()} == {
         stage: ("reused", found.key) for stage, found in made.run("champion").record().stages.items()
     }
-
-
-def test_the_next_tick_sees_that_nothing_has_changed(made):
-    run, last = made.run("champion"), Retraining(made.home, "cards").last()
-    assert (last.run, last.inputs) == (run.id, inputs_digest(run.config, run.record().stages["prepare"].key))
 
 
 @pytest.mark.parametrize("name", ["champion", "label_file"])

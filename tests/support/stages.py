@@ -7,7 +7,7 @@ from txnflow.training.pipeline.plan import execute, plan_stage
 from txnflow.training.store.graph import graph, through
 from txnflow.training.store.job import STOP_SIGNALS
 
-STAGES = ("prepare", "pretrain", "finetune", "evaluate", "report")
+STAGES = ("ingest", "prepare", "pretrain", "finetune", "evaluate", "report")
 
 
 @contextmanager

@@ -163,6 +163,11 @@ class Target(Section):
         return not self.labels or bool(self.labels.cutoff)
 
     @property
+    def has_own_test_cutoffs(self) -> bool:
+        """Whether its label file chooses the test examples, whose cutoffs may then lie before the test period."""
+        return bool(self.labels and self.labels.part and self.labels.cutoff)
+
+    @property
     def is_split_by_time(self) -> bool:
         return self.has_cutoffs and not (self.labels and self.labels.part)
 
@@ -182,9 +187,14 @@ def _check_names(targets: dict[str, Target]) -> dict[str, Target]:
 Targets = Annotated[dict[str, Target], AfterValidator(_check_names)]
 
 
+def aggregated_columns(name: str, target: Target) -> list[Column]:
+    """The table's columns that a target's `where` and `column` name."""
+    columns = [Column(f"w{index}", column, f"targets.{name}.where") for index, column in enumerate(target.where)]
+    if target.column:
+        columns.append(Column("value", target.column, f"targets.{name}.column", target.aggregate != "distinct"))
+    return columns
+
+
 def data_for(data: DataConfig, name: str, target: Target) -> DataConfig:
     """How a target reads the table: without fraud labels, and with the columns that it aggregates."""
-    own = [Column(f"w{index}", column, f"targets.{name}.where") for index, column in enumerate(target.where)]
-    if target.column:
-        own.append(Column("value", target.column, f"targets.{name}.column", target.aggregate != "distinct"))
-    return ReadingAlso.of(data, own, label=None, label_values=None, label_file=None)
+    return ReadingAlso.of(data, aggregated_columns(name, target), label=None, label_values=None, label_file=None)

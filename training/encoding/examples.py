@@ -5,7 +5,6 @@ They end up in `examples`: number, who (the entity's number), entity, cutoff, pa
 
 from dataclasses import dataclass, field
 from datetime import timedelta
-from pathlib import Path
 
 from txnflow.training.config import Config
 from txnflow.training.config.targets import METRICS, Kind, Target
@@ -14,11 +13,8 @@ from txnflow.training.encoding.labelling import hash_sql, keeps_labels
 from txnflow.training.errors import DataError
 from txnflow.training.features.periods import DAY, NEVER, PERIODS, PartCounts, Periods, microseconds, show_time, time_of
 from txnflow.training.sources.database import Connection, literal, one
-from txnflow.training.sources.events import Loaded
-from txnflow.training.sources.examples import load_examples
+from txnflow.training.sources.examples import Listed
 from txnflow.training.sources.headers import quoted
-from txnflow.training.sources.source import Files
-from txnflow.training.sources.table import BadRows
 
 MOST_EXAMPLES = 5_000_000
 MOST_CLASSES = 100
@@ -76,8 +72,8 @@ class Asking:
     config: Config
     name: str
     periods: Periods
-    source: Loaded
-    rejects: Path | None = None
+    listed: Listed | None = None
+    """For a target with a label file: what was read into the table `listed`."""
     classes: list[str] | None = None
     counts: dict[str, PartCounts] = field(default_factory=dict)
     file_formats: dict[str, str] = field(default_factory=dict)
@@ -86,6 +82,7 @@ class Asking:
 
     def __post_init__(self) -> None:
         self.target, split = self.config.targets[self.name], self.config.split
+        self.last_time: int = one(self.con, "SELECT max(time) FROM events")[0]
         self.kind: Kind = self._from_file() if self.target.labels else self._from_the_future()
         self.metric = self.target.metric or METRICS[self.kind][0]
         first = -NEVER if split.labels_from is None else self._time(split.labels_from, "split.labels_from")
@@ -124,7 +121,7 @@ class Asking:
             return self._time(data.as_of, "data.as_of")
         # A test period that is counted back from the end of the data has its last event in it.
         is_rolling = split.test_start is None and split.test_end is None
-        return max(self.source.last_time, self.periods.test_end) if is_rolling else self.source.last_time
+        return max(self.last_time, self.periods.test_end) if is_rolling else self.last_time
 
     def _from_the_future(self) -> Kind:
         con, target, origin = self.con, self.target, self.periods.test_start
@@ -159,9 +156,9 @@ class Asking:
             f"""CREATE TABLE asked AS SELECT entity, cutoff, part, NULL::VARCHAR AS answer, ({label})::DOUBLE AS label
             FROM examples JOIN ({aggregate_sql(target, 0)}) USING (number) WHERE label IS NOT NULL; DROP TABLE runs"""
         )
-        if last * step + origin + horizon > self.source.last_time + max(horizon // 4, DAY) and last >= 0:
+        if last * step + origin + horizon > self.last_time + max(horizon // 4, DAY) and last >= 0:
             self.warnings.append(
-                f"The events end at {self._shown(self.source.last_time)}, long before the last horizon of the target "
+                f"The events end at {self._shown(self.last_time)}, long before the last horizon of the target "
                 f"{self.name} does, at {self._shown(last * step + origin + horizon)}. Its entities count as idle in "
                 "between. If the table is only cut off there, set data.as_of to its end."
             )
@@ -190,10 +187,8 @@ class Asking:
 
     def _from_file(self) -> Kind:
         con, data, file = self.con, self.config.data, self.target.labels
-        assert file
-        bad_rows = BadRows(data.on_bad_rows == "skip", self.rejects)
-        listed = load_examples(con, Files(file.path), data, self.name, self.target, bad_rows)
-        assert listed.kind
+        listed = self.listed
+        assert file and listed and listed.kind
         self.file_formats, self.warnings = listed.formats, list(listed.warnings)
         self._check_entities(listed.name)
         known_at = f"coalesce(known_at, cutoff + {microseconds(data.label_delay)})"
@@ -206,7 +201,7 @@ class Asking:
             # Not the hash of the entity alone, which makes the folds; nor the seed, so that all models share a test.
             draw = hash_sql("'part:' || entity")
             part = f"(({draw} % 100 >= 70)::TINYINT + ({draw} % 100 >= 85)::TINYINT)"
-        after_all = self.source.last_time + (data.time_unit or 1)
+        after_all = self.last_time + (data.time_unit or 1)
         con.execute(
             f"""CREATE TABLE asked AS SELECT * REPLACE ({part} AS part, coalesce(cutoff, {after_all}) AS cutoff)
             FROM listed WHERE answer IS NOT NULL AND ({part}) IS NOT NULL; DROP TABLE listed"""

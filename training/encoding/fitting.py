@@ -12,7 +12,7 @@ from txnflow.training.features.periods import DAY, Periods
 from txnflow.training.features.standing import ContextPlan
 from txnflow.training.features.tokenizer import CategoryField, NumberField, Tokenizer
 from txnflow.training.sources.database import one
-from txnflow.training.sources.pieces import Pieces
+from txnflow.training.sources.shards import Shards
 
 _BUSY_EVENTS, _BUSY_SHARE = 10, 0.002
 """A group is busy if it has more than both, in a day."""
@@ -20,7 +20,7 @@ _PAYEES_SHARE = 0.01
 _CELLS_BETWEEN_QUARTILES = 1024
 
 
-def fit_tokenizer(events: Pieces, data: DataConfig, settings: FeaturesConfig) -> Tokenizer:
+def fit_tokenizer(events: Shards, data: DataConfig, settings: FeaturesConfig) -> Tokenizer:
     numbers = [NumberField.fit(name, _Column(events, f"n{i}"), settings.bins) for i, name in enumerate(data.numbers)]
     categories = [
         CategoryField.fit(name, _Column(events, f"c{i}"), settings) for i, name in enumerate(data.categorical)
@@ -31,7 +31,7 @@ def fit_tokenizer(events: Pieces, data: DataConfig, settings: FeaturesConfig) ->
     return Tokenizer.of(numbers, categories, unit, data.timezone)
 
 
-def plan_context(events: Pieces, config: Config, periods: Periods) -> ContextPlan:
+def plan_context(events: Shards, config: Config, periods: Periods) -> ContextPlan:
     span, count = periods.validation_start - periods.start, events.count()
 
     def is_an_entity_too(party: str) -> bool:
@@ -51,7 +51,7 @@ def plan_context(events: Pieces, config: Config, periods: Periods) -> ContextPla
     return ContextPlan(began=periods.start, filled=span // 2, busy=round(busy, 1), payees=payees)
 
 
-def fit_attributes(rows: Pieces, columns: list[Column], settings: FeaturesConfig) -> Attributes:
+def fit_attributes(rows: Shards, columns: list[Column], settings: FeaturesConfig) -> Attributes:
     return Attributes(
         numbers=[NumberField.fit(c.name, _Column(rows, c.alias), bins=2) for c in columns if c.is_number],
         categories=[CategoryField.fit(c.name, _Column(rows, c.alias), settings) for c in columns if not c.is_number],
@@ -62,7 +62,7 @@ def fit_attributes(rows: Pieces, columns: list[Column], settings: FeaturesConfig
 class _Column:
     """The `ColumnStatistics` of one column of the training rows."""
 
-    rows: Pieces
+    rows: Shards
     alias: str
 
     def quantiles(self, shares: list[float]) -> list[float]:
@@ -82,7 +82,7 @@ class _Column:
         return [value for (value,) in self.rows.con.sql(f"SELECT value FROM {counted} {top}").fetchall()]
 
 
-def quantiles(rows: Pieces, value: str, shares: list[float]) -> list[float]:
+def quantiles(rows: Shards, value: str, shares: list[float]) -> list[float]:
     """Exact, and empty if there are no values. They are counted in cells, and one by one only in those that matter."""
     values = rows.select(f"SELECT ({value})::DOUBLE + 0.0 AS value FROM events WHERE {value} IS NOT NULL")  # no -0.0
     some = values.each("FROM events LIMIT 500")

@@ -12,7 +12,7 @@ from txnflow.training.features.prepared import PeriodCounts
 from txnflow.training.features.tokenizer import text_hash
 
 if TYPE_CHECKING:
-    from txnflow.training.sources.pieces import Pieces
+    from txnflow.training.sources.shards import Shards
 
 
 def hash_sql(text: str) -> str:
@@ -55,7 +55,7 @@ def label_columns(config: Config, periods: Periods, as_of: int) -> str:
     return f"{label_known_at(config, as_of)} AS label, {target} AS target"
 
 
-def count_periods(events: "Pieces", config: Config, periods: Periods, as_of: int) -> dict[str, PeriodCounts]:
+def count_periods(events: "Shards", config: Config, periods: Periods, as_of: int) -> dict[str, PeriodCounts]:
     counts = {}
     for period in PERIODS:
         column = "label" if period == "test" else "target"

@@ -13,7 +13,7 @@ from txnflow.training.features.periods import DAY, HOUR, labels_as_of, microseco
 from txnflow.training.sources.database import one
 from txnflow.training.sources.events import Loaded
 from txnflow.training.sources.headers import quoted
-from txnflow.training.sources.pieces import Pieces
+from txnflow.training.sources.shards import Shards
 
 _COVERED = 0.95
 _FEW_LAGS, _FEW_LATE = 20, 5
@@ -37,7 +37,7 @@ class Lags:
     sorted: np.ndarray
 
     @classmethod
-    def of(cls, events: Pieces) -> "Lags":
+    def of(cls, events: Shards) -> "Lags":
         """Of the earlier half of the time, if that has enough: of recent frauds only the quick reports are in."""
         listed = events.each("SELECT time, known_at - time AS lag FROM events WHERE known_at IS NOT NULL")
         found, [middle] = (
@@ -58,7 +58,7 @@ class Lags:
         return timedelta(microseconds=-(-lag // step) * step)
 
 
-def _too_short_a_delay(events: Pieces, data: DataConfig) -> list[str]:
+def _too_short_a_delay(events: Shards, data: DataConfig) -> list[str]:
     if not data.label_file:
         return []
     lags = Lags.of(events)
@@ -73,7 +73,7 @@ def _too_short_a_delay(events: Pieces, data: DataConfig) -> list[str]:
     ]
 
 
-def _late_reports(events: Pieces, data: DataConfig, as_of: int) -> list[str]:
+def _late_reports(events: Shards, data: DataConfig, as_of: int) -> list[str]:
     late = events.count(f"known_at >= {as_of}") if data.label_file else 0
     if not late or data.as_of is not None:
         return []
@@ -83,7 +83,7 @@ def _late_reports(events: Pieces, data: DataConfig, as_of: int) -> list[str]:
     ]
 
 
-def _empty_months(events: Pieces, data: DataConfig, as_of: int) -> list[str]:
+def _empty_months(events: Shards, data: DataConfig, as_of: int) -> list[str]:
     found = events.between(end=as_of - microseconds(data.label_delay)).each(
         f"""SELECT {DAY_OF_TIME} AS day, count(*) AS events, count(*) FILTER (label = 1) AS frauds
         FROM events WHERE label IS NOT NULL GROUP BY day"""
@@ -107,7 +107,7 @@ def _empty_months(events: Pieces, data: DataConfig, as_of: int) -> list[str]:
     ]
 
 
-def stray_events(events: Pieces, data: DataConfig) -> list[str]:
+def stray_events(events: Shards, data: DataConfig) -> list[str]:
     """A few events that lie far before or after all others. The split and `as_of` are reckoned from the extremes."""
     each = events.each(f"SELECT {DAY_OF_TIME} AS day, min(time) a, max(time) z, count(*) n FROM events GROUP BY day")
     days = events.con.sql(f"SELECT min(a), max(z), sum(n) FROM {each} GROUP BY day ORDER BY day").fetchall()

@@ -22,9 +22,9 @@ from txnflow.training.features.periods import NEVER
 from txnflow.training.features.prepared import EVENTS, UNKNOWN
 from txnflow.training.features.tokenizer import Tokenizer
 from txnflow.training.sources.database import Connection
-from txnflow.training.sources.pieces import Piece, Pieces
+from txnflow.training.sources.distributed import DistributedQuery, scan
+from txnflow.training.sources.shards import Shard, Shards
 from txnflow.training.sources.spooling import row_groups
-from txnflow.training.sources.spread import scan
 
 FIELDS = "fields.arrow"
 _ENTITIES = "entities.arrow"
@@ -70,10 +70,10 @@ class Segment:
         return batch["name"][:-1], batch["start"].to_numpy()
 
 
-def as_pieces(events: Pieces, segments: list[Segment]) -> Pieces:
-    """The same events without their labels, in pieces that part no day."""
-    pieces = [Piece(f"FROM {scan([own.folder / EVENTS])}", own.first, own.last) for own in segments]
-    return Pieces(events.con, pieces, events.spread)
+def as_shards(events: Shards, segments: list[Segment]) -> Shards:
+    """The same events without their labels, in shards that part no day."""
+    shards = [Shard(f"FROM {scan([own.folder / EVENTS])}", own.first, own.last) for own in segments]
+    return Shards(events.con, shards, events.runner)
 
 
 def category_hashes(data: DataConfig) -> list[str]:
@@ -81,11 +81,11 @@ def category_hashes(data: DataConfig) -> list[str]:
 
 
 def sort_into_segments(
-    events: Pieces, data: DataConfig, tokenizer: Tokenizer, selection: Selection, as_one: bool = False
+    events: Shards, data: DataConfig, tokenizer: Tokenizer, selection: Selection, as_one: bool = False
 ) -> list[Segment]:
     """There must be an event before `selection.end`. The labels in a segment are those of the events' own column."""
-    spread = events.spread
-    assert spread
+    runner = events.runner
+    assert isinstance(runner, DistributedQuery)
     events, kept = events.unlabelled(), ["id", *selection.also_kept, "entity", "time", *data.field_columns]
     segments, contents = _cut(events.between(end=selection.end), kept, as_one)
     _order_by_time(events, segments)
@@ -96,14 +96,14 @@ def sort_into_segments(
 
     makers, tokens = [], tokenizer.fingerprint().digest
     for own, content in zip(segments, contents, strict=True):
-        own_pieces = events.between(own.first, own.last + 1).pieces
-        queries = [f"SELECT {columns} FROM ({piece.query})" for piece in own_pieces]
-        key = spread.key(content, own.rows, columns, tokens)
+        own_shards = events.between(own.first, own.last + 1).shards
+        queries = [f"SELECT {columns} FROM ({shard.query})" for shard in own_shards]
+        key = runner.key(content, own.rows, columns, tokens)
         makers.append((key, partial(_sort, queries, own.rows, kept, len(keys), tokenizer)))
-    return [replace(own, folder=folder) for own, folder in zip(segments, spread.entries(makers), strict=True)]
+    return [replace(own, folder=folder) for own, folder in zip(segments, runner.entries(makers), strict=True)]
 
 
-def _cut(events: Pieces, columns: list[str], as_one: bool) -> tuple[list[Segment], list[int]]:
+def _cut(events: Shards, columns: list[str], as_one: bool) -> tuple[list[Segment], list[int]]:
     """The segments, as yet without their folders; and for each a sum of its events' hashes."""
     found = events.each(
         f"""SELECT {DAY_OF_TIME} AS day, count(*) AS n, min(time) AS first, max(time) AS last,
@@ -123,14 +123,14 @@ def _cut(events: Pieces, columns: list[str], as_one: bool) -> tuple[list[Segment
     return segments, contents
 
 
-def _order_by_time(events: Pieces, segments: list[Segment]) -> None:
-    """A piece that many segments draw on is rewritten so that each can pass over the others' rows."""
+def _order_by_time(events: Shards, segments: list[Segment]) -> None:
+    """A shard that many segments draw on is rewritten so that each can pass over the others' rows."""
 
-    def is_drawn_out(piece: Piece) -> bool:
-        return sum(own.first <= piece.last and piece.first <= own.last for own in segments) > _FEW_SEGMENTS
+    def is_drawn_out(shard: Shard) -> bool:
+        return sum(own.first <= shard.last and shard.first <= own.last for own in segments) > _FEW_SEGMENTS
 
-    (drawn_out := replace(events, pieces=[*filter(is_drawn_out, events.pieces)])).rewrite("FROM events ORDER BY time")
-    events.pieces = [piece for piece in events.pieces if not is_drawn_out(piece)] + drawn_out.pieces
+    drawn_out = replace(events, shards=[*filter(is_drawn_out, events.shards)]).rewritten("FROM events ORDER BY time")
+    events.shards = [shard for shard in events.shards if not is_drawn_out(shard)] + drawn_out.shards
 
 
 def _sort(

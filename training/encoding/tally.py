@@ -20,7 +20,7 @@ from txnflow.training.features.usual import (
     rows_to_learn_from,
 )
 from txnflow.training.sources.database import one
-from txnflow.training.sources.pieces import Pieces
+from txnflow.training.sources.shards import Shards
 
 DAY_OF_TIME = f"(time - (time % {DAY} + {DAY}) % {DAY}) // {DAY}"
 PRESENT = "present: "
@@ -28,16 +28,16 @@ _FAR = 5
 
 
 def tally(
-    events: Pieces,
+    events: Shards,
     config: Config,
     tokenizer: Tokenizer,
     days: np.ndarray,
     label: str = "label",
-    whole_days: Pieces | None = None,
+    whole_days: Shards | None = None,
 ) -> dict[str, Tally]:
     """For each of the sorted `days`, which count from 1970.
 
-    Where a day may lie in several pieces, `whole_days` has the events in pieces that part none. It needs no labels.
+    Where a day may lie in several shards, `whole_days` has the events in shards that part none. It needs no labels.
     """
     data = config.data
     # What is counted, what it is a part of, and the least of its usual share that an ordinary day has.
@@ -69,7 +69,7 @@ def tally(
     return {name: Tally(found[name], found[among], least) for name, (_, among, least) in counts.items()}
 
 
-def _by_day(events: Pieces, counts: dict[str, tuple[str, str, float]], days: np.ndarray) -> dict[str, np.ndarray]:
+def _by_day(events: Shards, counts: dict[str, tuple[str, str, float]], days: np.ndarray) -> dict[str, np.ndarray]:
     columns = ", ".join(f"coalesce({sql}, 0)::BIGINT AS count{at}" for at, (sql, _, _) in enumerate(counts.values()))
     bounds = (int(days[0]) * DAY, (int(days[-1]) + 1) * DAY) if len(days) else (0, 0)
     found = events.between(*bounds).each(f"SELECT {DAY_OF_TIME} AS day, {columns} FROM events GROUP BY day")
@@ -81,8 +81,8 @@ def _by_day(events: Pieces, counts: dict[str, tuple[str, str, float]], days: np.
 
 
 def remember(
-    events: Pieces,
-    whole_days: Pieces,
+    events: Shards,
+    whole_days: Shards,
     config: Config,
     tokenizer: Tokenizer,
     context: list[Pass],

@@ -1,14 +1,15 @@
 """`txnflow check`: read the data as a run would, and say what was understood."""
 
+import shutil
 import tempfile
 from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import BaseModel
 
+from txnflow.training.cluster.executors import executor
 from txnflow.training.config import Config
-from txnflow.training.config.data import DataConfig, ReadingAlso
-from txnflow.training.config.targets import data_for
+from txnflow.training.config.data import DataConfig
 from txnflow.training.encoding.examples import Asking
 from txnflow.training.encoding.labelling import count_periods, shortfalls
 from txnflow.training.encoding.ripeness import label_doubts, stray_events
@@ -16,8 +17,11 @@ from txnflow.training.errors import DataError
 from txnflow.training.features.periods import Periods, labels_as_of, plan_periods, show_time
 from txnflow.training.onboarding.sample import share_given_away
 from txnflow.training.sources.database import Connection, connect, one
-from txnflow.training.sources.events import Loaded, load_events
+from txnflow.training.sources.distributed import distributed_queries
+from txnflow.training.sources.events import Loaded
 from txnflow.training.sources.headers import quoted
+from txnflow.training.sources.ingest import ingest
+from txnflow.training.sources.ingested import BAD_ROWS, SHARDS, load_view, open_events
 from txnflow.training.sources.joins import Joined
 
 Time = int | float | str
@@ -82,8 +86,16 @@ def check_data(config: Config, rejects: Path | None = None) -> CheckResult:
     with (
         tempfile.TemporaryDirectory(prefix="txnflow-") as scratch,
         connect(Path(scratch), runtime.memory_bytes, runtime.threads) as con,
+        executor(runtime.model_copy(update={"engine": "local"})) as tasks,
+        distributed_queries(con, tasks, Path(scratch), inputs=[Path(scratch, SHARDS)]) as runner,
     ):
-        loaded = load_events(con, ReadingAlso.of(data, config.evaluate.columns), rejects)
+        folder = Path(scratch)
+        ingested = ingest(runner, config, folder)
+        if rejects and (folder / BAD_ROWS).exists():
+            rejects.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(folder / BAD_ROWS, rejects)
+        loaded = open_events(con, runner, folder, data)
+        con.execute(f"CREATE VIEW events AS FROM {loaded.events.all_rows()}")
         amount = "sum(n0::DECIMAL(38, 8))::VARCHAR::DOUBLE" if data.amount else "NULL"
         entities, positives, unlabelled, amount_sum = one(
             con,
@@ -106,9 +118,9 @@ def check_data(config: Config, rejects: Path | None = None) -> CheckResult:
             formats=loaded.formats,
             columns=list(columns.values()),
             periods=period_checks,
-            joins=loaded.joins,
+            joins=ingested.joins,
             bad_rows_file=rejects if rejects and rejects.exists() else None,
-            warnings=[*loaded.warnings, *stray_events(loaded.events, data), *too_little, *label_doubts(data, loaded)],
+            warnings=[*ingested.warnings, *stray_events(loaded.events, data), *too_little, *label_doubts(data, loaded)],
         )
         result.warnings += _doubts(result, data)
         for name, role, field in columns if positives else ():
@@ -118,19 +130,21 @@ def check_data(config: Config, rejects: Path | None = None) -> CheckResult:
                     f"Column {quoted(name)} alone finds {share:.0%} of the frauds with next to no false alarms. "
                     "If it is filled in after the outcome is known, take it out of the config."
                 )
-        for name in config.targets if periods else ():
-            _check_target(con, config, name, periods, result)
+        con.execute("DROP VIEW events")
+        if periods:
+            for name in config.targets:
+                _check_target(con, config, name, periods, folder, result)
     return result
 
 
-def _check_target(con: Connection, config: Config, name: str, periods: Periods | None, result: CheckResult) -> None:
-    assert periods
-    con.execute("DROP TABLE events")
-    loaded = load_events(con, data_for(config.data, name, config.targets[name]), None)
-    found = Asking(con, config, name, periods, loaded)
-    counts = {part: own.model_dump() for part, own in found.counts.items()}
-    result.targets[name] = {"kind": found.kind, "classes": found.classes, "metric": found.metric, **counts}
-    result.warnings += found.problems + found.warnings
+def _check_target(
+    con: Connection, config: Config, name: str, periods: Periods, ingested: Path, result: CheckResult
+) -> None:
+    view = load_view(con, ingested, f"label.{name}", config.data)
+    asking = Asking(con, config, name, periods, view.examples)
+    counts = {part: count.model_dump() for part, count in asking.counts.items()}
+    result.targets[name] = {"kind": asking.kind, "classes": asking.classes, "metric": asking.metric, **counts}
+    result.warnings += asking.problems + asking.warnings
 
 
 def _fields(data: DataConfig) -> list[tuple[str, str, str]]:

@@ -56,7 +56,7 @@ def _horizon(con: Connection, loaded: Loaded) -> str | None:
 def _problem(con: Connection, config: Config, name: str, loaded: Loaded) -> str | None:
     try:
         periods = plan_periods(config.data, config.split, loaded.first_time, loaded.last_time)
-        return next(iter(Asking(con, config, name, periods, loaded).problems), None)
+        return next(iter(Asking(con, config, name, periods).problems), None)
     except DataError as error:
         return str(error)
     finally:

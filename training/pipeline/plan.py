@@ -12,10 +12,11 @@ from pydantic import BaseModel
 
 from txnflow.training.config import Config
 from txnflow.training.errors import DamagedError, DataError, Stopped
-from txnflow.training.sources.copies import FOLDER, Copies, Copy, copying, copying_into
+from txnflow.training.sources.copies import FOLDER, Copies, copying, copying_into
+from txnflow.training.sources.snapshots import Copy
 from txnflow.training.sources.source import checksums_of, sources_read
 from txnflow.training.store.files import Document, Lock, digest
-from txnflow.training.store.graph import UNFINISHED, Stage, node_of
+from txnflow.training.store.graph import INGEST, UNFINISHED, Stage, node_of
 from txnflow.training.store.home import Home
 from txnflow.training.store.job import (
     LIVE,
@@ -30,7 +31,7 @@ from txnflow.training.store.job import (
 )
 from txnflow.training.store.manifest import MANIFEST, Manifest, Parent, files_under, read_manifest, seal, verify
 from txnflow.training.store.outline import CHECKPOINTS
-from txnflow.training.store.shelf import SHELF
+from txnflow.training.store.task_cache import TASK_CACHE
 
 OnLive = Callable[[Live], None]
 _POLL = 0.2
@@ -70,26 +71,23 @@ def _plan(home: Home, config: Config, name: str, earlier: Mapping[str, Path]) ->
     node = node_of(config, name)
     stage, inputs = node.stage, {role: earlier[other] for role, other in node.after.items()}
     read: dict[str, Any] = {}
-    if stage.reads_source:
-        found = {role: source.identity() for role, source in sources_read(config, node.target).items()}
-        read = {"sources": checksums_of(found), "partitions": [p for one in found.values() for p in one.partitions]}
-    if name == "prepare":
-        if any(target.labels and target.labels.part for target in config.targets.values()):
-            from txnflow.training.encoding.withholding import early_tests  # imports DuckDB
+    if name == INGEST:
+        identities = {role: source.identity() for role, source in sources_read(config).items()}
+        read["sources"] = checksums_of(identities)
+        read["partitions"] = [folders for identity in identities.values() for folders in identity.partitions]
+    if name == "prepare" and config.pretrain.pinned:
+        from txnflow.training.tracking.locating import locate_backbone  # may import MLflow
 
-            read |= {"withheld": tests} if (tests := early_tests(config)) else {}
-        if config.pretrain.pinned:
-            from txnflow.training.tracking.locating import locate_backbone  # may import MLflow
-
-            inputs["pinned"] = locate_backbone(home, config.pretrain.pinned, config.tracking)
+        inputs["pinned"] = locate_backbone(home, config.pretrain.pinned, config.tracking)
     parents = []
     for role, folder in inputs.items():
         manifest = read_manifest(folder)
         parents.append(Parent(stage=manifest.stage, key=manifest.key, step=manifest.step))
-        prefixes = stage.reads[role.partition(".")[0]]
+        prefixes = tuple(prefix.format(node=name) for prefix in stage.reads[role.partition(".")[0]])
         read[role] = {file: value for file, value in manifest.files.items() if file.startswith(prefixes)}
     if stage.cites_parents:
-        read["parents"] = [parent.key for parent in parents]
+        # Nothing names ingest's key, which changes whenever any stage needs another column.
+        read["parents"] = [parent.key for parent in parents if parent.stage != INGEST]
 
     settings = stage.settings(config, node.target)
     key = digest({"stage": stage.name, "version": stage.version, "settings": settings, "read": read})[:20]
@@ -161,7 +159,7 @@ def _clear(plan: Plan) -> None:
     (plan.folder / MANIFEST).unlink(missing_ok=True)
     plan.folder.mkdir(parents=True, exist_ok=True)
     for path in [] if plan.definition.trains else list(plan.folder.iterdir()):
-        if path.name not in (UNFINISHED, SHELF):
+        if path.name not in (UNFINISHED, TASK_CACHE):
             shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink()
 
 

@@ -2,16 +2,16 @@
 
 import os
 import time
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 
 from txnflow.training.config import Config
 from txnflow.training.errors import ConfigError, Stopped, TxnflowError
 from txnflow.training.pipeline.child import StopSignal, explain, run_in_child
-from txnflow.training.pipeline.plan import OnLive, StageResult, execute, plan_stage, reuse
+from txnflow.training.pipeline.plan import OnLive, Plan, StageResult, execute, plan_stage, reuse
 from txnflow.training.pipeline.publishing import publish
-from txnflow.training.store.graph import Node, ancestors, graph, node_of, through
+from txnflow.training.store.graph import INGEST, Node, ancestors, graph, node_of, through
 from txnflow.training.store.home import Home
 from txnflow.training.store.job import adopt_slurm_ranks, launched_workers, leads
 from txnflow.training.store.manifest import MANIFEST, read_manifest
@@ -43,6 +43,8 @@ def ensure_stage(
     if node not in _to_run(run):
         reason = node.skipped or f"the run was asked to end after {run.record().until}"
         return _record(run, stage, status="skipped", reason=reason)
+    if stage == INGEST and _can_do_without_ingest(run):
+        return _record(run, stage, status="skipped", reason="the stages that read the table are complete")
     try:
         result = _obtain(run, node, on_live or (lambda live: None), stop_signal or (lambda: None))
         publish(run, node, result.path, _to_run(run))
@@ -63,26 +65,38 @@ def _to_run(run: Run) -> list[Node]:
     return [node for node in graph(run.config) if node.stage.name in wanted and not node.skipped]
 
 
+def _can_do_without_ingest(run: Run) -> bool:
+    """Whether its shards are gone, or the run began in a release without them, and no stage has yet to read them."""
+    shards = run.stage_folder(INGEST)
+    if shards and (shards / MANIFEST).exists():
+        return False
+    folders = [run.stage_folder(node.name) for node in _to_run(run) if INGEST in node.after]
+    return bool(folders) and all(folder and reuse(folder) for folder in folders)
+
+
 def _obtain(run: Run, node: Node, on_live: OnLive, stop_signal: StopSignal) -> StageResult:
     if number := stop_signal():
         raise Stopped(number)
-    # A run keeps the data that it prepared, whatever has become of the source since.
+    # A run keeps the data that it read, whatever has become of the source or of a pinned backbone since.
     stage = node.name
-    kept = run.stage_folder(stage) if node.stage.reads_source else None
+    kept = run.stage_folder(stage) if stage == INGEST or INGEST in node.after else None
     if kept and (result := reuse(kept)):
         return result
     plan = plan_stage(run.home, run.config, stage, run.outputs())
-    before = run.record().stages[stage]
+    before = run.record().stages.get(stage, StageRecord())
     warnings = before.warnings if before.status == "pending" else []  # those of `Run.migrate`
     _record(run, stage, status="running", key=plan.key)
     if kept and kept != plan.folder:
-        warnings.append("The run's prepared data was incomplete and the source has changed, so it is read afresh.")
+        changed = "the source" if stage == INGEST else "its input"
+        warnings.append(f"The run's {stage} stage was incomplete and {changed} has changed, so it starts afresh.")
     result = reuse(plan.folder) or run_in_child(plan, run.folder / "logs" / f"{stage}.log", on_live, stop_signal)
     return result.model_copy(update={"warnings": warnings + result.warnings})
 
 
 def _record(run: Run, stage: str, **fields: object) -> StageRecord:
     with run.editing() as record:
+        # A run of an earlier release may lack some of today's stages.
+        record.stages = {node.name: StageRecord() for node in graph(run.config)} | record.stages
         record.stages[stage] = StageRecord.model_validate({"key": record.stages[stage].key, **fields})
     return record.stages[stage]
 
@@ -96,29 +110,46 @@ def run_standalone(
     around: Callable[[str], AbstractContextManager[object]] = nullcontext,
 ) -> StageResult | None:
     """With `prepared`, a run's prepare folder and any label folder, the source is not looked at. The leading rank
-    works inside `around(key)`; the others get None.
+    works inside `around(key)`; the others get None. A stage that does not train first runs ingest if it has to.
     """
     adopt_slurm_ranks()
     node = node_of(config, stage)
     if node.skipped:
         raise ConfigError(f"There is no {stage} stage with this config: {node.skipped}.")
+    if not node.stage.trains and not leads():
+        return None
     earlier = {
         read_manifest(folder).stage if (folder / MANIFEST).exists() else "prepare": folder for folder in prepared
     }
-    for name in ancestors(config, stage):
-        earlier[name] = earlier.get(name) or plan_stage(home, config, name, earlier).folder
-        if not reuse(earlier[name]):
-            words = name.replace(".", " CONFIG --target ", 1) if "." in name else f"{name} CONFIG"
-            raise ConfigError(f"{stage} needs a whole {name} stage in {home.path}. First: txnflow stage {words}")
+    given = set(earlier)
+    for name in ancestors(config, stage, given):
+        if name not in given:
+            plan = plan_stage(home, config, name, earlier)
+            earlier[name] = plan.folder
+            if name == INGEST and not node.stage.trains:
+                with _explaining(plan):
+                    execute(plan, on_live)
+                continue
+        # A stage that trains reads no shard, so the manifest is all that it needs of ingest.
+        is_usable = (earlier[name] / MANIFEST).exists() if name == INGEST else reuse(earlier[name])
+        if not is_usable:
+            missing = "prepare" if name == INGEST else name
+            words = missing.replace(".", " CONFIG --target ", 1) if "." in missing else f"{missing} CONFIG"
+            raise ConfigError(f"{stage} needs a whole {missing} stage in {home.path}. First: txnflow stage {words}")
     plan = plan_stage(home, config, stage, earlier)
+    with _explaining(plan), around(plan.key) if leads() else nullcontext():
+        if plan.workers > 1 and launched_workers() == 1:
+            log = home.path / "logs" / f"{stage}-{os.getpid()}.log"
+            return run_in_child(plan, log, on_live or (lambda live: None), lambda: None)
+        return execute(plan, on_live)
+
+
+@contextmanager
+def _explaining(plan: Plan) -> Iterator[None]:
     try:
-        with around(plan.key) if leads() else nullcontext():
-            if plan.workers > 1 and launched_workers() == 1:
-                log = home.path / "logs" / f"{stage}-{os.getpid()}.log"
-                return run_in_child(plan, log, on_live or (lambda live: None), lambda: None)
-            return execute(plan, on_live)
+        yield
     except Exception as error:
-        explained = explain(error, stage, plan.folder)
+        explained = explain(error, plan.stage, plan.folder)
         if explained and explained is not error:
             raise explained from error
         raise

@@ -8,11 +8,13 @@ from pathlib import Path
 from txnflow.training.config import Config
 from txnflow.training.config.added import stable_dump
 from txnflow.training.errors import ConfigError, DamagedError
-from txnflow.training.sources.source import Files
+from txnflow.training.pipeline.plan import plan_stage
 from txnflow.training.store.files import Document, Lock, digest
-from txnflow.training.store.graph import graph
+from txnflow.training.store.graph import INGEST, PINNED, graph
 from txnflow.training.store.home import Home
+from txnflow.training.store.manifest import read_manifest
 from txnflow.training.store.runs import Run
+from txnflow.training.tracking.locating import locate_backbone
 
 FOLDER = "retraining"
 
@@ -94,20 +96,21 @@ def _has(section: object, name: str) -> bool:
     return getattr(section, name) is not None
 
 
-def label_files_read(run: Run) -> dict[str, list[str]]:
-    """`label_files`, as a finished run read them."""
-    from txnflow.training.features.cutoffs import QUESTION, Question  # imports numpy
-
-    found = {name: Question.read(run.outputs()[f"label.{name}"] / QUESTION).file for name in run.config.targets}
-    return {name: checksums for name, checksums in found.items() if checksums}
-
-
-def label_files(config: Config) -> dict[str, list[str]]:
-    """The checksums of the targets' own files, which prepare's key does not have."""
-    return {name: Files(own.labels.path).identity().checksums for name, own in config.targets.items() if own.labels}
+def inputs_now(home: Home, config: Config) -> str:
+    """A hash of all that a new run would depend on: the sources, any pinned backbone and the settings."""
+    pinned = config.pretrain.pinned
+    backbone = locate_backbone(home, pinned, config.tracking) if pinned else None
+    return _inputs_digest(config, plan_stage(home, config, INGEST, {}).key, backbone)
 
 
-def inputs_digest(config: Config, prepare_key: str | None, files: dict[str, list[str]] | None = None) -> str:
-    """A hash of all that a new run would depend on. A stage that the config does not have is no part of it."""
+def inputs_of(run: Run) -> str:
+    """The same for what a finished run read."""
+    backbone = run.outputs()["prepare"] / PINNED if run.config.pretrain.pinned else None
+    return _inputs_digest(run.config, run.record().stages[INGEST].key, backbone)
+
+
+def _inputs_digest(config: Config, ingest_key: str | None, backbone: Path | None) -> str:
+    """A stage that the config does not have is no part of it."""
     versions = {node.name: node.stage.version for node in graph(config)}
-    return digest([prepare_key, shaping_settings(config), versions, *filter(None, [files])])
+    backbone_key = read_manifest(backbone).key if backbone else None
+    return digest([ingest_key, backbone_key, shaping_settings(config), versions])

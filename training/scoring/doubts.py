@@ -16,7 +16,7 @@ from txnflow.training.features.usual import Departure, Lack, Sample, Tally, Usua
 from txnflow.training.scoring.gathering import Gathered
 from txnflow.training.sources.database import Connection, one
 from txnflow.training.sources.headers import quoted
-from txnflow.training.sources.pieces import Pieces
+from txnflow.training.sources.shards import Shards
 from txnflow.training.text import plain_ids
 
 _FEW_EVENTS, _FEW_ENTITIES = 10, 20
@@ -55,7 +55,7 @@ class Doubts:
         self._is_young = self.usual.since - table_began < microseconds(self.config.features.context_windows[-1])
         days = np.arange(scored[0] - self.reach // DAY + 1, scored[-1] + 1)
         days = days[scored[np.searchsorted(scored, days)] - days < self.reach // DAY]
-        tallies = tally(Pieces.whole(con, "merged"), self.config, self.tokenizer, days)
+        tallies = tally(Shards.whole(con, "merged"), self.config, self.tokenizer, days)
         entities, earlier = one(con, "SELECT count(DISTINCT entity), count_if(position < 0) FROM merged")
 
         data = self.config.data

@@ -24,8 +24,8 @@ from txnflow.training.scoring.gathering import InputReader, select_past
 from txnflow.training.scoring.input_columns import read_input_columns
 from txnflow.training.scoring.request import ScoreRequest
 from txnflow.training.sources.database import Connection
-from txnflow.training.sources.pieces import Piece, Pieces
-from txnflow.training.sources.spread import spreading
+from txnflow.training.sources.distributed import distributed_queries
+from txnflow.training.sources.shards import Shard, Shards
 
 _ROWS_AT_ONCE = 1 << 15
 
@@ -66,8 +66,8 @@ class EventExamples(ExampleBuilder):
         tokenizer = self._model.tokenizer
         select_past(con, config, self._context)
         selection = Selection(in_context=keeps_labels(config), wanted="position >= 0" if self._has_context else "false")
-        with spreading(con, tasks, folder) as spread:
-            events = Pieces(con, [Piece(f"FROM {spread.shared('FROM events')}")], spread)
+        with distributed_queries(con, tasks, folder) as runner:
+            events = Shards(con, [Shard(f"FROM {runner.shared('FROM events')}")], runner)
             con.execute("DROP TABLE events")
             segments = sort_into_segments(events, config.data, tokenizer, selection, as_one=True)
             encode_events(Encoding(config, tokenizer, self._context, selection), events, segments, folder, on_progress)

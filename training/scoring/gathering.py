@@ -23,8 +23,9 @@ from txnflow.training.sources.database import Connection, one
 from txnflow.training.sources.events import Loaded, load_events
 from txnflow.training.sources.headers import match_columns, quoted
 from txnflow.training.sources.labels import apply_label_file, open_label_file
-from txnflow.training.sources.pieces import Pieces
-from txnflow.training.sources.source import Source, table_suffix
+from txnflow.training.sources.listing import table_suffix
+from txnflow.training.sources.shards import Shard, Shards, local_queries
+from txnflow.training.sources.source import Source
 from txnflow.training.sources.table import BadRows
 
 
@@ -185,11 +186,16 @@ def _apply_labels(con: Connection, data: DataConfig, source: Source, formats: di
     """A listed event is a fraud from its `known_at`. The others are not, unless a label column says so."""
     con.execute("UPDATE merged SET label = 0 WHERE label IS NULL")
     listing = label_listing(con, data, source)
-    with open_label_file(con, source, listing) as table:
+    with open_label_file(con, source, listing) as table, local_queries(con) as runner:
         bad_rows = BadRows(data.on_bad_rows == "skip", None)
         order = formats.get("known_at") or formats.get("time")
         listed = data.model_copy(update={"label_file": listing})
-        return apply_label_file(table, Pieces.whole(con, "merged"), listed, bad_rows, order, scoring=True)[0]
+        events = Shards(con, [Shard("FROM merged")], runner)
+        warnings, _ = apply_label_file(table, events, listed, bad_rows, order, scoring=True)
+        if events.reports:
+            marked = f"SET label = 1, known_at = reported FROM {events.reports} frauds WHERE frauds.id = merged.id"
+            con.execute(f"UPDATE merged {marked}")
+    return warnings
 
 
 def label_listing(con: Connection, data: DataConfig, source: Source) -> LabelFile:

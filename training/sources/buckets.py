@@ -16,8 +16,8 @@ from pyarrow import fs
 
 from txnflow.training.config.addresses import scheme_of
 from txnflow.training.errors import DataError, TransientError
-from txnflow.training.sources.copies import DELTA_LOG, Copy, State, expanded
-from txnflow.training.sources.source import LAKE_TABLES, lake_table, source_files
+from txnflow.training.sources.listing import DELTA_LOG, LAKE_TABLES, lake_table, source_files
+from txnflow.training.sources.snapshots import Copy, State, expanded
 from txnflow.training.store.files import lack_of_room
 
 _AT_ONCE = 8

@@ -13,8 +13,7 @@ import pyarrow.parquet as pq
 
 from txnflow.training.errors import DataError
 from txnflow.training.sources.database import Connection
-from txnflow.training.sources.headers import match_columns, missing_column, quoted
-from txnflow.training.sources.source import Wanted
+from txnflow.training.sources.headers import Wanted, match_columns, missing_column, quoted
 from txnflow.training.sources.table import Batch, Column, Table
 from txnflow.training.sources.unpack import PlainFile
 from txnflow.training.store.files import digest

@@ -3,52 +3,25 @@
 So they take the path of any other file, and a table that changes all the time still holds still for a stage.
 """
 
-import glob
 import os
-import re
 import shutil
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from importlib import import_module
 from pathlib import Path
-from types import ModuleType
-from urllib.parse import quote
 
-from txnflow.training.config.addresses import BUCKETS, VARIABLE, fault_of, is_address, is_query, scheme_of, secrets_in
-from txnflow.training.errors import ConfigError, TxnflowError, shortened
-from txnflow.training.store.files import Document, digest, replacing_folder, sync
+from txnflow.training.config.addresses import BUCKETS, fault_of, is_address, is_query, scheme_of
+from txnflow.training.errors import ConfigError, shortened
+from txnflow.training.sources.listing import DELTA_LOG
+from txnflow.training.sources.snapshots import Copy, State, expanded
+from txnflow.training.store.files import digest, replacing_folder, sync
 
 FOLDER = "sources"
-DELTA_LOG = "_delta_log"
 _RECORD = ".copy.json"
 _KEPT, _SPARED_SECONDS = 2, 3_600
-
-
-class Copy(Document):
-    folder: Path = Path()
-    path: str
-    """A file, folder or glob within `folder`."""
-    version: str = ""
-    """The source's own name for this state."""
-    marks: dict[str, str] = {}
-    """For each file that was downloaded, what tells one state of it from another."""
-
-    def within(self, folder: Path) -> str:
-        return str(folder / self.path if (folder / self.path).exists() else Path(glob.escape(str(folder)), self.path))
-
-
-@dataclass(frozen=True)
-class State:
-    """A source as it is now."""
-
-    mark: object
-    """Equal only for equal contents. None if the source cannot tell."""
-    write: Callable[[Path, Copy | None], Copy]
-    """Into a folder, given the last copy. It raises unless the copy is whole and of this state."""
 
 
 @dataclass
@@ -123,7 +96,7 @@ def _read(folder: Path) -> Copy:
 
 @contextmanager
 def _state_of(address: str) -> Iterator[State]:
-    from txnflow.training.sources import buckets, delta, queries
+    from txnflow.training.sources import buckets, delta, queries  # they import DuckDB and Arrow
 
     uri, _, query = address.partition("#") if is_query(address) else (address, "", "")
     with expanded(uri, address) as whole:
@@ -134,38 +107,3 @@ def _state_of(address: str) -> Iterator[State]:
             yield buckets.state_of(whole)
         else:
             yield delta.state_of(whole)
-
-
-@contextmanager
-def expanded(uri: str, address: str) -> Iterator[str]:
-    """With each `${NAME}` filled in. An error that leaves the block names the variable, and not its value."""
-    names = VARIABLE.findall(uri) if scheme_of(uri) or is_query(address) else []
-    if missing := [name for name in names if not os.environ.get(name)]:
-        raise ConfigError(f'"{shortened(address)}" needs {missing[0]} in the environment. Set it.')
-    credentials, _, _ = uri.partition("?")[0].rpartition("@")
-    options = len(uri.partition("?")[0])
-
-    def value(found: re.Match[str]) -> str:
-        given = os.environ[found[1]]
-        return given if len(credentials) <= found.start() <= options else quote(given, safe="")
-
-    try:
-        yield VARIABLE.sub(value, uri) if names else uri
-    except TxnflowError as error:
-        message = error.args[0]
-        for name in (*names, "PGPASSWORD", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"):
-            given = os.environ.get(name, "")
-            for spelt in filter(None, (given, quote(given, safe=""), *secrets_in(given))):
-                message = message.replace(spelt, f"${{{name}}}")
-        error.args = (message,)
-        error.__cause__ = error.__context__ = None
-        raise error from None
-
-
-def extra(module: str, name: str, what: str) -> ModuleType:
-    try:
-        return import_module(module)
-    except ImportError:
-        raise ConfigError(
-            f"{what} needs {module.partition('.')[0]}, which is not installed: pip install {name}"
-        ) from None

@@ -12,7 +12,7 @@ import pyarrow as pa
 from txnflow.training.config.addresses import scheme_of
 from txnflow.training.errors import DataError, TransientError
 from txnflow.training.sources.buckets import parts_of
-from txnflow.training.sources.copies import Copy, State, extra
+from txnflow.training.sources.snapshots import Copy, State, extra
 from txnflow.training.sources.spooling import spool
 from txnflow.training.store.files import lack_of_room
 

@@ -1,7 +1,7 @@
 """A target's label file: a row per example, with its entity, its cutoff and what was known then."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from txnflow.training.config.data import Column, DataConfig
@@ -51,6 +51,7 @@ def load_examples(
     target: Target,
     bad_rows: BadRows,
     trained: Mapping[str, str] | None = None,
+    also: Sequence[Column] = (),
 ) -> Listed:
     """Create `listed`, without the bad rows:
 
@@ -58,9 +59,10 @@ def load_examples(
         known_at BIGINT, part TINYINT, answer VARCHAR, label DOUBLE      the label is NULL for a class
 
     With `trained`, a model's formats, the file only says who is asked about: it has no labels, and may lack cutoffs.
+    `also` are further columns to read. A number among them predicts the label, so beside classes it is read as text.
     """
     file, setting = target.labels, f"targets.{name}.labels"
-    entity, columns = (file and file.entity) or data.entity, own_columns(name, target)
+    entity, columns = (file and file.entity) or data.entity, [*own_columns(name, target), *also]
     cutoff = file.cutoff if file else "cutoff"
     wanted = dict.fromkeys(entity, f"{setting}.entity" if file else "data.entity")
     wanted |= {column.name: column.setting for column in columns} | ({cutoff: f"{setting}.cutoff"} if cutoff else {})
@@ -70,6 +72,8 @@ def load_examples(
         }
     with source.open(con, wanted, [cutoff] if cutoff and trained is not None else []) as opened:
         kind, warnings = _kind(opened, name, target) if trained is None else (None, [])
+        if kind == "multiclass":
+            columns = [column._replace(is_number=False) if column in also else column for column in columns]
         if file and kind == "regression":
             columns.append(Column("label", file.label, f"{setting}.label", True))
         read = Columns.survey(opened, columns, entity, data.decimal, trained)
@@ -103,7 +107,7 @@ def load_examples(
             ]
             return selected
 
-        if skipped := fill(read.table, "listed", select, bad_rows)[1]:
+        if skipped := fill(read.table, "listed", select, bad_rows):
             con.execute("DELETE FROM listed WHERE fault IS NOT NULL")
             warnings.append(f"Skipped {skipped:,} bad rows of {opened.name}.")
         if not opened.rows and trained is None:

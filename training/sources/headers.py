@@ -4,7 +4,7 @@ import difflib
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -13,6 +13,17 @@ from txnflow.training.errors import DataError
 MAX_COLUMNS = 4096
 HEAD_ROWS = 200
 _SHOWN = 80
+Wanted = Mapping[str, str] | None
+"""Maps each column to the setting that names it. None asks for all that can be read."""
+
+
+@dataclass(frozen=True)
+class FormatOptions:
+    """What the config says of the files' format. Whatever is None is detected."""
+
+    delimiter: str | None = None
+    encoding: str | None = None
+    sheet: str | None = None
 
 
 class Typed(str):

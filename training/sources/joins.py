@@ -16,8 +16,8 @@ from txnflow.training.sources.columns import Columns, other_time, read_time_or_n
 from txnflow.training.sources.database import Connection, identifier, one
 from txnflow.training.sources.date_order import date_order
 from txnflow.training.sources.headers import missing_column, quoted
-from txnflow.training.sources.pieces import Pieces
-from txnflow.training.sources.source import Files
+from txnflow.training.sources.shards import Shards
+from txnflow.training.sources.source import Source
 from txnflow.training.sources.table import BadRows, Reading, Table, fill
 from txnflow.training.text import plain_ids
 
@@ -54,7 +54,7 @@ class Side:
 
 
 @contextmanager
-def open_sides(con: Connection, data: DataConfig) -> Iterator[list[Side]]:
+def open_sides(con: Connection, data: DataConfig, sources: Mapping[str, Source]) -> Iterator[list[Side]]:
     with ExitStack() as stack:
         sides = []
         for number, join in enumerate(data.joins):
@@ -62,7 +62,7 @@ def open_sides(con: Connection, data: DataConfig) -> Iterator[list[Side]]:
             needed |= {join.valid_from: f"data.joins.{number}.valid_from"} if join.valid_from else {}
             later_keys = [name for other in data.joins[number + 1 :] for name in other.key]
             offered = dict.fromkeys([*(column.name for column in data.columns), *later_keys], "data")
-            opened = Files(join.path).open(con, offered | needed, offered.keys() - needed.keys())
+            opened = sources[f"join {number}"].open(con, offered | needed, offered.keys() - needed.keys())
             sides.append(Side(number, join, stack.enter_context(opened)))
         yield sides
 
@@ -92,7 +92,7 @@ def divide_columns(events: Table, sides: list[Side], columns: list[Column]) -> l
 
 @dataclass
 class Joining:
-    events: Pieces
+    events: Shards
     data: DataConfig
     bad_rows: BadRows
     trained: Mapping[str, str] | None
@@ -132,9 +132,10 @@ class Joining:
         added = ", ".join(f"side.{column.alias}" for column in side.supplies)
         how = f"LEFT JOIN {self.events.shared('FROM side ORDER BY position')} side ON {same}"
         how = f"ASOF {how} AND event.time >= side.valid_from" if side.join.valid_from else how
-        self.events.rewrite(f"SELECT event.*, {added}, side.position IS NOT NULL AS matched FROM events event {how}")
+        joined = f"SELECT event.*, {added}, side.position IS NOT NULL AS matched FROM events event {how}"
+        self.events = self.events.rewritten(joined)
         unmatched = self._unmatched(side, listed)
-        self.events.drop(*keys, "matched")
+        self.events = self.events.select(f"SELECT * EXCLUDE ({listed}, matched) FROM events")
         con.execute("DROP TABLE side; DROP TABLE side_rows")
         supplied = list(dict.fromkeys(column.name for column in side.supplies))
         return Joined(name=name, columns=supplied, rows=side.table.rows, repeated=repeated, unmatched=unmatched)
@@ -151,7 +152,7 @@ class Joining:
             since = read_time_or_null(reading, time, order) if time else "NULL"
             return [*columns.select(reading), f"coalesce({since}::BIGINT, {-NEVER}) AS valid_from"]
 
-        if skipped := fill(columns.table, "side_rows", select, self.bad_rows)[1]:
+        if skipped := fill(columns.table, "side_rows", select, self.bad_rows):
             self.warnings.append(f"Skipped {skipped:,} bad rows of {side.table.name}.")
         self.formats |= columns.formats | ({remembered: order} if order else {})
         self.warnings += [*side.table.warnings, *columns.warnings]

@@ -9,7 +9,7 @@ from txnflow.training.sources.columns import other_time
 from txnflow.training.sources.database import Connection, literal, one
 from txnflow.training.sources.date_order import date_order, doubt_order
 from txnflow.training.sources.headers import loose, quoted
-from txnflow.training.sources.pieces import Pieces
+from txnflow.training.sources.shards import Shards
 from txnflow.training.sources.source import Source
 from txnflow.training.sources.spellings import spelt_otherwise
 from txnflow.training.sources.table import INTEGER_TYPES, BadRow, BadRows, Reading, Table, fill
@@ -78,7 +78,7 @@ def unread_verdicts(table: Table) -> list[str]:
 
 
 def apply_label_file(
-    table: Table, events: Pieces, data: DataConfig, bad_rows: BadRows, order: str | None, scoring: bool
+    table: Table, events: Shards, data: DataConfig, bad_rows: BadRows, order: str | None, scoring: bool
 ) -> tuple[list[str], str | None]:
     """Read it, and mark the listed events. One whose `known_at` is skipped as bad is known after `label_delay`."""
     before = bad_rows.count
@@ -94,7 +94,7 @@ def apply_label_file(
     return warnings + unread_verdicts(table), order
 
 
-def _mark(table: Table, events: Pieces, data: DataConfig, bad_rows: BadRows, scoring: bool) -> list[str]:
+def _mark(table: Table, events: Shards, data: DataConfig, bad_rows: BadRows, scoring: bool) -> list[str]:
     con, warnings = table.con, []
     assert data.label_file
     ids = events.shared("SELECT id FROM listed_frauds ORDER BY id")

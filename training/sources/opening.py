@@ -17,9 +17,12 @@ import duckdb
 from txnflow.training.errors import DataError
 from txnflow.training.sources import columnar, delimited
 from txnflow.training.sources.database import Connection, identifier, scratch_folder
+from txnflow.training.sources.distributed import scan as scan_files
 from txnflow.training.sources.documents import open_json, open_workbook
 from txnflow.training.sources.headers import (
+    FormatOptions,
     RowFile,
+    Wanted,
     folded,
     looks_like_values,
     loose,
@@ -27,8 +30,7 @@ from txnflow.training.sources.headers import (
     missing_column,
     quoted,
 )
-from txnflow.training.sources.source import Files, Wanted, partition_values, short_names
-from txnflow.training.sources.spread import scan as scan_files
+from txnflow.training.sources.listing import partition_values, short_names
 from txnflow.training.sources.staging import Staging, per_file
 from txnflow.training.sources.table import Batch, Column, Table
 from txnflow.training.sources.unpack import PlainFile, unpack
@@ -62,7 +64,7 @@ def table_name(names: list[str]) -> str:
 
 @contextmanager
 def open_files(
-    con: Connection, files: list[Path], options: Files, wanted: Wanted, optional: Collection[str]
+    con: Connection, files: list[Path], options: FormatOptions, wanted: Wanted, optional: Collection[str]
 ) -> Iterator[Table]:
     scratch_folder(con).mkdir(exist_ok=True)
     named = [Named(*own, str(at)) for at, own in enumerate(zip(files, short_names(files), strict=True))]
@@ -78,7 +80,7 @@ def open_named(
     con: Connection,
     files: list[Named],
     folder: Path,
-    options: Files,
+    options: FormatOptions,
     wanted: Wanted,
     optional: Collection[str],
     most_rows: int | None = None,
@@ -135,7 +137,7 @@ def _locate(parts: list[_Part], starts: list[int], position: int) -> tuple[str, 
     return part.file.name, "row", row + 1
 
 
-def _open(plain: PlainFile, file: Path, wanted: list[str], options: Files) -> _Part:
+def _open(plain: PlainFile, file: Path, wanted: list[str], options: FormatOptions) -> _Part:
     partitions = partition_values(file)
     if plain.kind == "empty":
         return _Part(plain, [], partitions)

@@ -12,8 +12,8 @@ import pyarrow.compute as pc
 
 from txnflow.training.config.addresses import scheme_of
 from txnflow.training.errors import ConfigError, DataError, TransientError
-from txnflow.training.sources.copies import Copy, State, extra
 from txnflow.training.sources.database import identifier
+from txnflow.training.sources.snapshots import Copy, State, extra
 from txnflow.training.sources.spooling import spool
 
 Batches = Iterator[pa.RecordBatch]

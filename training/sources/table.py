@@ -4,15 +4,14 @@ import csv
 import re
 from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import closing
-from dataclasses import dataclass, field
-from itertools import chain, cycle
+from dataclasses import dataclass, field, replace
+from itertools import chain
 from pathlib import Path
 
 from txnflow.training.errors import DataError
-from txnflow.training.sources.database import Connection, another, one
+from txnflow.training.sources.database import Connection, another
 from txnflow.training.sources.headers import quoted
-from txnflow.training.sources.pieces import Piece, Pieces
-from txnflow.training.sources.spread import Spread, scan
+from txnflow.training.sources.shards import LocalQuery, QueryRunner, Shards, local_queries
 from txnflow.training.text import as_text
 
 INTEGER_TYPES = {f"{sign}{size}" for sign in ("", "U") for size in ("TINYINT", "SMALLINT", "INTEGER", "BIGINT")}
@@ -60,8 +59,8 @@ class Table:
     """Where every column was asked for: those that no config can name, and why."""
     absent: frozenset[str] = frozenset()
     """The optional columns that no file has."""
-    spread: Spread | None = None
-    """With it, each batch is read by a task."""
+    runner: QueryRunner | None = None
+    """What reads the batches, if not `con` itself."""
 
     @property
     def warnings(self) -> list[str]:
@@ -69,9 +68,8 @@ class Table:
 
     def ask(self, queries: Sequence[str]) -> list[list[tuple]]:
         """The rows of each query, which reads one batch."""
-        if self.spread:
-            queries = [f"FROM {scan([file])}" for file in self.spread.computed(queries)]
-        return [self.con.execute(query).fetchall() for query in queries]
+        results = (self.runner or LocalQuery(self.con)).results(queries)
+        return [self.con.execute(f"FROM {relation}").fetchall() for relation in results]
 
     def value(self, column: str, position: int) -> str:
         queries = (
@@ -182,50 +180,56 @@ class BadRows:
         self.count += count
 
 
-def fill(table: Table, target: str, columns: Callable[[Reading], list[str]], bad_rows: BadRows) -> tuple[Pieces, int]:
-    """`position`, the `columns` and `fault` (NULL in a good row); and how many rows are bad.
+SelectList = Callable[[Reading], list[str]]
 
-    Unless the table is spread, they are the new table `target`.
+
+def parse_rows(table: Table, columns: SelectList, bad_rows: BadRows) -> tuple[Shards, int]:
+    """A shard for each batch, with `position`, the `columns` and `fault` (NULL in a good row); and how many are bad.
+
+    The table's runner stores the shards.
     """
-    con, readings = table.con, [Reading(batch) for batch in table.batches]
+    assert table.runner
+    readings = [Reading(batch) for batch in table.batches]
     queries = []
     for reading in readings:
         selected = columns(reading)
         queries.append(reading.select("position::BIGINT AS position", *selected, f"{reading.first_fault()} AS fault"))
-    if table.spread:
-        filled = Pieces(con, [Piece(f"FROM {scan([file])}") for file in table.spread.computed(queries)], table.spread)
-    else:
-        con.execute(f"CREATE TABLE {target} AS {queries[0]}")
-        for query in queries[1:]:
-            con.execute(f"INSERT INTO {target} {query}")
-        filled = Pieces.whole(con, target)
-    (count,) = one(con, f"SELECT sum(bad) FROM {filled.each('SELECT count(fault) AS bad FROM events')}")
+    parsed = Shards(table.con, table.runner.stored(queries), table.runner)
+    count = parsed.count("fault IS NOT NULL")
     if count:
-        found = _explain(table, filled, readings, limit=None if bad_rows.skip and bad_rows.path else 1)
-        with closing(found):
-            bad_rows.add(table, count, found)
-    return filled, count
+        limit = None if bad_rows.skip and bad_rows.path else 1
+        with closing(_explain(parsed, readings, limit)) as explained:
+            bad_rows.add(table, count, explained)
+    return parsed, count
 
 
-def _explain(table: Table, filled: Pieces, readings: list[Reading], limit: int | None) -> Generator[BadRow, None, None]:
-    queries, first = [], f"ORDER BY 1 LIMIT {limit}" if limit else "ORDER BY 1"
-    for index, (reading, piece) in enumerate(zip(readings, cycle(filled.pieces))):
+def fill(table: Table, target: str, columns: SelectList, bad_rows: BadRows) -> int:
+    """`parse_rows` into the new table `target` of this process. Returns the count of bad rows."""
+    with local_queries(table.con) as runner:
+        parsed, count = parse_rows(replace(table, runner=runner), columns, bad_rows)
+        table.con.execute(f"CREATE TABLE {target} AS FROM {parsed.all_rows()}")
+    return count
+
+
+def _explain(parsed: Shards, readings: list[Reading], limit: int | None) -> Generator[BadRow, None, None]:
+    in_order = f"ORDER BY 1 LIMIT {limit}" if limit else "ORDER BY 1"
+    queries = []
+    for index, (reading, shard) in enumerate(zip(readings, parsed.shards, strict=True)):
         values = "".join(f" WHEN {i} THEN {_shown(reading, f)}" for i, f in enumerate(reading.faults))
         value = f"left(CASE fault WHEN -1 THEN unsplit{values} END, {_KEPT_CHARACTERS})"
         queries.append(
-            f"""(SELECT position, {index} AS batch, fault, problem, {value} AS shown FROM ({reading.batch.query})
-            JOIN (SELECT position, fault FROM ({piece.query}) WHERE fault IS NOT NULL) USING (position) {first})"""
+            f"""SELECT position, {index} AS batch, fault, problem, {value} AS shown FROM ({reading.batch.query})
+            JOIN (SELECT position, fault FROM ({shard.query}) WHERE fault IS NOT NULL) USING (position) {in_order}"""
         )
-    found = scan(table.spread.computed(queries)) if table.spread else f"({' UNION ALL '.join(queries)})"
-    with another(table.con) as cursor:
-        cursor.execute(f"FROM {found} {first}")
+    with another(parsed.con) as cursor:
+        cursor.execute(f"FROM {parsed.runner.union(queries)} {in_order}")
         while rows := cursor.fetchmany(10_000):
-            for position, index, fault, problem, value in rows:
+            for position, index, fault_number, problem, value in rows:
                 if problem:
                     yield BadRow(position, (), value, problem, "Fix the file")
                 else:
-                    found = readings[index].faults[fault]
-                    yield BadRow(position, found.columns, value, found.reason, found.cure)
+                    fault = readings[index].faults[fault_number]
+                    yield BadRow(position, fault.columns, value, fault.reason, fault.cure)
 
 
 def _shown(reading: Reading, fault: Fault) -> str:

@@ -16,7 +16,7 @@ from typing import IO, Literal
 from xopen import xopen
 
 from txnflow.training.errors import DataError
-from txnflow.training.sources.source import BINARY_SUFFIXES, table_suffix
+from txnflow.training.sources.listing import BINARY_SUFFIXES, table_suffix
 from txnflow.training.text import encoding_of
 
 MAX_LINE_BYTES = 2_000_000

@@ -21,7 +21,7 @@ from txnflow.training.evaluation.selection import choose_threshold
 from txnflow.training.evaluation.slices import groups_by_value
 from txnflow.training.prediction.outputs import OutputType
 from txnflow.training.sources.headers import quoted
-from txnflow.training.store.graph import METRICS, MODEL, PREDICTIONS
+from txnflow.training.store.graph import INGEST, METRICS, MODEL, PREDICTIONS
 from txnflow.training.store.job import Job, Outcome
 
 _REVERSED_BELOW_AUC = 0.4
@@ -46,7 +46,7 @@ def run(job: Job) -> Outcome:
         }
 
     job.watcher.progress(0, 1, "reading")
-    (of_validation, of_test), checksums = read_columns(job, dataset, [validation, test])
+    of_validation, of_test = read_columns(job, dataset, [validation, test])
     groups = []
     warnings = []
     for column, values in of_test.items():
@@ -64,9 +64,10 @@ def run(job: Job) -> Outcome:
     shutil.copytree(evaluated / MODEL, job.output / MODEL)
     choices.of_candidates().write(job.output / MODEL / ARMS_FILE)
     if not job.target:
-        reseal_model(job.output / MODEL, config, job.inputs, job.key)
+        made_from = {role: folder for role, folder in job.inputs.items() if role != INGEST}
+        reseal_model(job.output / MODEL, config, made_from, job.key)
     new_warnings = [warning for warning in metrics.warnings if warning not in before.warnings]
-    return Outcome(warnings=new_warnings, sources=checksums)
+    return Outcome(warnings=new_warnings)
 
 
 def _check_incumbent(column: Column, values: pa.ChunkedArray, test: Scored, output: OutputType) -> Iterator[str]:

@@ -1,6 +1,6 @@
 """Label: make a target's examples, with their answers and their context.
 
-It reads the table again, since answers lie beyond the events that prepare keeps.
+It reads the ingested events, since answers lie beyond the events that prepare keeps.
 """
 
 import pyarrow.parquet as pq
@@ -18,10 +18,10 @@ from txnflow.training.features.summaries import Histories, SummaryPlan, Transiti
 from txnflow.training.features.tokenizer import Tokenizer
 from txnflow.training.prediction.outputs import OUTPUT_TYPES
 from txnflow.training.sources.database import Connection, connect, one
-from txnflow.training.sources.events import load_events
 from txnflow.training.sources.examples import own_columns
-from txnflow.training.sources.pieces import Piece, Pieces
-from txnflow.training.sources.source import Files
+from txnflow.training.sources.ingested import copy_side_tables_and_bad_rows, load_view, view_folder
+from txnflow.training.sources.shards import Shards
+from txnflow.training.store.graph import INGEST
 from txnflow.training.store.job import Job, Outcome
 
 _CHOSEN_ON = 50_000
@@ -35,14 +35,12 @@ def run(job: Job) -> Outcome:
     data, periods = data_for(config.data, name, target), Periods.read(prepare / prepared.PERIODS_FILE)
     job.watcher.progress(0, 1, "reading")
     with connect(folder / ".scratch", config.runtime.memory_bytes, config.runtime.threads) as con:
-        source = load_events(con, data, None, copies=folder / prepared.JOINS)
+        view = load_view(con, job.inputs[INGEST], job.stage, config.data)
+        copy_side_tables_and_bad_rows(view_folder(job.inputs[INGEST], job.stage), folder)
         job.watcher.progress(0.2, 1, "labelling")
-        asking = Asking(con, config, name, periods, source, folder / "bad_rows.csv")
+        asking = Asking(con, config, name, periods, view.examples)
         if asking.problems:
             raise DataError(asking.problems[0])
-        checksums = dict(source.checksums)
-        if target.labels:
-            checksums["examples"] = Files(target.labels.path).identity().checksums
         latest, quiet = one(
             con,
             """SELECT max(cutoff), coalesce(max(cutoff - time), 0)
@@ -52,6 +50,7 @@ def run(job: Job) -> Outcome:
         plan = SummaryPlan(reach=max(latest - periods.start, DAY))
         histories = encode_histories(con, data, tokenizer, plan.reach, folder)
         plan.transitions = _transitions(con, tokenizer, histories, asking)
+        training = Shards.whole(con, "examples").select("FROM events WHERE part = 0")
         question = Question(
             name=name,
             target=target.model_copy(
@@ -62,14 +61,12 @@ def run(job: Job) -> Outcome:
             metric=asking.metric,
             counts=asking.counts,
             plan=plan,
-            columns=fit_attributes(
-                Pieces(con, [Piece("FROM examples WHERE part = 0")]), own_columns(name, target), config.features
-            ),
+            columns=fit_attributes(training, own_columns(name, target), config.features),
             quiet=quiet,
             test_start=periods.test_start,
-            formats=source.formats,
+            formats=view.formats,
             file_formats=asking.file_formats,
-            file=checksums.get("examples", []),
+            file=view.checksums.get("examples", []),
             warnings=asking.warnings,
         )
 
@@ -81,7 +78,7 @@ def run(job: Job) -> Outcome:
         as_read = con.sql("SELECT * EXCLUDE (number, who, part, label) FROM examples ORDER BY number").to_arrow_table()
         pq.write_table(as_read.combine_chunks(), folder / EXAMPLES)
     question.write(folder / QUESTION)
-    return Outcome(fingerprints={"tokenizer": tokenizer.fingerprint()}, warnings=asking.warnings, sources=checksums)
+    return Outcome(fingerprints={"tokenizer": tokenizer.fingerprint()}, warnings=asking.warnings)
 
 
 def _transitions(con: Connection, tokenizer: Tokenizer, histories: Histories, asking: Asking) -> list[Transition]:

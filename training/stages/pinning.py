@@ -13,10 +13,9 @@ from txnflow.training.features.periods import Periods, show_time
 from txnflow.training.features.prepared import TOKENIZER, Withheld
 from txnflow.training.features.tokenizer import Tokenizer
 from txnflow.training.model.spec import NETWORK, NetworkSpec, fingerprints
+from txnflow.training.store.graph import PINNED
 from txnflow.training.store.job import Job, Outcome
 from txnflow.training.store.manifest import check_fingerprints, read_manifest, verify
-
-PINNED = "pinned"
 
 
 def adopt_pinned(pinned: Path, config: Config, periods: Periods, prepared: Path) -> Tokenizer:

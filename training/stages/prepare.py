@@ -1,11 +1,11 @@
-"""Prepare: read the table, split it in time, and encode it for training."""
+"""Prepare: split the ingested events in time, and encode them for training."""
 
 from txnflow.training.cluster.executors import executor
 from txnflow.training.encoding.fitting import fit_attributes, fit_tokenizer, plan_context
 from txnflow.training.encoding.labelling import count_periods, keeps_labels, label_columns, shortfalls
 from txnflow.training.encoding.partitions import encode_events
 from txnflow.training.encoding.ripeness import label_doubts, stray_events
-from txnflow.training.encoding.segments import Selection, as_pieces, sort_into_segments
+from txnflow.training.encoding.segments import Selection, as_shards, sort_into_segments
 from txnflow.training.encoding.tally import remember
 from txnflow.training.encoding.tasks import Encoding
 from txnflow.training.encoding.withholding import withhold
@@ -17,9 +17,10 @@ from txnflow.training.features.periods import labels_as_of, plan_periods
 from txnflow.training.features.standing import CONTEXT
 from txnflow.training.features.usual import USUAL
 from txnflow.training.sources.database import connect
-from txnflow.training.sources.events import load_events
-from txnflow.training.sources.spread import Spread, spreading
+from txnflow.training.sources.distributed import DistributedQuery, distributed_queries
+from txnflow.training.sources.ingested import SHARDS, EarlyTests, copy_side_tables_and_bad_rows, open_events
 from txnflow.training.stages.pinning import adopt_pinned
+from txnflow.training.store.graph import INGEST
 from txnflow.training.store.job import Job, Outcome
 
 _READING, _FITTING, _SORTING = 0.2, 0.25, 0.4
@@ -27,18 +28,21 @@ _READING, _FITTING, _SORTING = 0.2, 0.25, 0.4
 
 def run(job: Job) -> Outcome:
     runtime, folder = job.config.runtime, job.output
+    shards = job.inputs[INGEST].absolute() / SHARDS
     job.watcher.progress(0, 1, "reading")
     with (
         connect(folder / ".scratch", runtime.memory_bytes, runtime.threads) as con,
         executor(runtime) as tasks,
-        spreading(con, tasks, folder, others=folder.parent) as spread,
+        distributed_queries(con, tasks, folder, others=folder.parent, inputs=[shards]) as runner,
     ):
-        return _prepare(job, spread)
+        return _prepare(job, runner)
 
 
-def _prepare(job: Job, spread: Spread) -> Outcome:
+def _prepare(job: Job, runner: DistributedQuery) -> Outcome:
     config, data, folder = job.config, job.config.data, job.output
-    source = load_events(spread.con, data, folder / "bad_rows.csv", copies=folder / prepared.JOINS, spread=spread)
+    ingested = job.inputs[INGEST]
+    source = open_events(runner.con, runner, ingested, data)
+    copy_side_tables_and_bad_rows(ingested, folder)
     events, unlabelled = source.events, source.events.unlabelled()
     strays = stray_events(unlabelled, data)
     try:
@@ -52,7 +56,7 @@ def _prepare(job: Job, spread: Spread) -> Outcome:
     warnings, entities = [*source.warnings, *strays, *label_doubts(data, source)], unlabelled.count_distinct("entity")
 
     job.watcher.progress(_READING, 1, "fitting the tokenizer")
-    withheld, fittable = withhold(unlabelled, config, periods)
+    withheld, fittable = withhold(unlabelled, EarlyTests.of(ingested).cutoffs, periods)
     if withheld.entities:
         withheld.write(folder / prepared.WITHHELD)
     training = fittable.between(end=periods.validation_start)
@@ -75,7 +79,7 @@ def _prepare(job: Job, spread: Spread) -> Outcome:
     segments = sort_into_segments(events, data, tokenizer, selection)
     encoding = Encoding(config, tokenizer, context, selection, plan)
     checksums = encode_events(encoding, events, segments, folder, on_progress, resumes=True)
-    usual = remember(events, as_pieces(events, segments), config, tokenizer, context, periods, as_of, folder)
+    usual = remember(events, as_shards(events, segments), config, tokenizer, context, periods, as_of, folder)
 
     usual.write(folder / USUAL)
     tokenizer.write(folder / prepared.TOKENIZER)
@@ -93,4 +97,4 @@ def _prepare(job: Job, spread: Spread) -> Outcome:
         warnings=warnings,
     ).write(folder / prepared.SUMMARY)
     fingerprints = {"tokenizer": tokenizer.fingerprint()}
-    return Outcome(fingerprints=fingerprints, warnings=warnings, sources=source.checksums, checksums=checksums)
+    return Outcome(fingerprints=fingerprints, warnings=warnings, checksums=checksums)

@@ -1,17 +1,21 @@
 """The stages as data, and the graph that a config makes of them. Nothing here imports a stage's code."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from txnflow.training.config import Config
 from txnflow.training.config.added import stable_dump
+from txnflow.training.config.targets import aggregated_columns
 from txnflow.training.errors import ConfigError
 
 MODEL, PREDICTIONS, METRICS, REPORT = "model", "predictions.parquet", "metrics.json", "report.html"
 TARGETS = "targets"
 """The folder, in a run and in a model, with a folder for each target."""
+INGEST = "ingest"
+PINNED = "pinned"
+"""In prepare's folder, its copy of a pinned backbone."""
 UNFINISHED = ".partitions"
 """In a stage's folder, what its tasks have done so far."""
 _OUTSIDE_EVERY_KEY = {"name", "runtime", "tracking", "promotion", "study"}
@@ -30,6 +34,8 @@ _PREPARED = (
     "joins/",
 )
 _FOR_TARGETS = ("tokenizer.json", "periods.json", "attributes.json", "withheld.json")
+_INGESTED = ("events.json", "early_tests.json")
+_VIEW = ("views/{node}/view.json",)
 _TRAINED = ("model.safetensors", "network.json", "tokenizer.json", "summary.json")
 Settings = Callable[[Config, str | None], dict[str, Any]]
 
@@ -38,16 +44,14 @@ Settings = Callable[[Config, str | None], dict[str, Any]]
 class Stage:
     name: str
     version: int
-    """Raise it when the same settings and inputs give another result. Prepare's also empties its shelves."""
+    """Raise it when the same settings and inputs give another result. Ingest's and prepare's empty the task caches."""
     description: str
     run: str
     """`module:function`, from a Job to an Outcome. Only the process that runs the stage imports it."""
     settings: Settings
     """What its key hashes of the config, given the node's target."""
     reads: dict[str, tuple[str, ...]]
-    """For each input, the prefixes of the files that its key hashes."""
-    reads_source: bool = False
-    """Whether it reads the user's table, and any pinned backbone. A run keeps what such a stage made."""
+    """For each input, the prefixes of the files that its key hashes. `{node}` stands for the node's name."""
     trains: bool = False
     """Whether it keeps checkpoints, and may have several workers."""
     cites_parents: bool = True
@@ -115,15 +119,37 @@ def _before_training(config: Config, target: str | None) -> dict[str, Any]:
     return _all_but("model", "pretrain", "finetune", "evaluate", *unused)(config, target)
 
 
+def _what_is_read(config: Config, _: str | None) -> dict[str, Any]:
+    """The settings of `data`, and the further columns and label files of each label and decide node."""
+    settings = {"data": _all_but()(config, None)["data"]}
+    del settings["data"]["as_of"]
+    for name, target in config.targets.items():
+        with_label_file = _all_but()(config, name)[TARGETS][name] if target.labels else None
+        settings[node_name("label", name)] = [aggregated_columns(name, target), with_label_file]
+        if target.has_own_test_cutoffs:
+            settings["test_start"] = stable_dump(config.split)["test_start"]
+    for task in config.tasks:
+        if any(config.columns_to_decide(task)):
+            settings[node_name("decide", task)] = config.columns_to_decide(task)
+    return settings
+
+
 _DEFINITIONS = (
+    Stage(
+        name=INGEST,
+        version=1,
+        description="Read the table, its side tables and the label files into typed shards.",
+        run="txnflow.training.stages.ingest:run",
+        settings=_what_is_read,
+        reads={},
+    ),
     Stage(
         name="prepare",
         version=3,
-        description="Read the table, split it by time, and encode events and their context.",
+        description="Split the events by time, and encode them and their context.",
         run="txnflow.training.stages.prepare:run",
         settings=_before_training,
-        reads={"pinned": _TRAINED},
-        reads_source=True,
+        reads={INGEST: _INGESTED, PINNED: _TRAINED},
     ),
     Stage(
         name="label",
@@ -131,8 +157,7 @@ _DEFINITIONS = (
         description="Make a target's examples, with their answers and their context.",
         run="txnflow.training.stages.label:run",
         settings=_before_training,
-        reads={"prepare": _FOR_TARGETS},
-        reads_source=True,
+        reads={INGEST: _VIEW, "prepare": _FOR_TARGETS},
         cites_parents=False,
     ),
     Stage(
@@ -218,13 +243,14 @@ def graph(config: Config) -> list[Node]:
         if name == "report":
             after = {node.name: node.name for node in earlier}
         else:
-            shared = ("prepare", "pretrain")
+            shared = (INGEST, "prepare", "pretrain")
             after = {node.stage.name: node.name for node in earlier if node.target == target or node.name in shared}
         nodes.append(Node(node_name(name, target), stage, after, skipped))
 
     def publish(*files: str) -> None:
         nodes[-1] = replace(nodes[-1], publishes=(*files, *nodes[-1].publishes))
 
+    add(INGEST)
     add("prepare")
     for target in config.targets:  # before pretraining, so that a fault in one is found early
         add("label", target)
@@ -239,7 +265,8 @@ def graph(config: Config) -> list[Node]:
     for task in config.tasks or [None]:
         add("evaluate", task, skipped)
         if config.tasks and config.needs_deciding(task):
-            add("decide", task, reads_source=any(config.columns_to_decide(task)))
+            reads = (_OF_A_TARGET if task else DEFINED)["decide"].reads
+            add("decide", task, reads={INGEST: _VIEW, **reads} if any(config.columns_to_decide(task)) else reads)
         publish(predictions_file(task))
     publish(MODEL, METRICS)
     add("report", skipped=skipped)
@@ -282,9 +309,10 @@ def node_of(config: Config, name: str) -> Node:
     return nodes[name]
 
 
-def ancestors(config: Config, name: str) -> list[str]:
-    """The nodes that one is made from, however indirectly, in the graph's order."""
+def ancestors(config: Config, name: str, given: Collection[str] = ()) -> list[str]:
+    """The nodes that one is made from, however indirectly, in the graph's order. `given` ones need no inputs."""
     needed = set(node_of(config, name).after.values())
     for node in reversed(nodes := graph(config)):
-        needed |= set(node.after.values()) if node.name in needed else set()
+        if node.name in needed and node.name not in given:
+            needed |= set(node.after.values())
     return [node.name for node in nodes if node.name in needed]

@@ -16,18 +16,11 @@ from pydantic import BaseModel
 
 from txnflow.training.config import Config
 from txnflow.training.config.loading import dump_config, load_stored_config, outdated_stages_of
-from txnflow.training.errors import (
-    ConfigError,
-    DamagedError,
-    FormatError,
-    Stopped,
-    TxnflowError,
-    did_you_mean,
-    without_secrets,
-)
+from txnflow.training.errors import ConfigError, DamagedError, FormatError, Stopped, TxnflowError, did_you_mean
+from txnflow.training.masking import without_secrets
 from txnflow.training.store.credentials import restored, set_aside
 from txnflow.training.store.files import Document, Lock, write_text
-from txnflow.training.store.graph import graph, node_of
+from txnflow.training.store.graph import INGEST, graph, node_of
 from txnflow.training.store.home import Home
 from txnflow.training.store.manifest import verify
 
@@ -134,7 +127,7 @@ class Run:
 
     def stage_folder(self, stage: str) -> Path | None:
         """Where the run's output of a stage is or will be, once its key is known."""
-        key = self.record().stages[stage].key
+        key = self.record().stages.get(stage, StageRecord()).key
         return self.home.stage_folder(stage, key) if key else None
 
     def outputs(self) -> dict[str, Path]:
@@ -182,7 +175,7 @@ class Run:
             for node in graph(self.config):
                 if node.stage.name in outdated and not node.skipped:
                     record.stages[node.name] = StageRecord(warnings=[outdated[node.stage.name]])
-                elif node.stage.reads_source and "prepare" in outdated:
+                elif INGEST in node.after and "prepare" in outdated:
                     record.stages[node.name] = StageRecord()
         self.store_config(self.config)
         return True

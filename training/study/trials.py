@@ -16,7 +16,7 @@ from txnflow.training.features import prepared
 from txnflow.training.features.periods import Periods, microseconds, show_time, time_of
 from txnflow.training.features.prepared import PreparedSummary
 from txnflow.training.sources.copies import copying_into
-from txnflow.training.sources.source import Files, Source, sources_of
+from txnflow.training.sources.source import sources_read
 from txnflow.training.store.graph import METRICS, Node, measured_by, node_of
 from txnflow.training.store.runs import Run
 from txnflow.training.study.state import Study
@@ -178,13 +178,15 @@ Outcome = Completed | LeftOut
 def place_folds(study: Study, run_stage: Callable[[Run, Node], object]) -> list[Fold]:
     """The first time, the study prepares its own config, to find where its split lies."""
     if (periods := study.ledger().periods) is None:
-        run_stage(study, node_of(study.config, "prepare"))
+        for stage in ("ingest", "prepare"):
+            run_stage(study, node_of(study.config, stage))
         folder = study.outputs()["prepare"]
         with study.editing_ledger() as ledger:
             ledger.periods = periods = Periods.read(folder / prepared.PERIODS_FILE)
             ledger.sources = PreparedSummary.read(folder / prepared.SUMMARY).sources
-            later = _sources(study.config).items() - sources_of(study.config.data).items()
-            ledger.sources |= {role: source.identity().checksums for role, source in sorted(later)}
+            for role, source in sources_read(study.config).items():
+                if role not in ledger.sources:  # a target's label file
+                    ledger.sources[role] = source.identity().checksums
     return rolling_folds(study.config, periods)
 
 
@@ -224,13 +226,8 @@ def _completed(trial: Trial, run: Run) -> Completed | None:
     return Completed(trial, run.id, by_task)
 
 
-def _sources(config: Config) -> dict[str, Source]:
-    files = {f"labels of {name}": Files(target.labels.path) for name, target in config.targets.items() if target.labels}
-    return sources_of(config.data) | files
-
-
 def _check_source(study: Study) -> None:
-    for role, source in _sources(study.config).items():
+    for role, source in sources_read(study.config).items():
         with copying_into(study.home.path):
             checksums = source.identity().checksums
         if checksums != study.ledger().sources[role]:

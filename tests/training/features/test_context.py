@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from support.stages import run_here
 from txnflow.training.config.loading import parse_config
 from txnflow.training.encoding import segments, tasks
 from txnflow.training.features import filling
@@ -18,7 +19,7 @@ from txnflow.training.features.periods import DAY, Periods
 from txnflow.training.features.prepared import Examples, PreparedSummary, Sequences
 from txnflow.training.features.tokenizer import Tokenizer
 from txnflow.training.stages import prepare
-from txnflow.training.store.job import Job
+from txnflow.training.store.home import Home
 
 DELAY = 3
 
@@ -49,9 +50,7 @@ def prepared(folder, events, reports, late, *overrides):
     rows = [event | {"fraud": int(event["id"] in reports)} for event in events]
     pq.write_table(pa.Table.from_pylist(rows), folder / "events.parquet")
     config = parse_config({"data": data, "features": {"min_count": 20}}, overrides, folder=folder)
-    (folder / "out").mkdir()
-    prepare.run(Job("prepare", config, {}, folder / "out"))
-    return folder / "out"
+    return run_here(Home(folder / "home"), config, "prepare")["prepare"].path
 
 
 def verdicts(others, reports, late, now):

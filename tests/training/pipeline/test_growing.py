@@ -1,4 +1,4 @@
-"""A table in segments gives the results of one in a single piece, and one more day costs little more than that day."""
+"""A table in segments gives the results of one in a single shard, and one more day costs little more than that day."""
 
 import shutil
 from datetime import datetime, timedelta
@@ -19,7 +19,7 @@ from txnflow.training.errors import DataError
 from txnflow.training.evaluation.events import read_rows
 from txnflow.training.features.prepared import Examples
 from txnflow.training.features.segments import Segments
-from txnflow.training.sources import portions
+from txnflow.training.sources import file_groups
 from txnflow.training.store.home import Home
 from txnflow.training.store.manifest import read_manifest, verify
 
@@ -65,7 +65,7 @@ class Nightly:
             folder, *QUICK, *own, "runtime.partitions=3", f"data.label_file.path={folder / 'frauds.parquet'}"
         )
         cut_small(monkeypatch, 700, 500)
-        for owner, name in ((portions._Portion, "keep"), (segments, "_sort"), (tasks, "habits")):
+        for owner, name in ((file_groups._FileGroup, "keep"), (segments, "_sort"), (tasks, "habits")):
             monkeypatch.setattr(owner, name, self.counting(name, getattr(owner, name)))
         for start in range(0, 3900, 975):
             self.export(start, start + 975)
@@ -144,7 +144,7 @@ def test_another_field_of_a_struct_is_read_anew(tmp_path):
 
 def test_what_was_read_of_a_file_in_mid_rewrite_is_not_used_once_it_is_whole_again(tmp_path, monkeypatch):
     pyarrow.csv.write_csv(pq.read_table(small_config(tmp_path).data.path), path := tmp_path / "export.csv")
-    lines, keep = path.read_text().splitlines(keepends=True), portions._Portion.keep
+    lines, keep = path.read_text().splitlines(keepends=True), file_groups._FileGroup.keep
 
     def while_it_is_rewritten(*arguments):
         path.write_text("".join(lines[:-500]))
@@ -152,6 +152,6 @@ def test_what_was_read_of_a_file_in_mid_rewrite_is_not_used_once_it_is_whole_aga
         path.write_text("".join(lines))
 
     with monkeypatch.context() as patched, pytest.raises(DataError, match="changed while"):
-        patched.setattr(portions._Portion, "keep", while_it_is_rewritten)
+        patched.setattr(file_groups._FileGroup, "keep", while_it_is_rewritten)
         amounts(tmp_path, f"data.path={path}")
     assert np.array_equal(amounts(tmp_path, f"data.path={path}"), amounts(tmp_path))

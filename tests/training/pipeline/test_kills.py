@@ -68,6 +68,7 @@ def test_a_run_that_is_killed_in_every_stage_resumes_to_identical_weights_and_pr
         child.kill()
 
     with started(tmp_path, "resume", run.id) as command:
+        kill_child(command, "ingest", has_begun)
         kill_child(command, "prepare", has_begun)
         kill_child(command, "pretrain", is_saving)
         command.wait_for(lambda: is_saving("finetune"), "a save in finetune")
@@ -86,7 +87,7 @@ def test_a_run_that_is_killed_in_every_stage_resumes_to_identical_weights_and_pr
         kill_child(command, "report", has_begun)
         assert command.finish() == 0, command.err.read_text()
         statuses = [command.answer()["stages"][stage]["status"] for stage in STAGES]
-    assert statuses == ["reused", "reused", "resumed", "computed", "computed"]
+    assert statuses == ["reused", "reused", "reused", "resumed", "computed", "computed"]
     assert outcome({stage: run.stage_folder(stage) for stage in STAGES}) == outcome(calm)
 
 

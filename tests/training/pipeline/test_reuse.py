@@ -43,7 +43,7 @@ def test_a_second_run_reuses_every_stage_wherever_and_however_it_runs(home):
     )
     run = Run.create(home, small_config(home.path.parent, *overrides))
     run_stages(run)
-    assert [stage.status for stage in run.record().stages.values()] == ["reused"] * 5
+    assert [stage.status for stage in run.record().stages.values()] == ["reused"] * 6
     assert "other" in (run.folder / "report.html").read_text()
     assert (home.path / "summary.csv").read_text().count("completed") == 2
 
@@ -62,7 +62,8 @@ def test_a_second_run_reuses_every_stage_wherever_and_however_it_runs(home):
     ],
 )
 def test_a_changed_setting_recomputes_only_what_it_shapes(home, override, reused):
-    assert statuses(home, override) == ["reused" if stage in reused else "computed" for stage in STAGES[:3]]
+    expected = ["reused" if stage in ("ingest", *reused) else "computed" for stage in STAGES[:4]]
+    assert statuses(home, override) == expected
 
 
 def test_a_corrected_label_reuses_pretraining(home):
@@ -71,12 +72,13 @@ def test_a_corrected_label_reuses_pretraining(home):
     labels = table["is_fraud"].to_pylist()
     labels[10] = not labels[10]
     pq.write_table(table.drop("is_fraud").append_column("is_fraud", pa.array(map(int, labels))), path)
-    assert statuses(home) == ["computed", "reused", "computed"]
+    assert statuses(home) == ["computed", "computed", "reused", "computed"]
 
 
 @pytest.mark.parametrize(
     ("stage", "file", "status"),
     [
+        ("ingest", "events.json", "computed"),
         ("prepare", "labels.arrow", "computed"),
         ("pretrain", "model.safetensors", "resumed"),
         ("finetune", "steps.csv", "resumed"),
@@ -111,7 +113,7 @@ def test_a_run_keeps_its_prepared_data_when_the_source_is_gone(home, finished_ru
 
 
 def test_a_source_that_changes_after_its_key_was_made_is_refused(tmp_path):
-    plan = plan_stage(Home(tmp_path / "home"), small_config(tmp_path), "prepare", {})
+    plan = plan_stage(Home(tmp_path / "home"), small_config(tmp_path), "ingest", {})
     pq.write_table(pq.read_table(tmp_path / "payments.parquet").slice(1), tmp_path / "payments.parquet")
     with pytest.raises(DataError, match="changed while it was read"):
         execute(plan)
@@ -123,7 +125,7 @@ def test_without_labels_a_run_ends_after_pretraining(home):
     run_here(home, config)
     run = Run.create(home, config)
     run_stages(run)
-    assert [stage.status for stage in run.record().stages.values()] == ["reused"] * 2 + ["skipped"] * 3
+    assert [stage.status for stage in run.record().stages.values()] == ["reused"] * 3 + ["skipped"] * 3
 
 
 def test_no_positives_to_train_on_is_refused(home):
@@ -175,7 +177,7 @@ def test_a_checkpoint_names_its_step_fingerprints_and_parents(finished_run):
     assert (described["step"], described["whole"]) == (20, True)
     assert set(described["fingerprints"]) == {"tokenizer", "architecture"}
     assert [parent["key"] for parent in described["parents"]] == [
-        stages[name].key for name in ("finetune", *STAGES[:2])
+        stages[name].key for name in ("finetune", "prepare", "pretrain")
     ]
 
 

@@ -61,7 +61,7 @@ def ranks():
 
 @pytest.mark.slow
 def test_a_killed_rank_means_a_retry_and_the_checkpoint_goes_on_under_one_worker(alone, tmp_path):
-    home = home_with(tmp_path, alone["prepare"])
+    home = home_with(tmp_path, alone["ingest"], alone["prepare"])
     run = Run.create(home, small_config(tmp_path, *SETTINGS, "runtime.workers=2"), until="pretrain")
     prepare, pretrain, *_ = graph(run.config)
     killed, listening, stop = [], set(), threading.Event()
@@ -95,7 +95,7 @@ def test_a_killed_rank_means_a_retry_and_the_checkpoint_goes_on_under_one_worker
 @pytest.mark.slow
 def test_two_nodes_match_one_worker(alone, tmp_path):
     """Each node is a `txnflow stage` with the environment that torchrun gives it."""
-    home = home_with(tmp_path, alone["prepare"], alone["pretrain"])
+    home = home_with(tmp_path, alone["ingest"], alone["prepare"], alone["pretrain"])
     small_config(tmp_path)
     # Left to themselves, torch's stores listen on every interface.
     listener = socket.create_server(("127.0.0.1", 0))
@@ -128,7 +128,7 @@ if os.environ.get("RANK") == "0":
     torch.nn.modules.module.register_module_forward_hook(crowd)
 """)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
-    home = home_with(tmp_path, alone["prepare"])
+    home = home_with(tmp_path, alone["ingest"], alone["prepare"])
     config = small_config(
         tmp_path, "pretrain.steps=4", "runtime.workers=2", "runtime.micro_batch=2", "runtime.retries=0"
     )

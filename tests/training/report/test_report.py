@@ -44,7 +44,7 @@ def test_report_shows_the_runs_figures_and_lineage(finished_run, html):
         assert f"{number(estimate.low)} to {number(estimate.high)}" in text
     for warning in metrics.warnings:
         assert warning in text
-    for stage in STAGES[:-1]:
+    for stage in STAGES[1:-1]:
         assert finished_run.record().stages[stage].key in text
     assert finished_run.id in text
     assert checksum(finished_run.home.path.parent / "payments.parquet") in text
@@ -62,7 +62,7 @@ def test_report_needs_nothing_outside_itself(html):
 
 
 def test_report_has_the_same_bytes_when_it_is_made_again(finished_run, tmp_path):
-    inputs = {stage: finished_run.stage_folder(stage) for stage in STAGES[:-1]}
+    inputs = {stage: finished_run.stage_folder(stage) for stage in STAGES[1:-1]}
     report.run(Job("report", finished_run.config, inputs, tmp_path))
     assert checksum(tmp_path / "report.html") == checksum(finished_run.stage_folder("report") / "report.html")
 

@@ -144,14 +144,15 @@ def test_postgresql_reads_as_the_file_does_and_unchanged_rows_do_not_travel(
     sql.adbc_ingest("payments", local[0].take(list(range(len(local[0])))[::-1]))
     sql.execute("ALTER TABLE payments ALTER amount TYPE numeric")
     settings = (f"data.sql.uri={postgresql}", "data.sql.query=select * from payments -- all of them")
-    key = assert_prepares_alike(local, tmp_path, *settings).key
+    assert_prepares_alike(local, tmp_path, *settings)
     home, config = Home(tmp_path / "home"), small_config(tmp_path, *settings)
+    [key] = (folder.name for folder in home.store.glob("ingest/[!.]*"))
     with monkeypatch.context() as patched:
         patched.setattr(queries, "spool", None)
-        assert plan_stage(home, config, "prepare", {}).key == key
+        assert plan_stage(home, config, "ingest", {}).key == key
 
     sql.execute("UPDATE payments SET amount = amount + 1 WHERE transaction_id = 5")
-    plan = plan_stage(home, config, "prepare", {})
+    plan = plan_stage(home, config, "ingest", {})
     sql.execute("DROP TABLE payments")  # the stage reads the state that its key was made of
     assert execute(plan).key != key
 
@@ -184,7 +185,7 @@ def test_a_connection_that_drops_in_mid_read_is_a_retry_and_leaves_no_copy(sql, 
     monkeypatch.setattr(queries, "_typed", dropping)
     config = small_config(tmp_path, f"data.path={postgresql}#select repeat('x', 100), generate_series(1, 600000)")
     with pytest.raises(TransientError):
-        plan_stage(Home(tmp_path / "home"), config, "prepare", {})
+        plan_stage(Home(tmp_path / "home"), config, "ingest", {})
     assert not list((tmp_path / "home").rglob("*.parquet"))
 
 
@@ -221,7 +222,7 @@ def test_a_bucket_reads_as_a_folder_does_and_only_new_objects_are_fetched(local,
     put(s3, "cards/days/a b/1.parquet", table[:1000])
     put(s3, "cards/days/2.csv.gz", table[1000:2000])
     put(s3, "cards/days/_temporary/3.parquet", table)
-    plan = plan_stage(Home(tmp_path / "home"), small_config(tmp_path, "data.path=s3://cards/days/"), "prepare", {})
+    plan = plan_stage(Home(tmp_path / "home"), small_config(tmp_path, "data.path=s3://cards/days/"), "ingest", {})
     put(s3, "cards/days/3.parquet", table[2000:])
     assert_prepares_alike(local, tmp_path, "data.path=s3://cards/days/")
     [earlier] = plan.copies.values()

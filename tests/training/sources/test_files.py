@@ -15,7 +15,7 @@ from txnflow.training.config.data import DataConfig
 from txnflow.training.errors import ConfigError, DataError
 from txnflow.training.sources.database import connect
 from txnflow.training.sources.events import load_events
-from txnflow.training.sources.source import source_files, unchanged
+from txnflow.training.sources.listing import source_files, unchanged
 
 DAY = "2024-01-01"
 

@@ -1,7 +1,7 @@
 """Many or large files as one table whose batches tasks can read, wherever they run.
 
-Parquet is read where it lies. Other files are read by tasks, a few together, and their values kept on the shelf. The
-portions are cut from the first file on, so a file that is added at the end leaves all but the last as they were.
+Parquet is read where it lies. Other files are read by tasks, a few together, and their values cached. The groups
+are cut from the first file on, so a file that is added at the end leaves all but the last as they were.
 """
 
 from bisect import bisect_right
@@ -16,14 +16,15 @@ from tempfile import TemporaryDirectory
 import numpy as np
 
 from txnflow.training.sources.database import Connection
-from txnflow.training.sources.headers import missing_column
+from txnflow.training.sources.distributed import DistributedQuery, scan, store
+from txnflow.training.sources.headers import FormatOptions, missing_column
+from txnflow.training.sources.listing import partition_values, short_names
 from txnflow.training.sources.opening import Named, open_named, table_name
-from txnflow.training.sources.source import Files, partition_values, short_names
-from txnflow.training.sources.spread import PIECE_ROWS, Spread, scan, store
 from txnflow.training.sources.table import Batch, Table
 from txnflow.training.store.files import Document
 
-_BYTES_IN_A_PORTION = 32_000_000
+SHARD_ROWS = 500_000
+_BYTES_IN_A_GROUP = 32_000_000
 _KEPT, _PLACES = "table.json", "places.npz"
 
 
@@ -40,18 +41,18 @@ class _Kept(Document):
 
 
 @dataclass(frozen=True)
-class _Portion:
+class _FileGroup:
     files: list[Named]
-    options: Files
+    options: FormatOptions
     wanted: Mapping[str, str]
     optional: Collection[str]
 
     def open(self, con: Connection, folder: Path, most_rows: int | None = None) -> AbstractContextManager[Table]:
         return open_named(con, self.files, folder, self.options, self.wanted, self.optional, most_rows, is_whole=False)
 
-    def key(self, spread: Spread) -> str:
+    def key(self, runner: DistributedQuery) -> str:
         files = [(file.name, file.stem, partition_values(file.path)) for file in self.files]
-        return spread.key(files, vars(self.options), list(self.wanted), sorted(self.optional), PIECE_ROWS)
+        return runner.key(files, vars(self.options), list(self.wanted), sorted(self.optional), SHARD_ROWS)
 
     def keep(self, con: Connection, folder: Path) -> None:
         for file in self.files:
@@ -71,40 +72,40 @@ class _Portion:
 
 
 @contextmanager
-def open_portions(
-    spread: Spread,
+def open_file_groups(
+    runner: DistributedQuery,
     files: list[Path],
     versions: list[str],
-    options: Files,
+    options: FormatOptions,
     wanted: Mapping[str, str],
     optional: Collection[str],
 ) -> Iterator[Table]:
     """What is read of a file is kept under its version, which must change whenever the file does."""
-    names, options = short_names(files), replace(options, name="")
+    names = short_names(files)
     named = [Named(*own, f"{versions[at]}-{at}") for at, own in enumerate(zip(files, names, strict=True))]
-    portions = [
-        (is_parquet, _Portion(some, options, wanted, optional))
+    groups = [
+        (is_parquet, _FileGroup(some, options, wanted, optional))
         for is_parquet, alike in groupby(named, _is_parquet)
         for some in ([list(alike)] if is_parquet else _cut(list(alike)))
     ]
-    makers = [(portion.key(spread), portion.keep) for is_parquet, portion in portions if not is_parquet]
-    folders = iter(spread.entries(makers))
+    makers = [(group.key(runner), group.keep) for is_parquet, group in groups if not is_parquet]
+    folders = iter(runner.entries(makers))
 
     @lru_cache(2)
     def places(number: int) -> dict[str, np.ndarray]:
-        portion = portions[number][1]
-        [folder] = spread.entries([(spread.key(portion.key(spread), _PLACES), portion.keep_places)])
+        group = groups[number][1]
+        [folder] = runner.entries([(runner.key(group.key(runner), _PLACES), group.keep_places)])
         with np.load(folder / _PLACES) as stored:
             return dict(stored)
 
     with ExitStack() as stack:
         tables = [
-            stack.enter_context(portion.open(spread.con, spread.scratch, PIECE_ROWS))
+            stack.enter_context(group.open(runner.con, runner.scratch, SHARD_ROWS))
             if is_parquet
-            else _from_the_shelf(spread.con, next(folders), partial(places, number))
-            for number, (is_parquet, portion) in enumerate(portions)
+            else _from_the_cache(runner.con, next(folders), partial(places, number))
+            for number, (is_parquet, group) in enumerate(groups)
         ]
-        table = _joined(tables, table_name(names), list(wanted), spread)
+        table = _joined(tables, table_name(names), list(wanted), runner)
         for name in (name for name in wanted if name in table.absent and name not in optional):
             raise missing_column(name, wanted[name], table.all_columns, names[0])
         yield table
@@ -116,23 +117,23 @@ def _is_parquet(file: Named) -> bool:
 
 
 def _cut(files: list[Named]) -> list[list[Named]]:
-    portions, size = list[list[Named]](), _BYTES_IN_A_PORTION
+    groups, size = list[list[Named]](), _BYTES_IN_A_GROUP
     for file in files:
-        if size >= _BYTES_IN_A_PORTION:
-            portions, size = [*portions, []], 0
-        portions[-1].append(file)
+        if size >= _BYTES_IN_A_GROUP:
+            groups, size = [*groups, []], 0
+        groups[-1].append(file)
         size += file.path.stat().st_size
-    return portions
+    return groups
 
 
-def _from_the_shelf(con: Connection, folder: Path, places: Callable[[], dict[str, np.ndarray]]) -> Table:
+def _from_the_cache(con: Connection, folder: Path, places: Callable[[], dict[str, np.ndarray]]) -> Table:
     kept = _Kept.read(folder / _KEPT)
 
     def locate(position: int) -> tuple[str, str, int]:
         name, counted_in = places()["files"][bisect_right(places()["starts"], position) - 1].tolist()
         return name, counted_in, int(places()["lines"][position])
 
-    step = max(kept.rows, 1) if kept.rows < 2 * PIECE_ROWS else PIECE_ROWS
+    step = max(kept.rows, 1) if kept.rows < 2 * SHARD_ROWS else SHARD_ROWS
     batches = [
         replace(own, query=f"FROM {scan([folder / own.query])} WHERE position >= {at} AND position < {at + step}")
         for own in kept.batches
@@ -142,7 +143,7 @@ def _from_the_shelf(con: Connection, folder: Path, places: Callable[[], dict[str
     return Table(con, "", [], batches, *described, locate, kept.starts, absent=frozenset(kept.absent))
 
 
-def _joined(tables: list[Table], name: str, columns: list[str], spread: Spread) -> Table:
+def _joined(tables: list[Table], name: str, columns: list[str], runner: DistributedQuery) -> Table:
     starts = [0, *accumulate(table.rows for table in tables)]
     placed, with_columns = list(zip(starts, tables, strict=False)), [table for table in tables if table.all_columns]
 
@@ -157,7 +158,7 @@ def _joined(tables: list[Table], name: str, columns: list[str], spread: Spread) 
     ]
     notes = {about: note for table in reversed(tables) for about, note in reversed(table.notes.items())}
     return Table(
-        spread.con,
+        runner.con,
         name,
         columns,
         batches,
@@ -168,5 +169,4 @@ def _joined(tables: list[Table], name: str, columns: list[str], spread: Spread) 
         locate,
         [start + own for start, table in placed for own in table.starts],
         absent=frozenset.intersection(*(table.absent for table in with_columns)) if with_columns else frozenset(),
-        spread=spread,
     )

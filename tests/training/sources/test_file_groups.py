@@ -1,7 +1,10 @@
-"""Tasks that each read a portion of the files give what one reader of them all does, faults and warnings included."""
+"""Tasks that each read a group of the files give what one reader of them all does, faults and warnings included."""
 
 import json
+import shutil
+import tempfile
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -12,22 +15,27 @@ import pytest
 from support.cutting import cut_small
 from support.reading import read, write
 from txnflow.training.cluster.executors import Executor
+from txnflow.training.config import Config
 from txnflow.training.config.data import DataConfig
 from txnflow.training.encoding.fitting import quantiles
 from txnflow.training.errors import DataError
 from txnflow.training.sources.database import connect
-from txnflow.training.sources.events import load_events
-from txnflow.training.sources.pieces import Piece, Pieces
-from txnflow.training.sources.spread import spreading
+from txnflow.training.sources.distributed import distributed_queries
+from txnflow.training.sources.ingest import ingest
+from txnflow.training.sources.ingested import open_events
+from txnflow.training.sources.shards import Shard, Shards
 
 HEADER = "id;card;time;amount"
 
 
-def in_portions(path, rejects, **settings):
+def in_file_groups(path, rejects, **settings):
     data = DataConfig(**{"path": str(path), "entity": "card", "time": "time"} | settings)
-    folder = path.parent / ".stage"
-    with connect(folder, 10**9, 1) as con, spreading(con, Executor(2, 10**9), folder) as spread:
-        loaded = load_events(con, data, rejects, spread=spread)
+    folder = Path(tempfile.mkdtemp(prefix=".stage", dir=path.parent))
+    with connect(folder, 10**9, 1) as con, distributed_queries(con, Executor(2, 10**9), folder) as runner:
+        ingest(runner, Config(data=data), folder)
+        loaded = open_events(con, runner, folder, data)
+        if (folder / "bad_rows.csv").exists():
+            shutil.copyfile(folder / "bad_rows.csv", rejects)
         found = con.sql(f"FROM {loaded.events.each('FROM events')} ORDER BY position")
         return loaded, [dict(zip(found.columns, row, strict=True)) for row in found.fetchall()]
 
@@ -86,7 +94,7 @@ def test_what_only_several_files_together_show(tmp_path, monkeypatch, case):
         write(tmp_path / "table" / name, *lines)
     for on_bad_rows in ("skip", "error") if case == "bad rows" else ("error",):
         settings = {"id": "id", "amount": "amount", "on_bad_rows": on_bad_rows}
-        found = outcome(in_portions, tmp_path / "table", **settings)
+        found = outcome(in_file_groups, tmp_path / "table", **settings)
         assert found == outcome(read, tmp_path / "table", **settings)
     assert expected in str(found)
 
@@ -106,7 +114,7 @@ def test_formats_of_every_kind_with_folders_as_columns_a_side_table_and_a_label_
         "joins": [{"path": str(write(tmp_path / "cards.csv", "card,tier", "c1,gold", "c2,tin")), "key": "card"}],
         "label_file": {"path": str(write(tmp_path / "frauds.csv", "id,known_at", "4,2024-01-09", "038,2024-01-09"))},
     }
-    loaded, events, _ = found = outcome(in_portions, tmp_path / "table", **settings)
+    loaded, events, _ = found = outcome(in_file_groups, tmp_path / "table", **settings)
     assert found == outcome(read, tmp_path / "table", **settings)
     assert [event["id"] for event in events] == list(map(str, range(40)))
     assert [event["id"] for event in events if event["label"]] == ["4"]
@@ -123,8 +131,8 @@ def test_quantiles_over_pieces_are_exact(tmp_path, kind):
         "wild": random.choice([-1, 1], 3000) * 10 ** random.uniform(-300, 19, 3000),
         "one value": np.full(3000, -2.5),
     }[kind]
-    with connect(tmp_path, 10**9, 1) as con, spreading(con, Executor(1, 10**9), tmp_path) as spread:
+    with connect(tmp_path, 10**9, 1) as con, distributed_queries(con, Executor(1, 10**9), tmp_path) as runner:
         con.register("given", pa.table({"n": [*values, None], "part": [*np.sort(random.integers(3, size=3000)), 3]}))
-        pieces = [Piece(f"FROM {spread.shared(f'FROM given WHERE part = {part}')}") for part in range(4)]
-        found = quantiles(Pieces(con, pieces, spread), "n", shares)
+        shards = [Shard(f"FROM {runner.shared(f'FROM given WHERE part = {part}')}") for part in range(4)]
+        found = quantiles(Shards(con, shards, runner), "n", shares)
     assert found == np.sort(values)[[min(int(share * 3000), 2999) for share in shares]].tolist()

@@ -1,4 +1,4 @@
-"""A stage's shelf: parts of its work, each named by a hash of all that it is made from.
+"""A stage's task cache: parts of its work, each named by a hash of all that it is made from.
 
 A later attempt, or the same stage on a table that has grown, finds there what it need not make again. It takes an entry
 by hard links, so the entry takes no more room, and lasts as long as any stage that has it.
@@ -16,9 +16,9 @@ from typing import Self
 from txnflow.training.errors import DamagedError, FormatError
 from txnflow.training.store.files import Document, checksum, writing
 
-SHELF = ".shelf"
+TASK_CACHE = ".shelf"
 _CONTENTS = "contents.json"
-_EARLIER_SHELVES = 16
+_EARLIER_CACHES = 16
 
 
 class _Contents(Document):
@@ -28,22 +28,22 @@ class _Contents(Document):
 
 
 @dataclass(frozen=True)
-class Shelf:
+class TaskCache:
     folder: Path
     earlier: tuple[Path, ...] = ()
 
     @classmethod
     def within(cls, stage: Path, others: Path | None = None) -> Self:
         """For whoever holds the stage's lock. `others` has the folders of the same stage with other keys."""
-        (folder := stage / SHELF).mkdir(parents=True, exist_ok=True)
+        (folder := stage / TASK_CACHE).mkdir(parents=True, exist_ok=True)
         for draft in folder.glob(".*"):
             shutil.rmtree(draft, ignore_errors=True)
         changed = {}
-        for shelf in others.glob(f"*/{SHELF}") if others else ():
+        for cache in others.glob(f"*/{TASK_CACHE}") if others else ():
             with suppress(FileNotFoundError):  # it is being cleaned away
-                changed[shelf] = shelf.stat().st_mtime
+                changed[cache] = cache.stat().st_mtime
         changed.pop(folder, None)
-        return cls(folder, tuple(sorted(changed, key=changed.__getitem__, reverse=True)[:_EARLIER_SHELVES]))
+        return cls(folder, tuple(sorted(changed, key=changed.__getitem__, reverse=True)[:_EARLIER_CACHES]))
 
     def entry(self, key: str, make: Callable[[Path], object]) -> Path:
         """Its folder. Unless it is found, `make` writes its files."""
@@ -55,14 +55,14 @@ class Shelf:
         return self.folder / key
 
     def find(self, key: str) -> bool:
-        """Whether the entry is now on this shelf, and whole."""
-        for shelf in (self.folder, *self.earlier):
+        """Whether the entry is now in this cache, and whole."""
+        for cache in (self.folder, *self.earlier):
             with suppress(DamagedError, FormatError, FileNotFoundError, PermissionError):
-                if not (shelf / key).exists():
+                if not (cache / key).exists():
                     continue
-                if shelf != self.folder:
+                if cache != self.folder:
                     with self._adding(key) as draft:
-                        for file in (shelf / key).iterdir():
+                        for file in (cache / key).iterdir():
                             link(file, draft / file.name)
                 if all(checksum(self.folder / key / name) == own for name, own in self.checksums(key).items()):
                     return True
