@@ -9,15 +9,15 @@ from txnflow.cli import output
 from txnflow.cli.attending import describe, describe_stage
 from txnflow.cli.options import HomeOption, JsonOption
 from txnflow.training.errors import DamagedError, FormatError, TxnflowError
-from txnflow.training.evaluation.results import INCUMBENT, RAW, Metrics, read_metrics
-from txnflow.training.report.wording import MODEL_TITLES, metric_name
-from txnflow.training.store.graph import METRICS
+from txnflow.training.report.task import TaskReport
+from txnflow.training.report.verdict import verdict
+from txnflow.training.report.wording import MODEL_NAMES, metric_name
 from txnflow.training.store.home import HOST, Home, usual_port
 from txnflow.training.store.job import Live, read_live
-from txnflow.training.store.outline import outline
 from txnflow.training.store.runs import Run
 from txnflow.training.study.state import RESULTS, Budget, Study, StudyResults, all_studies, is_study, study_outline
 from txnflow.training.tracking.mirroring import links, registered_as, run_assignments
+from txnflow.training.tracking.outline import outline, run_metrics
 
 _LISTED = 20
 
@@ -32,15 +32,9 @@ def run_answer(run: Run) -> dict[str, Any]:
 
 def say_results(run: Run) -> None:
     answer = run_answer(run)
-    by_task = read_metrics(run.folder / METRICS) if answer["test"] or answer["targets"] else {}
-    fraud = by_task.get(None)
-    targets = {name: metrics for name, metrics in by_task.items() if name}
-    if fraud:
+    for target, metrics in run_metrics(run).items():
         output.say()
-        _say_metrics(fraud)
-    if targets:
-        output.say()
-        _say_targets(targets)
+        _say_task(TaskReport(target, metrics))
     places = [("Report", answer["report"])] if answer["report"] else [("Run", answer["run_dir"])]
     places += [("Model", answer["model"])] if answer["model"] else []
     output.say()
@@ -50,60 +44,48 @@ def say_results(run: Run) -> None:
         output.say(f"To run the stages after {record.until}: {output.command_line(run.home, 'resume', run.id)}")
 
 
-def link_rows(home: Home, found: dict[str, str]) -> list[tuple[str, str]]:
+def link_rows(home: Home, urls: dict[str, str]) -> list[tuple[str, str]]:
     rows = []
-    if link := found.get("mlflow"):
+    if link := urls.get("mlflow"):
         is_local = link.startswith(f"http://{HOST}:{usual_port(home, 'mlflow')}/")
         rows.append(("MLflow", f"{link}  (start it: {output.command_line(home, 'ui')})" if is_local else link))
-    if link := found.get("wandb"):
+    if link := urls.get("wandb"):
         rows.append(("W&B", link))
     return rows
 
 
-def _say_metrics(metrics: Metrics) -> None:
-    counts = metrics.counts["test"]
-    output.say(f"Test period: {counts.events:,} events, {counts.frauds:,} frauds")
+def _say_task(task: TaskReport) -> None:
+    metrics = task.metrics
+    output.say(verdict(task).headline)
+    output.say(f"Test period: {task.sample()}")
+    others = task.main_metrics[1:]
     rows = []
-    for arm, figures in metrics.test.items():
-        interval = metrics.intervals.get(arm, {}).get("average_precision")
-        rows.append(
-            [
-                arm,
-                figure(figures["average_precision"]),
-                f"{interval[0]:.3f} to {interval[1]:.3f}" if interval else "",
-                figure(figures["roc_auc"]),
-                {
-                    metrics.shipped: "shipped, by validation",
-                    RAW: "control: LightGBM on the raw columns",
-                    INCUMBENT: "today's system",
-                }.get(arm, ""),
-            ]
-        )
-    output.say_table(["arm", "average precision", "95% interval", "ROC AUC", ""], rows, right=[1, 2, 3])
-
-
-def _say_targets(targets: dict[str, Metrics]) -> None:
-    arms, rows = ["finetuned", "gbdt", "fused"], []
-    for name, found in targets.items():
-        figures, control = {arm: figure(own[found.metric]) for arm, own in found.test.items()}, found.best_control
-        shown = [f"{found.counts['test'].examples:,}", *(figures[arm] for arm in arms), found.shipped]
-        rows.append([name, found.metric, *shown, f"{figures[control]} ({control})"])
-    output.say_table(["target", "metric", "tested", *arms, "shipped", "best control"], rows, right=[2, 3, 4, 5])
+    for model, figures in metrics.test.items():
+        estimate = metrics.estimate(model, metrics.metric)
+        interval = f"{figure(estimate.low)} to {figure(estimate.high)}" if estimate.interval else ""
+        remark = MODEL_NAMES[model] + (", selected" if model == metrics.shipped else "")
+        rows.append([model, figure(estimate.value), interval, *(figure(figures[name]) for name in others), remark])
+    header = ["model", metric_name(metrics.metric), "95% interval", *map(metric_name, others), ""]
+    output.say_table(header, rows, right=range(1, len(header) - 1))
 
 
 def figure(value: float | None) -> str:
     return "-" if value is None else f"{value:.3f}"
 
 
+def task_figure(target: str | None, metric: str, value: float | None) -> str:
+    return f"{target or 'fraud'}: {metric_name(metric)} {figure(value)}"
+
+
 def show_study(this: Study) -> None:
-    found = study_outline(this)
-    output.emit(found)
-    output.say(f"{this.id} of {found['name']}: {found['state']}")
-    if found["state"] != "completed" or not found["results"]:
-        output.say_table([], [(trial["run"], trial["state"], title) for title, trial in found["trials"].items()])
-        if found["reason"]:
-            output.say(found["reason"])
-        if found["state"] != "running":
+    facts = study_outline(this)
+    output.emit(facts)
+    output.say(f"{this.id} of {facts['name']}: {facts['state']}")
+    if facts["state"] != "completed" or not facts["results"]:
+        output.say_table([], [(trial["run"], trial["state"], title) for title, trial in facts["trials"].items()])
+        if facts["reason"]:
+            output.say(facts["reason"])
+        if facts["state"] != "running":
             output.say(f"To continue: {output.command_line(this.home, 'resume', this.id)}")
         return
     results = StudyResults.read(this.folder / RESULTS)
@@ -114,14 +96,11 @@ def show_study(this: Study) -> None:
         what = f"{metric_name(task.metric)} for {target or 'fraud'}"
         output.say(f"Test {what}: the mean (and standard deviation) over folds and seeds")
         budgets = task.budgets[::-1]
-        rows = [
-            [MODEL_TITLES[model], *(_cell(budget, model, task.metric) for budget in budgets)]
-            for model in budgets[0].arms
-        ]
+        rows = [[model, *(_cell(budget, model, task.metric) for budget in budgets)] for model in budgets[0].arms]
         header = ["model", *(f"{100 * budget.label_share:g}% of labels" for budget in budgets)]
         output.say_table(header, rows, right=range(1, len(header)))
         output.say()
-    output.say_table([], [("Report", found["report"])])
+    output.say_table([], [("Report", facts["report"])])
 
 
 def status(
@@ -141,28 +120,21 @@ def status(
         say_results(this)
         return
     runs = Run.all(place)
-    outlines = [_outline_if_readable(each) for each in runs]
+    outlines = [_outline_if_readable(listed) for listed in runs]
     studies = [
-        {"run": each.id, "name": each.record().name, "state": each.record().state} for each in all_studies(place)
+        {"run": study.id, "name": study.record().name, "state": study.record().state} for study in all_studies(place)
     ]
     output.emit({"home": place.path, "runs": outlines[::-1], "studies": studies[::-1]})
     if studies:
-        output.say_table(["study", "name", "state"], (list(each.values()) for each in studies[-_LISTED:]))
+        output.say_table(["study", "name", "state"], (list(study.values()) for study in studies[-_LISTED:]))
         output.say()
     if not runs:
         output.say(f"There are no runs in {place.path}. Start one: txnflow run CONFIG, or for the demo: txnflow run")
         return
     if len(runs) > _LISTED:
         output.say(f"The newest {_LISTED} of {len(runs)} runs; --json lists them all.")
-    header = [
-        "run",
-        "name",
-        "state",
-        "shipped",
-        "average precision",
-        "targets" * any(o.get("targets") for o in outlines),
-    ]
-    output.say_table(header, map(_row, outlines[-_LISTED:]), right=[4])
+    rows = map(_row, runs[-_LISTED:], outlines[-_LISTED:])
+    output.say_table(["run", "name", "state", "test figures"], rows)
     output.say()
     if outlines[-1]["state"] == "unreadable":
         output.say(outlines[-1]["reason"])
@@ -183,28 +155,25 @@ def _outline_if_readable(run: Run) -> dict[str, Any]:
         }
 
 
-def _row(run: dict[str, Any]) -> list[str]:
-    unfinished = (name for name, stage in run["stages"].items() if stage["status"] in ("running", "failed", "stopped"))
-    stage, shipped = next(unfinished, None), run.get("shipped")
-    score = figure(run["test"][shipped]["average_precision"]) if shipped else ""
-    targets = ", ".join(
-        f"{name} {own['metric']} {figure(own['test'][own['shipped']][own['metric']])}"
-        for name, own in run.get("targets", {}).items()
-    )
-    state = f"{run['state']} in {stage}" if stage else run["state"]
-    return [run["run"], run.get("name", ""), state, shipped or "", score, targets]
+def _row(run: Run, facts: dict[str, Any]) -> list[str]:
+    stages = facts["stages"]
+    unfinished = [name for name in stages if stages[name]["status"] in ("running", "failed", "stopped")]
+    state = f"{facts['state']} in {unfinished[0]}" if unfinished else facts["state"]
+    by_task = run_metrics(run)
+    figures = [task_figure(task, metrics.metric, metrics.selected_figure.value) for task, metrics in by_task.items()]
+    return [run.id, facts.get("name", ""), state, ", ".join(figures)]
 
 
 def _say_run(run: Run) -> None:
     record = run.record()
     output.say(f"Run {run.id} of {record.name}: {record.state} (started {_local(record.created)})")
     width = max(9, *map(len, record.stages))
-    for stage, found in record.stages.items():
-        live = _live(run, stage) if found.status == "running" else None
-        output.say(f"  {stage:<{width}} {f'running {describe(live)}' if live else describe_stage(found)}")
-        for warning in found.warnings:
+    for name, stage in record.stages.items():
+        live = _live(run, name) if stage.status == "running" else None
+        output.say(f"  {name:<{width}} {f'running {describe(live)}' if live else describe_stage(stage)}")
+        for warning in stage.warnings:
             output.say(f"  {'':<{width}} warning: {warning}")
-    if record.error and all(found.reason != record.error for found in record.stages.values()):
+    if record.error and all(stage.reason != record.error for stage in record.stages.values()):
         output.say(record.error)
     if record.state not in ("completed", "running"):
         output.say(f"To continue: {output.command_line(run.home, 'resume', run.id)}")
@@ -219,8 +188,8 @@ def _local(moment: datetime) -> str:
     return f"{moment.astimezone():%Y-%m-%d %H:%M %Z}"
 
 
-def _cell(budget: Budget, arm: str, metric: str) -> str:
-    if arm not in budget.arms:
+def _cell(budget: Budget, model: str, metric: str) -> str:
+    if model not in budget.arms:
         return "-"
-    spread = budget.arms[arm][metric]
+    spread = budget.arms[model][metric]
     return figure(spread.mean) + ("" if spread.deviation is None else f" ({spread.deviation:.3f})")

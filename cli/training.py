@@ -14,9 +14,9 @@ from txnflow.training.config import load_config
 from txnflow.training.errors import ConfigError, DataError, DivergedError, MismatchError
 from txnflow.training.onboarding.demo import demo_config
 from txnflow.training.store.home import Home
-from txnflow.training.store.outline import outline
 from txnflow.training.store.runs import Run, is_finished, newest_unfinished, reopen
 from txnflow.training.study.state import Study, study_outline, study_to_resume
+from txnflow.training.tracking.outline import outline
 
 
 def run(

@@ -9,9 +9,9 @@ import txnflow
 from txnflow.training.model.networks import load_network, load_weights
 from txnflow.training.store.home import Home
 from txnflow.training.store.manifest import verify
-from txnflow.training.store.outline import outline
 from txnflow.training.store.progress import Progress
 from txnflow.training.store.runs import Run
+from txnflow.training.tracking.outline import outline
 
 
 def test_a_run_opens(released):

@@ -21,12 +21,13 @@ def constructed(metric="average_precision", selected="fused", width=0.01, positi
     counts = PartCounts(examples=1000, entities=500, mean=positives / 1000)
     if on_events:
         counts = Counts(events=1000, frauds=positives, entities=500, entities_with_fraud=positives)
+    kind = next(kind for kind, metrics in METRICS.items() if metric in metrics)
     return Metrics(
-        kind=next(kind for kind, metrics in METRICS.items() if metric in metrics),
+        kind=kind,
         metric=metric,
         shipped=selected,
         selected_by="default",
-        threshold=0.5,
+        threshold=0.5 if kind == "binary" else None,
         counts={"validation": counts, "test": counts},
         validation={model: {metric: figure} for model, figure in figures.items()},
         test={model: {metric: figure} for model, figure in figures.items()},

@@ -140,6 +140,11 @@ class Metrics(Document):
         figures = {name: figures[self.metric] for name, figures in self.test.items() if name not in (*ARMS, INCUMBENT)}
         return max(figures, key=lambda name: direction(self.metric) * (figures[name] or 0), default=None)
 
+    @property
+    def selected_figure(self) -> Estimate:
+        """The selected model's test figure in the task's metric."""
+        return self.estimate(self.shipped, self.metric)
+
     def estimate(self, model: str, metric: str) -> Estimate:
         low, high = self.intervals[model][metric] or (None, None)
         return Estimate(value=self.test[model][metric], low=low, high=high)

@@ -8,6 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 from numpy.typing import ArrayLike
 
+from txnflow.training.prediction.outputs import OUTPUT_TYPES
 from txnflow.training.report.history import TrainingHistory
 from txnflow.training.report.page import COLOURS, GREY, Chart, drawing, logarithmic, shares
 from txnflow.training.report.task import TaskReport
@@ -22,9 +23,9 @@ _DECILES = "Decile, from the highest scores"
 
 def result_charts(task: TaskReport, time_unit: int | None) -> list[Chart]:
     """Those that suit the output type, and then those by day. Each is drawn only if the details have its data."""
-    if task.selected_figure.value is None or not all(curve.alerts for curve in task.details.curves.values()):
+    if task.metrics.selected_figure.value is None or not all(curve.alerts for curve in task.details.curves.values()):
         return []
-    charts = [chart for name in task.output.charts for chart in _CHARTS[name](task)]
+    charts = [chart for name in OUTPUT_TYPES[task.metrics.kind].charts for chart in _CHARTS[name](task)]
     if task.details.days:
         charts += [*_budgets(task, task.details.days), *_cost(task), *_by_day(task, time_unit)]
     return charts

@@ -1,13 +1,12 @@
 """One task's results, in the terms that its part of the report needs."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 
-from txnflow.training.config.targets import Target, direction
+from txnflow.training.config.targets import METRICS, Target, direction
 from txnflow.training.config.values import format_duration
 from txnflow.training.evaluation.results import ARMS, BASELINE, INCUMBENT, RAW, Details, Estimate, Metrics
-from txnflow.training.prediction.outputs import OUTPUT_TYPES, OutputType
 from txnflow.training.report.wording import MODEL_NAMES, count, number, percent
 
 _AGGREGATES = {
@@ -33,7 +32,8 @@ class Benchmark:
 class TaskReport:
     target: str | None
     metrics: Metrics
-    details: Details
+    details: Details = field(default_factory=lambda: Details(resampled={}, fusion={}, gbdt_trees=0))
+    """Only the page needs them. A verdict does not."""
 
     @property
     def name(self) -> str:
@@ -48,12 +48,15 @@ class TaskReport:
         return "positive" if self.target else "fraud"
 
     @property
-    def output(self) -> OutputType:
-        return OUTPUT_TYPES[self.metrics.kind](self.metrics.metric, self.metrics.classes)
+    def has_alerts(self) -> bool:
+        return self.metrics.threshold is not None
 
     @property
-    def selected_figure(self) -> Estimate:
-        return self.metrics.estimate(self.metrics.shipped, self.metrics.metric)
+    def main_metrics(self) -> list[str]:
+        """The task's metric, and then the others that it could have had."""
+        metrics = self.metrics
+        names = dict.fromkeys([metrics.metric, *METRICS[metrics.kind]])
+        return [name for name in names if name in metrics.test[metrics.shipped]]
 
     def positives(self, period: str = "test") -> int:
         counts = self.metrics.counts[period]
@@ -65,7 +68,7 @@ class TaskReport:
         examples = count(counts.examples, self.example_noun)
         if counts.mean is None:
             return examples
-        if self.output.has_alerts:
+        if self.has_alerts:
             return f"{examples} with {count(self.positives(period), self.positive_noun)} ({percent(counts.mean)})"
         return f"{examples} with a mean label of {number(counts.mean, 2)}"
 
@@ -99,7 +102,7 @@ class TaskReport:
         rate = self.metrics.counts["test"].mean or 0
         entropy = -sum(share * math.log(share) for share in (rate, 1 - rate) if share)
         chance = {"average_precision": rate, "roc_auc": 0.5, "log_loss": entropy}[self.metrics.metric]
-        return Benchmark("guessing", chance, self._oriented(self.selected_figure, chance))
+        return Benchmark("guessing", chance, self._oriented(self.metrics.selected_figure, chance))
 
     def best_on_validation(self, models: tuple[str, ...] = ARMS) -> str:
         """The selected model wins a tie."""

@@ -98,7 +98,7 @@ def _selected_models(tasks: list[TaskReport]) -> str:
 def _usability(task: TaskReport) -> tuple[Tone, str, Answer]:
     """The tone, the headline, and whether the model can be used. The gravest doubt decides."""
     model = f"The {task.name} model"
-    figure = task.selected_figure
+    figure = task.metrics.selected_figure
     longer_test = "Lengthen the test period, or measure several with txnflow study."
     if any(warning.startswith(LEAKAGE) for warning in task.metrics.warnings):
         advice = "An input may give the label away. The figures hold only if every input is known when it predicts."
@@ -108,7 +108,7 @@ def _usability(task: TaskReport) -> tuple[Tone, str, Answer]:
         advice = "Nothing is known about its quality. Lengthen or move the test period."
         return "unknown", f"{model} could not be measured.", Answer(_USE, "Not yet", advice)
     if figure.interval is None:
-        evidence = task.positive_noun if task.output.has_alerts else task.example_noun
+        evidence = task.positive_noun if task.has_alerts else task.example_noun
         advice = f"The {evidence}s of the test come from too few entities for an interval. {longer_test}"
         headline = f"There are too few {evidence}s to say how good the {task.name} model is."
         return "unknown", headline, Answer(_USE, "Not yet", advice)
@@ -142,7 +142,7 @@ def _scarcity(task: TaskReport, period: str) -> str | None:
     """What the period has too few of, if anything."""
     counts = task.metrics.counts[period]
     evidence = {task.example_noun: counts.examples}
-    if task.output.has_alerts:
+    if task.has_alerts:
         positives = task.positives(period)
         evidence = {task.positive_noun: positives, "negative": counts.examples - positives}
     for noun, amount in evidence.items():
@@ -155,7 +155,7 @@ def _scarcity(task: TaskReport, period: str) -> str | None:
 
 def _quality(task: TaskReport) -> str:
     metrics = task.metrics
-    figure = task.selected_figure
+    figure = task.metrics.selected_figure
     selected = "a blend of the network and LightGBM" if metrics.shipped == "fused" else MODEL_NAMES[metrics.shipped]
     if figure.value is None:
         return f"The selected model is {selected}. The test has {task.sample()}, which gives no figure."

@@ -4,22 +4,20 @@ import pytest
 
 from support.results import constructed
 from txnflow.training.config.targets import Target
-from txnflow.training.evaluation.results import LEAKAGE, Details, Estimate
+from txnflow.training.evaluation.results import LEAKAGE, Estimate
 from txnflow.training.report.task import TaskReport, describe_task
 from txnflow.training.report.verdict import answers, run_verdict, selection, verdict
 from txnflow.training.report.wording import comparison
 
-DETAILS = Details(resampled={}, fusion={}, gbdt_trees=1)
-
 
 def fraud(metric="average_precision", **changes):
     figures = {"finetuned": 0.6, "gbdt": 0.6, "fused": 0.6, "raw": 0.5}
-    return TaskReport(None, constructed(metric, on_events=True, **figures | changes), DETAILS)
+    return TaskReport(None, constructed(metric, on_events=True, **figures | changes))
 
 
 def target(name="churn", metric="roc_auc", **changes):
     figures = {"finetuned": 0.7, "gbdt": 0.7, "fused": 0.7, "recency": 0.6, "constant": 0.5}
-    return TaskReport(name, constructed(metric, **figures | changes), DETAILS)
+    return TaskReport(name, constructed(metric, **figures | changes))
 
 
 @pytest.mark.parametrize(
