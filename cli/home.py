@@ -14,8 +14,8 @@ from txnflow.cli import output
 from txnflow.cli.options import HomeOption, JsonOption
 from txnflow.training.errors import ConfigError
 from txnflow.training.production.cleaning import free, unneeded
+from txnflow.training.store.checkpoints import describe
 from txnflow.training.store.home import Home
-from txnflow.training.store.outline import describe
 
 _REFRESH_SECONDS = 5
 _KEEP = 5

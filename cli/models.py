@@ -9,6 +9,7 @@ import typer
 
 from txnflow.cli import output
 from txnflow.cli.options import HomeOption, JsonOption, TargetOption
+from txnflow.cli.status import task_figure
 from txnflow.training.errors import ConfigError
 from txnflow.training.store.home import Home
 
@@ -202,23 +203,22 @@ def models(
     as_json: JsonOption = False,
 ) -> None:
     """List registered versions, their aliases and their figures."""
-    from txnflow.training.report.wording import number
     from txnflow.training.tracking.locating import list_models
 
-    output.emit({"models": (found := list_models(Home.find(home), name))})
-    rows = [
-        (
-            f"{each['name']}@v{each['version']}",
-            ", ".join(each["aliases"]),
-            each["run"] or "",
-            each["shipped"] or "",
-            number(each["test"].get("average_precision")) if each["test"] else "",
-            ", ".join(f"{target} {m} {number(v)}" for target, own in each["targets"].items() for m, v in own.items()),
-        )
-        for each in found
-    ]
-    header = ["model", "aliases", "run", "shipped", "average precision", "targets" * any(row[5] for row in rows)]
-    output.say_table(header, rows, right=[4]) if rows else output.say("No model is registered. Train one: txnflow run")
+    versions = list_models(Home.find(home), name)
+    output.emit({"models": versions})
+    if not versions:
+        output.say("No model is registered. Train one: txnflow run")
+        return
+    rows = []
+    for version in versions:
+        metric = version["metric"]
+        figures = [task_figure(None, metric, version["test"].get(metric))] if metric else []
+        for target, by_metric in version["targets"].items():
+            figures += [task_figure(target, metric, value) for metric, value in by_metric.items()]
+        model = f"{version['name']}@v{version['version']}"
+        rows.append((model, ", ".join(version["aliases"]), version["run"] or "", ", ".join(figures)))
+    output.say_table(["model", "aliases", "run", "test figures"], rows)
 
 
 def promote(

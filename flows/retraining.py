@@ -17,8 +17,8 @@ from txnflow.training.production.retraining import (
     shaping_settings,
 )
 from txnflow.training.store.home import Home
-from txnflow.training.store.outline import outline
 from txnflow.training.store.runs import Run, reopen_with
+from txnflow.training.tracking.outline import outline
 
 Outcome = Literal["trained", "promoted", "unchanged", "busy"]
 
@@ -73,7 +73,7 @@ def _train_and_judge(retraining: Retraining, run: Run) -> Decision | None:
         last.run, last.inputs, last.pinned = run.id, None, run.config.pretrain.pinned
     with working_on(run):
         run_all_stages(run)
-        decision = production.judge(run) if run.config.has_questions else None
+        decision = production.judge(run) if run.config.tasks else None
     with retraining.editing() as last:
         last.inputs = inputs_of(run)
     return decision

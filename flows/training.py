@@ -16,9 +16,9 @@ from txnflow.training.config import load_config
 from txnflow.training.errors import ConfigError, TxnflowError
 from txnflow.training.store.graph import graph
 from txnflow.training.store.home import Home
-from txnflow.training.store.outline import outline, record_summary
 from txnflow.training.store.runs import Run
 from txnflow.training.tracking.mirroring import mirroring, run_assignments
+from txnflow.training.tracking.outline import outline, record_summary
 
 
 @home_flow("txnflow-train")

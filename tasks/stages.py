@@ -9,7 +9,9 @@ from txnflow.tasks.attempts import figure, publish_markdown, publish_table, repo
 from txnflow.tasks.watching import observer, stop_signal
 from txnflow.training.evaluation.results import Metrics
 from txnflow.training.pipeline.runner import ensure_stage
-from txnflow.training.store.graph import METRICS, REPORT, Node
+from txnflow.training.report.task import TaskReport
+from txnflow.training.report.wording import metric_name
+from txnflow.training.store.graph import METRICS, REPORT, Node, node_name
 from txnflow.training.store.manifest import read_manifest
 from txnflow.training.store.runs import Run, StageRecord
 
@@ -36,7 +38,7 @@ def _publish(run: Run, node: Node, record: StageRecord) -> None:
         return
     get_run_logger().info("%s: %s", record.status.capitalize(), folder)
     if node.stage.name in ("evaluate", "decide"):
-        (_publish_target if node.target else _publish_metrics)(run, node, folder)
+        _publish_metrics(run, node, folder)
     elif REPORT in node.publishes:
         _publish_report(run)
     else:
@@ -53,31 +55,19 @@ def _facts(folder: Path, record: StageRecord) -> dict[str, object]:
         facts["weights"] = folder / "model.safetensors"
         facts["weights' SHA-256"] = manifest.files["model.safetensors"]
         facts["step"] = manifest.step
-    facts |= {f"{name} fingerprint": found.digest for name, found in manifest.fingerprints.items()}
+    facts |= {f"{name} fingerprint": fingerprint.digest for name, fingerprint in manifest.fingerprints.items()}
     return facts | {f"made from {parent.stage}": parent.key for parent in manifest.parents}
 
 
 def _publish_metrics(run: Run, node: Node, folder: Path) -> None:
-    metrics = Metrics.read(folder / METRICS)
+    task = TaskReport(node.target, Metrics.read(folder / METRICS))
     rows = [
-        {"arm": f"{arm} (shipped)" if arm == metrics.shipped else arm}
-        | {name.replace("_", " "): figure(figures[name]) for name in ("average_precision", "roc_auc")}
-        for arm, figures in metrics.test.items()
+        {"model": f"{model} (selected)" if model == task.metrics.shipped else model}
+        | {metric_name(metric): figure(figures[metric]) for metric in task.main_metrics}
+        for model, figures in task.metrics.test.items()
     ]
-    counts = metrics.counts["test"]
-    description = f"Run {run.id} on its test period: {counts.events:,} events, {counts.frauds:,} frauds."
-    publish_table(run.config.name, "metrics", description, rows)
-
-
-def _publish_target(run: Run, node: Node, folder: Path) -> None:
-    metrics = Metrics.read(folder / METRICS)
-    rows = [
-        {"arm": f"{arm} (shipped)" if arm == metrics.shipped else arm}
-        | {name.replace("_", " "): figure(value) for name, value in figures.items()}
-        for arm, figures in metrics.test.items()
-    ]
-    description = f"Run {run.id} on the {metrics.counts['test'].examples:,} test examples of {node.target}."
-    publish_table(run.config.name, f"metrics.{node.target}", description, rows)
+    description = f"Run {run.id} on its test of {task.name}: {task.sample()}."
+    publish_table(run.config.name, node_name("metrics", node.target), description, rows)
 
 
 def _publish_report(run: Run) -> None:

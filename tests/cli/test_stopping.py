@@ -7,7 +7,7 @@ import signal
 import pytest
 
 from support.commands import api, started, task_states, wait_for
-from txnflow.training.store.outline import checkpoints_in, step_of
+from txnflow.training.store.checkpoints import checkpoints_in, step_of
 from txnflow.training.store.progress import read_journal
 from txnflow.training.store.runs import Run
 from txnflow.training.tracking.location import open_client

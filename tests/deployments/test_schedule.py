@@ -7,7 +7,7 @@ import pytest
 from support.commands import api, ask, started, wait_for
 from txnflow.deployments.schedule import next_tick
 from txnflow.training.errors import ConfigError
-from txnflow.training.store.outline import checkpoints_in
+from txnflow.training.store.checkpoints import checkpoints_in
 from txnflow.training.store.runs import Run
 from txnflow.training.tracking.registry import champion_of
 

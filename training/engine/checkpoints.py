@@ -21,6 +21,7 @@ from txnflow.training.engine.stepper import Step, Stepper
 from txnflow.training.errors import DamagedError, DivergedError, MismatchError
 from txnflow.training.model.networks import load_weights, write_tensors
 from txnflow.training.model.spec import WEIGHTS
+from txnflow.training.store.checkpoints import CHECKPOINTS, checkpoints_in, step_of
 from txnflow.training.store.files import Document, sync
 from txnflow.training.store.manifest import (
     Fingerprint,
@@ -31,7 +32,6 @@ from txnflow.training.store.manifest import (
     seal,
     verify,
 )
-from txnflow.training.store.outline import CHECKPOINTS, checkpoints_in, step_of
 from txnflow.training.store.progress import PROGRESS, Progress
 
 OPTIMIZERS = "optimizers.safetensors"

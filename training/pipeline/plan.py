@@ -15,6 +15,7 @@ from txnflow.training.errors import DamagedError, DataError, Stopped
 from txnflow.training.sources.copies import FOLDER, Copies, copying, copying_into
 from txnflow.training.sources.snapshots import Copy
 from txnflow.training.sources.source import checksums_of, sources_read
+from txnflow.training.store.checkpoints import CHECKPOINTS
 from txnflow.training.store.files import Document, Lock, digest
 from txnflow.training.store.graph import INGEST, UNFINISHED, Stage, node_of
 from txnflow.training.store.home import Home
@@ -30,7 +31,6 @@ from txnflow.training.store.job import (
     read_live,
 )
 from txnflow.training.store.manifest import MANIFEST, Manifest, Parent, files_under, read_manifest, seal, verify
-from txnflow.training.store.outline import CHECKPOINTS
 from txnflow.training.store.task_cache import TASK_CACHE
 
 OnLive = Callable[[Live], None]

@@ -15,8 +15,8 @@ from txnflow.training.store.graph import INGEST, Node, ancestors, graph, node_of
 from txnflow.training.store.home import Home
 from txnflow.training.store.job import adopt_slurm_ranks, launched_workers, leads
 from txnflow.training.store.manifest import MANIFEST, read_manifest
-from txnflow.training.store.outline import record_summary
 from txnflow.training.store.runs import Run, StageRecord
+from txnflow.training.tracking.outline import record_summary
 
 
 def run_stages(run: Run, on_live: OnLive | None = None) -> None:

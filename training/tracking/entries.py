@@ -12,6 +12,7 @@ from txnflow.training.masking import without_secrets
 from txnflow.training.store.manifest import MANIFEST
 from txnflow.training.store.progress import JOURNAL, read_journal
 from txnflow.training.store.runs import HAS_OUTPUT, Run
+from txnflow.training.tracking.outline import run_metrics
 
 ERROR_TAG = "txnflow.error"
 Status = Literal["RUNNING", "FINISHED", "FAILED", "KILLED"]
@@ -61,15 +62,21 @@ class Entry:
 def entries_of_run(run: Run, config: Config) -> list[Entry]:
     """The run, then each stage that has begun."""
     record = run.record()
-    status, metrics = _STATUS[record.state], _read(run.folder / "metrics.json")
+    status = _STATUS[record.state]
+    by_task = run_metrics(run)
+    fraud = by_task.get(None)
     tags = {
         "txnflow.run": run.id,
         "txnflow.version": __version__,
         "txnflow.folder": str(run.folder),
         ERROR_TAG: record.error or "",
-        "txnflow.shipped": metrics.get("shipped", ""),
+        "txnflow.shipped": fraud.shipped if fraud else "",
+        "txnflow.metric": fraud.metric if fraud else "",
     }
-    targets = {name: _figures(own) for name, own in metrics.get("targets", {}).items()}
+    results = {}
+    for target, metrics in by_task.items():
+        figures = {"validation": metrics.validation, "test": metrics.test}
+        results |= _numbers({"targets": {target: figures}} if target else figures)
     parent = Entry(
         identity=run.id,
         name=config.tracking.run_name or run.id,
@@ -77,7 +84,7 @@ def entries_of_run(run: Run, config: Config) -> list[Entry]:
         status=status,
         parameters=_parameters(config),
         tags={name: value for name, value in tags.items() if value},
-        results=_numbers(_figures(metrics) | {"targets": targets}),
+        results=results,
         files=_existing(run.folder, _RUN_FILES) if status != "RUNNING" else {},
     )
     return [parent] + [
@@ -102,10 +109,6 @@ def entry_of_stage(config: Config, stage: str, folder: Path, status: str, run_id
         results=_numbers({"best": summary.pop("metrics", None), "summary": summary | {"format": None}}),
         files=_existing(folder, _STAGE_FILES) if status != "running" else {},
     )
-
-
-def _figures(metrics: Mapping[str, Any]) -> dict[str, Any]:
-    return {period: metrics.get(period) for period in ("validation", "test")}
 
 
 def _parameters(config: Config) -> dict[str, str]:

@@ -23,9 +23,9 @@ from txnflow.training.store.files import replacing_folder
 from txnflow.training.store.graph import MODEL
 from txnflow.training.store.home import Home
 from txnflow.training.store.manifest import verify
-from txnflow.training.store.outline import outline
 from txnflow.training.store.runs import Run
 from txnflow.training.tracking import location
+from txnflow.training.tracking.outline import run_metrics
 from txnflow.training.tracking.packaging import save_pyfunc
 from txnflow.training.tracking.sinks import IDENTITY_TAG
 
@@ -164,7 +164,7 @@ class Registry:
             return [found for number in (self._aliases() or {}).values() if (found := self._numbered(number))]
 
     def versions(self) -> list[dict[str, Any]]:
-        """The newest first, each with its aliases and the test figures of the arms that ship."""
+        """The newest first, each with its aliases and the test figures of the selected models."""
         with self._talking():
             if (aliases := self._aliases()) is None:
                 return []
@@ -176,14 +176,18 @@ class Registry:
         """The figures are the run's if this home has it, else those that MLflow was sent."""
         created = self.client.get_model_version(self.name, str(version.number)).creation_timestamp
         run = Run(self.home, version.run or "-")
-        if (run.folder / "run.json").exists():
-            known = outline(run)
-        else:
-            sent = self.client.get_run(version.mlflow_run).data if version.mlflow_run else None
-            shipped = sent.tags.get(f"{_TAG}shipped") if sent else None
-            prefix, metrics = f"test/{shipped}/", sent.metrics if sent else {}
-            own = {name.removeprefix(prefix): value for name, value in metrics.items() if name.startswith(prefix)}
-            known = {"shipped": shipped, "test": {shipped: own}, "targets": {}}
+        by_task = run_metrics(run)
+        fraud: dict[str, Any] = dict.fromkeys(("shipped", "metric", "test"))
+        if metrics := by_task.get(None):
+            fraud = {"shipped": metrics.shipped, "metric": metrics.metric, "test": metrics.test[metrics.shipped]}
+        elif not by_task and version.mlflow_run:
+            sent = self.client.get_run(version.mlflow_run).data
+            if selected := sent.tags.get(f"{_TAG}shipped"):
+                prefix = f"test/{selected}/"
+                names = [name for name in sent.metrics if name.startswith(prefix)]
+                test = {name.removeprefix(prefix): sent.metrics[name] for name in names}
+                metric = sent.tags.get(f"{_TAG}metric", "average_precision")
+                fraud = {"shipped": selected, "metric": metric, "test": test}
         return {
             "name": self.name,
             "version": version.number,
@@ -191,11 +195,9 @@ class Registry:
             "created": datetime.fromtimestamp(created // 1000, UTC).isoformat(),
             "run": version.run,
             "key": version.key,
-            "shipped": known["shipped"],
-            "test": (known["test"] or {}).get(known["shipped"]),
+            **fraud,
             "targets": {
-                name: {own["metric"]: own["test"][own["shipped"]][own["metric"]]}
-                for name, own in known["targets"].items()
+                target: {metrics.metric: metrics.selected_figure.value} for target, metrics in by_task.items() if target
             },
         }
 

@@ -15,8 +15,8 @@ from support.tables import small_config
 from support.training import Trained
 from txnflow.training.errors import DivergedError
 from txnflow.training.pipeline.runner import run_stages
+from txnflow.training.store.checkpoints import checkpoints_in
 from txnflow.training.store.home import Home
-from txnflow.training.store.outline import checkpoints_in
 from txnflow.training.store.runs import Run
 
 HARD_TO_RESUME = [

@@ -16,9 +16,9 @@ from txnflow.training.errors import DataError, FormatError, MismatchError
 from txnflow.training.features.tokenizer import Tokenizer
 from txnflow.training.pipeline.plan import execute, plan_stage
 from txnflow.training.pipeline.runner import run_stages
+from txnflow.training.store.checkpoints import describe
 from txnflow.training.store.home import Home
 from txnflow.training.store.manifest import read_manifest, seal
-from txnflow.training.store.outline import describe
 from txnflow.training.store.runs import Run
 
 

@@ -17,9 +17,9 @@ from support.tables import small_config
 from support.training import Trained, largest_difference
 from txnflow.training.errors import Stopped
 from txnflow.training.pipeline.runner import ensure_stage, run_stages
+from txnflow.training.store.checkpoints import checkpoints_in
 from txnflow.training.store.graph import graph
 from txnflow.training.store.home import Home
-from txnflow.training.store.outline import checkpoints_in
 from txnflow.training.store.runs import Run
 
 # A batch of 7 does not divide among two workers.
