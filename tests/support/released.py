@@ -28,3 +28,11 @@ class Released:
 
     def run(self, name):
         return Run(self.home, self.recorded["runs"][name])
+
+    def run_folder(self, name):
+        return self.folder / ".txnflow" / "runs" / self.recorded["runs"][name]
+
+    def point_configs_here(self):
+        """Lets the stored runs and studies find their source files, as they would on the user's machine."""
+        for config in self.folder.glob(".txnflow/*/*/config.yaml"):
+            config.write_text(config.read_text().replace(self.recorded["folder"], str(self.folder)))
