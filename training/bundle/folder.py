@@ -37,7 +37,7 @@ from txnflow.training.errors import ConfigError, DamagedError, argument, did_you
 from txnflow.training.features import prepared
 from txnflow.training.features.attributes import ATTRIBUTES, Attributes
 from txnflow.training.features.meanings import FEATURE_METADATA, TYPICAL_OF, FeatureMetadata
-from txnflow.training.features.passes import Pass, event_features, passes, prepared_groups
+from txnflow.training.features.passes import FeatureGroup, event_features, feature_groups, prepared_groups
 from txnflow.training.features.periods import Periods
 from txnflow.training.features.prepared import JOINS, TOKENIZER, Sequences, places_between
 from txnflow.training.features.spec import FeatureSpec
@@ -275,9 +275,9 @@ class StoredModel:
         self.tasks.update(self.targets.items())
 
     @cached_property
-    def feature_groups(self) -> list[Pass]:
+    def feature_groups(self) -> list[FeatureGroup]:
         """What computes exactly the features that fraud was trained on. It raises if this release cannot."""
-        return passes(self.card.config(), self.tokenizer, self.attributes, self.context_plan, self.card)
+        return feature_groups(self.card.config(), self.tokenizer, self.attributes, self.context_plan, self.card)
 
     @cached_property
     def event_features(self) -> list[FeatureSpec]:

@@ -4,14 +4,17 @@ import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
+from txnflow.training.config import Config
+from txnflow.training.encoding.histories import cutoff_features
+from txnflow.training.features.attributes import Attributes
 from txnflow.training.features.cutoffs import QUESTION, Cutoffs, Question
-from txnflow.training.features.meanings import FEATURE_METADATA, TYPICAL_OF, FeatureMetadata, meaning
-from txnflow.training.features.prepared import JOINS
-from txnflow.training.features.spec import FeatureSpec
+from txnflow.training.features.meanings import FEATURE_METADATA, TYPICAL_OF, FeatureMetadata
+from txnflow.training.features.prepared import JOINS, TOKENIZER
+from txnflow.training.features.tokenizer import Tokenizer
 from txnflow.training.model.spec import NETWORK, WEIGHTS
 
 
-def complete_target(folder: Path, stages: Mapping[str, Path], is_fresh: bool) -> None:
+def complete_target(folder: Path, config: Config, stages: Mapping[str, Path], is_fresh: bool) -> None:
     """Add what the target's label and finetune stages made. A fresh model has been fitted on the test's labels too."""
     question = Question.read(stages["label"] / QUESTION)
     cutoffs = Cutoffs.open(stages["label"])
@@ -23,6 +26,7 @@ def complete_target(folder: Path, stages: Mapping[str, Path], is_fresh: bool) ->
     if (stages["label"] / JOINS).exists():
         shutil.copytree(stages["label"] / JOINS, folder / JOINS)
     train = cutoffs.of_part("train")
-    features = [FeatureSpec(name, meaning(name, None).group, meaning(name, None).text) for name in question.context]
+    tokenizer = Tokenizer.read(stages["prepare"] / TOKENIZER)
+    features = cutoff_features(config.data, tokenizer, Attributes.of(stages["prepare"]), question)
     sample = cutoffs.context[train[:: 1 + len(train) // TYPICAL_OF]]
     FeatureMetadata.of(features, sample).write(folder / FEATURE_METADATA)

@@ -37,13 +37,16 @@ def encode_histories(con: Connection, data: DataConfig, tokenizer: Tokenizer, re
         ) USING (entity) WHERE time >= opens AND time < closes"""
     # One row more, of no entity, so that padding has a row to point at when nobody has an event.
     columns = create_columns(folder / SEQUENCES, one(con, f"SELECT count(*) {seen}")[0] + 1, sequence_layout(tokenizer))
-    columns["entity"][-1], start = np.iinfo(np.int32).max, 0
+    columns["entity"][-1] = np.iinfo(np.int32).max
+    start = 0
     selected = ", ".join(["who", "entity", "time", *data.field_columns, *category_hashes(data)])
     batches = con.sql(f"SELECT {selected} {seen} ORDER BY who, time, length(id), id").to_arrow_reader(BATCH_ROWS)
     for batch, new_entity in starts_of_groups(batches, BY_ENTITY):
         encode_fields(batch, new_entity, tokenizer, columns, start)
-        columns["entity"][start : (start := start + len(batch))] = batch["who"].to_numpy()
-    sequences, asked = Sequences(**columns), con.sql("SELECT who, cutoff FROM examples ORDER BY number").fetchnumpy()
+        columns["entity"][start : start + len(batch)] = batch["who"].to_numpy()
+        start += len(batch)
+    sequences = Sequences(**columns)
+    asked = con.sql("SELECT who, cutoff FROM examples ORDER BY number").fetchnumpy()
     first, end = (first_row_from(sequences, asked["who"], asked["cutoff"] - back) for back in (reach, 0))
     return Histories(sequences, np.maximum(first, end - MOST_EVENTS), end, asked["cutoff"])
 
@@ -57,10 +60,9 @@ def encode_cutoffs(
     histories: Histories,
     folder: Path,
     on_progress: Callable[[float], None],
-) -> list[str]:
-    """Write cutoffs.arrow with the question's features or, if it lists none yet, with all. Gives their names."""
-    available = available_features(data, tokenizer, attributes, question)
-    selected = select(available, question) if question.context else list(range(len(available)))
+) -> None:
+    """Write cutoffs.arrow, with exactly the features that the question lists."""
+    selected = select(available_features(data, tokenizer, attributes, question), question)
     by_example = cache(partial(_by_example, con))
     lags = _earlier_periods(by_example, question)
     others = [values for _, values in _queried(by_example, data, question)]
@@ -87,7 +89,6 @@ def encode_cutoffs(
         columns["context"][rows] = table[:, selected]
         done = rows.stop
         on_progress(done / len(histories))
-    return [available[place].name for place in selected]
 
 
 def cutoff_features(

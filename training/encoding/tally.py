@@ -6,7 +6,7 @@ import numpy as np
 
 from txnflow.training.config import Config
 from txnflow.training.encoding.labelling import keeps_labels, label_known_at
-from txnflow.training.features.passes import Pass, context_names, history_needed
+from txnflow.training.features.passes import FeatureGroup, context_names, history_needed
 from txnflow.training.features.periods import DAY, Periods
 from txnflow.training.features.prepared import Examples, Sequences
 from txnflow.training.features.tokenizer import Tokenizer
@@ -85,7 +85,7 @@ def remember(
     whole_days: Shards,
     config: Config,
     tokenizer: Tokenizer,
-    context: list[Pass],
+    context: list[FeatureGroup],
     periods: Periods,
     as_of: int,
     folder: Path,

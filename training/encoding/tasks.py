@@ -29,7 +29,7 @@ from txnflow.training.features.filling import (
     sequence_layout,
     timeline_of,
 )
-from txnflow.training.features.passes import Pass, context_names
+from txnflow.training.features.passes import FeatureGroup, context_names
 from txnflow.training.features.periods import NEVER, microseconds
 from txnflow.training.features.prepared import EVENTS, LABELS, SEQUENCES, UNKNOWN, Sequences
 from txnflow.training.features.segments import OWN_CONTEXT, PLACE, context_file
@@ -50,7 +50,7 @@ Task = tuple[Any, ...]
 class Encoding:
     config: Config
     tokenizer: Tokenizer
-    context: list[Pass]
+    context: list[FeatureGroup]
     selection: Selection
     plan: ContextPlan | None = None
     """That of `context`. Only the key of a segment's context needs it."""
@@ -245,7 +245,7 @@ class Work:
         return len(self.segments) > 1
 
     @property
-    def _groups(self) -> list[Pass]:
+    def _groups(self) -> list[FeatureGroup]:
         """Those whose columns are stored together."""
         return [group for group in self.encoding.context if not (group.attributes and self.is_segmented)]
 

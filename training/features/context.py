@@ -43,7 +43,7 @@ AT = "{at}"
 ACTIVITY = "activity"
 AMOUNTS = "amounts"
 LABELS = "known labels"
-HABITS = "habits: "
+_HABITS = "habits: "
 TIME_OF_DAY = "time of day"
 HABIT_EVENTS = 32
 HABIT_SPAN = 30 * DAY
@@ -343,7 +343,7 @@ def first_release_pair(past: Past) -> Features:
 
 def habit_name(field: str, depth: int = HABIT_EVENTS) -> str:
     """That of the share of an entity's last events that are like this one in a field, or in TIME_OF_DAY."""
-    return f"{HABITS}{field} in the last {depth} events"
+    return f"{_HABITS}{field} in the last {depth} events"
 
 
 def habit_features(tokenizer: Tokenizer) -> list[FeatureSpec]:
@@ -358,7 +358,7 @@ def habit_features(tokenizer: Tokenizer) -> list[FeatureSpec]:
     first = tokenizer.numbers[0].name
     for level in _LEVELS:
         description = f"{first} {level}, among this {ENTITY}'s last events"
-        features.append(FeatureSpec(f"{HABITS}{first} {level}", first, description))
+        features.append(FeatureSpec(f"{_HABITS}{first} {level}", first, description))
     return [feature._replace(look_back=HABIT_SPAN, tier=Tier.HABIT) for feature in features]
 
 

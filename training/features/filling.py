@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from txnflow.training.features.context import LATEST_REPORT, GroupedEvents, Past, pairs
-from txnflow.training.features.passes import Pass, computed
+from txnflow.training.features.passes import FeatureGroup, computed
 from txnflow.training.features.periods import DAY, NEVER
 from txnflow.training.features.tokenizer import Tokenizer
 from txnflow.training.features.windows import spans
@@ -31,7 +31,7 @@ def timeline_of(columns: Columns, chosen: np.ndarray) -> np.ndarray:
 
 
 def grouped_context(
-    feature_group: Pass, events: np.ndarray, asking: np.ndarray
+    feature_group: FeatureGroup, events: np.ndarray, asking: np.ndarray
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Some at a time: places in `asking`, and their columns of the feature group.
 
@@ -73,7 +73,7 @@ def grouped_context(
         size = max(_ASKING_AT_ONCE, len(past) // 4)  # else a very busy group would have its past gone over too often
 
 
-def _stride(feature_group: Pass, first: np.ndarray, last: np.ndarray, groups: int) -> int:
+def _stride(feature_group: FeatureGroup, first: np.ndarray, last: np.ndarray, groups: int) -> int:
     """For `pairs`: beyond all times that are looked up for events between those, or 0 if that would overflow."""
     stride = int(last.max() - first.min()) + 2 * (feature_group.reach + feature_group.late_reach + LATEST_REPORT + DAY)
     return stride if (int(groups) + 1) * stride < NEVER else 0

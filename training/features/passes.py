@@ -50,7 +50,7 @@ class Part(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Pass:
+class FeatureGroup:
     """Features that are computed together: within each group of events, or else the attributes, or else the habits."""
 
     by: tuple[str, ...]
@@ -85,32 +85,32 @@ class Pass:
         return [0 if name == "entity" else 1 + int(name[1:]) for name in self.by]
 
 
-def passes(
+def feature_groups(
     config: Config,
     tokenizer: Tokenizer,
     attributes: Attributes | None,
     plan: ContextPlan | None,
     stored: StoredFeatures | None = None,
-) -> list[Pass]:
+) -> list[FeatureGroup]:
     """With every feature that this release computes, or with exactly the `stored` ones, in their order."""
     data = config.data
     spec = ContextSpec(config.features.context_windows, microseconds(data.label_delay), data.amount is not None)
     groups = list(_planned(spec, plan, data.counterparties) if plan else _first_release(spec, data.counterparties))
     # The earliest event of a habit has a gap, which is measured to one more.
-    groups.append(Pass(BY_ENTITY, habit_features(tokenizer), margin=LONGEST_GAP, depth=HABIT_EVENTS + 1))
+    groups.append(FeatureGroup(BY_ENTITY, habit_features(tokenizer), margin=LONGEST_GAP, depth=HABIT_EVENTS + 1))
     if attributes and attributes.names:
-        groups.append(Pass(BY_ENTITY, attributes.features(), depth=0, attributes=attributes))
+        groups.append(FeatureGroup(BY_ENTITY, attributes.features(), depth=0, attributes=attributes))
     return list(_selected(groups, stored)) if stored else groups
 
 
-def prepared_groups(config: Config, folder: Path) -> list[Pass]:
+def prepared_groups(config: Config, folder: Path) -> list[FeatureGroup]:
     """Those whose features a prepare stage's folder holds."""
     tokenizer = Tokenizer.read(folder / TOKENIZER)
     summary = PreparedSummary.read(folder / SUMMARY)
-    return passes(config, tokenizer, Attributes.of(folder), ContextPlan.of(folder), summary)
+    return feature_groups(config, tokenizer, Attributes.of(folder), ContextPlan.of(folder), summary)
 
 
-def _selected(groups: list[Pass], stored: StoredFeatures) -> Iterator[Pass]:
+def _selected(groups: list[FeatureGroup], stored: StoredFeatures) -> Iterator[FeatureGroup]:
     places = [(number, column) for number, group in enumerate(groups) for column in range(len(group.features))]
     selected = [places[index] for index in select(context_features(groups), stored)]
     for number, run in groupby(selected, key=lambda place: place[0]):
@@ -141,7 +141,7 @@ def _subjects(index: int, name: str) -> tuple[_Subject, _Subject]:
     return counterparty, _Subject((f"p{index}", "entity"), f"entity with {name}", f"of this {ENTITY} at this {name}")
 
 
-def _planned(spec: ContextSpec, plan: ContextPlan, counterparties: list[str]) -> Iterator[Pass]:
+def _planned(spec: ContextSpec, plan: ContextPlan, counterparties: list[str]) -> Iterator[FeatureGroup]:
     common: list[Compute] = [plan.summary, plan.detail]
     distinct = [
         partial(plan.distinct, index, noun=name, plural=f"{name}s") for index, name in enumerate(counterparties)
@@ -157,7 +157,7 @@ def _planned(spec: ContextSpec, plan: ContextPlan, counterparties: list[str]) ->
             yield replace(_grouped(spec, payee, common), as_entity=True)
 
 
-def _first_release(spec: ContextSpec, counterparties: list[str]) -> Iterator[Pass]:
+def _first_release(spec: ContextSpec, counterparties: list[str]) -> Iterator[FeatureGroup]:
     """For a model that has no context.json."""
     yield _grouped(spec, _ENTITY, [activity, known_labels])
     for index, name in enumerate(counterparties):
@@ -166,7 +166,9 @@ def _first_release(spec: ContextSpec, counterparties: list[str]) -> Iterator[Pas
         yield replace(_grouped(spec, pair, [first_release_pair]), margin=0, late_reach=0)
 
 
-def _grouped(spec: ContextSpec, subject: _Subject, functions: list[Compute], others: Sequence[int] = ()) -> Pass:
+def _grouped(
+    spec: ContextSpec, subject: _Subject, functions: list[Compute], others: Sequence[int] = ()
+) -> FeatureGroup:
     """The functions are run on no events, to learn which features they declare."""
     empty = np.zeros(0, np.int64)
     no_events = GroupedEvents(empty, empty, np.zeros(0), empty, empty, np.zeros((0, len(others)), np.uint64))
@@ -187,7 +189,9 @@ def _grouped(spec: ContextSpec, subject: _Subject, functions: list[Compute], oth
         ]
     # Any label but a late report of fraud becomes known after exactly the label delay.
     margin = spec.label_delay
-    return Pass(subject.by, features, margin=margin, late_reach=LATEST_REPORT, spec=spec, parts=parts, others=others)
+    return FeatureGroup(
+        subject.by, features, margin=margin, late_reach=LATEST_REPORT, spec=spec, parts=parts, others=others
+    )
 
 
 def computed(parts: Iterable[Part], past: Past) -> np.ndarray:
@@ -195,7 +199,7 @@ def computed(parts: Iterable[Part], past: Past) -> np.ndarray:
     return np.array([values.astype(np.float32) for part in parts for _, values in part.compute(past)]).T
 
 
-def joined_parts(groups: list[Pass]) -> tuple[list[Part], list[np.ndarray]]:
+def joined_parts(groups: list[FeatureGroup]) -> tuple[list[Part], list[np.ndarray]]:
     """The distinct parts of all feature groups, to be computed at once, and each group's columns among theirs."""
     parts = {part.key: part for group in groups for part in group.parts}
     columns_by_key = {}
@@ -211,15 +215,15 @@ def joined_parts(groups: list[Pass]) -> tuple[list[Part], list[np.ndarray]]:
     return list(parts.values()), columns
 
 
-def context_features(groups: list[Pass]) -> list[FeatureSpec]:
+def context_features(groups: list[FeatureGroup]) -> list[FeatureSpec]:
     return [feature for group in groups for feature in group.features]
 
 
-def context_names(groups: list[Pass]) -> list[str]:
+def context_names(groups: list[FeatureGroup]) -> list[str]:
     return [feature.name for feature in context_features(groups)]
 
 
-def event_features(tokenizer: Tokenizer, groups: list[Pass]) -> list[FeatureSpec]:
+def event_features(tokenizer: Tokenizer, groups: list[FeatureGroup]) -> list[FeatureSpec]:
     """The columns of an event's feature table: its fields, those of its entity's event before, and its context."""
     previous = []
     fields = [encoder.feature for encoder in tokenizer.fields]
@@ -229,7 +233,7 @@ def event_features(tokenizer: Tokenizer, groups: list[Pass]) -> list[FeatureSpec
     return [*fields, *previous, *context_features(groups)]
 
 
-def history_needed(config: Config, groups: list[Pass]) -> int:
+def history_needed(config: Config, groups: list[FeatureGroup]) -> int:
     """No event further back than this before another changes its score."""
     windows = FORTNIGHT + microseconds(config.model.lookback) + LONGEST_GAP
     return max(windows, *(group.reach + group.late_reach for group in groups))

@@ -16,7 +16,7 @@ from txnflow.training.encoding.partitions import encode_events
 from txnflow.training.encoding.segments import Selection, sort_into_segments
 from txnflow.training.encoding.tasks import Encoding
 from txnflow.training.errors import ConfigError, argument
-from txnflow.training.features.passes import context_names, history_needed, passes
+from txnflow.training.features.passes import context_names, feature_groups, history_needed
 from txnflow.training.features.prepared import EVENTS, Examples, Sequences
 from txnflow.training.features.usual import Sample
 from txnflow.training.scoring.examples import Chunk, Columns, ExampleBuilder
@@ -44,7 +44,9 @@ class EventExamples(ExampleBuilder):
         self._model = model
         self._has_context = task is not None
         self.config, self.warnings = model.with_side_tables(config if task else _for_backbone(config), model.folder)
-        self._context = model.feature_groups if task else passes(self.config, model.tokenizer, None, model.context_plan)
+        self._context = (
+            model.feature_groups if task else feature_groups(self.config, model.tokenizer, None, model.context_plan)
+        )
         self.reach = history_needed(self.config, self._context)
         self.reader = InputReader(request, self.config.data, model.card.formats)
 

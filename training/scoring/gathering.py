@@ -15,7 +15,7 @@ from pathlib import Path
 from txnflow.training.config import Config
 from txnflow.training.config.data import DataConfig, LabelFile
 from txnflow.training.errors import ConfigError, DataError, argument, override_argument
-from txnflow.training.features.passes import Pass
+from txnflow.training.features.passes import FeatureGroup
 from txnflow.training.features.periods import DAY, NEVER, show_time
 from txnflow.training.features.windows import FORTNIGHT
 from txnflow.training.scoring.request import ScoreRequest, parse_time
@@ -208,7 +208,7 @@ def label_listing(con: Connection, data: DataConfig, source: Source) -> LabelFil
     return LabelFile(path=source.name, id="id" if is_absent else id_column)
 
 
-def select_past(con: Connection, config: Config, context: list[Pass]) -> None:
+def select_past(con: Connection, config: Config, context: list[FeatureGroup]) -> None:
     """Create `events` from `merged`: the chosen events, and those in their windows or their context.
 
     Only those are encoded, so a day costs the same after any history.

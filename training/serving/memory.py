@@ -9,7 +9,7 @@ import numpy as np
 from txnflow.training.config import Config
 from txnflow.training.encoding.labelling import is_keeping_labels
 from txnflow.training.features.context import HABIT_EVENTS, GroupedEvents, Past, habits
-from txnflow.training.features.passes import Pass, computed, joined_parts
+from txnflow.training.features.passes import FeatureGroup, computed, joined_parts
 from txnflow.training.features.periods import NEVER, microseconds
 from txnflow.training.features.prepared import Examples, Sequences
 from txnflow.training.features.tokenizer import Tokenizer
@@ -36,7 +36,7 @@ class _Groups:
 class Memory:
     """Rows are in order of arrival. Fill it with `append` and `index`; from then on use `add`."""
 
-    def __init__(self, config: Config, tokenizer: Tokenizer, context: list[Pass], unlisted: int | None) -> None:
+    def __init__(self, config: Config, tokenizer: Tokenizer, context: list[FeatureGroup], unlisted: int | None) -> None:
         self._config, self._tokenizer, self._context, self._unlisted = config, tokenizer, context, unlisted
         self._delay, self._parties = microseconds(config.data.label_delay), len(config.data.counterparties)
         self._keys: dict[str | None, int] = {None: 0}
@@ -157,38 +157,46 @@ class Memory:
         return sequences, np.array(places)
 
     def _described(self, rows: np.ndarray, keys: np.ndarray) -> list[np.ndarray]:
-        """The columns of each pass over groups. All are computed together, since the time goes by calls."""
-        passes, times = [each for each in self._context if each.parts], self.time[rows].tolist()
-        pasts, asked, others = [], [], []
-        places: list[list[int]] = [[] for _ in passes]
-        for each, own in zip(passes, places, strict=True):
-            by = each.key_columns
+        """The columns of each feature group that aggregates a past. Calls cost the time, so all are made at once."""
+        aggregating = [feature_group for feature_group in self._context if feature_group.parts]
+        times = self.time[rows].tolist()
+        pasts = []
+        asked = []
+        others = []
+        places: list[list[int]] = [[] for _ in aggregating]
+        for feature_group, answered in zip(aggregating, places, strict=True):
+            by = feature_group.key_columns
             groups: dict[tuple[int, ...], list[int]] = {}
             for at, group in enumerate(map(tuple, keys[:, by].tolist())):
                 if all(group):
                     groups.setdefault(group, []).append(at)
+            column = 0 if feature_group.as_entity else by[-1]
             for group, members in groups.items():
-                past = self._past(each, 0 if each.as_entity else by[-1], group[-1], [times[at] for at in members])
+                past = self._past(feature_group, column, group[-1], [times[at] for at in members])
                 pasts.append(past[self.keys[:, by[0]][past] == group[0]] if len(by) > 1 else past)
                 asked.append(rows[members])
-                others.append([*each.others, *[0] * (self._parties - len(each.others))])
-                own += members
-        assert passes[0].spec
+                others.append([*feature_group.others, *[0] * (self._parties - len(feature_group.others))])
+                answered += members
+        assert aggregating[0].spec
         counted = np.array(others, np.int64).reshape(len(others), self._parties)
-        seen = Past(passes[0].spec, self._grouped(pasts, counted), self._grouped(asked, counted))
+        seen = Past(aggregating[0].spec, self._grouped(pasts, counted), self._grouped(asked, counted))
         values = computed(self._parts, seen)
-        found, start = [], 0
-        for own, columns in zip(places, self._columns, strict=False):
-            found.append(np.full((len(rows), len(columns)), np.nan, np.float32))
-            found[-1][own] = values[start : (start := start + len(own)), columns]
-        return found
+        blocks = []
+        start = 0
+        for answered, columns in zip(places, self._columns, strict=True):
+            block = np.full((len(rows), len(columns)), np.nan, np.float32)
+            block[answered] = values[start : start + len(answered), columns]
+            blocks.append(block)
+            start += len(answered)
+        return blocks
 
-    def _past(self, each: Pass, column: int, key: int, times: list[int]) -> np.ndarray:
-        own, since = self._groups[column][key], min(times) - each.reach
-        bounds = since - each.late_reach, since, max(times) + 1
-        earliest, first, end = (bisect_left(own, time, key=self.time.item) for time in bounds)
-        older = own[earliest:first]
-        return np.concatenate([older[self.is_overdue[older]], own[first:end]])
+    def _past(self, feature_group: FeatureGroup, column: int, key: int, times: list[int]) -> np.ndarray:
+        rows = self._groups[column][key]
+        since = min(times) - feature_group.reach
+        bounds = since - feature_group.late_reach, since, max(times) + 1
+        earliest, first, end = (bisect_left(rows, time, key=self.time.item) for time in bounds)
+        older = rows[earliest:first]
+        return np.concatenate([older[self.is_overdue[older]], rows[first:end]])
 
     def _grouped(self, groups: list[np.ndarray], counted: np.ndarray) -> GroupedEvents:
         """`counted` has each group's columns of `keys` whose distinct values count."""

@@ -92,7 +92,7 @@ class _Evaluation:
             text = fitter(settings.max_rows).again(fitted["gbdt"], self._sample(*mature, settings.max_rows))
             Arms(Boosted(text, threads), choices).save(job.output / MODEL)
         if job.target:
-            complete_target(job.output / MODEL, job.inputs, is_fresh=bool(mature))
+            complete_target(job.output / MODEL, self.config, job.inputs, is_fresh=bool(mature))
         else:
             complete_model(job.output / MODEL, self.config, job.inputs, job.key)
         return Outcome(warnings=metrics.warnings, fingerprints=read_manifest(job.inputs["finetune"]).fingerprints)

@@ -8,12 +8,13 @@ import pyarrow.parquet as pq
 from txnflow.training.config.targets import data_for
 from txnflow.training.encoding.examples import Asking
 from txnflow.training.encoding.fitting import fit_attributes
-from txnflow.training.encoding.histories import encode_cutoffs, encode_histories
+from txnflow.training.encoding.histories import available_features, encode_cutoffs, encode_histories
 from txnflow.training.errors import DataError
 from txnflow.training.features import prepared
 from txnflow.training.features.attributes import Attributes
 from txnflow.training.features.cutoffs import EXAMPLES, QUESTION, Question
 from txnflow.training.features.periods import DAY, Periods
+from txnflow.training.features.spec import formula_versions
 from txnflow.training.features.summaries import Histories, SummaryPlan, Transition, telling_transitions
 from txnflow.training.features.tokenizer import Tokenizer
 from txnflow.training.prediction.outputs import OUTPUT_TYPES
@@ -74,7 +75,10 @@ def run(job: Job) -> Outcome:
             job.watcher.progress(0.5 + share / 2, 1, "summarising")
 
         attributes = Attributes.of(prepare)
-        question.context = encode_cutoffs(con, data, tokenizer, attributes, question, histories, folder, on_progress)
+        features = available_features(data, tokenizer, attributes, question)
+        question.context = [feature.name for feature in features]
+        question.formula_versions = formula_versions(features)
+        encode_cutoffs(con, data, tokenizer, attributes, question, histories, folder, on_progress)
         as_read = con.sql("SELECT * EXCLUDE (number, who, part, label) FROM examples ORDER BY number").to_arrow_table()
         pq.write_table(as_read.combine_chunks(), folder / EXAMPLES)
     question.write(folder / QUESTION)

@@ -21,7 +21,7 @@ from txnflow.training.store.manifest import check_fingerprints, read_manifest, v
 def adopt_pinned(pinned: Path, config: Config, periods: Periods, prepared: Path) -> Tokenizer:
     manifest = verify(pinned, BACKBONE_FILES)
     tokenizer, data = Tokenizer.read(pinned / TOKENIZER), config.data
-    numbers = [field.name for field in tokenizer.numbers[:-1]]
+    numbers = [field.name for field in tokenizer.number_columns]
     has_amount = tokenizer.amount_unit is not None
     for setting, theirs, ours in (
         ("data.amount", numbers[:has_amount], [data.amount] if data.amount else []),

@@ -12,8 +12,9 @@ from txnflow.training.encoding.withholding import withhold
 from txnflow.training.errors import DataError
 from txnflow.training.features import prepared
 from txnflow.training.features.attributes import ATTRIBUTES
-from txnflow.training.features.passes import context_names, passes
+from txnflow.training.features.passes import context_features, context_names, feature_groups
 from txnflow.training.features.periods import labels_as_of, plan_periods
+from txnflow.training.features.spec import formula_versions
 from txnflow.training.features.standing import CONTEXT
 from txnflow.training.features.usual import USUAL
 from txnflow.training.sources.database import connect
@@ -68,7 +69,7 @@ def _prepare(job: Job, runner: DistributedQuery) -> Outcome:
         attributes.write(folder / ATTRIBUTES)
     plan = plan_context(training, config, periods)
     plan.write(folder / CONTEXT)
-    context = passes(config, tokenizer, attributes, plan)
+    context = feature_groups(config, tokenizer, attributes, plan)
 
     def on_progress(share: float) -> None:
         job.watcher.progress(_SORTING + (1 - _SORTING) * share, 1, "encoding", int(share * source.rows))
@@ -92,6 +93,7 @@ def _prepare(job: Job, runner: DistributedQuery) -> Outcome:
         as_of=as_of,
         periods=counts,
         context=context_names(context),
+        formula_versions=formula_versions(context_features(context)),
         sources=source.checksums,
         formats=source.formats,
         warnings=warnings,

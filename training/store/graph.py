@@ -227,7 +227,9 @@ _OF_A_TARGET = {
             "pretrain": ("model.safetensors",),
         },
     ),
-    "evaluate": replace(DEFINED["evaluate"], reads={"label": _EVERY_FILE, "finetune": _TRAINED}),
+    "evaluate": replace(
+        DEFINED["evaluate"], reads={"prepare": _FOR_TARGETS, "label": _EVERY_FILE, "finetune": _TRAINED}
+    ),
     "decide": replace(DEFINED["decide"], reads={"label": _EVERY_FILE, "evaluate": _EVERY_FILE}),
 }
 """A target's examples come from its label stage, where fraud's come from prepare."""

@@ -14,7 +14,7 @@ from support.stages import run_here
 from txnflow.training.config.loading import parse_config
 from txnflow.training.encoding import segments, tasks
 from txnflow.training.features import filling
-from txnflow.training.features.passes import passes
+from txnflow.training.features.passes import feature_groups
 from txnflow.training.features.periods import DAY, Periods
 from txnflow.training.features.prepared import Examples, PreparedSummary, Sequences
 from txnflow.training.features.tokenizer import Tokenizer
@@ -82,7 +82,7 @@ def deviations(amount, amounts, unit):
 @pytest.mark.parametrize(("late", "has_plan"), [(False, True), (True, True), (True, False)])
 def test_context_is_what_was_known_strictly_before_each_event(tmp_path, monkeypatch, late, has_plan):
     if not has_plan:  # as for a model of the first release
-        monkeypatch.setattr(prepare, "passes", lambda *fitted: passes(*fitted[:-1], None))
+        monkeypatch.setattr(prepare, "feature_groups", lambda *fitted: feature_groups(*fitted[:-1], None))
     events, reports = table(seed=1)
     out = prepared(tmp_path / "a", events, reports, late)
     names, unit = PreparedSummary.read(out / "summary.json").context, Tokenizer.read(out / "tokenizer.json").amount_unit
