@@ -275,11 +275,6 @@ class Config(Section):
         """A share of the labels is an experiment, whose model is not for use."""
         return self.evaluate.fresh and self.split.label_share == 1
 
-    @property
-    def has_questions(self) -> bool:
-        """Whether a run goes on after pretraining."""
-        return bool(self.tasks)
-
     def without_secrets(self) -> "Config":
         """For copies that others may see. A tracking URI can hold a password, so it is left out."""
         return self.tracking_at(None)

@@ -23,6 +23,7 @@ class Benchmark:
     """Something that the selected model should beat."""
 
     name: str
+    metric: str
     figure: float | None
     gain: Estimate
     """The selected model's over it."""
@@ -72,23 +73,16 @@ class TaskReport:
             return f"{examples} with {count(self.positives(period), self.positive_noun)} ({percent(counts.mean)})"
         return f"{examples} with a mean label of {number(counts.mean, 2)}"
 
-    def gain(self, model: str, other: str) -> Estimate:
+    def gain(self, model: str, other: str, metric: str | None = None) -> Estimate:
         """Their paired difference on the test, above zero where `model` is better."""
-        return self._oriented(self.metrics.differences[model][other][self.metrics.metric])
-
-    def _oriented(self, difference: Estimate, origin: float = 0) -> Estimate:
-        if difference.value is None:
-            return difference
-        sign = direction(self.metrics.metric)
-        value = sign * (difference.value - origin)
-        if difference.interval is None:
-            return Estimate(value=value)
-        low, high = sorted(sign * (end - origin) for end in difference.interval)
-        return Estimate(value=value, low=low, high=high)
+        metric = metric or self.metrics.metric
+        return _oriented(self.metrics.differences[model][other][metric], metric)
 
     def _benchmark(self, model: str) -> Benchmark:
-        metrics = self.metrics
-        return Benchmark(MODEL_NAMES[model], metrics.test[model][metrics.metric], self.gain(metrics.shipped, model))
+        """The incumbent has no log loss, since its scores are no probabilities, so it may need another metric."""
+        figures = self.metrics.test[model]
+        metric = next((name for name in self.main_metrics if figures[name] is not None), self.metrics.metric)
+        return Benchmark(MODEL_NAMES[model], metric, figures[metric], self.gain(self.metrics.shipped, model, metric))
 
     @property
     def incumbent(self) -> Benchmark | None:
@@ -97,12 +91,18 @@ class TaskReport:
     @property
     def simple_rule(self) -> Benchmark:
         """The best rule of thumb. For a task that has none, it is a guess that knows only the base rate."""
-        if self.metrics.best_control not in (None, RAW):
-            return self._benchmark(str(self.metrics.best_control))
-        rate = self.metrics.counts["test"].mean or 0
+        metrics = self.metrics
+        if metrics.best_control and metrics.best_control != RAW:
+            return self._benchmark(metrics.best_control)
+        rate = metrics.counts["test"].mean or 0
         entropy = -sum(share * math.log(share) for share in (rate, 1 - rate) if share)
-        chance = {"average_precision": rate, "roc_auc": 0.5, "log_loss": entropy}[self.metrics.metric]
-        return Benchmark("guessing", chance, self._oriented(self.metrics.selected_figure, chance))
+        chance = {"average_precision": rate, "roc_auc": 0.5, "log_loss": entropy}[metrics.metric]
+        return Benchmark("guessing", metrics.metric, chance, _oriented(metrics.selected_figure, metrics.metric, chance))
+
+    @property
+    def main_models(self) -> list[str]:
+        """The candidates, the incumbent and the best baseline."""
+        return [model for model in (*ARMS, INCUMBENT, self.metrics.best_control) if model in self.metrics.test]
 
     def best_on_validation(self, models: tuple[str, ...] = ARMS) -> str:
         """The selected model wins a tie."""
@@ -117,11 +117,20 @@ class TaskReport:
     @property
     def differences(self) -> dict[tuple[str, str], Estimate]:
         """The selected model beside the baselines, and then the candidates beside each other."""
-        metrics = self.metrics
-        baselines = [model for model in (INCUMBENT, metrics.best_control) if model and model in metrics.test]
-        pairs = [(metrics.shipped, baseline) for baseline in baselines]
+        pairs = [(self.metrics.shipped, model) for model in self.main_models if model not in ARMS]
         pairs += [("fused", BASELINE), ("finetuned", BASELINE), ("fused", "finetuned")]
         return {pair: self.gain(*pair) for pair in pairs}
+
+
+def _oriented(estimate: Estimate, metric: str, origin: float = 0) -> Estimate:
+    """By how much it is better than `origin`."""
+    if estimate.value is None:
+        return estimate
+    value = direction(metric) * (estimate.value - origin)
+    if estimate.interval is None:
+        return Estimate(value=value)
+    low, high = sorted(direction(metric) * (end - origin) for end in estimate.interval)
+    return Estimate(value=value, low=low, high=high)
 
 
 def describe_task(target: Target | None) -> str:

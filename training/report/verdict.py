@@ -1,7 +1,7 @@
 """What a report says first: how good each model is and whether it can be used, and then how it compares."""
 
-from txnflow.training.evaluation.results import BASELINE, FEW_ENTITIES, FEW_EXAMPLES, INCUMBENT, LEAKAGE, Counts
-from txnflow.training.report.task import TaskReport
+from txnflow.training.evaluation.results import BASELINE, FEW_ENTITIES, FEW_EXAMPLES, LEAKAGE, Counts
+from txnflow.training.report.task import Benchmark, TaskReport
 from txnflow.training.report.wording import (
     MODEL_NAMES,
     SHORT_ANSWERS,
@@ -56,7 +56,7 @@ def answers(task: TaskReport) -> list[Answer]:
     if "precision" in task.metrics.test[task.metrics.shipped]:
         cards.append(_alerts(task))
     if task.incumbent:
-        cards.append(_against_incumbent(task))
+        cards.append(_against_incumbent(task, task.incumbent))
     return [*cards, _against_lightgbm(task)]
 
 
@@ -117,7 +117,8 @@ def _usability(task: TaskReport) -> tuple[Tone, str, Answer]:
     if task.incumbent and task.incumbent.figure is not None:
         benchmarks["the incumbent"] = task.incumbent
     for name, benchmark in benchmarks.items():
-        scores = f"{metric_name(task.metrics.metric)} {number(figure.value)} against {number(benchmark.figure)}"
+        achieved = task.metrics.test[task.metrics.shipped][benchmark.metric]
+        scores = f"{metric_name(benchmark.metric)} {number(achieved)} against {number(benchmark.figure)}"
         advice = f"Beside {benchmark.name}, it is {comparison(benchmark.gain)}."
         if tone_of(benchmark.gain) == "worse":
             return "worse", f"{model} is worse than {name}: {scores}.", Answer(_USE, "No", advice)
@@ -163,7 +164,7 @@ def _quality(task: TaskReport) -> str:
     benchmarks = [
         f"{benchmark.name} gets {number(benchmark.figure)}"
         for benchmark in (task.simple_rule, task.incumbent)
-        if benchmark and benchmark.figure is not None
+        if benchmark and benchmark.metric == metrics.metric
     ]
     return (
         f"The selected model is {selected}. On a test of {task.sample()}, its {metric_name(metrics.metric)} is "
@@ -190,17 +191,15 @@ def _alerts(task: TaskReport) -> Answer:
     return Answer(question, f"{caught:,} of {count(task.positives(), task.positive_noun)}", text)
 
 
-def _against_incumbent(task: TaskReport) -> Answer:
-    metrics = task.metrics
-    gain = task.gain(metrics.shipped, INCUMBENT)
-    text = f"In {metric_name(metrics.metric)}, the selected model is {comparison(gain)}."
-    if overlap := metrics.overlap:
+def _against_incumbent(task: TaskReport, incumbent: Benchmark) -> Answer:
+    text = f"In {metric_name(incumbent.metric)}, the selected model is {comparison(incumbent.gain)}."
+    if overlap := task.metrics.overlap:
         text += (
             f" With {count(overlap.alerts, 'alert')} each, it catches {count(overlap.only_shipped, task.positive_noun)}"
             f" that the incumbent misses, and misses {overlap.only_incumbent:,} that the incumbent catches. "
             f"Both catch {overlap.both:,}."
         )
-    return Answer("Is it better than today's system?", SHORT_ANSWERS[tone_of(gain)], text)
+    return Answer("Is it better than today's system?", SHORT_ANSWERS[tone_of(incumbent.gain)], text)
 
 
 def _against_lightgbm(task: TaskReport) -> Answer:

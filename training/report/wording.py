@@ -42,6 +42,8 @@ MODEL_NAMES = {
     "frozen": "the network with a frozen backbone",
 }
 """For sentences."""
+_DECIMALS = {100: 1, 10: 2, 0.0005: 3, 0: 5}
+"""By the size from which they apply."""
 _METRIC_TITLES = {
     "average_precision": "Average precision",
     "roc_auc": "ROC AUC",
@@ -83,17 +85,17 @@ class Answer:
 
 
 def number(value: float | None, digits: int | None = None) -> str:
-    """By default with three decimals, but one for a large number, and more for one that would look like zero."""
+    """By default with three decimals, but fewer for a large number, and more for one that would look like zero."""
     if value is None:
         return NOTHING
     if digits is None:
-        digits = 1 if abs(value) >= 100 else 5 if 0 < abs(value) < 0.0005 else 3
+        digits = next((decimals for least, decimals in _DECIMALS.items() if abs(value or 1) >= least), 3)
     return f"{value:z,.{digits}f}".replace("-", "−")
 
 
 def signed(value: float | None) -> str:
-    text = number(value)
-    return text if text[0] in ("−", NOTHING) else f"+{text}"
+    """The sign stays even if the digits are all zero, since it tells whether an interval includes zero."""
+    return NOTHING if value is None else ("−" if value < 0 else "+") + number(abs(value))
 
 
 def percent(share: float | None) -> str:

@@ -64,7 +64,7 @@ def write_results(study: Study, results: StudyResults) -> None:
 
 
 def study_verdict(name: str, task: TaskStudy) -> Verdict:
-    """The selected model's figure with the most labels, beside the best simple baseline and the incumbent."""
+    """The selected model's figure with the most labels, beside the strongest of the baselines and the incumbent."""
     budget = task.budgets[-1]
     spread = budget.arms[SELECTED][task.metric]
     if spread.mean is None:
@@ -73,12 +73,13 @@ def study_verdict(name: str, task: TaskStudy) -> Verdict:
     means = {gain.over: budget.arms[gain.over][task.metric].mean or 0 for gain in gains}
     strongest = max(gains, key=lambda gain: direction(task.metric) * means[gain.over])
     extent = f", whose figures go from {number(spread.lowest)} to {number(spread.highest)}" if spread.runs > 1 else ""
-    baselines = [f"{MODEL_NAMES[model]} gets {number(mean)}" for model, mean in means.items()]
+    shown = [model for model in means if model in (BASELINE, INCUMBENT, strongest.over)]
+    baselines = [f"{MODEL_NAMES[model]} gets {number(means[model])}" for model in shown]
     return Verdict(
         tone_of(strongest),
         f"The {name} model's {metric_name(task.metric)} is {number(spread.mean)} on average.",
         f"That is with {_labels(budget)}, over {count(spread.runs, 'run')}{extent}. On the same tests, "
-        f"{listed(baselines)}. Beside the strongest of them, the model is {comparison(strongest)}.",
+        f"{listed(baselines)}. Beside {MODEL_NAMES[strongest.over]}, the model is {comparison(strongest)}.",
     )
 
 

@@ -94,6 +94,7 @@ def test_stamping_again_replaces_the_name_and_sections_follow_the_verdict_in_ord
 def test_numbers_and_times_read_well():
     assert [percent(share) for share in (None, 0, 0.006, 0.00004, 0.5)] == ["–", "0.0%", "0.60%", "0.0040%", "50.0%"]
     assert [signed(value) for value in (-0.0001, -0.25, 0, 1234.56)] == ["−0.00010", "−0.250", "+0.000", "+1,234.6"]
+    assert signed(-1e-9) == "−0.00000"
     assert [count(1, "entity", "entities"), count(20_000_000, "event"), count(7.0)] == [
         "1 entity",
         "20,000,000 events",

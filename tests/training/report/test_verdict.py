@@ -54,6 +54,16 @@ def test_figure_comes_with_its_interval_beside_the_rule_and_the_incumbent():
     assert "since the last event gets 0.600 and the incumbent gets 0.650" in reasons
 
 
+def test_an_incumbent_without_probabilities_is_compared_in_another_metric():
+    task = target(metric="log_loss", fused=0.3, incumbent=0.0)
+    task.metrics.test["incumbent"] = {"log_loss": None, "roc_auc": 0.9}
+    task.metrics.test["fused"]["roc_auc"] = 0.8
+    task.metrics.test["constant"]["roc_auc"] = 0.5
+    task.metrics.differences["fused"]["incumbent"]["roc_auc"] = Estimate(value=-0.1, low=-0.15, high=-0.05)
+    assert verdict(task).headline == "The churn model is worse than the incumbent: ROC AUC 0.800 against 0.900."
+    assert "incumbent" not in verdict(task).reasons
+
+
 def test_suspected_leakage_outweighs_a_good_figure():
     task = fraud(fused=0.999)
     task.metrics.warnings.append(f"{LEAKAGE} the field alone tells.")
