@@ -9,10 +9,10 @@ _REFUSALS = {
     "finetune.members": "finetune.members can no longer be 0: the prediction head is always an ensemble",
 }
 _ON_RESUMING = {
-    "prepare": "This run began with an older features.version, which can no longer be trained. Its features are "
-    "computed again, and so is every stage that depends on them. Its earlier results stay in the store.",
-    "finetune": "This run began with finetune.members: 0, which can no longer be trained. Fine-tuning starts again "
-    "with the default head. Its earlier checkpoints stay in the store.",
+    "prepare": "This run began with the features of an earlier release, which can no longer be trained. They are "
+    "computed again, and so is every stage that depends on them. The run's earlier results stay in the store.",
+    "finetune": "This run began in an earlier release with finetune.members: 0, which can no longer be trained. "
+    "Fine-tuning starts again with the default head. The run's earlier checkpoints stay in the store.",
 }
 
 
