@@ -177,9 +177,10 @@ def _by_day(task: TaskReport, time_unit: int | None) -> Iterator[Chart]:
 
     chart = Chart(f"{task.positive_noun.title()}s and alerts {every}", "For the selected model.")
     with drawing(chart, "", f"{task.example_noun.title()}s") as axes:
-        axes.plot(starts, [span.positives for span in spans], "o-", color="#b42335", label=f"{task.positive_noun}s")
-        axes.plot(starts, [span.alerts for span in spans], "o-", color=GREY, label="alerts")
-        axes.plot(starts, [span.caught for span in spans], "o-", color=COLOURS["shipped"], label="caught")
+        positives, alerts, caught = np.array([(span.positives, span.alerts, span.caught) for span in spans]).T
+        axes.plot(starts, positives, "o-", color="#b42335", label=f"{task.positive_noun}s")
+        axes.plot(starts, alerts, "o-", color=GREY, label="alerts")
+        axes.plot(starts, caught, "o-", color=COLOURS["shipped"], label="caught")
         axes.set_xticks(ticks, labels)
         axes.set_ylim(bottom=0)
         axes.yaxis.set_major_locator(MaxNLocator(6, integer=True))

@@ -73,7 +73,7 @@ def entries_of_run(run: Run, config: Config) -> list[Entry]:
         "txnflow.shipped": fraud.shipped if fraud else "",
         "txnflow.metric": fraud.metric if fraud else "",
     }
-    results = {}
+    results: dict[str, float] = {}
     for target, metrics in by_task.items():
         figures = {"validation": metrics.validation, "test": metrics.test}
         results |= _numbers({"targets": {target: figures}} if target else figures)
