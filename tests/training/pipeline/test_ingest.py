@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import pyarrow.parquet as pq
 import pytest
 
 from support.reading import write
@@ -14,6 +15,7 @@ from txnflow.training.config.targets import data_for
 from txnflow.training.errors import ConfigError
 from txnflow.training.pipeline.plan import execute, plan_stage
 from txnflow.training.pipeline.runner import run_stages, run_standalone
+from txnflow.training.production.retraining import inputs_now, inputs_of
 from txnflow.training.sources import file_groups
 from txnflow.training.sources.database import connect
 from txnflow.training.sources.events import load_events
@@ -98,3 +100,14 @@ def test_a_run_from_before_ingest_goes_on_without_its_source(finished_run, tmp_p
         del record.stages["ingest"]
     run_stages(run)
     assert [stage.status for stage in run.record().stages.values()] == ["skipped"] + ["reused"] * 5
+
+
+def test_retraining_sees_nothing_new_until_the_table_changes(finished_run, tmp_path):
+    home = Home(tmp_path / "home")
+    config = small_config(tmp_path, f"pretrain.from={finished_run.folder / 'model'}")
+    run_here(home, config, "prepare")
+    run = Run.create(home, config, until="prepare")
+    run_stages(run)
+    assert inputs_now(home, config) == inputs_of(run)
+    pq.write_table(pq.read_table(config.data.path).slice(1), config.data.path)
+    assert inputs_now(home, config) != inputs_of(run)
