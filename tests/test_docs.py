@@ -45,7 +45,8 @@ def words(text):
     """Without what varies between machines: figures, ids, paths, reasons and who wins."""
     text = re.sub(r'^(\d+),"\d+".*', r"\1", text, flags=re.MULTILINE)  # a queue's events and their reasons
     text = re.sub(r"(is the new|stays the) champion.*", "champion", text)  # so few frauds may tip it either way
-    text = re.sub(r"shipped, by validation|\(\w+ arm\)|(?<!\S)(/|http:)\S+", "", text)
+    text = re.sub(r"^The fraud model .*", "headline", text, flags=re.MULTILINE)
+    text = re.sub(r", selected|\(\w+ arm\)|(?<!\S)(/|http:)\S+", "", text)
     return re.sub(r"[-+−]?\d[\w.,:-]*", "0", text).split()
 
 
