@@ -13,6 +13,7 @@ import txnflow
 from txnflow.training.features.periods import DAY, Periods, microseconds, show_time
 from txnflow.training.features.prepared import PERIODS_FILE
 from txnflow.training.production.monitoring import monitor
+from txnflow.training.scoring.request import ScoreRequest
 from txnflow.training.sources.database import connect, identifier
 from txnflow.training.sources.events import load_events
 from txnflow.training.store.graph import through
@@ -51,7 +52,8 @@ def main() -> None:
                 with warnings.catch_warnings(action="ignore"):
                     scores = txnflow.load_model(model).score(data, since=show_time(now, unit))["score"]
                 found[name] = round(average_precision_score(label, scores), 4)
-            seen = monitor(home, str(model), str(data), Path(scratch, "page.html"), since=show_time(now, unit))
+            request = ScoreRequest(str(data), since=show_time(now, unit))
+            seen = monitor(home, str(model), request, Path(scratch, "page.html"))
             print(config.name, show_time(now, unit), f"{label.sum()} frauds", found, seen.findings, flush=True)
 
 

@@ -16,6 +16,8 @@ from txnflow.training.store.home import Home
 if TYPE_CHECKING:
     from txnflow.training.scoring.summary import Summary
 
+_UNHEALTHY = 3
+
 DataArgument = Annotated[str, typer.Argument(metavar="DATA", help="The events: a file, folder or glob.")]
 ModelOption = Annotated[str, typer.Option("--model", metavar="MODEL", help="A RUN, a model's folder, or NAME@ALIAS.")]
 OutputOption = Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="Where to write: .parquet or .csv.")]
@@ -163,8 +165,12 @@ def monitor(
     model: ModelOption,
     file: Annotated[Path, typer.Option("--output", "-o", metavar="PAGE", help="Where to write: .html.")],
     history: HistoryOption = None,
-    labels: LabelsOption = None,
+    labels: Annotated[
+        list[str] | None,
+        typer.Option("--labels", metavar="PATH", help="The known frauds, or the label file of a target that has one."),
+    ] = None,
     since: SinceOption = None,
+    target: TargetOption = None,
     as_of: Annotated[
         str | None, typer.Option(metavar="TIME", help="When the labels were extracted. By default now.")
     ] = None,
@@ -172,29 +178,30 @@ def monitor(
     home: HomeOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Check a period's events, alerts and labels against the model's test."""
+    """Check a period's events, scores and labels against the model's test. Exits with 3 if unhealthy."""
     from txnflow.cli.attending import Display
     from txnflow.training.production import monitoring
+    from txnflow.training.scoring.request import ScoreRequest
 
+    request = ScoreRequest(data, only_one("--history", history), only_one("--labels", labels), since, target)
     with Display() as display:
         display.waiting("Loading the model")
-        found = monitoring.monitor(
+        report = monitoring.monitor(
             Home.find(home),
             model,
-            data,
+            request,
             file,
-            history=only_one("--history", history),
-            labels=only_one("--labels", labels),
-            since=since,
             as_of=as_of,
             overrides=overrides or (),
             on_live=lambda live: display.update("monitor", live),
         )
-    for note in found.notes:
+    for note in report.notes:
         output.warn(note)
-    output.emit(found.model_dump())
-    output.say("Nothing looks wrong." if found.healthy else "\n".join(found.findings))
-    output.say(f"Wrote {found.output}")
+    output.emit(report.model_dump())
+    output.say("Nothing looks wrong." if report.healthy else "\n".join(report.findings))
+    output.say(f"Wrote {report.output}")
+    if not report.healthy:
+        raise typer.Exit(_UNHEALTHY)
 
 
 def models(

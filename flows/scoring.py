@@ -85,6 +85,7 @@ def monitor(
     since: str | None = None,
     as_of: str | None = None,
     home: str | None = None,
+    target: str | None = None,
 ) -> dict[str, Any]:
     """Check a period against the model's test. {today}, {yesterday} and {30 days ago} become dates.
 
@@ -93,18 +94,20 @@ def monitor(
         model: NAME@ALIAS, the id of a run, or a model's folder.
         output: The HTML page to write.
         history: Earlier events, which inform the scores.
-        labels: A file of labels with the times at which they became known.
+        labels: A file of labels with the times at which they became known, or a target's label file.
         since: The period begins at this time. Earlier events are history.
         as_of: When the labels were extracted. By default now.
         home: Where state lives. By default TXNFLOW_HOME, else ./.txnflow.
+        target: The target to check. By default fraud, or the model's only target.
     """
     day = flow_run.scheduled_start_time.astimezone(UTC).date()
-    given = {"history": history, "labels": labels, "since": since, "as_of": as_of}
+    history, labels, since, as_of = (text and _dated(text, day) for text in (history, labels, since, as_of))
+    request = ScoreRequest(_dated(data, day), history, labels, since, target)
     name_flow_run(f"{Path(model).name} on {day}")
-    with supervised(place := Home.find(home)):
-        options = {name: text and _dated(text, day) for name, text in given.items()}
-        found = production.monitor(place, model, _dated(data, day), Path(_dated(output, day)), options)
-    return found.model_dump(mode="json")
+    place = Home.find(home)
+    with supervised(place):
+        report = production.monitor(place, model, request, Path(_dated(output, day)), as_of)
+    return report.model_dump(mode="json")
 
 
 def _dated(text: str, day: date) -> str:

@@ -1,9 +1,9 @@
 """The tasks around training: has anything changed, is the new model better, and scoring with it."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from txnflow.tasks.attempts import publish_markdown, reporter, run_task, warner
 from txnflow.tasks.watching import observer, stop_signal
@@ -63,20 +63,16 @@ def score(home: Home, model: str, request: ScoreRequest, output: Path, overrides
     return run_task("score", "Write a score for each event or entity.", work, RuntimeConfig().retries)
 
 
-def monitor(home: Home, model: str, data: str, output: Path, options: Mapping[str, Any]) -> monitoring.Monitoring:
+def monitor(home: Home, model: str, request: ScoreRequest, output: Path, as_of: str | None) -> monitoring.Monitoring:
     def work() -> monitoring.Monitoring:
-        found = _in_this_process(
-            "monitor", lambda on_live: monitoring.monitor(home, model, data, output, on_live=on_live, **options)
+        report = _in_this_process(
+            "monitor", lambda on_live: monitoring.monitor(home, model, request, output, as_of=as_of, on_live=on_live)
         )
-        _warn_all(found.findings + found.notes)
-        lines = [
-            "# Nothing looks wrong" if found.healthy else "# Findings",
-            *map(literal, [*found.findings, str(found.output)]),
-        ]
-        publish_markdown(
-            Path(model).name, "monitoring", f"{found.total.events:,} events were checked.", "\n\n".join(lines)
-        )
-        return found
+        _warn_all(report.findings + report.notes)
+        heading = "# Nothing looks wrong" if report.healthy else "# Findings"
+        markdown = "\n\n".join([heading, *map(literal, [*report.findings, str(report.output)])])
+        publish_markdown(Path(model).name, "monitoring", f"{report.total.events:,} events were checked.", markdown)
+        return report
 
     return run_task("monitor", "Compare a period with the model's test.", work, RuntimeConfig().retries)
 

@@ -56,7 +56,7 @@ def command_output(copy, line):
     if "cents.csv" in line:
         write_payments_in_cents()
     exit_code, answer = run_command(line)
-    assert exit_code == 0, answer
+    assert exit_code == 0 or answer.get("healthy") is False, answer  # an unhealthy `monitor` exits with 3
     answer = json.loads(json.dumps(answer).replace(str(copy.folder), copy.recorded["folder"]))
     table = pq.read_table("out.parquet").to_pydict() if line.endswith("out.parquet") else None
     return as_json({"json": answer, "table": table})

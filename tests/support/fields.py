@@ -4,8 +4,8 @@ from typing import get_args
 
 from pydantic import BaseModel
 
-from txnflow.training.bundle.drift import Profile
 from txnflow.training.bundle.folder import ModelCard
+from txnflow.training.bundle.reference import FieldProfile
 from txnflow.training.config import Config
 from txnflow.training.evaluation.arms import Choices
 from txnflow.training.evaluation.results import Details, Metrics
@@ -28,7 +28,7 @@ _HASHED = {
     "metrics": Metrics,
     "details": Details,
     "card": ModelCard,
-    "profile": Profile,
+    "profile": FieldProfile,
     "manifest": Manifest,
 }
 IN_NO_HASH = ("config.runtime.", "config.tracking.", "config.study.")

@@ -4,12 +4,11 @@ manifest.json       each file's checksum, and the stages that made the model
 model.json          how a table is read, and what the model was trained on
 tokenizer.json      the fields
 context.json        what context takes from the training period; absent in a model of the first release
-profile.json        their distribution in training, for drift
-usual.json          what its inputs usually look like; absent in a model of the first release
+profile.json, usual.json, tested.json    its reference profile; see `reference.py`
 network.json, model.safetensors, gbdt.txt, arms.json    the arms; absent if there were no labels
 backbone/           the pretrained backbone; absent if nothing was pretrained
 attributes.json, joins/    how attributes are encoded, and what was read of the side tables; if it has any
-card.md, tested.json, features.json    its card, what its test showed, and what each feature means
+card.md, features.json    its card, and what each feature means
 targets/<name>/     each target's question and arms
 """
 
@@ -25,9 +24,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 import numpy as np
 from safetensors.numpy import load_file
 
-from txnflow.training.bundle.card import MODEL_CARD, TESTED, Tested, as_markdown, model_card
+from txnflow.training.bundle.card import MODEL_CARD, as_markdown, model_card
 from txnflow.training.bundle.computing import load_quietly
-from txnflow.training.bundle.drift import PROFILE, Profile
+from txnflow.training.bundle.reference import FIELD_PROFILE, TASK_PROFILE, FieldProfile, ReferenceProfile, TaskProfile
 from txnflow.training.bundle.tasks import StoredTask
 from txnflow.training.config import Config
 from txnflow.training.config.added import Added, stable_dump
@@ -36,16 +35,17 @@ from txnflow.training.config.loading import parse_stored_config
 from txnflow.training.errors import ConfigError, DamagedError, argument, did_you_mean, override_argument
 from txnflow.training.features import prepared
 from txnflow.training.features.attributes import ATTRIBUTES, Attributes
+from txnflow.training.features.input_profile import INPUT_PROFILE
 from txnflow.training.features.meanings import FEATURE_METADATA, TYPICAL_OF, FeatureMetadata
 from txnflow.training.features.passes import FeatureGroup, event_features, feature_groups, prepared_groups
 from txnflow.training.features.periods import Periods
-from txnflow.training.features.prepared import JOINS, TOKENIZER, Sequences, places_between
+from txnflow.training.features.prepared import JOINS, TOKENIZER
 from txnflow.training.features.spec import FeatureSpec
 from txnflow.training.features.standing import CONTEXT, ContextPlan
 from txnflow.training.features.tokenizer import Tokenizer
-from txnflow.training.features.usual import USUAL, Usual
 from txnflow.training.model.spec import NETWORK, WEIGHTS, NetworkSpec, fingerprints
 from txnflow.training.prediction.anchors import EventInputs
+from txnflow.training.prediction.task import PredictionTask
 from txnflow.training.store.files import Document, digest, replacing_folder, write_text
 from txnflow.training.store.graph import MODEL, TARGETS
 from txnflow.training.store.manifest import Manifest, Parent, files_under, read_manifest, seal, verify
@@ -81,13 +81,11 @@ def copy_backbone(source: Path, target: Path) -> None:
 def complete_model(folder: Path, config: Config, stages: Mapping[str, Path], key: str) -> None:
     """Add to a folder, which may hold the arms, what the earlier `stages` made; then seal it."""
     tokenizer = Tokenizer.read(stages["prepare"] / TOKENIZER)
-    sequences = Sequences.open(stages["prepare"])
     tokenizer.write(folder / TOKENIZER)
     card = ModelCard.of(config, stages["prepare"], stages.get("pretrain"))
     card.write(folder / CARD)
-    training = places_between(sequences.time, *card.periods.bounds("train"))
-    Profile.of(tokenizer, sequences, training).write(folder / PROFILE)
-    for name in (USUAL, ATTRIBUTES, CONTEXT):
+    FieldProfile.of(stages["prepare"], "train").write(folder / FIELD_PROFILE)
+    for name in (INPUT_PROFILE, ATTRIBUTES, CONTEXT):
         if (stages["prepare"] / name).exists():
             shutil.copyfile(stages["prepare"] / name, folder / name)
     if (stages["prepare"] / JOINS).exists():
@@ -111,11 +109,17 @@ def _seal(folder: Path, manifest: Manifest, config: Config, stages: Mapping[str,
     made = (Parent(stage=stage.stage, key=stage.key, step=stage.step) for stage in map(read_manifest, stages.values()))
     parents = manifest.parents + [parent for parent in made if parent not in manifest.parents]
     if measured:
-        Tested.of(measured, stages["prepare"], Profile.read(folder / PROFILE)).write(folder / TESTED)
+        _write_task_profile(folder, folder, measured, stages["prepare"])
     # The targets are in no key of fraud's.
     fraud_config = config.model_copy(update={"targets": {}})
-    write_text(folder / MODEL_CARD, as_markdown(model_card(fraud_config, stages["prepare"], measured, parents)))
+    card = model_card(fraud_config, stages["prepare"], {None: measured} if measured else {}, parents)
+    write_text(folder / MODEL_CARD, as_markdown(card))
     seal(folder, manifest.model_copy(update={"parents": parents}), files_under(folder))
+
+
+def _write_task_profile(model: Path, task_folder: Path, measured: Path, prepare: Path) -> None:
+    training = FieldProfile.read(model / FIELD_PROFILE)
+    TaskProfile.of(PredictionTask.of(task_folder).output, measured, prepare, training).write(task_folder / TASK_PROFILE)
 
 
 def _feature_metadata(config: Config, tokenizer: Tokenizer, card: "ModelCard", prepare: Path) -> FeatureMetadata:
@@ -144,9 +148,10 @@ def assemble_model(
             complete_model(draft, config, shared, key)
         for name in filter(None, evaluated):
             shutil.copytree(evaluated[name] / MODEL, draft / TARGETS / name)
+            _write_task_profile(draft, draft / TARGETS / name, evaluated[name], shared["prepare"])
         base = read_manifest(draft)
         lineage = base.parents + sorted(parents, key=lambda parent: parent.stage)
-        write_text(draft / MODEL_CARD, as_markdown(model_card(config, shared["prepare"], evaluated.get(None), lineage)))
+        write_text(draft / MODEL_CARD, as_markdown(model_card(config, shared["prepare"], evaluated, lineage)))
         seal(draft, base.model_copy(update={"key": key, "parents": lineage}), files_under(draft))
 
 
@@ -254,14 +259,8 @@ class StoredModel:
         self.folder = folder
         self.card = ModelCard.read(folder / CARD)
         self.tokenizer = Tokenizer.read(folder / TOKENIZER)
-        self.profile = Profile.read(folder / PROFILE)
-        self.usual = (
-            Usual.read(folder / USUAL)
-            if USUAL in self.manifest.files
-            else Usual.from_profile(self.tokenizer, self.profile.counts, self.card.periods)
-        )
+        self.reference = ReferenceProfile.read(folder, self.tokenizer, self.card.periods, target_names(self.manifest))
         self.attributes = Attributes.of(folder)
-        self.tested = Tested.read(folder / TESTED) if TESTED in self.manifest.files else None
         self.context_plan = ContextPlan.of(folder)
         self.is_pretrained = f"{BACKBONE}/{WEIGHTS}" in self.manifest.files
         self.targets = {
@@ -289,7 +288,9 @@ class StoredModel:
         if FEATURE_METADATA in self.manifest.files:
             return FeatureMetadata.read(self.folder / FEATURE_METADATA)
         numbers = len(self.tokenizer.numbers)
-        commonest = [1.0 + np.argmax(self.profile.counts[field.name][1:]) for field in self.tokenizer.fields[numbers:]]
+        commonest = [
+            1.0 + np.argmax(self.reference.token_counts[field.name][1:]) for field in self.tokenizer.fields[numbers:]
+        ]
         fields = [0.0] * numbers + commonest
         typical = np.concatenate([fields, fields, load_file(self.folder / WEIGHTS)["head.centre"]])
         return FeatureMetadata.of(self.event_features, typical[None])

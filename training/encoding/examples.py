@@ -40,6 +40,16 @@ def aggregate_sql(target: Target, periods_back: int) -> str:
         ON event.entity = examples.entity AND time >= {start} AND time < {start} + {horizon} GROUP BY number"""
 
 
+def label_sql(target: Target) -> str:
+    """The label that follows from an aggregate's `value`, or NULL if there is none."""
+    limits = (("<=", target.at_most), (">=", target.at_least))
+    conditions = [f"value {sign} {limit!r}::DOUBLE" for sign, limit in limits if limit is not None]
+    label = " AND ".join(conditions) or "value"
+    if conditions and target.aggregate == "max":  # with no event, none was that large
+        label = f"coalesce({label}, {target.at_least is None})"
+    return f"({label})::DOUBLE"
+
+
 def last_match_sql(target: Target, reach: int) -> str:
     """Each example's `number` and `value`: the time since its last event that `where` lets count."""
     return f"""SELECT number, CASE WHEN cutoff - time <= {reach} THEN cutoff - time END AS value
@@ -144,16 +154,8 @@ class Asking:
         cutoffs = f"SELECT entity, {origin} + {step} * unnest(range(opens, closes)) AS cutoff FROM runs"
         part = self._part_by_time(f"cutoff + {horizon}")
         number_examples(con, f"SELECT *, {part} AS part FROM ({cutoffs}) WHERE part IS NOT NULL")
-        bounds = [
-            f"value {sign} {bound!r}::DOUBLE"
-            for sign, bound in (("<=", target.at_most), (">=", target.at_least))
-            if bound is not None
-        ]
-        label = " AND ".join(bounds) or "value"
-        if bounds and target.aggregate == "max":  # with no event, none was that large
-            label = f"coalesce({label}, {target.at_least is None})"
         con.execute(
-            f"""CREATE TABLE asked AS SELECT entity, cutoff, part, NULL::VARCHAR AS answer, ({label})::DOUBLE AS label
+            f"""CREATE TABLE asked AS SELECT entity, cutoff, part, NULL::VARCHAR AS answer, {label_sql(target)} AS label
             FROM examples JOIN ({aggregate_sql(target, 0)}) USING (number) WHERE label IS NOT NULL; DROP TABLE runs"""
         )
         if last * step + origin + horizon > self.last_time + max(horizon // 4, DAY) and last >= 0:

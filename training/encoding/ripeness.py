@@ -8,7 +8,7 @@ import numpy as np
 from txnflow.training.config.data import DataConfig
 from txnflow.training.config.values import format_duration
 from txnflow.training.encoding.fitting import quantiles
-from txnflow.training.encoding.tally import DAY_OF_TIME
+from txnflow.training.encoding.profiling import DAY_OF_TIME
 from txnflow.training.features.periods import DAY, HOUR, labels_as_of, microseconds, show_day, show_time
 from txnflow.training.sources.database import one
 from txnflow.training.sources.events import Loaded

@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 
 from txnflow.training.config.data import DataConfig
 from txnflow.training.encoding.labelling import hash_sql
-from txnflow.training.encoding.tally import DAY_OF_TIME
+from txnflow.training.encoding.profiling import DAY_OF_TIME
 from txnflow.training.features.columns import create_columns, write_rows
 from txnflow.training.features.filling import BATCH_ROWS, own_fields, sequence_layout, starts_of_groups
 from txnflow.training.features.passes import BY_ENTITY

@@ -30,6 +30,7 @@ from txnflow.training.evaluation.results import (
     SelectionRule,
 )
 from txnflow.training.prediction.metrics import NEED_PROBABILITIES, Measured, Meter, alert_meter, defined
+from txnflow.training.prediction.outputs import score_array, score_column
 from txnflow.training.store.graph import METRICS, PREDICTIONS
 
 
@@ -49,19 +50,6 @@ def read_predictions(path: Path, dataset: Dataset, period: str) -> Scored:
     table = pq.read_table(path).take(np.argsort(scored.by_time))
     columns = [name for name in table.column_names if name.startswith("score_")]
     return replace(scored, scores={name.removeprefix("score_"): score_array(table[name]) for name in columns})
-
-
-def score_column(scores: np.ndarray) -> pa.Array:
-    """A vector for each example becomes a list."""
-    if scores.ndim == 1:
-        return pa.array(scores)
-    return pa.FixedSizeListArray.from_arrays(pa.array(scores.reshape(-1)), scores.shape[1])
-
-
-def score_array(column: pa.ChunkedArray) -> np.ndarray:
-    if pa.types.is_fixed_size_list(column.type):
-        return column.combine_chunks().flatten().to_numpy().reshape(-1, column.type.list_size)
-    return column.to_numpy()
 
 
 @dataclass(frozen=True)

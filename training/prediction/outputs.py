@@ -58,6 +58,10 @@ class OutputType(ABC):
         """The one number that reasons explain. `raw` is the output for an example with some features changed."""
         return raw
 
+    def sort_keys(self, score: np.ndarray) -> np.ndarray:
+        """One number for each example, whose distribution stands for that of the scores."""
+        return score
+
     def readable(self, values: np.ndarray) -> np.ndarray:
         """Labels or scores as a person would read them."""
         return values.round(4)
@@ -225,6 +229,10 @@ class Multiclass(OutputType):
         """The log probability of the example's likeliest class."""
         return -self.losses(raw, raw_of_the_example.argmax(axis=1))
 
+    def sort_keys(self, score: np.ndarray) -> np.ndarray:
+        """They order examples by their likeliest class, and then by its probability."""
+        return score.argmax(axis=1) + score.max(axis=1)
+
     def readable(self, values: np.ndarray) -> np.ndarray:
         return np.array(self.classes)[values.argmax(axis=1) if values.ndim > 1 else values.astype(int)]
 
@@ -345,6 +353,19 @@ class Regression(OutputType):
 
 
 OUTPUT_TYPES: dict[str, type[OutputType]] = {"binary": Binary, "multiclass": Multiclass, "regression": Regression}
+
+
+def score_column(scores: np.ndarray) -> pa.Array:
+    """A vector for each example becomes a list."""
+    if scores.ndim == 1:
+        return pa.array(scores)
+    return pa.FixedSizeListArray.from_arrays(pa.array(scores.reshape(-1)), scores.shape[1])
+
+
+def score_array(column: pa.ChunkedArray) -> np.ndarray:
+    if pa.types.is_fixed_size_list(column.type):
+        return column.combine_chunks().flatten().to_numpy().reshape(-1, column.type.list_size)
+    return column.to_numpy()
 
 
 def _log_loss(likelihood: np.ndarray) -> np.ndarray:

@@ -10,7 +10,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from txnflow.training.bundle.drift import Drift, measure_drift
 from txnflow.training.bundle.folder import StoredModel
 from txnflow.training.config import Config
 from txnflow.training.evaluation.cutoff_dataset import CutoffDataset
@@ -18,6 +17,7 @@ from txnflow.training.evaluation.dataset import Dataset, Scored
 from txnflow.training.evaluation.event_dataset import EventDataset
 from txnflow.training.evaluation.events import read_rows
 from txnflow.training.features.cutoffs import EXAMPLES, Question
+from txnflow.training.features.drift import Drift
 from txnflow.training.features.periods import microseconds, show_time
 from txnflow.training.scoring.request import ExactTime, ScoreRequest
 from txnflow.training.scoring.running import SCORE, run_model
@@ -66,7 +66,7 @@ def _score_events(dataset: EventDataset, test: Scored, champion: StoredModel, wa
     request = ScoreRequest(sources["data"], labels=sources.get("labels"), since=ExactTime(start))
     with run_model(champion, _champion_config(config, champion), request, watcher) as results:
         scores = results.reader("id", "time").read_all()
-        drift = measure_drift(champion.tokenizer, champion.profile, results.profile)
+        drift = champion.reference.field_drift(results.token_counts)
     warnings = [f"In the data of the comparison: {warning}" for warning in summary.warnings]
     if results.examples.count:
         warnings += [f"Scoring the champion: {text}" for text in results.warnings if text not in summary.warnings]

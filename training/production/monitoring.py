@@ -1,6 +1,5 @@
-"""Monitoring: a period's events and their ripe labels, beside what the model's test showed. It trains nothing."""
+"""Monitoring: a task's scores and mature labels in some period, beside what its test showed. It trains nothing."""
 
-import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -8,37 +7,44 @@ from pathlib import Path
 import numpy as np
 from pydantic import BaseModel
 
-from txnflow.training.bundle.card import Tested
-from txnflow.training.bundle.drift import Drift, measure_drift, stability_index
 from txnflow.training.bundle.folder import StoredModel
-from txnflow.training.errors import ConfigError
-from txnflow.training.features.periods import DAY, SECOND, microseconds, show_day
-from txnflow.training.features.prepared import Examples, Sequences
-from txnflow.training.report.wording import count, percent
+from txnflow.training.bundle.reference import TaskProfile
+from txnflow.training.bundle.tasks import StoredTask
+from txnflow.training.encoding.profiling import DAY_OF_TIME
+from txnflow.training.features.drift import Drift
+from txnflow.training.features.periods import DAY, SECOND, show_day
+from txnflow.training.production import health_checks
+from txnflow.training.production.health_checks import Outcomes
+from txnflow.training.production.monitored_examples import MONITORED_EXAMPLES, MonitoredCutoffs, MonitoredEvents
 from txnflow.training.scoring.request import ScoreRequest, TimeArgument, parse_time
-from txnflow.training.scoring.running import Results, run_model
+from txnflow.training.scoring.running import Results, run_examples
 from txnflow.training.scoring.writing import check_output
 from txnflow.training.store.home import Home
 from txnflow.training.store.job import Live, LiveWatcher
 from txnflow.training.tracking.locating import locate_model
 
-_ENOUGH_FOR_DRIFT = 500
-_LARGE_DRIFT = 0.25
-_FAR = 3.0
-"""So many times more or less than in the test, and so many standard errors."""
+ALERT_FIGURES = ("alert_rate", "precision", "recall")
 _MOST_DAYS = 3_660
 
 
-class Tally(BaseModel):
+class PeriodFigures(BaseModel):
+    """Of the whole period, or of one day. A figure is None if the task has none such, or if it is not known."""
+
     events: int
-    alerts: int
-    alert_rate: float | None
+    examples: int
+    """Those that were scored: the events, or a target's entities at their cutoffs."""
     ripe: int
-    """Events with a label that can be trusted. The rest counts only those."""
-    frauds: int
-    caught: int
-    precision: float | None
-    recall: float | None
+    """The examples with a mature label. Only they count in the figures that need labels."""
+    figure: float | None = None
+    """In the task's metric."""
+    alerts: int | None = None
+    alert_rate: float | None = None
+    positives: int | None = None
+    frauds: int | None = None
+    """The positives, if the task is fraud."""
+    caught: int | None = None
+    precision: float | None = None
+    recall: float | None = None
 
 
 class Monitoring(BaseModel):
@@ -49,9 +55,11 @@ class Monitoring(BaseModel):
     output: Path
     model: str
     model_key: str
-    policy: str
-    total: Tally
-    days: dict[str, Tally]
+    target: str | None
+    metric: str
+    policy: str | None
+    total: PeriodFigures
+    days: dict[str, PeriodFigures]
     test: dict[str, float | None]
     """The same figures of the model's test, with `events` a day."""
     score_drift: float | None
@@ -61,166 +69,135 @@ class Monitoring(BaseModel):
 def monitor(
     home: Home,
     model: str,
-    data: str,
+    request: ScoreRequest,
     output: Path,
     *,
-    history: str | None = None,
-    labels: str | None = None,
-    since: TimeArgument | None = None,
     as_of: TimeArgument | None = None,
     overrides: Sequence[str] = (),
     on_live: Callable[[Live], None] | None = None,
 ) -> Monitoring:
-    """`as_of` is when the labels were extracted, by default now."""
-    check_output(output, data, history, labels, suffixes=(".html", ".htm"))
+    """Check a period and write its page. `as_of` is when the labels were extracted, by default now."""
+    check_output(output, *request.tables.values(), suffixes=(".html", ".htm"))
     stored = StoredModel(locate_model(home, model))
-    if None not in stored.tasks:
-        raise ConfigError(f"{model} has no fraud labels, and monitor is for fraud. Give a model that has.")
-    config, tested = stored.card.config(overrides), stored.tested
-    request, unit = ScoreRequest(data, history, labels, since), config.data.time_unit
-    now = parse_time("as_of", as_of, config.data) or round(time.time() * SECOND)
-    with run_model(stored, config, request, LiveWatcher(None, on_live)) as results:
-        policy = results.policy
-        assert policy
-        period = _Period(results, now - microseconds(config.data.label_delay))
-        drift = measure_drift(stored.tokenizer, stored.profile, results.profile)
-        findings, notes = list(results.doubts), [each for each in results.warnings if each not in results.doubts]
-    if not (total := period.tally()).events:
-        findings, notes = ["The period has no events.", *notes], []
-    days = {show_day(day, unit): period.tally(period.day == day) for day in period.days}
-    score_drift, test = None, {}
-    if tested is None:
-        notes.append("The model is older than monitoring and does not know its test's figures. Train it again.")
-    elif total.events:
-        counts = np.bincount(np.searchsorted(tested.score_edges, period.score), minlength=len(tested.score_counts))
-        score_drift = stability_index(np.array(tested.score_counts), counts) if any(tested.score_counts) else None
-        test = {name: tested.figures[name].value for name in ("alert_rate", "precision", "recall")}
-        test["events"] = float(np.median(tested.daily_events or [0]))
-        findings += _volume(days, tested)
-        if config.evaluate.left_to_decide:
-            notes.append("The alert policy is not the model's own, so alerts are not compared with the test's.")
-        else:
-            findings += [*_alert_rate(period, total, tested), *_quality(period, total, tested)]
-    findings += _drifted(total, len(days), score_drift, drift, tested)
-    if total.events and not total.ripe:
-        notes.append(
-            "No label of the period is ripe yet, so precision and recall are not known. Monitor it again later."
-        )
-    found = Monitoring(
+    task = stored.task(request.target)
+    config = stored.card.config(overrides)
+    unit = config.data.time_unit
+    labels_time = round(time.time() * SECOND) if as_of is None else parse_time("as_of", as_of, config.data)
+    assert labels_time is not None
+    examples = MONITORED_EXAMPLES[task.anchor](stored, task, config, request)
+    with run_examples(stored, task, examples, LiveWatcher(None, on_live)) as results:
+        outcomes = _outcomes(results, examples, labels_time)
+        events_by_day = _events_by_day(results)
+        drifts = stored.reference.field_drift(results.token_counts)
+    daily_events = {show_day(day, unit): events for day, events in events_by_day.items()}
+    total = _figures(task, sum(daily_events.values()), outcomes)
+    test = stored.reference.tests.get(task.target)
+    score_drift = test.score_drift(task.output.sort_keys(outcomes.score)) if test else None
+    has_own_policy = not config.evaluate.left_to_decide
+
+    findings = list(results.input_warnings)
+    notes = list(examples.warnings)
+    if not total.events:
+        findings = ["The period has no events.", *notes]
+        notes = []
+    if test:
+        findings += health_checks.check_volume(daily_events, test)
+    if test and total.examples:
+        findings += _check_predictions(task, outcomes, test, has_own_policy)
+    findings += health_checks.check_drift(daily_events, total.examples, score_drift, drifts, test)
+    notes += _unchecked(task, outcomes, test, has_own_policy)
+
+    report = Monitoring(
         healthy=not findings,
         findings=findings,
         notes=notes,
         output=output.absolute(),
         model=model,
         model_key=stored.manifest.key,
-        policy=policy.describe(),
+        target=task.target,
+        metric=task.output.metric,
+        policy=results.policy.describe() if results.policy else None,
         total=total,
-        days=days,
-        test=test,
+        days={
+            show_day(day, unit): _figures(task, events_by_day.get(day, 0), outcomes.only(outcomes.day == day))
+            for day in sorted({*events_by_day, *np.unique(outcomes.day).tolist()})
+        },
+        test=_test_figures(test, task.output.metric) if test and total.events else {},
         score_drift=score_drift,
-        drift=drift,
+        drift=drifts,
     )
     from txnflow.training.production.monitoring_page import write_page  # imports matplotlib
 
-    write_page(found, output)
-    return found
+    write_page(report, output)
+    return report
 
 
-class _Period:
-    def __init__(self, results: Results, ripe_until: int) -> None:
-        assert results.alerts is not None
-        rows, self.score, self.alert = results.numbers, np.array(results.values), results.alerts
-        self.entity = self.label = self.day = days = rows
-        if len(rows):
-            sequences, label = Sequences.open(results.folder), Examples.open(results.folder).label[rows]
-            self.entity, self.day = sequences.entity[rows], sequences.time[rows] // DAY
-            self.label = np.where(sequences.time[rows] <= ripe_until, label, -1)
-            is_long = np.ptp(self.day) > _MOST_DAYS
-            days = np.unique(self.day) if is_long else np.arange(self.day.min(), self.day.max() + 1)
-        self.days: list[int] = days.tolist()
-
-    def tally(self, which: np.ndarray | slice = slice(None)) -> Tally:
-        alert, label = self.alert[which], self.label[which]
-        judged, frauds, caught = (int(each.sum()) for each in (alert & (label >= 0), label == 1, alert & (label == 1)))
-        return Tally(
-            events=len(alert),
-            alerts=int(alert.sum()),
-            alert_rate=alert.mean() if len(alert) else None,
-            ripe=int((label >= 0).sum()),
-            frauds=frauds,
-            caught=caught,
-            precision=caught / judged if judged else None,
-            recall=caught / frauds if frauds else None,
-        )
-
-    def independent(self, which: np.ndarray) -> float:
-        """How many independent cases some events are worth. One entity's come together."""
-        sizes = np.bincount(self.entity[which])
-        return sizes.sum() ** 2 / max((sizes**2).sum(), 1)
+def _check_predictions(task: StoredTask, outcomes: Outcomes, test: TaskProfile, has_own_policy: bool) -> Iterator[str]:
+    labelled = outcomes.labelled()
+    if task.output.has_alerts and has_own_policy:
+        yield from health_checks.check_alert_rate(outcomes, test, task.target or "fraud")
+        yield from health_checks.check_alert_quality(labelled, test)
+    if test.metric and health_checks.can_check_metric(labelled, task.output):
+        yield from health_checks.check_metric(labelled, test, task.output)
 
 
-def _volume(days: dict[str, Tally], tested: Tested) -> Iterator[str]:
-    """The first and the last day may be parts of days, there as here."""
-    usual = np.array(tested.daily_events[1:-1] or tested.daily_events or [0])
-    least, most = usual.min() / _FAR - _FAR * math.sqrt(usual.min() / _FAR), _FAR * (usual.max() + 10)
-    few = [day for day in list(days)[1:-1] if days[day].events < least]
-    many = [day for day, own in days.items() if own.events > most]
-    for odd, words, cause in (
-        (few, "few", "Part of the export may be missing."),
-        (many, "many", "Check for an attack, or a repeated export."),
-    ):
-        if odd:
-            others = f" and {count(len(odd) - 1, 'other day')}" * (len(odd) > 1)
-            yield (
-                f"There are too {words} events on {odd[0]}{others}: {days[odd[0]].events:,}, against "
-                f"{usual.min():,} to {usual.max():,} a day in the test. {cause}"
-            )
-
-
-def _alert_rate(period: _Period, total: Tally, tested: Tested) -> Iterator[str]:
-    then = tested.figures["alert_rate"]
-    if then.value is None:
+def _unchecked(task: StoredTask, outcomes: Outcomes, test: TaskProfile | None, has_own_policy: bool) -> Iterator[str]:
+    if test is None:
+        yield "The model is older than monitoring and does not know its test's figures. Train it again."
+    if not len(outcomes.label):
         return
-    low, high = (bound * total.events for bound in then.interval or (then.value, then.value))
-    together = total.alerts / period.independent(period.alert) if total.alerts else _FAR
-    noise = _FAR * math.sqrt(max(total.alerts, high) * together)
-    is_high = total.alerts > max(_FAR * then.value * total.events, high + noise)
-    if is_high or total.alerts < min(then.value * total.events / _FAR, low - _FAR * math.sqrt(low * together)):
-        cause = (
-            "Fraud or the inputs have changed: look at the alerts' reasons."
-            if is_high
-            else "Check the inputs and their labels."
-        )
-        yield f"The alert rate is {percent(total.alert_rate)}, against {percent(then.value)} in the test. {cause}"
+    if test and task.output.has_alerts and not has_own_policy:
+        yield "The alert policy is not the model's own, so alerts are not compared with the test's."
+    labelled = outcomes.labelled()
+    if not len(labelled.label):
+        yield "No label of the period is mature yet, so its quality is not known. Monitor it again later."
+    elif test and test.metric and not health_checks.can_check_metric(labelled, task.output):
+        yield f"The mature labels are too few, or too much alike, to compare {test.metric} with the test's."
 
 
-def _quality(period: _Period, total: Tally, tested: Tested) -> Iterator[str]:
-    among = {"precision": period.alert & (period.label >= 0), "recall": period.label == 1}
-    for name, which in among.items():
-        now, then = getattr(total, name), tested.figures[name]
-        if now is None or not then.value:
-            continue
-        cases, square = period.independent(which), _FAR**2
-        at_most = (now * cases + square / 2 + _FAR * math.sqrt(cases * now * (1 - now) + square / 4)) / (cases + square)
-        if now < 0.75 * then.value and at_most < (then.low or then.value):
-            yield (
-                f"{name.capitalize()} has fallen to {percent(now)}, from {percent(then.value)} in the test. If the "
-                "labels are whole, train again."
-            )
+def _outcomes(results: Results, examples: MonitoredEvents | MonitoredCutoffs, as_of: int) -> Outcomes:
+    score = np.array(results.values)
+    if not len(score):
+        return Outcomes(np.zeros(0, int), np.zeros(0, int), score, np.zeros(0, bool), np.zeros(0))
+    keys = results.keys("time", "dense_rank() OVER (ORDER BY entity) - 1 AS entity_number")
+    return Outcomes(
+        day=keys["time"].to_numpy() // DAY,
+        entity=keys["entity_number"].to_numpy(),
+        score=score,
+        alert=np.zeros(len(score), bool) if results.alerts is None else results.alerts,
+        label=examples.mature_labels(results, as_of),
+    )
 
 
-def _drifted(
-    total: Tally, days: int, scores: float | None, fields: list[Drift], tested: Tested | None
-) -> Iterator[str]:
-    """A field counts if it has moved much further than it had by the test. A day or two have a mixture of their own."""
-    if total.events < _ENOUGH_FOR_DRIFT:
-        return
-    bound = _LARGE_DRIFT * (1 if days > 2 else 4)
-    if scores is not None and scores >= 2 * bound:  # most scores are near 0, where a shift changes no alert
-        yield f"The scores are spread otherwise than in the test (a stability index of {scores:.2f})."
-    for each in fields:
-        if each.psi >= bound + 2 * (tested.drift.get(each.field, 0) if tested else bound):
-            yield (
-                f'"{each.field}" has drifted (a stability index of {each.psi:.2f}): {each.values} is '
-                f"{percent(each.share_now)} of the events, against {percent(each.share_then)} in training."
-            )
+def _events_by_day(results: Results) -> dict[int, int]:
+    """With the empty days in between, unless a wrong date would make those too many."""
+    query = f"SELECT {DAY_OF_TIME} AS day, count(*) FROM chosen GROUP BY day ORDER BY day"
+    counts = dict(results.con.sql(query).fetchall())
+    if not counts or max(counts) - min(counts) > _MOST_DAYS:
+        return counts
+    return {day: counts.get(day, 0) for day in range(min(counts), max(counts) + 1)}
+
+
+def _figures(task: StoredTask, events: int, outcomes: Outcomes) -> PeriodFigures:
+    labelled = outcomes.labelled()
+    figures = PeriodFigures(events=events, examples=len(outcomes.label), ripe=len(labelled.label))
+    if figures.ripe:
+        figures.figure = task.output.figures(labelled.label, labelled.score)[task.output.metric]
+    if task.output.has_alerts:
+        figures.alerts = int(outcomes.alert.sum())
+        figures.alert_rate = _share(figures.alerts, figures.examples)
+        figures.positives = int(labelled.label.sum())
+        figures.frauds = None if task.target else figures.positives
+        figures.caught = int(labelled.label[labelled.alert].sum())
+        figures.precision = _share(figures.caught, int(labelled.alert.sum()))
+        figures.recall = _share(figures.caught, figures.positives)
+    return figures
+
+
+def _share(part: int, whole: int) -> float | None:
+    return part / whole if whole else None
+
+
+def _test_figures(test: TaskProfile, metric: str) -> dict[str, float | None]:
+    figures = {name: test.figures[name].value for name in ALERT_FIGURES if name in test.figures}
+    return figures | {"figure": test.figures[metric].value, "events": float(np.median(test.daily_events or [0]))}

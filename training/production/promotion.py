@@ -4,10 +4,10 @@ from collections.abc import Callable
 from datetime import UTC, datetime
 from typing import Annotated
 
-from txnflow.training.bundle.drift import Drift
 from txnflow.training.bundle.folder import StoredModel
 from txnflow.training.config.added import Added
 from txnflow.training.errors import ConfigError, DataError, MismatchError
+from txnflow.training.features.drift import Drift
 from txnflow.training.production.comparison import Comparison, EventComparison, compare
 from txnflow.training.report.page import render
 from txnflow.training.report.wording import add_section, number, percent, signed

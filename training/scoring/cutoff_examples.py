@@ -18,7 +18,6 @@ from txnflow.training.features.cutoffs import Question
 from txnflow.training.features.periods import DAY, microseconds, show_time
 from txnflow.training.features.prepared import Sequences
 from txnflow.training.features.tokenizer import LONGEST_GAP
-from txnflow.training.features.usual import Sample
 from txnflow.training.scoring.examples import Chunk, Columns, ExampleBuilder
 from txnflow.training.scoring.gathering import InputReader
 from txnflow.training.scoring.input_columns import read_input_columns, stacked
@@ -64,15 +63,18 @@ class CutoffExamples(ExampleBuilder):
         self.cutoff = cutoff
         self.warnings += self.gathered.warnings
         self._choose_examples(con, cutoff)
-        con.execute(
-            """CREATE TABLE scored AS SELECT row_number() OVER (ORDER BY position, entity) - 1 AS place,
-                position, entity, cutoff AS time, number FROM examples"""
-        )
-        (self.count,) = one(con, "SELECT count(*) FROM scored")
+        self._list_scored(con)
         if not self.count:
             entities = self._entities
             cause = f"{entities.name} has no rows" if entities else f"none is active before {self._shown(cutoff)}"
             self.warnings.append(f"No entity was asked about: {cause}.")
+
+    def _list_scored(self, con: Connection) -> None:
+        con.execute(
+            """CREATE TABLE scored AS SELECT row_number() OVER (ORDER BY position, entity, cutoff) - 1 AS place,
+                position, entity, cutoff AS time, number FROM examples"""
+        )
+        (self.count,) = one(con, "SELECT count(*) FROM scored")
 
     def _load_entities(self, con: Connection) -> tuple[int | None, int | None]:
         """Create `listed` if entities were given. Gives the earliest and the latest cutoff, where they are known."""
@@ -131,10 +133,6 @@ class CutoffExamples(ExampleBuilder):
     def current_rows(self, folder: Path) -> Iterator[np.ndarray]:
         times = Sequences.open(folder).time[:-1]  # the last row is padding
         yield np.flatnonzero(times >= self.gathered.first)
-
-    def sample(self, folder: Path, rows: np.ndarray) -> Sample:
-        sequences = Sequences.open(folder)
-        return Sample.of(self._model.tokenizer, sequences, np.zeros((len(sequences), 0)), [], rows)
 
     def staleness_warnings(self) -> list[str]:
         assert self.cutoff is not None

@@ -17,8 +17,7 @@ from txnflow.training.encoding.segments import Selection, sort_into_segments
 from txnflow.training.encoding.tasks import Encoding
 from txnflow.training.errors import ConfigError, argument
 from txnflow.training.features.passes import context_names, feature_groups, history_needed
-from txnflow.training.features.prepared import EVENTS, Examples, Sequences
-from txnflow.training.features.usual import Sample
+from txnflow.training.features.prepared import EVENTS, Examples
 from txnflow.training.scoring.examples import Chunk, Columns, ExampleBuilder
 from txnflow.training.scoring.gathering import InputReader, select_past
 from txnflow.training.scoring.input_columns import read_input_columns
@@ -80,9 +79,9 @@ class EventExamples(ExampleBuilder):
     def current_rows(self, folder: Path) -> Iterator[np.ndarray]:
         return (rows for rows, _ in _chosen_rows(folder))
 
-    def sample(self, folder: Path, rows: np.ndarray) -> Sample:
+    def event_features(self, folder: Path, rows: np.ndarray) -> dict[str, np.ndarray]:
         names = context_names(self._context) if self._has_context else []
-        return Sample.of(self._model.tokenizer, Sequences.open(folder), Examples.open(folder).context, names, rows)
+        return dict(zip(names, Examples.open(folder).context[rows].T, strict=False))
 
     def queue_columns(self, con: Connection, places: np.ndarray, extra: list[str]) -> Columns:
         data = self.config.data

@@ -19,7 +19,6 @@ import pyarrow as pa
 
 from txnflow.training.cluster.executors import Executor
 from txnflow.training.config import Config
-from txnflow.training.features.usual import Sample
 from txnflow.training.scoring.gathering import Gathered, InputReader
 from txnflow.training.sources.database import Connection
 
@@ -60,9 +59,9 @@ class ExampleBuilder(ABC):
     def current_rows(self, folder: Path) -> Iterator[np.ndarray]:
         """The rows of the encoded events to compare with training: those that are scored, or those of the last day."""
 
-    @abstractmethod
-    def sample(self, folder: Path, rows: np.ndarray) -> Sample:
-        """Some of `current_rows`, for input validation."""
+    def event_features(self, folder: Path, rows: np.ndarray) -> dict[str, np.ndarray]:
+        """The point-in-time features of some of `current_rows`, if events have them, for input validation."""
+        return {}
 
     @abstractmethod
     def queue_columns(self, con: Connection, places: np.ndarray, extra: list[str]) -> Columns:

@@ -58,8 +58,11 @@ class InputReader:
             )
         self.sources = request.sources(data)
 
-    def gather_events(self, con: Connection, reach: int) -> Gathered:
-        """Choose the rows that get a result, and merge them with the events up to `reach` before them."""
+    def gather_events(self, con: Connection, reach: int, earliest: int | None = None) -> Gathered:
+        """Choose the rows that get a result, and merge them with the events up to `reach` before them.
+
+        If an `earliest` cutoff lies before them, `reach` counts from that.
+        """
         source = self._load_given(con)
         latest = "QUALIFY row_number() OVER (PARTITION BY entity ORDER BY time DESC, length(id) DESC, id DESC) = 1"
         con.execute(
@@ -74,7 +77,7 @@ class InputReader:
             return Gathered(source, warnings=[*source.warnings, self._why_none_is_chosen(source)])
 
         warnings = source.warnings + self._load_history(con, source)
-        _merge(con, self._data, first - reach, last)
+        _merge(con, self._data, (first if earliest is None else min(first, earliest)) - reach, last)
         if "labels" not in self.sources:
             return Gathered(source, rows, first, last, warnings)
         labels = self.sources["labels"]

@@ -5,10 +5,11 @@ from collections.abc import Iterator
 import numpy as np
 import pyarrow as pa
 
+from txnflow.training.prediction.outputs import score_column
 from txnflow.training.scoring.explaining import explainer_for
 from txnflow.training.scoring.reasons import REASONS, Reasons
 from txnflow.training.scoring.request import ScoreRequest
-from txnflow.training.scoring.running import SCORE, Results, as_arrow
+from txnflow.training.scoring.running import SCORE, Results
 
 _EXPLAINED_AT_ONCE = 1 << 12
 
@@ -56,7 +57,7 @@ def _queue(results: Results, request: ScoreRequest, version: str) -> pa.Table:
         places = places[np.sort(first_of_each)]
     places = places[: request.top]
 
-    computed = {SCORE: as_arrow(results.values[places])}
+    computed = {SCORE: score_column(results.values[places])}
     if alerts is not None:
         computed["alert"] = alerts[places]
         if request.by_entity:

@@ -12,7 +12,6 @@ import numpy as np
 import pyarrow as pa
 
 from txnflow.training.bundle.computing import network_tasks
-from txnflow.training.bundle.drift import Profile
 from txnflow.training.bundle.folder import StoredModel
 from txnflow.training.bundle.tasks import StoredTask
 from txnflow.training.cluster.executors import Executor, executor
@@ -21,14 +20,16 @@ from txnflow.training.config.root import RuntimeConfig
 from txnflow.training.errors import ConfigError, argument
 from txnflow.training.evaluation.policy import Policy
 from txnflow.training.features.columns import create_columns
+from txnflow.training.features.drift import TokenCounts, count_tokens
+from txnflow.training.features.input_profile import MAX_SAMPLE
 from txnflow.training.features.prepared import Sequences
-from txnflow.training.features.usual import MOST_ROWS
 from txnflow.training.prediction.anchors import CutoffInputs, EventInputs
+from txnflow.training.prediction.outputs import score_column
 from txnflow.training.scoring.cutoff_examples import CutoffExamples
-from txnflow.training.scoring.doubts import Doubts
 from txnflow.training.scoring.event_examples import EventExamples
 from txnflow.training.scoring.examples import Chunk, ExampleBuilder
 from txnflow.training.scoring.request import ScoreRequest
+from txnflow.training.scoring.validation import InputValidation
 from txnflow.training.sources.database import Connection, connect
 from txnflow.training.store.job import Watcher
 
@@ -61,12 +62,12 @@ class Results:
     """It has the encoded examples, if there are any, for the task's `anchor.open`."""
     values: np.ndarray
     """The scores or the embeddings, in the order of the output."""
-    doubts: list[str]
+    input_warnings: list[str]
     """The warnings that say that the input is unlike training's."""
 
     @property
     def warnings(self) -> list[str]:
-        return [*self.examples.warnings, *self.doubts]
+        return [*self.examples.warnings, *self.input_warnings]
 
     @property
     def policy(self) -> Policy | None:
@@ -90,11 +91,10 @@ class Results:
         return numbers
 
     @cached_property
-    def profile(self) -> Profile:
+    def token_counts(self) -> TokenCounts:
         """The distribution of the fields in the current events."""
-        if not len(self.values):
-            return Profile(counts={})
-        return Profile.of(self.model.tokenizer, Sequences.open(self.folder), self.examples.current_rows(self.folder))
+        batches = self.examples.current_rows(self.folder) if len(self.values) else ()
+        return count_tokens(self.model.tokenizer, (Sequences.open(self.folder).tokens[rows] for rows in batches))
 
     def keys(self, *columns: str) -> pa.Table:
         """Some columns of `scored`, such as `entity` and `time`, in the order of the output."""
@@ -103,12 +103,12 @@ class Results:
     def reader(self, *columns: str) -> pa.RecordBatchReader:
         """The same in batches, with the values as the last column."""
         keys = self.con.sql(_in_order(columns)).to_arrow_reader(_ROWS_AT_ONCE)
-        schema = keys.schema.append(pa.field(SCORE if self.task else EMBEDDING, as_arrow(self.values[:0]).type))
+        schema = keys.schema.append(pa.field(SCORE if self.task else EMBEDDING, score_column(self.values[:0]).type))
 
         def batches() -> Iterator[pa.RecordBatch]:
             start = 0
             for batch in keys:
-                values = as_arrow(np.array(self.values[start : start + len(batch)]))
+                values = score_column(np.array(self.values[start : start + len(batch)]))
                 yield pa.record_batch([*batch.columns, values], schema=schema)
                 start += len(batch)
 
@@ -121,14 +121,14 @@ def run_model(
     """Score the task that the request names. The results lie in temporary files until the block ends."""
     task = model.task(request.target)
     _check_queue(task, request)
-    return _run(model, task, _EXAMPLE_BUILDERS[task.anchor](model, task, config, request), watcher)
+    return run_examples(model, task, _EXAMPLE_BUILDERS[task.anchor](model, task, config, request), watcher)
 
 
 def run_backbone(
     model: StoredModel, config: Config, request: ScoreRequest, watcher: Watcher
 ) -> AbstractContextManager[Results]:
     """As `run_model`, with each event's embedding in the place of a score."""
-    return _run(model, None, EventExamples(model, None, config, request), watcher)
+    return run_examples(model, None, EventExamples(model, None, config, request), watcher)
 
 
 def _check_queue(task: StoredTask, request: ScoreRequest) -> None:
@@ -143,7 +143,9 @@ def _check_queue(task: StoredTask, request: ScoreRequest) -> None:
 
 
 @contextmanager
-def _run(model: StoredModel, task: StoredTask | None, examples: ExampleBuilder, watcher: Watcher) -> Iterator[Results]:
+def run_examples(
+    model: StoredModel, task: StoredTask | None, examples: ExampleBuilder, watcher: Watcher
+) -> Iterator[Results]:
     config = examples.config
     runtime = config.runtime
     watcher.progress(0, 1, "reading")
@@ -157,9 +159,17 @@ def _run(model: StoredModel, task: StoredTask | None, examples: ExampleBuilder, 
         if not examples.count:
             yield Results(model, task, examples, con, folder, np.zeros(0, _value_type(task, config)), [])
             return
-        doubts = Doubts(model.usual, config, model.tokenizer, examples.gathered, examples.reach)
+        validation = InputValidation(
+            con,
+            config,
+            model.tokenizer,
+            model.reference.inputs,
+            examples.gathered,
+            examples.reach,
+            model.card.periods.start,
+        )
         if examples.gathered.rows:
-            doubts.check_history(con, model.card.periods.start)
+            validation.check_history()
 
         def on_progress(share: float) -> None:
             watcher.progress(_READ + (_ENCODED - _READ) * share, 1, "encoding")
@@ -169,11 +179,13 @@ def _run(model: StoredModel, task: StoredTask | None, examples: ExampleBuilder, 
         values = _compute(model, task, examples, examples.chunks(con, folder), folder, tasks, watcher)
 
         watcher.progress(1, 1, "writing", examples.count)
-        stride = sum(map(len, examples.current_rows(folder))) // MOST_ROWS + 1
+        stride = sum(map(len, examples.current_rows(folder))) // MAX_SAMPLE + 1
         sampled = np.concatenate([rows[::stride] for rows in examples.current_rows(folder)])
         if len(sampled):
-            doubts.check_events(examples.sample(folder, sampled))
-        yield Results(model, task, examples, con, folder, values, doubts.warnings + examples.staleness_warnings())
+            events = Sequences.open(folder)
+            features = examples.event_features(folder, sampled)
+            validation.check_events(events.tokens[sampled], events.entity[sampled], events.time[sampled], features)
+        yield Results(model, task, examples, con, folder, values, validation.warnings + examples.staleness_warnings())
 
 
 def _value_type(task: StoredTask | None, config: Config) -> np.dtype:
@@ -228,9 +240,3 @@ def _embed_chunk(
 
 def _in_order(columns: tuple[str, ...]) -> str:
     return f"SELECT {', '.join(columns)} FROM scored ORDER BY place"
-
-
-def as_arrow(values: np.ndarray) -> pa.Array:
-    if values.ndim == 1:
-        return pa.array(values)
-    return pa.FixedSizeListArray.from_arrays(pa.array(values.reshape(-1)), values.shape[1])

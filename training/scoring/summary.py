@@ -108,7 +108,7 @@ def measure_novelty(results: Results) -> dict[str, Any]:
         return (present - seen) / gathered.rows, (gathered.rows - present) / gathered.rows
 
     tokenizer = results.model.tokenizer
-    counts = results.profile.counts
+    counts = results.token_counts
     counterparties = results.examples.config.data.counterparties
     parties = {name: new_and_missing(f"p{index}") for index, name in enumerate(counterparties)}
     return {

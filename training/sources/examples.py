@@ -52,26 +52,29 @@ def load_examples(
     bad_rows: BadRows,
     trained: Mapping[str, str] | None = None,
     also: Sequence[Column] = (),
+    with_labels: bool = False,
 ) -> Listed:
     """Create `listed`, without the bad rows:
 
         position BIGINT, entity VARCHAR, cutoff BIGINT, fn0.. DOUBLE, fc0.. VARCHAR
         known_at BIGINT, part TINYINT, answer VARCHAR, label DOUBLE      the label is NULL for a class
 
-    With `trained`, a model's formats, the file only says who is asked about: it has no labels, and may lack cutoffs.
+    With `trained`, a model's formats, the file only says who is asked about: it may lack cutoffs, and its labels are
+    read only `with_labels`.
     `also` are further columns to read. A number among them predicts the label, so beside classes it is read as text.
     """
+    has_labels = trained is None or with_labels
     file, setting = target.labels, f"targets.{name}.labels"
     entity, columns = (file and file.entity) or data.entity, [*own_columns(name, target), *also]
     cutoff = file.cutoff if file else "cutoff"
     wanted = dict.fromkeys(entity, f"{setting}.entity" if file else "data.entity")
     wanted |= {column.name: column.setting for column in columns} | ({cutoff: f"{setting}.cutoff"} if cutoff else {})
-    if file and trained is None:
+    if file and has_labels:
         wanted |= {
             getattr(file, key): f"{setting}.{key}" for key in ("label", "known_at", "part") if getattr(file, key)
         }
-    with source.open(con, wanted, [cutoff] if cutoff and trained is not None else []) as opened:
-        kind, warnings = _kind(opened, name, target) if trained is None else (None, [])
+    with source.open(con, wanted, [cutoff] if cutoff and not has_labels else []) as opened:
+        kind, warnings = _kind(opened, name, target) if has_labels else (None, [])
         if kind == "multiclass":
             columns = [column._replace(is_number=False) if column in also else column for column in columns]
         if file and kind == "regression":

@@ -4,19 +4,19 @@ from txnflow.training.cluster.executors import executor
 from txnflow.training.encoding.fitting import fit_attributes, fit_tokenizer, plan_context
 from txnflow.training.encoding.labelling import count_periods, keeps_labels, label_columns, shortfalls
 from txnflow.training.encoding.partitions import encode_events
+from txnflow.training.encoding.profiling import profile_inputs
 from txnflow.training.encoding.ripeness import label_doubts, stray_events
 from txnflow.training.encoding.segments import Selection, as_shards, sort_into_segments
-from txnflow.training.encoding.tally import remember
 from txnflow.training.encoding.tasks import Encoding
 from txnflow.training.encoding.withholding import withhold
 from txnflow.training.errors import DataError
 from txnflow.training.features import prepared
 from txnflow.training.features.attributes import ATTRIBUTES
+from txnflow.training.features.input_profile import INPUT_PROFILE
 from txnflow.training.features.passes import context_features, context_names, feature_groups
 from txnflow.training.features.periods import labels_as_of, plan_periods
 from txnflow.training.features.spec import formula_versions
 from txnflow.training.features.standing import CONTEXT
-from txnflow.training.features.usual import USUAL
 from txnflow.training.sources.database import connect
 from txnflow.training.sources.distributed import DistributedQuery, distributed_queries
 from txnflow.training.sources.ingested import SHARDS, EarlyTests, copy_side_tables_and_bad_rows, open_events
@@ -80,9 +80,9 @@ def _prepare(job: Job, runner: DistributedQuery) -> Outcome:
     segments = sort_into_segments(events, data, tokenizer, selection)
     encoding = Encoding(config, tokenizer, context, selection, plan)
     checksums = encode_events(encoding, events, segments, folder, on_progress, resumes=True)
-    usual = remember(events, as_shards(events, segments), config, tokenizer, context, periods, as_of, folder)
+    profile = profile_inputs(events, as_shards(events, segments), config, tokenizer, context, periods, as_of, folder)
 
-    usual.write(folder / USUAL)
+    profile.write(folder / INPUT_PROFILE)
     tokenizer.write(folder / prepared.TOKENIZER)
     periods.write(folder / prepared.PERIODS_FILE)
     prepared.PreparedSummary(

@@ -58,7 +58,7 @@ def run(job: Job) -> Outcome:
         answers=cards,
         warnings=list(dict.fromkeys(warnings)),
         sections=[_section(config, task) for task in tasks],
-        card=model_card(config, inputs["prepare"], folders.get(None), []),
+        card=model_card(config, inputs["prepare"], folders, []),
         training=training_charts,
         fields=field_losses,
         pinned=config.pretrain.pinned is not None,

@@ -231,7 +231,9 @@ def test_monitoring_is_quiet_on_ordinary_weeks_and_names_what_went_wrong(plain, 
     table[table["time"] < SINCE].to_parquet(tmp_path / "history.parquet")
     options = ["--model", plain.folder, "--history", tmp_path / "history.parquet", "-o", tmp_path / "page.html"]
     code, said = ask(capfd, "monitor", tmp_path / "now.parquet", *options, "--as-of", "2025-04-25")
-    assert (code, said["healthy"]) == (0, not finding) and finding in " ".join(said["findings"]), said["findings"]
+    assert (code, said["healthy"]) == (3 if finding else 0, not finding) and finding in " ".join(said["findings"]), (
+        said["findings"]
+    )
     assert ("Nothing looks wrong" in (tmp_path / "page.html").read_text()) == (not finding)
     if not finding:
         assert said["total"]["frauds"] == table[later & (table["time"] <= "2025-04-18")]["is_fraud"].sum()

@@ -29,16 +29,6 @@ AT = "2024-05-06"
 ARMS = ("finetuned", "gbdt", "fused")
 
 
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return tmp_path_factory.mktemp("shop")
-
-
-@pytest.fixture(scope="module")
-def run(folder):
-    return trained(Home(folder / "home"), shop_config(folder), "report")
-
-
 def predictions(run, name, at=None):
     found = pd.read_parquet(run.folder / "targets" / name / "predictions.parquet")
     return found[found["cutoff"] == pd.Timestamp(at, tz="UTC")] if at else found

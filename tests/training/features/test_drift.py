@@ -3,14 +3,14 @@ import math
 import numpy as np
 import pytest
 
-from txnflow.training.bundle.drift import Profile, measure_drift
+from txnflow.training.features.drift import field_drift
 from txnflow.training.features.tokenizer import CategoryField, GapField, NumberField, Tokenizer
 
 
 def drift(field, then, now):
     tokenizer = Tokenizer(numbers=[], categories=[], calendar=[], amount_unit=None)
     (tokenizer.categories if field.kind == "category" else tokenizer.numbers).append(field)
-    [found] = measure_drift(tokenizer, Profile(counts={"x": then}), Profile(counts={"x": now}))
+    [found] = field_drift(tokenizer, {"x": then}, {"x": now})
     return found
 
 

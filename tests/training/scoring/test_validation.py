@@ -8,7 +8,7 @@ import pytest
 import txnflow
 from support.models import QUICK, trained
 from support.tables import small_config
-from txnflow.training.features.usual import USUAL
+from txnflow.training.features.input_profile import INPUT_PROFILE
 from txnflow.training.onboarding.simulator import simulate
 from txnflow.training.store.home import Home
 from txnflow.training.store.manifest import files_under, read_manifest, seal
@@ -37,7 +37,7 @@ def model(folder):
     return txnflow.load_model(folder)
 
 
-def said(model, data, history, labels=None):
+def warnings_of(model, data, history, labels=None):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", txnflow.ScoringWarning)
         model.score(data, history=history, labels=labels)
@@ -90,7 +90,7 @@ FAULTS = {
 @pytest.mark.parametrize("cause", FAULTS)
 def test_broken_context_gets_one_warning_that_names_its_cause(model, table, cause):
     later = table["time"] >= CUT
-    [warning] = said(model, *FAULTS[cause](table[later], table[~later]))
+    [warning] = warnings_of(model, *FAULTS[cause](table[later], table[~later]))
     assert cause in warning
 
 
@@ -98,23 +98,23 @@ def test_broken_context_gets_one_warning_that_names_its_cause(model, table, caus
 def test_ordinary_days_and_small_files_get_no_warning(model, table, rows):
     for day in (CUT - timedelta(20), CUT, CUT + timedelta(5)):
         today = table[table["time"].between(day, day + timedelta(1))].drop(columns=LABEL)
-        assert said(model, today[:rows], table[table["time"] < day]) == []
+        assert warnings_of(model, today[:rows], table[table["time"] < day]) == []
 
 
 def test_one_customers_events_with_everyones_history_get_no_warning(model, table):
     own = table[(table["customer"] == table["customer"].mode()[0]) & within(table, 20)]
     assert len(own) > 10
-    assert said(model, own, table) == []
+    assert warnings_of(model, own, table) == []
 
 
-def test_a_model_without_its_memory_still_knows_its_fields_and_volume(folder, table, tmp_path):
+def test_a_model_without_its_input_profile_still_knows_its_fields_and_volume(folder, table, tmp_path):
     shutil.copytree(folder, earlier := tmp_path / "model")
-    (earlier / USUAL).unlink()
+    (earlier / INPUT_PROFILE).unlink()
     seal(earlier, read_manifest(earlier), files_under(earlier))
     model, later = txnflow.load_model(earlier), table["time"] >= CUT
-    assert said(model, table[later], table[~later]) == []
+    assert warnings_of(model, table[later], table[~later]) == []
     for cause in ("such as cents", "no event between 2025-03-24 and 2025-05-22", "No earlier event has a label"):
-        assert cause in " ".join(said(model, *FAULTS[cause](table[later], table[~later])))
+        assert cause in " ".join(warnings_of(model, *FAULTS[cause](table[later], table[~later])))
 
 
 def test_one_event_may_be_a_dict_a_series_or_in_a_list(model, table):
