@@ -6,7 +6,6 @@ from typing import Annotated, Any, Literal, Self, get_args
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from txnflow.training.config.added import Added
-from txnflow.training.config.data import Column
 from txnflow.training.config.values import Duration, Names, Patterns, Section
 
 _C, _A = "conv", "attention"
@@ -249,11 +248,6 @@ class EvaluateConfig(Section):
     """Leave out of the metrics entities with a known fraud since this long before `test_start`."""
     resamples: int = Field(500, ge=20, le=100_000)
     """Bootstrap resamples of the entities, for the 95% intervals."""
-
-    @property
-    def columns(self) -> list[Column]:
-        own = [Column(f"s{index}", name, "evaluate.slices") for index, name in enumerate(self.slices)]
-        return [Column("incumbent", self.incumbent, "evaluate.incumbent", True), *own] if self.incumbent else own
 
     @property
     def left_to_decide(self) -> dict[str, Any]:

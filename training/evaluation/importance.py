@@ -44,11 +44,13 @@ def leaking_fields(
         fraud_rate = (frauds + train_label.mean()) / (np.bincount(tokens, minlength=field.size) + 1)
         precision = _average_precision(label, fraud_rate[inputs.sequences.tokens[validation, column]])
         # Where most events are fraud, any guess has a high average precision.
-        if precision - label.mean() >= _LEAKING_PRECISION * (1 - label.mean()):
-            yield (
-                f'{LEAKAGE} the field "{field.name}" alone has an average precision of '
-                f"{precision:.3f} on validation. If it is filled in after the event, leave it out."
-            )
+        if precision - label.mean() < _LEAKING_PRECISION * (1 - label.mean()):
+            continue
+        finding = f'"{field.name}" alone has an average precision of {precision:.3f} on validation'
+        if column == 0 and tokenizer.amount_unit is not None:  # an amount is known when its event happens
+            yield f"The amount {finding}, so a rule on it may do as well as a model. Check that it is set at the event."
+        else:
+            yield f"{LEAKAGE} the field {finding}. If it is filled in after the event, leave it out."
 
 
 def permutation_importance(

@@ -51,18 +51,6 @@ class Question(Document):
     """The checksums of the label file, if it has one."""
     warnings: list[str]
 
-    @property
-    def outputs(self) -> int:
-        return len(self.classes) if self.classes else 1
-
-
-def answer_columns(label: np.ndarray, classes: list[str] | None) -> np.ndarray:
-    """[examples, columns] for a feature to be correlated with: a flag for each class, or else the label's rank."""
-    if classes:
-        return np.eye(len(classes))[label.astype(int)]
-    ordered = np.sort(label)
-    return (np.searchsorted(ordered, label) + np.searchsorted(ordered, label, side="right"))[:, None] / 2
-
 
 @dataclass(frozen=True)
 class Cutoffs:

@@ -59,6 +59,12 @@ class Network(nn.Module):
     def device(self) -> torch.device:
         return self.embedding.table.device
 
+    @property
+    def trainable_head(self) -> EnsembleHead:
+        """The head of a network that is being fine-tuned."""
+        assert isinstance(self.head, EnsembleHead)
+        return self.head
+
     def states(self, batch: Batch) -> Tensor:
         """[B, L, D]: what the backbone makes of each event and its past."""
         events = self.embedding(batch["tokens"], batch["values"])
@@ -146,8 +152,7 @@ class TargetModel(Network):
 
     @torch.no_grad()
     def start_from(self, bias: np.ndarray, level: np.ndarray) -> None:
-        assert isinstance(self.head, EnsembleHead)
-        self.head.bias.copy_(torch.from_numpy(bias))
+        self.trainable_head.bias.copy_(torch.from_numpy(bias))
         self.level.copy_(torch.from_numpy(level))
 
     def pooled(self, batch: Batch) -> Tensor:

@@ -73,7 +73,7 @@ class FraudObjective:
         # Frauds are added so that the piecewise-linear encoding has bins where they are.
         sample = np.append(sample, _evenly(frauds, len(sample) // 2 + 1))
         features = network.features(on_device(event_inputs(sequences, examples, sample), CPU)).numpy()
-        network.head.adapt(features, examples.target[sample, None] == 1, min(4 * len(frauds), len(sample)))
+        network.trainable_head.adapt(features, examples.target[sample, None] == 1, min(4 * len(frauds), len(sample)))
 
     def weights(self, rows: np.ndarray) -> np.ndarray:
         return ((self._examples.target[rows] != UNKNOWN) & (rows != PADDING)).astype(np.float32)

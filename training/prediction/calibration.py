@@ -19,9 +19,6 @@ class Blend(BaseModel):
     def total(self, outputs: Mapping[str, np.ndarray]) -> np.ndarray:
         return np.asarray(self.bias + sum(weight * outputs[name] for name, weight in self.weights.items()))
 
-    def probabilities(self, logits: Mapping[str, np.ndarray]) -> np.ndarray:
-        return probability(self.total(logits))
-
 
 def probability(logit: np.ndarray) -> np.ndarray:
     """The sigmoid. Far out, where probabilities would round to 0 or 1 and tie, a logarithm keeps them apart."""

@@ -48,7 +48,7 @@ def run(job: Job) -> Outcome:
     job.watcher.progress(0, 1, "reading")
     of_validation, of_test = read_columns(job, dataset, [validation, test])
     groups = []
-    warnings = []
+    warnings: list[str] = []
     for column, values in of_test.items():
         if column == config.incumbent_of(job.target):
             validation.scores[INCUMBENT] = output.incumbent_scores(of_validation[column])

@@ -100,7 +100,7 @@ def _all_but(*sections: str, join_paths: bool = False, deciding: bool = False) -
             evaluate = evaluate.before_deciding()
         dump = stable_dump(config.model_copy(update={"targets": targets, "evaluate": evaluate}))
         del dump["data"]["path"], dump["model"]["size"]
-        files = [dump["data"]["label_file"], target and dump[TARGETS][target]["labels"]]
+        files = [dump["data"]["label_file"], *(dump[TARGETS][name]["labels"] for name in targets)]
         if not join_paths:
             files += dump["data"].get("joins", [])
         for file in filter(None, files):

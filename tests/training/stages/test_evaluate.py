@@ -162,6 +162,8 @@ def test_field_that_gives_the_label_away_is_named(plain, evaluate):
     )
     assert 'leak: the field "status" alone' in leaky.metrics.warnings[0]
     assert max(leaky.details.reliance.fields.items(), key=lambda item: item[1])[0] == "status"
+    large = evaluate(lambda table: table.assign(amount=np.where(table.is_fraud, 1e6, table.amount)))
+    assert large.metrics.warnings[0].startswith('The amount "amount" alone')
     assert not any("leak" in warning for warning in plain.metrics.warnings)
     assert any("rest on only" in warning for warning in plain.metrics.warnings)
 

@@ -10,7 +10,7 @@ from support.tables import small_config
 from txnflow.training.config import load_config
 from txnflow.training.config.loading import dump_config
 from txnflow.training.errors import ConfigError, DataError
-from txnflow.training.evaluation.assessment import estimate
+from txnflow.training.evaluation.bootstrap import estimate
 from txnflow.training.features.periods import DAY, Periods, plan_periods
 from txnflow.training.onboarding.simulator import simulate
 from txnflow.training.pipeline.runner import ensure_stage, run_stages

@@ -1,3 +1,0 @@
-from txnflow.training.evaluation.bootstrap import estimate
-
-__all__ = ["estimate"]
