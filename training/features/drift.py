@@ -6,7 +6,7 @@ from typing import Literal
 import numpy as np
 from pydantic import BaseModel
 
-from txnflow.training.features.tokenizer import MISSING, Field, Tokenizer
+from txnflow.training.features.tokenizer import MISSING, FieldEncoder, Tokenizer
 
 TokenCounts = dict[str, list[int]]
 """For each field, the number of events with each token."""
@@ -37,14 +37,12 @@ def count_tokens(tokenizer: Tokenizer, batches: Iterable[np.ndarray]) -> TokenCo
 
 
 def field_drift(tokenizer: Tokenizer, training: TokenCounts, current: TokenCounts) -> list[Drift]:
-    """Largest first. The weekday is left out, because a few days of events would always differ in it."""
+    """Largest first."""
     drifts = []
     for field in tokenizer.fields:
-        before = np.array(training[field.name])
-        after = np.array(current[field.name])
-        if field.kind == "gap":  # every entity lacks one where the training table begins
-            before[MISSING] = after[MISSING] = 0
-        if field.kind != "weekday" and before.any() and after.any():
+        before = field.counts_for_drift(np.array(training[field.name]))
+        after = field.counts_for_drift(np.array(current[field.name]))
+        if before.any() and after.any():
             drifts.append(_drift(field, before, after))
     return sorted(drifts, key=lambda drift: -drift.psi)
 
@@ -57,42 +55,30 @@ def stability_index(before: np.ndarray, after: np.ndarray) -> float:
     return float(((after - before) * np.log(after.clip(floor) / before.clip(floor))).sum())
 
 
-def _drift(field: Field, before: np.ndarray, after: np.ndarray) -> Drift:
+def _drift(field: FieldEncoder, before: np.ndarray, after: np.ndarray) -> Drift:
     groups = _groups(field, before)
     before = np.array([before[group].sum() for group in groups])
     after = np.array([after[group].sum() for group in groups])
     psi = stability_index(before, after)
     moved_most = int(np.abs(after / after.sum() - before / before.sum()).argmax())
+    first, last = groups[moved_most][[0, -1]].tolist()
     return Drift(
         field=field.name,
         psi=psi,
         level="large" if psi >= LARGE_PSI else "moderate" if psi >= MODERATE_PSI else "small",
-        values=_describe(field, groups[moved_most]),
+        values="missing" if first == MISSING else field.describe_range(first, last),
         share_then=before[moved_most] / before.sum(),
         share_now=after[moved_most] / after.sum(),
     )
 
 
-def _groups(field: Field, training: np.ndarray) -> list[np.ndarray]:
+def _groups(field: FieldEncoder, training: np.ndarray) -> list[np.ndarray]:
     """Neighbouring tokens, in groups of about equal size. A thousand small ones would measure only noise."""
-    first_rare = 1 + len(field.values) if field.kind == "category" else field.size
+    first_rare = field.first_rare_token
     tokens = np.arange(1, first_rare)
     counts = training[tokens]
     decile = _GROUPS * (np.cumsum(counts) - counts) // max(counts.sum(), 1)
-    if field.kind == "category" and len(tokens) <= 2 * _GROUPS:
+    if not field.is_ordered and len(tokens) <= 2 * _GROUPS:
         decile = tokens
     groups = [np.array([MISSING]), *np.split(tokens, 1 + np.flatnonzero(np.diff(decile)))]
     return [group for group in (*groups, np.arange(first_rare, field.size)) if len(group)]
-
-
-def _describe(field: Field, group: np.ndarray) -> str:
-    first, last = (field.describe(int(token)) for token in group[[0, -1]])
-    if group[0] == MISSING:
-        return first
-    if field.kind == "category":
-        if group[0] > len(field.values):
-            return "rare or new values"
-        return first if len(group) == 1 else f"{first} and {len(group) - 1:,} more"
-    if field.kind in ("number", "gap"):
-        return f"{first.partition(',')[0]},{last.partition(',')[2]}" + (" s" if field.kind == "gap" else "")
-    return first if first == last else f"{first} to {last[:2]}:59"

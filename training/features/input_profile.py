@@ -13,7 +13,7 @@ import numpy as np
 from pydantic import BaseModel
 
 from txnflow.training.features.periods import DAY, HOUR
-from txnflow.training.features.tokenizer import MISSING, CategoryField, Field, FieldEncoder, Tokenizer
+from txnflow.training.features.tokenizer import MISSING, FieldEncoder, Tokenizer
 from txnflow.training.store.files import Document
 
 INPUT_PROFILE = "usual.json"
@@ -157,10 +157,12 @@ def field_columns(tokenizer: Tokenizer, tokens: np.ndarray) -> Columns:
 
 def cuts_of(field: FieldEncoder | None, quantiles: list) -> list:
     """A category's tokens are in the order of frequency, so its last cut parts known values from rare ones."""
-    return sorted({*quantiles[1:2], len(field.values)} if isinstance(field, CategoryField) else {*quantiles})
+    if field is None or field.is_ordered:
+        return sorted(set(quantiles))
+    return sorted({*quantiles[1:2], field.first_rare_token - 1})
 
 
-def fit_ranges(columns: Columns, time: np.ndarray, fields: list[Field]) -> ShareRanges:
+def fit_ranges(columns: Columns, time: np.ndarray, fields: list[FieldEncoder]) -> ShareRanges:
     if not len(time):
         return {}
     days_and_hours = [np.unique(time // span, return_inverse=True)[1] for span in (DAY, HOUR)]

@@ -4,7 +4,7 @@ import hashlib
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Protocol, Self
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Protocol, Self, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -24,7 +24,7 @@ LONGEST_GAP = 30 * DAY
 """A longer gap looks like none at all, so that a token depends on a bounded past."""
 _TAIL_BINS = 5
 
-EventColumns = pa.RecordBatch | Mapping[str, Any]
+EventColumns: TypeAlias = pa.RecordBatch | Mapping[str, Any]
 """Events by column alias: a batch from a file, or the server's lists."""
 
 
@@ -68,6 +68,19 @@ class FieldEncoder(BaseModel):
 
     @abstractmethod
     def describe(self, token: int) -> str: ...
+
+    @abstractmethod
+    def describe_range(self, first: int, last: int) -> str:
+        """Some neighbouring tokens, none of which is MISSING."""
+
+    @property
+    def first_rare_token(self) -> int:
+        """The tokens from this one on are shared by rare and unseen values."""
+        return self.size
+
+    def counts_for_drift(self, counts: np.ndarray) -> np.ndarray:
+        """The events with each token, with 0 where two periods would differ even without drift."""
+        return counts
 
     @property
     def feature(self) -> FeatureSpec:
@@ -120,10 +133,11 @@ class NumberField(FieldEncoder):
         return np.sinh(np.asarray(values, np.float64)) * self.spread + self.centre
 
     def describe(self, token: int) -> str:
-        if token == MISSING:
-            return "missing"
+        return "missing" if token == MISSING else NumberField.describe_range(self, token, token)
+
+    def describe_range(self, first: int, last: int) -> str:
         bounds = [-np.inf, *self.edges, np.inf]
-        return f"[{bounds[token - 1]:g}, {bounds[token]:g})"
+        return f"[{bounds[first - 1]:g}, {bounds[last]:g})"
 
 
 class GapField(NumberField):
@@ -142,6 +156,13 @@ class GapField(NumberField):
     def seconds(self, value: float) -> float:
         """The inverse of `values`."""
         return np.expm1(4 * (value + 2))
+
+    def describe_range(self, first: int, last: int) -> str:
+        return f"{super().describe_range(first, last)} s"
+
+    def counts_for_drift(self, counts: np.ndarray) -> np.ndarray:
+        """Every entity lacks a gap where the training table begins."""
+        return np.where(np.arange(len(counts)) == MISSING, 0, counts)
 
     @property
     def feature(self) -> FeatureSpec:
@@ -192,6 +213,15 @@ class CategoryField(FieldEncoder):
             return "missing"
         return self.values[token - 1] if token <= len(self.values) else "a rare value"
 
+    def describe_range(self, first: int, last: int) -> str:
+        if first >= self.first_rare_token:
+            return "rare or new values"
+        return self.describe(first) if first == last else f"{self.describe(first)} and {last - first:,} more"
+
+    @property
+    def first_rare_token(self) -> int:
+        return 1 + len(self.values)
+
     @property
     def feature(self) -> FeatureSpec:
         return super().feature._replace(description=f"{self.name}, by its rank in frequency")
@@ -218,12 +248,18 @@ class CalendarField(FieldEncoder):
             return "missing"
         return f"{token - 1:02}:00" if self.kind == "hour" else "MonTueWedThuFriSatSun"[3 * token - 3 : 3 * token]
 
+    def describe_range(self, first: int, last: int) -> str:
+        if first == last:
+            return self.describe(first)
+        return f"{self.describe(first)} to {self.describe(last).replace(':00', ':59')}"
+
+    def counts_for_drift(self, counts: np.ndarray) -> np.ndarray:
+        """A few days of events would always differ in the weekday."""
+        return counts if self.kind == "hour" else np.zeros_like(counts)
+
     @property
     def feature(self) -> FeatureSpec:
         return super().feature._replace(tier=Tier.COLUMN if self.kind == "hour" else Tier.SUMMARY)
-
-
-Field = NumberField | CategoryField | CalendarField
 
 
 class Tokenizer(Document):
@@ -256,7 +292,7 @@ class Tokenizer(Document):
         return cls(numbers=[*numbers, gap], categories=categories, calendar=calendar, amount_unit=amount_unit)
 
     @property
-    def fields(self) -> list[Field]:
+    def fields(self) -> list[FieldEncoder]:
         """In the order of the columns of `Sequences.tokens`. Those with a value come first, as in `values`."""
         return [*self.numbers, *self.categories, *self.calendar]
 

@@ -16,8 +16,9 @@ from txnflow.training.encoding.partitions import encode_events
 from txnflow.training.encoding.segments import Selection, sort_into_segments
 from txnflow.training.encoding.tasks import Encoding
 from txnflow.training.errors import ConfigError, argument
-from txnflow.training.features.passes import context_names, feature_groups, history_needed
+from txnflow.training.features.passes import context_features, feature_groups, history_needed
 from txnflow.training.features.prepared import EVENTS, Examples
+from txnflow.training.features.spec import FeatureSpec
 from txnflow.training.scoring.examples import Chunk, Columns, ExampleBuilder
 from txnflow.training.scoring.gathering import InputReader, select_past
 from txnflow.training.scoring.input_columns import read_input_columns
@@ -79,8 +80,12 @@ class EventExamples(ExampleBuilder):
     def current_rows(self, folder: Path) -> Iterator[np.ndarray]:
         return (rows for rows, _ in _chosen_rows(folder))
 
+    @property
+    def event_specs(self) -> list[FeatureSpec]:
+        return context_features(self._context) if self._has_context else []
+
     def event_features(self, folder: Path, rows: np.ndarray) -> dict[str, np.ndarray]:
-        names = context_names(self._context) if self._has_context else []
+        names = [feature.name for feature in self.event_specs]
         return dict(zip(names, Examples.open(folder).context[rows].T, strict=False))
 
     def queue_columns(self, con: Connection, places: np.ndarray, extra: list[str]) -> Columns:

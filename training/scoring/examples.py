@@ -19,6 +19,7 @@ import pyarrow as pa
 
 from txnflow.training.cluster.executors import Executor
 from txnflow.training.config import Config
+from txnflow.training.features.spec import FeatureSpec
 from txnflow.training.scoring.gathering import Gathered, InputReader
 from txnflow.training.sources.database import Connection
 
@@ -58,6 +59,11 @@ class ExampleBuilder(ABC):
     @abstractmethod
     def current_rows(self, folder: Path) -> Iterator[np.ndarray]:
         """The rows of the encoded events to compare with training: those that are scored, or those of the last day."""
+
+    @property
+    def event_specs(self) -> list[FeatureSpec]:
+        """The specs of `event_features`."""
+        return []
 
     def event_features(self, folder: Path, rows: np.ndarray) -> dict[str, np.ndarray]:
         """The point-in-time features of some of `current_rows`, if events have them, for input validation."""

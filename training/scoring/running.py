@@ -167,6 +167,7 @@ def run_examples(
             examples.gathered,
             examples.reach,
             model.card.periods.start,
+            examples.event_specs,
         )
         if examples.gathered.rows:
             validation.check_history()

@@ -3,7 +3,6 @@
 One fault moves many features, so a warning that could follow from one already given is left out.
 """
 
-import re
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -21,6 +20,7 @@ from txnflow.training.features.input_profile import (
     find_shifts,
 )
 from txnflow.training.features.periods import DAY, microseconds, show_day, show_time
+from txnflow.training.features.spec import FeatureSpec, Trait
 from txnflow.training.features.tokenizer import CategoryField, NumberField, Tokenizer
 from txnflow.training.scoring.gathering import Gathered
 from txnflow.training.sources.database import Connection, one
@@ -39,8 +39,6 @@ _SAME_EXPORT_DAYS = 7
 # How far a share must shift. That of high values needs more, because it also follows the seasons.
 _MISSING_SHIFT = 0.2
 _VALUE_SHIFT = 0.6
-_BY_THE_CALENDAR = re.compile(": (age of|labels since|known labels|recency of the last known)")
-_BY_THE_CLOCK = re.compile(r"(recency of the last event|in the last hour|in the last \d+ events)$")
 
 
 def check_fields(profile: InputProfile, tokenizer: Tokenizer, tokens: np.ndarray, entity: np.ndarray) -> dict[str, str]:
@@ -90,6 +88,8 @@ class InputValidation:
     """How far back an event can matter."""
     table_start: int
     """When the training table began. There is no history to ask for before that."""
+    features: list[FeatureSpec]
+    """The point-in-time features that `check_events` is given."""
     warnings: list[str] = field(default_factory=list)
     _explained: set[str] = field(default_factory=set)
     """The columns that a warning names, and `entity` if one explains why entities look new."""
@@ -215,8 +215,8 @@ class InputValidation:
         ranges = {gap: self.profile.fields.get(gap, [])} | self.profile.context
         self._check_newcomers(find_shifts(ranges, columns, entity[has_past], {}), gap)
         if not self.warnings:
-            parties = self.profile.parties.items()
-            sources = {name: size for party, size in parties for name in columns if name.startswith(f"{party}: ")}
+            parties = self.profile.parties
+            sources = {spec.name: parties[spec.subject] for spec in self.features if spec.subject in parties}
             self._check_features(find_shifts(ranges, columns, entity[has_past], sources), gap, np.ptp(time))
 
     def _check_newcomers(self, shifts: list[Shift], gap: str) -> None:
@@ -236,13 +236,17 @@ class InputValidation:
                     name,
                 )
 
+    def _features_with(self, trait: Trait) -> set[str]:
+        return {feature.name for feature in self.features if trait in feature.traits}
+
     def _check_features(self, shifts: list[Shift], gap: str, duration: int) -> None:
-        shifts = [shift for shift in shifts if shift.distance > _VALUE_SHIFT]
+        expected_to_differ = set()
         if duration < DAY // 2:  # a part of a day, such as the small hours, has a rhythm of its own
-            shifts = [shift for shift in shifts if shift.column != gap and not _BY_THE_CLOCK.search(shift.column)]
+            expected_to_differ |= {gap} | self._features_with(Trait.FOLLOWS_THE_CLOCK)
         # If training's windows were not yet full, some ages and counts have grown since.
         if self.profile.since - self.table_start < microseconds(self.config.features.context_windows[-1]):
-            shifts = [shift for shift in shifts if not _BY_THE_CALENDAR.search(shift.column)]
+            expected_to_differ |= self._features_with(Trait.GROWS_WITH_THE_TABLE)
+        shifts = [shift for shift in shifts if shift.distance > _VALUE_SHIFT and shift.column not in expected_to_differ]
         if not shifts:
             return
         worst = shifts[0]
