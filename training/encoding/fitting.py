@@ -14,7 +14,8 @@ from txnflow.training.features.tokenizer import CategoryField, NumberField, Toke
 from txnflow.training.sources.database import one
 from txnflow.training.sources.shards import Shards
 
-_BUSY_EVENTS, _BUSY_SHARE = 10, 0.002
+_BUSY_EVENTS = 10
+_BUSY_SHARE = 0.002
 """A group is busy if it has more than both, in a day."""
 _PAYEES_SHARE = 0.01
 _CELLS_BETWEEN_QUARTILES = 1024
@@ -32,7 +33,8 @@ def fit_tokenizer(events: Shards, data: DataConfig, settings: FeaturesConfig) ->
 
 
 def plan_context(events: Shards, config: Config, periods: Periods) -> ContextPlan:
-    span, count = periods.validation_start - periods.start, events.count()
+    span = periods.validation_start - periods.start
+    count = events.count()
 
     def is_an_entity_too(party: str) -> bool:
         # Two lists that are both numbered from 1 overlap by chance.
@@ -92,16 +94,16 @@ def quantiles(rows: Shards, value: str, shares: list[float]) -> list[float]:
     cell = f"floor(value / {_double(max((quartiles[1] - quartiles[0]) / _CELLS_BETWEEN_QUARTILES, 1e-200))}) + 0.0"
 
     def counted(what: str, condition: str) -> tuple[np.ndarray, np.ndarray]:
-        each = values.each(f"SELECT {what} AS key, count(*) AS n FROM events WHERE {condition} GROUP BY key")
-        found = rows.con.sql(f"SELECT key, sum(n)::BIGINT AS n FROM {each} GROUP BY key ORDER BY key").fetchnumpy()
-        return found["key"], found["n"]
+        by_shard = values.each(f"SELECT {what} AS key, count(*) AS n FROM events WHERE {condition} GROUP BY key")
+        totals = rows.con.sql(f"SELECT key, sum(n)::BIGINT AS n FROM {by_shard} GROUP BY key ORDER BY key").fetchnumpy()
+        return totals["key"], totals["n"]
 
     cells, counts = counted(cell, "true")
     ranks = np.minimum(counts.sum(), (np.array(shares) * counts.sum()).astype(np.int64) + 1)
     places = counts.cumsum().searchsorted(ranks)
-    distinct, their_counts = counted("value", f"{cell} IN ({', '.join(map(_double, np.unique(cells[places])))})")
+    distinct, value_counts = counted("value", f"{cell} IN ({', '.join(map(_double, np.unique(cells[places])))})")
     passed_over = np.where(np.isin(np.arange(len(cells)), places), 0, counts).cumsum()[places]
-    return distinct[their_counts.cumsum().searchsorted(ranks - passed_over)].tolist()
+    return distinct[value_counts.cumsum().searchsorted(ranks - passed_over)].tolist()
 
 
 def _double(value: float) -> str:

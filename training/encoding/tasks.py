@@ -57,7 +57,8 @@ class Encoding:
 
     def verdicts(self) -> str:
         """A query of `events`: their labels, and the times at which their verdicts become known."""
-        delay, selection = microseconds(self.config.data.label_delay), self.selection
+        delay = microseconds(self.config.data.label_delay)
+        selection = self.selection
 
         def known(verdict: str, counts: str = selection.in_context) -> str:
             return f"CASE WHEN {counts} AND {verdict} < {selection.as_of} THEN {verdict} ELSE {NEVER} END"
@@ -81,7 +82,8 @@ class Work:
     """Whether what a task writes survives a power cut. Else its mark is not believed by a later attempt."""
 
     def create_files(self) -> None:
-        count, width = self.ranges.starts[-1], self._attributes_width
+        count = self.ranges.starts[-1]
+        width = self._attributes_width
         labels = {name: np.dtype(kind) for name, kind in (_LABELS | {"entity_hash": "u4"}).items()}
         attributes = {OWN_CONTEXT: np.dtype(("f4", (width,)))} if width else {}
         verdicts = {name: np.dtype(kind) for name, kind in (_LABELS | _KNOWN).items()}
@@ -124,7 +126,8 @@ class Work:
             return
         columns = fields | verdicts | {"row": self.ranges.numbers(number, rows)}
         columns["wanted"] = fields["wanted"] * (number >= self.known)
-        matters, buckets = self._matters(columns), len(self.ranges)
+        matters = self._matters(columns)
+        buckets = len(self.ranges)
         for column in self._dealt_by:
             present = np.flatnonzero(matters & (fields["keys"][:, column] != 0))
             bucket = (fields["keys"][present, column] % buckets).astype(np.int16)
@@ -148,9 +151,11 @@ class Work:
 
     def by_entity(self, number: int) -> None:
         """Its rows are first one segment after another. `order` merges them."""
-        starts, ends = self.ranges.cuts[:, number], self.ranges.cuts[:, number + 1]
+        starts = self.ranges.cuts[:, number]
+        ends = self.ranges.cuts[:, number + 1]
         names, entity = entities_between(self.segments, starts, ends)
-        order, first_row = entity.argsort(kind="stable"), int(self.ranges.starts[number])
+        order = entity.argsort(kind="stable")
+        first_row = int(self.ranges.starts[number])
         stretches = list(zip(self.segments, starts, ends, strict=True))
         place = np.concatenate([segment.start + np.arange(start, end) for segment, start, end in stretches])[order]
         fields = [open_columns(segment.folder / FIELDS) for segment in self.segments]
@@ -159,7 +164,8 @@ class Work:
             parts = [columns[name][start:end] for columns, start, end in zip(fields, starts, ends, strict=True)]
             return np.concatenate(parts).take(order, axis=0)
 
-        entity, inputs = entity[order], {name: merged(name) for name in ("time", "tokens", "values")}
+        entity = entity[order]
+        inputs = {name: merged(name) for name in ("time", "tokens", "values")}
         elapsed = np.diff(inputs["time"], prepend=0)
         self.encoding.tokenizer.encode_gaps(
             inputs["tokens"], inputs["values"], elapsed, np.diff(entity, prepend=-1) > 0

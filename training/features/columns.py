@@ -23,12 +23,14 @@ def create_columns(
     The zeros are really written, so a full disk is an error here and not a bus error later. Those of a `sparse` file
     are not, and it is for `write_rows` alone.
     """
-    arrays, zeros = {}, []
+    arrays = {}
+    zeros = []
     for name, dtype in layout.items():
         # Pages of a private anonymous map that are only read take no memory.
         pages = mmap.mmap(-1, max(1, rows * dtype.itemsize), mmap.MAP_PRIVATE, mmap.PROT_READ)
         zeros.append(pa.py_buffer(pages))
-        count, kind = rows * math.prod(dtype.shape), pa.from_numpy_dtype(dtype.base)
+        count = rows * math.prod(dtype.shape)
+        kind = pa.from_numpy_dtype(dtype.base)
         flat = pa.Array.from_buffers(kind, count, [None, zeros[-1]])
         arrays[name] = pa.FixedSizeListArray.from_arrays(flat, dtype.shape[0]) if dtype.shape else flat
     batch = pa.record_batch(arrays, metadata={"format": str(version)})
@@ -54,7 +56,8 @@ class _Skipping(io.BufferedWriter):
 
 def write_rows(path: Path, start: int, columns: dict[str, np.ndarray]) -> None:
     """Not through a map: over a network, two machines that write to one page would undo each other."""
-    places = _columns_of(path, mapped := _mapped(path))
+    mapped = _mapped(path)
+    places = _columns_of(path, mapped)
     with path.open("r+b") as file:
         for name, values in columns.items():
             file.seek(places[name].ctypes.data - mapped.ctypes.data + start * places[name].strides[0])
@@ -77,8 +80,9 @@ def _mapped(path: Path) -> np.ndarray:
 def _columns_of(path: Path, mapped: np.ndarray) -> dict[str, np.ndarray]:
     whole = pa.py_buffer(mapped)
     batch = pa.ipc.open_file(whole).get_batch(0)
-    if (found := int(batch.schema.metadata[b"format"])) > FORMAT:
-        raise FormatError(f"{path} has format {found}, and this txnflow reads up to {FORMAT}. Upgrade txnflow.")
+    version = int(batch.schema.metadata[b"format"])
+    if version > FORMAT:
+        raise FormatError(f"{path} has format {version}, and this txnflow reads up to {FORMAT}. Upgrade txnflow.")
     columns = {}
     for name, column in zip(batch.schema.names, batch.columns, strict=True):
         is_matrix = pa.types.is_fixed_size_list(column.type)

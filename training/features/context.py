@@ -113,9 +113,11 @@ class Timeline:
     """Sorted (group, time) pairs, and where in them the past of each asking event begins and ends."""
 
     def __init__(self, group: np.ndarray, time: np.ndarray, asking: GroupedEvents, stride: int) -> None:
-        self._keys, self.asking = pairs(group, time, stride), pairs(asking.group, asking.time, stride)
+        self._keys = pairs(group, time, stride)
+        self.asking = pairs(asking.group, asking.time, stride)
         self._moment = 1 if stride else 1j
-        self._now, self._time = asking.time, time if len(time) else np.zeros(1, np.int64)
+        self._now = asking.time
+        self._time = time if len(time) else np.zeros(1, np.int64)
         self._starts: dict[int, np.ndarray] = {}
 
     @cached_property
@@ -139,18 +141,22 @@ class Past:
 
     def __init__(self, spec: ContextSpec, events: GroupedEvents, asking: GroupedEvents, stride: int = 0) -> None:
         """`stride` is that of `pairs`. It changes no value."""
-        self.spec, self.events, self.asking, self.stride = spec, events, asking, stride
+        self.spec = spec
+        self.events = events
+        self.asking = asking
+        self.stride = stride
         self.timeline = Timeline(events.group, events.time, asking, stride)
-        self.own = _clipped(asking.amount)
-        self.own_level = _log_amount(self.own)
+        self.amount = _clipped(asking.amount)
+        self.amount_level = _log_amount(self.amount)
 
         cleared = (events.cleared_at < NEVER).nonzero()[0]
         frauds = (events.fraud_at <= events.time + (spec.label_delay + LATEST_REPORT)).nonzero()[0]
         source = np.concatenate([cleared, frauds])
         known = np.concatenate([events.cleared_at[cleared], events.fraud_at[frauds]])
         order = pairs(events.group[source], known, stride).argsort(kind="stable")  # at one time, frauds come last
-        self.source, self.is_fraud = source[order], order >= len(cleared)
-        """For each label, in the order in which they became known: its event's place, and its verdict."""
+        self.source = source[order]
+        """For each label, in the order in which they became known, its event's place."""
+        self.is_fraud = order >= len(cleared)
         self.labels = Timeline(events.group[self.source], known[order], asking, stride)
         self.frauds = running(self.is_fraud)
 
@@ -166,9 +172,10 @@ def pairs(group: np.ndarray, time: np.ndarray, stride: int = 0) -> np.ndarray:
     """
     if stride:
         return group * stride + time
-    found = np.empty(len(time), np.complex128)
-    found.real, found.imag = group, time
-    return found
+    keys = np.empty(len(time), np.complex128)
+    keys.real = group
+    keys.imag = time
+    return keys
 
 
 def running(values: np.ndarray) -> np.ndarray:
@@ -199,15 +206,18 @@ class _Amounts:
 
     def __init__(self, past: Timeline, amounts: np.ndarray) -> None:
         counts = amounts == amounts
-        self._past, self._amounts = past, _clipped(np.where(counts, amounts, 0))
-        self._counted, self._summed = running(counts), running(_fixed(self._amounts))
+        self._past = past
+        self._amounts = _clipped(np.where(counts, amounts, 0))
+        self._counted = running(counts)
+        self._summed = running(_fixed(self._amounts))
 
     def mean(self, span: int) -> np.ndarray:
         return self._average(self._summed, span)
 
     def deviations(self, amounts: np.ndarray, span: int) -> np.ndarray:
         """How far `amounts` lie from the mean, in standard deviations, with the far ones drawn in."""
-        mean, square = self.mean(span), self._average(running(_fixed(self._amounts**2)), span)
+        mean = self.mean(span)
+        square = self._average(running(_fixed(self._amounts**2)), span)
         return np.arcsinh((amounts - mean) / (np.sqrt(np.maximum(square - mean**2, 0)) + 0.05))
 
     def _average(self, running: np.ndarray, span: int) -> np.ndarray:
@@ -246,17 +256,17 @@ def activity(past: Past) -> Features:
             feature = FeatureSpec(
                 f"amount over the mean of {name}", AMOUNTS, description, LOG_RATIO, span, traits=traits
             )
-            yield feature, past.own_level - mean
+            yield feature, past.amount_level - mean
     yield recency(past)
     if spec.has_amount:
         description = f"deviations of the amount from the mean {AT}"
         feature = FeatureSpec("amount in deviations from the mean", AMOUNTS, description, traits=_STEADY)
-        yield feature, past.amounts.deviations(past.own, spec.longest)
+        yield feature, past.amounts.deviations(past.amount, spec.longest)
 
 
 def against_the_mean(past: Past) -> tuple[FeatureSpec, np.ndarray]:
     feature = FeatureSpec("amount over their mean", ACTIVITY, f"the amount beside the mean {AT}", LOG_RATIO)
-    return feature, past.own_level - _log_amount(past.amounts.mean(past.spec.longest))
+    return feature, past.amount_level - _log_amount(past.amounts.mean(past.spec.longest))
 
 
 def _of_labels(name: str, traits: tuple[Trait, ...] = ()) -> FeatureSpec:
@@ -320,14 +330,14 @@ def _against_labelled(past: Past) -> Features:
     usual = _log_amount(cleared.mean(longest))
     stolen = _log_amount(_Amounts(past.labels, np.where(past.is_fraud, amounts, np.nan)).mean(longest))
     yield _of_labels("mean amount of known frauds"), stolen - 2
-    yield _of_labels("amount over that of known frauds"), past.own_level - stolen
+    yield _of_labels("amount over that of known frauds"), past.amount_level - stolen
     yield _of_labels("amount of known frauds over that of cleared events"), stolen - usual
     description = f"the amount beside the genuine ones {AT}"
     feature = FeatureSpec("amount over that of cleared events", AMOUNTS, description, LOG_RATIO, traits=_STEADY)
-    yield feature, past.own_level - usual
+    yield feature, past.amount_level - usual
     description = f"deviations of the amount from genuine ones {AT}"
     feature = FeatureSpec("amount in deviations from cleared events", AMOUNTS, description, traits=_STEADY)
-    yield feature, cleared.deviations(past.own, longest)
+    yield feature, cleared.deviations(past.amount, longest)
     description = f"the recent amount beside the genuine ones {AT}"
     feature = FeatureSpec("recent amounts over those of cleared events", AMOUNTS, description, LOG_RATIO)
     yield feature, _log_amount(past.amounts.mean(min(_LATELY, longest))) - usual
@@ -366,11 +376,15 @@ def habits(sequences: Sequences, rows: np.ndarray) -> Iterator[np.ndarray]:
     """[rows, habits], some at a time: each of the sorted rows beside its entity's last strictly earlier events."""
     columns = sequences.entity, sequences.time, sequences.values, sequences.tokens
     for at in range(0, len(rows), _CHUNK):
-        own = rows[at : at + _CHUNK]
-        near = own - _BACK  # [1 + earlier events, rows], the row itself first
-        if len(own) == _CHUNK == own[-1] - own[0] + 1 and near[-1, 0] >= 0:  # consecutive rows need no copy for each
-            stretches = (column[near[-1, 0] : own[-1] + 1].T.copy() for column in columns)
-            entity, time, values, tokens = (sliding_window_view(one, len(own), -1)[..., ::-1, :] for one in stretches)
+        chunk = rows[at : at + _CHUNK]
+        near = chunk - _BACK  # [1 + earlier events, rows], the row itself first
+        if (
+            len(chunk) == _CHUNK == chunk[-1] - chunk[0] + 1 and near[-1, 0] >= 0
+        ):  # consecutive rows need no copy for each
+            stretches = (column[near[-1, 0] : chunk[-1] + 1].T.copy() for column in columns)
+            entity, time, values, tokens = (
+                sliding_window_view(stretch, len(chunk), -1)[..., ::-1, :] for stretch in stretches
+            )
         else:
             entity, time = (column.take(near, mode="clip") for column in columns[:2])
             values, tokens = (
@@ -379,8 +393,8 @@ def habits(sequences: Sequences, rows: np.ndarray) -> Iterator[np.ndarray]:
         age = time[0] - time[1:]
         counts = (near[1:] >= 0) & (entity[1:] == entity[0]) & (age > 0) & (age <= HABIT_SPAN)
         first = np.where(tokens[0] == MISSING, np.float32("nan"), values[0])
-        found = [*_shares(counts, age, values, tokens[len(values) :]), _levels(counts, first)]
-        yield np.concatenate(found, dtype=np.float32).T
+        blocks = [*_shares(counts, age, values, tokens[len(values) :]), _levels(counts, first)]
+        yield np.concatenate(blocks, dtype=np.float32).T
 
 
 def _shares(counts: np.ndarray, age: np.ndarray, values: np.ndarray, tokens: np.ndarray) -> list[np.ndarray]:
@@ -394,13 +408,15 @@ def _shares(counts: np.ndarray, age: np.ndarray, values: np.ndarray, tokens: np.
         np.concatenate([values[:, 1:] < values[:, :1], tokens[:, 1:] == tokens[:, :1], [same_time, counts]]) & counts
     )
     sums = (alike[:, :depth].view(np.uint8).sum(axis=1, dtype=np.uint8) for depth in _DEPTHS)
-    return [_mean(own[:-1], own[-1]) for own in sums]
+    return [_mean(counted[:-1], counted[-1]) for counted in sums]
 
 
 def _levels(counts: np.ndarray, values: np.ndarray) -> np.ndarray:
     """The first number, which is the amount if there is one, beside quantiles, which a few outliers do not move."""
-    value, earlier = values[0], np.where(counts, values[1:], np.float32("nan"))
-    latest, last = np.fmax.reduce(earlier[:_LATEST]), (earlier == earlier).sum(axis=0) - 1
+    value = values[0]
+    earlier = np.where(counts, values[1:], np.float32("nan"))
+    latest = np.fmax.reduce(earlier[:_LATEST])
+    last = (earlier == earlier).sum(axis=0) - 1
     ordered = np.sort(earlier.T.copy())  # NaN sorts last
     low, median, high, top = ordered[np.arange(len(value)), last * np.arange(1, 5)[:, None] // 4]
     return np.array([value - median, value - high, value - top, median, high - low, top - median, latest - median])

@@ -39,36 +39,44 @@ def grouped_context(
     """
     assert feature_group.spec
     places, keys, group = _in_groups(asking, feature_group.key_columns)
-    theirs, their_group = places, group
+    past_places = places
+    past_group = group
     if feature_group.as_entity:  # a counterparty's group is the entity with its key
-        theirs, their_keys, _ = _in_groups(events, [0])
-        their_group, group = their_keys.searchsorted(their_keys), their_keys.searchsorted(keys)
-        group[np.append(their_keys, np.uint64(0))[group] != keys] = len(theirs)
+        past_places, entity_keys, _ = _in_groups(events, [0])
+        past_group = entity_keys.searchsorted(entity_keys)
+        group = entity_keys.searchsorted(keys)
+        group[np.append(entity_keys, np.uint64(0))[group] != keys] = len(past_places)
     is_asked = asking["wanted"][places] > 0
-    places, group = places[is_asked], group[is_asked]
+    places = places[is_asked]
+    group = group[is_asked]
     if feature_group.as_entity:  # those without an entity are now one group, which has no past
-        places, group = (own[np.lexsort((asking["time"][places], group))] for own in (places, group))
-    line, times = pairs(their_group, events["time"][theirs]), asking["time"][places]
+        places, group = (column[np.lexsort((asking["time"][places], group))] for column in (places, group))
+    line = pairs(past_group, events["time"][past_places])
+    times = asking["time"][places]
 
     def grouped(timeline: np.ndarray, chosen: np.ndarray, group: np.ndarray) -> GroupedEvents:
-        own = timeline.take(chosen)
-        columns = (np.ascontiguousarray(own[name]) for name in ("time", "amount", "cleared_at", "fraud_at"))
-        return GroupedEvents(group, *columns, own["keys"].take(feature_group.others, axis=1))  # type: ignore[call-arg]
+        records = timeline.take(chosen)
+        columns = (np.ascontiguousarray(records[name]) for name in ("time", "amount", "cleared_at", "fraud_at"))
+        return GroupedEvents(group, *columns, records["keys"].take(feature_group.others, axis=1))  # type: ignore[call-arg]
 
-    start, size = 0, _ASKING_AT_ONCE
+    start = 0
+    size = _ASKING_AT_ONCE
     while start < len(places):
-        part = slice(start, start := start + size)
+        part = slice(start, start + size)
+        start = part.stop
         opens = np.flatnonzero(np.diff(group[part], prepend=-1))
-        first, last = times[part][opens], times[part][np.append(opens[1:], 0) - 1]
+        first = times[part][opens]
+        last = times[part][np.append(opens[1:], 0) - 1]
         bounds = first - feature_group.reach - feature_group.late_reach, first - feature_group.reach, last
         earliest, since, end = (line.searchsorted(pairs(group[part][opens], time)) for time in bounds)
         older = spans(earliest, since)
         past = np.sort(
-            np.concatenate([older[events["fraud_at"][theirs[older]] < NEVER], spans(since, end)]), kind="stable"
+            np.concatenate([older[events["fraud_at"][past_places[older]] < NEVER], spans(since, end)]), kind="stable"
         )
-        lowest, stride = group[part][0], _stride(feature_group, first, last, group[part][-1] - group[part][0])
-        theirs_then = grouped(events, theirs[past], their_group[past] - lowest)
-        seen = Past(feature_group.spec, theirs_then, grouped(asking, places[part], group[part] - lowest), stride)
+        lowest = group[part][0]
+        stride = _stride(feature_group, first, last, group[part][-1] - group[part][0])
+        past_events = grouped(events, past_places[past], past_group[past] - lowest)
+        seen = Past(feature_group.spec, past_events, grouped(asking, places[part], group[part] - lowest), stride)
         yield places[part], computed(feature_group.parts, seen)[:, feature_group.columns]
         size = max(_ASKING_AT_ONCE, len(past) // 4)  # else a very busy group would have its past gone over too often
 
@@ -105,7 +113,8 @@ def starts_of_groups(
 
 
 def sequence_layout(tokenizer: Tokenizer) -> dict[str, np.dtype]:
-    tokens, values = np.dtype(("i4", (len(tokenizer.fields),))), np.dtype(("f4", (len(tokenizer.numbers),)))
+    tokens = np.dtype(("i4", (len(tokenizer.fields),)))
+    values = np.dtype(("f4", (len(tokenizer.numbers),)))
     return {"entity": np.dtype("i4"), "time": np.dtype("i8"), "tokens": tokens, "values": values}
 
 

@@ -87,7 +87,9 @@ def plan_periods(data: DataConfig, split: SplitConfig, first_time: int, last_tim
     def show(time: int) -> int | float | str:
         return show_time(time, unit)
 
-    validation_start, test_start, test_end = given("validation_start"), given("test_start"), given("test_end")
+    validation_start = given("validation_start")
+    test_start = given("test_start")
+    test_end = given("test_end")
     if test_start is not None and test_end is not None and test_end <= test_start:
         raise ConfigError("split.test_end is not after split.test_start. Move one of them.")
     if test_start is not None and validation_start is not None and test_start - delay <= validation_start:

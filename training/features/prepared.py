@@ -84,10 +84,15 @@ class Examples:
 
     @classmethod
     def open(cls, folder: Path) -> "Examples":
-        own = open_columns(folder / LABELS)
-        context: Context = SegmentedContext(folder, own) if PLACE in own else own["context"]
+        labels = open_columns(folder / LABELS)
+        context: Context = SegmentedContext(folder, labels) if PLACE in labels else labels["context"]
         return cls(
-            Sequences.open(folder).time, own["label"], own["target"], own["reported"], own["entity_hash"], context
+            Sequences.open(folder).time,
+            labels["label"],
+            labels["target"],
+            labels["reported"],
+            labels["entity_hash"],
+            context,
         )
 
     def rows(self, chosen: np.ndarray) -> np.ndarray:
@@ -157,6 +162,6 @@ class Withheld(Document):
 
     def limits(self, entities: int) -> np.ndarray:
         """For each entity, the time from which nothing may be learnt."""
-        found = np.full(entities, NEVER)
-        found[self.entities] = self.since
-        return found
+        limits = np.full(entities, NEVER)
+        limits[self.entities] = self.since
+        return limits

@@ -17,7 +17,8 @@ from txnflow.training.features.columns import open_columns
 from txnflow.training.store.files import Document
 
 SEGMENTS = "segments.json"
-PLACE, OWN_CONTEXT = "place", "attributes"
+PLACE = "place"
+OWN_CONTEXT = "attributes"
 
 
 class Segments(Document):
@@ -36,7 +37,8 @@ class SegmentedContext:
     """As much of an array [events, features] as it takes to look up rows."""
 
     def __init__(self, folder: Path, labels: dict[str, np.ndarray]) -> None:
-        self._place, self._own = labels[PLACE], labels.get(OWN_CONTEXT)
+        self._place = labels[PLACE]
+        self._attributes = labels.get(OWN_CONTEXT)
         self._starts = np.cumsum([0, *Segments.read(folder / SEGMENTS).rows])
         self._segment: Callable[[int], np.ndarray] = cache(
             lambda at: open_columns(folder / context_file(at))["context"]
@@ -44,18 +46,22 @@ class SegmentedContext:
 
     @property
     def shape(self) -> tuple[int, int]:
-        return len(self._place), self._segment(0).shape[1] + (0 if self._own is None else self._own.shape[1])
+        return len(self._place), self._segment(0).shape[1] + (
+            0 if self._attributes is None else self._attributes.shape[1]
+        )
 
     def __getitem__(self, rows: np.ndarray) -> np.ndarray:
-        places, width = self._place[rows].ravel(), self._segment(0).shape[1]
-        found, order = np.empty((len(places), self.shape[1]), np.float32), places.argsort(kind="stable")
+        places = self._place[rows].ravel()
+        width = self._segment(0).shape[1]
+        context = np.empty((len(places), self.shape[1]), np.float32)
+        order = places.argsort(kind="stable")
         bounds = places[order].searchsorted(self._starts)
         for number in np.flatnonzero(np.diff(bounds)).tolist():
-            own = order[bounds[number] : bounds[number + 1]]
-            found[own, :width] = self._segment(number).take(places[own] - self._starts[number], axis=0)
-        if self._own is not None:
-            found[:, width:] = self._own[rows.ravel()]
-        return found.reshape(*rows.shape, found.shape[1])
+            in_segment = order[bounds[number] : bounds[number + 1]]
+            context[in_segment, :width] = self._segment(number).take(places[in_segment] - self._starts[number], axis=0)
+        if self._attributes is not None:
+            context[:, width:] = self._attributes[rows.ravel()]
+        return context.reshape(*rows.shape, context.shape[1])
 
 
 Context = np.ndarray | SegmentedContext

@@ -58,7 +58,8 @@ class ContextPlan(Document):
 
     def is_busy(self, past: Past) -> np.ndarray:
         """The last day is passed over if there are more: a burst is what the detail is for."""
-        covered, line = self.covered(past), past.timeline
+        covered = self.covered(past)
+        line = past.timeline
         earlier = np.where(covered > 2 * DAY, line.start(DAY), line.end) - line.start(past.spec.longest)
         return earlier * DAY > self.busy * covered
 
@@ -144,13 +145,18 @@ def _distinct(
     An event counts while it is in the span and the one before it with its value is not.
     """
     present = events.others[:, column].nonzero()[0]
-    group, time, values = events.group[present], events.time[present], events.others[present, column]
-    order, before = np.lexsort((values, group)), np.full(len(time), -NEVER)
-    later, earlier = order[1:], order[:-1]
+    group = events.group[present]
+    time = events.time[present]
+    values = events.others[present, column]
+    order = np.lexsort((values, group))
+    before = np.full(len(time), -NEVER)
+    later = order[1:]
+    earlier = order[:-1]
     repeats = (group[later] == group[earlier]) & (values[later] == values[earlier])
     before[later[repeats]] = time[earlier[repeats]]
-    line, found = Timeline(group, time, asking, stride), []
+    line = Timeline(group, time, asking, stride)
+    counts = []
     for span in spans:
         begun = np.sort(pairs(group, np.maximum(time, before + span), stride), kind="quicksort" if stride else "stable")
-        found.append(begun.searchsorted(line.asking) - line.start(span))
-    return found
+        counts.append(begun.searchsorted(line.asking) - line.start(span))
+    return counts

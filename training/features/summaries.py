@@ -21,9 +21,11 @@ MOST_EVENTS = 50_000
 """An example sees no more than this many, the latest."""
 _WINDOWS = (1, 7, 14, 30, 60, 90, 180, 365)
 _RECENT = (30, 90)
-_SHARES, _MOST_SHARES = 96, 24
+_SHARES = 96
+_MOST_SHARES = 24
 """The values that get shares, over all categories and of one."""
-_ROWS_AT_ONCE, _EXAMPLES_AT_ONCE = 1 << 19, 1 << 11
+_ROWS_AT_ONCE = 1 << 19
+_EXAMPLES_AT_ONCE = 1 << 11
 _TRANSITIONS = 24
 _SIGNIFICANT = 3.5
 """In standard errors. Of a thousand pairs that mean nothing, less than one passes."""
@@ -57,10 +59,13 @@ class Histories:
 
     def parts(self) -> Iterator["Histories"]:
         """Runs of examples that are small enough to lay out."""
-        start, total = 0, np.cumsum(self.end - self.first)
+        start = 0
+        total = np.cumsum(self.end - self.first)
         while start < len(total):
             fitting = int(np.searchsorted(total, total[start] + _ROWS_AT_ONCE, side="right"))
-            yield self[start : (start := min(fitting, start + _EXAMPLES_AT_ONCE))]
+            end = min(fitting, start + _EXAMPLES_AT_ONCE)
+            yield self[start:end]
+            start = end
 
     def __getitem__(self, chosen: slice | np.ndarray) -> "Histories":
         return Histories(self.sequences, self.first[chosen], self.end[chosen], self.cutoff[chosen])
@@ -121,9 +126,10 @@ class _Values:
         return np.sqrt(self.average((self.values - self.mean[self.example]) ** 2))
 
     def extreme(self, which: np.ufunc) -> np.ndarray:
-        significant, some = np.full(self.examples, np.nan), self.count > 0
-        significant[some] = which.reduceat(self.values, (np.cumsum(self.count) - self.count)[some])
-        return significant
+        extremes = np.full(self.examples, np.nan)
+        some = self.count > 0
+        extremes[some] = which.reduceat(self.values, (np.cumsum(self.count) - self.count)[some])
+        return extremes
 
     def latest(self, back: int = 1) -> np.ndarray:
         return np.append(self.values, np.nan)[np.where(self.count >= back, np.cumsum(self.count) - back, -1)]
@@ -331,7 +337,8 @@ def _mixture(
 
 def _transitions(tokenizer: Tokenizer, past: Histories, category: CategoryField) -> np.ndarray:
     """[examples, before, after]: how often one of the most frequent values came right after another."""
-    top, tokens = _shares(tokenizer, category), _tokens(tokenizer, past, category) - 1
+    top = _shares(tokenizer, category)
+    tokens = _tokens(tokenizer, past, category) - 1
     before = np.roll(tokens, 1)
     counts = past.follows & (np.minimum(tokens, before) >= 0) & (np.maximum(tokens, before) < top)
     cells = np.where(counts, before * top + tokens, top * top)

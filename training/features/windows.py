@@ -20,7 +20,8 @@ def first_row_from(sequences: Sequences, entity: np.ndarray, time: np.ndarray | 
     Entities and times are broadcast against each other.
     """
     entity = entity.astype(sequences.entity.dtype)  # else numpy would convert the whole column
-    low, high = sequences.entity.searchsorted(entity), sequences.entity.searchsorted(entity, "right")
+    low = sequences.entity.searchsorted(entity)
+    high = sequences.entity.searchsorted(entity, "right")
     low = low + np.zeros(np.shape(time), np.int64)
     for bit in reversed(range(int((high - low).max(initial=0)).bit_length())):
         probe = low + ((1 << bit) - 1)
@@ -97,7 +98,8 @@ class ScoringWindows:
 
 
 def _cut(sequences: Sequences, rows: np.ndarray, length: int, lookback: int) -> np.ndarray:
-    entity, fortnight = sequences.entity[rows], sequences.time[rows] // FORTNIGHT * FORTNIGHT
+    entity = sequences.entity[rows]
+    fortnight = sequences.time[rows] // FORTNIGHT * FORTNIGHT
     new = np.ones(len(rows), bool)
     new[1:] = (entity[1:] != entity[:-1]) | (fortnight[1:] != fortnight[:-1])
     block = np.cumsum(new) - 1
@@ -130,8 +132,8 @@ def chances(sequences: Sequences, rows: np.ndarray, count: int, seed: int, *purp
     """[windows, count] uniform numbers that depend on a window's events alone, so on no batch and no row's number."""
     present = np.where(rows == PADDING, rows[:, :1].clip(0), rows)[:, [0, -1]]
     marks = np.concatenate([sequences.time[present], sequences.tokens[present].reshape(len(rows), -1)], axis=1)
-    found = [np.random.default_rng([seed, *purpose, crc32(mark.tobytes())]).random(count) for mark in marks]
-    return np.stack(found)
+    drawn = [np.random.default_rng([seed, *purpose, crc32(mark.tobytes())]).random(count) for mark in marks]
+    return np.stack(drawn)
 
 
 @dataclass
@@ -149,8 +151,8 @@ class Sampler:
     @property
     def windows_per_epoch(self) -> int:
         """Counting those drawn around a fraud, which come on top of the epoch's own."""
-        own = self._own_windows
-        return round(own / (1 - self.fraud_share)) if self.fraud_share < 1 else own
+        covering = self._own_windows
+        return round(covering / (1 - self.fraud_share)) if self.fraud_share < 1 else covering
 
     @property
     def _own_windows(self) -> int:
