@@ -18,13 +18,13 @@ test-all: $(INSTALLED)
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	mkdir -p $(TREE)/txnflow
-	ln -sf $(addprefix $(CURDIR)/,$(wildcard txnflow/*.py) cli configs deployments flows tasks training) $(TREE)/txnflow/
+	rm -rf $(TREE)/txnflow && mkdir -p $(TREE)/txnflow
+	ln -sf $(addprefix $(CURDIR)/,$(wildcard txnflow/*) cli configs deployments flows tasks training) $(TREE)/txnflow/
 	cd $(TREE) && $(CURDIR)/$(BIN)/mypy --config-file $(CURDIR)/pyproject.toml -p txnflow
 	cd $(TREE) && $(CURDIR)/$(BIN)/lint-imports --no-logo $(CURDIR)/pyproject.toml
 
 docs: $(INSTALLED)
-	$(BIN)/python -m txnflow.training.config.reference > docs/config.md
+	$(BIN)/python -m txnflow.config.reference > docs/config.md
 
 pins:
 	echo "# Exact versions for make demo, make test and CI. Regenerate with: make pins" > constraints.txt

@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import Lfm2Config, Lfm2Model
 
-from txnflow.training.engine.graphs import Graph
+from txnflow.training.engine.cuda_graphs import Graph
 from txnflow.training.model.spec import NetworkSpec
 
 Contender = tuple[Callable[[], object], str]

@@ -19,16 +19,16 @@ import torch.distributed as dist
 from prepared import new_stepper
 from safetensors.torch import load_file
 
+from txnflow.errors import DivergedError
+from txnflow.features.cutoffs import Cutoffs
+from txnflow.features.prepared import Examples, Sequences
+from txnflow.store.job import RENDEZVOUS, Watcher
 from txnflow.training.engine import forward
 from txnflow.training.engine.devices import World, free_memory, joined
 from txnflow.training.engine.inference import answers, embed_rows, score_examples
 from txnflow.training.engine.loop import train
 from txnflow.training.engine.stepper import Stepper
-from txnflow.training.errors import DivergedError
-from txnflow.training.features.cutoffs import Cutoffs
-from txnflow.training.features.prepared import Examples, Sequences
 from txnflow.training.model.networks import EventEmbedding
-from txnflow.training.store.job import RENDEZVOUS, Watcher
 
 # On a GPU a window has several of attention's blocks, and so do some histories.
 MODELS = {

@@ -10,8 +10,8 @@ from pathlib import Path
 import checkout  # noqa: F401
 from prepared import new_stepper, write_prepared
 
+from txnflow.store.job import Watcher
 from txnflow.training.engine.stepper import Stepper
-from txnflow.training.store.job import Watcher
 
 
 def steps_per_cpu_second(stepper: Stepper) -> float:

@@ -15,18 +15,18 @@ import torch
 from quality import run
 
 import txnflow
-from txnflow.training.config import Config
+from txnflow.config import Config
+from txnflow.evaluation.gbdt import Boosted, Fitter, Sample
+from txnflow.evaluation.search import search_tree_shapes
+from txnflow.features.cutoffs import QUESTION, Cutoffs, Question
+from txnflow.features.periods import Periods
+from txnflow.features.prepared import PERIODS_FILE, Sequences, Withheld
+from txnflow.features.windows import first_row_from
+from txnflow.prediction.task import PredictionTask
+from txnflow.store.home import Home
 from txnflow.training.engine.inference import embed_rows
-from txnflow.training.evaluation.gbdt import Boosted, Fitter, Sample
-from txnflow.training.evaluation.search import search_tree_shapes
-from txnflow.training.features.cutoffs import QUESTION, Cutoffs, Question
-from txnflow.training.features.periods import Periods
-from txnflow.training.features.prepared import PERIODS_FILE, Sequences, Withheld
-from txnflow.training.features.windows import first_row_from
 from txnflow.training.model.networks import load_network
 from txnflow.training.model.spec import NetworkSpec
-from txnflow.training.prediction.task import PredictionTask
-from txnflow.training.store.home import Home
 
 Embed = Callable[[Sequences, Cutoffs], np.ndarray]
 # From the library's own demos.

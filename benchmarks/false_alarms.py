@@ -8,14 +8,14 @@ from pathlib import Path
 import numpy as np
 
 import txnflow
-from txnflow.training.bundle.folder import CARD, ModelCard
-from txnflow.training.features.periods import DAY, show_day
-from txnflow.training.pipeline.runner import run_stages
-from txnflow.training.sources.database import connect, identifier
-from txnflow.training.sources.events import load_events
-from txnflow.training.sources.source import sources_of
-from txnflow.training.store.home import Home
-from txnflow.training.store.runs import Run
+from txnflow.data.database import connect, identifier
+from txnflow.data.events import load_events
+from txnflow.data.sources.source import sources_of
+from txnflow.features.periods import DAY, show_day
+from txnflow.inference.bundle.model import CARD, ModelCard
+from txnflow.pipeline.runner import run_stages
+from txnflow.store.home import Home
+from txnflow.store.runs import Run
 
 # The warnings do not depend on how well the arms are fitted.
 BARELY_TRAINED = ("pretrain.steps=0", "finetune.steps=2", "evaluate.gbdt.max_trees=2", "evaluate.resamples=20")

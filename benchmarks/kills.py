@@ -20,13 +20,13 @@ from pathlib import Path
 import psutil
 from simulated import simulated_config
 
+from txnflow.config import load_config
 from txnflow.flows.connection import EmbeddedServer
-from txnflow.training.config import load_config
-from txnflow.training.pipeline.runner import run_stages
-from txnflow.training.store.home import Home
-from txnflow.training.store.job import read_live
-from txnflow.training.store.progress import Progress
-from txnflow.training.store.runs import Run
+from txnflow.pipeline.runner import run_stages
+from txnflow.store.home import Home
+from txnflow.store.job import read_live
+from txnflow.store.progress import Progress
+from txnflow.store.runs import Run
 
 SETTINGS = [
     "model={width: 16, blocks: [conv, attention], heads: 2, kv_heads: 1, mlp_width: 32, window: 16}",
@@ -75,7 +75,7 @@ def torment(run: Run, chance: random.Random, allowance: Counter[str], kills: Cou
                 time.sleep(0.0005)
         whole = chance.random() < WHOLE_COMMAND_SHARE
         with suppress(psutil.NoSuchProcess, ValueError):  # the stage may have just ended
-            [child] = [process for process in family if "txnflow.training.pipeline.child" in process.cmdline()]
+            [child] = [process for process in family if "txnflow.pipeline.child" in process.cmdline()]
             for process in [child, command] if whole else [child]:
                 process.kill()
             time.sleep(0.05)

@@ -10,15 +10,15 @@ from quality import run
 from sklearn.metrics import average_precision_score
 
 import txnflow
-from txnflow.training.features.periods import DAY, Periods, microseconds, show_time
-from txnflow.training.features.prepared import PERIODS_FILE
-from txnflow.training.production.monitoring import monitor
-from txnflow.training.scoring.request import ScoreRequest
-from txnflow.training.sources.database import connect, identifier
-from txnflow.training.sources.events import load_events
-from txnflow.training.store.graph import through
-from txnflow.training.store.home import Home
-from txnflow.training.study.trials import overridden
+from txnflow.data.database import connect, identifier
+from txnflow.data.events import load_events
+from txnflow.features.periods import DAY, Periods, microseconds, show_time
+from txnflow.features.prepared import PERIODS_FILE
+from txnflow.inference.request import ScoreRequest
+from txnflow.ops.monitoring import monitor
+from txnflow.pipeline.study.trials import overridden
+from txnflow.store.graph import through
+from txnflow.store.home import Home
 
 
 def main() -> None:

@@ -12,7 +12,7 @@ from statistics import median
 
 from simulated import simulated_config
 
-from txnflow.training.telemetry import turn_off_telemetry
+from txnflow.telemetry import turn_off_telemetry
 
 EMPTY_FLOW = """
 from prefect import flow, task

@@ -5,19 +5,19 @@ from typing import Any
 
 import numpy as np
 
-from txnflow.training.config import Config
-from txnflow.training.config.targets import Target
+from txnflow.config import Config
+from txnflow.config.targets import Target
+from txnflow.features.attributes import Attributes
+from txnflow.features.column_files import create_columns
+from txnflow.features.cutoff_aggregates import SummaryPlan
+from txnflow.features.cutoffs import CUTOFFS, QUESTION, Question
+from txnflow.features.periods import DAY, SECOND, Periods
+from txnflow.features.prepared import LABELS, PERIODS_FILE, SEQUENCES, TOKENIZER
+from txnflow.features.tokenizer import CategoryField, NumberField, Tokenizer
+from txnflow.store.job import Job, Watcher
 from txnflow.training.engine.devices import World, setup_torch
 from txnflow.training.engine.stepper import Stepper
-from txnflow.training.features.attributes import Attributes
-from txnflow.training.features.columns import create_columns
-from txnflow.training.features.cutoffs import CUTOFFS, QUESTION, Question
-from txnflow.training.features.periods import DAY, SECOND, Periods
-from txnflow.training.features.prepared import LABELS, PERIODS_FILE, SEQUENCES, TOKENIZER
-from txnflow.training.features.summaries import SummaryPlan
-from txnflow.training.features.tokenizer import CategoryField, NumberField, Tokenizer
 from txnflow.training.objectives import OBJECTIVES
-from txnflow.training.store.job import Job, Watcher
 
 CATEGORIES = {"category": 10, "channel": 3, "country": 8, "merchant": 1000}
 CONTEXT = 110

@@ -11,16 +11,16 @@ from pathlib import Path
 import numpy as np
 
 import txnflow
-from txnflow.training.config import Config
-from txnflow.training.errors import DataError
-from txnflow.training.evaluation.results import DETAILS, Details, Metrics
-from txnflow.training.features.periods import Periods
-from txnflow.training.features.prepared import PERIODS_FILE
-from txnflow.training.pipeline.plan import execute, plan_stage
-from txnflow.training.store.graph import DEFINED, METRICS, graph
-from txnflow.training.store.home import Home
-from txnflow.training.study.summary import budgets
-from txnflow.training.study.trials import MAIN, Measured, Trial, measured_trials, overridden, rolling_folds
+from txnflow.config import Config
+from txnflow.errors import DataError
+from txnflow.evaluation.results import DETAILS, Details, Metrics
+from txnflow.features.periods import Periods
+from txnflow.features.prepared import PERIODS_FILE
+from txnflow.pipeline.plan import execute, plan_stage
+from txnflow.pipeline.study.summary import budgets
+from txnflow.pipeline.study.trials import MAIN, Measured, Trial, measured_trials, overridden, rolling_folds
+from txnflow.store.graph import DEFINED, METRICS, graph
+from txnflow.store.home import Home
 
 
 def run(home: Home, config: Config, stages: list[str]) -> dict[str, Path]:

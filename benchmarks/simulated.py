@@ -5,7 +5,7 @@ from typing import Any
 
 import yaml
 
-from txnflow.training.onboarding.simulator import simulate
+from txnflow.onboarding.simulator import simulate
 
 
 def simulated_config(folder: Path, events: int, **options: Any) -> Path:

@@ -31,13 +31,13 @@ import numpy as np
 import torch
 from prepared import new_stepper, write_prepared
 
+from txnflow.features.prepared import Examples, Sequences
+from txnflow.features.windows import PADDING, positions
+from txnflow.store.job import Watcher
 from txnflow.training.engine.devices import device_name
 from txnflow.training.engine.inference import on_device, score_examples
 from txnflow.training.engine.loop import train
 from txnflow.training.engine.stepper import Stepper
-from txnflow.training.features.prepared import Examples, Sequences
-from txnflow.training.features.windows import PADDING, positions
-from txnflow.training.store.job import Watcher
 
 BATCH_SIZES = {"tiny": 32, "small": 128, "base": 64}
 WARM_UP = 5

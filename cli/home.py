@@ -12,10 +12,10 @@ import typer
 
 from txnflow.cli import output
 from txnflow.cli.options import HomeOption, JsonOption
-from txnflow.training.errors import ConfigError
-from txnflow.training.production.cleaning import free, unneeded
-from txnflow.training.store.checkpoints import describe
-from txnflow.training.store.home import Home
+from txnflow.errors import ConfigError
+from txnflow.ops.cleaning import free, unneeded
+from txnflow.store.checkpoints import describe
+from txnflow.store.home import Home
 
 _REFRESH_SECONDS = 5
 _KEEP = 5
@@ -31,7 +31,7 @@ def inspect(
     """Show a checkpoint's step, fingerprints and parents."""
     place = Home.find(home)
     if "@" in target and not os.path.exists(target):  # noqa: PTH110 (Path.exists raises for a long name)
-        from txnflow.training.tracking.locating import locate_model
+        from txnflow.ops.tracking.model_references import locate_model
 
         target = str(locate_model(place, target))
     found = describe(place, target)
@@ -72,11 +72,11 @@ def ui(
     if not place.path.is_dir():
         raise ConfigError(f"There is no home at {place.path}. Name one with --home DIR, or start one: txnflow run")
     output.announce("the dashboards", place)
-    from txnflow.cli.attending import Display
+    from txnflow.cli.progress import Display
     from txnflow.deployments.dashboards import link_curves, mlflow_dashboard, tensorboard_dashboard
     from txnflow.flows.connection import connect
-    from txnflow.training.masking import without_secrets
-    from txnflow.training.tracking.location import is_database, tracking_uri
+    from txnflow.masking import without_secrets
+    from txnflow.ops.tracking.client import is_database, tracking_uri
 
     with ExitStack() as stack:
         with Display() as display:
@@ -130,7 +130,7 @@ def clean(
 
     The newest runs stay, as does whatever an alias, a pretrain.from, a study or a live process needs.
     """
-    from txnflow.training.tracking.locating import runs_with_aliases
+    from txnflow.ops.tracking.model_references import runs_with_aliases
 
     place = Home.find(home)
     items = unneeded(place, keep, set())

@@ -9,7 +9,7 @@ import typer
 
 from txnflow import __version__
 from txnflow.cli import output
-from txnflow.cli.ending import explain, raising_on_signals
+from txnflow.cli.exit_handling import explain, raising_on_signals
 from txnflow.cli.home import clean, inspect, ui
 from txnflow.cli.models import embed, models, monitor, promote, score
 from txnflow.cli.onboarding import check, init
@@ -18,8 +18,8 @@ from txnflow.cli.serving import log, serve
 from txnflow.cli.stages import compare, stage
 from txnflow.cli.status import status
 from txnflow.cli.training import resume, run, study
-from txnflow.training.errors import on_command_line
-from txnflow.training.telemetry import turn_off_telemetry
+from txnflow.errors import on_command_line
+from txnflow.telemetry import turn_off_telemetry
 
 # In the order of --help.
 COMMANDS: list[Callable[..., None]] = [

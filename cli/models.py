@@ -10,11 +10,11 @@ import typer
 from txnflow.cli import output
 from txnflow.cli.options import HomeOption, JsonOption, TargetOption
 from txnflow.cli.status import task_figure
-from txnflow.training.errors import ConfigError
-from txnflow.training.store.home import Home
+from txnflow.errors import ConfigError
+from txnflow.store.home import Home
 
 if TYPE_CHECKING:
-    from txnflow.training.scoring.summary import Summary
+    from txnflow.inference.summary import Summary
 
 _UNHEALTHY = 3
 
@@ -72,9 +72,9 @@ def score(
     as_json: JsonOption = False,
 ) -> None:
     """Score events for fraud, or entities for a target."""
-    from txnflow.cli.attending import Display
-    from txnflow.training.scoring.batch import write_file
-    from txnflow.training.scoring.request import ScoreRequest
+    from txnflow.cli.progress import Display
+    from txnflow.inference.batch import write_file
+    from txnflow.inference.request import ScoreRequest
 
     names = [name for given in columns or () for name in next(csv.reader([given], skipinitialspace=True), [])]
     request = ScoreRequest(
@@ -140,9 +140,9 @@ def embed(
     as_json: JsonOption = False,
 ) -> None:
     """Write the backbone's vector for each event or entity."""
-    from txnflow.cli.attending import Display
-    from txnflow.training.scoring.batch import write_file
-    from txnflow.training.scoring.request import ScoreRequest
+    from txnflow.cli.progress import Display
+    from txnflow.inference.batch import write_file
+    from txnflow.inference.request import ScoreRequest
 
     last_event_only = per is Per.entity or (per is None and at is not None)
     request = ScoreRequest(data, only_one("--history", history), since=since, at=at, last_event_only=last_event_only)
@@ -179,9 +179,9 @@ def monitor(
     as_json: JsonOption = False,
 ) -> None:
     """Check a period's events, scores and labels against the model's test. Exits with 3 if unhealthy."""
-    from txnflow.cli.attending import Display
-    from txnflow.training.production import monitoring
-    from txnflow.training.scoring.request import ScoreRequest
+    from txnflow.cli.progress import Display
+    from txnflow.inference.request import ScoreRequest
+    from txnflow.ops import monitoring
 
     request = ScoreRequest(data, only_one("--history", history), only_one("--labels", labels), since, target)
     with Display() as display:
@@ -210,7 +210,7 @@ def models(
     as_json: JsonOption = False,
 ) -> None:
     """List registered versions, their aliases and their figures."""
-    from txnflow.training.tracking.locating import list_models
+    from txnflow.ops.tracking.model_references import list_models
 
     versions = list_models(Home.find(home), name)
     output.emit({"models": versions})
@@ -246,7 +246,7 @@ def promote(
     as_json: JsonOption = False,
 ) -> None:
     """Give a model an alias by hand, or roll an alias back."""
-    from txnflow.training.tracking.locating import roll_back, set_alias
+    from txnflow.ops.tracking.model_references import roll_back, set_alias
 
     where = Home.find(home)
     move = roll_back(where, name or model, alias) if rollback else set_alias(where, model, alias, name)

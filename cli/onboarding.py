@@ -9,11 +9,11 @@ import typer
 
 from txnflow.cli import output
 from txnflow.cli.options import ConfigArgument, HomeOption, JsonOption, SetOption
-from txnflow.training.errors import ConfigError
+from txnflow.errors import ConfigError
 
 if TYPE_CHECKING:
-    from txnflow.training.config.data import DataConfig
-    from txnflow.training.onboarding.check import CheckResult, ColumnCheck
+    from txnflow.config.data import DataConfig
+    from txnflow.onboarding.check import CheckResult, ColumnCheck
 
 _FORMATS = {"dmy": "day first", "mdy": "month first", "ymd": "year first", "comma": "with a decimal comma"}
 
@@ -33,9 +33,9 @@ def init(
     as_json: JsonOption = False,
 ) -> None:
     """Write a config for a table."""
-    from txnflow.training.onboarding.draft import show
-    from txnflow.training.onboarding.drafting import draft_config, table_name
-    from txnflow.training.store.files import write_text
+    from txnflow.onboarding.draft import show
+    from txnflow.onboarding.init import draft_config, table_name
+    from txnflow.store.files import write_text
 
     target = target or Path(f"{table_name(data)}.yaml")
     _refuse_to_replace(target, force)
@@ -86,11 +86,11 @@ def check(
     config: ConfigArgument, overrides: SetOption = None, home: HomeOption = None, as_json: JsonOption = False
 ) -> None:
     """Read the data and say what was understood."""
-    from txnflow.training.config import load_config
-    from txnflow.training.store.home import Home
+    from txnflow.config import load_config
+    from txnflow.store.home import Home
 
     settings = load_config(config, overrides or ())
-    from txnflow.training.onboarding.check import check_data
+    from txnflow.onboarding.check import check_data
 
     result = check_data(settings, Home.find(home).path / "checks" / f"{config.stem}.bad_rows.csv")
     output.emit(result.model_dump(mode="json"))

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from txnflow.training.store.graph import DEFINED
+from txnflow.store.graph import DEFINED
 
 ConfigArgument = Annotated[Path, typer.Argument(metavar="CONFIG", help="A YAML config.", show_default=False)]
 HomeOption = Annotated[

@@ -9,12 +9,12 @@ import typer
 
 from txnflow.cli import output
 from txnflow.cli.options import ConfigArgument, HomeOption, JsonOption, SetOption
-from txnflow.training.config import Config, load_config
-from txnflow.training.errors import ConfigError, Stopped, TxnflowError
-from txnflow.training.masking import without_secrets
-from txnflow.training.production.retraining import Retraining, check_that_it_rolls
-from txnflow.training.store.home import Home
-from txnflow.training.store.runs import Run
+from txnflow.config import Config, load_config
+from txnflow.errors import ConfigError, Stopped, TxnflowError
+from txnflow.masking import without_secrets
+from txnflow.ops.retraining import Retraining, check_that_it_rolls
+from txnflow.store.home import Home
+from txnflow.store.runs import Run
 
 if TYPE_CHECKING:
     from prefect.client.schemas.objects import FlowRun
@@ -29,7 +29,7 @@ def retrain(
 
     It is one tick of `txnflow schedule`. The alias moves only if promotion.enabled is set.
     """
-    from txnflow.cli.attending import attend
+    from txnflow.cli.progress import attend
     from txnflow.cli.status import run_answer, say_results
 
     place = Home.find(home)
@@ -58,7 +58,7 @@ def retrain(
 
 def load_for_retraining(config: Path, overrides: list[str]) -> Config:
     """Refuse now what would otherwise fail at the first tick."""
-    from txnflow.training.sources.source import local_files
+    from txnflow.data.sources.source import local_files
 
     for override in overrides:
         if without_secrets(override) != override:
@@ -84,7 +84,7 @@ def schedule(
 
     Each tick is a `txnflow retrain CONFIG`, and reads CONFIG afresh.
     """
-    from txnflow.cli.attending import Display, attend
+    from txnflow.cli.progress import Display, attend
     from txnflow.flows.connection import quietly
 
     place, zone, display = Home.find(home), _zone(timezone), Display()

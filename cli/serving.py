@@ -10,11 +10,11 @@ import typer
 from txnflow.cli import output
 from txnflow.cli.models import LabelsOption, ModelOption, OutputOption, ReadingOption, only_one
 from txnflow.cli.options import HomeOption, JsonOption
-from txnflow.training.errors import ConfigError
-from txnflow.training.store.home import HOST, Home
+from txnflow.errors import ConfigError
+from txnflow.store.home import HOST, Home
 
 if TYPE_CHECKING:
-    from txnflow.training.serving.engine import Engine
+    from txnflow.inference.server.engine import Engine
 
 StateOption = Annotated[
     Path | None, typer.Option(metavar="DIR", help="Where the server keeps its events. By default in the home.")
@@ -38,8 +38,8 @@ def serve(
     as_json: JsonOption = False,
 ) -> None:
     """Score events over HTTP as they happen."""
-    from txnflow.training.serving import listening
-    from txnflow.training.serving.engine import Engine, by_role
+    from txnflow.inference.server import process
+    from txnflow.inference.server.engine import Engine, by_role
 
     models = by_role(Home.find(home), model, shadow)
     sources = only_one("--history", history), only_one("--labels", labels)
@@ -48,12 +48,12 @@ def serve(
         output.note("Loading the model and its history")
         return Engine(models, state, ["runtime.threads=1", *(overrides or ())], *sources, output.warn, output.note)
 
-    listening.serve(host, port, start, _announce)
+    process.serve(host, port, start, _announce)
 
 
 def _announce(url: str, engine: "Engine") -> None:
-    from txnflow.training.serving.engine import MAIN
-    from txnflow.training.serving.tables import example_event
+    from txnflow.inference.server.engine import MAIN
+    from txnflow.inference.server.tables import example_event
 
     main = engine.served[MAIN]
     events = len(main.memory)
@@ -71,8 +71,8 @@ def log(
     as_json: JsonOption = False,
 ) -> None:
     """Export a server's events, labels and scores."""
-    from txnflow.training.serving.following import Followed
-    from txnflow.training.serving.tables import export_log
+    from txnflow.inference.server.model_watcher import Followed
+    from txnflow.inference.server.tables import export_log
 
     if state is None and model is None:
         raise ConfigError("Say which server's log: give its --model, or its --state if it has one.")

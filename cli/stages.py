@@ -11,12 +11,12 @@ import typer
 
 from txnflow.cli import output
 from txnflow.cli.options import ConfigArgument, HomeOption, JsonOption, SetOption, StageName, TargetOption
-from txnflow.training.config import load_config
-from txnflow.training.errors import Stopped, TransientError
-from txnflow.training.store.files import writing
-from txnflow.training.store.graph import DEFINED
-from txnflow.training.store.home import Home
-from txnflow.training.store.runs import StageRecord
+from txnflow.config import load_config
+from txnflow.errors import Stopped, TransientError
+from txnflow.store.files import writing
+from txnflow.store.graph import DEFINED
+from txnflow.store.home import Home
+from txnflow.store.runs import StageRecord
 
 
 def stage(
@@ -40,10 +40,10 @@ def stage(
 
     The stages before it must be complete, but for ingest. A later `txnflow run` reuses the result.
     """
-    from txnflow.cli.attending import Display
+    from txnflow.cli.progress import Display
     from txnflow.cli.status import link_rows
-    from txnflow.training.pipeline.runner import run_standalone
-    from txnflow.training.tracking.mirroring import links, mirroring, stage_assignments
+    from txnflow.ops.tracking.launcher import links, mirroring, stage_assignments
+    from txnflow.pipeline.runner import run_standalone
 
     place, settings, started = Home.find(home), load_config(config, overrides or ()), time.monotonic()
     display, assignments, node = Display(), [], f"{name.value}.{target}" if target else name.value
@@ -97,15 +97,15 @@ def compare(
 
     By default a is eager and b is compiled. Another pair: -a pretrain.precision=fp32 -b pretrain.precision=bf16
     """
-    from txnflow.cli.attending import Display
-    from txnflow.training.pipeline import comparing
+    from txnflow.cli.progress import Display
+    from txnflow.pipeline import speed_comparison
 
     if not a and not b:
         a, b = ["runtime.compile=off"], ["runtime.compile=on"]
     place, settings = Home.find(home), load_config(config, overrides or ())
     with Display() as display, writing(place.path):
         node = f"{stage.value}.{target}" if target else stage.value
-        found = comparing.compare(place, settings, node, steps, {"a": a or [], "b": b or []}, display.update)
+        found = speed_comparison.compare(place, settings, node, steps, {"a": a or [], "b": b or []}, display.update)
         for warning in found.warnings:
             display.warn(warning)
     output.emit(found.model_dump(exclude={"format"}))

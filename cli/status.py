@@ -6,18 +6,18 @@ from typing import Annotated, Any
 import typer
 
 from txnflow.cli import output
-from txnflow.cli.attending import describe, describe_stage
 from txnflow.cli.options import HomeOption, JsonOption
-from txnflow.training.errors import DamagedError, FormatError, TxnflowError
-from txnflow.training.report.task import TaskReport
-from txnflow.training.report.verdict import verdict
-from txnflow.training.report.wording import MODEL_NAMES, metric_name
-from txnflow.training.store.home import HOST, Home, usual_port
-from txnflow.training.store.job import Live, read_live
-from txnflow.training.store.runs import Run
-from txnflow.training.study.state import RESULTS, Budget, Study, StudyResults, all_studies, is_study, study_outline
-from txnflow.training.tracking.mirroring import links, registered_as, run_assignments
-from txnflow.training.tracking.outline import outline, run_metrics
+from txnflow.cli.progress import describe, describe_stage
+from txnflow.errors import DamagedError, FormatError, TxnflowError
+from txnflow.evaluation.report.task import TaskReport
+from txnflow.evaluation.report.verdict import verdict
+from txnflow.evaluation.report.wording import MODEL_NAMES, metric_name
+from txnflow.ops.tracking.launcher import links, registered_as, run_assignments
+from txnflow.ops.tracking.run_summary import outline, run_metrics
+from txnflow.pipeline.study.state import RESULTS, Budget, Study, StudyResults, all_studies, is_study, study_outline
+from txnflow.store.home import HOST, Home, usual_port
+from txnflow.store.job import Live, read_live
+from txnflow.store.runs import Run
 
 _LISTED = 20
 

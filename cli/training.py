@@ -10,13 +10,13 @@ import typer
 from txnflow.cli import output
 from txnflow.cli.options import ConfigArgument, HomeOption, JsonOption, SetOption, StageName
 from txnflow.cli.status import show_study
-from txnflow.training.config import load_config
-from txnflow.training.errors import ConfigError, DataError, DivergedError, MismatchError
-from txnflow.training.onboarding.demo import demo_config
-from txnflow.training.store.home import Home
-from txnflow.training.store.runs import Run, is_finished, newest_unfinished, reopen
-from txnflow.training.study.state import Study, study_outline, study_to_resume
-from txnflow.training.tracking.outline import outline
+from txnflow.config import load_config
+from txnflow.errors import ConfigError, DataError, DivergedError, MismatchError
+from txnflow.onboarding.demo import demo_config
+from txnflow.ops.tracking.run_summary import outline
+from txnflow.pipeline.study.state import Study, study_outline, study_to_resume
+from txnflow.store.home import Home
+from txnflow.store.runs import Run, is_finished, newest_unfinished, reopen
 
 
 def run(
@@ -34,7 +34,7 @@ def run(
     """
     place = Home.find(home)
     output.announce("a run" if config else "the demo", place)
-    from txnflow.training.sources.source import local_files
+    from txnflow.data.sources.source import local_files
 
     settings = load_config(config, overrides or ()) if config else demo_config(place, overrides or ())
     local_files(settings.data.path)  # a wrong path is answered before a server starts
@@ -43,7 +43,7 @@ def run(
 
 def carry_out(this: Run) -> None:
     """Take a run through the training flow, and show how it went."""
-    from txnflow.cli.attending import attend
+    from txnflow.cli.progress import attend
     from txnflow.cli.status import run_answer, say_results
 
     def call_flow(_: object) -> None:
@@ -79,8 +79,8 @@ def study(
     """
     place = Home.find(home)
     output.announce("a study", place)
-    from txnflow.training.sources.source import local_files
-    from txnflow.training.study.trials import check_design
+    from txnflow.data.sources.source import local_files
+    from txnflow.pipeline.study.trials import check_design
 
     settings = load_config(config, overrides or ())
     check_design(settings)
@@ -97,7 +97,7 @@ def resume_study(this: Study, overrides: list[str]) -> None:
 
 
 def _carry_out(this: Study) -> None:
-    from txnflow.cli.attending import attend
+    from txnflow.cli.progress import attend
 
     def call_flow(_: object) -> None:
         from txnflow.flows.study import study as study_flow
@@ -131,7 +131,7 @@ def resume(
     It keeps its id, its config and its prepared data.
     """
     from txnflow.cli.status import run_answer, say_results
-    from txnflow.training.tracking.mirroring import mirroring, run_assignments, unsent
+    from txnflow.ops.tracking.launcher import mirroring, run_assignments, unsent
 
     place = Home.find(home)
     if study := study_to_resume(place, run):

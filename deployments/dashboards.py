@@ -11,10 +11,10 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from txnflow.training.errors import DamagedError, FormatError, TxnflowError
-from txnflow.training.store.home import HOST, Home, Service, listen, usual_port
-from txnflow.training.store.runs import Run
-from txnflow.training.tracking.location import mlflow_folder, open_client, tracking_uri
+from txnflow.errors import DamagedError, FormatError, TxnflowError
+from txnflow.ops.tracking.client import mlflow_folder, open_client, tracking_uri
+from txnflow.store.home import HOST, Home, Service, listen, usual_port
+from txnflow.store.runs import Run
 
 # Runs a server until its own input ends, which a killed parent causes too, and then ends the whole group.
 _TETHER = """

@@ -24,12 +24,12 @@ from prefect.server.schemas.schedules import CronSchedule
 from prefect.types.entrypoint import EntrypointType
 from pydantic import ValidationError
 
+from txnflow.errors import ConfigError, Stopped
 from txnflow.flows.lifecycle import is_alive, mark_crashed, mark_dead_runs
 from txnflow.flows.retraining import retrain
-from txnflow.tasks.watching import stop_signal
-from txnflow.training.errors import ConfigError, Stopped
-from txnflow.training.production.retraining import Retraining
-from txnflow.training.store.home import Home
+from txnflow.ops.retraining import Retraining
+from txnflow.store.home import Home
+from txnflow.tasks.observer import stop_signal
 
 _POLL_SECONDS = 3
 

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet as pq
 
-from txnflow.training.onboarding.simulator import simulate
+from txnflow.onboarding.simulator import simulate
 
 with tempfile.TemporaryDirectory() as scratch:
     simulate(Path(scratch, "payments.parquet"), 60_000, days=181)

@@ -24,11 +24,11 @@ from typing import Any
 import psutil
 from filelock import FileLock
 
-from txnflow.training.errors import DamagedError, TxnflowError
-from txnflow.training.masking import without_secrets
-from txnflow.training.store.files import Document, Lock, NoRoom
-from txnflow.training.store.home import HOST, Home, listen, usual_port
-from txnflow.training.telemetry import OFF
+from txnflow.errors import DamagedError, TxnflowError
+from txnflow.masking import without_secrets
+from txnflow.store.files import Document, Lock, NoRoom
+from txnflow.store.home import HOST, Home, listen, usual_port
+from txnflow.telemetry import OFF
 
 START_SECONDS = 300
 STOP_SECONDS = 15

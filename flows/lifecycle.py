@@ -16,9 +16,9 @@ from prefect.exceptions import ObjectNotFound
 from prefect.runtime import flow_run
 from prefect.states import Crashed
 
-from txnflow.tasks.watching import FlowWatch, flow_watch, observer
-from txnflow.training.store.files import Lock
-from txnflow.training.store.home import Home
+from txnflow.store.files import Lock
+from txnflow.store.home import Home
+from txnflow.tasks.observer import FlowWatch, flow_watch, observer
 
 KILLED = "Its process was killed, or ended while this server was away."
 _POLL_SECONDS = 2

@@ -10,14 +10,14 @@ from typing import Any
 
 import pyarrow.parquet as pq
 
-from txnflow.training.config import Config, load_config
-from txnflow.training.config.loading import parse_config
-from txnflow.training.errors import ConfigError
-from txnflow.training.scoring.api import Events, Model, as_source, load_model
-from txnflow.training.store.files import checksum
-from txnflow.training.store.graph import METRICS, REPORT
-from txnflow.training.store.home import Home
-from txnflow.training.store.runs import Run
+from txnflow.config import Config, load_config
+from txnflow.config.loading import parse_config
+from txnflow.errors import ConfigError
+from txnflow.inference.api import Events, Model, as_source, load_model
+from txnflow.store.files import checksum
+from txnflow.store.graph import METRICS, REPORT
+from txnflow.store.home import Home
+from txnflow.store.runs import Run
 
 
 class TrainedRun:

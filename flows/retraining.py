@@ -4,21 +4,21 @@ from typing import Any, Literal, cast
 
 from prefect.states import Completed
 
-from txnflow.flows.defining import home_flow
+from txnflow.config import Config, load_config
+from txnflow.flows.decorator import home_flow
 from txnflow.flows.lifecycle import name_flow_run, supervised
 from txnflow.flows.training import run_all_stages, working_on
-from txnflow.tasks import production
-from txnflow.training.config import Config, load_config
-from txnflow.training.production.promotion import Decision
-from txnflow.training.production.retraining import (
+from txnflow.ops.promotion import Decision
+from txnflow.ops.retraining import (
     Retraining,
     check_that_it_rolls,
     inputs_of,
     shaping_settings,
 )
-from txnflow.training.store.home import Home
-from txnflow.training.store.runs import Run, reopen_with
-from txnflow.training.tracking.outline import outline
+from txnflow.ops.tracking.run_summary import outline
+from txnflow.store.home import Home
+from txnflow.store.runs import Run, reopen_with
+from txnflow.tasks import production
 
 Outcome = Literal["trained", "promoted", "unchanged", "busy"]
 

@@ -7,11 +7,11 @@ from typing import Any
 
 from prefect.runtime import flow_run
 
-from txnflow.flows.defining import home_flow
+from txnflow.flows.decorator import home_flow
 from txnflow.flows.lifecycle import name_flow_run, supervised
+from txnflow.inference.request import ScoreRequest
+from txnflow.store.home import Home
 from txnflow.tasks import production
-from txnflow.training.scoring.request import ScoreRequest
-from txnflow.training.store.home import Home
 
 
 @home_flow("txnflow-score")

@@ -18,8 +18,8 @@ from pathlib import Path
 from typing import Any
 
 from txnflow.flows.connection import EmbeddedServer
-from txnflow.training.store.files import write_text
-from txnflow.training.store.home import HOST, Home
+from txnflow.store.files import write_text
+from txnflow.store.home import HOST, Home
 
 
 def serve(folder: Path, listener: socket.socket) -> None:

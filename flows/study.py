@@ -8,22 +8,16 @@ from prefect import get_client
 from prefect.exceptions import CancelledRun
 from prefect.runtime import flow_run
 
-from txnflow.flows.defining import home_flow
+from txnflow.config import load_config
+from txnflow.errors import ConfigError, Stopped
+from txnflow.evaluation.report.wording import metric_name
+from txnflow.flows.decorator import home_flow
 from txnflow.flows.lifecycle import supervised
 from txnflow.flows.training import train
-from txnflow.tasks.attempts import figure, publish_table, warner
-from txnflow.tasks.stages import run_stage
-from txnflow.tasks.watching import observer, stop_signal
-from txnflow.training.config import load_config
-from txnflow.training.errors import ConfigError, Stopped
-from txnflow.training.report.wording import metric_name
-from txnflow.training.store.home import Home
-from txnflow.training.store.job import Live
-from txnflow.training.store.runs import Run
-from txnflow.training.study.report import write_results
-from txnflow.training.study.state import Study, StudyResults, study_outline
-from txnflow.training.study.summary import choose_settings, summarise
-from txnflow.training.study.trials import (
+from txnflow.pipeline.study.report import write_results
+from txnflow.pipeline.study.state import Study, StudyResults, study_outline
+from txnflow.pipeline.study.summary import choose_settings, summarise
+from txnflow.pipeline.study.trials import (
     LeftOut,
     Outcome,
     Trial,
@@ -33,6 +27,12 @@ from txnflow.training.study.trials import (
     measured_trials,
     place_folds,
 )
+from txnflow.store.home import Home
+from txnflow.store.job import Live
+from txnflow.store.runs import Run
+from txnflow.tasks.attempts import figure, publish_table, warner
+from txnflow.tasks.observer import observer, stop_signal
+from txnflow.tasks.stages import run_stage
 
 
 @home_flow("txnflow-study")

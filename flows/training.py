@@ -7,18 +7,18 @@ from typing import Any, Literal
 from prefect import get_run_logger
 from prefect.runtime import flow_run
 
-from txnflow.flows.defining import home_flow
+from txnflow.config import load_config
+from txnflow.errors import ConfigError, TxnflowError
+from txnflow.flows.decorator import home_flow
 from txnflow.flows.lifecycle import name_flow_run, supervised
+from txnflow.ops.tracking.launcher import mirroring, run_assignments
+from txnflow.ops.tracking.run_summary import outline, record_summary
+from txnflow.store.graph import graph
+from txnflow.store.home import Home
+from txnflow.store.runs import Run
 from txnflow.tasks.attempts import warner
+from txnflow.tasks.observer import observer, stop_signal
 from txnflow.tasks.stages import run_stage
-from txnflow.tasks.watching import observer, stop_signal
-from txnflow.training.config import load_config
-from txnflow.training.errors import ConfigError, TxnflowError
-from txnflow.training.store.graph import graph
-from txnflow.training.store.home import Home
-from txnflow.training.store.runs import Run
-from txnflow.training.tracking.mirroring import mirroring, run_assignments
-from txnflow.training.tracking.outline import outline, record_summary
 
 
 @home_flow("txnflow-train")

@@ -12,9 +12,9 @@ from prefect.cache_policies import NO_CACHE
 from prefect.context import TaskRunContext
 from prefect.states import Cancelled, Completed
 
-from txnflow.tasks.watching import flow_watch, observer, stop_signal
-from txnflow.training.errors import Stopped
-from txnflow.training.store.job import Live
+from txnflow.errors import Stopped
+from txnflow.store.job import Live
+from txnflow.tasks.observer import flow_watch, observer, stop_signal
 
 T = TypeVar("T")
 _RETRY_DELAY_SECONDS = 1

@@ -5,23 +5,23 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TypeVar
 
+from txnflow.config import Config
+from txnflow.config.root import RuntimeConfig
+from txnflow.data.sources.local_copies import copying_into
+from txnflow.errors import Stopped
+from txnflow.inference.batch import write_file
+from txnflow.inference.request import ScoreRequest
+from txnflow.inference.summary import Summary
+from txnflow.ops import monitoring
+from txnflow.ops.promotion import Decision
+from txnflow.ops.retraining import inputs_now
+from txnflow.pipeline.plan import OnLive
+from txnflow.store.home import Home
+from txnflow.store.job import Live
+from txnflow.store.runs import Run, StageRecord
 from txnflow.tasks.attempts import publish_markdown, reporter, run_task, warner
-from txnflow.tasks.watching import observer, stop_signal
-from txnflow.training.config import Config
-from txnflow.training.config.root import RuntimeConfig
-from txnflow.training.errors import Stopped
-from txnflow.training.pipeline.plan import OnLive
-from txnflow.training.production import monitoring
-from txnflow.training.production.promotion import Decision
-from txnflow.training.production.retraining import inputs_now
-from txnflow.training.scoring.batch import write_file
-from txnflow.training.scoring.request import ScoreRequest
-from txnflow.training.scoring.summary import Summary
-from txnflow.training.sources.copies import copying_into
-from txnflow.training.store.home import Home
-from txnflow.training.store.job import Live
-from txnflow.training.store.runs import Run, StageRecord
-from txnflow.training.text import literal
+from txnflow.tasks.observer import observer, stop_signal
+from txnflow.text import literal
 
 T = TypeVar("T")
 
@@ -38,7 +38,7 @@ def read_source(home: Home, config: Config) -> str:
 
 def judge(run: Run) -> Decision:
     def work() -> Decision:
-        from txnflow.training.production.promotion import decide
+        from txnflow.ops.promotion import decide
 
         with copying_into(run.home.path):
             decision = _in_this_process("judge", lambda on_live: decide(run, on_live))

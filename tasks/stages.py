@@ -5,15 +5,15 @@ from pathlib import Path
 from prefect import get_run_logger
 from prefect.settings import get_current_settings
 
+from txnflow.evaluation.report.task import TaskReport
+from txnflow.evaluation.report.wording import metric_name
+from txnflow.evaluation.results import Metrics
+from txnflow.pipeline.runner import ensure_stage
+from txnflow.store.graph import METRICS, REPORT, Node, node_name
+from txnflow.store.manifest import read_manifest
+from txnflow.store.runs import Run, StageRecord
 from txnflow.tasks.attempts import figure, publish_markdown, publish_table, reporter, run_task, warner
-from txnflow.tasks.watching import observer, stop_signal
-from txnflow.training.evaluation.results import Metrics
-from txnflow.training.pipeline.runner import ensure_stage
-from txnflow.training.report.task import TaskReport
-from txnflow.training.report.wording import metric_name
-from txnflow.training.store.graph import METRICS, REPORT, Node, node_name
-from txnflow.training.store.manifest import read_manifest
-from txnflow.training.store.runs import Run, StageRecord
+from txnflow.tasks.observer import observer, stop_signal
 
 
 def run_stage(run: Run, node: Node) -> StageRecord:

@@ -4,10 +4,10 @@ import pytest
 
 from support.stages import run_here
 from support.tables import small_config
-from txnflow.training.pipeline.runner import run_stages
-from txnflow.training.store.home import Home
-from txnflow.training.store.runs import Run
-from txnflow.training.telemetry import turn_off_telemetry
+from txnflow.pipeline.runner import run_stages
+from txnflow.store.home import Home
+from txnflow.store.runs import Run
+from txnflow.telemetry import turn_off_telemetry
 
 pytest_plugins = ["support.served", "support.stores"]
 

@@ -1,1 +1,1 @@
-"""Everything that needs no Prefect."""
+"""What trains: the networks, their objectives, the training loop, and the pretrain and finetune stages."""

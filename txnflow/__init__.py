@@ -21,19 +21,19 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
+    from txnflow.config import Config, load_config
+    from txnflow.errors import TxnflowError
     from txnflow.flows.notebook import TrainedRun, train
-    from txnflow.training.config import Config, load_config
-    from txnflow.training.errors import TxnflowError
-    from txnflow.training.scoring.api import Model, ScoringWarning, load_model
-    from txnflow.training.serving.api import Scorer
+    from txnflow.inference.api import Model, ScoringWarning, load_model
+    from txnflow.inference.server.api import Scorer
 
 # Every command and every worker imports this package, so a name's module loads only when it is asked for.
 _MODULES = {
-    **dict.fromkeys(["Config", "load_config"], "txnflow.training.config"),
-    **dict.fromkeys(["Model", "ScoringWarning", "load_model"], "txnflow.training.scoring.api"),
+    **dict.fromkeys(["Config", "load_config"], "txnflow.config"),
+    **dict.fromkeys(["Model", "ScoringWarning", "load_model"], "txnflow.inference.api"),
     **dict.fromkeys(["TrainedRun", "train"], "txnflow.flows.notebook"),
-    "Scorer": "txnflow.training.serving.api",
-    "TxnflowError": "txnflow.training.errors",
+    "Scorer": "txnflow.inference.server.api",
+    "TxnflowError": "txnflow.errors",
 }
 
 

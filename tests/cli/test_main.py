@@ -12,11 +12,11 @@ import yaml
 from support.commands import ask, read
 from support.tables import SMALL
 from txnflow.cli import output
-from txnflow.cli.ending import explain
-from txnflow.training.config.loading import parse_config
-from txnflow.training.store.home import Home
-from txnflow.training.store.runs import Run, StageRecord
-from txnflow.training.telemetry import turn_off_telemetry
+from txnflow.cli.exit_handling import explain
+from txnflow.config.loading import parse_config
+from txnflow.store.home import Home
+from txnflow.store.runs import Run, StageRecord
+from txnflow.telemetry import turn_off_telemetry
 
 
 @pytest.fixture

@@ -1,6 +1,6 @@
-from txnflow.cli.attending import Display
-from txnflow.training.store.job import Live
-from txnflow.training.store.runs import StageRecord
+from txnflow.cli.progress import Display
+from txnflow.store.job import Live
+from txnflow.store.runs import StageRecord
 
 
 def show_a_stage(to_its_end):

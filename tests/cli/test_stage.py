@@ -5,7 +5,7 @@ import sys
 
 from support.commands import ask, read
 from support.stages import own_signal_handlers
-from txnflow.training.tracking.location import open_client
+from txnflow.ops.tracking.client import open_client
 
 
 def test_a_stage_on_its_own_is_tracked_and_can_be_inspected(project, capfd):

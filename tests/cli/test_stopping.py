@@ -7,10 +7,10 @@ import signal
 import pytest
 
 from support.commands import api, started, task_states, wait_for
-from txnflow.training.store.checkpoints import checkpoints_in, step_of
-from txnflow.training.store.progress import read_journal
-from txnflow.training.store.runs import Run
-from txnflow.training.tracking.location import open_client
+from txnflow.ops.tracking.client import open_client
+from txnflow.store.checkpoints import checkpoints_in, step_of
+from txnflow.store.progress import read_journal
+from txnflow.store.runs import Run
 
 # So long that it never ends, and with no checkpoint but those that a stop asks for.
 ENDLESS = ["--set", "pretrain.steps=1000000", "--set", "runtime.checkpoint_every=1000000"]

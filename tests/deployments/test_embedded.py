@@ -5,9 +5,9 @@ import psutil
 import pytest
 
 from support.commands import api, started, wait_for
+from txnflow.errors import TxnflowError
 from txnflow.flows.connection import EmbeddedServer
-from txnflow.training.errors import TxnflowError
-from txnflow.training.store.runs import Run
+from txnflow.store.runs import Run
 
 
 def fetch(url, **headers):

@@ -6,10 +6,10 @@ import pytest
 
 from support.commands import api, ask, started, wait_for
 from txnflow.deployments.schedule import next_tick
-from txnflow.training.errors import ConfigError
-from txnflow.training.store.checkpoints import checkpoints_in
-from txnflow.training.store.runs import Run
-from txnflow.training.tracking.registry import champion_of
+from txnflow.errors import ConfigError
+from txnflow.ops.tracking.registry import champion_of
+from txnflow.store.checkpoints import checkpoints_in
+from txnflow.store.runs import Run
 
 
 @pytest.mark.slow

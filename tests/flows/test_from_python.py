@@ -7,8 +7,8 @@ import pytest
 
 from support.commands import api, started, task_states
 from support.stages import STAGES
-from txnflow.training.store.runs import Run
-from txnflow.training.telemetry import OFF
+from txnflow.store.runs import Run
+from txnflow.telemetry import OFF
 
 PROGRAM = """
 import asyncio, json, os, sys
@@ -52,7 +52,7 @@ def test_with_no_server_configured_flows_use_their_homes_with_telemetry_off(proj
 def test_a_server_and_retries_that_were_set_in_code_are_kept(project, prefect_url):
     from prefect.settings import get_current_settings, temporary_settings
 
-    from txnflow.flows.defining import home_flow
+    from txnflow.flows.decorator import home_flow
 
     @home_flow("settings")
     def settings(home=None):

@@ -3,9 +3,9 @@ import pytest
 
 from support.commands import api, ask
 from support.stages import run_here
-from txnflow.training.config import load_config
-from txnflow.training.production.retraining import Retraining
-from txnflow.training.store.runs import Run
+from txnflow.config import load_config
+from txnflow.ops.retraining import Retraining
+from txnflow.store.runs import Run
 
 pytestmark = pytest.mark.usefixtures("own_server")
 

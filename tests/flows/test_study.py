@@ -6,8 +6,8 @@ import pytest
 
 from support.commands import api, ask, read, started
 from support.stages import run_here
-from txnflow.training.config import load_config
-from txnflow.training.store.runs import Run
+from txnflow.config import load_config
+from txnflow.store.runs import Run
 
 pytestmark = pytest.mark.usefixtures("own_server")
 

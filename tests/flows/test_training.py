@@ -7,8 +7,8 @@ import pytest
 
 from support.commands import api, ask, read, task_states, wait_for
 from support.stages import STAGES
-from txnflow.training.store.runs import Run
-from txnflow.training.tracking.location import open_client
+from txnflow.ops.tracking.client import open_client
+from txnflow.store.runs import Run
 
 pytestmark = pytest.mark.usefixtures("own_server")
 
@@ -78,7 +78,7 @@ def test_bad_data_fails_once_and_says_why(project, prefect_url, capfd):
 def kill_next_stage_process():
     def find():
         for child in psutil.Process().children():
-            if child.status() != psutil.STATUS_ZOMBIE and "txnflow.training.pipeline.child" in child.cmdline():
+            if child.status() != psutil.STATUS_ZOMBIE and "txnflow.pipeline.child" in child.cmdline():
                 return child
 
     thread = threading.Thread(target=lambda: wait_for(find, "a stage's process").send_signal(signal.SIGKILL))

@@ -107,7 +107,7 @@ LIVE_EVENTS = 40
 
 
 def write_tables():
-    from txnflow.training.onboarding.simulator import simulate
+    from txnflow.onboarding.simulator import simulate
 
     simulate(Path("payments.csv"), 2000, customers=150, label_file=Path("frauds.csv"))
     rng = np.random.default_rng(0)

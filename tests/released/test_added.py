@@ -10,9 +10,9 @@ from typing import Annotated
 from pydantic import BaseModel
 
 from support.fields import IN_NO_HASH, stored_fields
-from txnflow.training.config.added import Added, completed, stable_dump
-from txnflow.training.config.values import Duration
-from txnflow.training.store.files import Document
+from txnflow.config.added_fields import Added, completed, stable_dump
+from txnflow.config.values import Duration
+from txnflow.store.files import Document
 
 
 def test_every_field_since_a_release_says_what_it_was(format_folder):

@@ -1,7 +1,7 @@
 """Small tables cut as large ones are."""
 
-from txnflow.training.encoding import segments
-from txnflow.training.sources import file_groups
+from txnflow.data.encoding import segments
+from txnflow.data.formats import file_groups
 
 
 def cut_small(monkeypatch, shard_rows, segment_rows=None):

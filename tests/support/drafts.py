@@ -7,9 +7,9 @@ from datetime import datetime, timedelta
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from txnflow.training.config import load_config
-from txnflow.training.onboarding.check import check_data
-from txnflow.training.onboarding.drafting import draft_config
+from txnflow.config import load_config
+from txnflow.onboarding.check import check_data
+from txnflow.onboarding.init import draft_config
 
 FIRST = datetime(2025, 1, 6, 7, 23, 7)
 

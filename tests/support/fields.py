@@ -4,17 +4,17 @@ from typing import get_args
 
 from pydantic import BaseModel
 
-from txnflow.training.bundle.folder import ModelCard
-from txnflow.training.bundle.reference import FieldProfile
-from txnflow.training.config import Config
-from txnflow.training.evaluation.arms import Choices
-from txnflow.training.evaluation.results import Details, Metrics
-from txnflow.training.features.periods import Periods
-from txnflow.training.features.prepared import PreparedSummary
-from txnflow.training.features.tokenizer import Tokenizer
+from txnflow.config import Config
+from txnflow.evaluation.candidates import Choices
+from txnflow.evaluation.results import Details, Metrics
+from txnflow.features.periods import Periods
+from txnflow.features.prepared import PreparedSummary
+from txnflow.features.tokenizer import Tokenizer
+from txnflow.inference.bundle.model import ModelCard
+from txnflow.inference.bundle.reference_profile import FieldProfile
+from txnflow.store.manifest import Manifest
+from txnflow.store.progress import Progress, TrainingSummary
 from txnflow.training.model.spec import NetworkSpec
-from txnflow.training.store.manifest import Manifest
-from txnflow.training.store.progress import Progress, TrainingSummary
 
 _HASHED = {
     "config": Config,

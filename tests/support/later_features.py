@@ -2,21 +2,21 @@
 
 import numpy as np
 
-from txnflow.training.features import context, passes, standing, summaries
-from txnflow.training.features.periods import DAY
-from txnflow.training.features.spec import FeatureSpec
+from txnflow.features import aggregate_plan, cutoff_aggregates, event_aggregates, feature_groups
+from txnflow.features.periods import DAY
+from txnflow.features.spec import FeatureSpec
 
 
 def change_features(monkeypatch, change):
     """`change` maps a list of (spec, values) to another. It is applied to some features of each anchor."""
-    rhythm = summaries._rhythm
+    rhythm = cutoff_aggregates._rhythm
 
     def activity(past):
-        yield from change(list(context.activity(past)))
+        yield from change(list(event_aggregates.activity(past)))
 
-    monkeypatch.setattr(standing, "activity", activity)
-    monkeypatch.setattr(passes, "activity", activity)  # for models of the first release
-    monkeypatch.setattr(summaries, "_rhythm", lambda *arguments: iter(change(list(rhythm(*arguments)))))
+    monkeypatch.setattr(aggregate_plan, "activity", activity)
+    monkeypatch.setattr(feature_groups, "activity", activity)  # for models of the first release
+    monkeypatch.setattr(cutoff_aggregates, "_rhythm", lambda *arguments: iter(change(list(rhythm(*arguments)))))
 
 
 def with_a_new_one(features):

@@ -3,10 +3,10 @@
 import shutil
 
 from support.stages import run_here
-from txnflow.training.evaluation.arms import ARMS_FILE, Choices
-from txnflow.training.pipeline.runner import run_stages
-from txnflow.training.store.manifest import files_under, read_manifest, seal
-from txnflow.training.store.runs import Run
+from txnflow.evaluation.candidates import ARMS_FILE, Choices
+from txnflow.pipeline.runner import run_stages
+from txnflow.store.manifest import files_under, read_manifest, seal
+from txnflow.store.runs import Run
 
 QUICK = ("evaluate.gbdt.max_trees=20", "evaluate.resamples=20")
 

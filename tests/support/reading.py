@@ -2,9 +2,9 @@
 
 from datetime import datetime, timedelta
 
-from txnflow.training.config.data import DataConfig
-from txnflow.training.sources.database import connect
-from txnflow.training.sources.events import load_events
+from txnflow.config.data import DataConfig
+from txnflow.data.database import connect
+from txnflow.data.events import load_events
 
 
 def read(path, *, threads=1, rejects=None, scoring=False, formats=None, **settings):

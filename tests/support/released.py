@@ -5,8 +5,8 @@ import tarfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from txnflow.training.store.home import Home
-from txnflow.training.store.runs import Run
+from txnflow.store.home import Home
+from txnflow.store.runs import Run
 
 FORMATS = sorted((Path(__file__).parents[1] / "released").glob("format-*"))
 

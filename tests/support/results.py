@@ -2,9 +2,9 @@
 
 from itertools import permutations
 
-from txnflow.training.config.targets import METRICS
-from txnflow.training.evaluation.results import Counts, Estimate, Metrics
-from txnflow.training.features.periods import PartCounts
+from txnflow.config.targets import METRICS
+from txnflow.evaluation.results import Counts, Estimate, Metrics
+from txnflow.features.periods import PartCounts
 
 
 def constructed(metric="average_precision", selected="fused", width=0.01, positives=100, on_events=False, **figures):

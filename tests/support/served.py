@@ -10,8 +10,8 @@ import pytest
 
 from support.tables import small_config_file
 from txnflow.flows.connection import EmbeddedServer
-from txnflow.training.store.home import Home
-from txnflow.training.tracking.location import mlflow_folder, open_client
+from txnflow.ops.tracking.client import mlflow_folder, open_client
+from txnflow.store.home import Home
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ import pandas as pd
 import yaml
 
 from support.tables import SMALL
-from txnflow.training.config import load_config
+from txnflow.config import load_config
 
 START = pd.Timestamp("2024-01-01")
 CHURN = {"aggregate": "count", "horizon": "14d", "at_most": 0}

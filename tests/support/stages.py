@@ -3,9 +3,9 @@
 import signal
 from contextlib import contextmanager
 
-from txnflow.training.pipeline.plan import execute, plan_stage
-from txnflow.training.store.graph import graph, through
-from txnflow.training.store.job import STOP_SIGNALS
+from txnflow.pipeline.plan import execute, plan_stage
+from txnflow.store.graph import graph, through
+from txnflow.store.job import STOP_SIGNALS
 
 STAGES = ("ingest", "prepare", "pretrain", "finetune", "evaluate", "report")
 

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import yaml
 
-from txnflow.training.config import load_config
-from txnflow.training.onboarding.simulator import simulate
+from txnflow.config import load_config
+from txnflow.onboarding.simulator import simulate
 
 SMALL = {
     "name": "small",

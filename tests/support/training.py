@@ -8,10 +8,10 @@ from pathlib import Path
 
 from safetensors.torch import load_file
 
-from txnflow.training.store.checkpoints import checkpoints_in, step_of
-from txnflow.training.store.graph import node_of
-from txnflow.training.store.job import Job, Watcher
-from txnflow.training.store.progress import Progress, read_journal
+from txnflow.store.checkpoints import checkpoints_in, step_of
+from txnflow.store.graph import node_of
+from txnflow.store.job import Job, Watcher
+from txnflow.store.progress import Progress, read_journal
 
 
 @dataclass

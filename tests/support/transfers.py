@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from support.tables import SMALL
-from txnflow.training.config.loading import parse_config
+from txnflow.config.loading import parse_config
 
 START = datetime(2024, 1, 1)
 LIVE = START + timedelta(days=150)

@@ -7,10 +7,10 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from txnflow.features.windows import PADDING
 from txnflow.training.engine.devices import World
 from txnflow.training.engine.inference import on_host
 from txnflow.training.engine.objective import Objective, dropout_masks
-from txnflow.training.features.windows import PADDING
 from txnflow.training.model.networks import Batch
 
 _THREADS = {"cpu": 0, "cuda": 2}

@@ -15,15 +15,10 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
-from txnflow.training.engine.devices import device_name
-from txnflow.training.engine.forward import MOST_OVERFLOWS
-from txnflow.training.engine.stepper import Step, Stepper
-from txnflow.training.errors import DamagedError, DivergedError, MismatchError
-from txnflow.training.model.networks import load_weights, write_tensors
-from txnflow.training.model.spec import WEIGHTS
-from txnflow.training.store.checkpoints import CHECKPOINTS, checkpoints_in, step_of
-from txnflow.training.store.files import Document, sync
-from txnflow.training.store.manifest import (
+from txnflow.errors import DamagedError, DivergedError, MismatchError
+from txnflow.store.checkpoints import CHECKPOINTS, checkpoints_in, step_of
+from txnflow.store.files import Document, sync
+from txnflow.store.manifest import (
     Fingerprint,
     Manifest,
     Parent,
@@ -32,7 +27,12 @@ from txnflow.training.store.manifest import (
     seal,
     verify,
 )
-from txnflow.training.store.progress import PROGRESS, Progress
+from txnflow.store.progress import PROGRESS, Progress
+from txnflow.training.engine.devices import device_name
+from txnflow.training.engine.forward import MOST_OVERFLOWS
+from txnflow.training.engine.stepper import Step, Stepper
+from txnflow.training.model.networks import load_weights, write_tensors
+from txnflow.training.model.spec import WEIGHTS
 
 OPTIMIZERS = "optimizers.safetensors"
 BEST = "best.safetensors"

@@ -17,11 +17,11 @@ import torch
 import torch.distributed as dist
 import torch.utils.deterministic
 
-from txnflow.training.cluster.executors import cores
-from txnflow.training.config.root import RuntimeConfig
-from txnflow.training.engine.crowding import yield_when_crowded
-from txnflow.training.errors import ConfigError
-from txnflow.training.store.job import RENDEZVOUS
+from txnflow.config.root import RuntimeConfig
+from txnflow.errors import ConfigError
+from txnflow.store.executors import cores
+from txnflow.store.job import RENDEZVOUS
+from txnflow.training.engine.cpu_contention import yield_when_crowded
 
 T = TypeVar("T")
 _SILENCE = timedelta(minutes=30)

@@ -9,12 +9,12 @@ import torch
 import torch._functorch.config
 from torch import Tensor, nn
 
-from txnflow.training.config.root import RuntimeConfig
-from txnflow.training.config.stages import TrainingConfig
+from txnflow.config.root import RuntimeConfig
+from txnflow.config.stages import TrainingConfig
+from txnflow.store.progress import LossScale
 from txnflow.training.engine.devices import World, device_name
 from txnflow.training.engine.optimizers import matching
 from txnflow.training.model.networks import Batch
-from txnflow.training.store.progress import LossScale
 
 # Gradients of activations and the allocator's slack come on top of what the forward pass keeps.
 _HEADROOM = 2

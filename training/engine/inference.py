@@ -8,14 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from txnflow.errors import ConfigError
+from txnflow.features.cutoffs import Cutoffs
+from txnflow.features.periods import microseconds
+from txnflow.features.prepared import Examples, Sequences
+from txnflow.features.windows import PADDING, ScoringWindows, positions
 from txnflow.training.engine.devices import World, is_out_of_memory
-from txnflow.training.errors import ConfigError
-from txnflow.training.features.cutoffs import Cutoffs
-from txnflow.training.features.periods import microseconds
-from txnflow.training.features.prepared import Examples, Sequences
-from txnflow.training.features.windows import PADDING, ScoringWindows, positions
 from txnflow.training.model.networks import Batch, Network, TargetModel
-from txnflow.training.model.sharing import share
+from txnflow.training.model.shared_windows import share
 
 CPU = torch.device("cpu")
 _EVENTS_AT_ONCE = {"cpu": 4_096, "cuda": 32_768}

@@ -7,15 +7,15 @@ from contextlib import closing, contextmanager
 
 import torch
 
+from txnflow.errors import Stopped
+from txnflow.store.manifest import Fingerprint
+from txnflow.store.progress import Validation
 from txnflow.training.engine.checkpoints import Checkpoints, check_step, check_weights, diverge, snapshot
 from txnflow.training.engine.forward import autocast
 from txnflow.training.engine.objective import shares_of
 from txnflow.training.engine.optimizers import judge
 from txnflow.training.engine.recorder import Recorder, diagnostics
 from txnflow.training.engine.stepper import Step, Stepper
-from txnflow.training.errors import Stopped
-from txnflow.training.store.manifest import Fingerprint
-from txnflow.training.store.progress import Validation
 
 _LONG_VALIDATION_SECONDS = 3.0
 _IN_FLIGHT = {"cpu": 0, "cuda": 3}

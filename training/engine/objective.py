@@ -8,16 +8,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from txnflow.training.config.stages import FinetuneConfig, TrainingConfig
+from txnflow.config.stages import FinetuneConfig, TrainingConfig
+from txnflow.features.periods import Periods
+from txnflow.features.prepared import PERIODS_FILE, TOKENIZER, Withheld
+from txnflow.features.sampling import stratified_weights
+from txnflow.features.tokenizer import Tokenizer
+from txnflow.features.windows import Draw, ExampleSampler, Sampler, ScoringWindows, generator, spans
+from txnflow.store.job import Job
 from txnflow.training.engine.devices import World
-from txnflow.training.features.periods import Periods
-from txnflow.training.features.prepared import PERIODS_FILE, TOKENIZER, Withheld
-from txnflow.training.features.sampling import stratified_weights
-from txnflow.training.features.tokenizer import Tokenizer
-from txnflow.training.features.windows import Draw, ExampleSampler, Sampler, ScoringWindows, generator, spans
 from txnflow.training.model.networks import HEADS, Batch, Network
 from txnflow.training.model.spec import NetworkSpec
-from txnflow.training.store.job import Job
 
 SAMPLES = 20
 _USUAL_STEPS, _USUAL_EXAMPLES = 1_000, 2_000_000

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
-from txnflow.training.config.stages import PlateauConfig, TrainingConfig
-from txnflow.training.errors import ConfigError
-from txnflow.training.store.progress import Best, Progress
+from txnflow.config.stages import PlateauConfig, TrainingConfig
+from txnflow.errors import ConfigError
+from txnflow.store.progress import Best, Progress
 
 _MOMENTUM = 0.95
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)

@@ -21,11 +21,11 @@ from typing import IO, Any
 import torch
 from torch import Tensor, nn
 
-from txnflow.training.config.loading import dump_config
+from txnflow.config.loading import dump_config
+from txnflow.store.files import replacing
+from txnflow.store.job import Job
+from txnflow.store.progress import JOURNAL, STEPS, Progress, read_journal
 from txnflow.training.model.networks import Guesses
-from txnflow.training.store.files import replacing
-from txnflow.training.store.job import Job
-from txnflow.training.store.progress import JOURNAL, STEPS, Progress, read_journal
 
 LOG = "stage.log"
 TENSORBOARD = "tensorboard"

@@ -13,7 +13,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from txnflow.errors import ConfigError, TxnflowError
+from txnflow.store.job import Job
+from txnflow.store.progress import Progress
 from txnflow.training.engine.batches import Batches
+from txnflow.training.engine.cuda_graphs import Graph, Work, launched
 from txnflow.training.engine.devices import World, free_memory, is_out_of_memory
 from txnflow.training.engine.forward import (
     Losses,
@@ -26,14 +30,10 @@ from txnflow.training.engine.forward import (
     repays_compiling,
     update_loss_scale,
 )
-from txnflow.training.engine.graphs import Graph, Work, launched
 from txnflow.training.engine.inference import on_host
 from txnflow.training.engine.objective import Objective, shares_of
 from txnflow.training.engine.optimizers import Optimizers, WeightAverage, freeze, rate_factor, total_steps
-from txnflow.training.errors import ConfigError, TxnflowError
 from txnflow.training.model.networks import Batch
-from txnflow.training.store.job import Job
-from txnflow.training.store.progress import Progress
 
 T = TypeVar("T")
 _MOVED_BY_A_STEP = ("step", "steps_since_best", "windows", "events", "tokens", "loss_scale")

@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from txnflow.training.config.stages import ModelConfig
+from txnflow.config.stages import ModelConfig
 from txnflow.training.model.kernels import attend, attend_where, causal_conv, rms_norm, rotate, split_linear
-from txnflow.training.model.sharing import KERNEL, Alike, Sharing, attention_span
+from txnflow.training.model.shared_windows import KERNEL, Alike, Sharing, attention_span
 
 ROPE_BASE = 1_000_000.0
 

@@ -10,13 +10,13 @@ import torch.nn.functional as F
 from safetensors.torch import load_file, save
 from torch import Tensor, nn
 
-from txnflow.training.errors import FormatError, MismatchError
-from txnflow.training.features.tokenizer import MISSING
+from txnflow.errors import FormatError, MismatchError
+from txnflow.features.tokenizer import MISSING
+from txnflow.store.manifest import Fingerprint, check_fingerprints, verify
 from txnflow.training.model.heads import EnsembleHead, new_head
 from txnflow.training.model.kernels import linear_cross_entropies, sum_of_embeddings
 from txnflow.training.model.lfm2 import Lfm2, Projections
 from txnflow.training.model.spec import HORIZONS, NETWORK, WEIGHTS, NetworkSpec
-from txnflow.training.store.manifest import Fingerprint, check_fingerprints, verify
 
 Batch = dict[str, Tensor]
 """tokens [B, L, fields], values [B, L, numbers], positions [B, L], and what an objective adds for its head.

@@ -2,11 +2,11 @@
 
 from typing import Annotated
 
-from txnflow.training.config.added import Added, stable_dump
-from txnflow.training.config.stages import ModelConfig
-from txnflow.training.features.tokenizer import Tokenizer
-from txnflow.training.store.files import Document
-from txnflow.training.store.manifest import Fingerprint
+from txnflow.config.added_fields import Added, stable_dump
+from txnflow.config.stages import ModelConfig
+from txnflow.features.tokenizer import Tokenizer
+from txnflow.store.files import Document
+from txnflow.store.manifest import Fingerprint
 
 NETWORK = "network.json"
 WEIGHTS = "model.safetensors"

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 
+from txnflow.store.job import Job
 from txnflow.training.engine.objective import Objective
 from txnflow.training.objectives.fraud import FraudObjective
 from txnflow.training.objectives.pretraining import PretrainingObjective
 from txnflow.training.objectives.target import TargetObjective
-from txnflow.training.store.job import Job
 
 OBJECTIVES: dict[str, Callable[[Job], Objective]] = {
     "pretraining": PretrainingObjective,

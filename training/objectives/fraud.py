@@ -6,7 +6,13 @@ import numpy as np
 import torch.nn.functional as F
 from torch import Tensor
 
-from txnflow.training.config.stages import TrainingConfig
+from txnflow.config.stages import TrainingConfig
+from txnflow.features.periods import Periods
+from txnflow.features.prepared import PERIODS_FILE, UNKNOWN, Examples, Sequences
+from txnflow.features.windows import PADDING, Draw, Sampler, Stream, chances, first_row_from
+from txnflow.prediction.calibration import fit_logistic
+from txnflow.prediction.outputs import Binary
+from txnflow.store.job import Job
 from txnflow.training.engine.devices import World
 from txnflow.training.engine.inference import CPU, event_inputs, inputs, on_device, predictions, scoring_windows
 from txnflow.training.engine.objective import (
@@ -19,13 +25,7 @@ from txnflow.training.engine.objective import (
     new_network,
     suitable_steps,
 )
-from txnflow.training.features.periods import Periods
-from txnflow.training.features.prepared import PERIODS_FILE, UNKNOWN, Examples, Sequences
-from txnflow.training.features.windows import PADDING, Draw, Sampler, Stream, chances, first_row_from
 from txnflow.training.model.networks import Batch, FraudModel, Network
-from txnflow.training.prediction.calibration import fit_logistic
-from txnflow.training.prediction.outputs import Binary
-from txnflow.training.store.job import Job
 
 _STANDARDISED_ON = 50_000
 _EPOCHS, _FEWEST_STEPS = 20, 500

@@ -6,12 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from txnflow.features.prepared import Sequences
+from txnflow.features.tokenizer import Tokenizer
+from txnflow.features.windows import Sampler, positions
 from txnflow.training.engine.devices import World
 from txnflow.training.engine.inference import scoring_windows, states_of
 from txnflow.training.engine.objective import SAMPLES, EvaluationSet
-from txnflow.training.features.prepared import Sequences
-from txnflow.training.features.tokenizer import Tokenizer
-from txnflow.training.features.windows import Sampler, positions
 from txnflow.training.model.kernels import cross_entropies
 from txnflow.training.model.networks import Batch, PretrainedModel
 

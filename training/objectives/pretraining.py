@@ -4,19 +4,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from txnflow.training.config.stages import TrainingConfig
+from txnflow.config.stages import TrainingConfig
+from txnflow.errors import DataError
+from txnflow.features.periods import Periods
+from txnflow.features.prepared import PERIODS_FILE, TOKENIZER, Sequences, Withheld
+from txnflow.features.tokenizer import Tokenizer
+from txnflow.features.windows import Sampler, Stream, first_row_from, positions
+from txnflow.store.job import Job
 from txnflow.training.engine.devices import World
 from txnflow.training.engine.inference import inputs, on_device, scoring_windows, within_memory
 from txnflow.training.engine.objective import DropoutSites, EvaluationSet, most_windows, new_network, suitable_steps
-from txnflow.training.errors import DataError
-from txnflow.training.features.periods import Periods
-from txnflow.training.features.prepared import PERIODS_FILE, TOKENIZER, Sequences, Withheld
-from txnflow.training.features.tokenizer import Tokenizer
-from txnflow.training.features.windows import Sampler, Stream, first_row_from, positions
 from txnflow.training.model.networks import Batch, Network, PretrainedModel
 from txnflow.training.objectives.next_event import NextEvent
-from txnflow.training.objectives.pretexts import PRETEXTS, Learnable
-from txnflow.training.store.job import Job
+from txnflow.training.objectives.pretext_tasks import PRETEXTS, Learnable
 
 _EPOCHS = 20
 _COMPARED = 32

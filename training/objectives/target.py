@@ -5,8 +5,14 @@ import math
 import numpy as np
 from torch import Tensor
 
-from txnflow.training.config.stages import TrainingConfig
-from txnflow.training.config.targets import direction
+from txnflow.config.stages import TrainingConfig
+from txnflow.config.targets import direction
+from txnflow.features.cutoffs import QUESTION, Cutoffs, Question
+from txnflow.features.prepared import Sequences
+from txnflow.features.sampling import stratified_weights
+from txnflow.features.windows import PADDING, Draw, ExampleSampler, generator
+from txnflow.prediction.task import PredictionTask
+from txnflow.store.job import Job
 from txnflow.training.engine.devices import World
 from txnflow.training.engine.inference import answers, cutoff_inputs
 from txnflow.training.engine.objective import (
@@ -19,13 +25,7 @@ from txnflow.training.engine.objective import (
     new_network,
     suitable_steps,
 )
-from txnflow.training.features.cutoffs import QUESTION, Cutoffs, Question
-from txnflow.training.features.prepared import Sequences
-from txnflow.training.features.sampling import stratified_weights
-from txnflow.training.features.windows import PADDING, Draw, ExampleSampler, generator
 from txnflow.training.model.networks import Batch, Network, TargetModel
-from txnflow.training.prediction.task import PredictionTask
-from txnflow.training.store.job import Job
 
 _ADAPTED_ON = 10_000
 _EPOCHS = 6

@@ -5,7 +5,7 @@ import pytest
 from support.stages import run_here
 from support.tables import small_config
 from support.training import train
-from txnflow.training.store.home import Home
+from txnflow.store.home import Home
 
 
 @pytest.fixture(scope="session")

@@ -6,10 +6,10 @@ import signal
 import pytest
 
 from support.training import Onlooker, Trained
-from txnflow.training.errors import FormatError, MismatchError, Stopped
-from txnflow.training.pipeline.child import explain
-from txnflow.training.store.manifest import read_manifest, verify
-from txnflow.training.store.progress import Progress
+from txnflow.errors import FormatError, MismatchError, Stopped
+from txnflow.pipeline.child import explain
+from txnflow.store.manifest import read_manifest, verify
+from txnflow.store.progress import Progress
 
 PLATEAU = ("eval_every=2", "plateau.patience=2", "plateau.min_delta=100")
 

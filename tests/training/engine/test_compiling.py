@@ -7,8 +7,8 @@ import torch
 from support.commands import ask
 from support.tables import small_config_file
 from support.training import Onlooker, largest_difference
+from txnflow.errors import Stopped
 from txnflow.training.engine.forward import autocast, compile_losses, keep_in_fp32, repays_compiling
-from txnflow.training.errors import Stopped
 
 needs_compiler = pytest.mark.skipif(not (shutil.which("g++") or shutil.which("clang++")), reason="no C++ compiler")
 

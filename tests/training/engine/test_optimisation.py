@@ -6,8 +6,8 @@ import torch
 from safetensors.torch import load_file
 
 from support.training import Onlooker, largest_difference
+from txnflow.errors import ConfigError
 from txnflow.training.engine.optimizers import muon
-from txnflow.training.errors import ConfigError
 from txnflow.training.model.lfm2 import Lfm2
 
 FLAT = ("warmup_steps=0", "min_lr_ratio=1")

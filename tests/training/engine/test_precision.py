@@ -6,8 +6,8 @@ import torch
 from safetensors.torch import load_file
 
 from support.training import Onlooker, Trained, largest_difference
+from txnflow.errors import DivergedError
 from txnflow.training.engine import forward
-from txnflow.training.errors import DivergedError
 from txnflow.training.model.lfm2 import Lfm2, ShortConv, SwiGLU
 
 

@@ -6,12 +6,12 @@ import pytest
 from support.stages import run_here
 from support.tables import small_config
 from support.training import Onlooker, largest_difference
-from txnflow.training.errors import Stopped
-from txnflow.training.features.periods import Periods
-from txnflow.training.features.prepared import Sequences
+from txnflow.errors import Stopped
+from txnflow.features.periods import Periods
+from txnflow.features.prepared import Sequences
+from txnflow.store.home import Home
+from txnflow.store.job import Job
 from txnflow.training.objectives.pretraining import PretrainingObjective
-from txnflow.training.store.home import Home
-from txnflow.training.store.job import Job
 
 ALL = "objectives=[next_event,future,past,contrastive,masked]"
 

@@ -10,17 +10,17 @@ from sklearn.metrics import average_precision_score
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from support.training import Onlooker
-from txnflow.training.config import load_config
-from txnflow.training.config.loading import parse_config
+from txnflow.config import load_config
+from txnflow.config.loading import parse_config
+from txnflow.errors import Stopped
+from txnflow.features.periods import Periods
+from txnflow.features.prepared import Examples, Sequences
+from txnflow.features.windows import ScoringWindows
+from txnflow.text import as_text
 from txnflow.training.engine.inference import score_examples
 from txnflow.training.engine.objective import EvaluationSet
 from txnflow.training.engine.recorder import diagnostics
-from txnflow.training.errors import Stopped
-from txnflow.training.features.periods import Periods
-from txnflow.training.features.prepared import Examples, Sequences
-from txnflow.training.features.windows import ScoringWindows
 from txnflow.training.model.networks import load_network
-from txnflow.training.text import as_text
 
 FIELDS = ["amount", "gap", "category", "channel", "country", "hour", "weekday"]
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from txnflow.training.config.stages import ModelConfig
+from txnflow.config.stages import ModelConfig
 from txnflow.training.model.heads import new_head
 from txnflow.training.model.spec import NetworkSpec
 

@@ -3,10 +3,10 @@ import pytest
 import torch
 from transformers import Lfm2Config, Lfm2Model
 
-from txnflow.training.config.stages import ModelConfig
+from txnflow.config.stages import ModelConfig
 from txnflow.training.model import kernels
 from txnflow.training.model.lfm2 import Lfm2
-from txnflow.training.model.sharing import share
+from txnflow.training.model.shared_windows import share
 
 CONFIG = ModelConfig.model_validate({"width": 32, "blocks": ["conv", "attention", "conv", "attention"], "window": 24})
 

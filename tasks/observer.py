@@ -1,0 +1,62 @@
+"""How a command follows the flow that it started, and how a task learns that it should stop."""
+
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from uuid import UUID
+
+from txnflow.store.job import Live
+from txnflow.store.runs import Run, StageRecord
+
+
+class Observer:
+    """Hears what a flow does. This one ignores all, for flows that a worker or a user's code starts."""
+
+    stop_signal: int | None = None
+
+    def began(self, run: Run) -> None: ...
+
+    def update(self, stage: str, live: Live) -> None: ...
+
+    def ended(self, stage: str, record: StageRecord) -> None: ...
+
+    def warn(self, message: str) -> None: ...
+
+
+@dataclass
+class FlowWatch:
+    """What is known about the flow run in progress."""
+
+    parent: "FlowWatch | None"
+    cancelled: threading.Event = field(default_factory=threading.Event)
+    server_answers: bool = True
+    last_task: UUID | None = None
+
+    def is_cancelled(self) -> bool:
+        return self.cancelled.is_set() or bool(self.parent and self.parent.is_cancelled())
+
+
+_observer: ContextVar[Observer | None] = ContextVar("observer", default=None)
+flow_watch: ContextVar[FlowWatch | None] = ContextVar("flow_watch", default=None)
+
+
+@contextmanager
+def observing(given: Observer) -> Iterator[None]:
+    token = _observer.set(given)
+    try:
+        yield
+    finally:
+        _observer.reset(token)
+
+
+def observer() -> Observer:
+    return _observer.get() or Observer()
+
+
+def stop_signal() -> int | None:
+    """The signal that the command received. A cancellation in Prefect counts as SIGTERM."""
+    watch = flow_watch.get()
+    return observer().stop_signal or (signal.SIGTERM if watch and watch.is_cancelled() else None)

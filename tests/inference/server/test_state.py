@@ -1,0 +1,284 @@
+"""What the engine keeps, forgets and refuses."""
+
+import shutil
+import sqlite3
+import threading
+from contextlib import closing
+from datetime import datetime, timedelta
+
+import pyarrow as pa
+import pyarrow.csv
+import pyarrow.parquet as pq
+import pytest
+
+import txnflow
+from support.commands import ask, wait_for
+from support.models import QUICK, shipping, trained
+from support.tables import SMALL
+from support.transfers import START, transfers_config
+from txnflow.config import dump_config, parse_config
+from txnflow.errors import ConfigError, DamagedError, DataError, FormatError, TransientError
+from txnflow.inference.server.tables import export_log
+from txnflow.ops.tracking.model_references import roll_back, set_alias
+from txnflow.store.home import Home
+
+pytestmark = pytest.mark.filterwarnings("ignore::txnflow.ScoringWarning")
+
+
+def scores(answer):
+    return [own["score"] for own in answer["scores"]]
+
+
+def kept(folder):
+    with closing(sqlite3.connect(folder / "state.sqlite")) as sql:
+        return sql.execute("SELECT count(*) FROM events").fetchone()[0]
+
+
+@pytest.fixture(scope="module")
+def warm(model, table, tmp_path_factory):
+    """A state with the history, and the batch's scores of what follows."""
+    folder = tmp_path_factory.mktemp("warm")
+    txnflow.Scorer(model, history=table[0], state=folder).close()
+    return folder, txnflow.load_model(model).score(table[1], history=table[0])["score"].to_pylist()
+
+
+@pytest.fixture
+def state(warm, tmp_path):
+    return shutil.copytree(warm[0], tmp_path / "state")
+
+
+@pytest.fixture
+def scorer(model, state):
+    with txnflow.Scorer(model, state=state) as scorer:
+        yield scorer
+
+
+def test_a_repeated_id_gets_its_first_answer_and_counts_once(scorer, table, warm):
+    live = table[1]
+    first = scorer.score([live[0], live[1], live[0] | {"amount": 9e9}], reasons=2)["scores"]
+    assert first[0] == first[2] == scorer.score(live[0] | {"amount": 1})["scores"][0]
+    assert scorer.score(live[1] | {"id": f"{live[1]['id']}.0"})["scores"][0]["score"] == first[1]["score"]
+    assert scores(scorer.score(live)) == pytest.approx(warm[1], abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"amount": "12 apples"}, r'events\[1\]: "12 apples" in "amount" is not a number. Correct it'),
+        ({"time": "yesterday"}, r'events\[1\]: "yesterday" in "time" is not a date'),
+        ({"card": None}, r'events\[1\]: null in "card" leaves it without an entity'),
+        ({"id": 1.5e19}, r'events\[1\]: "1.5e\+19" in "id" has lost digits'),
+        ({"shop": ["a", "b"]}, r'events\[1\]: .* in "shop" is not a single value'),
+        ({"shop": "x" * 70_000}, "longer than the limit"),
+        ({"fraud": "perhaps"}, r'events\[1\]: "perhaps" in "fraud" is not a label'),
+        ({"amount": ..., "amout": 3}, r'events\[1\] has no "amount". Did you mean "amout"\?'),
+    ],
+)
+def test_a_bad_event_is_named_and_its_request_changes_nothing(scorer, table, state, change, message):
+    bad, before = {name: value for name, value in (table[1][1] | change).items() if value is not ...}, kept(state)
+    with pytest.raises(DataError, match=message):
+        scorer.score([table[1][0], bad])
+    assert kept(state) == before
+
+
+def test_other_spellings_of_names_and_values_score_alike(scorer, table, warm):
+    def respelt(event):
+        time = datetime.fromisoformat(event["time"])
+        amount = None if event["amount"] is None else f"{event['amount']:_.2f} €".replace(".", ",").replace("_", ".")
+        changed = {
+            "time": f"{time + timedelta(hours=1):%d %b %Y %H:%M} +03:00",
+            "amount": amount,
+            "id": str(event["id"]),
+        }
+        return {name.upper(): value for name, value in (event | changed).items()}
+
+    assert scores(scorer.score(list(map(respelt, table[1])))) == pytest.approx(warm[1], abs=1e-5)
+
+
+def test_labels_are_counted_checked_and_wait_for_their_event(scorer, table, warm):
+    history, live, _ = table
+    early = {"id": history[-1]["id"], "label": 1, "known_at": "2020-01-01"}
+    for label, message in [(early, r"labels\[1\].*before the event"), ({"id": 1}, "without a verdict")]:
+        with pytest.raises(DataError, match=message):
+            scorer.label([{"id": history[-2]["id"], "label": 1 - history[-2]["fraud"]}, label])
+    told = [{"id": event["id"], "label": ["no", "yes"][event["fraud"]]} for event in [history[-1], *live]]
+    assert scorer.label(told) == {"accepted": 1, "unknown": len(live)}
+    assert scores(scorer.score([event | {"fraud": None} for event in live])) == pytest.approx(warm[1], abs=1e-5)
+
+
+def test_a_write_that_fails_leaves_no_trace(scorer, table, warm):
+    live, sql = table[1], scorer._engine._state._sql
+    sql.execute(f"PRAGMA max_page_count = {sql.execute('PRAGMA page_count').fetchone()[0]}")
+    with pytest.raises(TransientError, match=r"disk is full\. Nothing was changed"):
+        scorer.score([event | {"id": f"lost{event['id']}"} for event in live] + table[0][-50:])
+    sql.execute("PRAGMA max_page_count = 1000000")
+    assert scores(scorer.score(live)) == pytest.approx(warm[1], abs=1e-5)
+
+
+def test_an_event_years_ahead_expires_nothing_and_makes_nothing_late(scorer, table, warm):
+    live = table[1]
+    scorer.score(live[0] | {"id": "ahead", "time": "2031-01-01"})
+    scorer._engine.upkeep()
+    found = [scorer.score(events) for events in (live[:50], live[50:])]
+    assert scores(found[0]) + scores(found[1]) == pytest.approx(warm[1], abs=1e-5)
+    assert not any(own["late"] for answer in found for own in answer["scores"])
+
+
+def test_the_state_is_bounded_by_the_models_reach(scorer, table, state):
+    def later(event):
+        time = datetime.fromisoformat(event["time"]) + timedelta(days=500)
+        return event | {"id": f"later{event['id']}", "time": time.isoformat()}
+
+    scorer.score(list(map(later, table[0][:1000])))
+    scorer._engine.upkeep()
+    assert kept(state) == len(scorer._engine.served["main"].memory) == 1000
+
+
+def test_a_state_has_one_owner_one_version_and_one_kind_of_entity(model, scorer, state):
+    with pytest.raises(ConfigError, match="Another server"):
+        txnflow.Scorer(model, state=state)
+    scorer.close()
+    with pytest.raises(ConfigError, match="--state of its own"):
+        txnflow.Scorer(model, state=state, overrides=["data.entity=note"])
+    with pytest.raises(ConfigError, match="needs an id"):
+        txnflow.Scorer(model, state=state, overrides=["data.id=null"])
+    with closing(sqlite3.connect(state / "state.sqlite")) as sql:
+        sql.execute("PRAGMA user_version = 99")
+    with pytest.raises(FormatError, match="Upgrade"):
+        txnflow.Scorer(model, state=state)
+    (state / "state.sqlite").write_bytes(b"not a database" * 100)
+    with pytest.raises(DamagedError, match="--history"):
+        txnflow.Scorer(model, state=state)
+
+
+def test_a_side_table_that_is_written_again_is_read_again(run, model, table, state, tmp_path):
+    limits, live = pq.read_table(run.config.data.joins[0].path), table[1]
+    pq.write_table(limits.slice(0, 3), tmp_path / "limits.parquet")
+    with txnflow.Scorer(model, state=state, overrides=[f"data.joins.0.path={tmp_path / 'limits.parquet'}"]) as scorer:
+        pq.write_table(limits, tmp_path / "limits.parquet")
+        scorer._engine.upkeep()
+        batch = txnflow.load_model(model).score(live, history=table[0])["score"].to_pylist()
+        assert scores(scorer.score(live)) == pytest.approx(batch, abs=1e-5)
+
+
+@pytest.mark.parametrize("suffix", ["parquet", "csv"])
+def test_the_log_is_a_table_that_gives_the_same_scores_again(model, table, state, tmp_path, capfd, suffix):
+    history, live, _ = table
+    with txnflow.Scorer(model, state=state, shadow=model) as scorer:
+        scorer.label({"id": history[-9]["id"], "label": 1, "known_at": live[30]["time"]})
+        served = scores(scorer.score(live))
+        code, log = ask(capfd, "log", "--state", state, "-o", tmp_path / f"log.{suffix}")
+    assert (code, log["scored"], log["rows"]) == (0, len(live), kept(state))
+    again = txnflow.load_model(model).score(log["output"], labels=log["labels"], since=log["since"])
+    assert again["score"].to_pylist() == pytest.approx(served, abs=1e-5)
+    if suffix == "parquet":
+        logged = pq.read_table(log["output"]).slice(log["rows"] - len(live))
+        assert logged["served_score"].to_pylist() == logged["shadow_score"].to_pylist() == served
+        assert logged["note"].to_pylist() == [event["note"] for event in live]
+        (tmp_path / "log.yaml").write_text(dump_config(transfers_config(tmp_path, f"data.path={log['output']}")))
+        assert ask(capfd, "check", tmp_path / "log.yaml")[0] == 0
+
+
+@pytest.mark.slow
+def test_a_promotion_and_a_rollback_take_effect_while_events_come(run, table, tmp_path):
+    history, live, _ = table
+    changed = ("features.bins=5", "data.categorical=[shop,note]", "data.counterparties=[shop]")
+    other = trained(run.home, transfers_config(tmp_path, *QUICK, *changed))
+    models = {model.key: model for model in (txnflow.load_model(own.folder) for own in (run, other))}
+    batch = {key: model.score(live, history=history)["score"].to_pylist() for key, model in models.items()}
+    set_alias(run.home, run.id, None, None)
+    answers, is_over = [], threading.Event()
+
+    def send(scorer):
+        for event in live:
+            answers.append(scorer.score(event))
+            if is_over.wait(0.04):
+                return
+
+    with txnflow.Scorer("transfers@champion", history=pa.Table.from_pylist(history), home=run.home.path) as scorer:
+        first, second = models
+        (sender := threading.Thread(target=send, args=(scorer,))).start()
+        set_alias(run.home, other.id, None, None)
+        wait_for(lambda: answers and answers[-1]["model_key"] == second, "the promotion", 60)
+        roll_back(run.home, "transfers", None)
+        wait_for(lambda: answers[-1]["model_key"] == first, "the rollback", 60)
+        is_over.set()
+        sender.join()
+    expected = [batch[answer["model_key"]][at] for at, answer in enumerate(answers)]
+    assert [scores(answer)[0] for answer in answers] == pytest.approx(expected, abs=1e-5)
+
+
+def label_of(state, id):
+    with closing(sqlite3.connect(state / "state.sqlite")) as sql:
+        return sql.execute("SELECT label FROM events WHERE id = ?", [str(id)]).fetchone()[0]
+
+
+def test_files_that_are_given_again_add_their_news_and_undo_no_label(model, table, state):
+    *earlier, corrected, withdrawn = table[0]
+    listed = [{"id": withdrawn["id"], "known_at": withdrawn["time"]}]
+    with txnflow.Scorer(model, labels=listed, state=state) as scorer:
+        scorer.label({"id": withdrawn["id"], "label": 0})
+    history = [*earlier, corrected | {"fraud": 1 - corrected["fraud"]}, withdrawn | {"fraud": 1}]
+    txnflow.Scorer(model, history=history, labels=listed, state=state).close()
+    assert [label_of(state, own["id"]) for own in (corrected, withdrawn)] == [1 - corrected["fraud"], 0]
+
+
+def test_a_whole_batch_with_a_wrong_year_expires_nothing(scorer, table, state):
+    scorer._engine.upkeep()
+    before = kept(state)
+    scorer.score([table[1][0] | {"id": f"wrong{at}", "time": "2026-01-01"} for at in range(600)])
+    scorer._engine.upkeep()
+    assert kept(state) == before + 600
+
+
+def test_the_time_is_that_of_the_last_event_of_a_sparse_history_and_of_a_longer_one_given_later(model, table, tmp_path):
+    for history in (table[0][::-10], table[0]):
+        with txnflow.Scorer(model, history=history, state=tmp_path) as scorer:
+            assert scorer.target("spend", ["card1"]) == scorer.target(
+                "spend", ["card1"], at=f"{table[0][-1]['time']}.000001"
+            )
+
+
+def test_a_column_that_is_named_like_the_models_is_not_read_in_its_place(scorer, table, warm):
+    assert scores(scorer.score(table[1][0] | {"Amount": 9000})) == pytest.approx(warm[1][:1], abs=1e-5)
+
+
+def test_an_entity_may_have_its_own_cutoff(scorer):
+    assert scorer.target("spend", [{"card": "card1", "cutoff": "2024-05-20"}]) == scorer.target(
+        "spend", ["card1"], at="2024-05-20"
+    )
+    with pytest.raises(DataError, match=r'entities\[0\] has "cut_off"'):
+        scorer.target("spend", [{"card": "card1", "cut_off": "2024-05-20"}])
+    with pytest.raises(ConfigError, match='"at" is "0001'):
+        scorer.target("spend", ["card1"], at="0001-01-01")
+
+
+@pytest.mark.slow
+def test_a_model_with_a_list_of_frauds_a_counted_time_and_a_twofold_entity_is_served_from_csv(table, tmp_path):
+    def as_exported(event):
+        hours = (datetime.fromisoformat(event["time"]) - START) / timedelta(hours=1)
+        return {
+            "id": f"t{event['id']}",
+            "card": event["card"],
+            "bank": event["note"],
+            "hour": hours,
+            "shop": event["shop"],
+        }
+
+    history, live = ([as_exported(event) for event in own] for own in table[:2])
+    frauds = [{"id": f"t{id}", "known_at": (time - START) / timedelta(hours=1)} for id, time in table[2].items()]
+    for name, rows in {"history": history, "frauds": frauds}.items():
+        pyarrow.csv.write_csv(pa.Table.from_pylist(rows), tmp_path / f"{name}.csv")
+    data = {"path": "history.csv", "id": "id", "entity": ["bank", "card"], "time": "hour", "time_format": "hour"}
+    data |= {"categorical": ["shop"], "label_file": {"path": "frauds.csv"}}
+    run = trained(Home(tmp_path / "home"), parse_config(SMALL | {"data": data}, QUICK, folder=tmp_path))
+    model, given = (
+        shipping(run, "fused", tmp_path / "model"),
+        {"history": tmp_path / "history.csv", "labels": tmp_path / "frauds.csv"},
+    )
+    with txnflow.Scorer(model, **given, state=tmp_path / "state") as scorer:
+        served = scores(scorer.score(live))
+    assert served == pytest.approx(txnflow.load_model(model).score(live, **given)["score"].to_pylist(), abs=1e-5)
+    log = export_log(tmp_path / "state", tmp_path / "log.parquet")
+    again = txnflow.load_model(model).score(log.output, labels=log.labels, since=log.since)
+    assert again["score"].to_pylist() == pytest.approx(served, abs=1e-5)

@@ -1,0 +1,139 @@
+import shutil
+import warnings
+from datetime import datetime, timedelta
+
+import pandas as pd
+import pytest
+
+import txnflow
+from support.models import QUICK, trained
+from support.tables import small_config
+from txnflow.features.input_profile import INPUT_PROFILE
+from txnflow.onboarding.simulator import simulate
+from txnflow.store.home import Home
+from txnflow.store.manifest import files_under, read_manifest, seal
+
+CUT = datetime(2025, 5, 24)
+ID, LABEL = "transaction_id", "is_fraud"
+
+
+@pytest.fixture(scope="module")
+def table(tmp_path_factory):
+    path = tmp_path_factory.mktemp("usual") / "payments.parquet"
+    simulate(path, 12_000, days=150, customers=150, merchants=80, fraud_rate=0.03)
+    table = pd.read_parquet(path)
+    padded = {name: [f"{code:05d}" for code in table[name].factorize()[0]] for name in ("customer", "merchant")}
+    return table.assign(time=table["time"].dt.tz_localize(None), **padded)
+
+
+@pytest.fixture(scope="module")
+def folder(table, tmp_path_factory):
+    table.to_parquet((folder := tmp_path_factory.mktemp("usual")) / "payments.parquet")
+    return trained(Home(folder / "home"), small_config(folder, "pretrain.steps=0", *QUICK)).folder / "model"
+
+
+@pytest.fixture(scope="module")
+def model(folder):
+    return txnflow.load_model(folder)
+
+
+def warnings_of(model, data, history, labels=None):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", txnflow.ScoringWarning)
+        model.score(data, history=history, labels=labels)
+    return [str(warning.message) for warning in caught]
+
+
+def within(events, days):
+    return events["time"] >= CUT - timedelta(days)
+
+
+def one_row(events, days_ago):
+    return events[~within(events, days_ago)].tail(1)
+
+
+def listing_other_ids(data, history):
+    frauds = history[history[LABEL] == 1]
+    listed = pd.DataFrame({"id": frauds[ID].map("TX-{}".format), "known_at": frauds["time"] + timedelta(7)})
+    return data.drop(columns=LABEL), history.drop(columns=LABEL), listed
+
+
+FAULTS = {
+    'in "customer" are spelt differently': lambda d, h: (d.astype({"customer": int}), h),
+    'in "merchant" are spelt differently': lambda d, h: (d.head(3), h.astype({"merchant": int})),
+    "The entity has no recent event": lambda d, h: (d.assign(customer="C-" + d["customer"]), h),
+    '"merchant" has no recent event': lambda d, h: (d.assign(merchant="M-" + d["merchant"]), h),
+    '"merchant" is missing in 100%': lambda d, h: (d.assign(merchant=None), h),
+    'have a value in "merchant"': lambda d, h: (d, h.assign(merchant=None)),
+    '"amount" is missing in 100%': lambda d, h: (d.assign(amount=None), h),
+    '"category" has a rare or new value': lambda d, h: (d.assign(category=d["category"].str.upper()), h),
+    '"category" is other than': lambda d, h: (d.assign(category=h["category"].mode()[0]), h),
+    "such as cents": lambda d, h: (d.assign(amount=d["amount"] * 100), h),
+    "are far larger than in training": lambda d, h: (d, h.assign(amount=h["amount"] * 100)),
+    "No earlier event has a label": lambda d, h: (d.drop(columns=LABEL), h.drop(columns=LABEL)),
+    "have a label, so the scores miss": lambda d, h: (d, h.assign(**{LABEL: h[LABEL].mask(within(h, 45))})),
+    "are frauds, where about": lambda d, h: (d, h.assign(**{LABEL: 0})),
+    "are not frauds, where about": lambda d, h: (d, h.assign(**{LABEL: 1})),
+    "spells ids as the events do": listing_other_ids,
+    "no event between 2025-03-24 and 2025-05-22": lambda d, h: (d, h[within(h, 1) | ~within(h, 61)]),
+    "only 3 days of history": lambda d, h: (d, pd.concat([one_row(h, 110), h[within(h, 3)]])),
+    "no event between 2025-04-09 and 2025-05-23": lambda d, h: (
+        pd.concat([one_row(h, 60).assign(**{ID: 10**7}), d]),
+        h[~within(h, 45)],
+    ),
+    "There is no history": lambda d, h: (pd.concat([one_row(h, 1).assign(time=datetime(1970, 1, 1)), d]), None),
+    "exported twice": lambda d, h: (d, pd.concat([h, h[within(h, 5)].assign(**{ID: h[ID] + 10**7})]).dropna()),
+    "of 1 entities": lambda d, h: (d, h[h["customer"] == "00003"]),
+}
+
+
+@pytest.mark.parametrize("cause", FAULTS)
+def test_broken_context_gets_one_warning_that_names_its_cause(model, table, cause):
+    later = table["time"] >= CUT
+    [warning] = warnings_of(model, *FAULTS[cause](table[later], table[~later]))
+    assert cause in warning
+
+
+@pytest.mark.parametrize("rows", [1, 10, 30, None])
+def test_ordinary_days_and_small_files_get_no_warning(model, table, rows):
+    for day in (CUT - timedelta(20), CUT, CUT + timedelta(5)):
+        today = table[table["time"].between(day, day + timedelta(1))].drop(columns=LABEL)
+        assert warnings_of(model, today[:rows], table[table["time"] < day]) == []
+
+
+def test_one_customers_events_with_everyones_history_get_no_warning(model, table):
+    own = table[(table["customer"] == table["customer"].mode()[0]) & within(table, 20)]
+    assert len(own) > 10
+    assert warnings_of(model, own, table) == []
+
+
+def test_a_model_without_its_input_profile_still_knows_its_fields_and_volume(folder, table, tmp_path):
+    shutil.copytree(folder, earlier := tmp_path / "model")
+    (earlier / INPUT_PROFILE).unlink()
+    seal(earlier, read_manifest(earlier), files_under(earlier))
+    model, later = txnflow.load_model(earlier), table["time"] >= CUT
+    assert warnings_of(model, table[later], table[~later]) == []
+    for cause in ("such as cents", "no event between 2025-03-24 and 2025-05-22", "No earlier event has a label"):
+        assert cause in " ".join(warnings_of(model, *FAULTS[cause](table[later], table[~later])))
+
+
+def test_one_event_may_be_a_dict_a_series_or_in_a_list(model, table):
+    events = table.tail(2)
+    expected = model.score(events, history=table)
+    assert model.score(events.to_dict("records"), history=table).equals(expected)
+    for one in (events.iloc[0], events.iloc[0].to_dict(), events.to_dict("records")[0]):
+        assert model.score(one, history=table).to_pylist()[0] == pytest.approx(expected.to_pylist()[0])
+
+
+@pytest.mark.parametrize("data", [[], [1, 2], 5, None, {"customer": ["a"], "amount": [1, 2]}, {"a": [1], "b": 2}])
+def test_what_is_no_table_is_refused_with_a_cure(model, data):
+    with pytest.raises(txnflow.TxnflowError, match="Give "):
+        model.score(data)
+
+
+@pytest.mark.parametrize(
+    ("since", "hour"), [("2025-05-24", 0), (CUT, 0), (CUT.date(), 0), ("2025-05-24T00:00Z", 9), ("2025-05-24 03:00", 3)]
+)
+def test_since_is_on_the_clocks_of_the_data_unless_it_names_a_zone(folder, table, since, hour):
+    scores = txnflow.load_model(folder, overrides=["data.timezone=Asia/Tokyo"]).score(table, since=since)
+    assert scores["id"].to_pylist() == table[ID][table["time"] >= CUT + timedelta(hours=hour)].tolist()

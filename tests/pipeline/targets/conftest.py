@@ -1,0 +1,15 @@
+import pytest
+
+from support.models import trained
+from support.shop import shop_config
+from txnflow.store.home import Home
+
+
+@pytest.fixture(scope="session")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("shop")
+
+
+@pytest.fixture(scope="session")
+def run(folder):
+    return trained(Home(folder / "home"), shop_config(folder), "report")

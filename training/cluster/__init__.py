@@ -1,1 +1,0 @@
-"""Where the partitions' work runs: in this process, or on Ray."""

@@ -1,1 +1,0 @@
-"""The arms, their calibration and their metrics."""

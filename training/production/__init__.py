@@ -1,1 +1,0 @@
-"""Keeping a champion: retraining, promotion and cleaning."""

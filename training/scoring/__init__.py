@@ -1,1 +1,0 @@
-"""Running a finished model over a table."""

@@ -1,1 +1,0 @@
-"""Reading a user's table into typed events."""

@@ -1,0 +1,310 @@
+"""Settings that say what the table holds and how to read it."""
+
+import zoneinfo
+from datetime import timedelta
+from typing import Annotated, Any, Literal, NamedTuple, Self
+
+from pydantic import AfterValidator, Field, field_validator, model_validator
+
+from txnflow.config.added_fields import Added
+from txnflow.config.addresses import Located, Sql, is_query
+from txnflow.config.values import Duration, Moment, Names, Section
+
+MICROSECONDS_PER_UNIT = {
+    "day": 86_400_000_000,
+    "hour": 3_600_000_000,
+    "minute": 60_000_000,
+    "s": 1_000_000,
+    "ms": 1_000,
+    "us": 1,
+}
+# Numbers that stand for dates, and are shown as dates: nanoseconds since 1970, and spreadsheets' days.
+DATE_NUMBERS = ("ns", "excel")
+UNSET = "\0"
+"""Stands for a column that `txnflow init` has yet to guess."""
+MAX_FIELDS = 512
+MAX_JOINS = 20
+
+
+def _check_time_format(text: str) -> str:
+    if "%" not in text and text not in (*MICROSECONDS_PER_UNIT, *DATE_NUMBERS):
+        units = ", ".join((*MICROSECONDS_PER_UNIT, *DATE_NUMBERS))
+        raise ValueError(f"it must be a strftime pattern such as %d/%m/%Y, or one of {units}")
+    return text
+
+
+TimeFormat = Annotated[str, AfterValidator(_check_time_format)]
+
+
+class LabelValues(Section):
+    """How labels are spelt. Values are compared as text; any other value is unknown."""
+
+    positive: Names = Field(min_length=1)
+    """Values that mean fraud, or for a target yes."""
+    negative: Names = Field(min_length=1)
+    """Values that mean the opposite."""
+
+    @model_validator(mode="after")
+    def _check_apart(self) -> Self:
+        negative = {value.strip().casefold() for value in self.negative}
+        if both := [value for value in self.positive if value.strip().casefold() in negative]:
+            raise ValueError(f'"{both[0]}" is both positive and negative, letter case aside; keep it in one')
+        return self
+
+
+class LabelFile(Located):
+    """Frauds listed in a file of their own. Unlisted events become negative after `label_delay`."""
+
+    path: str
+    """A file, folder or glob."""
+    sql: Annotated[Sql | None, Added(was=None)] = Field(None, exclude=True)
+    """A query, instead of `path`."""
+    id: str = "id"
+    """The column with the event's `data.id`."""
+    known_at: str = "known_at"
+    """The column with the time at which the fraud became known."""
+    time_format: TimeFormat | None = None
+    """The format of `known_at`, where it differs from that of `data.time`."""
+
+
+class Join(Located):
+    """A side table. A column that the config names and the events lack comes from the first one that has it."""
+
+    path: str = Field(min_length=1)
+    """A file, folder or glob."""
+    sql: Annotated[Sql | None, Added(was=None)] = Field(None, exclude=True)
+    """A query, instead of `path`."""
+    key: dict[str, str] = Field(min_length=1)
+    """The column, or list of columns, that both tables have; or `{ours: theirs}`."""
+    valid_from: str | None = None
+    """The column with the time from which a row holds. Without one, a row has always held."""
+    time_format: TimeFormat | None = None
+    """The format of `valid_from`, where it differs from that of `data.time`."""
+
+    @field_validator("key", mode="before")
+    @classmethod
+    def _pair_names(cls, value: object) -> object:
+        names = value if isinstance(value, list) else [value]
+        return {name: name for name in names} if all(isinstance(name, str | int) for name in names) else value
+
+
+class Attributes(Section):
+    """Columns for the heads and LightGBM alone. The backbone never sees them, so a pinned one stays usable."""
+
+    numeric: Names = []
+    """Such as a credit limit."""
+    categorical: Names = []
+    """Such as a customer's segment."""
+
+
+class Column(NamedTuple):
+    """One that is read beside the id, entity, time and label."""
+
+    alias: str
+    """What it is called once it is read."""
+    name: str
+    setting: str
+    is_number: bool = False
+
+
+class DataConfig(Located):
+    """The table. Only the columns named here reach a model."""
+
+    rivals = (("label", "label_file"), ("path", "sql"))
+
+    path: str = Field(min_length=1)
+    """A file, folder or glob; relative to the config file, or in `--set` to the shell. Or a Delta table, or an
+    address in `s3://`, `gs://` or `abfs://`."""
+    sql: Annotated[Sql | None, Added(was=None)] = Field(None, exclude=True)
+    """A query, instead of `path`."""
+    id: str | None = None
+    """A column that is unique per event. By default the row's position from 0, files in path order."""
+    entity: Names = Field(min_length=1)
+    """The column, or list of columns, that says whose history an event belongs to."""
+    time: Names = Field(min_length=1)
+    """A column, or a list such as `[Year, Month, Day, Time]`."""
+    time_format: TimeFormat | None = None
+    """Detected, or a strftime pattern. A number needs its unit: `day`, `hour`, `minute`, `s`, `ms`, `us`,
+    `ns` (since 1970) or `excel` (a spreadsheet's serial date, which a clock column may follow)."""
+    timezone: str | None = None
+    """The zone of times in the table that name none, such as `Europe/Berlin`. By default UTC."""
+    amount: str | None = None
+    """A numeric field that also weighs the money caught."""
+    numeric: Names = []
+    """Further numeric fields."""
+    categorical: Names = []
+    """Fields that are categories."""
+    counterparties: Names = []
+    """Columns that get context, such as a merchant. List one as categorical to make it an input too."""
+    attributes: Annotated[Attributes, Added(was=Attributes())] = Attributes()
+    joins: Annotated[list[Join], Added(was=[]), Field(max_length=MAX_JOINS)] = []
+    """Side tables, each with the keys below. `--set data.joins.0.path=FILE` changes the first."""
+    label: str | None = None
+    """A column of 0/1, yes/no or true/false; empty is unknown. Without labels or targets a run only pretrains."""
+    label_values: LabelValues | None = None
+    """Other spellings of the label."""
+    label_file: LabelFile | None = None
+    """Instead of `label`: a file that lists the frauds."""
+    label_delay: Duration = timedelta(days=7)
+    """How long after an event its label can be trusted."""
+    as_of: Moment | None = None
+    """When the labels were extracted. By default the last event's time."""
+    on_bad_rows: Literal["error", "skip"] = "error"
+    """`skip` counts bad rows and writes them out with the reason."""
+    decimal: Literal["point", "comma"] | None = None
+    """The decimal mark of numbers written as text. By default detected per column."""
+    delimiter: str | None = None
+    """The character between the values of a text file, or `tab`. By default detected."""
+    encoding: str | None = None
+    """The encoding of a text file, such as `cp1251`. By default UTF-8, UTF-16 or Windows-1252, detected."""
+    sheet: str | None = None
+    """The sheet of a workbook. By default the only one that has the columns."""
+
+    @field_validator("decimal", mode="before")
+    @classmethod
+    def _name_the_mark(cls, value: object) -> object:
+        return "point" if value == "." else "comma" if value == "," else value
+
+    @field_validator("delimiter")
+    @classmethod
+    def _one_character(cls, value: str | None) -> str | None:
+        value = "\t" if value in ("tab", "\\t") else value
+        if value is not None and (len(value) != 1 or value in '"\r\n\0' or value.isalnum()):
+            raise ValueError('it must be one character such as ";", or the word tab')
+        return value
+
+    @field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, value: str | None) -> str | None:
+        try:
+            "a".encode(value or "utf-8")
+        except (LookupError, ValueError):
+            raise ValueError("it must name an encoding, such as utf-8, cp1252 or shift_jis") from None
+        return value
+
+    @field_validator("timezone")
+    @classmethod
+    def _known_zone(cls, value: str | None) -> str | None:
+        try:
+            return None if value in (None, "UTC") else zoneinfo.ZoneInfo(value).key
+        except (zoneinfo.ZoneInfoNotFoundError, ValueError, OSError):
+            raise ValueError("it must name a time zone, such as Europe/Berlin or America/New_York") from None
+
+    @model_validator(mode="after")
+    def _check_roles(self) -> Self:
+        if len(self.time) > 1 and (self.time_unit or self.time_format == "ns"):
+            raise ValueError(f"time_format {self.time_format} reads one number; name one column in data.time")
+        if (count := len({column.name for column in self.columns})) > MAX_FIELDS:
+            raise ValueError(f"{count:,} fields are named, and the limit is {MAX_FIELDS}; leave some out")
+        if is_query(self.path) and not self.id and self.entity != [UNSET]:
+            raise ValueError("a query's rows come in no fixed order; set data.id to a column that names each event")
+        if self.label_file and not self.id:
+            raise ValueError("label_file lists events by id; set data.id to the column that holds it")
+        if self.label_values and not self.label:
+            raise ValueError("label_values spells the values of a label column; set data.label too")
+        inputs = [*self.numbers, *self.categorical, *self.attributes.numeric, *self.attributes.categorical]
+        for names in (inputs, self.counterparties):
+            folded = [name.strip().casefold() for name in names]
+            if twice := [name for name, key in zip(names, folded, strict=True) if folded.count(key) > 1]:
+                raise ValueError(f'column "{twice[0]}" is named twice; keep it in one place')
+        seen = {name.strip().casefold() for name in (*inputs, *self.counterparties, *self.entity)}
+        if self.label and self.label.strip().casefold() in seen:
+            raise ValueError(f'the label "{self.label}" would reach the model as an input; name it only once')
+        if len(self.entity) == 1 and self.entity[0].strip().casefold() in {name.strip().casefold() for name in inputs}:
+            raise ValueError(f'the entity "{self.entity[0]}" is never an input; take it out of the fields')
+        return self
+
+    @property
+    def numbers(self) -> list[str]:
+        """The numeric fields, the amount first."""
+        return [self.amount, *self.numeric] if self.amount else list(self.numeric)
+
+    @property
+    def columns(self) -> list[Column]:
+        """Numbers (n0, ...), categories (c0, ...), counterparties (p0, ...), then attributes (an0, ..., ac0, ...)."""
+        kinds = (
+            ("n", self.numbers, "numeric"),
+            ("c", self.categorical, "categorical"),
+            ("p", self.counterparties, "counterparties"),
+            ("an", self.attributes.numeric, "attributes.numeric"),
+            ("ac", self.attributes.categorical, "attributes.categorical"),
+        )
+        found = [
+            Column(f"{prefix}{index}", name, f"data.{setting}", prefix.endswith("n"))
+            for prefix, names, setting in kinds
+            for index, name in enumerate(names)
+        ]
+        return [found[0]._replace(setting="data.amount"), *found[1:]] if self.amount else found
+
+    @property
+    def attribute_columns(self) -> list[Column]:
+        return [column for column in self.columns if column.setting.startswith("data.attributes")]
+
+    @property
+    def field_columns(self) -> list[str]:
+        return [column.alias for column in self.columns]
+
+    @property
+    def labelled(self) -> bool:
+        return bool(self.label or self.label_file)
+
+    @property
+    def time_unit(self) -> int | None:
+        """Microseconds per unit if time is a number, else None."""
+        return MICROSECONDS_PER_UNIT.get(self.time_format or "")
+
+
+class ReadingAlso(DataConfig):
+    """How a stage reads the table when it needs further columns."""
+
+    also: list[Column] = []
+
+    @classmethod
+    def of(cls, data: DataConfig, columns: list[Column], **changed: Any) -> DataConfig:
+        return cls.model_construct(None, **dict(data) | changed, also=columns)
+
+    @property
+    def columns(self) -> list[Column]:
+        return [*super().columns, *self.also]
+
+
+class SplitConfig(Section):
+    """Train, validation, a wait of `label_delay`, test. By default 70/15/15 of matured time; half-open."""
+
+    rivals = (("validation_start", "validation"), ("test_start", "test"))
+
+    labels_from: Moment | None = None
+    """Fit on labels from here on. Context and pretraining still see the rest."""
+    validation_start: Moment | None = None
+    """Training ends here. Validation ends at `test_start - label_delay`."""
+    test_start: Moment | None = None
+    """Everything fitted uses only labels known by this time."""
+    test_end: Moment | None = None
+    """By default `as_of - label_delay`, or the end of the data if that is earlier."""
+    validation: Duration | None = None
+    """The validation period as a length, instead of `validation_start`."""
+    test: Duration | None = None
+    """The test period as a length back from `test_end`, instead of `test_start`."""
+    label_share: float = Field(1.0, gt=0, le=1)
+    """The share of entities, drawn by `seed`, that keep their labels for fitting and context."""
+
+
+class FeaturesConfig(Section):
+    """How events become tokens and context."""
+
+    bins: int = Field(32, ge=2, le=1024)
+    """Quantile bins per numeric field."""
+    max_categories: int = Field(1000, ge=1)
+    """The most frequent values of a category that get a token of their own."""
+    min_count: int = Field(10, ge=1)
+    """A value seen less often than this in training is hashed."""
+    hash_buckets: int = Field(64, ge=1)
+    """Tokens per category that its rare and unseen values share."""
+    context_windows: list[Duration] = Field([timedelta(days=days) for days in (1, 7, 30)], min_length=1)
+    """The spans over which context counts events, amounts and known frauds."""
+
+    @model_validator(mode="after")
+    def _check_windows(self) -> Self:
+        if min(self.context_windows) <= timedelta(0) or self.context_windows != sorted(set(self.context_windows)):
+            raise ValueError("context_windows must be above zero and rising, such as [1d, 7d, 30d]")
+        return self

@@ -1,0 +1,1 @@
+"""From the user's source to typed shards, and from those to encoded examples."""

@@ -1,0 +1,124 @@
+"""Queries that run as tasks, on threads or on a cluster. Their results are Parquet files in a task cache."""
+
+import errno
+import re
+import shutil
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain
+from pathlib import Path
+
+import duckdb
+
+from txnflow import __version__
+from txnflow.data.database import Connection, another, connect, literal
+from txnflow.data.shards import ROWS_IN_A_GROUP, Shard
+from txnflow.store.executors import Executor
+from txnflow.store.files import checksum, digest
+from txnflow.store.graph import DEFINED, INGEST
+from txnflow.store.task_cache import TaskCache
+
+_ROWS = "rows.parquet"
+_TASKS_PER_CORE = 2
+"""On a cluster. Each starts a database of its own, which takes longer than many a query."""
+# Looking for repeated values to store once takes longer than all the rest, and pays only where they are few.
+_PARQUET = "FORMAT parquet, PARQUET_VERSION V2, COMPRESSION lz4, DICTIONARY_SIZE_LIMIT 1000, WRITE_BLOOM_FILTER false"
+Maker = tuple[str, Callable[[Connection, Path], object]]
+"""The key of an entry, and what writes its files into a folder."""
+
+
+@dataclass(frozen=True)
+class DistributedQuery:
+    con: Connection
+    """That of this process, which puts the tasks' results together."""
+    executor: Executor
+    cache: TaskCache
+    scratch: Path
+    """Beside the cache. The name of a file here must say what it holds."""
+    inputs: Sequence[Path] = ()
+    """Other folders that queries may read, in which a file's name says what it holds too."""
+
+    @property
+    def width(self) -> int:
+        return self.executor.width
+
+    def key(self, *made_from: object) -> str:
+        versions = [__version__, DEFINED[INGEST].version, DEFINED["prepare"].version, duckdb.__version__]
+        return digest([versions, made_from])[:24]
+
+    def entries(self, makers: Sequence[Maker]) -> list[Path]:
+        if not self.executor.ray:
+            return list(self.executor.map(self._entry, makers))
+        count = min(len(makers), _TASKS_PER_CORE * self.executor.width)
+        shares = [makers[len(makers) * at // count : len(makers) * (at + 1) // count] for at in range(count)]
+        task = partial(_entries, self.cache, self.scratch, self.executor.memory_bytes)
+        return list(chain.from_iterable(self.executor.map(task, shares)))
+
+    def _entry(self, maker: Maker) -> Path:
+        with another(self.con) as con:
+            return self.cache.entry(maker[0], partial(maker[1], con))
+
+    def computed(self, queries: Sequence[str], group_rows: int = ROWS_IN_A_GROUP) -> list[Path]:
+        """A Parquet file with the rows of each. A query reads only files in the cache, `scratch` or `inputs`.
+
+        Parquet has no HUGEINT, which a sum is unless it is cast.
+        """
+        # Without the stages' folders in its paths, a query reads the same in any stage that has the same files.
+        folders = [self.cache.folder.parent, *self.inputs]
+        prefix = re.compile("|".join(re.escape(literal(str(folder)).removesuffix("'")) for folder in folders))
+        makers = [(self.key(prefix.sub("", query), group_rows), partial(_make, query, group_rows)) for query in queries]
+        return [folder / _ROWS for folder in self.entries(makers)]
+
+    def results(self, queries: Sequence[str]) -> list[str]:
+        return [scan([file]) for file in self.computed(queries)]
+
+    def union(self, queries: Sequence[str], group_rows: int = ROWS_IN_A_GROUP) -> str:
+        return scan(self.computed(queries, group_rows))
+
+    def stored(self, queries: Sequence[str], group_rows: int = ROWS_IN_A_GROUP) -> list[Shard]:
+        return [Shard(f"FROM {scan([file])}", file=file) for file in self.computed(queries, group_rows)]
+
+    def shared(self, query: str) -> str:
+        draft = self.scratch / uuid.uuid4().hex
+        store(self.con, query, draft)
+        return scan([draft.replace(self.scratch / checksum(draft))])
+
+
+@contextmanager
+def distributed_queries(
+    con: Connection, executor: Executor, folder: Path, others: Path | None = None, inputs: Sequence[Path] = ()
+) -> Iterator[DistributedQuery]:
+    """`folder` is one that every node sees. The task caches of the folders in `others` are looked at too."""
+    folder = folder.absolute()
+    scratch = folder / ".shared"
+    shutil.rmtree(scratch, ignore_errors=True)
+    scratch.mkdir()
+    try:
+        yield DistributedQuery(con, executor, TaskCache.within(folder, others and others.absolute()), scratch, inputs)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def scan(files: Sequence[Path]) -> str:
+    return f"read_parquet([{', '.join(literal(str(file)) for file in files)}], hive_partitioning = false)"
+
+
+def store(con: Connection, query: str, file: Path, group_rows: int = ROWS_IN_A_GROUP) -> None:
+    con.execute(f"COPY ({query}) TO {literal(str(file))} ({_PARQUET}, ROW_GROUP_SIZE {group_rows})")
+
+
+def _make(query: str, group_rows: int, con: Connection, folder: Path) -> None:
+    try:
+        store(con, query, folder / _ROWS, group_rows)
+    except duckdb.IOException as error:
+        if "No files found" in str(error):
+            raise FileNotFoundError(errno.ENOENT, str(error), "the table's files") from None
+        raise
+
+
+def _entries(cache: TaskCache, scratch: Path, memory_bytes: int, makers: Sequence[Maker]) -> list[Path]:
+    with connect(scratch, memory_bytes, 1) as con:
+        return [cache.entry(key, partial(make, con)) for key, make in makers]

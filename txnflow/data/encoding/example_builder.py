@@ -1,0 +1,332 @@
+"""A target's examples, as SQL over the `events` table: who is asked about when, the answer, and the part.
+
+They end up in `examples`: number, who (the entity's number), entity, cutoff, part, answer, label, fn0.., fc0..
+"""
+
+from dataclasses import dataclass, field
+from datetime import timedelta
+
+from txnflow.config import Config
+from txnflow.config.targets import METRICS, Kind, Target
+from txnflow.config.values import format_duration
+from txnflow.data.database import Connection, literal, one
+from txnflow.data.encoding.label_times import hash_sql, keeps_labels
+from txnflow.data.headers import quoted
+from txnflow.data.label_files import Listed
+from txnflow.errors import DataError
+from txnflow.features.periods import DAY, NEVER, PERIODS, PartCounts, Periods, microseconds, show_time, time_of
+
+MOST_EXAMPLES = 5_000_000
+MOST_CLASSES = 100
+_FEW = 20
+_NAMES = ("training", "validation", "test")
+_TOTAL = "coalesce(sum(value::DECIMAL(38, 8)), 0)::VARCHAR::DOUBLE"  # exact, in whatever order it is added up
+_AGGREGATES = {
+    "count": "count(time)",
+    "sum": _TOTAL,
+    "mean": f"{_TOTAL} / nullif(count(value), 0)",
+    "max": "max(value)",
+    "distinct": "count(DISTINCT value)",
+}
+
+
+def aggregate_sql(target: Target, periods_back: int) -> str:
+    """Each example's `number` and `value`: the aggregate over the horizon from its cutoff, or over one before that."""
+    assert target.aggregate and target.horizon
+    horizon = microseconds(target.horizon)
+    start = f"cutoff - {periods_back * horizon}"
+    return f"""SELECT number, ({_AGGREGATES[target.aggregate]})::DOUBLE AS value
+        FROM examples LEFT JOIN (FROM events WHERE {" AND ".join(_conditions(target)) or "true"}) event
+        ON event.entity = examples.entity AND time >= {start} AND time < {start} + {horizon} GROUP BY number"""
+
+
+def label_sql(target: Target) -> str:
+    """The label that follows from an aggregate's `value`, or NULL if there is none."""
+    limits = (("<=", target.at_most), (">=", target.at_least))
+    conditions = [f"value {sign} {limit!r}::DOUBLE" for sign, limit in limits if limit is not None]
+    label = " AND ".join(conditions) or "value"
+    if conditions and target.aggregate == "max":  # with no event, none was that large
+        label = f"coalesce({label}, {target.at_least is None})"
+    return f"({label})::DOUBLE"
+
+
+def last_match_sql(target: Target, reach: int) -> str:
+    """Each example's `number` and `value`: the time since its last event that `where` lets count."""
+    return f"""SELECT number, CASE WHEN cutoff - time <= {reach} THEN cutoff - time END AS value
+        FROM examples ASOF LEFT JOIN (SELECT entity, time FROM events WHERE {" AND ".join(_conditions(target))}) event
+        ON event.entity = examples.entity AND cutoff > time"""
+
+
+def _spelt(value: str) -> str:
+    return rf"regexp_replace(trim({literal(value)}), '^(-?\d+)\.0+$', '\1')"
+
+
+def _conditions(target: Target) -> list[str]:
+    return [f"w{index} IN ({', '.join(map(_spelt, values))})" for index, values in enumerate(target.where.values())]
+
+
+def number_examples(con: Connection, query: str, order: str = "") -> None:
+    """Make `examples` of a query's rows. `order` decides among those of one entity and cutoff."""
+    con.execute(
+        f"""CREATE OR REPLACE TABLE examples AS
+        SELECT row_number() OVER (ORDER BY entity, cutoff{order}) - 1 AS number,
+            (dense_rank() OVER (ORDER BY entity) - 1)::INTEGER AS who, * FROM ({query})"""
+    )
+
+
+@dataclass
+class Asking:
+    """Makes `examples`. Too little to train on is noted in `problems`: an error for `run`, a warning for `check`."""
+
+    con: Connection
+    config: Config
+    name: str
+    periods: Periods
+    listed: Listed | None = None
+    """For a target with a label file: what was read into the table `listed`."""
+    classes: list[str] | None = None
+    counts: dict[str, PartCounts] = field(default_factory=dict)
+    file_formats: dict[str, str] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.target, split = self.config.targets[self.name], self.config.split
+        self.last_time: int = one(self.con, "SELECT max(time) FROM events")[0]
+        self.kind: Kind = self._from_file() if self.target.labels else self._from_the_future()
+        self.metric = self.target.metric or METRICS[self.kind][0]
+        first = -NEVER if split.labels_from is None else self._time(split.labels_from, "split.labels_from")
+        fitted = f"part = 2 OR (cutoff >= {first} AND {keeps_labels(self.config)})"
+        own = "".join(f", {column}" for column in self._own_columns())
+        number_examples(
+            self.con,
+            f"SELECT entity, cutoff, part, answer, label{own} FROM asked WHERE {fitted}",
+            f"{own}, answer, part",
+        )
+        self.con.execute("DROP TABLE asked")
+        if self.kind == "multiclass":
+            self._number_classes()
+        self._count()
+
+    def _own_columns(self) -> list[str]:
+        kinds = (("fn", self.target.numeric), ("fc", self.target.categorical))
+        return [f"{prefix}{index}" for prefix, names in kinds for index in range(len(names))]
+
+    def _time(self, moment: int | float | str, setting: str) -> int:
+        return time_of(moment, self.config.data.time_unit, setting)
+
+    def _shown(self, time: int) -> str:
+        return str(show_time(time, self.config.data.time_unit)).removesuffix("T00:00:00Z")
+
+    def _part_by_time(self, known_at: str) -> str:
+        periods = self.periods
+        return f"""CASE WHEN cutoff >= {periods.test_start} THEN CASE WHEN cutoff < {periods.test_end} THEN 2 END
+            WHEN cutoff >= {periods.validation_start} THEN CASE WHEN {known_at} <= {periods.test_start} THEN 1 END
+            WHEN {known_at} <= {periods.validation_start} THEN 0 END::TINYINT"""
+
+    @property
+    def _known_until(self) -> int:
+        data, split = self.config.data, self.config.split
+        if data.as_of is not None:
+            return self._time(data.as_of, "data.as_of")
+        # A test period that is counted back from the end of the data has its last event in it.
+        is_rolling = split.test_start is None and split.test_end is None
+        return max(self.last_time, self.periods.test_end) if is_rolling else self.last_time
+
+    def _from_the_future(self) -> Kind:
+        con, target, origin = self.con, self.target, self.periods.test_start
+        assert target.horizon and target.implied_kind
+        horizon, step, active = map(microseconds, (target.horizon, target.step, target.activity))
+        self._check_where()
+        last = (min(self.periods.test_end - 1, self._known_until - horizon) - origin) // step
+
+        def step_of(time: str) -> str:
+            return f"(({time} - {origin}) - (({time} - {origin}) % {step} + {step}) % {step}) // {step}"
+
+        # An event makes its entity active at a run of cutoffs. Each run is cut off where the next begins.
+        con.execute(
+            f"""CREATE TABLE runs AS SELECT entity, opens,
+                least(closes, lead(opens) OVER (PARTITION BY entity ORDER BY opens), {last + 1}) AS closes
+            FROM (SELECT entity, {step_of("time")} + 1 AS opens, max({step_of(f"time + {active}")}) + 1 AS closes
+                FROM events GROUP BY entity, opens)"""
+        )
+        self._refuse_too_many(one(con, "SELECT sum(closes - opens) FROM runs WHERE closes > opens")[0] or 0)
+        cutoffs = f"SELECT entity, {origin} + {step} * unnest(range(opens, closes)) AS cutoff FROM runs"
+        part = self._part_by_time(f"cutoff + {horizon}")
+        number_examples(con, f"SELECT *, {part} AS part FROM ({cutoffs}) WHERE part IS NOT NULL")
+        con.execute(
+            f"""CREATE TABLE asked AS SELECT entity, cutoff, part, NULL::VARCHAR AS answer, {label_sql(target)} AS label
+            FROM examples JOIN ({aggregate_sql(target, 0)}) USING (number) WHERE label IS NOT NULL; DROP TABLE runs"""
+        )
+        if last * step + origin + horizon > self.last_time + max(horizon // 4, DAY) and last >= 0:
+            self.warnings.append(
+                f"The events end at {self._shown(self.last_time)}, long before the last horizon of the target "
+                f"{self.name} does, at {self._shown(last * step + origin + horizon)}. Its entities count as idle in "
+                "between. If the table is only cut off there, set data.as_of to its end."
+            )
+        return target.implied_kind
+
+    def _check_where(self) -> None:
+        for index, (column, values) in enumerate(self.target.where.items()):
+            tests = ", ".join(f"coalesce(bool_or(w{index} = {_spelt(value)}), false)" for value in values)
+            found = one(self.con, f"SELECT {tests} FROM events")
+            if absent := [value for value, occurs in zip(values, found, strict=True) if not occurs]:
+                query = (
+                    f"SELECT w{index} FROM events WHERE w{index} NOTNULL GROUP BY 1 ORDER BY count(*) DESC, 1 LIMIT 6"
+                )
+                common = ", ".join(quoted(value) for (value,) in self.con.execute(query).fetchall()) or "none"
+                (self.warnings if any(found) else self.problems).append(
+                    f"No event has {quoted(absent[0])} in column {quoted(column)}, which targets.{self.name}.where "
+                    f"lists. Its most common values are {common}. Spell it as the table does."
+                )
+
+    def _refuse_too_many(self, count: int) -> None:
+        if count > MOST_EXAMPLES:
+            cure = "Take a sample of its label file" if self.target.labels else f"Raise targets.{self.name}.every"
+            raise DataError(
+                f"The target {self.name} has {count:,} examples, and the limit is {MOST_EXAMPLES:,}. {cure}."
+            )
+
+    def _from_file(self) -> Kind:
+        con, data, file = self.con, self.config.data, self.target.labels
+        listed = self.listed
+        assert file and listed and listed.kind
+        self.file_formats, self.warnings = listed.formats, list(listed.warnings)
+        self._check_entities(listed.name)
+        known_at = f"coalesce(known_at, cutoff + {microseconds(data.label_delay)})"
+        if file.part:
+            part = "part"
+        elif file.cutoff:
+            known = "true" if data.as_of is None else f"{known_at} <= {self._known_until}"
+            part = f"CASE WHEN {known} THEN {self._part_by_time(known_at)} END"
+        else:
+            # Not the hash of the entity alone, which makes the folds; nor the seed, so that all models share a test.
+            draw = hash_sql("'part:' || entity")
+            part = f"(({draw} % 100 >= 70)::TINYINT + ({draw} % 100 >= 85)::TINYINT)"
+        after_all = self.last_time + (data.time_unit or 1)
+        con.execute(
+            f"""CREATE TABLE asked AS SELECT * REPLACE ({part} AS part, coalesce(cutoff, {after_all}) AS cutoff)
+            FROM listed WHERE answer IS NOT NULL AND ({part}) IS NOT NULL; DROP TABLE listed"""
+        )
+        if file.part and file.cutoff:
+            self._drop_what_sees_the_test(listed.name)
+        return listed.kind
+
+    def _check_entities(self, file: str) -> None:
+        rows, labelled, strangers, example, repeats = one(
+            self.con,
+            """SELECT count(*), count(answer), count(answer) FILTER (known IS NULL),
+                arg_min(entity, position) FILTER (known IS NULL AND answer IS NOT NULL),
+                count(*) - count(DISTINCT (entity, cutoff, answer, *COLUMNS('^(entity|f[nc][0-9]+)$')))
+            FROM listed LEFT JOIN (SELECT DISTINCT entity, true AS known FROM events) USING (entity)""",
+        )
+        self._refuse_too_many(labelled)
+        if not labelled:
+            spelt = f", as targets.{self.name}.label_values spells it" if self.target.label_values else ""
+            raise DataError(f"No row of {file} has a label{spelt}. Check targets.{self.name}.labels.label.")
+        if labelled < rows:
+            self.warnings.append(f"{rows - labelled:,} of the {rows:,} rows of {file} have no label, and are left out.")
+        if repeats:
+            self.warnings.append(f"{repeats:,} rows of {file} repeat another. Each counts as an example.")
+        if strangers:
+            (own,) = one(self.con, "SELECT arg_min(entity, position) FROM events")
+            found = (
+                f"{strangers:,} of the {labelled:,} examples in {file} are of entities with no event, such as "
+                f"{quoted(example)}; events have entities such as {quoted(own)}."
+            )
+            if strangers == labelled:
+                raise DataError(f"{found} Check targets.{self.name}.labels.entity, and export the ids alike.")
+            self.warnings.append(f"{found} They are kept, with an empty history.")
+
+    def _drop_what_sees_the_test(self, file: str) -> None:
+        (dropped,) = one(
+            self.con,
+            """DELETE FROM asked USING (
+                SELECT entity, min(time) AS hidden FROM events
+                JOIN (SELECT entity, min(cutoff) AS cutoff FROM asked WHERE part = 2 GROUP BY entity) USING (entity)
+                WHERE time >= cutoff GROUP BY entity
+            ) tested WHERE asked.entity = tested.entity AND part < 2 AND cutoff > hidden""",
+        )
+        if dropped:
+            self.warnings.append(
+                f"{dropped:,} training and validation examples of {file} are left out: they would see events that "
+                "come after a test example of the same entity."
+            )
+
+    def _number_classes(self) -> None:
+        found = self.con.execute(
+            """SELECT DISTINCT answer FROM examples WHERE part < 2
+            ORDER BY try_cast(answer AS DOUBLE), answer LIMIT ?""",
+            [MOST_CLASSES + 1],
+        ).fetchall()
+        self.classes = [answer for (answer,) in found]
+        if len(self.classes) > MOST_CLASSES:
+            raise DataError(
+                f"The target {self.name} has more than the limit of {MOST_CLASSES} classes, such as "
+                f"{quoted(self.classes[-1])}. Merge some, or for amounts set targets.{self.name}.kind: regression."
+            )
+        self.con.execute("UPDATE examples SET label = list_position(?::VARCHAR[], answer) - 1", [self.classes])
+        unseen, example = one(self.con, "SELECT count(*), min(answer) FROM examples WHERE label IS NULL")
+        if unseen and self.classes:
+            self.warnings.append(
+                f"{unseen:,} test examples of {self.name} have a class that no other example has, such as "
+                f"{quoted(example)}. They are scored, and left out of the metrics."
+            )
+
+    def _count(self) -> None:
+        for number, part in enumerate(PERIODS):
+            examples, entities, mean, values, value = one(
+                self.con,
+                """SELECT count(*), count(DISTINCT entity), sum(label::DECIMAL(38, 12))::DOUBLE / count(label),
+                    count(DISTINCT label), min(CASE WHEN $classes THEN answer ELSE label::VARCHAR END)
+                FROM examples WHERE part = $part""",
+                {"part": number, "classes": self.kind == "multiclass"},
+            )
+            shown = None if self.kind == "multiclass" else mean
+            self.counts[part] = PartCounts(examples=examples, entities=entities, mean=shown)
+            about, found = f"The target {self.name} has", self.warnings if part == "test" else self.problems
+            if not examples:
+                self.problems.append(f"{about} no {_NAMES[number]} examples. {self._why_none(part)}")
+            elif values < 2:
+                only = {"1.0": "positive", "0.0": "negative"}[value] if self.kind == "binary" else quoted(value)
+                found.append(
+                    f"{about} only one class in {_NAMES[number]}: all {examples:,} labels are {only}. "
+                    f"{self._for_variety}"
+                )
+            elif (few := examples * min(mean, 1 - mean) if self.kind == "binary" else examples) < _FEW:
+                what = "examples of its rarer class" if self.kind == "binary" else "examples"
+                self.warnings.append(f"{about} only {few:.0f} {what} in {_NAMES[number]}, so results will be noisy.")
+
+    @property
+    def _for_variety(self) -> str:
+        settings = "label_values or the label file" if self.target.labels else "horizon, where, at_most or at_least"
+        return f"Change its {settings}, or move split."
+
+    def _why_none(self, part: str) -> str:
+        target, periods, file = self.target, self.periods, self.target.labels
+        if file and file.part:
+            return f"No row with a label has {part} in column {quoted(file.part)}. Give it some, or remove labels.part."
+        if not target.has_cutoffs:
+            return "Its entities are split 70/15/15 by a hash, and there are too few. Bring more labels."
+        start, end = {
+            "train": (periods.start, periods.validation_start),
+            "validation": (periods.validation_start, periods.test_start),
+            "test": (periods.test_start, periods.test_end if file else self._known_until),
+        }[part]
+        span = f"{self._shown(start)} to {self._shown(end)}"
+        if file:
+            known = "" if part == "test" else " and is known by then, by labels.known_at or else data.label_delay"
+            return f"No cutoff lies in {span}{known}. Move split, or give the file a part column."
+        assert target.horizon
+        # The last cutoff of validation is the first whole step before the test that leaves room for the horizon.
+        validation, whole = -(-target.horizon // target.step) * target.step, self._known_until - periods.start
+        horizon, days = format_duration(target.horizon), format_duration(timedelta(days=whole // DAY))
+        found = f"No entity is active at a cutoff whose horizon of {horizon} fits into {span}."
+        delay = self.config.data.label_delay if self.config.data.labelled else timedelta(0)
+        if microseconds(target.horizon + 2 * validation + 2 * delay) >= whole:
+            return (
+                f"{found} Training, validation and test need a horizon each, and the data covers {days}. "
+                f"Shorten targets.{self.name}.horizon, or bring a longer history."
+            )
+        split = f"{{validation: {format_duration(validation)}, test: {horizon}}}"
+        return f"{found} Give each part room for it, such as split: {split}."

@@ -1,0 +1,148 @@
+"""Signs that the labels of `events` are not what they seem, which no single row shows."""
+
+from dataclasses import dataclass
+from datetime import timedelta
+
+import numpy as np
+
+from txnflow.config.data import DataConfig
+from txnflow.config.values import format_duration
+from txnflow.data.database import one
+from txnflow.data.encoding.fitted_encoders import quantiles
+from txnflow.data.encoding.profiling import DAY_OF_TIME
+from txnflow.data.events import Loaded
+from txnflow.data.headers import quoted
+from txnflow.data.shards import Shards
+from txnflow.features.periods import DAY, HOUR, labels_as_of, microseconds, show_day, show_time
+
+_COVERED = 0.95
+_FEW_LAGS, _FEW_LATE = 20, 5
+_STRAY_SHARE = 0.01
+_NEARBY_DAYS = 90
+_MISSED_FRAUDS = 7
+"""A month that should have this many has none by chance once in a thousand times."""
+
+
+def label_doubts(data: DataConfig, loaded: Loaded) -> list[str]:
+    if not data.labelled:
+        return []
+    events, as_of = loaded.events, labels_as_of(data, loaded.last_time)
+    return [*_too_short_a_delay(events, data), *_late_reports(events, data, as_of), *_empty_months(events, data, as_of)]
+
+
+@dataclass(frozen=True)
+class Lags:
+    """How long after their events the frauds of a label file were reported."""
+
+    sorted: np.ndarray
+
+    @classmethod
+    def of(cls, events: Shards) -> "Lags":
+        """Of the earlier half of the time, if that has enough: of recent frauds only the quick reports are in."""
+        listed = events.each("SELECT time, known_at - time AS lag FROM events WHERE known_at IS NOT NULL")
+        found, [middle] = (
+            events.con.sql(f"FROM {listed}").fetchnumpy(),
+            quantiles(events.unlabelled(), "time", [0.5]) or [0],
+        )
+        early = found["lag"][found["time"] < middle]
+        return cls(np.sort(early if len(early) >= _FEW_LAGS else found["lag"]))
+
+    @property
+    def enough(self) -> bool:
+        return len(self.sorted) >= _FEW_LATE
+
+    def covering(self) -> timedelta:
+        """The delay, in whole days or hours, within which 95% were reported."""
+        lag = int(np.quantile(self.sorted, _COVERED, method="inverted_cdf"))
+        step = DAY if lag > DAY else HOUR
+        return timedelta(microseconds=-(-lag // step) * step)
+
+
+def _too_short_a_delay(events: Shards, data: DataConfig) -> list[str]:
+    if not data.label_file:
+        return []
+    lags = Lags.of(events)
+    late = int((lags.sorted > microseconds(data.label_delay)).sum())
+    if late < _FEW_LATE or lags.covering() <= data.label_delay:
+        return []
+    return [
+        f"{late / len(lags.sorted):.0%} of the listed frauds were reported later than data.label_delay "
+        f"({format_duration(data.label_delay)}) after their event. Recent frauds that are not reported yet count as "
+        "genuine, so the metrics and any promotion that rests on them are wrong. "
+        f"Set data.label_delay: {format_duration(lags.covering())}, which covers {_COVERED:.0%}."
+    ]
+
+
+def _late_reports(events: Shards, data: DataConfig, as_of: int) -> list[str]:
+    late = events.count(f"known_at >= {as_of}") if data.label_file else 0
+    if not late or data.as_of is not None:
+        return []
+    return [
+        f"{late:,} listed frauds became known after the last event ({show_time(as_of, data.time_unit)}) "
+        "and do not count as frauds. To count them, set data.as_of to when the labels were extracted."
+    ]
+
+
+def _empty_months(events: Shards, data: DataConfig, as_of: int) -> list[str]:
+    found = events.between(end=as_of - microseconds(data.label_delay)).each(
+        f"""SELECT {DAY_OF_TIME} AS day, count(*) AS events, count(*) FILTER (label = 1) AS frauds
+        FROM events WHERE label IS NOT NULL GROUP BY day"""
+    )
+    months = events.con.sql(
+        f"""SELECT min(day), max(day), sum(events), sum(frauds) FROM {found}
+        GROUP BY date_trunc('month', make_timestamp(day * {DAY})) ORDER BY 1"""
+    ).fetchall()
+    rates = [frauds / total for _, _, total, frauds in months if frauds]
+    rate = float(np.median(rates)) if rates else 0.0
+    empty = [month for month in months if not month[3] and month[2] * rate >= _MISSED_FRAUDS]
+    if not empty:
+        return []
+    spans = ", ".join(" to ".join(show_day(day, data.time_unit) for day in month[:2]) for month in empty[:6])
+    total = sum(month[2] for month in empty)
+    return [
+        f"{'A month has' if len(empty) == 1 else f'{len(empty)} months have'} no fraud at all ({spans}"
+        f"{' and more' * (len(empty) > 6)}), where the others suggest about {total * rate:,.0f} in {total:,} events. "
+        "If those labels were not exported, their frauds count as genuine. Export them, leave the labels empty, or "
+        "set split.labels_from."
+    ]
+
+
+def stray_events(events: Shards, data: DataConfig) -> list[str]:
+    """A few events that lie far before or after all others. The split and `as_of` are reckoned from the extremes."""
+    each = events.each(f"SELECT {DAY_OF_TIME} AS day, min(time) a, max(time) z, count(*) n FROM events GROUP BY day")
+    days = events.con.sql(f"SELECT min(a), max(z), sum(n) FROM {each} GROUP BY day ORDER BY day").fetchall()
+    first, last, counts = np.array(days).T
+    found = []
+    for sign, ends in ((-1, (-last[::-1], -first[::-1], counts[::-1])), (1, (first, last, counts))):
+        edge = _end_of_the_body(*ends)
+        if edge is None or (sign > 0 and data.as_of is not None):
+            continue
+        strays = events.each(f"SELECT time, position, id FROM events WHERE {sign} * time > {edge}")
+        query = f"SELECT count(*), arg_max((time, position, id), ({sign} * time, -position)) FROM {strays}"
+        count, (time, position, name) = one(events.con, query)
+        row = f"Row {position + 1:,}" + (f" (id {quoted(name)})" if data.id else "")
+        others = f"all but {count - 1:,} of the other" if count > 1 else "the other"
+        moves = "the split" if sign < 0 or not data.labelled else _MOVES_AS_OF
+        cure = ", or set data.as_of" if sign > 0 and data.labelled else ""
+        found.append(
+            f"{row} is dated {show_time(time, data.time_unit)}, but {others} events {'end' if sign > 0 else 'begin'} "
+            f"at {show_time(sign * edge, data.time_unit)}. That moves {moves}. Fix or remove "
+            f"{'those rows' if count > 1 else 'the row'}{cure}."
+        )
+    return found
+
+
+_MOVES_AS_OF = "the split and as_of, so that frauds which are not reported yet count as genuine"
+
+
+def _end_of_the_body(first: np.ndarray, last: np.ndarray, events: np.ndarray) -> int | None:
+    """Given each active day's times and count: where the last 1% of events has a pause that is unlike those before."""
+    pauses, after = first[1:] - last[:-1], events.sum() - np.cumsum(events)[:-1]
+    in_tail = after <= max(1, events.sum() * _STRAY_SHARE)
+    if events.sum() < _FEW_LAGS or not in_tail.any():
+        return None
+    for day in np.flatnonzero(in_tail & (pauses > DAY)):
+        # A table that starts or ends slowly has ever longer pauses, each not far from those before it.
+        if pauses[day] > 2 * pauses[max(day - _NEARBY_DAYS, 0) : day].max(initial=0):
+            return int(last[day])
+    return None

@@ -1,0 +1,138 @@
+"""Profiling a table's events. The same daily counts are taken in training and of what is scored later."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from txnflow.config import Config
+from txnflow.data.database import one
+from txnflow.data.encoding.label_times import keeps_labels, label_known_at
+from txnflow.data.shards import Shards
+from txnflow.features.feature_groups import FeatureGroup, context_names, history_needed
+from txnflow.features.input_profile import (
+    MAX_SAMPLE,
+    DailyCounts,
+    DailyRate,
+    InputProfile,
+    field_columns,
+    fit_ranges,
+)
+from txnflow.features.periods import DAY, Periods
+from txnflow.features.prepared import Examples, Sequences
+from txnflow.features.tokenizer import Tokenizer
+
+DAY_OF_TIME = f"(time - (time % {DAY} + {DAY}) % {DAY}) // {DAY}"
+PRESENT = "present: "
+LABEL_COUNTS = ("labelled", "frauds", "genuine")
+_AMOUNT_FACTOR = 5
+"""An amount is large or small from this many times the typical one."""
+_PROFILED_DAYS = 365
+_SAMPLE_DAYS = 28
+_MIN_SAMPLE = 5_000
+
+
+class _Count(NamedTuple):
+    sql: str
+    part_of: str
+    tolerance: float
+
+
+def count_by_day(
+    events: Shards,
+    config: Config,
+    tokenizer: Tokenizer,
+    days: np.ndarray,
+    label: str = "label",
+    whole_days: Shards | None = None,
+) -> dict[str, DailyCounts]:
+    """For each of the sorted `days`, which count from 1970.
+
+    Where a day may lie in several shards, `whole_days` has the events in shards that part none. It needs no labels.
+    """
+    data = config.data
+    counts = {
+        "events": _Count("count(*)", "days", 0.3),
+        "distinct": _Count(
+            f"count(DISTINCT hash({', '.join(['entity', 'time', *data.field_columns])}))", "events", 0.7
+        ),
+        **{PRESENT + column.name: _Count(f"count({column.alias})", "events", 0.2) for column in data.columns},
+    }
+    if data.amount:
+        typical = f"'{tokenizer.amount_unit!r}'::DOUBLE"
+        counts["not large"] = _Count(f"count_if(abs(n0) <= {typical} * {_AMOUNT_FACTOR})", PRESENT + data.amount, 0.3)
+        counts["not small"] = _Count(f"count_if(abs(n0) >= {typical} / {_AMOUNT_FACTOR})", PRESENT + data.amount, 0.3)
+    daily = _by_day(whole_days or events, counts, days) | {"days": np.ones(len(days))}
+    if data.labelled:
+        known = f"CASE WHEN {keeps_labels(config)} THEN {label} END"
+        label_counts = {
+            "labelled": _Count(f"count({known})", "events", 0.3),
+            "frauds": _Count(f"count_if({known} = 1)", "labelled", 0.1),
+            "genuine": _Count(f"count_if({known} = 0)", "labelled", 0.3),
+        }
+        counts |= label_counts
+        daily |= _by_day(events, label_counts, days)
+    return {name: DailyCounts(daily[name], daily[count.part_of], count.tolerance) for name, count in counts.items()}
+
+
+def _by_day(events: Shards, counts: dict[str, _Count], days: np.ndarray) -> dict[str, np.ndarray]:
+    columns = ", ".join(f"coalesce({count.sql}, 0)::BIGINT AS count{at}" for at, count in enumerate(counts.values()))
+    bounds = (int(days[0]) * DAY, (int(days[-1]) + 1) * DAY) if len(days) else (0, 0)
+    by_day = events.between(*bounds).each(f"SELECT {DAY_OF_TIME} AS day, {columns} FROM events GROUP BY day")
+    matrix = np.zeros((len(days), len(counts)))
+    query = f"FROM {by_day} WHERE day IN (SELECT unnest(?::BIGINT[]))"
+    for day, *values in events.con.execute(query, [days.tolist()]).fetchall():
+        matrix[np.searchsorted(days, day)] += values
+    return dict(zip(counts, matrix.T, strict=True))
+
+
+def profile_inputs(
+    events: Shards,
+    whole_days: Shards,
+    config: Config,
+    tokenizer: Tokenizer,
+    context: list[FeatureGroup],
+    periods: Periods,
+    as_of: int,
+    folder: Path,
+) -> InputProfile:
+    """`folder` has the events encoded."""
+    end = periods.validation_end
+    first_day = max(periods.start // DAY + 1, end // DAY - _PROFILED_DAYS)  # whole days only
+    label = label_known_at(config, min(as_of, periods.test_start))
+    counts = count_by_day(events, config, tokenizer, np.arange(first_day, end // DAY), label, whole_days)
+    recent = events.unlabelled().between(end - history_needed(config, context), end)
+    sequences = Sequences.open(folder)
+    rows = _sample_rows(sequences, periods)
+    time = sequences.time[rows]
+    features = dict(zip(context_names(context), Examples.open(folder).context[rows].T, strict=False))
+    return InputProfile(
+        first_day=first_day,
+        counts={name: DailyRate.fit(daily) for name, daily in counts.items()},
+        entities=recent.count_distinct("entity"),
+        parties={name: _effective_count(recent, f"p{at}") for at, name in enumerate(config.data.counterparties)},
+        since=int(time.min(initial=end)),
+        fields=fit_ranges(field_columns(tokenizer, sequences.tokens[rows]), time, tokenizer.fields),
+        context=fit_ranges(features, time, []),
+    )
+
+
+def _effective_count(events: Shards, column: str) -> float:
+    sums = events.regrouped(
+        f"SELECT hash({column}) AS hashed, count(*) AS size FROM events WHERE {column} IS NOT NULL GROUP BY hashed",
+        """SELECT sum(size)::BIGINT AS size, sum(size * size)::DECIMAL(38, 0) AS square
+        FROM (SELECT sum(size) AS size FROM events GROUP BY hashed)""",
+    )
+    return one(events.con, f"SELECT coalesce(round(sum(size) ** 2 / sum(square), 1), 1) FROM {sums}")[0]
+
+
+def _sample_rows(sequences: Sequences, periods: Periods) -> np.ndarray:
+    """Of the last weeks before the test, or of more if those have few events, but of the table's later half only."""
+    end = periods.validation_end
+    half = (end - periods.start) // 2
+    span = _SAMPLE_DAYS * DAY
+    while True:
+        rows = sequences.rows_between(end - min(span, half), end)
+        if len(rows) >= _MIN_SAMPLE or span >= half:
+            return rows[:: len(rows) // MAX_SAMPLE + 1]
+        span *= 2

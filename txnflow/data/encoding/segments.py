@@ -1,0 +1,186 @@
+"""Events in segments of whole days, each sorted and tokenised on its own.
+
+A segment is named by its events, so it is found again whatever files they came in, and however many days have followed.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from txnflow.config.data import DataConfig
+from txnflow.data.database import Connection
+from txnflow.data.distributed_query import DistributedQuery, scan
+from txnflow.data.encoding.label_times import hash_sql
+from txnflow.data.encoding.profiling import DAY_OF_TIME
+from txnflow.data.shards import Shard, Shards
+from txnflow.data.sources.spool import row_groups
+from txnflow.features.column_files import create_columns, write_rows
+from txnflow.features.event_encoding import BATCH_ROWS, own_fields, sequence_layout, starts_of_groups
+from txnflow.features.feature_groups import BY_ENTITY
+from txnflow.features.periods import NEVER
+from txnflow.features.prepared import EVENTS, UNKNOWN
+from txnflow.features.tokenizer import Tokenizer
+
+FIELDS = "fields.arrow"
+_ENTITIES = "entities.arrow"
+_FEWEST_ROWS, _LEAST_SHARE = 500_000, 1 / 64
+"""A segment ends with the day on which it has both: so many events, and that share of all before it."""
+_FEW_SEGMENTS = _FILES_OPEN_AT_ONCE = 4
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Which events to encode and what may be known of their labels. The defaults are those of scoring."""
+
+    end: int = NEVER
+    """Events from this time on are left out."""
+    as_of: int = NEVER
+    """Verdicts from this time on are not known."""
+    labels: str = "label, NULL::TINYINT AS target"
+    """A select list of `label` and `target`."""
+    in_context: str = "true"
+    """A condition on the events whose labels enter context."""
+    wanted: str = "true"
+    """A condition on the events that get context."""
+    also_kept: tuple[str, ...] = ("position",)
+    """In events.parquet. Prepare keeps nothing that depends on the order of the source's rows."""
+
+
+@dataclass(frozen=True)
+class Segment:
+    """Its folder has events.parquet and fields.arrow, by entity, time, then id; and its entities."""
+
+    folder: Path
+    start: int
+    """How many events the earlier ones have."""
+    rows: int
+    first: int
+    last: int
+    """The times of its first and last events."""
+
+    def entities(self) -> tuple[pa.Array, np.ndarray]:
+        """Their names, in order; and the row at which each begins, and at last the number of rows."""
+        with pa.memory_map(str(self.folder / _ENTITIES)) as file:
+            batch = pa.ipc.open_file(file).get_batch(0)
+        return batch["name"][:-1], batch["start"].to_numpy()
+
+
+def as_shards(events: Shards, segments: list[Segment]) -> Shards:
+    """The same events without their labels, in shards that part no day."""
+    shards = [Shard(f"FROM {scan([own.folder / EVENTS])}", own.first, own.last) for own in segments]
+    return Shards(events.con, shards, events.runner)
+
+
+def category_hashes(data: DataConfig) -> list[str]:
+    return [f"{hash_sql(f'c{index}')} AS hash{index}" for index in range(len(data.categorical))]
+
+
+def sort_into_segments(
+    events: Shards, data: DataConfig, tokenizer: Tokenizer, selection: Selection, as_one: bool = False
+) -> list[Segment]:
+    """There must be an event before `selection.end`. The labels in a segment are those of the events' own column."""
+    runner = events.runner
+    assert isinstance(runner, DistributedQuery)
+    events, kept = events.unlabelled(), ["id", *selection.also_kept, "entity", "time", *data.field_columns]
+    segments, contents = _cut(events.between(end=selection.end), kept, as_one)
+    _order_by_time(events, segments)
+    # These hashes are only compared with each other.
+    named = enumerate(["entity", *(f"p{index}" for index in range(len(data.counterparties)))])
+    keys = [f"CASE WHEN {name} IS NULL THEN 0 ELSE hash({name}) END::UBIGINT AS key{index}" for index, name in named]
+    columns = ", ".join([*kept, *category_hashes(data), *keys, f"label, known_at, ({selection.wanted}) AS wanted"])
+
+    makers, tokens = [], tokenizer.fingerprint().digest
+    for own, content in zip(segments, contents, strict=True):
+        own_shards = events.between(own.first, own.last + 1).shards
+        queries = [f"SELECT {columns} FROM ({shard.query})" for shard in own_shards]
+        key = runner.key(content, own.rows, columns, tokens)
+        makers.append((key, partial(_sort, queries, own.rows, kept, len(keys), tokenizer)))
+    return [replace(own, folder=folder) for own, folder in zip(segments, runner.entries(makers), strict=True)]
+
+
+def _cut(events: Shards, columns: list[str], as_one: bool) -> tuple[list[Segment], list[int]]:
+    """The segments, as yet without their folders; and for each a sum of its events' hashes."""
+    found = events.each(
+        f"""SELECT {DAY_OF_TIME} AS day, count(*) AS n, min(time) AS first, max(time) AS last,
+            sum(hash(hash({", ".join(columns)}, label, known_at)))::DECIMAL(38, 0) AS content
+        FROM events GROUP BY day"""
+    )
+    days = events.con.sql(f"SELECT sum(n), min(first), max(last), sum(content) FROM {found} GROUP BY day ORDER BY day")
+    segments, contents = list[Segment](), list[int]()
+    for rows, first, last, content in days.fetchall():
+        own = segments[-1] if segments else None
+        if own and (as_one or own.rows < max(_FEWEST_ROWS, _LEAST_SHARE * own.start)):
+            segments[-1] = replace(own, rows=own.rows + rows, last=last)
+            contents[-1] += int(content)
+        else:
+            segments.append(Segment(Path(), own.start + own.rows if own else 0, rows, first, last))
+            contents.append(int(content))
+    return segments, contents
+
+
+def _order_by_time(events: Shards, segments: list[Segment]) -> None:
+    """A shard that many segments draw on is rewritten so that each can pass over the others' rows."""
+
+    def is_drawn_out(shard: Shard) -> bool:
+        return sum(own.first <= shard.last and shard.first <= own.last for own in segments) > _FEW_SEGMENTS
+
+    drawn_out = replace(events, shards=[*filter(is_drawn_out, events.shards)]).rewritten("FROM events ORDER BY time")
+    events.shards = [shard for shard in events.shards if not is_drawn_out(shard)] + drawn_out.shards
+
+
+def _sort(
+    queries: list[str], rows: int, kept: list[str], keys: int, tokenizer: Tokenizer, con: Connection, folder: Path
+) -> None:
+    kinds = {"amount": "f8", "keys": ("u8", (keys,)), "label": "i1", "known_at": "i8", "wanted": "u1"}
+    layout = sequence_layout(tokenizer) | {name: np.dtype(kind) for name, kind in kinds.items()}  # type: ignore[call-overload]
+    del layout["entity"]
+    create_columns(folder / FIELDS, rows, layout, sparse=True)
+    reader, names, starts = _in_order(con, queries), [], []
+
+    def as_read() -> Iterator[pa.RecordBatch]:
+        start = 0
+        for batch, new_entity in starts_of_groups(reader, BY_ENTITY):
+            write_rows(folder / FIELDS, start, _fields(batch, keys, tokenizer))
+            names.append(batch["entity"].filter(new_entity).cast(pa.large_string()))
+            starts.append(start + np.flatnonzero(new_entity))
+            start += len(batch)
+            yield batch.select(kept)
+
+    schema = pa.schema([reader.schema.field(name) for name in kept])
+    repeating = [name for name in kept if name not in ("id", "position", "time")]
+    with pq.ParquetWriter(folder / EVENTS, schema, use_dictionary=repeating) as writer:
+        for group in filter(len, row_groups(as_read(), schema, BATCH_ROWS)):
+            writer.write_table(group)
+    name = pa.concat_arrays([*names, pa.nulls(1, pa.large_string())])
+    entities = pa.record_batch({"name": name, "start": np.concatenate([*starts, [rows]])})
+    with pa.ipc.new_file(str(folder / _ENTITIES), entities.schema) as file:
+        file.write_batch(entities)
+
+
+def _in_order(con: Connection, queries: list[str]) -> pa.RecordBatchReader:
+    if len(queries) > _FILES_OPEN_AT_ONCE:
+        con.execute(f"CREATE OR REPLACE TEMPORARY TABLE unsorted AS {queries[0]}")
+        for query in queries[1:]:
+            con.execute(f"INSERT INTO unsorted {query}")
+        queries = ["FROM unsorted"]
+    # Ordering ids by length first puts whole numbers in numeric order, whatever the other ids look like.
+    ordered = f"FROM ({' UNION ALL '.join(queries)}) ORDER BY entity, time, length(id), id"
+    return con.sql(ordered).to_arrow_reader(BATCH_ROWS)
+
+
+def _fields(batch: pa.RecordBatch, keys: int, tokenizer: Tokenizer) -> dict[str, np.ndarray]:
+    with np.errstate(over="ignore"):
+        unit = tokenizer.amount_unit
+        amount = batch["n0"].to_numpy(zero_copy_only=False) / unit if unit else np.full(len(batch), np.nan)
+    return own_fields(batch, tokenizer) | {
+        "amount": amount,
+        "keys": np.stack([batch[f"key{index}"] for index in range(keys)], axis=1),
+        "label": batch["label"].fill_null(UNKNOWN).to_numpy(),
+        "known_at": batch["known_at"].fill_null(NEVER).to_numpy(),
+        "wanted": batch["wanted"].to_numpy(zero_copy_only=False),
+    }

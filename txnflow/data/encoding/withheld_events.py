@@ -1,0 +1,34 @@
+"""Events that the backbone must not learn from: those after a test example that a `part` column puts early."""
+
+from collections.abc import Mapping
+
+from txnflow.data.shards import Shards
+from txnflow.features.periods import Periods
+from txnflow.features.prepared import Withheld
+from txnflow.store.files import digest
+
+
+def withhold(events: Shards, test_cutoffs: Mapping[str, int], periods: Periods) -> tuple[Withheld, Shards]:
+    """Those events, and the others. `test_cutoffs` has each entity's first."""
+    con = events.con
+    if not test_cutoffs:
+        return Withheld(), events
+    con.execute(
+        "CREATE TABLE tested AS SELECT unnest(?::VARCHAR[]) AS entity, unnest(?::BIGINT[]) AS cutoff",
+        [list(test_cutoffs), list(test_cutoffs.values())],
+    )
+    later = f"JOIN {events.shared('FROM tested')} tested ON tested.entity = events.entity AND time >= cutoff"
+    firsts = events.between(end=periods.test_start).each(
+        f"SELECT entity, min(time) AS time FROM events SEMI {later} GROUP BY entity"
+    )
+    entities = events.between(end=periods.test_end).regrouped(
+        "SELECT DISTINCT entity, hash(entity) AS hashed FROM events", "SELECT DISTINCT entity FROM events"
+    )
+    found = con.execute(
+        f"""SELECT number, entity, since FROM (SELECT entity, min(time) AS since FROM {firsts} GROUP BY entity)
+        JOIN (SELECT entity, row_number() OVER (ORDER BY entity) - 1 AS number FROM {entities}) USING (entity)
+        ORDER BY number"""
+    ).fetchall()
+    numbers, names, since = (list(column) for column in zip(*found, strict=True)) if found else ([], [], [])
+    withheld = Withheld(entities=numbers, since=since, digest=digest([names, since])[:16] if found else "")
+    return withheld, events.select(f"FROM events ANTI {later}")

@@ -1,0 +1,286 @@
+"""The user's files as a table of typed events, which is the same whatever form the files had."""
+
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+from txnflow.config.data import DataConfig
+from txnflow.data.database import Connection, identifier, one
+from txnflow.data.fraud_labels import apply_label_file, open_label_file, read_label
+from txnflow.data.headers import match_columns, quoted
+from txnflow.data.parsing.columns import Columns
+from txnflow.data.parsing.date_order import date_order, doubt_order
+from txnflow.data.parsing.id_spellings import spelt_by_file
+from txnflow.data.parsing.text import read_key
+from txnflow.data.parsing.timestamps import TimeColumns, read_time
+from txnflow.data.shards import QueryRunner, Shard, Shards, local_queries
+from txnflow.data.side_tables import Joined, Joining, Side, divide_columns, open_sides
+from txnflow.data.sources.source import Identity, Source, checksums_of, sources_of
+from txnflow.data.table import BadRows, Reading, Table, parse_rows
+from txnflow.errors import ConfigError, DataError
+
+
+class RepeatedIds(DataError):
+    """Two events have the same id."""
+
+    kind = "repeatedids"
+
+
+@dataclass(frozen=True)
+class TableFacts:
+    """What reading a table showed."""
+
+    rows: int
+    skipped: int
+    first_time: int
+    last_time: int
+    integer_ids: bool
+    """Whether every id is a 64-bit integer that is spelt as one, with no zeros in front."""
+    checksums: dict[str, list[str]]
+    """Of the files behind each source, in path order."""
+    warnings: list[str]
+    formats: dict[str, str]
+    """What was detected: `time` and `known_at` (dmy, mdy, ymd), `decimal:<column>` (point, comma), and
+    `text:<column>` (the spellings of missing that are values there, with spaces between)."""
+    joins: list[Joined]
+
+
+@dataclass(frozen=True)
+class Loaded(TableFacts):
+    events: Shards
+
+
+@dataclass(frozen=True)
+class OpenTables:
+    """The events' table and the side tables, with their values as the files have them."""
+
+    events: Table
+    sides: list[Side]
+    identities: dict[str, Identity]
+    """By role. They are taken while the sources are watched for changes, so they describe what was read."""
+
+
+def load_events(
+    con: Connection,
+    data: DataConfig,
+    rejects: Path | None,
+    *,
+    table: str = "events",
+    given: Source | None = None,
+    scoring: bool = False,
+    formats: Mapping[str, str] | None = None,
+    copies: Path | None = None,
+) -> Loaded:
+    """Read the events into `table` of this process. `parse_events` lists its columns and explains the options.
+
+    `given` is read in place of the config's table and label file. `rejects` is written only if rows are skipped.
+    """
+    bad_rows = BadRows(data.on_bad_rows == "skip", rejects)
+    sources = sources_of(data) | ({"data": given} if given else {})
+    with local_queries(con) as runner:
+        with open_tables(con, data, sources, partial(sources["data"].open, con), scoring) as tables:
+            loaded = parse_events(tables, runner, data, bad_rows, scoring, formats, copies)
+        if not given:
+            loaded = with_label_file(loaded, sources, data, bad_rows, scoring, formats)
+        con.execute(f"CREATE TABLE {identifier(table)} AS SELECT * EXCLUDE (fault) FROM {loaded.events.all_rows()}")
+    return replace(loaded, events=Shards.whole(con, identifier(table)))
+
+
+@contextmanager
+def open_tables(
+    con: Connection,
+    data: DataConfig,
+    sources: Mapping[str, Source],
+    open_events: Callable[[Mapping[str, str], Collection[str]], AbstractContextManager[Table]],
+    scoring: bool = False,
+) -> Iterator[OpenTables]:
+    """`open_events` takes the wanted columns, and those of them that the table may lack."""
+    with open_sides(con, data, sources) as sides:
+        keys = {key.name: key.setting for side in sides for key in side.keys}
+        required = {name for setting in ("id", "entity", "time", "label") for name in _named(data, setting)}
+        wanted = _wanted(data) | {name: setting for name, setting in keys.items() if name not in _wanted(data)}
+        optional = {name for name in wanted if name in keys or any(side.has(name) for side in sides)} - required
+        optional |= {data.label} if scoring and data.label else set()
+        with open_events(wanted, optional) as events:
+            identities = {role: source.identity() for role, source in sources.items() if role != "labels"}
+            yield OpenTables(events, sides, identities)
+
+
+def parse_events(
+    tables: OpenTables,
+    runner: QueryRunner,
+    data: DataConfig,
+    bad_rows: BadRows,
+    scoring: bool = False,
+    formats: Mapping[str, str] | None = None,
+    copies: Path | None = None,
+) -> Loaded:
+    """The good rows as shards, in no promised order:
+
+        position BIGINT     from 0 over the files in path order; a skipped row keeps its number
+        id, entity VARCHAR
+        time BIGINT         microseconds since 1970 in UTC; a numeric time is the number times its unit
+        n0, ... DOUBLE      data.numbers
+        c0, ... VARCHAR     data.categorical
+        p0, ... VARCHAR     data.counterparties
+        an0, ac0, ...       data.attributes, and any other of `data.columns`
+        label TINYINT       as in the source; with a label file, 1 if listed and else 0
+        known_at BIGINT     only for events in the label file
+        fault SMALLINT      NULL. In a shard's file it marks the bad rows, which the shard's query leaves out.
+
+    `formats`, from an earlier `Loaded`, settles what these files leave ambiguous, and says which text is missing.
+    With `scoring`, a file may lack the label column or have no rows, and a label file may list other events.
+    `copies` is a folder for what was read of the side tables.
+    """
+    _keep_the_label_out(tables.events, data)
+    sides = [replace(side, supplies=[]) for side in tables.sides]
+    keys = [*data.entity, *data.counterparties, *(key.name for side in sides for key in side.keys)]
+    own_columns = divide_columns(tables.events, sides, data.columns)
+    columns = Columns.survey(replace(tables.events, runner=runner), own_columns, keys, data.decimal, formats)
+    source = columns.table
+    warnings = source.warnings + columns.warnings
+
+    time = TimeColumns(data.time, data.time_format, data.timezone)
+    trained_order = (formats or {}).get("time")
+    if scoring:
+        time, order_warnings = doubt_order(source, time, trained_order)
+        warnings += order_warnings
+    order = date_order(source, time, trained_order)
+
+    events, skipped = parse_rows(source, partial(_select, data=data, time=time, order=order, columns=columns), bad_rows)
+    events = events.select("FROM events WHERE fault IS NULL")
+    if skipped:
+        warnings.append(f"Skipped {skipped:,} of {source.rows:,} rows. The first: {bad_rows.first}")
+    if skipped == source.rows and not scoring:
+        cause = f"only bad rows. The first: {bad_rows.first} {bad_rows.cure}."
+        raise DataError(f"{source.name} has {cause if skipped else 'no rows. Export it again.'}")
+    is_integer = "coalesce(try_cast(id AS BIGINT)::VARCHAR = id, false)" if data.id else "true"
+    counted = events.each(
+        f"SELECT count(*) n, min(time) a, max(time) z, bool_and({is_integer}) i, count(label) l FROM events"
+    )
+    totals = f"SELECT sum(n), min(a), max(z), bool_and(i), sum(l) FROM {counted}"
+    rows, first, last, integer_ids, labelled = one(source.con, totals)
+    if data.id:
+        _refuse_repeated_ids(source, events, data.id)
+
+    joining = Joining(events, data, bad_rows, formats if scoring else None, copies)
+    joins = joining.add_all(sides)
+    warnings += joining.warnings + spelt_by_file(source, joining.events, _text_columns(data, integer_ids))
+    if data.label_values and rows and not labelled and not scoring:
+        warnings.append(f"No value in column {quoted(data.label)} is among data.label_values.")
+    return Loaded(
+        rows=rows,
+        skipped=skipped,
+        first_time=first or 0,
+        last_time=last or 0,
+        integer_ids=integer_ids is not False,
+        checksums=checksums_of(tables.identities),
+        warnings=warnings + tables.identities["data"].doubts,
+        formats=joining.formats | ({"time": order} if order else {}) | columns.formats,
+        joins=joins,
+        events=joining.events,
+    )
+
+
+def with_label_file(
+    loaded: Loaded,
+    sources: Mapping[str, Source],
+    data: DataConfig,
+    bad_rows: BadRows,
+    scoring: bool = False,
+    formats: Mapping[str, str] | None = None,
+) -> Loaded:
+    """Marks the frauds that the config's label file lists, if it has one."""
+    if not data.label_file:
+        return loaded
+    trained = formats or {}
+    likely_order = trained.get("known_at") or loaded.formats.get("time") or trained.get("time")
+    with open_label_file(loaded.events.con, sources["labels"], data.label_file) as listed:
+        warnings, order = apply_label_file(listed, loaded.events, data, bad_rows, likely_order, scoring)
+        checksums = sources["labels"].identity().checksums
+    return replace(
+        loaded,
+        checksums=loaded.checksums | {"labels": checksums},
+        warnings=loaded.warnings + warnings,
+        formats=loaded.formats | ({"known_at": order} if order else {}),
+    )
+
+
+def _named(data: DataConfig, setting: str) -> list[str]:
+    names = getattr(data, setting) or []
+    return [names] if isinstance(names, str) else names
+
+
+def _wanted(data: DataConfig) -> dict[str, str]:
+    """Each column, with the first setting that names it."""
+    named = [(name, f"data.{setting}") for setting in ("id", "entity", "time") for name in _named(data, setting)]
+    named += [(column.name, column.setting) for column in data.columns]
+    named += [(name, "data.label") for name in _named(data, "label")]
+    return dict(named) | dict(reversed(named))
+
+
+def _keep_the_label_out(source: Table, data: DataConfig) -> None:
+    """Two spellings in the config can name one column, which the config alone cannot show."""
+    inputs = [*(column.name for column in data.columns), *data.entity]
+    if data.label:
+        label, *others = match_columns(source.all_columns, [data.label, *inputs], source.name)
+        if label is not None and label in others:
+            raise ConfigError(
+                f"{quoted(inputs[others.index(label)])} is the label's column and would reach the model "
+                "as an input. Name it only in data.label."
+            )
+
+
+def _text_columns(data: DataConfig, integer_ids: bool) -> dict[str, str]:
+    """Those that could be spelt in two ways, by the user's names for them."""
+    return {
+        **({data.id: "id"} if data.id and not integer_ids else {}),
+        "|".join(data.entity): "entity",
+        **{column.name: column.alias for column in data.columns if not column.is_number},
+    }
+
+
+def _select(reading: Reading, data: DataConfig, time: TimeColumns, order: str | None, columns: Columns) -> list[str]:
+    selected = [
+        f"{read_key(reading, [data.id], 'id') if data.id else 'position'}::VARCHAR AS id",
+        f"{read_key(reading, data.entity, 'entity')} AS entity",
+        f"{read_time(reading, time, order)}::BIGINT AS time",
+        *columns.select(reading),
+    ]
+    label = read_label(reading, data.label, data.label_values) if data.label else "0" if data.label_file else "NULL"
+    return [*selected, f"{label}::TINYINT AS label", "NULL::BIGINT AS known_at"]
+
+
+def _have_own_ids(events: Shards) -> bool:
+    """Whether no two shards' ranges of ids overlap, as when ids rise with time."""
+    if len(events.shards) == 1:
+        return True
+    ranges = events.each("SELECT min(id) AS a, max(id) AS z FROM (SELECT lpad(id, 40, ' ') AS id FROM events)")
+    overlaps = f"SELECT a <= lag(z) OVER (ORDER BY a) AS found FROM {ranges}"
+    return not one(events.con, f"SELECT bool_or(found) FROM ({overlaps})")[0]
+
+
+def _refuse_repeated_ids(source: Table, events: Shards, column: str) -> None:
+    # Counting hashes is several times faster than grouping text, and nearly always settles it.
+    twice = "SELECT hashed FROM events GROUP BY hashed HAVING count(*) > 1"
+    hashes = "SELECT hash(id) AS hashed FROM events"
+    suspects = events.each(Shard(hashes).asked(twice)) if _have_own_ids(events) else events.regrouped(hashes, twice)
+    if not one(source.con, f"SELECT count(*) FROM {suspects}")[0]:
+        return
+    target = events.each(
+        f"SELECT id, position FROM events WHERE hash(id) IN (FROM {events.shared(f'FROM {suspects}')})"
+    )
+    repeated = source.con.execute(
+        f"""SELECT id, count(*) OVER () FROM {target} GROUP BY id HAVING count(*) > 1
+        ORDER BY min(position) LIMIT 1"""
+    ).fetchall()
+    for value, count in repeated:
+        query = f"SELECT position FROM {target} WHERE id = ? ORDER BY 1 LIMIT 2"
+        first, second = (source.place(position) for (position,) in source.con.execute(query, [value]).fetchall())
+        others = f" {count:,} ids are repeated in all." if count > 1 else ""
+        raise RepeatedIds(
+            f"{second}: the id {quoted(value)} in column {quoted(column)} is a duplicate of {first}.{others} "
+            "Remove the repeated rows, or leave data.id out if it does not name single events."
+        )

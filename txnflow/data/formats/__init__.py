@@ -1,0 +1,1 @@
+"""File formats: CSV, JSON, Excel, Parquet and Arrow, read as one table."""

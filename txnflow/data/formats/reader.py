@@ -1,0 +1,327 @@
+"""Any number of files, of any format, as one table."""
+
+import tempfile
+import uuid
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cache, partial
+from itertools import accumulate, groupby
+from pathlib import Path
+from typing import NamedTuple
+
+import duckdb
+
+from txnflow.data.database import Connection, identifier, scratch_folder
+from txnflow.data.distributed_query import scan as scan_files
+from txnflow.data.file_listing import partition_values, short_names
+from txnflow.data.formats import columnar, delimited
+from txnflow.data.formats.detection import PlainFile, unpack
+from txnflow.data.formats.documents import open_json, open_workbook
+from txnflow.data.formats.staging_table import Staging, per_file
+from txnflow.data.headers import (
+    FormatOptions,
+    RowFile,
+    Wanted,
+    folded,
+    looks_like_values,
+    loose,
+    match_columns,
+    missing_column,
+    quoted,
+)
+from txnflow.data.table import Batch, Column, Table
+from txnflow.errors import DataError
+
+
+@dataclass
+class _Part:
+    file: PlainFile
+    names: list[str]
+    partitions: dict[str, str | None]
+    reader: RowFile | None = None
+    dialect: delimited.Dialect | None = None
+    picks: list[int | None] = field(default_factory=list)
+    """For each wanted column its index in `names`, or None where `constants` has its value."""
+    constants: list[str | None] = field(default_factory=list)
+    rows: int = 0
+    lines: Callable[[], Sequence[int]] | None = None
+
+
+class Named(NamedTuple):
+    path: Path
+    name: str
+    """For messages."""
+    stem: str
+    """For its link, and its unpacked copy."""
+
+
+def table_name(names: list[str]) -> str:
+    return names[0] if len(names) == 1 else f"{names[0]} and the files after it"
+
+
+@contextmanager
+def open_files(
+    con: Connection, files: list[Path], options: FormatOptions, wanted: Wanted, optional: Collection[str]
+) -> Iterator[Table]:
+    scratch_folder(con).mkdir(exist_ok=True)
+    named = [Named(*own, str(at)) for at, own in enumerate(zip(files, short_names(files), strict=True))]
+    with (
+        tempfile.TemporaryDirectory(dir=scratch_folder(con)) as folder,
+        open_named(con, named, Path(folder), options, wanted, optional) as table,
+    ):
+        yield table
+
+
+@contextmanager
+def open_named(
+    con: Connection,
+    files: list[Named],
+    folder: Path,
+    options: FormatOptions,
+    wanted: Wanted,
+    optional: Collection[str],
+    most_rows: int | None = None,
+    is_whole: bool = True,
+) -> Iterator[Table]:
+    """Parquet is cut into batches of about `most_rows`. Unless it `is_whole`, a key that JSON lacks is only absent."""
+    parts = [
+        _open(unpack(path, name, folder / stem, options.encoding), path, list(wanted or ()), options)
+        for path, name, stem in files
+    ]
+    notes = {part.file.name: f"{part.file.name} is empty." for part in parts if not part.names}
+    parts = [part for part in parts if part.names]
+    unread: dict[str, str] = {}
+    if wanted is None:
+        wanted, unread = _every_column(parts)
+        optional = list(wanted)
+    found = _pick_columns(parts, wanted, optional, is_whole)
+
+    staging = Staging(con, f"staged_{uuid.uuid4().hex}", len(wanted))
+    try:
+        _stage(staging, parts)
+        scans = {i: _scan(part) for i, part in enumerate(parts) if part.reader is None}
+        staged = any(part.rows for part in parts if part.reader)
+        starts = [0, *accumulate(part.rows for part in parts)]
+        batches = [_staged_batch(staging, parts, starts, list(wanted))] if staged else []
+        batches += _parquet_batches(con, parts, scans, starts, list(wanted), most_rows or starts[-1])
+        for part in parts:
+            notes |= {note: f"{part.file.name} {note}" for note in sorted(part.file.notes - notes.keys())}
+        yield Table(
+            con,
+            table_name([file.name for file in files]),
+            list(wanted),
+            batches or [_no_rows(list(wanted))],
+            starts[-1],
+            all(part.dialect.delimiter == "," for part in parts if part.dialect),
+            notes,
+            parts[0].names if parts else [],
+            partial(_locate, parts, starts[:-1]),
+            starts[:-1],
+            unread,
+            frozenset(wanted.keys() - found if parts else ()),
+        )
+    except duckdb.Error as error:
+        raise _blame(con, parts, error) from None
+    finally:
+        staging.drop()
+
+
+def _locate(parts: list[_Part], starts: list[int], position: int) -> tuple[str, str, int]:
+    index = bisect_right(starts, position) - 1
+    part, row = parts[index], position - starts[index]
+    if part.reader and part.lines:
+        return part.file.name, part.reader.counted_in, part.lines()[row]
+    return part.file.name, "row", row + 1
+
+
+def _open(plain: PlainFile, file: Path, wanted: list[str], options: FormatOptions) -> _Part:
+    partitions = partition_values(file)
+    if plain.kind == "empty":
+        return _Part(plain, [], partitions)
+    if plain.kind in ("parquet", "arrow"):
+        return _Part(plain, [name for name, _ in columnar.column_types(plain)], partitions)
+    dialect = None
+    if plain.kind == "json":
+        in_folders = {folded(key) for key in partitions}
+        reader = open_json(plain, [name for name in wanted if folded(name) not in in_folders])
+        if not reader.names and (row := next(reader.rows(), None)) and row.problem:
+            raise DataError(
+                f"{plain.name} line {row.line}: {quoted(row.cells[0])} {row.problem}. Write one object a line."
+            )
+    elif plain.kind == "workbook":
+        reader = open_workbook(plain, wanted, options.sheet)
+    else:
+        dialect = delimited.sniff(plain, wanted, options.delimiter)
+        names = list(dialect.names) if any(dialect.names) else []
+        reader = RowFile(names, partial(delimited.read_rows, plain, dialect))
+    return _Part(plain, reader.names, partitions, reader, dialect)
+
+
+def _every_column(parts: list[_Part]) -> tuple[dict[str, str], dict[str, str]]:
+    """The columns of all files: those that a config could name, and the others with the reason."""
+    names: list[str] = []
+    unread: dict[str, str] = {}
+    for part in parts:
+        match_columns(part.names, [], part.file.name)
+        if part.file.kind in ("delimited", "workbook") and looks_like_values(part.names):
+            raise _no_header(part)
+        types = dict(columnar.column_types(part.file)) if part.reader is None else {}
+        earlier = {loose(name): name for name in names}
+        own = {folded(name) for name in part.names}
+        for place, name in enumerate([*part.names, *(key for key in part.partitions if folded(key) not in own)], 1):
+            reason = columnar.why_unread(name, part.names, types.get(name))
+            known = name if name in names else earlier.get(loose(name), name)
+            if reason:
+                unread.setdefault(known if name.strip() else f"column {place}", reason)
+            if name.strip() and known not in names:
+                names.append(known)
+    for part in parts:
+        if part.file.kind != "json":  # JSON leaves out a key that is always null
+            own = {loose(name) for name in (*part.names, *part.partitions)}
+            unread = {name: f"is missing from {part.file.name}" for name in names if loose(name) not in own} | unread
+    return {name: "the table" for name in names if name not in unread}, unread
+
+
+def _no_header(part: _Part) -> DataError:
+    return DataError(
+        f"{part.file.name} has no header: it starts with {quoted(', '.join(part.names))}. "
+        "Add a first line that names the columns."
+    )
+
+
+def _pick_columns(parts: list[_Part], wanted: Mapping[str, str], optional: Collection[str], is_whole: bool) -> set[str]:
+    found: set[str] = set()
+    sparse: dict[str, DataError] = {}
+    for part in parts:
+        part.picks = match_columns(part.names, list(wanted), part.file.name)
+        folders = match_columns(list(part.partitions), list(wanted), f"The path of {part.file.name}")
+        values = list(part.partitions.values())
+        part.constants = [None if index is None else values[index] for index in folders]
+        for name, pick, folder in zip(wanted, part.picks, folders, strict=True):
+            if pick is not None or folder is not None:
+                found.add(name)
+            elif name not in optional:
+                if part.reader and looks_like_values(part.names):
+                    raise _no_header(part)
+                error = missing_column(name, wanted[name], [*part.names, *part.partitions], part.file.name)
+                if part.file.kind != "json":
+                    raise error
+                sparse.setdefault(name, error)  # JSON leaves out a key that is always null
+    for name, error in sparse.items():
+        if name not in found and is_whole:
+            raise error
+    return found
+
+
+def _stage(staging: Staging, parts: list[_Part]) -> None:
+    def stage(indexes: list[int]) -> None:
+        first = parts[indexes[0]]
+        assert first.reader
+        if first.dialect:
+            files = {i: (parts[i].file.path, parts[i].constants) for i in indexes}
+            if staging.add_clean_csv(files, first.dialect, first.picks):
+                return
+        if len(indexes) > 1:  # one untidy file should not slow down the others
+            stage(indexes[: len(indexes) // 2])
+            stage(indexes[len(indexes) // 2 :])
+        else:
+            lines = staging.add_rows(indexes[0], first.reader.rows(), first.picks, first.constants)
+            first.lines = lambda: lines
+
+    texts = [i for i, part in enumerate(parts) if part.reader]
+    for _, alike in groupby(texts, key=lambda i: parts[i].dialect or i):
+        stage(list(alike))
+    for index, (_, rows) in staging.spans().items():
+        part = parts[index]
+        part.rows = rows
+        if part.dialect and not part.lines:
+            part.lines = cache(partial(delimited.line_numbers, part.file, part.dialect, rows))
+
+
+def _staged_batch(staging: Staging, parts: list[_Part], starts: list[int], wanted: list[str]) -> Batch:
+    spans = staging.spans()
+    shifts = [starts[i] - spans[i][0] if i in spans else 0 for i in range(len(parts))]
+    shift = f"{shifts}[file + 1]" if any(shifts) else "0"
+    has_types = any(part.file.kind in ("json", "workbook") for part in parts)
+    return Batch(
+        f"SELECT rowid + {shift} AS position, * FROM {staging.name}",
+        {name: Column(f"v{i}", typed=f"t{i}" if has_types else "false") for i, name in enumerate(wanted)},
+    )
+
+
+def _scan(part: _Part) -> columnar.ParquetScan:
+    scan = columnar.scan_columns(part.file, [pick for pick in part.picks if pick is not None] or [0])
+    part.rows = sum(scan.groups)
+    return scan
+
+
+def _no_rows(wanted: list[str]) -> Batch:
+    texts = "".join(f", NULL::VARCHAR AS {name}" for name in ("problem", "unsplit", "v"))
+    return Batch(f"SELECT 0::BIGINT AS position{texts} WHERE false", dict.fromkeys(wanted, Column("v")))
+
+
+def _parquet_batches(
+    con: Connection,
+    parts: list[_Part],
+    scans: dict[int, columnar.ParquetScan],
+    starts: list[int],
+    wanted: list[str],
+    most_rows: int,
+) -> Iterator[Batch]:
+    alike = defaultdict(list)
+    for index, scan in scans.items():
+        if parts[index].rows:
+            alike[scan.columns, tuple(parts[index].picks), tuple(parts[index].names)].append(index)
+    for (columns, picks, _), files in alike.items():
+        types: list[str] = []
+        for indexes, within in _cut({index: scans[index].groups for index in files}, most_rows):
+            stored, values = iter(columns), []
+            for i, pick in enumerate(picks):
+                constants = [parts[index].constants[i] for index in indexes]
+                value = per_file(constants) if pick is None else identifier(next(stored)[0])
+                values.append(f"{value} AS v{i}")
+            query = f"""
+                SELECT {", ".join(values)}, NULL::VARCHAR AS problem, NULL::VARCHAR AS unsplit,
+                    {per_file([starts[index] for index in indexes])} + file_row_number AS position
+                FROM {scan_files([scans[index].path for index in indexes])} {within}"""
+            types = types or [row[1] for row in con.execute(f"DESCRIBE {query}").fetchall()]
+            yield Batch(query, {name: Column(f"v{i}", types[i]) for i, name in enumerate(wanted)}, has_nulls=True)
+
+
+def _cut(files: dict[int, list[int]], most_rows: int) -> Iterator[tuple[list[int], str]]:
+    """From each file's row groups: small files together, and a large one in stretches, with their WHERE clause."""
+    held, rows = list[int](), 0
+    for index, groups in files.items():
+        if (total := sum(groups)) < 2 * most_rows:
+            held, rows = [*held, index], rows + total
+        else:
+            start = 0
+            for end in accumulate(groups):
+                if end - start >= most_rows or start < end == total:
+                    yield [index], f"WHERE file_row_number >= {start} AND file_row_number < {end}"
+                    start = end
+        if rows >= most_rows:
+            yield held, ""
+            held, rows = [], 0
+    if held:
+        yield held, ""
+
+
+def _blame(con: Connection, parts: list[_Part], error: duckdb.Error) -> Exception:
+    """Damage inside a Parquet file shows only when a query reaches it. Find the file."""
+    if isinstance(error, duckdb.OutOfMemoryException | duckdb.InterruptException):
+        return error
+    for part in parts:
+        if part.file.kind == "parquet":
+            try:
+                con.execute(
+                    "SELECT max(hash(COLUMNS(*))) FROM read_parquet(?, hive_partitioning = false)",
+                    [str(part.file.path)],
+                ).fetchall()
+            except duckdb.Error as damage:
+                cause = str(damage).replace(str(part.file.path), part.file.name).splitlines()[0]
+                return DataError(f"{part.file.name} is damaged ({cause}). Export or download it again.")
+    return error

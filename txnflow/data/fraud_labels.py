@@ -1,0 +1,153 @@
+"""Labels: a column's spellings, and a file of frauds that became known later."""
+
+from contextlib import AbstractContextManager
+
+from txnflow.config.data import DataConfig, LabelFile, LabelValues
+from txnflow.data.database import Connection, literal, one
+from txnflow.data.headers import loose, quoted
+from txnflow.data.parsing.columns import other_time
+from txnflow.data.parsing.date_order import date_order, doubt_order
+from txnflow.data.parsing.id_spellings import spelt_otherwise
+from txnflow.data.parsing.text import read_key, read_text, trimmed
+from txnflow.data.parsing.timestamps import read_time
+from txnflow.data.shards import Shards
+from txnflow.data.sources.source import Source
+from txnflow.data.table import INTEGER_TYPES, BadRow, BadRows, Reading, Table, fill
+from txnflow.errors import DataError
+from txnflow.features.periods import DAY, microseconds, show_time
+
+POSITIVE = ("1", "yes", "y", "true", "t")
+NEGATIVE = ("0", "no", "n", "false", "f")
+
+
+def read_label(reading: Reading, name: str, values: LabelValues | None, setting: str = "data.label_values") -> str:
+    """1, 0 or NULL."""
+    column = reading.column(name)
+    if values is None and (column.type in INTEGER_TYPES or column.type == "BOOLEAN"):
+        text, label = column.sql, f"CASE {column.sql}::HUGEINT WHEN 1 THEN 1 WHEN 0 THEN 0 END"
+    else:
+        text = read_text(reading, name)
+        # A listed value may be one that otherwise means missing, such as "none" or the empty text.
+        spelt = reading.let(f"lower(coalesce({text}, {trimmed(reading, name)}, ''))")
+        positive, negative = (
+            ", ".join(rf"lower(regexp_replace(trim({literal(v)}), '^(-?\d+)\.0+$', '\1'))" for v in listed)
+            for listed in ((values.positive, values.negative) if values else (POSITIVE, NEGATIVE))
+        )
+        label = f"CASE WHEN {spelt} IN ({positive}) THEN 1 WHEN {spelt} IN ({negative}) THEN 0 END"
+    label = reading.let(label)
+    if values is None:
+        reading.refuse(
+            f"{label} IS NULL AND {text} IS NOT NULL",
+            name,
+            "is not a label (0/1, yes/no or true/false)",
+            f"Fix the row, list the spellings in {setting}",
+        )
+    return label
+
+
+def open_label_file(con: Connection, source: Source, listing: LabelFile) -> AbstractContextManager[Table]:
+    return source.open(con, {listing.id: "data.label_file.id", listing.known_at: "data.label_file.known_at"})
+
+
+def read_label_file(
+    table: Table, data: DataConfig, bad_rows: BadRows, order: str | None, scoring: bool
+) -> tuple[list[str], str | None]:
+    """Create `listed_frauds`. Gives warnings and the order of the file's dates; `order` is its fallback."""
+    listing = data.label_file
+    assert listing
+    time = other_time(listing.known_at, listing.time_format, "data.label_file.time_format", data)
+    time, doubts = doubt_order(table, time, None) if scoring else (time, [])
+    order = date_order(table, time, order)
+    warnings = table.warnings + doubts
+    if not table.rows:
+        table.con.execute("CREATE TABLE listed_frauds (id VARCHAR, known_at BIGINT, fault SMALLINT)")
+        return [*warnings, f"{table.name} lists no frauds, so every event counts as not fraud."], order
+
+    def columns(reading: Reading) -> list[str]:
+        key = read_key(reading, [listing.id], "id")
+        return [f"{key} AS id", f"{read_time(reading, time, order)}::BIGINT AS known_at"]
+
+    fill(table, "listed_frauds", columns, bad_rows)
+    return warnings, order
+
+
+def unread_verdicts(table: Table) -> list[str]:
+    verdicts = {"label", "fraud", "isfraud", "target", "class", "outcome", "verdict"}
+    names = (name for name in table.all_columns if table.rows and loose(name).rstrip("?") in verdicts)
+    return [f"Every row of {table.name} counts as a fraud: its column {quoted(name)} is not read." for name in names]
+
+
+def apply_label_file(
+    table: Table, events: Shards, data: DataConfig, bad_rows: BadRows, order: str | None, scoring: bool
+) -> tuple[list[str], str | None]:
+    """Read it, and mark the listed events. One whose `known_at` is skipped as bad is known after `label_delay`."""
+    before = bad_rows.count
+    try:
+        warnings, order = read_label_file(table, data, bad_rows, order, scoring)
+        warnings += _mark(table, events, data, bad_rows, scoring) if table.rows else []
+    finally:
+        table.con.execute("DROP TABLE IF EXISTS listed_frauds; DROP TABLE IF EXISTS listed_events")
+    if bad := bad_rows.count - before:
+        warnings.append(
+            f"{table.name} has {bad:,} bad rows. Those with an id still count as frauds, known after data.label_delay."
+        )
+    return warnings + unread_verdicts(table), order
+
+
+def _mark(table: Table, events: Shards, data: DataConfig, bad_rows: BadRows, scoring: bool) -> list[str]:
+    con, warnings = table.con, []
+    assert data.label_file
+    ids = events.shared("SELECT id FROM listed_frauds ORDER BY id")
+    found = events.each(f"SELECT id, time FROM events SEMI JOIN {ids} USING (id)")
+    con.execute(f"CREATE TABLE listed_events AS FROM {found}")
+    # A date without a time of day is midnight, which is before the events of that very day.
+    # So a time up to a day early counts from a day later, and only an earlier one is bad.
+    early = con.execute(
+        f"""SELECT listed.position, listed.known_at, time FROM listed_frauds listed JOIN listed_events USING (id)
+        WHERE fault IS NULL AND listed.known_at <= time - {DAY} ORDER BY 1"""
+    ).fetchall()
+    bad_rows.add(
+        table,
+        len(early),
+        (
+            BadRow(
+                position,
+                (data.label_file.known_at,),
+                str(show_time(known_at, data.time_unit)),
+                f"is before its event, at {show_time(time, data.time_unit)}",
+                "Fix the row",
+            )
+            for position, known_at, time in early
+        ),
+    )
+    listed, distinct, absent, example = one(
+        con,
+        """SELECT count(*), count(DISTINCT id), count(DISTINCT id) FILTER (event.id IS NULL),
+            arg_min(id, listed.position) FILTER (event.id IS NULL)
+        FROM listed_frauds listed LEFT JOIN listed_events event USING (id) WHERE id IS NOT NULL""",
+    )
+    if absent:
+        warnings += spelt_otherwise("FROM listed_frauds ANTI JOIN listed_events USING (id)", events, table.name)
+    if absent and not scoring:
+        if absent == distinct:
+            firsts = events.each("SELECT id, position FROM events ORDER BY position LIMIT 1")
+            (own,) = one(con, f"SELECT arg_min(id, position) FROM {firsts}")
+            cure = warnings[0] if warnings else "Check data.label_file.id and data.id."
+            raise DataError(
+                f"None of the {distinct:,} ids in {table.name} is in the data: it lists {quoted(example)}, "
+                f"and events have ids such as {quoted(own)}. {cure}"
+            )
+        warnings.append(
+            f"{absent:,} of the {distinct:,} ids in {table.name} are not in the data, such as {quoted(example)}."
+        )
+    if listed > distinct:
+        warnings.append(f"{listed - distinct:,} rows of {table.name} repeat an id. The earliest time counts.")
+    events.report(
+        f"""SELECT id, coalesce(
+            min(CASE WHEN listed.known_at >= time THEN listed.known_at ELSE listed.known_at + {DAY} END)
+                FILTER (fault IS NULL AND listed.known_at > time - {DAY}),
+            min(time) + {microseconds(data.label_delay)}
+        ) AS reported
+        FROM listed_frauds listed JOIN listed_events USING (id) GROUP BY id"""
+    )
+    return warnings

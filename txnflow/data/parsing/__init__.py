@@ -1,0 +1,1 @@
+"""Parsing values as people write them: text, numbers and timestamps."""

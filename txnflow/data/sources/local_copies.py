@@ -1,0 +1,113 @@
+"""Tables that are not plain local files are read from a local copy of one state of them.
+
+So they take the path of any other file, and a table that changes all the time still holds still for a stage.
+"""
+
+import os
+import shutil
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from txnflow.config.addresses import BUCKETS, fault_of, is_address, is_query, scheme_of
+from txnflow.data.file_listing import DELTA_LOG
+from txnflow.data.sources.snapshots import Copy, State, expanded
+from txnflow.errors import ConfigError, shortened
+from txnflow.store.files import digest, replacing_folder, sync
+
+FOLDER = "sources"
+_RECORD = ".copy.json"
+_KEPT, _SPARED_SECONDS = 2, 3_600
+
+
+@dataclass
+class Copies:
+    """Where copies are kept, and those that have been taken, by address. Within one, an address stays as it was."""
+
+    folder: Path
+    taken: dict[str, Copy] = field(default_factory=dict)
+
+    def of(self, address: str) -> Copy:
+        if address not in self.taken:
+            with _state_of(address) as state:
+                self.taken[address] = self._take(self.folder / digest(address)[:16], state)
+        return self.taken[address]
+
+    def _take(self, place: Path, state: State) -> Copy:
+        from filelock import FileLock
+
+        place.mkdir(parents=True, exist_ok=True)
+        folder = place / digest(time.time_ns() if state.mark is None else state.mark)[:16]
+        with FileLock(place / ".lock"):
+            for leftover in place.glob(".*.tmp"):
+                shutil.rmtree(leftover, ignore_errors=True)
+            earlier = sorted((own.parent for own in place.glob(f"*/{_RECORD}")), key=os.path.getmtime)
+            if folder not in earlier:
+                with replacing_folder(folder) as draft:
+                    copy = state.write(draft, _read(earlier[-1]) if earlier else None)
+                    for path in draft.rglob("*"):
+                        sync(path)
+                    copy.write(draft / _RECORD)
+            os.utime(folder)
+            for old in [own for own in earlier if own != folder][: 1 - _KEPT]:
+                if time.time() - old.stat().st_mtime > _SPARED_SECONDS:  # else a stage may be about to read it
+                    (old / _RECORD).unlink()
+                    shutil.rmtree(old, ignore_errors=True)
+        return _read(folder)
+
+
+_current: ContextVar[Copies | None] = ContextVar("copies", default=None)
+
+
+@contextmanager
+def copying(copies: Copies) -> Iterator[Copies]:
+    before = _current.set(copies)
+    try:
+        yield copies
+    finally:
+        _current.reset(before)
+
+
+def copying_into(home: Path) -> AbstractContextManager[Copies]:
+    return copying(_current.get() or Copies(home / FOLDER))
+
+
+def needs_a_copy(path: str) -> bool:
+    if fault := fault_of(path):
+        raise ConfigError(f'"{shortened(path)}" {fault}.')
+    return is_address(path) or os.path.isdir(os.path.join(path, DELTA_LOG))  # noqa: PTH112, PTH118 (may not raise)
+
+
+def copy_of(address: str) -> tuple[Copy, object]:
+    """Outside `copying` it is temporary, and lasts as long as the second value."""
+    if copies := _current.get():
+        return copies.of(address), None
+    holder = tempfile.TemporaryDirectory(prefix="txnflow-")
+    return Copies(Path(holder.name)).of(address), holder
+
+
+def _read(folder: Path) -> Copy:
+    return Copy.read(folder / _RECORD).model_copy(update={"folder": folder})
+
+
+@contextmanager
+def _state_of(address: str) -> Iterator[State]:
+    from txnflow.data.sources import (
+        buckets,
+        delta,
+        sql,  # they import DuckDB and Arrow
+    )
+
+    uri, _, query = address.partition("#") if is_query(address) else (address, "", "")
+    with expanded(uri, address) as whole:
+        if is_query(address):
+            with sql.state_of(whole, query.strip(), shortened(address)) as state:
+                yield state
+        elif scheme_of(whole) in BUCKETS and not buckets.is_delta(whole):
+            yield buckets.state_of(whole)
+        else:
+            yield delta.state_of(whole)

@@ -1,0 +1,161 @@
+"""Where a table comes from: files, a copy of what is elsewhere, or memory.
+
+Nothing here needs DuckDB until a source is opened.
+"""
+
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field
+from functools import cache, cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Protocol
+
+from txnflow.config import Config
+from txnflow.config.data import DataConfig
+from txnflow.data.file_listing import file_states, folder_doubts, source_files, unchanged
+from txnflow.data.headers import FormatOptions, Wanted
+from txnflow.data.sources.local_copies import copy_of, needs_a_copy
+from txnflow.data.sources.snapshots import Copy
+from txnflow.errors import DataError
+from txnflow.store.files import checksum, digest
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+    from txnflow.data.database import Connection
+    from txnflow.data.distributed_query import DistributedQuery
+    from txnflow.data.table import Table
+
+
+@dataclass(frozen=True)
+class Identity:
+    """What tells one state of a source from another. Ingest's key hashes all but the doubts."""
+
+    checksums: list[str] = field(default_factory=list)
+    partitions: list[list[str]] = field(default_factory=list)
+    """For each file, the folders whose names hold columns."""
+    doubts: list[str] = field(default_factory=list)
+    """Warnings about rows that may be missing, or there twice."""
+
+
+class Source(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    def files(self) -> list[Path]:
+        """The local files that it reads. Refuses, quickly, a source that is not there."""
+
+    def identity(self) -> Identity: ...
+
+    def open(
+        self, con: "Connection", wanted: Wanted, optional: Collection[str] = ()
+    ) -> "AbstractContextManager[Table]": ...
+
+
+@dataclass(frozen=True)
+class Files:
+    """A file, a folder, a glob or an address, and what is known of its format."""
+
+    name: str
+    options: FormatOptions = field(default_factory=FormatOptions)
+
+    @classmethod
+    def of(cls, data: DataConfig, path: str | None = None) -> "Files":
+        """The config's table, or another that is saved as it is."""
+        return cls(data.path if path is None else path, FormatOptions(data.delimiter, data.encoding, data.sheet))
+
+    def files(self) -> list[Path]:
+        return source_files(self._local)
+
+    @cached_property
+    def _copy(self) -> tuple[Copy | None, object]:
+        return copy_of(self.name) if needs_a_copy(self.name) else (None, None)
+
+    @cached_property
+    def _checksum(self) -> Callable[[Path, object], str]:
+        return cache(lambda file, state: checksum(file))
+
+    @property
+    def _local(self) -> str:
+        return copy.within(copy.folder) if (copy := self._copy[0]) else self.name
+
+    def identity(self) -> Identity:
+        files = self.files()
+        try:
+            checksums = [self._checksum(file, file_states([file]).get(file)) for file in files]
+        except (PermissionError, FileNotFoundError) as error:
+            raise DataError(
+                f"Cannot read {error.filename}: {error.strerror}. Check the file and your right to read it."
+            ) from None
+        partitions = [[part for part in file.parent.parts if "=" in part] for file in files]
+        version = [copy.version] if (copy := self._copy[0]) and copy.version else []
+        return Identity(checksums + version, partitions, folder_doubts(self._local, files, checksums))
+
+    @contextmanager
+    def open(self, con: "Connection", wanted: Wanted, optional: Collection[str] = ()) -> Iterator["Table"]:
+        from txnflow.data.formats.reader import open_files
+
+        with unchanged(self._local) as files, open_files(con, files, self.options, wanted, optional) as table:
+            yield table
+
+    @contextmanager
+    def open_for_tasks(
+        self, runner: "DistributedQuery", wanted: Mapping[str, str], optional: Collection[str]
+    ) -> Iterator["Table"]:
+        """As `open`, for tasks to read."""
+        from txnflow.data.formats.file_groups import open_file_groups
+
+        with unchanged(self._local) as files:
+            # With its time, so that what was read of a file in mid-rewrite is not taken for it once it is whole again.
+            times = [file.stat().st_mtime_ns for file in files]
+            versions = [digest(own)[:32] for own in zip(self.identity().checksums, times, strict=False)]
+            with open_file_groups(runner, files, versions, self.options, wanted, optional) as table:
+                yield table
+
+
+@dataclass(frozen=True)
+class InMemory:
+    """An Arrow table, which reads as it would from a Parquet file. It has no identity, so no stage can use it."""
+
+    name: str
+    table: "pa.Table"
+
+    def files(self) -> list[Path]:
+        return []
+
+    def identity(self) -> Identity:
+        return Identity()
+
+    def open(
+        self, con: "Connection", wanted: Wanted, optional: Collection[str] = ()
+    ) -> "AbstractContextManager[Table]":
+        from txnflow.data.formats.columnar import open_memory
+
+        return open_memory(con, self.name, self.table, wanted, optional)
+
+
+def sources_of(data: DataConfig) -> dict[str, Source]:
+    """The config's sources by role: `data`, `labels` if it has a label file, and `join 0`, `join 1`, ..."""
+    labels = {"labels": Files(data.label_file.path)} if data.label_file else {}
+    joins = {f"join {number}": Files(join.path) for number, join in enumerate(data.joins)}
+    return {"data": Files.of(data), **labels, **joins}
+
+
+def sources_read(config: Config) -> dict[str, Source]:
+    """All that ingest reads, by role: those of `data`, and the targets' label files."""
+    label_files = {label_file_role(name): Files(t.labels.path) for name, t in config.targets.items() if t.labels}
+    return sources_of(config.data) | label_files
+
+
+def label_file_role(target: str) -> str:
+    return f"labels of {target}"
+
+
+def checksums_of(identities: Mapping[str, Identity]) -> dict[str, list[str]]:
+    """As keys and summaries hold them, always with `data` and `labels`."""
+    return {role: identities.get(role, Identity()).checksums for role in ("data", "labels", *identities)}
+
+
+def local_files(path: str) -> list[Path]:
+    """Those of a table that needs no copy. It refuses, quickly, a path that is wrong."""
+    return [] if needs_a_copy(path) else source_files(path)

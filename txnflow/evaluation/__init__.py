@@ -1,0 +1,1 @@
+"""Baselines, model selection, test metrics and the report."""

@@ -1,0 +1,147 @@
+"""A task's labelled examples as evaluation sees them. Each anchor has its own `Dataset`."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyarrow as pa
+
+from txnflow.config import Config
+from txnflow.evaluation.results import INCUMBENT, Counts, Metrics, Slice
+from txnflow.features.periods import PartCounts
+from txnflow.prediction.metrics import NEED_PROBABILITIES, Figures, Meter
+from txnflow.prediction.task import PredictionTask
+from txnflow.store.executors import Executor
+
+if TYPE_CHECKING:
+    from txnflow.evaluation.candidates import Arms
+    from txnflow.evaluation.gbdt import Fitted, Fitter
+    from txnflow.training.model.networks import Network
+
+Scores = dict[str, np.ndarray]
+"""By model."""
+Group = tuple[str, np.ndarray]
+"""A slice's name, and which examples are in it."""
+
+
+@dataclass(frozen=True)
+class Scored:
+    """Examples in the order of their numbers, with each model's scores."""
+
+    numbers: np.ndarray
+    label: np.ndarray
+    is_labelled: np.ndarray
+    entity: np.ndarray
+    time: np.ndarray
+    amount: np.ndarray | None = None
+    """The money at stake: without its sign, and 0 where it is missing."""
+    scores: Scores = field(default_factory=dict)
+    alerts: dict[str, np.ndarray] = field(default_factory=dict)
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def only(self, which: np.ndarray) -> "Scored":
+        return Scored(
+            self.numbers[which],
+            self.label[which],
+            self.is_labelled[which],
+            self.entity[which],
+            self.time[which],
+            None if self.amount is None else self.amount[which],
+            {model: score[which] for model, score in self.scores.items()},
+            {model: alerts[which] for model, alerts in self.alerts.items()},
+        )
+
+    @property
+    def by_time(self) -> np.ndarray:
+        """The order of predictions.parquet, which does not depend on how the source was ordered."""
+        return np.argsort(self.time, kind="stable")
+
+
+class Dataset(ABC):
+    config: Config
+    task: PredictionTask
+    folder: Path
+    """The stage folder with the encoded examples."""
+    feature_names: list[str]
+    entity_hash: np.ndarray
+    """For each example, from the entity's name alone, so that other entities cannot disturb a resample."""
+    fit_label: np.ndarray
+    """For each example, the label as it was known when the test started."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A task on another machine maps the files again, instead of being sent them."""
+        return type(self), (self.config, self.folder)
+
+    @abstractmethod
+    def examples(self, period: str) -> np.ndarray:
+        """The numbers of the test's examples, or of those in `train` or `validation` that may be fitted on."""
+
+    @abstractmethod
+    def scored(self, period: str) -> Scored:
+        """Those examples, as yet without scores."""
+
+    @abstractmethod
+    def key_columns(self, scored: Scored) -> dict[str, pa.Array]:
+        """What names each example in predictions.parquet, and then its `label`."""
+
+    # Fitting
+
+    @abstractmethod
+    def fit_lightgbm(self, fitter: Callable[[int], "Fitter"]) -> dict[str, "Fitted"]:
+        """`gbdt`, and any boosted baseline. `fitter` gives a fitter with at most so many rows."""
+
+    def rule_scores(self, chosen: np.ndarray) -> Scores:
+        """The scores of rules of thumb that are fitted on the training examples, as baselines."""
+        return {}
+
+    @abstractmethod
+    def mature_examples(self) -> tuple[np.ndarray, np.ndarray] | None:
+        """For `evaluate.fresh`: every example with a mature label, the test's too, and the labels of all examples."""
+
+    def inspect(self, network: "Network", models: "Arms") -> tuple[list[str], dict[str, Any]]:
+        """What validation shows about the inputs: warnings, and fields of `Details`."""
+        return [], {}
+
+    # Measuring
+
+    @abstractmethod
+    def measurable(self, test: Scored) -> tuple[np.ndarray, dict[str, Counts | PartCounts]]:
+        """Which test examples count in the metrics, and the counts for metrics.json."""
+
+    def meters(self, test: Scored, entity: np.ndarray, model: str) -> list[Meter]:
+        """Its metrics beside those of the output type."""
+        return []
+
+    def measure_slice(self, test: Scored, selected: str, group: Group) -> Slice:
+        name, members = group
+        examples = test.only(members)
+        output = self.task.output
+        figures = {
+            model: model_figures(self.task, model, examples.label, score)[output.metric]
+            for model, score in examples.scores.items()
+        }
+        result = Slice(name=name, examples=len(examples), figures=figures)
+        if output.has_alerts:
+            result.positives = int((examples.label == 1).sum())
+            result.alerts = int(examples.alerts[selected].sum())
+            result.caught = int((examples.alerts[selected] & (examples.label == 1)).sum())
+        return result
+
+    def details(self, test: Scored, selected: str, tasks: Executor) -> dict[str, Any]:
+        """Its fields of `Details`."""
+        return {}
+
+    @abstractmethod
+    def cautions(self, metrics: Metrics) -> Iterator[str]:
+        """Warnings about figures that rest on too little, or that look like leakage."""
+
+
+def model_figures(task: PredictionTask, model: str, label: np.ndarray, score: np.ndarray) -> Figures:
+    """The incumbent's scores are no probabilities, so it has no figure that would need them to be."""
+    figures = task.output.figures(label, score)
+    return {name: None if model == INCUMBENT and name in NEED_PROBABILITIES else figures[name] for name in figures}

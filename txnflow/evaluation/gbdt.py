@@ -1,0 +1,162 @@
+"""The boosted baseline and its table. It is meant to be hard to beat: a weak one would flatter the network."""
+
+import itertools
+import math
+import re
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import lightgbm as lgb
+import numpy as np
+
+from txnflow.features.sampling import stratified_weights
+from txnflow.features.tokenizer import Tokenizer
+
+# On macOS torch and LightGBM each bring an OpenMP runtime, and in one process the worker threads of either may crash.
+# On one thread neither starts any. This cap also holds where LightGBM takes no `num_threads`, as in reading a model.
+if sys.platform == "darwin":
+    lgb.basic._LIB.LGBM_SetMaxThreads(1)
+
+_PARAMETERS = {
+    "learning_rate": 0.05,
+    # With rare positives a leaf's hessian is tiny, and an unregularised Newton step diverges.
+    "lambda_l2": 10.0,
+    "max_delta_step": 4.0,
+    "min_data_in_leaf": 10,
+    "feature_fraction": 0.6,
+    "cat_smooth": 30.0,
+    "min_data_per_group": 50,
+    # Column-wise histograms add each feature's rows in one order, whatever the number of threads.
+    "deterministic": True,
+    "force_col_wise": True,
+    "feature_pre_filter": False,
+    "verbosity": -1,
+}
+_PATIENCE = 50
+_LISTED_FEATURES = 10
+
+
+@dataclass(frozen=True)
+class Boosted:
+    text: str
+    threads: int | None = None
+
+    @cached_property
+    def booster(self) -> lgb.Booster:
+        return lgb.Booster(model_str=self.text)
+
+    def logits(self, features: np.ndarray, threads: int | None = None) -> np.ndarray:
+        if not len(features):
+            return np.empty(0)
+        return np.asarray(self.booster.predict(features, raw_score=True, num_threads=threads or self.threads or 0))
+
+    def largest_gains(self, names: Sequence[str]) -> dict[str, float]:
+        """The features whose splits gained most, with their shares of all gain."""
+        gains = self.booster.feature_importance("gain")
+        columns = np.argsort(-gains, kind="stable")[:_LISTED_FEATURES]
+        return {names[column]: float(gains[column] / gains.sum()) for column in columns if gains[column] > 0}
+
+
+def category_columns(tokenizer: Tokenizer) -> list[int]:
+    """The columns whose tokens have no order. Hours and weekdays have one, and split better as numbers."""
+    return [column for column, field in enumerate([*tokenizer.fields] * 2) if not field.is_ordered]
+
+
+@dataclass(frozen=True)
+class Sample:
+    features: np.ndarray
+    label: np.ndarray
+    weight: np.ndarray
+
+
+def sample_rows(rows: np.ndarray, is_rare: np.ndarray, limit: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
+    """At most `limit` of the rows, in order, and the weights that make them stand for all."""
+    weights = stratified_weights(is_rare, limit, np.random.default_rng(seed), shuffle=False)
+    return rows[weights > 0], weights[weights > 0].astype(np.float32)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    name: str
+    parameters: dict[str, Any]
+    categories: Sequence[int] = ()
+    """The columns that are split as sets of values."""
+    columns: np.ndarray | None = None
+    """Those that it may use. The model still takes all, so that scoring need not know."""
+
+
+@dataclass(frozen=True)
+class Fitted:
+    recipe: Recipe
+    text: str
+    """In LightGBM's format."""
+    trees: int
+    loss: float
+
+
+@dataclass
+class Fitter:
+    train: Sample
+    validation: Sample
+    max_trees: int
+    seed: int
+    threads: int | None = None
+    on_tree: Callable[[], None] = lambda: None
+    names: Sequence[str] = ()
+    objective: Mapping[str, Any] = field(default_factory=dict)
+    """The output type's parameters."""
+
+    def best(self, recipes: Sequence[Recipe], so_far: Fitted | None = None) -> Fitted:
+        """By the loss on validation, at the best number of trees. The earlier wins a tie."""
+        return min([*filter(None, [so_far]), *map(self._fit, recipes)], key=lambda fitted: fitted.loss)
+
+    def again(self, fitted: Fitted, sample: Sample) -> str:
+        """On other events, with a few more trees if they are more."""
+        trees = round(fitted.trees * (sample.weight.sum() / self.train.weight.sum()) ** 0.5)
+        return _as_text(self._train(fitted.recipe, sample, min(trees, self.max_trees), None))
+
+    def _fit(self, recipe: Recipe) -> Fitted:
+        booster = self._train(recipe, self.train, self.max_trees, self.validation)
+        # The loss is summed in parallel, so its last bits depend on the number of threads.
+        [loss] = booster.best_score["valid_0"].values()
+        rounded = float(f"{loss:.10g}" if loss > 1 else f"{loss:.10f}")
+        return Fitted(recipe, _as_text(booster), max(booster.best_iteration, 1), rounded)
+
+    def _train(self, recipe: Recipe, sample: Sample, trees: int, check: Sample | None) -> lgb.Booster:
+        parameters: dict[str, Any] = {**_PARAMETERS, **self.objective, **recipe.parameters}
+        parameters |= {"seed": self.seed, "num_threads": self.threads or 0}
+        patience = parameters.pop("early_stopping_round", _PATIENCE)
+        features = sample.features if recipe.columns is None else np.where(recipe.columns, sample.features, 0)
+        fitting = lgb.Dataset(
+            features,
+            sample.label,
+            weight=sample.weight,
+            feature_name=_identifiers(self.names) or "auto",
+            categorical_feature=list(recipe.categories),
+            params=parameters,
+        )
+        callbacks: list[Callable[..., None]] = [lambda _: self.on_tree()]
+        if check is None:
+            return lgb.train(parameters, fitting, trees, callbacks=callbacks)
+        checking = fitting.create_valid(check.features, check.label, weight=check.weight)
+        stopping = lgb.early_stopping(patience, verbose=False)
+        return lgb.train(parameters, fitting, trees, valid_sets=[checking], callbacks=[stopping, *callbacks])
+
+
+def _identifiers(names: Sequence[str]) -> list[str]:
+    """LightGBM takes no spaces or punctuation, and no name twice."""
+    plain = [re.sub(r"\W+", "_", name).strip("_") or "_" for name in names]
+    return [f"{name}__{place}" if plain.count(name) > 1 else name for place, name in enumerate(plain)]
+
+
+def _as_text(booster: lgb.Booster) -> str:
+    return re.sub(r"\[num_threads: -?\d+\]", "[num_threads: 0]", booster.model_to_string())
+
+
+def approaching(on_progress: Callable[[float], None]) -> Callable[[], None]:
+    """An `on_tree`. The number of trees is not known ahead, so the share only approaches 1."""
+    trees = itertools.count()
+    return lambda: on_progress(1 - math.exp(-next(trees) / 800))

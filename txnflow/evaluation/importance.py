@@ -1,0 +1,138 @@
+"""Which inputs a model on events depends on: permutation importance, and single fields that leak the label.
+
+Permutation importance is the average precision that the model loses when one input is replaced by other events'. It is
+measured on a small excerpt of validation that is rich in frauds, since each input costs a scoring pass.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from txnflow.evaluation.results import LEAKAGE, PermutationImportance
+from txnflow.features.prepared import Examples, Sequences
+from txnflow.features.spec import FeatureSpec, Tier
+from txnflow.features.tokenizer import Tokenizer
+from txnflow.prediction.anchors import EventInputs
+from txnflow.prediction.outputs import Binary
+
+_EVENT_BUDGET = 600_000
+"""Events that the network may read, over all the passes."""
+_MOST_ENTITIES = 400
+_FEWEST_ENTITIES = 20
+_ROWS_PER_ENTITY = 16
+_ENOUGH_TO_SUSPECT = 10
+_LEAKING_PRECISION = 0.9
+
+
+def _average_precision(label: np.ndarray, score: np.ndarray) -> float:
+    return Binary("average_precision").figures(label, score)["average_precision"] or 0.0
+
+
+def leaking_fields(
+    tokenizer: Tokenizer, inputs: EventInputs, train: np.ndarray, validation: np.ndarray
+) -> Iterator[str]:
+    """A warning for each field whose fraud rate by token, taken from training, all but gives validation's labels."""
+    train_label = inputs.examples.target[train]
+    label = inputs.examples.target[validation]
+    if label.sum() < _ENOUGH_TO_SUSPECT:
+        return
+    for column, field in enumerate(tokenizer.fields):
+        tokens = inputs.sequences.tokens[train, column]
+        frauds = np.bincount(tokens, train_label, field.size)
+        fraud_rate = (frauds + train_label.mean()) / (np.bincount(tokens, minlength=field.size) + 1)
+        precision = _average_precision(label, fraud_rate[inputs.sequences.tokens[validation, column]])
+        # Where most events are fraud, any guess has a high average precision.
+        if precision - label.mean() < _LEAKING_PRECISION * (1 - label.mean()):
+            continue
+        finding = f'"{field.name}" alone has an average precision of {precision:.3f} on validation'
+        if column == 0 and tokenizer.amount_unit is not None:  # an amount is known when its event happens
+            yield f"The amount {finding}, so a rule on it may do as well as a model. Check that it is set at the event."
+        else:
+            yield f"{LEAKAGE} the field {finding}. If it is filled in after the event, leave it out."
+
+
+def permutation_importance(
+    score: Callable[[EventInputs, np.ndarray], np.ndarray],
+    inputs: EventInputs,
+    validation: np.ndarray,
+    tokenizer: Tokenizer,
+    context: list[FeatureSpec],
+    history: int,
+    seed: int,
+) -> PermutationImportance:
+    random = np.random.default_rng(seed)
+    groups = _context_groups(context)
+    affordable = _EVENT_BUDGET // (len(tokenizer.fields) + len(groups) + 1) // (history + _ROWS_PER_ENTITY)
+    entities = int(np.clip(affordable, _FEWEST_ENTITIES, _MOST_ENTITIES))
+    sequences, examples = _excerpt(random, inputs.sequences, inputs.examples, validation, entities, history)
+    donors = random.choice(validation, len(sequences))
+    numbers = np.arange(len(examples.time))
+    donated_features = inputs.examples.context[donors[examples.rows(numbers)]]
+
+    def precision(sequences: Sequences, examples: Examples) -> float:
+        return _average_precision(examples.target, score(EventInputs(sequences, examples), numbers))
+
+    def without_field(column: int) -> float:
+        tokens = sequences.tokens.copy()
+        values = sequences.values.copy()
+        tokens[:, column] = inputs.sequences.tokens[donors, column]
+        if tokenizer.fields[column].has_value:
+            values[:, column] = inputs.sequences.values[donors, column]
+        return precision(replace(sequences, tokens=tokens, values=values), examples)
+
+    def without_features(columns: list[int]) -> float:
+        features = examples.context[numbers]
+        features[:, columns] = donated_features[:, columns]
+        return precision(sequences, replace(examples, context=features))
+
+    intact = precision(sequences, examples)
+    return PermutationImportance(
+        events=len(numbers),
+        frauds=int(examples.target.sum()),
+        average_precision=intact,
+        fields={field.name: intact - without_field(column) for column, field in enumerate(tokenizer.fields)},
+        context={name: intact - without_features(columns) for name, columns in groups.items()},
+    )
+
+
+def _context_groups(context: list[FeatureSpec]) -> dict[str, list[int]]:
+    """Features that say much the same are replaced together, or each would hide behind the others."""
+    groups = defaultdict(list)
+    for column, feature in enumerate(context):
+        groups["entity: habits" if feature.tier == Tier.HABIT else feature.group].append(column)
+    return groups
+
+
+def _excerpt(
+    random: np.random.Generator,
+    sequences: Sequences,
+    examples: Examples,
+    chosen: np.ndarray,
+    entities: int,
+    history: int,
+) -> tuple[Sequences, Examples]:
+    """Short stretches of validation, half of them around a fraud, each with the events that lead up to it."""
+    validation = examples.rows(chosen)
+    frauds = validation[examples.target[chosen] == 1]
+    centres = np.concatenate(
+        [random.choice(rows, min(len(rows), entities // 2), replace=False) for rows in (frauds, validation)]
+    )
+    # Each stretch counts as an entity of its own, so one huge entity can give many of them.
+    stretches, scored, taken = [], [], -1
+    for centre in np.unique(centres):
+        if centre <= taken:
+            continue
+        near = np.arange(max(centre - _ROWS_PER_ENTITY // 2 - history, 0), centre + _ROWS_PER_ENTITY // 2)
+        near = near[near < len(sequences)]
+        near = near[sequences.entity[near] == sequences.entity[centre]]
+        listed = validation[np.searchsorted(validation, near).clip(max=len(validation) - 1)] == near
+        wanted = listed & (near > taken) & (near >= centre - _ROWS_PER_ENTITY // 2)
+        taken = near[wanted][-1]
+        stretches.append(near[near <= taken])
+        scored.append(wanted[near <= taken])
+    source, rows = np.concatenate(stretches), np.flatnonzero(np.concatenate(scored))
+    entity = np.repeat(np.arange(len(stretches), dtype=np.int32), [len(stretch) for stretch in stretches])
+    events = Sequences(entity, sequences.time[source], sequences.tokens[source], sequences.values[source])
+    return events, examples.take(chosen[np.searchsorted(validation, source[rows])], rows)

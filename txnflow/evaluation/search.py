@@ -1,0 +1,65 @@
+"""LightGBM's hyperparameter searches, judged on validation: one for tasks on events, and one for tasks on cutoffs."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from txnflow.evaluation.gbdt import Fitted, Fitter, Recipe, category_columns
+from txnflow.features.spec import FeatureSpec, Tier
+from txnflow.features.tokenizer import Tokenizer
+
+# Few frauds want small trees, and many reward larger ones.
+_SMALL = {"num_leaves": 7, "min_sum_hessian_in_leaf": 0.1}
+_LARGE = {"num_leaves": 31, "min_sum_hessian_in_leaf": 1.0}
+_QUICK = {"learning_rate": 0.1, "max_bin": 63, "early_stopping_round": 20}
+_FEW_FRAUDS = 300
+_NAMES = {
+    Tier.COLUMN: "the raw columns",
+    Tier.SUMMARY: "the fields and the summary of their context",
+    Tier.DETAIL: "the fields and their context",
+    Tier.HABIT: "the fields, their context, habits and the event before",
+}
+
+
+def with_everything(fitter: Fitter, tokenizer: Tokenizer) -> Fitted:
+    """Without `evaluate.gbdt.search`."""
+    return fitter.best([Recipe(_NAMES[Tier.HABIT], size, category_columns(tokenizer)) for size in (_SMALL, _LARGE)])
+
+
+def search(
+    screener: Fitter, fitter: Fitter, tokenizer: Tokenizer, features: Sequence[FeatureSpec]
+) -> tuple[Fitted, Fitted]:
+    """For events: the best model, and the baseline on the raw columns.
+
+    Point-in-time features can hurt, so validation also chooses which of them to use. `screener` has a smaller sample,
+    on which the recipes are compared.
+    """
+    tiers = np.array([feature.tier for feature in features])
+    first, second = (_SMALL, _LARGE) if fitter.train.label.sum() < _FEW_FRAUDS else (_LARGE, _SMALL)
+
+    def quick(tier: Tier, size: dict[str, float] = first) -> Recipe:
+        return Recipe(_NAMES[tier], size | _QUICK, columns=tiers <= tier)
+
+    def in_full(recipe: Recipe) -> Recipe:
+        return replace(recipe, parameters={k: value for k, value in recipe.parameters.items() if k not in _QUICK})
+
+    best = screener.best([quick(tier) for tier in (Tier.SUMMARY, Tier.DETAIL, Tier.HABIT)])
+    best = screener.best([replace(best.recipe, parameters=second | _QUICK)], best)
+    if categories := category_columns(tokenizer):  # else they are numbers, in the order of their frequency
+        name = f"{best.recipe.name}, with categories as sets"
+        best = screener.best([replace(best.recipe, name=name, categories=categories)], best)
+    plain = screener.best([quick(Tier.COLUMN, size) for size in (_SMALL, _LARGE | {"num_leaves": 63})])
+    raw = fitter.best([in_full(plain.recipe)])
+    return fitter.best([in_full(best.recipe)], raw), raw
+
+
+def search_tree_shapes(fitter: Fitter) -> Fitted:
+    """For cutoffs. Many of their features say much the same and most say little, which suits small or random trees."""
+    shared = {"learning_rate": 0.03, "feature_fraction": 0.3, "bagging_fraction": 0.8, "bagging_freq": 1, "max_bin": 63}
+    shapes = (
+        {"num_leaves": 4, "min_data_in_leaf": 10},
+        {"num_leaves": 15, "min_data_in_leaf": 30},
+        {"num_leaves": 31, "min_data_in_leaf": 20, "extra_trees": True},
+    )
+    return fitter.best([Recipe("every feature", shared | shape) for shape in shapes])

@@ -1,0 +1,57 @@
+"""Attributes: columns that skip the backbone, and reach the heads and LightGBM as context."""
+
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from txnflow.features.spec import FeatureSpec, Tier, Trait, Unit
+from txnflow.features.tokenizer import CategoryField, NumberField
+from txnflow.store.files import Document
+
+ATTRIBUTES = "attributes.json"
+_FLAGGED = 12
+"""So many of a category's values get a feature of their own."""
+
+
+class Attributes(Document):
+    numbers: list[NumberField] = []
+    categories: list[CategoryField] = []
+
+    @classmethod
+    def of(cls, folder: Path) -> "Attributes":
+        """Those of a prepare stage or a model, which has no such file if it has none."""
+        return cls.read(folder / ATTRIBUTES) if (folder / ATTRIBUTES).exists() else cls()
+
+    def features(self, prefix: str = "") -> list[FeatureSpec]:
+        """The columns of `encode`. `prefix` comes before each attribute's name."""
+        features = []
+        for number in self.numbers:
+            name = prefix + number.name
+            features.append(FeatureSpec(f"{name}: value", name, name, Unit("number", number.unscaled)))
+        for category in self.categories:
+            name = prefix + category.name
+            features.append(FeatureSpec(f"{name}: rarity", name, f"how rare the value of {name} is"))
+            features += [
+                FeatureSpec(f"{name}: is {value}", name, f"whether {name} is {value}", traits=(Trait.ONE_HOT,))
+                for value in category.values[:_FLAGGED]
+            ]
+        return [feature._replace(look_back=0, tier=Tier.COLUMN) for feature in features]
+
+    @property
+    def names(self) -> list[str]:
+        return [feature.name for feature in self.features()]
+
+    def encode(self, rows: pa.RecordBatch | pa.Table, prefix: str = "a") -> np.ndarray:
+        """[rows, names] from the columns an0, ... and ac0, ...; NaN where a value is missing."""
+        columns = []
+        for index, number in enumerate(self.numbers):
+            values = rows[f"{prefix}n{index}"].to_numpy(zero_copy_only=False)
+            columns.append(np.where(np.isnan(values), np.nan, number.values(values)))
+        for index, category in enumerate(self.categories):
+            text, known = rows[f"{prefix}c{index}"], category.values
+            rank = pc.index_in(text, pa.array(known, text.type)).fill_null(len(known)).to_numpy()
+            rarity = np.where(text.is_null().to_numpy(zero_copy_only=False), np.nan, np.log1p(rank))
+            columns += [rarity, *(rank == place for place in range(min(len(known), _FLAGGED)))]
+        return np.array(columns, np.float32).reshape(len(columns), len(rows)).T

@@ -1,0 +1,89 @@
+"""What a target's label stage writes.
+
+question.json     what is asked, and how an example becomes features
+sequences.arrow   the events that its examples see, as prepare's file has them
+cutoffs.arrow     a row per example, ordered by entity, then cutoff
+examples.parquet  the same rows as they were read: entity, cutoff, answer, and the label file's own columns
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+import numpy as np
+
+from txnflow.config.added_fields import Added
+from txnflow.config.targets import Kind, Target
+from txnflow.features.attributes import Attributes
+from txnflow.features.column_files import open_columns
+from txnflow.features.cutoff_aggregates import SummaryPlan
+from txnflow.features.periods import DAY, PERIODS, PartCounts
+from txnflow.features.windows import PADDING
+from txnflow.store.files import Document
+
+QUESTION = "question.json"
+CUTOFFS = "cutoffs.arrow"
+EXAMPLES = "examples.parquet"
+
+
+class Question(Document):
+    name: str
+    target: Target
+    """Its settings, with a label file's path left blank."""
+    kind: Kind
+    classes: list[str] | None
+    metric: str
+    counts: dict[str, PartCounts]
+    plan: SummaryPlan
+    columns: Attributes
+    """The label file's own."""
+    context: list[str] = []
+    """The name of each feature."""
+    formula_versions: Annotated[dict[str, int], Added(was={})] = {}
+    """Those of the features whose formula is not at version 1."""
+    quiet: int
+    """The longest time that the whole table had no event before a cutoff that was fitted on."""
+    test_start: int
+    formats: dict[str, str]
+    """How the table spells what the target reads, as in `PreparedSummary`."""
+    file_formats: dict[str, str]
+    file: list[str]
+    """The checksums of the label file, if it has one."""
+    warnings: list[str]
+
+
+@dataclass(frozen=True)
+class Cutoffs:
+    time: np.ndarray
+    """[examples] int64."""
+    first: np.ndarray
+    end: np.ndarray
+    """[examples] int64: it sees the rows [first, end), which may be none."""
+    entity: np.ndarray
+    """[examples] int32, counting entities from 0."""
+    entity_hash: np.ndarray
+    part: np.ndarray
+    """[examples] int8: the place in PERIODS."""
+    label: np.ndarray
+    """[examples] float64: 0 or 1, a number, or the place in `classes`. NaN for a class that only the test has."""
+    last_period: np.ndarray
+    """[examples] float64: the aggregate over the horizon before the cutoff, or NaN."""
+    context: np.ndarray
+    """[examples, features] float32, of order one, NaN where there is nothing to know."""
+
+    @classmethod
+    def open(cls, folder: Path) -> "Cutoffs":
+        return cls(**open_columns(folder / CUTOFFS))
+
+    def of_part(self, part: str) -> np.ndarray:
+        return np.flatnonzero(self.part == PERIODS.index(part))
+
+    def windows(self, chosen: np.ndarray, length: int) -> np.ndarray:
+        """[chosen, length]: each one's latest rows, then padding."""
+        end = self.end[chosen, None]
+        rows = np.maximum(self.first[chosen, None], end - length) + np.arange(length)
+        return np.where(rows < end, rows, PADDING)
+
+    def ages(self, chosen: np.ndarray, times: np.ndarray) -> np.ndarray:
+        """The logarithm of the days from [chosen, length] times to their cutoffs."""
+        return np.log1p((self.time[chosen, None] - times).clip(0) / DAY).astype(np.float32)

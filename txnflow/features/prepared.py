@@ -1,0 +1,167 @@
+"""What the prepare stage writes. Every file has a row per event, ordered by entity, time, then id.
+
+tokenizer.json    the fields, fitted on the training period
+periods.json      the split
+sequences.arrow   entity, time, tokens, values: all that pretraining reads, and free of labels
+labels.arrow      label, target, reported, entity_hash, context
+events.parquet    id, entity, time, and each named column as it was read (n0.., c0.., p0..)
+summary.json      counts per period, and the source's checksums
+usual.json        what the events usually look like, for scoring to compare with
+context.json      what context takes from the training period
+attributes.json   how `data.attributes` become context, if there are any
+withheld.json     the events that pretraining must pass over, if there are any
+joins/            what was read of each side table
+
+A large table has the context and events.parquet in segments instead: see `segments`.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+import numpy as np
+from pydantic import BaseModel
+
+from txnflow.config.added_fields import Added
+from txnflow.features.column_files import open_columns
+from txnflow.features.periods import NEVER
+from txnflow.features.segments import PLACE, Context, SegmentedContext
+from txnflow.store.files import Document
+
+TOKENIZER = "tokenizer.json"
+PERIODS_FILE = "periods.json"
+SEQUENCES = "sequences.arrow"
+LABELS = "labels.arrow"
+EVENTS = "events.parquet"
+SUMMARY = "summary.json"
+WITHHELD = "withheld.json"
+JOINS = "joins"
+UNKNOWN = -1
+_CHUNK = 1 << 20
+
+
+@dataclass(frozen=True)
+class Sequences:
+    entity: np.ndarray
+    """[events] int32, counting entities from 0."""
+    time: np.ndarray
+    """[events] int64."""
+    tokens: np.ndarray
+    """[events, fields] int32, each field counted from its own 0, which is missing."""
+    values: np.ndarray
+    """[events, numeric fields] float32, scaled. The numeric fields come first among the fields."""
+
+    @classmethod
+    def open(cls, folder: Path) -> "Sequences":
+        return cls(**open_columns(folder / SEQUENCES))
+
+    def __len__(self) -> int:
+        return len(self.time)
+
+    def rows_between(self, start: int, end: int) -> np.ndarray:
+        return _between(self.time, start, end)
+
+
+@dataclass(frozen=True)
+class Examples:
+    """What a head is asked about, in the order of their rows. Code that picks examples passes their numbers."""
+
+    time: np.ndarray
+    """[examples] int64."""
+    label: np.ndarray
+    """[examples] int8: 0, 1 or UNKNOWN, as known at `as_of`. Only for measuring the test period."""
+    target: np.ndarray
+    """[examples] int8: the label as known when the test starts, or UNKNOWN where nothing may be fitted on it."""
+    known_at: np.ndarray
+    """[examples] int64: where `label` is 1, when that became known."""
+    entity_hash: np.ndarray
+    """[examples] uint32 from the entity's name alone, for folds that other entities cannot disturb."""
+    context: Context
+    """[examples, context features] float32, of order one, NaN where there is nothing to know."""
+    row: np.ndarray | None = None
+    """[examples]: the last event that each may see. None where every event is an example, which saves an array."""
+
+    @classmethod
+    def open(cls, folder: Path) -> "Examples":
+        labels = open_columns(folder / LABELS)
+        context: Context = SegmentedContext(folder, labels) if PLACE in labels else labels["context"]
+        return cls(
+            Sequences.open(folder).time,
+            labels["label"],
+            labels["target"],
+            labels["reported"],
+            labels["entity_hash"],
+            context,
+        )
+
+    def rows(self, chosen: np.ndarray) -> np.ndarray:
+        return chosen if self.row is None else self.row[chosen]
+
+    def between(self, start: int, end: int) -> np.ndarray:
+        return _between(self.time, start, end)
+
+    def to_fit(self, start: int, end: int) -> np.ndarray:
+        """Those of a period that have a target."""
+        chosen = self.between(start, end)
+        return chosen[self.target[chosen] != UNKNOWN]
+
+    def take(self, chosen: np.ndarray, row: np.ndarray) -> "Examples":
+        """A copy of some, in which they end at the given rows."""
+        return Examples(**{name: column[chosen] for name, column in vars(self).items() if name != "row"}, row=row)
+
+
+def places_between(time: np.ndarray, start: int, end: int) -> Iterator[np.ndarray]:
+    """The places whose time is in [start, end), in order, some at a time."""
+    for at in range(0, len(time), _CHUNK):
+        part = time[at : at + _CHUNK]
+        yield at + np.flatnonzero((part >= start) & (part < end))
+
+
+def _between(time: np.ndarray, start: int, end: int) -> np.ndarray:
+    return np.concatenate(list(places_between(time, start, end)))
+
+
+class PeriodCounts(BaseModel):
+    events: int
+    positives: int
+    """For train and validation, those that may be fitted on."""
+    unlabelled: int
+
+
+class PreparedSummary(Document):
+    rows: int
+    skipped: int
+    entities: int
+    integer_ids: bool
+    """Whether every id is a plain 64-bit integer, and is written as one."""
+    as_of: int
+    periods: dict[str, PeriodCounts]
+    context: list[str]
+    """The name of each context feature."""
+    formula_versions: Annotated[dict[str, int], Added(was={})] = {}
+    """Those of the features whose formula is not at version 1."""
+    sources: dict[str, list[str]]
+    """The SHA-256 of each file that was read, in path order, under `data` and `labels`."""
+    formats: dict[str, str] = {}
+    """How the source spells dates and numbers, for files that are too small to tell."""
+    warnings: list[str] = []
+
+
+class Withheld(Document):
+    """From `since` on, the events of these entities are in the future of a target's test example."""
+
+    entities: list[int] = []
+    since: list[int] = []
+    digest: str = ""
+    """Of the same by the entities' names, which tells whether a pinned backbone passed over them too."""
+
+    @classmethod
+    def of(cls, folder: Path) -> "Withheld":
+        return cls.read(folder / WITHHELD) if (folder / WITHHELD).exists() else cls()
+
+    def limits(self, entities: int) -> np.ndarray:
+        """For each entity, the time from which nothing may be learnt."""
+        limits = np.full(entities, NEVER)
+        limits[self.entities] = self.since
+        return limits

@@ -1,0 +1,213 @@
+"""Cutting entities' histories into the windows that the network sees, and choosing those that a step trains on."""
+
+from dataclasses import dataclass, field
+from enum import IntEnum
+from zlib import crc32
+
+import numpy as np
+
+from txnflow.features.periods import DAY
+from txnflow.features.prepared import Sequences
+
+PADDING = -1
+FORTNIGHT = 14 * DAY
+_CHUNK = 1 << 20
+
+
+def first_row_from(sequences: Sequences, entity: np.ndarray, time: np.ndarray | int) -> np.ndarray:
+    """Each entity's first row at or after a time, or its end: a binary search that reads few pages.
+
+    Entities and times are broadcast against each other.
+    """
+    entity = entity.astype(sequences.entity.dtype)  # else numpy would convert the whole column
+    low = sequences.entity.searchsorted(entity)
+    high = sequences.entity.searchsorted(entity, "right")
+    low = low + np.zeros(np.shape(time), np.int64)
+    for bit in reversed(range(int((high - low).max(initial=0)).bit_length())):
+        probe = low + ((1 << bit) - 1)
+        low = low + (((probe < high) & (sequences.time.take(probe, mode="clip") < time)) << bit)
+    return low
+
+
+@dataclass(frozen=True)
+class Stream:
+    """Stretches of histories laid end to end. Any slice of it is a packed window, so no step works on padding."""
+
+    starts: np.ndarray
+    """The first row of each stretch."""
+    offsets: np.ndarray
+    """Where each stretch begins in the stream, and at last its length."""
+
+    @classmethod
+    def of(cls, starts: np.ndarray, ends: np.ndarray) -> "Stream":
+        kept = ends > starts
+        return cls(starts[kept], np.concatenate([[0], np.cumsum((ends - starts)[kept])]))
+
+    def __len__(self) -> int:
+        return int(self.offsets[-1])
+
+    def windows(self, places: np.ndarray, length: int) -> np.ndarray:
+        """[windows, length] rows from each place on, wrapping around at the end."""
+        place = (places[:, None] + np.arange(length)) % len(self)
+        stretch = np.searchsorted(self.offsets, place, side="right") - 1
+        return self.starts[stretch] + place - self.offsets[stretch]
+
+    def places_of(self, rows: np.ndarray) -> np.ndarray:
+        stretch = np.searchsorted(self.starts, rows, side="right") - 1
+        return self.offsets[stretch] + rows - self.starts[stretch]
+
+
+def positions(sequences: Sequences, rows: np.ndarray) -> np.ndarray:
+    """For [windows, length] rows, how many events of the same history precede each one in its window."""
+    entity = sequences.entity[rows]
+    continues = np.zeros(rows.shape, bool)
+    continues[:, 1:] = (np.diff(rows) == 1) & (entity[:, 1:] == entity[:, :-1]) & (rows[:, :-1] != PADDING)
+    index = np.arange(rows.shape[1])
+    return index - np.maximum.accumulate(np.where(continues, 0, index), axis=1)
+
+
+def spans(first: np.ndarray, end: np.ndarray) -> np.ndarray:
+    """The ranges [first, end), one after another."""
+    counts = end - first
+    return np.repeat(first - np.cumsum(counts) + counts, counts) + np.arange(counts.sum())
+
+
+@dataclass(frozen=True)
+class ScoringWindows:
+    """Windows that score given rows. Where one starts depends on the calendar and on a bounded past alone.
+
+    An entity's events in a fortnight are taken half a window at a time. The other half holds the events
+    before them, as far back as `lookback` before that fortnight.
+    """
+
+    start: np.ndarray
+    first: np.ndarray
+    """The first of the given rows that each window scores."""
+    end: np.ndarray
+
+    @classmethod
+    def of(cls, sequences: Sequences, rows: np.ndarray, length: int, lookback: int) -> "ScoringWindows":
+        parts = [rows[at : at + _CHUNK] for at in range(0, max(len(rows), 1), _CHUNK)]
+        return cls(*np.concatenate([_cut(sequences, part, length, lookback) for part in parts], axis=1))
+
+    def __len__(self) -> int:
+        return len(self.start)
+
+    def __getitem__(self, chosen: np.ndarray) -> "ScoringWindows":
+        return ScoringWindows(self.start[chosen], self.first[chosen], self.end[chosen])
+
+
+def _cut(sequences: Sequences, rows: np.ndarray, length: int, lookback: int) -> np.ndarray:
+    entity = sequences.entity[rows]
+    fortnight = sequences.time[rows] // FORTNIGHT * FORTNIGHT
+    new = np.ones(len(rows), bool)
+    new[1:] = (entity[1:] != entity[:-1]) | (fortnight[1:] != fortnight[:-1])
+    block = np.cumsum(new) - 1
+    opening, earliest = first_row_from(sequences, entity[new], fortnight[new] - [[0], [lookback]])[:, block]
+    stride = length // 2
+    turn = opening + (rows - opening) // stride * stride
+    new[1:] |= turn[1:] != turn[:-1]
+    start = np.maximum(turn - (length - stride), earliest)
+    return np.array([start[new], rows[new], rows[np.concatenate([new[1:], new[:1]])] + 1])
+
+
+class Draw(IntEnum):
+    """What a random number is for. Each purpose has a stream of its own."""
+
+    ORDER = 0
+    FRAUDS = 1
+    DROPOUT = 2
+    WEIGHTS = 3
+    EVALUATION = 4
+    ASKED = 5
+    PRETEXT = 6
+    COMPANIONS = 7
+
+
+def generator(seed: int, purpose: Draw, *counters: int) -> np.random.Generator:
+    return np.random.default_rng([seed, purpose, *counters])
+
+
+def chances(sequences: Sequences, rows: np.ndarray, count: int, seed: int, *purpose: int) -> np.ndarray:
+    """[windows, count] uniform numbers that depend on a window's events alone, so on no batch and no row's number."""
+    present = np.where(rows == PADDING, rows[:, :1].clip(0), rows)[:, [0, -1]]
+    marks = np.concatenate([sequences.time[present], sequences.tokens[present].reshape(len(rows), -1)], axis=1)
+    drawn = [np.random.default_rng([seed, *purpose, crc32(mark.tobytes())]).random(count) for mark in marks]
+    return np.stack(drawn)
+
+
+@dataclass
+class Sampler:
+    """An epoch covers the stream once, in windows whose order and cut points are drawn afresh."""
+
+    stream: Stream
+    length: int
+    seed: int
+    frauds: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
+    """The places in the stream around which `fraud_share` of the windows are drawn instead."""
+    fraud_share: float = 0.0
+    _epoch: tuple[int, np.ndarray] | None = None
+
+    @property
+    def windows_per_epoch(self) -> int:
+        """Counting those drawn around a fraud, which come on top of the epoch's own."""
+        covering = self._own_windows
+        return round(covering / (1 - self.fraud_share)) if self.fraud_share < 1 else covering
+
+    @property
+    def _own_windows(self) -> int:
+        return -(-len(self.stream) // self.length)
+
+    def rows(self, cursor: int, count: int) -> np.ndarray:
+        """The [count, length] rows of the batch that follows the first `cursor` windows."""
+        index = np.arange(cursor, cursor + count + 1)
+        frauds_before = np.floor(index * self.fraud_share).astype(np.int64)
+        around_fraud = np.diff(frauds_before) > 0
+        epochs, turns = np.divmod((index - frauds_before)[:-1], self._own_windows)
+        places = np.zeros(count, np.int64)
+        for epoch in np.unique(epochs):
+            places[epochs == epoch] = self._places(int(epoch))[turns[epochs == epoch]]
+        if drawn := int(around_fraud.sum()):
+            random = generator(self.seed, Draw.FRAUDS, cursor)
+            # In the later half of its window, as when it is scored.
+            behind = random.integers(self.length // 2, self.length, drawn)
+            places[around_fraud] = random.choice(self.frauds, drawn) - behind
+        return self.stream.windows(places, self.length)
+
+    def _places(self, epoch: int) -> np.ndarray:
+        if self._epoch is None or self._epoch[0] != epoch:
+            random = generator(self.seed, Draw.ORDER, epoch)
+            self._epoch = (
+                epoch,
+                random.integers(self.length) + random.permutation(self._own_windows) * self.length,
+            )
+        return self._epoch[1]
+
+
+@dataclass
+class ExampleSampler:
+    """An epoch has each example once, in an order that is drawn afresh."""
+
+    examples: np.ndarray
+    length: int
+    seed: int
+    companions: int = 0
+    """How many other examples, drawn at random, come with each."""
+    _epoch: tuple[int, np.ndarray] | None = None
+
+    @property
+    def windows_per_epoch(self) -> int:
+        return len(self.examples)
+
+    def rows(self, cursor: int, count: int) -> np.ndarray:
+        """[count, length], like any batch: each window has its example's number, then its companions'."""
+        epochs, turns = np.divmod(np.arange(cursor, cursor + count), len(self.examples))
+        chosen = np.zeros(count, np.int64)
+        for epoch in np.unique(epochs).tolist():
+            if self._epoch is None or self._epoch[0] != epoch:
+                self._epoch = epoch, generator(self.seed, Draw.ORDER, epoch).permutation(self.examples)
+            chosen[epochs == epoch] = self._epoch[1][turns[epochs == epoch]]
+        rows = chosen[:, None].repeat(self.length, axis=1)
+        others = generator(self.seed, Draw.COMPANIONS, cursor).choice(self.examples, (count, self.companions))
+        rows[:, 1 : 1 + self.companions] = others
+        return rows

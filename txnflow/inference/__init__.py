@@ -1,0 +1,1 @@
+"""Using a trained model: its bundle, batch scoring, input validation, explanations and the server."""

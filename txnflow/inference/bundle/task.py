@@ -1,0 +1,93 @@
+"""One prediction task of a stored model. Fraud's files are in the model's folder, and a target's in targets/<name>/."""
+
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from txnflow.config import Config
+from txnflow.config.root import RuntimeConfig
+from txnflow.evaluation.policy import Policy
+from txnflow.features.cutoffs import QUESTION, Question
+from txnflow.features.metadata import FeatureMetadata
+from txnflow.inference.bundle.networks import load_quietly
+from txnflow.prediction.anchors import Inputs
+from txnflow.prediction.calibration import Blend
+from txnflow.prediction.task import PredictionTask
+
+if TYPE_CHECKING:
+    from txnflow.evaluation.candidates import Arms
+    from txnflow.training.model.networks import Network
+
+
+class StoredTask:
+    """Its parts load when they are first needed, so that LightGBM scores without torch."""
+
+    def __init__(self, folder: Path, metadata: FeatureMetadata) -> None:
+        task = PredictionTask.of(folder)
+        self.folder = folder
+        self.metadata = metadata
+        self.target = task.target
+        """None for fraud."""
+        self.anchor = task.anchor
+        self.output = task.output
+
+    @cached_property
+    def question(self) -> Question:
+        """How a target's examples are made. Fraud has none."""
+        return Question.read(self.folder / QUESTION)
+
+    @cached_property
+    def arms(self) -> "Arms":
+        from txnflow.evaluation.candidates import Arms
+
+        return Arms.load(self.folder)
+
+    @cached_property
+    def network(self) -> "Network":
+        return load_quietly(self.folder)
+
+    @property
+    def blend(self) -> Blend:
+        """How the selected model combines the network and LightGBM."""
+        return self.arms.choices.blends[self.arms.shipped]
+
+    @property
+    def uses_network(self) -> bool:
+        return "finetuned" in self.blend.weights
+
+    @property
+    def uses_gbdt(self) -> bool:
+        return "gbdt" in self.blend.weights
+
+    def load(self) -> None:
+        """Read all that scoring needs, so that no later call waits for a file or misses it."""
+        if self.target is not None:
+            _ = self.question
+        if self.uses_gbdt:
+            _ = self.arms.gbdt.booster
+        if self.uses_network:
+            _ = self.network
+
+    def policy(self, config: Config) -> Policy | None:
+        """Which scores are alerts, if the task has alerts. A policy in `config` replaces the stored one."""
+        if not self.output.has_alerts:
+            return None
+        stored = self.arms.choices.policy(self.arms.shipped)
+        settings = config.evaluate
+        if not settings.left_to_decide:
+            return stored
+        costs = settings.costs if self.target is None else None  # they weigh an event's amount
+        return Policy(settings.threshold or stored.threshold, costs)
+
+    def scores(self, inputs: Inputs, chosen: np.ndarray, runtime: RuntimeConfig) -> np.ndarray:
+        """The selected model's scores for the chosen examples, which are sorted."""
+        outputs = {}
+        if self.uses_gbdt:
+            outputs["gbdt"] = self.arms.gbdt.logits(inputs.features(chosen), runtime.threads)
+        if self.uses_network:
+            from txnflow.training.engine.devices import scoring_device
+
+            outputs["finetuned"] = inputs.network_outputs(self.network, chosen, scoring_device(runtime))
+        return self.output.link(self.blend.total(outputs))

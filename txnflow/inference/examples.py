@@ -1,0 +1,78 @@
+"""The part of scoring that depends on the anchor: which examples get a result, and how they are encoded.
+
+A builder creates the view `scored` in DuckDB, with a row for each result:
+
+place      its place in the output, from 0
+position   its row in the table that asked for it: `data` for an event, `entities` for an entity
+entity
+time       the time of the event, or the cutoff
+id, amount only for events; the amount is 0 where there is none
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import ClassVar
+
+import numpy as np
+import pyarrow as pa
+
+from txnflow.config import Config
+from txnflow.data.database import Connection
+from txnflow.features.spec import FeatureSpec
+from txnflow.inference.input_tables import Gathered, InputReader
+from txnflow.store.executors import Executor
+
+Chunk = tuple[np.ndarray, np.ndarray]
+"""The sorted numbers of some encoded examples, and their places in the output."""
+Columns = dict[str, pa.ChunkedArray | np.ndarray]
+
+
+class ExampleBuilder(ABC):
+    """Making one checks the request. Then call `gather` and, if there are examples, `encode`."""
+
+    key: ClassVar[str]
+    """The column of `scored` that names a result in the output."""
+    config: Config
+    """How the tables are read for these examples."""
+    reader: InputReader
+    reach: int
+    """How far back the features look."""
+    warnings: list[str]
+    gathered: Gathered
+    count: int
+    """The number of examples."""
+    cutoff: int | None = None
+    """The latest cutoff, if the examples have cutoffs."""
+
+    @abstractmethod
+    def gather(self, con: Connection) -> None:
+        """Read the request's tables, create `scored`, and set `gathered` and `count`."""
+
+    @abstractmethod
+    def encode(self, con: Connection, tasks: Executor, folder: Path, on_progress: Callable[[float], None]) -> None:
+        """Write the files that the anchor's `Inputs` opens. It may drop `merged`."""
+
+    @abstractmethod
+    def chunks(self, con: Connection, folder: Path) -> Iterator[Chunk]: ...
+
+    @abstractmethod
+    def current_rows(self, folder: Path) -> Iterator[np.ndarray]:
+        """The rows of the encoded events to compare with training: those that are scored, or those of the last day."""
+
+    @property
+    def event_specs(self) -> list[FeatureSpec]:
+        """The specs of `event_features`."""
+        return []
+
+    def event_features(self, folder: Path, rows: np.ndarray) -> dict[str, np.ndarray]:
+        """The point-in-time features of some of `current_rows`, if events have them, for input validation."""
+        return {}
+
+    @abstractmethod
+    def queue_columns(self, con: Connection, places: np.ndarray, extra: list[str]) -> Columns:
+        """The input's own columns for some results: those that identify a result, and then the `extra` ones."""
+
+    def staleness_warnings(self) -> list[str]:
+        """Warnings that the events end too long before what is predicted."""
+        return []

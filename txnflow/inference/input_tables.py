@@ -1,0 +1,251 @@
+"""Reading the events to score, their history and their labels into one table, which has each event once.
+
+It creates these tables in DuckDB:
+
+given     the rows of `data`
+chosen    the positions in `given` that get a result, each with its `place` in the output
+history   the rows of `history`
+twins     the pairs of a row in `given` and a row in `history` that are the same event
+merged    both, as far as they can matter; `position` is the place in the output, or -1
+"""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from txnflow.config import Config
+from txnflow.config.data import DataConfig, LabelFile
+from txnflow.data.database import Connection, one
+from txnflow.data.events import Loaded, load_events
+from txnflow.data.file_listing import table_suffix
+from txnflow.data.fraud_labels import apply_label_file, open_label_file
+from txnflow.data.headers import match_columns, quoted
+from txnflow.data.shards import Shard, Shards, local_queries
+from txnflow.data.sources.source import Source
+from txnflow.data.table import BadRows
+from txnflow.errors import ConfigError, DataError, argument, override_argument
+from txnflow.features.feature_groups import FeatureGroup
+from txnflow.features.periods import DAY, NEVER, show_time
+from txnflow.features.windows import FORTNIGHT
+from txnflow.inference.request import ScoreRequest, parse_time
+
+
+@dataclass(frozen=True)
+class Gathered:
+    source: Loaded
+    """The request's `data` as it was read."""
+    rows: int = 0
+    """How many rows are chosen, and the times of the first and the last."""
+    first: int = 0
+    last: int = 0
+    warnings: list[str] = field(default_factory=list)
+    labels: str = ""
+    """The name of the list of frauds, if one was given."""
+
+
+class InputReader:
+    """Reads the tables of one request. Making it refuses what can be refused before anything slow is done."""
+
+    def __init__(self, request: ScoreRequest, data: DataConfig, formats: dict[str, str]) -> None:
+        self._request = request
+        self._data = data
+        self._formats = formats
+        self.since = parse_time("since", request.since, data)
+        self.at = parse_time("at", request.at, data)
+        if request.labels is not None and not data.id:
+            raise ConfigError(
+                f"{argument('labels')} lists events by id, and the model was trained without data.id. Put the labels "
+                f"in the label column, or name the id column: {override_argument('data.id=COLUMN')}"
+            )
+        self.sources = request.sources(data)
+
+    def gather_events(self, con: Connection, reach: int, earliest: int | None = None) -> Gathered:
+        """Choose the rows that get a result, and merge them with the events up to `reach` before them.
+
+        If an `earliest` cutoff lies before them, `reach` counts from that.
+        """
+        source = self._load_given(con)
+        latest = "QUALIFY row_number() OVER (PARTITION BY entity ORDER BY time DESC, length(id) DESC, id DESC) = 1"
+        con.execute(
+            f"""CREATE TABLE chosen AS SELECT position, time, row_number() OVER (ORDER BY position) - 1 AS place FROM (
+                SELECT position, time FROM given WHERE time >= ? AND time < ?
+                {latest if self._request.last_event_only else ""}
+            )""",
+            [source.first_time if self.since is None else self.since, NEVER if self.at is None else self.at],
+        )
+        rows, first, last = one(con, "SELECT count(*), min(time), max(time) FROM chosen")
+        if not rows:
+            return Gathered(source, warnings=[*source.warnings, self._why_none_is_chosen(source)])
+
+        warnings = source.warnings + self._load_history(con, source)
+        _merge(con, self._data, (first if earliest is None else min(first, earliest)) - reach, last)
+        if "labels" not in self.sources:
+            return Gathered(source, rows, first, last, warnings)
+        labels = self.sources["labels"]
+        warnings += _apply_labels(con, self._data, labels, self._formats | source.formats)
+        return Gathered(source, rows, first, last, warnings, Path(labels.name).name)
+
+    def gather_before(
+        self, con: Connection, reach: int, earliest: int | None, latest: int | None
+    ) -> tuple[Gathered, int]:
+        """Merge the events from `reach` before the earliest cutoff until the latest, and give the latest.
+
+        Without cutoffs there is one, just after the last event. The last day's events count as chosen, so that input
+        validation has something to compare with training.
+        """
+        source = self._load_given(con)
+        if latest is None and not source.rows:
+            name = self.sources["data"].name
+            raise DataError(f"{name} has no events, so there is no time to ask at. Give one: {argument('at', 'TIME')}")
+        if latest is None:
+            latest = source.last_time + (self._data.time_unit or 1)
+        warnings = source.warnings + self._load_history(con, source)
+        con.execute("CREATE TABLE chosen AS SELECT position, position AS place FROM given LIMIT 0")
+        _merge(con, self._data, (latest if earliest is None else earliest) - reach, latest - 1)
+        con.execute(f"UPDATE merged SET position = 0 WHERE time > (SELECT max(time) FROM merged) - {DAY}")
+        rows, first, last = one(con, "SELECT count(*), min(time), max(time) FROM merged WHERE position = 0")
+        return Gathered(source, rows, first or 0, last or 0, warnings), latest
+
+    def _why_none_is_chosen(self, source: Loaded) -> str:
+        if not source.rows:
+            cause = "it has no events"
+        elif self.at is not None:
+            cause = f"none is before {argument('at')}"
+        else:
+            ending = show_time(source.last_time, self._data.time_unit)
+            cause = f"its last event, at {ending}, is before {argument('since')}"
+        return f"No row of {Path(self.sources['data'].name).name} was taken: {cause}."
+
+    def _load(self, con: Connection, table: str, source: Source, rejects: Path | None) -> Loaded:
+        data = self._data.model_copy(update={"label_file": None})
+        return load_events(con, data, rejects, table=table, given=source, scoring=True, formats=self._formats)
+
+    def _load_given(self, con: Connection) -> Loaded:
+        source = self._load(con, "given", self.sources["data"], self._request.rejects)
+        if not source.rows:
+            _refuse_blank_files(self.sources["data"].files())
+        return source
+
+    def _load_history(self, con: Connection, given: Loaded) -> list[str]:
+        warnings = []
+        if "history" in self.sources:
+            warnings = self._load(con, "history", self.sources["history"], None).warnings
+        else:
+            con.execute("CREATE TABLE history AS FROM given LIMIT 0")
+        return [*(f"In the history: {warning}" for warning in warnings), *_find_twins(con, self._data, given)]
+
+
+def _refuse_blank_files(files: list[Path]) -> None:
+    """A quiet day's file still has its header, unless it is JSON Lines. A failed export has nothing."""
+    if files and not any(file.stat().st_size or "json" in table_suffix(file) for file in files):
+        raise DataError(f"{files[0]} is empty, without even the names of its columns. Export it again.")
+
+
+def _find_twins(con: Connection, data: DataConfig, source: Loaded) -> list[str]:
+    """Pair the rows of `given` with those of `history` that are the same event."""
+    columns = "newer.position AS in_given, older.position AS in_history, older.label"
+    if data.id:
+        con.execute(
+            f"""CREATE TABLE twins AS SELECT {columns}, id, newer.entity <> older.entity AS clashes
+            FROM given newer JOIN history older USING (id)"""
+        )
+        count, example = one(con, "SELECT count(*), arg_min(id, in_given) FROM twins WHERE clashes")
+        clash = (
+            f"{count:,} ids, such as {quoted(example)}, belong to another entity in the history. Those rows of "
+            f"the history are left out. If each file numbers its rows anew, use {override_argument('data.id=null')}."
+        )
+        return [clash] if count else []
+    # Without ids, equal rows are paired off one to one: two equal payments in one file stay two.
+    content = ["entity", "time", *data.field_columns]
+    numbered = f"SELECT *, row_number() OVER (PARTITION BY {', '.join(content)} ORDER BY position) AS copy"
+    equal = " AND ".join(f"newer.{name} IS NOT DISTINCT FROM older.{name}" for name in [*content, "copy"])
+    con.execute(
+        f"""CREATE TABLE twins AS SELECT {columns}
+        FROM ({numbered} FROM history WHERE time BETWEEN $first AND $last) older
+        JOIN ({numbered} FROM given WHERE time <= (SELECT max(time) FROM history)) newer ON {equal}""",
+        {"first": source.first_time, "last": source.last_time},
+    )
+    return []
+
+
+def _merge(con: Connection, data: DataConfig, start: int, end: int) -> None:
+    # Ids order simultaneous events. Positions do so as in one file with the history first.
+    after = "(SELECT coalesce(max(position), -1) + 1 FROM history)"
+    given_id = "given.id" if data.id else f"coalesce(in_history, given.position + {after})::VARCHAR"
+    fields = "".join(f", {name}" for name in data.field_columns)
+    con.execute(
+        f"""CREATE TABLE merged AS
+        SELECT coalesce(place, -1) AS position, {given_id} AS id, entity, given.time,
+            coalesce(given.label, twins.label) AS label, known_at{fields}
+        FROM given LEFT JOIN chosen USING (position) LEFT JOIN twins ON in_given = given.position
+        WHERE given.time BETWEEN $start AND $end
+        UNION ALL
+        SELECT -1, id, entity, time, label, known_at{fields}
+        FROM history ANTI JOIN twins ON in_history = position WHERE time BETWEEN $start AND $end""",
+        {"start": start, "end": end},
+    )
+
+
+def _apply_labels(con: Connection, data: DataConfig, source: Source, formats: dict[str, str]) -> list[str]:
+    """A listed event is a fraud from its `known_at`. The others are not, unless a label column says so."""
+    con.execute("UPDATE merged SET label = 0 WHERE label IS NULL")
+    listing = label_listing(con, data, source)
+    with open_label_file(con, source, listing) as table, local_queries(con) as runner:
+        bad_rows = BadRows(data.on_bad_rows == "skip", None)
+        order = formats.get("known_at") or formats.get("time")
+        listed = data.model_copy(update={"label_file": listing})
+        events = Shards(con, [Shard("FROM merged")], runner)
+        warnings, _ = apply_label_file(table, events, listed, bad_rows, order, scoring=True)
+        if events.reports:
+            marked = f"SET label = 1, known_at = reported FROM {events.reports} frauds WHERE frauds.id = merged.id"
+            con.execute(f"UPDATE merged {marked}")
+    return warnings
+
+
+def label_listing(con: Connection, data: DataConfig, source: Source) -> LabelFile:
+    """A model that was trained on a label column takes a list with the table's id column, or with `id`."""
+    if data.label_file:
+        return data.label_file
+    id_column = str(data.id)
+    with source.open(con, {id_column: "data.id"}, optional=[id_column]) as table:
+        is_absent = match_columns(table.all_columns, [id_column], table.name) == [None]
+    return LabelFile(path=source.name, id="id" if is_absent else id_column)
+
+
+def select_past(con: Connection, config: Config, context: list[FeatureGroup]) -> None:
+    """Create `events` from `merged`: the chosen events, and those in their windows or their context.
+
+    Only those are encoded, so a day costs the same after any history.
+    """
+    # A feature group by several columns sees no more than one by the first of them would.
+    keys = dict.fromkeys(["entity", *(group.by[0] for group in context)])
+    for key in keys:
+        con.execute(
+            f"""CREATE TABLE span_{key} AS SELECT {key}, min(time) AS first, max(time) AS last,
+                min(time) - (min(time) % {FORTNIGHT} + {FORTNIGHT}) % {FORTNIGHT} AS fortnight
+            FROM merged WHERE position >= 0 AND {key} IS NOT NULL GROUP BY {key}"""
+        )
+    # A window takes at most half of its events from before the fortnight. One more gives the first its gap.
+    depth = max(config.model.window - config.model.window // 2 + 1, *(group.depth or 0 for group in context))
+    con.execute(
+        """CREATE TABLE opening AS SELECT entity, min(time) AS time FROM (
+            SELECT entity, time FROM merged JOIN span_entity USING (entity) WHERE time < fortnight
+            QUALIFY row_number() OVER (PARTITION BY entity ORDER BY time DESC) <= ?
+        ) GROUP BY entity""",
+        [depth],
+    )
+    matters = ["merged.time BETWEEN coalesce(opening.time, span_entity.fortnight) AND span_entity.last"]
+    joins = {"": "LEFT JOIN span_entity ON span_entity.entity = merged.entity"}
+    for group in context:
+        if group.depth is not None:
+            continue
+        key = group.by[0]
+        reach = f"CASE WHEN label = 1 THEN {group.reach + group.late_reach} ELSE {group.reach} END"
+        span = f"payee_{key}" if group.as_entity else f"of_{key}"
+        column = "entity" if group.as_entity else key
+        matters.append(f"merged.time BETWEEN {span}.first - {reach} AND {span}.last")
+        joins[span] = f"LEFT JOIN span_{key} {span} ON {span}.{key} = merged.{column}"
+    con.execute(
+        f"""CREATE TABLE events AS SELECT merged.* FROM merged {" ".join(joins.values())}
+        LEFT JOIN opening ON opening.entity = merged.entity WHERE {" OR ".join(matters)}"""
+    )
+    con.execute("DROP TABLE merged")

@@ -1,0 +1,243 @@
+"""One pass of a model over a table, in bounded memory: read, encode, compute, and validate the input."""
+
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pyarrow as pa
+
+from txnflow.config import Config
+from txnflow.config.root import RuntimeConfig
+from txnflow.data.database import Connection, connect
+from txnflow.errors import ConfigError, argument
+from txnflow.evaluation.policy import Policy
+from txnflow.features.column_files import create_columns
+from txnflow.features.drift import TokenCounts, count_tokens
+from txnflow.features.input_profile import MAX_SAMPLE
+from txnflow.features.prepared import Sequences
+from txnflow.inference.bundle.model import StoredModel
+from txnflow.inference.bundle.networks import network_tasks
+from txnflow.inference.bundle.task import StoredTask
+from txnflow.inference.cutoff_examples import CutoffExamples
+from txnflow.inference.event_examples import EventExamples
+from txnflow.inference.examples import Chunk, ExampleBuilder
+from txnflow.inference.request import ScoreRequest
+from txnflow.inference.validation import InputValidation
+from txnflow.prediction.anchors import CutoffInputs, EventInputs
+from txnflow.prediction.outputs import score_column
+from txnflow.store.executors import Executor, executor
+from txnflow.store.job import Watcher
+
+if TYPE_CHECKING:
+    from txnflow.training.model.networks import Network
+
+SCORE = "score"
+EMBEDDING = "embedding"
+_ROWS_AT_ONCE = 1 << 15
+# The shares of the progress bar that are full once the input is read, and once it is encoded.
+_READ = 0.1
+_ENCODED = 0.5
+_EXAMPLE_BUILDERS: dict[type, Callable[..., ExampleBuilder]] = {
+    EventInputs: EventExamples,
+    CutoffInputs: CutoffExamples,
+}
+
+
+@dataclass(frozen=True)
+class Results:
+    """A score or an embedding for each example. It is valid only within the block that gave it."""
+
+    model: StoredModel
+    task: StoredTask | None
+    """None for embeddings."""
+    examples: ExampleBuilder
+    con: Connection
+    """It has `scored`, which `examples.py` describes, and the tables of `gathering.py`."""
+    folder: Path
+    """It has the encoded examples, if there are any, for the task's `anchor.open`."""
+    values: np.ndarray
+    """The scores or the embeddings, in the order of the output."""
+    input_warnings: list[str]
+    """The warnings that say that the input is unlike training's."""
+
+    @property
+    def warnings(self) -> list[str]:
+        return [*self.examples.warnings, *self.input_warnings]
+
+    @property
+    def policy(self) -> Policy | None:
+        return self.task.policy(self.examples.config) if self.task else None
+
+    @cached_property
+    def alerts(self) -> np.ndarray | None:
+        """Whether each score is an alert. None if the task has no alerts."""
+        policy = self.policy
+        if policy is None:
+            return None
+        return policy.alerts(self.values, self.keys("amount")["amount"].to_numpy() if policy.costs else None)
+
+    @cached_property
+    def numbers(self) -> np.ndarray:
+        """The number of each result's encoded example. For an event it is its row."""
+        numbers = np.zeros(len(self.values), np.int64)
+        if len(numbers):
+            for chosen, places in self.examples.chunks(self.con, self.folder):
+                numbers[places] = chosen
+        return numbers
+
+    @cached_property
+    def token_counts(self) -> TokenCounts:
+        """The distribution of the fields in the current events."""
+        batches = self.examples.current_rows(self.folder) if len(self.values) else ()
+        return count_tokens(self.model.tokenizer, (Sequences.open(self.folder).tokens[rows] for rows in batches))
+
+    def keys(self, *columns: str) -> pa.Table:
+        """Some columns of `scored`, such as `entity` and `time`, in the order of the output."""
+        return self.con.sql(_in_order(columns)).to_arrow_table()
+
+    def reader(self, *columns: str) -> pa.RecordBatchReader:
+        """The same in batches, with the values as the last column."""
+        keys = self.con.sql(_in_order(columns)).to_arrow_reader(_ROWS_AT_ONCE)
+        schema = keys.schema.append(pa.field(SCORE if self.task else EMBEDDING, score_column(self.values[:0]).type))
+
+        def batches() -> Iterator[pa.RecordBatch]:
+            start = 0
+            for batch in keys:
+                values = score_column(np.array(self.values[start : start + len(batch)]))
+                yield pa.record_batch([*batch.columns, values], schema=schema)
+                start += len(batch)
+
+        return pa.RecordBatchReader.from_batches(schema, batches())
+
+
+def run_model(
+    model: StoredModel, config: Config, request: ScoreRequest, watcher: Watcher
+) -> AbstractContextManager[Results]:
+    """Score the task that the request names. The results lie in temporary files until the block ends."""
+    task = model.task(request.target)
+    _check_queue(task, request)
+    return run_examples(model, task, _EXAMPLE_BUILDERS[task.anchor](model, task, config, request), watcher)
+
+
+def run_backbone(
+    model: StoredModel, config: Config, request: ScoreRequest, watcher: Watcher
+) -> AbstractContextManager[Results]:
+    """As `run_model`, with each event's embedding in the place of a score."""
+    return run_examples(model, None, EventExamples(model, None, config, request), watcher)
+
+
+def _check_queue(task: StoredTask, request: ScoreRequest) -> None:
+    output = task.output
+    if request.alerts and not output.has_alerts:
+        raise ConfigError(f"The target {task.target} is {output.kind}. {argument('alerts')} needs a binary one.")
+    if (request.top or request.by_entity) and not output.is_scalar:
+        raise ConfigError(
+            f"The target {task.target} is {output.kind}, so it has no single score to rank by. "
+            f"Leave out {argument('top' if request.top else 'by_entity')}."
+        )
+
+
+@contextmanager
+def run_examples(
+    model: StoredModel, task: StoredTask | None, examples: ExampleBuilder, watcher: Watcher
+) -> Iterator[Results]:
+    config = examples.config
+    runtime = config.runtime
+    watcher.progress(0, 1, "reading")
+    with (
+        tempfile.TemporaryDirectory(prefix="txnflow-") as scratch,
+        connect(Path(scratch), runtime.memory_bytes, runtime.threads) as con,
+        executor(runtime) as tasks,
+    ):
+        folder = Path(scratch)
+        examples.gather(con)
+        if not examples.count:
+            yield Results(model, task, examples, con, folder, np.zeros(0, _value_type(task, config)), [])
+            return
+        validation = InputValidation(
+            con,
+            config,
+            model.tokenizer,
+            model.reference.inputs,
+            examples.gathered,
+            examples.reach,
+            model.card.periods.start,
+            examples.event_specs,
+        )
+        if examples.gathered.rows:
+            validation.check_history()
+
+        def on_progress(share: float) -> None:
+            watcher.progress(_READ + (_ENCODED - _READ) * share, 1, "encoding")
+
+        on_progress(0)
+        examples.encode(con, tasks, folder, on_progress)
+        values = _compute(model, task, examples, examples.chunks(con, folder), folder, tasks, watcher)
+
+        watcher.progress(1, 1, "writing", examples.count)
+        stride = sum(map(len, examples.current_rows(folder))) // MAX_SAMPLE + 1
+        sampled = np.concatenate([rows[::stride] for rows in examples.current_rows(folder)])
+        if len(sampled):
+            events = Sequences.open(folder)
+            features = examples.event_features(folder, sampled)
+            validation.check_events(events.tokens[sampled], events.entity[sampled], events.time[sampled], features)
+        yield Results(model, task, examples, con, folder, values, validation.warnings + examples.staleness_warnings())
+
+
+def _value_type(task: StoredTask | None, config: Config) -> np.dtype:
+    if task is None:
+        return np.dtype(("f4", (config.model.width,)))
+    return np.dtype("f8") if task.output.is_scalar else np.dtype(("f8", (task.output.width,)))
+
+
+def _compute(
+    model: StoredModel,
+    task: StoredTask | None,
+    examples: ExampleBuilder,
+    chunks: Iterator[Chunk],
+    folder: Path,
+    tasks: Executor,
+    watcher: Watcher,
+) -> np.ndarray:
+    layout = {"values": _value_type(task, examples.config)}
+    values = create_columns(folder / "results.arrow", examples.count, layout)["values"]
+    activity = "scoring" if task else "embedding"
+    done = 0
+    watcher.progress(_ENCODED, 1, activity, done)
+    if task:
+        task.load()  # once, and not in each thread or on each node
+        network = task.network if task.uses_network else None
+        compute = partial(_score_chunk, task)
+    else:
+        network = model.backbone
+        compute = partial(_embed_chunk, network)
+    with network_tasks(tasks, examples.config.runtime, network) as (workers, runtime):
+        for places, computed in workers.map(partial(compute, runtime, folder), chunks):
+            values[places] = computed
+            done += len(places)
+            watcher.progress(_ENCODED + (1 - _ENCODED) * done / examples.count, 1, activity, done)
+    return values
+
+
+def _score_chunk(task: StoredTask, runtime: RuntimeConfig, folder: Path, chunk: Chunk) -> tuple[np.ndarray, np.ndarray]:
+    chosen, places = chunk
+    return places, task.scores(task.anchor.open(folder), chosen, runtime)
+
+
+def _embed_chunk(
+    backbone: "Network", runtime: RuntimeConfig, folder: Path, chunk: Chunk
+) -> tuple[np.ndarray, np.ndarray]:
+    from txnflow.training.engine.devices import scoring_device
+    from txnflow.training.engine.inference import embed_rows
+
+    rows, places = chunk
+    return places, embed_rows(backbone, Sequences.open(folder), rows, scoring_device(runtime))
+
+
+def _in_order(columns: tuple[str, ...]) -> str:
+    return f"SELECT {', '.join(columns)} FROM scored ORDER BY place"

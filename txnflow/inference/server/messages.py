@@ -1,0 +1,97 @@
+"""The bodies of the server's requests and answers, and their limits."""
+
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from txnflow.errors import DataError, shortened
+from txnflow.inference.request import MOST_REASONS
+
+MOST_BYTES = 2_000_000
+MOST_EVENTS = 1_000
+MOST_LABELS = 10_000
+
+
+class TooLarge(DataError):
+    """A request is past a limit."""
+
+    kind = "toolarge"
+
+
+class Body(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+    @classmethod
+    def parse(cls, body: bytes) -> Any:
+        try:
+            return cls.model_validate_json(body)
+        except ValidationError as error:
+            problem = error.errors(include_url=False)[0]
+        place = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in problem["loc"][:2]).lstrip(".")
+        if problem["type"] == "too_long":
+            raise TooLarge(
+                f"{place} has more than the limit of {problem['ctx']['max_length']:,}. Send fewer at a time."
+            )
+        raise DataError(f"{shortened(place) or 'The body'}: {problem['msg']}. Send {cls.__doc__}")
+
+
+class ScoreRequest(Body):
+    """{"events": [{COLUMN: VALUE, ...}], "reasons": 3}, where reasons is optional."""
+
+    events: list[dict[str, Any]] = Field(max_length=MOST_EVENTS)
+    reasons: int | None = Field(None, ge=0, le=MOST_REASONS)
+
+
+class LabelsRequest(Body):
+    """{"labels": [{"id": ID, "label": 1, "known_at": TIME}]}, where known_at is optional."""
+
+    labels: list[dict[str, Any]] = Field(max_length=MOST_LABELS)
+
+
+class TargetRequest(Body):
+    """{"entities": [ENTITY, ...], "at": TIME}, where at is optional."""
+
+    entities: list[str | int | float | dict[str, Any]] = Field(max_length=MOST_EVENTS)
+    at: str | int | float | None = None
+
+
+class Reason(BaseModel):
+    text: str
+    contribution: float
+
+
+class EventScore(BaseModel):
+    id: str | int
+    score: float | None
+    alert: bool
+    late: bool
+    reasons: list[Reason]
+
+
+class ScoreAnswer(BaseModel):
+    model_key: str
+    scores: list[EventScore]
+
+
+class LabelsAnswer(BaseModel):
+    accepted: int
+    unknown: int
+
+
+class EntityScore(BaseModel):
+    entity: str
+    score: float | list[float]
+
+
+class TargetAnswer(BaseModel):
+    model_key: str
+    scores: list[EntityScore]
+
+
+class Problem(BaseModel):
+    message: str
+    kind: str
+
+
+class ErrorAnswer(BaseModel):
+    error: Problem

@@ -1,0 +1,132 @@
+"""What `score` and `embed` report about a job, such as how much of its input was new or missing."""
+
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+
+from txnflow.data.database import one
+from txnflow.evaluation.report.wording import number, percent
+from txnflow.features.tokenizer import MISSING
+from txnflow.inference.scorer import Results
+from txnflow.text import literal
+
+_EARLIER = "(FROM history WHERE time < $first UNION ALL FROM given WHERE time < $first)"
+
+
+class Summary(BaseModel):
+    """Its JSON has only the fields that apply to the job."""
+
+    output: Path | str
+    model: str
+    model_key: str
+    rows: int
+    skipped: int
+    warnings: list[str]
+
+    # For scores.
+    shipped: str | None = None
+    written: int | None = None
+    """The rows of the output, which for a queue are fewer than were scored."""
+
+    # Where there are alerts.
+    threshold: float | None = None
+    alerts: int | None = None
+    policy: str | None = None
+    """Which scores are alerts: those that are at least `threshold`, unless the model has costs."""
+
+    # For events, as shares of those that got a result.
+    new_entities: float | None = None
+    """Whose entity has no event before the first of them."""
+    new_counterparties: dict[str, float] = {}
+    new_categories: dict[str, float] = {}
+    """With a value that was absent or rare in training."""
+    missing: dict[str, float] = {}
+
+    # For a target.
+    target: str | None = None
+    kind: str | None = None
+    classes: list[str] | None = None
+    at: int | float | str | None = None
+    mean: float | None = None
+    """Of the scores that were written, unless they are of classes."""
+
+    # For embeddings.
+    width: int | None = None
+    pretrained: bool | None = None
+    """Whether the vectors are the pretrained backbone's. Else nothing was pretrained, and they have seen labels."""
+
+    @property
+    def noun(self) -> str:
+        return "entities" if self.target else "events"
+
+    def as_json(self) -> dict[str, Any]:
+        return self.model_dump(mode="json", exclude_unset=True)
+
+    def facts(self) -> list[tuple[str, str]]:
+        facts = []
+        if self.target:
+            facts.append(("Target", f"{self.target} ({self.shipped} arm)"))
+            facts.append(("Asked at", str(self.at)))
+        if self.classes:
+            facts.append(("Classes", ", ".join(self.classes)))
+        if self.mean is not None:
+            facts.append(("Mean score", number(self.mean)))
+        if self.alerts is not None:
+            facts.append(("Alerts", f"{self.alerts:,} {self.policy} ({self.shipped} arm)"))
+        if self.skipped:
+            facts.append(("Skipped rows", f"{self.skipped:,}"))
+        if self.new_entities is None:
+            return facts
+        facts.append(("New entities", percent(self.new_entities) if self.new_entities else "none"))
+        if self.new_counterparties:
+            facts.append(("New counterparties", _listed(self.new_counterparties)))
+        if self.new_categories:
+            facts.append(("Rare or new categories", _listed(self.new_categories)))
+        return [*facts, ("Missing values", _listed(self.missing))]
+
+    def markdown(self) -> str:
+        rows = [("Model", self.model), ("Output", str(self.output)), *self.facts()]
+        table = markdown_table((self.noun.capitalize(), f"{self.rows:,}"), rows)
+        return "\n\n".join(["# Scores", table, *(f"**Warning.** {literal(warning)}" for warning in self.warnings)])
+
+
+def measure_novelty(results: Results) -> dict[str, Any]:
+    """The fields of `Summary` for events."""
+    gathered = results.examples.gathered
+    if not gathered.rows:
+        return {"new_entities": 0.0, "new_counterparties": {}, "new_categories": {}, "missing": {}}
+
+    def new_and_missing(column: str) -> tuple[float, float]:
+        scored = f"SELECT {column} FROM given SEMI JOIN chosen USING (position)"
+        seen, present = one(
+            results.con,
+            f"""SELECT (SELECT count(*) FROM ({scored}) SEMI JOIN {_EARLIER} USING ({column})),
+                (SELECT count({column}) FROM ({scored}))""",
+            {"first": gathered.first},
+        )
+        return (present - seen) / gathered.rows, (gathered.rows - present) / gathered.rows
+
+    tokenizer = results.model.tokenizer
+    counts = results.token_counts
+    counterparties = results.examples.config.data.counterparties
+    parties = {name: new_and_missing(f"p{index}") for index, name in enumerate(counterparties)}
+    return {
+        "new_entities": new_and_missing("entity")[0],
+        "new_counterparties": {name: new for name, (new, _) in parties.items()},
+        "new_categories": {
+            field.name: sum(counts[field.name][1 + len(field.values) :]) / gathered.rows
+            for field in tokenizer.categories
+        },
+        "missing": {field.name: counts[field.name][MISSING] / gathered.rows for field in tokenizer.columns}
+        | {name: missing for name, (_, missing) in parties.items()},
+    }
+
+
+def _listed(shares: dict[str, float]) -> str:
+    return ", ".join(f"{name} {percent(share)}" for name, share in shares.items() if share) or "none"
+
+
+def markdown_table(header: tuple[str, ...], rows: list) -> str:
+    lines = [map(literal, header), ["---"] * len(header), *(map(literal, row) for row in rows)]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)

@@ -1,0 +1,300 @@
+"""Input validation: how what is scored departs from the model's reference profile, and the likely cause.
+
+One fault moves many features, so a warning that could follow from one already given is left out.
+"""
+
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from txnflow.config import Config
+from txnflow.data.database import Connection, one
+from txnflow.data.encoding.profiling import DAY_OF_TIME, LABEL_COUNTS, PRESENT, count_by_day
+from txnflow.data.headers import quoted
+from txnflow.data.shards import Shards
+from txnflow.errors import argument
+from txnflow.features.input_profile import (
+    Columns,
+    DailyCounts,
+    InputProfile,
+    Shift,
+    Shortfall,
+    field_columns,
+    find_shifts,
+)
+from txnflow.features.periods import DAY, microseconds, show_day, show_time
+from txnflow.features.spec import FeatureSpec, Trait
+from txnflow.features.tokenizer import CategoryField, NumberField, Tokenizer
+from txnflow.inference.input_tables import Gathered
+from txnflow.text import plain_ids
+
+# Fewer events or entities than these may be unusual in any way.
+_FEW_EVENTS = 10
+_FEW_ENTITIES = 20
+_RESPELT_BY_CHANCE = 0.1
+"""This share of the new ids may resemble old ones by chance."""
+_PROFILED_DAY_TOLERANCE = 0.6
+_SAME_EXPORT_DAYS = 7
+"""Scored days that are no further apart are taken for one export, which may be a selection of their events."""
+# How far a share must shift. That of high values needs more, because it also follows the seasons.
+_MISSING_SHIFT = 0.2
+_VALUE_SHIFT = 0.6
+
+
+def check_fields(profile: InputProfile, tokenizer: Tokenizer, tokens: np.ndarray, entity: np.ndarray) -> dict[str, str]:
+    """A warning for each column that is unlike training's, from tokens [events, fields] and their entities' numbers."""
+    fields = {column.name: column for column in tokenizer.columns}
+    warnings: dict[str, str] = {}
+    for shift in find_shifts(profile.fields, field_columns(tokenizer, tokens), entity, {}):
+        warning = shift.column in fields and _field_warning(fields[shift.column], shift)
+        if warning:
+            warnings.setdefault(shift.column, warning)
+    return warnings
+
+
+def _is_missing_more(shift: Shift) -> bool:
+    return shift.reference.cut is None and shift.has_risen and shift.distance > _MISSING_SHIFT
+
+
+def _field_warning(column: NumberField | CategoryField, shift: Shift) -> str | None:
+    name = quoted(column.name)
+    cut = shift.reference.cut
+    if _is_missing_more(shift):
+        return f"{name} is missing {shift}. Check the export."
+    if cut is None or shift.distance <= _VALUE_SHIFT:
+        return None
+    if isinstance(column, NumberField):
+        edge = column.edges[min(int(cut), len(column.edges)) - 1] if column.edges else column.centre
+        return (
+            f"{name} is {edge:g} or more {shift}. It may be in another unit or currency, such as cents, or have "
+            "another sign or decimal mark."
+        )
+    if cut != len(column.values):
+        common = quoted(column.values[0]) + (" and the next most common values" if cut > 1 else "")
+        return f"{name} is other than {common} {shift}. The export may be filtered, or fill it with one value."
+    return f"{name} has a rare or new value {shift}. The export may spell it differently." if shift.has_risen else None
+
+
+@dataclass
+class InputValidation:
+    """Call `check_history` while the table `merged` exists, and `check_events` once the events are encoded."""
+
+    con: Connection
+    config: Config
+    tokenizer: Tokenizer
+    profile: InputProfile
+    gathered: Gathered
+    reach: int
+    """How far back an event can matter."""
+    table_start: int
+    """When the training table began. There is no history to ask for before that."""
+    features: list[FeatureSpec]
+    """The point-in-time features that `check_events` is given."""
+    warnings: list[str] = field(default_factory=list)
+    _explained: set[str] = field(default_factory=set)
+    """The columns that a warning names, and `entity` if one explains why entities look new."""
+
+    def check_history(self) -> None:
+        data = self.config.data
+        self._check_spelling("entity", " and ".join(map(quoted, data.entity)), "entity")
+        for index, party in enumerate(data.counterparties):
+            self._check_spelling(f"p{index}", quoted(party), party)
+
+        query = f"SELECT DISTINCT {DAY_OF_TIME} FROM merged WHERE position >= 0 ORDER BY 1"
+        scored_days = np.array(self.con.execute(query).fetchall())[:, 0]
+        days = np.arange(scored_days[0] - self.reach // DAY + 1, scored_days[-1] + 1)
+        days = days[scored_days[np.searchsorted(scored_days, days)] - days < self.reach // DAY]
+        counts = count_by_day(Shards.whole(self.con, "merged"), self.config, self.tokenizer, days)
+        entities, earlier_events = one(self.con, "SELECT count(DISTINCT entity), count_if(position < 0) FROM merged")
+
+        if shortfall := self._lacking_events(counts.pop("events"), days, scored_days, entities):
+            self._warn(self._too_few_events(shortfall, days, scored_days), "entity")
+        elif not earlier_events and self.gathered.first > self.table_start + DAY:
+            self._warn(self._too_short(0, self.gathered.first), "entity")
+
+        is_mature = days < (self.gathered.last - microseconds(data.label_delay)) // DAY
+        for name, daily in counts.items():
+            rate = self.profile.counts.get(name)
+            if rate is None or (name not in LABEL_COUNTS and entities < _FEW_ENTITIES):
+                continue
+            expected = rate.expected(days - self.profile.first_day) * daily.total
+            if name in LABEL_COUNTS:
+                expected[~is_mature] = 0
+            if name == "labelled" and not daily.count.any() and expected.any():
+                self._warn(f"No earlier event has a label, so the scores know of no earlier fraud. {self._label_cure}")
+            elif shortfall := rate.shortfall(daily, expected):
+                self._explain_shortfall(name, shortfall, days, int(daily.total[shortfall.days].sum()), scored_days[0])
+
+    def _lacking_events(
+        self, events: DailyCounts, days: np.ndarray, scored_days: np.ndarray, entities: int
+    ) -> Shortfall | None:
+        rate = self.profile.counts["events"]
+        offsets = days - self.profile.first_day
+        # Without counterparties an entity's features are its own, so the table may be one of some entities only.
+        may_be_partial = self.profile.entities and not self.config.data.counterparties
+        scale = min(1, entities / self.profile.entities) if may_be_partial else 1
+        expected = rate.expected(offsets) * scale * (days < scored_days[-1])
+        following = np.searchsorted(scored_days, days)
+        gaps = np.diff(scored_days, prepend=-np.inf)
+        in_export = (scored_days[following] == days) | (gaps[following] <= _SAME_EXPORT_DAYS)
+        exported = events.count[in_export & (expected > 0)].sum()
+        expected[in_export] *= min(1, exported / max(1, expected[in_export].sum()))
+        is_known = (offsets < len(rate.shares)) & ~in_export & (scale == 1)
+        tolerance = np.where(is_known, _PROFILED_DAY_TOLERANCE, events.tolerance)
+        return rate.shortfall(replace(events, tolerance=tolerance), expected, scale)
+
+    def _too_few_events(self, shortfall: Shortfall, days: np.ndarray, scored_days: np.ndarray) -> str:
+        first, last = days[shortfall.days][[0, -1]].tolist()
+        end = (last + 1) * DAY
+        needed_from = max(self.profile.first_day, scored_days[scored_days > last][0] - self.reach // DAY)
+        if first - needed_from <= _SAME_EXPORT_DAYS and shortfall.count < (last - first) / 10:
+            (time,) = one(self.con, "SELECT min(time) FROM merged WHERE position >= 0 AND time >= ?", [end])
+            return self._too_short(time // DAY - last - 1, time)
+        query = "SELECT count(DISTINCT entity) FROM merged WHERE time >= ? AND time < ?"
+        (entities,) = one(self.con, query, [first * DAY, end])
+        has = f"only {shortfall.count:,} events, of {entities:,} entities," if shortfall.count else "no event"
+        return (
+            f"The history has {has} {self._when(shortfall, days)}, where about {shortfall.expected:,} are usual. So "
+            "entities and counterparties look idle. Pass those days' events, of all entities, with "
+            f"{argument('history')}."
+        )
+
+    def _too_short(self, days: int, first: int) -> str:
+        has = f"only {days} days of history" if days else "no history"
+        return (
+            f"There is {has} before {show_time(first, self.config.data.time_unit)}, and the model looks back up to "
+            f"{-(-self.reach // DAY)} days. Results differ from those with the full history. Pass the earlier events "
+            f"with {argument('history')}."
+        )
+
+    def _explain_shortfall(
+        self, name: str, shortfall: Shortfall, days: np.ndarray, total: int, first_scored_day: int
+    ) -> None:
+        when = self._when(shortfall, days)
+        some = f"Only {shortfall.count:,} of the {total:,}" if shortfall.count else f"None of the {total:,}"
+        usual = f"about {shortfall.expected:,} would be usual"
+        if name == "distinct":
+            self._warn(
+                f"{total - shortfall.count:,} of the {total:,} events {when} repeat another in entity, time and every "
+                "field. Some days may have been exported twice, which doubles their counts. Keep one copy."
+            )
+        elif name == "labelled":
+            self._warn(
+                f"{some} events {when} have a label, so the scores miss the frauds of those days. {self._label_cure}"
+            )
+        elif name in LABEL_COUNTS:
+            what = "are frauds" if name == "frauds" else "are not frauds"
+            self._warn(f"{some} labelled events {when} {what}, where {usual}. {self._wrong_labels_cure()}")
+        elif days[shortfall.days][0] >= first_scored_day:
+            return  # the check of the scored events says it better
+        elif name.startswith(PRESENT):
+            column = name.removeprefix(PRESENT)
+            self._warn(
+                f"{some} events {when} have a value in {quoted(column)}, where {usual}. Check the export.", column
+            )
+        else:
+            amount = str(self.config.data.amount)
+            self._warn(
+                f"The values of {quoted(amount)} {when} are far {'larger' if name == 'not large' else 'smaller'} than "
+                "in training. They may be in another unit or currency, or have lost their decimal mark.",
+                amount,
+            )
+
+    def check_events(self, tokens: np.ndarray, entity: np.ndarray, time: np.ndarray, features: Columns) -> None:
+        """A sample of the scored events, with their point-in-time features."""
+        if len(time) < _FEW_EVENTS:
+            return
+        for column, warning in check_fields(self.profile, self.tokenizer, tokens, entity).items():
+            if column not in self._explained:
+                self._warn(warning, column)
+
+        gap = self.tokenizer.gap.name
+        has_past = time >= self.profile.since  # early in the training table, everyone was new
+        columns = {gap: field_columns(self.tokenizer, tokens)[gap]} | features
+        columns = {name: values[has_past] for name, values in columns.items()}
+        ranges = {gap: self.profile.fields.get(gap, [])} | self.profile.context
+        self._check_newcomers(find_shifts(ranges, columns, entity[has_past], {}), gap)
+        if not self.warnings:
+            parties = self.profile.parties
+            sources = {spec.name: parties[spec.subject] for spec in self.features if spec.subject in parties}
+            self._check_features(find_shifts(ranges, columns, entity[has_past], sources), gap, np.ptp(time))
+
+    def _check_newcomers(self, shifts: list[Shift], gap: str) -> None:
+        """Entities and counterparties that are missing or have no past."""
+        missing = {shift.column: shift for shift in shifts if _is_missing_more(shift)}
+        for party in self.config.data.counterparties:
+            shift = missing.get(f"{party}: events in the last hour")
+            if shift and party not in self._explained:
+                self._warn(f"{quoted(party)} is missing {shift}. Check the export.", party)
+        recencies = {"entity": gap} | {party: f"{party}: recency of the last event" for party in self.profile.parties}
+        for name, recency in recencies.items():
+            if recency in missing and not self._explained & {name, "entity"}:
+                self._warn(
+                    f"{'The entity' if recency == gap else quoted(name)} has no recent event before it "
+                    f"{missing[recency]}. {argument('data')} and the history may name the same ones differently, or "
+                    "the history may hold only some of them.",
+                    name,
+                )
+
+    def _features_with(self, trait: Trait) -> set[str]:
+        return {feature.name for feature in self.features if trait in feature.traits}
+
+    def _check_features(self, shifts: list[Shift], gap: str, duration: int) -> None:
+        expected_to_differ = set()
+        if duration < DAY // 2:  # a part of a day, such as the small hours, has a rhythm of its own
+            expected_to_differ |= {gap} | self._features_with(Trait.FOLLOWS_THE_CLOCK)
+        # If training's windows were not yet full, some ages and counts have grown since.
+        if self.profile.since - self.table_start < microseconds(self.config.features.context_windows[-1]):
+            expected_to_differ |= self._features_with(Trait.GROWS_WITH_THE_TABLE)
+        shifts = [shift for shift in shifts if shift.distance > _VALUE_SHIFT and shift.column not in expected_to_differ]
+        if not shifts:
+            return
+        worst = shifts[0]
+        what = "is missing" if worst.reference.cut is None else "is high"
+        others = len({shift.column for shift in shifts}) - 1
+        more = f", and so are {others} more features" if others else ""
+        self._warn(
+            f"The context {quoted(worst.column)} {what} {worst}. That is unlike any day of training{more}. Check that "
+            "the history and its labels are whole. If they are, the business has changed: train again."
+        )
+
+    def _check_spelling(self, column: str, shown_as: str, explains: str) -> None:
+        """Ids that only the scored events have, but that earlier ones have in another spelling."""
+        ids = self.con.sql(
+            f"""SELECT {column} AS id, bool_or(position >= 0) AS scored FROM merged WHERE {column} IS NOT NULL
+            GROUP BY {column} HAVING bool_or(position >= 0) <> bool_or(position < 0)"""
+        ).to_arrow_table()
+        ids = ids.append_column("plain", plain_ids(ids["id"].combine_chunks()))
+        [(new, respelt, example)] = (
+            self.con.from_arrow(ids)
+            .aggregate("min(id) FILTER (scored) AS new, min(id) FILTER (NOT scored) AS old", "plain")
+            .aggregate("count(new), count(new || old), min([new, old]) FILTER (new || old NOT NULL)")
+            .fetchall()
+        )
+        if respelt > new * _RESPELT_BY_CHANCE:
+            self._warn(
+                f"{respelt:,} ids in {shown_as} are spelt differently in the history, such as {quoted(example[0])} and "
+                f"{quoted(example[1])}, so they look new. Export both alike, with ids as text.",
+                explains,
+            )
+
+    def _warn(self, message: str, explains: str = "") -> None:
+        self.warnings.append(message)
+        self._explained.add(explains)
+
+    def _when(self, shortfall: Shortfall, days: np.ndarray) -> str:
+        first, last = (show_day(day, self.config.data.time_unit) for day in days[shortfall.days][[0, -1]].tolist())
+        return f"on {first}" if first == last else f"between {first} and {last}"
+
+    def _wrong_labels_cure(self) -> str:
+        if not self.gathered.labels:
+            return "The labels may be out of date, or filled in with one value. Check the export."
+        (example,) = one(self.con, "SELECT arg_max(id, time) FROM merged")
+        listing = quoted(self.gathered.labels)
+        return f"Check that {listing} is up to date, and spells ids as the events do, such as {quoted(example)}."
+
+    @property
+    def _label_cure(self) -> str:
+        label = self.config.data.label
+        option = argument("labels")
+        return f"Include the column {quoted(label)}, or pass {option}." if label else f"Pass {option}."

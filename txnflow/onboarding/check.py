@@ -1,0 +1,239 @@
+"""`txnflow check`: read the data as a run would, and say what was understood."""
+
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel
+
+from txnflow.config import Config
+from txnflow.config.data import DataConfig
+from txnflow.data.database import Connection, connect, one
+from txnflow.data.distributed_query import distributed_queries
+from txnflow.data.encoding.example_builder import Asking
+from txnflow.data.encoding.label_maturity import label_doubts, stray_events
+from txnflow.data.encoding.label_times import count_periods, shortfalls
+from txnflow.data.events import Loaded
+from txnflow.data.headers import quoted
+from txnflow.data.ingest import ingest
+from txnflow.data.ingested import BAD_ROWS, SHARDS, load_view, open_events
+from txnflow.data.side_tables import Joined
+from txnflow.errors import DataError
+from txnflow.features.periods import Periods, labels_as_of, plan_periods, show_time
+from txnflow.onboarding.sample import share_given_away
+from txnflow.store.executors import executor
+
+Time = int | float | str
+
+_COMMON_VALUES = 3
+_FEW_POSITIVES = 20
+
+
+class ColumnCheck(BaseModel):
+    name: str
+    role: Literal["amount", "numeric", "categorical", "counterparty", "attribute"]
+    missing: int
+    distinct: int
+    min: float | None = None
+    max: float | None = None
+    mean: float | None = None
+    common: dict[str, int] = {}
+    """The most frequent values of a category, with their counts."""
+    unseen_share: float | None = None
+    """Of the values in validation and test, the share that training never saw."""
+
+
+class PeriodCheck(BaseModel):
+    start: Time
+    end: Time
+    events: int
+    positives: int
+    """In train and validation, those that may be fitted on; in the test, those known at `as_of`."""
+    unlabelled: int
+
+
+class CheckResult(BaseModel):
+    rows: int
+    skipped: int
+    entities: int
+    positives: int
+    unlabelled: int
+    first_time: Time
+    last_time: Time
+    amount_sum: float | None
+    tied_share: float
+    """The share of events that have the same time as another event of their entity."""
+    formats: dict[str, str]
+    columns: list[ColumnCheck]
+    periods: dict[str, PeriodCheck]
+    """Empty if the data is too short to be split."""
+    targets: dict[str, dict[str, Any]] = {}
+    """Each one's `kind`, `classes` and `metric`, and by part its `examples`, `entities` and `mean` label."""
+    joins: list[Joined] = []
+    bad_rows_file: Path | None
+    warnings: list[str]
+
+
+def check_data(config: Config, rejects: Path | None = None) -> CheckResult:
+    """Bad data raises DataError; data that is only too little to train on gives warnings.
+
+    Rows that are skipped are listed in the CSV file `rejects`.
+    """
+    data, runtime = config.data, config.runtime
+    if rejects:
+        rejects.unlink(missing_ok=True)
+    with (
+        tempfile.TemporaryDirectory(prefix="txnflow-") as scratch,
+        connect(Path(scratch), runtime.memory_bytes, runtime.threads) as con,
+        executor(runtime.model_copy(update={"engine": "local"})) as tasks,
+        distributed_queries(con, tasks, Path(scratch), inputs=[Path(scratch, SHARDS)]) as runner,
+    ):
+        folder = Path(scratch)
+        ingested = ingest(runner, config, folder)
+        if rejects and (folder / BAD_ROWS).exists():
+            rejects.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(folder / BAD_ROWS, rejects)
+        loaded = open_events(con, runner, folder, data)
+        con.execute(f"CREATE VIEW events AS FROM {loaded.events.all_rows()}")
+        amount = "sum(n0::DECIMAL(38, 8))::VARCHAR::DOUBLE" if data.amount else "NULL"
+        entities, positives, unlabelled, amount_sum = one(
+            con,
+            f"""SELECT count(DISTINCT entity), count(*) FILTER (label = 1), count(*) - count(label), {amount}
+            FROM events""",
+        )
+        (tied,) = one(con, "SELECT sum(n) FROM (SELECT count(*) n FROM events GROUP BY entity, time) WHERE n > 1")
+        periods, period_checks, too_little = _check_periods(con, config, loaded)
+        columns = {field: _check_column(con, *field, periods) for field in _fields(data)}
+        result = CheckResult(
+            rows=loaded.rows,
+            skipped=loaded.skipped,
+            entities=entities,
+            positives=positives,
+            unlabelled=unlabelled,
+            first_time=show_time(loaded.first_time, data.time_unit),
+            last_time=show_time(loaded.last_time, data.time_unit),
+            amount_sum=(amount_sum or 0.0) if data.amount else None,
+            tied_share=(tied or 0) / loaded.rows,
+            formats=loaded.formats,
+            columns=list(columns.values()),
+            periods=period_checks,
+            joins=ingested.joins,
+            bad_rows_file=rejects if rejects and rejects.exists() else None,
+            warnings=[*ingested.warnings, *stray_events(loaded.events, data), *too_little, *label_doubts(data, loaded)],
+        )
+        result.warnings += _doubts(result, data)
+        for name, role, field in columns if positives else ():
+            numbers = field if field.startswith(("n", "an")) else "NULL::DOUBLE"
+            if role != "counterparty" and (share := share_given_away(con, "events", field, numbers)) >= 0.9:
+                result.warnings.append(
+                    f"Column {quoted(name)} alone finds {share:.0%} of the frauds with next to no false alarms. "
+                    "If it is filled in after the outcome is known, take it out of the config."
+                )
+        con.execute("DROP VIEW events")
+        if periods:
+            for name in config.targets:
+                _check_target(con, config, name, periods, folder, result)
+    return result
+
+
+def _check_target(
+    con: Connection, config: Config, name: str, periods: Periods, ingested: Path, result: CheckResult
+) -> None:
+    view = load_view(con, ingested, f"label.{name}", config.data)
+    asking = Asking(con, config, name, periods, view.examples)
+    counts = {part: count.model_dump() for part, count in asking.counts.items()}
+    result.targets[name] = {"kind": asking.kind, "classes": asking.classes, "metric": asking.metric, **counts}
+    result.warnings += asking.problems + asking.warnings
+
+
+def _fields(data: DataConfig) -> list[tuple[str, str, str]]:
+    """Each field's name, role and column in `events`."""
+    return [
+        *((name, "amount" if name == data.amount else "numeric", f"n{i}") for i, name in enumerate(data.numbers)),
+        *((name, "categorical", f"c{i}") for i, name in enumerate(data.categorical)),
+        *((name, "counterparty", f"p{i}") for i, name in enumerate(data.counterparties)),
+        *((column.name, "attribute", column.alias) for column in data.attribute_columns),
+    ]
+
+
+def _check_periods(
+    con: Connection, config: Config, loaded: Loaded
+) -> tuple[Periods | None, dict[str, PeriodCheck], list[str]]:
+    data = config.data
+    as_of = labels_as_of(data, loaded.last_time)
+    try:
+        periods = plan_periods(data, config.split, loaded.first_time, loaded.last_time)
+    except DataError as error:
+        return None, {}, [str(error)]
+    counts = count_periods(loaded.events, config, periods, as_of)
+    checks = {}
+    for name, count in counts.items():
+        start, end = (show_time(time, data.time_unit) for time in periods.bounds(name))
+        checks[name] = PeriodCheck(start=start, end=end, **count.model_dump())
+    warnings = shortfalls(counts, data.labelled)
+    if data.labelled:
+        if not counts["test"].positives:
+            warnings.append("The test period has no positives, so its metrics will be null. Move split.")
+        few = [f"{name} {count.positives}" for name, count in counts.items() if 0 < count.positives < _FEW_POSITIVES]
+        if few:
+            warnings.append(f"There are few positives ({', '.join(few)}), so results will be noisy.")
+    return periods, checks, warnings
+
+
+def _check_column(con: Connection, name: str, role: str, field: str, periods: Periods | None) -> ColumnCheck:
+    found: dict[str, object] = {"name": name, "role": role}
+    if field.startswith(("n", "an")):
+        found["missing"], found["distinct"], found["min"], found["max"], found["mean"] = one(
+            con,
+            f"""SELECT count(*) - count({field}), count(DISTINCT {field}), min({field}), max({field}),
+                sum({field}::DECIMAL(38, 8))::DOUBLE / count({field}) FROM events""",
+        )
+        return ColumnCheck.model_validate(found)
+
+    train_end, test_end = (periods.validation_start, periods.test_end) if periods else (0, 0)
+    found["missing"], found["distinct"], common, later, unseen = one(
+        con,
+        f"""SELECT coalesce(sum(events) FILTER (value IS NULL), 0), count(value),
+            min((-events, value), {_COMMON_VALUES}) FILTER (value IS NOT NULL),
+            sum(later) FILTER (value IS NOT NULL), sum(later) FILTER (value IS NOT NULL AND first >= {train_end})
+        FROM (
+            SELECT {field} AS value, count(*) AS events, min(time) AS first,
+                count(*) FILTER (time >= {train_end} AND time < {test_end}) AS later
+            FROM events GROUP BY value
+        )""",
+    )
+    found["common"] = {value: -count for count, value in common or ()}
+    found["unseen_share"] = (unseen or 0) / later if later else None
+    return ColumnCheck.model_validate(found)
+
+
+def _doubts(result: CheckResult, data: DataConfig) -> list[str]:
+    """What is allowed, but is more often a mistake."""
+    doubts = []
+    if result.entities > result.rows / 2 > 10:
+        doubts.append(
+            f"An entity has {result.rows / result.entities:.1f} events on average, which is little history to "
+            "learn from. Check data.entity."
+        )
+    if len(data.joins) > len(result.joins):
+        doubts.append("A side table supplies nothing: the config names none of its columns that the events lack.")
+    if result.tied_share > 0.5:
+        order = "their ids" if data.id else "their place in the file"
+        doubts.append(
+            f"{result.tied_share:.0%} of events share their time with another of the same entity, and are "
+            f"ordered by {order}. Add a time of day to data.time if the table has one."
+        )
+    if result.positives > (result.rows - result.unlabelled) / 2 > 10:
+        doubts.append("Most labelled events are positive. Check that positive means fraud in data.label.")
+    for column in result.columns:
+        if column.distinct == 0:
+            doubts.append(f"Column {quoted(column.name)} is always missing.")
+        elif column.distinct == 1 and not column.missing and result.rows > 20:
+            doubts.append(f"Column {quoted(column.name)} has only one value, so it tells a model nothing.")
+        elif column.role == "categorical" and (column.unseen_share or 0) > 0.5:
+            doubts.append(
+                f"{column.unseen_share:.0%} of the later values of column {quoted(column.name)} never occur in "
+                "training. If it names single events or is free text, take it out of data.categorical."
+            )
+    return doubts

@@ -1,0 +1,1 @@
+"""Running models in production: tracking, the registry, promotion, monitoring and cleaning."""

@@ -1,0 +1,135 @@
+"""The champion's scores for a challenger's test examples.
+
+The champion reads the source itself, as it would in production, since its fields may not be the challenger's.
+"""
+
+import csv
+from dataclasses import dataclass, field
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from txnflow.config import Config
+from txnflow.data.label_files import own_columns
+from txnflow.data.sources.source import Files, InMemory, sources_of
+from txnflow.evaluation.cutoff_dataset import CutoffDataset
+from txnflow.evaluation.dataset import Dataset, Scored
+from txnflow.evaluation.event_dataset import EventDataset
+from txnflow.evaluation.events import read_rows
+from txnflow.features.cutoffs import EXAMPLES, Question
+from txnflow.features.drift import Drift
+from txnflow.features.periods import microseconds, show_time
+from txnflow.inference.bundle.model import StoredModel
+from txnflow.inference.request import ExactTime, ScoreRequest
+from txnflow.inference.scorer import SCORE, run_model
+from txnflow.store.job import Watcher
+
+Moment = int | float | str
+
+
+@dataclass(frozen=True)
+class ChampionScores:
+    is_compared: np.ndarray
+    """Which of the test examples are new to the champion too, and were scored by it."""
+    scores: np.ndarray
+    warnings: list[str] = field(default_factory=list)
+    drift: list[Drift] = field(default_factory=list)
+    period: tuple[Moment, Moment] | None = None
+    """Of the events that are compared."""
+
+
+def score_champion(dataset: Dataset, test: Scored, champion: StoredModel, watcher: Watcher) -> ChampionScores | None:
+    """None if the champion's task of that name asks something else."""
+    if isinstance(dataset, CutoffDataset):
+        return _score_cutoffs(dataset, test, champion, watcher)
+    assert isinstance(dataset, EventDataset)
+    return _score_events(dataset, test, champion, watcher)
+
+
+def _champion_config(config: Config, champion: StoredModel) -> Config:
+    """The champion's fields and features, read from the source in the way that today's config reads it."""
+    trained = champion.card.config()
+    fields = ("entity", "amount", "numeric", "categorical", "counterparties", "attributes", "label_delay")
+    data = config.data.model_copy(update={name: getattr(trained.data, name) for name in fields})
+    return trained.model_copy(update={"data": data, "runtime": config.runtime})
+
+
+def _score_events(dataset: EventDataset, test: Scored, champion: StoredModel, watcher: Watcher) -> ChampionScores:
+    config = dataset.config
+    summary = dataset.summary
+    start = max(dataset.periods.test_start, champion.card.fitted_until)
+    # Later on, the frauds that were reported early would be the only events with a label.
+    end = max(start, min(dataset.periods.test_end, summary.as_of - microseconds(config.data.label_delay)))
+
+    sources = sources_of(config.data)
+    request = ScoreRequest(sources["data"], labels=sources.get("labels"), since=ExactTime(start))
+    with run_model(champion, _champion_config(config, champion), request, watcher) as results:
+        scores = results.reader("id", "time").read_all()
+        drift = champion.reference.field_drift(results.token_counts)
+    warnings = [f"In the data of the comparison: {warning}" for warning in summary.warnings]
+    if results.examples.count:
+        warnings += [f"Scoring the champion: {text}" for text in results.warnings if text not in summary.warnings]
+    if results.examples.gathered.source.checksums["data"] != summary.sources["data"]:
+        warnings.append("The source has changed since the challenger read it. Only events in both are compared.")
+
+    ids = read_rows(dataset.folder, test.numbers, ["id"])["id"].cast(pa.string())
+    events = pa.table({"id": ids, "time": test.time, "place": np.arange(len(test))}).filter(test.time < end)
+    scores = scores.set_column(0, "id", scores["id"].cast(pa.string()))
+    # The time must match too: where ids are positions, a changed source gives them to other events.
+    paired = events.join(scores, ["id", "time"], join_type="inner").sort_by("place")
+    return ChampionScores(
+        is_compared=np.isin(np.arange(len(test)), paired["place"].to_numpy()),
+        scores=paired[SCORE].to_numpy(),
+        warnings=warnings,
+        drift=drift,
+        period=(show_time(start, config.data.time_unit), show_time(end, config.data.time_unit)),
+    )
+
+
+def _score_cutoffs(
+    dataset: CutoffDataset, test: Scored, champion: StoredModel, watcher: Watcher
+) -> ChampionScores | None:
+    config = dataset.config
+    question = dataset.question
+    champions_question = champion.task(question.name).question
+    if _definition(question) != _definition(champions_question):
+        return None
+    is_new = np.ones(len(test), bool)
+    if question.target.is_split_by_time or champions_question.target.is_split_by_time:
+        is_new = test.time >= champions_question.test_start
+    if not is_new.any():
+        return ChampionScores(is_new, np.zeros(0))
+
+    rows = pq.read_table(dataset.folder / EXAMPLES).take(test.numbers[is_new])
+    entities = InMemory("the test examples", _as_entities_file(config, question, champions_question, rows))
+    request = ScoreRequest(Files.of(config.data), target=question.name, entities=entities)
+    with run_model(champion, _champion_config(config, champion), request, watcher) as results:
+        scores = np.array(results.values)
+    warnings = [f"Scoring the champion's {question.name}: {warning}" for warning in results.warnings]
+    return ChampionScores(is_new, scores, warnings)
+
+
+def _definition(question: Question) -> tuple[object, ...]:
+    settings = {"aggregate", "column", "horizon", "at_most", "at_least", "where", "label_values"}
+    return question.target.model_dump(include=settings), question.kind, question.classes, question.target.has_cutoffs
+
+
+def _as_entities_file(config: Config, question: Question, champions_question: Question, rows: pa.Table) -> pa.Table:
+    """The examples as a file that the champion reads. A column that only the champion has is missing."""
+    file = champions_question.target.labels
+    unit = config.data.time_unit
+    names = (file and file.entity) or config.data.entity
+    keys = [_entity_parts(entity) if len(names) > 1 else [entity] for entity in rows["entity"].to_pylist()]
+    columns = {name: pa.array([key[index] for key in keys]) for index, name in enumerate(names)}
+    if cutoff := file.cutoff if file else "cutoff":
+        times = rows["cutoff"].to_numpy()
+        columns[cutoff] = pa.array(times / unit) if unit else pa.array(times, pa.timestamp("us", "UTC"))
+    known = {column.name: rows[column.alias] for column in own_columns(question.name, question.target)}
+    for column in own_columns(question.name, champions_question.target):
+        columns[column.name] = known.get(column.name, pa.nulls(len(rows), pa.string()))
+    return pa.table(columns)
+
+
+def _entity_parts(entity: str) -> list[str]:
+    return next(csv.reader([entity], delimiter="|", escapechar="\\", quoting=csv.QUOTE_NONE))

@@ -1,0 +1,123 @@
+"""The examples of a monitored period and their mature labels, for each of the two anchors."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from txnflow.config import Config
+from txnflow.data.database import Connection, one
+from txnflow.data.encoding.example_builder import aggregate_sql, label_sql, number_examples
+from txnflow.data.headers import quoted
+from txnflow.data.label_files import load_examples
+from txnflow.data.sources.source import Source
+from txnflow.data.table import BadRows
+from txnflow.errors import ConfigError, argument
+from txnflow.features.periods import NEVER, microseconds
+from txnflow.features.prepared import UNKNOWN, Examples
+from txnflow.inference.bundle.model import StoredModel
+from txnflow.inference.bundle.task import StoredTask
+from txnflow.inference.cutoff_examples import CutoffExamples, reach_of
+from txnflow.inference.event_examples import EventExamples
+from txnflow.inference.input_tables import InputReader
+from txnflow.inference.request import ScoreRequest
+from txnflow.inference.scorer import Results
+from txnflow.prediction.anchors import CutoffInputs, EventInputs
+
+
+class MonitoredEvents(EventExamples):
+    def mature_labels(self, results: Results, as_of: int) -> np.ndarray:
+        """Each result's label, or NaN if it has none that could be trusted at the time `as_of`."""
+        examples = Examples.open(results.folder)
+        label = examples.label[results.numbers]
+        is_mature = examples.time[results.numbers] <= as_of - microseconds(self.config.data.label_delay)
+        return np.where(is_mature & (label != UNKNOWN), label, np.nan)
+
+
+class MonitoredCutoffs(CutoffExamples):
+    """The rows of the target's label file, or else the active entities at whole steps back from the end of the data."""
+
+    def __init__(self, model: StoredModel, task: StoredTask, config: Config, request: ScoreRequest) -> None:
+        super().__init__(model, task, config, replace(request, labels=None, since=None))
+        self._target = task.question.target
+        if self._target.labels and request.labels is None:
+            raise ConfigError(
+                f"The examples of the target {task.target} come from a label file. Give the period's rows, with the "
+                f"columns that it was trained on: {argument('labels', 'FILE')}"
+            )
+        if self._target.aggregate and request.labels is not None:
+            raise ConfigError(
+                f"The target {task.target} takes its labels from the events. Leave out {argument('labels')}."
+            )
+        self._label_file = request.sources(self.config.data).get("labels")
+        self.reader = InputReader(replace(request, labels=None), self.config.data, task.question.formats)
+
+    def gather(self, con: Connection) -> None:
+        earliest = self._load_label_file(con, self._label_file) if self._label_file else self.reader.since
+        self.gathered = self.reader.gather_events(con, reach_of(self._question), earliest)
+        self.warnings += self.gathered.warnings
+        self.count = 0
+        if not self.gathered.rows:
+            return
+        self._end = self.gathered.last + (self.config.data.time_unit or 1)
+        if self._label_file:
+            rows = f"SELECT * REPLACE (coalesce(cutoff, {self._end}) AS cutoff, 2::TINYINT AS part) FROM listed"
+            number_examples(con, rows, ", position")
+        else:
+            number_examples(con, self._active_entities(self.gathered.first if earliest is None else earliest))
+        self._list_scored(con)
+        (self.cutoff,) = one(con, "SELECT max(cutoff) FROM examples")
+        if not self.count:
+            self.warnings.append("The period has no example of the target, so only its events were counted.")
+
+    def _load_label_file(self, con: Connection, file: Source) -> int | None:
+        """Create `listed` with the rows of the period, and give their earliest cutoff."""
+        question = self._question
+        data = self.config.data
+        assert self._target.labels
+        unsplit = self._target.labels.model_copy(update={"part": None})
+        target = self._target.model_copy(update={"kind": question.kind, "labels": unsplit})
+        bad_rows = BadRows(data.on_bad_rows == "skip", None)
+        listed = load_examples(
+            con, file, data, question.name, target, bad_rows, question.file_formats, with_labels=True
+        )
+        self.warnings += listed.warnings
+        # A row without a label is read even if its entity or its cutoff is not.
+        con.execute("DELETE FROM listed WHERE entity IS NULL")
+        if target.has_cutoffs:
+            since = -NEVER if self.reader.since is None else self.reader.since
+            con.execute("DELETE FROM listed WHERE cutoff IS NULL OR cutoff < ?", [since])
+        if question.classes:
+            con.execute("UPDATE listed SET label = list_position(?::VARCHAR[], answer) - 1", [question.classes])
+        unseen, example = one(con, "SELECT count(answer), min(answer) FROM listed WHERE label IS NULL")
+        if unseen:
+            self.warnings.append(
+                f"{unseen:,} rows of {listed.name} have a class that the model does not know, such as "
+                f"{quoted(example)}. They are scored, and left out of the metric."
+            )
+        return one(con, "SELECT min(cutoff) FROM listed")[0]
+
+    def _active_entities(self, start: int) -> str:
+        step = microseconds(self._target.step)
+        return f"""SELECT DISTINCT entity, cutoff, 0 AS position, 2::TINYINT AS part, NULL::DOUBLE AS label
+            FROM merged JOIN range({self._end}, {start - 1}, {-step}) cutoffs(cutoff)
+            ON time < cutoff AND time >= cutoff - {microseconds(self._target.activity)}"""
+
+    def mature_labels(self, results: Results, as_of: int) -> np.ndarray:
+        """As for events. An aggregate is mature once the data covers its whole horizon."""
+        target = self._target
+        if target.horizon:
+            is_mature = f"cutoff + {microseconds(target.horizon)} <= {min(as_of, self._end)}"
+            aggregates = f"SELECT number, cutoff, value FROM examples JOIN ({aggregate_sql(target, 0)}) USING (number)"
+            labels = f"SELECT number, {label_sql(target)} AS label FROM ({aggregates}) WHERE {is_mature}"
+        else:
+            known_at = f"coalesce(known_at, cutoff + {microseconds(self.config.data.label_delay)})"
+            is_mature = f"{known_at} <= {as_of}" if target.has_cutoffs else "true"
+            labels = f"SELECT number, label FROM examples WHERE {is_mature}"
+        query = f"SELECT coalesce(label, 'nan') AS label FROM scored LEFT JOIN ({labels}) USING (number) ORDER BY place"
+        return results.con.sql(query).fetchnumpy()["label"]
+
+
+MONITORED_EXAMPLES: dict[type, type[MonitoredEvents | MonitoredCutoffs]] = {
+    EventInputs: MonitoredEvents,
+    CutoffInputs: MonitoredCutoffs,
+}

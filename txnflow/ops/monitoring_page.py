@@ -1,0 +1,86 @@
+"""Monitoring's page, which opens with its verdict."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+from matplotlib.ticker import PercentFormatter
+
+from txnflow.evaluation.report.page import COLOURS, GREY, Chart, drawing, render
+from txnflow.evaluation.report.wording import Answer, Verdict, count, figure, listed, metric_title, stamp
+from txnflow.store.files import write_text
+
+if TYPE_CHECKING:
+    from txnflow.ops.monitoring import Monitoring
+
+_RATES = {"alert_rate": "Alert rate", "precision": "Precision", "recall": "Recall"}
+
+
+def write_page(report: "Monitoring", path: Path) -> None:
+    counts = {"events": "Events"}
+    if report.target:
+        counts["examples"] = "Examples"
+    counts["ripe"] = "Mature labels"
+    figures = {"figure": metric_title(report.metric)}
+    if report.policy:
+        counts |= {"alerts": "Alerts", "positives": "Positives" if report.target else "Frauds", "caught": "Caught"}
+        figures = _RATES | figures
+    charted = {"events": "Events"} | figures if report.days else {}
+    html = render(
+        "monitoring.html",
+        verdict=_verdict(report),
+        warnings=report.findings,
+        answers=[_answer(report, name, title) for name, title in figures.items()],
+        report=report,
+        counts=counts,
+        rates=_RATES if report.policy else {},
+        charts=[
+            _chart(report, name, title) for name, title in charted.items() if getattr(report.total, name) is not None
+        ],
+    )
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_text(path, stamp(html, report.model, f"monitoring {report.target or 'fraud'}"))
+
+
+def _verdict(report: "Monitoring") -> Verdict:
+    total = report.total
+    counted = [count(total.events, "event")]
+    if report.target:
+        counted.append(f"{count(total.examples, 'example')} of {report.target}")
+    if total.alerts is not None:
+        counted.append(count(total.alerts, "alert"))
+    days = list(report.days)
+    span = f", {days[0]} to {days[-1]}" if days[1:] else f" on {days[0]}" if days else ""
+    summary = f"{listed(counted)}{span}."
+    if not report.healthy:
+        return Verdict("worse", f"{count(len(report.findings), 'thing needs', 'things need')} a look.", summary)
+    if total.ripe:
+        return Verdict("better", "Nothing looks wrong.", summary)
+    return Verdict("level", "Nothing looks wrong so far.", summary)
+
+
+def _answer(report: "Monitoring", name: str, title: str) -> Answer:
+    value = getattr(report.total, name)
+    in_test = report.test.get(name)
+    beside = "" if in_test is None else f"The test had {figure(in_test, name)}."
+    return Answer(title, "Not known" if value is None else figure(value, name), beside)
+
+
+def _chart(report: "Monitoring", name: str, title: str) -> Chart:
+    chart = Chart(f"{title} by day", "")
+    days = list(report.days)
+    values = np.array([getattr(figures, name) for figures in report.days.values()], float)
+    known = np.flatnonzero(~np.isnan(values))
+    with drawing(chart, "", title) as axes:
+        axes.plot(known, values[known], "o-", color=COLOURS["finetuned"], label="now")
+        in_test = report.test.get(name)
+        if in_test is not None:
+            axes.axhline(in_test, color=GREY, linestyle="--", linewidth=1.2, label="the test")
+        ticks = range(0, len(days), -(-len(days) // 4))
+        axes.set_xticks(ticks, [days[at] for at in ticks])
+        axes.set_xlim(-0.5, len(days) - 0.5)
+        shown = [0, 1e-3, in_test or 0, *values[known]]
+        axes.set_ylim(1.1 * min(shown), 1.1 * max(shown))
+        if name in _RATES:
+            axes.yaxis.set_major_formatter(PercentFormatter(1))
+    return chart

@@ -1,0 +1,194 @@
+"""Whether a run's model replaces the champion: the tasks' comparisons, the decision, and telling everyone."""
+
+from collections.abc import Callable
+from datetime import UTC, datetime
+from typing import Annotated
+
+from txnflow.config.added_fields import Added
+from txnflow.errors import ConfigError, DataError, MismatchError
+from txnflow.evaluation.report.page import render
+from txnflow.evaluation.report.wording import add_section, number, percent, signed
+from txnflow.features.drift import Drift
+from txnflow.inference.bundle.model import StoredModel
+from txnflow.inference.summary import markdown_table
+from txnflow.ops.comparison import Comparison, EventComparison, compare
+from txnflow.ops.tracking.model_references import model_of_run
+from txnflow.ops.tracking.registry import CHAMPION, Registry, Version
+from txnflow.ops.tracking.sinks import clean_name
+from txnflow.store.files import Document, write_text
+from txnflow.store.job import Live, LiveWatcher, Watcher
+from txnflow.store.runs import Run
+from txnflow.text import literal
+
+PROMOTION = "promotion.json"
+_FRAUD = "fraud (per event)"
+_RESULT_IN_WORDS = {
+    "better": "is better on",
+    "new": "adds",
+    "level": "is within the noise on",
+    "unknown": "cannot be compared on",
+    "worse": "is worse on",
+    "dropped": "drops",
+}
+
+
+class Decision(Document):
+    decided: datetime
+    promoted: bool
+    qualifies: bool
+    """Whether the challenger earned the alias. It gets it only if promotion is enabled."""
+    reason: str
+    enabled: bool
+    margin: float
+    confidence: float
+    challenger: Version
+    champion: Version | None
+    """As it was before the decision."""
+    comparison: EventComparison | None = None
+    """Fraud's, if both models predict it."""
+    drift: list[Drift] = []
+    """From the champion's training period to the events since the comparison's start."""
+    warnings: list[str] = []
+    targets: Annotated[dict[str, Comparison], Added(was={})] = {}
+
+    @property
+    def headline(self) -> str:
+        if self.promoted:
+            return f"{self.challenger} is the new champion"
+        return f"{self.champion} stays the champion" if self.champion else "There is no champion yet"
+
+    @property
+    def comparisons(self) -> dict[str, Comparison]:
+        """By the task's name."""
+        return ({_FRAUD: self.comparison} if self.comparison else {}) | self.targets
+
+    def comparison_table(self) -> tuple[tuple[str, ...], list[tuple[str, ...]]]:
+        bound = f"At least ({100 * self.confidence:g}% confidence)"
+        header = ("Task", "Result", "Metric", "Examples", str(self.challenger), str(self.champion), "Change", bound)
+        return header, [
+            (
+                name,
+                comparison.standing,
+                comparison.metric or "",
+                f"{comparison.examples:,}",
+                number(comparison.challenger),
+                number(comparison.champion),
+                signed(comparison.gain),
+                signed(comparison.at_least),
+            )
+            for name, comparison in self.comparisons.items()
+        ]
+
+    def drift_table(self) -> tuple[tuple[str, ...], list[tuple[str, ...]]]:
+        return ("Field", "Drift", "PSI", "Values that moved most", "In training", "Now"), [
+            (d.field, d.level, number(d.psi), d.values, percent(d.share_then), percent(d.share_now)) for d in self.drift
+        ]
+
+    def markdown(self) -> str:
+        parts = [f"# {literal(self.headline)}", literal(self.reason)]
+        parts += [f"**Warning.** {literal(warning)}" for warning in self.warnings]
+        if self.comparisons:
+            parts.append(markdown_table(*self.comparison_table()))
+        for name, comparison in self.comparisons.items():
+            if comparison.reason not in self.reason:
+                parts.append(f"**{literal(name)}.** {literal(comparison.reason)}")
+        if self.drift:
+            parts += ["## Drift since the champion's training", markdown_table(*self.drift_table())]
+        return "\n\n".join(parts) + "\n"
+
+
+def decide(run: Run, on_live: Callable[[Live], None] | None = None) -> Decision:
+    """Call it inside `run.working()`. A run is decided once: a later call only repeats what it published."""
+    registry, path = Registry(run.home, run.config.tracking, run.config.name), run.folder / PROMOTION
+    if not path.exists():
+        challenger = registry.register(model_of_run(run), run.id)
+        champion = registry.holder(CHAMPION)
+        # The draft keeps the evidence if a kill comes after the alias has moved.
+        draft = path.with_name(f".{PROMOTION}")
+        if not (draft.exists() and champion == challenger):
+            decision = _judge(run, registry, challenger, champion, LiveWatcher(None, on_live))
+            decision.write(draft)
+            if decision.promoted:
+                registry.move(CHAMPION, challenger, only_from=[champion.number if champion else None])
+        draft.replace(path)
+    decision = Decision.read(path)
+    _add_to_report(run, decision)
+    tags = {"promotion": "promoted" if decision.promoted else "not promoted", "promotion.reason": decision.reason}
+    # A model that was registered before keeps the decision of its own run.
+    version = decision.challenger if decision.promoted or decision.challenger.run == run.id else None
+    registry.annotate(version, run, tags, _metrics(decision), path)
+    return decision
+
+
+def _judge(run: Run, registry: Registry, challenger: Version, champion: Version | None, watcher: Watcher) -> Decision:
+    settings = run.config.promotion
+    decision = Decision(
+        decided=datetime.now(UTC),
+        promoted=False,
+        qualifies=champion is None,
+        reason="This is the first model, with no champion to beat.",
+        enabled=settings.enabled,
+        margin=settings.margin,
+        confidence=settings.confidence,
+        challenger=challenger,
+        champion=champion,
+    )
+    if champion == challenger:
+        decision.reason = "This run made the very model that is the champion."
+    elif champion:
+        try:
+            _compare_tasks(decision, run, StoredModel(registry.fetch(champion)), watcher)
+        except (DataError, ConfigError, MismatchError) as error:
+            cure = f"To replace it without a comparison: txnflow promote {run.id}"
+            decision.reason = f"The champion cannot score the data: {error} {cure}"
+    decision.promoted = decision.qualifies and settings.enabled
+    if decision.qualifies and not settings.enabled:
+        decision.reason += (
+            f" Promotion is off: set promotion.enabled, or promote it by hand with txnflow promote {run.id}"
+        )
+    return decision
+
+
+def _compare_tasks(decision: Decision, run: Run, champion: StoredModel, watcher: Watcher) -> None:
+    """The challenger qualifies if it is better or new on one task, is worse on none, and drops none."""
+    comparisons = {}
+    for task in dict.fromkeys([*run.config.tasks, *champion.tasks]):
+        comparison, scored = compare(run, task, champion, watcher)
+        comparisons[task or _FRAUD] = comparison
+        if task:
+            decision.targets[task] = comparison
+        elif isinstance(comparison, EventComparison):
+            decision.comparison = comparison
+        if scored:
+            decision.warnings += scored.warnings
+            decision.drift = decision.drift or scored.drift
+
+    results = {comparison.standing for comparison in comparisons.values()}
+    decision.qualifies = bool(results & {"better", "new"}) and not results & {"worse", "dropped"}
+    if len(comparisons) == 1:
+        decision.reason = next(iter(comparisons.values())).reason
+        return
+    clauses = []
+    for result, words in _RESULT_IN_WORDS.items():
+        if names := [name for name, comparison in comparisons.items() if comparison.standing == result]:
+            clauses.append(f"{words} {', '.join(names)}")
+    decision.reason = f"The challenger {'; '.join(clauses)}."
+    if not decision.qualifies:
+        decision.reason += " It must be better or new on one, be worse on none, and drop none."
+
+
+def _add_to_report(run: Run, decision: Decision) -> None:
+    report = run.folder / "report.html"
+    if report.exists() and '<section id="promotion"' not in (html := report.read_text("utf-8")):
+        write_text(report, add_section(html, render("promotion.html", decision=decision)))
+
+
+def _metrics(decision: Decision) -> dict[str, float]:
+    names = {"events", "frauds", "challenger", "champion", "difference", "at_least"}
+    figures = decision.comparison.model_dump(include=names, exclude_none=True) if decision.comparison else {}
+    for target, comparison in decision.targets.items():
+        of_target = comparison.model_dump(include={"challenger", "champion", "gain", "at_least"}, exclude_none=True)
+        figures |= {clean_name(f"{target}/{name}"): value for name, value in of_target.items()}
+    return {f"promotion/{name}": value for name, value in figures.items()} | {
+        clean_name(f"drift/{drift.field}"): drift.psi for drift in decision.drift
+    }

@@ -1,0 +1,177 @@
+"""What the tracking sinks are told: a run and its stages as they are on disk, and the journal's unsent lines."""
+
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from txnflow import __version__
+from txnflow.config import Config
+from txnflow.masking import without_secrets
+from txnflow.ops.tracking.run_summary import run_metrics
+from txnflow.store.manifest import MANIFEST
+from txnflow.store.progress import JOURNAL, read_journal
+from txnflow.store.runs import HAS_OUTPUT, Run
+
+ERROR_TAG = "txnflow.error"
+Status = Literal["RUNNING", "FINISHED", "FAILED", "KILLED"]
+
+# Neither weights nor the table: they are large, and the store keeps them.
+_STAGE_FILES = (
+    MANIFEST,
+    "summary.json",
+    "progress.json",
+    "config.yaml",
+    "config.json",
+    "architecture.txt",
+    "samples.csv",
+    "steps.csv",
+    "stage.log",
+)
+_RUN_FILES = ("config.yaml", "metrics.json", "report.html", "promotion.json")
+_STATUS: dict[str, Status] = {
+    **dict.fromkeys(("created", "running"), "RUNNING"),
+    **dict.fromkeys(("completed", *HAS_OUTPUT), "FINISHED"),
+    **dict.fromkeys(("stopped", "crashed"), "KILLED"),
+    "failed": "FAILED",
+}
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One run in a tracking tool."""
+
+    identity: str
+    """The same after any resume, which is how a sink finds what it has already sent."""
+    name: str
+    kind: str
+    """`run`, or the name of a stage."""
+    status: Status
+    parameters: dict[str, str]
+    tags: dict[str, str]
+    parent: str | None = None
+    folder: Path | None = None
+    """A stage's folder, which may hold a journal of metrics."""
+    results: dict[str, float] = field(default_factory=dict)
+    """Figures that belong to no step."""
+    files: dict[Path, int] = field(default_factory=dict)
+    """With the time of their last change."""
+
+
+def entries_of_run(run: Run, config: Config) -> list[Entry]:
+    """The run, then each stage that has begun."""
+    record = run.record()
+    status = _STATUS[record.state]
+    by_task = run_metrics(run)
+    fraud = by_task.get(None)
+    tags = {
+        "txnflow.run": run.id,
+        "txnflow.version": __version__,
+        "txnflow.folder": str(run.folder),
+        ERROR_TAG: record.error or "",
+        "txnflow.shipped": fraud.shipped if fraud else "",
+        "txnflow.metric": fraud.metric if fraud else "",
+    }
+    results: dict[str, float] = {}
+    for target, metrics in by_task.items():
+        figures = {"validation": metrics.validation, "test": metrics.test}
+        results |= _numbers({"targets": {target: figures}} if target else figures)
+    parent = Entry(
+        identity=run.id,
+        name=config.tracking.run_name or run.id,
+        kind="run",
+        status=status,
+        parameters=_parameters(config),
+        tags={name: value for name, value in tags.items() if value},
+        results=results,
+        files=_existing(run.folder, _RUN_FILES) if status != "RUNNING" else {},
+    )
+    return [parent] + [
+        entry_of_stage(config, stage, run.home.stage_folder(stage, found.key), found.status, run.id)
+        for stage, found in record.stages.items()
+        if found.key and found.status in _STATUS
+    ]
+
+
+def entry_of_stage(config: Config, stage: str, folder: Path, status: str, run_id: str | None) -> Entry:
+    tags = {"txnflow.stage": stage, "txnflow.key": folder.name, "txnflow.folder": str(folder)}
+    summary = _read(folder / "summary.json") if status in HAS_OUTPUT else {}
+    return Entry(
+        identity="-".join(filter(None, [run_id, stage, folder.name])),
+        name=stage if run_id else config.tracking.run_name or f"{stage} {folder.name}",
+        kind=stage,
+        status=_STATUS[status],
+        parameters=_parameters(config),
+        tags=tags | {"txnflow.status": status} | ({"txnflow.run": run_id} if run_id else {}),
+        parent=run_id,
+        folder=folder,
+        results=_numbers({"best": summary.pop("metrics", None), "summary": summary | {"format": None}}),
+        files=_existing(folder, _STAGE_FILES) if status != "running" else {},
+    )
+
+
+def _parameters(config: Config) -> dict[str, str]:
+    settings = config.model_dump(mode="json", exclude={"tracking": {"uri"}})
+    return {
+        name: without_secrets(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
+        for name, value in _flatten(settings, ".")
+    }
+
+
+def _numbers(tree: Mapping[str, Any]) -> dict[str, float]:
+    return {name: float(value) for name, value in _flatten(tree, "/") if type(value) in (int, float)}
+
+
+def _flatten(tree: Mapping[str, Any], separator: str, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in tree.items():
+        if isinstance(value, Mapping):
+            yield from _flatten(value, separator, f"{prefix}{name}{separator}")
+        else:
+            yield prefix + name, value
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        return json.loads(path.read_bytes())
+    except (OSError, ValueError):
+        return {}
+
+
+def _existing(folder: Path, names: tuple[str, ...]) -> dict[Path, int]:
+    return {folder / name: (folder / name).stat().st_mtime_ns for name in names if (folder / name).is_file()}
+
+
+class Point(NamedTuple):
+    name: str
+    value: float
+    step: int
+    time: float
+
+
+@dataclass
+class Cursor:
+    """A resumed stage replays the steps since its checkpoint, so the cursor counts steps and not lines."""
+
+    last_step: dict[str, int] = field(default_factory=dict)
+    """By the name that the sink uses."""
+    _seen: tuple[int, int] | None = None
+
+    def is_new(self, name: str, step: int) -> bool:
+        return step > self.last_step.get(name, -1)
+
+    def read(self, folder: Path | None) -> list[Point]:
+        """The whole journal, in order of steps, if it has changed since the last call."""
+        if folder is None or not (folder / JOURNAL).exists():
+            return []
+        found = (folder / JOURNAL).stat()
+        if self._seen == (found.st_size, found.st_mtime_ns):
+            return []
+        self._seen = found.st_size, found.st_mtime_ns
+        latest = {
+            (line["step"], name): Point(name, value, line["step"], line["time"])
+            for line in read_journal(folder)
+            for name, value in line["metrics"].items()
+            if value is not None
+        }
+        return sorted(latest.values(), key=lambda point: point.step)

@@ -1,0 +1,160 @@
+"""From MODEL (a folder, a RUN or NAME@ALIAS) to a model's folder, and from aliases back to runs. Only an alias
+imports MLflow."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from txnflow.config.root import TrackingConfig
+from txnflow.errors import ConfigError
+from txnflow.features.cutoffs import QUESTION
+from txnflow.inference.bundle.model import BACKBONE, CARD
+from txnflow.ops.tracking.client import home_uri, mlflow_folder, tracking_uri
+from txnflow.ops.tracking.registry import CHAMPION, Registry, Version, check_alias, tracking_of
+from txnflow.store.graph import MODEL
+from txnflow.store.home import Home
+from txnflow.store.manifest import MANIFEST, read_manifest
+from txnflow.store.runs import Run
+
+Reference = str | os.PathLike[str]
+
+
+def locate_model(home: Home, reference: Reference, tracking: TrackingConfig | None = None) -> Path:
+    """The folder is not yet checked against its manifest."""
+    return locate_version(home, reference, tracking)[0]
+
+
+def locate_version(home: Home, reference: Reference, tracking: TrackingConfig | None = None) -> tuple[Path, str]:
+    """Also a name that stays this model's: NAME@v3, the id of its run, or else its key."""
+    if run := find_run(home, reference):
+        return model_of_run(run), run.id
+    if os.path.isdir(path := _path(reference)):  # noqa: PTH112 (Path.is_dir raises for a long name)
+        # The others are an evaluate stage's folder, and a model as MLflow stores it.
+        for folder in (path, path / MODEL, path / "artifacts" / MODEL):
+            if (folder / CARD).exists() or ((folder / "arms.json").exists() and not (folder / QUESTION).exists()):
+                return folder, read_manifest(folder).key if (folder / MANIFEST).exists() else ""
+        raise ConfigError(f"{path} is not a model: it has no {CARD}. A run keeps its model in <run_dir>/{MODEL}.")
+    if named := split_alias(reference):
+        registry = Registry(home, tracking or tracking_of(home, named[0]), named[0], create=False)
+        return registry.fetch(version := registry.resolve(named[1])), str(version)
+    raise ConfigError(
+        f'There is no model "{reference}": it is neither a folder nor a run in {home.path}.'
+        f"{Run.suggestion(home, str(reference))} Give a RUN (txnflow status lists them), a model's folder, "
+        "or NAME@ALIAS."
+    )
+
+
+def locate_backbone(home: Home, reference: Reference, tracking: TrackingConfig | None = None) -> Path:
+    """For `pretrain.from`: a folder with a pretraining stage's files and manifest."""
+    run = find_run(home, reference)
+    if run and not (run.folder / MODEL).exists():
+        stage = run.outputs().get("pretrain")
+        if stage and (stage / MANIFEST).exists():
+            return stage
+    path = _path(reference)
+    if os.path.isfile(path / MANIFEST) and read_manifest(path).stage == "pretrain":  # noqa: PTH113
+        return path
+    try:
+        backbone = locate_model(home, reference, tracking) / BACKBONE
+    except ConfigError as error:
+        raise ConfigError(f"pretrain.from: {error}") from None
+    if not backbone.exists():
+        raise ConfigError(
+            f"pretrain.from: {reference} has no pretrained backbone, as it was trained with pretrain.steps: 0. "
+            "Pin a model that was pretrained."
+        )
+    return backbone
+
+
+def find_run(home: Home, reference: Reference) -> Run | None:
+    """The run that an id, or the path of its folder, names."""
+    for folder in (_path(reference), home.runs / reference):
+        if os.path.isfile(folder / "run.json") and folder.parent.name == home.runs.name:  # noqa: PTH113
+            return Run(Home(folder.parent.parent), folder.name)
+    return None
+
+
+def split_alias(reference: Reference) -> tuple[str, str] | None:
+    name, _, alias = str(reference).removeprefix("models:/").rpartition("@")
+    return (name, alias) if name and alias and "/" not in alias else None
+
+
+def alias_in(home: Home, reference: Reference) -> tuple[str, str] | None:
+    """The name and the alias, unless a run or a folder is called so."""
+    return None if find_run(home, reference) or os.path.isdir(_path(reference)) else split_alias(reference)  # noqa: PTH112
+
+
+def model_of_run(run: Run) -> Path:
+    record = run.record()
+    for folder in (
+        run.folder,
+        *([] if run.config.targets or run.config.evaluate.left_to_decide else run.outputs().values()),
+    ):
+        if (folder / MODEL).exists():
+            return folder / MODEL
+    cure = {"running": "Wait for it to finish.", "completed": f"Run its other stages: txnflow resume {run.id}"}.get(
+        record.state, f"Finish it with: txnflow resume {run.id}"
+    )
+    raise ConfigError(f"Run {run.id} ({record.state}) has no model yet. {cure}")
+
+
+def _path(reference: Reference) -> Path:
+    return Path(os.path.abspath(os.path.expanduser(reference)))  # noqa: PTH100, PTH111 (neither may raise)
+
+
+@dataclass(frozen=True)
+class Move:
+    alias: str
+    version: Version
+    previous: Version | None
+
+
+def set_alias(home: Home, model: str, alias: str | None, name: str | None) -> Move:
+    """The model is registered first if it is not yet."""
+    check_alias(alias := CHAMPION if alias is None else alias)
+    folder = locate_model(home, model)  # so that an alias never names files that are gone
+    if alias == CHAMPION and not any(name.endswith("arms.json") for name in read_manifest(folder).files):
+        raise ConfigError(
+            f"{model} has only a backbone, which cannot score, so it cannot be the champion. "
+            "To pin it with pretrain.from, give it another alias: --alias backbone"
+        )
+    if run := find_run(home, model):
+        registry, run_id = Registry(home, run.config.tracking, name or run.config.name), run.id
+    elif name := name or (split_alias(model) or [None])[0]:
+        registry, run_id = Registry(home, tracking_of(home, name), name), None
+    else:
+        raise ConfigError(f"{model} is a folder, which does not say under which name it goes. Add --name NAME.")
+    version = registry.register(folder, run_id)
+    return Move(alias, version, registry.move(alias, version))
+
+
+def roll_back(home: Home, target: str, alias: str | None) -> Move:
+    """`target` is NAME or NAME@ALIAS."""
+    name, named = (target, alias) if alias else split_alias(target) or (target, CHAMPION)
+    registry = Registry(home, tracking_of(home, name), name, create=False)
+    return Move(named, *registry.roll_back(named))
+
+
+def runs_with_aliases(home: Home) -> set[str]:
+    """Asks every registry that a run with a model has used. One that does not answer raises."""
+    registries = {}
+    for run in Run.all(home):
+        if (run.folder / "model").exists():
+            registries[tracking_uri(home, run.config.tracking), run.config.name] = run.config.tracking
+    return {
+        version.run
+        for (uri, name), tracking in registries.items()
+        if uri != home_uri(home) or mlflow_folder(home).exists()
+        for version in Registry(home, tracking, name).holders()
+        if version.run
+    }
+
+
+def list_models(home: Home, name: str | None) -> list[dict[str, Any]]:
+    """Of one name, or of those that the home's runs have; the newest version first."""
+    names = [name] if name else sorted({run.record().name for run in Run.all(home) if (run.folder / MODEL).exists()})
+    found = [each for own in names for each in Registry(home, tracking_of(home, own), own, create=not name).versions()]
+    if name and not found:
+        raise ConfigError(f'No model "{name}" is registered. List those of the home with: txnflow models')
+    return found

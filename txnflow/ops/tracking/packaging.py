@@ -1,0 +1,72 @@
+"""A model's folder as an MLflow model, which runs where txnflow is not installed."""
+
+import re
+import tempfile
+import warnings
+import zipfile
+from importlib.metadata import requires, version
+from importlib.resources import files
+from pathlib import Path
+
+from txnflow.inference.bundle.model import StoredModel
+from txnflow.store.graph import MODEL
+
+_NOT_FOR_SCORING = {"prefect", "rich", "tensorboard", "typer"}
+_SUBPACKAGES = ("config", "data", "evaluation", "features", "inference", "ops", "prediction", "store", "training")
+_PACKAGES_THAT_SCORE = ("txnflow", *(f"txnflow.{name}" for name in _SUBPACKAGES))
+
+
+def requirements() -> list[str]:
+    """The libraries that score, as installed. No index has a local version such as 2.13.0+cpu."""
+    needed = (line for line in requires("txnflow") or [] if "extra ==" not in line)
+    names = {re.split(r"[^\w.-]", line)[0] for line in needed} - _NOT_FOR_SCORING | {"pandas"}
+    return [f"{name}=={version(name).partition('+')[0]}" for name in sorted(names)]
+
+
+def save_pyfunc(folder: Path, target: Path) -> None:
+    """As a model from code: MLflow stores a script, the folder and txnflow's source, and no pickle."""
+    import mlflow.pyfunc
+    from mlflow.models import ModelSignature
+    from mlflow.types.schema import AnyType, ColSpec, ParamSchema, ParamSpec, Schema
+
+    model = StoredModel(folder)
+    card, data = model.card, model.card.config().data
+    # With side tables, any field may come from one of them. MLflow drops a column that is not listed.
+    keys = [name for join in data.joins for name in join.key]
+    aggregated = [
+        name for each in model.targets.values() for name in (each.question.target.column, *each.question.target.where)
+    ]
+    required = dict.fromkeys(filter(None, [*keys, *aggregated]), False)
+    required |= dict.fromkeys((column.name for column in data.columns), not data.joins)
+    required = dict.fromkeys(filter(None, [data.id, *data.entity, *data.time]), True) | {
+        name: needed for name, needed in required.items() if name not in (data.id, *data.entity, *data.time)
+    }
+    label = data.label_file.known_at if data.label_file else data.label
+    # Any type, since MLflow would refuse an id as a number or an amount as "$5", both of which txnflow reads.
+    optional = {label: required.get(label, False)} if label else {}
+    inputs = [ColSpec(AnyType(), name, required=needed) for name, needed in (required | optional).items()]
+    outputs = [ColSpec("long" if card.integer_ids else "string", "id"), ColSpec("double", "score")]
+    if model.targets and None not in model.tasks:
+        outputs = [ColSpec("string", "entity"), ColSpec(AnyType(), "score")]
+    parameters = [ParamSpec(name, "string", "") for name in ("since", *["target", "at"] * bool(model.targets))]
+    with warnings.catch_warnings(), tempfile.TemporaryDirectory() as scratch:
+        # An example would put real transactions into the registry.
+        warnings.filterwarnings("ignore", ".*input example", UserWarning)
+        mlflow.pyfunc.save_model(
+            str(target),
+            python_model=str(Path(__file__).with_name("mlflow_model.py")),
+            artifacts={MODEL: folder.absolute().as_uri(), "source": _zip_source(Path(scratch)).as_uri()},
+            signature=ModelSignature(Schema([*inputs]), Schema([*outputs]), ParamSchema(parameters)),
+            pip_requirements=requirements(),
+        )
+
+
+def _zip_source(folder: Path) -> Path:
+    """One file and not MLflow's `code_paths`, which takes a request for each and hides an installed txnflow."""
+    path = folder / "txnflow.zip"
+    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as archive:
+        for package in _PACKAGES_THAT_SCORE:
+            root = Path(str(files(package)))
+            for file in sorted(root.glob("*.py" if package == "txnflow" else "**/*.py")):
+                archive.write(file, Path(*package.split("."), file.relative_to(root)))
+    return path

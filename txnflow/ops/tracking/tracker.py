@@ -1,0 +1,196 @@
+"""The tracker's process, which copies a run's files to one sink.
+
+Training only appends to local files, so no server can slow it. The first line of input is an Assignment; the
+end of input, which a killed parent causes too, asks for a last pass. Each line of output is a warning.
+"""
+
+import gc
+import io
+import os
+import select
+import sys
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Literal, Protocol
+
+from filelock import FileLock
+from pydantic import BaseModel
+
+from txnflow.config import Config
+from txnflow.errors import TxnflowError
+from txnflow.masking import without_secrets
+from txnflow.ops.tracking.client import patient_uploads, tracking_uri
+from txnflow.ops.tracking.entries import Entry, entries_of_run, entry_of_stage
+from txnflow.ops.tracking.sinks import MlflowSink, WandbSink
+from txnflow.store.files import Document
+from txnflow.store.graph import MODEL, graph
+from txnflow.store.home import Home
+from txnflow.store.manifest import MANIFEST
+from txnflow.store.runs import Run
+
+SinkName = Literal["mlflow", "wandb"]
+_PASS_SECONDS = 2
+_RETRY_SECONDS = 15
+
+
+class Sink(Protocol):
+    def send(self, entry: Entry) -> None:
+        """Send whatever of the entry is new. A parent comes before its children."""
+
+    def link(self, entry: Entry) -> str | None: ...
+
+    def close(self) -> None: ...
+
+
+class Receipt(Document):
+    link: str | None = None
+    model: str | None = None
+    """The version in the registry, as NAME@vN."""
+    complete: bool = False
+
+
+class Assignment(BaseModel):
+    """A run, or else one stage on its own."""
+
+    sink: SinkName
+    home: Path
+    config: Config
+    run: str | None = None
+    stage: str = ""
+    key: str = ""
+    registers: bool = False
+
+    @property
+    def folder(self) -> Path:
+        if self.run:
+            return Run(Home(self.home), self.run).folder / "tracking"
+        return self.home / "tracking" / f"{self.stage}-{self.key}"
+
+    @property
+    def receipt_path(self) -> Path:
+        return self.folder / f"{self.sink}.json"
+
+    @property
+    def upload_marker(self) -> Path:
+        return self.folder / f".{self.sink}.uploading"
+
+    @contextmanager
+    def uploading(self) -> Iterator[None]:
+        """Tell the parent that silence is no fault now: the server has just answered, and is taking a file."""
+        self.upload_marker.touch()
+        try:
+            with patient_uploads():
+                yield
+        finally:
+            self.upload_marker.unlink(missing_ok=True)
+
+    @property
+    def destination(self) -> str:
+        if self.sink == "wandb":
+            return "Weights & Biases"
+        return f"MLflow at {without_secrets(tracking_uri(Home(self.home), self.config.tracking))}"
+
+    def entries(self, ending: str | None) -> list[Entry]:
+        home = Home(self.home)
+        if self.run:
+            return entries_of_run(Run(home, self.run), self.config)
+        folder = home.stage_folder(self.stage, self.key)
+        status = "running" if ending is None else "computed" if (folder / MANIFEST).exists() else ending
+        return [entry_of_stage(self.config, self.stage, folder, status, None)]
+
+    def register_model(self) -> str | None:
+        """Done here, where MLflow is already loaded and a server that is away holds nothing up."""
+        if not (self.registers and self.run and self.sink == "mlflow"):
+            return None
+        from txnflow.ops.tracking.registry import Registry
+
+        run = Run(Home(self.home), self.run)
+        if not any(MODEL in node.publishes and node.name in run.outputs() for node in graph(run.config)):
+            return None
+        with self.uploading():
+            return str(Registry(run.home, self.config.tracking, self.config.name).register(run.folder / MODEL, run.id))
+
+    def open_sink(self) -> Sink:
+        if self.sink == "wandb":
+            return WandbSink(self.folder, self.config)
+        return MlflowSink(Home(self.home), self.config, self.uploading)
+
+
+class Tracker:
+    def __init__(self, assignment: Assignment) -> None:
+        self.assignment = assignment
+        self.sink: Sink | None = None
+        self.receipt = Receipt()
+
+    def send_all(self, ending: str | None) -> None:
+        """After a fault, such as a deleted run, it starts over by asking the sink what it has."""
+        if self.sink:
+            try:
+                return self._send(self.sink, ending)
+            except Exception:
+                self.sink = None
+        sink = self.assignment.open_sink()
+        self._send(sink, ending)
+        self.sink = sink
+
+    def _send(self, sink: Sink, ending: str | None) -> None:
+        entries = self.assignment.entries(ending)
+        for entry in entries:
+            sink.send(entry)
+        if ending:
+            sink.close()
+        model = self.assignment.register_model() if ending and entries[0].status == "FINISHED" else None
+        receipt = Receipt(link=sink.link(entries[0]), model=model, complete=bool(ending))
+        if receipt != self.receipt:
+            receipt.write(self.assignment.receipt_path, durable=False)
+            self.receipt = receipt
+
+
+def track(assignment: Assignment, warn: Callable[[str], None]) -> None:
+    tracker, ending, has_warned = Tracker(assignment), None, False
+    while True:
+        started, pause = time.monotonic(), _PASS_SECONDS
+        try:
+            tracker.send_all(ending)
+        except Exception as error:
+            pause = _RETRY_SECONDS
+            if not has_warned:
+                has_warned = True
+                print(without_secrets(traceback.format_exc()), file=sys.stderr, flush=True)
+                warn(f"Cannot write to {assignment.destination}: {_reason(error)}. Training is not affected.")
+        if ending:
+            return
+        # A long journal is read less often, so that the tracker stays a small share of one core.
+        if select.select([sys.stdin], [], [], min(60, max(pause, 10 * (time.monotonic() - started))))[0]:
+            ending = sys.stdin.read().strip() or "stopped"
+
+
+def _reason(error: BaseException) -> str:
+    while not isinstance(error, TxnflowError) and (cause := error.__cause__ or error.__context__):
+        error = cause
+    return without_secrets(str(error).partition("\n")[0] or type(error).__name__)[:400].rstrip(".")
+
+
+def main() -> None:
+    gc.set_threshold(100_000)  # looking for garbage is a fifth of the time that MLflow takes to load
+    to_parent = os.dup(1)
+    os.dup2(2, 1)
+
+    def warn(message: str) -> None:
+        with suppress(BrokenPipeError):
+            os.write(to_parent, f"{message}\n".encode(errors="replace"))
+
+    # Unbuffered, so that `select` sees whatever follows the first line.
+    assignment = Assignment.model_validate_json(io.FileIO(0, closefd=False).readline())
+    with FileLock(assignment.folder / f".{assignment.sink}.lock"):  # a killed command's may still be ending
+        assignment.receipt_path.unlink(missing_ok=True)
+        assignment.upload_marker.unlink(missing_ok=True)
+        track(assignment, warn)
+    os._exit(0)  # unloading MLflow would take most of a second
+
+
+if __name__ == "__main__":
+    main()

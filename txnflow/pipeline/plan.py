@@ -1,0 +1,192 @@
+"""A stage's key (a hash of its version, its settings and the files it reads), and running it in this process."""
+
+import pkgutil
+import shutil
+import time
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+
+from txnflow.config import Config
+from txnflow.data.sources.local_copies import FOLDER, Copies, copying, copying_into
+from txnflow.data.sources.snapshots import Copy
+from txnflow.data.sources.source import checksums_of, sources_read
+from txnflow.errors import DamagedError, DataError, Stopped
+from txnflow.store.checkpoints import CHECKPOINTS
+from txnflow.store.files import Document, Lock, digest
+from txnflow.store.graph import INGEST, UNFINISHED, Stage, node_of
+from txnflow.store.home import Home
+from txnflow.store.job import (
+    LIVE,
+    Job,
+    Live,
+    LiveWatcher,
+    Obtained,
+    Outcome,
+    launched_workers,
+    leads,
+    read_live,
+)
+from txnflow.store.manifest import MANIFEST, Manifest, Parent, files_under, read_manifest, seal, verify
+from txnflow.store.task_cache import TASK_CACHE
+
+OnLive = Callable[[Live], None]
+_POLL = 0.2
+
+
+class Plan(BaseModel):
+    """All that a process needs to run one stage."""
+
+    stage: str
+    key: str
+    config: Config
+    folder: Path
+    lock: Path
+    inputs: dict[str, Path]
+    parents: list[Parent]
+    sources: dict[str, list[str]] = {}
+    """The checksums of the source from which the key was made."""
+    copies: dict[str, Copy] = {}
+    """By address, the copies that those were taken of."""
+
+    @property
+    def definition(self) -> Stage:
+        return node_of(self.config, self.stage).stage
+
+    @property
+    def workers(self) -> int:
+        return self.config.runtime.workers if self.definition.trains else 1
+
+
+def plan_stage(home: Home, config: Config, name: str, earlier: Mapping[str, Path]) -> Plan:
+    """`earlier` has the complete folders of the nodes before this one."""
+    with copying_into(home.path) as copies:
+        return _plan(home, config, name, earlier).model_copy(update={"copies": dict(copies.taken)})
+
+
+def _plan(home: Home, config: Config, name: str, earlier: Mapping[str, Path]) -> Plan:
+    node = node_of(config, name)
+    stage, inputs = node.stage, {role: earlier[other] for role, other in node.after.items()}
+    read: dict[str, Any] = {}
+    if name == INGEST:
+        identities = {role: source.identity() for role, source in sources_read(config).items()}
+        read["sources"] = checksums_of(identities)
+        read["partitions"] = [folders for identity in identities.values() for folders in identity.partitions]
+    if name == "prepare" and config.pretrain.pinned:
+        from txnflow.ops.tracking.model_references import locate_backbone  # may import MLflow
+
+        inputs["pinned"] = locate_backbone(home, config.pretrain.pinned, config.tracking)
+    parents = []
+    for role, folder in inputs.items():
+        manifest = read_manifest(folder)
+        parents.append(Parent(stage=manifest.stage, key=manifest.key, step=manifest.step))
+        prefixes = tuple(prefix.format(node=name) for prefix in stage.reads[role.partition(".")[0]])
+        read[role] = {file: value for file, value in manifest.files.items() if file.startswith(prefixes)}
+    if stage.cites_parents:
+        # Nothing names ingest's key, which changes whenever any stage needs another column.
+        read["parents"] = [parent.key for parent in parents if parent.stage != INGEST]
+
+    settings = stage.settings(config, node.target)
+    key = digest({"stage": stage.name, "version": stage.version, "settings": settings, "read": read})[:20]
+    return Plan(
+        stage=name,
+        key=key,
+        config=config.without_secrets(),  # a plan is written to the disk
+        folder=home.stage_folder(name, key),
+        lock=home.stage_lock(name, key),
+        inputs=inputs,
+        parents=parents,
+        sources=read.get("sources", {}),
+    )
+
+
+class StageResult(Document):
+    status: Obtained
+    key: str
+    path: Path
+    warnings: list[str] = []
+
+
+def reuse(folder: Path, warn: Callable[[str], None] = lambda message: None) -> StageResult | None:
+    """The result in a folder, if it is complete and whole."""
+    if not (folder / MANIFEST).exists():
+        return None
+    try:
+        manifest = verify(folder)
+    except DamagedError as damage:
+        warn(f"{damage} The stage is built again.")
+        return None
+    return StageResult(status="reused", key=manifest.key, path=folder, warnings=manifest.warnings)
+
+
+def execute(plan: Plan, on_live: OnLive | None = None) -> StageResult | None:
+    """Under a launcher every rank calls this; those that do not lead get None."""
+    together = plan.definition.trains and launched_workers() > 1
+    if not together and not leads():
+        return None
+    with ExitStack() as stack:
+        if together:
+            from txnflow.training.engine.devices import joined, setup_torch
+
+            world = stack.enter_context(joined(setup_torch(plan.config.runtime)))
+        lock = Lock(plan.lock)
+        stack.callback(lock.release)
+        # Ranks wait in step with each other, so that a long wait is not taken for a dead rank.
+        agreed: Callable[[bool], bool] = world.share if together else bool
+        while not agreed(leads() and lock.acquire()):
+            if on_live and leads():
+                on_live(read_live(plan.folder) or Live(doing="waiting for another run"))
+            time.sleep(_POLL)
+
+        warnings: list[str] = []
+        result = reuse(plan.folder, warnings.append) if leads() else None
+        if agreed(result is not None):
+            return result
+        if leads():
+            _clear(plan)
+        watcher = LiveWatcher(plan.folder, on_live) if leads() else LiveWatcher(None)
+        for warning in warnings:
+            watcher.warn(warning)
+        outcome = _run(plan, watcher)
+        return _seal(plan, outcome, watcher.live.warnings) if leads() else None
+
+
+def _clear(plan: Plan) -> None:
+    """Of an earlier attempt, a stage that trains keeps all, and any other what its tasks finished."""
+    (plan.folder / MANIFEST).unlink(missing_ok=True)
+    plan.folder.mkdir(parents=True, exist_ok=True)
+    for path in [] if plan.definition.trains else list(plan.folder.iterdir()):
+        if path.name not in (UNFINISHED, TASK_CACHE):
+            shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink()
+
+
+def _run(plan: Plan, watcher: LiveWatcher) -> Outcome:
+    run = pkgutil.resolve_name(plan.definition.run)
+    try:
+        with copying(Copies(plan.folder.parents[2] / FOLDER, dict(plan.copies))):
+            return run(Job(plan.stage, plan.config, plan.inputs, plan.folder, plan.key, plan.parents, watcher))
+    except RuntimeError:
+        if watcher.stop_signal:  # the same signal ended another rank before it could agree to stop
+            raise Stopped(watcher.stop_signal) from None
+        raise
+
+
+def _seal(plan: Plan, outcome: Outcome, warnings: list[str]) -> StageResult:
+    if outcome.sources != plan.sources:
+        raise DataError(f"{plan.config.data.path} changed while it was read. Run again once it is written whole.")
+    manifest = Manifest(
+        stage=plan.stage,
+        key=plan.key,
+        step=outcome.step,
+        parents=plan.parents,
+        fingerprints=outcome.fingerprints,
+        warnings=outcome.warnings,
+    )
+    files = [name for name in files_under(plan.folder) if not name.startswith(f"{CHECKPOINTS}/")]
+    seal(plan.folder, manifest, files, outcome.checksums)
+    (plan.folder / LIVE).unlink(missing_ok=True)
+    warnings = list(dict.fromkeys([*warnings, *outcome.warnings]))
+    return StageResult(status=outcome.status, key=plan.key, path=plan.folder, warnings=warnings)

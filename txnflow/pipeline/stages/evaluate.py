@@ -1,0 +1,173 @@
+"""Evaluate a task: fit LightGBM, select a model on validation, and then measure every candidate on the test."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache, cached_property, partial
+from pathlib import Path
+
+import numpy as np
+
+from txnflow.evaluation.candidates import Arms, Choices
+from txnflow.evaluation.dataset import Dataset, Scored
+from txnflow.evaluation.gbdt import Boosted, Fitter, Sample, approaching, sample_rows
+from txnflow.evaluation.measurement import Selection, measure, open_dataset, write_predictions
+from txnflow.evaluation.results import VALIDATION
+from txnflow.evaluation.selection import (
+    calibrate,
+    choose_threshold,
+    fit_blends,
+    select_best,
+    select_cautiously,
+)
+from txnflow.inference.bundle.model import complete_model
+from txnflow.inference.bundle.networks import network_tasks
+from txnflow.inference.bundle.target_folder import complete_target
+from txnflow.prediction.anchors import Inputs, raw_outputs
+from txnflow.prediction.calibration import Blend
+from txnflow.store.executors import Executor, executor
+from txnflow.store.graph import MODEL
+from txnflow.store.job import Job, Outcome
+from txnflow.store.manifest import read_manifest
+from txnflow.training.engine.devices import setup_torch
+from txnflow.training.model.networks import load_network
+
+# Where on the progress bar each part of the work begins and ends.
+_PHASES = {
+    "fitting LightGBM": (0.0, 0.5),
+    "scoring validation": (0.5, 0.65),
+    "scoring the test": (0.65, 0.8),
+    "measuring": (0.8, 1.0),
+}
+
+
+def run(job: Job) -> Outcome:
+    runtime = job.config.runtime
+    with executor(runtime) as tasks:
+        return _Evaluation(job, tasks.for_small_tasks(runtime)).run()
+
+
+class _Evaluation:
+    def __init__(self, job: Job, tasks: Executor) -> None:
+        self.job = job
+        self.tasks = tasks
+        self.config = job.config.model_copy(update={"evaluate": job.config.evaluate.before_deciding()})
+        self.dataset: Dataset = open_dataset(self.config, job.target, job.inputs)
+        self.output = self.dataset.task.output
+        setup_torch(self.config.runtime)
+        self.network = load_network(job.inputs["finetune"])
+
+    def run(self) -> Outcome:
+        job = self.job
+        dataset = self.dataset
+        settings = self.config.evaluate.gbdt
+        threads = self.config.runtime.threads
+
+        self._progress("fitting LightGBM", 0)
+        fitter = cache(self._fitter)
+        fitted = dataset.fit_lightgbm(lambda limit: fitter(min(limit, settings.max_rows)))
+        boosters = {name: Boosted(model.text, threads) for name, model in fitted.items()}
+        selection, blends = self._select(boosters)
+        if settings.refit:
+            chosen = np.sort(np.concatenate([dataset.examples("train"), dataset.examples("validation")]))
+            both = self._sample(chosen, dataset.fit_label, settings.max_rows)
+            refit = fitter(settings.max_rows).again
+            boosters = {name: Boosted(refit(model, both), threads) for name, model in fitted.items()}
+        choices = selection.choices.of_candidates()
+        Arms(boosters["gbdt"], choices).save(job.output / MODEL)
+        selection.details.update(
+            fusion=choices.blends["fused"].weights,
+            gbdt_trees=boosters["gbdt"].booster.num_trees(),
+            gbdt_choice=fitted["gbdt"].recipe.name,
+            features=boosters["gbdt"].largest_gains(dataset.feature_names),
+        )
+
+        # Everything is chosen and saved by now. Only from here on are the test's labels read.
+        raw = self._raw_outputs("scoring the test", dataset.examples("test"), boosters)
+        test = self._scored("test", raw, blends)
+        self._progress("measuring", 0)
+        metrics = measure(job.output, dataset, selection, test, tasks=self.tasks)
+
+        mature = dataset.mature_examples() if self.config.refreshes else None
+        if mature:
+            text = fitter(settings.max_rows).again(fitted["gbdt"], self._sample(*mature, settings.max_rows))
+            Arms(Boosted(text, threads), choices).save(job.output / MODEL)
+        if job.target:
+            complete_target(job.output / MODEL, self.config, job.inputs, is_fresh=bool(mature))
+        else:
+            complete_model(job.output / MODEL, self.config, job.inputs, job.key)
+        return Outcome(warnings=metrics.warnings, fingerprints=read_manifest(job.inputs["finetune"]).fingerprints)
+
+    def _select(self, boosters: dict[str, Boosted]) -> tuple[Selection, dict[str, Blend]]:
+        """Also gives the blend of each candidate and of each boosted baseline."""
+        output = self.output
+        chosen = self.dataset.examples("validation")
+        label = self.dataset.fit_label[chosen]
+        entity = self.dataset.entity_hash[chosen]
+        raw = self._raw_outputs("scoring validation", chosen, boosters)
+        candidates, network_share = fit_blends(output, raw, label, entity, self.tasks)
+        baselines = {name: calibrate(output, name, raw[name], label) for name in raw if name not in candidates}
+        validation = self._scored("validation", raw, candidates | baselines)
+
+        scores = {name: validation.scores[name] for name in candidates}
+        if self.config.evaluate.choice == "cautious":
+            selected, rule = select_cautiously(output, scores, label, entity, network_share, self.tasks)
+        else:
+            selected, rule = select_best(output, scores, label)
+        thresholds = {}
+        if output.has_alerts:
+            thresholds = {name: choose_threshold(label, score) for name, score in validation.scores.items()}
+        choices = Choices(shipped=selected, blends=candidates, thresholds=thresholds)
+        write_predictions(self.job.output / VALIDATION, self.dataset, validation, selected)
+        warnings, details = self.dataset.inspect(self.network, Arms(boosters["gbdt"], choices))
+        return Selection(choices, rule, validation, warnings, details), candidates | baselines
+
+    def _scored(self, period: str, raw: dict[str, np.ndarray], blends: dict[str, Blend]) -> Scored:
+        examples = self.dataset.scored(period)
+        scores = {name: self.output.link(blend.total(raw)) for name, blend in blends.items()}
+        return replace(examples, scores=scores | self.dataset.rule_scores(examples.numbers))
+
+    def _raw_outputs(self, phase: str, chosen: np.ndarray, boosters: dict[str, Boosted]) -> dict[str, np.ndarray]:
+        anchor = self.dataset.task.anchor
+        shape = (len(chosen),) if self.output.is_scalar else (len(chosen), self.output.width)
+        raw = {name: np.empty(shape) for name in ("finetuned", *boosters)}
+        starts = range(0, len(chosen), anchor.chunk_size)
+        chunks = (chosen[start : start + anchor.chunk_size] for start in starts)
+        with network_tasks(self.tasks, self.config.runtime, self.network) as (tasks, runtime):
+            score_chunk = partial(raw_outputs, anchor, self.dataset.folder, self.network, boosters, runtime)
+            for start, outputs in zip(starts, tasks.map(score_chunk, chunks), strict=True):
+                self._progress(phase, start / len(chosen))
+                for name, values in outputs.items():
+                    raw[name][start : start + len(values)] = values
+        return raw
+
+    def _fitter(self, limit: int) -> Fitter:
+        dataset = self.dataset
+        return Fitter(
+            train=self._sample(dataset.examples("train"), dataset.fit_label, limit),
+            validation=self._sample(dataset.examples("validation"), dataset.fit_label, limit),
+            max_trees=self.config.evaluate.gbdt.max_trees,
+            seed=self.config.seed,
+            threads=self.config.runtime.threads,
+            on_tree=self._on_tree,
+            names=dataset.feature_names,
+            objective=self.output.lightgbm_parameters(),
+        )
+
+    @cached_property
+    def _on_tree(self) -> Callable[[], None]:
+        return approaching(partial(self._progress, "fitting LightGBM"))
+
+    def _sample(self, chosen: np.ndarray, label: np.ndarray, limit: int) -> Sample:
+        anchor = self.dataset.task.anchor
+        chosen, weight = sample_rows(chosen, self.output.informative(label[chosen]), limit, self.config.seed)
+        chunks = np.array_split(chosen, 1 + len(chosen) // anchor.chunk_size)
+        features = self.tasks.map(partial(_features, anchor, self.dataset.folder), chunks)
+        return Sample(np.concatenate(list(features)), label[chosen], weight)
+
+    def _progress(self, phase: str, share: float) -> None:
+        start, end = _PHASES[phase]
+        self.job.watcher.progress(start + (end - start) * share, 1, phase)
+
+
+def _features(anchor: type[Inputs], folder: Path, chosen: np.ndarray) -> np.ndarray:
+    return anchor.open(folder).features(chosen)

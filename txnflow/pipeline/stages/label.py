@@ -1,0 +1,92 @@
+"""Label: make a target's examples, with their answers and their context.
+
+It reads the ingested events, since answers lie beyond the events that prepare keeps.
+"""
+
+import pyarrow.parquet as pq
+
+from txnflow.config.targets import data_for
+from txnflow.data.database import Connection, connect, one
+from txnflow.data.encoding.example_builder import Asking
+from txnflow.data.encoding.fitted_encoders import fit_attributes
+from txnflow.data.encoding.histories import available_features, encode_cutoffs, encode_histories
+from txnflow.data.ingested import copy_side_tables_and_bad_rows, load_view, view_folder
+from txnflow.data.label_files import own_columns
+from txnflow.data.shards import Shards
+from txnflow.errors import DataError
+from txnflow.features import prepared
+from txnflow.features.attributes import Attributes
+from txnflow.features.cutoff_aggregates import Histories, SummaryPlan, Transition, telling_transitions
+from txnflow.features.cutoffs import EXAMPLES, QUESTION, Question
+from txnflow.features.periods import DAY, Periods
+from txnflow.features.spec import formula_versions
+from txnflow.features.tokenizer import Tokenizer
+from txnflow.prediction.outputs import OUTPUT_TYPES
+from txnflow.store.graph import INGEST
+from txnflow.store.job import Job, Outcome
+
+_CHOSEN_ON = 50_000
+"""The most training examples that transitions are chosen on."""
+
+
+def run(job: Job) -> Outcome:
+    assert job.target
+    config, name, folder, prepare = job.config, job.target, job.output, job.inputs["prepare"]
+    target, tokenizer = config.targets[name].before_deciding(), Tokenizer.read(prepare / prepared.TOKENIZER)
+    data, periods = data_for(config.data, name, target), Periods.read(prepare / prepared.PERIODS_FILE)
+    job.watcher.progress(0, 1, "reading")
+    with connect(folder / ".scratch", config.runtime.memory_bytes, config.runtime.threads) as con:
+        view = load_view(con, job.inputs[INGEST], job.stage, config.data)
+        copy_side_tables_and_bad_rows(view_folder(job.inputs[INGEST], job.stage), folder)
+        job.watcher.progress(0.2, 1, "labelling")
+        asking = Asking(con, config, name, periods, view.examples)
+        if asking.problems:
+            raise DataError(asking.problems[0])
+        latest, quiet = one(
+            con,
+            """SELECT max(cutoff), coalesce(max(cutoff - time), 0)
+            FROM (SELECT DISTINCT cutoff FROM examples WHERE part < 2)
+            ASOF LEFT JOIN (SELECT DISTINCT time FROM events) ON cutoff > time""",
+        )
+        plan = SummaryPlan(reach=max(latest - periods.start, DAY))
+        histories = encode_histories(con, data, tokenizer, plan.reach, folder)
+        plan.transitions = _transitions(con, tokenizer, histories, asking)
+        training = Shards.whole(con, "examples").select("FROM events WHERE part = 0")
+        question = Question(
+            name=name,
+            target=target.model_copy(
+                update={"labels": target.labels and target.labels.model_copy(update={"path": "-"})}
+            ),
+            kind=asking.kind,
+            classes=asking.classes,
+            metric=asking.metric,
+            counts=asking.counts,
+            plan=plan,
+            columns=fit_attributes(training, own_columns(name, target), config.features),
+            quiet=quiet,
+            test_start=periods.test_start,
+            formats=view.formats,
+            file_formats=asking.file_formats,
+            file=view.checksums.get("examples", []),
+            warnings=asking.warnings,
+        )
+
+        def on_progress(share: float) -> None:
+            job.watcher.progress(0.5 + share / 2, 1, "summarising")
+
+        attributes = Attributes.of(prepare)
+        features = available_features(data, tokenizer, attributes, question)
+        question.context = [feature.name for feature in features]
+        question.formula_versions = formula_versions(features)
+        encode_cutoffs(con, data, tokenizer, attributes, question, histories, folder, on_progress)
+        as_read = con.sql("SELECT * EXCLUDE (number, who, part, label) FROM examples ORDER BY number").to_arrow_table()
+        pq.write_table(as_read.combine_chunks(), folder / EXAMPLES)
+    question.write(folder / QUESTION)
+    return Outcome(fingerprints={"tokenizer": tokenizer.fingerprint()}, warnings=asking.warnings)
+
+
+def _transitions(con: Connection, tokenizer: Tokenizer, histories: Histories, asking: Asking) -> list[Transition]:
+    train = con.sql("SELECT number, label FROM examples WHERE part = 0 ORDER BY number").fetchnumpy()
+    chosen, label = (values[:: 1 + len(values) // _CHOSEN_ON] for values in train.values())
+    output = OUTPUT_TYPES[asking.kind](asking.metric, asking.classes)
+    return telling_transitions(tokenizer, histories[chosen], output.correlates(label))

@@ -1,0 +1,152 @@
+"""A study's report: how good each task's model is over all runs, and the label-budget curves."""
+
+import numpy as np
+from matplotlib.ticker import FixedLocator
+
+from txnflow.config.targets import direction
+from txnflow.evaluation.report.page import COLOURS, Chart, drawing, logarithmic, render
+from txnflow.evaluation.report.wording import (
+    MODEL_NAMES,
+    MODEL_TITLES,
+    SHORT_ANSWERS,
+    Answer,
+    Verdict,
+    comparison,
+    count,
+    listed,
+    metric_name,
+    metric_title,
+    number,
+    stamp,
+    tone_of,
+)
+from txnflow.evaluation.results import BASELINE, INCUMBENT
+from txnflow.pipeline.study.state import RESULTS, SELECTED, Budget, Study, StudyResults, TaskStudy
+from txnflow.store.files import write_text
+from txnflow.store.graph import REPORT
+
+Lines = dict[str, dict[float, tuple[float | None, float | None, float | None]]]
+"""For each model and label share: a point, and the two ends of its bar."""
+_QUESTIONS = {
+    (SELECTED, INCUMBENT): "Is it better than today's system?",
+    (SELECTED, BASELINE): "Is it better than LightGBM?",
+    ("finetuned", "scratch"): "Did pretraining help?",
+    ("finetuned", "frozen"): "Does fine-tuning the backbone help?",
+}
+
+
+def write_results(study: Study, results: StudyResults) -> None:
+    sections = [
+        {
+            "name": target or "fraud",
+            "task": task,
+            "verdict": study_verdict(target or "fraud", task),
+            "answers": study_answers(task),
+            "charts": [_curve(task), _gains(task)],
+        }
+        for target, task in results.by_task().items()
+    ]
+    warnings = list(results.warnings)
+    if results.left_out:
+        warnings.append(f"{count(len(results.left_out), 'trial')} gave no result; see the end.")
+    html = render(
+        "study.html",
+        verdict=sections[0]["verdict"],
+        answers=sections[0]["answers"],
+        warnings=warnings,
+        results=results,
+        sections=sections,
+        config=study.config,
+        sources=study.ledger().sources,
+    )
+    results.write(study.folder / RESULTS)
+    write_text(study.folder / REPORT, stamp(html, study.config.name, study.id))
+
+
+def study_verdict(name: str, task: TaskStudy) -> Verdict:
+    """The selected model's figure with the most labels, beside the strongest of the baselines and the incumbent."""
+    budget = task.budgets[-1]
+    spread = budget.arms[SELECTED][task.metric]
+    if spread.mean is None:
+        return Verdict("unknown", f"The {name} model could not be measured.", "No test period gave a figure.")
+    gains = [gain for gain in budget.gains if gain.arm == SELECTED and gain.value is not None]
+    means = {gain.over: budget.arms[gain.over][task.metric].mean or 0 for gain in gains}
+    strongest = max(gains, key=lambda gain: direction(task.metric) * means[gain.over])
+    extent = f", whose figures go from {number(spread.lowest)} to {number(spread.highest)}" if spread.runs > 1 else ""
+    shown = [model for model in means if model in (BASELINE, INCUMBENT, strongest.over)]
+    baselines = [f"{MODEL_NAMES[model]} gets {number(means[model])}" for model in shown]
+    return Verdict(
+        tone_of(strongest),
+        f"The {name} model's {metric_name(task.metric)} is {number(spread.mean)} on average.",
+        f"That is with {_labels(budget)}, over {count(spread.runs, 'run')}{extent}. On the same tests, "
+        f"{listed(baselines)}. Beside {MODEL_NAMES[strongest.over]}, the model is {comparison(strongest)}.",
+    )
+
+
+def study_answers(task: TaskStudy) -> list[Answer]:
+    answers = (_answer(question, task, *pair) for pair, question in _QUESTIONS.items())
+    return [answer for answer in answers if answer]
+
+
+def _labels(budget: Budget) -> str:
+    return "all the labels" if budget.label_share == 1 else f"{100 * budget.label_share:g}% of the labels"
+
+
+def _answer(question: str, task: TaskStudy, model: str, other: str) -> Answer | None:
+    """With the most labels, with the fewest, and with the most at which the answer is yes."""
+    gains = {
+        _labels(budget): gain
+        for budget in reversed(task.budgets)
+        if (gain := budget.gain(model, other)) and gain.value is not None
+    }
+    if not gains:
+        return None
+    budgets = list(gains)
+    most = budgets[0]
+    helped = next((labels for labels, gain in gains.items() if tone_of(gain) == "better"), most)
+    short = SHORT_ANSWERS[tone_of(gains[most])] if helped == most else f"With {helped}, yes"
+    text = " ".join(
+        f"With {labels}, {MODEL_NAMES[model]} is {comparison(gains[labels])}."
+        for labels in dict.fromkeys([most, helped, budgets[-1]])
+    )
+    return Answer(question, short, text)
+
+
+def _curve(task: TaskStudy) -> Chart:
+    title = metric_title(task.metric)
+    lines: Lines = {}
+    for budget in task.budgets:
+        for model, spreads in budget.arms.items():
+            spread = spreads[task.metric]
+            if model != SELECTED and model in COLOURS:
+                lines.setdefault(model, {})[budget.label_share] = spread.mean, spread.lowest, spread.highest
+    chart = Chart(f"{title} by label budget", "Means over folds and seeds. Bars span the runs.")
+    return _draw(chart, title, lines, zero=False)
+
+
+def _gains(task: TaskStudy) -> Chart:
+    lines: Lines = {}
+    for budget in task.budgets:
+        for gain in budget.gains:
+            if gain.arm == "finetuned":
+                lines.setdefault(gain.over, {})[budget.label_share] = gain.value, gain.low, gain.high
+    chart = Chart("The pretrained network against other models", "Above zero it is better. Bars are 95% intervals.")
+    return _draw(chart, f"Difference in {metric_name(task.metric)}", lines, zero=True)
+
+
+def _draw(chart: Chart, y_label: str, lines: Lines, zero: bool) -> Chart:
+    shares = sorted({share for line in lines.values() for share in line})
+    width = max(np.log(shares[-1] / shares[0]), 1)
+    with drawing(chart, "Entities that keep their labels", y_label) as axes:
+        for place, (model, line) in enumerate(lines.items()):
+            # Side by side, so that the bars do not hide each other.
+            positions = np.array(list(line)) * np.exp(0.018 * width * (place - (len(lines) - 1) / 2))
+            middle, low, high = np.array(list(line.values()), float).T
+            axes.plot(positions, middle, "o-", color=COLOURS[model], label=MODEL_TITLES[model])
+            axes.vlines(positions, low, high, color=COLOURS[model], linewidth=1)
+        if zero:
+            axes.axhline(0, color="#1b2230", linewidth=0.8)
+        logarithmic(axes, percent=True)
+        axes.xaxis.set_major_locator(FixedLocator(shares))
+        axes.set_xlim(shares[0] / np.exp(0.08 * width), shares[-1] * np.exp(0.08 * width))
+    return chart

@@ -1,0 +1,206 @@
+"""A study on disk: a run's id, config, record and lock, and results.json. Each of its trials is an ordinary run."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import AliasChoices, BaseModel, Field
+
+from txnflow.config import Config
+from txnflow.errors import DamagedError, FormatError
+from txnflow.evaluation.results import Counts, Estimate
+from txnflow.features.periods import PartCounts, Periods
+from txnflow.store.files import Document
+from txnflow.store.graph import REPORT
+from txnflow.store.home import Home
+from txnflow.store.runs import Run, RunRecord, newest_unfinished, reopen
+
+LEDGER = "study.json"
+RESULTS = "results.json"
+SELECTED = "shipped"
+"""Among the models of a study: whichever each run selected."""
+_FIGURES = AliasChoices("figures", "average_precision")
+"""A stored study may have only the second."""
+
+
+class Ledger(Document):
+    periods: Periods | None = None
+    """The config's own split, and the checksums of the source that it was placed on."""
+    sources: dict[str, list[str]] = {}
+    trials: dict[str, str] = {}
+    """The run of each trial that was begun, by the trial's title."""
+
+
+@dataclass(frozen=True)
+class Study(Run):
+    PREFIX = "study-"
+
+    @classmethod
+    def create(cls, home: Home, config: Config, until: str | None = None) -> Self:
+        study = super().create(home, config, until)
+        Ledger().write(study.folder / LEDGER)
+        return study
+
+    @property
+    def folder(self) -> Path:
+        return self.home.path / "studies" / self.id
+
+    def ledger(self) -> Ledger:
+        return Ledger.read(self.folder / LEDGER)
+
+    @contextmanager
+    def editing_ledger(self) -> Iterator[Ledger]:
+        ledger = self.ledger()
+        yield ledger
+        ledger.write(self.folder / LEDGER)
+
+    def runs(self) -> dict[str, Run]:
+        """The runs of its trials, by title, but for those that have been deleted."""
+        runs = {title: Run(self.home, run) for title, run in self.ledger().trials.items()}
+        return {title: run for title, run in runs.items() if (run.folder / "run.json").exists()}
+
+    def migrate(self) -> bool:
+        """Trials with the settings that are gone could not be compared with the rest, so all are run again."""
+        is_unfinished = self.record().state != "completed"
+        if not (is_unfinished and super().migrate()):
+            return False
+        with self.editing_ledger() as ledger:
+            ledger.trials = {}
+            ledger.periods = None
+        return True
+
+    def reopen(self, overrides: list[str]) -> "Study":
+        """Ready to go on, with the `runtime` and `tracking` overrides in its unfinished trials too."""
+        reopen(self, overrides)
+        for run in self.runs().values():
+            if run.record().state != "completed":
+                reopen(run, overrides)
+        return Study(self.home, self.id)
+
+
+def is_study(run_id: str) -> bool:
+    return run_id.startswith(Study.PREFIX)
+
+
+def all_studies(home: Home) -> list[Study]:
+    """Those that can be read, oldest first."""
+    created = {}
+    for path in (home.path / "studies").glob("*/run.json"):
+        try:
+            created[path.parent.name] = RunRecord.read(path).created
+            Ledger.read(path.with_name(LEDGER))
+        except (DamagedError, FormatError):
+            created.pop(path.parent.name, None)
+    return [Study(home, name) for name in sorted(created, key=created.__getitem__)]
+
+
+def study_to_resume(home: Home, run_id: str | None) -> Study | None:
+    """The study that `txnflow resume [RUN]` means, or None if it means a run."""
+    if run_id:
+        return Study.open(home, run_id) if is_study(run_id) else None
+    unfinished = [s for s in all_studies(home) if s.record().state != "completed" and not s.lock.is_held()]
+    if not unfinished:
+        return None
+    study = unfinished[-1]
+    run = newest_unfinished(home)
+    is_newer = run and run not in study.runs().values() and run.record().created > study.record().created
+    return None if is_newer else study
+
+
+def study_outline(study: Study) -> dict[str, Any]:
+    """A study as plain data: what `--json` prints and what the study flow returns."""
+    record = study.record()
+    is_done = (study.folder / REPORT).exists()
+    return {
+        "run": study.id,
+        "run_dir": str(study.folder),
+        "name": record.name,
+        "created": record.created.isoformat(),
+        "state": record.state,
+        "reason": record.error,
+        "trials": {title: {"run": run.id, "state": run.record().state} for title, run in study.runs().items()},
+        "results": str(study.folder / RESULTS) if is_done else None,
+        "report": str(study.folder / REPORT) if is_done else None,
+    }
+
+
+class Spread(BaseModel):
+    """Over the runs in which the figure is defined."""
+
+    runs: int
+    mean: float | None = None
+    deviation: float | None = None
+    lowest: float | None = None
+    highest: float | None = None
+
+
+class Gain(Estimate):
+    """The mean gain in the task's metric of one model over another, with the same fold, seed and labels."""
+
+    arm: str
+    over: str
+    wins: int
+    pairs: int
+
+
+class Budget(BaseModel):
+    label_share: float
+    arms: dict[str, dict[str, Spread]]
+    """Each test metric of the selected model, the candidates, the baselines and the controls' networks."""
+    gains: list[Gain]
+
+    def gain(self, arm: str, over: str) -> Gain | None:
+        return next((gain for gain in self.gains if (gain.arm, gain.over) == (arm, over)), None)
+
+
+class FoldResult(BaseModel):
+    periods: Periods
+    counts: Counts | PartCounts | None
+    figures: dict[str, Spread] = Field(validation_alias=_FIGURES)
+    """In the task's metric, at the largest label budget."""
+    average_precision: dict[str, Spread]
+
+
+class Candidate(BaseModel):
+    settings: list[str]
+    validation: Spread
+    chosen: bool
+
+
+class TrialResult(BaseModel):
+    fold: int
+    seed: int
+    label_share: float
+    variant: str
+    run: str
+    shipped: str
+    figures: dict[str, float | None] = Field(validation_alias=_FIGURES)
+    """In the task's metric."""
+    average_precision: dict[str, float | None]
+
+
+class TaskStudy(BaseModel):
+    metric: str = "average_precision"
+    """Its gains are in this, and above zero where the first model is better."""
+    budgets: list[Budget] = []
+    """From the fewest labels to the most."""
+    folds: list[FoldResult] = []
+    trials: list[TrialResult] = []
+
+
+class StudyResults(Document, TaskStudy):
+    """As in metrics.json, fraud's results are at the top, where they are empty without fraud labels."""
+
+    targets: dict[str, TaskStudy] = {}
+    settings: dict[str, Any]
+    """What was chosen from the grid."""
+    grid: list[Candidate]
+    left_out: dict[str, str]
+    """Why each of these trials gave no result."""
+    warnings: list[str]
+
+    def by_task(self) -> dict[str | None, TaskStudy]:
+        fraud: dict[str | None, TaskStudy] = {None: self} if self.budgets else {}
+        return fraud | self.targets

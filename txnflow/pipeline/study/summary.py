@@ -1,0 +1,218 @@
+"""From the trials' results to means, spreads and paired gains."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from txnflow.config import Config
+from txnflow.config.targets import direction
+from txnflow.errors import DataError
+from txnflow.evaluation.bootstrap import estimate
+from txnflow.evaluation.results import ARMS, BASELINE
+from txnflow.pipeline.study.state import (
+    SELECTED,
+    Budget,
+    Candidate,
+    FoldResult,
+    Gain,
+    Spread,
+    StudyResults,
+    TaskStudy,
+    TrialResult,
+)
+from txnflow.pipeline.study.trials import (
+    CONTROLS,
+    MAIN,
+    Completed,
+    Fold,
+    LeftOut,
+    Measured,
+    Outcome,
+    Settings,
+    as_overrides,
+    candidates,
+)
+
+Sources = dict[str, dict[tuple[int, int], tuple[Measured, str]]]
+"""For each model of the study, by fold and seed: the run that measured it, and its name in that run."""
+
+
+def spread(values: Iterable[float | None]) -> Spread:
+    known = np.array([value for value in values if value is not None])
+    if not len(known):
+        return Spread(runs=0)
+    deviation = known.std(ddof=1) if len(known) > 1 else None
+    return Spread(runs=len(known), mean=known.mean(), deviation=deviation, lowest=known.min(), highest=known.max())
+
+
+def choose_settings(config: Config, outcomes: Sequence[Outcome]) -> tuple[Settings, list[Candidate]]:
+    """The candidate with the first task's best mean on validation. No test figure is read, or kept for the report."""
+    choices = candidates(config)
+    if len(choices) == 1:
+        return choices[0], []
+    runs = _runs_by_task(outcomes)[config.tasks[0]]
+
+    def validation(settings: Settings, model: str) -> Spread:
+        by_seed = (run.metrics for run in runs if run.trial.settings == settings)
+        return spread(
+            metrics.validation[metrics.shipped if model == SELECTED else model][metrics.metric] for metrics in by_seed
+        )
+
+    def merit(settings: Settings) -> tuple[int, float, float]:
+        # One that failed on some seed comes last. If LightGBM is always selected, the network breaks the tie.
+        figures = validation(settings, config.study.choose_by)
+        sign = direction(runs[0].metrics.metric)
+        return figures.runs, sign * (figures.mean or 0), sign * (validation(settings, "finetuned").mean or 0)
+
+    best = max(choices, key=merit)
+    return best, [
+        Candidate(
+            settings=as_overrides(settings),
+            validation=validation(settings, config.study.choose_by),
+            chosen=settings is best,
+        )
+        for settings in choices
+    ]
+
+
+def summarise(
+    folds: list[Fold], outcomes: Sequence[Outcome], grid: list[Candidate], grid_outcomes: Sequence[Outcome]
+) -> StudyResults:
+    runs_by_task = _runs_by_task(outcomes)
+    studies = {task: _task_study(folds, runs) for task, runs in runs_by_task.items()}
+    left_out = [outcome for outcome in (*grid_outcomes, *outcomes) if isinstance(outcome, LeftOut)]
+    return StudyResults(
+        **dict(studies.get(None, TaskStudy())),
+        targets={target: study for target, study in studies.items() if target},
+        settings=outcomes[0].trial.settings,
+        grid=grid,
+        left_out={outcome.trial.title: outcome.reason for outcome in left_out},
+        warnings=list(dict.fromkeys(warning for runs in runs_by_task.values() for warning in _warnings(runs))),
+    )
+
+
+def _runs_by_task(outcomes: Sequence[Outcome]) -> dict[str | None, list[Measured]]:
+    completed = [outcome for outcome in outcomes if isinstance(outcome, Completed)]
+    if not any(outcome.trial.variant == MAIN for outcome in completed):
+        first = next(outcome for outcome in outcomes if isinstance(outcome, LeftOut))
+        raise DataError(f"No trial of the study gave a result. In {first.trial.title}: {first.reason}")
+    return {task: [outcome.by_task[task] for outcome in completed] for task in completed[0].by_task}
+
+
+def _task_study(folds: list[Fold], runs: list[Measured]) -> TaskStudy:
+    metric = runs[0].metrics.metric
+    most_labels = [*_by_share(runs).values()][-1]
+    return TaskStudy(
+        metric=metric,
+        budgets=budgets(runs),
+        folds=[_fold(fold, most_labels, metric) for fold in folds],
+        trials=[_trial(run) for run in runs],
+    )
+
+
+def _by_share(runs: list[Measured]) -> dict[float, Sources]:
+    shares = sorted({run.trial.label_share for run in runs if run.trial.variant == MAIN})
+    return {share: _sources(run for run in runs if run.trial.label_share == share) for share in shares}
+
+
+def budgets(runs: list[Measured]) -> list[Budget]:
+    return [_budget(share, sources) for share, sources in _by_share(runs).items()]
+
+
+def _sources(runs: Iterable[Measured]) -> Sources:
+    sources: Sources = defaultdict(dict)
+    for run in runs:
+        trial = run.trial
+        names = {trial.variant: "finetuned"}
+        if trial.variant == MAIN:
+            names = {SELECTED: run.metrics.shipped} | {model: model for model in run.metrics.test}
+        for model, name in names.items():
+            sources[model][trial.fold.number, trial.seed] = run, name
+    return dict(sources)
+
+
+def _budget(share: float, sources: Sources) -> Budget:
+    spreads = {}
+    for model, runs in sources.items():
+        by_run = [run.metrics.test[name] for run, name in runs.values()]
+        metrics = dict.fromkeys(metric for figures in by_run for metric in figures)
+        spreads[model] = {metric: spread(figures.get(metric) for figures in by_run) for metric in metrics}
+    baselines = [BASELINE, *(model for model in sources if model not in (SELECTED, *ARMS, *CONTROLS))]
+    pairs = [(SELECTED, baseline) for baseline in baselines]
+    pairs += [("finetuned", other) for other in (BASELINE, *CONTROLS) if other in sources]
+    return Budget(label_share=share, arms=spreads, gains=[_gain(model, other, sources) for model, other in pairs])
+
+
+def _gain(model: str, other: str, sources: Sources) -> Gain:
+    def draws(run: Measured, name: str) -> np.ndarray:
+        metric = run.metrics.metric
+        return direction(metric) * np.array([run.metrics.test[name][metric], *run.resampled[name]], float)
+
+    by_fold = defaultdict(list)
+    for fold, seed in sorted(sources[model].keys() & sources[other].keys()):
+        difference = draws(*sources[model][fold, seed]) - draws(*sources[other][fold, seed])
+        if np.isfinite(difference[0]):
+            by_fold[fold].append(difference)
+    gains = [difference[0] for by_seed in by_fold.values() for difference in by_seed]
+    mean = estimate(mean_of_resamples(list(by_fold.values()))).model_dump() if gains else {}
+    return Gain(arm=model, over=other, wins=sum(gain > 0 for gain in gains), pairs=len(gains), **mean)
+
+
+def mean_of_resamples(folds: list[list[np.ndarray]]) -> np.ndarray:
+    """The mean over folds and seeds of a figure, followed by its resamples.
+
+    Each seed gives the figure, then its value on resamples of the entities that all seeds of its fold share.
+    The seeds are resampled too, so that the interval covers both the luck of the test and that of training.
+    """
+    rng = np.random.default_rng(0)
+    length = min(len(draws) for fold in folds for draws in fold)
+    chosen = []
+    for fold in folds:
+        table = np.stack([draws[:length] for draws in fold])
+        picks = rng.integers(len(fold), size=table.shape)
+        picks[:, 0] = np.arange(len(fold))
+        chosen.append(np.take_along_axis(table, picks, axis=0))
+    return np.concatenate(chosen).mean(axis=0)
+
+
+def _fold(fold: Fold, sources: Sources, metric: str) -> FoldResult:
+    in_fold = {
+        model: [source for (number, _), source in runs.items() if number == fold.number]
+        for model, runs in sources.items()
+    }
+
+    def spreads(metric: str) -> dict[str, Spread]:
+        return {
+            model: spread(run.metrics.test[name].get(metric) for run, name in runs) for model, runs in in_fold.items()
+        }
+
+    return FoldResult(
+        periods=fold.periods,
+        counts=next((run.metrics.counts["test"] for run, _ in in_fold[SELECTED]), None),
+        figures=spreads(metric),
+        average_precision=spreads("average_precision"),
+    )
+
+
+def _trial(run: Measured) -> TrialResult:
+    test = run.metrics.test
+    return TrialResult(
+        fold=run.trial.fold.number,
+        seed=run.trial.seed,
+        label_share=run.trial.label_share,
+        variant=run.trial.variant,
+        run=run.run,
+        shipped=run.metrics.shipped,
+        figures={model: test[model][run.metrics.metric] for model in test},
+        average_precision={model: test[model].get("average_precision") for model in test},
+    )
+
+
+def _warnings(runs: list[Measured]) -> list[str]:
+    """Those with the most labels. The seeds of a fold warn of the same things, so only its first is read."""
+    most_labels = [*_by_share(runs).values()][-1]
+    first_runs: dict[int, Measured] = {}
+    for (fold, _), (run, _) in sorted(most_labels[SELECTED].items()):
+        first_runs.setdefault(fold, run)
+    return [f"Fold {fold}: {warning}" for fold, run in first_runs.items() for warning in run.metrics.warnings]

@@ -1,0 +1,37 @@
+"""One question that a model answers. Evaluation, scoring, monitoring and promotion are written once, over it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from txnflow.features.cutoffs import QUESTION, Question
+from txnflow.prediction.anchors import CutoffInputs, EventInputs, Inputs
+from txnflow.prediction.outputs import OUTPUT_TYPES, Binary, OutputType
+
+
+@dataclass(frozen=True)
+class PredictionTask:
+    target: str | None
+    """Its name under `targets` in the config, or None for fraud."""
+    anchor: type[Inputs]
+    output: OutputType
+
+    @property
+    def name(self) -> str:
+        return self.target or "fraud"
+
+    @classmethod
+    def fraud(cls, metric: str = "average_precision") -> Self:
+        return cls(None, EventInputs, Binary(metric))
+
+    @classmethod
+    def of_target(cls, question: Question) -> Self:
+        output = OUTPUT_TYPES[question.kind](question.metric, question.classes)
+        return cls(question.name, CutoffInputs, output)
+
+    @classmethod
+    def of(cls, folder: Path) -> Self:
+        """The task of a stage's or a model's folder. Only a target's folder has a question.json."""
+        if (folder / QUESTION).exists():
+            return cls.of_target(Question.read(folder / QUESTION))
+        return cls.fraud()

@@ -1,0 +1,113 @@
+"""Two ways to call a function on each of some items. Retries, scheduling and transport are Ray's own."""
+
+import logging
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from itertools import islice
+from types import ModuleType
+from typing import Any, TypeVar
+
+from txnflow.config.root import RuntimeConfig
+from txnflow.errors import ConfigError, TransientError, TxnflowError
+
+T = TypeVar("T")
+R = TypeVar("R")
+_BYTES_PER_TASK = 1_000_000_000
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@dataclass(frozen=True)
+class Executor:
+    width: int
+    """How many tasks can run at once."""
+    memory_bytes: int
+    """For each."""
+    ray: ModuleType | None = None
+
+    def for_small_tasks(self, runtime: RuntimeConfig) -> "Executor":
+        """With a thread for every core, since memory is no reason to have fewer."""
+        return self if self.ray else replace(self, width=runtime.threads or cores())
+
+    def map(self, function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
+        """In order, and never far ahead of the caller. A task may run twice, so it must write the same both times."""
+        if self.ray:
+            yield from self._on_ray(self.ray, function, items)
+        elif self.width == 1:
+            yield from map(function, items)
+        else:  # DuckDB, numpy, torch and LightGBM all let go of the interpreter while they work
+            pool = ThreadPoolExecutor(self.width, "task")
+            try:
+                yield from self._ahead(lambda item: pool.submit(function, item), lambda own: own.result(), items)
+            finally:
+                pool.shutdown(cancel_futures=True)
+
+    def _on_ray(self, ray: ModuleType, function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
+        task, shared = ray.remote(num_cpus=1)(_call), ray.put(function)
+        try:
+            yield from self._ahead(lambda item: task.remote(shared, item), ray.get, items)
+        except ray.exceptions.RayTaskError as error:
+            if isinstance(error.cause, FileNotFoundError):
+                raise ConfigError(
+                    f"A node of the Ray cluster cannot see {error.cause.filename}. Every node needs the home, a local "
+                    "table's files, and for score and embed TMPDIR, under the same paths."
+                ) from None
+            raise error.cause if isinstance(error.cause, TxnflowError | OSError) else error from None
+        except ray.exceptions.RayError as error:
+            raise TransientError(f"Ray gave up on a task: {str(error).strip().splitlines()[0]}") from None
+
+    def _ahead(self, start: Callable[[T], Any], finish: Callable[[Any], R], items: Iterable[T]) -> Iterator[R]:
+        started = map(start, items)
+        running = deque(islice(started, 8 * self.width))
+        while running:
+            yield finish(running.popleft())
+            running.extend(islice(started, 1))
+
+
+IN_TURN = Executor(1, _BYTES_PER_TASK)
+
+
+def _call(function: Callable[[T], R], item: T) -> R:
+    return function(item)
+
+
+@contextmanager
+def executor(runtime: RuntimeConfig) -> Iterator[Executor]:
+    if runtime.engine == "local":
+        width = max(1, min(runtime.threads or cores(), runtime.memory_bytes // _BYTES_PER_TASK))
+        yield Executor(width, runtime.memory_bytes // (width + 1) if width > 1 else runtime.memory_bytes)
+        return
+    with connected(runtime) as ray:
+        yield Executor(max(1, int(ray.cluster_resources().get("CPU", 1))), runtime.memory_bytes, ray)
+
+
+@contextmanager
+def connected(runtime: RuntimeConfig) -> Iterator[ModuleType]:
+    """To the caller's own cluster if there is one, else to that of RAY_ADDRESS, else to one that is started here."""
+    address = os.environ.get("RAY_ADDRESS")
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    if not address:
+        os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # on any system, this keeps it on loopback
+    try:
+        import ray
+    except ImportError:
+        raise ConfigError("runtime.engine is ray, which is not installed: pip install 'txnflow[ray]'") from None
+    if ray.is_initialized():
+        yield ray
+        return
+    own: dict[str, Any] = {"num_cpus": runtime.threads or cores(), "include_dashboard": False}
+    own |= {"_node_ip_address": "127.0.0.1", "object_store_memory": 500_000_000}
+    try:
+        ray.init(address or "local", log_to_driver=False, logging_level=logging.ERROR, **({} if address else own))
+    except ConnectionError as error:
+        raise TransientError(f"Cannot reach Ray at {address}: {error} Check RAY_ADDRESS, or unset it.") from None
+    try:
+        yield ray
+    finally:
+        ray.shutdown()

@@ -1,0 +1,159 @@
+"""Files that survive a kill: atomic writes, checksums, versioned JSON and locks."""
+
+import errno
+import fcntl
+import hashlib
+import json
+import os
+import tempfile
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from txnflow.config.added_fields import completed, unchanged
+from txnflow.errors import DamagedError, FormatError, TxnflowError
+
+# DuckDB, SQLite, safetensors and shutil give these words and no number.
+_NO_ROOM = {os.strerror(number): number for number in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)}
+_NO_ROOM["database or disk is full"] = errno.ENOSPC
+
+
+class NoRoom(OSError):
+    """Its `filename` is what was being written."""
+
+
+def lack_of_room(error: Exception) -> int | None:
+    """The errno of a failure that comes of a full disk, a quota or a limit on a file's size."""
+    return next((number for words, number in _NO_ROOM.items() if words in str(error)), None)
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """A write that finds no room names no file, or the source of a copy. The innermost such block names its own."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, NoRoom | TxnflowError) or not (number := lack_of_room(error)):
+            raise
+        raise NoRoom(number, os.strerror(number), str(path)) from error
+
+
+def checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def digest(value: Any) -> str:
+    """A hash of JSON data that does not depend on the order of keys."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def sync(path: Path) -> None:
+    """Put a file, or a folder's list of names, on the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
+    """A temporary path that takes the place of `path` when the block succeeds."""
+    temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.tmp")
+    try:
+        with writing(path):
+            yield temporary
+            if durable:
+                sync(temporary)
+            temporary.replace(path)
+            if durable:
+                sync(path.parent)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str, durable: bool = True) -> None:
+    with replacing(path, durable) as temporary:
+        temporary.write_text(text, encoding="utf-8")
+
+
+class Document(BaseModel):
+    """A stored JSON file. Raise `FORMAT` when its meaning changes, and keep reading the older ones."""
+
+    model_config = ConfigDict(ser_json_inf_nan="constants")
+
+    FORMAT: ClassVar[int] = 1
+    format: int = 0
+
+    def write(self, path: Path, durable: bool = True) -> None:
+        """Later stages' keys hash these bytes, so an added field is written only when it is used."""
+        stamped = self.model_copy(update={"format": self.FORMAT})
+        write_text(path, stamped.model_dump_json(indent=2, exclude=unchanged(self)) + "\n", durable)
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        try:
+            content = json.loads(path.read_bytes())
+            if content["format"] > cls.FORMAT:
+                raise FormatError(
+                    f"{path} has format {content['format']}, and this txnflow reads up to format {cls.FORMAT}. "
+                    "Upgrade txnflow to open it."
+                )
+            return cls.model_validate(completed(cls, content))
+        except (FileNotFoundError, NotADirectoryError):
+            raise DamagedError(f"{path} is missing.") from None
+        except (ValueError, KeyError, TypeError, ValidationError):
+            raise DamagedError(f"{path} is damaged.") from None
+
+
+class Lock:
+    """An OS lock on a file. It ends with the process that holds it, however that process ends."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._descriptor: int | None = None
+
+    def acquire(self, shared: bool = False) -> bool:
+        """Take the lock if it is free. Shared holders exclude only an exclusive one."""
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        descriptor = os.open(self.path, os.O_RDWR | os.O_CREAT, 0o666)
+        try:
+            fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+        except BlockingIOError:
+            os.close(descriptor)
+            return False
+        self._descriptor = descriptor
+        return True
+
+    def release(self) -> None:
+        if self._descriptor is not None:
+            os.close(self._descriptor)
+            self._descriptor = None
+
+    def is_held(self) -> bool:
+        """Whether anyone holds it exclusively. Needs no right to write."""
+        try:
+            with self.path.open("rb") as file:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except FileNotFoundError:
+            return False
+        except BlockingIOError:
+            return True
+        return False
+
+
+@contextmanager
+def replacing_folder(path: Path) -> Iterator[Path]:
+    """An empty folder that takes the place of `path` when the block succeeds."""
+    with writing(path), tempfile.TemporaryDirectory(prefix=f".{path.name}.", suffix=".tmp", dir=path.parent) as holder:
+        draft = Path(holder, "new")
+        draft.mkdir()
+        yield draft
+        with suppress(FileNotFoundError):
+            path.rename(Path(holder, "old"))
+        draft.rename(path)

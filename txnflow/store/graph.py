@@ -1,0 +1,320 @@
+"""The stages as data, and the graph that a config makes of them. Nothing here imports a stage's code."""
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from txnflow.config import Config
+from txnflow.config.added_fields import stable_dump
+from txnflow.config.targets import aggregated_columns
+from txnflow.errors import ConfigError
+
+MODEL, PREDICTIONS, METRICS, REPORT = "model", "predictions.parquet", "metrics.json", "report.html"
+TARGETS = "targets"
+"""The folder, in a run and in a model, with a folder for each target."""
+INGEST = "ingest"
+PINNED = "pinned"
+"""In prepare's folder, its copy of a pinned backbone."""
+UNFINISHED = ".partitions"
+"""In a stage's folder, what its tasks have done so far."""
+_OUTSIDE_EVERY_KEY = {"name", "runtime", "tracking", "promotion", "study"}
+_EVERY_FILE = ("",)
+_LABEL_FREE = ("tokenizer.json", "periods.json", "sequences.arrow", "pinned/", "withheld.json")
+_LABELLED = (*_LABEL_FREE, "labels.arrow", "segments.json", "context/")
+# Not usual.json, which shapes no score and which a folder of the same key may lack.
+_PREPARED = (
+    *_LABELLED,
+    "events.parquet",
+    "events/",
+    "summary.json",
+    "bad_rows.csv",
+    "attributes.json",
+    "context.json",
+    "joins/",
+)
+_FOR_TARGETS = ("tokenizer.json", "periods.json", "attributes.json", "withheld.json")
+_INGESTED = ("events.json", "early_tests.json")
+_VIEW = ("views/{node}/view.json",)
+_TRAINED = ("model.safetensors", "network.json", "tokenizer.json", "summary.json")
+Settings = Callable[[Config, str | None], dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Stage:
+    name: str
+    version: int
+    """Raise it when the same settings and inputs give another result. Ingest's and prepare's empty the task caches."""
+    description: str
+    run: str
+    """`module:function`, from a Job to an Outcome. Only the process that runs the stage imports it."""
+    settings: Settings
+    """What its key hashes of the config, given the node's target."""
+    reads: dict[str, tuple[str, ...]]
+    """For each input, the prefixes of the files that its key hashes. `{node}` stands for the node's name."""
+    trains: bool = False
+    """Whether it keeps checkpoints, and may have several workers."""
+    cites_parents: bool = True
+    """Whether what it makes names its inputs' keys, so that its own key must hash them too."""
+
+
+@dataclass(frozen=True)
+class Node:
+    """A stage in one config's graph. Its name is that of its task, its record in a run and its part of the store."""
+
+    name: str
+    stage: Stage
+    after: dict[str, str]
+    """For each input that it has, the node that makes it."""
+    skipped: str | None
+    """Why this config does not need it."""
+    publishes: tuple[str, ...] = ()
+    """What a run has in its own folder once it is done."""
+
+    @property
+    def target(self) -> str | None:
+        return target_of(self.name)
+
+
+def node_name(stage: str, target: str | None) -> str:
+    return f"{stage}.{target}" if target else stage
+
+
+def target_of(name: str) -> str | None:
+    """`churn` for the node `finetune.churn`, and None for a node that is fraud's or is shared."""
+    return name.partition(".")[2] or None
+
+
+def _all_but(*sections: str, join_paths: bool = False, deciding: bool = False) -> Settings:
+    """A stage lists what it ignores, so that a new section is in every key until someone says otherwise.
+
+    Of the targets it has only its own. Files count by their contents, but a model remembers its side tables' paths.
+    The alert policy, the incumbent and the slices count only with `deciding`.
+    """
+
+    def settings(config: Config, target: str | None) -> dict[str, Any]:
+        targets = {target: config.targets[target]} if target else {}
+        evaluate = config.evaluate
+        if not deciding:
+            targets = {name: settings.before_deciding() for name, settings in targets.items()}
+            evaluate = evaluate.before_deciding()
+        dump = stable_dump(config.model_copy(update={"targets": targets, "evaluate": evaluate}))
+        del dump["data"]["path"], dump["model"]["size"]
+        files = [dump["data"]["label_file"], *(dump[TARGETS][name]["labels"] for name in targets)]
+        if not join_paths:
+            files += dump["data"].get("joins", [])
+        for file in filter(None, files):
+            del file["path"]
+        ignored = _OUTSIDE_EVERY_KEY | set(sections)
+        if dump["pretrain"].pop("from"):
+            # Nothing is pretrained, and prepare checks the backbone against the model's settings.
+            ignored = ignored - {"model"} | {"pretrain"}
+        return {name: value for name, value in dump.items() if name not in ignored}
+
+    return settings
+
+
+def _before_training(config: Config, target: str | None) -> dict[str, Any]:
+    unused = ["seed"] if config.split.label_share == 1 else []
+    return _all_but("model", "pretrain", "finetune", "evaluate", *unused)(config, target)
+
+
+def _what_is_read(config: Config, _: str | None) -> dict[str, Any]:
+    """The settings of `data`, and the further columns and label files of each label and decide node."""
+    settings = {"data": _all_but()(config, None)["data"]}
+    del settings["data"]["as_of"]
+    for name, target in config.targets.items():
+        with_label_file = _all_but()(config, name)[TARGETS][name] if target.labels else None
+        settings[node_name("label", name)] = [aggregated_columns(name, target), with_label_file]
+        if target.has_own_test_cutoffs:
+            settings["test_start"] = stable_dump(config.split)["test_start"]
+    for task in config.tasks:
+        if any(config.columns_to_decide(task)):
+            settings[node_name("decide", task)] = config.columns_to_decide(task)
+    return settings
+
+
+_DEFINITIONS = (
+    Stage(
+        name=INGEST,
+        version=1,
+        description="Read the table, its side tables and the label files into typed shards.",
+        run="txnflow.pipeline.stages.ingest:run",
+        settings=_what_is_read,
+        reads={},
+    ),
+    Stage(
+        name="prepare",
+        version=3,
+        description="Split the events by time, and encode them and their context.",
+        run="txnflow.pipeline.stages.prepare:run",
+        settings=_before_training,
+        reads={INGEST: _INGESTED, PINNED: _TRAINED},
+    ),
+    Stage(
+        name="label",
+        version=1,
+        description="Make a target's examples, with their answers and their context.",
+        run="txnflow.pipeline.stages.label:run",
+        settings=_before_training,
+        reads={INGEST: _VIEW, "prepare": _FOR_TARGETS},
+        cites_parents=False,
+    ),
+    Stage(
+        name="pretrain",
+        version=3,
+        description="Train the backbone on the events themselves, with no labels.",
+        run="txnflow.training.stages:pretrain",
+        settings=_all_but("data", "split", "features", "finetune", "evaluate"),
+        reads={"prepare": _LABEL_FREE},
+        trains=True,
+        cites_parents=False,
+    ),
+    Stage(
+        name="finetune",
+        version=5,
+        description="Train the fraud head and the backbone on the labels.",
+        run="txnflow.training.stages:finetune",
+        settings=_all_but("data", "split", "features", "pretrain", "evaluate"),
+        reads={"prepare": _LABELLED, "pretrain": ("model.safetensors",)},
+        trains=True,
+        cites_parents=False,
+    ),
+    Stage(
+        name="evaluate",
+        version=5,
+        description="Fit LightGBM, select a model on validation, and score the test period.",
+        run="txnflow.pipeline.stages.evaluate:run",
+        settings=_all_but(join_paths=True),
+        reads={"prepare": _PREPARED, "pretrain": _TRAINED, "finetune": _TRAINED},
+    ),
+    Stage(
+        name="decide",
+        version=2,
+        description="Apply the alert policy, and measure the incumbent and the slices.",
+        run="txnflow.pipeline.stages.decide:run",
+        settings=_all_but(join_paths=True, deciding=True),
+        reads={"prepare": _PREPARED, "evaluate": _EVERY_FILE},
+    ),
+    Stage(
+        name="report",
+        version=2,
+        description="Write the HTML report.",
+        run="txnflow.pipeline.stages.report:run",
+        settings=_all_but(deciding=True),
+        reads={
+            "prepare": _PREPARED,
+            "label": ("question.json",),
+            "pretrain": _TRAINED,
+            "finetune": _TRAINED,
+            "evaluate": _EVERY_FILE,
+            "decide": _EVERY_FILE,
+        },
+    ),
+)
+DEFINED = {stage.name: stage for stage in _DEFINITIONS}
+
+
+_OF_A_TARGET = {
+    "label": DEFINED["label"],
+    "finetune": replace(
+        DEFINED["finetune"],
+        version=1,
+        description="Train a target's head and the backbone on its examples.",
+        reads={
+            "prepare": _FOR_TARGETS,
+            "label": ("sequences.arrow", "cutoffs.arrow"),
+            "pretrain": ("model.safetensors",),
+        },
+    ),
+    "evaluate": replace(
+        DEFINED["evaluate"], reads={"prepare": _FOR_TARGETS, "label": _EVERY_FILE, "finetune": _TRAINED}
+    ),
+    "decide": replace(DEFINED["decide"], reads={"label": _EVERY_FILE, "evaluate": _EVERY_FILE}),
+}
+"""A target's examples come from its label stage, where fraud's come from prepare."""
+
+
+def graph(config: Config) -> list[Node]:
+    """Each node comes after those that it reads. A target's are named like `finetune.churn`."""
+    nodes: list[Node] = []
+
+    def add(name: str, target: str | None = None, skipped: str | None = None, **changes: Any) -> None:
+        stage = replace((_OF_A_TARGET if target else DEFINED)[name], **changes)
+        earlier = [node for node in nodes if node.stage.name in stage.reads and not node.skipped]
+        if name == "report":
+            after = {node.name: node.name for node in earlier}
+        else:
+            shared = (INGEST, "prepare", "pretrain")
+            after = {node.stage.name: node.name for node in earlier if node.target == target or node.name in shared}
+        nodes.append(Node(node_name(name, target), stage, after, skipped))
+
+    def publish(*files: str) -> None:
+        nodes[-1] = replace(nodes[-1], publishes=(*files, *nodes[-1].publishes))
+
+    add(INGEST)
+    add("prepare")
+    for target in config.targets:  # before pretraining, so that a fault in one is found early
+        add("label", target)
+    if config.pretrain.pinned:
+        add("pretrain", run="txnflow.pipeline.stages.pinned_backbone:run", trains=False)
+    else:
+        from_scratch = "pretrain.steps is 0, so fine-tuning starts from scratch"
+        add("pretrain", skipped=from_scratch if config.pretrain.steps == 0 else None)
+    skipped = None if config.tasks else "there are no labels"
+    for task in config.tasks or [None]:
+        add("finetune", task, skipped)
+    for task in config.tasks or [None]:
+        add("evaluate", task, skipped)
+        if config.tasks and config.needs_deciding(task):
+            reads = (_OF_A_TARGET if task else DEFINED)["decide"].reads
+            add("decide", task, reads={INGEST: _VIEW, **reads} if any(config.columns_to_decide(task)) else reads)
+        publish(predictions_file(task))
+    publish(MODEL, METRICS)
+    add("report", skipped=skipped)
+    publish(REPORT)
+    return nodes
+
+
+def predictions_file(task: str | None) -> str:
+    """Within a run's folder."""
+    return f"{TARGETS}/{task}/{PREDICTIONS}" if task else PREDICTIONS
+
+
+def through(until: str | None) -> list[str]:
+    """The stages of a run that ends after one. Evaluate is not whole without decide."""
+    names = list(DEFINED)
+    return names[: names.index("decide" if until == "evaluate" else until) + 1] if until else names
+
+
+def measured_by(folders: Mapping[str, Path]) -> dict[str | None, Path]:
+    """Among the folders of some nodes, the one with each task's final figures, predictions and model."""
+    return {
+        target_of(name): folder
+        for stage in ("evaluate", "decide")
+        for name, folder in folders.items()
+        if name.partition(".")[0] == stage
+    }
+
+
+def node_of(config: Config, name: str) -> Node:
+    nodes = {node.name: node for node in graph(config)}
+    if name not in nodes:
+        stage, _, target = name.partition(".")
+        if stage == "decide" and (target or None) in config.tasks:
+            raise ConfigError("There is a decide stage only with an alert policy, an incumbent or slices.")
+        if stage not in _OF_A_TARGET:
+            raise ConfigError(f"All targets share the {stage} stage. Leave out --target.")
+        asked = f'There is no target "{target}".' if target else f"This config has {stage} stages only for targets."
+        names = "|".join(config.targets)
+        raise ConfigError(f"{asked} " + (f"Name one: --target {names}" if names else "Add one under targets."))
+    return nodes[name]
+
+
+def ancestors(config: Config, name: str, given: Collection[str] = ()) -> list[str]:
+    """The nodes that one is made from, however indirectly, in the graph's order. `given` ones need no inputs."""
+    needed = set(node_of(config, name).after.values())
+    for node in reversed(nodes := graph(config)):
+        if node.name in needed and node.name not in given:
+            needed |= set(node.after.values())
+    return [node.name for node in nodes if node.name in needed]

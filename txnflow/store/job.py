@@ -1,0 +1,156 @@
+"""What a stage is given, by txnflow and by a launcher, how it shows its progress, and what it gives back."""
+
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import FrameType
+from typing import Literal
+
+from txnflow.config import Config
+from txnflow.errors import TxnflowError
+from txnflow.store.files import Document
+from txnflow.store.graph import target_of
+from txnflow.store.manifest import Fingerprint, Parent
+
+Obtained = Literal["computed", "resumed", "reused"]
+LIVE = ".live.json"
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_INTERVAL = 0.25
+RENDEZVOUS = "TXNFLOW_RENDEZVOUS"
+"""Names a file through which workers on one machine find each other, so that no port is opened to the network."""
+LAUNCHER_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
+_FROM_SLURM = {"RANK": "SLURM_PROCID", "LOCAL_RANK": "SLURM_LOCALID", "WORLD_SIZE": "SLURM_STEP_NUM_TASKS"}
+
+
+class Watcher:
+    """Hears how a stage is going and may ask it to stop. This one ignores all, for direct calls."""
+
+    stop_signal: int | None = None
+
+    def progress(self, done: float, total: float, doing: str = "", events: int | None = None) -> None:
+        """`events` counts those that this process has handled so far, for the rate."""
+
+    def warn(self, message: str) -> None:
+        """Something that the user should see, once."""
+
+    def defer_stops(self) -> None:
+        """From now on a signal sets `stop_signal` instead of ending the process: the stage saves first."""
+
+
+@dataclass(frozen=True)
+class Job:
+    stage: str
+    config: Config
+    inputs: Mapping[str, Path]
+    """The folders of the earlier stages that it reads. A stage that was skipped is absent."""
+    output: Path
+    key: str = ""
+    parents: list[Parent] = field(default_factory=list)
+    watcher: Watcher = field(default_factory=Watcher)
+
+    @property
+    def section(self) -> str:
+        """`finetune` for `finetune.churn`."""
+        return self.stage.partition(".")[0]
+
+    @property
+    def target(self) -> str | None:
+        return target_of(self.stage)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What the manifest says beside the checksums of the files."""
+
+    status: Obtained = "computed"
+    step: int | None = None
+    fingerprints: dict[str, Fingerprint] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+    """About the result, as opposed to this attempt: shown again whenever the stage is reused."""
+    sources: dict[str, list[str]] = field(default_factory=dict)
+    """The checksums of the source as it was read, which must be those in the key."""
+    checksums: dict[str, str] = field(default_factory=dict)
+    """Of those of its own files for which its tasks have already taken one."""
+
+
+class Live(Document):
+    done: float = 0
+    total: float = 1
+    doing: str = "starting"
+    events_per_second: float | None = None
+    eta_seconds: float | None = None
+    warnings: list[str] = []
+    written: float = 0.0
+
+
+def read_live(folder: Path) -> Live | None:
+    try:
+        return Live.read(folder / LIVE)
+    except TxnflowError:
+        return None
+
+
+class LiveWatcher(Watcher):
+    """The watcher of a stage that has a process to itself. Without a folder it only listens for signals."""
+
+    def __init__(self, folder: Path | None, on_live: Callable[[Live], None] | None = None) -> None:
+        self.live = Live()
+        self._folder, self._on_live = folder, on_live
+        self._first: tuple[float, float, int] | None = None
+        self._written = 0.0
+        self._publish()
+
+    def progress(self, done: float, total: float, doing: str = "", events: int | None = None) -> None:
+        now = time.monotonic()
+        if self._first is None or (events is not None and not self._first[2]):  # the rate starts with the first events
+            self._first = now, done, events or 0
+        since, done_then, events_then = self._first
+        if now - self._written < _INTERVAL and doing == self.live.doing:
+            return
+        live = self.live
+        live.done, live.total, live.doing = done, total, doing
+        if now > since and done > done_then:
+            live.eta_seconds = (total - done) * (now - since) / (done - done_then)
+            live.events_per_second = (events - events_then) / (now - since) if events else None
+        self._publish()
+
+    def warn(self, message: str) -> None:
+        if message not in self.live.warnings:
+            self.live.warnings.append(message)
+            self._publish()
+
+    def defer_stops(self) -> None:
+        # Ray Train runs a stage on a thread that hears no signals.
+        for number in STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ():
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+                signal.signal(number, self._note_signal)
+
+    def _note_signal(self, number: int, frame: FrameType | None) -> None:
+        self.stop_signal = self.stop_signal or number
+
+    def _publish(self) -> None:
+        self._written, self.live.written = time.monotonic(), time.time()
+        if self._folder:
+            with suppress(OSError):  # a display is not worth a failed stage
+                self.live.write(self._folder / LIVE, durable=False)
+        if self._on_live:
+            self._on_live(self.live.model_copy(deep=True))
+
+
+def adopt_slurm_ranks() -> None:
+    """Under plain `srun`, give Slurm's numbering the names that torchrun uses."""
+    if "WORLD_SIZE" not in os.environ and all(name in os.environ for name in _FROM_SLURM.values()):
+        os.environ.update({ours: os.environ[theirs] for ours, theirs in _FROM_SLURM.items()})
+
+
+def launched_workers() -> int:
+    return int(os.environ.get("WORLD_SIZE") or 1)
+
+
+def leads() -> bool:
+    return launched_workers() == 1 or int(os.environ["RANK"]) == 0

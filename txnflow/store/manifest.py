@@ -1,0 +1,117 @@
+"""The manifest, which makes a stage's folder or a checkpoint complete."""
+
+import json
+import os
+from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+
+from txnflow import __version__
+from txnflow.config.added_fields import stable_dump
+from txnflow.errors import DamagedError, MismatchError
+from txnflow.store.files import Document, checksum, digest, sync
+
+MANIFEST = "manifest.json"
+
+
+class Fingerprint(BaseModel):
+    """A hash, with the fields it was taken from so that a mismatch can be named."""
+
+    digest: str
+    fields: dict[str, Any]
+
+    @classmethod
+    def of(cls, fields: dict[str, Any]) -> "Fingerprint":
+        return cls(digest=digest(fields)[:16], fields=fields)
+
+
+class Parent(BaseModel):
+    """What a stage or a checkpoint was made from."""
+
+    stage: str
+    key: str
+    step: int | None = None
+
+
+class Manifest(Document):
+    stage: str
+    key: str
+    version: str = __version__
+    step: int | None = None
+    """For weights: the step at which they were taken."""
+    tags: list[str] = []
+    parents: list[Parent] = []
+    fingerprints: dict[str, Fingerprint] = {}
+    warnings: list[str] = []
+    """About the result, so they are repeated whenever it is reused."""
+    files: dict[str, str] = {}
+    """The SHA-256 of each file, by its path in the folder."""
+    checksum: str = ""
+    """Of the manifest's other fields."""
+
+
+def _own_checksum(content: dict[str, Any]) -> str:
+    """Of the JSON as stored, so that fields added to the model later leave old manifests valid."""
+    return digest({name: value for name, value in content.items() if name not in ("checksum", "format")})
+
+
+def seal(folder: Path, manifest: Manifest, files: Iterable[str], known: Mapping[str, str] | None = None) -> Manifest:
+    """Sync the files and take the checksums that are not `known`, then write the manifest."""
+    checksums = {}
+    for name in sorted(files):
+        sync(folder / name)
+        checksums[name] = (known or {}).get(name) or checksum(folder / name)
+    manifest = manifest.model_copy(update={"files": checksums})
+    manifest.checksum = _own_checksum(stable_dump(manifest))
+    manifest.write(folder / MANIFEST)
+    return manifest
+
+
+def read_manifest(folder: Path) -> Manifest:
+    """The manifest, without looking at the files it lists."""
+    manifest = Manifest.read(folder / MANIFEST)
+    if manifest.checksum != _own_checksum(json.loads((folder / MANIFEST).read_bytes())):
+        raise DamagedError(f"{folder / MANIFEST} fails its checksum.")
+    return manifest
+
+
+def verify(folder: Path, only: Iterable[str] | None = None) -> Manifest:
+    """The manifest of a folder whose files (or `only` some of them) are whole; else DamagedError."""
+    manifest = read_manifest(folder)
+
+    def check(name: str) -> None:
+        if not (folder / name).is_file():
+            raise DamagedError(f"{folder / name} is missing.")
+        if checksum(folder / name) != manifest.files.get(name):
+            raise DamagedError(f"{folder / name} fails its checksum.")
+
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        list(pool.map(check, manifest.files if only is None else only))
+    return manifest
+
+
+def files_under(folder: Path) -> list[str]:
+    """Every file below a folder but its own manifest and hidden files, as relative paths."""
+    found = [(Path(root) / name).relative_to(folder) for root, _, names in os.walk(folder) for name in names]
+    visible = (path for path in found if not any(part.startswith(".") for part in path.parts))
+    return sorted(path.as_posix() for path in visible if path != Path(MANIFEST))
+
+
+def check_fingerprints(folder: Path, stored: dict[str, Fingerprint], expected: dict[str, Fingerprint]) -> None:
+    """Refuse weights that were trained for another tokenizer or architecture."""
+    for name, wanted in expected.items():
+        found = stored.get(name, Fingerprint(digest="none", fields={}))
+        if found == wanted:
+            continue
+        differences = [
+            f"{field} is {found.fields.get(field, 'absent')} there and {wanted.fields.get(field, 'absent')} here"
+            for field in wanted.fields | found.fields
+            if found.fields.get(field) != wanted.fields.get(field)
+        ] or [f"it is {found.digest} there and {wanted.digest} here"]
+        raise MismatchError(
+            f"The weights in {folder} have another {name} fingerprint: {'; '.join(differences[:5])}. "
+            "Use the settings and data that they were trained with, or train them again."
+        )

@@ -1,0 +1,95 @@
+"""How far a training stage has got, which with the weights and optimizers decides every later step; and its journal."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+
+from txnflow.store.files import Document
+
+PROGRESS = "progress.json"
+SUMMARY = "summary.json"
+JOURNAL = "metrics.jsonl"
+STEPS = "steps.csv"
+
+
+class Tally(BaseModel):
+    step: int = 0
+    """In the last step."""
+    checkpoint: int = 0
+    """Since the checkpoint before."""
+    total: int = 0
+
+    def add(self, count: int) -> None:
+        self.step, self.checkpoint, self.total = count, self.checkpoint + count, self.total + count
+
+
+class Validation(BaseModel):
+    step: int
+    epoch: float
+    metrics: dict[str, float]
+
+
+class Best(BaseModel):
+    value: float
+    step: int
+    epoch: float
+
+
+class LossScale(BaseModel):
+    scale: float = 1.0
+    clean_steps: int = 0
+    overflows: int = 0
+    overflows_in_a_row: int = 0
+
+
+class Progress(Document):
+    seed: int
+    """Every random number is drawn from the seed and `windows`, so there is no other RNG state to keep."""
+    batch_size: int
+    step: int = 0
+    """Optimizer updates."""
+    windows: int = 0
+    """Windows drawn, those of batches that overflowed included."""
+    epoch: float = 0.0
+    events: Tally = Tally()
+    tokens: Tally = Tally()
+    history: list[Validation] = []
+    best: Best | None = None
+    steps_since_best: int = 0
+    stale_validations: int = 0
+    """Since the last improvement or plateau action."""
+    rate_cuts: list[int] = []
+    batch_increases: list[int] = []
+    """The steps at which each happened."""
+    stopped_early: bool = False
+    loss_scale: LossScale = LossScale()
+    environment: dict[str, str | int] = {}
+    """What must be the same for a resumed run to give the same bits."""
+
+
+class TrainingSummary(Document):
+    best_step: int
+    metrics: dict[str, float]
+    """At the best step."""
+    steps: int
+    stopped_early: bool
+    events: int
+    parameters: int
+    trainable_parameters: int
+
+
+def read_journal(folder: Path) -> list[dict[str, Any]]:
+    """Entries of `step`, `time` and `metrics`. A line that is still being written is left for next time."""
+    try:
+        lines = (folder / JOURNAL).read_bytes().split(b"\n")[:-1]
+    except FileNotFoundError:
+        return []
+    entries = []
+    for line in lines:
+        try:
+            entries.append(json.loads(line))
+        except ValueError:  # damage; the stage restores the file from its checkpoint when it next runs
+            break
+    return entries

@@ -1,0 +1,252 @@
+"""A run: one config taken through the stages, the record of how far it got, and resuming it."""
+
+import os
+import secrets
+import shutil
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from functools import cached_property
+from pathlib import Path
+from typing import ClassVar, Literal, Self
+
+from pydantic import BaseModel
+
+from txnflow.config import Config
+from txnflow.config.loading import dump_config, load_stored_config, outdated_stages_of
+from txnflow.errors import ConfigError, DamagedError, FormatError, Stopped, TxnflowError, did_you_mean
+from txnflow.masking import without_secrets
+from txnflow.store.credentials import restored, set_aside
+from txnflow.store.files import Document, Lock, write_text
+from txnflow.store.graph import INGEST, graph, node_of
+from txnflow.store.home import Home
+from txnflow.store.manifest import verify
+
+RunState = Literal["created", "running", "completed", "failed", "stopped", "crashed"]
+StageStatus = Literal["pending", "running", "computed", "resumed", "reused", "skipped", "failed", "stopped"]
+HAS_OUTPUT = ("computed", "resumed", "reused")
+
+
+class StageRecord(BaseModel):
+    status: StageStatus = "pending"
+    key: str | None = None
+    seconds: float = 0.0
+    reason: str | None = None
+    """Why it failed or was skipped."""
+    warnings: list[str] = []
+
+
+class RunRecord(Document):
+    id: str
+    name: str
+    created: datetime
+    state: RunState = "created"
+    until: str | None = None
+    """The last stage that was asked for, if not all of them."""
+    error: str | None = None
+    stages: dict[str, StageRecord]
+    """By the name of each node of the config's graph."""
+    flow_runs: list[str] = []
+    """The Prefect flow runs that worked on it, oldest first."""
+
+
+@dataclass(frozen=True)
+class Run:
+    PREFIX: ClassVar[str] = ""
+    home: Home
+    id: str
+
+    @classmethod
+    def create(cls, home: Home, config: Config, until: str | None = None) -> Self:
+        now = datetime.now(UTC)
+        run = cls(home, f"{cls.PREFIX}{now:%Y%m%d-%H%M%S}-{secrets.token_hex(2)}")
+        run.folder.mkdir(parents=True)
+        write_text(run.folder / "config.yaml", dump_config(set_aside(config)))
+        stages = {node.name: StageRecord() for node in graph(config)}
+        RunRecord(id=run.id, name=config.name, created=now, until=until, stages=stages).write(run.folder / "run.json")
+        return run
+
+    @classmethod
+    def open(cls, home: Home, run_id: str) -> Self:
+        run = cls(home, run_id)
+        if Path(run_id).name != run_id or not os.path.isfile(run.folder / "run.json"):  # noqa: PTH113 (may not raise)
+            raise ConfigError(
+                f'There is no {cls.__name__.lower()} "{run_id}" in {home.path}.{cls.suggestion(home, run_id)} '
+                "List them with: txnflow status"
+            )
+        return run
+
+    @classmethod
+    def suggestion(cls, home: Home, run_id: str) -> str:
+        """Any two ids of one day are alike, so only a slip of a character or two counts as near."""
+        records = cls(home, "any").folder.parent.glob("*/run.json")
+        return did_you_mean(run_id, (path.parent.name for path in records), 0.88)
+
+    @classmethod
+    def all(cls, home: Home) -> list["Run"]:
+        """Oldest first. Ids resolve to a second, so the time of the config, written once, breaks ties."""
+
+        def age(folder: Path) -> tuple[str, int]:
+            config = folder / "config.yaml"
+            return folder.name[:15], config.stat().st_mtime_ns if config.exists() else 0
+
+        folders = (path.parent for path in home.runs.glob("*/run.json"))
+        return [cls(home, folder.name) for folder in sorted(folders, key=age)]
+
+    @property
+    def folder(self) -> Path:
+        return self.home.runs / self.id
+
+    @property
+    def lock(self) -> Lock:
+        return Lock(self.folder / ".lock")
+
+    @cached_property
+    def config(self) -> Config:
+        return restored(load_stored_config(self.folder / "config.yaml"))
+
+    def record(self) -> RunRecord:
+        """The record as it truly is: a run whose process died while running reads as crashed."""
+        was_alive = self.lock.is_held()
+        record = RunRecord.read(self.folder / "run.json")
+        if record.state == "running" and not was_alive and not self.lock.is_held():
+            record.state, record.error = "crashed", "Its process was killed."
+            for stage in record.stages.values():
+                if stage.status == "running":
+                    stage.status, stage.reason = "failed", record.error
+        return record
+
+    @contextmanager
+    def editing(self) -> Iterator[RunRecord]:
+        """Change the record. Only the process inside `working` may."""
+        record = RunRecord.read(self.folder / "run.json")
+        yield record
+        record.write(self.folder / "run.json")
+
+    def stage_folder(self, stage: str) -> Path | None:
+        """Where the run's output of a stage is or will be, once its key is known."""
+        key = self.record().stages.get(stage, StageRecord()).key
+        return self.home.stage_folder(stage, key) if key else None
+
+    def outputs(self) -> dict[str, Path]:
+        """The folder of each stage that is done."""
+        done = ((stage, found.key) for stage, found in self.record().stages.items() if found.status in HAS_OUTPUT)
+        return {stage: self.home.stage_folder(stage, key) for stage, key in done if key}
+
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        """Own the run, and record how the work on it ends."""
+        lock = self.lock
+        for _ in range(20):  # someone who only asks whether it is held has it for a moment
+            if lock.acquire():
+                break
+            time.sleep(0.05)
+        else:
+            raise TxnflowError(f"Run {self.id} is running in another process. Wait for it, or stop that one.")
+        try:
+            self.migrate()
+            with self.editing() as record:
+                record.state, record.error = "running", None
+            try:
+                yield
+            except Stopped as stop:
+                self._end("stopped", str(stop))
+                raise
+            except Exception as error:
+                self._end("failed", without_secrets(str(error)) or type(error).__name__)
+                raise
+            except BaseException:
+                self._end("stopped", "Stopped by a signal.")
+                raise
+            self._end("completed", None)
+        finally:
+            lock.release()
+
+    def migrate(self) -> bool:
+        """If the run began with settings that are gone, forget the stages that used them. Call it under the lock."""
+        path = self.folder / "config.yaml"
+        outdated = outdated_stages_of(path)
+        if not outdated:
+            return False
+        shutil.copyfile(path, self.folder / "config.original.yaml")
+        with self.editing() as record:
+            for node in graph(self.config):
+                if node.stage.name in outdated and not node.skipped:
+                    record.stages[node.name] = StageRecord(warnings=[outdated[node.stage.name]])
+                elif INGEST in node.after and "prepare" in outdated:
+                    record.stages[node.name] = StageRecord()
+        self.store_config(self.config)
+        return True
+
+    def store_config(self, config: Config) -> None:
+        path = self.folder / "config.yaml"
+        written = path.stat()
+        write_text(path, dump_config(set_aside(config)))
+        os.utime(path, ns=(written.st_atime_ns, written.st_mtime_ns))  # runs are ordered by it
+
+    def _end(self, state: RunState, error: str | None) -> None:
+        try:
+            with self.editing() as record:
+                record.state, record.error = state, error
+        except OSError:
+            if error is None:  # else a full disk would hide the failure that it caused
+                raise
+
+
+def newest_unfinished(home: Home) -> Run | None:
+    """Runs that another process is working on do not count."""
+    for run in reversed(Run.all(home)):
+        try:
+            record = run.record()
+        except (DamagedError, FormatError):
+            continue
+        if (record.state != "completed" or record.until) and not run.lock.is_held():
+            return run
+    return None
+
+
+def is_finished(run: Run) -> bool:
+    """Whether every stage is done, and its output is still whole."""
+    record = run.record()
+    if record.state != "completed" or record.until:
+        return False
+    try:
+        for stage, folder in run.outputs().items():
+            verify(folder)
+            if not all((run.folder / name).exists() for name in node_of(run.config, stage).publishes):
+                return False
+    except DamagedError:
+        return False
+    return True
+
+
+def reopen(run: Run, overrides: Sequence[str] = ()) -> Run:
+    """The run, ready to go on: with the overrides, and past an `--until` that it has reached."""
+    for override in overrides:
+        if not override.strip().startswith(("runtime.", "tracking.")):
+            raise ConfigError(
+                f"--set {override.partition('=')[0]}: a run keeps its config, so only runtime.* and "
+                "tracking.* can change. For other settings start a new run, which reuses the stages that "
+                "they do not affect."
+            )
+    return reopen_with(run, load_stored_config(run.folder / "config.yaml", overrides))
+
+
+def reopen_with(run: Run, config: Config) -> Run:
+    """`config` may differ from the run's only in settings that shape no result."""
+    lock = run.lock
+    if not lock.acquire():
+        raise TxnflowError(f"Run {run.id} is running in another process. Wait for it, or stop that one.")
+    try:
+        if config != run.config:
+            if run.record().state != "completed" or run.record().until:
+                run.migrate()  # afterwards, the stored config would no longer tell
+            run.store_config(config)
+        with run.editing() as record:
+            if record.state == "completed" and record.until:
+                record.state, record.until = "created", None
+    finally:
+        lock.release()
+    return Run(run.home, run.id)
