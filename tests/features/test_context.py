@@ -12,7 +12,7 @@ import pytest
 
 from support.stages import run_here
 from txnflow.config.loading import parse_config
-from txnflow.data.encoding import segments
+from txnflow.data.encoding import partition_tasks, segments
 from txnflow.features import event_encoding
 from txnflow.features.feature_groups import feature_groups
 from txnflow.features.periods import DAY, Periods

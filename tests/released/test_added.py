@@ -7,7 +7,7 @@ import json
 from datetime import timedelta
 from typing import Annotated
 
-from pydantic import BaseModel
+from pydantic import AliasChoices, BaseModel
 
 from support.fields import IN_NO_HASH, stored_fields
 from txnflow.config.added_fields import Added, completed, stable_dump
@@ -25,6 +25,9 @@ def test_every_field_since_a_release_says_what_it_was(format_folder):
     new_paths = [
         path for path in fields.keys() - released_paths if path.rpartition(".")[0] in released_paths | documents
     ]
+    # These are read from a released key of another name, or were released in a target's metrics.json.
+    new_paths = [path for path in new_paths if not isinstance(fields[path].validation_alias, AliasChoices)]
+    new_paths = [path for path in new_paths if path not in ("metrics.counts.examples", "metrics.counts.mean")]
     unmarked = [path for path in new_paths if not Added.of(fields[path]) and not path.startswith(IN_NO_HASH)]
     assert unmarked == [], "without Added(was=...), a stored file that lacks these would read as today's default"
 

@@ -18,6 +18,8 @@ from pydantic.fields import FieldInfo
 class Added:
     was: Any
     """The value that gives the behaviour from before the field, as the model holds it: a duration is a timedelta."""
+    always_written: bool = False
+    """For a result that programs read. A setting must not have this, or it would change the keys of stored stages."""
 
     @staticmethod
     def of(field: FieldInfo | None) -> "Added | None":
@@ -32,7 +34,7 @@ def unchanged(value: Any) -> dict[Any, Any]:
     found = {}
     for key, inner in dict(value).items() if isinstance(value, BaseModel | dict) else ():
         added = Added.of(fields.get(key))
-        if excluded := (added is not None and inner == added.was) or unchanged(inner):
+        if excluded := (added is not None and not added.always_written and inner == added.was) or unchanged(inner):
             found[key] = excluded
     return found
 

@@ -108,13 +108,13 @@ class Overlap(BaseModel):
 
 
 class Metrics(Document):
-    kind: Kind = "binary"
-    classes: list[str] | None = None
-    metric: str = "average_precision"
+    kind: Annotated[Kind, Added(was="binary", always_written=True)] = "binary"
+    classes: Annotated[list[str] | None, Added(was=None, always_written=True)] = None
+    metric: Annotated[str, Added(was="average_precision", always_written=True)] = "average_precision"
     """The one by which the model was selected."""
     shipped: str
     """The selected model."""
-    selected_by: SelectionRule | None = None
+    selected_by: Annotated[SelectionRule | None, Added(was=None)] = None
     threshold: float | None
     """The score from which an example is an alert, if the task has alerts."""
     counts: dict[str, Counts | PartCounts]
@@ -186,18 +186,18 @@ class Details(Document):
     fusion: dict[str, float]
     """The weights of the blend."""
     gbdt_trees: int
-    gbdt_choice: str = ""
+    gbdt_choice: Annotated[str, Added(was="")] = ""
     """The features that validation chose for LightGBM."""
-    features: dict[str, float] = {}
+    features: Annotated[dict[str, float], Added(was={}, always_written=True)] = {}
     """The features that gave LightGBM most, with their shares of its gain."""
 
     # From the output type, by model.
     curves: dict[str, Curve] = {}
     calibration: dict[str, list[CalibrationBin]] = {}
-    deciles: dict[str, list[Decile]] = {}
-    confidence: dict[str, list[Decile]] = {}
+    deciles: Annotated[dict[str, list[Decile]], Added(was={}, always_written=True)] = {}
+    confidence: Annotated[dict[str, list[Decile]], Added(was={}, always_written=True)] = {}
     """Deciles by the probability of the likeliest class, with whether it was right as the label."""
-    confusion: list[list[int]] = []
+    confusion: Annotated[list[list[int]], Added(was=[], always_written=True)] = []
     """For each true class, how often the selected model chose each class."""
 
     # Only for a task on events.
@@ -210,5 +210,5 @@ class Details(Document):
     highest: list[Case] = []
     missed: list[Case] = []
     reliance: PermutationImportance | None = None
-    costs: list[tuple[float, float]] = []
+    costs: Annotated[list[tuple[float, float]], Added(was=[])] = []
     """What the selected model would cost at each of some thresholds."""
