@@ -10,7 +10,7 @@ from txnflow.config.data import DataConfig
 from txnflow.config.stages import Costs
 from txnflow.evaluation.dataset import Group, Scored
 from txnflow.evaluation.events import read_rows, unseen_before
-from txnflow.evaluation.policy import spent
+from txnflow.evaluation.policy import costs_by_event
 from txnflow.evaluation.results import Case
 from txnflow.features.periods import DAY, Periods
 from txnflow.features.prepared import Sequences
@@ -59,7 +59,8 @@ def _plain(number: float) -> str:
 def cost_curve(events: Scored, selected: str, costs: Costs) -> list[tuple[float, float]]:
     score = events.scores[selected]
     return [
-        (at, float(spent(costs, score >= at, events.label, events.amount).sum())) for at in np.geomspace(1e-3, 1, 61)
+        (at, float(costs_by_event(costs, score >= at, events.label, events.amount).sum()))
+        for at in np.geomspace(1e-3, 1, 61)
     ]
 
 

@@ -15,7 +15,7 @@ from txnflow.evaluation.dataset import Dataset, Group, Scored
 from txnflow.evaluation.events import known_compromised, read_amounts, read_rows
 from txnflow.evaluation.gbdt import Fitted, Fitter, sample_rows
 from txnflow.evaluation.importance import leaking_fields, permutation_importance
-from txnflow.evaluation.policy import spent
+from txnflow.evaluation.policy import costs_by_event
 from txnflow.evaluation.results import FEW_ENTITIES, FEW_EXAMPLES, LEAKAGE, RAW, Counts, EventSlice, Metrics
 from txnflow.evaluation.search import search, with_everything
 from txnflow.features import prepared
@@ -122,7 +122,9 @@ class EventDataset(Dataset):
             calibration_meter(test.label, score, entity),
         ]
         if settings.costs:
-            meters.append(cost_meter(spent(settings.costs, test.alerts[model], test.label, test.amount), entity))
+            meters.append(
+                cost_meter(costs_by_event(settings.costs, test.alerts[model], test.label, test.amount), entity)
+            )
         return meters
 
     def measure_slice(self, test: Scored, selected: str, group: Group) -> EventSlice:

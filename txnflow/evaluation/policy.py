@@ -27,6 +27,6 @@ def at_stake(costs: Costs, amount: np.ndarray | None) -> np.ndarray | float:
     return costs.miss + (0 if amount is None else np.abs(np.nan_to_num(amount)))
 
 
-def spent(costs: Costs, alerts: np.ndarray, label: np.ndarray, amount: np.ndarray | None) -> np.ndarray:
+def costs_by_event(costs: Costs, alerts: np.ndarray, label: np.ndarray, amount: np.ndarray | None) -> np.ndarray:
     """On each event: a review, a missed fraud, or nothing."""
     return np.where(alerts, costs.review, (label == 1) * at_stake(costs, amount))
