@@ -135,7 +135,7 @@ class Metrics(Document):
     overlap: Annotated[Overlap | None, Added(was=None)] = None
 
     @property
-    def best_control(self) -> str | None:
+    def best_baseline(self) -> str | None:
         """The best of the simple baselines. It is chosen on the test, which flatters it."""
         figures = {name: figures[self.metric] for name, figures in self.test.items() if name not in (*ARMS, INCUMBENT)}
         return max(figures, key=lambda name: direction(self.metric) * (figures[name] or 0), default=None)

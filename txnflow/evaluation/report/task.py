@@ -92,8 +92,8 @@ class TaskReport:
     def simple_rule(self) -> Benchmark:
         """The best rule of thumb. For a task that has none, it is a guess that knows only the base rate."""
         metrics = self.metrics
-        if metrics.best_control and metrics.best_control != RAW:
-            return self._benchmark(metrics.best_control)
+        if metrics.best_baseline and metrics.best_baseline != RAW:
+            return self._benchmark(metrics.best_baseline)
         rate = metrics.counts["test"].mean or 0
         entropy = -sum(share * math.log(share) for share in (rate, 1 - rate) if share)
         chance = {"average_precision": rate, "roc_auc": 0.5, "log_loss": entropy}[metrics.metric]
@@ -102,7 +102,7 @@ class TaskReport:
     @property
     def main_models(self) -> list[str]:
         """The candidates, the incumbent and the best baseline."""
-        return [model for model in (*ARMS, INCUMBENT, self.metrics.best_control) if model in self.metrics.test]
+        return [model for model in (*ARMS, INCUMBENT, self.metrics.best_baseline) if model in self.metrics.test]
 
     def best_on_validation(self, models: tuple[str, ...] = ARMS) -> str:
         """The selected model wins a tie."""
