@@ -14,7 +14,7 @@ from txnflow.features.event_aggregates import (
     AT,
     LABELS,
     GroupedEvents,
-    Past,
+    GroupHistory,
     Timeline,
     activity,
     against_the_mean,
@@ -52,18 +52,18 @@ class ContextPlan(Document):
         """That of a prepare stage or a model; None for a model of the first release."""
         return cls.read(folder / CONTEXT) if (folder / CONTEXT).exists() else None
 
-    def covered(self, past: Past) -> np.ndarray:
+    def covered(self, past: GroupHistory) -> np.ndarray:
         """How much of the longest window has passed since the table began, in whole days."""
         return np.minimum((np.maximum(past.asking.time - self.began, 0) // DAY + 1) * DAY, past.spec.longest)
 
-    def is_busy(self, past: Past) -> np.ndarray:
+    def is_busy(self, past: GroupHistory) -> np.ndarray:
         """The last day is passed over if there are more: a burst is what the detail is for."""
         covered = self.covered(past)
         line = past.timeline
         earlier = np.where(covered > 2 * DAY, line.start(DAY), line.end) - line.start(past.spec.longest)
         return earlier * DAY > self.busy * covered
 
-    def summary(self, past: Past) -> Features:
+    def summary(self, past: GroupHistory) -> Features:
         spec = past.spec
         line = past.timeline
         labels = past.labels
@@ -87,12 +87,12 @@ class ContextPlan(Document):
             feature = FeatureSpec(f"surge of known frauds in {name}", LABELS, description, tier=Tier.SUMMARY)
             yield feature, np.log1p(np.rint(np.maximum(excess - _SURGE, 0)) * has_a_before)
 
-    def _longest_full(self, past: Past) -> int:
+    def _longest_full(self, past: GroupHistory) -> int:
         """The longest window that is full for most of training, or else the shortest."""
         spans = [window.span for window in past.spec.spans]
         return max((span for span in spans if span <= self.filled), default=spans[0])
 
-    def detail(self, past: Past) -> Features:
+    def detail(self, past: GroupHistory) -> Features:
         busy = self.is_busy(past)
         some_are_busy = busy.any()
         longest_full = self._longest_full(past)
@@ -109,7 +109,7 @@ class ContextPlan(Document):
                     values = np.where(busy, np.rint(2 * values) / 2 if is_kept else values * blank, values)
                 yield feature, values
 
-    def distinct(self, column: int, past: Past, noun: str, plural: str) -> Features:
+    def distinct(self, column: int, past: GroupHistory, noun: str, plural: str) -> Features:
         """How many values of a column of `events.others` the group had. `noun` is its word in names."""
         spec = past.spec
         line = past.timeline
@@ -127,7 +127,7 @@ class ContextPlan(Document):
         feature = FeatureSpec(name, ACTIVITY, f"{name} {AT}", Unit("number", float), traits=(Trait.MISSING_WHEN_BUSY,))
         yield feature, counts[-1] / (line.end - line.start(spec.longest) + 1)
 
-    def pair(self, past: Past) -> Features:
+    def pair(self, past: GroupHistory) -> Features:
         """The detail of an entity and a counterparty together."""
         is_quiet = ~self.is_busy(past)
         feature, values = recency(past)

@@ -45,9 +45,9 @@ AMOUNTS = "amounts"
 LABELS = "known labels"
 _HABITS = "habits: "
 TIME_OF_DAY = "time of day"
-HABIT_EVENTS = 32
+RECENT_EVENTS = 32
 HABIT_SPAN = 30 * DAY
-_DEPTHS = (3, HABIT_EVENTS)
+_DEPTHS = (3, RECENT_EVENTS)
 _LATEST = 8
 _LEVELS = (
     "over its median",
@@ -66,7 +66,7 @@ _COUNTS = (Trait.NEEDS_A_FULL_WINDOW,)
 _GROWS = (Trait.GROWS_WITH_THE_TABLE,)
 _STEADY = (Trait.ROUNDED_WHEN_BUSY,)
 _CHUNK = 1 << 11
-_BACK = np.arange(HABIT_EVENTS + 1)[:, None]
+_BACK = np.arange(RECENT_EVENTS + 1)[:, None]
 
 
 @dataclass(frozen=True)
@@ -94,7 +94,7 @@ class Window(NamedTuple):
 
 
 @dataclass(frozen=True)
-class ContextSpec:
+class AggregateSettings:
     windows: list[timedelta]
     label_delay: int
     has_amount: bool
@@ -136,10 +136,10 @@ class Timeline:
         return np.where(exists, self._now - self._time.take(index, mode="clip"), np.nan)
 
 
-class Past:
+class GroupHistory:
     """Some groups' events as the asking ones see them. What several features need is worked out once."""
 
-    def __init__(self, spec: ContextSpec, events: GroupedEvents, asking: GroupedEvents, stride: int = 0) -> None:
+    def __init__(self, spec: AggregateSettings, events: GroupedEvents, asking: GroupedEvents, stride: int = 0) -> None:
         """`stride` is that of `pairs`. It changes no value."""
         self.spec = spec
         self.events = events
@@ -225,7 +225,7 @@ class _Amounts:
         return _mean(self._past.total(running, start), self._past.total(self._counted, start)) / _FIXED_POINT
 
 
-def recency(past: Past) -> tuple[FeatureSpec, np.ndarray]:
+def recency(past: GroupHistory) -> tuple[FeatureSpec, np.ndarray]:
     """1 for a moment ago, falling with the logarithm of the time since the last event to 0 at the longest window."""
     line = past.timeline
     span = past.spec.longest
@@ -234,7 +234,7 @@ def recency(past: Past) -> tuple[FeatureSpec, np.ndarray]:
     return feature, 1 - np.log1p(age / SECOND) / np.log1p(span / SECOND)
 
 
-def activity(past: Past) -> Features:
+def activity(past: GroupHistory) -> Features:
     """How busy the group was, and how this amount compares."""
     spec = past.spec
     line = past.timeline
@@ -264,7 +264,7 @@ def activity(past: Past) -> Features:
         yield feature, past.amounts.deviations(past.amount, spec.longest)
 
 
-def against_the_mean(past: Past) -> tuple[FeatureSpec, np.ndarray]:
+def against_the_mean(past: GroupHistory) -> tuple[FeatureSpec, np.ndarray]:
     feature = FeatureSpec("amount over their mean", ACTIVITY, f"the amount beside the mean {AT}", LOG_RATIO)
     return feature, past.amount_level - _log_amount(past.amounts.mean(past.spec.longest))
 
@@ -274,7 +274,7 @@ def _of_labels(name: str, traits: tuple[Trait, ...] = ()) -> FeatureSpec:
     return FeatureSpec(name, LABELS, f"the {name} {AT}", traits=traits)
 
 
-def known_labels(past: Past) -> Features:
+def known_labels(past: GroupHistory) -> Features:
     spec = past.spec
     labels = past.labels
     frauds = past.frauds
@@ -322,7 +322,7 @@ def known_labels(past: Past) -> Features:
         yield from _against_labelled(past)
 
 
-def _against_labelled(past: Past) -> Features:
+def _against_labelled(past: GroupHistory) -> Features:
     """Amounts beside those of known frauds and of cleared events. A plain mean is dragged along by a spree."""
     longest = past.spec.longest
     amounts = past.events.amount[past.source]
@@ -343,7 +343,7 @@ def _against_labelled(past: Past) -> Features:
     yield feature, _log_amount(past.amounts.mean(min(_LATELY, longest))) - usual
 
 
-def first_release_pair(past: Past) -> Features:
+def first_release_pair(past: GroupHistory) -> Features:
     """Whether an entity and a counterparty have met, for a model that has no context.json."""
     line = past.timeline
     feature = FeatureSpec("earlier events", ACTIVITY, f"earlier events {AT}", LOG_COUNT)
@@ -351,7 +351,7 @@ def first_release_pair(past: Past) -> Features:
     yield recency(past)
 
 
-def habit_name(field: str, depth: int = HABIT_EVENTS) -> str:
+def similarity_name(field: str, depth: int = RECENT_EVENTS) -> str:
     """That of the share of an entity's last events that are like this one in a field, or in TIME_OF_DAY."""
     return f"{_HABITS}{field} in the last {depth} events"
 
@@ -364,7 +364,7 @@ def habit_features(tokenizer: Tokenizer) -> list[FeatureSpec]:
     for depth in _DEPTHS:
         for name, group, alike in compared:
             description = f"the share of this {ENTITY}'s last {depth} events with {alike} {name}"
-            features.append(FeatureSpec(habit_name(name, depth), group, description, traits=_CLOCK))
+            features.append(FeatureSpec(similarity_name(name, depth), group, description, traits=_CLOCK))
     first = tokenizer.numbers[0].name
     for level in _LEVELS:
         description = f"{first} {level}, among this {ENTITY}'s last events"
@@ -372,7 +372,7 @@ def habit_features(tokenizer: Tokenizer) -> list[FeatureSpec]:
     return [feature._replace(look_back=HABIT_SPAN, tier=Tier.HABIT) for feature in features]
 
 
-def habits(sequences: Sequences, rows: np.ndarray) -> Iterator[np.ndarray]:
+def compare_with_recent_events(sequences: Sequences, rows: np.ndarray) -> Iterator[np.ndarray]:
     """[rows, habits], some at a time: each of the sorted rows beside its entity's last strictly earlier events."""
     columns = sequences.entity, sequences.time, sequences.values, sequences.tokens
     for at in range(0, len(rows), _CHUNK):

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from txnflow.features.event_aggregates import LATEST_REPORT, GroupedEvents, Past, pairs
+from txnflow.features.event_aggregates import LATEST_REPORT, GroupedEvents, GroupHistory, pairs
 from txnflow.features.feature_groups import FeatureGroup, computed
 from txnflow.features.periods import DAY, NEVER
 from txnflow.features.tokenizer import Tokenizer
@@ -76,7 +76,9 @@ def grouped_context(
         lowest = group[part][0]
         stride = _stride(feature_group, first, last, group[part][-1] - group[part][0])
         past_events = grouped(events, past_places[past], past_group[past] - lowest)
-        seen = Past(feature_group.spec, past_events, grouped(asking, places[part], group[part] - lowest), stride)
+        seen = GroupHistory(
+            feature_group.spec, past_events, grouped(asking, places[part], group[part] - lowest), stride
+        )
         yield places[part], computed(feature_group.parts, seen)[:, feature_group.columns]
         size = max(_ASKING_AT_ONCE, len(past) // 4)  # else a very busy group would have its past gone over too often
 

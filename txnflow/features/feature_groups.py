@@ -14,11 +14,11 @@ from txnflow.features.aggregate_plan import ContextPlan
 from txnflow.features.attributes import Attributes
 from txnflow.features.event_aggregates import (
     AT,
-    HABIT_EVENTS,
     LATEST_REPORT,
-    ContextSpec,
+    RECENT_EVENTS,
+    AggregateSettings,
     GroupedEvents,
-    Past,
+    GroupHistory,
     activity,
     first_release_pair,
     habit_features,
@@ -34,7 +34,7 @@ BY_ENTITY = ("entity",)
 PREVIOUS = "previous event: "
 """The group of the fields of the entity's event before, and what their names start with."""
 
-Compute = Callable[[Past], Features]
+Compute = Callable[[GroupHistory], Features]
 
 
 class Part(NamedTuple):
@@ -68,7 +68,7 @@ class FeatureGroup:
     """For the feature group that only hands these on."""
     as_entity: bool = False
     """Whether a counterparty's past is not its group's, but that of the entity with its id."""
-    spec: ContextSpec | None = None
+    spec: AggregateSettings | None = None
     parts: Sequence[Part] = ()
     """If it reads no tokens, the functions that it applies to a group's past."""
     others: Sequence[int] = ()
@@ -94,10 +94,10 @@ def feature_groups(
 ) -> list[FeatureGroup]:
     """With every feature that this release computes, or with exactly the `stored` ones, in their order."""
     data = config.data
-    spec = ContextSpec(config.features.context_windows, microseconds(data.label_delay), data.amount is not None)
+    spec = AggregateSettings(config.features.context_windows, microseconds(data.label_delay), data.amount is not None)
     groups = list(_planned(spec, plan, data.counterparties) if plan else _first_release(spec, data.counterparties))
     # The earliest event of a habit has a gap, which is measured to one more.
-    groups.append(FeatureGroup(BY_ENTITY, habit_features(tokenizer), margin=LONGEST_GAP, depth=HABIT_EVENTS + 1))
+    groups.append(FeatureGroup(BY_ENTITY, habit_features(tokenizer), margin=LONGEST_GAP, depth=RECENT_EVENTS + 1))
     if attributes and attributes.names:
         groups.append(FeatureGroup(BY_ENTITY, attributes.features(), depth=0, attributes=attributes))
     return list(_selected(groups, stored)) if stored else groups
@@ -141,7 +141,7 @@ def _subjects(index: int, name: str) -> tuple[_Subject, _Subject]:
     return counterparty, _Subject((f"p{index}", "entity"), f"entity with {name}", f"of this {ENTITY} at this {name}")
 
 
-def _planned(spec: ContextSpec, plan: ContextPlan, counterparties: list[str]) -> Iterator[FeatureGroup]:
+def _planned(spec: AggregateSettings, plan: ContextPlan, counterparties: list[str]) -> Iterator[FeatureGroup]:
     common: list[Compute] = [plan.summary, plan.detail]
     distinct = [
         partial(plan.distinct, index, noun=name, plural=f"{name}s") for index, name in enumerate(counterparties)
@@ -157,7 +157,7 @@ def _planned(spec: ContextSpec, plan: ContextPlan, counterparties: list[str]) ->
             yield replace(_grouped(spec, payee, common), as_entity=True)
 
 
-def _first_release(spec: ContextSpec, counterparties: list[str]) -> Iterator[FeatureGroup]:
+def _first_release(spec: AggregateSettings, counterparties: list[str]) -> Iterator[FeatureGroup]:
     """For a model that has no context.json."""
     yield _grouped(spec, _ENTITY, [activity, known_labels])
     for index, name in enumerate(counterparties):
@@ -167,7 +167,7 @@ def _first_release(spec: ContextSpec, counterparties: list[str]) -> Iterator[Fea
 
 
 def _grouped(
-    spec: ContextSpec, subject: _Subject, functions: list[Compute], others: Sequence[int] = ()
+    spec: AggregateSettings, subject: _Subject, functions: list[Compute], others: Sequence[int] = ()
 ) -> FeatureGroup:
     """The functions are run on no events, to learn which features they declare."""
     empty = np.zeros(0, np.int64)
@@ -175,7 +175,7 @@ def _grouped(
     features = []
     parts = []
     for compute in functions:
-        declared = [feature for feature, _ in compute(Past(spec, no_events, no_events))]
+        declared = [feature for feature, _ in compute(GroupHistory(spec, no_events, no_events))]
         parts.append(Part(compute, len(declared)))
         features += [
             feature._replace(
@@ -194,7 +194,7 @@ def _grouped(
     )
 
 
-def computed(parts: Iterable[Part], past: Past) -> np.ndarray:
+def computed(parts: Iterable[Part], past: GroupHistory) -> np.ndarray:
     """[asking events, all features of the parts]."""
     return np.array([values.astype(np.float32) for part in parts for _, values in part.compute(past)]).T
 

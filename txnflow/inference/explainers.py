@@ -11,7 +11,7 @@ import numpy as np
 from txnflow.config import Config
 from txnflow.data.encoding.histories import cutoff_features
 from txnflow.evaluation.events import read_rows
-from txnflow.features.event_aggregates import TIME_OF_DAY, habit_name
+from txnflow.features.event_aggregates import TIME_OF_DAY, similarity_name
 from txnflow.features.feature_groups import PREVIOUS
 from txnflow.features.metadata import plainly, sentence
 from txnflow.features.prepared import Sequences
@@ -160,7 +160,7 @@ class EventExplainer(Explainer):
             value = "missing"
         text = f"{name} is {value:,.15g}" if isinstance(value, float) else f"{name} is {value}"
 
-        place = self._places.get(habit_name(TIME_OF_DAY if field is tokenizer.hour else name))
+        place = self._places.get(similarity_name(TIME_OF_DAY if field is tokenizer.hour else name))
         share = row[place] if place else np.nan
         if field and field.has_value:
             return f"{text}, above {share:.0%} of this {self._entity}'s recent events" if share >= 0.75 else text

@@ -23,7 +23,7 @@ from txnflow.data.encoding.label_times import cleared_at, fraud_at
 from txnflow.data.encoding.segments import FIELDS, Segment, Selection
 from txnflow.features.aggregate_plan import ContextPlan
 from txnflow.features.column_files import FORMAT, create_columns, open_columns, write_rows
-from txnflow.features.event_aggregates import habits
+from txnflow.features.event_aggregates import compare_with_recent_events
 from txnflow.features.event_encoding import (
     BATCH_ROWS,
     Columns,
@@ -207,7 +207,7 @@ class Work:
             elif not group.parts:
                 wanted = np.flatnonzero(columns["wanted"])
                 rows = columns["row"][wanted]
-                for values in habits(sequences, wanted):
+                for values in compare_with_recent_events(sequences, wanted):
                     block[rows[: len(values)]] = values[:, group.columns]
                     rows = rows[len(values) :]
             elif "entity" in group.by:

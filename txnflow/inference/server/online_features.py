@@ -8,7 +8,7 @@ import numpy as np
 
 from txnflow.config import Config
 from txnflow.data.encoding.label_times import is_keeping_labels
-from txnflow.features.event_aggregates import HABIT_EVENTS, GroupedEvents, Past, habits
+from txnflow.features.event_aggregates import RECENT_EVENTS, GroupedEvents, GroupHistory, compare_with_recent_events
 from txnflow.features.feature_groups import FeatureGroup, computed, joined_parts
 from txnflow.features.periods import NEVER, microseconds
 from txnflow.features.prepared import Examples, Sequences
@@ -130,7 +130,11 @@ class Memory:
         sequences, places = self._sequences(rows)
         context = self._described(rows, keys)
         for group in self._context[len(context) :]:
-            values = attributes[order] if group.attributes else np.concatenate(list(habits(sequences, places)))
+            values = (
+                attributes[order]
+                if group.attributes
+                else np.concatenate(list(compare_with_recent_events(sequences, places)))
+            )
             context.append(values[:, group.columns])
         examples = Examples(self.time[rows], *[_NO_ROWS] * 4, np.concatenate(context, axis=1), places)  # type: ignore[call-arg]
         return sequences, examples, order
@@ -144,7 +148,7 @@ class Memory:
         for entity, its in asked.items():
             own, fortnight = self._groups[0][entity], self.time.item(its[0]) // FORTNIGHT * FORTNIGHT
             found = [bisect_left(own, self._turn(row), key=self._turn) for row in its]
-            start = max(0, found[0] - max(window, HABIT_EVENTS) - 1)
+            start = max(0, found[0] - max(window, RECENT_EVENTS) - 1)
             # Windows are counted from the fortnight's first event, so only whole strides of it may be left out.
             start -= max(0, start - bisect_left(own, fortnight, key=self.time.item)) % (window // 2)
             parts.append(own[start : found[-1] + 1])
@@ -179,7 +183,7 @@ class Memory:
                 answered += members
         assert aggregating[0].spec
         counted = np.array(others, np.int64).reshape(len(others), self._parties)
-        seen = Past(aggregating[0].spec, self._grouped(pasts, counted), self._grouped(asked, counted))
+        seen = GroupHistory(aggregating[0].spec, self._grouped(pasts, counted), self._grouped(asked, counted))
         values = computed(self._parts, seen)
         blocks = []
         start = 0
