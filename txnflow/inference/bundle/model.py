@@ -4,7 +4,7 @@ manifest.json       each file's checksum, and the stages that made the model
 model.json          how a table is read, and what the model was trained on
 tokenizer.json      the fields
 context.json        what context takes from the training period; absent in a model of the first release
-profile.json, usual.json, tested.json    its reference profile; see `reference.py`
+profile.json, usual.json, tested.json    its reference profile; see `reference_profile.py`
 network.json, model.safetensors, gbdt.txt, arms.json    the arms; absent if there were no labels
 backbone/           the pretrained backbone; absent if nothing was pretrained
 attributes.json, joins/    how attributes are encoded, and what was read of the side tables; if it has any
