@@ -20,7 +20,7 @@ from txnflow.evaluation.gbdt import Boosted, Fitter, Sample
 from txnflow.evaluation.search import search_tree_shapes
 from txnflow.features.cutoffs import QUESTION, Cutoffs, Question
 from txnflow.features.periods import Periods
-from txnflow.features.prepared import PERIODS_FILE, Sequences, Withheld
+from txnflow.features.prepared import PERIODS_FILE, Sequences, WithheldEvents
 from txnflow.features.windows import first_row_from
 from txnflow.prediction.task import PredictionTask
 from txnflow.store.home import Home
@@ -67,7 +67,9 @@ def coles(prepared: Path, spec: NetworkSpec, seconds: float, seed: int) -> Embed
     sequences = Sequences.open(prepared)
     entities = np.arange(sequences.entity[-1] + 1)
     limits = (
-        Withheld.of(prepared).limits(len(entities)).clip(max=Periods.read(prepared / PERIODS_FILE).validation_start)
+        WithheldEvents.of(prepared)
+        .limits(len(entities))
+        .clip(max=Periods.read(prepared / PERIODS_FILE).validation_start)
     )
     first, end = (first_row_from(sequences, entities, time) for time in (np.iinfo(np.int64).min, limits))
     usable, rng, started = np.flatnonzero(end - first > 1), np.random.default_rng(seed), time.monotonic()

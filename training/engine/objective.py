@@ -10,7 +10,7 @@ from torch import Tensor
 
 from txnflow.config.stages import FinetuneConfig, TrainingConfig
 from txnflow.features.periods import Periods
-from txnflow.features.prepared import PERIODS_FILE, TOKENIZER, Withheld
+from txnflow.features.prepared import PERIODS_FILE, TOKENIZER, WithheldEvents
 from txnflow.features.sampling import stratified_weights
 from txnflow.features.tokenizer import Tokenizer
 from txnflow.features.windows import Draw, ExampleSampler, Sampler, ScoringWindows, generator, spans
@@ -131,7 +131,7 @@ def new_network(job: Job, kind: type[N], **head: Any) -> N:
         field_sizes=[field.size for field in tokenizer.fields],
         numbers=len(tokenizer.numbers),
         seen_until=Periods.read(prepared / PERIODS_FILE).validation_end,
-        withheld=Withheld.of(prepared).digest,
+        withheld=WithheldEvents.of(prepared).digest,
         **head,
     )
     torch.default_generator.manual_seed(int(generator(job.config.seed, Draw.WEIGHTS).integers(2**62)))

@@ -7,7 +7,7 @@ from torch import Tensor
 from txnflow.config.stages import TrainingConfig
 from txnflow.errors import DataError
 from txnflow.features.periods import Periods
-from txnflow.features.prepared import PERIODS_FILE, TOKENIZER, Sequences, Withheld
+from txnflow.features.prepared import PERIODS_FILE, TOKENIZER, Sequences, WithheldEvents
 from txnflow.features.tokenizer import Tokenizer
 from txnflow.features.windows import Sampler, Stream, first_row_from, positions
 from txnflow.store.job import Job
@@ -40,7 +40,7 @@ class PretrainingObjective:
         self._sequences, tokenizer = sequences, Tokenizer.read(prepared / TOKENIZER)
 
         entities = np.arange(sequences.entity[-1] + 1)
-        limits = Withheld.of(prepared).limits(len(entities))
+        limits = WithheldEvents.of(prepared).limits(len(entities))
         self.sets: dict[str, EvaluationSet] = {}
         self._limits, self._windows = {}, {}
         for period, batches in (("validation", config.eval_batches), ("train", config.train_eval_batches)):

@@ -148,7 +148,7 @@ class PreparedSummary(Document):
     warnings: list[str] = []
 
 
-class Withheld(Document):
+class WithheldEvents(Document):
     """From `since` on, the events of these entities are in the future of a target's test example."""
 
     entities: list[int] = []
@@ -157,7 +157,7 @@ class Withheld(Document):
     """Of the same by the entities' names, which tells whether a pinned backbone passed over them too."""
 
     @classmethod
-    def of(cls, folder: Path) -> "Withheld":
+    def of(cls, folder: Path) -> "WithheldEvents":
         return cls.read(folder / WITHHELD) if (folder / WITHHELD).exists() else cls()
 
     def limits(self, entities: int) -> np.ndarray:

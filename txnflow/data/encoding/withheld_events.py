@@ -4,15 +4,15 @@ from collections.abc import Mapping
 
 from txnflow.data.shards import Shards
 from txnflow.features.periods import Periods
-from txnflow.features.prepared import Withheld
+from txnflow.features.prepared import WithheldEvents
 from txnflow.store.files import digest
 
 
-def withhold(events: Shards, test_cutoffs: Mapping[str, int], periods: Periods) -> tuple[Withheld, Shards]:
+def withhold(events: Shards, test_cutoffs: Mapping[str, int], periods: Periods) -> tuple[WithheldEvents, Shards]:
     """Those events, and the others. `test_cutoffs` has each entity's first."""
     con = events.con
     if not test_cutoffs:
-        return Withheld(), events
+        return WithheldEvents(), events
     con.execute(
         "CREATE TABLE tested AS SELECT unnest(?::VARCHAR[]) AS entity, unnest(?::BIGINT[]) AS cutoff",
         [list(test_cutoffs), list(test_cutoffs.values())],
@@ -30,5 +30,5 @@ def withhold(events: Shards, test_cutoffs: Mapping[str, int], periods: Periods) 
         ORDER BY number"""
     ).fetchall()
     numbers, names, since = (list(column) for column in zip(*found, strict=True)) if found else ([], [], [])
-    withheld = Withheld(entities=numbers, since=since, digest=digest([names, since])[:16] if found else "")
+    withheld = WithheldEvents(entities=numbers, since=since, digest=digest([names, since])[:16] if found else "")
     return withheld, events.select(f"FROM events ANTI {later}")

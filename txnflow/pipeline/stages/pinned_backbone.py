@@ -9,7 +9,7 @@ from pathlib import Path
 from txnflow.config import Config
 from txnflow.errors import MismatchError
 from txnflow.features.periods import Periods, show_time
-from txnflow.features.prepared import TOKENIZER, Withheld
+from txnflow.features.prepared import TOKENIZER, WithheldEvents
 from txnflow.features.tokenizer import Tokenizer
 from txnflow.inference.bundle.model import BACKBONE_FILES, copy_backbone
 from txnflow.store.graph import PINNED
@@ -35,7 +35,7 @@ def adopt_pinned(pinned: Path, config: Config, periods: Periods, prepared: Path)
                 "without pretrain.from."
             )
     check_fingerprints(pinned, manifest.fingerprints, fingerprints(config.model, tokenizer))
-    spec, withheld = NetworkSpec.read(pinned / NETWORK), Withheld.of(prepared)
+    spec, withheld = NetworkSpec.read(pinned / NETWORK), WithheldEvents.of(prepared)
     seen_until = spec.seen_until
     if seen_until > periods.test_start:
         raise MismatchError(
