@@ -13,7 +13,14 @@ from txnflow.features.periods import Periods
 from txnflow.features.prepared import PERIODS_FILE, TOKENIZER, WithheldEvents
 from txnflow.features.sampling import stratified_weights
 from txnflow.features.tokenizer import Tokenizer
-from txnflow.features.windows import Draw, ExampleSampler, Sampler, ScoringWindows, generator, spans
+from txnflow.features.windows import (
+    ExampleSampler,
+    RandomStream,
+    Sampler,
+    ScoringWindows,
+    concatenated_ranges,
+    generator,
+)
 from txnflow.store.job import Job
 from txnflow.training.engine.devices import World
 from txnflow.training.model.networks import HEADS, Batch, Network
@@ -82,9 +89,11 @@ class EvaluationSet:
     def draw(cls, windows: ScoringWindows, most: int | None, seed: int, rare: np.ndarray) -> "EvaluationSet":
         """At most `most` windows. Those that hold a `rare` row may fill half of them."""
         is_rare = np.searchsorted(rare, windows.end) > np.searchsorted(rare, windows.first)
-        weights = stratified_weights(is_rare, most, generator(seed, Draw.EVALUATION))
+        weights = stratified_weights(is_rare, most, generator(seed, RandomStream.EVALUATION))
         chosen = windows[weights > 0]
-        return cls(spans(chosen.first, chosen.end), np.repeat(weights[weights > 0], chosen.end - chosen.first))
+        return cls(
+            concatenated_ranges(chosen.first, chosen.end), np.repeat(weights[weights > 0], chosen.end - chosen.first)
+        )
 
 
 def shares_of(objective: Objective) -> np.ndarray:
@@ -134,7 +143,7 @@ def new_network(job: Job, kind: type[N], **head: Any) -> N:
         withheld=WithheldEvents.of(prepared).digest,
         **head,
     )
-    torch.default_generator.manual_seed(int(generator(job.config.seed, Draw.WEIGHTS).integers(2**62)))
+    torch.default_generator.manual_seed(int(generator(job.config.seed, RandomStream.WEIGHTS).integers(2**62)))
     return kind(spec)
 
 
@@ -147,6 +156,6 @@ def dropout_masks(objective: Objective, seed: int, cursor: int, windows: int) ->
     backbone = {"keep_backbone": (objective.config.dropout, (2 * len(model.blocks) + 1, model.width))}
     for number, (name, (rate, shape)) in enumerate((backbone | objective.dropout_sites).items()):
         if rate:
-            bits = np.random.PCG64([seed, Draw.DROPOUT, number]).advance(cursor * math.prod(shape))
+            bits = np.random.PCG64([seed, RandomStream.DROPOUT, number]).advance(cursor * math.prod(shape))
             masks[name] = ((np.random.Generator(bits).random((windows, *shape)) >= rate) / (1 - rate)).astype("f4")
     return masks

@@ -10,7 +10,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from txnflow.features.windows import spans
+from txnflow.features.windows import concatenated_ranges
 
 KERNEL = 3
 _NARROWEST = 4
@@ -65,7 +65,7 @@ def share(
 
     new_from = np.maximum(start, np.concatenate([start[:1], end[:-1]]))
     again = np.where(new_from > start, np.minimum(before, lengths), 0)
-    rows = spans(np.concatenate([new_from, start]), np.concatenate([end, start + again]))
+    rows = concatenated_ranges(np.concatenate([new_from, start]), np.concatenate([end, start + again]))
     shared_at, again_at = (end - new_from).cumsum() - lengths, len(rows) - again[::-1].cumsum()[::-1]
     follows = np.ones(len(rows), np.int64)
     follows[shared_at[new_from == start]] = follows[again_at[again > 0]] = 0

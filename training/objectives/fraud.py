@@ -9,7 +9,7 @@ from torch import Tensor
 from txnflow.config.stages import TrainingConfig
 from txnflow.features.periods import Periods
 from txnflow.features.prepared import PERIODS_FILE, UNKNOWN, Examples, Sequences
-from txnflow.features.windows import PADDING, Draw, Sampler, Stream, chances, first_row_from
+from txnflow.features.windows import PADDING, RandomStream, Sampler, Stream, first_row_from, window_uniforms
 from txnflow.prediction.calibration import fit_logistic
 from txnflow.prediction.outputs import Binary
 from txnflow.store.job import Job
@@ -93,7 +93,7 @@ class FraudObjective:
 
     def _choose(self, rows: np.ndarray, kind: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Some places in each window, and weights by which they stand for all. Kinds: 0 unknown, 1 genuine, 2 fraud."""
-        chance = chances(self._sequences, rows, rows.shape[1], self._seed, Draw.ASKED)
+        chance = window_uniforms(self._sequences, rows, rows.shape[1], self._seed, RandomStream.ASKED)
         turn = np.argsort(np.argsort(chance - (kind == 2), axis=1), axis=1)  # frauds have the first turns
         is_first = (kind == 2) & (turn < self._asked // 2)
         places = np.argsort(chance + 2 * (kind != 1) + (kind == 0) - 4 * is_first, axis=1)[:, : self._asked]

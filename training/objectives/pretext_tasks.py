@@ -16,7 +16,7 @@ from torch import Tensor
 
 from txnflow.features.prepared import Sequences
 from txnflow.features.tokenizer import MISSING, Tokenizer
-from txnflow.features.windows import PADDING, Draw, chances, first_row_from, positions
+from txnflow.features.windows import PADDING, RandomStream, first_row_from, positions, window_uniforms
 from txnflow.training.engine.inference import inputs
 from txnflow.training.model.kernels import cross_entropies, cross_entropy
 from txnflow.training.model.networks import Batch, PretrainedModel
@@ -40,7 +40,7 @@ class Learnable:
     together: int
 
     def chances(self, rows: np.ndarray, count: int, name: str) -> np.ndarray:
-        return chances(self.sequences, rows, count, self.seed, Draw.PRETEXT, list(PRETEXTS).index(name))
+        return window_uniforms(self.sequences, rows, count, self.seed, RandomStream.PRETEXT, list(PRETEXTS).index(name))
 
     def classes(self, tokens: np.ndarray) -> np.ndarray:
         return np.minimum(tokens, np.array(self.network.spec.classes) - 1)

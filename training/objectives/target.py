@@ -10,7 +10,7 @@ from txnflow.config.targets import direction
 from txnflow.features.cutoffs import QUESTION, Cutoffs, Question
 from txnflow.features.prepared import Sequences
 from txnflow.features.sampling import stratified_weights
-from txnflow.features.windows import PADDING, Draw, ExampleSampler, generator
+from txnflow.features.windows import PADDING, ExampleSampler, RandomStream, generator
 from txnflow.prediction.task import PredictionTask
 from txnflow.store.job import Job
 from txnflow.training.engine.devices import World
@@ -71,7 +71,7 @@ class TargetObjective:
 
     def _draw(self, examples: np.ndarray, most: int | None, seed: int) -> EvaluationSet:
         is_informative = self._output.informative(self._cutoffs.label[examples])
-        weights = stratified_weights(is_informative, most, generator(seed, Draw.EVALUATION))
+        weights = stratified_weights(is_informative, most, generator(seed, RandomStream.EVALUATION))
         return EvaluationSet(examples[weights > 0], weights[weights > 0], self.network.spec.model.window)
 
     def weights(self, rows: np.ndarray) -> np.ndarray:

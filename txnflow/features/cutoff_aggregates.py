@@ -15,7 +15,7 @@ from txnflow.features.periods import DAY
 from txnflow.features.prepared import Sequences
 from txnflow.features.spec import LOG_COUNT, LOG_RATIO, ROOT_SHARE, Features, FeatureSpec, Unit, in_words
 from txnflow.features.tokenizer import MISSING, CategoryField, FieldEncoder, NumberField, Tokenizer
-from txnflow.features.windows import spans
+from txnflow.features.windows import concatenated_ranges
 
 MOST_EVENTS = 50_000
 """An example sees no more than this many, the latest."""
@@ -75,7 +75,7 @@ class Histories:
 
     @cached_property
     def rows(self) -> np.ndarray:
-        return spans(self.first, self.end)
+        return concatenated_ranges(self.first, self.end)
 
     @cached_property
     def example(self) -> np.ndarray:

@@ -10,7 +10,7 @@ from txnflow.features.event_aggregates import LATEST_REPORT, GroupedEvents, Grou
 from txnflow.features.feature_groups import FeatureGroup, computed
 from txnflow.features.periods import DAY, NEVER
 from txnflow.features.tokenizer import Tokenizer
-from txnflow.features.windows import spans
+from txnflow.features.windows import concatenated_ranges
 
 BATCH_ROWS = 1 << 17
 _ASKING_AT_ONCE = 1 << 15
@@ -69,9 +69,10 @@ def grouped_context(
         last = times[part][np.append(opens[1:], 0) - 1]
         bounds = first - feature_group.reach - feature_group.late_reach, first - feature_group.reach, last
         earliest, since, end = (line.searchsorted(pairs(group[part][opens], time)) for time in bounds)
-        older = spans(earliest, since)
+        older = concatenated_ranges(earliest, since)
         past = np.sort(
-            np.concatenate([older[events["fraud_at"][past_places[older]] < NEVER], spans(since, end)]), kind="stable"
+            np.concatenate([older[events["fraud_at"][past_places[older]] < NEVER], concatenated_ranges(since, end)]),
+            kind="stable",
         )
         lowest = group[part][0]
         stride = _stride(feature_group, first, last, group[part][-1] - group[part][0])

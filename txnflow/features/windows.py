@@ -66,7 +66,7 @@ def positions(sequences: Sequences, rows: np.ndarray) -> np.ndarray:
     return index - np.maximum.accumulate(np.where(continues, 0, index), axis=1)
 
 
-def spans(first: np.ndarray, end: np.ndarray) -> np.ndarray:
+def concatenated_ranges(first: np.ndarray, end: np.ndarray) -> np.ndarray:
     """The ranges [first, end), one after another."""
     counts = end - first
     return np.repeat(first - np.cumsum(counts) + counts, counts) + np.arange(counts.sum())
@@ -111,7 +111,7 @@ def _cut(sequences: Sequences, rows: np.ndarray, length: int, lookback: int) -> 
     return np.array([start[new], rows[new], rows[np.concatenate([new[1:], new[:1]])] + 1])
 
 
-class Draw(IntEnum):
+class RandomStream(IntEnum):
     """What a random number is for. Each purpose has a stream of its own."""
 
     ORDER = 0
@@ -124,11 +124,11 @@ class Draw(IntEnum):
     COMPANIONS = 7
 
 
-def generator(seed: int, purpose: Draw, *counters: int) -> np.random.Generator:
+def generator(seed: int, purpose: RandomStream, *counters: int) -> np.random.Generator:
     return np.random.default_rng([seed, purpose, *counters])
 
 
-def chances(sequences: Sequences, rows: np.ndarray, count: int, seed: int, *purpose: int) -> np.ndarray:
+def window_uniforms(sequences: Sequences, rows: np.ndarray, count: int, seed: int, *purpose: int) -> np.ndarray:
     """[windows, count] uniform numbers that depend on a window's events alone, so on no batch and no row's number."""
     present = np.where(rows == PADDING, rows[:, :1].clip(0), rows)[:, [0, -1]]
     marks = np.concatenate([sequences.time[present], sequences.tokens[present].reshape(len(rows), -1)], axis=1)
@@ -168,7 +168,7 @@ class Sampler:
         for epoch in np.unique(epochs):
             places[epochs == epoch] = self._places(int(epoch))[turns[epochs == epoch]]
         if drawn := int(around_fraud.sum()):
-            random = generator(self.seed, Draw.FRAUDS, cursor)
+            random = generator(self.seed, RandomStream.FRAUDS, cursor)
             # In the later half of its window, as when it is scored.
             behind = random.integers(self.length // 2, self.length, drawn)
             places[around_fraud] = random.choice(self.frauds, drawn) - behind
@@ -176,7 +176,7 @@ class Sampler:
 
     def _places(self, epoch: int) -> np.ndarray:
         if self._epoch is None or self._epoch[0] != epoch:
-            random = generator(self.seed, Draw.ORDER, epoch)
+            random = generator(self.seed, RandomStream.ORDER, epoch)
             self._epoch = (
                 epoch,
                 random.integers(self.length) + random.permutation(self._own_windows) * self.length,
@@ -205,9 +205,9 @@ class ExampleSampler:
         chosen = np.zeros(count, np.int64)
         for epoch in np.unique(epochs).tolist():
             if self._epoch is None or self._epoch[0] != epoch:
-                self._epoch = epoch, generator(self.seed, Draw.ORDER, epoch).permutation(self.examples)
+                self._epoch = epoch, generator(self.seed, RandomStream.ORDER, epoch).permutation(self.examples)
             chosen[epochs == epoch] = self._epoch[1][turns[epochs == epoch]]
         rows = chosen[:, None].repeat(self.length, axis=1)
-        others = generator(self.seed, Draw.COMPANIONS, cursor).choice(self.examples, (count, self.companions))
+        others = generator(self.seed, RandomStream.COMPANIONS, cursor).choice(self.examples, (count, self.companions))
         rows[:, 1 : 1 + self.companions] = others
         return rows
