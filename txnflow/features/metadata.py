@@ -14,7 +14,7 @@ from txnflow.features.spec import FeatureSpec, Unit
 from txnflow.store.files import Document
 
 FEATURE_METADATA = "features.json"
-TYPICAL_OF = 10_000
+TYPICAL_SAMPLE_SIZE = 10_000
 """The most examples that typical values are taken from."""
 _ONE_WITH_A_PLURAL = re.compile(r"^1 (known fraud|event|earlier event|recent event|day|visit|active day|time)s\b")
 
@@ -60,7 +60,7 @@ class FeatureMetadata(Document):
         return np.array([feature.typical for feature in self.features], np.float32)
 
 
-def sentence(feature: FeatureSpec, value: float, typical: float, entity: str, amount_unit: float) -> str:
+def describe_value(feature: FeatureSpec, value: float, typical: float, entity: str, amount_unit: float) -> str:
     """Such as "3 known frauds at this terminal in 7 days (usually 0)"."""
     description = feature.describe(entity)
     unit = feature.unit
@@ -87,11 +87,11 @@ def _in_units(unit: Unit, value: float, amount_unit: float) -> str:
         case "share":
             return f"{number:.1%}" if 0 < number < 0.1 else f"{number:.0%}"
         case "times":
-            return f"about {plainly(number)} times"
+            return f"about {format_number(number)} times"
         case "amount":
-            return plainly(number * amount_unit)
-    return plainly(number)
+            return format_number(number * amount_unit)
+    return format_number(number)
 
 
-def plainly(number: float) -> str:
+def format_number(number: float) -> str:
     return f"{number:z,.0f}" if abs(number) >= 100 else f"{number:z.3g}"

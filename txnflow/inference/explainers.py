@@ -13,7 +13,7 @@ from txnflow.data.encoding.histories import cutoff_features
 from txnflow.evaluation.events import read_rows
 from txnflow.features.event_aggregates import TIME_OF_DAY, similarity_name
 from txnflow.features.feature_groups import PREVIOUS
-from txnflow.features.metadata import plainly, sentence
+from txnflow.features.metadata import describe_value, format_number
 from txnflow.features.prepared import Sequences
 from txnflow.features.spec import FeatureSpec, Trait
 from txnflow.inference.ablation import Ablation
@@ -64,7 +64,7 @@ class Explainer(ABC):
 
     def _sentence(self, column: int, row: np.ndarray) -> str:
         amount_unit = self._model.tokenizer.amount_unit or 1
-        return sentence(self.features[column], row[column], self._typical[column], self._entity, amount_unit)
+        return describe_value(self.features[column], row[column], self._typical[column], self._entity, amount_unit)
 
     @abstractmethod
     def _states(self, chosen: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -191,7 +191,7 @@ def _time_since(seconds: float, entity: str) -> str:
     if np.isnan(seconds):
         return f"this {entity} has had no event for 30 days or more"
     unit = next((unit for unit, size in _SECONDS.items() if seconds >= 2 * size), "seconds")
-    return f"{plainly(round(seconds / _SECONDS.get(unit, 1)))} {unit} since this {entity}'s last event"
+    return f"{format_number(round(seconds / _SECONDS.get(unit, 1)))} {unit} since this {entity}'s last event"
 
 
 class CutoffExplainer(Explainer):

@@ -34,7 +34,7 @@ from txnflow.features.aggregate_plan import CONTEXT, ContextPlan
 from txnflow.features.attributes import ATTRIBUTES, Attributes
 from txnflow.features.feature_groups import FeatureGroup, event_features, feature_groups, prepared_groups
 from txnflow.features.input_profile import INPUT_PROFILE
-from txnflow.features.metadata import FEATURE_METADATA, TYPICAL_OF, FeatureMetadata
+from txnflow.features.metadata import FEATURE_METADATA, TYPICAL_SAMPLE_SIZE, FeatureMetadata
 from txnflow.features.periods import Periods
 from txnflow.features.prepared import JOINS, TOKENIZER
 from txnflow.features.spec import FeatureSpec
@@ -133,7 +133,7 @@ def _feature_metadata(config: Config, tokenizer: Tokenizer, card: "ModelCard", p
     examples = inputs.examples
     train = examples.between(*card.periods.bounds("train"))
     genuine = train[examples.target[train] != 1]
-    sample = inputs.features(genuine[:: 1 + len(genuine) // TYPICAL_OF])
+    sample = inputs.features(genuine[:: 1 + len(genuine) // TYPICAL_SAMPLE_SIZE])
     return FeatureMetadata.of(event_features(tokenizer, prepared_groups(config, prepare)), sample)
 
 

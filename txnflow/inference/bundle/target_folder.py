@@ -8,7 +8,7 @@ from txnflow.config import Config
 from txnflow.data.encoding.histories import cutoff_features
 from txnflow.features.attributes import Attributes
 from txnflow.features.cutoffs import QUESTION, Cutoffs, Question
-from txnflow.features.metadata import FEATURE_METADATA, TYPICAL_OF, FeatureMetadata
+from txnflow.features.metadata import FEATURE_METADATA, TYPICAL_SAMPLE_SIZE, FeatureMetadata
 from txnflow.features.prepared import JOINS, TOKENIZER
 from txnflow.features.tokenizer import Tokenizer
 from txnflow.training.model.spec import NETWORK, WEIGHTS
@@ -28,5 +28,5 @@ def complete_target(folder: Path, config: Config, stages: Mapping[str, Path], is
     train = cutoffs.of_part("train")
     tokenizer = Tokenizer.read(stages["prepare"] / TOKENIZER)
     features = cutoff_features(config.data, tokenizer, Attributes.of(stages["prepare"]), question)
-    sample = cutoffs.context[train[:: 1 + len(train) // TYPICAL_OF]]
+    sample = cutoffs.context[train[:: 1 + len(train) // TYPICAL_SAMPLE_SIZE]]
     FeatureMetadata.of(features, sample).write(folder / FEATURE_METADATA)
