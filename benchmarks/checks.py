@@ -22,7 +22,7 @@ from safetensors.torch import load_file
 from txnflow.errors import DivergedError
 from txnflow.features.cutoffs import Cutoffs
 from txnflow.features.prepared import Examples, Sequences
-from txnflow.store.job import RENDEZVOUS, Watcher
+from txnflow.store.job import RENDEZVOUS, ProgressReporter
 from txnflow.training.engine import forward
 from txnflow.training.engine.devices import World, free_memory, joined
 from txnflow.training.engine.inference import answers, embed_rows, score_examples
@@ -44,7 +44,7 @@ class Skipped(Exception):
 
 
 @dataclass
-class Onlooker(Watcher):
+class Onlooker(ProgressReporter):
     die_at: int | None = None
     warnings: list[str] = field(default_factory=list)
 
@@ -88,7 +88,7 @@ class Bench:
 
 
 def assert_ran(stepper: Stepper, mode: str) -> None:
-    warnings = stepper.job.watcher.warnings
+    warnings = stepper.job.reporter.warnings
     assert (stepper.mode, warnings) == (mode, []), f"It ran {stepper.mode}, not {mode}: {warnings}"
     assert not stepper.compiled or torch._dynamo.utils.counters["stats"]["unique_graphs"], "Nothing was compiled."
 
@@ -122,7 +122,7 @@ def paths(objective: str, bench: Bench) -> Found:
         add = stepper.optimizers.add
         with patch.object(stepper.optimizers, "add", lambda losses, factors: (losses.tolist(), add(losses, factors))):
             losses["compiled"] = stepped(stepper)
-        assert stepper.mode == "compiled" and "without CUDA graphs" in stepper.job.watcher.warnings[0]
+        assert stepper.mode == "compiled" and "without CUDA graphs" in stepper.job.reporter.warnings[0]
         assert_close("Graphed and eager losses", losses["graphed"], losses["eager"], 0)
         assert_close("Graphed and launched losses", losses["compiled and graphed"], losses["compiled"], 0)
     eager = losses.pop("eager")
@@ -221,7 +221,7 @@ def memory(bench: Bench) -> Found:
         torch.cuda.set_per_process_memory_fraction(2**30 / torch.cuda.get_device_properties(0).total_memory)
     torch.nn.modules.module.register_module_forward_hook(crowd)
     stepper = bench.train("crowded", **settings)
-    warnings, crowded = stepper.job.watcher.warnings, stepper.progress.history[-1].metrics
+    warnings, crowded = stepper.job.reporter.warnings, stepper.progress.history[-1].metrics
     assert warnings and all("Out of memory" in warning for warning in warnings), warnings
     assert stepper.mode == bench.mode(False), f"It ran {stepper.mode}."
     assert_close("Validation losses", crowded["validation/loss"], roomy["validation/loss"], 0.01)

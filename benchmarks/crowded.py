@@ -10,7 +10,7 @@ from pathlib import Path
 import checkout  # noqa: F401
 from prepared import new_stepper, write_prepared
 
-from txnflow.store.job import Watcher
+from txnflow.store.job import ProgressReporter
 from txnflow.training.engine.stepper import Stepper
 
 
@@ -24,7 +24,9 @@ def steps_per_cpu_second(stepper: Stepper) -> float:
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         prepared = write_prepared(Path(folder, "prepared"), 300_000, 3_000)
-        stepper = new_stepper("pretraining", prepared, Path(folder, "out"), {}, {}, {"device": "cpu"}, Watcher())
+        stepper = new_stepper(
+            "pretraining", prepared, Path(folder, "out"), {}, {}, {"device": "cpu"}, ProgressReporter()
+        )
         stepper.get_ready()
         alone = steps_per_cpu_second(stepper)
         others = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range(4)]

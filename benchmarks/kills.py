@@ -24,7 +24,7 @@ from txnflow.config import load_config
 from txnflow.flows.connection import EmbeddedServer
 from txnflow.pipeline.runner import run_stages
 from txnflow.store.home import Home
-from txnflow.store.job import read_live
+from txnflow.store.job import read_live_status
 from txnflow.store.progress import Progress
 from txnflow.store.runs import Run
 
@@ -49,7 +49,7 @@ def stage_at_work(run: Run, since: float) -> tuple[str, Path] | None:
     for stage, record in run.record().stages.items():
         if record.status == "running" and record.key:
             folder = run.home.stage_folder(stage, record.key)
-            live = read_live(folder)
+            live = read_live_status(folder)
             if live and live.written > since and (live.doing == "training" or stage not in ("pretrain", "finetune")):
                 return stage, folder
     return None

@@ -17,7 +17,7 @@ from txnflow.features.prepared import PERIODS_FILE
 from txnflow.inference.request import ScoreRequest
 from txnflow.ops.monitoring import monitor
 from txnflow.pipeline.study.trials import overridden
-from txnflow.store.graph import through
+from txnflow.store.graph import stages_up_to
 from txnflow.store.home import Home
 
 
@@ -48,7 +48,7 @@ def main() -> None:
             label, found = events["label"][(events["time"] >= now) & (events["time"] < now + step)], {}
             for name in ("fresh", "usual"):
                 own = overridden(config, [*split, f"evaluate.fresh={name == 'fresh'}"])
-                model = run(home, own, through("evaluate"))["evaluate"] / "model"
+                model = run(home, own, stages_up_to("evaluate"))["evaluate"] / "model"
                 with warnings.catch_warnings(action="ignore"):
                     scores = txnflow.load_model(model).score(data, since=show_time(now, unit))["score"]
                 found[name] = round(average_precision_score(label, scores), 4)

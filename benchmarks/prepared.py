@@ -14,7 +14,7 @@ from txnflow.features.cutoffs import CUTOFFS, QUESTION, Question
 from txnflow.features.periods import DAY, SECOND, Periods
 from txnflow.features.prepared import LABELS, PERIODS_FILE, SEQUENCES, TOKENIZER
 from txnflow.features.tokenizer import CategoryField, NumberField, Tokenizer
-from txnflow.store.job import Job, Watcher
+from txnflow.store.job import Job, ProgressReporter
 from txnflow.training.engine.devices import World, setup_torch
 from txnflow.training.engine.stepper import Stepper
 from txnflow.training.objectives import OBJECTIVES
@@ -91,7 +91,7 @@ def new_stepper(
     model: dict[str, Any],
     training: dict[str, Any],
     runtime: dict[str, Any],
-    watcher: Watcher,
+    reporter: ProgressReporter,
 ) -> Stepper:
     data = {"path": "payments.parquet", "entity": "customer", "time": "time", "label": "is_fraud"}
     section = STAGES[objective].partition(".")[0]
@@ -99,5 +99,5 @@ def new_stepper(
         {"name": "benchmark", "data": data, "model": model, section: training, "runtime": runtime}
     )
     output.mkdir(parents=True, exist_ok=True)
-    job = Job(STAGES[objective], config, {"prepare": prepared, "label": prepared}, output, watcher=watcher)
+    job = Job(STAGES[objective], config, {"prepare": prepared, "label": prepared}, output, reporter=reporter)
     return Stepper(job, OBJECTIVES[objective](job), setup_torch(config.runtime), World.current())

@@ -19,7 +19,7 @@ from txnflow.features.prepared import PERIODS_FILE
 from txnflow.pipeline.plan import execute, plan_stage
 from txnflow.pipeline.study.summary import budgets
 from txnflow.pipeline.study.trials import MAIN, Measured, Trial, measured_trials, overridden, rolling_folds
-from txnflow.store.graph import DEFINED, METRICS, graph
+from txnflow.store.graph import METRICS, STAGE_DEFINITIONS, graph
 from txnflow.store.home import Home
 
 
@@ -37,7 +37,9 @@ def run(home: Home, config: Config, stages: list[str]) -> dict[str, Path]:
 def measure(home: Home, config: Config, trial: Trial) -> dict[str, Measured]:
     print(f"{config.name}: {trial.title}", file=sys.stderr)
     try:
-        folders = run(home, overridden(config, trial.overrides), [name for name in DEFINED if name != "report"])
+        folders = run(
+            home, overridden(config, trial.overrides), [name for name in STAGE_DEFINITIONS if name != "report"]
+        )
     except DataError as error:
         print(f"  left out: {error}", file=sys.stderr)
         return {}

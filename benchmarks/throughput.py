@@ -33,7 +33,7 @@ from prepared import new_stepper, write_prepared
 
 from txnflow.features.prepared import Examples, Sequences
 from txnflow.features.windows import PADDING, positions
-from txnflow.store.job import Watcher
+from txnflow.store.job import ProgressReporter
 from txnflow.training.engine.devices import device_name
 from txnflow.training.engine.inference import on_device, score_examples
 from txnflow.training.engine.loop import train
@@ -53,7 +53,7 @@ def peak_resident_bytes() -> int:
     return 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
 
 
-class Turns(Watcher):
+class Turns(ProgressReporter):
     """Times whatever calls `tick`, a turn at a time, and sleeps while the others have theirs."""
 
     def __init__(self, pipe: Connection, device: str, steps: int) -> None:

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from txnflow.store.graph import DEFINED
+from txnflow.store.graph import STAGE_DEFINITIONS
 
 ConfigArgument = Annotated[Path, typer.Argument(metavar="CONFIG", help="A YAML config.", show_default=False)]
 HomeOption = Annotated[
@@ -22,4 +22,4 @@ SetOption = Annotated[
 TargetOption = Annotated[str | None, typer.Option("--target", metavar="NAME", help="One of the targets, not fraud.")]
 
 
-StageName = StrEnum("StageName", list(DEFINED))  # type: ignore[misc]
+StageName = StrEnum("StageName", list(STAGE_DEFINITIONS))  # type: ignore[misc]

@@ -23,7 +23,7 @@ from txnflow.flows.connection import Connection, connect
 from txnflow.masking import without_secrets
 from txnflow.store.files import writing
 from txnflow.store.home import Home
-from txnflow.store.job import Live
+from txnflow.store.job import LiveStatus
 from txnflow.store.runs import Run, StageRecord
 from txnflow.tasks.observer import Observer, observing
 
@@ -83,7 +83,7 @@ class Display(Observer):
             if what:
                 self._tasks[""] = self._bars.add_task("", total=None, detail=what)
 
-    def update(self, stage: str, live: Live) -> None:
+    def update(self, stage: str, live: LiveStatus) -> None:
         for warning in live.warnings:
             self.warn(warning)
         with self._lock:
@@ -121,7 +121,7 @@ class Display(Observer):
         if stage in self._tasks:
             self._bars.remove_task(self._tasks.pop(stage))
 
-    def _is_due(self, stage: str, live: Live) -> bool:
+    def _is_due(self, stage: str, live: LiveStatus) -> bool:
         now, tenth = time.monotonic(), int(10 * live.done / live.total) if live.total else 0
         if stage in self._last_line:
             then, earlier_tenth = self._last_line[stage]
@@ -131,7 +131,7 @@ class Display(Observer):
         return True
 
 
-def describe(live: Live) -> str:
+def describe(live: LiveStatus) -> str:
     parts = [
         f"{int(100 * live.done / live.total):3}%" if live.total else "",
         f"ETA {output.duration(live.eta_seconds)}" if live.eta_seconds is not None else "",

@@ -14,7 +14,7 @@ from txnflow.cli.options import ConfigArgument, HomeOption, JsonOption, SetOptio
 from txnflow.config import load_config
 from txnflow.errors import Stopped, TransientError
 from txnflow.store.files import writing
-from txnflow.store.graph import DEFINED
+from txnflow.store.graph import STAGE_DEFINITIONS
 from txnflow.store.home import Home
 from txnflow.store.runs import StageRecord
 
@@ -50,7 +50,7 @@ def stage(
 
     @contextmanager
     def around(key: str) -> Iterator[None]:
-        if DEFINED[name.value].trains:
+        if STAGE_DEFINITIONS[name.value].trains:
             assignments.extend(stage_assignments(place, settings, node, key))
         with display, mirroring(assignments, display.warn):
             yield

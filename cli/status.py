@@ -15,8 +15,8 @@ from txnflow.evaluation.report.wording import MODEL_NAMES, metric_name
 from txnflow.ops.tracking.launcher import links, registered_as, run_assignments
 from txnflow.ops.tracking.run_summary import outline, run_metrics
 from txnflow.pipeline.study.state import RESULTS, Budget, Study, StudyResults, all_studies, is_study, study_outline
-from txnflow.store.home import HOST, Home, usual_port
-from txnflow.store.job import Live, read_live
+from txnflow.store.home import HOST, Home, default_port
+from txnflow.store.job import LiveStatus, read_live_status
 from txnflow.store.runs import Run
 
 _LISTED = 20
@@ -47,7 +47,7 @@ def say_results(run: Run) -> None:
 def link_rows(home: Home, urls: dict[str, str]) -> list[tuple[str, str]]:
     rows = []
     if link := urls.get("mlflow"):
-        is_local = link.startswith(f"http://{HOST}:{usual_port(home, 'mlflow')}/")
+        is_local = link.startswith(f"http://{HOST}:{default_port(home, 'mlflow')}/")
         rows.append(("MLflow", f"{link}  (start it: {output.command_line(home, 'ui')})" if is_local else link))
     if link := urls.get("wandb"):
         rows.append(("W&B", link))
@@ -179,9 +179,9 @@ def _say_run(run: Run) -> None:
         output.say(f"To continue: {output.command_line(run.home, 'resume', run.id)}")
 
 
-def _live(run: Run, stage: str) -> Live | None:
+def _live(run: Run, stage: str) -> LiveStatus | None:
     folder = run.stage_folder(stage)
-    return read_live(folder) if folder else None
+    return read_live_status(folder) if folder else None
 
 
 def _local(moment: datetime) -> str:

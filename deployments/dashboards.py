@@ -13,7 +13,7 @@ from pathlib import Path
 
 from txnflow.errors import DamagedError, FormatError, TxnflowError
 from txnflow.ops.tracking.client import mlflow_folder, open_client, tracking_uri
-from txnflow.store.home import HOST, Home, Service, listen, usual_port
+from txnflow.store.home import HOST, Home, Service, default_port, listen
 from txnflow.store.runs import Run
 
 # Runs a server until its own input ends, which a killed parent causes too, and then ends the whole group.
@@ -114,7 +114,7 @@ def link_curves(home: Home) -> Path:
 def _serving(
     home: Home, service: Service, command: Sequence[str], environment: Mapping[str, str]
 ) -> Iterator[Dashboard]:
-    with listen(usual_port(home, service)) as probe:
+    with listen(default_port(home, service)) as probe:
         port = probe.getsockname()[1]
     log = home.path / "ui" / f"{service}.log"
     log.parent.mkdir(parents=True, exist_ok=True)

@@ -26,8 +26,8 @@ from filelock import FileLock
 
 from txnflow.errors import DamagedError, TxnflowError
 from txnflow.masking import without_secrets
-from txnflow.store.files import Document, Lock, NoRoom
-from txnflow.store.home import HOST, Home, listen, usual_port
+from txnflow.store.files import Document, Lock, NoSpaceError
+from txnflow.store.home import HOST, Home, default_port, listen
 from txnflow.telemetry import OFF
 
 START_SECONDS = 300
@@ -84,7 +84,7 @@ class EmbeddedServer:
             self.folder.mkdir(parents=True, exist_ok=True)
             with FileLock(self.folder / ".start.lock"):
                 self._join(users)
-                record = self.record() if self.process() else self._start(usual_port(self.home, "prefect"))
+                record = self.record() if self.process() else self._start(default_port(self.home, "prefect"))
             assert record
             with self._reviving(record.port):
                 yield f"http://{HOST}:{record.port}"
@@ -98,7 +98,7 @@ class EmbeddedServer:
             direct.open(f"{url}/api/health", timeout=START_SECONDS).close()
         except OSError as error:
             if shutil.disk_usage(self.folder).free < _LEAST_ROOM:  # then its log could not say so
-                raise NoRoom(errno.ENOSPC, os.strerror(errno.ENOSPC), str(self.folder)) from None
+                raise NoSpaceError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(self.folder)) from None
             lines = self.log.read_text(errors="replace").strip().splitlines() or [str(error)]
             raise TxnflowError(
                 f"The embedded Prefect server did not start: {lines[-1]}\nIts log is {self.log}. If its "

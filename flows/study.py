@@ -28,7 +28,7 @@ from txnflow.pipeline.study.trials import (
     place_folds,
 )
 from txnflow.store.home import Home
-from txnflow.store.job import Live
+from txnflow.store.job import LiveStatus
 from txnflow.store.runs import Run
 from txnflow.tasks.attempts import figure, publish_table, warner
 from txnflow.tasks.observer import observer, stop_signal
@@ -68,7 +68,7 @@ def _run_trials(this: Study, what: str, trials: list[Trial]) -> list[Outcome]:
     outcomes = []
     for done, trial in enumerate(trials):
         doing = f"{what} {done + 1} of {len(trials)}: {trial.title}"
-        place = Live(done=done, total=len(trials), doing=doing)
+        place = LiveStatus(done=done, total=len(trials), doing=doing)
         outcome = ensure_trial(this, trial, partial(_train, place))
         outcomes.append(outcome)
         if isinstance(outcome, LeftOut):
@@ -76,7 +76,7 @@ def _run_trials(this: Study, what: str, trials: list[Trial]) -> list[Outcome]:
     return outcomes
 
 
-def _train(place: Live, run: Run) -> None:
+def _train(place: LiveStatus, run: Run) -> None:
     observer().update("study", place)
     try:
         if not stop_signal():

@@ -13,7 +13,7 @@ from prefect.context import TaskRunContext
 from prefect.states import Cancelled, Completed
 
 from txnflow.errors import Stopped
-from txnflow.store.job import Live
+from txnflow.store.job import LiveStatus
 from txnflow.tasks.observer import flow_watch, observer, stop_signal
 
 T = TypeVar("T")
@@ -63,11 +63,11 @@ def run_task(
     return outcome[0]
 
 
-def reporter(name: str) -> Callable[[Live], None]:
+def reporter(name: str) -> Callable[[LiveStatus], None]:
     """Passes progress to the command's display, and now and then to Prefect's log."""
     logger, watcher, logged_at = get_run_logger(), observer(), time.monotonic()
 
-    def report(live: Live) -> None:
+    def report(live: LiveStatus) -> None:
         nonlocal logged_at
         watcher.update(name, live)
         if time.monotonic() - logged_at > _LOG_EVERY_SECONDS:

@@ -8,7 +8,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from uuid import UUID
 
-from txnflow.store.job import Live
+from txnflow.store.job import LiveStatus
 from txnflow.store.runs import Run, StageRecord
 
 
@@ -19,7 +19,7 @@ class Observer:
 
     def began(self, run: Run) -> None: ...
 
-    def update(self, stage: str, live: Live) -> None: ...
+    def update(self, stage: str, live: LiveStatus) -> None: ...
 
     def ended(self, stage: str, record: StageRecord) -> None: ...
 

@@ -17,11 +17,11 @@ from txnflow.ops.promotion import Decision
 from txnflow.ops.retraining import inputs_now
 from txnflow.pipeline.plan import OnLive
 from txnflow.store.home import Home
-from txnflow.store.job import Live
+from txnflow.store.job import LiveStatus
 from txnflow.store.runs import Run, StageRecord
 from txnflow.tasks.attempts import publish_markdown, reporter, run_task, warner
 from txnflow.tasks.observer import observer, stop_signal
-from txnflow.text import literal
+from txnflow.text import escape_markdown
 
 T = TypeVar("T")
 
@@ -70,7 +70,7 @@ def monitor(home: Home, model: str, request: ScoreRequest, output: Path, as_of: 
         )
         _warn_all(report.findings + report.notes)
         heading = "# Nothing looks wrong" if report.healthy else "# Findings"
-        markdown = "\n\n".join([heading, *map(literal, [*report.findings, str(report.output)])])
+        markdown = "\n\n".join([heading, *map(escape_markdown, [*report.findings, str(report.output)])])
         publish_markdown(Path(model).name, "monitoring", f"{report.total.events:,} events were checked.", markdown)
         return report
 
@@ -81,7 +81,7 @@ def _in_this_process(name: str, work: Callable[[OnLive], T]) -> T:
     """Such work has nothing to save, so it stops at its next report of progress."""
     report, started = reporter(name), time.monotonic()
 
-    def on_live(live: Live) -> None:
+    def on_live(live: LiveStatus) -> None:
         if number := stop_signal():
             raise Stopped(number)
         report(live)

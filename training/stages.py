@@ -8,7 +8,7 @@ from txnflow.features.prepared import TOKENIZER
 from txnflow.features.tokenizer import Tokenizer
 from txnflow.store.job import Job, Outcome
 from txnflow.store.progress import PROGRESS, SUMMARY, TrainingSummary
-from txnflow.text import as_text
+from txnflow.text import escape_formula
 from txnflow.training.engine.checkpoints import DUMP
 from txnflow.training.engine.devices import World, setup_torch
 from txnflow.training.engine.loop import evaluating, train
@@ -72,7 +72,7 @@ def _hand_on(job: Job, stepper: Stepper, best_step: int) -> None:
     with evaluating(stepper):
         samples = stepper.objective.samples()
     with (folder / "samples.csv").open("w", newline="", encoding="utf-8") as file:
-        csv.writer(file).writerows([*samples[:1], *(map(as_text, sample.values()) for sample in samples)])
+        csv.writer(file).writerows([*samples[:1], *(map(escape_formula, sample.values()) for sample in samples)])
 
     at_best = next(entry.metrics for entry in progress.history if entry.step == best_step)
     trainable, total = _counts(stepper)

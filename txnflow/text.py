@@ -7,7 +7,7 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
 _ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
-SPELLINGS = ((r"(\d)\.0+($|\|)", r"\1\2"), (r"(^|\|)([^\d|]*)0+(\d)", r"\1\2\3"))
+ID_NORMALIZATIONS = ((r"(\d)\.0+($|\|)", r"\1\2"), (r"(^|\|)([^\d|]*)0+(\d)", r"\1\2\3"))
 """What `plain_ids` replaces. An entity of several columns has a `|` between its parts."""
 
 
@@ -19,22 +19,22 @@ def encoding_of(sample: bytes, otherwise: str = "utf-8") -> str:
     return found["encoding"] or otherwise
 
 
-def plain_ids(ids: "pa.Array") -> "pa.Array":
+def normalized_ids(ids: "pa.Array") -> "pa.Array":
     """Ids without what exports change: letter case, zeros in front, a `.0` behind. For comparing, not for reading."""
     import pyarrow.compute as pc  # slow to import, and a config is read without it
 
     ids = pc.utf8_lower(ids.cast("string"))
-    for pattern, replacement in SPELLINGS:
+    for pattern, replacement in ID_NORMALIZATIONS:
         ids = pc.replace_substring_regex(ids, pattern, replacement)
     return ids
 
 
-def as_text(value: object) -> object:
+def escape_formula(value: object) -> object:
     """A spreadsheet runs a cell that starts like a formula, so such text gets an apostrophe. Numbers stay."""
     runs = isinstance(value, str) and (value.lstrip()[:1] in tuple("=+-@") or value.lstrip(" ")[:1] in tuple("\t\r"))
     return f"'{value}" if runs else value
 
 
-def literal(text: str) -> str:
+def escape_markdown(text: str) -> str:
     """Text that Markdown shows as it is."""
     return re.sub(r"[\\`*_\[\]<>|&~$!#@:]", lambda found: f"\\{found[0]}", " ".join(text.split()))

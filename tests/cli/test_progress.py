@@ -1,12 +1,12 @@
 from txnflow.cli.progress import Display
-from txnflow.store.job import Live
+from txnflow.store.job import LiveStatus
 from txnflow.store.runs import StageRecord
 
 
 def show_a_stage(to_its_end):
     with Display() as display:
         for step in range(250, 1000):
-            live = Live(done=step, total=1000, doing="[b]x", events_per_second=12345.6, eta_seconds=75)
+            live = LiveStatus(done=step, total=1000, doing="[b]x", events_per_second=12345.6, eta_seconds=75)
             display.update("pretrain", live.model_copy(update={"warnings": ["Mind the gap."]}))
         display.warn("Mind the gap.")
         if to_its_end:

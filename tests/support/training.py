@@ -10,12 +10,12 @@ from safetensors.torch import load_file
 
 from txnflow.store.checkpoints import checkpoints_in, step_of
 from txnflow.store.graph import node_of
-from txnflow.store.job import Job, Watcher
+from txnflow.store.job import Job, ProgressReporter
 from txnflow.store.progress import Progress, read_journal
 
 
 @dataclass
-class Onlooker(Watcher):
+class Onlooker(ProgressReporter):
     """Keeps warnings, knows the step, and asks to stop at the first step after `stop_after`."""
 
     stop_after: int | None = None
@@ -64,11 +64,11 @@ class Trained:
         return [file.read_bytes() for file in files], self.column("step"), self.column("loss"), journal
 
 
-def train(stage, config, inputs, folder, watcher=None):
+def train(stage, config, inputs, folder, reporter=None):
     folder.mkdir(exist_ok=True)
     node = node_of(config, stage)
     inputs = {role: found for role, found in inputs.items() if role in node.stage.reads}
-    pkgutil.resolve_name(node.stage.run)(Job(stage, config, inputs, folder, watcher=watcher or Watcher()))
+    pkgutil.resolve_name(node.stage.run)(Job(stage, config, inputs, folder, reporter=reporter or ProgressReporter()))
     return Trained(folder)
 
 

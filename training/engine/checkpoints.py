@@ -77,7 +77,7 @@ class Checkpoints:
         before, now = stepper.progress.environment, self._environment()
         changes = [f"{name} was {own} and is {now[name]}" for name, own in before.items() if now.get(name, own) != own]
         if changes:
-            self._job.watcher.warn(
+            self._job.reporter.warn(
                 f"Resuming from step {stepper.progress.step}, but {'; '.join(changes)}. The batches and schedule "
                 "are the same; the last bits of the weights may differ from an undisturbed run's."
             )
@@ -160,7 +160,7 @@ class Checkpoints:
             try:
                 manifest = verify(folder)
             except DamagedError as damage:
-                self._job.watcher.warn(
+                self._job.reporter.warn(
                     f"Checkpoint {folder.name} is damaged, so training falls back to before it: {damage}"
                 )
                 self._discard(folder)

@@ -30,7 +30,7 @@ def train(stepper: Stepper, fingerprints: dict[str, Fingerprint]) -> bool:
             stepper.get_ready()
             checkpoints.warn_of_changes()
         with closing(Recorder(stepper.job, resumed_from, stepper.world.leads)) as recorder:
-            stepper.job.watcher.defer_stops()
+            stepper.job.reporter.defer_stops()
             _Loop(stepper, checkpoints, recorder).run()
     return resumed_from is not None
 
@@ -38,7 +38,7 @@ def train(stepper: Stepper, fingerprints: dict[str, Fingerprint]) -> bool:
 class _Loop:
     def __init__(self, stepper: Stepper, checkpoints: Checkpoints, recorder: Recorder) -> None:
         self.stepper, self.checkpoints, self.recorder = stepper, checkpoints, recorder
-        self.runtime, self.watcher = stepper.job.config.runtime, stepper.job.watcher
+        self.runtime, self.reporter = stepper.job.config.runtime, stepper.job.reporter
         self.unread: list[Step] = []
         self.step_seconds = 0.0
         self.events_before = stepper.progress.events.total
@@ -51,7 +51,7 @@ class _Loop:
         while not stepper.finished:
             step = stepper.step()
             self.unread.append(step)
-            stop, save = stepper.world.highest(self.watcher.stop_signal or 0, self.should_save(step))
+            stop, save = stepper.world.highest(self.reporter.stop_signal or 0, self.should_save(step))
             validate = _due(step, stepper.eval_every) or stepper.finished
             diagnose = _due(step, self.runtime.diagnostics_every)
             is_needed = stop or save or validate or diagnose
@@ -83,13 +83,13 @@ class _Loop:
         return self.checkpoints.due()
 
     def stop_if_saved(self, *_: object) -> None:
-        if self.watcher.stop_signal and self.checkpoints.saved_step == self.stepper.progress.step - 1:
+        if self.reporter.stop_signal and self.checkpoints.saved_step == self.stepper.progress.step - 1:
             self.checkpoints.wait()
-            raise Stopped(self.watcher.stop_signal)
+            raise Stopped(self.reporter.stop_signal)
 
     def report(self, doing: str = "training") -> None:
         progress = self.stepper.progress
-        self.watcher.progress(
+        self.reporter.progress(
             progress.step, self.stepper.total_steps, doing, progress.events.total - self.events_before
         )
 

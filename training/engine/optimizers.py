@@ -13,7 +13,7 @@ from torch.optim.adamw import adamw
 
 from txnflow.config.stages import PlateauConfig, TrainingConfig
 from txnflow.errors import ConfigError
-from txnflow.store.progress import Best, Progress
+from txnflow.store.progress import BestValidation, Progress
 
 _MOMENTUM = 0.95
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
@@ -180,7 +180,7 @@ def judge(plateau: PlateauConfig, progress: Progress, value: float, higher_is_be
     """Note a validation's result, and act on a plateau. Returns whether it is the best so far."""
     gain = math.inf if progress.best is None else (value - progress.best.value) * (1 if higher_is_better else -1)
     if gain > plateau.min_delta:
-        progress.best = Best(value=value, step=progress.step, epoch=progress.epoch)
+        progress.best = BestValidation(value=value, step=progress.step, epoch=progress.epoch)
         progress.stale_validations = progress.steps_since_best = 0
         return True
     progress.stale_validations += 1

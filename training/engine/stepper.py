@@ -113,7 +113,7 @@ class Stepper:
         size = sum(weight.numel() for weight in self.network.backbone.parameters()), len(spec.model.blocks)
         events = self.config.batch_size * spec.model.window // self.world.size
         if choice == "on" or (choice == "auto" and repays_compiling(self.device, *size, events, self._steps_at_first)):
-            self.job.watcher.progress(self.progress.step, self.total_steps, "compiling")
+            self.job.reporter.progress(self.progress.step, self.total_steps, "compiling")
             self._losses, self.compiled = compile_losses(self.objective.losses), True
         self.graphed = self.device.type == "cuda" and choice != "off"
         started = time.perf_counter()
@@ -150,7 +150,7 @@ class Stepper:
             if isinstance(error, TxnflowError) or is_out_of_memory(error):
                 raise
             reason = (str(error).strip() or type(error).__name__).splitlines()[0]
-            self.job.watcher.warn(f"Training without {way}, which failed: {reason}")
+            self.job.reporter.warn(f"Training without {way}, which failed: {reason}")
             return False
         return True
 
@@ -249,7 +249,7 @@ class Stepper:
                 f"Out of memory with {fewest} per forward pass. Lower model.window or model.size, or free some memory."
             )
         self.micro_batch, self._pass = self._whole_groups(-(-self.micro_batch // 2)), None
-        self.job.watcher.warn(
+        self.job.reporter.warn(
             f"Out of memory: the micro-batch is now {self.micro_batch}. The global batch stays the same."
         )
         if self.compiled:

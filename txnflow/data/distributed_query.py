@@ -18,7 +18,7 @@ from txnflow.data.database import Connection, another, connect, literal
 from txnflow.data.shards import ROWS_IN_A_GROUP, Shard
 from txnflow.store.executors import Executor
 from txnflow.store.files import checksum, digest
-from txnflow.store.graph import DEFINED, INGEST
+from txnflow.store.graph import INGEST, STAGE_DEFINITIONS
 from txnflow.store.task_cache import TaskCache
 
 _ROWS = "rows.parquet"
@@ -46,7 +46,12 @@ class DistributedQuery:
         return self.executor.width
 
     def key(self, *made_from: object) -> str:
-        versions = [__version__, DEFINED[INGEST].version, DEFINED["prepare"].version, duckdb.__version__]
+        versions = [
+            __version__,
+            STAGE_DEFINITIONS[INGEST].version,
+            STAGE_DEFINITIONS["prepare"].version,
+            duckdb.__version__,
+        ]
         return digest([versions, made_from])[:24]
 
     def entries(self, makers: Sequence[Maker]) -> list[Path]:

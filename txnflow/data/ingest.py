@@ -28,7 +28,7 @@ from txnflow.data.sources.source import (
 from txnflow.data.table import BadRows
 from txnflow.features.periods import NEVER, time_of
 from txnflow.features.prepared import JOINS
-from txnflow.store.graph import DEFINED, INGEST, Node, graph
+from txnflow.store.graph import INGEST, STAGE_DEFINITIONS, Node, graph
 from txnflow.store.task_cache import link
 
 
@@ -91,7 +91,7 @@ def _write_events(loaded: Loaded, tables: OpenTables, sources: dict[str, Source]
         store(loaded.events.con, f"FROM {loaded.events.reports}", folder / ingested.FRAUDS)
     identities = [*tables.identities.values(), *([sources["labels"].identity()] if "labels" in sources else [])]
     facts = TableFacts(**{field.name: getattr(loaded, field.name) for field in fields(TableFacts)})
-    Ingested(version=DEFINED[INGEST].version, partitions=_partitions(identities), table=facts).write(
+    Ingested(version=STAGE_DEFINITIONS[INGEST].version, partitions=_partitions(identities), table=facts).write(
         folder / ingested.EVENTS
     )
 
@@ -131,7 +131,7 @@ class _ViewWriter:
             self.runner.con.execute("DROP TABLE listed")
             identities["examples"] = source.identity()
         View(
-            version=DEFINED[INGEST].version,
+            version=STAGE_DEFINITIONS[INGEST].version,
             partitions=_partitions(list(identities.values())),
             checksums=checksums_of(identities),
             formats={name: value for name, value in loaded.formats.items() if name != "known_at"},

@@ -19,7 +19,7 @@ from txnflow.data.sources.source import Source
 from txnflow.data.table import BadRows, Reading, Table, fill
 from txnflow.errors import DataError
 from txnflow.features.periods import NEVER
-from txnflow.text import plain_ids
+from txnflow.text import normalized_ids
 
 _MANY_UNMATCHED = 0.05
 """From this share on, a model that scores warns of them too."""
@@ -177,7 +177,7 @@ class Joining:
             found += f", such as one with the key {quoted(ours)}, which comes before its first valid_from"
         else:
             found += f", such as the key {quoted(ours)}"
-            if (alike := plain_ids(listed).index(plain_ids(pa.array([ours]))[0]).as_py()) >= 0:
+            if (alike := normalized_ids(listed).index(normalized_ids(pa.array([ours]))[0]).as_py()) >= 0:
                 found += f", which it spells {quoted(listed[alike])}"
             elif unmatched == events and len(listed):
                 found += f"; it has keys such as {quoted(listed[0])}"

@@ -12,7 +12,7 @@ from txnflow.data.database import Connection, another
 from txnflow.data.headers import quoted
 from txnflow.data.shards import LocalQuery, QueryRunner, Shards, local_queries
 from txnflow.errors import DataError
-from txnflow.text import as_text
+from txnflow.text import escape_formula
 
 INTEGER_TYPES = {f"{sign}{size}" for sign in ("", "U") for size in ("TINYINT", "SMALLINT", "INTEGER", "BIGINT")}
 _KEPT_CHARACTERS = 1000
@@ -175,7 +175,13 @@ class BadRows:
                 for row in chain([first], rows):
                     name, _, line = table.locate(row.position)
                     writer.writerow(
-                        [as_text(name), line, as_text(", ".join(row.columns)), as_text(row.value), row.reason]
+                        [
+                            escape_formula(name),
+                            line,
+                            escape_formula(", ".join(row.columns)),
+                            escape_formula(row.value),
+                            row.reason,
+                        ]
                     )
         self.count += count
 

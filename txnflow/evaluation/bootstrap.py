@@ -10,7 +10,7 @@ import numpy as np
 
 from txnflow.evaluation.results import Estimate
 from txnflow.prediction.metrics import Measured, Meter, defined
-from txnflow.store.executors import IN_TURN, Executor
+from txnflow.store.executors import SEQUENTIAL, Executor
 
 _MOST_WEIGHTS_AT_ONCE = 2_000_000
 
@@ -34,7 +34,7 @@ def resample(
     entity: np.ndarray,
     resamples: int,
     seed: int,
-    tasks: Executor = IN_TURN,
+    tasks: Executor = SEQUENTIAL,
 ) -> dict[str, Measured]:
     """Each model's metrics on the data itself, and then on each resample. All models see the same resamples."""
     entities = int(entity.max(initial=0)) + 1

@@ -30,7 +30,7 @@ from txnflow.evaluation.results import (
 )
 from txnflow.prediction.metrics import NEED_PROBABILITIES, Measured, Meter, alert_meter, defined
 from txnflow.prediction.outputs import score_array, score_column
-from txnflow.store.executors import IN_TURN, Executor
+from txnflow.store.executors import SEQUENTIAL, Executor
 from txnflow.store.graph import METRICS, PREDICTIONS
 
 
@@ -71,7 +71,7 @@ def measure(
     selection: Selection,
     test: Scored,
     groups: Iterable[Group] = (),
-    tasks: Executor = IN_TURN,
+    tasks: Executor = SEQUENTIAL,
 ) -> Metrics:
     """Write the three files into `folder`. `groups` are the user's slices of the test."""
     output = dataset.task.output

@@ -12,7 +12,7 @@ from txnflow.evaluation.bootstrap import estimate, number_entities, resample
 from txnflow.evaluation.results import SelectionRule
 from txnflow.prediction.calibration import Blend
 from txnflow.prediction.outputs import OutputType
-from txnflow.store.executors import IN_TURN, Executor
+from txnflow.store.executors import SEQUENTIAL, Executor
 
 _NETWORK_SHARES = np.linspace(0, 1, 11)
 _RESAMPLES = 200
@@ -27,7 +27,11 @@ def calibrate(output: OutputType, name: str, raw: np.ndarray, label: np.ndarray)
 
 
 def fit_blends(
-    output: OutputType, raw: Mapping[str, np.ndarray], label: np.ndarray, entity: np.ndarray, tasks: Executor = IN_TURN
+    output: OutputType,
+    raw: Mapping[str, np.ndarray],
+    label: np.ndarray,
+    entity: np.ndarray,
+    tasks: Executor = SEQUENTIAL,
 ) -> tuple[dict[str, Blend], float]:
     """Each candidate's blend of the raw outputs, and the network's share of `fused`."""
     blends = {name: calibrate(output, name, raw[name], label) for name in ("finetuned", "gbdt")}
@@ -65,7 +69,7 @@ def select_cautiously(
     label: np.ndarray,
     entity: np.ndarray,
     network_share: float,
-    tasks: Executor = IN_TURN,
+    tasks: Executor = SEQUENTIAL,
 ) -> tuple[str, SelectionRule]:
     """The blend, unless one model has nearly all of its weight or beats it beyond the 95% interval."""
     if min(network_share, 1 - network_share) < _NEGLIGIBLE_SHARE:

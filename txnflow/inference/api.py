@@ -18,7 +18,7 @@ from txnflow.inference.request import ScoreRequest, TimeArgument
 from txnflow.inference.scorer import run_backbone, run_model
 from txnflow.ops.tracking.model_references import locate_version
 from txnflow.store.home import Home
-from txnflow.store.job import Watcher
+from txnflow.store.job import ProgressReporter
 
 Events = Any
 """A path (file, folder or glob), an Arrow table, a pandas or Polars DataFrame, a mapping of columns, a list of
@@ -94,7 +94,7 @@ class Model:
             by_entity=by_entity,
             columns=[columns] if isinstance(columns, str) else columns,
         )
-        with run_model(self._stored, self.config, request, Watcher()) as results:
+        with run_model(self._stored, self.config, request, ProgressReporter()) as results:
             return _warning_of(output_rows(results, request, self._version).read_all(), results.warnings)
 
     def features(
@@ -104,7 +104,7 @@ class Model:
         task = self._stored.fraud()
         features = task.metadata.features
         request = ScoreRequest(**_as_sources(data, history=history, labels=labels), since=since)
-        with run_model(self._stored, self.config, request, Watcher()) as results:
+        with run_model(self._stored, self.config, request, ProgressReporter()) as results:
             table = results.keys("id")
             values = np.zeros((0, len(features)))
             if len(table):
@@ -132,7 +132,7 @@ class Model:
         last_event_only = per == "entity" or at is not None
         sources = _as_sources(data, history=history)
         request = ScoreRequest(**sources, since=since, at=at, last_event_only=last_event_only)
-        with run_backbone(self._stored, self.config, request, Watcher()) as results:
+        with run_backbone(self._stored, self.config, request, ProgressReporter()) as results:
             return _warning_of(embedding_rows(results, request).read_all(), results.warnings)
 
 

@@ -21,7 +21,7 @@ from txnflow.inference.scorer import SCORE, Results, run_backbone, run_model
 from txnflow.inference.summary import Summary, measure_novelty
 from txnflow.ops.tracking.model_references import locate_version
 from txnflow.store.home import Home
-from txnflow.store.job import Live, LiveWatcher
+from txnflow.store.job import LiveReporter, LiveStatus
 
 
 def write_file(
@@ -32,7 +32,7 @@ def write_file(
     *,
     embed: bool = False,
     overrides: Sequence[str] = (),
-    on_live: Callable[[Live], None] | None = None,
+    on_live: Callable[[LiveStatus], None] | None = None,
 ) -> Summary:
     """Write the scores that a request asks for, or with `embed` the embeddings."""
 
@@ -43,7 +43,7 @@ def write_file(
         config = stored.card.config(overrides)
         rejects = path.with_name(f"{path.name}.bad_rows.csv")
         run = run_backbone if embed else run_model
-        with run(stored, config, replace(request, rejects=rejects), LiveWatcher(None, on_live)) as results:
+        with run(stored, config, replace(request, rejects=rejects), LiveReporter(None, on_live)) as results:
             rows, details = _embeddings(results, request) if embed else _scores(results, request, version)
             warnings = results.warnings + write_results(path, rows)
         skipped = results.examples.gathered.source.skipped

@@ -14,7 +14,7 @@ from txnflow.data.sources.source import local_files
 from txnflow.errors import ConfigError, argument
 from txnflow.inference.ablation import REASONS
 from txnflow.store.files import replacing
-from txnflow.text import as_text
+from txnflow.text import escape_formula
 
 _PARQUET = (".parquet", ".parq", ".pq")
 
@@ -49,7 +49,7 @@ def write_results(path: Path, results: pa.RecordBatchReader) -> list[str]:
         compression = "gzip" if path.suffix.lower() == ".gz" else None
         with pa.output_stream(temporary, compression) as file:
             header = io.StringIO()  # Arrow would quote every name
-            csv.writer(header, lineterminator="\n").writerow(map(as_text, schema.names))
+            csv.writer(header, lineterminator="\n").writerow(map(escape_formula, schema.names))
             file.write(header.getvalue().encode())
             with pyarrow.csv.CSVWriter(
                 file, schema, write_options=pyarrow.csv.WriteOptions(include_header=False)

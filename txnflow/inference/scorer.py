@@ -31,7 +31,7 @@ from txnflow.inference.validation import InputValidation
 from txnflow.prediction.anchors import CutoffInputs, EventInputs
 from txnflow.prediction.outputs import score_column
 from txnflow.store.executors import Executor, executor
-from txnflow.store.job import Watcher
+from txnflow.store.job import ProgressReporter
 
 if TYPE_CHECKING:
     from txnflow.training.model.networks import Network
@@ -116,19 +116,19 @@ class Results:
 
 
 def run_model(
-    model: StoredModel, config: Config, request: ScoreRequest, watcher: Watcher
+    model: StoredModel, config: Config, request: ScoreRequest, reporter: ProgressReporter
 ) -> AbstractContextManager[Results]:
     """Score the task that the request names. The results lie in temporary files until the block ends."""
     task = model.task(request.target)
     _check_queue(task, request)
-    return run_examples(model, task, _EXAMPLE_BUILDERS[task.anchor](model, task, config, request), watcher)
+    return run_examples(model, task, _EXAMPLE_BUILDERS[task.anchor](model, task, config, request), reporter)
 
 
 def run_backbone(
-    model: StoredModel, config: Config, request: ScoreRequest, watcher: Watcher
+    model: StoredModel, config: Config, request: ScoreRequest, reporter: ProgressReporter
 ) -> AbstractContextManager[Results]:
     """As `run_model`, with each event's embedding in the place of a score."""
-    return run_examples(model, None, EventExamples(model, None, config, request), watcher)
+    return run_examples(model, None, EventExamples(model, None, config, request), reporter)
 
 
 def _check_queue(task: StoredTask, request: ScoreRequest) -> None:
@@ -144,11 +144,11 @@ def _check_queue(task: StoredTask, request: ScoreRequest) -> None:
 
 @contextmanager
 def run_examples(
-    model: StoredModel, task: StoredTask | None, examples: ExampleBuilder, watcher: Watcher
+    model: StoredModel, task: StoredTask | None, examples: ExampleBuilder, reporter: ProgressReporter
 ) -> Iterator[Results]:
     config = examples.config
     runtime = config.runtime
-    watcher.progress(0, 1, "reading")
+    reporter.progress(0, 1, "reading")
     with (
         tempfile.TemporaryDirectory(prefix="txnflow-") as scratch,
         connect(Path(scratch), runtime.memory_bytes, runtime.threads) as con,
@@ -173,13 +173,13 @@ def run_examples(
             validation.check_history()
 
         def on_progress(share: float) -> None:
-            watcher.progress(_READ + (_ENCODED - _READ) * share, 1, "encoding")
+            reporter.progress(_READ + (_ENCODED - _READ) * share, 1, "encoding")
 
         on_progress(0)
         examples.encode(con, tasks, folder, on_progress)
-        values = _compute(model, task, examples, examples.chunks(con, folder), folder, tasks, watcher)
+        values = _compute(model, task, examples, examples.chunks(con, folder), folder, tasks, reporter)
 
-        watcher.progress(1, 1, "writing", examples.count)
+        reporter.progress(1, 1, "writing", examples.count)
         stride = sum(map(len, examples.current_rows(folder))) // MAX_SAMPLE + 1
         sampled = np.concatenate([rows[::stride] for rows in examples.current_rows(folder)])
         if len(sampled):
@@ -202,13 +202,13 @@ def _compute(
     chunks: Iterator[Chunk],
     folder: Path,
     tasks: Executor,
-    watcher: Watcher,
+    reporter: ProgressReporter,
 ) -> np.ndarray:
     layout = {"values": _value_type(task, examples.config)}
     values = create_columns(folder / "results.arrow", examples.count, layout)["values"]
     activity = "scoring" if task else "embedding"
     done = 0
-    watcher.progress(_ENCODED, 1, activity, done)
+    reporter.progress(_ENCODED, 1, activity, done)
     if task:
         task.load()  # once, and not in each thread or on each node
         network = task.network if task.uses_network else None
@@ -220,7 +220,7 @@ def _compute(
         for places, computed in workers.map(partial(compute, runtime, folder), chunks):
             values[places] = computed
             done += len(places)
-            watcher.progress(_ENCODED + (1 - _ENCODED) * done / examples.count, 1, activity, done)
+            reporter.progress(_ENCODED + (1 - _ENCODED) * done / examples.count, 1, activity, done)
     return values
 
 

@@ -9,7 +9,7 @@ from txnflow.data.database import one
 from txnflow.evaluation.report.wording import number, percent
 from txnflow.features.tokenizer import MISSING
 from txnflow.inference.scorer import Results
-from txnflow.text import literal
+from txnflow.text import escape_markdown
 
 _EARLIER = "(FROM history WHERE time < $first UNION ALL FROM given WHERE time < $first)"
 
@@ -88,7 +88,9 @@ class Summary(BaseModel):
     def markdown(self) -> str:
         rows = [("Model", self.model), ("Output", str(self.output)), *self.facts()]
         table = markdown_table((self.noun.capitalize(), f"{self.rows:,}"), rows)
-        return "\n\n".join(["# Scores", table, *(f"**Warning.** {literal(warning)}" for warning in self.warnings)])
+        return "\n\n".join(
+            ["# Scores", table, *(f"**Warning.** {escape_markdown(warning)}" for warning in self.warnings)]
+        )
 
 
 def measure_novelty(results: Results) -> dict[str, Any]:
@@ -128,5 +130,5 @@ def _listed(shares: dict[str, float]) -> str:
 
 
 def markdown_table(header: tuple[str, ...], rows: list) -> str:
-    lines = [map(literal, header), ["---"] * len(header), *(map(literal, row) for row in rows)]
+    lines = [map(escape_markdown, header), ["---"] * len(header), *(map(escape_markdown, row) for row in rows)]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)

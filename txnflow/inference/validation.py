@@ -26,7 +26,7 @@ from txnflow.features.periods import DAY, microseconds, show_day, show_time
 from txnflow.features.spec import FeatureSpec, Trait
 from txnflow.features.tokenizer import CategoryField, NumberField, Tokenizer
 from txnflow.inference.input_tables import Gathered
-from txnflow.text import plain_ids
+from txnflow.text import normalized_ids
 
 # Fewer events or entities than these may be unusual in any way.
 _FEW_EVENTS = 10
@@ -264,7 +264,7 @@ class InputValidation:
             f"""SELECT {column} AS id, bool_or(position >= 0) AS scored FROM merged WHERE {column} IS NOT NULL
             GROUP BY {column} HAVING bool_or(position >= 0) <> bool_or(position < 0)"""
         ).to_arrow_table()
-        ids = ids.append_column("plain", plain_ids(ids["id"].combine_chunks()))
+        ids = ids.append_column("plain", normalized_ids(ids["id"].combine_chunks()))
         [(new, respelt, example)] = (
             self.con.from_arrow(ids)
             .aggregate("min(id) FILTER (scored) AS new, min(id) FILTER (NOT scored) AS old", "plain")

@@ -23,7 +23,7 @@ from txnflow.features.periods import microseconds, show_time
 from txnflow.inference.bundle.model import StoredModel
 from txnflow.inference.request import ExactTime, ScoreRequest
 from txnflow.inference.scorer import SCORE, run_model
-from txnflow.store.job import Watcher
+from txnflow.store.job import ProgressReporter
 
 Moment = int | float | str
 
@@ -39,12 +39,14 @@ class ChampionScores:
     """Of the events that are compared."""
 
 
-def score_champion(dataset: Dataset, test: Scored, champion: StoredModel, watcher: Watcher) -> ChampionScores | None:
+def score_champion(
+    dataset: Dataset, test: Scored, champion: StoredModel, reporter: ProgressReporter
+) -> ChampionScores | None:
     """None if the champion's task of that name asks something else."""
     if isinstance(dataset, CutoffDataset):
-        return _score_cutoffs(dataset, test, champion, watcher)
+        return _score_cutoffs(dataset, test, champion, reporter)
     assert isinstance(dataset, EventDataset)
-    return _score_events(dataset, test, champion, watcher)
+    return _score_events(dataset, test, champion, reporter)
 
 
 def _champion_config(config: Config, champion: StoredModel) -> Config:
@@ -55,7 +57,9 @@ def _champion_config(config: Config, champion: StoredModel) -> Config:
     return trained.model_copy(update={"data": data, "runtime": config.runtime})
 
 
-def _score_events(dataset: EventDataset, test: Scored, champion: StoredModel, watcher: Watcher) -> ChampionScores:
+def _score_events(
+    dataset: EventDataset, test: Scored, champion: StoredModel, reporter: ProgressReporter
+) -> ChampionScores:
     config = dataset.config
     summary = dataset.summary
     start = max(dataset.periods.test_start, champion.card.fitted_until)
@@ -64,7 +68,7 @@ def _score_events(dataset: EventDataset, test: Scored, champion: StoredModel, wa
 
     sources = sources_of(config.data)
     request = ScoreRequest(sources["data"], labels=sources.get("labels"), since=ExactTime(start))
-    with run_model(champion, _champion_config(config, champion), request, watcher) as results:
+    with run_model(champion, _champion_config(config, champion), request, reporter) as results:
         scores = results.reader("id", "time").read_all()
         drift = champion.reference.field_drift(results.token_counts)
     warnings = [f"In the data of the comparison: {warning}" for warning in summary.warnings]
@@ -88,7 +92,7 @@ def _score_events(dataset: EventDataset, test: Scored, champion: StoredModel, wa
 
 
 def _score_cutoffs(
-    dataset: CutoffDataset, test: Scored, champion: StoredModel, watcher: Watcher
+    dataset: CutoffDataset, test: Scored, champion: StoredModel, reporter: ProgressReporter
 ) -> ChampionScores | None:
     config = dataset.config
     question = dataset.question
@@ -104,7 +108,7 @@ def _score_cutoffs(
     rows = pq.read_table(dataset.folder / EXAMPLES).take(test.numbers[is_new])
     entities = InMemory("the test examples", _as_entities_file(config, question, champions_question, rows))
     request = ScoreRequest(Files.of(config.data), target=question.name, entities=entities)
-    with run_model(champion, _champion_config(config, champion), request, watcher) as results:
+    with run_model(champion, _champion_config(config, champion), request, reporter) as results:
         scores = np.array(results.values)
     warnings = [f"Scoring the champion's {question.name}: {warning}" for warning in results.warnings]
     return ChampionScores(is_new, scores, warnings)

@@ -14,7 +14,7 @@ from txnflow.errors import DamagedError
 from txnflow.ops.retraining import FOLDER, LastTick
 from txnflow.pipeline.study.state import all_studies
 from txnflow.store.files import Lock
-from txnflow.store.graph import DEFINED
+from txnflow.store.graph import STAGE_DEFINITIONS
 from txnflow.store.home import Home
 from txnflow.store.runs import Run
 
@@ -114,7 +114,7 @@ def _inputs_of_live_stages(home: Home, kept: set[Run]) -> set[Path]:
         for folder in home.store.glob("*/[!.]*")
         if folder not in of_runs and Lock(home.stage_lock(folder.parent.name, folder.name)).is_held()
     }
-    earlier = {role for folder in live for role in DEFINED[folder.parent.name.partition(".")[0]].reads}
+    earlier = {role for folder in live for role in STAGE_DEFINITIONS[folder.parent.name.partition(".")[0]].reads}
     earlier |= {"label"} if any("." in folder.parent.name for folder in live) else set()
     return live | {folder for stage in earlier for folder in home.store.glob(f"{stage}*/[!.]*")}
 

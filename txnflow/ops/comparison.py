@@ -18,8 +18,8 @@ from txnflow.inference.bundle.model import StoredModel
 from txnflow.ops.champion import ChampionScores, score_champion
 from txnflow.prediction.metrics import defined
 from txnflow.prediction.outputs import OutputType
-from txnflow.store.graph import MODEL, PREDICTIONS, measured_by, node_name
-from txnflow.store.job import Watcher
+from txnflow.store.graph import MODEL, PREDICTIONS, final_result_folders, node_name
+from txnflow.store.job import ProgressReporter
 from txnflow.store.runs import Run
 
 Result = Literal["better", "level", "worse", "new", "dropped", "unknown"]
@@ -55,7 +55,7 @@ class EventComparison(Comparison):
 
 
 def compare(
-    run: Run, task: str | None, champion: StoredModel, watcher: Watcher
+    run: Run, task: str | None, champion: StoredModel, reporter: ProgressReporter
 ) -> tuple[Comparison, ChampionScores | None]:
     """`task` is one that the challenger or the champion has."""
     config = run.config
@@ -66,15 +66,15 @@ def compare(
     folders = run.outputs()
     stages = {stage: folders[name] for stage in ("prepare", "label") if (name := node_name(stage, task)) in folders}
     dataset = open_dataset(config, task, stages)
-    test = read_predictions(measured_by(folders)[task] / PREDICTIONS, dataset, "test")
+    test = read_predictions(final_result_folders(folders)[task] / PREDICTIONS, dataset, "test")
     test = test.only(dataset.measurable(test)[0])
-    scored = score_champion(dataset, test, champion, watcher)
+    scored = score_champion(dataset, test, champion, reporter)
     if scored is None:
         return Comparison(standing="new", reason="It asks something else than the champion's of this name."), None
 
-    watcher.progress(1, 1, "comparing")
+    reporter.progress(1, 1, "comparing")
     test = test.only(scored.is_compared)
-    selected = Choices.read(measured_by(folders)[task] / MODEL / ARMS_FILE).shipped
+    selected = Choices.read(final_result_folders(folders)[task] / MODEL / ARMS_FILE).shipped
     test = replace(test, scores={"challenger": test.scores[selected], "champion": scored.scores})
     comparison = judge(config, dataset.task.output, test)
     if scored.period:

@@ -21,7 +21,7 @@ from txnflow.ops.health_checks import Outcomes
 from txnflow.ops.monitored_examples import MONITORED_EXAMPLES, MonitoredCutoffs, MonitoredEvents
 from txnflow.ops.tracking.model_references import locate_model
 from txnflow.store.home import Home
-from txnflow.store.job import Live, LiveWatcher
+from txnflow.store.job import LiveReporter, LiveStatus
 
 ALERT_FIGURES = ("alert_rate", "precision", "recall")
 _MOST_DAYS = 3_660
@@ -74,7 +74,7 @@ def monitor(
     *,
     as_of: TimeArgument | None = None,
     overrides: Sequence[str] = (),
-    on_live: Callable[[Live], None] | None = None,
+    on_live: Callable[[LiveStatus], None] | None = None,
 ) -> Monitoring:
     """Check a period and write its page. `as_of` is when the labels were extracted, by default now."""
     check_output(output, *request.tables.values(), suffixes=(".html", ".htm"))
@@ -85,7 +85,7 @@ def monitor(
     labels_time = round(time.time() * SECOND) if as_of is None else parse_time("as_of", as_of, config.data)
     assert labels_time is not None
     examples = MONITORED_EXAMPLES[task.anchor](stored, task, config, request)
-    with run_examples(stored, task, examples, LiveWatcher(None, on_live)) as results:
+    with run_examples(stored, task, examples, LiveReporter(None, on_live)) as results:
         outcomes = _outcomes(results, examples, labels_time)
         events_by_day = _events_by_day(results)
         drifts = stored.reference.field_drift(results.token_counts)

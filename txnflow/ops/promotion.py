@@ -16,9 +16,9 @@ from txnflow.ops.tracking.model_references import model_of_run
 from txnflow.ops.tracking.registry import CHAMPION, Registry, Version
 from txnflow.ops.tracking.sinks import clean_name
 from txnflow.store.files import Document, write_text
-from txnflow.store.job import Live, LiveWatcher, Watcher
+from txnflow.store.job import LiveReporter, LiveStatus, ProgressReporter
 from txnflow.store.runs import Run
-from txnflow.text import literal
+from txnflow.text import escape_markdown
 
 PROMOTION = "promotion.json"
 _FRAUD = "fraud (per event)"
@@ -85,19 +85,19 @@ class Decision(Document):
         ]
 
     def markdown(self) -> str:
-        parts = [f"# {literal(self.headline)}", literal(self.reason)]
-        parts += [f"**Warning.** {literal(warning)}" for warning in self.warnings]
+        parts = [f"# {escape_markdown(self.headline)}", escape_markdown(self.reason)]
+        parts += [f"**Warning.** {escape_markdown(warning)}" for warning in self.warnings]
         if self.comparisons:
             parts.append(markdown_table(*self.comparison_table()))
         for name, comparison in self.comparisons.items():
             if comparison.reason not in self.reason:
-                parts.append(f"**{literal(name)}.** {literal(comparison.reason)}")
+                parts.append(f"**{escape_markdown(name)}.** {escape_markdown(comparison.reason)}")
         if self.drift:
             parts += ["## Drift since the champion's training", markdown_table(*self.drift_table())]
         return "\n\n".join(parts) + "\n"
 
 
-def decide(run: Run, on_live: Callable[[Live], None] | None = None) -> Decision:
+def decide(run: Run, on_live: Callable[[LiveStatus], None] | None = None) -> Decision:
     """Call it inside `run.working()`. A run is decided once: a later call only repeats what it published."""
     registry, path = Registry(run.home, run.config.tracking, run.config.name), run.folder / PROMOTION
     if not path.exists():
@@ -106,7 +106,7 @@ def decide(run: Run, on_live: Callable[[Live], None] | None = None) -> Decision:
         # The draft keeps the evidence if a kill comes after the alias has moved.
         draft = path.with_name(f".{PROMOTION}")
         if not (draft.exists() and champion == challenger):
-            decision = _judge(run, registry, challenger, champion, LiveWatcher(None, on_live))
+            decision = _judge(run, registry, challenger, champion, LiveReporter(None, on_live))
             decision.write(draft)
             if decision.promoted:
                 registry.move(CHAMPION, challenger, only_from=[champion.number if champion else None])
@@ -120,7 +120,9 @@ def decide(run: Run, on_live: Callable[[Live], None] | None = None) -> Decision:
     return decision
 
 
-def _judge(run: Run, registry: Registry, challenger: Version, champion: Version | None, watcher: Watcher) -> Decision:
+def _judge(
+    run: Run, registry: Registry, challenger: Version, champion: Version | None, reporter: ProgressReporter
+) -> Decision:
     settings = run.config.promotion
     decision = Decision(
         decided=datetime.now(UTC),
@@ -137,7 +139,7 @@ def _judge(run: Run, registry: Registry, challenger: Version, champion: Version 
         decision.reason = "This run made the very model that is the champion."
     elif champion:
         try:
-            _compare_tasks(decision, run, StoredModel(registry.fetch(champion)), watcher)
+            _compare_tasks(decision, run, StoredModel(registry.fetch(champion)), reporter)
         except (DataError, ConfigError, MismatchError) as error:
             cure = f"To replace it without a comparison: txnflow promote {run.id}"
             decision.reason = f"The champion cannot score the data: {error} {cure}"
@@ -149,11 +151,11 @@ def _judge(run: Run, registry: Registry, challenger: Version, champion: Version 
     return decision
 
 
-def _compare_tasks(decision: Decision, run: Run, champion: StoredModel, watcher: Watcher) -> None:
+def _compare_tasks(decision: Decision, run: Run, champion: StoredModel, reporter: ProgressReporter) -> None:
     """The challenger qualifies if it is better or new on one task, is worse on none, and drops none."""
     comparisons = {}
     for task in dict.fromkeys([*run.config.tasks, *champion.tasks]):
-        comparison, scored = compare(run, task, champion, watcher)
+        comparison, scored = compare(run, task, champion, reporter)
         comparisons[task or _FRAUD] = comparison
         if task:
             decision.targets[task] = comparison

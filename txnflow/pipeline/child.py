@@ -21,8 +21,8 @@ from txnflow import errors
 from txnflow.errors import ConfigError, Stopped, TransientError, TxnflowError
 from txnflow.pipeline.plan import OnLive, Plan, StageResult, execute
 from txnflow.pipeline.ray_train import is_on_the_cluster, train_on_the_cluster
-from txnflow.store.files import Document, Lock, lack_of_room
-from txnflow.store.job import LAUNCHER_VARIABLES, RENDEZVOUS, Live, launched_workers, read_live
+from txnflow.store.files import Document, Lock, no_space_errno
+from txnflow.store.job import LAUNCHER_VARIABLES, RENDEZVOUS, LiveStatus, launched_workers, read_live_status
 
 DISK_FULL = 74
 """The exit code of a child that had no room to say why it failed."""
@@ -55,7 +55,7 @@ def explain(error: Exception, stage: str, folder: Path) -> TxnflowError | None:
     if isinstance(error, TxnflowError):
         return error
     kind, text = type(error).__name__, str(error)
-    if lack_of_room(error):
+    if no_space_errno(error):
         return disk_full(folder)
     if isinstance(error, OSError) or kind == "IOException":  # DuckDB's, named so that it need not be imported
         return TransientError(f"{stage} met an I/O fault: {text}. Check the disk, then resume.")
@@ -157,10 +157,10 @@ def _has_ended(child: subprocess.Popen[bytes], within: float) -> bool:
     return child.returncode is not None
 
 
-def _live(plan: Plan, started: float) -> Live:
+def _live(plan: Plan, started: float) -> LiveStatus:
     """What a killed attempt left in the folder is no news."""
-    live = read_live(plan.folder)
-    return live if live and live.written >= started else Live()
+    live = read_live_status(plan.folder)
+    return live if live and live.written >= started else LiveStatus()
 
 
 def _stop(child: subprocess.Popen[bytes]) -> None:

@@ -17,23 +17,23 @@ from txnflow.data.sources.source import checksums_of, sources_read
 from txnflow.errors import DamagedError, DataError, Stopped
 from txnflow.store.checkpoints import CHECKPOINTS
 from txnflow.store.files import Document, Lock, digest
-from txnflow.store.graph import INGEST, UNFINISHED, Stage, node_of
+from txnflow.store.graph import INGEST, TASK_OUTPUTS, Stage, node_of
 from txnflow.store.home import Home
 from txnflow.store.job import (
-    LIVE,
+    LIVE_STATUS,
     Job,
-    Live,
-    LiveWatcher,
-    Obtained,
+    LiveReporter,
+    LiveStatus,
     Outcome,
+    OutputStatus,
+    is_lead_worker,
     launched_workers,
-    leads,
-    read_live,
+    read_live_status,
 )
 from txnflow.store.manifest import MANIFEST, Manifest, Parent, files_under, read_manifest, seal, verify
 from txnflow.store.task_cache import TASK_CACHE
 
-OnLive = Callable[[Live], None]
+OnLive = Callable[[LiveStatus], None]
 _POLL = 0.2
 
 
@@ -104,7 +104,7 @@ def _plan(home: Home, config: Config, name: str, earlier: Mapping[str, Path]) ->
 
 
 class StageResult(Document):
-    status: Obtained
+    status: OutputStatus
     key: str
     path: Path
     warnings: list[str] = []
@@ -125,7 +125,7 @@ def reuse(folder: Path, warn: Callable[[str], None] = lambda message: None) -> S
 def execute(plan: Plan, on_live: OnLive | None = None) -> StageResult | None:
     """Under a launcher every rank calls this; those that do not lead get None."""
     together = plan.definition.trains and launched_workers() > 1
-    if not together and not leads():
+    if not together and not is_lead_worker():
         return None
     with ExitStack() as stack:
         if together:
@@ -136,22 +136,22 @@ def execute(plan: Plan, on_live: OnLive | None = None) -> StageResult | None:
         stack.callback(lock.release)
         # Ranks wait in step with each other, so that a long wait is not taken for a dead rank.
         agreed: Callable[[bool], bool] = world.share if together else bool
-        while not agreed(leads() and lock.acquire()):
-            if on_live and leads():
-                on_live(read_live(plan.folder) or Live(doing="waiting for another run"))
+        while not agreed(is_lead_worker() and lock.acquire()):
+            if on_live and is_lead_worker():
+                on_live(read_live_status(plan.folder) or LiveStatus(doing="waiting for another run"))
             time.sleep(_POLL)
 
         warnings: list[str] = []
-        result = reuse(plan.folder, warnings.append) if leads() else None
+        result = reuse(plan.folder, warnings.append) if is_lead_worker() else None
         if agreed(result is not None):
             return result
-        if leads():
+        if is_lead_worker():
             _clear(plan)
-        watcher = LiveWatcher(plan.folder, on_live) if leads() else LiveWatcher(None)
+        reporter = LiveReporter(plan.folder, on_live) if is_lead_worker() else LiveReporter(None)
         for warning in warnings:
-            watcher.warn(warning)
-        outcome = _run(plan, watcher)
-        return _seal(plan, outcome, watcher.live.warnings) if leads() else None
+            reporter.warn(warning)
+        outcome = _run(plan, reporter)
+        return _seal(plan, outcome, reporter.live.warnings) if is_lead_worker() else None
 
 
 def _clear(plan: Plan) -> None:
@@ -159,18 +159,18 @@ def _clear(plan: Plan) -> None:
     (plan.folder / MANIFEST).unlink(missing_ok=True)
     plan.folder.mkdir(parents=True, exist_ok=True)
     for path in [] if plan.definition.trains else list(plan.folder.iterdir()):
-        if path.name not in (UNFINISHED, TASK_CACHE):
+        if path.name not in (TASK_OUTPUTS, TASK_CACHE):
             shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink()
 
 
-def _run(plan: Plan, watcher: LiveWatcher) -> Outcome:
+def _run(plan: Plan, reporter: LiveReporter) -> Outcome:
     run = pkgutil.resolve_name(plan.definition.run)
     try:
         with copying(Copies(plan.folder.parents[2] / FOLDER, dict(plan.copies))):
-            return run(Job(plan.stage, plan.config, plan.inputs, plan.folder, plan.key, plan.parents, watcher))
+            return run(Job(plan.stage, plan.config, plan.inputs, plan.folder, plan.key, plan.parents, reporter))
     except RuntimeError:
-        if watcher.stop_signal:  # the same signal ended another rank before it could agree to stop
-            raise Stopped(watcher.stop_signal) from None
+        if reporter.stop_signal:  # the same signal ended another rank before it could agree to stop
+            raise Stopped(reporter.stop_signal) from None
         raise
 
 
@@ -187,6 +187,6 @@ def _seal(plan: Plan, outcome: Outcome, warnings: list[str]) -> StageResult:
     )
     files = [name for name in files_under(plan.folder) if not name.startswith(f"{CHECKPOINTS}/")]
     seal(plan.folder, manifest, files, outcome.checksums)
-    (plan.folder / LIVE).unlink(missing_ok=True)
+    (plan.folder / LIVE_STATUS).unlink(missing_ok=True)
     warnings = list(dict.fromkeys([*warnings, *outcome.warnings]))
     return StageResult(status=outcome.status, key=plan.key, path=plan.folder, warnings=warnings)

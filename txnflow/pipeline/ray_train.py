@@ -6,7 +6,7 @@ from pathlib import Path
 
 from txnflow.config.root import RuntimeConfig
 from txnflow.errors import ConfigError, TransientError
-from txnflow.store.executors import connected
+from txnflow.store.executors import ray_connection
 
 
 def is_on_the_cluster(runtime: RuntimeConfig) -> bool:
@@ -15,7 +15,7 @@ def is_on_the_cluster(runtime: RuntimeConfig) -> bool:
 
 def train_on_the_cluster(runtime: RuntimeConfig, work: Callable[[], int], folder: Path) -> None:
     """`work` finds its rank in the environment, and gives an exit code. Every node must see `folder`."""
-    with connected(runtime) as ray:
+    with ray_connection(runtime) as ray:
         from ray import train
         from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 

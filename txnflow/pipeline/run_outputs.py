@@ -6,7 +6,7 @@ from pathlib import Path
 
 from txnflow.inference.bundle.model import assemble_model, complete_model, copy_model
 from txnflow.store.files import replacing, replacing_folder, write_text
-from txnflow.store.graph import METRICS, MODEL, REPORT, TARGETS, Node, measured_by
+from txnflow.store.graph import METRICS, MODEL, REPORT, TARGETS, Node, final_result_folders
 from txnflow.store.runs import Run
 
 
@@ -17,7 +17,7 @@ def publish(run: Run, node: Node, folder: Path, nodes_to_run: list[Node]) -> Non
     for name in node.publishes:
         source, target = folder / Path(name).name, run.folder / name
         if name in (MODEL, METRICS) and run.config.targets:
-            evaluated = measured_by(outputs)
+            evaluated = final_result_folders(outputs)
             if name == MODEL:
                 assemble_model(target, run.config, shared, evaluated)
             else:

@@ -12,9 +12,9 @@ from txnflow.ops.tracking.run_summary import record_summary
 from txnflow.pipeline.child import StopSignal, explain, run_in_child
 from txnflow.pipeline.plan import OnLive, Plan, StageResult, execute, plan_stage, reuse
 from txnflow.pipeline.run_outputs import publish
-from txnflow.store.graph import INGEST, Node, ancestors, graph, node_of, through
+from txnflow.store.graph import INGEST, Node, ancestors, graph, node_of, stages_up_to
 from txnflow.store.home import Home
-from txnflow.store.job import adopt_slurm_ranks, launched_workers, leads
+from txnflow.store.job import adopt_slurm_ranks, is_lead_worker, launched_workers
 from txnflow.store.manifest import MANIFEST, read_manifest
 from txnflow.store.runs import Run, StageRecord
 
@@ -61,7 +61,7 @@ def ensure_stage(
 
 
 def _to_run(run: Run) -> list[Node]:
-    wanted = through(run.record().until)
+    wanted = stages_up_to(run.record().until)
     return [node for node in graph(run.config) if node.stage.name in wanted and not node.skipped]
 
 
@@ -116,7 +116,7 @@ def run_standalone(
     node = node_of(config, stage)
     if node.skipped:
         raise ConfigError(f"There is no {stage} stage with this config: {node.skipped}.")
-    if not node.stage.trains and not leads():
+    if not node.stage.trains and not is_lead_worker():
         return None
     earlier = {
         read_manifest(folder).stage if (folder / MANIFEST).exists() else "prepare": folder for folder in prepared
@@ -137,7 +137,7 @@ def run_standalone(
             words = missing.replace(".", " CONFIG --target ", 1) if "." in missing else f"{missing} CONFIG"
             raise ConfigError(f"{stage} needs a whole {missing} stage in {home.path}. First: txnflow stage {words}")
     plan = plan_stage(home, config, stage, earlier)
-    with _explaining(plan), around(plan.key) if leads() else nullcontext():
+    with _explaining(plan), around(plan.key) if is_lead_worker() else nullcontext():
         if plan.workers > 1 and launched_workers() == 1:
             log = home.path / "logs" / f"{stage}-{os.getpid()}.log"
             return run_in_child(plan, log, on_live or (lambda live: None), lambda: None)

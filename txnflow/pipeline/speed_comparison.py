@@ -18,7 +18,7 @@ from txnflow.pipeline.plan import Plan, plan_stage, reuse
 from txnflow.store.files import Document
 from txnflow.store.graph import ancestors, node_of
 from txnflow.store.home import Home
-from txnflow.store.job import Live
+from txnflow.store.job import LiveStatus
 from txnflow.store.progress import STEPS, read_journal
 
 SIDES = ("a", "b")
@@ -53,7 +53,7 @@ def compare(
     stage: str,
     steps: int,
     settings: dict[str, Sequence[str]],
-    on_live: Callable[[str, Live], None],
+    on_live: Callable[[str, LiveStatus], None],
 ) -> Comparison:
     """`settings` has each side's overrides. The stages before `stage` come from the store, or are added to it."""
     # Logging every step makes each one wait for the device, so that its time is its own.

@@ -70,7 +70,7 @@ class Executor:
             running.extend(islice(started, 1))
 
 
-IN_TURN = Executor(1, _BYTES_PER_TASK)
+SEQUENTIAL = Executor(1, _BYTES_PER_TASK)
 
 
 def _call(function: Callable[[T], R], item: T) -> R:
@@ -83,12 +83,12 @@ def executor(runtime: RuntimeConfig) -> Iterator[Executor]:
         width = max(1, min(runtime.threads or cores(), runtime.memory_bytes // _BYTES_PER_TASK))
         yield Executor(width, runtime.memory_bytes // (width + 1) if width > 1 else runtime.memory_bytes)
         return
-    with connected(runtime) as ray:
+    with ray_connection(runtime) as ray:
         yield Executor(max(1, int(ray.cluster_resources().get("CPU", 1))), runtime.memory_bytes, ray)
 
 
 @contextmanager
-def connected(runtime: RuntimeConfig) -> Iterator[ModuleType]:
+def ray_connection(runtime: RuntimeConfig) -> Iterator[ModuleType]:
     """To the caller's own cluster if there is one, else to that of RAY_ADDRESS, else to one that is started here."""
     address = os.environ.get("RAY_ADDRESS")
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")

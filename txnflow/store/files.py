@@ -22,11 +22,11 @@ _NO_ROOM = {os.strerror(number): number for number in (errno.ENOSPC, errno.EDQUO
 _NO_ROOM["database or disk is full"] = errno.ENOSPC
 
 
-class NoRoom(OSError):
+class NoSpaceError(OSError):
     """Its `filename` is what was being written."""
 
 
-def lack_of_room(error: Exception) -> int | None:
+def no_space_errno(error: Exception) -> int | None:
     """The errno of a failure that comes of a full disk, a quota or a limit on a file's size."""
     return next((number for words, number in _NO_ROOM.items() if words in str(error)), None)
 
@@ -37,9 +37,9 @@ def writing(path: Path) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if isinstance(error, NoRoom | TxnflowError) or not (number := lack_of_room(error)):
+        if isinstance(error, NoSpaceError | TxnflowError) or not (number := no_space_errno(error)):
             raise
-        raise NoRoom(number, os.strerror(number), str(path)) from error
+        raise NoSpaceError(number, os.strerror(number), str(path)) from error
 
 
 def checksum(path: Path) -> str:

@@ -16,7 +16,7 @@ TARGETS = "targets"
 INGEST = "ingest"
 PINNED = "pinned"
 """In prepare's folder, its copy of a pinned backbone."""
-UNFINISHED = ".partitions"
+TASK_OUTPUTS = ".partitions"
 """In a stage's folder, what its tasks have done so far."""
 _OUTSIDE_EVERY_KEY = {"name", "runtime", "tracking", "promotion", "study"}
 _EVERY_FILE = ("",)
@@ -212,13 +212,13 @@ _DEFINITIONS = (
         },
     ),
 )
-DEFINED = {stage.name: stage for stage in _DEFINITIONS}
+STAGE_DEFINITIONS = {stage.name: stage for stage in _DEFINITIONS}
 
 
 _OF_A_TARGET = {
-    "label": DEFINED["label"],
+    "label": STAGE_DEFINITIONS["label"],
     "finetune": replace(
-        DEFINED["finetune"],
+        STAGE_DEFINITIONS["finetune"],
         version=1,
         description="Train a target's head and the backbone on its examples.",
         reads={
@@ -228,9 +228,9 @@ _OF_A_TARGET = {
         },
     ),
     "evaluate": replace(
-        DEFINED["evaluate"], reads={"prepare": _FOR_TARGETS, "label": _EVERY_FILE, "finetune": _TRAINED}
+        STAGE_DEFINITIONS["evaluate"], reads={"prepare": _FOR_TARGETS, "label": _EVERY_FILE, "finetune": _TRAINED}
     ),
-    "decide": replace(DEFINED["decide"], reads={"label": _EVERY_FILE, "evaluate": _EVERY_FILE}),
+    "decide": replace(STAGE_DEFINITIONS["decide"], reads={"label": _EVERY_FILE, "evaluate": _EVERY_FILE}),
 }
 """A target's examples come from its label stage, where fraud's come from prepare."""
 
@@ -240,7 +240,7 @@ def graph(config: Config) -> list[Node]:
     nodes: list[Node] = []
 
     def add(name: str, target: str | None = None, skipped: str | None = None, **changes: Any) -> None:
-        stage = replace((_OF_A_TARGET if target else DEFINED)[name], **changes)
+        stage = replace((_OF_A_TARGET if target else STAGE_DEFINITIONS)[name], **changes)
         earlier = [node for node in nodes if node.stage.name in stage.reads and not node.skipped]
         if name == "report":
             after = {node.name: node.name for node in earlier}
@@ -267,7 +267,7 @@ def graph(config: Config) -> list[Node]:
     for task in config.tasks or [None]:
         add("evaluate", task, skipped)
         if config.tasks and config.needs_deciding(task):
-            reads = (_OF_A_TARGET if task else DEFINED)["decide"].reads
+            reads = (_OF_A_TARGET if task else STAGE_DEFINITIONS)["decide"].reads
             add("decide", task, reads={INGEST: _VIEW, **reads} if any(config.columns_to_decide(task)) else reads)
         publish(predictions_file(task))
     publish(MODEL, METRICS)
@@ -281,13 +281,13 @@ def predictions_file(task: str | None) -> str:
     return f"{TARGETS}/{task}/{PREDICTIONS}" if task else PREDICTIONS
 
 
-def through(until: str | None) -> list[str]:
+def stages_up_to(until: str | None) -> list[str]:
     """The stages of a run that ends after one. Evaluate is not whole without decide."""
-    names = list(DEFINED)
+    names = list(STAGE_DEFINITIONS)
     return names[: names.index("decide" if until == "evaluate" else until) + 1] if until else names
 
 
-def measured_by(folders: Mapping[str, Path]) -> dict[str | None, Path]:
+def final_result_folders(folders: Mapping[str, Path]) -> dict[str | None, Path]:
     """Among the folders of some nodes, the one with each task's final figures, predictions and model."""
     return {
         target_of(name): folder

@@ -35,7 +35,7 @@ class Home:
         return self.store / stage / f".{key}.lock"
 
 
-def usual_port(home: Home, service: Service) -> int:
+def default_port(home: Home, service: Service) -> int:
     """Below the range from which the system hands out ports."""
     offset = ("prefect", "mlflow", "tensorboard").index(service)
     return 20_000 + zlib.crc32(bytes(home.path)) % 1200 * 10 + offset

@@ -17,8 +17,8 @@ from txnflow.store.files import Document
 from txnflow.store.graph import target_of
 from txnflow.store.manifest import Fingerprint, Parent
 
-Obtained = Literal["computed", "resumed", "reused"]
-LIVE = ".live.json"
+OutputStatus = Literal["computed", "resumed", "reused"]
+LIVE_STATUS = ".live.json"
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _INTERVAL = 0.25
 RENDEZVOUS = "TXNFLOW_RENDEZVOUS"
@@ -27,7 +27,7 @@ LAUNCHER_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
 _FROM_SLURM = {"RANK": "SLURM_PROCID", "LOCAL_RANK": "SLURM_LOCALID", "WORLD_SIZE": "SLURM_STEP_NUM_TASKS"}
 
 
-class Watcher:
+class ProgressReporter:
     """Hears how a stage is going and may ask it to stop. This one ignores all, for direct calls."""
 
     stop_signal: int | None = None
@@ -51,7 +51,7 @@ class Job:
     output: Path
     key: str = ""
     parents: list[Parent] = field(default_factory=list)
-    watcher: Watcher = field(default_factory=Watcher)
+    reporter: ProgressReporter = field(default_factory=ProgressReporter)
 
     @property
     def section(self) -> str:
@@ -67,7 +67,7 @@ class Job:
 class Outcome:
     """What the manifest says beside the checksums of the files."""
 
-    status: Obtained = "computed"
+    status: OutputStatus = "computed"
     step: int | None = None
     fingerprints: dict[str, Fingerprint] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
@@ -78,7 +78,7 @@ class Outcome:
     """Of those of its own files for which its tasks have already taken one."""
 
 
-class Live(Document):
+class LiveStatus(Document):
     done: float = 0
     total: float = 1
     doing: str = "starting"
@@ -88,18 +88,18 @@ class Live(Document):
     written: float = 0.0
 
 
-def read_live(folder: Path) -> Live | None:
+def read_live_status(folder: Path) -> LiveStatus | None:
     try:
-        return Live.read(folder / LIVE)
+        return LiveStatus.read(folder / LIVE_STATUS)
     except TxnflowError:
         return None
 
 
-class LiveWatcher(Watcher):
-    """The watcher of a stage that has a process to itself. Without a folder it only listens for signals."""
+class LiveReporter(ProgressReporter):
+    """The reporter of a stage that has a process to itself. Without a folder it only listens for signals."""
 
-    def __init__(self, folder: Path | None, on_live: Callable[[Live], None] | None = None) -> None:
-        self.live = Live()
+    def __init__(self, folder: Path | None, on_live: Callable[[LiveStatus], None] | None = None) -> None:
+        self.live = LiveStatus()
         self._folder, self._on_live = folder, on_live
         self._first: tuple[float, float, int] | None = None
         self._written = 0.0
@@ -137,7 +137,7 @@ class LiveWatcher(Watcher):
         self._written, self.live.written = time.monotonic(), time.time()
         if self._folder:
             with suppress(OSError):  # a display is not worth a failed stage
-                self.live.write(self._folder / LIVE, durable=False)
+                self.live.write(self._folder / LIVE_STATUS, durable=False)
         if self._on_live:
             self._on_live(self.live.model_copy(deep=True))
 
@@ -152,5 +152,5 @@ def launched_workers() -> int:
     return int(os.environ.get("WORLD_SIZE") or 1)
 
 
-def leads() -> bool:
+def is_lead_worker() -> bool:
     return launched_workers() == 1 or int(os.environ["RANK"]) == 0

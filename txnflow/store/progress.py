@@ -14,7 +14,7 @@ JOURNAL = "metrics.jsonl"
 STEPS = "steps.csv"
 
 
-class Tally(BaseModel):
+class RunningCount(BaseModel):
     step: int = 0
     """In the last step."""
     checkpoint: int = 0
@@ -31,7 +31,7 @@ class Validation(BaseModel):
     metrics: dict[str, float]
 
 
-class Best(BaseModel):
+class BestValidation(BaseModel):
     value: float
     step: int
     epoch: float
@@ -53,10 +53,10 @@ class Progress(Document):
     windows: int = 0
     """Windows drawn, those of batches that overflowed included."""
     epoch: float = 0.0
-    events: Tally = Tally()
-    tokens: Tally = Tally()
+    events: RunningCount = RunningCount()
+    tokens: RunningCount = RunningCount()
     history: list[Validation] = []
-    best: Best | None = None
+    best: BestValidation | None = None
     steps_since_best: int = 0
     stale_validations: int = 0
     """Since the last improvement or plateau action."""

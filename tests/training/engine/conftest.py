@@ -27,10 +27,10 @@ def fit(stage, pretrained, tmp_path):
     table, inputs = pretrained
     numbers = itertools.count()
 
-    def fit(*settings, folder=None, watcher=None):
+    def fit(*settings, folder=None, reporter=None):
         full = [text if text.startswith(("runtime.", "model.", "seed")) else f"{stage}.{text}" for text in settings]
         config = small_config(table, f"{stage}.steps=6", f"{stage}.eval_batches=2", *full)
-        return train(stage, config, inputs, tmp_path / str(folder or next(numbers)), watcher)
+        return train(stage, config, inputs, tmp_path / str(folder or next(numbers)), reporter)
 
     return fit
 

@@ -16,7 +16,7 @@ PLATEAU = ("eval_every=2", "plateau.patience=2", "plateau.min_delta=100")
 
 def interrupt(fit, settings, after, folder="out"):
     with pytest.raises(Stopped):
-        fit(*settings, folder=folder, watcher=Onlooker(stop_after=after))
+        fit(*settings, folder=folder, reporter=Onlooker(stop_after=after))
 
 
 @pytest.mark.parametrize(
@@ -41,7 +41,7 @@ def test_a_stopped_stage_resumes_to_identical_bits(fit, tmp_path, monkeypatch, s
         interrupt(fit, settings, after)
         assert Trained(tmp_path / "out").checkpoints[-1] in (after, after + 1)  # the step may have overflowed
     onlooker, undisturbed = Onlooker(), fit(*settings)
-    assert fit(*settings, folder="out", watcher=onlooker).result() == undisturbed.result()
+    assert fit(*settings, folder="out", reporter=onlooker).result() == undisturbed.result()
     assert onlooker.warnings == []
     assert undisturbed.progress.rate_cuts or undisturbed.progress.loss_scale.overflows
 
@@ -54,7 +54,7 @@ def test_a_signal_breaks_off_a_long_validation_and_loses_one_step(fit, tmp_path,
     undisturbed = fit("eval_every=4")
     monkeypatch.setattr("txnflow.training.engine.loop._LONG_VALIDATION_SECONDS", 0)
     with pytest.raises(Stopped):
-        fit("eval_every=4", folder="out", watcher=DuringValidation())
+        fit("eval_every=4", folder="out", reporter=DuringValidation())
     stopped = Trained(tmp_path / "out")
     assert (stopped.checkpoints, stopped.metric("validation/loss")) == ([3], {})
     assert fit("eval_every=4", folder="out").result() == undisturbed.result()
@@ -63,7 +63,7 @@ def test_a_signal_breaks_off_a_long_validation_and_loses_one_step(fit, tmp_path,
 def test_resuming_on_another_micro_batch_sees_the_same_batches_and_says_the_bits_may_differ(fit):
     interrupt(fit, (), after=2)
     onlooker = Onlooker()
-    resumed = fit("runtime.micro_batch=2", folder="out", watcher=onlooker)
+    resumed = fit("runtime.micro_batch=2", folder="out", reporter=onlooker)
     assert "micro-batch was 8 and is 2" in onlooker.warnings[0]
     assert resumed.column("loss") == pytest.approx(fit().column("loss"), rel=1e-5)
 
@@ -110,7 +110,7 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(fit, tmp_path, file, 
     settings, onlooker = ["runtime.checkpoint_every=2"], Onlooker()
     interrupt(fit, settings, after=3)
     harm(tmp_path / "out" / "checkpoints" / "step-4" / file)
-    resumed = fit(*settings, folder="out", watcher=onlooker)
+    resumed = fit(*settings, folder="out", reporter=onlooker)
     assert "step-4 is damaged" in onlooker.warnings[0]
     assert "resumed from step-2" in (resumed.folder / "stage.log").read_text()
     assert resumed.result() == fit(*settings).result()

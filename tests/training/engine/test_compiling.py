@@ -20,8 +20,8 @@ def test_a_compiled_stage_follows_the_eager_one_and_their_checkpoints_are_interc
     eager, onlooker = fit("steps=9"), Onlooker()
     for after, choice in ((2, "off"), (5, "on")):
         with pytest.raises(Stopped):
-            fit("steps=9", f"runtime.compile={choice}", folder="mixed", watcher=Onlooker(stop_after=after))
-    mixed = fit("steps=9", folder="mixed", watcher=onlooker)
+            fit("steps=9", f"runtime.compile={choice}", folder="mixed", reporter=Onlooker(stop_after=after))
+    mixed = fit("steps=9", folder="mixed", reporter=onlooker)
     assert "mode was compiled and is eager" in onlooker.warnings[0]
     assert mixed.column("loss") == pytest.approx(eager.column("loss"), rel=1e-4)
     assert largest_difference(mixed.weights(), eager.weights()) < 1e-3
@@ -48,7 +48,7 @@ def test_without_a_compiler_training_goes_on_with_a_warning(fit, tmp_path, monke
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "cache"))
     onlooker = Onlooker()
     with torch._inductor.config.patch({"cpp.cxx": (str(tmp_path / "no-such-compiler"),)}):
-        trained = fit("runtime.compile=on", "freeze=^(embedding|backbone)", watcher=onlooker)
+        trained = fit("runtime.compile=on", "freeze=^(embedding|backbone)", reporter=onlooker)
     assert "Training without compiling" in onlooker.warnings[0]
     assert trained.result() == fit("freeze=^(embedding|backbone)").result()
 

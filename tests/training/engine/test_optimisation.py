@@ -115,7 +115,7 @@ def test_running_out_of_memory_halves_the_micro_batch_and_keeps_the_global_one(f
             torch.empty(2**60, dtype=torch.uint8)
 
     after_each_forward(crowd)
-    halved = fit(watcher=onlooker)
+    halved = fit(reporter=onlooker)
     assert [warning[:39] for warning in onlooker.warnings] == [
         f"Out of memory: the micro-batch is now {n}" for n in (4, 2)
     ]

@@ -43,7 +43,7 @@ def test_each_precision_follows_fp32_over_fp32_weights(fit, after_each_forward, 
 def test_an_overflow_uses_up_its_batch_but_not_a_step_of_the_schedule(fit, after_each_forward, setting, scale):
     calm, onlooker = fit("precision=fp16", f"loss_scale={setting}", "fp32_modules=head$|next_event"), Onlooker()
     after_each_forward(spoil(onlooker, [3, 3], "gradient"))
-    rough = fit("precision=fp16", f"loss_scale={setting}", "fp32_modules=head$|next_event", watcher=onlooker)
+    rough = fit("precision=fp16", f"loss_scale={setting}", "fp32_modules=head$|next_event", reporter=onlooker)
     assert (rough.column("step"), rough.column("lr")) == (calm.column("step"), calm.column("lr"))
     assert (rough.progress.windows, rough.progress.loss_scale.scale) == (8 * 8, scale)
     assert rough.column("loss")[:2] == calm.column("loss")[:2]
@@ -72,7 +72,7 @@ def test_a_nan_reaches_neither_weights_nor_checkpoints_and_leaves_a_dump(
     healthy, onlooker = fit(*settings, "runtime.checkpoint_every=1"), Onlooker()
     after_each_forward(spoil(onlooker, [6], how))
     with pytest.raises(DivergedError, match=f"at step 6: the {how} is not finite") as failure:
-        fit(*settings, "runtime.checkpoint_every=4", folder="out", watcher=onlooker)
+        fit(*settings, "runtime.checkpoint_every=4", folder="out", reporter=onlooker)
     assert not failure.value.retryable
 
     # Steps 7 and 8 ran before anyone looked at step 6, and must not have changed anything either.

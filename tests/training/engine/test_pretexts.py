@@ -32,7 +32,7 @@ def test_each_is_learnt_alone(fit, name):
 def test_together_they_resume_to_the_same_bits_and_do_not_depend_on_the_micro_batch(fit):
     whole = fit(ALL, "batch_size=64")
     with pytest.raises(Stopped):
-        fit(ALL, "batch_size=64", folder="stopped", watcher=Onlooker(stop_after=2))
+        fit(ALL, "batch_size=64", folder="stopped", reporter=Onlooker(stop_after=2))
     assert fit(ALL, "batch_size=64", folder="stopped").result() == whole.result()
     assert largest_difference(fit(ALL, "batch_size=64", "runtime.micro_batch=5").weights(), whole.weights()) < 1e-3
 

@@ -16,7 +16,7 @@ from txnflow.errors import Stopped
 from txnflow.features.periods import Periods
 from txnflow.features.prepared import Examples, Sequences
 from txnflow.features.windows import ScoringWindows
-from txnflow.text import as_text
+from txnflow.text import escape_formula
 from txnflow.training.engine.inference import score_examples
 from txnflow.training.engine.objective import EvaluationSet
 from txnflow.training.engine.recorder import diagnostics
@@ -87,7 +87,7 @@ def test_a_capped_evaluation_keeps_the_rare_rows_and_weighs_the_rest_up():
 def test_tensorboard_has_each_step_once_after_steps_were_replayed(fit, tmp_path):
     settings = ("runtime.log_every=1", "runtime.checkpoint_every=2")
     with pytest.raises(Stopped):
-        fit(*settings, folder="out", watcher=Onlooker(stop_after=4))
+        fit(*settings, folder="out", reporter=Onlooker(stop_after=4))
     shutil.rmtree(tmp_path / "out" / "checkpoints" / "step-5")
     trained = fit(*settings, folder="out")
     board = EventAccumulator(str(trained.folder / "tensorboard"), purge_orphaned_data=False).Reload()
@@ -105,4 +105,11 @@ def test_modules_and_parameters_can_publish_diagnostics():
 
 
 def test_a_cell_that_looks_like_a_formula_stays_text():
-    assert [as_text(cell) for cell in ("=1+1", " @x", "-2", -2, "shop", "")] == ["'=1+1", "' @x", "'-2", -2, "shop", ""]
+    assert [escape_formula(cell) for cell in ("=1+1", " @x", "-2", -2, "shop", "")] == [
+        "'=1+1",
+        "' @x",
+        "'-2",
+        -2,
+        "shop",
+        "",
+    ]

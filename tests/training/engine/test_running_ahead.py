@@ -41,7 +41,7 @@ def test_a_capture_that_fails_leaves_training_as_it_was(fit, monkeypatch):
     plain, onlooker = fit("weight_averaging=0.5", "optimizer=muon"), Onlooker()
     monkeypatch.setattr(stepper, "Graph", Failing)
     monkeypatch.setattr(stepper.Stepper, "get_ready", with_graphs)
-    fallen = fit("weight_averaging=0.5", "optimizer=muon", watcher=onlooker)
+    fallen = fit("weight_averaging=0.5", "optimizer=muon", reporter=onlooker)
     assert onlooker.warnings[0].startswith("Training without CUDA graphs")
     assert (fallen.result(), fallen.progress.environment["mode"]) == (plain.result(), "eager")
 

@@ -16,7 +16,7 @@ from txnflow.data.shards import Shard, Shards
 from txnflow.features.prepared import EVENTS, LABELS, SEQUENCES
 from txnflow.features.segments import SEGMENTS, Segments, context_file, events_file
 from txnflow.store.files import checksum, sync
-from txnflow.store.graph import UNFINISHED
+from txnflow.store.graph import TASK_OUTPUTS
 from txnflow.store.task_cache import TaskCache, link
 
 _ROWS_IN_A_PARTITION, _FEWEST_ROWS = 500_000, 50_000
@@ -44,12 +44,12 @@ def encode_events(
     suitable = max(math.ceil(count / _ROWS_IN_A_PARTITION), min(2 * executor.width, count // _FEWEST_ROWS))
     wanted = encoding.config.runtime.partitions or min(suitable, _MOST_PARTITIONS)
     verdicts = events.with_reports(Shard("FROM stretch")).asked(encoding.verdicts())
-    shared = folder / UNFINISHED / runner.key(wanted, known, verdicts, [segment.folder.name for segment in segments])
+    shared = folder / TASK_OUTPUTS / runner.key(wanted, known, verdicts, [segment.folder.name for segment in segments])
     ranges = Ranges.of(segments, wanted, executor)
     is_durable = resumes and len(ranges) > 1
     work = Work(encoding, verdicts, segments, known, ranges, shared, executor.memory_bytes, is_durable)
     if not (is_durable and work.mark(("created",)).exists()):
-        shutil.rmtree(folder / UNFINISHED, ignore_errors=True)
+        shutil.rmtree(folder / TASK_OUTPUTS, ignore_errors=True)
         shared.mkdir(parents=True)
         work.create_files()
         for file in shared.rglob("*") if is_durable else ():
@@ -71,7 +71,7 @@ def encode_events(
     work.mark(("created",)).unlink()
     for name in names:
         (shared / name).replace(folder / name)
-    shutil.rmtree(folder / UNFINISHED, ignore_errors=True)
+    shutil.rmtree(folder / TASK_OUTPUTS, ignore_errors=True)
     return checksums | _take_from(runner.cache, segments, keys, folder)
 
 

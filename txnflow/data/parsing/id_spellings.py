@@ -6,7 +6,7 @@ from txnflow.data.database import one
 from txnflow.data.headers import quoted
 from txnflow.data.shards import Shards
 from txnflow.data.table import Table
-from txnflow.text import SPELLINGS
+from txnflow.text import ID_NORMALIZATIONS
 
 _CURE = "Export them all as text, spelt one way."
 
@@ -61,6 +61,6 @@ def spelt_otherwise(absent: str, events: Shards, file: str) -> list[str]:
 def _plain(column: str) -> str:
     """SQL for `plain_ids`."""
     column = f"lower({column})"
-    for pattern, replacement in SPELLINGS:
+    for pattern, replacement in ID_NORMALIZATIONS:
         column = f"regexp_replace({column}, '{pattern}', '{replacement}', 'g')"
     return column

@@ -18,7 +18,7 @@ from txnflow.config.addresses import scheme_of
 from txnflow.data.file_listing import DELTA_LOG, LAKE_TABLES, lake_table, source_files
 from txnflow.data.sources.snapshots import Copy, State, expanded
 from txnflow.errors import DataError, TransientError
-from txnflow.store.files import lack_of_room
+from txnflow.store.files import no_space_errno
 
 _AT_ONCE = 8
 _REFUSALS = (
@@ -68,7 +68,7 @@ def _reaching(uri: str) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError) as error:
-        if lack_of_room(error):
+        if no_space_errno(error):
             raise
         reason = str(error).splitlines()[0].rstrip(".")
         if isinstance(error, ValueError | PermissionError) or any(word in reason for word in _REFUSALS):

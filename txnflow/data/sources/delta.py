@@ -14,7 +14,7 @@ from txnflow.data.sources.buckets import parts_of
 from txnflow.data.sources.snapshots import Copy, State, extra
 from txnflow.data.sources.spool import spool
 from txnflow.errors import DataError, TransientError
-from txnflow.store.files import lack_of_room
+from txnflow.store.files import no_space_errno
 
 
 def state_of(uri: str) -> State:
@@ -49,7 +49,7 @@ def _reading(uri: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # its errors share no class
-        if lack_of_room(error):
+        if no_space_errno(error):
             raise
         reason = " ".join(str(error).split()).rstrip(".")
         kind = TransientError if scheme_of(uri) and isinstance(error, OSError) else DataError

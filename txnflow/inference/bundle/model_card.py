@@ -13,7 +13,7 @@ from txnflow.features.periods import DAY, Periods, show_day
 from txnflow.features.prepared import PreparedSummary
 from txnflow.store.graph import METRICS
 from txnflow.store.manifest import Parent
-from txnflow.text import literal
+from txnflow.text import escape_markdown
 
 MODEL_CARD = "card.md"
 FRESH = (
@@ -113,7 +113,7 @@ def _describe_data(config: Config, summary: PreparedSummary, periods: Periods, h
 
 def as_markdown(card: Card) -> str:
     sections = (
-        f"## {title}\n\n" + "\n".join("- " + literal(line).replace("\\: ", ": ") for line in lines)
+        f"## {title}\n\n" + "\n".join("- " + escape_markdown(line).replace("\\: ", ": ") for line in lines)
         for title, lines in card.items()
     )
     return "\n\n".join(["# Model card", *sections]) + "\n"

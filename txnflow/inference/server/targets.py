@@ -17,7 +17,7 @@ from txnflow.inference.server.request_parser import Row, flat
 from txnflow.inference.server.served_model import Served
 from txnflow.inference.server.state import Events, State
 from txnflow.inference.server.tables import column_of, kinds_of, table_of
-from txnflow.store.job import Watcher
+from txnflow.store.job import ProgressReporter
 
 
 def listed(served: Served, name: str, entities: Sequence[object]) -> tuple[list[str], pa.Table]:
@@ -67,7 +67,7 @@ def ask(
     runtime = served.own_config.runtime.model_copy(update={"engine": "local"})
     config = served.own_config.model_copy(update={"runtime": runtime})
     try:
-        with run_model(served.model, config, request, Watcher()) as results:
+        with run_model(served.model, config, request, ProgressReporter()) as results:
             return results.reader("entity").read_all().to_pylist()
     except ConfigError as error:
         raise ConfigError(str(error).replace(argument("at"), '"at"')) from None

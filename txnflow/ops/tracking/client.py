@@ -16,7 +16,7 @@ from txnflow.config.root import TrackingConfig
 from txnflow.errors import ConfigError
 from txnflow.masking import without_secrets
 from txnflow.ops.tracking import database
-from txnflow.store.home import HOST, Home, usual_port
+from txnflow.store.home import HOST, Home, default_port
 from txnflow.telemetry import turn_off_telemetry
 
 if TYPE_CHECKING:
@@ -104,7 +104,7 @@ def run_url(home: Home, tracking: TrackingConfig | None, experiment: str, run_id
     if uri.scheme in ("http", "https"):
         server = f"{uri.scheme}://{uri.netloc.rpartition('@')[2]}{uri.path.rstrip('/')}"
     elif tracking_uri(home, tracking) == home_uri(home):
-        server = f"http://{HOST}:{usual_port(home, 'mlflow')}"
+        server = f"http://{HOST}:{default_port(home, 'mlflow')}"
     else:
         return None
     return f"{server}/#/experiments/{experiment}/runs/{run_id}"

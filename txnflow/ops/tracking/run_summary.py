@@ -11,7 +11,7 @@ from txnflow.store.files import Lock, replacing
 from txnflow.store.graph import METRICS, REPORT
 from txnflow.store.progress import TrainingSummary
 from txnflow.store.runs import Run
-from txnflow.text import as_text
+from txnflow.text import escape_formula
 
 SUMMARY_CSV = "summary.csv"
 _FRAUD_COLUMNS = ("average_precision", "roc_auc")
@@ -67,7 +67,7 @@ def record_summary(run: Run) -> None:
             if path.exists():
                 with path.open(newline="", encoding="utf-8-sig", errors="replace") as file:
                     rows = {row.get("run", ""): row for row in csv.DictReader(file)}
-            rows[run.id] = {name: as_text(value) for name, value in _row(run).items()}
+            rows[run.id] = {name: escape_formula(value) for name, value in _row(run).items()}
             columns = list(dict.fromkeys(name for row in (rows[run.id], *rows.values()) for name in row if name))
             with replacing(path) as temporary, temporary.open("w", newline="", encoding="utf-8") as file:
                 writer = csv.DictWriter(file, columns, extrasaction="ignore")

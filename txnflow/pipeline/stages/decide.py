@@ -45,7 +45,7 @@ def run(job: Job) -> Outcome:
             for model, score in validation.scores.items()
         }
 
-    job.watcher.progress(0, 1, "reading")
+    job.reporter.progress(0, 1, "reading")
     of_validation, of_test = read_columns(job, dataset, [validation, test])
     groups = []
     warnings: list[str] = []
@@ -57,7 +57,7 @@ def run(job: Job) -> Outcome:
         else:
             groups += groups_by_value(column.name, values)
 
-    job.watcher.progress(0.5, 1, "measuring")
+    job.reporter.progress(0.5, 1, "measuring")
     details = dict(Details.read(evaluated / DETAILS))
     selection = Selection(choices, before.selected_by, validation, before.warnings + warnings, details)
     metrics = measure(job.output, dataset, selection, test, groups)

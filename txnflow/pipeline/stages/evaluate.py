@@ -166,7 +166,7 @@ class _Evaluation:
 
     def _progress(self, phase: str, share: float) -> None:
         start, end = _PHASES[phase]
-        self.job.watcher.progress(start + (end - start) * share, 1, phase)
+        self.job.reporter.progress(start + (end - start) * share, 1, phase)
 
 
 def _features(anchor: type[Inputs], folder: Path, chosen: np.ndarray) -> np.ndarray:

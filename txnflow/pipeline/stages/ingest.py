@@ -9,7 +9,7 @@ from txnflow.store.job import Job, Outcome
 
 def run(job: Job) -> Outcome:
     runtime = job.config.runtime
-    job.watcher.progress(0, 1, "reading")
+    job.reporter.progress(0, 1, "reading")
     with (
         connect(job.output / ".scratch", runtime.memory_bytes, runtime.threads) as con,
         executor(runtime) as tasks,

@@ -34,11 +34,11 @@ def run(job: Job) -> Outcome:
     config, name, folder, prepare = job.config, job.target, job.output, job.inputs["prepare"]
     target, tokenizer = config.targets[name].before_deciding(), Tokenizer.read(prepare / prepared.TOKENIZER)
     data, periods = data_for(config.data, name, target), Periods.read(prepare / prepared.PERIODS_FILE)
-    job.watcher.progress(0, 1, "reading")
+    job.reporter.progress(0, 1, "reading")
     with connect(folder / ".scratch", config.runtime.memory_bytes, config.runtime.threads) as con:
         view = load_view(con, job.inputs[INGEST], job.stage, config.data)
         copy_side_tables_and_bad_rows(view_folder(job.inputs[INGEST], job.stage), folder)
-        job.watcher.progress(0.2, 1, "labelling")
+        job.reporter.progress(0.2, 1, "labelling")
         asking = Asking(con, config, name, periods, view.examples)
         if asking.problems:
             raise DataError(asking.problems[0])
@@ -72,7 +72,7 @@ def run(job: Job) -> Outcome:
         )
 
         def on_progress(share: float) -> None:
-            job.watcher.progress(0.5 + share / 2, 1, "summarising")
+            job.reporter.progress(0.5 + share / 2, 1, "summarising")
 
         attributes = Attributes.of(prepare)
         features = available_features(data, tokenizer, attributes, question)

@@ -30,7 +30,7 @@ _READING, _FITTING, _SORTING = 0.2, 0.25, 0.4
 def run(job: Job) -> Outcome:
     runtime, folder = job.config.runtime, job.output
     shards = job.inputs[INGEST].absolute() / SHARDS
-    job.watcher.progress(0, 1, "reading")
+    job.reporter.progress(0, 1, "reading")
     with (
         connect(folder / ".scratch", runtime.memory_bytes, runtime.threads) as con,
         executor(runtime) as tasks,
@@ -56,7 +56,7 @@ def _prepare(job: Job, runner: DistributedQuery) -> Outcome:
         raise DataError(" ".join([*strays, *problems]))
     warnings, entities = [*source.warnings, *strays, *label_doubts(data, source)], unlabelled.count_distinct("entity")
 
-    job.watcher.progress(_READING, 1, "fitting the tokenizer")
+    job.reporter.progress(_READING, 1, "fitting the tokenizer")
     withheld, fittable = withhold(unlabelled, EarlyTests.of(ingested).cutoffs, periods)
     if withheld.entities:
         withheld.write(folder / prepared.WITHHELD)
@@ -72,9 +72,9 @@ def _prepare(job: Job, runner: DistributedQuery) -> Outcome:
     context = feature_groups(config, tokenizer, attributes, plan)
 
     def on_progress(share: float) -> None:
-        job.watcher.progress(_SORTING + (1 - _SORTING) * share, 1, "encoding", int(share * source.rows))
+        job.reporter.progress(_SORTING + (1 - _SORTING) * share, 1, "encoding", int(share * source.rows))
 
-    job.watcher.progress(_FITTING, 1, "sorting")
+    job.reporter.progress(_FITTING, 1, "sorting")
     labels = label_columns(config, periods, as_of)
     selection = Selection(periods.test_end, as_of, labels, keeps_labels(config), also_kept=())
     segments = sort_into_segments(events, data, tokenizer, selection)

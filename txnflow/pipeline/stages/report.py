@@ -16,7 +16,7 @@ from txnflow.features.prepared import PreparedSummary
 from txnflow.features.tokenizer import Tokenizer
 from txnflow.inference.bundle.model_card import FRESH, model_card, sensitive_inputs
 from txnflow.store.files import write_text
-from txnflow.store.graph import METRICS, REPORT, measured_by, node_name
+from txnflow.store.graph import METRICS, REPORT, final_result_folders, node_name
 from txnflow.store.job import Job, Outcome
 from txnflow.store.manifest import read_manifest
 
@@ -24,7 +24,7 @@ from txnflow.store.manifest import read_manifest
 def run(job: Job) -> Outcome:
     config = job.config
     inputs = job.inputs
-    job.watcher.progress(0, 1, "drawing")
+    job.reporter.progress(0, 1, "drawing")
     summary = PreparedSummary.read(inputs["prepare"] / prepared.SUMMARY)
 
     field_losses = None
@@ -36,7 +36,7 @@ def run(job: Job) -> Outcome:
         training_charts.append(training_chart("Pretraining", history))
 
     tasks = []
-    folders = measured_by(inputs)
+    folders = final_result_folders(inputs)
     for target in sorted(folders, key=lambda target: target or ""):  # the config's order is in no key
         task = TaskReport(target, Metrics.read(folders[target] / METRICS), Details.read(folders[target] / DETAILS))
         tasks.append(task)

@@ -18,7 +18,7 @@ from txnflow.features import prepared
 from txnflow.features.periods import Periods, microseconds, show_time, time_of
 from txnflow.features.prepared import PreparedSummary
 from txnflow.pipeline.study.state import Study
-from txnflow.store.graph import METRICS, Node, measured_by, node_of
+from txnflow.store.graph import METRICS, Node, final_result_folders, node_of
 from txnflow.store.runs import Run
 
 MAIN = "main"
@@ -212,7 +212,7 @@ def ensure_trial(study: Study, trial: Trial, carry_out: Callable[[Run], object])
 
 def _completed(trial: Trial, run: Run) -> Completed | None:
     """None if the run is unfinished, or its results are gone."""
-    folders = measured_by(run.outputs())
+    folders = final_result_folders(run.outputs())
     if run.record().state != "completed" or folders.keys() != set(run.config.tasks):
         return None
     by_task = {}
