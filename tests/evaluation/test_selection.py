@@ -4,7 +4,7 @@ from scipy.special import expit
 from sklearn.metrics import f1_score
 
 from txnflow.errors import DamagedError
-from txnflow.evaluation.candidates import Arms, Choices
+from txnflow.evaluation.candidates import CandidateModels, ModelSelection
 from txnflow.evaluation.gbdt import Boosted, Fitter, Recipe, Sample, sample_rows
 from txnflow.evaluation.selection import (
     calibrate,
@@ -28,7 +28,7 @@ def choose(logits, label, entity, choice="cautious", output=BINARY):
         selected, rule = select_best(output, scores, label)
     thresholds = {name: choose_threshold(label, score) for name, score in scores.items()}
     figures = {name: output.figures(label, score) for name, score in scores.items()}
-    return Choices(shipped=selected, blends=blends, thresholds=thresholds), figures, rule
+    return ModelSelection(shipped=selected, blends=blends, thresholds=thresholds), figures, rule
 
 
 def validation(network, gbdt, count=6000, seed=0):
@@ -150,15 +150,15 @@ def test_threshold_has_the_best_f1_or_keeps_to_the_alert_rate():
 def test_saved_arms_score_the_same_and_a_cut_off_file_is_refused(model, tmp_path):
     logits, label, entity_hash = validation(2, 2, count=4000)
     arms, features = (
-        Arms(Boosted(model), choose(logits, label, entity_hash)[0]),
+        CandidateModels(Boosted(model), choose(logits, label, entity_hash)[0]),
         examples(3)[0].features,
     )
     arms.save(tmp_path)
-    loaded = Arms.load(tmp_path)
+    loaded = CandidateModels.load(tmp_path)
     assert loaded.choices.blends == arms.choices.blends and loaded.threshold == arms.threshold
     np.testing.assert_equal(*(each.gbdt.logits(features) for each in (loaded, arms)))
     assert len(loaded.gbdt.logits(features[:0])) == 0
 
     (tmp_path / "gbdt.txt").write_text(model[: len(model) // 2])
     with pytest.raises(DamagedError, match=r"gbdt\.txt"):
-        Arms.load(tmp_path)
+        CandidateModels.load(tmp_path)

@@ -5,7 +5,7 @@ from typing import get_args
 from pydantic import BaseModel
 
 from txnflow.config import Config
-from txnflow.evaluation.candidates import Choices
+from txnflow.evaluation.candidates import ModelSelection
 from txnflow.evaluation.results import Details, Metrics
 from txnflow.features.periods import Periods
 from txnflow.features.prepared import PreparedSummary
@@ -24,7 +24,7 @@ _HASHED = {
     "network": NetworkSpec,
     "progress": Progress,
     "trained": TrainingSummary,
-    "arms": Choices,
+    "arms": ModelSelection,
     "metrics": Metrics,
     "details": Details,
     "card": ModelCard,

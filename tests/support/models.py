@@ -3,7 +3,7 @@
 import shutil
 
 from support.stages import run_here
-from txnflow.evaluation.candidates import ARMS_FILE, Choices
+from txnflow.evaluation.candidates import SELECTION_FILE, ModelSelection
 from txnflow.pipeline.runner import run_stages
 from txnflow.store.manifest import files_under, read_manifest, seal
 from txnflow.store.runs import Run
@@ -22,6 +22,6 @@ def trained(home, config, until="evaluate"):
 def shipping(run, arm, folder):
     """A copy of the run's model in which validation has chosen this arm."""
     shutil.copytree(run.folder / "model", folder)
-    Choices.read(folder / ARMS_FILE).model_copy(update={"shipped": arm}).write(folder / ARMS_FILE)
+    ModelSelection.read(folder / SELECTION_FILE).model_copy(update={"shipped": arm}).write(folder / SELECTION_FILE)
     seal(folder, read_manifest(folder), files_under(folder))
     return folder

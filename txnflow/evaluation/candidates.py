@@ -12,11 +12,11 @@ from txnflow.evaluation.policy import Policy
 from txnflow.prediction.calibration import Blend
 from txnflow.store.files import Document, write_text
 
-ARMS_FILE = "arms.json"
+SELECTION_FILE = "arms.json"
 GBDT_FILE = "gbdt.txt"
 
 
-class Choices(Document):
+class ModelSelection(Document):
     """What was chosen on validation."""
 
     shipped: str
@@ -34,9 +34,9 @@ class Choices(Document):
 
 
 @dataclass(frozen=True)
-class Arms:
+class CandidateModels:
     gbdt: Boosted
-    choices: Choices
+    choices: ModelSelection
 
     @property
     def shipped(self) -> str:
@@ -50,11 +50,11 @@ class Arms:
     def save(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         write_text(folder / GBDT_FILE, self.gbdt.text)
-        self.choices.write(folder / ARMS_FILE)
+        self.choices.write(folder / SELECTION_FILE)
 
     @classmethod
-    def load(cls, folder: Path, threads: int | None = None) -> "Arms":
-        choices = Choices.read(folder / ARMS_FILE)
+    def load(cls, folder: Path, threads: int | None = None) -> "CandidateModels":
+        choices = ModelSelection.read(folder / SELECTION_FILE)
         try:
             text = (folder / GBDT_FILE).read_text(encoding="utf-8")
         except FileNotFoundError:

@@ -17,7 +17,7 @@ from txnflow.prediction.task import PredictionTask
 from txnflow.store.executors import Executor
 
 if TYPE_CHECKING:
-    from txnflow.evaluation.candidates import Arms
+    from txnflow.evaluation.candidates import CandidateModels
     from txnflow.evaluation.gbdt import Fitted, Fitter
     from txnflow.training.model.networks import Network
 
@@ -103,7 +103,7 @@ class Dataset(ABC):
     def mature_examples(self) -> tuple[np.ndarray, np.ndarray] | None:
         """For `evaluate.fresh`: every example with a mature label, the test's too, and the labels of all examples."""
 
-    def inspect(self, network: "Network", models: "Arms") -> tuple[list[str], dict[str, Any]]:
+    def inspect(self, network: "Network", models: "CandidateModels") -> tuple[list[str], dict[str, Any]]:
         """What validation shows about the inputs: warnings, and fields of `Details`."""
         return [], {}
 

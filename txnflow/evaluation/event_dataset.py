@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from txnflow.config import Config
 from txnflow.evaluation import breakdown
-from txnflow.evaluation.candidates import Arms
+from txnflow.evaluation.candidates import CandidateModels
 from txnflow.evaluation.dataset import Dataset, Group, Scored
 from txnflow.evaluation.events import known_compromised, read_amounts, read_rows
 from txnflow.evaluation.gbdt import Fitted, Fitter, sample_rows
@@ -84,7 +84,7 @@ class EventDataset(Dataset):
         chosen = np.sort(np.concatenate([self.examples("train"), self.examples("validation"), later]))
         return chosen[label[chosen] != UNKNOWN], label
 
-    def inspect(self, network: "Network", models: Arms) -> tuple[list[str], dict[str, Any]]:
+    def inspect(self, network: "Network", models: CandidateModels) -> tuple[list[str], dict[str, Any]]:
         config = self.config
         train = self.examples("train")
         validation = self.examples("validation")

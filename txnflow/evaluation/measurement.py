@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 
 from txnflow.config import Config
 from txnflow.evaluation.bootstrap import estimate, number_entities, resample
-from txnflow.evaluation.candidates import Choices
+from txnflow.evaluation.candidates import ModelSelection
 from txnflow.evaluation.cutoff_dataset import CutoffDataset
 from txnflow.evaluation.dataset import Dataset, Group, Scored, model_figures
 from txnflow.evaluation.event_dataset import EventDataset
@@ -56,7 +56,7 @@ def read_predictions(path: Path, dataset: Dataset, period: str) -> Scored:
 class Selection:
     """All that is settled on validation, before the test is looked at."""
 
-    choices: Choices
+    choices: ModelSelection
     """With a threshold for each baseline too."""
     rule: SelectionRule | None
     validation: Scored
@@ -124,7 +124,7 @@ def measure(
     return metrics
 
 
-def _alerts(test: Scored, choices: Choices) -> dict[str, np.ndarray]:
+def _alerts(test: Scored, choices: ModelSelection) -> dict[str, np.ndarray]:
     alerts = {
         model: choices.policy(model).alerts(score, test.amount)
         for model, score in test.scores.items()

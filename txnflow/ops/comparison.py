@@ -9,7 +9,7 @@ from pydantic import AliasChoices, BaseModel, Field
 from txnflow.config import Config
 from txnflow.config.targets import ERRORS, direction
 from txnflow.evaluation.bootstrap import number_entities, resample
-from txnflow.evaluation.candidates import ARMS_FILE, Choices
+from txnflow.evaluation.candidates import SELECTION_FILE, ModelSelection
 from txnflow.evaluation.dataset import Scored
 from txnflow.evaluation.event_dataset import count_events
 from txnflow.evaluation.measurement import open_dataset, read_predictions
@@ -74,7 +74,7 @@ def compare(
 
     reporter.progress(1, 1, "comparing")
     test = test.only(scored.is_compared)
-    selected = Choices.read(final_result_folders(folders)[task] / MODEL / ARMS_FILE).shipped
+    selected = ModelSelection.read(final_result_folders(folders)[task] / MODEL / SELECTION_FILE).shipped
     test = replace(test, scores={"challenger": test.scores[selected], "champion": scored.scores})
     comparison = judge(config, dataset.task.output, test)
     if scored.period:

@@ -8,7 +8,7 @@ from sklearn.metrics import average_precision_score, roc_auc_score
 
 from support.stages import run_here
 from support.tables import small_config
-from txnflow.evaluation.candidates import Arms
+from txnflow.evaluation.candidates import CandidateModels
 from txnflow.evaluation.results import Details, Metrics
 from txnflow.onboarding.simulator import simulate
 from txnflow.prediction.anchors import EventInputs
@@ -88,7 +88,7 @@ def test_lightgbm_is_no_worse_on_validation_than_on_the_raw_columns_and_then_lea
 
 def test_saved_arms_give_the_predicted_scores(plain):
     prepared = plain.stages["prepare"].path
-    arms = Arms.load(plain.path / "model")
+    arms = CandidateModels.load(plain.path / "model")
     ids = pd.read_parquet(prepared / "events.parquet").id.astype(int)
     rows = np.flatnonzero(ids.isin(plain.predictions.id))
     logits = {"gbdt": arms.gbdt.logits(EventInputs.open(prepared).features(rows))}

@@ -17,7 +17,7 @@ from txnflow.prediction.calibration import Blend
 from txnflow.prediction.task import PredictionTask
 
 if TYPE_CHECKING:
-    from txnflow.evaluation.candidates import Arms
+    from txnflow.evaluation.candidates import CandidateModels
     from txnflow.training.model.networks import Network
 
 
@@ -39,10 +39,10 @@ class StoredTask:
         return Question.read(self.folder / QUESTION)
 
     @cached_property
-    def arms(self) -> "Arms":
-        from txnflow.evaluation.candidates import Arms
+    def arms(self) -> "CandidateModels":
+        from txnflow.evaluation.candidates import CandidateModels
 
-        return Arms.load(self.folder)
+        return CandidateModels.load(self.folder)
 
     @cached_property
     def network(self) -> "Network":

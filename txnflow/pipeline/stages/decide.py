@@ -12,7 +12,7 @@ from txnflow.config.data import Column
 from txnflow.config.stages import EvaluateConfig
 from txnflow.data.headers import quoted
 from txnflow.errors import DataError
-from txnflow.evaluation.candidates import ARMS_FILE, Choices
+from txnflow.evaluation.candidates import SELECTION_FILE, ModelSelection
 from txnflow.evaluation.columns import read_columns
 from txnflow.evaluation.dataset import Scored
 from txnflow.evaluation.measurement import Selection, measure, open_dataset, read_predictions
@@ -36,7 +36,7 @@ def run(job: Job) -> Outcome:
     test = read_predictions(evaluated / PREDICTIONS, dataset, "test")
     before = Metrics.read(evaluated / METRICS)
 
-    choices = Choices.read(evaluated / MODEL / ARMS_FILE)
+    choices = ModelSelection.read(evaluated / MODEL / SELECTION_FILE)
     policy = EvaluateConfig() if job.target else config.evaluate  # the alert policy is fraud's
     choices.costs = policy.costs
     if output.has_alerts:
@@ -62,7 +62,7 @@ def run(job: Job) -> Outcome:
     selection = Selection(choices, before.selected_by, validation, before.warnings + warnings, details)
     metrics = measure(job.output, dataset, selection, test, groups)
     shutil.copytree(evaluated / MODEL, job.output / MODEL)
-    choices.of_candidates().write(job.output / MODEL / ARMS_FILE)
+    choices.of_candidates().write(job.output / MODEL / SELECTION_FILE)
     if not job.target:
         made_from = {role: folder for role, folder in job.inputs.items() if role != INGEST}
         reseal_model(job.output / MODEL, config, made_from, job.key)

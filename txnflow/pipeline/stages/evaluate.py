@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from txnflow.evaluation.candidates import Arms, Choices
+from txnflow.evaluation.candidates import CandidateModels, ModelSelection
 from txnflow.evaluation.dataset import Dataset, Scored
 from txnflow.evaluation.gbdt import Boosted, Fitter, Sample, approaching, sample_rows
 from txnflow.evaluation.measurement import Selection, measure, open_dataset, write_predictions
@@ -73,7 +73,7 @@ class _Evaluation:
             refit = fitter(settings.max_rows).again
             boosters = {name: Boosted(refit(model, both), threads) for name, model in fitted.items()}
         choices = selection.choices.of_candidates()
-        Arms(boosters["gbdt"], choices).save(job.output / MODEL)
+        CandidateModels(boosters["gbdt"], choices).save(job.output / MODEL)
         selection.details.update(
             fusion=choices.blends["fused"].weights,
             gbdt_trees=boosters["gbdt"].booster.num_trees(),
@@ -90,7 +90,7 @@ class _Evaluation:
         mature = dataset.mature_examples() if self.config.refreshes else None
         if mature:
             text = fitter(settings.max_rows).again(fitted["gbdt"], self._sample(*mature, settings.max_rows))
-            Arms(Boosted(text, threads), choices).save(job.output / MODEL)
+            CandidateModels(Boosted(text, threads), choices).save(job.output / MODEL)
         if job.target:
             complete_target(job.output / MODEL, self.config, job.inputs, is_fresh=bool(mature))
         else:
@@ -116,9 +116,9 @@ class _Evaluation:
         thresholds = {}
         if output.has_alerts:
             thresholds = {name: choose_threshold(label, score) for name, score in validation.scores.items()}
-        choices = Choices(shipped=selected, blends=candidates, thresholds=thresholds)
+        choices = ModelSelection(shipped=selected, blends=candidates, thresholds=thresholds)
         write_predictions(self.job.output / VALIDATION, self.dataset, validation, selected)
-        warnings, details = self.dataset.inspect(self.network, Arms(boosters["gbdt"], choices))
+        warnings, details = self.dataset.inspect(self.network, CandidateModels(boosters["gbdt"], choices))
         return Selection(choices, rule, validation, warnings, details), candidates | baselines
 
     def _scored(self, period: str, raw: dict[str, np.ndarray], blends: dict[str, Blend]) -> Scored:
