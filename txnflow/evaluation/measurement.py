@@ -18,7 +18,7 @@ from txnflow.evaluation.cutoff_dataset import CutoffDataset
 from txnflow.evaluation.dataset import Dataset, Group, Scored, model_figures
 from txnflow.evaluation.event_dataset import EventDataset
 from txnflow.evaluation.results import (
-    ARMS,
+    CANDIDATES,
     DETAILS,
     INCUMBENT,
     RAW,
@@ -114,7 +114,7 @@ def measure(
     metrics.warnings = list(dict.fromkeys([*selection.warnings, *dataset.cautions(metrics)]))
     metrics.write(folder / METRICS)
 
-    charted = {model: score for model, score in counted.scores.items() if model in (*ARMS, RAW, INCUMBENT)}
+    charted = {model: score for model, score in counted.scores.items() if model in (*CANDIDATES, RAW, INCUMBENT)}
     details = selection.details | dataset.details(counted, selected, tasks)
     details |= output.diagnostics(counted.label, charted, selected, counted.amount)
     for name in ("calibration", "confidence"):  # the incumbent's scores are no probabilities

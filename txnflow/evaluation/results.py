@@ -25,7 +25,7 @@ BASELINE = "gbdt"
 RAW = "raw"
 """A baseline for fraud: LightGBM on the table's columns alone."""
 INCUMBENT = "incumbent"
-ARMS = ("finetuned", "gbdt", "fused")
+CANDIDATES = ("finetuned", "gbdt", "fused")
 """The candidate models. Any other name among the figures is a baseline's or the incumbent's, and is never selected."""
 FEW_EXAMPLES = 50
 FEW_ENTITIES = 10
@@ -137,7 +137,9 @@ class Metrics(Document):
     @property
     def best_baseline(self) -> str | None:
         """The best of the simple baselines. It is chosen on the test, which flatters it."""
-        figures = {name: figures[self.metric] for name, figures in self.test.items() if name not in (*ARMS, INCUMBENT)}
+        figures = {
+            name: figures[self.metric] for name, figures in self.test.items() if name not in (*CANDIDATES, INCUMBENT)
+        }
         return max(figures, key=lambda name: direction(self.metric) * (figures[name] or 0), default=None)
 
     @property

@@ -7,7 +7,7 @@ from datetime import timedelta
 from txnflow.config.targets import METRICS, Target, direction
 from txnflow.config.values import format_duration
 from txnflow.evaluation.report.wording import MODEL_NAMES, count, number, percent
-from txnflow.evaluation.results import ARMS, BASELINE, INCUMBENT, RAW, Details, Estimate, Metrics
+from txnflow.evaluation.results import BASELINE, CANDIDATES, INCUMBENT, RAW, Details, Estimate, Metrics
 
 _AGGREGATES = {
     "count": "number of events",
@@ -102,9 +102,9 @@ class TaskReport:
     @property
     def main_models(self) -> list[str]:
         """The candidates, the incumbent and the best baseline."""
-        return [model for model in (*ARMS, INCUMBENT, self.metrics.best_baseline) if model in self.metrics.test]
+        return [model for model in (*CANDIDATES, INCUMBENT, self.metrics.best_baseline) if model in self.metrics.test]
 
-    def best_on_validation(self, models: tuple[str, ...] = ARMS) -> str:
+    def best_on_validation(self, models: tuple[str, ...] = CANDIDATES) -> str:
         """The selected model wins a tie."""
         metrics = self.metrics
 
@@ -117,7 +117,7 @@ class TaskReport:
     @property
     def differences(self) -> dict[tuple[str, str], Estimate]:
         """The selected model beside the baselines, and then the candidates beside each other."""
-        pairs = [(self.metrics.shipped, model) for model in self.main_models if model not in ARMS]
+        pairs = [(self.metrics.shipped, model) for model in self.main_models if model not in CANDIDATES]
         pairs += [("fused", BASELINE), ("finetuned", BASELINE), ("fused", "finetuned")]
         return {pair: self.gain(*pair) for pair in pairs}
 

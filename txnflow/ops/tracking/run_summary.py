@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from txnflow.errors import DamagedError, FormatError
-from txnflow.evaluation.results import ARMS, Metrics, read_metrics
+from txnflow.evaluation.results import CANDIDATES, Metrics, read_metrics
 from txnflow.store.files import Lock, replacing
 from txnflow.store.graph import METRICS, REPORT
 from txnflow.store.progress import TrainingSummary
@@ -92,10 +92,10 @@ def _row(run: Run) -> dict[str, object]:
             summary = TrainingSummary.read(run.outputs()[stage] / "summary.json")
         row[f"{stage}_best_step"] = summary.best_step if summary else None
         row[f"{stage}_validation_{metric}"] = summary.metrics.get(f"validation/{metric}") if summary else None
-    row |= dict.fromkeys(["shipped", *(f"test_{model}_{metric}" for model in ARMS for metric in _FRAUD_COLUMNS)])
+    row |= dict.fromkeys(["shipped", *(f"test_{model}_{metric}" for model in CANDIDATES for metric in _FRAUD_COLUMNS)])
     for target, metrics in run_metrics(run).items():
         prefix = f"{target}_" if target else ""
         names = [metrics.metric] if target else [*_FRAUD_COLUMNS, metrics.metric]
         row[f"{prefix}shipped"] = metrics.shipped
-        row |= {f"{prefix}test_{model}_{name}": metrics.test[model][name] for model in ARMS for name in names}
+        row |= {f"{prefix}test_{model}_{name}": metrics.test[model][name] for model in CANDIDATES for name in names}
     return row | {"error": record.error}

@@ -9,7 +9,7 @@ from txnflow.config import Config
 from txnflow.config.targets import direction
 from txnflow.errors import DataError
 from txnflow.evaluation.bootstrap import estimate
-from txnflow.evaluation.results import ARMS, BASELINE
+from txnflow.evaluation.results import BASELINE, CANDIDATES
 from txnflow.pipeline.study.state import (
     SELECTED,
     Budget,
@@ -138,7 +138,7 @@ def _budget(share: float, sources: Sources) -> Budget:
         by_run = [run.metrics.test[name] for run, name in runs.values()]
         metrics = dict.fromkeys(metric for figures in by_run for metric in figures)
         spreads[model] = {metric: spread(figures.get(metric) for figures in by_run) for metric in metrics}
-    baselines = [BASELINE, *(model for model in sources if model not in (SELECTED, *ARMS, *CONTROLS))]
+    baselines = [BASELINE, *(model for model in sources if model not in (SELECTED, *CANDIDATES, *CONTROLS))]
     pairs = [(SELECTED, baseline) for baseline in baselines]
     pairs += [("finetuned", other) for other in (BASELINE, *CONTROLS) if other in sources]
     return Budget(label_share=share, arms=spreads, gains=[_gain(model, other, sources) for model, other in pairs])
