@@ -53,7 +53,7 @@ def read_predictions(path: Path, dataset: Dataset, period: str) -> Scored:
 
 
 @dataclass(frozen=True)
-class Selection:
+class ValidationResults:
     """All that is settled on validation, before the test is looked at."""
 
     choices: ModelSelection
@@ -68,7 +68,7 @@ class Selection:
 def measure(
     folder: Path,
     dataset: Dataset,
-    selection: Selection,
+    selection: ValidationResults,
     test: Scored,
     groups: Iterable[Group] = (),
     tasks: Executor = SEQUENTIAL,

@@ -15,7 +15,7 @@ from txnflow.errors import DataError
 from txnflow.evaluation.candidates import SELECTION_FILE, ModelSelection
 from txnflow.evaluation.columns import read_columns
 from txnflow.evaluation.dataset import Scored
-from txnflow.evaluation.measurement import Selection, measure, open_dataset, read_predictions
+from txnflow.evaluation.measurement import ValidationResults, measure, open_dataset, read_predictions
 from txnflow.evaluation.results import DETAILS, INCUMBENT, VALIDATION, Details, Metrics
 from txnflow.evaluation.selection import choose_threshold
 from txnflow.evaluation.slices import groups_by_value
@@ -59,7 +59,7 @@ def run(job: Job) -> Outcome:
 
     job.reporter.progress(0.5, 1, "measuring")
     details = dict(Details.read(evaluated / DETAILS))
-    selection = Selection(choices, before.selected_by, validation, before.warnings + warnings, details)
+    selection = ValidationResults(choices, before.selected_by, validation, before.warnings + warnings, details)
     metrics = measure(job.output, dataset, selection, test, groups)
     shutil.copytree(evaluated / MODEL, job.output / MODEL)
     choices.of_candidates().write(job.output / MODEL / SELECTION_FILE)

@@ -10,7 +10,7 @@ import numpy as np
 from txnflow.evaluation.candidates import CandidateModels, ModelSelection
 from txnflow.evaluation.dataset import Dataset, Scored
 from txnflow.evaluation.gbdt import Boosted, Fitter, Sample, approaching, sample_rows
-from txnflow.evaluation.measurement import Selection, measure, open_dataset, write_predictions
+from txnflow.evaluation.measurement import ValidationResults, measure, open_dataset, write_predictions
 from txnflow.evaluation.results import VALIDATION
 from txnflow.evaluation.selection import (
     calibrate,
@@ -97,7 +97,7 @@ class _Evaluation:
             complete_model(job.output / MODEL, self.config, job.inputs, job.key)
         return Outcome(warnings=metrics.warnings, fingerprints=read_manifest(job.inputs["finetune"]).fingerprints)
 
-    def _select(self, boosters: dict[str, Boosted]) -> tuple[Selection, dict[str, Blend]]:
+    def _select(self, boosters: dict[str, Boosted]) -> tuple[ValidationResults, dict[str, Blend]]:
         """Also gives the blend of each candidate and of each boosted baseline."""
         output = self.output
         chosen = self.dataset.examples("validation")
@@ -119,7 +119,7 @@ class _Evaluation:
         choices = ModelSelection(shipped=selected, blends=candidates, thresholds=thresholds)
         write_predictions(self.job.output / VALIDATION, self.dataset, validation, selected)
         warnings, details = self.dataset.inspect(self.network, CandidateModels(boosters["gbdt"], choices))
-        return Selection(choices, rule, validation, warnings, details), candidates | baselines
+        return ValidationResults(choices, rule, validation, warnings, details), candidates | baselines
 
     def _scored(self, period: str, raw: dict[str, np.ndarray], blends: dict[str, Blend]) -> Scored:
         examples = self.dataset.scored(period)
