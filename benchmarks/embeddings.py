@@ -16,7 +16,7 @@ from quality import run
 
 import txnflow
 from txnflow.config import Config
-from txnflow.evaluation.gbdt import Boosted, Fitter, Sample
+from txnflow.evaluation.gbdt import BoostedTrees, TreeFitter, WeightedSample
 from txnflow.evaluation.search import search_tree_shapes
 from txnflow.features.cutoffs import QUESTION, Cutoffs, Question
 from txnflow.features.periods import Periods
@@ -99,14 +99,16 @@ def judge(config: Config, labelled: Path, embed: Embed, part: str) -> float | No
     vectors = np.where((cutoffs.end > cutoffs.first)[:, None], embed(Sequences.open(labelled), cutoffs), np.nan)
     output = PredictionTask.of_target(question).output
 
-    def sample(period: str) -> Sample:
+    def sample(period: str) -> WeightedSample:
         chosen = cutoffs.of_part(period)
         chosen = chosen[~np.isnan(cutoffs.label[chosen])]
-        return Sample(vectors[chosen], cutoffs.label[chosen], np.ones(len(chosen)))
+        return WeightedSample(vectors[chosen], cutoffs.label[chosen], np.ones(len(chosen)))
 
     trees = config.evaluate.gbdt.max_trees
-    fitter = Fitter(sample("train"), sample("validation"), trees, config.seed, objective=output.lightgbm_parameters())
-    model = Boosted(search_tree_shapes(fitter).text)
+    fitter = TreeFitter(
+        sample("train"), sample("validation"), trees, config.seed, objective=output.lightgbm_parameters()
+    )
+    model = BoostedTrees(search_tree_shapes(fitter).text)
     measured = sample(part)
     return output.figures(measured.label, output.link(model.logits(measured.features)))[output.metric]
 

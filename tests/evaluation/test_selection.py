@@ -5,7 +5,7 @@ from sklearn.metrics import f1_score
 
 from txnflow.errors import DamagedError
 from txnflow.evaluation.candidates import CandidateModels, ModelSelection
-from txnflow.evaluation.gbdt import Boosted, Fitter, Recipe, Sample, sample_rows
+from txnflow.evaluation.gbdt import BoostedTrees, Hyperparameters, TreeFitter, WeightedSample, sample_rows
 from txnflow.evaluation.selection import (
     calibrate,
     choose_threshold,
@@ -47,12 +47,12 @@ def examples(seed, count=4000):
     features = np.column_stack([rng.normal(size=(count, 4)), rng.integers(1, 9, count)]).astype(np.float32)
     odds = 3 * features[:, 0] + 4 * np.isin(features[:, 4], [2, 7]) - 8
     features[rng.random(count) < 0.1, 1] = np.nan
-    return Sample(features, (rng.random(count) < expit(odds)).astype(np.int8), rng.uniform(1, 2, count)), odds
+    return WeightedSample(features, (rng.random(count) < expit(odds)).astype(np.int8), rng.uniform(1, 2, count)), odds
 
 
 def fitted(trees, threads=1, columns=None):
-    fitter = Fitter(examples(0)[0], examples(1)[0], trees, 0, threads, objective=BINARY.lightgbm_parameters())
-    return fitter.best([Recipe("", {"num_leaves": 7}, [4], columns)]).text
+    fitter = TreeFitter(examples(0)[0], examples(1)[0], trees, 0, threads, objective=BINARY.lightgbm_parameters())
+    return fitter.best([Hyperparameters("", {"num_leaves": 7}, [4], columns)]).text
 
 
 @pytest.fixture(scope="module")
@@ -61,14 +61,14 @@ def model():
 
 
 def test_a_column_that_is_left_out_has_no_say():
-    model, features = Boosted(fitted(20, columns=np.arange(5) > 0)), examples(2)[0].features
+    model, features = BoostedTrees(fitted(20, columns=np.arange(5) > 0)), examples(2)[0].features
     assert np.array_equal(model.logits(features), model.logits(features * [-1, 1, 1, 1, 1]))
     assert not np.array_equal(model.logits(features), model.logits(features * [1, 1, 1, 1, 0]))
 
 
 def test_boosted_model_comes_close_to_the_truth(model):
     test, odds = examples(2)
-    precision = BINARY.figures(test.label, expit(Boosted(model).logits(test.features)))["average_precision"]
+    precision = BINARY.figures(test.label, expit(BoostedTrees(model).logits(test.features)))["average_precision"]
     assert precision > 0.9 * BINARY.figures(test.label, expit(odds))["average_precision"]
 
 
@@ -150,7 +150,7 @@ def test_threshold_has_the_best_f1_or_keeps_to_the_alert_rate():
 def test_saved_arms_score_the_same_and_a_cut_off_file_is_refused(model, tmp_path):
     logits, label, entity_hash = validation(2, 2, count=4000)
     arms, features = (
-        CandidateModels(Boosted(model), choose(logits, label, entity_hash)[0]),
+        CandidateModels(BoostedTrees(model), choose(logits, label, entity_hash)[0]),
         examples(3)[0].features,
     )
     arms.save(tmp_path)

@@ -7,7 +7,7 @@ from typing import Annotated, Self
 from txnflow.config.added_fields import Added
 from txnflow.config.stages import Costs
 from txnflow.errors import DamagedError
-from txnflow.evaluation.gbdt import Boosted
+from txnflow.evaluation.gbdt import BoostedTrees
 from txnflow.evaluation.policy import Policy
 from txnflow.prediction.calibration import Blend
 from txnflow.store.files import Document, write_text
@@ -35,7 +35,7 @@ class ModelSelection(Document):
 
 @dataclass(frozen=True)
 class CandidateModels:
-    gbdt: Boosted
+    gbdt: BoostedTrees
     choices: ModelSelection
 
     @property
@@ -64,4 +64,4 @@ class CandidateModels:
         # LightGBM may end the process on a file that is cut off, instead of raising.
         if "end of parameters" not in text:
             raise DamagedError(f"{folder / GBDT_FILE} is damaged.")
-        return cls(Boosted(text, threads), choices)
+        return cls(BoostedTrees(text, threads), choices)

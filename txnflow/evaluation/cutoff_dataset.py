@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 
 from txnflow.config import Config
 from txnflow.evaluation.dataset import Dataset, Scored, Scores
-from txnflow.evaluation.gbdt import Fitted, Fitter
+from txnflow.evaluation.gbdt import FittedTrees, TreeFitter
 from txnflow.evaluation.results import LEAKAGE, Counts, Metrics
 from txnflow.evaluation.search import search_tree_shapes
 from txnflow.features.cutoff_aggregates import RECENCY
@@ -51,7 +51,7 @@ class CutoffDataset(Dataset):
             "label": self.task.output.label_column(scored.label, as_read["answer"]),
         }
 
-    def fit_lightgbm(self, fitter: Callable[[int], Fitter]) -> dict[str, Fitted]:
+    def fit_lightgbm(self, fitter: Callable[[int], TreeFitter]) -> dict[str, FittedTrees]:
         return {"gbdt": search_tree_shapes(fitter(self.config.evaluate.gbdt.max_rows))}
 
     def rule_scores(self, chosen: np.ndarray) -> Scores:

@@ -18,7 +18,7 @@ from txnflow.store.executors import Executor
 
 if TYPE_CHECKING:
     from txnflow.evaluation.candidates import CandidateModels
-    from txnflow.evaluation.gbdt import Fitted, Fitter
+    from txnflow.evaluation.gbdt import FittedTrees, TreeFitter
     from txnflow.training.model.networks import Network
 
 Scores = dict[str, np.ndarray]
@@ -92,7 +92,7 @@ class Dataset(ABC):
     # Fitting
 
     @abstractmethod
-    def fit_lightgbm(self, fitter: Callable[[int], "Fitter"]) -> dict[str, "Fitted"]:
+    def fit_lightgbm(self, fitter: Callable[[int], "TreeFitter"]) -> dict[str, "FittedTrees"]:
         """`gbdt`, and any boosted baseline. `fitter` gives a fitter with at most so many rows."""
 
     def rule_scores(self, chosen: np.ndarray) -> Scores:

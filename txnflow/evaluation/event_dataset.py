@@ -13,7 +13,7 @@ from txnflow.evaluation import breakdown
 from txnflow.evaluation.candidates import CandidateModels
 from txnflow.evaluation.dataset import Dataset, Group, Scored
 from txnflow.evaluation.events import known_compromised, read_amounts, read_rows
-from txnflow.evaluation.gbdt import Fitted, Fitter, sample_rows
+from txnflow.evaluation.gbdt import FittedTrees, TreeFitter, sample_rows
 from txnflow.evaluation.importance import leaking_fields, permutation_importance
 from txnflow.evaluation.policy import costs_by_event
 from txnflow.evaluation.results import FEW_ENTITIES, FEW_EXAMPLES, LEAKAGE, RAW, Counts, EventSlice, Metrics
@@ -70,7 +70,7 @@ class EventDataset(Dataset):
             "label": pa.array(scored.label, mask=~scored.is_labelled),
         }
 
-    def fit_lightgbm(self, fitter: Callable[[int], Fitter]) -> dict[str, Fitted]:
+    def fit_lightgbm(self, fitter: Callable[[int], TreeFitter]) -> dict[str, FittedTrees]:
         settings = self.config.evaluate.gbdt
         if not settings.search:
             return {"gbdt": with_everything(fitter(settings.max_rows), self.tokenizer)}

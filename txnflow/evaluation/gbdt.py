@@ -40,7 +40,7 @@ _LISTED_FEATURES = 10
 
 
 @dataclass(frozen=True)
-class Boosted:
+class BoostedTrees:
     text: str
     threads: int | None = None
 
@@ -66,7 +66,7 @@ def category_columns(tokenizer: Tokenizer) -> list[int]:
 
 
 @dataclass(frozen=True)
-class Sample:
+class WeightedSample:
     features: np.ndarray
     label: np.ndarray
     weight: np.ndarray
@@ -79,7 +79,7 @@ def sample_rows(rows: np.ndarray, is_rare: np.ndarray, limit: int, seed: int) ->
 
 
 @dataclass(frozen=True)
-class Recipe:
+class Hyperparameters:
     name: str
     parameters: dict[str, Any]
     categories: Sequence[int] = ()
@@ -89,8 +89,8 @@ class Recipe:
 
 
 @dataclass(frozen=True)
-class Fitted:
-    recipe: Recipe
+class FittedTrees:
+    recipe: Hyperparameters
     text: str
     """In LightGBM's format."""
     trees: int
@@ -98,9 +98,9 @@ class Fitted:
 
 
 @dataclass
-class Fitter:
-    train: Sample
-    validation: Sample
+class TreeFitter:
+    train: WeightedSample
+    validation: WeightedSample
     max_trees: int
     seed: int
     threads: int | None = None
@@ -109,23 +109,25 @@ class Fitter:
     objective: Mapping[str, Any] = field(default_factory=dict)
     """The output type's parameters."""
 
-    def best(self, recipes: Sequence[Recipe], so_far: Fitted | None = None) -> Fitted:
+    def best(self, recipes: Sequence[Hyperparameters], so_far: FittedTrees | None = None) -> FittedTrees:
         """By the loss on validation, at the best number of trees. The earlier wins a tie."""
         return min([*filter(None, [so_far]), *map(self._fit, recipes)], key=lambda fitted: fitted.loss)
 
-    def again(self, fitted: Fitted, sample: Sample) -> str:
+    def again(self, fitted: FittedTrees, sample: WeightedSample) -> str:
         """On other events, with a few more trees if they are more."""
         trees = round(fitted.trees * (sample.weight.sum() / self.train.weight.sum()) ** 0.5)
         return _as_text(self._train(fitted.recipe, sample, min(trees, self.max_trees), None))
 
-    def _fit(self, recipe: Recipe) -> Fitted:
+    def _fit(self, recipe: Hyperparameters) -> FittedTrees:
         booster = self._train(recipe, self.train, self.max_trees, self.validation)
         # The loss is summed in parallel, so its last bits depend on the number of threads.
         [loss] = booster.best_score["valid_0"].values()
         rounded = float(f"{loss:.10g}" if loss > 1 else f"{loss:.10f}")
-        return Fitted(recipe, _as_text(booster), max(booster.best_iteration, 1), rounded)
+        return FittedTrees(recipe, _as_text(booster), max(booster.best_iteration, 1), rounded)
 
-    def _train(self, recipe: Recipe, sample: Sample, trees: int, check: Sample | None) -> lgb.Booster:
+    def _train(
+        self, recipe: Hyperparameters, sample: WeightedSample, trees: int, check: WeightedSample | None
+    ) -> lgb.Booster:
         parameters: dict[str, Any] = {**_PARAMETERS, **self.objective, **recipe.parameters}
         parameters |= {"seed": self.seed, "num_threads": self.threads or 0}
         patience = parameters.pop("early_stopping_round", _PATIENCE)
@@ -156,7 +158,7 @@ def _as_text(booster: lgb.Booster) -> str:
     return re.sub(r"\[num_threads: -?\d+\]", "[num_threads: 0]", booster.model_to_string())
 
 
-def approaching(on_progress: Callable[[float], None]) -> Callable[[], None]:
+def tree_counter(on_progress: Callable[[float], None]) -> Callable[[], None]:
     """An `on_tree`. The number of trees is not known ahead, so the share only approaches 1."""
     trees = itertools.count()
     return lambda: on_progress(1 - math.exp(-next(trees) / 800))

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from txnflow.evaluation.gbdt import Fitted, Fitter, Recipe, category_columns
+from txnflow.evaluation.gbdt import FittedTrees, Hyperparameters, TreeFitter, category_columns
 from txnflow.features.spec import FeatureSpec, Tier
 from txnflow.features.tokenizer import Tokenizer
 
@@ -22,14 +22,16 @@ _NAMES = {
 }
 
 
-def with_everything(fitter: Fitter, tokenizer: Tokenizer) -> Fitted:
+def with_everything(fitter: TreeFitter, tokenizer: Tokenizer) -> FittedTrees:
     """Without `evaluate.gbdt.search`."""
-    return fitter.best([Recipe(_NAMES[Tier.HABIT], size, category_columns(tokenizer)) for size in (_SMALL, _LARGE)])
+    return fitter.best(
+        [Hyperparameters(_NAMES[Tier.HABIT], size, category_columns(tokenizer)) for size in (_SMALL, _LARGE)]
+    )
 
 
 def search(
-    screener: Fitter, fitter: Fitter, tokenizer: Tokenizer, features: Sequence[FeatureSpec]
-) -> tuple[Fitted, Fitted]:
+    screener: TreeFitter, fitter: TreeFitter, tokenizer: Tokenizer, features: Sequence[FeatureSpec]
+) -> tuple[FittedTrees, FittedTrees]:
     """For events: the best model, and the baseline on the raw columns.
 
     Point-in-time features can hurt, so validation also chooses which of them to use. `screener` has a smaller sample,
@@ -38,10 +40,10 @@ def search(
     tiers = np.array([feature.tier for feature in features])
     first, second = (_SMALL, _LARGE) if fitter.train.label.sum() < _FEW_FRAUDS else (_LARGE, _SMALL)
 
-    def quick(tier: Tier, size: dict[str, float] = first) -> Recipe:
-        return Recipe(_NAMES[tier], size | _QUICK, columns=tiers <= tier)
+    def quick(tier: Tier, size: dict[str, float] = first) -> Hyperparameters:
+        return Hyperparameters(_NAMES[tier], size | _QUICK, columns=tiers <= tier)
 
-    def in_full(recipe: Recipe) -> Recipe:
+    def in_full(recipe: Hyperparameters) -> Hyperparameters:
         return replace(recipe, parameters={k: value for k, value in recipe.parameters.items() if k not in _QUICK})
 
     best = screener.best([quick(tier) for tier in (Tier.SUMMARY, Tier.DETAIL, Tier.HABIT)])
@@ -54,7 +56,7 @@ def search(
     return fitter.best([in_full(best.recipe)], raw), raw
 
 
-def search_tree_shapes(fitter: Fitter) -> Fitted:
+def search_tree_shapes(fitter: TreeFitter) -> FittedTrees:
     """For cutoffs. Many of their features say much the same and most say little, which suits small or random trees."""
     shared = {"learning_rate": 0.03, "feature_fraction": 0.3, "bagging_fraction": 0.8, "bagging_freq": 1, "max_bin": 63}
     shapes = (
@@ -62,4 +64,4 @@ def search_tree_shapes(fitter: Fitter) -> Fitted:
         {"num_leaves": 15, "min_data_in_leaf": 30},
         {"num_leaves": 31, "min_data_in_leaf": 20, "extra_trees": True},
     )
-    return fitter.best([Recipe("every feature", shared | shape) for shape in shapes])
+    return fitter.best([Hyperparameters("every feature", shared | shape) for shape in shapes])

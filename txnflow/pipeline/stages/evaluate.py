@@ -9,7 +9,7 @@ import numpy as np
 
 from txnflow.evaluation.candidates import CandidateModels, ModelSelection
 from txnflow.evaluation.dataset import Dataset, Scored
-from txnflow.evaluation.gbdt import Boosted, Fitter, Sample, approaching, sample_rows
+from txnflow.evaluation.gbdt import BoostedTrees, TreeFitter, WeightedSample, sample_rows, tree_counter
 from txnflow.evaluation.measurement import ValidationResults, measure, open_dataset, write_predictions
 from txnflow.evaluation.results import VALIDATION
 from txnflow.evaluation.selection import (
@@ -65,13 +65,13 @@ class _Evaluation:
         self._progress("fitting LightGBM", 0)
         fitter = cache(self._fitter)
         fitted = dataset.fit_lightgbm(lambda limit: fitter(min(limit, settings.max_rows)))
-        boosters = {name: Boosted(model.text, threads) for name, model in fitted.items()}
+        boosters = {name: BoostedTrees(model.text, threads) for name, model in fitted.items()}
         selection, blends = self._select(boosters)
         if settings.refit:
             chosen = np.sort(np.concatenate([dataset.examples("train"), dataset.examples("validation")]))
             both = self._sample(chosen, dataset.fit_label, settings.max_rows)
             refit = fitter(settings.max_rows).again
-            boosters = {name: Boosted(refit(model, both), threads) for name, model in fitted.items()}
+            boosters = {name: BoostedTrees(refit(model, both), threads) for name, model in fitted.items()}
         choices = selection.choices.of_candidates()
         CandidateModels(boosters["gbdt"], choices).save(job.output / MODEL)
         selection.details.update(
@@ -90,14 +90,14 @@ class _Evaluation:
         mature = dataset.mature_examples() if self.config.refreshes else None
         if mature:
             text = fitter(settings.max_rows).again(fitted["gbdt"], self._sample(*mature, settings.max_rows))
-            CandidateModels(Boosted(text, threads), choices).save(job.output / MODEL)
+            CandidateModels(BoostedTrees(text, threads), choices).save(job.output / MODEL)
         if job.target:
             complete_target(job.output / MODEL, self.config, job.inputs, is_fresh=bool(mature))
         else:
             complete_model(job.output / MODEL, self.config, job.inputs, job.key)
         return Outcome(warnings=metrics.warnings, fingerprints=read_manifest(job.inputs["finetune"]).fingerprints)
 
-    def _select(self, boosters: dict[str, Boosted]) -> tuple[ValidationResults, dict[str, Blend]]:
+    def _select(self, boosters: dict[str, BoostedTrees]) -> tuple[ValidationResults, dict[str, Blend]]:
         """Also gives the blend of each candidate and of each boosted baseline."""
         output = self.output
         chosen = self.dataset.examples("validation")
@@ -126,7 +126,7 @@ class _Evaluation:
         scores = {name: self.output.link(blend.total(raw)) for name, blend in blends.items()}
         return replace(examples, scores=scores | self.dataset.rule_scores(examples.numbers))
 
-    def _raw_outputs(self, phase: str, chosen: np.ndarray, boosters: dict[str, Boosted]) -> dict[str, np.ndarray]:
+    def _raw_outputs(self, phase: str, chosen: np.ndarray, boosters: dict[str, BoostedTrees]) -> dict[str, np.ndarray]:
         anchor = self.dataset.task.anchor
         shape = (len(chosen),) if self.output.is_scalar else (len(chosen), self.output.width)
         raw = {name: np.empty(shape) for name in ("finetuned", *boosters)}
@@ -140,9 +140,9 @@ class _Evaluation:
                     raw[name][start : start + len(values)] = values
         return raw
 
-    def _fitter(self, limit: int) -> Fitter:
+    def _fitter(self, limit: int) -> TreeFitter:
         dataset = self.dataset
-        return Fitter(
+        return TreeFitter(
             train=self._sample(dataset.examples("train"), dataset.fit_label, limit),
             validation=self._sample(dataset.examples("validation"), dataset.fit_label, limit),
             max_trees=self.config.evaluate.gbdt.max_trees,
@@ -155,14 +155,14 @@ class _Evaluation:
 
     @cached_property
     def _on_tree(self) -> Callable[[], None]:
-        return approaching(partial(self._progress, "fitting LightGBM"))
+        return tree_counter(partial(self._progress, "fitting LightGBM"))
 
-    def _sample(self, chosen: np.ndarray, label: np.ndarray, limit: int) -> Sample:
+    def _sample(self, chosen: np.ndarray, label: np.ndarray, limit: int) -> WeightedSample:
         anchor = self.dataset.task.anchor
         chosen, weight = sample_rows(chosen, self.output.informative(label[chosen]), limit, self.config.seed)
         chunks = np.array_split(chosen, 1 + len(chosen) // anchor.chunk_size)
         features = self.tasks.map(partial(_features, anchor, self.dataset.folder), chunks)
-        return Sample(np.concatenate(list(features)), label[chosen], weight)
+        return WeightedSample(np.concatenate(list(features)), label[chosen], weight)
 
     def _progress(self, phase: str, share: float) -> None:
         start, end = _PHASES[phase]
