@@ -13,7 +13,7 @@ from support.stages import run_here
 from support.tables import small_config
 from txnflow.cli.main import execute
 from txnflow.errors import TransientError
-from txnflow.evaluation.dataset import Scored
+from txnflow.evaluation.dataset import ScoredExamples
 from txnflow.onboarding.simulator import simulate
 from txnflow.ops.comparison import judge
 from txnflow.ops.promotion import Decision, decide
@@ -177,7 +177,7 @@ def test_the_bound_decides_and_a_loss_is_called_a_loss(folder):
 
     def compared(challenger, champion, *settings):
         numbers = np.arange(2000)
-        test = Scored(numbers, label, label >= 0, numbers // 5, numbers)
+        test = ScoredExamples(numbers, label, label >= 0, numbers // 5, numbers)
         test.scores.update(challenger=challenger, champion=champion)
         return judge(small_config(folder, *settings), Binary("average_precision"), test)
 

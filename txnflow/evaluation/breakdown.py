@@ -8,7 +8,7 @@ import numpy as np
 
 from txnflow.config.data import DataConfig
 from txnflow.config.stages import Costs
-from txnflow.evaluation.dataset import Group, Scored
+from txnflow.evaluation.dataset import Group, ScoredExamples
 from txnflow.evaluation.events import read_rows, unseen_before
 from txnflow.evaluation.policy import costs_by_event
 from txnflow.evaluation.results import Case
@@ -21,7 +21,7 @@ _MOST_SPANS = 45
 _CASES = 10
 
 
-def spans_of_days(events: Scored) -> dict[int, Group]:
+def spans_of_days(events: ScoredExamples) -> dict[int, Group]:
     """By the time at which each starts. A span is a day, unless the period is long."""
     if not len(events):
         return {}
@@ -33,7 +33,7 @@ def spans_of_days(events: Scored) -> dict[int, Group]:
 
 
 def standard_groups(
-    prepared: Path, sequences: Sequences, periods: Periods, data: DataConfig, events: Scored, tasks: Executor
+    prepared: Path, sequences: Sequences, periods: Periods, data: DataConfig, events: ScoredExamples, tasks: Executor
 ) -> Iterator[Group]:
     yield "All events", np.ones(len(events), bool)
     if not len(events):
@@ -56,7 +56,7 @@ def _plain(number: float) -> str:
     return f"{number:,.0f}" if number >= 10 else f"{number:g}"
 
 
-def cost_curve(events: Scored, selected: str, costs: Costs) -> list[tuple[float, float]]:
+def cost_curve(events: ScoredExamples, selected: str, costs: Costs) -> list[tuple[float, float]]:
     score = events.scores[selected]
     return [
         (at, float(costs_by_event(costs, score >= at, events.label, events.amount).sum()))
@@ -64,7 +64,7 @@ def cost_curve(events: Scored, selected: str, costs: Costs) -> list[tuple[float,
     ]
 
 
-def cases(prepared: Path, data: DataConfig, events: Scored, selected: str) -> tuple[list[Case], list[Case]]:
+def cases(prepared: Path, data: DataConfig, events: ScoredExamples, selected: str) -> tuple[list[Case], list[Case]]:
     """The highest-scored events, and the frauds without an alert that cost most, or else scored lowest."""
     score = events.scores[selected]
     missed = np.flatnonzero((events.label == 1) & ~events.alerts[selected])

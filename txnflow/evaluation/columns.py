@@ -10,7 +10,7 @@ from txnflow.config.data import Column
 from txnflow.data.database import Connection, connect
 from txnflow.data.ingested import load_view
 from txnflow.data.label_files import own_columns
-from txnflow.evaluation.dataset import Dataset, Scored
+from txnflow.evaluation.dataset import Dataset, ScoredExamples
 from txnflow.evaluation.events import read_rows
 from txnflow.features.cutoffs import EXAMPLES
 from txnflow.store.graph import INGEST
@@ -19,7 +19,7 @@ from txnflow.store.job import Job
 Values = dict[Column, pa.ChunkedArray]
 
 
-def read_columns(job: Job, dataset: Dataset, parts: Sequence[Scored]) -> list[Values]:
+def read_columns(job: Job, dataset: Dataset, parts: Sequence[ScoredExamples]) -> list[Values]:
     """The values for each set of examples."""
     config = job.config
     in_table, in_label_file = config.columns_to_decide(job.target)

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from txnflow.config import Config
-from txnflow.evaluation.dataset import Dataset, Scored, Scores
+from txnflow.evaluation.dataset import Dataset, ScoredExamples, Scores
 from txnflow.evaluation.gbdt import FittedTrees, TreeFitter
 from txnflow.evaluation.results import LEAKAGE, Counts, Metrics
 from txnflow.evaluation.search import search_tree_shapes
@@ -36,12 +36,12 @@ class CutoffDataset(Dataset):
     def examples(self, period: str) -> np.ndarray:
         return self.cutoffs.of_part(period)
 
-    def scored(self, period: str) -> Scored:
+    def scored(self, period: str) -> ScoredExamples:
         chosen = self.examples(period)
         label = self.cutoffs.label[chosen]
-        return Scored(chosen, label, ~np.isnan(label), self.cutoffs.entity[chosen], self.cutoffs.time[chosen])
+        return ScoredExamples(chosen, label, ~np.isnan(label), self.cutoffs.entity[chosen], self.cutoffs.time[chosen])
 
-    def key_columns(self, scored: Scored) -> dict[str, pa.Array]:
+    def key_columns(self, scored: ScoredExamples) -> dict[str, pa.Array]:
         as_read = pq.read_table(self.folder / EXAMPLES, columns=["entity", "answer"]).take(scored.numbers)
         unit = self.config.data.time_unit
         cutoff = pa.array(scored.time / unit) if unit else pa.array(scored.time, pa.timestamp("us", "UTC"))
@@ -72,7 +72,7 @@ class CutoffDataset(Dataset):
             return None
         return np.flatnonzero(~np.isnan(self.fit_label)), self.fit_label
 
-    def measurable(self, test: Scored) -> tuple[np.ndarray, dict[str, Counts | PartCounts]]:
+    def measurable(self, test: ScoredExamples) -> tuple[np.ndarray, dict[str, Counts | PartCounts]]:
         return test.is_labelled, {**self.question.counts}
 
     def cautions(self, metrics: Metrics) -> Iterator[str]:

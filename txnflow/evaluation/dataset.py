@@ -28,7 +28,7 @@ Group = tuple[str, np.ndarray]
 
 
 @dataclass(frozen=True)
-class Scored:
+class ScoredExamples:
     """Examples in the order of their numbers, with each model's scores."""
 
     numbers: np.ndarray
@@ -44,8 +44,8 @@ class Scored:
     def __len__(self) -> int:
         return len(self.numbers)
 
-    def only(self, which: np.ndarray) -> "Scored":
-        return Scored(
+    def only(self, which: np.ndarray) -> "ScoredExamples":
+        return ScoredExamples(
             self.numbers[which],
             self.label[which],
             self.is_labelled[which],
@@ -82,11 +82,11 @@ class Dataset(ABC):
         """The numbers of the test's examples, or of those in `train` or `validation` that may be fitted on."""
 
     @abstractmethod
-    def scored(self, period: str) -> Scored:
+    def scored(self, period: str) -> ScoredExamples:
         """Those examples, as yet without scores."""
 
     @abstractmethod
-    def key_columns(self, scored: Scored) -> dict[str, pa.Array]:
+    def key_columns(self, scored: ScoredExamples) -> dict[str, pa.Array]:
         """What names each example in predictions.parquet, and then its `label`."""
 
     # Fitting
@@ -110,14 +110,14 @@ class Dataset(ABC):
     # Measuring
 
     @abstractmethod
-    def measurable(self, test: Scored) -> tuple[np.ndarray, dict[str, Counts | PartCounts]]:
+    def measurable(self, test: ScoredExamples) -> tuple[np.ndarray, dict[str, Counts | PartCounts]]:
         """Which test examples count in the metrics, and the counts for metrics.json."""
 
-    def meters(self, test: Scored, entity: np.ndarray, model: str) -> list[Meter]:
+    def meters(self, test: ScoredExamples, entity: np.ndarray, model: str) -> list[Meter]:
         """Its metrics beside those of the output type."""
         return []
 
-    def measure_slice(self, test: Scored, selected: str, group: Group) -> Slice:
+    def measure_slice(self, test: ScoredExamples, selected: str, group: Group) -> Slice:
         name, members = group
         examples = test.only(members)
         output = self.task.output
@@ -132,7 +132,7 @@ class Dataset(ABC):
             result.caught = int((examples.alerts[selected] & (examples.label == 1)).sum())
         return result
 
-    def details(self, test: Scored, selected: str, tasks: Executor) -> dict[str, Any]:
+    def details(self, test: ScoredExamples, selected: str, tasks: Executor) -> dict[str, Any]:
         """Its fields of `Details`."""
         return {}
 

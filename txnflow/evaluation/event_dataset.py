@@ -11,7 +11,7 @@ import pyarrow as pa
 from txnflow.config import Config
 from txnflow.evaluation import breakdown
 from txnflow.evaluation.candidates import CandidateModels
-from txnflow.evaluation.dataset import Dataset, Group, Scored
+from txnflow.evaluation.dataset import Dataset, Group, ScoredExamples
 from txnflow.evaluation.events import known_compromised, read_amounts, read_rows
 from txnflow.evaluation.gbdt import FittedTrees, TreeFitter, sample_rows
 from txnflow.evaluation.importance import leaking_fields, permutation_importance
@@ -55,15 +55,15 @@ class EventDataset(Dataset):
         start, end = self.periods.bounds(period)
         return self.inputs.examples.between(start, end) if period == "test" else self.inputs.examples.to_fit(start, end)
 
-    def scored(self, period: str) -> Scored:
+    def scored(self, period: str) -> ScoredExamples:
         chosen = self.examples(period)
         is_test = period == "test"
         label = (self.inputs.examples.label if is_test else self.fit_label)[chosen]
         amount = read_amounts(self.folder, chosen) if is_test and self.tokenizer.amount_unit else None
         sequences = self.inputs.sequences
-        return Scored(chosen, label, label != UNKNOWN, sequences.entity[chosen], sequences.time[chosen], amount)
+        return ScoredExamples(chosen, label, label != UNKNOWN, sequences.entity[chosen], sequences.time[chosen], amount)
 
-    def key_columns(self, scored: Scored) -> dict[str, pa.Array]:
+    def key_columns(self, scored: ScoredExamples) -> dict[str, pa.Array]:
         ids = read_rows(self.folder, scored.numbers, ["id"])["id"]
         return {
             "id": ids.cast(pa.int64() if self.summary.integer_ids else pa.string()),
@@ -103,7 +103,7 @@ class EventDataset(Dataset):
         )
         return list(leaking_fields(self.tokenizer, self.inputs, sample, validation)), {"reliance": importance}
 
-    def measurable(self, test: Scored) -> tuple[np.ndarray, dict[str, Counts | PartCounts]]:
+    def measurable(self, test: ScoredExamples) -> tuple[np.ndarray, dict[str, Counts | PartCounts]]:
         counted = test.is_labelled
         excluded = {}
         if (span := self.config.evaluate.exclude_compromised) is not None:
@@ -113,7 +113,7 @@ class EventDataset(Dataset):
         validation = self.scored("validation")
         return counted, {"validation": count_events(validation), "test": count_events(test.only(counted)), **excluded}
 
-    def meters(self, test: Scored, entity: np.ndarray, model: str) -> list[Meter]:
+    def meters(self, test: ScoredExamples, entity: np.ndarray, model: str) -> list[Meter]:
         settings = self.config.evaluate
         score = test.scores[model]
         meters = [
@@ -127,7 +127,7 @@ class EventDataset(Dataset):
             )
         return meters
 
-    def measure_slice(self, test: Scored, selected: str, group: Group) -> EventSlice:
+    def measure_slice(self, test: ScoredExamples, selected: str, group: Group) -> EventSlice:
         result = super().measure_slice(test, selected, group)
         members = group[1]
         precisions = result.figures
@@ -140,7 +140,7 @@ class EventDataset(Dataset):
             **dict(result), events=result.examples, frauds=result.positives or 0, average_precision=precisions
         )
 
-    def details(self, test: Scored, selected: str, tasks: Executor) -> dict[str, Any]:
+    def details(self, test: ScoredExamples, selected: str, tasks: Executor) -> dict[str, Any]:
         data = self.config.data
         costs = self.config.evaluate.costs
         measure = partial(self.measure_slice, test, selected)
@@ -184,7 +184,7 @@ class EventDataset(Dataset):
             )
 
 
-def count_events(events: Scored) -> Counts:
+def count_events(events: ScoredExamples) -> Counts:
     is_fraud = events.label == 1
     return Counts(
         events=len(events),

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from txnflow.evaluation.dataset import Scored
+from txnflow.evaluation.dataset import ScoredExamples
 from txnflow.features.column_files import open_columns
 from txnflow.features.periods import DAY, NEVER
 from txnflow.features.prepared import EVENTS, LABELS, places_between
@@ -55,7 +55,7 @@ def _seen(values: pa.Array, column: str, time: int, file: Path) -> np.ndarray:
     return np.flatnonzero(pc.is_in(values, earlier).to_numpy(zero_copy_only=False))
 
 
-def known_compromised(inputs: EventInputs, events: Scored, since: int) -> np.ndarray:
+def known_compromised(inputs: EventInputs, events: ScoredExamples, since: int) -> np.ndarray:
     """Whether the entity had a fraud, from `since` on, that was known when the event's day began."""
     sequences = inputs.sequences
     examples = inputs.examples

@@ -15,7 +15,7 @@ from txnflow.config import Config
 from txnflow.evaluation.bootstrap import estimate, number_entities, resample
 from txnflow.evaluation.candidates import ModelSelection
 from txnflow.evaluation.cutoff_dataset import CutoffDataset
-from txnflow.evaluation.dataset import Dataset, Group, Scored, model_figures
+from txnflow.evaluation.dataset import Dataset, Group, ScoredExamples, model_figures
 from txnflow.evaluation.event_dataset import EventDataset
 from txnflow.evaluation.results import (
     CANDIDATES,
@@ -39,13 +39,13 @@ def open_dataset(config: Config, target: str | None, folders: Mapping[str, Path]
     return CutoffDataset(config, folders["label"]) if target else EventDataset(config, folders["prepare"])
 
 
-def write_predictions(path: Path, dataset: Dataset, scored: Scored, selected: str) -> None:
+def write_predictions(path: Path, dataset: Dataset, scored: ScoredExamples, selected: str) -> None:
     scores = {"score": scored.scores[selected]} | {f"score_{model}": score for model, score in scored.scores.items()}
     table = pa.table(dataset.key_columns(scored) | {name: score_column(score) for name, score in scores.items()})
     pq.write_table(table.take(scored.by_time).combine_chunks(), path)
 
 
-def read_predictions(path: Path, dataset: Dataset, period: str) -> Scored:
+def read_predictions(path: Path, dataset: Dataset, period: str) -> ScoredExamples:
     scored = dataset.scored(period)
     table = pq.read_table(path).take(np.argsort(scored.by_time))
     columns = [name for name in table.column_names if name.startswith("score_")]
@@ -59,7 +59,7 @@ class ValidationResults:
     choices: ModelSelection
     """With a threshold for each baseline too."""
     rule: SelectionRule | None
-    validation: Scored
+    validation: ScoredExamples
     warnings: list[str]
     details: dict[str, Any]
     """The fields of `Details` that do not depend on the test."""
@@ -69,7 +69,7 @@ def measure(
     folder: Path,
     dataset: Dataset,
     selection: ValidationResults,
-    test: Scored,
+    test: ScoredExamples,
     groups: Iterable[Group] = (),
     tasks: Executor = SEQUENTIAL,
 ) -> Metrics:
@@ -124,7 +124,7 @@ def measure(
     return metrics
 
 
-def _alerts(test: Scored, choices: ModelSelection) -> dict[str, np.ndarray]:
+def _alerts(test: ScoredExamples, choices: ModelSelection) -> dict[str, np.ndarray]:
     alerts = {
         model: choices.policy(model).alerts(score, test.amount)
         for model, score in test.scores.items()
@@ -136,7 +136,7 @@ def _alerts(test: Scored, choices: ModelSelection) -> dict[str, np.ndarray]:
     return alerts
 
 
-def _resample(dataset: Dataset, test: Scored, tasks: Executor) -> dict[str, Measured]:
+def _resample(dataset: Dataset, test: ScoredExamples, tasks: Executor) -> dict[str, Measured]:
     entity = number_entities(test.entity)
     meters = dict(zip(test.scores, tasks.map(partial(_meters, dataset, test, entity), test.scores), strict=True))
     informative = dataset.task.output.informative(test.label)
@@ -147,14 +147,14 @@ def _resample(dataset: Dataset, test: Scored, tasks: Executor) -> dict[str, Meas
     return draws
 
 
-def _meters(dataset: Dataset, test: Scored, entity: np.ndarray, model: str) -> list[Meter]:
+def _meters(dataset: Dataset, test: ScoredExamples, entity: np.ndarray, model: str) -> list[Meter]:
     meters = [dataset.task.output.meter(test.label, test.scores[model], entity), *dataset.meters(test, entity, model)]
     if test.alerts:
         meters.append(alert_meter(test.label, test.alerts[model], entity))
     return meters
 
 
-def _overlap(test: Scored, selected: str) -> Overlap:
+def _overlap(test: ScoredExamples, selected: str) -> Overlap:
     by_selected = test.alerts[selected][test.label == 1]
     by_incumbent = test.alerts[INCUMBENT][test.label == 1]
     return Overlap(

@@ -14,7 +14,7 @@ from txnflow.config import Config
 from txnflow.data.label_files import own_columns
 from txnflow.data.sources.source import Files, InMemory, sources_of
 from txnflow.evaluation.cutoff_dataset import CutoffDataset
-from txnflow.evaluation.dataset import Dataset, Scored
+from txnflow.evaluation.dataset import Dataset, ScoredExamples
 from txnflow.evaluation.event_dataset import EventDataset
 from txnflow.evaluation.events import read_rows
 from txnflow.features.cutoffs import EXAMPLES, Question
@@ -40,7 +40,7 @@ class ChampionScores:
 
 
 def score_champion(
-    dataset: Dataset, test: Scored, champion: StoredModel, reporter: ProgressReporter
+    dataset: Dataset, test: ScoredExamples, champion: StoredModel, reporter: ProgressReporter
 ) -> ChampionScores | None:
     """None if the champion's task of that name asks something else."""
     if isinstance(dataset, CutoffDataset):
@@ -58,7 +58,7 @@ def _champion_config(config: Config, champion: StoredModel) -> Config:
 
 
 def _score_events(
-    dataset: EventDataset, test: Scored, champion: StoredModel, reporter: ProgressReporter
+    dataset: EventDataset, test: ScoredExamples, champion: StoredModel, reporter: ProgressReporter
 ) -> ChampionScores:
     config = dataset.config
     summary = dataset.summary
@@ -92,7 +92,7 @@ def _score_events(
 
 
 def _score_cutoffs(
-    dataset: CutoffDataset, test: Scored, champion: StoredModel, reporter: ProgressReporter
+    dataset: CutoffDataset, test: ScoredExamples, champion: StoredModel, reporter: ProgressReporter
 ) -> ChampionScores | None:
     config = dataset.config
     question = dataset.question

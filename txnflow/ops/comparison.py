@@ -10,7 +10,7 @@ from txnflow.config import Config
 from txnflow.config.targets import ERRORS, direction
 from txnflow.evaluation.bootstrap import number_entities, resample
 from txnflow.evaluation.candidates import SELECTION_FILE, ModelSelection
-from txnflow.evaluation.dataset import Scored
+from txnflow.evaluation.dataset import ScoredExamples
 from txnflow.evaluation.event_dataset import count_events
 from txnflow.evaluation.measurement import open_dataset, read_predictions
 from txnflow.evaluation.report.wording import count, number, signed
@@ -84,7 +84,7 @@ def compare(
     return comparison, scored
 
 
-def judge(config: Config, output: OutputType, test: Scored) -> Comparison:
+def judge(config: Config, output: OutputType, test: ScoredExamples) -> Comparison:
     """`test` has the scores of the `challenger` and the `champion`."""
     settings = config.promotion
     metric = output.metric

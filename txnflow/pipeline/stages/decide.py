@@ -14,7 +14,7 @@ from txnflow.data.headers import quoted
 from txnflow.errors import DataError
 from txnflow.evaluation.candidates import SELECTION_FILE, ModelSelection
 from txnflow.evaluation.columns import read_columns
-from txnflow.evaluation.dataset import Scored
+from txnflow.evaluation.dataset import ScoredExamples
 from txnflow.evaluation.measurement import ValidationResults, measure, open_dataset, read_predictions
 from txnflow.evaluation.results import DETAILS, INCUMBENT, VALIDATION, Details, Metrics
 from txnflow.evaluation.selection import choose_threshold
@@ -70,7 +70,9 @@ def run(job: Job) -> Outcome:
     return Outcome(warnings=new_warnings)
 
 
-def _check_incumbent(column: Column, values: pa.ChunkedArray, test: Scored, output: OutputType) -> Iterator[str]:
+def _check_incumbent(
+    column: Column, values: pa.ChunkedArray, test: ScoredExamples, output: OutputType
+) -> Iterator[str]:
     subject = f"Column {quoted(column.name)}, which {column.setting} names,"
     if len(values) and values.null_count == len(values):
         raise DataError(f"{subject} has no value in the test period. Export it, or remove the setting.")

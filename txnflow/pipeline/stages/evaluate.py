@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from txnflow.evaluation.candidates import CandidateModels, ModelSelection
-from txnflow.evaluation.dataset import Dataset, Scored
+from txnflow.evaluation.dataset import Dataset, ScoredExamples
 from txnflow.evaluation.gbdt import BoostedTrees, TreeFitter, WeightedSample, sample_rows, tree_counter
 from txnflow.evaluation.measurement import ValidationResults, measure, open_dataset, write_predictions
 from txnflow.evaluation.results import VALIDATION
@@ -121,7 +121,7 @@ class _Evaluation:
         warnings, details = self.dataset.inspect(self.network, CandidateModels(boosters["gbdt"], choices))
         return ValidationResults(choices, rule, validation, warnings, details), candidates | baselines
 
-    def _scored(self, period: str, raw: dict[str, np.ndarray], blends: dict[str, Blend]) -> Scored:
+    def _scored(self, period: str, raw: dict[str, np.ndarray], blends: dict[str, Blend]) -> ScoredExamples:
         examples = self.dataset.scored(period)
         scores = {name: self.output.link(blend.total(raw)) for name, blend in blends.items()}
         return replace(examples, scores=scores | self.dataset.rule_scores(examples.numbers))
