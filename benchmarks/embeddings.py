@@ -18,7 +18,7 @@ import txnflow
 from txnflow.config import Config
 from txnflow.evaluation.gbdt import BoostedTrees, TreeFitter, WeightedSample
 from txnflow.evaluation.search import search_tree_shapes
-from txnflow.features.cutoffs import QUESTION, Cutoffs, Question
+from txnflow.features.cutoffs import TARGET_SPEC, Cutoffs, TargetSpec
 from txnflow.features.periods import Periods
 from txnflow.features.prepared import PERIODS_FILE, Sequences, WithheldEvents
 from txnflow.features.windows import first_row_from
@@ -95,7 +95,7 @@ def coles(prepared: Path, spec: NetworkSpec, seconds: float, seed: int) -> Embed
 
 
 def judge(config: Config, labelled: Path, embed: Embed, part: str) -> float | None:
-    question, cutoffs = Question.read(labelled / QUESTION), Cutoffs.open(labelled)
+    question, cutoffs = TargetSpec.read(labelled / TARGET_SPEC), Cutoffs.open(labelled)
     vectors = np.where((cutoffs.end > cutoffs.first)[:, None], embed(Sequences.open(labelled), cutoffs), np.nan)
     output = PredictionTask.of_target(question).output
 
@@ -132,7 +132,7 @@ def main() -> None:
         for name in config.targets:
             labelled, part = folders[f"label.{name}"], "test" if arguments.test else "validation"
             found = (f"{who} {judge(config, labelled, embed, part):.4f}" for who, embed in contenders.items())
-            print(f"{config.name} {name} ({Question.read(labelled / QUESTION).metric}):", *found, flush=True)
+            print(f"{config.name} {name} ({TargetSpec.read(labelled / TARGET_SPEC).metric}):", *found, flush=True)
 
 
 if __name__ == "__main__":

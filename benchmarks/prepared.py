@@ -10,7 +10,7 @@ from txnflow.config.targets import Target
 from txnflow.features.attributes import Attributes
 from txnflow.features.column_files import create_columns
 from txnflow.features.cutoff_aggregates import SummaryPlan
-from txnflow.features.cutoffs import CUTOFFS, QUESTION, Question
+from txnflow.features.cutoffs import CUTOFFS, TARGET_SPEC, TargetSpec
 from txnflow.features.periods import DAY, SECOND, Periods
 from txnflow.features.prepared import LABELS, PERIODS_FILE, SEQUENCES, TOKENIZER
 from txnflow.features.tokenizer import CategoryField, NumberField, Tokenizer
@@ -62,7 +62,7 @@ def write_prepared(folder: Path, events: int, entities: int) -> Path:
     examples = {"time": time[end - 1] + 1, "first": first, "end": end, "entity": own, "entity_hash": hashes[first]}
     examples |= {"part": (own % 3).astype(np.int8), "label": spend, "last_period": spend, "context": context[first]}
     _write(folder / CUTOFFS, **examples)
-    Question(
+    TargetSpec(
         name="spend",
         target=Target.model_validate({"aggregate": "sum", "column": "amount", "horizon": "28d"}),
         kind="regression",
@@ -72,7 +72,7 @@ def write_prepared(folder: Path, events: int, entities: int) -> Path:
         columns=Attributes(),
         context=list(map(str, range(CONTEXT))),
         **{"counts": {}, "quiet": 0, "test_start": 0, "formats": {}, "file_formats": {}, "file": [], "warnings": []},
-    ).write(folder / QUESTION)
+    ).write(folder / TARGET_SPEC)
     return folder
 
 

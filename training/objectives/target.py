@@ -7,7 +7,7 @@ from torch import Tensor
 
 from txnflow.config.stages import TrainingConfig
 from txnflow.config.targets import direction
-from txnflow.features.cutoffs import QUESTION, Cutoffs, Question
+from txnflow.features.cutoffs import TARGET_SPEC, Cutoffs, TargetSpec
 from txnflow.features.prepared import Sequences
 from txnflow.features.sampling import stratified_weights
 from txnflow.features.windows import PADDING, ExampleSampler, RandomStream, generator
@@ -45,7 +45,7 @@ class TargetObjective:
     def __init__(self, job: Job) -> None:
         config, seed, labelled = job.config.finetune, job.config.seed, job.inputs["label"]
         self._sequences, self._cutoffs = Sequences.open(labelled), Cutoffs.open(labelled)
-        question = Question.read(labelled / QUESTION)
+        question = TargetSpec.read(labelled / TARGET_SPEC)
         self._output = output = PredictionTask.of_target(question).output
         cutoffs, train, length = self._cutoffs, self._cutoffs.of_part("train"), job.config.model.window
         head = head_of(config, len(train))

@@ -13,7 +13,7 @@ from txnflow.evaluation.gbdt import FittedTrees, TreeFitter
 from txnflow.evaluation.results import LEAKAGE, Counts, Metrics
 from txnflow.evaluation.search import search_tree_shapes
 from txnflow.features.cutoff_aggregates import RECENCY
-from txnflow.features.cutoffs import EXAMPLES, QUESTION, Cutoffs, Question
+from txnflow.features.cutoffs import EXAMPLES, TARGET_SPEC, Cutoffs, TargetSpec
 from txnflow.features.periods import DAY, PartCounts
 from txnflow.prediction.task import PredictionTask
 
@@ -26,7 +26,7 @@ class CutoffDataset(Dataset):
     def __init__(self, config: Config, folder: Path) -> None:
         self.config = config
         self.folder = folder
-        self.question = Question.read(folder / QUESTION)
+        self.question = TargetSpec.read(folder / TARGET_SPEC)
         self.task = PredictionTask.of_target(self.question)
         self.cutoffs = Cutoffs.open(folder)
         self.feature_names = self.question.context

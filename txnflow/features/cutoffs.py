@@ -21,12 +21,12 @@ from txnflow.features.periods import DAY, PERIODS, PartCounts
 from txnflow.features.windows import PADDING
 from txnflow.store.files import Document
 
-QUESTION = "question.json"
+TARGET_SPEC = "question.json"
 CUTOFFS = "cutoffs.arrow"
 EXAMPLES = "examples.parquet"
 
 
-class Question(Document):
+class TargetSpec(Document):
     name: str
     target: Target
     """Its settings, with a label file's path left blank."""

@@ -15,7 +15,7 @@ from txnflow.data.headers import quoted
 from txnflow.data.label_files import load_examples, own_columns
 from txnflow.data.table import BadRows
 from txnflow.errors import ConfigError, argument
-from txnflow.features.cutoffs import Question
+from txnflow.features.cutoffs import TargetSpec
 from txnflow.features.periods import DAY, microseconds, show_time
 from txnflow.features.prepared import Sequences
 from txnflow.features.tokenizer import LONGEST_GAP
@@ -30,7 +30,7 @@ from txnflow.store.executors import Executor
 _EXAMPLES_AT_ONCE = 1 << 12
 
 
-def reach_of(question: Question) -> int:
+def reach_of(question: TargetSpec) -> int:
     """No event further back than this before a cutoff changes a prediction."""
     activity = microseconds(question.target.activity) if question.target.aggregate else 0
     return max(question.plan.reach, activity) + LONGEST_GAP

@@ -17,7 +17,7 @@ from txnflow.evaluation.cutoff_dataset import CutoffDataset
 from txnflow.evaluation.dataset import Dataset, ScoredExamples
 from txnflow.evaluation.event_dataset import EventDataset
 from txnflow.evaluation.events import read_rows
-from txnflow.features.cutoffs import EXAMPLES, Question
+from txnflow.features.cutoffs import EXAMPLES, TargetSpec
 from txnflow.features.drift import Drift
 from txnflow.features.periods import microseconds, show_time
 from txnflow.inference.bundle.model import StoredModel
@@ -114,12 +114,12 @@ def _score_cutoffs(
     return ChampionScores(is_new, scores, warnings)
 
 
-def _definition(question: Question) -> tuple[object, ...]:
+def _definition(question: TargetSpec) -> tuple[object, ...]:
     settings = {"aggregate", "column", "horizon", "at_most", "at_least", "where", "label_values"}
     return question.target.model_dump(include=settings), question.kind, question.classes, question.target.has_cutoffs
 
 
-def _as_entities_file(config: Config, question: Question, champions_question: Question, rows: pa.Table) -> pa.Table:
+def _as_entities_file(config: Config, question: TargetSpec, champions_question: TargetSpec, rows: pa.Table) -> pa.Table:
     """The examples as a file that the champion reads. A column that only the champion has is missing."""
     file = champions_question.target.labels
     unit = config.data.time_unit

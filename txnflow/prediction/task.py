@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from txnflow.features.cutoffs import QUESTION, Question
+from txnflow.features.cutoffs import TARGET_SPEC, TargetSpec
 from txnflow.prediction.anchors import CutoffInputs, EventInputs, Inputs
 from txnflow.prediction.outputs import OUTPUT_TYPES, Binary, OutputType
 
@@ -25,13 +25,13 @@ class PredictionTask:
         return cls(None, EventInputs, Binary(metric))
 
     @classmethod
-    def of_target(cls, question: Question) -> Self:
+    def of_target(cls, question: TargetSpec) -> Self:
         output = OUTPUT_TYPES[question.kind](question.metric, question.classes)
         return cls(question.name, CutoffInputs, output)
 
     @classmethod
     def of(cls, folder: Path) -> Self:
         """The task of a stage's or a model's folder. Only a target's folder has a question.json."""
-        if (folder / QUESTION).exists():
-            return cls.of_target(Question.read(folder / QUESTION))
+        if (folder / TARGET_SPEC).exists():
+            return cls.of_target(TargetSpec.read(folder / TARGET_SPEC))
         return cls.fraud()

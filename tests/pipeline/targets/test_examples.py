@@ -7,7 +7,7 @@ import pytest
 from support.shop import CHURN, LOAN, SEGMENT, START, shop_config, shop_tables
 from support.stages import run_here
 from txnflow.errors import ConfigError, DataError
-from txnflow.features.cutoffs import Cutoffs, Question
+from txnflow.features.cutoffs import Cutoffs, TargetSpec
 from txnflow.onboarding.check import check_data
 from txnflow.store.home import Home
 
@@ -22,7 +22,7 @@ def labelled(folder, target, *overrides, **tables):
     found = run_here(Home(folder / "home"), config, "label")["label.it"].path
     cutoffs, rows = Cutoffs.open(found), pd.read_parquet(found / "examples.parquet")
     rows = rows.assign(cutoff=pd.to_datetime(rows["cutoff"], unit="us"), part=cutoffs.part, label=cutoffs.label)
-    question = Question.read(found / "question.json")
+    question = TargetSpec.read(found / "question.json")
     return (
         rows.assign(seen=cutoffs.end - cutoffs.first),
         question,

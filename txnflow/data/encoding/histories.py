@@ -14,7 +14,7 @@ from txnflow.data.encoding.segments import category_hashes
 from txnflow.features.attributes import Attributes
 from txnflow.features.column_files import create_columns
 from txnflow.features.cutoff_aggregates import MOST_EVENTS, Histories, cutoff_feature, summarise, summary_features
-from txnflow.features.cutoffs import CUTOFFS, Question
+from txnflow.features.cutoffs import CUTOFFS, TargetSpec
 from txnflow.features.event_encoding import BATCH_ROWS, encode_fields, sequence_layout, starts_of_groups
 from txnflow.features.feature_groups import BY_ENTITY
 from txnflow.features.periods import DAY, microseconds
@@ -56,7 +56,7 @@ def encode_cutoffs(
     data: DataConfig,
     tokenizer: Tokenizer,
     attributes: Attributes,
-    question: Question,
+    question: TargetSpec,
     histories: Histories,
     folder: Path,
     on_progress: Callable[[float], None],
@@ -92,7 +92,7 @@ def encode_cutoffs(
 
 
 def cutoff_features(
-    data: DataConfig, tokenizer: Tokenizer, attributes: Attributes, question: Question
+    data: DataConfig, tokenizer: Tokenizer, attributes: Attributes, question: TargetSpec
 ) -> list[FeatureSpec]:
     """Exactly those that a stored question lists, in its order."""
     available = available_features(data, tokenizer, attributes, question)
@@ -100,7 +100,7 @@ def cutoff_features(
 
 
 def available_features(
-    data: DataConfig, tokenizer: Tokenizer, attributes: Attributes, question: Question
+    data: DataConfig, tokenizer: Tokenizer, attributes: Attributes, question: TargetSpec
 ) -> list[FeatureSpec]:
     """All that this release computes for a question, in the order in which `encode_cutoffs` does."""
     queried = [feature for feature, _ in _queried(lambda query: np.zeros(0), data, question)]
@@ -113,7 +113,7 @@ def _by_example(con: Connection, query: str) -> np.ndarray:
     return ordered.fetchnumpy()["value"]
 
 
-def _earlier_periods(by_example: _ByExample, question: Question) -> list[np.ndarray]:
+def _earlier_periods(by_example: _ByExample, question: TargetSpec) -> list[np.ndarray]:
     """The target's own aggregate over the horizons before the cutoff, latest first."""
     horizon = question.target.horizon
     if not horizon:
@@ -122,7 +122,7 @@ def _earlier_periods(by_example: _ByExample, question: Question) -> list[np.ndar
     return [by_example(aggregate_sql(question.target, back)) for back in range(1, count + 1)]
 
 
-def _queried(by_example: _ByExample, data: DataConfig, question: Question) -> Features:
+def _queried(by_example: _ByExample, data: DataConfig, question: TargetSpec) -> Features:
     """The features that need the table's own columns, and so come from SQL."""
     yield from _own_past(by_example, question)
     reach = question.plan.reach
@@ -137,7 +137,7 @@ def _queried(by_example: _ByExample, data: DataConfig, question: Question) -> Fe
             yield feature, np.log1p(count)
 
 
-def _own_past(by_example: _ByExample, question: Question) -> Features:
+def _own_past(by_example: _ByExample, question: TargetSpec) -> Features:
     own_past = partial(cutoff_feature, "own past")
     unit = Unit("number", np.sinh)
     lags = _earlier_periods(by_example, question)

@@ -7,7 +7,7 @@ from pathlib import Path
 from txnflow.config import Config
 from txnflow.data.encoding.histories import cutoff_features
 from txnflow.features.attributes import Attributes
-from txnflow.features.cutoffs import QUESTION, Cutoffs, Question
+from txnflow.features.cutoffs import TARGET_SPEC, Cutoffs, TargetSpec
 from txnflow.features.metadata import FEATURE_METADATA, TYPICAL_SAMPLE_SIZE, FeatureMetadata
 from txnflow.features.prepared import JOINS, TOKENIZER
 from txnflow.features.tokenizer import Tokenizer
@@ -16,11 +16,11 @@ from txnflow.training.model.spec import NETWORK, WEIGHTS
 
 def complete_target(folder: Path, config: Config, stages: Mapping[str, Path], is_fresh: bool) -> None:
     """Add what the target's label and finetune stages made. A fresh model has been fitted on the test's labels too."""
-    question = Question.read(stages["label"] / QUESTION)
+    question = TargetSpec.read(stages["label"] / TARGET_SPEC)
     cutoffs = Cutoffs.open(stages["label"])
     if is_fresh:
         question.test_start = int(cutoffs.time.max()) + 1
-    question.write(folder / QUESTION)
+    question.write(folder / TARGET_SPEC)
     for name in (NETWORK, WEIGHTS):
         shutil.copyfile(stages["finetune"] / name, folder / name)
     if (stages["label"] / JOINS).exists():

@@ -9,7 +9,7 @@ import numpy as np
 from txnflow.config import Config
 from txnflow.config.root import RuntimeConfig
 from txnflow.evaluation.policy import Policy
-from txnflow.features.cutoffs import QUESTION, Question
+from txnflow.features.cutoffs import TARGET_SPEC, TargetSpec
 from txnflow.features.metadata import FeatureMetadata
 from txnflow.inference.bundle.networks import load_quietly
 from txnflow.prediction.anchors import Inputs
@@ -34,9 +34,9 @@ class StoredTask:
         self.output = task.output
 
     @cached_property
-    def question(self) -> Question:
+    def question(self) -> TargetSpec:
         """How a target's examples are made. Fraud has none."""
-        return Question.read(self.folder / QUESTION)
+        return TargetSpec.read(self.folder / TARGET_SPEC)
 
     @cached_property
     def arms(self) -> "CandidateModels":

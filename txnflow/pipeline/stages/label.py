@@ -17,7 +17,7 @@ from txnflow.errors import DataError
 from txnflow.features import prepared
 from txnflow.features.attributes import Attributes
 from txnflow.features.cutoff_aggregates import Histories, SummaryPlan, Transition, telling_transitions
-from txnflow.features.cutoffs import EXAMPLES, QUESTION, Question
+from txnflow.features.cutoffs import EXAMPLES, TARGET_SPEC, TargetSpec
 from txnflow.features.periods import DAY, Periods
 from txnflow.features.spec import formula_versions
 from txnflow.features.tokenizer import Tokenizer
@@ -52,7 +52,7 @@ def run(job: Job) -> Outcome:
         histories = encode_histories(con, data, tokenizer, plan.reach, folder)
         plan.transitions = _transitions(con, tokenizer, histories, asking)
         training = Shards.whole(con, "examples").select("FROM events WHERE part = 0")
-        question = Question(
+        question = TargetSpec(
             name=name,
             target=target.model_copy(
                 update={"labels": target.labels and target.labels.model_copy(update={"path": "-"})}
@@ -81,7 +81,7 @@ def run(job: Job) -> Outcome:
         encode_cutoffs(con, data, tokenizer, attributes, question, histories, folder, on_progress)
         as_read = con.sql("SELECT * EXCLUDE (number, who, part, label) FROM examples ORDER BY number").to_arrow_table()
         pq.write_table(as_read.combine_chunks(), folder / EXAMPLES)
-    question.write(folder / QUESTION)
+    question.write(folder / TARGET_SPEC)
     return Outcome(fingerprints={"tokenizer": tokenizer.fingerprint()}, warnings=asking.warnings)
 
 

@@ -10,7 +10,7 @@ from txnflow.evaluation.report.task import TaskReport, describe_task
 from txnflow.evaluation.report.verdict import answers, run_verdict, selection, verdict
 from txnflow.evaluation.results import DETAILS, Details, Metrics
 from txnflow.features import prepared
-from txnflow.features.cutoffs import QUESTION, Question
+from txnflow.features.cutoffs import TARGET_SPEC, TargetSpec
 from txnflow.features.periods import Periods
 from txnflow.features.prepared import PreparedSummary
 from txnflow.features.tokenizer import Tokenizer
@@ -46,7 +46,7 @@ def run(job: Job) -> Outcome:
     warnings = [warning for task in tasks for warning in task.metrics.warnings]
     warnings += summary.warnings
     for target in sorted(config.targets):
-        warnings += Question.read(inputs[node_name("label", target)] / QUESTION).warnings
+        warnings += TargetSpec.read(inputs[node_name("label", target)] / TARGET_SPEC).warnings
     warnings += sensitive_inputs(config)
     if config.refreshes:
         warnings.append(FRESH)
