@@ -11,7 +11,7 @@ from txnflow.config import Config
 from txnflow.config.data import DataConfig
 from txnflow.data.database import Connection, connect, one
 from txnflow.data.distributed_query import distributed_queries
-from txnflow.data.encoding.example_builder import Asking
+from txnflow.data.encoding.example_builder import TargetExampleBuilder
 from txnflow.data.encoding.label_maturity import label_doubts, stray_events
 from txnflow.data.encoding.label_times import count_periods, shortfalls
 from txnflow.data.events import Loaded
@@ -141,7 +141,7 @@ def _check_target(
     con: Connection, config: Config, name: str, periods: Periods, ingested: Path, result: CheckResult
 ) -> None:
     view = load_view(con, ingested, f"label.{name}", config.data)
-    asking = Asking(con, config, name, periods, view.examples)
+    asking = TargetExampleBuilder(con, config, name, periods, view.examples)
     counts = {part: count.model_dump() for part, count in asking.counts.items()}
     result.targets[name] = {"kind": asking.kind, "classes": asking.classes, "metric": asking.metric, **counts}
     result.warnings += asking.problems + asking.warnings

@@ -6,7 +6,7 @@ from txnflow.config import Config
 from txnflow.config.loading import parse_config
 from txnflow.config.values import parse_duration
 from txnflow.data.database import Connection, one
-from txnflow.data.encoding.example_builder import Asking
+from txnflow.data.encoding.example_builder import TargetExampleBuilder
 from txnflow.data.events import Loaded
 from txnflow.errors import DataError
 from txnflow.features.periods import DAY, microseconds, plan_periods
@@ -56,7 +56,7 @@ def _horizon(con: Connection, loaded: Loaded) -> str | None:
 def _problem(con: Connection, config: Config, name: str, loaded: Loaded) -> str | None:
     try:
         periods = plan_periods(config.data, config.split, loaded.first_time, loaded.last_time)
-        return next(iter(Asking(con, config, name, periods).problems), None)
+        return next(iter(TargetExampleBuilder(con, config, name, periods).problems), None)
     except DataError as error:
         return str(error)
     finally:

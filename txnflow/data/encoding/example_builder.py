@@ -75,7 +75,7 @@ def number_examples(con: Connection, query: str, order: str = "") -> None:
 
 
 @dataclass
-class Asking:
+class TargetExampleBuilder:
     """Makes `examples`. Too little to train on is noted in `problems`: an error for `run`, a warning for `check`."""
 
     con: Connection

@@ -7,7 +7,7 @@ import pyarrow.parquet as pq
 
 from txnflow.config.targets import data_for
 from txnflow.data.database import Connection, connect, one
-from txnflow.data.encoding.example_builder import Asking
+from txnflow.data.encoding.example_builder import TargetExampleBuilder
 from txnflow.data.encoding.fitted_encoders import fit_attributes
 from txnflow.data.encoding.histories import available_features, encode_cutoffs, encode_histories
 from txnflow.data.ingested import copy_side_tables_and_bad_rows, load_view, view_folder
@@ -39,7 +39,7 @@ def run(job: Job) -> Outcome:
         view = load_view(con, job.inputs[INGEST], job.stage, config.data)
         copy_side_tables_and_bad_rows(view_folder(job.inputs[INGEST], job.stage), folder)
         job.reporter.progress(0.2, 1, "labelling")
-        asking = Asking(con, config, name, periods, view.examples)
+        asking = TargetExampleBuilder(con, config, name, periods, view.examples)
         if asking.problems:
             raise DataError(asking.problems[0])
         latest, quiet = one(
@@ -85,7 +85,9 @@ def run(job: Job) -> Outcome:
     return Outcome(fingerprints={"tokenizer": tokenizer.fingerprint()}, warnings=asking.warnings)
 
 
-def _transitions(con: Connection, tokenizer: Tokenizer, histories: Histories, asking: Asking) -> list[Transition]:
+def _transitions(
+    con: Connection, tokenizer: Tokenizer, histories: Histories, asking: TargetExampleBuilder
+) -> list[Transition]:
     train = con.sql("SELECT number, label FROM examples WHERE part = 0 ORDER BY number").fetchnumpy()
     chosen, label = (values[:: 1 + len(values) // _CHOSEN_ON] for values in train.values())
     output = OUTPUT_TYPES[asking.kind](asking.metric, asking.classes)
