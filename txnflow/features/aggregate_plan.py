@@ -26,7 +26,7 @@ from txnflow.features.periods import DAY, NEVER
 from txnflow.features.spec import LOG_COUNT, Features, FeatureSpec, Tier, Trait, Unit
 from txnflow.store.files import Document
 
-CONTEXT = "context.json"
+AGGREGATE_PLAN = "context.json"
 _GENUINE_TO_BEGIN_WITH = 5
 """So many are added to a group's labels, so that one fraud in one is not a rate of 100%."""
 _ROUNDED_COUNT = Unit("about", lambda value: np.expm1(3 * value))
@@ -35,7 +35,7 @@ _SURGE = 3.0
 """In standard deviations. Less is chance, and would only name a moment."""
 
 
-class ContextPlan(Document):
+class AggregatePlan(Document):
     """What context takes from the training period."""
 
     began: int
@@ -50,7 +50,7 @@ class ContextPlan(Document):
     @classmethod
     def of(cls, folder: Path) -> "ContextPlan | None":
         """That of a prepare stage or a model; None for a model of the first release."""
-        return cls.read(folder / CONTEXT) if (folder / CONTEXT).exists() else None
+        return cls.read(folder / AGGREGATE_PLAN) if (folder / AGGREGATE_PLAN).exists() else None
 
     def covered(self, past: GroupHistory) -> np.ndarray:
         """How much of the longest window has passed since the table began, in whole days."""

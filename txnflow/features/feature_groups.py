@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from txnflow.config import Config
-from txnflow.features.aggregate_plan import ContextPlan
+from txnflow.features.aggregate_plan import AggregatePlan
 from txnflow.features.attributes import Attributes
 from txnflow.features.event_aggregates import (
     AT,
@@ -89,7 +89,7 @@ def feature_groups(
     config: Config,
     tokenizer: Tokenizer,
     attributes: Attributes | None,
-    plan: ContextPlan | None,
+    plan: AggregatePlan | None,
     stored: StoredFeatures | None = None,
 ) -> list[FeatureGroup]:
     """With every feature that this release computes, or with exactly the `stored` ones, in their order."""
@@ -107,7 +107,7 @@ def prepared_groups(config: Config, folder: Path) -> list[FeatureGroup]:
     """Those whose features a prepare stage's folder holds."""
     tokenizer = Tokenizer.read(folder / TOKENIZER)
     summary = PreparedSummary.read(folder / SUMMARY)
-    return feature_groups(config, tokenizer, Attributes.of(folder), ContextPlan.of(folder), summary)
+    return feature_groups(config, tokenizer, Attributes.of(folder), AggregatePlan.of(folder), summary)
 
 
 def _selected(groups: list[FeatureGroup], stored: StoredFeatures) -> Iterator[FeatureGroup]:
@@ -141,7 +141,7 @@ def _subjects(index: int, name: str) -> tuple[_Subject, _Subject]:
     return counterparty, _Subject((f"p{index}", "entity"), f"entity with {name}", f"of this {ENTITY} at this {name}")
 
 
-def _planned(spec: AggregateSettings, plan: ContextPlan, counterparties: list[str]) -> Iterator[FeatureGroup]:
+def _planned(spec: AggregateSettings, plan: AggregatePlan, counterparties: list[str]) -> Iterator[FeatureGroup]:
     common: list[Compute] = [plan.summary, plan.detail]
     distinct = [
         partial(plan.distinct, index, noun=name, plural=f"{name}s") for index, name in enumerate(counterparties)

@@ -9,7 +9,7 @@ from txnflow.config import Config
 from txnflow.config.data import Column, DataConfig, FeaturesConfig
 from txnflow.data.database import one
 from txnflow.data.shards import Shards
-from txnflow.features.aggregate_plan import ContextPlan
+from txnflow.features.aggregate_plan import AggregatePlan
 from txnflow.features.attributes import Attributes
 from txnflow.features.periods import DAY, Periods
 from txnflow.features.tokenizer import CategoryField, NumberField, Tokenizer
@@ -32,7 +32,7 @@ def fit_tokenizer(events: Shards, data: DataConfig, settings: FeaturesConfig) ->
     return Tokenizer.of(numbers, categories, unit, data.timezone)
 
 
-def plan_context(events: Shards, config: Config, periods: Periods) -> ContextPlan:
+def plan_context(events: Shards, config: Config, periods: Periods) -> AggregatePlan:
     span = periods.validation_start - periods.start
     count = events.count()
 
@@ -50,7 +50,7 @@ def plan_context(events: Shards, config: Config, periods: Periods) -> ContextPla
     # It moves in doubling steps, so that another day's events seldom change earlier features.
     busy = _BUSY_EVENTS * 2 ** round(math.log2(busy / _BUSY_EVENTS))
     payees = [index for index in range(len(config.data.counterparties)) if is_an_entity_too(f"p{index}")]
-    return ContextPlan(began=periods.start, filled=span // 2, busy=round(busy, 1), payees=payees)
+    return AggregatePlan(began=periods.start, filled=span // 2, busy=round(busy, 1), payees=payees)
 
 
 def fit_attributes(rows: Shards, columns: list[Column], settings: FeaturesConfig) -> Attributes:

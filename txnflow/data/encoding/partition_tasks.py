@@ -21,7 +21,7 @@ from txnflow.data.database import connect
 from txnflow.data.encoding.entity_ranges import Ranges, entities_between
 from txnflow.data.encoding.label_times import cleared_at, fraud_at
 from txnflow.data.encoding.segments import FIELDS, Segment, Selection
-from txnflow.features.aggregate_plan import ContextPlan
+from txnflow.features.aggregate_plan import AggregatePlan
 from txnflow.features.column_files import FORMAT, create_columns, open_columns, write_rows
 from txnflow.features.event_aggregates import compare_with_recent_events
 from txnflow.features.event_encoding import (
@@ -52,7 +52,7 @@ class Encoding:
     tokenizer: Tokenizer
     context: list[FeatureGroup]
     selection: Selection
-    plan: ContextPlan | None = None
+    plan: AggregatePlan | None = None
     """That of `context`. Only the key of a segment's context needs it."""
 
     def verdicts(self) -> str:

@@ -30,7 +30,7 @@ from txnflow.config.addresses import is_address
 from txnflow.config.loading import parse_stored_config
 from txnflow.errors import ConfigError, DamagedError, argument, did_you_mean, override_argument
 from txnflow.features import prepared
-from txnflow.features.aggregate_plan import CONTEXT, ContextPlan
+from txnflow.features.aggregate_plan import AGGREGATE_PLAN, AggregatePlan
 from txnflow.features.attributes import ATTRIBUTES, Attributes
 from txnflow.features.feature_groups import FeatureGroup, event_features, feature_groups, prepared_groups
 from txnflow.features.input_profile import INPUT_PROFILE
@@ -91,7 +91,7 @@ def complete_model(folder: Path, config: Config, stages: Mapping[str, Path], key
     card = ModelCard.of(config, stages["prepare"], stages.get("pretrain"))
     card.write(folder / CARD)
     FieldProfile.of(stages["prepare"], "train").write(folder / FIELD_PROFILE)
-    for name in (INPUT_PROFILE, ATTRIBUTES, CONTEXT):
+    for name in (INPUT_PROFILE, ATTRIBUTES, AGGREGATE_PLAN):
         if (stages["prepare"] / name).exists():
             shutil.copyfile(stages["prepare"] / name, folder / name)
     if (stages["prepare"] / JOINS).exists():
@@ -267,7 +267,7 @@ class StoredModel:
         self.tokenizer = Tokenizer.read(folder / TOKENIZER)
         self.reference = ReferenceProfile.read(folder, self.tokenizer, self.card.periods, target_names(self.manifest))
         self.attributes = Attributes.of(folder)
-        self.context_plan = ContextPlan.of(folder)
+        self.context_plan = AggregatePlan.of(folder)
         self.is_pretrained = f"{BACKBONE}/{WEIGHTS}" in self.manifest.files
         self.targets = {
             name: StoredTask(folder / TARGETS / name, FeatureMetadata.read(folder / TARGETS / name / FEATURE_METADATA))

@@ -13,7 +13,7 @@ from txnflow.data.encoding.withheld_events import withhold
 from txnflow.data.ingested import SHARDS, EarlyTests, copy_side_tables_and_bad_rows, open_events
 from txnflow.errors import DataError
 from txnflow.features import prepared
-from txnflow.features.aggregate_plan import CONTEXT
+from txnflow.features.aggregate_plan import AGGREGATE_PLAN
 from txnflow.features.attributes import ATTRIBUTES
 from txnflow.features.feature_groups import context_features, context_names, feature_groups
 from txnflow.features.input_profile import INPUT_PROFILE
@@ -68,7 +68,7 @@ def _prepare(job: Job, runner: DistributedQuery) -> Outcome:
     if (attributes := fit_attributes(training, data.attribute_columns, config.features)).names:
         attributes.write(folder / ATTRIBUTES)
     plan = plan_context(training, config, periods)
-    plan.write(folder / CONTEXT)
+    plan.write(folder / AGGREGATE_PLAN)
     context = feature_groups(config, tokenizer, attributes, plan)
 
     def on_progress(share: float) -> None:
