@@ -9,7 +9,7 @@ from txnflow.config import Config
 from txnflow.config.targets import Target
 from txnflow.features.attributes import Attributes
 from txnflow.features.column_files import create_columns
-from txnflow.features.cutoff_aggregates import SummaryPlan
+from txnflow.features.cutoff_aggregates import CutoffFeaturePlan
 from txnflow.features.cutoffs import CUTOFFS, TARGET_SPEC, TargetSpec
 from txnflow.features.periods import DAY, SECOND, Periods
 from txnflow.features.prepared import LABELS, PERIODS_FILE, SEQUENCES, TOKENIZER
@@ -68,7 +68,7 @@ def write_prepared(folder: Path, events: int, entities: int) -> Path:
         kind="regression",
         classes=None,
         metric="mae",
-        plan=SummaryPlan(reach=112 * DAY),
+        plan=CutoffFeaturePlan(reach=112 * DAY),
         columns=Attributes(),
         context=list(map(str, range(CONTEXT))),
         **{"counts": {}, "quiet": 0, "test_start": 0, "formats": {}, "file_formats": {}, "file": [], "warnings": []},

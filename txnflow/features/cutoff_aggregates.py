@@ -42,7 +42,7 @@ class Transition(BaseModel):
     after: int
 
 
-class SummaryPlan(BaseModel):
+class CutoffFeaturePlan(BaseModel):
     reach: int
     """How far before the cutoff an event can count: as far as any did in fitting."""
     transitions: list[Transition] = []
@@ -144,14 +144,14 @@ def _ratio(above: np.ndarray, below: np.ndarray) -> np.ndarray:
     return np.divide(above, below, out=np.full(np.broadcast(above, below).shape, np.nan), where=below > 0)
 
 
-def summary_features(plan: SummaryPlan, tokenizer: Tokenizer) -> list[FeatureSpec]:
+def summary_features(plan: CutoffFeaturePlan, tokenizer: Tokenizer) -> list[FeatureSpec]:
     """The columns of `summarise`. Its functions are run on no examples, to learn which features they declare."""
     no_events = Sequences(**{name: np.zeros(0, dtype) for name, dtype in sequence_layout(tokenizer).items()})
     empty = np.zeros(0, np.int64)
     return [feature for feature, _ in _features(plan, tokenizer, Histories(no_events, empty, empty, empty))]
 
 
-def summarise(plan: SummaryPlan, tokenizer: Tokenizer, histories: Histories) -> np.ndarray:
+def summarise(plan: CutoffFeaturePlan, tokenizer: Tokenizer, histories: Histories) -> np.ndarray:
     """[examples, features], of order one."""
     return np.stack([values.astype(np.float32) for _, values in _features(plan, tokenizer, histories)], axis=1)
 
@@ -174,7 +174,7 @@ def _of_field(field: FieldEncoder, name: str, days: int | None = None) -> Featur
     return cutoff_feature(field.name, name, None, f"{name} of {field.name}", days)
 
 
-def _features(plan: SummaryPlan, tokenizer: Tokenizer, past: Histories) -> Features:
+def _features(plan: CutoffFeaturePlan, tokenizer: Tokenizer, past: Histories) -> Features:
     windows = [days for days in _WINDOWS if days * DAY < plan.reach]
     recent = [days for days in _RECENT if days in windows] or windows[-1:]
     numbers = [_number(tokenizer, past, field) for field in tokenizer.number_columns]
@@ -345,7 +345,7 @@ def _transitions(tokenizer: Tokenizer, past: Histories, category: CategoryField)
     return past.table(cells, top * top + 1)[:, :-1].reshape(len(past), top, top)
 
 
-def telling_transitions(tokenizer: Tokenizer, train: Histories, answers: np.ndarray) -> list[Transition]:
+def significant_transitions(tokenizer: Tokenizer, train: Histories, answers: np.ndarray) -> list[Transition]:
     """The pairs that go with the [examples, columns] answers, beyond what their two values' own counts would."""
     centred = answers - answers.mean(axis=0)
     centred /= centred.std(axis=0).clip(1e-9)

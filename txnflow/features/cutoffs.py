@@ -16,7 +16,7 @@ from txnflow.config.added_fields import Added
 from txnflow.config.targets import Kind, Target
 from txnflow.features.attributes import Attributes
 from txnflow.features.column_files import open_columns
-from txnflow.features.cutoff_aggregates import SummaryPlan
+from txnflow.features.cutoff_aggregates import CutoffFeaturePlan
 from txnflow.features.periods import DAY, PERIODS, PartCounts
 from txnflow.features.windows import PADDING
 from txnflow.store.files import Document
@@ -34,7 +34,7 @@ class TargetSpec(Document):
     classes: list[str] | None
     metric: str
     counts: dict[str, PartCounts]
-    plan: SummaryPlan
+    plan: CutoffFeaturePlan
     columns: Attributes
     """The label file's own."""
     context: list[str] = []

@@ -16,7 +16,7 @@ from txnflow.data.shards import Shards
 from txnflow.errors import DataError
 from txnflow.features import prepared
 from txnflow.features.attributes import Attributes
-from txnflow.features.cutoff_aggregates import Histories, SummaryPlan, Transition, telling_transitions
+from txnflow.features.cutoff_aggregates import CutoffFeaturePlan, Histories, Transition, significant_transitions
 from txnflow.features.cutoffs import EXAMPLES, TARGET_SPEC, TargetSpec
 from txnflow.features.periods import DAY, Periods
 from txnflow.features.spec import formula_versions
@@ -48,7 +48,7 @@ def run(job: Job) -> Outcome:
             FROM (SELECT DISTINCT cutoff FROM examples WHERE part < 2)
             ASOF LEFT JOIN (SELECT DISTINCT time FROM events) ON cutoff > time""",
         )
-        plan = SummaryPlan(reach=max(latest - periods.start, DAY))
+        plan = CutoffFeaturePlan(reach=max(latest - periods.start, DAY))
         histories = encode_histories(con, data, tokenizer, plan.reach, folder)
         plan.transitions = _transitions(con, tokenizer, histories, asking)
         training = Shards.whole(con, "examples").select("FROM events WHERE part = 0")
@@ -91,4 +91,4 @@ def _transitions(
     train = con.sql("SELECT number, label FROM examples WHERE part = 0 ORDER BY number").fetchnumpy()
     chosen, label = (values[:: 1 + len(values) // _CHOSEN_ON] for values in train.values())
     output = OUTPUT_TYPES[asking.kind](asking.metric, asking.classes)
-    return telling_transitions(tokenizer, histories[chosen], output.correlates(label))
+    return significant_transitions(tokenizer, histories[chosen], output.correlates(label))
