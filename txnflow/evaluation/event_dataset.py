@@ -19,7 +19,7 @@ from txnflow.evaluation.policy import costs_by_event
 from txnflow.evaluation.results import FEW_ENTITIES, FEW_EXAMPLES, LEAKAGE, RAW, Counts, EventSlice, Metrics
 from txnflow.evaluation.search import search, with_everything
 from txnflow.features import prepared
-from txnflow.features.feature_groups import context_features, event_features, prepared_groups
+from txnflow.features.feature_groups import event_features, feature_specs, prepared_groups
 from txnflow.features.periods import DAY, HOUR, PartCounts, Periods, microseconds
 from txnflow.features.prepared import UNKNOWN, PreparedSummary
 from txnflow.features.tokenizer import Tokenizer
@@ -97,7 +97,7 @@ class EventDataset(Dataset):
                 raw["finetuned"] = inputs.network_outputs(network, chosen, network.device)
             return self.task.output.link(blend.total(raw))
 
-        context = context_features(self.feature_groups)
+        context = feature_specs(self.feature_groups)
         importance = permutation_importance(
             score, self.inputs, validation, self.tokenizer, context, config.model.window // 2, config.seed
         )

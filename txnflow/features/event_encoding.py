@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from txnflow.features.event_aggregates import LATEST_REPORT, GroupedEvents, GroupHistory, pairs
-from txnflow.features.feature_groups import FeatureGroup, computed
+from txnflow.features.feature_groups import FeatureGroup, compute_parts
 from txnflow.features.periods import DAY, NEVER
 from txnflow.features.tokenizer import Tokenizer
 from txnflow.features.windows import concatenated_ranges
@@ -80,7 +80,7 @@ def grouped_context(
         seen = GroupHistory(
             feature_group.spec, past_events, grouped(asking, places[part], group[part] - lowest), stride
         )
-        yield places[part], computed(feature_group.parts, seen)[:, feature_group.columns]
+        yield places[part], compute_parts(feature_group.parts, seen)[:, feature_group.columns]
         size = max(_ASKING_AT_ONCE, len(past) // 4)  # else a very busy group would have its past gone over too often
 
 

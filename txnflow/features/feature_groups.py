@@ -112,7 +112,7 @@ def prepared_groups(config: Config, folder: Path) -> list[FeatureGroup]:
 
 def _selected(groups: list[FeatureGroup], stored: StoredFeatures) -> Iterator[FeatureGroup]:
     places = [(number, column) for number, group in enumerate(groups) for column in range(len(group.features))]
-    selected = [places[index] for index in select(context_features(groups), stored)]
+    selected = [places[index] for index in select(feature_specs(groups), stored)]
     for number, run in groupby(selected, key=lambda place: place[0]):
         group = groups[number]
         columns = [column for _, column in run]
@@ -194,12 +194,12 @@ def _grouped(
     )
 
 
-def computed(parts: Iterable[Part], past: GroupHistory) -> np.ndarray:
+def compute_parts(parts: Iterable[Part], past: GroupHistory) -> np.ndarray:
     """[asking events, all features of the parts]."""
     return np.array([values.astype(np.float32) for part in parts for _, values in part.compute(past)]).T
 
 
-def joined_parts(groups: list[FeatureGroup]) -> tuple[list[Part], list[np.ndarray]]:
+def distinct_parts(groups: list[FeatureGroup]) -> tuple[list[Part], list[np.ndarray]]:
     """The distinct parts of all feature groups, to be computed at once, and each group's columns among theirs."""
     parts = {part.key: part for group in groups for part in group.parts}
     columns_by_key = {}
@@ -215,12 +215,12 @@ def joined_parts(groups: list[FeatureGroup]) -> tuple[list[Part], list[np.ndarra
     return list(parts.values()), columns
 
 
-def context_features(groups: list[FeatureGroup]) -> list[FeatureSpec]:
+def feature_specs(groups: list[FeatureGroup]) -> list[FeatureSpec]:
     return [feature for group in groups for feature in group.features]
 
 
-def context_names(groups: list[FeatureGroup]) -> list[str]:
-    return [feature.name for feature in context_features(groups)]
+def feature_names(groups: list[FeatureGroup]) -> list[str]:
+    return [feature.name for feature in feature_specs(groups)]
 
 
 def event_features(tokenizer: Tokenizer, groups: list[FeatureGroup]) -> list[FeatureSpec]:
@@ -230,7 +230,7 @@ def event_features(tokenizer: Tokenizer, groups: list[FeatureGroup]) -> list[Fea
     for name in (feature.name for feature in fields):
         description = f"{name} of this {ENTITY}'s event before"
         previous.append(FeatureSpec(PREVIOUS + name, PREVIOUS, description, look_back=LONGEST_GAP, tier=Tier.HABIT))
-    return [*fields, *previous, *context_features(groups)]
+    return [*fields, *previous, *feature_specs(groups)]
 
 
 def history_needed(config: Config, groups: list[FeatureGroup]) -> int:

@@ -16,7 +16,7 @@ from txnflow.data.encoding.partitions import encode_events
 from txnflow.data.encoding.segments import Selection, sort_into_segments
 from txnflow.data.shards import Shard, Shards
 from txnflow.errors import ConfigError, argument
-from txnflow.features.feature_groups import context_features, feature_groups, history_needed
+from txnflow.features.feature_groups import feature_groups, feature_specs, history_needed
 from txnflow.features.prepared import EVENTS, Examples
 from txnflow.features.spec import FeatureSpec
 from txnflow.inference.bundle.model import StoredModel
@@ -82,7 +82,7 @@ class EventExamples(ExampleBuilder):
 
     @property
     def event_specs(self) -> list[FeatureSpec]:
-        return context_features(self._context) if self._has_context else []
+        return feature_specs(self._context) if self._has_context else []
 
     def event_features(self, folder: Path, rows: np.ndarray) -> dict[str, np.ndarray]:
         names = [feature.name for feature in self.event_specs]

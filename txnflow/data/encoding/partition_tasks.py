@@ -31,7 +31,7 @@ from txnflow.features.event_encoding import (
     sequence_layout,
     timeline_of,
 )
-from txnflow.features.feature_groups import FeatureGroup, context_names
+from txnflow.features.feature_groups import FeatureGroup, feature_names
 from txnflow.features.periods import NEVER, microseconds
 from txnflow.features.prepared import EVENTS, LABELS, SEQUENCES, UNKNOWN, Sequences
 from txnflow.features.segments import OWN_CONTEXT, PLACE, context_file
@@ -89,7 +89,7 @@ class Work:
         verdicts = {name: np.dtype(kind) for name, kind in (_LABELS | _KNOWN).items()}
         create_columns(self.folder / _VERDICTS, count, verdicts | attributes, sparse=True)
         create_columns(self.folder / SEQUENCES, count, sequence_layout(self.encoding.tokenizer), sparse=True)
-        layout = {"context": np.dtype(("f4", (len(context_names(self._groups)),)))}
+        layout = {"context": np.dtype(("f4", (len(feature_names(self._groups)),)))}
         if not self.is_segmented:
             create_columns(self.folder / LABELS, count, labels | layout, sparse=True)
             return
@@ -197,7 +197,7 @@ class Work:
         """Of a range's last `count` rows before they were merged. `row` is an event's place among those."""
         groups = self._groups
         timeline = timeline_of(columns, np.flatnonzero(self._matters(columns)))
-        context = np.full((count, len(context_names(groups))), np.nan, np.float32)
+        context = np.full((count, len(feature_names(groups))), np.nan, np.float32)
         end = 0
         for number, group in enumerate(groups):
             end += len(group.features)

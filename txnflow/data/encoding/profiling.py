@@ -9,7 +9,7 @@ from txnflow.config import Config
 from txnflow.data.database import one
 from txnflow.data.encoding.label_times import keeps_labels, label_known_at
 from txnflow.data.shards import Shards
-from txnflow.features.feature_groups import FeatureGroup, context_names, history_needed
+from txnflow.features.feature_groups import FeatureGroup, feature_names, history_needed
 from txnflow.features.input_profile import (
     MAX_SAMPLE,
     DailyCounts,
@@ -105,7 +105,7 @@ def profile_inputs(
     sequences = Sequences.open(folder)
     rows = _sample_rows(sequences, periods)
     time = sequences.time[rows]
-    features = dict(zip(context_names(context), Examples.open(folder).context[rows].T, strict=False))
+    features = dict(zip(feature_names(context), Examples.open(folder).context[rows].T, strict=False))
     return InputProfile(
         first_day=first_day,
         counts={name: DailyRate.fit(daily) for name, daily in counts.items()},

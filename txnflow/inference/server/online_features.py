@@ -9,7 +9,7 @@ import numpy as np
 from txnflow.config import Config
 from txnflow.data.encoding.label_times import is_keeping_labels
 from txnflow.features.event_aggregates import RECENT_EVENTS, GroupedEvents, GroupHistory, compare_with_recent_events
-from txnflow.features.feature_groups import FeatureGroup, computed, joined_parts
+from txnflow.features.feature_groups import FeatureGroup, compute_parts, distinct_parts
 from txnflow.features.periods import NEVER, microseconds
 from txnflow.features.prepared import Examples, Sequences
 from txnflow.features.tokenizer import Tokenizer
@@ -41,7 +41,7 @@ class Memory:
         self._delay, self._parties = microseconds(config.data.label_delay), len(config.data.counterparties)
         self._keys: dict[str | None, int] = {None: 0}
         """One number for each name, whether of an entity or a counterparty."""
-        self._parts, self._columns = joined_parts(context)
+        self._parts, self._columns = distinct_parts(context)
         self._ids: list[str] = []
         self._groups: list[_Groups] = []
         self.number, self.time, self.cleared_at, self.fraud_at = (np.zeros(0, np.int64) for _ in range(4))
@@ -184,7 +184,7 @@ class Memory:
         assert aggregating[0].spec
         counted = np.array(others, np.int64).reshape(len(others), self._parties)
         seen = GroupHistory(aggregating[0].spec, self._grouped(pasts, counted), self._grouped(asked, counted))
-        values = computed(self._parts, seen)
+        values = compute_parts(self._parts, seen)
         blocks = []
         start = 0
         for answered, columns in zip(places, self._columns, strict=True):

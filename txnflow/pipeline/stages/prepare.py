@@ -15,7 +15,7 @@ from txnflow.errors import DataError
 from txnflow.features import prepared
 from txnflow.features.aggregate_plan import AGGREGATE_PLAN
 from txnflow.features.attributes import ATTRIBUTES
-from txnflow.features.feature_groups import context_features, context_names, feature_groups
+from txnflow.features.feature_groups import feature_groups, feature_names, feature_specs
 from txnflow.features.input_profile import INPUT_PROFILE
 from txnflow.features.periods import labels_as_of, plan_periods
 from txnflow.features.spec import formula_versions
@@ -92,8 +92,8 @@ def _prepare(job: Job, runner: DistributedQuery) -> Outcome:
         integer_ids=source.integer_ids,
         as_of=as_of,
         periods=counts,
-        context=context_names(context),
-        formula_versions=formula_versions(context_features(context)),
+        context=feature_names(context),
+        formula_versions=formula_versions(feature_specs(context)),
         sources=source.checksums,
         formats=source.formats,
         warnings=warnings,
