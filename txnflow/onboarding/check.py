@@ -12,7 +12,7 @@ from txnflow.config.data import DataConfig
 from txnflow.data.database import Connection, connect, one
 from txnflow.data.distributed_query import distributed_queries
 from txnflow.data.encoding.example_builder import TargetExampleBuilder
-from txnflow.data.encoding.label_maturity import label_doubts, stray_events
+from txnflow.data.encoding.label_maturity import label_warnings, stray_event_warnings
 from txnflow.data.encoding.label_times import count_periods, shortfalls
 from txnflow.data.events import Loaded
 from txnflow.data.headers import quoted
@@ -120,7 +120,12 @@ def check_data(config: Config, rejects: Path | None = None) -> CheckResult:
             periods=period_checks,
             joins=ingested.joins,
             bad_rows_file=rejects if rejects and rejects.exists() else None,
-            warnings=[*ingested.warnings, *stray_events(loaded.events, data), *too_little, *label_doubts(data, loaded)],
+            warnings=[
+                *ingested.warnings,
+                *stray_event_warnings(loaded.events, data),
+                *too_little,
+                *label_warnings(data, loaded),
+            ],
         )
         result.warnings += _doubts(result, data)
         for name, role, field in columns if positives else ():

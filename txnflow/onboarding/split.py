@@ -10,7 +10,7 @@ from txnflow.config import Config
 from txnflow.config.data import DataConfig, SplitConfig
 from txnflow.config.values import format_duration, parse_duration
 from txnflow.data.database import Connection
-from txnflow.data.encoding.label_maturity import Lags, label_doubts, stray_events
+from txnflow.data.encoding.label_maturity import ReportingLags, label_warnings, stray_event_warnings
 from txnflow.data.encoding.label_times import count_periods, shortfalls
 from txnflow.data.events import Loaded
 from txnflow.errors import ConfigError, DataError
@@ -24,7 +24,7 @@ _SHARES = (0.6, 0.2, 0.2)
 
 def propose_delay(draft: Draft, loaded: Loaded) -> None:
     """What the label file shows, else a week; but a shorter one if too little of the history would be left."""
-    span, lags = loaded.last_time - loaded.first_time, Lags.of(loaded.events)
+    span, lags = loaded.last_time - loaded.first_time, ReportingLags.of(loaded.events)
     if lags.enough and 3 * microseconds(lags.covering()) <= span:
         draft.propose("label_delay", format_duration(lags.covering()), "95% of the frauds were reported by then")
         return
@@ -35,7 +35,7 @@ def propose_delay(draft: Draft, loaded: Loaded) -> None:
 
 def propose_split(draft: Draft, con: Connection, data: DataConfig, loaded: Loaded) -> None:
     """Needs the table `events`. The split that targets call for is only checked."""
-    draft.warnings += [*stray_events(loaded.events, data), *label_doubts(data, loaded)]
+    draft.warnings += [*stray_event_warnings(loaded.events, data), *label_warnings(data, loaded)]
     as_of = labels_as_of(data, loaded.last_time)
     best, reasons = None, []
     for split in [draft.split] if draft.split else _candidates(con, data, loaded):

@@ -23,7 +23,7 @@ _MISSED_FRAUDS = 7
 """A month that should have this many has none by chance once in a thousand times."""
 
 
-def label_doubts(data: DataConfig, loaded: Loaded) -> list[str]:
+def label_warnings(data: DataConfig, loaded: Loaded) -> list[str]:
     if not data.labelled:
         return []
     events, as_of = loaded.events, labels_as_of(data, loaded.last_time)
@@ -31,13 +31,13 @@ def label_doubts(data: DataConfig, loaded: Loaded) -> list[str]:
 
 
 @dataclass(frozen=True)
-class Lags:
+class ReportingLags:
     """How long after their events the frauds of a label file were reported."""
 
     sorted: np.ndarray
 
     @classmethod
-    def of(cls, events: Shards) -> "Lags":
+    def of(cls, events: Shards) -> "ReportingLags":
         """Of the earlier half of the time, if that has enough: of recent frauds only the quick reports are in."""
         listed = events.each("SELECT time, known_at - time AS lag FROM events WHERE known_at IS NOT NULL")
         found, [middle] = (
@@ -61,7 +61,7 @@ class Lags:
 def _too_short_a_delay(events: Shards, data: DataConfig) -> list[str]:
     if not data.label_file:
         return []
-    lags = Lags.of(events)
+    lags = ReportingLags.of(events)
     late = int((lags.sorted > microseconds(data.label_delay)).sum())
     if late < _FEW_LATE or lags.covering() <= data.label_delay:
         return []
@@ -107,7 +107,7 @@ def _empty_months(events: Shards, data: DataConfig, as_of: int) -> list[str]:
     ]
 
 
-def stray_events(events: Shards, data: DataConfig) -> list[str]:
+def stray_event_warnings(events: Shards, data: DataConfig) -> list[str]:
     """A few events that lie far before or after all others. The split and `as_of` are reckoned from the extremes."""
     each = events.each(f"SELECT {DAY_OF_TIME} AS day, min(time) a, max(time) z, count(*) n FROM events GROUP BY day")
     days = events.con.sql(f"SELECT min(a), max(z), sum(n) FROM {each} GROUP BY day ORDER BY day").fetchall()

@@ -3,7 +3,7 @@
 from txnflow.data.database import connect
 from txnflow.data.distributed_query import DistributedQuery, distributed_queries
 from txnflow.data.encoding.fitted_encoders import fit_attributes, fit_tokenizer, plan_context
-from txnflow.data.encoding.label_maturity import label_doubts, stray_events
+from txnflow.data.encoding.label_maturity import label_warnings, stray_event_warnings
 from txnflow.data.encoding.label_times import count_periods, keeps_labels, label_columns, shortfalls
 from txnflow.data.encoding.partition_tasks import Encoding
 from txnflow.data.encoding.partitions import encode_events
@@ -45,7 +45,7 @@ def _prepare(job: Job, runner: DistributedQuery) -> Outcome:
     source = open_events(runner.con, runner, ingested, data)
     copy_side_tables_and_bad_rows(ingested, folder)
     events, unlabelled = source.events, source.events.unlabelled()
-    strays = stray_events(unlabelled, data)
+    strays = stray_event_warnings(unlabelled, data)
     try:
         periods = plan_periods(data, config.split, source.first_time, source.last_time)
     except DataError as error:
@@ -54,7 +54,7 @@ def _prepare(job: Job, runner: DistributedQuery) -> Outcome:
     counts = count_periods(events, config, periods, as_of)
     if problems := shortfalls(counts, data.labelled):
         raise DataError(" ".join([*strays, *problems]))
-    warnings, entities = [*source.warnings, *strays, *label_doubts(data, source)], unlabelled.count_distinct("entity")
+    warnings, entities = [*source.warnings, *strays, *label_warnings(data, source)], unlabelled.count_distinct("entity")
 
     job.reporter.progress(_READING, 1, "fitting the tokenizer")
     withheld, fittable = withhold(unlabelled, EarlyTests.of(ingested).cutoffs, periods)
