@@ -13,7 +13,7 @@ from txnflow.data.database import Connection, connect, one
 from txnflow.data.distributed_query import distributed_queries
 from txnflow.data.encoding.example_builder import TargetExampleBuilder
 from txnflow.data.encoding.label_maturity import label_warnings, stray_event_warnings
-from txnflow.data.encoding.label_times import count_periods, shortfalls
+from txnflow.data.encoding.label_times import count_periods, period_problems
 from txnflow.data.events import Loaded
 from txnflow.data.headers import quoted
 from txnflow.data.ingest import ingest
@@ -176,7 +176,7 @@ def _check_periods(
     for name, count in counts.items():
         start, end = (show_time(time, data.time_unit) for time in periods.bounds(name))
         checks[name] = PeriodCheck(start=start, end=end, **count.model_dump())
-    warnings = shortfalls(counts, data.labelled)
+    warnings = period_problems(counts, data.labelled)
     if data.labelled:
         if not counts["test"].positives:
             warnings.append("The test period has no positives, so its metrics will be null. Move split.")

@@ -11,7 +11,7 @@ from txnflow.config.data import DataConfig, SplitConfig
 from txnflow.config.values import format_duration, parse_duration
 from txnflow.data.database import Connection
 from txnflow.data.encoding.label_maturity import ReportingLags, label_warnings, stray_event_warnings
-from txnflow.data.encoding.label_times import count_periods, shortfalls
+from txnflow.data.encoding.label_times import count_periods, period_problems
 from txnflow.data.events import Loaded
 from txnflow.errors import ConfigError, DataError
 from txnflow.features.periods import DAY, HOUR, SECOND, labels_as_of, microseconds, plan_periods, show_time
@@ -46,7 +46,7 @@ def propose_split(draft: Draft, con: Connection, data: DataConfig, loaded: Loade
             reasons.append(str(error))
             continue
         counts = count_periods(loaded.events, config, periods, as_of)
-        if problems := shortfalls(counts, data.labelled):
+        if problems := period_problems(counts, data.labelled):
             reasons += problems
         elif not data.labelled or counts["test"].positives:
             best = split, counts

@@ -68,7 +68,7 @@ def count_periods(events: "Shards", config: Config, periods: Periods, as_of: int
     return counts
 
 
-def shortfalls(counts: dict[str, PeriodCounts], labelled: bool = True) -> list[str]:
+def period_problems(counts: dict[str, PeriodCounts], labelled: bool = True) -> list[str]:
     """Why nothing can be trained on these periods: an error for `run`, a warning for `check`."""
     problems = []
     for period, word in (("train", "training"), ("validation", "validation")):

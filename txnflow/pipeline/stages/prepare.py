@@ -4,7 +4,7 @@ from txnflow.data.database import connect
 from txnflow.data.distributed_query import DistributedQuery, distributed_queries
 from txnflow.data.encoding.fitted_encoders import fit_attributes, fit_tokenizer, plan_context
 from txnflow.data.encoding.label_maturity import label_warnings, stray_event_warnings
-from txnflow.data.encoding.label_times import count_periods, keeps_labels, label_columns, shortfalls
+from txnflow.data.encoding.label_times import count_periods, keeps_labels, label_columns, period_problems
 from txnflow.data.encoding.partition_tasks import Encoding
 from txnflow.data.encoding.partitions import encode_events
 from txnflow.data.encoding.profiling import profile_inputs
@@ -52,7 +52,7 @@ def _prepare(job: Job, runner: DistributedQuery) -> Outcome:
         raise DataError(" ".join([*strays, str(error)])) from None
     as_of = labels_as_of(data, source.last_time)
     counts = count_periods(events, config, periods, as_of)
-    if problems := shortfalls(counts, data.labelled):
+    if problems := period_problems(counts, data.labelled):
         raise DataError(" ".join([*strays, *problems]))
     warnings, entities = [*source.warnings, *strays, *label_warnings(data, source)], unlabelled.count_distinct("entity")
 
