@@ -43,12 +43,12 @@ def test_many_partitions_on_threads_give_the_same_bytes_and_a_failed_attempt_kee
 ):
     config, home = transfers_config(whole[0], "runtime.partitions=9", "runtime.threads=2"), Home(tmp_path)
     with monkeypatch.context() as patched, pytest.raises(ZeroDivisionError):
-        patched.setattr(partition_tasks.Work, "by_entity", lambda *_: 1 / 0)
+        patched.setattr(partition_tasks.PartitionTasks, "by_entity", lambda *_: 1 / 0)
         run_here(home, config, "prepare")
     for owner, done in (
         (segments, "_sort"),
-        (partition_tasks.Work, "by_time"),
-        (partition_tasks.Work, "by_counterparty"),
+        (partition_tasks.PartitionTasks, "by_time"),
+        (partition_tasks.PartitionTasks, "by_counterparty"),
     ):
         monkeypatch.setattr(owner, done, lambda *_: 1 / 0)
     prepared = run_here(home, config, "prepare")["prepare"].path

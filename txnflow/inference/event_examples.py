@@ -11,7 +11,7 @@ from txnflow.config.data import Attributes
 from txnflow.data.database import Connection
 from txnflow.data.distributed_query import distributed_queries
 from txnflow.data.encoding.label_times import keeps_labels
-from txnflow.data.encoding.partition_tasks import Encoding
+from txnflow.data.encoding.partition_tasks import EncodingSpec
 from txnflow.data.encoding.partitions import encode_events
 from txnflow.data.encoding.segments import Selection, sort_into_segments
 from txnflow.data.shards import Shard, Shards
@@ -72,7 +72,9 @@ class EventExamples(ExampleBuilder):
             events = Shards(con, [Shard(f"FROM {runner.shared('FROM events')}")], runner)
             con.execute("DROP TABLE events")
             segments = sort_into_segments(events, config.data, tokenizer, selection, as_one=True)
-            encode_events(Encoding(config, tokenizer, self._context, selection), events, segments, folder, on_progress)
+            encode_events(
+                EncodingSpec(config, tokenizer, self._context, selection), events, segments, folder, on_progress
+            )
 
     def chunks(self, con: Connection, folder: Path) -> Iterator[Chunk]:
         return _chosen_rows(folder)

@@ -43,11 +43,11 @@ _LABELS = {"label": "i1", "target": "i1", "reported": "i8"}
 _KNOWN = {"cleared_at": "i8", "fraud_at": "i8"}
 _GROUPS_AT_ONCE = 8
 Task = tuple[Any, ...]
-"""The name of a method of `Work`, and its arguments."""
+"""The name of a method of `PartitionTasks`, and its arguments."""
 
 
 @dataclass(frozen=True)
-class Encoding:
+class EncodingSpec:
     config: Config
     tokenizer: Tokenizer
     context: list[FeatureGroup]
@@ -68,8 +68,8 @@ class Encoding:
 
 
 @dataclass(frozen=True)
-class Work:
-    encoding: Encoding
+class PartitionTasks:
+    encoding: EncodingSpec
     verdicts: str
     """The encoding's query, of the table `stretch` and with the frauds of any label file."""
     segments: list[Segment]

@@ -10,7 +10,7 @@ from pathlib import Path
 from txnflow.data.database import one
 from txnflow.data.distributed_query import DistributedQuery
 from txnflow.data.encoding.entity_ranges import Ranges
-from txnflow.data.encoding.partition_tasks import Encoding, Work
+from txnflow.data.encoding.partition_tasks import EncodingSpec, PartitionTasks
 from txnflow.data.encoding.segments import Segment
 from txnflow.data.shards import Shard, Shards
 from txnflow.features.prepared import EVENTS, LABELS, SEQUENCES
@@ -26,7 +26,7 @@ _CONTEXT = "context.arrow"
 
 
 def encode_events(
-    encoding: Encoding,
+    encoding: EncodingSpec,
     events: Shards,
     segments: list[Segment],
     folder: Path,
@@ -47,7 +47,7 @@ def encode_events(
     shared = folder / TASK_OUTPUTS / runner.key(wanted, known, verdicts, [segment.folder.name for segment in segments])
     ranges = Ranges.of(segments, wanted, executor)
     is_durable = resumes and len(ranges) > 1
-    work = Work(encoding, verdicts, segments, known, ranges, shared, executor.memory_bytes, is_durable)
+    work = PartitionTasks(encoding, verdicts, segments, known, ranges, shared, executor.memory_bytes, is_durable)
     if not (is_durable and work.mark(("created",)).exists()):
         shutil.rmtree(folder / TASK_OUTPUTS, ignore_errors=True)
         shared.mkdir(parents=True)
@@ -75,7 +75,9 @@ def encode_events(
     return checksums | _take_from(runner.cache, segments, keys, folder)
 
 
-def _context_keys(encoding: Encoding, events: Shards, segments: list[Segment], runner: DistributedQuery) -> list[str]:
+def _context_keys(
+    encoding: EncodingSpec, events: Shards, segments: list[Segment], runner: DistributedQuery
+) -> list[str]:
     """A segment's context comes of its events, all earlier ones, and the frauds that were reported by its end."""
     config = encoding.config
     selection = encoding.selection

@@ -5,7 +5,7 @@ from txnflow.data.distributed_query import DistributedQuery, distributed_queries
 from txnflow.data.encoding.fitted_encoders import fit_attributes, fit_tokenizer, plan_context
 from txnflow.data.encoding.label_maturity import label_warnings, stray_event_warnings
 from txnflow.data.encoding.label_times import count_periods, keeps_labels, label_columns, period_problems
-from txnflow.data.encoding.partition_tasks import Encoding
+from txnflow.data.encoding.partition_tasks import EncodingSpec
 from txnflow.data.encoding.partitions import encode_events
 from txnflow.data.encoding.profiling import profile_inputs
 from txnflow.data.encoding.segments import Selection, as_shards, sort_into_segments
@@ -78,7 +78,7 @@ def _prepare(job: Job, runner: DistributedQuery) -> Outcome:
     labels = label_columns(config, periods, as_of)
     selection = Selection(periods.test_end, as_of, labels, keeps_labels(config), also_kept=())
     segments = sort_into_segments(events, data, tokenizer, selection)
-    encoding = Encoding(config, tokenizer, context, selection, plan)
+    encoding = EncodingSpec(config, tokenizer, context, selection, plan)
     checksums = encode_events(encoding, events, segments, folder, on_progress, resumes=True)
     profile = profile_inputs(events, as_shards(events, segments), config, tokenizer, context, periods, as_of, folder)
 
