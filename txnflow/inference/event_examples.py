@@ -13,7 +13,7 @@ from txnflow.data.distributed_query import distributed_queries
 from txnflow.data.encoding.label_times import keeps_labels
 from txnflow.data.encoding.partition_tasks import EncodingSpec
 from txnflow.data.encoding.partitions import encode_events
-from txnflow.data.encoding.segments import Selection, sort_into_segments
+from txnflow.data.encoding.segments import EventSelection, sort_into_segments
 from txnflow.data.shards import Shard, Shards
 from txnflow.errors import ConfigError, argument
 from txnflow.features.feature_groups import feature_groups, feature_specs, history_needed
@@ -67,7 +67,9 @@ class EventExamples(ExampleBuilder):
         config = self.config
         tokenizer = self._model.tokenizer
         select_past(con, config, self._context)
-        selection = Selection(in_context=keeps_labels(config), wanted="position >= 0" if self._has_context else "false")
+        selection = EventSelection(
+            in_context=keeps_labels(config), wanted="position >= 0" if self._has_context else "false"
+        )
         with distributed_queries(con, tasks, folder) as runner:
             events = Shards(con, [Shard(f"FROM {runner.shared('FROM events')}")], runner)
             con.execute("DROP TABLE events")

@@ -20,7 +20,7 @@ from txnflow.config import Config
 from txnflow.data.database import connect
 from txnflow.data.encoding.entity_ranges import Ranges, entities_between
 from txnflow.data.encoding.label_times import cleared_at, fraud_at
-from txnflow.data.encoding.segments import FIELDS, Segment, Selection
+from txnflow.data.encoding.segments import FIELDS, EventSelection, Segment
 from txnflow.features.aggregate_plan import AggregatePlan
 from txnflow.features.column_files import FORMAT, create_columns, open_columns, write_rows
 from txnflow.features.event_aggregates import compare_with_recent_events
@@ -51,7 +51,7 @@ class EncodingSpec:
     config: Config
     tokenizer: Tokenizer
     context: list[FeatureGroup]
-    selection: Selection
+    selection: EventSelection
     plan: AggregatePlan | None = None
     """That of `context`. Only the key of a segment's context needs it."""
 

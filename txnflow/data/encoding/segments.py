@@ -34,7 +34,7 @@ _FEW_SEGMENTS = _FILES_OPEN_AT_ONCE = 4
 
 
 @dataclass(frozen=True)
-class Selection:
+class EventSelection:
     """Which events to encode and what may be known of their labels. The defaults are those of scoring."""
 
     end: int = NEVER
@@ -81,7 +81,7 @@ def category_hashes(data: DataConfig) -> list[str]:
 
 
 def sort_into_segments(
-    events: Shards, data: DataConfig, tokenizer: Tokenizer, selection: Selection, as_one: bool = False
+    events: Shards, data: DataConfig, tokenizer: Tokenizer, selection: EventSelection, as_one: bool = False
 ) -> list[Segment]:
     """There must be an event before `selection.end`. The labels in a segment are those of the events' own column."""
     runner = events.runner

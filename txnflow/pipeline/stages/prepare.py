@@ -8,7 +8,7 @@ from txnflow.data.encoding.label_times import count_periods, keeps_labels, label
 from txnflow.data.encoding.partition_tasks import EncodingSpec
 from txnflow.data.encoding.partitions import encode_events
 from txnflow.data.encoding.profiling import profile_inputs
-from txnflow.data.encoding.segments import Selection, as_shards, sort_into_segments
+from txnflow.data.encoding.segments import EventSelection, as_shards, sort_into_segments
 from txnflow.data.encoding.withheld_events import withhold
 from txnflow.data.ingested import SHARDS, EarlyTests, copy_side_tables_and_bad_rows, open_events
 from txnflow.errors import DataError
@@ -76,7 +76,7 @@ def _prepare(job: Job, runner: DistributedQuery) -> Outcome:
 
     job.reporter.progress(_FITTING, 1, "sorting")
     labels = label_columns(config, periods, as_of)
-    selection = Selection(periods.test_end, as_of, labels, keeps_labels(config), also_kept=())
+    selection = EventSelection(periods.test_end, as_of, labels, keeps_labels(config), also_kept=())
     segments = sort_into_segments(events, data, tokenizer, selection)
     encoding = EncodingSpec(config, tokenizer, context, selection, plan)
     checksums = encode_events(encoding, events, segments, folder, on_progress, resumes=True)
