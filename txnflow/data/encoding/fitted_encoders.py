@@ -32,7 +32,7 @@ def fit_tokenizer(events: Shards, data: DataConfig, settings: FeaturesConfig) ->
     return Tokenizer.of(numbers, categories, unit, data.timezone)
 
 
-def plan_context(events: Shards, config: Config, periods: Periods) -> AggregatePlan:
+def fit_aggregate_plan(events: Shards, config: Config, periods: Periods) -> AggregatePlan:
     span = periods.validation_start - periods.start
     count = events.count()
 

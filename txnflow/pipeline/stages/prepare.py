@@ -2,7 +2,7 @@
 
 from txnflow.data.database import connect
 from txnflow.data.distributed_query import DistributedQuery, distributed_queries
-from txnflow.data.encoding.fitted_encoders import fit_attributes, fit_tokenizer, plan_context
+from txnflow.data.encoding.fitted_encoders import fit_aggregate_plan, fit_attributes, fit_tokenizer
 from txnflow.data.encoding.label_maturity import label_warnings, stray_event_warnings
 from txnflow.data.encoding.label_times import count_periods, keeps_labels, label_columns, period_problems
 from txnflow.data.encoding.partition_tasks import EncodingSpec
@@ -67,7 +67,7 @@ def _prepare(job: Job, runner: DistributedQuery) -> Outcome:
         tokenizer = fit_tokenizer(training, data, config.features)
     if (attributes := fit_attributes(training, data.attribute_columns, config.features)).names:
         attributes.write(folder / ATTRIBUTES)
-    plan = plan_context(training, config, periods)
+    plan = fit_aggregate_plan(training, config, periods)
     plan.write(folder / AGGREGATE_PLAN)
     context = feature_groups(config, tokenizer, attributes, plan)
 
