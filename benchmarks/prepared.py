@@ -7,7 +7,7 @@ import numpy as np
 
 from txnflow.config import Config
 from txnflow.config.targets import Target
-from txnflow.features.attributes import Attributes
+from txnflow.features.attributes import AttributeEncoder
 from txnflow.features.column_files import create_columns
 from txnflow.features.cutoff_aggregates import CutoffFeaturePlan
 from txnflow.features.cutoffs import CUTOFFS, TARGET_SPEC, TargetSpec
@@ -69,7 +69,7 @@ def write_prepared(folder: Path, events: int, entities: int) -> Path:
         classes=None,
         metric="mae",
         plan=CutoffFeaturePlan(reach=112 * DAY),
-        columns=Attributes(),
+        columns=AttributeEncoder(),
         context=list(map(str, range(CONTEXT))),
         **{"counts": {}, "quiet": 0, "test_start": 0, "formats": {}, "file_formats": {}, "file": [], "warnings": []},
     ).write(folder / TARGET_SPEC)

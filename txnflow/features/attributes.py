@@ -15,12 +15,12 @@ _FLAGGED = 12
 """So many of a category's values get a feature of their own."""
 
 
-class Attributes(Document):
+class AttributeEncoder(Document):
     numbers: list[NumberField] = []
     categories: list[CategoryField] = []
 
     @classmethod
-    def of(cls, folder: Path) -> "Attributes":
+    def of(cls, folder: Path) -> "AttributeEncoder":
         """Those of a prepare stage or a model, which has no such file if it has none."""
         return cls.read(folder / ATTRIBUTES) if (folder / ATTRIBUTES).exists() else cls()
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from txnflow.config.added_fields import Added
 from txnflow.config.targets import Kind, Target
-from txnflow.features.attributes import Attributes
+from txnflow.features.attributes import AttributeEncoder
 from txnflow.features.column_files import open_columns
 from txnflow.features.cutoff_aggregates import CutoffFeaturePlan
 from txnflow.features.periods import DAY, PERIODS, PartCounts
@@ -35,7 +35,7 @@ class TargetSpec(Document):
     metric: str
     counts: dict[str, PartCounts]
     plan: CutoffFeaturePlan
-    columns: Attributes
+    columns: AttributeEncoder
     """The label file's own."""
     context: list[str] = []
     """The name of each feature."""

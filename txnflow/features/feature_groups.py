@@ -11,7 +11,7 @@ import numpy as np
 
 from txnflow.config import Config
 from txnflow.features.aggregate_plan import AggregatePlan
-from txnflow.features.attributes import Attributes
+from txnflow.features.attributes import AttributeEncoder
 from txnflow.features.event_aggregates import (
     AT,
     LATEST_REPORT,
@@ -64,7 +64,7 @@ class FeatureGroup:
     """How much further back a fraud can, by being reported late."""
     depth: int | None = None
     """For features by entity that look at no more than this many earlier events."""
-    attributes: Attributes | None = None
+    attributes: AttributeEncoder | None = None
     """For the feature group that only hands these on."""
     as_entity: bool = False
     """Whether a counterparty's past is not its group's, but that of the entity with its id."""
@@ -88,7 +88,7 @@ class FeatureGroup:
 def feature_groups(
     config: Config,
     tokenizer: Tokenizer,
-    attributes: Attributes | None,
+    attributes: AttributeEncoder | None,
     plan: AggregatePlan | None,
     stored: StoredFeatures | None = None,
 ) -> list[FeatureGroup]:
@@ -107,7 +107,7 @@ def prepared_groups(config: Config, folder: Path) -> list[FeatureGroup]:
     """Those whose features a prepare stage's folder holds."""
     tokenizer = Tokenizer.read(folder / TOKENIZER)
     summary = PreparedSummary.read(folder / SUMMARY)
-    return feature_groups(config, tokenizer, Attributes.of(folder), AggregatePlan.of(folder), summary)
+    return feature_groups(config, tokenizer, AttributeEncoder.of(folder), AggregatePlan.of(folder), summary)
 
 
 def _selected(groups: list[FeatureGroup], stored: StoredFeatures) -> Iterator[FeatureGroup]:

@@ -10,7 +10,7 @@ from txnflow.config.data import Column, DataConfig, FeaturesConfig
 from txnflow.data.database import one
 from txnflow.data.shards import Shards
 from txnflow.features.aggregate_plan import AggregatePlan
-from txnflow.features.attributes import Attributes
+from txnflow.features.attributes import AttributeEncoder
 from txnflow.features.periods import DAY, Periods
 from txnflow.features.tokenizer import CategoryField, NumberField, Tokenizer
 
@@ -53,8 +53,8 @@ def fit_aggregate_plan(events: Shards, config: Config, periods: Periods) -> Aggr
     return AggregatePlan(began=periods.start, filled=span // 2, busy=round(busy, 1), payees=payees)
 
 
-def fit_attributes(rows: Shards, columns: list[Column], settings: FeaturesConfig) -> Attributes:
-    return Attributes(
+def fit_attributes(rows: Shards, columns: list[Column], settings: FeaturesConfig) -> AttributeEncoder:
+    return AttributeEncoder(
         numbers=[NumberField.fit(c.name, _Column(rows, c.alias), bins=2) for c in columns if c.is_number],
         categories=[CategoryField.fit(c.name, _Column(rows, c.alias), settings) for c in columns if not c.is_number],
     )

@@ -11,7 +11,7 @@ from txnflow.data.database import Connection, one
 from txnflow.data.encoding.example_builder import aggregate_sql, last_match_sql
 from txnflow.data.encoding.label_times import hash_sql
 from txnflow.data.encoding.segments import category_hashes
-from txnflow.features.attributes import Attributes
+from txnflow.features.attributes import AttributeEncoder
 from txnflow.features.column_files import create_columns
 from txnflow.features.cutoff_aggregates import MOST_EVENTS, Histories, cutoff_feature, summarise, summary_features
 from txnflow.features.cutoffs import CUTOFFS, TargetSpec
@@ -55,7 +55,7 @@ def encode_cutoffs(
     con: Connection,
     data: DataConfig,
     tokenizer: Tokenizer,
-    attributes: Attributes,
+    attributes: AttributeEncoder,
     question: TargetSpec,
     histories: Histories,
     folder: Path,
@@ -92,7 +92,7 @@ def encode_cutoffs(
 
 
 def cutoff_features(
-    data: DataConfig, tokenizer: Tokenizer, attributes: Attributes, question: TargetSpec
+    data: DataConfig, tokenizer: Tokenizer, attributes: AttributeEncoder, question: TargetSpec
 ) -> list[FeatureSpec]:
     """Exactly those that a stored question lists, in its order."""
     available = available_features(data, tokenizer, attributes, question)
@@ -100,7 +100,7 @@ def cutoff_features(
 
 
 def available_features(
-    data: DataConfig, tokenizer: Tokenizer, attributes: Attributes, question: TargetSpec
+    data: DataConfig, tokenizer: Tokenizer, attributes: AttributeEncoder, question: TargetSpec
 ) -> list[FeatureSpec]:
     """All that this release computes for a question, in the order in which `encode_cutoffs` does."""
     queried = [feature for feature, _ in _queried(lambda query: np.zeros(0), data, question)]
@@ -160,7 +160,7 @@ def _within(span: int) -> str:
         ON events.entity = examples.entity AND time < cutoff AND time >= cutoff - {span}"""
 
 
-def _latest_attributes(con: Connection, data: DataConfig, attributes: Attributes, reach: int) -> np.ndarray:
+def _latest_attributes(con: Connection, data: DataConfig, attributes: AttributeEncoder, reach: int) -> np.ndarray:
     latest = ", ".join(f"arg_max_null({c.alias}, (time, length(id), id)) AS {c.alias}" for c in data.attribute_columns)
     return attributes.encode(
         con.sql(f"SELECT {latest} {_within(reach)} GROUP BY number ORDER BY number").to_arrow_table()

@@ -31,7 +31,7 @@ from txnflow.config.loading import parse_stored_config
 from txnflow.errors import ConfigError, DamagedError, argument, did_you_mean, override_argument
 from txnflow.features import prepared
 from txnflow.features.aggregate_plan import AGGREGATE_PLAN, AggregatePlan
-from txnflow.features.attributes import ATTRIBUTES, Attributes
+from txnflow.features.attributes import ATTRIBUTES, AttributeEncoder
 from txnflow.features.feature_groups import FeatureGroup, event_features, feature_groups, prepared_groups
 from txnflow.features.input_profile import INPUT_PROFILE
 from txnflow.features.metadata import FEATURE_METADATA, TYPICAL_SAMPLE_SIZE, FeatureMetadata
@@ -266,7 +266,7 @@ class StoredModel:
         self.card = ModelCard.read(folder / CARD)
         self.tokenizer = Tokenizer.read(folder / TOKENIZER)
         self.reference = ReferenceProfile.read(folder, self.tokenizer, self.card.periods, target_names(self.manifest))
-        self.attributes = Attributes.of(folder)
+        self.attributes = AttributeEncoder.of(folder)
         self.context_plan = AggregatePlan.of(folder)
         self.is_pretrained = f"{BACKBONE}/{WEIGHTS}" in self.manifest.files
         self.targets = {

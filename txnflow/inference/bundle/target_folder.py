@@ -6,7 +6,7 @@ from pathlib import Path
 
 from txnflow.config import Config
 from txnflow.data.encoding.histories import cutoff_features
-from txnflow.features.attributes import Attributes
+from txnflow.features.attributes import AttributeEncoder
 from txnflow.features.cutoffs import TARGET_SPEC, Cutoffs, TargetSpec
 from txnflow.features.metadata import FEATURE_METADATA, TYPICAL_SAMPLE_SIZE, FeatureMetadata
 from txnflow.features.prepared import JOINS, TOKENIZER
@@ -27,6 +27,6 @@ def complete_target(folder: Path, config: Config, stages: Mapping[str, Path], is
         shutil.copytree(stages["label"] / JOINS, folder / JOINS)
     train = cutoffs.of_part("train")
     tokenizer = Tokenizer.read(stages["prepare"] / TOKENIZER)
-    features = cutoff_features(config.data, tokenizer, Attributes.of(stages["prepare"]), question)
+    features = cutoff_features(config.data, tokenizer, AttributeEncoder.of(stages["prepare"]), question)
     sample = cutoffs.context[train[:: 1 + len(train) // TYPICAL_SAMPLE_SIZE]]
     FeatureMetadata.of(features, sample).write(folder / FEATURE_METADATA)

@@ -15,7 +15,7 @@ from txnflow.data.label_files import own_columns
 from txnflow.data.shards import Shards
 from txnflow.errors import DataError
 from txnflow.features import prepared
-from txnflow.features.attributes import Attributes
+from txnflow.features.attributes import AttributeEncoder
 from txnflow.features.cutoff_aggregates import CutoffFeaturePlan, Histories, Transition, significant_transitions
 from txnflow.features.cutoffs import EXAMPLES, TARGET_SPEC, TargetSpec
 from txnflow.features.periods import DAY, Periods
@@ -74,7 +74,7 @@ def run(job: Job) -> Outcome:
         def on_progress(share: float) -> None:
             job.reporter.progress(0.5 + share / 2, 1, "summarising")
 
-        attributes = Attributes.of(prepare)
+        attributes = AttributeEncoder.of(prepare)
         features = available_features(data, tokenizer, attributes, question)
         question.context = [feature.name for feature in features]
         question.formula_versions = formula_versions(features)
