@@ -48,7 +48,7 @@ class AggregatePlan(Document):
     """The places in `data.counterparties` of those that are entities too."""
 
     @classmethod
-    def of(cls, folder: Path) -> "ContextPlan | None":
+    def of(cls, folder: Path) -> "AggregatePlan | None":
         """That of a prepare stage or a model; None for a model of the first release."""
         return cls.read(folder / AGGREGATE_PLAN) if (folder / AGGREGATE_PLAN).exists() else None
 
