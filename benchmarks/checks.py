@@ -22,10 +22,10 @@ from safetensors.torch import load_file
 from txnflow.errors import DivergedError
 from txnflow.features.cutoffs import Cutoffs
 from txnflow.features.prepared import Examples, Sequences
-from txnflow.store.job import RENDEZVOUS, ProgressReporter
+from txnflow.store.job import RENDEZVOUS_VARIABLE, ProgressReporter
 from txnflow.training.engine import forward
-from txnflow.training.engine.devices import World, free_memory, joined
-from txnflow.training.engine.inference import answers, embed_rows, score_examples
+from txnflow.training.engine.devices import World, free_memory, process_group
+from txnflow.training.engine.inference import embed_rows, score_examples, target_outputs
 from txnflow.training.engine.loop import train
 from txnflow.training.engine.stepper import Stepper
 from txnflow.training.model.networks import EventEmbedding
@@ -232,13 +232,16 @@ def memory(bench: Bench) -> Found:
 def _rank(bench: Bench, rank: int, size: int, backend: str) -> None:
     index, loopback = rank if backend == "nccl" else 0, "lo" if Path("/sys/class/net/lo").exists() else "lo0"
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(size), LOCAL_RANK=str(index))
-    os.environ.update({RENDEZVOUS: str(bench.folder / "meeting")}, GLOO_SOCKET_IFNAME=loopback)
+    os.environ.update({RENDEZVOUS_VARIABLE: str(bench.folder / "meeting")}, GLOO_SOCKET_IFNAME=loopback)
     os.environ.update(NCCL_SOCKET_IFNAME=loopback, NCCL_IB_DISABLE="1")
     device = torch.device("cuda", index) if backend == "nccl" else torch.device("cpu")
     if backend == "nccl":
         torch.cuda.set_device(device)
     # One rank has nothing to add up, and would leave NCCL alone.
-    with joined(device), patch.object(World, "add_up", lambda _, values: dist.all_reduce(torch.as_tensor(values))):
+    with (
+        process_group(device),
+        patch.object(World, "add_up", lambda _, values: dist.all_reduce(torch.as_tensor(values))),
+    ):
         assert backend in dist.get_backend_config()
         assert_ran(bench.train("together", precision="fp32", batch_size=7), bench.mode(False))
 
@@ -263,7 +266,7 @@ def scores(bench: Bench) -> Found:
     outputs = {
         "logits": lambda device: score_examples(fraud.network, sequences, examples, rows, device),
         "embeddings": lambda device: embed_rows(fraud.network, sequences, rows, device),
-        "answers": lambda device: answers(target.network.to(device), sequences, cutoffs, rows[:100], World()),
+        "answers": lambda device: target_outputs(target.network.to(device), sequences, cutoffs, rows[:100], World()),
     }
     return {name: assert_close(name, on(fraud.device), on(torch.device("cpu")), 1e-4) for name, on in outputs.items()}
 

@@ -28,7 +28,7 @@ from txnflow.errors import DamagedError, TxnflowError
 from txnflow.masking import without_secrets
 from txnflow.store.files import Document, Lock, NoSpaceError
 from txnflow.store.home import HOST, Home, default_port, listen
-from txnflow.telemetry import OFF
+from txnflow.telemetry import TELEMETRY_OFF
 
 START_SECONDS = 300
 STOP_SECONDS = 15
@@ -146,7 +146,9 @@ class EmbeddedServer:
         (self.folder / ".ending").unlink(missing_ok=True)
         # The user's Prefect settings, such as a database URL, are about some other server.
         environment = {
-            name: value for name, value in os.environ.items() if name in OFF or not name.startswith("PREFECT_")
+            name: value
+            for name, value in os.environ.items()
+            if name in TELEMETRY_OFF or not name.startswith("PREFECT_")
         }
         with listen(port) as listener, self.log.open("wb") as log:
             child = subprocess.Popen(
@@ -216,7 +218,7 @@ def connect(home: Home, configured: bool = False) -> Iterator[Connection]:
             "PREFECT_API_URL": f"{url}/api",
             "PREFECT_UI_URL": url,
             "PREFECT_HOME": str(server.folder),
-            **{name: os.environ[name] for name in OFF if name.startswith("PREFECT_") and name in os.environ},
+            **{name: os.environ[name] for name in TELEMETRY_OFF if name.startswith("PREFECT_") and name in os.environ},
         }
         no_proxy = ",".join(filter(None, [os.environ.get("no_proxy") or os.environ.get("NO_PROXY"), HOST]))
         stack.enter_context(_environment(settings | {"no_proxy": no_proxy}))

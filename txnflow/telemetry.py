@@ -2,7 +2,7 @@
 
 import os
 
-OFF = {
+TELEMETRY_OFF = {
     "DO_NOT_TRACK": "true",  # MLflow does not understand "1"
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "MLFLOW_MODEL_CATALOG_URI": "",
@@ -15,5 +15,5 @@ OFF = {
 
 def turn_off_telemetry() -> None:
     """Call it before importing Prefect or MLflow, which read these once. Child processes inherit them."""
-    for name, value in OFF.items():
+    for name, value in TELEMETRY_OFF.items():
         os.environ.setdefault(name, value)

@@ -8,7 +8,7 @@ import pytest
 from support.commands import api, started, task_states
 from support.stages import STAGES
 from txnflow.store.runs import Run
-from txnflow.telemetry import OFF
+from txnflow.telemetry import TELEMETRY_OFF
 
 PROGRAM = """
 import asyncio, json, os, sys
@@ -27,7 +27,7 @@ print(json.dumps({"rows": rows, "environment": dict(os.environ)}))
 
 @pytest.mark.slow
 def test_with_no_server_configured_flows_use_their_homes_with_telemetry_off(project, embedded, monkeypatch):
-    for name in ("TXNFLOW_HOME", *OFF):
+    for name in ("TXNFLOW_HOME", *TELEMETRY_OFF):
         monkeypatch.delenv(name)
     (project.folder / "program.py").write_text(PROGRAM)
     own = project.folder / "prefect-home"
@@ -39,7 +39,7 @@ def test_with_no_server_configured_flows_use_their_homes_with_telemetry_off(proj
         assert "Error" not in program.err.read_text() and "Warning" not in program.err.read_text()
         answer = json.loads(program.out.read_text())
     assert answer["rows"] == 3000
-    assert answer["environment"].items() >= OFF.items() and "PREFECT_API_URL" not in answer["environment"]
+    assert answer["environment"].items() >= TELEMETRY_OFF.items() and "PREFECT_API_URL" not in answer["environment"]
     assert not list(own.glob("*.db"))
     (flow_run,) = Run.all(project.home)[0].record().flow_runs
     with embedded.using() as url:

@@ -20,7 +20,7 @@ import torch.utils.deterministic
 from txnflow.config.root import RuntimeConfig
 from txnflow.errors import ConfigError
 from txnflow.store.executors import cores
-from txnflow.store.job import RENDEZVOUS
+from txnflow.store.job import RENDEZVOUS_VARIABLE
 from txnflow.training.engine.cpu_contention import yield_when_crowded
 
 T = TypeVar("T")
@@ -136,9 +136,9 @@ class World:
 
 
 @contextmanager
-def joined(device: torch.device) -> Iterator[World]:
+def process_group(device: torch.device) -> Iterator[World]:
     """Join the group that torchrun, or another launcher, describes in RANK and WORLD_SIZE."""
-    file, rank, size = os.environ.get(RENDEZVOUS), int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    file, rank, size = os.environ.get(RENDEZVOUS_VARIABLE), int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     dist.init_process_group(
         "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo",
         store=dist.FileStore(file, size) if file else None,

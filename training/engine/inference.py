@@ -146,7 +146,9 @@ def cutoff_inputs(sequences: Sequences, cutoffs: Cutoffs, chosen: np.ndarray, le
 
 
 @torch.no_grad()
-def answers(network: Network, sequences: Sequences, cutoffs: Cutoffs, chosen: np.ndarray, world: World) -> np.ndarray:
+def target_outputs(
+    network: Network, sequences: Sequences, cutoffs: Cutoffs, chosen: np.ndarray, world: World
+) -> np.ndarray:
     """A target's network on the chosen examples: a logit or a number each, or [chosen, classes] logits."""
     device, spec = network.device, network.spec
     outputs = np.zeros((len(chosen), spec.outputs), np.float32)
@@ -193,7 +195,7 @@ def pooled_states(network: Network, sequences: Sequences, cutoffs: Cutoffs, chos
 
 
 @torch.no_grad()
-def head_answers(network: Network, states: np.ndarray, context: np.ndarray) -> np.ndarray:
+def target_head_outputs(network: Network, states: np.ndarray, context: np.ndarray) -> np.ndarray:
     """A target's head alone, as `answers`."""
     assert isinstance(network, TargetModel)
     batch = on_device({"states": states, "context": context}, network.device)

@@ -14,7 +14,7 @@ from txnflow.features.windows import PADDING, ExampleSampler, RandomStream, gene
 from txnflow.prediction.task import PredictionTask
 from txnflow.store.job import Job
 from txnflow.training.engine.devices import World
-from txnflow.training.engine.inference import answers, cutoff_inputs
+from txnflow.training.engine.inference import cutoff_inputs, target_outputs
 from txnflow.training.engine.objective import (
     SAMPLES,
     EvaluationSet,
@@ -91,7 +91,7 @@ class TargetObjective:
 
     def evaluate(self, period: str, world: World) -> dict[str, float]:
         chosen = self.sets[period]
-        outputs = answers(self.network, self._sequences, self._cutoffs, chosen.rows, world)
+        outputs = target_outputs(self.network, self._sequences, self._cutoffs, chosen.rows, world)
         if not np.isfinite(outputs).all():
             return {self.monitor: math.nan}
         figures = self._output.figures(self._cutoffs.label[chosen.rows], self._output.link(outputs), chosen.weights)
@@ -100,7 +100,7 @@ class TargetObjective:
     def samples(self) -> list[dict[str, object]]:
         chosen = self.sets["validation"].rows
         chosen = chosen[:: max(1, len(chosen) // SAMPLES)][:SAMPLES]
-        scores = self._output.link(answers(self.network, self._sequences, self._cutoffs, chosen, World()))
+        scores = self._output.link(target_outputs(self.network, self._sequences, self._cutoffs, chosen, World()))
         truths = self._output.readable(self._cutoffs.label[chosen])
         rows = zip(chosen.tolist(), truths.tolist(), self._output.readable(scores).tolist(), strict=True)
         return [{"example": example, "truth": truth, "prediction": prediction} for example, truth, prediction in rows]

@@ -211,9 +211,9 @@ class CutoffExplainer(Explainer):
         return states, np.zeros_like(states[0])
 
     def _head_outputs(self, states: np.ndarray, features: np.ndarray) -> np.ndarray:
-        from txnflow.training.engine.inference import head_answers
+        from txnflow.training.engine.inference import target_head_outputs
 
-        return head_answers(self._task.network, states, features)
+        return target_head_outputs(self._task.network, states, features)
 
     def _describer(self, chosen: np.ndarray, features: np.ndarray) -> Callable[[int, str, list[int]], str]:
         def describe(example: int, group: str, influential: list[int]) -> str:

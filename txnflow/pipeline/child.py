@@ -22,7 +22,7 @@ from txnflow.errors import ConfigError, Stopped, TransientError, TxnflowError
 from txnflow.pipeline.plan import OnLive, Plan, StageResult, execute
 from txnflow.pipeline.ray_train import is_on_the_cluster, train_on_the_cluster
 from txnflow.store.files import Document, Lock, no_space_errno
-from txnflow.store.job import LAUNCHER_VARIABLES, RENDEZVOUS, LiveStatus, launched_workers, read_live_status
+from txnflow.store.job import LAUNCHER_VARIABLES, RENDEZVOUS_VARIABLE, LiveStatus, launched_workers, read_live_status
 
 DISK_FULL = 74
 """The exit code of a child that had no room to say why it failed."""
@@ -142,7 +142,7 @@ def _command(plan: Plan, attempt: Path) -> tuple[list[str], dict[str, str]]:
     # Meeting through files, and talking over loopback, leaves no port open to the network.
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     environment = {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback} | environment
-    environment |= {RENDEZVOUS: str(attempt / "workers"), "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
+    environment |= {RENDEZVOUS_VARIABLE: str(attempt / "workers"), "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
     torchrun = [
         *("-m", "torch.distributed.run", f"--nproc-per-node={plan.workers}"),
         *("--rdzv-backend=c10d", "--rdzv-conf=store_type=file", f"--rdzv-endpoint={attempt / 'torchrun'}"),
@@ -204,7 +204,7 @@ def _work(attempt: Path) -> int:
     def as_a_worker() -> int:
         from txnflow.pipeline import child  # this module is `__main__` here
 
-        os.environ[RENDEZVOUS] = str(attempt / "workers")
+        os.environ[RENDEZVOUS_VARIABLE] = str(attempt / "workers")
         return child._work(attempt)
 
     try:

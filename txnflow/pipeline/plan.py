@@ -129,9 +129,9 @@ def execute(plan: Plan, on_live: OnLive | None = None) -> StageResult | None:
         return None
     with ExitStack() as stack:
         if together:
-            from txnflow.training.engine.devices import joined, setup_torch
+            from txnflow.training.engine.devices import process_group, setup_torch
 
-            world = stack.enter_context(joined(setup_torch(plan.config.runtime)))
+            world = stack.enter_context(process_group(setup_torch(plan.config.runtime)))
         lock = Lock(plan.lock)
         stack.callback(lock.release)
         # Ranks wait in step with each other, so that a long wait is not taken for a dead rank.

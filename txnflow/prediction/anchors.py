@@ -99,9 +99,9 @@ class CutoffInputs:
 
     def network_outputs(self, network: "Network", chosen: np.ndarray, device: "torch.device") -> np.ndarray:
         from txnflow.training.engine.devices import World
-        from txnflow.training.engine.inference import answers
+        from txnflow.training.engine.inference import target_outputs
 
-        return answers(network.to(device), self.sequences, self.cutoffs, chosen, World())
+        return target_outputs(network.to(device), self.sequences, self.cutoffs, chosen, World())
 
 
 def raw_outputs(

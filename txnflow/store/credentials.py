@@ -8,7 +8,7 @@ from txnflow.masking import may_hold_a_secret, without_secrets
 _whole: dict[str, str] = {}
 
 
-def set_aside(config: Config) -> Config:
+def with_secret_masked(config: Config) -> Config:
     """The config to store, with `***` for its secret."""
     uri = config.tracking.uri
     if not uri or not may_hold_a_secret(uri):
@@ -17,7 +17,7 @@ def set_aside(config: Config) -> Config:
     return config.tracking_at(without_secrets(uri))
 
 
-def restored(config: Config) -> Config:
+def with_secret_restored(config: Config) -> Config:
     """A stored config with its secret back, if this process has seen it or MLFLOW_TRACKING_URI holds it."""
     stored, given = config.tracking.uri or "", os.environ.get("MLFLOW_TRACKING_URI", "")
     whole = _whole.get(stored, given)

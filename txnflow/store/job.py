@@ -21,7 +21,7 @@ OutputStatus = Literal["computed", "resumed", "reused"]
 LIVE_STATUS = ".live.json"
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _INTERVAL = 0.25
-RENDEZVOUS = "TXNFLOW_RENDEZVOUS"
+RENDEZVOUS_VARIABLE = "TXNFLOW_RENDEZVOUS"
 """Names a file through which workers on one machine find each other, so that no port is opened to the network."""
 LAUNCHER_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
 _FROM_SLURM = {"RANK": "SLURM_PROCID", "LOCAL_RANK": "SLURM_LOCALID", "WORLD_SIZE": "SLURM_STEP_NUM_TASKS"}

@@ -18,7 +18,7 @@ from txnflow.config import Config
 from txnflow.config.loading import dump_config, load_stored_config, outdated_stages_of
 from txnflow.errors import ConfigError, DamagedError, FormatError, Stopped, TxnflowError, did_you_mean
 from txnflow.masking import without_secrets
-from txnflow.store.credentials import restored, set_aside
+from txnflow.store.credentials import with_secret_masked, with_secret_restored
 from txnflow.store.files import Document, Lock, write_text
 from txnflow.store.graph import INGEST, graph, node_of
 from txnflow.store.home import Home
@@ -63,7 +63,7 @@ class Run:
         now = datetime.now(UTC)
         run = cls(home, f"{cls.PREFIX}{now:%Y%m%d-%H%M%S}-{secrets.token_hex(2)}")
         run.folder.mkdir(parents=True)
-        write_text(run.folder / "config.yaml", dump_config(set_aside(config)))
+        write_text(run.folder / "config.yaml", dump_config(with_secret_masked(config)))
         stages = {node.name: StageRecord() for node in graph(config)}
         RunRecord(id=run.id, name=config.name, created=now, until=until, stages=stages).write(run.folder / "run.json")
         return run
@@ -105,7 +105,7 @@ class Run:
 
     @cached_property
     def config(self) -> Config:
-        return restored(load_stored_config(self.folder / "config.yaml"))
+        return with_secret_restored(load_stored_config(self.folder / "config.yaml"))
 
     def record(self) -> RunRecord:
         """The record as it truly is: a run whose process died while running reads as crashed."""
@@ -183,7 +183,7 @@ class Run:
     def store_config(self, config: Config) -> None:
         path = self.folder / "config.yaml"
         written = path.stat()
-        write_text(path, dump_config(set_aside(config)))
+        write_text(path, dump_config(with_secret_masked(config)))
         os.utime(path, ns=(written.st_atime_ns, written.st_mtime_ns))  # runs are ordered by it
 
     def _end(self, state: RunState, error: str | None) -> None:

@@ -19,7 +19,7 @@ from txnflow.ops.tracking.client import UPLOAD_SECONDS, tracking_uri
 from txnflow.ops.tracking.tracker import Assignment, Receipt, SinkName
 from txnflow.store.home import Home
 from txnflow.store.runs import Run
-from txnflow.telemetry import OFF
+from txnflow.telemetry import TELEMETRY_OFF
 
 # How long a tracker that has gone quiet is waited for, and how long any is after a signal.
 _SILENT_SECONDS = 5
@@ -93,7 +93,7 @@ class _TrackerProcess:
         with (assignment.folder / f"{assignment.sink}.log").open("ab") as log:
             self.child = subprocess.Popen(
                 [sys.executable, "-P", "-m", "txnflow.ops.tracking.tracker"],
-                env=OFF | dict(os.environ),
+                env=TELEMETRY_OFF | dict(os.environ),
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,
