@@ -16,7 +16,7 @@ from txnflow.features.periods import DAY, Periods, microseconds, show_time
 from txnflow.features.prepared import PERIODS_FILE
 from txnflow.inference.request import ScoreRequest
 from txnflow.ops.monitoring import monitor
-from txnflow.pipeline.study.trials import overridden
+from txnflow.pipeline.study.trials import with_overrides
 from txnflow.store.graph import stages_up_to
 from txnflow.store.home import Home
 
@@ -47,7 +47,7 @@ def main() -> None:
             pq.write_table(table.filter(events["time"] < now + step), data := Path(scratch, "events.parquet"))
             label, found = events["label"][(events["time"] >= now) & (events["time"] < now + step)], {}
             for name in ("fresh", "usual"):
-                own = overridden(config, [*split, f"evaluate.fresh={name == 'fresh'}"])
+                own = with_overrides(config, [*split, f"evaluate.fresh={name == 'fresh'}"])
                 model = run(home, own, stages_up_to("evaluate"))["evaluate"] / "model"
                 with warnings.catch_warnings(action="ignore"):
                     scores = txnflow.load_model(model).score(data, since=show_time(now, unit))["score"]

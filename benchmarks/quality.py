@@ -17,8 +17,8 @@ from txnflow.evaluation.results import DETAILS, Details, Metrics
 from txnflow.features.periods import Periods
 from txnflow.features.prepared import PERIODS_FILE
 from txnflow.pipeline.plan import execute, plan_stage
-from txnflow.pipeline.study.summary import budgets
-from txnflow.pipeline.study.trials import MAIN, Measured, Trial, measured_trials, overridden, rolling_folds
+from txnflow.pipeline.study.summary import budget_results
+from txnflow.pipeline.study.trials import MAIN, TaskEvaluation, Trial, evaluation_trials, rolling_folds, with_overrides
 from txnflow.store.graph import METRICS, STAGE_DEFINITIONS, graph
 from txnflow.store.home import Home
 
@@ -34,11 +34,11 @@ def run(home: Home, config: Config, stages: list[str]) -> dict[str, Path]:
     return folders
 
 
-def measure(home: Home, config: Config, trial: Trial) -> dict[str, Measured]:
+def measure(home: Home, config: Config, trial: Trial) -> dict[str, TaskEvaluation]:
     print(f"{config.name}: {trial.title}", file=sys.stderr)
     try:
         folders = run(
-            home, overridden(config, trial.overrides), [name for name in STAGE_DEFINITIONS if name != "report"]
+            home, with_overrides(config, trial.overrides), [name for name in STAGE_DEFINITIONS if name != "report"]
         )
     except DataError as error:
         print(f"  left out: {error}", file=sys.stderr)
@@ -48,11 +48,11 @@ def measure(home: Home, config: Config, trial: Trial) -> dict[str, Measured]:
         stage, _, target = name.partition(".")
         if stage == "evaluate":
             resampled = Details.read(folder / DETAILS).resampled
-            found[target or "fraud"] = Measured(trial, "", Metrics.read(folder / METRICS), resampled)
+            found[target or "fraud"] = TaskEvaluation(trial, "", Metrics.read(folder / METRICS), resampled)
     return found
 
 
-def on_validation(runs: list[Measured]) -> dict[float, str]:
+def on_validation(runs: list[TaskEvaluation]) -> dict[float, str]:
     figures: dict[float, dict[str, list[float | None]]] = {}
     for each in runs:
         own = {"shipped": each.metrics.shipped} | {arm: arm for arm in each.metrics.validation}
@@ -65,9 +65,9 @@ def on_validation(runs: list[Measured]) -> dict[float, str]:
     }
 
 
-def on_test(runs: list[Measured]) -> dict[float, str]:
+def on_test(runs: list[TaskEvaluation]) -> dict[float, str]:
     metric, lines = runs[0].metrics.metric, {}
-    for budget in budgets(runs):
+    for budget in budget_results(runs):
         means = (f"{arm} {own[metric].mean:.4f}" for arm, own in budget.arms.items() if own[metric].runs)
         gains = (f"{g.arm}-{g.over} {g.value:+.4f} ({g.low:+.4f} {g.high:+.4f})" for g in budget.gains if g.interval)
         lines[budget.label_share] = "  ".join(means) + "\n    " + "  ".join(gains)
@@ -85,7 +85,9 @@ def main() -> None:
     for path in arguments.configs:
         config = txnflow.load_config(path, arguments.set)
         periods = Periods.read(run(home, config, ["ingest", "prepare"])["prepare"] / PERIODS_FILE)
-        trials = [measure(home, config, trial) for trial in measured_trials(config, rolling_folds(config, periods), {})]
+        trials = [
+            measure(home, config, trial) for trial in evaluation_trials(config, rolling_folds(config, periods), {})
+        ]
         for question in dict.fromkeys(name for found in trials for name in found):
             runs = [found[question] for found in trials if question in found]
             for share, line in (on_test if arguments.test else on_validation)(runs).items():

@@ -26,7 +26,7 @@ _CURES[errno.EPERM] = _CURES[errno.EACCES]
 _CURES[errno.EEXIST] = _CURES[errno.ENOTDIR]
 
 
-class Signalled(BaseException):
+class SignalInterrupt(BaseException):
     """Like KeyboardInterrupt, for any signal. No `except Exception` swallows it."""
 
     def __init__(self, signal_number: int) -> None:
@@ -54,7 +54,7 @@ def raising_on_signals() -> Iterator[list[int]]:
 
     def handle(number: int) -> None:
         received.append(number)
-        raise Signalled(number)
+        raise SignalInterrupt(number)
 
     with handling_signals(handle):
         yield received
@@ -67,7 +67,7 @@ class Failure:
     exit_code: int
 
 
-def explain(error: BaseException, signal_number: int | None) -> Failure:
+def describe_failure(error: BaseException, signal_number: int | None) -> Failure:
     """Notes added to the exception, such as how to resume, end the message. Only a bug gets a traceback."""
     failure = _cause(Stopped(signal_number) if signal_number else error)
     message = "\n".join([failure.message, *getattr(error, "__notes__", [])])

@@ -49,10 +49,10 @@ def inspect(
         ("files", f"{len(found['files'])}, all whole" if found["whole"] else f"damaged: {found['damage']}"),
         ("written by", f"txnflow {found['version']}, format {found['format']}"),
     ]
-    output.say_table([], [row for row in rows if row[1] != ""])
+    output.echo_table([], [row for row in rows if row[1] != ""])
     for name, fingerprint in found["fingerprints"].items():
-        output.say(f"\n{name} fingerprint {fingerprint['digest']}", "bold")
-        output.say_table([], [(f"  {field}", value) for field, value in fingerprint["fields"].items()])
+        output.echo(f"\n{name} fingerprint {fingerprint['digest']}", "bold")
+        output.echo_table([], [(f"  {field}", value) for field, value in fingerprint["fields"].items()])
 
 
 def _at_step(step: int | None) -> str:
@@ -94,7 +94,7 @@ def ui(
         urls |= {dashboard.name: dashboard.url for dashboard in dashboards}
         output.emit(urls | {"api_url": connection.api_url})
         urls["tensorboard"] += "/?tagFilter=loss"  # else it opens on pages of diagnostics
-        output.say_table(
+        output.echo_table(
             [],
             [
                 ("Prefect", urls["prefect"], "runs, their logs, reports and schedules"),
@@ -102,7 +102,7 @@ def ui(
                 ("TensorBoard", urls["tensorboard"], "training curves"),
             ],
         )
-        output.say("Ctrl-C stops them.")
+        output.echo("Ctrl-C stops them.")
         if browser and sys.stdout.isatty() and _has_desktop():
             for url in urls.values():
                 webbrowser.open(url)
@@ -141,9 +141,9 @@ def clean(
     total = sum(item.bytes for item in items)
     output.emit({"deleted": yes, "bytes": total, "items": [asdict(item) for item in items]})
     if not items:
-        output.say(f"Nothing to free in {place.path}." + (" To keep fewer runs: --keep N" if keep > 1 else ""))
+        output.echo(f"Nothing to free in {place.path}." + (" To keep fewer runs: --keep N" if keep > 1 else ""))
         return
     rows = [(item.kind, item.path.relative_to(place.path), output.size(item.bytes)) for item in items]
-    output.say_table([], rows, right=[2])
+    output.echo_table([], rows, right=[2])
     command = output.command_line(place, "clean", *([] if keep == _KEEP else ["--keep", keep]), "--yes")
-    output.say(f"Freed {output.size(total)}." if yes else f"To free these {output.size(total)}: {command}")
+    output.echo(f"Freed {output.size(total)}." if yes else f"To free these {output.size(total)}: {command}")

@@ -9,7 +9,7 @@ import typer
 
 from txnflow import __version__
 from txnflow.cli import output
-from txnflow.cli.exit_handling import explain, raising_on_signals
+from txnflow.cli.exit_handling import describe_failure, raising_on_signals
 from txnflow.cli.home import clean, inspect, ui
 from txnflow.cli.models import embed, models, monitor, promote, score
 from txnflow.cli.onboarding import check, init
@@ -57,7 +57,7 @@ def _txnflow(
 ) -> None:
     """From a table of transactions to evaluated models. To see it work: txnflow run"""
     if version or context.invoked_subcommand is None:
-        output.say(f"txnflow {__version__}" if version else context.get_help())
+        output.echo(f"txnflow {__version__}" if version else context.get_help())
         raise typer.Exit
 
 
@@ -71,7 +71,7 @@ def execute(arguments: Sequence[str]) -> int:
         except SystemExit:
             raise
         except BaseException as error:
-            failure = explain(error, signals[0] if signals else None)
+            failure = describe_failure(error, signals[0] if signals else None)
             output.fail(failure.message, failure.kind, failure.exit_code)
             return failure.exit_code
 

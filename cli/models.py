@@ -115,9 +115,9 @@ def show(summary: "Summary", thing: str) -> None:
         output.warn(warning)
     output.emit(summary.as_json())
     some = "" if summary.written in (None, summary.rows) else f"{summary.written:,} of "
-    output.say(f"Wrote {some}{summary.rows:,} {thing}{'s' * (summary.rows != 1)} to {summary.output}")
+    output.echo(f"Wrote {some}{summary.rows:,} {thing}{'s' * (summary.rows != 1)} to {summary.output}")
     if summary.rows:
-        output.say_table([], summary.facts())
+        output.echo_table([], summary.facts())
 
 
 class Per(StrEnum):
@@ -198,8 +198,8 @@ def monitor(
     for note in report.notes:
         output.warn(note)
     output.emit(report.model_dump())
-    output.say("Nothing looks wrong." if report.healthy else "\n".join(report.findings))
-    output.say(f"Wrote {report.output}")
+    output.echo("Nothing looks wrong." if report.healthy else "\n".join(report.findings))
+    output.echo(f"Wrote {report.output}")
     if not report.healthy:
         raise typer.Exit(_UNHEALTHY)
 
@@ -215,7 +215,7 @@ def models(
     versions = list_models(Home.find(home), name)
     output.emit({"models": versions})
     if not versions:
-        output.say("No model is registered. Train one: txnflow run")
+        output.echo("No model is registered. Train one: txnflow run")
         return
     rows = []
     for version in versions:
@@ -225,7 +225,7 @@ def models(
             figures += [task_figure(target, metric, value) for metric, value in by_metric.items()]
         model = f"{version['name']}@v{version['version']}"
         rows.append((model, ", ".join(version["aliases"]), version["run"] or "", ", ".join(figures)))
-    output.say_table(["model", "aliases", "run", "test figures"], rows)
+    output.echo_table(["model", "aliases", "run", "test figures"], rows)
 
 
 def promote(
@@ -262,9 +262,11 @@ def promote(
     )
     described = f"version {now.number}" + (f" (run {now.run})" if now.run else "")
     if before and before.number == now.number:
-        output.say(f"{now.name}@{move.alias} is already {described}.")
+        output.echo(f"{now.name}@{move.alias} is already {described}.")
         return
-    output.say(f"{now.name}@{move.alias} is now {described}." + (f" It was version {before.number}." if before else ""))
+    output.echo(
+        f"{now.name}@{move.alias} is now {described}." + (f" It was version {before.number}." if before else "")
+    )
     if before:
         other = [] if move.alias == "champion" else ["--alias", move.alias]
-        output.say(f"To undo: {output.command_line(where, 'promote', before, *other)}")
+        output.echo(f"To undo: {output.command_line(where, 'promote', before, *other)}")

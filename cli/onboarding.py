@@ -59,18 +59,18 @@ def init(
         }
     )
     settings = draft.ordered() | {f"targets.{name}": each for name, each in draft.targets.items()} | draft.split
-    output.say_table([], [(key, show(value)) for key, value in settings.items()])
+    output.echo_table([], [(key, show(value)) for key, value in settings.items()])
     for title, reasons in (("Guessed; please check", draft.guesses), ("Left out", draft.left_out)):
         if reasons:
-            output.say(f"\n{title}:", "bold")
-            output.say_table([], [(f"  {name}", reason) for name, reason in reasons.items()])
-    output.say()
+            output.echo(f"\n{title}:", "bold")
+            output.echo_table([], [(f"  {name}", reason) for name, reason in reasons.items()])
+    output.echo()
     for note in (*draft.target_notes, *draft.split_notes):
         if note not in draft.warnings:
-            output.say(note)
+            output.echo(note)
     for warning in draft.warnings:
         output.warn(warning)
-    output.say(f"Wrote {target}. Next: {shlex.join(['txnflow', 'run', str(target)])}")
+    output.echo(f"Wrote {target}. Next: {shlex.join(['txnflow', 'run', str(target)])}")
 
 
 def _refuse_to_replace(target: Path, force: bool) -> None:
@@ -127,7 +127,7 @@ def _say_totals(result: "CheckResult", data: "DataConfig", has_targets: bool) ->
         lines.append(("joined", f"{', '.join(each.columns)} from {each.name}: {counts}"))
     if result.bad_rows_file:
         lines.append(("bad rows", str(result.bad_rows_file)))
-    output.say_table([], lines)
+    output.echo_table([], lines)
 
 
 def _say_columns(result: "CheckResult") -> None:
@@ -138,8 +138,8 @@ def _say_columns(result: "CheckResult") -> None:
         return ", ".join(shown + ["..."] * (column.distinct > len(shown)))
 
     if result.columns:
-        output.say()
-        output.say_table(
+        output.echo()
+        output.echo_table(
             ["column", "role", "missing", "distinct", "unseen", "values"],
             [
                 (
@@ -162,8 +162,8 @@ def _say_periods(result: "CheckResult", labelled: bool) -> None:
 
     if result.periods:
         shown = 6 if labelled else 4
-        output.say()
-        output.say_table(
+        output.echo()
+        output.echo_table(
             ["period", "from", "until", "events", "positives", "unlabelled"][:shown],
             [
                 (name, moment(p.start), moment(p.end), f"{p.events:,}", f"{p.positives:,}", f"{p.unlabelled:,}")[:shown]
@@ -182,5 +182,5 @@ def _say_targets(result: "CheckResult") -> None:
             mean = "" if own["mean"] is None else f"{own['mean']:,.4f}"
             rows.append((name * first, kind * first, part, f"{own['examples']:,}", f"{own['entities']:,}", mean))
     if rows:
-        output.say()
-        output.say_table(["target", "kind", "part", "examples", "entities", "mean label"], rows, right=(3, 4, 5))
+        output.echo()
+        output.echo_table(["target", "kind", "part", "examples", "entities", "mean label"], rows, right=(3, 4, 5))

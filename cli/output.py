@@ -66,7 +66,7 @@ def fail(message: str, kind: str, exit_code: int) -> None:
         emit(_answer.on_failure | {"error": {"message": message, "kind": kind, "exit_code": exit_code}})
 
 
-def say(text: str | Text = "", style: str = "") -> None:
+def echo(text: str | Text = "", style: str = "") -> None:
     """A line for a person. Text is never read as markup."""
     if not _answer:
         _print(text if isinstance(text, Text) else Text(printable(text), style))
@@ -91,7 +91,7 @@ def warning_text(message: str) -> Text:
     return Text.assemble(("warning: ", "yellow"), printable(message))
 
 
-def say_table(header: Sequence[str], rows: Iterable[Sequence[object]], right: Iterable[int] = ()) -> None:
+def echo_table(header: Sequence[str], rows: Iterable[Sequence[object]], right: Iterable[int] = ()) -> None:
     """Aligned columns that are never cut or wrapped. `right` lists those that hold numbers."""
     lines = [
         [printable(str(cell)).replace("\n", " ") for cell in row] for row in ([header] if header else []) + list(rows)
@@ -104,7 +104,7 @@ def say_table(header: Sequence[str], rows: Iterable[Sequence[object]], right: It
             gap + cell if column in numeric else cell + gap
             for column, (cell, gap) in enumerate(zip(line, gaps, strict=True))
         )
-        say("  ".join(cells).rstrip(), "bold" if header and number == 0 else "")
+        echo("  ".join(cells).rstrip(), "bold" if header and number == 0 else "")
 
 
 def printable(text: str) -> str:

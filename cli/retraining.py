@@ -51,9 +51,9 @@ def retrain(
         run = Run(place, answer["run"])
         answer |= run_answer(run)
         say_results(run)
-        output.say()
+        output.echo()
     output.emit(answer)
-    output.say(answer["message"])
+    output.echo(answer["message"])
 
 
 def load_for_retraining(config: Path, overrides: list[str]) -> Config:
@@ -106,8 +106,8 @@ def schedule(
             display.waiting(None)
             url, first = f"{connection.ui_url}/deployments/deployment/{deployment_id}", next_tick(cron, timezone)
             output.emit({"deployment": deployment, "next_tick": first, "url": url, "api_url": connection.api_url})
-            output.say(f"Retraining {settings.name} on {cron!r}, next at {first:%Y-%m-%d %H:%M %Z}.")
-            output.say(f"Prefect: {url}\nLeave this running; Ctrl-C stops it.")
+            output.echo(f"Retraining {settings.name} on {cron!r}, next at {first:%Y-%m-%d %H:%M %Z}.")
+            output.echo(f"Prefect: {url}\nLeave this running; Ctrl-C stops it.")
 
         serve(Schedule(place, settings.name, config.absolute(), overrides or [], cron, timezone), on_ready, on_tick)
 

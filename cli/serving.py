@@ -59,8 +59,8 @@ def _announce(url: str, engine: "Engine") -> None:
     events = len(main.memory)
     output.emit({"url": url, "model": main.version, "model_key": main.key, "state": engine.folder, "events": events})
     body = json.dumps({"events": [example_event(main.config.data, main.reader.needed, engine.now)], "reasons": 3})
-    output.say(f"Serving {main.version} at {url}, with {events:,} events in {engine.folder}")
-    output.say(f"To score an event, which is then kept:\n  curl {url}/score -d {shlex.quote(body)}")
+    output.echo(f"Serving {main.version} at {url}, with {events:,} events in {engine.folder}")
+    output.echo(f"To score an event, which is then kept:\n  curl {url}/score -d {shlex.quote(body)}")
 
 
 def log(
@@ -81,6 +81,6 @@ def log(
         output.warn(warning)
     output.emit(found.model_dump())
     scored = f", of which the server scored {found.scored:,}" + f" from {found.since} on" * bool(found.scored)
-    output.say(f"Wrote {found.rows:,} events to {found.output}{scored}")
+    output.echo(f"Wrote {found.rows:,} events to {found.output}{scored}")
     if found.labels:
-        output.say(f"Wrote when each fraud became known to {found.labels}")
+        output.echo(f"Wrote when each fraud became known to {found.labels}")

@@ -74,7 +74,7 @@ def stage(
     display.ended(node, StageRecord(status=result.status, seconds=time.monotonic() - started))
     found = links(assignments)
     output.emit({"stage": node, **result.model_dump(exclude={"format"}), "links": found})
-    output.say_table([], [("Folder", result.path), *link_rows(place, found)])
+    output.echo_table([], [("Folder", result.path), *link_rows(place, found)])
 
 
 class TrainingStage(StrEnum):
@@ -119,7 +119,7 @@ def compare(
         )
         for name, side in (("a", found.a), ("b", found.b))
     ]
-    output.say_table(["", "settings", "ms a step", "compiling (s)", "final loss"], rows, right=[2, 3, 4])
-    output.say(f"b runs at {found.speedup:.2f} times a's speed.")
-    output.say(f"Their losses differ by at most {found.largest_loss_difference:.2g}.")
-    output.say(f"Plot, summary and steps: {found.plot.parent}")
+    output.echo_table(["", "settings", "ms a step", "compiling (s)", "final loss"], rows, right=[2, 3, 4])
+    output.echo(f"b runs at {found.speedup:.2f} times a's speed.")
+    output.echo(f"Their losses differ by at most {found.largest_loss_difference:.2g}.")
+    output.echo(f"Plot, summary and steps: {found.plot.parent}")

@@ -14,7 +14,15 @@ from txnflow.evaluation.report.verdict import verdict
 from txnflow.evaluation.report.wording import MODEL_NAMES, metric_name
 from txnflow.ops.tracking.launcher import links, registered_as, run_assignments
 from txnflow.ops.tracking.run_summary import outline, run_metrics
-from txnflow.pipeline.study.state import RESULTS, Budget, Study, StudyResults, all_studies, is_study, study_outline
+from txnflow.pipeline.study.state import (
+    RESULTS,
+    BudgetResult,
+    Study,
+    StudyResults,
+    all_studies,
+    describe_study,
+    is_study,
+)
 from txnflow.store.home import HOST, Home, default_port
 from txnflow.store.job import LiveStatus, read_live_status
 from txnflow.store.runs import Run
@@ -33,15 +41,15 @@ def run_answer(run: Run) -> dict[str, Any]:
 def say_results(run: Run) -> None:
     answer = run_answer(run)
     for target, metrics in run_metrics(run).items():
-        output.say()
+        output.echo()
         _say_task(TaskReport(target, metrics))
     places = [("Report", answer["report"])] if answer["report"] else [("Run", answer["run_dir"])]
     places += [("Model", answer["model"])] if answer["model"] else []
-    output.say()
-    output.say_table([], places + link_rows(run.home, answer["links"]))
+    output.echo()
+    output.echo_table([], places + link_rows(run.home, answer["links"]))
     record = run.record()
     if record.until and record.state == "completed":
-        output.say(f"To run the stages after {record.until}: {output.command_line(run.home, 'resume', run.id)}")
+        output.echo(f"To run the stages after {record.until}: {output.command_line(run.home, 'resume', run.id)}")
 
 
 def link_rows(home: Home, urls: dict[str, str]) -> list[tuple[str, str]]:
@@ -56,8 +64,8 @@ def link_rows(home: Home, urls: dict[str, str]) -> list[tuple[str, str]]:
 
 def _say_task(task: TaskReport) -> None:
     metrics = task.metrics
-    output.say(verdict(task).headline)
-    output.say(f"Test period: {task.sample()}")
+    output.echo(verdict(task).headline)
+    output.echo(f"Test period: {task.sample()}")
     others = task.main_metrics[1:]
     rows = []
     for model, figures in metrics.test.items():
@@ -66,7 +74,7 @@ def _say_task(task: TaskReport) -> None:
         remark = MODEL_NAMES[model] + (", selected" if model == metrics.shipped else "")
         rows.append([model, figure(estimate.value), interval, *(figure(figures[name]) for name in others), remark])
     header = ["model", metric_name(metrics.metric), "95% interval", *map(metric_name, others), ""]
-    output.say_table(header, rows, right=range(1, len(header) - 1))
+    output.echo_table(header, rows, right=range(1, len(header) - 1))
 
 
 def figure(value: float | None) -> str:
@@ -78,29 +86,29 @@ def task_figure(target: str | None, metric: str, value: float | None) -> str:
 
 
 def show_study(this: Study) -> None:
-    facts = study_outline(this)
+    facts = describe_study(this)
     output.emit(facts)
-    output.say(f"{this.id} of {facts['name']}: {facts['state']}")
+    output.echo(f"{this.id} of {facts['name']}: {facts['state']}")
     if facts["state"] != "completed" or not facts["results"]:
-        output.say_table([], [(trial["run"], trial["state"], title) for title, trial in facts["trials"].items()])
+        output.echo_table([], [(trial["run"], trial["state"], title) for title, trial in facts["trials"].items()])
         if facts["reason"]:
-            output.say(facts["reason"])
+            output.echo(facts["reason"])
         if facts["state"] != "running":
-            output.say(f"To continue: {output.command_line(this.home, 'resume', this.id)}")
+            output.echo(f"To continue: {output.command_line(this.home, 'resume', this.id)}")
         return
     results = StudyResults.read(this.folder / RESULTS)
     for candidate in results.grid:
         if candidate.chosen:
-            output.say(f"Chosen on validation: {' '.join(candidate.settings)}")
+            output.echo(f"Chosen on validation: {' '.join(candidate.settings)}")
     for target, task in results.by_task().items():
         what = f"{metric_name(task.metric)} for {target or 'fraud'}"
-        output.say(f"Test {what}: the mean (and standard deviation) over folds and seeds")
+        output.echo(f"Test {what}: the mean (and standard deviation) over folds and seeds")
         budgets = task.budgets[::-1]
         rows = [[model, *(_cell(budget, model, task.metric) for budget in budgets)] for model in budgets[0].arms]
         header = ["model", *(f"{100 * budget.label_share:g}% of labels" for budget in budgets)]
-        output.say_table(header, rows, right=range(1, len(header)))
-        output.say()
-    output.say_table([], [("Report", facts["report"])])
+        output.echo_table(header, rows, right=range(1, len(header)))
+        output.echo()
+    output.echo_table([], [("Report", facts["report"])])
 
 
 def status(
@@ -126,18 +134,18 @@ def status(
     ]
     output.emit({"home": place.path, "runs": outlines[::-1], "studies": studies[::-1]})
     if studies:
-        output.say_table(["study", "name", "state"], (list(study.values()) for study in studies[-_LISTED:]))
-        output.say()
+        output.echo_table(["study", "name", "state"], (list(study.values()) for study in studies[-_LISTED:]))
+        output.echo()
     if not runs:
-        output.say(f"There are no runs in {place.path}. Start one: txnflow run CONFIG, or for the demo: txnflow run")
+        output.echo(f"There are no runs in {place.path}. Start one: txnflow run CONFIG, or for the demo: txnflow run")
         return
     if len(runs) > _LISTED:
-        output.say(f"The newest {_LISTED} of {len(runs)} runs; --json lists them all.")
+        output.echo(f"The newest {_LISTED} of {len(runs)} runs; --json lists them all.")
     rows = map(_row, runs[-_LISTED:], outlines[-_LISTED:])
-    output.say_table(["run", "name", "state", "test figures"], rows)
-    output.say()
+    output.echo_table(["run", "name", "state", "test figures"], rows)
+    output.echo()
     if outlines[-1]["state"] == "unreadable":
-        output.say(outlines[-1]["reason"])
+        output.echo(outlines[-1]["reason"])
     else:
         _say_run(runs[-1])
 
@@ -166,17 +174,17 @@ def _row(run: Run, facts: dict[str, Any]) -> list[str]:
 
 def _say_run(run: Run) -> None:
     record = run.record()
-    output.say(f"Run {run.id} of {record.name}: {record.state} (started {_local(record.created)})")
+    output.echo(f"Run {run.id} of {record.name}: {record.state} (started {_local(record.created)})")
     width = max(9, *map(len, record.stages))
     for name, stage in record.stages.items():
         live = _live(run, name) if stage.status == "running" else None
-        output.say(f"  {name:<{width}} {f'running {describe(live)}' if live else describe_stage(stage)}")
+        output.echo(f"  {name:<{width}} {f'running {describe(live)}' if live else describe_stage(stage)}")
         for warning in stage.warnings:
-            output.say(f"  {'':<{width}} warning: {warning}")
+            output.echo(f"  {'':<{width}} warning: {warning}")
     if record.error and all(stage.reason != record.error for stage in record.stages.values()):
-        output.say(record.error)
+        output.echo(record.error)
     if record.state not in ("completed", "running"):
-        output.say(f"To continue: {output.command_line(run.home, 'resume', run.id)}")
+        output.echo(f"To continue: {output.command_line(run.home, 'resume', run.id)}")
 
 
 def _live(run: Run, stage: str) -> LiveStatus | None:
@@ -188,7 +196,7 @@ def _local(moment: datetime) -> str:
     return f"{moment.astimezone():%Y-%m-%d %H:%M %Z}"
 
 
-def _cell(budget: Budget, model: str, metric: str) -> str:
+def _cell(budget: BudgetResult, model: str, metric: str) -> str:
     if model not in budget.arms:
         return "-"
     spread = budget.arms[model][metric]

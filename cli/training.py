@@ -14,7 +14,7 @@ from txnflow.config import load_config
 from txnflow.errors import ConfigError, DataError, DivergedError, MismatchError
 from txnflow.onboarding.demo import demo_config
 from txnflow.ops.tracking.run_summary import outline
-from txnflow.pipeline.study.state import Study, study_outline, study_to_resume
+from txnflow.pipeline.study.state import Study, describe_study, study_to_resume
 from txnflow.store.home import Home
 from txnflow.store.runs import Run, is_finished, newest_unfinished, reopen
 
@@ -80,17 +80,17 @@ def study(
     place = Home.find(home)
     output.announce("a study", place)
     from txnflow.data.sources.source import local_files
-    from txnflow.pipeline.study.trials import check_design
+    from txnflow.pipeline.study.trials import check_study
 
     settings = load_config(config, overrides or ())
-    check_design(settings)
+    check_study(settings)
     local_files(settings.data.path)  # a wrong path is answered before a server starts
     _carry_out(Study.create(place, settings))
 
 
 def resume_study(this: Study, overrides: list[str]) -> None:
-    if this.record().state == "completed" and study_outline(this)["report"]:
-        output.say("Nothing to resume.")
+    if this.record().state == "completed" and describe_study(this)["report"]:
+        output.echo("Nothing to resume.")
         show_study(this)
     else:
         _carry_out(this.reopen(overrides))
@@ -109,9 +109,9 @@ def _carry_out(this: Study) -> None:
     except BaseException as error:
         if not isinstance(error, ConfigError | DataError | MismatchError):
             error.add_note(f"To continue: {output.command_line(this.home, 'resume', this.id)}")
-        output.emit_on_failure(study_outline(this))
+        output.emit_on_failure(describe_study(this))
         raise
-    output.say()
+    output.echo()
     show_study(this)
 
 
@@ -140,7 +140,7 @@ def resume(
     found = Run.open(place, run) if run else newest_unfinished(place)
     if found is None:
         output.emit({"run": None, "run_dir": None, "stages": {}})
-        output.say(f"Nothing to resume: no run in {place.path} was left unfinished.")
+        output.echo(f"Nothing to resume: no run in {place.path} was left unfinished.")
         return
     was_finished = is_finished(found)
     this = reopen(found, overrides or ())
@@ -149,6 +149,6 @@ def resume(
         return
     assignments = run_assignments(this)
     with mirroring(assignments if overrides else unsent(assignments), output.warn):
-        output.say(f"Nothing to resume: run {this.id} is complete.")
+        output.echo(f"Nothing to resume: run {this.id} is complete.")
     output.emit(run_answer(this))
     say_results(this)

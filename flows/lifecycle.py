@@ -18,7 +18,7 @@ from prefect.states import Crashed
 
 from txnflow.store.files import Lock
 from txnflow.store.home import Home
-from txnflow.tasks.observer import FlowWatch, flow_watch, observer
+from txnflow.tasks.observer import FlowRunStatus, flow_run_status, observer
 
 KILLED = "Its process was killed, or ended while this server was away."
 _POLL_SECONDS = 2
@@ -29,8 +29,8 @@ _SETTLE_SECONDS = 3
 def supervised(home: Home) -> Iterator[None]:
     """Around a flow's work: hold a lock that shows it is alive, and listen for a cancellation."""
     own_id = UUID(flow_run.id)
-    watch, done = FlowWatch(parent=flow_watch.get()), threading.Event()
-    token = flow_watch.set(watch)
+    watch, done = FlowRunStatus(parent=flow_run_status.get()), threading.Event()
+    token = flow_run_status.set(watch)
     try:
         with _alive(_folder(home) / str(own_id), watch):
             mark_dead_runs(home)
@@ -41,7 +41,7 @@ def supervised(home: Home) -> Iterator[None]:
                 _wait_for_last_task(watch)
     finally:
         done.set()
-        flow_watch.reset(token)
+        flow_run_status.reset(token)
 
 
 def name_flow_run(name: str) -> None:
@@ -77,7 +77,7 @@ def _folder(home: Home) -> Path:
 
 
 @contextmanager
-def _alive(path: Path, watch: FlowWatch) -> Iterator[None]:
+def _alive(path: Path, watch: FlowRunStatus) -> Iterator[None]:
     lock = Lock(path.with_name(f".{path.name}"))
     lock.acquire()
     try:
@@ -89,7 +89,7 @@ def _alive(path: Path, watch: FlowWatch) -> Iterator[None]:
         lock.release()
 
 
-def _listen(flow_run_id: UUID, watch: FlowWatch, done: threading.Event) -> None:
+def _listen(flow_run_id: UUID, watch: FlowRunStatus, done: threading.Event) -> None:
     """Only a worker turns a cancellation into a signal. A flow that a command started has to ask."""
     while not done.wait(_POLL_SECONDS):
         try:
@@ -104,7 +104,7 @@ def _listen(flow_run_id: UUID, watch: FlowWatch, done: threading.Event) -> None:
             watch.cancelled.set()
 
 
-def _wait_for_last_task(watch: FlowWatch) -> None:
+def _wait_for_last_task(watch: FlowRunStatus) -> None:
     """Task states travel as events, and a server that stops forgets those it has not yet recorded."""
     deadline = time.monotonic() + _SETTLE_SECONDS
     try:

@@ -15,17 +15,17 @@ from txnflow.flows.decorator import home_flow
 from txnflow.flows.lifecycle import supervised
 from txnflow.flows.training import train
 from txnflow.pipeline.study.report import write_results
-from txnflow.pipeline.study.state import Study, StudyResults, study_outline
+from txnflow.pipeline.study.state import Study, StudyResults, describe_study
 from txnflow.pipeline.study.summary import choose_settings, summarise
 from txnflow.pipeline.study.trials import (
-    LeftOut,
-    Outcome,
+    FailedTrial,
     Trial,
-    check_design,
+    TrialOutcome,
+    check_study,
     ensure_trial,
+    evaluation_trials,
     grid_trials,
-    measured_trials,
-    place_folds,
+    plan_folds,
 )
 from txnflow.store.home import Home
 from txnflow.store.job import LiveStatus
@@ -54,24 +54,24 @@ def study(
     with supervised(this.home), this.working():
         with get_client(sync_client=True) as client:
             client.set_flow_run_name(flow_run.id, f"{this.config.name} {this.id}")
-        folds = place_folds(this, run_stage)
+        folds = plan_folds(this, run_stage)
         tried = _run_trials(this, "grid trial", grid_trials(this.config, folds))
         settings, grid = choose_settings(this.config, tried)
-        outcomes = _run_trials(this, "trial", measured_trials(this.config, folds, settings))
+        outcomes = _run_trials(this, "trial", evaluation_trials(this.config, folds, settings))
         results = summarise(folds, outcomes, grid, tried)
         write_results(this, results)
         _publish(this, results)
-    return study_outline(this)
+    return describe_study(this)
 
 
-def _run_trials(this: Study, what: str, trials: list[Trial]) -> list[Outcome]:
+def _run_trials(this: Study, what: str, trials: list[Trial]) -> list[TrialOutcome]:
     outcomes = []
     for done, trial in enumerate(trials):
         doing = f"{what} {done + 1} of {len(trials)}: {trial.title}"
         place = LiveStatus(done=done, total=len(trials), doing=doing)
         outcome = ensure_trial(this, trial, partial(_train, place))
         outcomes.append(outcome)
-        if isinstance(outcome, LeftOut):
+        if isinstance(outcome, FailedTrial):
             warner()(f"Left out {trial.title}. {outcome.reason}")
     return outcomes
 
@@ -104,5 +104,5 @@ def _find_or_create(home: Home, config: str | None, overrides: list[str], run: s
     if run:
         return Study.open(home, run)
     settings = load_config(str(config), overrides)
-    check_design(settings)
+    check_study(settings)
     return Study.create(home, settings)

@@ -14,7 +14,7 @@ from prefect.states import Cancelled, Completed
 
 from txnflow.errors import Stopped
 from txnflow.store.job import LiveStatus
-from txnflow.tasks.observer import flow_watch, observer, stop_signal
+from txnflow.tasks.observer import flow_run_status, observer, stop_signal
 
 T = TypeVar("T")
 _RETRY_DELAY_SECONDS = 1
@@ -43,7 +43,7 @@ def run_task(
         retry_condition_fn=_is_retryable,
     )
     def attempt() -> State:
-        if (watch := flow_watch.get()) and (context := TaskRunContext.get()):
+        if (watch := flow_run_status.get()) and (context := TaskRunContext.get()):
             watch.last_task = context.task_run.id
         try:
             if number := stop_signal():
@@ -120,7 +120,7 @@ def figure(value: float | None) -> str:
 @contextmanager
 def _publishing() -> Iterator[bool]:
     """The work is done and stored: a server that is away must not undo it."""
-    watch = flow_watch.get()
+    watch = flow_run_status.get()
     try:
         yield watch is None or watch.server_answers
     except Exception as error:

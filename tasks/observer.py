@@ -27,10 +27,10 @@ class Observer:
 
 
 @dataclass
-class FlowWatch:
+class FlowRunStatus:
     """What is known about the flow run in progress."""
 
-    parent: "FlowWatch | None"
+    parent: "FlowRunStatus | None"
     cancelled: threading.Event = field(default_factory=threading.Event)
     server_answers: bool = True
     last_task: UUID | None = None
@@ -40,7 +40,7 @@ class FlowWatch:
 
 
 _observer: ContextVar[Observer | None] = ContextVar("observer", default=None)
-flow_watch: ContextVar[FlowWatch | None] = ContextVar("flow_watch", default=None)
+flow_run_status: ContextVar[FlowRunStatus | None] = ContextVar("flow_watch", default=None)
 
 
 @contextmanager
@@ -58,5 +58,5 @@ def observer() -> Observer:
 
 def stop_signal() -> int | None:
     """The signal that the command received. A cancellation in Prefect counts as SIGTERM."""
-    watch = flow_watch.get()
+    watch = flow_run_status.get()
     return observer().stop_signal or (signal.SIGTERM if watch and watch.is_cancelled() else None)

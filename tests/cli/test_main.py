@@ -12,7 +12,7 @@ import yaml
 from support.commands import ask, read
 from support.tables import SMALL
 from txnflow.cli import output
-from txnflow.cli.exit_handling import explain
+from txnflow.cli.exit_handling import describe_failure
 from txnflow.config.loading import parse_config
 from txnflow.store.home import Home
 from txnflow.store.runs import Run, StageRecord
@@ -89,7 +89,7 @@ def test_a_home_that_cannot_be_made_is_explained(home, capfd):
 def test_a_full_disk_is_explained(capfd):
     with pytest.raises(OSError) as raised:
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), "/h/run.json")
-    failure = explain(raised.value, None)
+    failure = describe_failure(raised.value, None)
     assert "/h/run.json" in failure.message and "txnflow clean" in failure.message
     assert capfd.readouterr().err == ""
 
@@ -98,7 +98,7 @@ def test_with_json_nothing_else_reaches_standard_output(capfd):
     with output.json_only():
         print("a library")
         subprocess.run(["echo", "a child"], check=True)
-        output.say("for people")
+        output.echo("for people")
         output.emit({"loss": float("nan")})
     assert json.loads(capfd.readouterr().out) == {"loss": None}
 

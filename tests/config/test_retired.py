@@ -54,8 +54,8 @@ def test_a_run_starts_again_only_the_stages_whose_settings_are_gone(tmp_path, ve
 
 def test_a_study_runs_all_its_trials_again_without_the_retired_candidates(tmp_path):
     study = stopped(Study, tmp_path, 2, 8, {"features.version": [1, 2], "finetune.members": [0, 4]})
-    with study.editing_ledger() as ledger:
-        ledger.trials["fold 1"] = "20240101-000000-0000"
+    with study.editing_state() as state:
+        state.trials["fold 1"] = "20240101-000000-0000"
     assert study.config.study.grid == {"finetune.members": ["4"]}
     with study.working():
-        assert study.ledger().trials == {}
+        assert study.state().trials == {}

@@ -26,7 +26,7 @@ _WARM_UP = 5
 """Steps that are not timed: they allocate memory and record graphs."""
 
 
-class Side(BaseModel):
+class SideResult(BaseModel):
     settings: list[str]
     step_time_ms: float
     """The median."""
@@ -35,11 +35,11 @@ class Side(BaseModel):
     steps_csv: Path
 
 
-class Comparison(Document):
+class SpeedComparison(Document):
     stage: str
     steps: int
-    a: Side
-    b: Side
+    a: SideResult
+    b: SideResult
     speedup: float
     """How many times faster a step of b is than one of a."""
     largest_loss_difference: float
@@ -54,7 +54,7 @@ def compare(
     steps: int,
     settings: dict[str, Sequence[str]],
     on_live: Callable[[str, LiveStatus], None],
-) -> Comparison:
+) -> SpeedComparison:
     """`settings` has each side's overrides. The stages before `stage` come from the store, or are added to it."""
     # Logging every step makes each one wait for the device, so that its time is its own.
     section = stage.partition(".")[0]
@@ -86,7 +86,7 @@ def compare(
         table = Path(shutil.copyfile(work / STEPS, folder / f"steps-{side}.csv"))
         with table.open() as file:
             curves[side] = [(float(row["loss"]), float(row["step_time_ms"])) for row in csv.DictReader(file)]
-        sides[side] = Side(
+        sides[side] = SideResult(
             settings=list(settings[side]),
             step_time_ms=median(time for _, time in curves[side][min(_WARM_UP, steps - 1) :]),
             compile_seconds=sum(entry["metrics"].get("train/compile_seconds", 0) for entry in read_journal(work)),
@@ -96,7 +96,7 @@ def compare(
         shutil.rmtree(work)
         work.with_suffix(".lock").unlink()
 
-    comparison = Comparison(
+    comparison = SpeedComparison(
         stage=stage,
         steps=steps,
         a=sides["a"],
@@ -111,7 +111,7 @@ def compare(
     return comparison
 
 
-def _plot(comparison: Comparison, curves: dict[str, list[tuple[float, float]]]) -> None:
+def _plot(comparison: SpeedComparison, curves: dict[str, list[tuple[float, float]]]) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(11, 4), layout="constrained")

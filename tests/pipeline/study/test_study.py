@@ -18,16 +18,16 @@ from txnflow.pipeline.study.report import write_results
 from txnflow.pipeline.study.state import Study, StudyResults, study_to_resume
 from txnflow.pipeline.study.summary import choose_settings, mean_of_resamples, summarise
 from txnflow.pipeline.study.trials import (
-    Completed,
-    LeftOut,
-    Measured,
-    check_design,
+    CompletedTrial,
+    FailedTrial,
+    TaskEvaluation,
+    check_study,
     ensure_trial,
+    evaluation_trials,
     grid_trials,
-    measured_trials,
-    overridden,
-    place_folds,
+    plan_folds,
     rolling_folds,
+    with_overrides,
 )
 from txnflow.store.home import Home
 from txnflow.store.runs import Run
@@ -59,8 +59,8 @@ def new_study(folder, *overrides):
 def done(tmp_path_factory):
     overrides = "study.folds=2", "study.seeds=1", "study.label_shares=[0.001, 1]"
     study = new_study(tmp_path_factory.mktemp("study"), *overrides)
-    folds = place_folds(study, prepare)
-    return study, folds, [ensure_trial(study, trial, carry_out) for trial in measured_trials(study.config, folds, {})]
+    folds = plan_folds(study, prepare)
+    return study, folds, [ensure_trial(study, trial, carry_out) for trial in evaluation_trials(study.config, folds, {})]
 
 
 @pytest.mark.parametrize("time_format", ["null", "day"])
@@ -70,7 +70,7 @@ def test_folds_roll_back_by_a_test_period_and_take_labels_from_along(tmp_path, t
     folds = rolling_folds(config, LAST)
     assert [fold.periods.test_start // DAY for fold in folds] == [39, 53, 67]
     assert folds[-1].overrides == ()
-    moved = overridden(config, list(folds[0].overrides))
+    moved = with_overrides(config, list(folds[0].overrides))
     assert plan_periods(moved.data, moved.split, 0, 100 * DAY) == folds[0].periods
     assert moved.split.labels_from == ("1970-01-18" if time_format == "null" else 17)
 
@@ -89,7 +89,7 @@ def test_folds_roll_back_by_a_test_period_and_take_labels_from_along(tmp_path, t
 def test_impossible_study_is_refused_before_any_training(tmp_path, override, message):
     with pytest.raises(ConfigError, match=message):
         config = small_config(tmp_path, override)
-        check_design(config)
+        check_study(config)
         rolling_folds(config, LAST)
 
 
@@ -98,7 +98,7 @@ def test_grid_is_tried_on_the_first_fold_with_the_most_labels_and_survives_being
     (tmp_path / "saved.yaml").write_text(dump_config(small_config(tmp_path, grid, "study.folds=2", "seed=5")))
     config = load_config(tmp_path / "saved.yaml")
     trials = grid_trials(config, rolling_folds(config, LAST))
-    configs = [overridden(config, trial.overrides) for trial in trials]
+    configs = [with_overrides(config, trial.overrides) for trial in trials]
     assert len({(each.finetune.lr, len(each.model.blocks), each.seed) for each in configs}) == len(trials) == 12
     assert {(trial.fold.number, trial.label_share) for trial in trials} == {(1, 1.0)}
     assert {each.seed for each in configs} == {5, 6, 7}
@@ -107,11 +107,11 @@ def test_grid_is_tried_on_the_first_fold_with_the_most_labels_and_survives_being
 def test_grid_is_chosen_on_validation_whatever_the_test_says(done, tmp_path):
     config = small_config(tmp_path, "study.grid={finetune.lr: [1, 2, 3]}", "study.seeds=1")
     trials, metrics = grid_trials(config, done[1]), done[2][0].by_task[None].metrics
-    outcomes = [LeftOut(trials[2], "It diverged.")]
+    outcomes = [FailedTrial(trials[2], "It diverged.")]
     for trial, validation in zip(trials, (0.2, 0.6), strict=False):
         own = metrics.model_copy(deep=True)
         own.validation[own.shipped][AP], own.test[own.shipped][AP] = validation, 1 - validation
-        outcomes.append(Completed(trial, "run", {None: Measured(trial, "run", own, {})}))
+        outcomes.append(CompletedTrial(trial, "run", {None: TaskEvaluation(trial, "run", own, {})}))
     settings, candidates = choose_settings(config, outcomes)
     assert settings == {"finetune.lr": "2"}
     assert [(each.validation.mean, each.chosen) for each in candidates] == [(0.2, False), (0.6, True), (None, False)]
@@ -135,7 +135,7 @@ def test_results_are_means_and_paired_gains_of_the_runs(done):
             [
                 outcome.by_task[None].metrics.test["finetuned"][AP]
                 for outcome in outcomes
-                if isinstance(outcome, Completed) and outcome.trial.variant == variant
+                if isinstance(outcome, CompletedTrial) and outcome.trial.variant == variant
             ]
         )
         for variant in ("main", "scratch")
@@ -172,8 +172,8 @@ def test_a_study_follows_the_tasks_metric_and_calls_a_loss_a_loss(tmp_path, metr
     metrics = constructed(metric, fused=0.70, gbdt=0.722, finetuned=0.6, constant=0.5)
     resampled = {model: [figures[metric]] * 9 for model, figures in metrics.test.items()}
     outcomes = [
-        Completed(trial, "run", {"churn": Measured(trial, "run", metrics, resampled)})
-        for trial in measured_trials(study.config, folds, {})
+        CompletedTrial(trial, "run", {"churn": TaskEvaluation(trial, "run", metrics, resampled)})
+        for trial in evaluation_trials(study.config, folds, {})
     ]
     results = summarise(folds, outcomes, [], [])
     churn = results.targets["churn"]
@@ -204,7 +204,7 @@ def test_finished_trial_is_not_run_again_and_a_deleted_one_is(done):
 
 def test_study_refuses_a_source_that_changed_under_it(tmp_path):
     study = new_study(tmp_path)
-    trial = measured_trials(study.config, place_folds(study, prepare), {})[0]
+    trial = evaluation_trials(study.config, plan_folds(study, prepare), {})[0]
     simulate(tmp_path / "payments.parquet", 3000, seed=1)
     with pytest.raises(DataError, match="has changed since"):
         ensure_trial(study, trial, never)
@@ -212,8 +212,8 @@ def test_study_refuses_a_source_that_changed_under_it(tmp_path):
 
 def test_resume_means_the_study_unless_another_unfinished_run_is_newer(tmp_path):
     study = new_study(tmp_path)
-    with study.editing_ledger() as ledger:
-        ledger.trials["one"] = Run.create(study.home, study.config).id
+    with study.editing_state() as state:
+        state.trials["one"] = Run.create(study.home, study.config).id
     assert study_to_resume(study.home, None) == study
     assert study.reopen(["runtime.threads=2"]).runs()["one"].config.runtime.threads == 2
     other = Run.create(study.home, study.config)

@@ -22,7 +22,7 @@ from txnflow.pipeline.runner import ensure_stage, run_stages
 from txnflow.pipeline.study.report import write_results
 from txnflow.pipeline.study.state import Study
 from txnflow.pipeline.study.summary import summarise
-from txnflow.pipeline.study.trials import ensure_trial, measured_trials, place_folds
+from txnflow.pipeline.study.trials import ensure_trial, evaluation_trials, plan_folds
 from txnflow.store.home import Home
 
 AT = "2024-05-06"
@@ -225,9 +225,9 @@ def test_a_study_measures_each_target_by_its_own_metric(run, folder):
         run_here(trial.home, trial.config)
         run_stages(trial)
 
-    folds = place_folds(study, ensure_stage)
+    folds = plan_folds(study, ensure_stage)
     results = summarise(
-        folds, [ensure_trial(study, t, carry_out) for t in measured_trials(study.config, folds, {})], [], []
+        folds, [ensure_trial(study, t, carry_out) for t in evaluation_trials(study.config, folds, {})], [], []
     )
     write_results(study, results)
     [budget] = results.targets["spend"].budgets

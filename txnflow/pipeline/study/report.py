@@ -21,7 +21,7 @@ from txnflow.evaluation.report.wording import (
     tone_of,
 )
 from txnflow.evaluation.results import BASELINE, INCUMBENT
-from txnflow.pipeline.study.state import RESULTS, SELECTED, Budget, Study, StudyResults, TaskStudy
+from txnflow.pipeline.study.state import RESULTS, SELECTED, BudgetResult, Study, StudyResults, TaskSummary
 from txnflow.store.files import write_text
 from txnflow.store.graph import REPORT
 
@@ -57,13 +57,13 @@ def write_results(study: Study, results: StudyResults) -> None:
         results=results,
         sections=sections,
         config=study.config,
-        sources=study.ledger().sources,
+        sources=study.state().sources,
     )
     results.write(study.folder / RESULTS)
     write_text(study.folder / REPORT, stamp(html, study.config.name, study.id))
 
 
-def study_verdict(name: str, task: TaskStudy) -> Verdict:
+def study_verdict(name: str, task: TaskSummary) -> Verdict:
     """The selected model's figure with the most labels, beside the strongest of the baselines and the incumbent."""
     budget = task.budgets[-1]
     spread = budget.arms[SELECTED][task.metric]
@@ -83,16 +83,16 @@ def study_verdict(name: str, task: TaskStudy) -> Verdict:
     )
 
 
-def study_answers(task: TaskStudy) -> list[Answer]:
+def study_answers(task: TaskSummary) -> list[Answer]:
     answers = (_answer(question, task, *pair) for pair, question in _QUESTIONS.items())
     return [answer for answer in answers if answer]
 
 
-def _labels(budget: Budget) -> str:
+def _labels(budget: BudgetResult) -> str:
     return "all the labels" if budget.label_share == 1 else f"{100 * budget.label_share:g}% of the labels"
 
 
-def _answer(question: str, task: TaskStudy, model: str, other: str) -> Answer | None:
+def _answer(question: str, task: TaskSummary, model: str, other: str) -> Answer | None:
     """With the most labels, with the fewest, and with the most at which the answer is yes."""
     gains = {
         _labels(budget): gain
@@ -112,7 +112,7 @@ def _answer(question: str, task: TaskStudy, model: str, other: str) -> Answer | 
     return Answer(question, short, text)
 
 
-def _curve(task: TaskStudy) -> Chart:
+def _curve(task: TaskSummary) -> Chart:
     title = metric_title(task.metric)
     lines: Lines = {}
     for budget in task.budgets:
@@ -124,7 +124,7 @@ def _curve(task: TaskStudy) -> Chart:
     return _draw(chart, title, lines, zero=False)
 
 
-def _gains(task: TaskStudy) -> Chart:
+def _gains(task: TaskSummary) -> Chart:
     lines: Lines = {}
     for budget in task.budgets:
         for gain in budget.gains:

@@ -17,7 +17,7 @@ from txnflow.store.graph import REPORT
 from txnflow.store.home import Home
 from txnflow.store.runs import Run, RunRecord, newest_unfinished, reopen
 
-LEDGER = "study.json"
+STATE = "study.json"
 RESULTS = "results.json"
 SELECTED = "shipped"
 """Among the models of a study: whichever each run selected."""
@@ -25,7 +25,7 @@ _FIGURES = AliasChoices("figures", "average_precision")
 """A stored study may have only the second."""
 
 
-class Ledger(Document):
+class StudyState(Document):
     periods: Periods | None = None
     """The config's own split, and the checksums of the source that it was placed on."""
     sources: dict[str, list[str]] = {}
@@ -40,25 +40,25 @@ class Study(Run):
     @classmethod
     def create(cls, home: Home, config: Config, until: str | None = None) -> Self:
         study = super().create(home, config, until)
-        Ledger().write(study.folder / LEDGER)
+        StudyState().write(study.folder / STATE)
         return study
 
     @property
     def folder(self) -> Path:
         return self.home.path / "studies" / self.id
 
-    def ledger(self) -> Ledger:
-        return Ledger.read(self.folder / LEDGER)
+    def state(self) -> StudyState:
+        return StudyState.read(self.folder / STATE)
 
     @contextmanager
-    def editing_ledger(self) -> Iterator[Ledger]:
-        ledger = self.ledger()
-        yield ledger
-        ledger.write(self.folder / LEDGER)
+    def editing_state(self) -> Iterator[StudyState]:
+        state = self.state()
+        yield state
+        state.write(self.folder / STATE)
 
     def runs(self) -> dict[str, Run]:
         """The runs of its trials, by title, but for those that have been deleted."""
-        runs = {title: Run(self.home, run) for title, run in self.ledger().trials.items()}
+        runs = {title: Run(self.home, run) for title, run in self.state().trials.items()}
         return {title: run for title, run in runs.items() if (run.folder / "run.json").exists()}
 
     def migrate(self) -> bool:
@@ -66,9 +66,9 @@ class Study(Run):
         is_unfinished = self.record().state != "completed"
         if not (is_unfinished and super().migrate()):
             return False
-        with self.editing_ledger() as ledger:
-            ledger.trials = {}
-            ledger.periods = None
+        with self.editing_state() as state:
+            state.trials = {}
+            state.periods = None
         return True
 
     def reopen(self, overrides: list[str]) -> "Study":
@@ -90,7 +90,7 @@ def all_studies(home: Home) -> list[Study]:
     for path in (home.path / "studies").glob("*/run.json"):
         try:
             created[path.parent.name] = RunRecord.read(path).created
-            Ledger.read(path.with_name(LEDGER))
+            StudyState.read(path.with_name(STATE))
         except (DamagedError, FormatError):
             created.pop(path.parent.name, None)
     return [Study(home, name) for name in sorted(created, key=created.__getitem__)]
@@ -109,7 +109,7 @@ def study_to_resume(home: Home, run_id: str | None) -> Study | None:
     return None if is_newer else study
 
 
-def study_outline(study: Study) -> dict[str, Any]:
+def describe_study(study: Study) -> dict[str, Any]:
     """A study as plain data: what `--json` prints and what the study flow returns."""
     record = study.record()
     is_done = (study.folder / REPORT).exists()
@@ -126,7 +126,7 @@ def study_outline(study: Study) -> dict[str, Any]:
     }
 
 
-class Spread(BaseModel):
+class SummaryStatistics(BaseModel):
     """Over the runs in which the figure is defined."""
 
     runs: int
@@ -136,7 +136,7 @@ class Spread(BaseModel):
     highest: float | None = None
 
 
-class Gain(Estimate):
+class PairedGain(Estimate):
     """The mean gain in the task's metric of one model over another, with the same fold, seed and labels."""
 
     arm: str
@@ -145,27 +145,27 @@ class Gain(Estimate):
     pairs: int
 
 
-class Budget(BaseModel):
+class BudgetResult(BaseModel):
     label_share: float
-    arms: dict[str, dict[str, Spread]]
+    arms: dict[str, dict[str, SummaryStatistics]]
     """Each test metric of the selected model, the candidates, the baselines and the controls' networks."""
-    gains: list[Gain]
+    gains: list[PairedGain]
 
-    def gain(self, arm: str, over: str) -> Gain | None:
+    def gain(self, arm: str, over: str) -> PairedGain | None:
         return next((gain for gain in self.gains if (gain.arm, gain.over) == (arm, over)), None)
 
 
 class FoldResult(BaseModel):
     periods: Periods
     counts: Counts | PartCounts | None
-    figures: dict[str, Spread] = Field(validation_alias=_FIGURES)
+    figures: dict[str, SummaryStatistics] = Field(validation_alias=_FIGURES)
     """In the task's metric, at the largest label budget."""
-    average_precision: dict[str, Spread]
+    average_precision: dict[str, SummaryStatistics]
 
 
-class Candidate(BaseModel):
+class GridResult(BaseModel):
     settings: list[str]
-    validation: Spread
+    validation: SummaryStatistics
     chosen: bool
 
 
@@ -181,26 +181,26 @@ class TrialResult(BaseModel):
     average_precision: dict[str, float | None]
 
 
-class TaskStudy(BaseModel):
+class TaskSummary(BaseModel):
     metric: str = "average_precision"
     """Its gains are in this, and above zero where the first model is better."""
-    budgets: list[Budget] = []
+    budgets: list[BudgetResult] = []
     """From the fewest labels to the most."""
     folds: list[FoldResult] = []
     trials: list[TrialResult] = []
 
 
-class StudyResults(Document, TaskStudy):
+class StudyResults(Document, TaskSummary):
     """As in metrics.json, fraud's results are at the top, where they are empty without fraud labels."""
 
-    targets: dict[str, TaskStudy] = {}
+    targets: dict[str, TaskSummary] = {}
     settings: dict[str, Any]
     """What was chosen from the grid."""
-    grid: list[Candidate]
+    grid: list[GridResult]
     left_out: dict[str, str]
     """Why each of these trials gave no result."""
     warnings: list[str]
 
-    def by_task(self) -> dict[str | None, TaskStudy]:
-        fraud: dict[str | None, TaskStudy] = {None: self} if self.budgets else {}
+    def by_task(self) -> dict[str | None, TaskSummary]:
+        fraud: dict[str | None, TaskSummary] = {None: self} if self.budgets else {}
         return fraud | self.targets

@@ -12,54 +12,56 @@ from txnflow.evaluation.bootstrap import estimate
 from txnflow.evaluation.results import BASELINE, CANDIDATES
 from txnflow.pipeline.study.state import (
     SELECTED,
-    Budget,
-    Candidate,
+    BudgetResult,
     FoldResult,
-    Gain,
-    Spread,
+    GridResult,
+    PairedGain,
     StudyResults,
-    TaskStudy,
+    SummaryStatistics,
+    TaskSummary,
     TrialResult,
 )
 from txnflow.pipeline.study.trials import (
     CONTROLS,
     MAIN,
-    Completed,
+    CompletedTrial,
+    FailedTrial,
     Fold,
-    LeftOut,
-    Measured,
-    Outcome,
-    Settings,
+    GridPoint,
+    TaskEvaluation,
+    TrialOutcome,
     as_overrides,
-    candidates,
+    grid_points,
 )
 
-Sources = dict[str, dict[tuple[int, int], tuple[Measured, str]]]
+Sources = dict[str, dict[tuple[int, int], tuple[TaskEvaluation, str]]]
 """For each model of the study, by fold and seed: the run that measured it, and its name in that run."""
 
 
-def spread(values: Iterable[float | None]) -> Spread:
+def statistics_of(values: Iterable[float | None]) -> SummaryStatistics:
     known = np.array([value for value in values if value is not None])
     if not len(known):
-        return Spread(runs=0)
+        return SummaryStatistics(runs=0)
     deviation = known.std(ddof=1) if len(known) > 1 else None
-    return Spread(runs=len(known), mean=known.mean(), deviation=deviation, lowest=known.min(), highest=known.max())
+    return SummaryStatistics(
+        runs=len(known), mean=known.mean(), deviation=deviation, lowest=known.min(), highest=known.max()
+    )
 
 
-def choose_settings(config: Config, outcomes: Sequence[Outcome]) -> tuple[Settings, list[Candidate]]:
+def choose_settings(config: Config, outcomes: Sequence[TrialOutcome]) -> tuple[GridPoint, list[GridResult]]:
     """The candidate with the first task's best mean on validation. No test figure is read, or kept for the report."""
-    choices = candidates(config)
+    choices = grid_points(config)
     if len(choices) == 1:
         return choices[0], []
     runs = _runs_by_task(outcomes)[config.tasks[0]]
 
-    def validation(settings: Settings, model: str) -> Spread:
+    def validation(settings: GridPoint, model: str) -> SummaryStatistics:
         by_seed = (run.metrics for run in runs if run.trial.settings == settings)
-        return spread(
+        return statistics_of(
             metrics.validation[metrics.shipped if model == SELECTED else model][metrics.metric] for metrics in by_seed
         )
 
-    def merit(settings: Settings) -> tuple[int, float, float]:
+    def merit(settings: GridPoint) -> tuple[int, float, float]:
         # One that failed on some seed comes last. If LightGBM is always selected, the network breaks the tie.
         figures = validation(settings, config.study.choose_by)
         sign = direction(runs[0].metrics.metric)
@@ -67,7 +69,7 @@ def choose_settings(config: Config, outcomes: Sequence[Outcome]) -> tuple[Settin
 
     best = max(choices, key=merit)
     return best, [
-        Candidate(
+        GridResult(
             settings=as_overrides(settings),
             validation=validation(settings, config.study.choose_by),
             chosen=settings is best,
@@ -77,13 +79,13 @@ def choose_settings(config: Config, outcomes: Sequence[Outcome]) -> tuple[Settin
 
 
 def summarise(
-    folds: list[Fold], outcomes: Sequence[Outcome], grid: list[Candidate], grid_outcomes: Sequence[Outcome]
+    folds: list[Fold], outcomes: Sequence[TrialOutcome], grid: list[GridResult], grid_outcomes: Sequence[TrialOutcome]
 ) -> StudyResults:
     runs_by_task = _runs_by_task(outcomes)
     studies = {task: _task_study(folds, runs) for task, runs in runs_by_task.items()}
-    left_out = [outcome for outcome in (*grid_outcomes, *outcomes) if isinstance(outcome, LeftOut)]
+    left_out = [outcome for outcome in (*grid_outcomes, *outcomes) if isinstance(outcome, FailedTrial)]
     return StudyResults(
-        **dict(studies.get(None, TaskStudy())),
+        **dict(studies.get(None, TaskSummary())),
         targets={target: study for target, study in studies.items() if target},
         settings=outcomes[0].trial.settings,
         grid=grid,
@@ -92,35 +94,35 @@ def summarise(
     )
 
 
-def _runs_by_task(outcomes: Sequence[Outcome]) -> dict[str | None, list[Measured]]:
-    completed = [outcome for outcome in outcomes if isinstance(outcome, Completed)]
+def _runs_by_task(outcomes: Sequence[TrialOutcome]) -> dict[str | None, list[TaskEvaluation]]:
+    completed = [outcome for outcome in outcomes if isinstance(outcome, CompletedTrial)]
     if not any(outcome.trial.variant == MAIN for outcome in completed):
-        first = next(outcome for outcome in outcomes if isinstance(outcome, LeftOut))
+        first = next(outcome for outcome in outcomes if isinstance(outcome, FailedTrial))
         raise DataError(f"No trial of the study gave a result. In {first.trial.title}: {first.reason}")
     return {task: [outcome.by_task[task] for outcome in completed] for task in completed[0].by_task}
 
 
-def _task_study(folds: list[Fold], runs: list[Measured]) -> TaskStudy:
+def _task_study(folds: list[Fold], runs: list[TaskEvaluation]) -> TaskSummary:
     metric = runs[0].metrics.metric
     most_labels = [*_by_share(runs).values()][-1]
-    return TaskStudy(
+    return TaskSummary(
         metric=metric,
-        budgets=budgets(runs),
+        budgets=budget_results(runs),
         folds=[_fold(fold, most_labels, metric) for fold in folds],
         trials=[_trial(run) for run in runs],
     )
 
 
-def _by_share(runs: list[Measured]) -> dict[float, Sources]:
+def _by_share(runs: list[TaskEvaluation]) -> dict[float, Sources]:
     shares = sorted({run.trial.label_share for run in runs if run.trial.variant == MAIN})
     return {share: _sources(run for run in runs if run.trial.label_share == share) for share in shares}
 
 
-def budgets(runs: list[Measured]) -> list[Budget]:
+def budget_results(runs: list[TaskEvaluation]) -> list[BudgetResult]:
     return [_budget(share, sources) for share, sources in _by_share(runs).items()]
 
 
-def _sources(runs: Iterable[Measured]) -> Sources:
+def _sources(runs: Iterable[TaskEvaluation]) -> Sources:
     sources: Sources = defaultdict(dict)
     for run in runs:
         trial = run.trial
@@ -132,20 +134,20 @@ def _sources(runs: Iterable[Measured]) -> Sources:
     return dict(sources)
 
 
-def _budget(share: float, sources: Sources) -> Budget:
+def _budget(share: float, sources: Sources) -> BudgetResult:
     spreads = {}
     for model, runs in sources.items():
         by_run = [run.metrics.test[name] for run, name in runs.values()]
         metrics = dict.fromkeys(metric for figures in by_run for metric in figures)
-        spreads[model] = {metric: spread(figures.get(metric) for figures in by_run) for metric in metrics}
+        spreads[model] = {metric: statistics_of(figures.get(metric) for figures in by_run) for metric in metrics}
     baselines = [BASELINE, *(model for model in sources if model not in (SELECTED, *CANDIDATES, *CONTROLS))]
     pairs = [(SELECTED, baseline) for baseline in baselines]
     pairs += [("finetuned", other) for other in (BASELINE, *CONTROLS) if other in sources]
-    return Budget(label_share=share, arms=spreads, gains=[_gain(model, other, sources) for model, other in pairs])
+    return BudgetResult(label_share=share, arms=spreads, gains=[_gain(model, other, sources) for model, other in pairs])
 
 
-def _gain(model: str, other: str, sources: Sources) -> Gain:
-    def draws(run: Measured, name: str) -> np.ndarray:
+def _gain(model: str, other: str, sources: Sources) -> PairedGain:
+    def draws(run: TaskEvaluation, name: str) -> np.ndarray:
         metric = run.metrics.metric
         return direction(metric) * np.array([run.metrics.test[name][metric], *run.resampled[name]], float)
 
@@ -156,7 +158,7 @@ def _gain(model: str, other: str, sources: Sources) -> Gain:
             by_fold[fold].append(difference)
     gains = [difference[0] for by_seed in by_fold.values() for difference in by_seed]
     mean = estimate(mean_of_resamples(list(by_fold.values()))).model_dump() if gains else {}
-    return Gain(arm=model, over=other, wins=sum(gain > 0 for gain in gains), pairs=len(gains), **mean)
+    return PairedGain(arm=model, over=other, wins=sum(gain > 0 for gain in gains), pairs=len(gains), **mean)
 
 
 def mean_of_resamples(folds: list[list[np.ndarray]]) -> np.ndarray:
@@ -182,9 +184,10 @@ def _fold(fold: Fold, sources: Sources, metric: str) -> FoldResult:
         for model, runs in sources.items()
     }
 
-    def spreads(metric: str) -> dict[str, Spread]:
+    def spreads(metric: str) -> dict[str, SummaryStatistics]:
         return {
-            model: spread(run.metrics.test[name].get(metric) for run, name in runs) for model, runs in in_fold.items()
+            model: statistics_of(run.metrics.test[name].get(metric) for run, name in runs)
+            for model, runs in in_fold.items()
         }
 
     return FoldResult(
@@ -195,7 +198,7 @@ def _fold(fold: Fold, sources: Sources, metric: str) -> FoldResult:
     )
 
 
-def _trial(run: Measured) -> TrialResult:
+def _trial(run: TaskEvaluation) -> TrialResult:
     test = run.metrics.test
     return TrialResult(
         fold=run.trial.fold.number,
@@ -209,10 +212,10 @@ def _trial(run: Measured) -> TrialResult:
     )
 
 
-def _warnings(runs: list[Measured]) -> list[str]:
+def _warnings(runs: list[TaskEvaluation]) -> list[str]:
     """Those with the most labels. The seeds of a fold warn of the same things, so only its first is read."""
     most_labels = [*_by_share(runs).values()][-1]
-    first_runs: dict[int, Measured] = {}
+    first_runs: dict[int, TaskEvaluation] = {}
     for (fold, _), (run, _) in sorted(most_labels[SELECTED].items()):
         first_runs.setdefault(fold, run)
     return [f"Fold {fold}: {warning}" for fold, run in first_runs.items() for warning in run.metrics.warnings]

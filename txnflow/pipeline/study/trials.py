@@ -29,7 +29,7 @@ CONTROLS = {
 """The overrides that make each control's network."""
 _MOST_CANDIDATES = 1000
 
-Settings = dict[str, Any]
+GridPoint = dict[str, Any]
 """One candidate of the grid: a value for each of its keys."""
 
 
@@ -47,7 +47,7 @@ class Trial:
     label_share: float
     variant: str
     """`main`, or the name of a control."""
-    settings: Settings
+    settings: GridPoint
 
     @property
     def overrides(self) -> list[str]:
@@ -60,7 +60,7 @@ class Trial:
         return ", ".join([*parts, *as_overrides(self.settings), *([] if self.variant == MAIN else [self.variant])])
 
 
-def as_overrides(settings: Settings) -> list[str]:
+def as_overrides(settings: GridPoint) -> list[str]:
     def written(value: Any) -> str:
         is_plain = isinstance(value, str) and value.replace(".", "").replace("-", "").isalnum() and value != "null"
         return value if is_plain else json.dumps(value, ensure_ascii=False)
@@ -68,11 +68,11 @@ def as_overrides(settings: Settings) -> list[str]:
     return [f"{key}={written(value)}" for key, value in settings.items()]
 
 
-def overridden(config: Config, overrides: list[str]) -> Config:
+def with_overrides(config: Config, overrides: list[str]) -> Config:
     return parse_config(config.model_dump(mode="json"), overrides, origin="study")
 
 
-def check_design(config: Config) -> None:
+def check_study(config: Config) -> None:
     """Refuse, before any work, a study that would fail on the way."""
     if not config.tasks:
         raise ConfigError("A study compares models, which need labels. Set data.label, data.label_file or targets.")
@@ -82,12 +82,12 @@ def check_design(config: Config) -> None:
             f"The target {fixed[0]} is not split by time, so every fold would have the same test. "
             f"Set study.folds: 1, or leave it out with --set targets.{fixed[0]}=null."
         )
-    for settings in candidates(config):
-        overridden(config, [f"seed={seeds(config)[-1]}", *as_overrides(settings)])
+    for settings in grid_points(config):
+        with_overrides(config, [f"seed={seeds(config)[-1]}", *as_overrides(settings)])
 
 
-def candidates(config: Config) -> list[Settings]:
-    combinations: list[Settings] = [{}]
+def grid_points(config: Config) -> list[GridPoint]:
+    combinations: list[GridPoint] = [{}]
     for key, values in config.study.grid.items():
         combinations = [settings | {key: value} for settings in combinations for value in values]
         if len(combinations) > _MOST_CANDIDATES:
@@ -103,9 +103,9 @@ def label_shares(config: Config) -> list[float]:
     return sorted(set(config.study.label_shares))
 
 
-def variants(config: Config, settings: Settings) -> list[str]:
+def variants(config: Config, settings: GridPoint) -> list[str]:
     """Without pretraining, the controls have nothing to test."""
-    pretrain = overridden(config, as_overrides(settings)).pretrain
+    pretrain = with_overrides(config, as_overrides(settings)).pretrain
     return [MAIN, *dict.fromkeys(config.study.controls)] if pretrain.steps != 0 or pretrain.pinned else [MAIN]
 
 
@@ -135,20 +135,20 @@ def rolling_folds(config: Config, last: Periods) -> list[Fold]:
 
 def grid_trials(config: Config, folds: list[Fold]) -> list[Trial]:
     """Only on the first fold: a later fold's validation may be an earlier one's test."""
-    choices = candidates(config)
+    choices = grid_points(config)
     share = label_shares(config)[-1]
     if len(choices) == 1:
         return []
     return [Trial(folds[0], seed, share, MAIN, settings) for settings, seed in product(choices, seeds(config))]
 
 
-def measured_trials(config: Config, folds: list[Fold], settings: Settings) -> list[Trial]:
+def evaluation_trials(config: Config, folds: list[Fold], settings: GridPoint) -> list[Trial]:
     combinations = product(folds, seeds(config), reversed(label_shares(config)), variants(config, settings))
     return [Trial(fold, seed, share, variant, settings) for fold, seed, share, variant in combinations]
 
 
 @dataclass(frozen=True)
-class Measured:
+class TaskEvaluation:
     """One task's results in one trial."""
 
     trial: Trial
@@ -158,39 +158,39 @@ class Measured:
 
 
 @dataclass(frozen=True)
-class Completed:
+class CompletedTrial:
     trial: Trial
     run: str
-    by_task: dict[str | None, Measured]
+    by_task: dict[str | None, TaskEvaluation]
 
 
 @dataclass(frozen=True)
-class LeftOut:
+class FailedTrial:
     """A trial that can give no result, however often it is tried."""
 
     trial: Trial
     reason: str
 
 
-Outcome = Completed | LeftOut
+TrialOutcome = CompletedTrial | FailedTrial
 
 
-def place_folds(study: Study, run_stage: Callable[[Run, Node], object]) -> list[Fold]:
+def plan_folds(study: Study, run_stage: Callable[[Run, Node], object]) -> list[Fold]:
     """The first time, the study prepares its own config, to find where its split lies."""
-    if (periods := study.ledger().periods) is None:
+    if (periods := study.state().periods) is None:
         for stage in ("ingest", "prepare"):
             run_stage(study, node_of(study.config, stage))
         folder = study.outputs()["prepare"]
-        with study.editing_ledger() as ledger:
-            ledger.periods = periods = Periods.read(folder / prepared.PERIODS_FILE)
-            ledger.sources = PreparedSummary.read(folder / prepared.SUMMARY).sources
+        with study.editing_state() as state:
+            state.periods = periods = Periods.read(folder / prepared.PERIODS_FILE)
+            state.sources = PreparedSummary.read(folder / prepared.SUMMARY).sources
             for role, source in sources_read(study.config).items():
-                if role not in ledger.sources:  # a target's label file
-                    ledger.sources[role] = source.identity().checksums
+                if role not in state.sources:  # a target's label file
+                    state.sources[role] = source.identity().checksums
     return rolling_folds(study.config, periods)
 
 
-def ensure_trial(study: Study, trial: Trial, carry_out: Callable[[Run], object]) -> Outcome:
+def ensure_trial(study: Study, trial: Trial, carry_out: Callable[[Run], object]) -> TrialOutcome:
     """The trial's result: from its finished run, else by resuming that run or starting one."""
     run = study.runs().get(trial.title)
     if run and (completed := _completed(trial, run)):
@@ -198,19 +198,19 @@ def ensure_trial(study: Study, trial: Trial, carry_out: Callable[[Run], object])
     _check_source(study)
     if run is None:
         name = f"tracking.run_name={study.id}: {trial.title}"
-        run = Run.create(study.home, overridden(study.config, [*trial.overrides, name]))
-        with study.editing_ledger() as ledger:
-            ledger.trials[trial.title] = run.id
+        run = Run.create(study.home, with_overrides(study.config, [*trial.overrides, name]))
+        with study.editing_state() as state:
+            state.trials[trial.title] = run.id
     try:
         carry_out(run)
     except (DataError, DivergedError) as error:
         # Too small a label budget, or too high a rate in the grid, is a finding and not the end of the study.
         _check_source(study)
-        return LeftOut(trial, str(error))
-    return _completed(trial, run) or LeftOut(trial, f"The results of run {run.id} were deleted.")
+        return FailedTrial(trial, str(error))
+    return _completed(trial, run) or FailedTrial(trial, f"The results of run {run.id} were deleted.")
 
 
-def _completed(trial: Trial, run: Run) -> Completed | None:
+def _completed(trial: Trial, run: Run) -> CompletedTrial | None:
     """None if the run is unfinished, or its results are gone."""
     folders = final_result_folders(run.outputs())
     if run.record().state != "completed" or folders.keys() != set(run.config.tasks):
@@ -220,17 +220,17 @@ def _completed(trial: Trial, run: Run) -> Completed | None:
         folder = folders[task]
         try:
             resampled = Details.read(folder / DETAILS).resampled
-            by_task[task] = Measured(trial, run.id, Metrics.read(folder / METRICS), resampled)
+            by_task[task] = TaskEvaluation(trial, run.id, Metrics.read(folder / METRICS), resampled)
         except DamagedError:
             return None
-    return Completed(trial, run.id, by_task)
+    return CompletedTrial(trial, run.id, by_task)
 
 
 def _check_source(study: Study) -> None:
     for role, source in sources_read(study.config).items():
         with copying_into(study.home.path):
             checksums = source.identity().checksums
-        if checksums != study.ledger().sources[role]:
+        if checksums != study.state().sources[role]:
             raise DataError(
                 f"{source.name} has changed since {study.id} began, so its runs could not be compared. "
                 "Put the old data back and resume it, or start a new study."
