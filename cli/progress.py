@@ -19,7 +19,7 @@ from rich.text import Text
 from txnflow.cli import output
 from txnflow.cli.exit_handling import handling_signals
 from txnflow.errors import Stopped, TxnflowError
-from txnflow.flows.connection import Connection, connect
+from txnflow.flows.connection import ServerUrls, connect
 from txnflow.masking import without_secrets
 from txnflow.store.files import writing
 from txnflow.store.home import Home
@@ -149,7 +149,7 @@ def describe_stage(record: StageRecord) -> str:
     return f"{record.status}: {record.reason}" if record.reason else record.status
 
 
-def attend(home: Home, call_flow: Callable[[Connection], T], display: Display | None = None) -> T:
+def attend(home: Home, call_flow: Callable[[ServerUrls], T], display: Display | None = None) -> T:
     """Call a flow, which `call_flow` must also import. A signal or a cancellation raises Stopped."""
     logging.raiseExceptions = False  # else Prefect complains on standard error of each log that it could not send
     with display or Display() as shown, writing(home.path):

@@ -19,7 +19,7 @@ from txnflow.store.runs import Run
 if TYPE_CHECKING:
     from prefect.client.schemas.objects import FlowRun
 
-    from txnflow.flows.connection import Connection
+    from txnflow.flows.connection import ServerUrls
 
 
 def retrain(
@@ -85,11 +85,11 @@ def schedule(
     Each tick is a `txnflow retrain CONFIG`, and reads CONFIG afresh.
     """
     from txnflow.cli.progress import Display, attend
-    from txnflow.flows.connection import quietly
+    from txnflow.flows.connection import quiet_prefect_logs
 
     place, zone, display = Home.find(home), _zone(timezone), Display()
     output.announce("a schedule", place)
-    with quietly():
+    with quiet_prefect_logs():
         from txnflow.deployments.schedule import Schedule, next_tick, serve
 
     next_tick(cron, timezone)
@@ -101,7 +101,7 @@ def schedule(
         when, message = tick.state.timestamp.astimezone(zone), tick.state.message or ""
         display.note(f"{when:%Y-%m-%d %H:%M:%S}  {tick.name}: {tick.state.name}. {message}".strip())
 
-    def call_flow(connection: "Connection") -> None:
+    def call_flow(connection: "ServerUrls") -> None:
         def on_ready(deployment_id: UUID, deployment: str) -> None:
             display.waiting(None)
             url, first = f"{connection.ui_url}/deployments/deployment/{deployment_id}", next_tick(cron, timezone)

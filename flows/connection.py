@@ -194,20 +194,20 @@ class EmbeddedServer:
 
 
 @dataclass(frozen=True)
-class Connection:
+class ServerUrls:
     ui_url: str
     api_url: str
 
 
 @contextmanager
-def connect(home: Home, configured: bool = False) -> Iterator[Connection]:
+def connect(home: Home, configured: bool = False) -> Iterator[ServerUrls]:
     """Inside the block, flows of this process and of its children report to the server.
 
     Import Prefect only inside it: the embedded server then starts during that import. A caller that has imported it
     says whether a server is `configured`, which code can do as well as files.
     """
     with ExitStack() as stack:
-        stack.enter_context(quietly())
+        stack.enter_context(quiet_prefect_logs())
         if (configured or _may_be_configured()) and (connection := _own_server()):
             stack.callback(_flush)
             yield connection
@@ -230,10 +230,10 @@ def connect(home: Home, configured: bool = False) -> Iterator[Connection]:
             stack.enter_context(prefect.settings.temporary_settings(updates))
         server.wait_until_ready(url)
         stack.callback(_flush)
-        yield Connection(url, f"{url}/api")
+        yield ServerUrls(url, f"{url}/api")
 
 
-def quietly() -> AbstractContextManager[None]:
+def quiet_prefect_logs() -> AbstractContextManager[None]:
     """Around Prefect's first import, which is when it decides what to log in the terminal."""
     return _environment(_QUIET | {name: os.environ[name] for name in _QUIET if name in os.environ})
 
@@ -248,7 +248,7 @@ def _flush() -> None:
             pool.submit(worker.drain_all, timeout=5)
 
 
-def _own_server() -> Connection | None:
+def _own_server() -> ServerUrls | None:
     from prefect import get_client
     from prefect.settings import get_current_settings
 
@@ -265,7 +265,7 @@ def _own_server() -> Connection | None:
                 + "Start it, or unset PREFECT_API_URL (prefect config view shows where it is set) "
                 "and txnflow will run a server of its own."
             ) from None
-    return Connection(without_secrets(settings.ui_url or settings.api.url), without_secrets(settings.api.url))
+    return ServerUrls(without_secrets(settings.ui_url or settings.api.url), without_secrets(settings.api.url))
 
 
 def _may_be_configured() -> bool:

@@ -61,9 +61,9 @@ def train(
         settings = parse_config(given, overrides)
     else:
         raise ConfigError(f"config is a {type(config).__name__}. Give a path, a dict or a Config.")
-    from txnflow.flows.connection import quietly
+    from txnflow.flows.connection import quiet_prefect_logs
 
-    with quietly():
+    with quiet_prefect_logs():
         from txnflow.flows.training import train as flow
 
     run = Run.create(place, settings)

@@ -15,7 +15,7 @@ from txnflow.inference.summary import Summary
 from txnflow.ops import monitoring
 from txnflow.ops.promotion import Decision
 from txnflow.ops.retraining import inputs_now
-from txnflow.pipeline.plan import OnLive
+from txnflow.pipeline.plan import ProgressCallback
 from txnflow.store.home import Home
 from txnflow.store.job import LiveStatus
 from txnflow.store.runs import Run, StageRecord
@@ -77,7 +77,7 @@ def monitor(home: Home, model: str, request: ScoreRequest, output: Path, as_of: 
     return run_task("monitor", "Compare a period with the model's test.", work, RuntimeConfig().retries)
 
 
-def _in_this_process(name: str, work: Callable[[OnLive], T]) -> T:
+def _in_this_process(name: str, work: Callable[[ProgressCallback], T]) -> T:
     """Such work has nothing to save, so it stops at its next report of progress."""
     report, started = reporter(name), time.monotonic()
 

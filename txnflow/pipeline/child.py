@@ -19,8 +19,8 @@ from pathlib import Path
 
 from txnflow import errors
 from txnflow.errors import ConfigError, Stopped, TransientError, TxnflowError
-from txnflow.pipeline.plan import OnLive, Plan, StageResult, execute
-from txnflow.pipeline.ray_train import is_on_the_cluster, train_on_the_cluster
+from txnflow.pipeline.plan import ProgressCallback, StagePlan, StageResult, execute
+from txnflow.pipeline.ray_train import train_on_ray_cluster, uses_ray_cluster
 from txnflow.store.files import Document, Lock, no_space_errno
 from txnflow.store.job import LAUNCHER_VARIABLES, RENDEZVOUS_VARIABLE, LiveStatus, launched_workers, read_live_status
 
@@ -43,20 +43,20 @@ RESULT = "result.json"
 PARENT_LOCK = "parent.lock"
 
 
-def disk_full(folder: Path) -> TransientError:
+def disk_full_error(folder: Path) -> TransientError:
     return TransientError(
         f"The disk is full: there is no room to write in {folder}. The last checkpoint is whole. "
         "Free some space (txnflow clean shows what can go), then resume."
     )
 
 
-def explain(error: Exception, stage: str, folder: Path) -> TxnflowError | None:
+def as_txnflow_error(error: Exception, stage: str, folder: Path) -> TxnflowError | None:
     """None means a bug, whose traceback matters."""
     if isinstance(error, TxnflowError):
         return error
     kind, text = type(error).__name__, str(error)
     if no_space_errno(error):
-        return disk_full(folder)
+        return disk_full_error(folder)
     if isinstance(error, OSError) or kind == "IOException":  # DuckDB's, named so that it need not be imported
         return TransientError(f"{stage} met an I/O fault: {text}. Check the disk, then resume.")
     if isinstance(error, MemoryError) or kind in ("OutOfMemoryException", "OutOfMemoryError"):
@@ -67,17 +67,17 @@ def explain(error: Exception, stage: str, folder: Path) -> TxnflowError | None:
     if isinstance(error, RuntimeError) and (
         kind.startswith("Dist") or any(sign in text.lower() for sign in _LOST_PEER)
     ):
-        return LostWorker(f"A worker of {stage} was lost: {text.splitlines()[0]}")
+        return LostWorkerError(f"A worker of {stage} was lost: {text.splitlines()[0]}")
     return None
 
 
-class LostWorker(TransientError):
+class LostWorkerError(TransientError):
     """Seen by the ranks that remain. What happened to the lost one says more."""
 
     kind = "lostworker"
 
 
-class Failure(Document):
+class SerializedError(Document):
     """An error on its way from a child process to its parent."""
 
     kind: str
@@ -85,18 +85,18 @@ class Failure(Document):
     signal_number: int | None = None
 
     @classmethod
-    def of(cls, error: TxnflowError) -> "Failure":
+    def of(cls, error: TxnflowError) -> "SerializedError":
         number = error.signal_number if isinstance(error, Stopped) else None
-        known = next(kind for kind in type(error).__mro__ if kind is LostWorker or hasattr(errors, kind.__name__))
+        known = next(kind for kind in type(error).__mro__ if kind is LostWorkerError or hasattr(errors, kind.__name__))
         return cls(kind=known.__name__, message=str(error), signal_number=number)
 
     def error(self) -> TxnflowError:
         if self.signal_number:
             return Stopped(self.signal_number)
-        return (LostWorker if self.kind == "LostWorker" else getattr(errors, self.kind))(self.message)
+        return (LostWorkerError if self.kind == "LostWorkerError" else getattr(errors, self.kind))(self.message)
 
 
-def run_in_child(plan: Plan, log: Path, on_live: OnLive, stop_signal: StopSignal) -> StageResult:
+def run_in_child(plan: StagePlan, log: Path, on_live: ProgressCallback, stop_signal: StopSignal) -> StageResult:
     """`log` takes whatever the child prints."""
     attempt = log.with_name(f".{log.stem}")
     shutil.rmtree(attempt, ignore_errors=True)
@@ -132,12 +132,12 @@ def run_in_child(plan: Plan, log: Path, on_live: OnLive, stop_signal: StopSignal
         shutil.rmtree(attempt, ignore_errors=True)
 
 
-def _command(plan: Plan, attempt: Path) -> tuple[list[str], dict[str, str]]:
+def _command(plan: StagePlan, attempt: Path) -> tuple[list[str], dict[str, str]]:
     environment = {name: value for name, value in os.environ.items() if name not in LAUNCHER_VARIABLES}
     # The user's folder stays off the path: a `logging.py` or a `tasks/` of theirs must not shadow anything.
     environment |= {"PYTHONSAFEPATH": "1", "PYTHONUNBUFFERED": "1"}
     entry = ["-m", "txnflow.pipeline.child", str(attempt)]
-    if plan.workers == 1 or is_on_the_cluster(plan.config.runtime):
+    if plan.workers == 1 or uses_ray_cluster(plan.config.runtime):
         return [sys.executable, *entry], environment
     # Meeting through files, and talking over loopback, leaves no port open to the network.
     loopback = "lo0" if sys.platform == "darwin" else "lo"
@@ -157,7 +157,7 @@ def _has_ended(child: subprocess.Popen[bytes], within: float) -> bool:
     return child.returncode is not None
 
 
-def _live(plan: Plan, started: float) -> LiveStatus:
+def _live(plan: StagePlan, started: float) -> LiveStatus:
     """What a killed attempt left in the folder is no news."""
     live = read_live_status(plan.folder)
     return live if live and live.written >= started else LiveStatus()
@@ -173,17 +173,17 @@ def _stop(child: subprocess.Popen[bytes]) -> None:
         child.wait()
 
 
-def _failure(plan: Plan, attempt: Path, code: int, log: Path) -> TxnflowError:
-    errors = [Failure.read(path).error() for path in sorted(attempt.glob("failure-*.json"))]
+def _failure(plan: StagePlan, attempt: Path, code: int, log: Path) -> TxnflowError:
+    errors = [SerializedError.read(path).error() for path in sorted(attempt.glob("failure-*.json"))]
     # When one worker fails, torchrun stops the others, and they lose their peer: the cause is what matters.
-    if causes := [error for error in errors if not isinstance(error, Stopped | LostWorker)]:
+    if causes := [error for error in errors if not isinstance(error, Stopped | LostWorkerError)]:
         if type(causes[0]) is TxnflowError:
             return TxnflowError(f"{causes[0]}\nThe traceback is in {log}")
         return causes[0]
     if sum(isinstance(error, Stopped) for error in errors) == plan.workers:
         return errors[0]
     if code == DISK_FULL or shutil.disk_usage(log.parent).free == 0:
-        return disk_full(plan.folder)
+        return disk_full_error(plan.folder)
     how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"lost a process (exit code {code})"
     hint = " If memory ran out, lower runtime.memory_limit." if code == -signal.SIGKILL else ""
     return TransientError(f"{plan.stage} {how}; see {log}.{hint}")
@@ -199,7 +199,7 @@ def main(attempt: Path) -> int:
 
 
 def _work(attempt: Path) -> int:
-    plan = Plan.model_validate_json((attempt / PLAN).read_bytes())
+    plan = StagePlan.model_validate_json((attempt / PLAN).read_bytes())
 
     def as_a_worker() -> int:
         from txnflow.pipeline import child  # this module is `__main__` here
@@ -209,15 +209,18 @@ def _work(attempt: Path) -> int:
 
     try:
         if plan.workers > launched_workers():
-            train_on_the_cluster(plan.config.runtime, as_a_worker, attempt)
+            train_on_ray_cluster(plan.config.runtime, as_a_worker, attempt)
         elif result := execute(plan):
             result.write(attempt / RESULT, durable=False)
         return 0
     except Exception as error:
-        explained = explain(error, plan.stage, plan.folder)
+        explained = as_txnflow_error(error, plan.stage, plan.folder)
         failure = explained or TxnflowError(f"{plan.stage} failed with {type(error).__name__}: {error}")
         try:
-            Failure.of(failure).write(attempt / f"failure-{os.environ.get('RANK', 'parent')}.json", durable=False)
+            rank = os.environ.get("RANK", "parent")
+            SerializedError.of(failure).write(
+                attempt / f"failure-{os.environ.get('RANK', 'parent')}.json", durable=False
+            )
             if explained is not error:
                 traceback.print_exc()
         except OSError:

@@ -33,11 +33,11 @@ from txnflow.store.job import (
 from txnflow.store.manifest import MANIFEST, Manifest, Parent, files_under, read_manifest, seal, verify
 from txnflow.store.task_cache import TASK_CACHE
 
-OnLive = Callable[[LiveStatus], None]
+ProgressCallback = Callable[[LiveStatus], None]
 _POLL = 0.2
 
 
-class Plan(BaseModel):
+class StagePlan(BaseModel):
     """All that a process needs to run one stage."""
 
     stage: str
@@ -61,13 +61,13 @@ class Plan(BaseModel):
         return self.config.runtime.workers if self.definition.trains else 1
 
 
-def plan_stage(home: Home, config: Config, name: str, earlier: Mapping[str, Path]) -> Plan:
+def plan_stage(home: Home, config: Config, name: str, earlier: Mapping[str, Path]) -> StagePlan:
     """`earlier` has the complete folders of the nodes before this one."""
     with copying_into(home.path) as copies:
         return _plan(home, config, name, earlier).model_copy(update={"copies": dict(copies.taken)})
 
 
-def _plan(home: Home, config: Config, name: str, earlier: Mapping[str, Path]) -> Plan:
+def _plan(home: Home, config: Config, name: str, earlier: Mapping[str, Path]) -> StagePlan:
     node = node_of(config, name)
     stage, inputs = node.stage, {role: earlier[other] for role, other in node.after.items()}
     read: dict[str, Any] = {}
@@ -91,7 +91,7 @@ def _plan(home: Home, config: Config, name: str, earlier: Mapping[str, Path]) ->
 
     settings = stage.settings(config, node.target)
     key = digest({"stage": stage.name, "version": stage.version, "settings": settings, "read": read})[:20]
-    return Plan(
+    return StagePlan(
         stage=name,
         key=key,
         config=config.without_secrets(),  # a plan is written to the disk
@@ -110,7 +110,7 @@ class StageResult(Document):
     warnings: list[str] = []
 
 
-def reuse(folder: Path, warn: Callable[[str], None] = lambda message: None) -> StageResult | None:
+def stored_result(folder: Path, warn: Callable[[str], None] = lambda message: None) -> StageResult | None:
     """The result in a folder, if it is complete and whole."""
     if not (folder / MANIFEST).exists():
         return None
@@ -122,7 +122,7 @@ def reuse(folder: Path, warn: Callable[[str], None] = lambda message: None) -> S
     return StageResult(status="reused", key=manifest.key, path=folder, warnings=manifest.warnings)
 
 
-def execute(plan: Plan, on_live: OnLive | None = None) -> StageResult | None:
+def execute(plan: StagePlan, on_live: ProgressCallback | None = None) -> StageResult | None:
     """Under a launcher every rank calls this; those that do not lead get None."""
     together = plan.definition.trains and launched_workers() > 1
     if not together and not is_lead_worker():
@@ -142,7 +142,7 @@ def execute(plan: Plan, on_live: OnLive | None = None) -> StageResult | None:
             time.sleep(_POLL)
 
         warnings: list[str] = []
-        result = reuse(plan.folder, warnings.append) if is_lead_worker() else None
+        result = stored_result(plan.folder, warnings.append) if is_lead_worker() else None
         if agreed(result is not None):
             return result
         if is_lead_worker():
@@ -154,7 +154,7 @@ def execute(plan: Plan, on_live: OnLive | None = None) -> StageResult | None:
         return _seal(plan, outcome, reporter.live.warnings) if is_lead_worker() else None
 
 
-def _clear(plan: Plan) -> None:
+def _clear(plan: StagePlan) -> None:
     """Of an earlier attempt, a stage that trains keeps all, and any other what its tasks finished."""
     (plan.folder / MANIFEST).unlink(missing_ok=True)
     plan.folder.mkdir(parents=True, exist_ok=True)
@@ -163,7 +163,7 @@ def _clear(plan: Plan) -> None:
             shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink()
 
 
-def _run(plan: Plan, reporter: LiveReporter) -> Outcome:
+def _run(plan: StagePlan, reporter: LiveReporter) -> Outcome:
     run = pkgutil.resolve_name(plan.definition.run)
     try:
         with copying(Copies(plan.folder.parents[2] / FOLDER, dict(plan.copies))):
@@ -174,7 +174,7 @@ def _run(plan: Plan, reporter: LiveReporter) -> Outcome:
         raise
 
 
-def _seal(plan: Plan, outcome: Outcome, warnings: list[str]) -> StageResult:
+def _seal(plan: StagePlan, outcome: Outcome, warnings: list[str]) -> StageResult:
     if outcome.sources != plan.sources:
         raise DataError(f"{plan.config.data.path} changed while it was read. Run again once it is written whole.")
     manifest = Manifest(

@@ -9,11 +9,11 @@ from txnflow.errors import ConfigError, TransientError
 from txnflow.store.executors import ray_connection
 
 
-def is_on_the_cluster(runtime: RuntimeConfig) -> bool:
+def uses_ray_cluster(runtime: RuntimeConfig) -> bool:
     return runtime.engine == "ray" and runtime.workers > 1 and bool(os.environ.get("RAY_ADDRESS"))
 
 
-def train_on_the_cluster(runtime: RuntimeConfig, work: Callable[[], int], folder: Path) -> None:
+def train_on_ray_cluster(runtime: RuntimeConfig, work: Callable[[], int], folder: Path) -> None:
     """`work` finds its rank in the environment, and gives an exit code. Every node must see `folder`."""
     with ray_connection(runtime) as ray:
         from ray import train

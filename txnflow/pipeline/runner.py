@@ -9,8 +9,8 @@ from pathlib import Path
 from txnflow.config import Config
 from txnflow.errors import ConfigError, Stopped, TxnflowError
 from txnflow.ops.tracking.run_summary import record_summary
-from txnflow.pipeline.child import StopSignal, explain, run_in_child
-from txnflow.pipeline.plan import OnLive, Plan, StageResult, execute, plan_stage, reuse
+from txnflow.pipeline.child import StopSignal, as_txnflow_error, run_in_child
+from txnflow.pipeline.plan import ProgressCallback, StagePlan, StageResult, execute, plan_stage, stored_result
 from txnflow.pipeline.run_outputs import publish
 from txnflow.store.graph import INGEST, Node, ancestors, graph, node_of, stages_up_to
 from txnflow.store.home import Home
@@ -19,7 +19,7 @@ from txnflow.store.manifest import MANIFEST, read_manifest
 from txnflow.store.runs import Run, StageRecord
 
 
-def run_stages(run: Run, on_live: OnLive | None = None) -> None:
+def run_stages(run: Run, on_live: ProgressCallback | None = None) -> None:
     """Every stage, with its retries, and no Prefect."""
     try:
         with run.working():
@@ -36,7 +36,7 @@ def run_stages(run: Run, on_live: OnLive | None = None) -> None:
 
 
 def ensure_stage(
-    run: Run, node: Node, on_live: OnLive | None = None, stop_signal: StopSignal | None = None
+    run: Run, node: Node, on_live: ProgressCallback | None = None, stop_signal: StopSignal | None = None
 ) -> StageRecord:
     """One attempt at a stage, inside `run.working()`."""
     started, stage = time.monotonic(), node.name
@@ -49,7 +49,7 @@ def ensure_stage(
         result = _obtain(run, node, on_live or (lambda live: None), stop_signal or (lambda: None))
         publish(run, node, result.path, _to_run(run))
     except BaseException as error:
-        explained = explain(error, stage, run.home.path) if isinstance(error, Exception) else None
+        explained = as_txnflow_error(error, stage, run.home.path) if isinstance(error, Exception) else None
         stopped = isinstance(error, Stopped) or not isinstance(error, Exception)
         with suppress(OSError):  # a full disk must not hide itself
             _record(run, stage, status="stopped" if stopped else "failed", reason=str(explained or error) or None)
@@ -71,16 +71,16 @@ def _can_do_without_ingest(run: Run) -> bool:
     if shards and (shards / MANIFEST).exists():
         return False
     folders = [run.stage_folder(node.name) for node in _to_run(run) if INGEST in node.after]
-    return bool(folders) and all(folder and reuse(folder) for folder in folders)
+    return bool(folders) and all(folder and stored_result(folder) for folder in folders)
 
 
-def _obtain(run: Run, node: Node, on_live: OnLive, stop_signal: StopSignal) -> StageResult:
+def _obtain(run: Run, node: Node, on_live: ProgressCallback, stop_signal: StopSignal) -> StageResult:
     if number := stop_signal():
         raise Stopped(number)
     # A run keeps the data that it read, whatever has become of the source or of a pinned backbone since.
     stage = node.name
     kept = run.stage_folder(stage) if stage == INGEST or INGEST in node.after else None
-    if kept and (result := reuse(kept)):
+    if kept and (result := stored_result(kept)):
         return result
     plan = plan_stage(run.home, run.config, stage, run.outputs())
     before = run.record().stages.get(stage, StageRecord())
@@ -89,7 +89,9 @@ def _obtain(run: Run, node: Node, on_live: OnLive, stop_signal: StopSignal) -> S
     if kept and kept != plan.folder:
         changed = "the source" if stage == INGEST else "its input"
         warnings.append(f"The run's {stage} stage was incomplete and {changed} has changed, so it starts afresh.")
-    result = reuse(plan.folder) or run_in_child(plan, run.folder / "logs" / f"{stage}.log", on_live, stop_signal)
+    result = stored_result(plan.folder) or run_in_child(
+        plan, run.folder / "logs" / f"{stage}.log", on_live, stop_signal
+    )
     return result.model_copy(update={"warnings": warnings + result.warnings})
 
 
@@ -105,7 +107,7 @@ def run_standalone(
     home: Home,
     config: Config,
     stage: str,
-    on_live: OnLive | None = None,
+    on_live: ProgressCallback | None = None,
     prepared: Sequence[Path] = (),
     around: Callable[[str], AbstractContextManager[object]] = nullcontext,
 ) -> StageResult | None:
@@ -131,7 +133,7 @@ def run_standalone(
                     execute(plan, on_live)
                 continue
         # A stage that trains reads no shard, so the manifest is all that it needs of ingest.
-        is_usable = (earlier[name] / MANIFEST).exists() if name == INGEST else reuse(earlier[name])
+        is_usable = (earlier[name] / MANIFEST).exists() if name == INGEST else stored_result(earlier[name])
         if not is_usable:
             missing = "prepare" if name == INGEST else name
             words = missing.replace(".", " CONFIG --target ", 1) if "." in missing else f"{missing} CONFIG"
@@ -145,11 +147,11 @@ def run_standalone(
 
 
 @contextmanager
-def _explaining(plan: Plan) -> Iterator[None]:
+def _explaining(plan: StagePlan) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        explained = explain(error, plan.stage, plan.folder)
+        explained = as_txnflow_error(error, plan.stage, plan.folder)
         if explained and explained is not error:
             raise explained from error
         raise

@@ -14,7 +14,7 @@ from txnflow.config import Config
 from txnflow.config.loading import parse_config
 from txnflow.errors import ConfigError
 from txnflow.pipeline.child import run_in_child
-from txnflow.pipeline.plan import Plan, plan_stage, reuse
+from txnflow.pipeline.plan import StagePlan, plan_stage, stored_result
 from txnflow.store.files import Document
 from txnflow.store.graph import ancestors, node_of
 from txnflow.store.home import Home
@@ -67,9 +67,9 @@ def compare(
             raise ConfigError(f"There is no {stage} stage to compare: {reason}.")
     folder = home.path / "comparisons" / f"{datetime.now(UTC):%Y%m%d-%H%M%S}-{token_hex(2)}"
 
-    def obtain(plan: Plan, name: str) -> list[str]:
+    def obtain(plan: StagePlan, name: str) -> list[str]:
         log = folder / "logs" / f"{name.replace(' ', '-')}.log"
-        result = reuse(plan.folder) or run_in_child(plan, log, lambda live: on_live(name, live), lambda: None)
+        result = stored_result(plan.folder) or run_in_child(plan, log, lambda live: on_live(name, live), lambda: None)
         return result.warnings
 
     warnings, sides, curves = [], {}, {}

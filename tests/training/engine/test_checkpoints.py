@@ -7,7 +7,7 @@ import pytest
 
 from support.training import Onlooker, Trained
 from txnflow.errors import FormatError, MismatchError, Stopped
-from txnflow.pipeline.child import explain
+from txnflow.pipeline.child import as_txnflow_error
 from txnflow.store.manifest import read_manifest, verify
 from txnflow.store.progress import Progress
 
@@ -143,7 +143,7 @@ def test_a_write_that_finds_no_room_is_explained_and_leaves_the_last_checkpoint_
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
         signal.signal(signal.SIGXFSZ, handler)
-    assert "The disk is full" in str(explain(failure.value, stage, tmp_path))
+    assert "The disk is full" in str(as_txnflow_error(failure.value, stage, tmp_path))
     assert [folder.name for folder in (tmp_path / "out" / "checkpoints").iterdir()] == ["step-2"]
     verify(tmp_path / "out" / "checkpoints" / "step-2")
     assert fit(*settings, folder="out").result() == fit(*settings).result()
