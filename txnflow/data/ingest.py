@@ -123,9 +123,9 @@ class _ViewWriter:
             source = self.sources[label_file_role(node.target)]
             bad_rows = BadRows(self.config.data.on_bad_rows == "skip", folder / ingested.BAD_ROWS)
             target = self.config.targets[node.target]
-            also = self.config.columns_to_decide(node.target)[1] if node.stage.name == "decide" else []
+            extra_columns = self.config.columns_to_decide(node.target)[1] if node.stage.name == "decide" else []
             examples = load_examples(
-                self.runner.con, source, self.config.data, node.target, target, bad_rows, also=also
+                self.runner.con, source, self.config.data, node.target, target, bad_rows, extra_columns=extra_columns
             )
             store(self.runner.con, "FROM listed", folder / ingested.EXAMPLES)
             self.runner.con.execute("DROP TABLE listed")

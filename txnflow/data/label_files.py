@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from txnflow.config.data import Column, DataConfig
 from txnflow.config.targets import METRICS, Kind, Target
@@ -16,12 +17,14 @@ from txnflow.data.parsing.timestamps import read_time
 from txnflow.data.sources.source import Source
 from txnflow.data.table import BadRows, Reading, Table, fill
 from txnflow.errors import DataError
+from txnflow.prediction.outputs import OUTPUT_TYPES, Binary, Multiclass, OutputType, Regression
 
 _PARTS = {
     **dict.fromkeys(("train", "training"), 0),
     **dict.fromkeys(("validation", "valid", "val", "dev"), 1),
     **dict.fromkeys(("test", "testing"), 2),
 }
+_TIME_READERS = {"cutoff": read_time, "known_at": read_time_or_null}
 _FEW_VALUES = 10
 _LIKE_A_NUMBER = re.compile(
     r"(?i)[-+(\s]*([^\w\s]|[a-z]{3})?\s*[-+]?[\d.,]*\d[\d.,'\s]*(e[-+]?\d+)?\s*([^\w+]|[a-z]{3})?\)?"
@@ -30,6 +33,8 @@ _LIKE_A_NUMBER = re.compile(
 
 @dataclass(frozen=True)
 class Listed:
+    """What reading a label file showed."""
+
     name: str
     kind: Kind | None
     formats: dict[str, str]
@@ -50,86 +55,80 @@ def load_examples(
     name: str,
     target: Target,
     bad_rows: BadRows,
-    trained: Mapping[str, str] | None = None,
-    also: Sequence[Column] = (),
+    model_formats: Mapping[str, str] | None = None,
+    extra_columns: Sequence[Column] = (),
     with_labels: bool = False,
 ) -> Listed:
-    """Create `listed`, without the bad rows:
+    """Create the table `listed`, without the bad rows:
 
         position BIGINT, entity VARCHAR, cutoff BIGINT, fn0.. DOUBLE, fc0.. VARCHAR
         known_at BIGINT, part TINYINT, answer VARCHAR, label DOUBLE      the label is NULL for a class
 
-    With `trained`, a model's formats, the file only says who is asked about: it may lack cutoffs, and its labels are
-    read only `with_labels`.
-    `also` are further columns to read. A number among them predicts the label, so beside classes it is read as text.
+    With `model_formats`, the file only says which entities to score: it may lack cutoffs, and its labels are read
+    only `with_labels`. A number among the `extra_columns` is an incumbent's score.
     """
-    has_labels = trained is None or with_labels
-    file, setting = target.labels, f"targets.{name}.labels"
-    entity, columns = (file and file.entity) or data.entity, [*own_columns(name, target), *also]
+    file = target.labels
+    labelled_file = file if model_formats is None or with_labels else None
+    setting = f"targets.{name}.labels"
+    entity = file.entity if file and file.entity else data.entity
     cutoff = file.cutoff if file else "cutoff"
+    feature_columns = own_columns(name, target)
     wanted = dict.fromkeys(entity, f"{setting}.entity" if file else "data.entity")
-    wanted |= {column.name: column.setting for column in columns} | ({cutoff: f"{setting}.cutoff"} if cutoff else {})
-    if file and has_labels:
-        wanted |= {
-            getattr(file, key): f"{setting}.{key}" for key in ("label", "known_at", "part") if getattr(file, key)
-        }
-    with source.open(con, wanted, [cutoff] if cutoff and not has_labels else []) as opened:
-        kind, warnings = _kind(opened, name, target) if has_labels else (None, [])
-        if kind == "multiclass":
-            columns = [column._replace(is_number=False) if column in also else column for column in columns]
-        if file and kind == "regression":
-            columns.append(Column("label", file.label, f"{setting}.label", True))
-        read = Columns.survey(opened, columns, entity, data.decimal, trained)
-        times = {"cutoff": None if cutoff in opened.absent else cutoff, "known_at": kind and file and file.known_at}
-        spelt = {
+    wanted |= {column.name: column.setting for column in [*feature_columns, *extra_columns]}
+    named = {"cutoff": cutoff}
+    if labelled_file:
+        named |= {key: getattr(labelled_file, key) for key in ("label", "known_at", "part")}
+    wanted |= {column: f"{setting}.{key}" for key, column in named.items() if column}
+
+    with source.open(con, wanted, [cutoff] if cutoff and not labelled_file else []) as table:
+        output = None
+        warnings: list[str] = []
+        if labelled_file:
+            output, warnings = _infer_output_type(table, labelled_file.label, name, target)
+            label = Column("label", labelled_file.label, f"{setting}.label")
+            extra_columns = output.columns_to_parse(label, list(extra_columns))
+        columns = Columns.survey(table, [*feature_columns, *extra_columns], entity, data.decimal, model_formats)
+        times = {
             key: other_time(column, file.time_format if file else None, f"{setting}.time_format", data)
-            for key, column in times.items()
-            if column
+            for key, column in named.items()
+            if key in _TIME_READERS and column and column not in table.absent
         }
         orders: dict[str, str | None] = {}
-        for key, time in spelt.items():
-            orders[key] = date_order(read.table, time, orders.get("cutoff") or (trained or {}).get(key))
+        for key, time in times.items():
+            orders[key] = date_order(columns.table, time, orders.get("cutoff") or (model_formats or {}).get(key))
 
         def select(reading: Reading) -> list[str]:
-            answer = _answer(reading, target, kind) if kind else []
-            first = len(reading.faults)
-            selected = [f"{read_key(reading, entity, 'entity')} AS entity", *read.select(reading), *answer[1:]]
-            found = {
-                key: (read_time if key == "cutoff" else read_time_or_null)(reading, time, orders[key])
-                for key, time in spelt.items()
-            }
-            selected += [f"{found.get(key, 'NULL')}::BIGINT AS {key}" for key in times]
-            if len(found) == 2:
-                early = f"{found['known_at']} < {found['cutoff']}"
-                reading.refuse(early, spelt["known_at"].names, "is before its cutoff, when the answer was not known")
-            if kind and file:
-                selected += [f"{answer[0]} AS answer", f"{_part(reading, file.part)}::TINYINT AS part"]
-                excuse_faults(reading, first, f"{answer[0]} IS NULL")
+            sql = {}
+            if output:
+                sql = output.label_sql(
+                    partial(read_text, reading, label.name),
+                    partial(read_label, reading, label.name, target.label_values, "the target's label_values"),
+                )
+            label_faults = len(reading.faults)
+            selected = [f"{read_key(reading, entity, 'entity')} AS entity", *columns.select(reading)]
+            for key, read in _TIME_READERS.items():
+                sql[key] = f"{read(reading, times[key], orders[key]) if key in times else 'NULL'}::BIGINT"
+            if len(times) == 2:
+                early = f"{sql['known_at']} < {sql['cutoff']}"
+                reading.refuse(early, times["known_at"].names, "is before its cutoff, when the answer was not known")
+            if labelled_file:
+                sql["part"] = f"{_read_part(reading, labelled_file.part)}::TINYINT"
+                excuse_faults(reading, label_faults, f"{sql['answer']} IS NULL")
             reading.faults[:] = [
-                replace(f, reason=f.reason.replace("the event", "the example")) for f in reading.faults
+                replace(fault, reason=fault.reason.replace("the event", "the example")) for fault in reading.faults
             ]
-            return selected
+            return [*selected, *(f"{expression} AS {alias}" for alias, expression in sql.items())]
 
-        if skipped := fill(read.table, "listed", select, bad_rows):
+        if skipped := fill(columns.table, "listed", select, bad_rows):
             con.execute("DELETE FROM listed WHERE fault IS NOT NULL")
-            warnings.append(f"Skipped {skipped:,} bad rows of {opened.name}.")
-        if not opened.rows and trained is None:
-            raise DataError(f"{opened.name} has no rows, so the target {name} has no examples. Export it again.")
-    formats = read.formats | {key: order for key, order in orders.items() if order}
-    return Listed(opened.name, kind, formats, [*opened.warnings, *read.warnings, *warnings])
+            warnings.append(f"Skipped {skipped:,} bad rows of {table.name}.")
+        if not table.rows and model_formats is None:
+            raise DataError(f"{table.name} has no rows, so the target {name} has no examples. Export it again.")
+    formats = columns.formats | {key: order for key, order in orders.items() if order}
+    return Listed(table.name, output.kind if output else None, formats, table.warnings + columns.warnings + warnings)
 
 
-def _answer(reading: Reading, target: Target, kind: Kind) -> list[str]:
-    """SQL for the label as text, NULL where there is none; then any `label` that is not read as a number."""
-    assert target.labels
-    if kind != "binary":
-        text = read_text(reading, target.labels.label)
-        return [text] if kind == "regression" else [text, "NULL::DOUBLE AS label"]
-    label = read_label(reading, target.labels.label, target.label_values, "the target's label_values")
-    return [f"{label}::VARCHAR", f"{label}::DOUBLE AS label"]
-
-
-def _part(reading: Reading, column: str | None) -> str:
+def _read_part(reading: Reading, column: str | None) -> str:
     if column is None:
         return "NULL"
     cases = " ".join(f"WHEN '{word}' THEN {part}" for word, part in _PARTS.items())
@@ -138,25 +137,26 @@ def _part(reading: Reading, column: str | None) -> str:
     return part
 
 
-def _kind(table: Table, name: str, target: Target) -> tuple[Kind, list[str]]:
+def _infer_output_type(table: Table, column: str, name: str, target: Target) -> tuple[type[OutputType], list[str]]:
+    """From the target's settings, or else from its labels. Also returns a warning if that was a guess."""
     if kind := target.kind or target.implied_kind:
-        return kind, []
-    assert target.labels
-    column = target.labels.label
+        return OUTPUT_TYPES[kind], []
+    if target.metric in METRICS["regression"]:
+        return Regression, []
     fill(table, "answers", lambda reading: [f"{read_text(reading, column)} AS answer"], BadRows(True, None))
     query = "SELECT answer FROM answers WHERE answer IS NOT NULL GROUP BY answer ORDER BY count(*) DESC, 1 LIMIT 1000"
     values = [value for (value,) in table.con.execute(query).fetchall()]
     table.con.execute("DROP TABLE answers")
+    if target.metric in ("roc_auc", "average_precision") or set(map(str.lower, values)) <= {*POSITIVE, *NEGATIVE}:
+        return (Multiclass if target.metric == "accuracy" else Binary), []
     numbers = sum(bool(_LIKE_A_NUMBER.fullmatch(value)) for value in values)
     are_codes = len(values) <= _FEW_VALUES and all(value.lstrip("-").isdigit() for value in values)
-    if target.metric in METRICS["regression"]:
-        return "regression", []
-    if target.metric in ("roc_auc", "average_precision") or {v.lower() for v in values} <= {*POSITIVE, *NEGATIVE}:
-        return ("multiclass" if target.metric == "accuracy" else "binary"), []
     if numbers > 0.9 * len(values) and not are_codes and not target.metric:
-        return "regression", []
-    listed = ", ".join(map(quoted, sorted(values[:_FEW_VALUES])))
-    found = f"Column {quoted(column)} of {table.name} has the values {listed}, which are taken as classes."
+        return Regression, []
+    examples = ", ".join(map(quoted, sorted(values[:_FEW_VALUES])))
+    guess = f"Column {quoted(column)} of {table.name} has the values {examples}, which are taken as classes."
     if len(values) == 2:
-        return "multiclass", [f"{found} For a yes or no, set targets.{name}.label_values."]
-    return "multiclass", [f"{found} If they are amounts, set targets.{name}.kind: regression."] if are_codes else []
+        return Multiclass, [f"{guess} For a yes or no, set targets.{name}.label_values."]
+    if are_codes:
+        return Multiclass, [f"{guess} If they are amounts, set targets.{name}.kind: regression."]
+    return Multiclass, []

@@ -5,7 +5,7 @@ A label is 0 or 1, a class's place in `classes`, or a number.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -14,6 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from scipy.special import log_softmax, softmax
 
+from txnflow.config.data import Column
 from txnflow.config.targets import Kind
 from txnflow.prediction import diagnostics
 from txnflow.prediction.calibration import platt_scaling, probability
@@ -48,6 +49,18 @@ class OutputType(ABC):
     def width(self) -> int:
         """The number of raw outputs for an example."""
         return 1
+
+    # Reading a label file
+
+    @staticmethod
+    def columns_to_parse(label: Column, others: list[Column]) -> list[Column]:
+        """Which columns are parsed as any number or category is. A number among `others` is an incumbent's score."""
+        return others
+
+    @staticmethod
+    @abstractmethod
+    def label_sql(read_text: Callable[[], str], read_yes_or_no: Callable[[], str]) -> dict[str, str]:
+        """SQL for `answer`, which is the label as text, and for `label` unless that is among `columns_to_parse`."""
 
     # Scoring
 
@@ -158,6 +171,11 @@ class Binary(OutputType):
     charts = ("precision_recall", "calibration", "lift")
     missing_incumbent = "its safest"
 
+    @staticmethod
+    def label_sql(read_text: Callable[[], str], read_yes_or_no: Callable[[], str]) -> dict[str, str]:
+        label = read_yes_or_no()
+        return {"answer": f"{label}::VARCHAR", "label": f"{label}::DOUBLE"}
+
     def link(self, raw: np.ndarray) -> np.ndarray:
         return probability(raw)
 
@@ -217,6 +235,16 @@ class Multiclass(OutputType):
     is_scalar = False
     charts = ("confidence",)
     missing_incumbent = "misses"
+
+    @staticmethod
+    def columns_to_parse(label: Column, others: list[Column]) -> list[Column]:
+        """An incumbent names a class, so it is text."""
+        return [column._replace(is_number=False) for column in others]
+
+    @staticmethod
+    def label_sql(read_text: Callable[[], str], read_yes_or_no: Callable[[], str]) -> dict[str, str]:
+        """The classes are numbered later, when all of them are known."""
+        return {"answer": read_text(), "label": "NULL::DOUBLE"}
 
     @property
     def width(self) -> int:
@@ -297,6 +325,14 @@ class Regression(OutputType):
     kind = "regression"
     charts = ("lift", "residuals")
     missing_incumbent = "its mean"
+
+    @staticmethod
+    def columns_to_parse(label: Column, others: list[Column]) -> list[Column]:
+        return [*others, label._replace(is_number=True)]
+
+    @staticmethod
+    def label_sql(read_text: Callable[[], str], read_yes_or_no: Callable[[], str]) -> dict[str, str]:
+        return {"answer": read_text()}
 
     def link(self, raw: np.ndarray) -> np.ndarray:
         return raw
