@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 
 from txnflow.evaluation.results import Estimate
-from txnflow.prediction.metrics import Measured, Meter, defined
+from txnflow.prediction.metrics import Meter, MetricDraws, defined
 from txnflow.store.executors import SEQUENTIAL, Executor
 
 _MOST_WEIGHTS_AT_ONCE = 2_000_000
@@ -35,7 +35,7 @@ def resample(
     resamples: int,
     seed: int,
     tasks: Executor = SEQUENTIAL,
-) -> dict[str, Measured]:
+) -> dict[str, MetricDraws]:
     """Each model's metrics on the data itself, and then on each resample. All models see the same resamples."""
     entities = int(entity.max(initial=0)) + 1
     if len(np.unique(entity[informative])) < 2:
@@ -57,7 +57,7 @@ def resample(
     }
 
 
-def _measure_block(meters: Mapping[str, Sequence[Meter]], draws: np.ndarray) -> dict[str, Measured]:
+def _measure_block(meters: Mapping[str, Sequence[Meter]], draws: np.ndarray) -> dict[str, MetricDraws]:
     weights = np.ascontiguousarray(draws.T, np.float64)
     return {
         model: {metric: values for meter in meters[model] for metric, values in meter(weights).items()}

@@ -28,7 +28,7 @@ from txnflow.evaluation.results import (
     Overlap,
     SelectionRule,
 )
-from txnflow.prediction.metrics import NEED_PROBABILITIES, Measured, Meter, alert_meter, defined
+from txnflow.prediction.metrics import NEED_PROBABILITIES, Meter, MetricDraws, alert_meter, defined
 from txnflow.prediction.outputs import score_array, score_column
 from txnflow.store.executors import SEQUENTIAL, Executor
 from txnflow.store.graph import METRICS, PREDICTIONS
@@ -136,7 +136,7 @@ def _alerts(test: ScoredExamples, choices: ModelSelection) -> dict[str, np.ndarr
     return alerts
 
 
-def _resample(dataset: Dataset, test: ScoredExamples, tasks: Executor) -> dict[str, Measured]:
+def _resample(dataset: Dataset, test: ScoredExamples, tasks: Executor) -> dict[str, MetricDraws]:
     entity = number_entities(test.entity)
     meters = dict(zip(test.scores, tasks.map(partial(_meters, dataset, test, entity), test.scores), strict=True))
     informative = dataset.task.output.informative(test.label)

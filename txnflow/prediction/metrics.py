@@ -10,8 +10,8 @@ import numpy as np
 from scipy.sparse import csr_array
 
 Figures = dict[str, float | None]
-Measured = dict[str, np.ndarray]
-Meter = Callable[[np.ndarray], Measured]
+MetricDraws = dict[str, np.ndarray]
+Meter = Callable[[np.ndarray], MetricDraws]
 """From weights [entities, resamples] to each metric [resamples]."""
 
 NEED_PROBABILITIES = {"log_loss", "brier", "expected_per_fraud"}
@@ -38,7 +38,7 @@ def ranking_meter(
     frauds, others, ties = table(fraud), table(~fraud), table(tied)
     money = None if amount is None else table(fraud, amount)
 
-    def measure(weights: np.ndarray) -> Measured:
+    def measure(weights: np.ndarray) -> MetricDraws:
         found, wrong = frauds @ weights, (others @ weights).cumsum(0)
         caught = found.cumsum(0)
         positives, negatives = caught[-1], wrong[-1]
@@ -68,7 +68,7 @@ def alert_meter(label: np.ndarray, alerts: np.ndarray, entity: np.ndarray) -> Me
     """Precision, recall and the share of examples that are alerts."""
     cells = _by_entity(2 * (label == 1) + alerts, 4, entity)
 
-    def measure(weights: np.ndarray) -> Measured:
+    def measure(weights: np.ndarray) -> MetricDraws:
         passed, false, missed, caught = cells @ weights
         return {
             "precision": ratio(caught, caught + false),
@@ -88,7 +88,7 @@ def calibration_meter(label: np.ndarray, score: np.ndarray, entity: np.ndarray) 
     """The Brier score, and the frauds that the scores promise per fraud that happened."""
     mean_of_terms = mean_meter({"label": label, "score": score, "squared": (score - label) ** 2}, entity)
 
-    def measure(weights: np.ndarray) -> Measured:
+    def measure(weights: np.ndarray) -> MetricDraws:
         means = mean_of_terms(weights)
         return {"brier": means["squared"], "expected_per_fraud": ratio(means["score"], means["label"])}
 
@@ -112,7 +112,7 @@ def review_meter(label: np.ndarray, score: np.ndarray, entity: np.ndarray, day: 
     order = np.lexsort((-highest, days))
     queues = [queue[:depth] for queue in np.split(order, np.flatnonzero(np.diff(days[order])) + 1)]
 
-    def measure(weights: np.ndarray) -> Measured:
+    def measure(weights: np.ndarray) -> MetricDraws:
         free = weights.copy()
         reviews, finds = np.zeros((2, weights.shape[1]))
         for whole in queues:

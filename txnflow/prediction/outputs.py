@@ -18,7 +18,7 @@ from txnflow.config.data import Column
 from txnflow.config.targets import Kind
 from txnflow.prediction import diagnostics
 from txnflow.prediction.calibration import platt_scaling, probability
-from txnflow.prediction.metrics import Figures, Measured, Meter, defined, mean_meter, ranking_meter, ratio
+from txnflow.prediction.metrics import Figures, Meter, MetricDraws, defined, mean_meter, ranking_meter, ratio
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -343,7 +343,7 @@ class Regression(OutputType):
         terms = {"absolute": np.abs(errors), "squared": errors**2, "label": centred, "label_squared": centred**2}
         mean_of_terms = mean_meter(terms, entity)
 
-        def measure(weights: np.ndarray) -> Measured:
+        def measure(weights: np.ndarray) -> MetricDraws:
             means = mean_of_terms(weights)
             variance = means["label_squared"] - means["label"] ** 2
             return {
