@@ -18,7 +18,7 @@ from txnflow.data.parsing.timestamps import TimeColumns, read_time
 from txnflow.data.shards import QueryRunner, Shard, Shards, local_queries
 from txnflow.data.side_tables import Joined, Joining, Side, divide_columns, open_sides
 from txnflow.data.sources.source import Identity, Source, checksums_of, sources_of
-from txnflow.data.table import BadRows, Reading, Table, parse_rows
+from txnflow.data.table import BadRows, RowParser, Table, parse_rows
 from txnflow.errors import ConfigError, DataError
 
 
@@ -242,7 +242,7 @@ def _text_columns(data: DataConfig, integer_ids: bool) -> dict[str, str]:
     }
 
 
-def _select(reading: Reading, data: DataConfig, time: TimeColumns, order: str | None, columns: Columns) -> list[str]:
+def _select(reading: RowParser, data: DataConfig, time: TimeColumns, order: str | None, columns: Columns) -> list[str]:
     selected = [
         f"{read_key(reading, [data.id], 'id') if data.id else 'position'}::VARCHAR AS id",
         f"{read_key(reading, data.entity, 'entity')} AS entity",

@@ -12,7 +12,7 @@ from txnflow.data.parsing.text import read_key, read_text, trimmed
 from txnflow.data.parsing.timestamps import read_time
 from txnflow.data.shards import Shards
 from txnflow.data.sources.source import Source
-from txnflow.data.table import INTEGER_TYPES, BadRow, BadRows, Reading, Table, fill
+from txnflow.data.table import INTEGER_TYPES, BadRow, BadRows, RowParser, Table, parse_into
 from txnflow.errors import DataError
 from txnflow.features.periods import DAY, microseconds, show_time
 
@@ -20,7 +20,7 @@ POSITIVE = ("1", "yes", "y", "true", "t")
 NEGATIVE = ("0", "no", "n", "false", "f")
 
 
-def read_label(reading: Reading, name: str, values: LabelValues | None, setting: str = "data.label_values") -> str:
+def read_label(reading: RowParser, name: str, values: LabelValues | None, setting: str = "data.label_values") -> str:
     """1, 0 or NULL."""
     column = reading.column(name)
     if values is None and (column.type in INTEGER_TYPES or column.type == "BOOLEAN"):
@@ -63,11 +63,11 @@ def read_label_file(
         table.con.execute("CREATE TABLE listed_frauds (id VARCHAR, known_at BIGINT, fault SMALLINT)")
         return [*warnings, f"{table.name} lists no frauds, so every event counts as not fraud."], order
 
-    def columns(reading: Reading) -> list[str]:
+    def columns(reading: RowParser) -> list[str]:
         key = read_key(reading, [listing.id], "id")
         return [f"{key} AS id", f"{read_time(reading, time, order)}::BIGINT AS known_at"]
 
-    fill(table, "listed_frauds", columns, bad_rows)
+    parse_into(table, "listed_frauds", columns, bad_rows)
     return warnings, order
 
 

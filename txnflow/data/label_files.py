@@ -15,7 +15,7 @@ from txnflow.data.parsing.date_order import date_order
 from txnflow.data.parsing.text import read_key, read_text
 from txnflow.data.parsing.timestamps import read_time
 from txnflow.data.sources.source import Source
-from txnflow.data.table import BadRows, Reading, Table, fill
+from txnflow.data.table import BadRows, RowParser, Table, parse_into
 from txnflow.errors import DataError
 from txnflow.prediction.outputs import OUTPUT_TYPES, Binary, Multiclass, OutputType, Regression
 
@@ -97,7 +97,7 @@ def load_examples(
         for key, time in times.items():
             orders[key] = date_order(columns.table, time, orders.get("cutoff") or (model_formats or {}).get(key))
 
-        def select(reading: Reading) -> list[str]:
+        def select(reading: RowParser) -> list[str]:
             sql = {}
             if output:
                 sql = output.label_sql(
@@ -119,7 +119,7 @@ def load_examples(
             ]
             return [*selected, *(f"{expression} AS {alias}" for alias, expression in sql.items())]
 
-        if skipped := fill(columns.table, "listed", select, bad_rows):
+        if skipped := parse_into(columns.table, "listed", select, bad_rows):
             con.execute("DELETE FROM listed WHERE fault IS NOT NULL")
             warnings.append(f"Skipped {skipped:,} bad rows of {table.name}.")
         if not table.rows and model_formats is None:
@@ -128,7 +128,7 @@ def load_examples(
     return Listed(table.name, output.kind if output else None, formats, table.warnings + columns.warnings + warnings)
 
 
-def _read_part(reading: Reading, column: str | None) -> str:
+def _read_part(reading: RowParser, column: str | None) -> str:
     if column is None:
         return "NULL"
     cases = " ".join(f"WHEN '{word}' THEN {part}" for word, part in _PARTS.items())
@@ -143,7 +143,7 @@ def _infer_output_type(table: Table, column: str, name: str, target: Target) -> 
         return OUTPUT_TYPES[kind], []
     if target.metric in METRICS["regression"]:
         return Regression, []
-    fill(table, "answers", lambda reading: [f"{read_text(reading, column)} AS answer"], BadRows(True, None))
+    parse_into(table, "answers", lambda reading: [f"{read_text(reading, column)} AS answer"], BadRows(True, None))
     query = "SELECT answer FROM answers WHERE answer IS NOT NULL GROUP BY answer ORDER BY count(*) DESC, 1 LIMIT 1000"
     values = [value for (value,) in table.con.execute(query).fetchall()]
     table.con.execute("DROP TABLE answers")

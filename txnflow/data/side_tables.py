@@ -16,7 +16,7 @@ from txnflow.data.parsing.columns import Columns, other_time, read_time_or_null
 from txnflow.data.parsing.date_order import date_order
 from txnflow.data.shards import Shards
 from txnflow.data.sources.source import Source
-from txnflow.data.table import BadRows, Reading, Table, fill
+from txnflow.data.table import BadRows, RowParser, Table, parse_into
 from txnflow.errors import DataError
 from txnflow.features.periods import NEVER
 from txnflow.text import normalized_ids
@@ -148,11 +148,11 @@ class Joining:
         time = other_time(join.valid_from, join.time_format, setting, self.data) if join.valid_from else None
         order = date_order(columns.table, time, (self.trained or {}).get(remembered)) if time else None
 
-        def select(reading: Reading) -> list[str]:
+        def select(reading: RowParser) -> list[str]:
             since = read_time_or_null(reading, time, order) if time else "NULL"
             return [*columns.select(reading), f"coalesce({since}::BIGINT, {-NEVER}) AS valid_from"]
 
-        if skipped := fill(columns.table, "side_rows", select, self.bad_rows):
+        if skipped := parse_into(columns.table, "side_rows", select, self.bad_rows):
             self.warnings.append(f"Skipped {skipped:,} bad rows of {side.table.name}.")
         self.formats |= columns.formats | ({remembered: order} if order else {})
         self.warnings += [*side.table.warnings, *columns.warnings]

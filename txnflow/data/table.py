@@ -19,7 +19,7 @@ _KEPT_CHARACTERS = 1000
 
 
 @dataclass(frozen=True)
-class Column:
+class SourceColumn:
     sql: str
     type: str = "VARCHAR"
     typed: str = "false"
@@ -34,7 +34,7 @@ class Batch:
     why a line is no row, and its text."""
 
     query: str
-    columns: dict[str, Column]
+    columns: dict[str, SourceColumn]
     has_nulls: bool = False
     """Whether the format can store a missing value, so that no text needs to stand for one."""
 
@@ -91,14 +91,14 @@ class Fault:
     cure: str = "Fix the row"
 
 
-class Reading:
+class RowParser:
     def __init__(self, batch: Batch) -> None:
         self.batch = batch
         self.faults: list[Fault] = []
         self._names: dict[str, str] = {}
         self._depths: dict[str, int] = {}
 
-    def column(self, name: str) -> Column:
+    def column(self, name: str) -> SourceColumn:
         return self.batch.columns[name]
 
     def let(self, expression: str) -> str:
@@ -186,7 +186,7 @@ class BadRows:
         self.count += count
 
 
-SelectList = Callable[[Reading], list[str]]
+SelectList = Callable[[RowParser], list[str]]
 
 
 def parse_rows(table: Table, columns: SelectList, bad_rows: BadRows) -> tuple[Shards, int]:
@@ -195,7 +195,7 @@ def parse_rows(table: Table, columns: SelectList, bad_rows: BadRows) -> tuple[Sh
     The table's runner stores the shards.
     """
     assert table.runner
-    readings = [Reading(batch) for batch in table.batches]
+    readings = [RowParser(batch) for batch in table.batches]
     queries = []
     for reading in readings:
         selected = columns(reading)
@@ -209,7 +209,7 @@ def parse_rows(table: Table, columns: SelectList, bad_rows: BadRows) -> tuple[Sh
     return parsed, count
 
 
-def fill(table: Table, target: str, columns: SelectList, bad_rows: BadRows) -> int:
+def parse_into(table: Table, target: str, columns: SelectList, bad_rows: BadRows) -> int:
     """`parse_rows` into the new table `target` of this process. Returns the count of bad rows."""
     with local_queries(table.con) as runner:
         parsed, count = parse_rows(replace(table, runner=runner), columns, bad_rows)
@@ -217,7 +217,7 @@ def fill(table: Table, target: str, columns: SelectList, bad_rows: BadRows) -> i
     return count
 
 
-def _explain(parsed: Shards, readings: list[Reading], limit: int | None) -> Generator[BadRow, None, None]:
+def _explain(parsed: Shards, readings: list[RowParser], limit: int | None) -> Generator[BadRow, None, None]:
     in_order = f"ORDER BY 1 LIMIT {limit}" if limit else "ORDER BY 1"
     queries = []
     for index, (reading, shard) in enumerate(zip(readings, parsed.shards, strict=True)):
@@ -238,5 +238,5 @@ def _explain(parsed: Shards, readings: list[Reading], limit: int | None) -> Gene
                     yield BadRow(position, fault.columns, value, fault.reason, fault.cure)
 
 
-def _shown(reading: Reading, fault: Fault) -> str:
+def _shown(reading: RowParser, fault: Fault) -> str:
     return f"concat_ws(' ', {', '.join(f'{reading.column(name).sql}::VARCHAR' for name in fault.columns)})"

@@ -6,7 +6,7 @@ from txnflow.config.data import MAX_FIELDS, LabelValues
 from txnflow.data.database import one
 from txnflow.data.fraud_labels import read_label
 from txnflow.data.headers import quoted
-from txnflow.data.table import Reading, Table
+from txnflow.data.table import RowParser, Table
 from txnflow.features.periods import DAY
 from txnflow.onboarding import names
 from txnflow.onboarding.draft import FIELDS, Draft
@@ -201,7 +201,7 @@ def _read_labels(draft: Draft, sample: Table) -> bool:
     if not (name := draft.data.get("label")):
         return False
     values = draft.data.get("label_values")
-    readings = [Reading(batch) for batch in sample.batches]
+    readings = [RowParser(batch) for batch in sample.batches]
     queries = [
         reading.select("position", f"{read_label(reading, name, LabelValues(**values) if values else None)} AS label")
         for reading in readings

@@ -6,7 +6,7 @@ from txnflow.data.database import Connection, one
 from txnflow.data.parsing.numbers import Marks, read_number, survey_numbers
 from txnflow.data.parsing.text import LOST_DIGITS, read_text
 from txnflow.data.parsing.timestamps import COMPACT_DATE, ORDERS, TimeColumns, parse_spelt, read_time
-from txnflow.data.table import Batch, Reading, Table
+from txnflow.data.table import Batch, RowParser, Table
 from txnflow.features.periods import DAY
 from txnflow.onboarding import names
 
@@ -111,7 +111,7 @@ def describe_columns(sample: Table) -> list[Facts]:
 
 
 def _read(batch: Batch, name: str, marks: Marks, as_dates: bool) -> str:
-    reading, date = Reading(batch), "NULL"
+    reading, date = RowParser(batch), "NULL"
     text = read_text(reading, name)
     lost = " OR ".join(fault.condition for fault in reading.faults if fault.reason == LOST_DIGITS) or "false"
     if batch.columns[name].type.startswith(("TIMESTAMP", "DATE")):

@@ -8,7 +8,7 @@ from txnflow.data.database import one
 from txnflow.data.headers import quoted
 from txnflow.data.parsing.date_order import AmbiguousTime, date_order, likely_units
 from txnflow.data.parsing.timestamps import TimeColumns, read_time
-from txnflow.data.table import Reading, Table
+from txnflow.data.table import RowParser, Table
 from txnflow.errors import DataError
 from txnflow.features.periods import DAY, HOUR
 from txnflow.onboarding import names
@@ -149,7 +149,7 @@ def _unit(column: Facts) -> tuple[str, str]:
 
 def read_times(sample: Table, time: TimeColumns, order: str | None, table: str = "times") -> int:
     """Create `table(position, time)`, and give the span of its times."""
-    readings = [Reading(batch) for batch in sample.batches]
+    readings = [RowParser(batch) for batch in sample.batches]
     queries = [reading.select("position", f"{read_time(reading, time, order)} AS time") for reading in readings]
     sample.con.execute(f"CREATE OR REPLACE TABLE {table} AS {' UNION ALL '.join(queries)}")
     return one(sample.con, f"SELECT coalesce(max(time) - min(time), 0) FROM {table}")[0]

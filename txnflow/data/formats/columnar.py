@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 from txnflow.data.database import Connection
 from txnflow.data.formats.detection import PlainFile
 from txnflow.data.headers import Wanted, match_columns, missing_column, quoted
-from txnflow.data.table import Batch, Column, Table
+from txnflow.data.table import Batch, SourceColumn, Table
 from txnflow.errors import DataError
 from txnflow.store.files import digest
 
@@ -89,7 +89,7 @@ def open_memory(
     con.from_arrow(pa.table([*arrays, pa.array(np.arange(len(given)))], names=[*values, "position"])).create(copy)
     try:
         kinds = [row[1] for row in con.execute(f"DESCRIBE {copy}").fetchall()]
-        columns = dict(zip(wanted, map(Column, values, kinds), strict=True))
+        columns = dict(zip(wanted, map(SourceColumn, values, kinds), strict=True))
         query = f"SELECT *, NULL::VARCHAR AS problem, NULL::VARCHAR AS unsplit FROM {copy}"
         batch = Batch(query, columns, has_nulls=True)
         notes = {} if names else {name: f"{name} is empty."}

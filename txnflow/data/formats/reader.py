@@ -32,7 +32,7 @@ from txnflow.data.headers import (
     missing_column,
     quoted,
 )
-from txnflow.data.table import Batch, Column, Table
+from txnflow.data.table import Batch, SourceColumn, Table
 from txnflow.errors import DataError
 
 
@@ -248,7 +248,7 @@ def _staged_batch(staging: Staging, parts: list[_Part], starts: list[int], wante
     has_types = any(part.file.kind in ("json", "workbook") for part in parts)
     return Batch(
         f"SELECT rowid + {shift} AS position, * FROM {staging.name}",
-        {name: Column(f"v{i}", typed=f"t{i}" if has_types else "false") for i, name in enumerate(wanted)},
+        {name: SourceColumn(f"v{i}", typed=f"t{i}" if has_types else "false") for i, name in enumerate(wanted)},
     )
 
 
@@ -260,7 +260,7 @@ def _scan(part: _Part) -> columnar.ParquetScan:
 
 def _no_rows(wanted: list[str]) -> Batch:
     texts = "".join(f", NULL::VARCHAR AS {name}" for name in ("problem", "unsplit", "v"))
-    return Batch(f"SELECT 0::BIGINT AS position{texts} WHERE false", dict.fromkeys(wanted, Column("v")))
+    return Batch(f"SELECT 0::BIGINT AS position{texts} WHERE false", dict.fromkeys(wanted, SourceColumn("v")))
 
 
 def _parquet_batches(
@@ -288,7 +288,7 @@ def _parquet_batches(
                     {per_file([starts[index] for index in indexes])} + file_row_number AS position
                 FROM {scan_files([scans[index].path for index in indexes])} {within}"""
             types = types or [row[1] for row in con.execute(f"DESCRIBE {query}").fetchall()]
-            yield Batch(query, {name: Column(f"v{i}", types[i]) for i, name in enumerate(wanted)}, has_nulls=True)
+            yield Batch(query, {name: SourceColumn(f"v{i}", types[i]) for i, name in enumerate(wanted)}, has_nulls=True)
 
 
 def _cut(files: dict[int, list[int]], most_rows: int) -> Iterator[tuple[list[int], str]]:

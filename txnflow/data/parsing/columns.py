@@ -9,7 +9,7 @@ from txnflow.data.headers import quoted
 from txnflow.data.parsing.numbers import Marks, decimal_mark, read_number, survey_numbers
 from txnflow.data.parsing.text import find_words, present, read_text, with_words
 from txnflow.data.parsing.timestamps import TimeColumns, read_time
-from txnflow.data.table import Reading, Table
+from txnflow.data.table import RowParser, Table
 
 
 @dataclass(frozen=True)
@@ -47,10 +47,10 @@ class Columns:
         found |= {f"text:{name}": " ".join(kept) for name, kept in words.items() if kept}
         return cls(table, columns, marks, found, warnings)
 
-    def select(self, reading: Reading) -> list[str]:
+    def select(self, reading: RowParser) -> list[str]:
         return [f"{self._read(reading, column)} AS {column.alias}" for column in self.columns]
 
-    def _read(self, reading: Reading, column: Column) -> str:
+    def _read(self, reading: RowParser, column: Column) -> str:
         if not column.is_number:
             return read_text(reading, column.name)
         mark = self.formats.get(f"decimal:{column.name}", "point")
@@ -74,14 +74,14 @@ def other_time(name: str, time_format: str | None, setting: str, data: DataConfi
     return replace(time, setting=setting) if time_format or not data.time_format else time
 
 
-def read_time_or_null(reading: Reading, time: TimeColumns, order: str | None) -> str:
+def read_time_or_null(reading: RowParser, time: TimeColumns, order: str | None) -> str:
     given, before = present(reading, time.names[0]), len(reading.faults)
     value = read_time(reading, time, order)
     excuse_faults(reading, before, f"{given} IS NULL")
     return value
 
 
-def excuse_faults(reading: Reading, first: int, condition: str) -> None:
+def excuse_faults(reading: RowParser, first: int, condition: str) -> None:
     """In a row that meets the condition, the faults from number `first` on are none."""
     reading.faults[first:] = [
         replace(fault, condition=f"NOT ({condition}) AND ({fault.condition})") for fault in reading.faults[first:]

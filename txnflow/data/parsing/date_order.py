@@ -19,7 +19,7 @@ from txnflow.data.parsing.timestamps import (
     pattern_order,
     time_text,
 )
-from txnflow.data.table import Reading, Table
+from txnflow.data.table import RowParser, Table
 from txnflow.errors import ConfigError, DataError
 
 
@@ -112,7 +112,7 @@ def _survey(table: Table, time: TimeColumns) -> tuple[Counter[str], dict[str, tu
     """For each numeric date, and for `none`, `number` and `other`: its count, and its first position and text."""
     counts: Counter[str] = Counter()
     first: dict[str, tuple[int, str]] = {}
-    queries = [_shapes(Reading(batch), time) for batch in table.batches if not is_typed(batch, time)]
+    queries = [_shapes(RowParser(batch), time) for batch in table.batches if not is_typed(batch, time)]
     for shape, count, position, text in chain.from_iterable(table.ask(queries)):
         counts[shape] += count
         first[shape] = min((position, text), first.get(shape, (position, text)))
@@ -169,7 +169,7 @@ def _pattern(shape: str, order: str) -> str:
     return re.sub(r"\d+", lambda _: year if (letter := next(letters)) == "y" else f"%{letter}", shape)
 
 
-def _shapes(reading: Reading, time: TimeColumns) -> str:
+def _shapes(reading: RowParser, time: TimeColumns) -> str:
     text = time_text(reading, time)
     shape = reading.let(
         rf"""CASE WHEN {text} IS NULL THEN 'none'

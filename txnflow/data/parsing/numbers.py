@@ -9,7 +9,7 @@ from babel.core import get_global
 from txnflow.data.database import literal
 from txnflow.data.headers import quoted
 from txnflow.data.parsing.text import present
-from txnflow.data.table import Batch, Reading, Table, is_numeric
+from txnflow.data.table import Batch, RowParser, Table, is_numeric
 from txnflow.errors import DataError
 
 LARGEST = 1e20
@@ -70,7 +70,7 @@ class Marks:
         return [mark for mark in _VALID if mark in self.first]
 
 
-def read_number(reading: Reading, name: str, mark: str, plain: bool) -> str:
+def read_number(reading: RowParser, name: str, mark: str, plain: bool) -> str:
     """A finite DOUBLE or NULL. `mark` is `point` or `comma`; `plain` is from the column's `Marks`."""
     column = reading.column(name)
     value, kind = column.sql, column.type
@@ -117,7 +117,7 @@ def survey_numbers(table: Table, names: list[str]) -> dict[str, Marks]:
 
 
 def _closer_look(batch: Batch, names: list[str]) -> str:
-    reading, asked = Reading(batch), []
+    reading, asked = RowParser(batch), []
     for name in names:
         text, bare = present(reading, name), _bare(reading, name)
         point, comma = (f"regexp_full_match({bare}, '{valid}')" for valid in _VALID.values())
@@ -203,11 +203,11 @@ def decimal_mark(table: Table, name: str, found: Mapping[str, Marks], fallback: 
     )
 
 
-def _plain(reading: Reading, name: str) -> str:
+def _plain(reading: RowParser, name: str) -> str:
     return reading.let(rf"regexp_full_match({present(reading, name)}, '-?\d+(\.\d+)?')")
 
 
-def _bare(reading: Reading, name: str) -> str:
+def _bare(reading: RowParser, name: str) -> str:
     """The text without its currency, and with its sign in front."""
     text = present(reading, name)
     bare = f"translate({text}, {literal(_LOOK_ALIKES[0])}, {literal(_LOOK_ALIKES[1])})"

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from txnflow.data.database import literal
-from txnflow.data.table import INTEGER_TYPES, Reading, Table
+from txnflow.data.table import INTEGER_TYPES, RowParser, Table
 
 MAX_VALUE_BYTES = 65_536
 MISSING = (
@@ -34,7 +34,7 @@ LOST_DIGITS = "has lost digits by being stored as a floating-point number"
 _LOST = LOST_DIGITS, "Export the column as text"
 
 
-def trimmed(reading: Reading, name: str) -> str:
+def trimmed(reading: RowParser, name: str) -> str:
     """Any column as text, without the spaces around it or Excel's `="007"`."""
     column = reading.column(name)
     value = column.sql
@@ -55,7 +55,7 @@ def trimmed(reading: Reading, name: str) -> str:
     )
 
 
-def present(reading: Reading, name: str) -> str:
+def present(reading: RowParser, name: str) -> str:
     """Trimmed text, or NULL for any spelling of missing."""
     text = trimmed(reading, name)
     missing = ", ".join(map(literal, MISSING))
@@ -93,7 +93,7 @@ def with_words(table: Table, words: Mapping[str, Sequence[str]]) -> Table:
     return replace(table, batches=batches)
 
 
-def read_text(reading: Reading, name: str) -> str:
+def read_text(reading: RowParser, name: str) -> str:
     """17850, "17850", 17850.0 and 1.785E+04 are all `17850`. Zeros in front stay."""
     column = reading.column(name)
     value, kind = column.sql, column.type
@@ -127,7 +127,7 @@ def read_text(reading: Reading, name: str) -> str:
     )
 
 
-def read_key(reading: Reading, names: list[str], role: str) -> str:
+def read_key(reading: RowParser, names: list[str], role: str) -> str:
     """An id or an entity, which no row may lack. Several columns are joined by `|`."""
     parts = [read_text(reading, name) for name in names]
     for name, part in zip(names, parts, strict=True):

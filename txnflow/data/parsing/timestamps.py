@@ -13,7 +13,7 @@ from txnflow.config.data import DATE_NUMBERS, MICROSECONDS_PER_UNIT
 from txnflow.data.database import literal
 from txnflow.data.headers import loose, quoted
 from txnflow.data.parsing.text import present, read_text
-from txnflow.data.table import Batch, Reading, is_numeric
+from txnflow.data.table import Batch, RowParser, is_numeric
 from txnflow.errors import DataError
 
 # A name's first three letters also name a month, but for French June and July.
@@ -69,7 +69,7 @@ def full_year(year: str) -> str:
     return f"(CASE strlen({year}) WHEN 4 THEN {year} WHEN 2 THEN {century} || {year} END)"
 
 
-def parse_spelt(reading: Reading, text: str, order: str | None, timezone: str | None) -> str:
+def parse_spelt(reading: RowParser, text: str, order: str | None, timezone: str | None) -> str:
     """Microseconds, or NULL. `order` (`dmy`, `mdy` or `ymd`) settles dates that start with a small number."""
     zone_length = reading.let(
         rf"""CASE WHEN regexp_full_match({text}, '{_ISO}|\d{{4}}-\d\d-\d\d') THEN 0
@@ -153,7 +153,7 @@ class TimeColumns:
         return self.format in (*MICROSECONDS_PER_UNIT, "ns")
 
 
-def read_time(reading: Reading, time: TimeColumns, order: str | None) -> str:
+def read_time(reading: RowParser, time: TimeColumns, order: str | None) -> str:
     """Microseconds since 1970 in UTC. `order` is what `date_order` found."""
     names, unit = time.names, MICROSECONDS_PER_UNIT.get(time.format or "")
     column = reading.column(names[0])
@@ -204,7 +204,7 @@ def is_typed(batch: Batch, time: TimeColumns) -> bool:
     return len(time.names) == 1 and batch.columns[time.names[0]].type.startswith(("TIMESTAMP", "DATE"))
 
 
-def time_text(reading: Reading, time: TimeColumns) -> str:
+def time_text(reading: RowParser, time: TimeColumns) -> str:
     """The columns joined: by spaces for a pattern, else as a date and a clock."""
     if len(time.names) == 1 and not is_numeric(reading.column(time.names[0]).type):
         text = present(reading, time.names[0])
@@ -246,7 +246,7 @@ def time_text(reading: Reading, time: TimeColumns) -> str:
     return reading.let(f"CASE WHEN {is_date} THEN {with_clock(parts[0], 1)} ELSE {in_three} END")
 
 
-def _spell_serial(reading: Reading, day: str, clock: str) -> list[str]:
+def _spell_serial(reading: RowParser, day: str, clock: str) -> list[str]:
     """A spreadsheet's serial date as text, and its clock too if that is a fraction of a day."""
     days = reading.let(rf"CASE WHEN regexp_full_match({day}, '\d{{1,6}}') THEN {day}::INTEGER - {_EXCEL_1970} END")
     share = reading.let(f"try_cast(replace({clock}, ',', '.') AS DOUBLE)")
@@ -261,7 +261,7 @@ def _two(text: str) -> str:
     return f"(CASE WHEN strlen({text}) = 1 AND {text} < ':' THEN '0' || {text} ELSE {text} END)"
 
 
-def _counted(reading: Reading, given: str, time: TimeColumns) -> str:
+def _counted(reading: RowParser, given: str, time: TimeColumns) -> str:
     column = reading.column(time.names[0])
     unit = MICROSECONDS_PER_UNIT.get(time.format or "")
     spelt = "NULL"
@@ -290,7 +290,7 @@ def _counted(reading: Reading, given: str, time: TimeColumns) -> str:
     return reading.let(f"coalesce({value}, {spelt})")
 
 
-def _patterned(reading: Reading, text: str, time: TimeColumns) -> str:
+def _patterned(reading: RowParser, text: str, time: TimeColumns) -> str:
     """The pattern first. Text that it does not fit is still read if it says the same in another spelling."""
     pattern = time.format or ""
     parsed = reading.let(f"try_strptime({_padded(text, pattern)}, {literal(pattern)})")

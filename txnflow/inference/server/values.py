@@ -19,7 +19,7 @@ from txnflow.data.fraud_labels import read_label
 from txnflow.data.parsing.numbers import LARGEST, read_number
 from txnflow.data.parsing.text import MISSING, read_text
 from txnflow.data.parsing.timestamps import ORDERS, TimeColumns, read_time
-from txnflow.data.table import Batch, Column, Reading
+from txnflow.data.table import Batch, RowParser, SourceColumn
 from txnflow.features.periods import microseconds
 
 Value = str | int | float | None
@@ -44,14 +44,16 @@ class Unreadable:
 class _Statement:
     """One way to read some columns, on lists of values."""
 
-    def __init__(self, con: Connection, names: list[str], words: Sequence[str], read: Callable[[Reading], str]) -> None:
-        columns = {name: Column(f"v{at}", typed=f"t{at}", words=tuple(words)) for at, name in enumerate(names)}
+    def __init__(
+        self, con: Connection, names: list[str], words: Sequence[str], read: Callable[[RowParser], str]
+    ) -> None:
+        columns = {name: SourceColumn(f"v{at}", typed=f"t{at}", words=tuple(words)) for at, name in enumerate(names)}
         given = (
             f"unnest(${2 * at + 1}::VARCHAR[]) AS v{at}, unnest(${2 * at + 2}::BOOLEAN[]) AS t{at}"
             for at in range(len(names))
         )
         self._con, self._read, self._name = con, read, ""
-        self._reading = Reading(Batch(f"SELECT {', '.join(given)}, NULL AS problem", columns))
+        self._reading = RowParser(Batch(f"SELECT {', '.join(given)}, NULL AS problem", columns))
 
     def __call__(self, rows: list[tuple[Value, ...]]) -> list[Any]:
         if not self._name:

@@ -9,7 +9,7 @@ from txnflow.data.events import load_events
 from txnflow.data.fraud_labels import open_label_file, read_label_file, unread_verdicts
 from txnflow.data.headers import match_columns
 from txnflow.data.sources.source import Source
-from txnflow.data.table import BadRows, Column, is_numeric
+from txnflow.data.table import BadRows, SourceColumn, is_numeric
 from txnflow.features.periods import NEVER
 from txnflow.inference.input_tables import label_listing
 from txnflow.inference.server.clock import REMEMBERED, Clock
@@ -77,7 +77,7 @@ def _rows(con: Connection, data: DataConfig, history: Source, needed: list[str],
         yield f"FROM ({' UNION ALL '.join(parts)})"
 
 
-def _as_sent(column: Column) -> str:
+def _as_sent(column: SourceColumn) -> str:
     if column.type in ("FLOAT", "DOUBLE"):
         return f"CASE WHEN isfinite({column.sql}) THEN {column.sql}::VARCHAR::DOUBLE END"
     return column.sql if is_numeric(column.type) and "DECIMAL" not in column.type else f"{column.sql}::VARCHAR"
