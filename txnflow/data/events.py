@@ -48,7 +48,7 @@ class TableFacts:
 
 
 @dataclass(frozen=True)
-class Loaded(TableFacts):
+class EventTable(TableFacts):
     events: Shards
 
 
@@ -72,7 +72,7 @@ def load_events(
     scoring: bool = False,
     formats: Mapping[str, str] | None = None,
     copies: Path | None = None,
-) -> Loaded:
+) -> EventTable:
     """Read the events into `table` of this process. `parse_events` lists its columns and explains the options.
 
     `given` is read in place of the config's table and label file. `rejects` is written only if rows are skipped.
@@ -116,7 +116,7 @@ def parse_events(
     scoring: bool = False,
     formats: Mapping[str, str] | None = None,
     copies: Path | None = None,
-) -> Loaded:
+) -> EventTable:
     """The good rows as shards, in no promised order:
 
         position BIGINT     from 0 over the files in path order; a skipped row keeps its number
@@ -130,7 +130,7 @@ def parse_events(
         known_at BIGINT     only for events in the label file
         fault SMALLINT      NULL. In a shard's file it marks the bad rows, which the shard's query leaves out.
 
-    `formats`, from an earlier `Loaded`, settles what these files leave ambiguous, and says which text is missing.
+    `formats`, from an earlier `EventTable`, settles what these files leave ambiguous, and says which text is missing.
     With `scoring`, a file may lack the label column or have no rows, and a label file may list other events.
     `copies` is a folder for what was read of the side tables.
     """
@@ -170,7 +170,7 @@ def parse_events(
     warnings += joining.warnings + spelt_by_file(source, joining.events, _text_columns(data, integer_ids))
     if data.label_values and rows and not labelled and not scoring:
         warnings.append(f"No value in column {quoted(data.label)} is among data.label_values.")
-    return Loaded(
+    return EventTable(
         rows=rows,
         skipped=skipped,
         first_time=first or 0,
@@ -185,13 +185,13 @@ def parse_events(
 
 
 def with_label_file(
-    loaded: Loaded,
+    loaded: EventTable,
     sources: Mapping[str, Source],
     data: DataConfig,
     bad_rows: BadRows,
     scoring: bool = False,
     formats: Mapping[str, str] | None = None,
-) -> Loaded:
+) -> EventTable:
     """Marks the frauds that the config's label file lists, if it has one."""
     if not data.label_file:
         return loaded

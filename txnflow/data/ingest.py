@@ -12,7 +12,7 @@ from txnflow.config.targets import aggregated_columns
 from txnflow.data import ingested
 from txnflow.data.database import Connection
 from txnflow.data.distributed_query import DistributedQuery, distributed_queries, store
-from txnflow.data.events import Loaded, OpenTables, TableFacts, open_tables, parse_events, with_label_file
+from txnflow.data.events import EventTable, OpenTables, TableFacts, open_tables, parse_events, with_label_file
 from txnflow.data.ingested import EarlyTests, Ingested, View, shared_columns, view_folder
 from txnflow.data.label_files import load_examples
 from txnflow.data.side_tables import Joined
@@ -82,7 +82,7 @@ def _partitions(identities: Sequence[Identity]) -> list[list[str]]:
     return [folders for identity in identities for folders in identity.partitions]
 
 
-def _write_events(loaded: Loaded, tables: OpenTables, sources: dict[str, Source], folder: Path) -> None:
+def _write_events(loaded: EventTable, tables: OpenTables, sources: dict[str, Source], folder: Path) -> None:
     for shard in loaded.events.shards:
         assert shard.file
         # The task cache's key says what the shard holds, so prepare's tasks know it again in a table that has grown.
@@ -101,7 +101,7 @@ class _ViewWriter:
     config: Config
     sources: dict[str, Source]
     tables: OpenTables
-    loaded: Loaded
+    loaded: EventTable
     runner: DistributedQuery
     folder: Path
 
@@ -148,7 +148,7 @@ class _ViewWriter:
             return None
         return {column.alias: stored[column.name, column.is_number] for column in columns}
 
-    def _write_difference(self, columns: list[Column], folder: Path) -> Loaded:
+    def _write_difference(self, columns: list[Column], folder: Path) -> EventTable:
         data = self.config.data
         unlabelled: DataConfig = ReadingAlso.of(data, columns, label=None, label_values=None, label_file=None)
         bad_rows = BadRows(data.on_bad_rows == "skip", None)

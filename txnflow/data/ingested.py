@@ -22,7 +22,7 @@ from pathlib import Path
 from txnflow.config.data import DataConfig
 from txnflow.data.database import Connection
 from txnflow.data.distributed_query import scan
-from txnflow.data.events import Loaded, TableFacts
+from txnflow.data.events import EventTable, TableFacts
 from txnflow.data.label_files import Listed
 from txnflow.data.shards import QueryRunner, Shard, Shards
 from txnflow.features.prepared import JOINS
@@ -83,14 +83,14 @@ def _shard_files(folder: Path) -> list[Path]:
     return sorted((folder.absolute() / SHARDS).iterdir())
 
 
-def open_events(con: Connection, runner: QueryRunner, folder: Path, data: DataConfig) -> Loaded:
+def open_events(con: Connection, runner: QueryRunner, folder: Path, data: DataConfig) -> EventTable:
     """The events with their fraud labels. `runner` must be able to read the folder's shards."""
     columns = f"{shared_columns(data)}, label, known_at"
     shards = [Shard(f"SELECT {columns} FROM {scan([file])} WHERE fault IS NULL") for file in _shard_files(folder)]
     events = Shards(con, shards, runner).with_time_ranges()
     if (folder / FRAUDS).exists():
         events.report(f"FROM {scan([folder / FRAUDS])}")
-    return Loaded(**vars(Ingested.read(folder / EVENTS).table), events=events)
+    return EventTable(**vars(Ingested.read(folder / EVENTS).table), events=events)
 
 
 def load_view(con: Connection, folder: Path, node: str, data: DataConfig) -> View:

@@ -15,7 +15,7 @@ from pathlib import Path
 from txnflow.config import Config
 from txnflow.config.data import DataConfig, LabelFile
 from txnflow.data.database import Connection, one
-from txnflow.data.events import Loaded, load_events
+from txnflow.data.events import EventTable, load_events
 from txnflow.data.file_listing import table_suffix
 from txnflow.data.fraud_labels import apply_label_file, open_label_file
 from txnflow.data.headers import match_columns, quoted
@@ -31,7 +31,7 @@ from txnflow.inference.request import ScoreRequest, parse_time
 
 @dataclass(frozen=True)
 class Gathered:
-    source: Loaded
+    source: EventTable
     """The request's `data` as it was read."""
     rows: int = 0
     """How many rows are chosen, and the times of the first and the last."""
@@ -105,7 +105,7 @@ class InputReader:
         rows, first, last = one(con, "SELECT count(*), min(time), max(time) FROM merged WHERE position = 0")
         return Gathered(source, rows, first or 0, last or 0, warnings), latest
 
-    def _why_none_is_chosen(self, source: Loaded) -> str:
+    def _why_none_is_chosen(self, source: EventTable) -> str:
         if not source.rows:
             cause = "it has no events"
         elif self.at is not None:
@@ -115,17 +115,17 @@ class InputReader:
             cause = f"its last event, at {ending}, is before {argument('since')}"
         return f"No row of {Path(self.sources['data'].name).name} was taken: {cause}."
 
-    def _load(self, con: Connection, table: str, source: Source, rejects: Path | None) -> Loaded:
+    def _load(self, con: Connection, table: str, source: Source, rejects: Path | None) -> EventTable:
         data = self._data.model_copy(update={"label_file": None})
         return load_events(con, data, rejects, table=table, given=source, scoring=True, formats=self._formats)
 
-    def _load_given(self, con: Connection) -> Loaded:
+    def _load_given(self, con: Connection) -> EventTable:
         source = self._load(con, "given", self.sources["data"], self._request.rejects)
         if not source.rows:
             _refuse_blank_files(self.sources["data"].files())
         return source
 
-    def _load_history(self, con: Connection, given: Loaded) -> list[str]:
+    def _load_history(self, con: Connection, given: EventTable) -> list[str]:
         warnings = []
         if "history" in self.sources:
             warnings = self._load(con, "history", self.sources["history"], None).warnings
@@ -140,7 +140,7 @@ def _refuse_blank_files(files: list[Path]) -> None:
         raise DataError(f"{files[0]} is empty, without even the names of its columns. Export it again.")
 
 
-def _find_twins(con: Connection, data: DataConfig, source: Loaded) -> list[str]:
+def _find_twins(con: Connection, data: DataConfig, source: EventTable) -> list[str]:
     """Pair the rows of `given` with those of `history` that are the same event."""
     columns = "newer.position AS in_given, older.position AS in_history, older.label"
     if data.id:

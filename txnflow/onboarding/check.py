@@ -14,7 +14,7 @@ from txnflow.data.distributed_query import distributed_queries
 from txnflow.data.encoding.example_builder import TargetExampleBuilder
 from txnflow.data.encoding.label_maturity import label_warnings, stray_event_warnings
 from txnflow.data.encoding.label_times import count_periods, period_problems
-from txnflow.data.events import Loaded
+from txnflow.data.events import EventTable
 from txnflow.data.headers import quoted
 from txnflow.data.ingest import ingest
 from txnflow.data.ingested import BAD_ROWS, SHARDS, load_view, open_events
@@ -163,7 +163,7 @@ def _fields(data: DataConfig) -> list[tuple[str, str, str]]:
 
 
 def _check_periods(
-    con: Connection, config: Config, loaded: Loaded
+    con: Connection, config: Config, loaded: EventTable
 ) -> tuple[Periods | None, dict[str, PeriodCheck], list[str]]:
     data = config.data
     as_of = labels_as_of(data, loaded.last_time)

@@ -12,7 +12,7 @@ from txnflow.config.addresses import is_address, is_query
 from txnflow.config.data import UNSET
 from txnflow.config.loading import parse_config
 from txnflow.data.database import Connection, connect, one
-from txnflow.data.events import Loaded, RepeatedIds, load_events
+from txnflow.data.events import EventTable, RepeatedIds, load_events
 from txnflow.data.formats.columnar import SEVERAL_VALUES
 from txnflow.data.headers import match_columns, missing_column, quoted
 from txnflow.data.parsing.numbers import AmbiguousNumber
@@ -142,7 +142,7 @@ def _cure(reason: str) -> str:
     return "A config can name a column only if every file has it, once."
 
 
-def _try_out(draft: Draft, con: Connection) -> Loaded:
+def _try_out(draft: Draft, con: Connection) -> EventTable:
     """Read every row with the draft, which so far rests on a sample, and mend what that shows."""
     while True:
         data = parse_config({"data": draft.data | {"on_bad_rows": "skip"}}).data

@@ -12,7 +12,7 @@ from txnflow.config.values import format_duration, parse_duration
 from txnflow.data.database import Connection
 from txnflow.data.encoding.label_maturity import ReportingLags, label_warnings, stray_event_warnings
 from txnflow.data.encoding.label_times import count_periods, period_problems
-from txnflow.data.events import Loaded
+from txnflow.data.events import EventTable
 from txnflow.errors import ConfigError, DataError
 from txnflow.features.periods import DAY, HOUR, SECOND, labels_as_of, microseconds, plan_periods, show_time
 from txnflow.onboarding.draft import Draft
@@ -22,7 +22,7 @@ _CUTS = 60
 _SHARES = (0.6, 0.2, 0.2)
 
 
-def propose_delay(draft: Draft, loaded: Loaded) -> None:
+def propose_delay(draft: Draft, loaded: EventTable) -> None:
     """What the label file shows, else a week; but a shorter one if too little of the history would be left."""
     span, lags = loaded.last_time - loaded.first_time, ReportingLags.of(loaded.events)
     if lags.enough and 3 * microseconds(lags.covering()) <= span:
@@ -33,7 +33,7 @@ def propose_delay(draft: Draft, loaded: Loaded) -> None:
     draft.propose("label_delay", delay, f"how long until a label can be trusted{short}")
 
 
-def propose_split(draft: Draft, con: Connection, data: DataConfig, loaded: Loaded) -> None:
+def propose_split(draft: Draft, con: Connection, data: DataConfig, loaded: EventTable) -> None:
     """Needs the table `events`. The split that targets call for is only checked."""
     draft.warnings += [*stray_event_warnings(loaded.events, data), *label_warnings(data, loaded)]
     as_of = labels_as_of(data, loaded.last_time)
@@ -73,7 +73,7 @@ def propose_split(draft: Draft, con: Connection, data: DataConfig, loaded: Loade
         draft.warnings.append(note)
 
 
-def _candidates(con: Connection, data: DataConfig, loaded: Loaded) -> Iterator[dict[str, Any]]:
+def _candidates(con: Connection, data: DataConfig, loaded: EventTable) -> Iterator[dict[str, Any]]:
     """First lengths, which move along as the data grows; then times that share out the positives."""
     delay = microseconds(data.label_delay) if data.labelled else 0
     end = min(loaded.last_time + 1, labels_as_of(data, loaded.last_time) - delay)

@@ -7,7 +7,7 @@ from txnflow.config.loading import parse_config
 from txnflow.config.values import parse_duration
 from txnflow.data.database import Connection, one
 from txnflow.data.encoding.example_builder import TargetExampleBuilder
-from txnflow.data.events import Loaded
+from txnflow.data.events import EventTable
 from txnflow.errors import DataError
 from txnflow.features.periods import DAY, microseconds, plan_periods
 from txnflow.onboarding.draft import Draft
@@ -17,7 +17,7 @@ _USUAL = 28 * DAY
 _HORIZONS_IN_THE_TABLE = 6
 
 
-def propose_targets(draft: Draft, con: Connection, loaded: Loaded) -> None:
+def propose_targets(draft: Draft, con: Connection, loaded: EventTable) -> None:
     """Only those that a run could train, with a split that gives validation and the test a horizon each."""
     if not (horizon := _horizon(con, loaded)):
         draft.target_notes.append("There are no labels, and the history is too short to ask about churn or spend.")
@@ -40,7 +40,7 @@ def propose_targets(draft: Draft, con: Connection, loaded: Loaded) -> None:
         draft.guesses["targets"] = f"there are no labels, so the table's future answers: {asked} in the next {horizon}"
 
 
-def _horizon(con: Connection, loaded: Loaded) -> str | None:
+def _horizon(con: Connection, loaded: EventTable) -> str | None:
     """Four weeks; longer where entities come so seldom that most would seem gone, shorter where the table is."""
     (gap,) = one(
         con,
@@ -53,7 +53,7 @@ def _horizon(con: Connection, loaded: Loaded) -> str | None:
     return next((h for h in fitting if spans[h] >= max(_USUAL, gap or 0)), fitting[-1] if fitting else None)
 
 
-def _problem(con: Connection, config: Config, name: str, loaded: Loaded) -> str | None:
+def _problem(con: Connection, config: Config, name: str, loaded: EventTable) -> str | None:
     try:
         periods = plan_periods(config.data, config.split, loaded.first_time, loaded.last_time)
         return next(iter(TargetExampleBuilder(con, config, name, periods).problems), None)

@@ -10,7 +10,7 @@ from txnflow.config.values import format_duration
 from txnflow.data.database import one
 from txnflow.data.encoding.fitted_encoders import quantiles
 from txnflow.data.encoding.profiling import DAY_OF_TIME
-from txnflow.data.events import Loaded
+from txnflow.data.events import EventTable
 from txnflow.data.headers import quoted
 from txnflow.data.shards import Shards
 from txnflow.features.periods import DAY, HOUR, labels_as_of, microseconds, show_day, show_time
@@ -23,7 +23,7 @@ _MISSED_FRAUDS = 7
 """A month that should have this many has none by chance once in a thousand times."""
 
 
-def label_warnings(data: DataConfig, loaded: Loaded) -> list[str]:
+def label_warnings(data: DataConfig, loaded: EventTable) -> list[str]:
     if not data.labelled:
         return []
     events, as_of = loaded.events, labels_as_of(data, loaded.last_time)
