@@ -23,7 +23,7 @@ from txnflow.config.data import DataConfig
 from txnflow.data.database import Connection
 from txnflow.data.distributed_query import scan
 from txnflow.data.events import EventTable, TableFacts
-from txnflow.data.label_files import Listed
+from txnflow.data.label_files import LabelFileFacts
 from txnflow.data.shards import QueryRunner, Shard, Shards
 from txnflow.features.prepared import JOINS
 from txnflow.store.files import Document
@@ -50,7 +50,7 @@ class View(_Origin):
     formats: dict[str, str]
     aliases: dict[str, str] | None
     """If the shards hold all that it reads: the shards' name for each of its further columns."""
-    examples: Listed | None = None
+    examples: LabelFileFacts | None = None
 
 
 class EarlyTests(Document):

@@ -32,7 +32,7 @@ _LIKE_A_NUMBER = re.compile(
 
 
 @dataclass(frozen=True)
-class Listed:
+class LabelFileFacts:
     """What reading a label file showed."""
 
     name: str
@@ -41,7 +41,7 @@ class Listed:
     warnings: list[str]
 
 
-def own_columns(name: str, target: Target) -> list[Column]:
+def label_file_columns(name: str, target: Target) -> list[Column]:
     return [
         *(Column(f"fn{i}", column, f"targets.{name}.numeric", True) for i, column in enumerate(target.numeric)),
         *(Column(f"fc{i}", column, f"targets.{name}.categorical") for i, column in enumerate(target.categorical)),
@@ -58,7 +58,7 @@ def load_examples(
     model_formats: Mapping[str, str] | None = None,
     extra_columns: Sequence[Column] = (),
     with_labels: bool = False,
-) -> Listed:
+) -> LabelFileFacts:
     """Create the table `listed`, without the bad rows:
 
         position BIGINT, entity VARCHAR, cutoff BIGINT, fn0.. DOUBLE, fc0.. VARCHAR
@@ -72,7 +72,7 @@ def load_examples(
     setting = f"targets.{name}.labels"
     entity = file.entity if file and file.entity else data.entity
     cutoff = file.cutoff if file else "cutoff"
-    feature_columns = own_columns(name, target)
+    feature_columns = label_file_columns(name, target)
     wanted = dict.fromkeys(entity, f"{setting}.entity" if file else "data.entity")
     wanted |= {column.name: column.setting for column in [*feature_columns, *extra_columns]}
     named = {"cutoff": cutoff}
@@ -125,7 +125,9 @@ def load_examples(
         if not table.rows and model_formats is None:
             raise DataError(f"{table.name} has no rows, so the target {name} has no examples. Export it again.")
     formats = columns.formats | {key: order for key, order in orders.items() if order}
-    return Listed(table.name, output.kind if output else None, formats, table.warnings + columns.warnings + warnings)
+    return LabelFileFacts(
+        table.name, output.kind if output else None, formats, table.warnings + columns.warnings + warnings
+    )
 
 
 def _read_part(reading: RowParser, column: str | None) -> str:

@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 from txnflow.config.data import Column
 from txnflow.data.database import Connection, connect
 from txnflow.data.ingested import load_view
-from txnflow.data.label_files import own_columns
+from txnflow.data.label_files import label_file_columns
 from txnflow.evaluation.dataset import Dataset, ScoredExamples
 from txnflow.evaluation.events import read_rows
 from txnflow.features.cutoffs import EXAMPLES
@@ -64,7 +64,7 @@ def _in_the_label_file(con: Connection, job: Job, columns: list[Column]) -> Valu
     assert job.target
     target = job.config.targets[job.target]
     assert target.labels
-    keys = ["entity", "answer", *(column.alias for column in own_columns(job.target, target))]
+    keys = ["entity", "answer", *(column.alias for column in label_file_columns(job.target, target))]
     if target.labels.cutoff:
         keys.append("cutoff")
     numbered = f"SELECT *, row_number() OVER (PARTITION BY {', '.join(keys)} ORDER BY {{}}) AS copy"

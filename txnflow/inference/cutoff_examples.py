@@ -12,7 +12,7 @@ from txnflow.data.database import Connection, one
 from txnflow.data.encoding.example_builder import number_examples
 from txnflow.data.encoding.histories import encode_cutoffs, encode_histories
 from txnflow.data.headers import quoted
-from txnflow.data.label_files import load_examples, own_columns
+from txnflow.data.label_files import label_file_columns, load_examples
 from txnflow.data.table import BadRows
 from txnflow.errors import ConfigError, argument
 from txnflow.features.cutoffs import TargetSpec
@@ -50,7 +50,7 @@ class CutoffExamples(ExampleBuilder):
             )
         self._model = model
         self._question = question
-        self._label_file_columns = own_columns(question.name, question.target)
+        self._label_file_columns = label_file_columns(question.name, question.target)
         config, self.warnings = model.with_side_tables(config, task.folder)
         self.config = config.model_copy(update={"data": data_for(config.data, question.name, question.target)})
         self.reach = question.plan.reach

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from txnflow.config import Config
-from txnflow.data.label_files import own_columns
+from txnflow.data.label_files import label_file_columns
 from txnflow.data.sources.source import Files, InMemory, sources_of
 from txnflow.evaluation.cutoff_dataset import CutoffDataset
 from txnflow.evaluation.dataset import Dataset, ScoredExamples
@@ -129,8 +129,8 @@ def _as_entities_file(config: Config, question: TargetSpec, champions_question: 
     if cutoff := file.cutoff if file else "cutoff":
         times = rows["cutoff"].to_numpy()
         columns[cutoff] = pa.array(times / unit) if unit else pa.array(times, pa.timestamp("us", "UTC"))
-    known = {column.name: rows[column.alias] for column in own_columns(question.name, question.target)}
-    for column in own_columns(question.name, champions_question.target):
+    known = {column.name: rows[column.alias] for column in label_file_columns(question.name, question.target)}
+    for column in label_file_columns(question.name, champions_question.target):
         columns[column.name] = known.get(column.name, pa.nulls(len(rows), pa.string()))
     return pa.table(columns)
 

@@ -12,7 +12,7 @@ from txnflow.config.values import format_duration
 from txnflow.data.database import Connection, literal, one
 from txnflow.data.encoding.label_times import hash_sql, keeps_labels
 from txnflow.data.headers import quoted
-from txnflow.data.label_files import Listed
+from txnflow.data.label_files import LabelFileFacts
 from txnflow.errors import DataError
 from txnflow.features.periods import DAY, NEVER, PERIODS, PartCounts, Periods, microseconds, show_time, time_of
 
@@ -82,7 +82,7 @@ class TargetExampleBuilder:
     config: Config
     name: str
     periods: Periods
-    listed: Listed | None = None
+    listed: LabelFileFacts | None = None
     """For a target with a label file: what was read into the table `listed`."""
     classes: list[str] | None = None
     counts: dict[str, PartCounts] = field(default_factory=dict)

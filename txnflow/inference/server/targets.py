@@ -8,7 +8,7 @@ from typing import Any
 import pyarrow as pa
 
 from txnflow.data.headers import loose, quoted
-from txnflow.data.label_files import own_columns
+from txnflow.data.label_files import label_file_columns
 from txnflow.data.sources.source import InMemory
 from txnflow.errors import ConfigError, DataError, argument
 from txnflow.inference.request import ExactTime, ScoreRequest, TimeArgument
@@ -35,7 +35,7 @@ def listed(served: Served, name: str, entities: Sequence[object]) -> tuple[list[
             entity = dict(zip(names, parts, strict=True))
         rows.append(flat(f"entities[{at}]", entity))
     cutoff = target.labels.cutoff if target.labels else "cutoff"
-    columns = [*names, *(column.name for column in own_columns(name, target))]
+    columns = [*names, *(column.name for column in label_file_columns(name, target))]
     known = [*columns, *filter(None, [cutoff])]
     for at, key in ((at, key) for at, row in enumerate(rows) for key in row if key not in known):
         raise DataError(

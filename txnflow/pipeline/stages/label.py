@@ -11,7 +11,7 @@ from txnflow.data.encoding.example_builder import TargetExampleBuilder
 from txnflow.data.encoding.fitted_encoders import fit_attributes
 from txnflow.data.encoding.histories import available_features, encode_cutoffs, encode_histories
 from txnflow.data.ingested import copy_side_tables_and_bad_rows, load_view, view_folder
-from txnflow.data.label_files import own_columns
+from txnflow.data.label_files import label_file_columns
 from txnflow.data.shards import Shards
 from txnflow.errors import DataError
 from txnflow.features import prepared
@@ -62,7 +62,7 @@ def run(job: Job) -> Outcome:
             metric=asking.metric,
             counts=asking.counts,
             plan=plan,
-            columns=fit_attributes(training, own_columns(name, target), config.features),
+            columns=fit_attributes(training, label_file_columns(name, target), config.features),
             quiet=quiet,
             test_start=periods.test_start,
             formats=view.formats,
