@@ -16,7 +16,7 @@ from txnflow.data.parsing.id_spellings import spelt_by_file
 from txnflow.data.parsing.text import read_key
 from txnflow.data.parsing.timestamps import TimeColumns, read_time
 from txnflow.data.shards import QueryRunner, Shard, Shards, local_queries
-from txnflow.data.side_tables import Joined, Joining, Side, divide_columns, open_sides
+from txnflow.data.side_tables import Joining, JoinSummary, SideTable, divide_columns, open_side_tables
 from txnflow.data.sources.source import Identity, Source, checksums_of, sources_of
 from txnflow.data.table import BadRows, RowParser, Table, parse_rows
 from txnflow.errors import ConfigError, DataError
@@ -44,7 +44,7 @@ class TableFacts:
     formats: dict[str, str]
     """What was detected: `time` and `known_at` (dmy, mdy, ymd), `decimal:<column>` (point, comma), and
     `text:<column>` (the spellings of missing that are values there, with spaces between)."""
-    joins: list[Joined]
+    joins: list[JoinSummary]
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class OpenTables:
     """The events' table and the side tables, with their values as the files have them."""
 
     events: Table
-    sides: list[Side]
+    sides: list[SideTable]
     identities: dict[str, Identity]
     """By role. They are taken while the sources are watched for changes, so they describe what was read."""
 
@@ -97,7 +97,7 @@ def open_tables(
     scoring: bool = False,
 ) -> Iterator[OpenTables]:
     """`open_events` takes the wanted columns, and those of them that the table may lack."""
-    with open_sides(con, data, sources) as sides:
+    with open_side_tables(con, data, sources) as sides:
         keys = {key.name: key.setting for side in sides for key in side.keys}
         required = {name for setting in ("id", "entity", "time", "label") for name in _named(data, setting)}
         wanted = _wanted(data) | {name: setting for name, setting in keys.items() if name not in _wanted(data)}

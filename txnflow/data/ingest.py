@@ -15,7 +15,7 @@ from txnflow.data.distributed_query import DistributedQuery, distributed_queries
 from txnflow.data.events import EventTable, OpenTables, TableFacts, open_tables, parse_events, with_label_file
 from txnflow.data.ingested import EarlyTests, Ingested, View, shared_columns, view_folder
 from txnflow.data.label_files import load_examples
-from txnflow.data.side_tables import Joined
+from txnflow.data.side_tables import JoinSummary
 from txnflow.data.sources.source import (
     Files,
     Identity,
@@ -38,7 +38,7 @@ class IngestResult:
     """Of every source, as it was read."""
     warnings: list[str]
     """About the table. A label stage warns of its own label file."""
-    joins: list[Joined]
+    joins: list[JoinSummary]
     """The side tables that supply a column to some stage."""
 
 

@@ -25,7 +25,7 @@ _MANY_UNMATCHED = 0.05
 """From this share on, a model that scores warns of them too."""
 
 
-class Joined(BaseModel):
+class JoinSummary(BaseModel):
     name: str
     columns: list[str]
     """Those that it supplied."""
@@ -37,7 +37,7 @@ class Joined(BaseModel):
 
 
 @dataclass
-class Side:
+class SideTable:
     number: int
     join: Join
     table: Table
@@ -54,7 +54,7 @@ class Side:
 
 
 @contextmanager
-def open_sides(con: Connection, data: DataConfig, sources: Mapping[str, Source]) -> Iterator[list[Side]]:
+def open_side_tables(con: Connection, data: DataConfig, sources: Mapping[str, Source]) -> Iterator[list[SideTable]]:
     with ExitStack() as stack:
         sides = []
         for number, join in enumerate(data.joins):
@@ -63,15 +63,15 @@ def open_sides(con: Connection, data: DataConfig, sources: Mapping[str, Source])
             later_keys = [name for other in data.joins[number + 1 :] for name in other.key]
             offered = dict.fromkeys([*(column.name for column in data.columns), *later_keys], "data")
             opened = sources[f"join {number}"].open(con, offered | needed, offered.keys() - needed.keys())
-            sides.append(Side(number, join, stack.enter_context(opened)))
+            sides.append(SideTable(number, join, stack.enter_context(opened)))
         yield sides
 
 
-def divide_columns(events: Table, sides: list[Side], columns: list[Column]) -> list[Column]:
+def divide_columns(events: Table, sides: list[SideTable], columns: list[Column]) -> list[Column]:
     """Give each side the columns that it supplies. Those that are left come from the events, keys among them."""
     own = []
 
-    def place(column: Column, before: list[Side]) -> None:
+    def place(column: Column, before: list[SideTable]) -> None:
         side = next((side for side in before if side.has(column.name)), None)
         if column.name not in events.absent:
             own.append(column)
@@ -102,13 +102,13 @@ class Joining:
     formats: dict[str, str] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
 
-    def add_all(self, sides: list[Side]) -> list[Joined]:
+    def add_all(self, sides: list[SideTable]) -> list[JoinSummary]:
         for side in (side for side in sides if not side.supplies and self.copies):
             names = filter(None, [*side.join.key.values(), side.join.valid_from])
             self._write(side, pa.table(dict.fromkeys(names, pa.array([], pa.string()))))
         return [self._add(side) for side in sides if side.supplies]
 
-    def _add(self, side: Side) -> Joined:
+    def _add(self, side: SideTable) -> JoinSummary:
         con, name, keys = side.table.con, side.table.name, [key.alias for key in side.keys]
         self._load(side)
         same, listed = " AND ".join(f"event.{key} = side.{key}" for key in keys), ", ".join(keys)
@@ -138,9 +138,9 @@ class Joining:
         self.events = self.events.select(f"SELECT * EXCLUDE ({listed}, matched) FROM events")
         con.execute("DROP TABLE side; DROP TABLE side_rows")
         supplied = list(dict.fromkeys(column.name for column in side.supplies))
-        return Joined(name=name, columns=supplied, rows=side.table.rows, repeated=repeated, unmatched=unmatched)
+        return JoinSummary(name=name, columns=supplied, rows=side.table.rows, repeated=repeated, unmatched=unmatched)
 
-    def _load(self, side: Side) -> None:
+    def _load(self, side: SideTable) -> None:
         join, theirs = side.join, list(side.join.key.values())
         keys = [key._replace(name=name) for key, name in zip(side.keys, theirs, strict=True)]
         columns = Columns.survey(side.table, [*keys, *side.supplies], theirs, self.data.decimal, self.trained)
@@ -157,7 +157,7 @@ class Joining:
         self.formats |= columns.formats | ({remembered: order} if order else {})
         self.warnings += [*side.table.warnings, *columns.warnings]
 
-    def _unmatched(self, side: Side, keys: str) -> int:
+    def _unmatched(self, side: SideTable, keys: str) -> int:
         con, name, key = side.table.con, side.table.name, f"concat_ws('|', {keys})"
         keyed = f"FILTER (NOT matched AND {key} <> '')"
         counted = self.events.each(
@@ -186,7 +186,7 @@ class Joining:
         self.warnings.append(f"{found}. Its columns are missing for them.")
         return unmatched
 
-    def _copy(self, side: Side) -> None:
+    def _copy(self, side: SideTable) -> None:
         join, unit = side.join, self.data.time_unit
         # A column that is read both as a number and as text is kept as text, which gives the number too.
         named = {column.name: column.alias for column in sorted(side.supplies, key=lambda c: not c.is_number)}
@@ -198,7 +198,7 @@ class Joining:
         rows = side.table.con.sql(f"SELECT {selected} FROM side ORDER BY side.position").to_arrow_table()
         self._write(side, rows.combine_chunks())
 
-    def _write(self, side: Side, rows: pa.Table) -> None:
+    def _write(self, side: SideTable, rows: pa.Table) -> None:
         assert self.copies
         self.copies.mkdir(parents=True, exist_ok=True)
         pq.write_table(rows, self.copies / f"{side.number}.parquet")

@@ -18,7 +18,7 @@ from txnflow.data.events import EventTable
 from txnflow.data.headers import quoted
 from txnflow.data.ingest import ingest
 from txnflow.data.ingested import BAD_ROWS, SHARDS, load_view, open_events
-from txnflow.data.side_tables import Joined
+from txnflow.data.side_tables import JoinSummary
 from txnflow.errors import DataError
 from txnflow.features.periods import Periods, labels_as_of, plan_periods, show_time
 from txnflow.onboarding.sample import share_given_away
@@ -70,7 +70,7 @@ class CheckResult(BaseModel):
     """Empty if the data is too short to be split."""
     targets: dict[str, dict[str, Any]] = {}
     """Each one's `kind`, `classes` and `metric`, and by part its `examples`, `entities` and `mean` label."""
-    joins: list[Joined] = []
+    joins: list[JoinSummary] = []
     bad_rows_file: Path | None
     warnings: list[str]
 
