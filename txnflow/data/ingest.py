@@ -13,7 +13,7 @@ from txnflow.data import ingested
 from txnflow.data.database import Connection
 from txnflow.data.distributed_query import DistributedQuery, distributed_queries, store
 from txnflow.data.events import EventTable, OpenTables, TableFacts, open_tables, parse_events, with_label_file
-from txnflow.data.ingested import EarlyTests, Ingested, View, shared_columns, view_folder
+from txnflow.data.ingested import EarlyTests, IngestRecord, View, shared_columns, view_folder
 from txnflow.data.label_files import load_examples
 from txnflow.data.side_tables import JoinSummary
 from txnflow.data.sources.source import (
@@ -91,7 +91,7 @@ def _write_events(loaded: EventTable, tables: OpenTables, sources: dict[str, Sou
         store(loaded.events.con, f"FROM {loaded.events.reports}", folder / ingested.FRAUDS)
     identities = [*tables.identities.values(), *([sources["labels"].identity()] if "labels" in sources else [])]
     facts = TableFacts(**{field.name: getattr(loaded, field.name) for field in fields(TableFacts)})
-    Ingested(version=STAGE_DEFINITIONS[INGEST].version, partitions=_partitions(identities), table=facts).write(
+    IngestRecord(version=STAGE_DEFINITIONS[INGEST].version, partitions=_partitions(identities), table=facts).write(
         folder / ingested.EVENTS
     )
 

@@ -40,7 +40,7 @@ class _Origin(Document):
     """For each file that was read, the folders whose names hold columns."""
 
 
-class Ingested(_Origin):
+class IngestRecord(_Origin):
     table: TableFacts
 
 
@@ -90,7 +90,7 @@ def open_events(con: Connection, runner: QueryRunner, folder: Path, data: DataCo
     events = Shards(con, shards, runner).with_time_ranges()
     if (folder / FRAUDS).exists():
         events.report(f"FROM {scan([folder / FRAUDS])}")
-    return EventTable(**vars(Ingested.read(folder / EVENTS).table), events=events)
+    return EventTable(**vars(IngestRecord.read(folder / EVENTS).table), events=events)
 
 
 def load_view(con: Connection, folder: Path, node: str, data: DataConfig) -> View:
