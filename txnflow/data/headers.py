@@ -13,7 +13,7 @@ from txnflow.errors import DataError
 MAX_COLUMNS = 4096
 HEAD_ROWS = 200
 _SHOWN = 80
-Wanted = Mapping[str, str] | None
+WantedColumns = Mapping[str, str] | None
 """Maps each column to the setting that names it. None asks for all that can be read."""
 
 
@@ -26,7 +26,7 @@ class FormatOptions:
     sheet: str | None = None
 
 
-class Typed(str):
+class TypedText(str):
     """A number or a time that the file stored as one, spelt as Python does. Its format is never in doubt."""
 
     __slots__ = ()

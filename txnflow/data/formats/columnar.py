@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 
 from txnflow.data.database import Connection
 from txnflow.data.formats.detection import PlainFile
-from txnflow.data.headers import Wanted, match_columns, missing_column, quoted
+from txnflow.data.headers import WantedColumns, match_columns, missing_column, quoted
 from txnflow.data.table import Batch, SourceColumn, Table
 from txnflow.errors import DataError
 from txnflow.store.files import digest
@@ -67,7 +67,7 @@ def scan_columns(file: PlainFile, picks: Sequence[int]) -> ParquetScan:
 
 @contextmanager
 def open_memory(
-    con: Connection, name: str, given: pa.Table, wanted: Wanted, optional: Collection[str]
+    con: Connection, name: str, given: pa.Table, wanted: WantedColumns, optional: Collection[str]
 ) -> Iterator[Table]:
     given = _flat(given)
     names, types = given.schema.names, given.schema.types

@@ -18,7 +18,7 @@ from txnflow.data.headers import (
     MAX_COLUMNS,
     Row,
     RowFile,
-    Typed,
+    TypedText,
     find_header,
     folded,
     loose,
@@ -32,7 +32,7 @@ MAX_LIST_BYTES = 100_000_000
 _HEAD_ROWS = 1000
 
 # Numbers keep their spelling, so no digit of a long id is lost.
-_decode = json.JSONDecoder(parse_float=Typed, parse_int=Typed, parse_constant=Typed, strict=False).decode
+_decode = json.JSONDecoder(parse_float=TypedText, parse_int=TypedText, parse_constant=TypedText, strict=False).decode
 _LAST_ROW = 1_048_576
 # A spreadsheet keeps 15 digits of a number, whatever it writes to the file.
 _EXACT_BELOW = 10**15
@@ -223,7 +223,7 @@ def _values(page: Any) -> Iterator[Sequence[Any]]:
 def _padded(cell: Any) -> Any:
     """A whole number in a format such as `000000` is an id with its zeros."""
     if type(cell.value) is int and cell.value >= 0 and set(cell.number_format or "") == {"0"}:
-        return cell.value if cell.value >= _EXACT_BELOW else Typed(str(cell.value).zfill(len(cell.number_format)))
+        return cell.value if cell.value >= _EXACT_BELOW else TypedText(str(cell.value).zfill(len(cell.number_format)))
     return cell.value
 
 
@@ -246,7 +246,7 @@ def _text(value: Any) -> str | None:
     if isinstance(value, bool):
         return str(value).lower()
     if isinstance(value, datetime):
-        return Typed(value.date() if value.time() == time() else value)
+        return TypedText(value.date() if value.time() == time() else value)
     if isinstance(value, int | float):
-        return Typed(f"{value:.15e}" if abs(value) >= _EXACT_BELOW else value)
-    return Typed(value) if isinstance(value, date | time | timedelta) else str(getattr(value, "text", value))
+        return TypedText(f"{value:.15e}" if abs(value) >= _EXACT_BELOW else value)
+    return TypedText(value) if isinstance(value, date | time | timedelta) else str(getattr(value, "text", value))

@@ -24,7 +24,7 @@ from txnflow.data.formats.staging_table import Staging, per_file
 from txnflow.data.headers import (
     FormatOptions,
     RowFile,
-    Wanted,
+    WantedColumns,
     folded,
     looks_like_values,
     loose,
@@ -64,7 +64,7 @@ def table_name(names: list[str]) -> str:
 
 @contextmanager
 def open_files(
-    con: Connection, files: list[Path], options: FormatOptions, wanted: Wanted, optional: Collection[str]
+    con: Connection, files: list[Path], options: FormatOptions, wanted: WantedColumns, optional: Collection[str]
 ) -> Iterator[Table]:
     scratch_folder(con).mkdir(exist_ok=True)
     named = [Named(*own, str(at)) for at, own in enumerate(zip(files, short_names(files), strict=True))]
@@ -81,7 +81,7 @@ def open_named(
     files: list[Named],
     folder: Path,
     options: FormatOptions,
-    wanted: Wanted,
+    wanted: WantedColumns,
     optional: Collection[str],
     most_rows: int | None = None,
     is_whole: bool = True,

@@ -10,7 +10,7 @@ import pyarrow as pa
 from txnflow.data.database import Connection, literal
 from txnflow.data.formats.delimited import Dialect
 from txnflow.data.formats.detection import MAX_LINE_BYTES
-from txnflow.data.headers import Row, Typed
+from txnflow.data.headers import Row, TypedText
 
 _CELLS_AT_ONCE = 400_000
 _BYTES_AT_ONCE = 32_000_000
@@ -23,7 +23,7 @@ def per_file(values: Sequence[int | str | None]) -> str:
 
 
 class Staging:
-    """Columns `v0`, `v1`, ... hold the text; `t0`, `t1`, ... say where it is `Typed`."""
+    """Columns `v0`, `v1`, ... hold the text; `t0`, `t1`, ... say where it is `TypedText`."""
 
     def __init__(self, con: Connection, name: str, width: int) -> None:
         self.con, self.name = con, name
@@ -110,7 +110,7 @@ class Staging:
         for i, pick in enumerate(picks):
             cells = [None if row.problem else constants[i] if pick is None else row.cells[pick] for row in rows]
             columns[f"v{i}"] = _strings(cells)
-            columns[f"t{i}"] = pa.array([type(cell) is Typed for cell in cells], pa.bool_())
+            columns[f"t{i}"] = pa.array([type(cell) is TypedText for cell in cells], pa.bool_())
         self.con.register(f"{self.name}_rows", pa.table(columns))
         try:
             self.con.execute(f"INSERT INTO {self.name} BY NAME FROM {self.name}_rows")

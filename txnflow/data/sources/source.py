@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Protocol
 from txnflow.config import Config
 from txnflow.config.data import DataConfig
 from txnflow.data.file_listing import file_states, folder_doubts, source_files, unchanged
-from txnflow.data.headers import FormatOptions, Wanted
+from txnflow.data.headers import FormatOptions, WantedColumns
 from txnflow.data.sources.local_copies import copy_of, needs_a_copy
 from txnflow.data.sources.snapshots import Copy
 from txnflow.errors import DataError
@@ -48,7 +48,7 @@ class Source(Protocol):
     def identity(self) -> Identity: ...
 
     def open(
-        self, con: "Connection", wanted: Wanted, optional: Collection[str] = ()
+        self, con: "Connection", wanted: WantedColumns, optional: Collection[str] = ()
     ) -> "AbstractContextManager[Table]": ...
 
 
@@ -92,7 +92,7 @@ class Files:
         return Identity(checksums + version, partitions, folder_doubts(self._local, files, checksums))
 
     @contextmanager
-    def open(self, con: "Connection", wanted: Wanted, optional: Collection[str] = ()) -> Iterator["Table"]:
+    def open(self, con: "Connection", wanted: WantedColumns, optional: Collection[str] = ()) -> Iterator["Table"]:
         from txnflow.data.formats.reader import open_files
 
         with unchanged(self._local) as files, open_files(con, files, self.options, wanted, optional) as table:
@@ -127,7 +127,7 @@ class InMemory:
         return Identity()
 
     def open(
-        self, con: "Connection", wanted: Wanted, optional: Collection[str] = ()
+        self, con: "Connection", wanted: WantedColumns, optional: Collection[str] = ()
     ) -> "AbstractContextManager[Table]":
         from txnflow.data.formats.columnar import open_memory
 
