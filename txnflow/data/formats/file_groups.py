@@ -18,7 +18,7 @@ import numpy as np
 from txnflow.data.database import Connection
 from txnflow.data.distributed_query import DistributedQuery, scan, store
 from txnflow.data.file_listing import partition_values, short_names
-from txnflow.data.formats.reader import Named, open_named, table_name
+from txnflow.data.formats.reader import InputFile, open_named, table_name
 from txnflow.data.headers import FormatOptions, missing_column
 from txnflow.data.table import Batch, Table
 from txnflow.store.files import Document
@@ -42,7 +42,7 @@ class _Kept(Document):
 
 @dataclass(frozen=True)
 class _FileGroup:
-    files: list[Named]
+    files: list[InputFile]
     options: FormatOptions
     wanted: Mapping[str, str]
     optional: Collection[str]
@@ -82,7 +82,7 @@ def open_file_groups(
 ) -> Iterator[Table]:
     """What is read of a file is kept under its version, which must change whenever the file does."""
     names = short_names(files)
-    named = [Named(*own, f"{versions[at]}-{at}") for at, own in enumerate(zip(files, names, strict=True))]
+    named = [InputFile(*own, f"{versions[at]}-{at}") for at, own in enumerate(zip(files, names, strict=True))]
     groups = [
         (is_parquet, _FileGroup(some, options, wanted, optional))
         for is_parquet, alike in groupby(named, _is_parquet)
@@ -111,13 +111,13 @@ def open_file_groups(
         yield table
 
 
-def _is_parquet(file: Named) -> bool:
+def _is_parquet(file: InputFile) -> bool:
     with file.path.open("rb") as content:
         return content.read(4) == b"PAR1"
 
 
-def _cut(files: list[Named]) -> list[list[Named]]:
-    groups, size = list[list[Named]](), _BYTES_IN_A_GROUP
+def _cut(files: list[InputFile]) -> list[list[InputFile]]:
+    groups, size = list[list[InputFile]](), _BYTES_IN_A_GROUP
     for file in files:
         if size >= _BYTES_IN_A_GROUP:
             groups, size = [*groups, []], 0

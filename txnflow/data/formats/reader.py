@@ -50,7 +50,7 @@ class _Part:
     lines: Callable[[], Sequence[int]] | None = None
 
 
-class Named(NamedTuple):
+class InputFile(NamedTuple):
     path: Path
     name: str
     """For messages."""
@@ -67,7 +67,7 @@ def open_files(
     con: Connection, files: list[Path], options: FormatOptions, wanted: WantedColumns, optional: Collection[str]
 ) -> Iterator[Table]:
     scratch_folder(con).mkdir(exist_ok=True)
-    named = [Named(*own, str(at)) for at, own in enumerate(zip(files, short_names(files), strict=True))]
+    named = [InputFile(*own, str(at)) for at, own in enumerate(zip(files, short_names(files), strict=True))]
     with (
         tempfile.TemporaryDirectory(dir=scratch_folder(con)) as folder,
         open_named(con, named, Path(folder), options, wanted, optional) as table,
@@ -78,7 +78,7 @@ def open_files(
 @contextmanager
 def open_named(
     con: Connection,
-    files: list[Named],
+    files: list[InputFile],
     folder: Path,
     options: FormatOptions,
     wanted: WantedColumns,
