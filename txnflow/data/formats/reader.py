@@ -20,7 +20,7 @@ from txnflow.data.file_listing import partition_values, short_names
 from txnflow.data.formats import columnar, delimited
 from txnflow.data.formats.detection import PlainFile, unpack
 from txnflow.data.formats.documents import open_json, open_workbook
-from txnflow.data.formats.staging_table import Staging, per_file
+from txnflow.data.formats.staging_table import StagingTable, per_file
 from txnflow.data.headers import (
     FormatOptions,
     RowFile,
@@ -99,7 +99,7 @@ def open_named(
         optional = list(wanted)
     found = _pick_columns(parts, wanted, optional, is_whole)
 
-    staging = Staging(con, f"staged_{uuid.uuid4().hex}", len(wanted))
+    staging = StagingTable(con, f"staged_{uuid.uuid4().hex}", len(wanted))
     try:
         _stage(staging, parts)
         scans = {i: _scan(part) for i, part in enumerate(parts) if part.reader is None}
@@ -216,7 +216,7 @@ def _pick_columns(parts: list[_Part], wanted: Mapping[str, str], optional: Colle
     return found
 
 
-def _stage(staging: Staging, parts: list[_Part]) -> None:
+def _stage(staging: StagingTable, parts: list[_Part]) -> None:
     def stage(indexes: list[int]) -> None:
         first = parts[indexes[0]]
         assert first.reader
@@ -241,7 +241,7 @@ def _stage(staging: Staging, parts: list[_Part]) -> None:
             part.lines = cache(partial(delimited.line_numbers, part.file, part.dialect, rows))
 
 
-def _staged_batch(staging: Staging, parts: list[_Part], starts: list[int], wanted: list[str]) -> Batch:
+def _staged_batch(staging: StagingTable, parts: list[_Part], starts: list[int], wanted: list[str]) -> Batch:
     spans = staging.spans()
     shifts = [starts[i] - spans[i][0] if i in spans else 0 for i in range(len(parts))]
     shift = f"{shifts}[file + 1]" if any(shifts) else "0"

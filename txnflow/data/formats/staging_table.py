@@ -22,7 +22,7 @@ def per_file(values: Sequence[int | str | None]) -> str:
     return f"[{listed}][file_index::BIGINT + 1]"
 
 
-class Staging:
+class StagingTable:
     """Columns `v0`, `v1`, ... hold the text; `t0`, `t1`, ... say where it is `TypedText`."""
 
     def __init__(self, con: Connection, name: str, width: int) -> None:
