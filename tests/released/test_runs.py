@@ -26,6 +26,11 @@ def stored_files(folder):
     return {path for path in files if not path.name.startswith(".") and path.name != "live.json"}
 
 
+def weights_and_trees(model_folder):
+    """A model's key will not do here: it covers the paths of side tables, which differ in each copy of the project."""
+    return {file: file.read_bytes() for name in ("model.safetensors", "gbdt.txt") for file in model_folder.rglob(name)}
+
+
 def test_status_shows_each_run_and_study_as_it_did(project, format_folder):
     for run_id in project.recorded["runs"].values():
         expected = recorded_outputs(format_folder)["commands"][f"status {run_id}"]
@@ -75,7 +80,7 @@ def test_resuming_a_finished_run_trains_nothing(own_project):
 )
 def test_a_lost_report_is_rebuilt_for_the_stored_model(own_project, own_server, name):
     run_folder = own_project.run_folder(name)
-    model_manifest = (run_folder / "model" / "manifest.json").read_text()
+    weights = weights_and_trees(run_folder / "model")
     predictions = stored_predictions(run_folder)
     (run_folder / "report.html").unlink()
     for report in Path(".txnflow/store").glob("report/*/report.html"):
@@ -85,7 +90,7 @@ def test_a_lost_report_is_rebuilt_for_the_stored_model(own_project, own_server, 
     assert exit_code == 0, answer
     report = Path(answer["report"]).read_text()
     assert [word for word in (answer["name"], *answer["targets"], "<svg") if word not in report] == []
-    assert (run_folder / "model" / "manifest.json").read_text() == model_manifest
+    assert weights_and_trees(run_folder / "model") == weights != {}
     assert stored_predictions(run_folder) == predictions
 
 
