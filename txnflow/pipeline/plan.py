@@ -12,7 +12,7 @@ from pydantic import BaseModel
 
 from txnflow.config import Config
 from txnflow.data.sources.local_copies import FOLDER, Copies, copying, copying_into
-from txnflow.data.sources.snapshots import Copy
+from txnflow.data.sources.snapshots import LocalCopy
 from txnflow.data.sources.source import checksums_of, sources_read
 from txnflow.errors import DamagedError, DataError, Stopped
 from txnflow.store.checkpoints import CHECKPOINTS
@@ -49,7 +49,7 @@ class StagePlan(BaseModel):
     parents: list[Parent]
     sources: dict[str, list[str]] = {}
     """The checksums of the source from which the key was made."""
-    copies: dict[str, Copy] = {}
+    copies: dict[str, LocalCopy] = {}
     """By address, the copies that those were taken of."""
 
     @property

@@ -16,7 +16,7 @@ from pyarrow import fs
 
 from txnflow.config.addresses import scheme_of
 from txnflow.data.file_listing import DELTA_LOG, LAKE_TABLES, lake_table, source_files
-from txnflow.data.sources.snapshots import Copy, State, expanded
+from txnflow.data.sources.snapshots import LocalCopy, Snapshot, expanded
 from txnflow.errors import DataError, TransientError
 from txnflow.store.files import no_space_errno
 
@@ -103,20 +103,20 @@ def _has(store: fs.FileSystem, pattern: str) -> bool:
     )
 
 
-def state_of(uri: str) -> State:
+def state_of(uri: str) -> Snapshot:
     with _reaching(uri):
         store, path = _file_system(uri)
         marks = _marks(store, path)
     if not marks:
         raise DataError(f"{uri} does not exist, or holds no file. Check the address.")
 
-    def write(folder: Path, last: Copy | None) -> Copy:
+    def write(folder: Path, last: LocalCopy | None) -> LocalCopy:
         # Empty files stand in for the objects, so that those that count are chosen as in a local folder.
         for name in marks:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
         for name in marks:
             (folder / name).touch()
-        copy = Copy(path=path)
+        copy = LocalCopy(path=path)
         try:
             chosen = [file.relative_to(folder).as_posix() for file in source_files(copy.within(folder))]
         except DataError as error:
@@ -141,7 +141,7 @@ def state_of(uri: str) -> State:
             raise TransientError(f"{changed[0]} changed while {uri} was read. Wait until the export has finished.")
         return copy.model_copy(update={"marks": {name: marks[name] for name in chosen}})
 
-    return State(marks, write)
+    return Snapshot(marks, write)
 
 
 def _marks(store: fs.FileSystem, path: str) -> dict[str, str]:

@@ -11,14 +11,14 @@ import pyarrow as pa
 
 from txnflow.config.addresses import scheme_of
 from txnflow.data.sources.buckets import parts_of
-from txnflow.data.sources.snapshots import Copy, State, extra
+from txnflow.data.sources.snapshots import LocalCopy, Snapshot, import_extra
 from txnflow.data.sources.spool import spool
 from txnflow.errors import DataError, TransientError
 from txnflow.store.files import no_space_errno
 
 
-def state_of(uri: str) -> State:
-    deltalake, place, options = extra("deltalake", "'txnflow[delta]'", f"The Delta table {uri}"), uri, {}
+def state_of(uri: str) -> Snapshot:
+    deltalake, place, options = import_extra("deltalake", "'txnflow[delta]'", f"The Delta table {uri}"), uri, {}
     if scheme_of(uri) == "s3":
         user, bucket, path = parts_of(uri)
         key, _, secret = map(unquote, user.partition(":"))
@@ -32,16 +32,16 @@ def state_of(uri: str) -> State:
         table = deltalake.DeltaTable(place, storage_options=options)
         version = f"delta {table.metadata().id} version {table.version()}"
 
-    def write(folder: Path, last: Copy | None) -> Copy:
+    def write(folder: Path, last: LocalCopy | None) -> LocalCopy:
         with _reading(uri):
             # Of deltalake's readers, this one applies deletion vectors. With one partition its order is fixed.
             query = deltalake.QueryBuilder().register("rows", table)
             query.execute("SET datafusion.execution.target_partitions = 1").read_all()
             reader = pa.RecordBatchReader.from_stream(query.execute("SELECT * FROM rows"))
             spool(chain([pa.RecordBatch.from_pylist([], reader.schema)], reader), folder, Path(place).name.lstrip("._"))
-        return Copy(path=".", version=version)
+        return LocalCopy(path=".", version=version)
 
-    return State(version, write)
+    return Snapshot(version, write)
 
 
 @contextmanager

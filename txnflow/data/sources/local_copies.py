@@ -15,7 +15,7 @@ from pathlib import Path
 
 from txnflow.config.addresses import BUCKETS, fault_of, is_address, is_query, scheme_of
 from txnflow.data.file_listing import DELTA_LOG
-from txnflow.data.sources.snapshots import Copy, State, expanded
+from txnflow.data.sources.snapshots import LocalCopy, Snapshot, expanded
 from txnflow.errors import ConfigError, shortened
 from txnflow.store.files import digest, replacing_folder, sync
 
@@ -29,15 +29,15 @@ class Copies:
     """Where copies are kept, and those that have been taken, by address. Within one, an address stays as it was."""
 
     folder: Path
-    taken: dict[str, Copy] = field(default_factory=dict)
+    taken: dict[str, LocalCopy] = field(default_factory=dict)
 
-    def of(self, address: str) -> Copy:
+    def of(self, address: str) -> LocalCopy:
         if address not in self.taken:
             with _state_of(address) as state:
                 self.taken[address] = self._take(self.folder / digest(address)[:16], state)
         return self.taken[address]
 
-    def _take(self, place: Path, state: State) -> Copy:
+    def _take(self, place: Path, state: Snapshot) -> LocalCopy:
         from filelock import FileLock
 
         place.mkdir(parents=True, exist_ok=True)
@@ -82,7 +82,7 @@ def needs_a_copy(path: str) -> bool:
     return is_address(path) or os.path.isdir(os.path.join(path, DELTA_LOG))  # noqa: PTH112, PTH118 (may not raise)
 
 
-def copy_of(address: str) -> tuple[Copy, object]:
+def copy_of(address: str) -> tuple[LocalCopy, object]:
     """Outside `copying` it is temporary, and lasts as long as the second value."""
     if copies := _current.get():
         return copies.of(address), None
@@ -90,12 +90,12 @@ def copy_of(address: str) -> tuple[Copy, object]:
     return Copies(Path(holder.name)).of(address), holder
 
 
-def _read(folder: Path) -> Copy:
-    return Copy.read(folder / _RECORD).model_copy(update={"folder": folder})
+def _read(folder: Path) -> LocalCopy:
+    return LocalCopy.read(folder / _RECORD).model_copy(update={"folder": folder})
 
 
 @contextmanager
-def _state_of(address: str) -> Iterator[State]:
+def _state_of(address: str) -> Iterator[Snapshot]:
     from txnflow.data.sources import (
         buckets,
         delta,

@@ -17,7 +17,7 @@ from txnflow.masking import without_values_of
 from txnflow.store.files import Document
 
 
-class Copy(Document):
+class LocalCopy(Document):
     folder: Path = Path()
     path: str
     """A file, folder or glob within `folder`."""
@@ -31,12 +31,12 @@ class Copy(Document):
 
 
 @dataclass(frozen=True)
-class State:
+class Snapshot:
     """A source as it is now."""
 
     mark: object
     """Equal only for equal contents. None if the source cannot tell."""
-    write: Callable[[Path, Copy | None], Copy]
+    write: Callable[[Path, LocalCopy | None], LocalCopy]
     """Into a folder, given the last copy. It raises unless the copy is whole and of this state."""
 
 
@@ -62,7 +62,7 @@ def expanded(uri: str, address: str) -> Iterator[str]:
         raise error from None
 
 
-def extra(module: str, name: str, what: str) -> ModuleType:
+def import_extra(module: str, name: str, what: str) -> ModuleType:
     try:
         return import_module(module)
     except ImportError:

@@ -15,7 +15,7 @@ from txnflow.config.data import DataConfig
 from txnflow.data.file_listing import file_states, folder_doubts, source_files, unchanged
 from txnflow.data.headers import FormatOptions, WantedColumns
 from txnflow.data.sources.local_copies import copy_of, needs_a_copy
-from txnflow.data.sources.snapshots import Copy
+from txnflow.data.sources.snapshots import LocalCopy
 from txnflow.errors import DataError
 from txnflow.store.files import checksum, digest
 
@@ -68,7 +68,7 @@ class Files:
         return source_files(self._local)
 
     @cached_property
-    def _copy(self) -> tuple[Copy | None, object]:
+    def _copy(self) -> tuple[LocalCopy | None, object]:
         return copy_of(self.name) if needs_a_copy(self.name) else (None, None)
 
     @cached_property

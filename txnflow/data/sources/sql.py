@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from txnflow.config.addresses import scheme_of
 from txnflow.data.database import identifier
-from txnflow.data.sources.snapshots import Copy, State, extra
+from txnflow.data.sources.snapshots import LocalCopy, Snapshot, import_extra
 from txnflow.data.sources.spool import spool
 from txnflow.errors import ConfigError, DataError, TransientError
 
@@ -22,7 +22,7 @@ _SAMPLES = {"TEXT": "''", "REAL": "0.5", "INTEGER": "0", "BLOB": "x'00'"}
 
 
 @contextmanager
-def state_of(uri: str, query: str, name: str) -> Iterator[State]:
+def state_of(uri: str, query: str, name: str) -> Iterator[Snapshot]:
     """The query is only ever a subquery, and PostgreSQL and SQLite are opened for reading alone."""
     query = query.rstrip("; \n")
     query = f"SELECT * FROM {query}" if re.fullmatch(r'[\w."]+', query) else query
@@ -30,7 +30,7 @@ def state_of(uri: str, query: str, name: str) -> Iterator[State]:
     if not kind.isidentifier():
         raise ConfigError(f'"{name}" names no kind of database. Begin its URI with postgresql:// or sqlite:///.')
     package = f"'txnflow[{kind}]'" if kind in ("postgresql", "sqlite") else f"adbc-driver-{kind}"
-    driver = extra(f"adbc_driver_{kind}.dbapi", package, f'"{name}"')
+    driver = import_extra(f"adbc_driver_{kind}.dbapi", package, f'"{name}"')
     read: Callable[..., tuple[object, int | None, Callable[[], Batches]]] = _of_any
     if kind == "sqlite":
         if not (file := Path(uri.partition(":///")[2])).is_file():
@@ -45,14 +45,14 @@ def state_of(uri: str, query: str, name: str) -> Iterator[State]:
         with _asking(driver, name, False):
             mark, expected, batches = read(cursor, f"(\n{query}\n) AS asked")
 
-        def write(folder: Path, last: Copy | None) -> Copy:
+        def write(folder: Path, last: LocalCopy | None) -> LocalCopy:
             with _asking(driver, name, True):
                 rows = spool(batches(), folder, "query")
             if expected not in (None, rows):
                 raise TransientError(f'"{name}" gave {rows:,} rows, and then {expected:,}. Make the query repeatable.')
-            return Copy(path=".")
+            return LocalCopy(path=".")
 
-        yield State(mark, write)
+        yield Snapshot(mark, write)
     finally:
         for opened in (cursor, connection):
             with suppress(driver.Error):
