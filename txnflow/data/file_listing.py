@@ -69,7 +69,7 @@ def lake_table(folder: str, kind: str, mark: str) -> DataError:
     )
 
 
-def folder_doubts(path: str, files: list[Path], checksums: list[str]) -> list[str]:
+def folder_warnings(path: str, files: list[Path], checksums: list[str]) -> list[str]:
     """Warnings about files that may be missing from the table, or in it twice."""
     doubts, seen = [], dict[object, str]()
     if Path(path).is_dir() and all(found := _list(Path(path))):

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Protocol
 
 from txnflow.config import Config
 from txnflow.config.data import DataConfig
-from txnflow.data.file_listing import file_states, folder_doubts, source_files, unchanged
+from txnflow.data.file_listing import file_states, folder_warnings, source_files, unchanged
 from txnflow.data.headers import FormatOptions, WantedColumns
 from txnflow.data.sources.local_copies import copy_of, needs_a_copy
 from txnflow.data.sources.snapshots import LocalCopy
@@ -89,7 +89,7 @@ class Files:
             ) from None
         partitions = [[part for part in file.parent.parts if "=" in part] for file in files]
         version = [copy.version] if (copy := self._copy[0]) and copy.version else []
-        return Identity(checksums + version, partitions, folder_doubts(self._local, files, checksums))
+        return Identity(checksums + version, partitions, folder_warnings(self._local, files, checksums))
 
     @contextmanager
     def open(self, con: "Connection", wanted: WantedColumns, optional: Collection[str] = ()) -> Iterator["Table"]:
