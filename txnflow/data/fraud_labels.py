@@ -71,7 +71,7 @@ def read_label_file(
     return warnings, order
 
 
-def unread_verdicts(table: Table) -> list[str]:
+def unread_label_warnings(table: Table) -> list[str]:
     verdicts = {"label", "fraud", "isfraud", "target", "class", "outcome", "verdict"}
     names = (name for name in table.all_columns if table.rows and loose(name).rstrip("?") in verdicts)
     return [f"Every row of {table.name} counts as a fraud: its column {quoted(name)} is not read." for name in names]
@@ -91,7 +91,7 @@ def apply_label_file(
         warnings.append(
             f"{table.name} has {bad:,} bad rows. Those with an id still count as frauds, known after data.label_delay."
         )
-    return warnings + unread_verdicts(table), order
+    return warnings + unread_label_warnings(table), order
 
 
 def _mark(table: Table, events: Shards, data: DataConfig, bad_rows: BadRows, scoring: bool) -> list[str]:

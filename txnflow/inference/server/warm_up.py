@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, contextmanager
 from txnflow.config.data import DataConfig
 from txnflow.data.database import Connection, connect, literal, one
 from txnflow.data.events import load_events
-from txnflow.data.fraud_labels import open_label_file, read_label_file, unread_verdicts
+from txnflow.data.fraud_labels import open_label_file, read_label_file, unread_label_warnings
 from txnflow.data.headers import match_columns
 from txnflow.data.sources.source import Source
 from txnflow.data.table import BadRows, SourceColumn, is_numeric
@@ -91,6 +91,6 @@ def listed_frauds(served: Served, state: State, source: Source) -> tuple[list[La
         with open_label_file(con, source, listing) as table:
             bad_rows = BadRows(data.on_bad_rows == "skip", None)
             warnings, _ = read_label_file(table, data, bad_rows, formats.get("known_at") or formats.get("time"), True)
-            warnings += unread_verdicts(table)
+            warnings += unread_label_warnings(table)
         query = f"SELECT id, 1, if(fault IS NULL, known_at, {WHEN_DUE}) FROM listed_frauds WHERE id IS NOT NULL"
         return [Label(*row) for row in con.execute(query).fetchall()], warnings
