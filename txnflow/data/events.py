@@ -11,7 +11,7 @@ from txnflow.data.database import Connection, identifier, one
 from txnflow.data.fraud_labels import apply_label_file, open_label_file, read_label
 from txnflow.data.headers import match_columns, quoted
 from txnflow.data.parsing.columns import Columns
-from txnflow.data.parsing.date_order import date_order, doubt_order
+from txnflow.data.parsing.date_order import check_trained_order, date_order
 from txnflow.data.parsing.id_spellings import spelt_by_file
 from txnflow.data.parsing.text import read_key
 from txnflow.data.parsing.timestamps import TimeColumns, read_time
@@ -145,7 +145,7 @@ def parse_events(
     time = TimeColumns(data.time, data.time_format, data.timezone)
     trained_order = (formats or {}).get("time")
     if scoring:
-        time, order_warnings = doubt_order(source, time, trained_order)
+        time, order_warnings = check_trained_order(source, time, trained_order)
         warnings += order_warnings
     order = date_order(source, time, trained_order)
 

@@ -6,7 +6,7 @@ from txnflow.config.data import DataConfig, LabelFile, LabelValues
 from txnflow.data.database import Connection, literal, one
 from txnflow.data.headers import loose, quoted
 from txnflow.data.parsing.columns import other_time
-from txnflow.data.parsing.date_order import date_order, doubt_order
+from txnflow.data.parsing.date_order import check_trained_order, date_order
 from txnflow.data.parsing.id_spellings import spelt_otherwise
 from txnflow.data.parsing.text import read_key, read_text, trimmed
 from txnflow.data.parsing.timestamps import read_time
@@ -56,7 +56,7 @@ def read_label_file(
     listing = data.label_file
     assert listing
     time = other_time(listing.known_at, listing.time_format, "data.label_file.time_format", data)
-    time, doubts = doubt_order(table, time, None) if scoring else (time, [])
+    time, doubts = check_trained_order(table, time, None) if scoring else (time, [])
     order = date_order(table, time, order)
     warnings = table.warnings + doubts
     if not table.rows:

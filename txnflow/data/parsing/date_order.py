@@ -84,7 +84,7 @@ def date_order(table: Table, time: TimeColumns, fallback: str | None) -> str | N
     )
 
 
-def doubt_order(table: Table, time: TimeColumns, trained: str | None) -> tuple[TimeColumns, list[str]]:
+def check_trained_order(table: Table, time: TimeColumns, trained: str | None) -> tuple[TimeColumns, list[str]]:
     """A model's pattern, or the order it was `trained` on, is about other files. Warn if these have another."""
     order = pattern_order(time.format) if time.format else trained
     if not order or order not in ORDERS:
