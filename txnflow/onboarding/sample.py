@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from txnflow.data.database import Connection, one
 from txnflow.data.parsing.numbers import Marks, read_number, survey_numbers
 from txnflow.data.parsing.text import LOST_DIGITS, read_text
-from txnflow.data.parsing.timestamps import COMPACT_DATE, ORDERS, TimeColumns, parse_spelt, read_time
+from txnflow.data.parsing.timestamps import COMPACT_DATE, ORDERS, TimeColumns, parse_time_text, read_time
 from txnflow.data.table import Batch, RowParser, Table
 from txnflow.features.periods import DAY
 from txnflow.onboarding import names
@@ -117,7 +117,7 @@ def _read(batch: Batch, name: str, marks: Marks, as_dates: bool) -> str:
     if batch.columns[name].type.startswith(("TIMESTAMP", "DATE")):
         date = read_time(reading, TimeColumns([name], None, None), None)
     elif as_dates:
-        date = f"coalesce({', '.join(parse_spelt(reading, text, order, None) for order in ORDERS)})"
+        date = f"coalesce({', '.join(parse_time_text(reading, text, order, None) for order in ORDERS)})"
     number = read_number(reading, name, "comma" if marks.proven == ["comma"] else "point", marks.plain)
     return reading.select(
         "position", f"{text} AS value", f"{number} AS number", f"{date}::BIGINT AS date", f"{lost} AS lost"

@@ -69,7 +69,7 @@ def full_year(year: str) -> str:
     return f"(CASE strlen({year}) WHEN 4 THEN {year} WHEN 2 THEN {century} || {year} END)"
 
 
-def parse_spelt(reading: RowParser, text: str, order: str | None, timezone: str | None) -> str:
+def parse_time_text(reading: RowParser, text: str, order: str | None, timezone: str | None) -> str:
     """Microseconds, or NULL. `order` (`dmy`, `mdy` or `ymd`) settles dates that start with a small number."""
     zone_length = reading.let(
         rf"""CASE WHEN regexp_full_match({text}, '{_ISO}|\d{{4}}-\d\d-\d\d') THEN 0
@@ -176,7 +176,9 @@ def read_time(reading: RowParser, time: TimeColumns, order: str | None) -> str:
         cure = f"Fix the row, correct {time.setting}"
     else:
         given = time_text(reading, time)
-        value = _patterned(reading, given, time) if time.pattern else parse_spelt(reading, given, order, time.timezone)
+        value = (
+            _patterned(reading, given, time) if time.pattern else parse_time_text(reading, given, order, time.timezone)
+        )
         reason = f"is not a date in the format {time.format}" if time.format else "is not a date"
         if not time.format:
             reading.refuse(
@@ -278,7 +280,7 @@ def _counted(reading: RowParser, given: str, time: TimeColumns) -> str:
         )
         if not unit or unit <= MICROSECONDS_PER_UNIT["s"]:  # counted from a known day, so dates compare
             other = reading.let(f"CASE WHEN {source} IS NULL THEN {given} END")
-            spelt = parse_spelt(reading, other, None, time.timezone)
+            spelt = parse_time_text(reading, other, None, time.timezone)
     number = f"try_cast({source} AS DOUBLE)"
     if unit:
         value = f"CASE WHEN abs({number}) * {unit} < {_LARGEST_COUNT} THEN round({number} * {unit})::BIGINT END"
@@ -302,7 +304,7 @@ def _patterned(reading: RowParser, text: str, time: TimeColumns) -> str:
         return value
     other = reading.let(f"CASE WHEN {value} IS NULL THEN {text} END")
     return reading.let(
-        f"coalesce({value}, {parse_spelt(reading, other, order if order in ORDERS else None, time.timezone)})"
+        f"coalesce({value}, {parse_time_text(reading, other, order if order in ORDERS else None, time.timezone)})"
     )
 
 
