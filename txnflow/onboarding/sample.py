@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from txnflow.data.database import Connection, one
-from txnflow.data.parsing.numbers import Marks, read_number, survey_numbers
+from txnflow.data.parsing.numbers import NumberSurvey, read_number, survey_numbers
 from txnflow.data.parsing.text import LOST_DIGITS, read_text
 from txnflow.data.parsing.timestamps import COMPACT_DATE, ORDERS, TimeColumns, parse_time_text, read_time
 from txnflow.data.table import Batch, RowParser, Table
@@ -60,7 +60,7 @@ class Facts:
     """On how many days its dates fall."""
     shapes: dict[str, float]
     """The share that has each of the looks in `_SHAPES`."""
-    marks: Marks
+    marks: NumberSurvey
     lost_digits: bool
 
     @property
@@ -110,7 +110,7 @@ def describe_columns(sample: Table) -> list[Facts]:
     return facts
 
 
-def _read(batch: Batch, name: str, marks: Marks, as_dates: bool) -> str:
+def _read(batch: Batch, name: str, marks: NumberSurvey, as_dates: bool) -> str:
     reading, date = RowParser(batch), "NULL"
     text = read_text(reading, name)
     lost = " OR ".join(fault.condition for fault in reading.faults if fault.reason == LOST_DIGITS) or "false"
@@ -124,7 +124,7 @@ def _read(batch: Batch, name: str, marks: Marks, as_dates: bool) -> str:
     )
 
 
-def _describe(con: Connection, name: str, index: int, marks: Marks) -> Facts:
+def _describe(con: Connection, name: str, index: int, marks: NumberSurvey) -> Facts:
     shapes = ", ".join(f"count(*) FILTER (regexp_full_match(value, '{shape}'))" for shape in _SHAPES.values())
     rows, present, distinct, length, numbers, whole, least, most, dates, days, lost, example, odd, *shaped = one(
         con,

@@ -6,7 +6,7 @@ from typing import Self
 
 from txnflow.config.data import Column, DataConfig
 from txnflow.data.headers import quoted
-from txnflow.data.parsing.numbers import Marks, decimal_mark, read_number, survey_numbers
+from txnflow.data.parsing.numbers import NumberSurvey, decimal_mark, read_number, survey_numbers
 from txnflow.data.parsing.text import find_words, present, read_text, with_words
 from txnflow.data.parsing.timestamps import TimeColumns, read_time
 from txnflow.data.table import RowParser, Table
@@ -17,7 +17,7 @@ class Columns:
     table: Table
     """With the spellings of missing that are values in it."""
     columns: Sequence[Column]
-    marks: Mapping[str, Marks]
+    marks: Mapping[str, NumberSurvey]
     formats: dict[str, str]
     """What was detected, as in `Loaded.formats`."""
     warnings: list[str]

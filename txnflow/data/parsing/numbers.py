@@ -57,7 +57,7 @@ class AmbiguousNumber(DataError):
 
 
 @dataclass
-class Marks:
+class NumberSurvey:
     """For each way in which a column's text can be read, the position of the first value that shows it."""
 
     first: dict[str, int] = field(default_factory=dict)
@@ -71,7 +71,7 @@ class Marks:
 
 
 def read_number(reading: RowParser, name: str, mark: str, plain: bool) -> str:
-    """A finite DOUBLE or NULL. `mark` is `point` or `comma`; `plain` is from the column's `Marks`."""
+    """A finite DOUBLE or NULL. `mark` is `point` or `comma`; `plain` is from the column's `NumberSurvey`."""
     column = reading.column(name)
     value, kind = column.sql, column.type
     if is_numeric(kind) or kind == "BOOLEAN":
@@ -101,9 +101,9 @@ def read_number(reading: RowParser, name: str, mark: str, plain: bool) -> str:
     return f"({number} + 0.0)"  # turns -0 into 0
 
 
-def survey_numbers(table: Table, names: list[str]) -> dict[str, Marks]:
+def survey_numbers(table: Table, names: list[str]) -> dict[str, NumberSurvey]:
     """What each column's text says about its decimal mark."""
-    found = {name: Marks() for name in names}
+    found = {name: NumberSurvey() for name in names}
     groups = [names[start : start + _COLUMNS_AT_ONCE] for start in range(0, len(names), _COLUMNS_AT_ONCE)]
     doubtful = _survey_plain(table, list(product(table.batches, groups)), found)
     for (_, group), [answers] in zip(doubtful, table.ask([_closer_look(*own) for own in doubtful]), strict=True):
@@ -137,7 +137,7 @@ def _closer_look(batch: Batch, names: list[str]) -> str:
     return reading.select(*asked)
 
 
-def _survey_plain(table: Table, parts: list[_Part], found: dict[str, Marks]) -> list[_Part]:
+def _survey_plain(table: Table, parts: list[_Part], found: dict[str, NumberSurvey]) -> list[_Part]:
     """Note what plain columns show, and give those that need a closer look."""
     texts = [[name for name in names if batch.columns[name].type == "VARCHAR"] for batch, names in parts]
     asked = iter(table.ask([_first_look(batch, own) for (batch, _), own in zip(parts, texts, strict=True) if own]))
@@ -169,7 +169,7 @@ def _first_look(batch: Batch, names: list[str]) -> str:
     return f"SELECT {', '.join(questions)} FROM ({batch.query})"
 
 
-def decimal_mark(table: Table, name: str, found: Mapping[str, Marks], fallback: str | None) -> str | None:
+def decimal_mark(table: Table, name: str, found: Mapping[str, NumberSurvey], fallback: str | None) -> str | None:
     """A column's own values decide, then the other columns, then `fallback`. None if it does not matter."""
     first = found[name].first
 
