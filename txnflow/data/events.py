@@ -12,7 +12,7 @@ from txnflow.data.fraud_labels import apply_label_file, open_label_file, read_la
 from txnflow.data.headers import match_columns, quoted
 from txnflow.data.parsing.columns import Columns
 from txnflow.data.parsing.date_order import check_trained_order, date_order
-from txnflow.data.parsing.id_spellings import spelt_by_file
+from txnflow.data.parsing.id_spellings import file_spelling_warnings
 from txnflow.data.parsing.text import read_key
 from txnflow.data.parsing.timestamps import TimeColumns, read_time
 from txnflow.data.shards import QueryRunner, Shard, Shards, local_queries
@@ -167,7 +167,7 @@ def parse_events(
 
     joining = Joining(events, data, bad_rows, formats if scoring else None, copies)
     joins = joining.add_all(sides)
-    warnings += joining.warnings + spelt_by_file(source, joining.events, _text_columns(data, integer_ids))
+    warnings += joining.warnings + file_spelling_warnings(source, joining.events, _text_columns(data, integer_ids))
     if data.label_values and rows and not labelled and not scoring:
         warnings.append(f"No value in column {quoted(data.label)} is among data.label_values.")
     return EventTable(

@@ -7,7 +7,7 @@ from txnflow.data.database import Connection, literal, one
 from txnflow.data.headers import loose, quoted
 from txnflow.data.parsing.columns import other_time
 from txnflow.data.parsing.date_order import check_trained_order, date_order
-from txnflow.data.parsing.id_spellings import spelt_otherwise
+from txnflow.data.parsing.id_spellings import label_spelling_warnings
 from txnflow.data.parsing.text import read_key, read_text, trimmed
 from txnflow.data.parsing.timestamps import read_time
 from txnflow.data.shards import Shards
@@ -127,7 +127,7 @@ def _mark(table: Table, events: Shards, data: DataConfig, bad_rows: BadRows, sco
         FROM listed_frauds listed LEFT JOIN listed_events event USING (id) WHERE id IS NOT NULL""",
     )
     if absent:
-        warnings += spelt_otherwise("FROM listed_frauds ANTI JOIN listed_events USING (id)", events, table.name)
+        warnings += label_spelling_warnings("FROM listed_frauds ANTI JOIN listed_events USING (id)", events, table.name)
     if absent and not scoring:
         if absent == distinct:
             firsts = events.each("SELECT id, position FROM events ORDER BY position LIMIT 1")

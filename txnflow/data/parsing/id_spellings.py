@@ -11,7 +11,7 @@ from txnflow.text import ID_NORMALIZATIONS
 _CURE = "Export them all as text, spelt one way."
 
 
-def spelt_by_file(table: Table, events: Shards, columns: Mapping[str, str]) -> list[str]:
+def file_spelling_warnings(table: Table, events: Shards, columns: Mapping[str, str]) -> list[str]:
     """`columns` maps what the user calls them to columns of `events`, which were read from `table`."""
     warnings = []
     for name, column in columns.items() if len(table.starts) > 1 else ():
@@ -45,7 +45,7 @@ def spelt_by_file(table: Table, events: Shards, columns: Mapping[str, str]) -> l
     return warnings
 
 
-def spelt_otherwise(absent: str, events: Shards, file: str) -> list[str]:
+def label_spelling_warnings(absent: str, events: Shards, file: str) -> list[str]:
     """Of the ids of the query `absent`, which `events` lacks, those that it has in another spelling."""
     listed = events.shared(f"SELECT id AS theirs, {_plain('id')} AS plain FROM ({absent}) ORDER BY id")
     found = events.each(f"SELECT theirs, id FROM events JOIN {listed} ON plain = {_plain('id')}")
