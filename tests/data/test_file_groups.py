@@ -36,7 +36,7 @@ def in_file_groups(path, rejects, **settings):
         loaded = open_events(con, runner, folder, data)
         if (folder / "bad_rows.csv").exists():
             shutil.copyfile(folder / "bad_rows.csv", rejects)
-        found = con.sql(f"FROM {loaded.events.each('FROM events')} ORDER BY position")
+        found = con.sql(f"FROM {loaded.events.map('FROM events')} ORDER BY position")
         return loaded, [dict(zip(found.columns, row, strict=True)) for row in found.fetchall()]
 
 

@@ -157,7 +157,7 @@ def parse_events(
         cause = f"only bad rows. The first: {bad_rows.first} {bad_rows.cure}."
         raise DataError(f"{source.name} has {cause if skipped else 'no rows. Export it again.'}")
     is_integer = "coalesce(try_cast(id AS BIGINT)::VARCHAR = id, false)" if data.id else "true"
-    counted = events.each(
+    counted = events.map(
         f"SELECT count(*) n, min(time) a, max(time) z, bool_and({is_integer}) i, count(label) l FROM events"
     )
     totals = f"SELECT sum(n), min(a), max(z), bool_and(i), sum(l) FROM {counted}"
@@ -257,7 +257,7 @@ def _have_own_ids(events: Shards) -> bool:
     """Whether no two shards' ranges of ids overlap, as when ids rise with time."""
     if len(events.shards) == 1:
         return True
-    ranges = events.each("SELECT min(id) AS a, max(id) AS z FROM (SELECT lpad(id, 40, ' ') AS id FROM events)")
+    ranges = events.map("SELECT min(id) AS a, max(id) AS z FROM (SELECT lpad(id, 40, ' ') AS id FROM events)")
     overlaps = f"SELECT a <= lag(z) OVER (ORDER BY a) AS found FROM {ranges}"
     return not one(events.con, f"SELECT bool_or(found) FROM ({overlaps})")[0]
 
@@ -266,12 +266,10 @@ def _refuse_repeated_ids(source: Table, events: Shards, column: str) -> None:
     # Counting hashes is several times faster than grouping text, and nearly always settles it.
     twice = "SELECT hashed FROM events GROUP BY hashed HAVING count(*) > 1"
     hashes = "SELECT hash(id) AS hashed FROM events"
-    suspects = events.each(Shard(hashes).asked(twice)) if _have_own_ids(events) else events.regrouped(hashes, twice)
+    suspects = events.map(Shard(hashes).asked(twice)) if _have_own_ids(events) else events.regrouped(hashes, twice)
     if not one(source.con, f"SELECT count(*) FROM {suspects}")[0]:
         return
-    target = events.each(
-        f"SELECT id, position FROM events WHERE hash(id) IN (FROM {events.shared(f'FROM {suspects}')})"
-    )
+    target = events.map(f"SELECT id, position FROM events WHERE hash(id) IN (FROM {events.shared(f'FROM {suspects}')})")
     repeated = source.con.execute(
         f"""SELECT id, count(*) OVER () FROM {target} GROUP BY id HAVING count(*) > 1
         ORDER BY min(position) LIMIT 1"""

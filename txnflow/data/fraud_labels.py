@@ -98,7 +98,7 @@ def _mark(table: Table, events: Shards, data: DataConfig, bad_rows: BadRows, sco
     con, warnings = table.con, []
     assert data.label_file
     ids = events.shared("SELECT id FROM listed_frauds ORDER BY id")
-    found = events.each(f"SELECT id, time FROM events SEMI JOIN {ids} USING (id)")
+    found = events.map(f"SELECT id, time FROM events SEMI JOIN {ids} USING (id)")
     con.execute(f"CREATE TABLE listed_events AS FROM {found}")
     # A date without a time of day is midnight, which is before the events of that very day.
     # So a time up to a day early counts from a day later, and only an earlier one is bad.
@@ -130,7 +130,7 @@ def _mark(table: Table, events: Shards, data: DataConfig, bad_rows: BadRows, sco
         warnings += label_spelling_warnings("FROM listed_frauds ANTI JOIN listed_events USING (id)", events, table.name)
     if absent and not scoring:
         if absent == distinct:
-            firsts = events.each("SELECT id, position FROM events ORDER BY position LIMIT 1")
+            firsts = events.map("SELECT id, position FROM events ORDER BY position LIMIT 1")
             (own,) = one(con, f"SELECT arg_min(id, position) FROM {firsts}")
             cure = warnings[0] if warnings else "Check data.label_file.id and data.id."
             raise DataError(

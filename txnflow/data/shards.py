@@ -100,7 +100,7 @@ class Shards:
         """A table of this process, as a single shard."""
         return cls(con, [Shard(f"FROM {table}")], LocalQuery(con))
 
-    def each(self, query: str) -> str:
+    def map(self, query: str) -> str:
         """A relation for `con`, with the rows that the query gives of every shard."""
         return self.runner.union(self._asked(query))
 
@@ -112,16 +112,16 @@ class Shards:
     def regrouped(self, query: str, then: str) -> str:
         """`each` of two queries in turn. Rows that the first gives the same `hashed` meet in one shard for `then`."""
         if len(self.shards) == 1:
-            return self.each(Shard(query).asked(then))
+            return self.map(Shard(query).asked(then))
         by_bucket = f"SELECT *, (hashed >> {64 - _BUCKET_BITS})::UTINYINT AS bucket FROM ({query}) ORDER BY bucket"
         rows = self.runner.union(self._asked(by_bucket), 1 << 13)
         buckets = 1 << _BUCKET_BITS
         step = math.ceil(buckets / max(len(self.shards) // _SHARDS_REGROUPED_AT_ONCE, self.runner.width))
         groups = [Shard(f"FROM {rows} WHERE bucket >= {at} AND bucket < {at + step}") for at in range(0, buckets, step)]
-        return Shards(self.con, groups, self.runner).each(then)
+        return Shards(self.con, groups, self.runner).map(then)
 
     def count(self, condition: str = "true") -> int:
-        counts = self.each(f"SELECT count(*) AS n FROM events WHERE {condition}")
+        counts = self.map(f"SELECT count(*) AS n FROM events WHERE {condition}")
         return one(self.con, f"SELECT sum(n) FROM {counts}")[0]
 
     def count_distinct(self, column: str) -> int:

@@ -160,7 +160,7 @@ class Joining:
     def _unmatched(self, side: SideTable, keys: str) -> int:
         con, name, key = side.table.con, side.table.name, f"concat_ws('|', {keys})"
         keyed = f"FILTER (NOT matched AND {key} <> '')"
-        counted = self.events.each(
+        counted = self.events.map(
             f"""SELECT count(*) AS total, count(*) FILTER (NOT matched) AS unmatched,
                 arg_min({key}, position) {keyed} AS example, min(position) {keyed} AS position FROM events"""
         )

@@ -71,7 +71,7 @@ class _Column:
         return quantiles(self.rows, self.alias, shares)
 
     def next_value(self, value: float) -> float:
-        least = self.rows.each(f"SELECT min({self.alias}) AS value FROM events WHERE {self.alias} > {_double(value)}")
+        least = self.rows.map(f"SELECT min({self.alias}) AS value FROM events WHERE {self.alias} > {_double(value)}")
         return one(self.rows.con, f"SELECT coalesce(min(value), ?) FROM {least}", [value])[0] + 0.0
 
     def most_frequent(self, count: int, min_count: int) -> list[str]:
@@ -87,14 +87,14 @@ class _Column:
 def quantiles(rows: Shards, value: str, shares: list[float]) -> list[float]:
     """Exact, and empty if there are no values. They are counted in cells, and one by one only in those that matter."""
     values = rows.select(f"SELECT ({value})::DOUBLE + 0.0 AS value FROM events WHERE {value} IS NOT NULL")  # no -0.0
-    some = values.each("FROM events LIMIT 500")
+    some = values.map("FROM events LIMIT 500")
     (quartiles,) = one(rows.con, f"SELECT quantile_disc(DISTINCT value, [0.25, 0.75]) FROM {some}")
     if not quartiles:
         return []
     cell = f"floor(value / {_double(max((quartiles[1] - quartiles[0]) / _CELLS_BETWEEN_QUARTILES, 1e-200))}) + 0.0"
 
     def counted(what: str, condition: str) -> tuple[np.ndarray, np.ndarray]:
-        by_shard = values.each(f"SELECT {what} AS key, count(*) AS n FROM events WHERE {condition} GROUP BY key")
+        by_shard = values.map(f"SELECT {what} AS key, count(*) AS n FROM events WHERE {condition} GROUP BY key")
         totals = rows.con.sql(f"SELECT key, sum(n)::BIGINT AS n FROM {by_shard} GROUP BY key ORDER BY key").fetchnumpy()
         return totals["key"], totals["n"]
 

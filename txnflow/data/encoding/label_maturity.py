@@ -39,7 +39,7 @@ class ReportingLags:
     @classmethod
     def of(cls, events: Shards) -> "ReportingLags":
         """Of the earlier half of the time, if that has enough: of recent frauds only the quick reports are in."""
-        listed = events.each("SELECT time, known_at - time AS lag FROM events WHERE known_at IS NOT NULL")
+        listed = events.map("SELECT time, known_at - time AS lag FROM events WHERE known_at IS NOT NULL")
         found, [middle] = (
             events.con.sql(f"FROM {listed}").fetchnumpy(),
             quantiles(events.unlabelled(), "time", [0.5]) or [0],
@@ -84,7 +84,7 @@ def _late_reports(events: Shards, data: DataConfig, as_of: int) -> list[str]:
 
 
 def _empty_months(events: Shards, data: DataConfig, as_of: int) -> list[str]:
-    found = events.between(end=as_of - microseconds(data.label_delay)).each(
+    found = events.between(end=as_of - microseconds(data.label_delay)).map(
         f"""SELECT {DAY_OF_TIME} AS day, count(*) AS events, count(*) FILTER (label = 1) AS frauds
         FROM events WHERE label IS NOT NULL GROUP BY day"""
     )
@@ -109,7 +109,7 @@ def _empty_months(events: Shards, data: DataConfig, as_of: int) -> list[str]:
 
 def stray_event_warnings(events: Shards, data: DataConfig) -> list[str]:
     """A few events that lie far before or after all others. The split and `as_of` are reckoned from the extremes."""
-    each = events.each(f"SELECT {DAY_OF_TIME} AS day, min(time) a, max(time) z, count(*) n FROM events GROUP BY day")
+    each = events.map(f"SELECT {DAY_OF_TIME} AS day, min(time) a, max(time) z, count(*) n FROM events GROUP BY day")
     days = events.con.sql(f"SELECT min(a), max(z), sum(n) FROM {each} GROUP BY day ORDER BY day").fetchall()
     first, last, counts = np.array(days).T
     found = []
@@ -117,7 +117,7 @@ def stray_event_warnings(events: Shards, data: DataConfig) -> list[str]:
         edge = _end_of_the_body(*ends)
         if edge is None or (sign > 0 and data.as_of is not None):
             continue
-        strays = events.each(f"SELECT time, position, id FROM events WHERE {sign} * time > {edge}")
+        strays = events.map(f"SELECT time, position, id FROM events WHERE {sign} * time > {edge}")
         query = f"SELECT count(*), arg_max((time, position, id), ({sign} * time, -position)) FROM {strays}"
         count, (time, position, name) = one(events.con, query)
         row = f"Row {position + 1:,}" + (f" (id {quoted(name)})" if data.id else "")

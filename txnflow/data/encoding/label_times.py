@@ -59,7 +59,7 @@ def count_periods(events: "Shards", config: Config, periods: Periods, as_of: int
     counts = {}
     for period in PERIODS:
         column = "label" if period == "test" else "target"
-        found = events.between(*periods.bounds(period)).each(
+        found = events.between(*periods.bounds(period)).map(
             f"""SELECT count(*) AS events, count(*) FILTER ({column} = 1) AS positives, count({column}) AS labelled
             FROM (SELECT {label_columns(config, periods, as_of)} FROM events)"""
         )

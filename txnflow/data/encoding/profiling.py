@@ -78,7 +78,7 @@ def count_by_day(
 def _by_day(events: Shards, counts: dict[str, _Count], days: np.ndarray) -> dict[str, np.ndarray]:
     columns = ", ".join(f"coalesce({count.sql}, 0)::BIGINT AS count{at}" for at, count in enumerate(counts.values()))
     bounds = (int(days[0]) * DAY, (int(days[-1]) + 1) * DAY) if len(days) else (0, 0)
-    by_day = events.between(*bounds).each(f"SELECT {DAY_OF_TIME} AS day, {columns} FROM events GROUP BY day")
+    by_day = events.between(*bounds).map(f"SELECT {DAY_OF_TIME} AS day, {columns} FROM events GROUP BY day")
     matrix = np.zeros((len(days), len(counts)))
     query = f"FROM {by_day} WHERE day IN (SELECT unnest(?::BIGINT[]))"
     for day, *values in events.con.execute(query, [days.tolist()]).fetchall():

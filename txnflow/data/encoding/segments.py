@@ -105,7 +105,7 @@ def sort_into_segments(
 
 def _cut(events: Shards, columns: list[str], as_one: bool) -> tuple[list[Segment], list[int]]:
     """The segments, as yet without their folders; and for each a sum of its events' hashes."""
-    found = events.each(
+    found = events.map(
         f"""SELECT {DAY_OF_TIME} AS day, count(*) AS n, min(time) AS first, max(time) AS last,
             sum(hash(hash({", ".join(columns)}, label, known_at)))::DECIMAL(38, 0) AS content
         FROM events GROUP BY day"""
