@@ -109,7 +109,7 @@ class Shards:
         rows = Shard(" UNION ALL ".join(f"({shard.query})" for shard in self.shards))
         return f"({self.with_reports(rows).query})"
 
-    def regrouped(self, query: str, then: str) -> str:
+    def shuffle(self, query: str, then: str) -> str:
         """`each` of two queries in turn. Rows that the first gives the same `hashed` meet in one shard for `then`."""
         if len(self.shards) == 1:
             return self.map(Shard(query).asked(then))
@@ -126,7 +126,7 @@ class Shards:
 
     def count_distinct(self, column: str) -> int:
         hashes = f"SELECT DISTINCT hash({column}) AS hashed FROM events"
-        counts = self.regrouped(hashes, "SELECT count(DISTINCT hashed) AS n FROM events")
+        counts = self.shuffle(hashes, "SELECT count(DISTINCT hashed) AS n FROM events")
         return one(self.con, f"SELECT sum(n) FROM {counts}")[0]
 
     def shared(self, query: str) -> str:

@@ -38,7 +38,7 @@ def fit_aggregate_plan(events: Shards, config: Config, periods: Periods) -> Aggr
 
     def is_an_entity_too(party: str) -> bool:
         # Two lists that are both numbered from 1 overlap by chance.
-        paid = events.regrouped(
+        paid = events.shuffle(
             f"""SELECT DISTINCT hash(entity) AS hashed, 0 AS paid FROM events UNION ALL
             SELECT hash({party}), count(*) FROM events WHERE {party} <> entity
             GROUP BY {party} HAVING NOT regexp_full_match({party}, '[0-9]{{1,6}}')""",
@@ -76,7 +76,7 @@ class _Column:
 
     def most_frequent(self, count: int, min_count: int) -> list[str]:
         top = f"ORDER BY n DESC, value LIMIT {count}"
-        counted = self.rows.regrouped(
+        counted = self.rows.shuffle(
             f"""SELECT {self.alias} AS value, hash({self.alias}) AS hashed, count(*) AS own
             FROM events WHERE {self.alias} IS NOT NULL GROUP BY {self.alias}""",
             f"SELECT value, sum(own) AS n FROM events GROUP BY value HAVING n >= {min_count} {top}",

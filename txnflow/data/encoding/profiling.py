@@ -118,7 +118,7 @@ def profile_inputs(
 
 
 def _effective_count(events: Shards, column: str) -> float:
-    sums = events.regrouped(
+    sums = events.shuffle(
         f"SELECT hash({column}) AS hashed, count(*) AS size FROM events WHERE {column} IS NOT NULL GROUP BY hashed",
         """SELECT sum(size)::BIGINT AS size, sum(size * size)::DECIMAL(38, 0) AS square
         FROM (SELECT sum(size) AS size FROM events GROUP BY hashed)""",

@@ -21,7 +21,7 @@ def withhold(events: Shards, test_cutoffs: Mapping[str, int], periods: Periods) 
     firsts = events.between(end=periods.test_start).map(
         f"SELECT entity, min(time) AS time FROM events SEMI {later} GROUP BY entity"
     )
-    entities = events.between(end=periods.test_end).regrouped(
+    entities = events.between(end=periods.test_end).shuffle(
         "SELECT DISTINCT entity, hash(entity) AS hashed FROM events", "SELECT DISTINCT entity FROM events"
     )
     found = con.execute(

@@ -16,7 +16,7 @@ def file_spelling_warnings(table: Table, events: Shards, columns: Mapping[str, s
     warnings = []
     for name, column in columns.items() if len(table.starts) > 1 else ():
         values = f"(SELECT DISTINCT {column} AS value FROM events WHERE {column} IS NOT NULL)"
-        suspects = events.regrouped(
+        suspects = events.shuffle(
             f"SELECT hash({_plain('value')}) AS hashed, hash(value) AS spelling FROM {values}",
             "SELECT hashed FROM events GROUP BY hashed HAVING min(spelling) <> max(spelling)",
         )
