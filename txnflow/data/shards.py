@@ -138,7 +138,7 @@ class Shards:
         selected = [shard._replace(query=self.with_reports(shard).asked(query)) for shard in self.shards]
         return replace(self, shards=selected, reports="")
 
-    def rewritten(self, query: str) -> Self:
+    def persist(self, query: str) -> Self:
         """As `select`, but worked out once and stored. The query must leave each row's time as it is."""
         stored = self.runner.stored([shard.asked(query) for shard in self.shards], 1 << 15)
         pairs = zip(self.shards, stored, strict=True)

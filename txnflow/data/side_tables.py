@@ -133,7 +133,7 @@ class Joining:
         how = f"LEFT JOIN {self.events.shared('FROM side ORDER BY position')} side ON {same}"
         how = f"ASOF {how} AND event.time >= side.valid_from" if side.join.valid_from else how
         joined = f"SELECT event.*, {added}, side.position IS NOT NULL AS matched FROM events event {how}"
-        self.events = self.events.rewritten(joined)
+        self.events = self.events.persist(joined)
         unmatched = self._unmatched(side, listed)
         self.events = self.events.select(f"SELECT * EXCLUDE ({listed}, matched) FROM events")
         con.execute("DROP TABLE side; DROP TABLE side_rows")

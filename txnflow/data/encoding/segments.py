@@ -129,7 +129,7 @@ def _order_by_time(events: Shards, segments: list[Segment]) -> None:
     def is_drawn_out(shard: Shard) -> bool:
         return sum(own.first <= shard.last and shard.first <= own.last for own in segments) > _FEW_SEGMENTS
 
-    drawn_out = replace(events, shards=[*filter(is_drawn_out, events.shards)]).rewritten("FROM events ORDER BY time")
+    drawn_out = replace(events, shards=[*filter(is_drawn_out, events.shards)]).persist("FROM events ORDER BY time")
     events.shards = [shard for shard in events.shards if not is_drawn_out(shard)] + drawn_out.shards
 
 
