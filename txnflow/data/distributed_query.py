@@ -86,7 +86,7 @@ class DistributedQuery:
     def stored(self, queries: Sequence[str], group_rows: int = ROWS_IN_A_GROUP) -> list[Shard]:
         return [Shard(f"FROM {scan([file])}", file=file) for file in self.computed(queries, group_rows)]
 
-    def shared(self, query: str) -> str:
+    def broadcast(self, query: str) -> str:
         draft = self.scratch / uuid.uuid4().hex
         store(self.con, query, draft)
         return scan([draft.replace(self.scratch / checksum(draft))])

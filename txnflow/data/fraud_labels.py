@@ -97,7 +97,7 @@ def apply_label_file(
 def _mark(table: Table, events: Shards, data: DataConfig, bad_rows: BadRows, scoring: bool) -> list[str]:
     con, warnings = table.con, []
     assert data.label_file
-    ids = events.shared("SELECT id FROM listed_frauds ORDER BY id")
+    ids = events.broadcast("SELECT id FROM listed_frauds ORDER BY id")
     found = events.map(f"SELECT id, time FROM events SEMI JOIN {ids} USING (id)")
     con.execute(f"CREATE TABLE listed_events AS FROM {found}")
     # A date without a time of day is midnight, which is before the events of that very day.

@@ -48,7 +48,7 @@ class QueryRunner(Protocol):
     def stored(self, queries: Sequence[str], group_rows: int = ROWS_IN_A_GROUP) -> list[Shard]:
         """A shard with the rows of each query, which is not run again when the shard is read."""
 
-    def shared(self, query: str) -> str:
+    def broadcast(self, query: str) -> str:
         """The rows that a query of this process gives now, as a relation that the shards' queries can read."""
 
 
@@ -67,9 +67,9 @@ class LocalQuery:
         return f"({' UNION ALL '.join(self.results(queries))})"
 
     def stored(self, queries: Sequence[str], group_rows: int = ROWS_IN_A_GROUP) -> list[Shard]:
-        return [Shard(f"FROM {self.shared(query)}") for query in queries]
+        return [Shard(f"FROM {self.broadcast(query)}") for query in queries]
 
-    def shared(self, query: str) -> str:
+    def broadcast(self, query: str) -> str:
         table = f"rows_{uuid.uuid4().hex}"
         self.con.execute(f"CREATE TABLE {table} AS {query}")
         self.tables.append(table)
@@ -129,9 +129,9 @@ class Shards:
         counts = self.shuffle(hashes, "SELECT count(DISTINCT hashed) AS n FROM events")
         return one(self.con, f"SELECT sum(n) FROM {counts}")[0]
 
-    def shared(self, query: str) -> str:
+    def broadcast(self, query: str) -> str:
         """Rows of `con`, as a relation for the shards' queries."""
-        return self.runner.shared(query)
+        return self.runner.broadcast(query)
 
     def select(self, query: str) -> Self:
         """What a query makes of each row. It is worked out again at every use."""
@@ -179,7 +179,7 @@ class Shards:
 
     def report(self, query: str) -> None:
         """Mark as frauds the events of the query's `id`, known at `reported`."""
-        self.reports = self.shared(f"FROM ({query}) ORDER BY id")
+        self.reports = self.broadcast(f"FROM ({query}) ORDER BY id")
 
     def _asked(self, query: str) -> list[str]:
         return [self.with_reports(shard).asked(query) for shard in self.shards]

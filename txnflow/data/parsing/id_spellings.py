@@ -22,7 +22,7 @@ def file_spelling_warnings(table: Table, events: Shards, columns: Mapping[str, s
         )
         if not one(table.con, f"SELECT count(*) FROM {suspects}")[0]:
             continue
-        listed = events.shared(f"FROM {suspects} ORDER BY hashed")
+        listed = events.broadcast(f"FROM {suspects} ORDER BY hashed")
         found = events.map(
             f"""SELECT value, start, min(position) AS first FROM (
                 SELECT {column} AS value, position FROM events WHERE hash({_plain(column)}) IN (FROM {listed})
@@ -47,7 +47,7 @@ def file_spelling_warnings(table: Table, events: Shards, columns: Mapping[str, s
 
 def label_spelling_warnings(absent: str, events: Shards, file: str) -> list[str]:
     """Of the ids of the query `absent`, which `events` lacks, those that it has in another spelling."""
-    listed = events.shared(f"SELECT id AS theirs, {_plain('id')} AS plain FROM ({absent}) ORDER BY id")
+    listed = events.broadcast(f"SELECT id AS theirs, {_plain('id')} AS plain FROM ({absent}) ORDER BY id")
     found = events.map(f"SELECT theirs, id FROM events JOIN {listed} ON plain = {_plain('id')}")
     count, example = one(events.con, f"SELECT count(DISTINCT theirs), min((theirs, id)) FROM {found}")
     if not count:
