@@ -85,7 +85,7 @@ def load_events(
         if not given:
             loaded = with_label_file(loaded, sources, data, bad_rows, scoring, formats)
         con.execute(f"CREATE TABLE {identifier(table)} AS SELECT * EXCLUDE (fault) FROM {loaded.events.all_rows()}")
-    return replace(loaded, events=Shards.whole(con, identifier(table)))
+    return replace(loaded, events=Shards.of_table(con, identifier(table)))
 
 
 @contextmanager

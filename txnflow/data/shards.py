@@ -96,7 +96,7 @@ class Shards:
     """A relation of a label file's frauds: `id` and `reported`. It is kept apart so that a new one changes no shard."""
 
     @classmethod
-    def whole(cls, con: Connection, table: str = "events") -> Self:
+    def of_table(cls, con: Connection, table: str = "events") -> Self:
         """A table of this process, as a single shard."""
         return cls(con, [Shard(f"FROM {table}")], LocalQuery(con))
 

@@ -104,7 +104,7 @@ class InputValidation:
         scored_days = np.array(self.con.execute(query).fetchall())[:, 0]
         days = np.arange(scored_days[0] - self.reach // DAY + 1, scored_days[-1] + 1)
         days = days[scored_days[np.searchsorted(scored_days, days)] - days < self.reach // DAY]
-        counts = count_by_day(Shards.whole(self.con, "merged"), self.config, self.tokenizer, days)
+        counts = count_by_day(Shards.of_table(self.con, "merged"), self.config, self.tokenizer, days)
         entities, earlier_events = one(self.con, "SELECT count(DISTINCT entity), count_if(position < 0) FROM merged")
 
         if shortfall := self._lacking_events(counts.pop("events"), days, scored_days, entities):

@@ -51,7 +51,7 @@ def run(job: Job) -> Outcome:
         plan = CutoffFeaturePlan(reach=max(latest - periods.start, DAY))
         histories = encode_histories(con, data, tokenizer, plan.reach, folder)
         plan.transitions = _transitions(con, tokenizer, histories, asking)
-        training = Shards.whole(con, "examples").select("FROM events WHERE part = 0")
+        training = Shards.of_table(con, "examples").select("FROM events WHERE part = 0")
         question = TargetSpec(
             name=name,
             target=target.model_copy(
