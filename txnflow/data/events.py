@@ -266,7 +266,7 @@ def _refuse_repeated_ids(source: Table, events: Shards, column: str) -> None:
     # Counting hashes is several times faster than grouping text, and nearly always settles it.
     twice = "SELECT hashed FROM events GROUP BY hashed HAVING count(*) > 1"
     hashes = "SELECT hash(id) AS hashed FROM events"
-    suspects = events.map(Shard(hashes).asked(twice)) if _have_own_ids(events) else events.shuffle(hashes, twice)
+    suspects = events.map(Shard(hashes).apply(twice)) if _have_own_ids(events) else events.shuffle(hashes, twice)
     if not one(source.con, f"SELECT count(*) FROM {suspects}")[0]:
         return
     target = events.map(f"SELECT id, position FROM events WHERE hash(id) IN (FROM {events.shared(f'FROM {suspects}')})")

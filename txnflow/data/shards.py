@@ -28,7 +28,7 @@ class Shard(NamedTuple):
     file: Path | None = None
     """The Parquet file that the query reads, if a task stored one."""
 
-    def asked(self, query: str) -> str:
+    def apply(self, query: str) -> str:
         return f"WITH events AS NOT MATERIALIZED ({self.query}) FROM ({query})"
 
 
@@ -112,7 +112,7 @@ class Shards:
     def shuffle(self, query: str, then: str) -> str:
         """`each` of two queries in turn. Rows that the first gives the same `hashed` meet in one shard for `then`."""
         if len(self.shards) == 1:
-            return self.map(Shard(query).asked(then))
+            return self.map(Shard(query).apply(then))
         by_bucket = f"SELECT *, (hashed >> {64 - _BUCKET_BITS})::UTINYINT AS bucket FROM ({query}) ORDER BY bucket"
         rows = self.runner.union(self._asked(by_bucket), 1 << 13)
         buckets = 1 << _BUCKET_BITS
@@ -135,12 +135,12 @@ class Shards:
 
     def select(self, query: str) -> Self:
         """What a query makes of each row. It is worked out again at every use."""
-        selected = [shard._replace(query=self.with_reports(shard).asked(query)) for shard in self.shards]
+        selected = [shard._replace(query=self.with_reports(shard).apply(query)) for shard in self.shards]
         return replace(self, shards=selected, reports="")
 
     def persist(self, query: str) -> Self:
         """As `select`, but worked out once and stored. The query must leave each row's time as it is."""
-        stored = self.runner.stored([shard.asked(query) for shard in self.shards], 1 << 15)
+        stored = self.runner.stored([shard.apply(query) for shard in self.shards], 1 << 15)
         pairs = zip(self.shards, stored, strict=True)
         return replace(self, shards=[new._replace(first=old.first, last=old.last) for old, new in pairs])
 
@@ -150,7 +150,7 @@ class Shards:
         def cut(shard: Shard) -> Shard:
             if start <= shard.first and shard.last < end:
                 return shard
-            query = shard.asked(f"FROM events WHERE time >= {start} AND time < {end}")
+            query = shard.apply(f"FROM events WHERE time >= {start} AND time < {end}")
             return Shard(query, max(shard.first, start), min(shard.last, end - 1))
 
         overlapping = [shard for shard in self.shards if start <= shard.last and shard.first < end]
@@ -175,11 +175,11 @@ class Shards:
             return shard
         marked = "if(reported IS NULL, label, 1)::TINYINT AS label, reported AS known_at"
         joined = f"SELECT events.* REPLACE ({marked}) FROM events LEFT JOIN {self.reports} USING (id)"
-        return shard._replace(query=shard.asked(joined))
+        return shard._replace(query=shard.apply(joined))
 
     def report(self, query: str) -> None:
         """Mark as frauds the events of the query's `id`, known at `reported`."""
         self.reports = self.broadcast(f"FROM ({query}) ORDER BY id")
 
     def _asked(self, query: str) -> list[str]:
-        return [self.with_reports(shard).asked(query) for shard in self.shards]
+        return [self.with_reports(shard).apply(query) for shard in self.shards]

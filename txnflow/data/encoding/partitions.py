@@ -43,7 +43,7 @@ def encode_events(
     known = sum(takewhile(bool, executor.map(runner.cache.find, keys)))
     suitable = max(math.ceil(count / _ROWS_IN_A_PARTITION), min(2 * executor.width, count // _FEWEST_ROWS))
     wanted = encoding.config.runtime.partitions or min(suitable, _MOST_PARTITIONS)
-    verdicts = events.with_reports(Shard("FROM stretch")).asked(encoding.verdicts())
+    verdicts = events.with_reports(Shard("FROM stretch")).apply(encoding.verdicts())
     shared = folder / TASK_OUTPUTS / runner.key(wanted, known, verdicts, [segment.folder.name for segment in segments])
     ranges = Ranges.of(segments, wanted, executor)
     is_durable = resumes and len(ranges) > 1
