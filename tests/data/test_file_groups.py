@@ -133,6 +133,6 @@ def test_quantiles_over_pieces_are_exact(tmp_path, kind):
     }[kind]
     with connect(tmp_path, 10**9, 1) as con, distributed_queries(con, Executor(1, 10**9), tmp_path) as runner:
         con.register("given", pa.table({"n": [*values, None], "part": [*np.sort(random.integers(3, size=3000)), 3]}))
-        shards = [Shard(f"FROM {runner.shared(f'FROM given WHERE part = {part}')}") for part in range(4)]
+        shards = [Shard(f"FROM {runner.broadcast(f'FROM given WHERE part = {part}')}") for part in range(4)]
         found = quantiles(Shards(con, shards, runner), "n", shares)
     assert found == np.sort(values)[[min(int(share * 3000), 2999) for share in shares]].tolist()

@@ -269,7 +269,9 @@ def _refuse_repeated_ids(source: Table, events: Shards, column: str) -> None:
     suspects = events.map(Shard(hashes).apply(twice)) if _have_own_ids(events) else events.shuffle(hashes, twice)
     if not one(source.con, f"SELECT count(*) FROM {suspects}")[0]:
         return
-    target = events.map(f"SELECT id, position FROM events WHERE hash(id) IN (FROM {events.shared(f'FROM {suspects}')})")
+    target = events.map(
+        f"SELECT id, position FROM events WHERE hash(id) IN (FROM {events.broadcast(f'FROM {suspects}')})"
+    )
     repeated = source.con.execute(
         f"""SELECT id, count(*) OVER () FROM {target} GROUP BY id HAVING count(*) > 1
         ORDER BY min(position) LIMIT 1"""

@@ -130,7 +130,7 @@ class Joining:
         if self.copies:
             self._copy(side)
         added = ", ".join(f"side.{column.alias}" for column in side.supplies)
-        how = f"LEFT JOIN {self.events.shared('FROM side ORDER BY position')} side ON {same}"
+        how = f"LEFT JOIN {self.events.broadcast('FROM side ORDER BY position')} side ON {same}"
         how = f"ASOF {how} AND event.time >= side.valid_from" if side.join.valid_from else how
         joined = f"SELECT event.*, {added}, side.position IS NOT NULL AS matched FROM events event {how}"
         self.events = self.events.persist(joined)

@@ -71,7 +71,7 @@ class EventExamples(ExampleBuilder):
             in_context=keeps_labels(config), wanted="position >= 0" if self._has_context else "false"
         )
         with distributed_queries(con, tasks, folder) as runner:
-            events = Shards(con, [Shard(f"FROM {runner.shared('FROM events')}")], runner)
+            events = Shards(con, [Shard(f"FROM {runner.broadcast('FROM events')}")], runner)
             con.execute("DROP TABLE events")
             segments = sort_into_segments(events, config.data, tokenizer, selection, as_one=True)
             encode_events(

@@ -17,7 +17,7 @@ def withhold(events: Shards, test_cutoffs: Mapping[str, int], periods: Periods) 
         "CREATE TABLE tested AS SELECT unnest(?::VARCHAR[]) AS entity, unnest(?::BIGINT[]) AS cutoff",
         [list(test_cutoffs), list(test_cutoffs.values())],
     )
-    later = f"JOIN {events.shared('FROM tested')} tested ON tested.entity = events.entity AND time >= cutoff"
+    later = f"JOIN {events.broadcast('FROM tested')} tested ON tested.entity = events.entity AND time >= cutoff"
     firsts = events.between(end=periods.test_start).map(
         f"SELECT entity, min(time) AS time FROM events SEMI {later} GROUP BY entity"
     )
