@@ -52,7 +52,7 @@ def examples(seed, count=4000):
 
 def fitted(trees, threads=1, columns=None):
     fitter = TreeFitter(examples(0)[0], examples(1)[0], trees, 0, threads, objective=BINARY.lightgbm_parameters())
-    return fitter.best([Hyperparameters("", {"num_leaves": 7}, [4], columns)]).text
+    return fitter.fit_best([Hyperparameters("", {"num_leaves": 7}, [4], columns)]).text
 
 
 @pytest.fixture(scope="module")

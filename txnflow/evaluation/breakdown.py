@@ -84,7 +84,7 @@ def cases(prepared: Path, data: DataConfig, events: ScoredExamples, selected: st
             counterparties=[row[name] for name in parties],
             label=events.label[place],
             rank=1 + int((score > score[place]).sum()),
-            scores={arm: scores[place] for arm, scores in events.scores.items()},
+            scores={model: scores[place] for model, scores in events.scores.items()},
         )
         for place, row in zip(chosen, read_rows(prepared, events.numbers[chosen], columns).to_pylist(), strict=True)
     }

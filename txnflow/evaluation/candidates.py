@@ -20,12 +20,13 @@ class ModelSelection(Document):
     """What was chosen on validation."""
 
     shipped: str
+    """The selected model."""
     blends: dict[str, Blend]
     thresholds: dict[str, float]
     costs: Annotated[Costs | None, Added(was=None)] = None
 
-    def policy(self, arm: str) -> Policy:
-        return Policy(self.thresholds[arm], self.costs)
+    def policy(self, model: str) -> Policy:
+        return Policy(self.thresholds[model], self.costs)
 
     def of_candidates(self) -> Self:
         """Without the thresholds of the baselines, which no model keeps."""
@@ -44,7 +45,7 @@ class CandidateModels:
 
     @property
     def threshold(self) -> float:
-        """An event is an alert when the shipped arm's score is at least this."""
+        """An example is an alert when the selected model's score is at least this."""
         return self.choices.thresholds[self.shipped]
 
     def save(self, folder: Path) -> None:

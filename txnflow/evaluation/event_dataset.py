@@ -17,7 +17,7 @@ from txnflow.evaluation.gbdt import FittedTrees, TreeFitter, sample_rows
 from txnflow.evaluation.importance import leaking_fields, permutation_importance
 from txnflow.evaluation.policy import costs_by_event
 from txnflow.evaluation.results import FEW_ENTITIES, FEW_EXAMPLES, LEAKAGE, RAW, Counts, EventSlice, Metrics
-from txnflow.evaluation.search import search, with_everything
+from txnflow.evaluation.search import fit_on_all_features, search_features
 from txnflow.features import prepared
 from txnflow.features.feature_groups import event_features, feature_specs, prepared_groups
 from txnflow.features.periods import DAY, HOUR, PartCounts, Periods, microseconds
@@ -32,8 +32,10 @@ if TYPE_CHECKING:
     from txnflow.training.model.networks import Network
 
 _ENOUGH_TO_SUSPECT = 10
+"""With fewer frauds, a near-perfect figure may be luck, so there is no warning of leakage."""
 _TOO_GOOD = 0.995
 _SCREENING_ROWS = 50_000
+"""LightGBM's search compares hyperparameters on at most this many events, to be quick."""
 
 
 class EventDataset(Dataset):
@@ -73,8 +75,8 @@ class EventDataset(Dataset):
     def fit_lightgbm(self, fitter: Callable[[int], TreeFitter]) -> dict[str, FittedTrees]:
         settings = self.config.evaluate.gbdt
         if not settings.search:
-            return {"gbdt": with_everything(fitter(settings.max_rows), self.tokenizer)}
-        best, raw = search(fitter(_SCREENING_ROWS), fitter(settings.max_rows), self.tokenizer, self.features)
+            return {"gbdt": fit_on_all_features(fitter(settings.max_rows), self.tokenizer)}
+        best, raw = search_features(fitter(_SCREENING_ROWS), fitter(settings.max_rows), self.tokenizer, self.features)
         return {"gbdt": best, RAW: raw}
 
     def mature_examples(self) -> tuple[np.ndarray, np.ndarray]:

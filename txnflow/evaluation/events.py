@@ -22,12 +22,15 @@ def read_rows(prepared: Path, rows: np.ndarray, columns: list[str]) -> pa.Table:
     """Some columns of the events as they were read."""
     places = open_columns(prepared / LABELS).get(PLACE)
     places = rows if places is None else places[rows]
-    order, parts = places.argsort(kind="stable"), list[pa.Table]()
-    places, start = places[order], 0
+    order = places.argsort(kind="stable")
+    places = places[order]
+    parts: list[pa.Table] = []
+    start = 0
     for file, group in _row_groups(prepared):
         end = start + file.metadata.row_group(group).num_rows
-        if len(own := places[slice(*places.searchsorted([start, end]))]) or not parts:
-            parts.append(file.read_row_group(group, columns).take(own - start))
+        in_group = places[slice(*places.searchsorted([start, end]))]
+        if len(in_group) or not parts:  # an empty first part gives the schema
+            parts.append(file.read_row_group(group, columns).take(in_group - start))
         start = end
     return pa.concat_tables(parts).take(order.argsort(kind="stable"))
 
@@ -40,8 +43,8 @@ def unseen_before(prepared: Path, column: str, rows: np.ndarray, time: int, task
     """Whether each row has a value in the column that no event before `time` had."""
     coded = read_rows(prepared, rows, [column])[column].combine_chunks().dictionary_encode()
     seen = np.arange(len(coded.dictionary) + 1) == len(coded.dictionary)  # the last stands for no value
-    for found in tasks.map(partial(_seen, coded.dictionary, column, time), _files(prepared)):
-        seen[found] = True
+    for codes in tasks.map(partial(_seen, coded.dictionary, column, time), _files(prepared)):
+        seen[codes] = True
     return ~seen[coded.indices.fill_null(len(coded.dictionary)).to_numpy()]
 
 
@@ -68,7 +71,7 @@ def known_compromised(inputs: EventInputs, events: ScoredExamples, since: int) -
 
 def _files(prepared: Path) -> list[Path]:
     segments = Segments.read(prepared / SEGMENTS).rows if (prepared / SEGMENTS).exists() else []
-    return [prepared / name for name in [*map(events_file, range(len(segments)))] or [EVENTS]]
+    return [prepared / events_file(number) for number in range(len(segments))] or [prepared / EVENTS]
 
 
 def _row_groups(prepared: Path) -> Iterator[tuple[pq.ParquetFile, int]]:

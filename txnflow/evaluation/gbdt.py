@@ -1,4 +1,4 @@
-"""The boosted baseline and its table. It is meant to be hard to beat: a weak one would flatter the network."""
+"""The LightGBM baseline. It is meant to be hard to beat: a weak one would flatter the network."""
 
 import itertools
 import math
@@ -109,12 +109,13 @@ class TreeFitter:
     objective: Mapping[str, Any] = field(default_factory=dict)
     """The output type's parameters."""
 
-    def best(self, recipes: Sequence[Hyperparameters], so_far: FittedTrees | None = None) -> FittedTrees:
+    def fit_best(self, recipes: Sequence[Hyperparameters], so_far: FittedTrees | None = None) -> FittedTrees:
         """By the loss on validation, at the best number of trees. The earlier wins a tie."""
-        return min([*filter(None, [so_far]), *map(self._fit, recipes)], key=lambda fitted: fitted.loss)
+        models = [so_far] if so_far else []
+        return min([*models, *map(self._fit, recipes)], key=lambda model: model.loss)
 
-    def again(self, fitted: FittedTrees, sample: WeightedSample) -> str:
-        """On other events, with a few more trees if they are more."""
+    def refit(self, fitted: FittedTrees, sample: WeightedSample) -> str:
+        """On other examples, with a few more trees if they are more."""
         trees = round(fitted.trees * (sample.weight.sum() / self.train.weight.sum()) ** 0.5)
         return _as_text(self._train(fitted.recipe, sample, min(trees, self.max_trees), None))
 
@@ -126,13 +127,13 @@ class TreeFitter:
         return FittedTrees(recipe, _as_text(booster), max(booster.best_iteration, 1), rounded)
 
     def _train(
-        self, recipe: Hyperparameters, sample: WeightedSample, trees: int, check: WeightedSample | None
+        self, recipe: Hyperparameters, sample: WeightedSample, trees: int, validation: WeightedSample | None
     ) -> lgb.Booster:
         parameters: dict[str, Any] = {**_PARAMETERS, **self.objective, **recipe.parameters}
         parameters |= {"seed": self.seed, "num_threads": self.threads or 0}
         patience = parameters.pop("early_stopping_round", _PATIENCE)
         features = sample.features if recipe.columns is None else np.where(recipe.columns, sample.features, 0)
-        fitting = lgb.Dataset(
+        train_set = lgb.Dataset(
             features,
             sample.label,
             weight=sample.weight,
@@ -141,11 +142,11 @@ class TreeFitter:
             params=parameters,
         )
         callbacks: list[Callable[..., None]] = [lambda _: self.on_tree()]
-        if check is None:
-            return lgb.train(parameters, fitting, trees, callbacks=callbacks)
-        checking = fitting.create_valid(check.features, check.label, weight=check.weight)
+        if validation is None:
+            return lgb.train(parameters, train_set, trees, callbacks=callbacks)
+        validation_set = train_set.create_valid(validation.features, validation.label, weight=validation.weight)
         stopping = lgb.early_stopping(patience, verbose=False)
-        return lgb.train(parameters, fitting, trees, valid_sets=[checking], callbacks=[stopping, *callbacks])
+        return lgb.train(parameters, train_set, trees, valid_sets=[validation_set], callbacks=[stopping, *callbacks])
 
 
 def _identifiers(names: Sequence[str]) -> list[str]:

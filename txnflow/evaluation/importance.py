@@ -24,6 +24,7 @@ _FEWEST_ENTITIES = 20
 _ROWS_PER_ENTITY = 16
 _ENOUGH_TO_SUSPECT = 10
 _LEAKING_PRECISION = 0.9
+"""A field is suspected if it alone closes this share of the distance from chance to a perfect average precision."""
 
 
 def _average_precision(label: np.ndarray, score: np.ndarray) -> float:
@@ -101,7 +102,7 @@ def _context_groups(context: list[FeatureSpec]) -> dict[str, list[int]]:
     """Features that say much the same are replaced together, or each would hide behind the others."""
     groups = defaultdict(list)
     for column, feature in enumerate(context):
-        groups["entity: habits" if feature.tier == Tier.HABIT else feature.group].append(column)
+        groups["entity: recent behaviour" if feature.tier == Tier.HABIT else feature.group].append(column)
     return groups
 
 
@@ -120,19 +121,22 @@ def _excerpt(
         [random.choice(rows, min(len(rows), entities // 2), replace=False) for rows in (frauds, validation)]
     )
     # Each stretch counts as an entity of its own, so one huge entity can give many of them.
-    stretches, scored, taken = [], [], -1
+    stretches = []
+    is_example = []
+    last_taken = -1
     for centre in np.unique(centres):
-        if centre <= taken:
+        if centre <= last_taken:
             continue
         near = np.arange(max(centre - _ROWS_PER_ENTITY // 2 - history, 0), centre + _ROWS_PER_ENTITY // 2)
         near = near[near < len(sequences)]
         near = near[sequences.entity[near] == sequences.entity[centre]]
-        listed = validation[np.searchsorted(validation, near).clip(max=len(validation) - 1)] == near
-        wanted = listed & (near > taken) & (near >= centre - _ROWS_PER_ENTITY // 2)
-        taken = near[wanted][-1]
-        stretches.append(near[near <= taken])
-        scored.append(wanted[near <= taken])
-    source, rows = np.concatenate(stretches), np.flatnonzero(np.concatenate(scored))
+        in_validation = validation[np.searchsorted(validation, near).clip(max=len(validation) - 1)] == near
+        wanted = in_validation & (near > last_taken) & (near >= centre - _ROWS_PER_ENTITY // 2)
+        last_taken = near[wanted][-1]
+        stretches.append(near[near <= last_taken])
+        is_example.append(wanted[near <= last_taken])
+    source = np.concatenate(stretches)
+    rows = np.flatnonzero(np.concatenate(is_example))
     entity = np.repeat(np.arange(len(stretches), dtype=np.int32), [len(stretch) for stretch in stretches])
     events = Sequences(entity, sequences.time[source], sequences.tokens[source], sequences.values[source])
     return events, examples.take(chosen[np.searchsorted(validation, source[rows])], rows)

@@ -16,20 +16,20 @@ _QUICK = {"learning_rate": 0.1, "max_bin": 63, "early_stopping_round": 20}
 _FEW_FRAUDS = 300
 _NAMES = {
     Tier.COLUMN: "the raw columns",
-    Tier.SUMMARY: "the fields and the summary of their context",
-    Tier.DETAIL: "the fields and their context",
-    Tier.HABIT: "the fields, their context, habits and the event before",
+    Tier.SUMMARY: "the fields and summary point-in-time features",
+    Tier.DETAIL: "the fields and all point-in-time features",
+    Tier.HABIT: "the fields, all point-in-time features, the entity's recent behaviour and its previous event",
 }
 
 
-def with_everything(fitter: TreeFitter, tokenizer: Tokenizer) -> FittedTrees:
+def fit_on_all_features(fitter: TreeFitter, tokenizer: Tokenizer) -> FittedTrees:
     """Without `evaluate.gbdt.search`."""
-    return fitter.best(
+    return fitter.fit_best(
         [Hyperparameters(_NAMES[Tier.HABIT], size, category_columns(tokenizer)) for size in (_SMALL, _LARGE)]
     )
 
 
-def search(
+def search_features(
     screener: TreeFitter, fitter: TreeFitter, tokenizer: Tokenizer, features: Sequence[FeatureSpec]
 ) -> tuple[FittedTrees, FittedTrees]:
     """For events: the best model, and the baseline on the raw columns.
@@ -38,22 +38,24 @@ def search(
     on which the recipes are compared.
     """
     tiers = np.array([feature.tier for feature in features])
-    first, second = (_SMALL, _LARGE) if fitter.train.label.sum() < _FEW_FRAUDS else (_LARGE, _SMALL)
+    likely_size, other_size = (_SMALL, _LARGE) if fitter.train.label.sum() < _FEW_FRAUDS else (_LARGE, _SMALL)
 
-    def quick(tier: Tier, size: dict[str, float] = first) -> Hyperparameters:
+    def quick_recipe(tier: Tier, size: dict[str, float] = likely_size) -> Hyperparameters:
         return Hyperparameters(_NAMES[tier], size | _QUICK, columns=tiers <= tier)
 
-    def in_full(recipe: Hyperparameters) -> Hyperparameters:
-        return replace(recipe, parameters={k: value for k, value in recipe.parameters.items() if k not in _QUICK})
+    def full_recipe(recipe: Hyperparameters) -> Hyperparameters:
+        return replace(
+            recipe, parameters={name: value for name, value in recipe.parameters.items() if name not in _QUICK}
+        )
 
-    best = screener.best([quick(tier) for tier in (Tier.SUMMARY, Tier.DETAIL, Tier.HABIT)])
-    best = screener.best([replace(best.recipe, parameters=second | _QUICK)], best)
+    best = screener.fit_best([quick_recipe(tier) for tier in (Tier.SUMMARY, Tier.DETAIL, Tier.HABIT)])
+    best = screener.fit_best([replace(best.recipe, parameters=other_size | _QUICK)], best)
     if categories := category_columns(tokenizer):  # else they are numbers, in the order of their frequency
         name = f"{best.recipe.name}, with categories as sets"
-        best = screener.best([replace(best.recipe, name=name, categories=categories)], best)
-    plain = screener.best([quick(Tier.COLUMN, size) for size in (_SMALL, _LARGE | {"num_leaves": 63})])
-    raw = fitter.best([in_full(plain.recipe)])
-    return fitter.best([in_full(best.recipe)], raw), raw
+        best = screener.fit_best([replace(best.recipe, name=name, categories=categories)], best)
+    best_raw = screener.fit_best([quick_recipe(Tier.COLUMN, size) for size in (_SMALL, _LARGE | {"num_leaves": 63})])
+    raw = fitter.fit_best([full_recipe(best_raw.recipe)])
+    return fitter.fit_best([full_recipe(best.recipe)], raw), raw
 
 
 def search_tree_shapes(fitter: TreeFitter) -> FittedTrees:
@@ -64,4 +66,4 @@ def search_tree_shapes(fitter: TreeFitter) -> FittedTrees:
         {"num_leaves": 15, "min_data_in_leaf": 30},
         {"num_leaves": 31, "min_data_in_leaf": 20, "extra_trees": True},
     )
-    return fitter.best([Hyperparameters("every feature", shared | shape) for shape in shapes])
+    return fitter.fit_best([Hyperparameters("every feature", shared | shape) for shape in shapes])

@@ -26,32 +26,36 @@ def ranking_meter(
     false_positive_rates: Sequence[float] = (),
 ) -> Meter:
     """Average precision, ROC AUC, and the frauds and money caught at each false-positive rate."""
-    fraud = label == 1
-    # The metrics change only at the frauds' scores. These are the levels, highest first.
-    levels = np.unique(-score[fraud])
+    positive = label == 1
+    # The metrics change only at the positives' scores. These are the levels, highest first.
+    levels = np.unique(-score[positive])
     first = np.searchsorted(levels, -score, side="left")
-    tied = ~fraud & (np.append(levels, np.nan)[first] == -score)
+    tied = ~positive & (np.append(levels, np.nan)[first] == -score)
 
     def table(which: np.ndarray, values: np.ndarray | None = None) -> csr_array:
         return _by_entity(first, len(levels) + 1, entity, which, values)
 
-    frauds, others, ties = table(fraud), table(~fraud), table(tied)
-    money = None if amount is None else table(fraud, amount)
+    positives_by_level = table(positive)
+    negatives_by_level = table(~positive)
+    ties = table(tied)
+    money = None if amount is None else table(positive, amount)
 
     def measure(weights: np.ndarray) -> MetricDraws:
-        found, wrong = frauds @ weights, (others @ weights).cumsum(0)
-        caught = found.cumsum(0)
-        positives, negatives = caught[-1], wrong[-1]
-        precision = caught / np.maximum(caught + wrong, _TINY)
-        beaten = negatives - wrong + (ties @ weights) / 2
+        hits = positives_by_level @ weights
+        false_positives = (negatives_by_level @ weights).cumsum(0)
+        caught = hits.cumsum(0)
+        positives = caught[-1]
+        negatives = false_positives[-1]
+        precision = caught / np.maximum(caught + false_positives, _TINY)
+        beaten = negatives - false_positives + (ties @ weights) / 2
         result = {
-            "average_precision": ratio((found * precision).sum(0), positives),
-            "roc_auc": ratio((found * beaten).sum(0), positives * negatives),
+            "average_precision": ratio((hits * precision).sum(0), positives),
+            "roc_auc": ratio((hits * beaten).sum(0), positives * negatives),
         }
-        stolen = None if money is None else money @ weights
+        money_by_level = None if money is None else money @ weights
         for rate in false_positive_rates:
-            affordable = wrong <= rate * negatives * (1 + 1e-12)
-            for name, gains in ("recall", found), ("money", stolen):
+            affordable = false_positives <= rate * negatives * (1 + 1e-12)
+            for name, gains in ("recall", hits), ("money", money_by_level):
                 if gains is not None:
                     total = gains.sum(0) * (negatives > 0)
                     result[at_rate(name, rate)] = ratio((gains * affordable).sum(0), total)
@@ -69,11 +73,11 @@ def alert_meter(label: np.ndarray, alerts: np.ndarray, entity: np.ndarray) -> Me
     cells = _by_entity(2 * (label == 1) + alerts, 4, entity)
 
     def measure(weights: np.ndarray) -> MetricDraws:
-        passed, false, missed, caught = cells @ weights
+        passed, false_alerts, missed, caught = cells @ weights
         return {
-            "precision": ratio(caught, caught + false),
+            "precision": ratio(caught, caught + false_alerts),
             "recall": ratio(caught, caught + missed),
-            "alert_rate": ratio(caught + false, passed + false + missed + caught),
+            "alert_rate": ratio(caught + false_alerts, passed + false_alerts + missed + caught),
         }
 
     return measure
@@ -105,27 +109,29 @@ def review_meter(label: np.ndarray, score: np.ndarray, entity: np.ndarray, day: 
     visits, visit = np.unique(day.astype(np.int64) * entities + entity, return_inverse=True)
     highest = np.full(len(visits), -np.inf)
     np.maximum.at(highest, visit, score)
-    guilty = np.bincount(visit, label == 1, len(visits)) > 0
-    days, who = np.divmod(visits, entities)
-    # Below this depth a queue cannot be reached, even with every culprit blocked and unlucky weights.
-    depth = len(np.unique(who[guilty])) + 3 * k + 50
+    has_fraud = np.bincount(visit, label == 1, len(visits)) > 0
+    days, visitor = np.divmod(visits, entities)
+    # Below this depth a queue cannot be reached, even with every fraudulent entity blocked and unlucky weights.
+    depth = len(np.unique(visitor[has_fraud])) + 3 * k + 50
     order = np.lexsort((-highest, days))
     queues = [queue[:depth] for queue in np.split(order, np.flatnonzero(np.diff(days[order])) + 1)]
 
     def measure(weights: np.ndarray) -> MetricDraws:
         free = weights.copy()
         reviews, finds = np.zeros((2, weights.shape[1]))
-        for whole in queues:
-            queue = whole[:k]
-            while len(queue) < len(whole) and free[who[queue]].sum(0).min() < k:  # as far as any resample reviews
-                queue = whole[: 2 * len(queue)]
-            waiting = free[who[queue]]
+        for full_queue in queues:
+            queue = full_queue[:k]
+            while (
+                len(queue) < len(full_queue) and free[visitor[queue]].sum(0).min() < k
+            ):  # as far as any resample reviews
+                queue = full_queue[: 2 * len(queue)]
+            waiting = free[visitor[queue]]
             reviewed = (k - waiting.cumsum(0) + waiting).clip(0, waiting)
-            found = reviewed * guilty[queue, None]
-            free[who[queue]] -= found
+            blocked = reviewed * has_fraud[queue, None]
+            free[visitor[queue]] -= blocked
             reviews += reviewed.sum(0)
-            finds += found.sum(0)
-        return {f"entity_precision_at_{k}": ratio(finds, reviews * guilty.any())}
+            finds += blocked.sum(0)
+        return {f"entity_precision_at_{k}": ratio(finds, reviews * has_fraud.any())}
 
     return measure
 
@@ -142,8 +148,8 @@ def defined(value: float) -> float | None:
     return float(value) if np.isfinite(value) else None
 
 
-def ratio(above: np.ndarray, below: np.ndarray) -> np.ndarray:
-    return np.divide(above, below, out=np.full(above.shape, np.nan), where=below > 0)
+def ratio(numerator: np.ndarray, denominator: np.ndarray) -> np.ndarray:
+    return np.divide(numerator, denominator, out=np.full(numerator.shape, np.nan), where=denominator > 0)
 
 
 def _by_entity(

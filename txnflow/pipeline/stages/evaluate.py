@@ -70,7 +70,7 @@ class _Evaluation:
         if settings.refit:
             chosen = np.sort(np.concatenate([dataset.examples("train"), dataset.examples("validation")]))
             both = self._sample(chosen, dataset.fit_label, settings.max_rows)
-            refit = fitter(settings.max_rows).again
+            refit = fitter(settings.max_rows).refit
             boosters = {name: BoostedTrees(refit(model, both), threads) for name, model in fitted.items()}
         choices = selection.choices.of_candidates()
         CandidateModels(boosters["gbdt"], choices).save(job.output / MODEL)
@@ -89,7 +89,7 @@ class _Evaluation:
 
         mature = dataset.mature_examples() if self.config.refreshes else None
         if mature:
-            text = fitter(settings.max_rows).again(fitted["gbdt"], self._sample(*mature, settings.max_rows))
+            text = fitter(settings.max_rows).refit(fitted["gbdt"], self._sample(*mature, settings.max_rows))
             CandidateModels(BoostedTrees(text, threads), choices).save(job.output / MODEL)
         if job.target:
             complete_target(job.output / MODEL, self.config, job.inputs, is_fresh=bool(mature))
