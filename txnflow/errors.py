@@ -13,16 +13,16 @@ _ON_COMMAND_LINE = threading.Event()
 _IRREGULAR_FLAGS = {"data": "DATA", "output": "-o"}
 
 
-def shortened(value: object, most: int = 200) -> str:
+def shortened(value: object, max_length: int = 200) -> str:
     """A user's value, to quote in a message. Secrets go first, since half a URI no longer shows where they are."""
     text = without_secrets(str(value)[:10_000])
-    return text if len(text) <= most else f"{text[:most]}..."
+    return text if len(text) <= max_length else f"{text[:max_length]}..."
 
 
-def did_you_mean(given: str, known: Iterable[str], likeness: float = 0.75) -> str:
-    """A sentence to append, or nothing where nothing is near."""
-    near = difflib.get_close_matches(given, list(known), 1, likeness)
-    return f" Did you mean {near[0]}?" if near else ""
+def did_you_mean(given: str, known: Iterable[str], min_similarity: float = 0.75) -> str:
+    """A sentence to append to a message, which is empty if no known name is similar."""
+    matches = difflib.get_close_matches(given, list(known), 1, min_similarity)
+    return f" Did you mean {matches[0]}?" if matches else ""
 
 
 @contextmanager

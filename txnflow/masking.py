@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 from urllib.parse import quote
 
-# In running text. A URI that has been through `Path` has one slash. A password may hold anything, but is no port.
+# These search running text. A URI that has been through `Path` has one slash. A password is anything but a port.
 _USER = re.compile(
     r"(\w://|\w:/(?=[^\s/:]{1,200}:))(?!/)(\S{1,4000}|[^\s/:@]{1,200}:(?!\d+\b)[^\n@\]]{1,200})@",
 )
@@ -13,25 +13,27 @@ _QUERY = re.compile(r"(\w:/[^\s?]{0,4000}\?)(?=[^\s=]{1,200}=)([^\s\"]*[^\s'\".,
 # A connection string in a query has spaces, at which the query seems to end.
 _ODBC = re.compile(r"(?i)(;\s?(?:pwd|password)=)(\{[^}]{0,200}\}|[^\s;]+)")
 
-# In one URI. A bucket has no port, so digits after its colon begin a secret key.
+# These search a single URI. A bucket has no port, so digits after its colon begin a secret key.
 _PASSWORD = re.compile(r"(?i)^(?:(?=s3:|gs:|abfss?:)|(?![^:]*://[^:/@]*:\d+[/?]))[^:]*://[^:/]*:(.*)@")
-_CUT_SHORT = re.compile(r"^[^:]*://[^:/@\[]*:(?!\d+(?:[/?,]|$)|\$\{)([^@]*)$")
+_TRUNCATED_PASSWORD = re.compile(r"^[^:]*://[^:/@\[]*:(?!\d+(?:[/?,]|$)|\$\{)([^@]*)$")
 """A password with a # in it, where a database's query seems to begin."""
 _SECRET_OPTION = re.compile(
     r"(?i)[?&;][^=&;]*(?:password|pwd|token|secret|sig|credential|account_?key)[^=&;]*=([^&;]*)"
 )
 # A database's user, or an option such as sslmode, is no secret.
-_SUSPECT = re.compile(r"(?i)^\s*https?://[^/]*@|://[^/]*:.*@|[?&][^=&]*(pass|pwd|token|secret|key|sig|cred|auth|odbc)")
+_POSSIBLE_SECRET = re.compile(
+    r"(?i)^\s*https?://[^/]*@|://[^/]*:.*@|[?&][^=&]*(pass|pwd|token|secret|key|sig|cred|auth|odbc)"
+)
 
 
 def secrets_in(uri: str) -> list[str]:
     """The passwords and tokens that a URI certainly holds."""
-    return [secret for pattern in (_PASSWORD, _CUT_SHORT, _SECRET_OPTION) for secret in pattern.findall(uri)]
+    return [secret for pattern in (_PASSWORD, _TRUNCATED_PASSWORD, _SECRET_OPTION) for secret in pattern.findall(uri)]
 
 
 def may_hold_a_secret(uri: str) -> bool:
-    """Wider than `secrets_in`, for a URI that can be masked instead of refused."""
-    return bool(_SUSPECT.search(uri)) and without_secrets(uri) != uri
+    """This matches more than `secrets_in`, and is for a URI that can be masked instead of refused."""
+    return bool(_POSSIBLE_SECRET.search(uri)) and without_secrets(uri) != uri
 
 
 def without_secrets(text: str) -> str:

@@ -1,4 +1,4 @@
-"""Users' text on its way in, as bytes, and on its way out, into a spreadsheet or Markdown."""
+"""Text from users: detecting its encoding, normalising ids, and escaping it for spreadsheets and Markdown."""
 
 import re
 from typing import TYPE_CHECKING
@@ -8,19 +8,19 @@ if TYPE_CHECKING:
 
 _ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 ID_NORMALIZATIONS = ((r"(\d)\.0+($|\|)", r"\1\2"), (r"(^|\|)([^\d|]*)0+(\d)", r"\1\2\3"))
-"""What `plain_ids` replaces. An entity of several columns has a `|` between its parts."""
+"""What `normalized_ids` replaces. An entity of several columns has a `|` between its parts."""
 
 
-def encoding_of(sample: bytes, otherwise: str = "utf-8") -> str:
+def encoding_of(sample: bytes, fallback: str = "utf-8") -> str:
     """Python's name for the documented encoding that fits. By default UTF-8 if none does, so that decoding says why."""
     import chardet  # which a bare GPU node may not have
 
-    found = chardet.detect(sample, include_encodings=_ENCODINGS, compat_names=False, no_match_encoding=None)
-    return found["encoding"] or otherwise
+    detection = chardet.detect(sample, include_encodings=_ENCODINGS, compat_names=False, no_match_encoding=None)
+    return detection["encoding"] or fallback
 
 
 def normalized_ids(ids: "pa.Array") -> "pa.Array":
-    """Ids without what exports change: letter case, zeros in front, a `.0` behind. For comparing, not for reading."""
+    """Ids without what exports change (letter case, leading zeros, a trailing `.0`). Use them only for comparing."""
     import pyarrow.compute as pc  # slow to import, and a config is read without it
 
     ids = pc.utf8_lower(ids.cast("string"))
@@ -31,10 +31,9 @@ def normalized_ids(ids: "pa.Array") -> "pa.Array":
 
 def escape_formula(value: object) -> object:
     """A spreadsheet runs a cell that starts like a formula, so such text gets an apostrophe. Numbers stay."""
-    runs = isinstance(value, str) and (value.lstrip()[:1] in tuple("=+-@") or value.lstrip(" ")[:1] in tuple("\t\r"))
-    return f"'{value}" if runs else value
+    return f"'{value}" if isinstance(value, str) and re.match(r"\s*[=+\-@]| *[\t\r]", value) else value
 
 
 def escape_markdown(text: str) -> str:
     """Text that Markdown shows as it is."""
-    return re.sub(r"[\\`*_\[\]<>|&~$!#@:]", lambda found: f"\\{found[0]}", " ".join(text.split()))
+    return re.sub(r"[\\`*_\[\]<>|&~$!#@:]", lambda match: f"\\{match[0]}", " ".join(text.split()))

@@ -5,7 +5,7 @@ from support.tables import SMALL
 from txnflow.config import dump_config, parse_config
 from txnflow.errors import ConfigError
 from txnflow.ops.tracking.client import open_client
-from txnflow.store import credentials
+from txnflow.store import runs
 from txnflow.store.home import Home
 from txnflow.store.runs import Run, reopen
 
@@ -15,7 +15,7 @@ def new_run(folder, uri="null"):
 
 
 def in_a_later_process(run):
-    credentials._whole.clear()
+    runs._unmasked_uris.clear()
     return Run(run.home, run.id)
 
 

@@ -1,4 +1,4 @@
-"""The checkpoints in a stage's folder, and where one came from."""
+"""Listing the checkpoints in a stage's folder, and describing one for `txnflow inspect`."""
 
 import os
 import re
@@ -24,7 +24,7 @@ def checkpoints_in(stage_folder: Path) -> list[Path]:
 
 
 def describe(home: Home, target: str) -> dict[str, Any]:
-    """A checkpoint's or a stage's folder, a file in one, or a RUN, which stands for its latest weights."""
+    """`target` is a checkpoint's or a stage's folder, a file in one, or a run, which stands for its latest weights."""
     folder = _locate(home, target)
     manifest = read_manifest(folder)
     try:
@@ -47,13 +47,9 @@ def _locate(home: Home, target: str) -> Path:
         folders = [path.parent if path.is_file() else path]
     else:
         run = Run.open(Home(path.parent.parent), path.name) if path.exists() else Run.open(home, target)
-        names = [
-            name
-            for stage in ("finetune", "pretrain", "prepare")
-            for name in run.record().stages
-            if name.startswith(stage)
-        ]
-        folders = [folder for name in names if (folder := run.stage_folder(name))]
+        nodes = run.record().stages
+        names = [name for stage in ("finetune", "pretrain", "prepare") for name in nodes if name.startswith(stage)]
+        folders = list(filter(None, map(run.stage_folder, names)))
     for folder in folders:
         if (folder / MANIFEST).exists():
             return folder

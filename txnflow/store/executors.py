@@ -1,10 +1,10 @@
-"""Two ways to call a function on each of some items. Retries, scheduling and transport are Ray's own."""
+"""A parallel map, on local threads or on Ray. Retries, scheduling and transport are left to Ray."""
 
 import logging
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -28,30 +28,31 @@ class Executor:
     width: int
     """How many tasks can run at once."""
     memory_bytes: int
-    """For each."""
+    """The memory that each task may use."""
     ray: ModuleType | None = None
 
     def for_small_tasks(self, runtime: RuntimeConfig) -> "Executor":
-        """With a thread for every core, since memory is no reason to have fewer."""
+        """An executor with a thread for every core, since memory is no reason to have fewer."""
         return self if self.ray else replace(self, width=runtime.threads or cores())
 
     def map(self, function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
-        """In order, and never far ahead of the caller. A task may run twice, so it must write the same both times."""
+        """Yield results in order, never far ahead of the caller. A task may run twice, so it must be idempotent."""
         if self.ray:
             yield from self._on_ray(self.ray, function, items)
         elif self.width == 1:
             yield from map(function, items)
-        else:  # DuckDB, numpy, torch and LightGBM all let go of the interpreter while they work
+        else:  # DuckDB, numpy, torch and LightGBM all release the GIL while they work
             pool = ThreadPoolExecutor(self.width, "task")
             try:
-                yield from self._ahead(lambda item: pool.submit(function, item), lambda own: own.result(), items)
+                yield from self._map_ahead(lambda item: pool.submit(function, item), Future.result, items)
             finally:
                 pool.shutdown(cancel_futures=True)
 
     def _on_ray(self, ray: ModuleType, function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
-        task, shared = ray.remote(num_cpus=1)(_call), ray.put(function)
+        task = ray.remote(num_cpus=1)(_call)
+        function_reference = ray.put(function)
         try:
-            yield from self._ahead(lambda item: task.remote(shared, item), ray.get, items)
+            yield from self._map_ahead(lambda item: task.remote(function_reference, item), ray.get, items)
         except ray.exceptions.RayTaskError as error:
             if isinstance(error.cause, FileNotFoundError):
                 raise ConfigError(
@@ -62,7 +63,7 @@ class Executor:
         except ray.exceptions.RayError as error:
             raise TransientError(f"Ray gave up on a task: {str(error).strip().splitlines()[0]}") from None
 
-    def _ahead(self, start: Callable[[T], Any], finish: Callable[[Any], R], items: Iterable[T]) -> Iterator[R]:
+    def _map_ahead(self, start: Callable[[T], Any], finish: Callable[[Any], R], items: Iterable[T]) -> Iterator[R]:
         started = map(start, items)
         running = deque(islice(started, 8 * self.width))
         while running:
@@ -89,7 +90,7 @@ def executor(runtime: RuntimeConfig) -> Iterator[Executor]:
 
 @contextmanager
 def ray_connection(runtime: RuntimeConfig) -> Iterator[ModuleType]:
-    """To the caller's own cluster if there is one, else to that of RAY_ADDRESS, else to one that is started here."""
+    """Use the caller's cluster if there is one, else that of RAY_ADDRESS, else one that is started here."""
     address = os.environ.get("RAY_ADDRESS")
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     if not address:
@@ -101,10 +102,12 @@ def ray_connection(runtime: RuntimeConfig) -> Iterator[ModuleType]:
     if ray.is_initialized():
         yield ray
         return
-    own: dict[str, Any] = {"num_cpus": runtime.threads or cores(), "include_dashboard": False}
-    own |= {"_node_ip_address": "127.0.0.1", "object_store_memory": 500_000_000}
+    options: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.ERROR}
+    if not address:
+        options |= {"num_cpus": runtime.threads or cores(), "object_store_memory": 500_000_000}
+        options |= {"_node_ip_address": "127.0.0.1", "include_dashboard": False}
     try:
-        ray.init(address or "local", log_to_driver=False, logging_level=logging.ERROR, **({} if address else own))
+        ray.init(address or "local", **options)
     except ConnectionError as error:
         raise TransientError(f"Cannot reach Ray at {address}: {error} Check RAY_ADDRESS, or unset it.") from None
     try:

@@ -17,9 +17,9 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from txnflow.config.added_fields import completed, unchanged
 from txnflow.errors import DamagedError, FormatError, TxnflowError
 
-# DuckDB, SQLite, safetensors and shutil give these words and no number.
-_NO_ROOM = {os.strerror(number): number for number in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)}
-_NO_ROOM["database or disk is full"] = errno.ENOSPC
+# DuckDB, SQLite, safetensors and shutil give these messages and no errno.
+_NO_SPACE_MESSAGES = {os.strerror(number): number for number in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)}
+_NO_SPACE_MESSAGES["database or disk is full"] = errno.ENOSPC
 
 
 class NoSpaceError(OSError):
@@ -28,16 +28,17 @@ class NoSpaceError(OSError):
 
 def no_space_errno(error: Exception) -> int | None:
     """The errno of a failure that comes of a full disk, a quota or a limit on a file's size."""
-    return next((number for words, number in _NO_ROOM.items() if words in str(error)), None)
+    return next((number for message, number in _NO_SPACE_MESSAGES.items() if message in str(error)), None)
 
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
-    """A write that finds no room names no file, or the source of a copy. The innermost such block names its own."""
+    """Name `path` in an out-of-space error, which by itself names no file or a copy's source. Inner blocks win."""
     try:
         yield
     except Exception as error:
-        if isinstance(error, NoSpaceError | TxnflowError) or not (number := no_space_errno(error)):
+        number = no_space_errno(error)
+        if not number or isinstance(error, NoSpaceError | TxnflowError):
             raise
         raise NoSpaceError(number, os.strerror(number), str(path)) from error
 
@@ -53,7 +54,7 @@ def digest(value: Any) -> str:
 
 
 def sync(path: Path) -> None:
-    """Put a file, or a folder's list of names, on the disk."""
+    """Flush a file, or a folder's list of names, to the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -136,7 +137,7 @@ class Lock:
             self._descriptor = None
 
     def is_held(self) -> bool:
-        """Whether anyone holds it exclusively. Needs no right to write."""
+        """Whether any process holds it exclusively. This needs no write permission."""
         try:
             with self.path.open("rb") as file:
                 fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -150,10 +151,10 @@ class Lock:
 @contextmanager
 def replacing_folder(path: Path) -> Iterator[Path]:
     """An empty folder that takes the place of `path` when the block succeeds."""
-    with writing(path), tempfile.TemporaryDirectory(prefix=f".{path.name}.", suffix=".tmp", dir=path.parent) as holder:
-        draft = Path(holder, "new")
+    with writing(path), tempfile.TemporaryDirectory(prefix=f".{path.name}.", suffix=".tmp", dir=path.parent) as parent:
+        draft = Path(parent, "new")
         draft.mkdir()
         yield draft
         with suppress(FileNotFoundError):
-            path.rename(Path(holder, "old"))
+            path.rename(Path(parent, "old"))
         draft.rename(path)

@@ -15,16 +15,16 @@ TARGETS = "targets"
 """The folder, in a run and in a model, with a folder for each target."""
 INGEST = "ingest"
 PINNED = "pinned"
-"""In prepare's folder, its copy of a pinned backbone."""
+"""The subfolder of the prepare stage that holds its copy of a pinned backbone."""
 TASK_OUTPUTS = ".partitions"
-"""In a stage's folder, what its tasks have done so far."""
-_OUTSIDE_EVERY_KEY = {"name", "runtime", "tracking", "promotion", "study"}
+"""The subfolder of an unfinished stage that holds what its tasks have done so far."""
+_UNHASHED_SECTIONS = {"name", "runtime", "tracking", "promotion", "study"}
 _EVERY_FILE = ("",)
-_LABEL_FREE = ("tokenizer.json", "periods.json", "sequences.arrow", "pinned/", "withheld.json")
-_LABELLED = (*_LABEL_FREE, "labels.arrow", "segments.json", "context/")
-# Not usual.json, which shapes no score and which a folder of the same key may lack.
-_PREPARED = (
-    *_LABELLED,
+_UNLABELLED_FILES = ("tokenizer.json", "periods.json", "sequences.arrow", "pinned/", "withheld.json")
+_LABELLED_FILES = (*_UNLABELLED_FILES, "labels.arrow", "segments.json", "context/")
+# This leaves out usual.json, which affects no score and which a folder of the same key may lack.
+_PREPARED_FILES = (
+    *_LABELLED_FILES,
     "events.parquet",
     "events/",
     "summary.json",
@@ -33,11 +33,11 @@ _PREPARED = (
     "context.json",
     "joins/",
 )
-_FOR_TARGETS = ("tokenizer.json", "periods.json", "attributes.json", "withheld.json")
-_INGESTED = ("events.json", "early_tests.json")
-_VIEW = ("views/{node}/view.json",)
-_TRAINED = ("model.safetensors", "network.json", "tokenizer.json", "summary.json")
-Settings = Callable[[Config, str | None], dict[str, Any]]
+_FILES_FOR_TARGETS = ("tokenizer.json", "periods.json", "attributes.json", "withheld.json")
+_INGESTED_FILES = ("events.json", "early_tests.json")
+_VIEW_FILES = ("views/{node}/view.json",)
+_TRAINED_FILES = ("model.safetensors", "network.json", "tokenizer.json", "summary.json")
+SettingsSelector = Callable[[Config, str | None], dict[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -48,14 +48,14 @@ class Stage:
     description: str
     run: str
     """`module:function`, from a Job to an Outcome. Only the process that runs the stage imports it."""
-    settings: Settings
-    """What its key hashes of the config, given the node's target."""
+    settings: SettingsSelector
+    """Returns the part of the config that its key hashes, given the node's target."""
     reads: dict[str, tuple[str, ...]]
     """For each input, the prefixes of the files that its key hashes. `{node}` stands for the node's name."""
     trains: bool = False
     """Whether it keeps checkpoints, and may have several workers."""
     cites_parents: bool = True
-    """Whether what it makes names its inputs' keys, so that its own key must hash them too."""
+    """Whether its output names its inputs' keys, so that its own key must hash them too."""
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ class Node:
     skipped: str | None
     """Why this config does not need it."""
     publishes: tuple[str, ...] = ()
-    """What a run has in its own folder once it is done."""
+    """The files that appear in the run's folder once this node is done."""
 
     @property
     def target(self) -> str | None:
@@ -85,10 +85,10 @@ def target_of(name: str) -> str | None:
     return name.partition(".")[2] or None
 
 
-def _all_but(*sections: str, join_paths: bool = False, deciding: bool = False) -> Settings:
+def _settings_except(*sections: str, join_paths: bool = False, deciding: bool = False) -> SettingsSelector:
     """A stage lists what it ignores, so that a new section is in every key until someone says otherwise.
 
-    Of the targets it has only its own. Files count by their contents, but a model remembers its side tables' paths.
+    A key includes only the node's own target. Files count by their contents, but a model stores its side tables' paths.
     The alert policy, the incumbent and the slices count only with `deciding`.
     """
 
@@ -105,7 +105,7 @@ def _all_but(*sections: str, join_paths: bool = False, deciding: bool = False) -
             files += dump["data"].get("joins", [])
         for file in filter(None, files):
             del file["path"]
-        ignored = _OUTSIDE_EVERY_KEY | set(sections)
+        ignored = _UNHASHED_SECTIONS | set(sections)
         if dump["pretrain"].pop("from"):
             # Nothing is pretrained, and prepare checks the backbone against the model's settings.
             ignored = ignored - {"model"} | {"pretrain"}
@@ -114,17 +114,17 @@ def _all_but(*sections: str, join_paths: bool = False, deciding: bool = False) -
     return settings
 
 
-def _before_training(config: Config, target: str | None) -> dict[str, Any]:
+def _preparation_settings(config: Config, target: str | None) -> dict[str, Any]:
     unused = ["seed"] if config.split.label_share == 1 else []
-    return _all_but("model", "pretrain", "finetune", "evaluate", *unused)(config, target)
+    return _settings_except("model", "pretrain", "finetune", "evaluate", *unused)(config, target)
 
 
-def _what_is_read(config: Config, _: str | None) -> dict[str, Any]:
+def _ingest_settings(config: Config, _: str | None) -> dict[str, Any]:
     """The settings of `data`, and the further columns and label files of each label and decide node."""
-    settings = {"data": _all_but()(config, None)["data"]}
+    settings = {"data": _settings_except()(config, None)["data"]}
     del settings["data"]["as_of"]
     for name, target in config.targets.items():
-        with_label_file = _all_but()(config, name)[TARGETS][name] if target.labels else None
+        with_label_file = _settings_except()(config, name)[TARGETS][name] if target.labels else None
         settings[node_name("label", name)] = [aggregated_columns(name, target), with_label_file]
         if target.has_own_test_cutoffs:
             settings["test_start"] = stable_dump(config.split)["test_start"]
@@ -134,30 +134,30 @@ def _what_is_read(config: Config, _: str | None) -> dict[str, Any]:
     return settings
 
 
-_DEFINITIONS = (
+_STAGES = (
     Stage(
         name=INGEST,
         version=1,
         description="Read the table, its side tables and the label files into typed shards.",
         run="txnflow.pipeline.stages.ingest:run",
-        settings=_what_is_read,
+        settings=_ingest_settings,
         reads={},
     ),
     Stage(
         name="prepare",
         version=3,
-        description="Split the events by time, and encode them and their context.",
+        description="Split the events by time, encode them, and compute their features.",
         run="txnflow.pipeline.stages.prepare:run",
-        settings=_before_training,
-        reads={INGEST: _INGESTED, PINNED: _TRAINED},
+        settings=_preparation_settings,
+        reads={INGEST: _INGESTED_FILES, PINNED: _TRAINED_FILES},
     ),
     Stage(
         name="label",
         version=1,
-        description="Make a target's examples, with their answers and their context.",
+        description="Build a target's examples, with their labels and features.",
         run="txnflow.pipeline.stages.label:run",
-        settings=_before_training,
-        reads={INGEST: _VIEW, "prepare": _FOR_TARGETS},
+        settings=_preparation_settings,
+        reads={INGEST: _VIEW_FILES, "prepare": _FILES_FOR_TARGETS},
         cites_parents=False,
     ),
     Stage(
@@ -165,8 +165,8 @@ _DEFINITIONS = (
         version=3,
         description="Train the backbone on the events themselves, with no labels.",
         run="txnflow.training.stages:pretrain",
-        settings=_all_but("data", "split", "features", "finetune", "evaluate"),
-        reads={"prepare": _LABEL_FREE},
+        settings=_settings_except("data", "split", "features", "finetune", "evaluate"),
+        reads={"prepare": _UNLABELLED_FILES},
         trains=True,
         cites_parents=False,
     ),
@@ -175,8 +175,8 @@ _DEFINITIONS = (
         version=5,
         description="Train the fraud head and the backbone on the labels.",
         run="txnflow.training.stages:finetune",
-        settings=_all_but("data", "split", "features", "pretrain", "evaluate"),
-        reads={"prepare": _LABELLED, "pretrain": ("model.safetensors",)},
+        settings=_settings_except("data", "split", "features", "pretrain", "evaluate"),
+        reads={"prepare": _LABELLED_FILES, "pretrain": ("model.safetensors",)},
         trains=True,
         cites_parents=False,
     ),
@@ -185,50 +185,51 @@ _DEFINITIONS = (
         version=5,
         description="Fit LightGBM, select a model on validation, and score the test period.",
         run="txnflow.pipeline.stages.evaluate:run",
-        settings=_all_but(join_paths=True),
-        reads={"prepare": _PREPARED, "pretrain": _TRAINED, "finetune": _TRAINED},
+        settings=_settings_except(join_paths=True),
+        reads={"prepare": _PREPARED_FILES, "pretrain": _TRAINED_FILES, "finetune": _TRAINED_FILES},
     ),
     Stage(
         name="decide",
         version=2,
         description="Apply the alert policy, and measure the incumbent and the slices.",
         run="txnflow.pipeline.stages.decide:run",
-        settings=_all_but(join_paths=True, deciding=True),
-        reads={"prepare": _PREPARED, "evaluate": _EVERY_FILE},
+        settings=_settings_except(join_paths=True, deciding=True),
+        reads={"prepare": _PREPARED_FILES, "evaluate": _EVERY_FILE},
     ),
     Stage(
         name="report",
         version=2,
         description="Write the HTML report.",
         run="txnflow.pipeline.stages.report:run",
-        settings=_all_but(deciding=True),
+        settings=_settings_except(deciding=True),
         reads={
-            "prepare": _PREPARED,
+            "prepare": _PREPARED_FILES,
             "label": ("question.json",),
-            "pretrain": _TRAINED,
-            "finetune": _TRAINED,
+            "pretrain": _TRAINED_FILES,
+            "finetune": _TRAINED_FILES,
             "evaluate": _EVERY_FILE,
             "decide": _EVERY_FILE,
         },
     ),
 )
-STAGE_DEFINITIONS = {stage.name: stage for stage in _DEFINITIONS}
+STAGE_DEFINITIONS = {stage.name: stage for stage in _STAGES}
 
 
-_OF_A_TARGET = {
+_TARGET_STAGES = {
     "label": STAGE_DEFINITIONS["label"],
     "finetune": replace(
         STAGE_DEFINITIONS["finetune"],
         version=1,
         description="Train a target's head and the backbone on its examples.",
         reads={
-            "prepare": _FOR_TARGETS,
+            "prepare": _FILES_FOR_TARGETS,
             "label": ("sequences.arrow", "cutoffs.arrow"),
             "pretrain": ("model.safetensors",),
         },
     ),
     "evaluate": replace(
-        STAGE_DEFINITIONS["evaluate"], reads={"prepare": _FOR_TARGETS, "label": _EVERY_FILE, "finetune": _TRAINED}
+        STAGE_DEFINITIONS["evaluate"],
+        reads={"prepare": _FILES_FOR_TARGETS, "label": _EVERY_FILE, "finetune": _TRAINED_FILES},
     ),
     "decide": replace(STAGE_DEFINITIONS["decide"], reads={"label": _EVERY_FILE, "evaluate": _EVERY_FILE}),
 }
@@ -240,7 +241,7 @@ def graph(config: Config) -> list[Node]:
     nodes: list[Node] = []
 
     def add(name: str, target: str | None = None, skipped: str | None = None, **changes: Any) -> None:
-        stage = replace((_OF_A_TARGET if target else STAGE_DEFINITIONS)[name], **changes)
+        stage = replace((_TARGET_STAGES if target else STAGE_DEFINITIONS)[name], **changes)
         earlier = [node for node in nodes if node.stage.name in stage.reads and not node.skipped]
         if name == "report":
             after = {node.name: node.name for node in earlier}
@@ -267,8 +268,8 @@ def graph(config: Config) -> list[Node]:
     for task in config.tasks or [None]:
         add("evaluate", task, skipped)
         if config.tasks and config.needs_deciding(task):
-            reads = (_OF_A_TARGET if task else STAGE_DEFINITIONS)["decide"].reads
-            add("decide", task, reads={INGEST: _VIEW, **reads} if any(config.columns_to_decide(task)) else reads)
+            reads = (_TARGET_STAGES if task else STAGE_DEFINITIONS)["decide"].reads
+            add("decide", task, reads={INGEST: _VIEW_FILES, **reads} if any(config.columns_to_decide(task)) else reads)
         publish(predictions_file(task))
     publish(MODEL, METRICS)
     add("report", skipped=skipped)
@@ -277,18 +278,19 @@ def graph(config: Config) -> list[Node]:
 
 
 def predictions_file(task: str | None) -> str:
-    """Within a run's folder."""
+    """The path within a run's folder."""
     return f"{TARGETS}/{task}/{PREDICTIONS}" if task else PREDICTIONS
 
 
 def stages_up_to(until: str | None) -> list[str]:
-    """The stages of a run that ends after one. Evaluate is not whole without decide."""
+    """The stages of a run that ends after `until`. Evaluate is not complete without decide."""
     names = list(STAGE_DEFINITIONS)
-    return names[: names.index("decide" if until == "evaluate" else until) + 1] if until else names
+    last = "decide" if until == "evaluate" else until
+    return names[: names.index(last) + 1] if last else names
 
 
 def final_result_folders(folders: Mapping[str, Path]) -> dict[str | None, Path]:
-    """Among the folders of some nodes, the one with each task's final figures, predictions and model."""
+    """By task, the node folder that holds its final metrics, predictions and model."""
     return {
         target_of(name): folder
         for stage in ("evaluate", "decide")
@@ -299,22 +301,23 @@ def final_result_folders(folders: Mapping[str, Path]) -> dict[str | None, Path]:
 
 def node_of(config: Config, name: str) -> Node:
     nodes = {node.name: node for node in graph(config)}
-    if name not in nodes:
-        stage, _, target = name.partition(".")
-        if stage == "decide" and (target or None) in config.tasks:
-            raise ConfigError("There is a decide stage only with an alert policy, an incumbent or slices.")
-        if stage not in _OF_A_TARGET:
-            raise ConfigError(f"All targets share the {stage} stage. Leave out --target.")
-        asked = f'There is no target "{target}".' if target else f"This config has {stage} stages only for targets."
-        names = "|".join(config.targets)
-        raise ConfigError(f"{asked} " + (f"Name one: --target {names}" if names else "Add one under targets."))
-    return nodes[name]
+    if name in nodes:
+        return nodes[name]
+    stage, _, target = name.partition(".")
+    if stage == "decide" and (target or None) in config.tasks:
+        raise ConfigError("There is a decide stage only with an alert policy, an incumbent or slices.")
+    if stage not in _TARGET_STAGES:
+        raise ConfigError(f"All targets share the {stage} stage. Leave out --target.")
+    problem = f'There is no target "{target}".' if target else f"This config has {stage} stages only for targets."
+    cure = f"Name one: --target {'|'.join(config.targets)}" if config.targets else "Add one under targets."
+    raise ConfigError(f"{problem} {cure}")
 
 
 def ancestors(config: Config, name: str, given: Collection[str] = ()) -> list[str]:
-    """The nodes that one is made from, however indirectly, in the graph's order. `given` ones need no inputs."""
+    """The nodes that a node depends on, however indirectly, in the graph's order. `given` nodes need no inputs."""
     needed = set(node_of(config, name).after.values())
-    for node in reversed(nodes := graph(config)):
+    nodes = graph(config)
+    for node in reversed(nodes):
         if node.name in needed and node.name not in given:
             needed |= set(node.after.values())
     return [node.name for node in nodes if node.name in needed]

@@ -31,12 +31,12 @@ class Home:
         return self.store / stage / key
 
     def stage_lock(self, stage: str, key: str) -> Path:
-        """Beside the folder, so that deleting the folder cannot admit a second writer."""
+        """The lock lies beside the folder, so that deleting the folder cannot admit a second writer."""
         return self.store / stage / f".{key}.lock"
 
 
 def default_port(home: Home, service: Service) -> int:
-    """Below the range from which the system hands out ports."""
+    """A port that is derived from the home's path, and lies below the system's range of ephemeral ports."""
     offset = ("prefect", "mlflow", "tensorboard").index(service)
     return 20_000 + zlib.crc32(bytes(home.path)) % 1200 * 10 + offset
 

@@ -1,4 +1,4 @@
-"""What a stage is given, by txnflow and by a launcher, how it shows its progress, and what it gives back."""
+"""The interface of a stage: its job, its outcome, its progress reports, and the rank that a launcher gives it."""
 
 import os
 import signal
@@ -20,23 +20,23 @@ from txnflow.store.manifest import Fingerprint, Parent
 OutputStatus = Literal["computed", "resumed", "reused"]
 LIVE_STATUS = ".live.json"
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-_INTERVAL = 0.25
+_SECONDS_BETWEEN_UPDATES = 0.25
 RENDEZVOUS_VARIABLE = "TXNFLOW_RENDEZVOUS"
 """Names a file through which workers on one machine find each other, so that no port is opened to the network."""
 LAUNCHER_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
-_FROM_SLURM = {"RANK": "SLURM_PROCID", "LOCAL_RANK": "SLURM_LOCALID", "WORLD_SIZE": "SLURM_STEP_NUM_TASKS"}
+_SLURM_VARIABLES = {"RANK": "SLURM_PROCID", "LOCAL_RANK": "SLURM_LOCALID", "WORLD_SIZE": "SLURM_STEP_NUM_TASKS"}
 
 
 class ProgressReporter:
-    """Hears how a stage is going and may ask it to stop. This one ignores all, for direct calls."""
+    """Receives a stage's progress and may ask it to stop. This base class ignores everything, for direct calls."""
 
     stop_signal: int | None = None
 
     def progress(self, done: float, total: float, doing: str = "", events: int | None = None) -> None:
-        """`events` counts those that this process has handled so far, for the rate."""
+        """`events` is the number of events that this process has handled so far, for the throughput."""
 
     def warn(self, message: str) -> None:
-        """Something that the user should see, once."""
+        """Show a message to the user, once."""
 
     def defer_stops(self) -> None:
         """From now on a signal sets `stop_signal` instead of ending the process: the stage saves first."""
@@ -65,17 +65,17 @@ class Job:
 
 @dataclass(frozen=True)
 class Outcome:
-    """What the manifest says beside the checksums of the files."""
+    """What a stage returns, to be recorded in its manifest."""
 
     status: OutputStatus = "computed"
     step: int | None = None
     fingerprints: dict[str, Fingerprint] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
-    """About the result, as opposed to this attempt: shown again whenever the stage is reused."""
+    """These concern the result and not this attempt, so they are shown again whenever the stage is reused."""
     sources: dict[str, list[str]] = field(default_factory=dict)
     """The checksums of the source as it was read, which must be those in the key."""
     checksums: dict[str, str] = field(default_factory=dict)
-    """Of those of its own files for which its tasks have already taken one."""
+    """The checksums of output files that the stage's tasks have already computed."""
 
 
 class LiveStatus(Document):
@@ -96,27 +96,28 @@ def read_live_status(folder: Path) -> LiveStatus | None:
 
 
 class LiveReporter(ProgressReporter):
-    """The reporter of a stage that has a process to itself. Without a folder it only listens for signals."""
+    """Publishes the progress of a stage that has its own process, to a file in `folder` and to `on_live`."""
 
     def __init__(self, folder: Path | None, on_live: Callable[[LiveStatus], None] | None = None) -> None:
         self.live = LiveStatus()
-        self._folder, self._on_live = folder, on_live
-        self._first: tuple[float, float, int] | None = None
-        self._written = 0.0
+        self._folder = folder
+        self._on_live = on_live
+        self._start: tuple[float, float, int] | None = None
         self._publish()
 
     def progress(self, done: float, total: float, doing: str = "", events: int | None = None) -> None:
         now = time.monotonic()
-        if self._first is None or (events is not None and not self._first[2]):  # the rate starts with the first events
-            self._first = now, done, events or 0
-        since, done_then, events_then = self._first
-        if now - self._written < _INTERVAL and doing == self.live.doing:
+        if self._start is None or (events is not None and not self._start[2]):  # the rate starts with the first events
+            self._start = now, done, events or 0
+        if now - self._published_at < _SECONDS_BETWEEN_UPDATES and doing == self.live.doing:
             return
-        live = self.live
-        live.done, live.total, live.doing = done, total, doing
-        if now > since and done > done_then:
-            live.eta_seconds = (total - done) * (now - since) / (done - done_then)
-            live.events_per_second = (events - events_then) / (now - since) if events else None
+        self.live.done = done
+        self.live.total = total
+        self.live.doing = doing
+        start_time, start_done, start_events = self._start
+        if now > start_time and done > start_done:
+            self.live.eta_seconds = (total - done) * (now - start_time) / (done - start_done)
+            self.live.events_per_second = (events - start_events) / (now - start_time) if events else None
         self._publish()
 
     def warn(self, message: str) -> None:
@@ -125,8 +126,9 @@ class LiveReporter(ProgressReporter):
             self._publish()
 
     def defer_stops(self) -> None:
-        # Ray Train runs a stage on a thread that hears no signals.
-        for number in STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ():
+        if threading.current_thread() is not threading.main_thread():
+            return  # Ray Train runs a stage on a thread that receives no signals
+        for number in STOP_SIGNALS:
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
                 signal.signal(number, self._note_signal)
 
@@ -134,7 +136,8 @@ class LiveReporter(ProgressReporter):
         self.stop_signal = self.stop_signal or number
 
     def _publish(self) -> None:
-        self._written, self.live.written = time.monotonic(), time.time()
+        self._published_at = time.monotonic()
+        self.live.written = time.time()
         if self._folder:
             with suppress(OSError):  # a display is not worth a failed stage
                 self.live.write(self._folder / LIVE_STATUS, durable=False)
@@ -144,8 +147,8 @@ class LiveReporter(ProgressReporter):
 
 def adopt_slurm_ranks() -> None:
     """Under plain `srun`, give Slurm's numbering the names that torchrun uses."""
-    if "WORLD_SIZE" not in os.environ and all(name in os.environ for name in _FROM_SLURM.values()):
-        os.environ.update({ours: os.environ[theirs] for ours, theirs in _FROM_SLURM.items()})
+    if "WORLD_SIZE" not in os.environ and all(name in os.environ for name in _SLURM_VARIABLES.values()):
+        os.environ.update({name: os.environ[slurm_name] for name, slurm_name in _SLURM_VARIABLES.items()})
 
 
 def launched_workers() -> int:

@@ -41,20 +41,20 @@ class Manifest(Document):
     key: str
     version: str = __version__
     step: int | None = None
-    """For weights: the step at which they were taken."""
+    """The training step of the weights, if the folder holds any."""
     tags: list[str] = []
     parents: list[Parent] = []
     fingerprints: dict[str, Fingerprint] = {}
     warnings: list[str] = []
-    """About the result, so they are repeated whenever it is reused."""
+    """These concern the result, so they are repeated whenever it is reused."""
     files: dict[str, str] = {}
     """The SHA-256 of each file, by its path in the folder."""
     checksum: str = ""
-    """Of the manifest's other fields."""
+    """The hash of the manifest's other fields."""
 
 
-def _own_checksum(content: dict[str, Any]) -> str:
-    """Of the JSON as stored, so that fields added to the model later leave old manifests valid."""
+def _manifest_checksum(content: dict[str, Any]) -> str:
+    """This hashes the JSON as stored, so that fields added to the model later leave old manifests valid."""
     return digest({name: value for name, value in content.items() if name not in ("checksum", "format")})
 
 
@@ -65,7 +65,7 @@ def seal(folder: Path, manifest: Manifest, files: Iterable[str], known: Mapping[
         sync(folder / name)
         checksums[name] = (known or {}).get(name) or checksum(folder / name)
     manifest = manifest.model_copy(update={"files": checksums})
-    manifest.checksum = _own_checksum(stable_dump(manifest))
+    manifest.checksum = _manifest_checksum(stable_dump(manifest))
     manifest.write(folder / MANIFEST)
     return manifest
 
@@ -73,13 +73,13 @@ def seal(folder: Path, manifest: Manifest, files: Iterable[str], known: Mapping[
 def read_manifest(folder: Path) -> Manifest:
     """The manifest, without looking at the files it lists."""
     manifest = Manifest.read(folder / MANIFEST)
-    if manifest.checksum != _own_checksum(json.loads((folder / MANIFEST).read_bytes())):
+    if manifest.checksum != _manifest_checksum(json.loads((folder / MANIFEST).read_bytes())):
         raise DamagedError(f"{folder / MANIFEST} fails its checksum.")
     return manifest
 
 
 def verify(folder: Path, only: Iterable[str] | None = None) -> Manifest:
-    """The manifest of a folder whose files (or `only` some of them) are whole; else DamagedError."""
+    """Return the manifest if the folder's files (or `only` some of them) are intact, and else raise DamagedError."""
     manifest = read_manifest(folder)
 
     def check(name: str) -> None:
@@ -95,22 +95,22 @@ def verify(folder: Path, only: Iterable[str] | None = None) -> Manifest:
 
 def files_under(folder: Path) -> list[str]:
     """Every file below a folder but its own manifest and hidden files, as relative paths."""
-    found = [(Path(root) / name).relative_to(folder) for root, _, names in os.walk(folder) for name in names]
-    visible = (path for path in found if not any(part.startswith(".") for part in path.parts))
+    paths = [(Path(root) / name).relative_to(folder) for root, _, names in os.walk(folder) for name in names]
+    visible = (path for path in paths if not any(part.startswith(".") for part in path.parts))
     return sorted(path.as_posix() for path in visible if path != Path(MANIFEST))
 
 
 def check_fingerprints(folder: Path, stored: dict[str, Fingerprint], expected: dict[str, Fingerprint]) -> None:
     """Refuse weights that were trained for another tokenizer or architecture."""
     for name, wanted in expected.items():
-        found = stored.get(name, Fingerprint(digest="none", fields={}))
-        if found == wanted:
+        actual = stored.get(name, Fingerprint(digest="none", fields={}))
+        if actual == wanted:
             continue
         differences = [
-            f"{field} is {found.fields.get(field, 'absent')} there and {wanted.fields.get(field, 'absent')} here"
-            for field in wanted.fields | found.fields
-            if found.fields.get(field) != wanted.fields.get(field)
-        ] or [f"it is {found.digest} there and {wanted.digest} here"]
+            f"{field} is {actual.fields.get(field, 'absent')} there and {wanted.fields.get(field, 'absent')} here"
+            for field in wanted.fields | actual.fields
+            if actual.fields.get(field) != wanted.fields.get(field)
+        ] or [f"it is {actual.digest} there and {wanted.digest} here"]
         raise MismatchError(
             f"The weights in {folder} have another {name} fingerprint: {'; '.join(differences[:5])}. "
             "Use the settings and data that they were trained with, or train them again."

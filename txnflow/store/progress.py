@@ -1,4 +1,4 @@
-"""How far a training stage has got, which with the weights and optimizers decides every later step; and its journal."""
+"""The stored state of a training stage. With the weights and optimizer state, it determines every later step."""
 
 import json
 from pathlib import Path
@@ -15,14 +15,16 @@ STEPS = "steps.csv"
 
 
 class RunningCount(BaseModel):
+    """A count in the last step, since the last checkpoint, and in total."""
+
     step: int = 0
-    """In the last step."""
     checkpoint: int = 0
-    """Since the checkpoint before."""
     total: int = 0
 
     def add(self, count: int) -> None:
-        self.step, self.checkpoint, self.total = count, self.checkpoint + count, self.total + count
+        self.step = count
+        self.checkpoint += count
+        self.total += count
 
 
 class Validation(BaseModel):
@@ -49,9 +51,9 @@ class Progress(Document):
     """Every random number is drawn from the seed and `windows`, so there is no other RNG state to keep."""
     batch_size: int
     step: int = 0
-    """Optimizer updates."""
+    """The number of optimizer updates."""
     windows: int = 0
-    """Windows drawn, those of batches that overflowed included."""
+    """The number of windows drawn, including those of batches that overflowed."""
     epoch: float = 0.0
     events: RunningCount = RunningCount()
     tokens: RunningCount = RunningCount()
@@ -59,7 +61,7 @@ class Progress(Document):
     best: BestValidation | None = None
     steps_since_best: int = 0
     stale_validations: int = 0
-    """Since the last improvement or plateau action."""
+    """The number of validations since the last improvement or plateau action."""
     rate_cuts: list[int] = []
     batch_increases: list[int] = []
     """The steps at which each happened."""
@@ -72,7 +74,7 @@ class Progress(Document):
 class TrainingSummary(Document):
     best_step: int
     metrics: dict[str, float]
-    """At the best step."""
+    """The metrics at the best step."""
     steps: int
     stopped_early: bool
     events: int
@@ -90,6 +92,6 @@ def read_journal(folder: Path) -> list[dict[str, Any]]:
     for line in lines:
         try:
             entries.append(json.loads(line))
-        except ValueError:  # damage; the stage restores the file from its checkpoint when it next runs
+        except ValueError:  # the file is damaged, and the stage restores it from its checkpoint when it next runs
             break
     return entries

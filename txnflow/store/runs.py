@@ -17,8 +17,7 @@ from pydantic import BaseModel
 from txnflow.config import Config
 from txnflow.config.loading import dump_config, load_stored_config, outdated_stages_of
 from txnflow.errors import ConfigError, DamagedError, FormatError, Stopped, TxnflowError, did_you_mean
-from txnflow.masking import without_secrets
-from txnflow.store.credentials import with_secret_masked, with_secret_restored
+from txnflow.masking import may_hold_a_secret, without_secrets
 from txnflow.store.files import Document, Lock, write_text
 from txnflow.store.graph import INGEST, graph, node_of
 from txnflow.store.home import Home
@@ -27,6 +26,8 @@ from txnflow.store.manifest import verify
 RunState = Literal["created", "running", "completed", "failed", "stopped", "crashed"]
 StageStatus = Literal["pending", "running", "computed", "resumed", "reused", "skipped", "failed", "stopped"]
 HAS_OUTPUT = ("computed", "resumed", "reused")
+_unmasked_uris: dict[str, str] = {}
+"""The secret in a tracking URI is never written. This process remembers it here, by the masked URI."""
 
 
 class StageRecord(BaseModel):
@@ -47,9 +48,13 @@ class RunRecord(Document):
     """The last stage that was asked for, if not all of them."""
     error: str | None = None
     stages: dict[str, StageRecord]
-    """By the name of each node of the config's graph."""
+    """A record for each node of the config's graph, by its name."""
     flow_runs: list[str] = []
     """The Prefect flow runs that worked on it, oldest first."""
+
+    @property
+    def ran_every_stage(self) -> bool:
+        return self.state == "completed" and not self.until
 
 
 @dataclass(frozen=True)
@@ -63,7 +68,7 @@ class Run:
         now = datetime.now(UTC)
         run = cls(home, f"{cls.PREFIX}{now:%Y%m%d-%H%M%S}-{secrets.token_hex(2)}")
         run.folder.mkdir(parents=True)
-        write_text(run.folder / "config.yaml", dump_config(with_secret_masked(config)))
+        _write_config(run.folder / "config.yaml", config)
         stages = {node.name: StageRecord() for node in graph(config)}
         RunRecord(id=run.id, name=config.name, created=now, until=until, stages=stages).write(run.folder / "run.json")
         return run
@@ -80,7 +85,7 @@ class Run:
 
     @classmethod
     def suggestion(cls, home: Home, run_id: str) -> str:
-        """Any two ids of one day are alike, so only a slip of a character or two counts as near."""
+        """Any two ids of one day are similar, so only a typo of a character or two earns a suggestion."""
         records = cls(home, "any").folder.parent.glob("*/run.json")
         return did_you_mean(run_id, (path.parent.name for path in records), 0.88)
 
@@ -105,17 +110,19 @@ class Run:
 
     @cached_property
     def config(self) -> Config:
-        return with_secret_restored(load_stored_config(self.folder / "config.yaml"))
+        return _with_secret_restored(load_stored_config(self.folder / "config.yaml"))
 
     def record(self) -> RunRecord:
-        """The record as it truly is: a run whose process died while running reads as crashed."""
+        """The stored record, except that a run whose process died while running reads as crashed."""
         was_alive = self.lock.is_held()
         record = RunRecord.read(self.folder / "run.json")
         if record.state == "running" and not was_alive and not self.lock.is_held():
-            record.state, record.error = "crashed", "Its process was killed."
+            record.state = "crashed"
+            record.error = "Its process was killed."
             for stage in record.stages.values():
                 if stage.status == "running":
-                    stage.status, stage.reason = "failed", record.error
+                    stage.status = "failed"
+                    stage.reason = record.error
         return record
 
     @contextmanager
@@ -132,37 +139,41 @@ class Run:
 
     def outputs(self) -> dict[str, Path]:
         """The folder of each stage that is done."""
-        done = ((stage, found.key) for stage, found in self.record().stages.items() if found.status in HAS_OUTPUT)
-        return {stage: self.home.stage_folder(stage, key) for stage, key in done if key}
+        keys = {name: stage.key for name, stage in self.record().stages.items() if stage.status in HAS_OUTPUT}
+        return {name: self.home.stage_folder(name, key) for name, key in keys.items() if key}
 
     @contextmanager
-    def working(self) -> Iterator[None]:
-        """Own the run, and record how the work on it ends."""
+    def locked(self) -> Iterator[None]:
         lock = self.lock
-        for _ in range(20):  # someone who only asks whether it is held has it for a moment
+        for _ in range(20):  # a process that only asks whether the lock is held has it for a moment
             if lock.acquire():
                 break
             time.sleep(0.05)
         else:
             raise TxnflowError(f"Run {self.id} is running in another process. Wait for it, or stop that one.")
         try:
+            yield
+        finally:
+            lock.release()
+
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        """Lock the run, and record how the work on it ends."""
+        with self.locked():
             self.migrate()
-            with self.editing() as record:
-                record.state, record.error = "running", None
+            self._set_state("running")
             try:
                 yield
             except Stopped as stop:
-                self._end("stopped", str(stop))
+                self._set_state("stopped", str(stop))
                 raise
             except Exception as error:
-                self._end("failed", without_secrets(str(error)) or type(error).__name__)
+                self._set_state("failed", without_secrets(str(error)) or type(error).__name__)
                 raise
             except BaseException:
-                self._end("stopped", "Stopped by a signal.")
+                self._set_state("stopped", "Stopped by a signal.")
                 raise
-            self._end("completed", None)
-        finally:
-            lock.release()
+            self._set_state("completed")
 
     def migrate(self) -> bool:
         """If the run began with settings that are gone, forget the stages that used them. Call it under the lock."""
@@ -182,17 +193,34 @@ class Run:
 
     def store_config(self, config: Config) -> None:
         path = self.folder / "config.yaml"
-        written = path.stat()
-        write_text(path, dump_config(with_secret_masked(config)))
-        os.utime(path, ns=(written.st_atime_ns, written.st_mtime_ns))  # runs are ordered by it
+        original = path.stat()
+        _write_config(path, config)
+        os.utime(path, ns=(original.st_atime_ns, original.st_mtime_ns))  # runs are ordered by this time
 
-    def _end(self, state: RunState, error: str | None) -> None:
+    def _set_state(self, state: RunState, error: str | None = None) -> None:
         try:
             with self.editing() as record:
-                record.state, record.error = state, error
+                record.state = state
+                record.error = error
         except OSError:
             if error is None:  # else a full disk would hide the failure that it caused
                 raise
+
+
+def _write_config(path: Path, config: Config) -> None:
+    """Store a config, with `***` for the secret in its tracking URI."""
+    uri = config.tracking.uri
+    if uri and may_hold_a_secret(uri):
+        _unmasked_uris[without_secrets(uri)] = uri
+        config = config.tracking_at(without_secrets(uri))
+    write_text(path, dump_config(config))
+
+
+def _with_secret_restored(config: Config) -> Config:
+    """A stored config with its secret back, if this process has seen it or MLFLOW_TRACKING_URI holds it."""
+    masked_uri = config.tracking.uri or ""
+    uri = _unmasked_uris.get(masked_uri, os.environ.get("MLFLOW_TRACKING_URI", ""))
+    return config.tracking_at(uri) if uri and without_secrets(uri) == masked_uri else config
 
 
 def newest_unfinished(home: Home) -> Run | None:
@@ -202,15 +230,14 @@ def newest_unfinished(home: Home) -> Run | None:
             record = run.record()
         except (DamagedError, FormatError):
             continue
-        if (record.state != "completed" or record.until) and not run.lock.is_held():
+        if not record.ran_every_stage and not run.lock.is_held():
             return run
     return None
 
 
 def is_finished(run: Run) -> bool:
-    """Whether every stage is done, and its output is still whole."""
-    record = run.record()
-    if record.state != "completed" or record.until:
+    """Whether every stage is done, and its output is still intact."""
+    if not run.record().ran_every_stage:
         return False
     try:
         for stage, folder in run.outputs().items():
@@ -235,18 +262,14 @@ def reopen(run: Run, overrides: Sequence[str] = ()) -> Run:
 
 
 def reopen_with(run: Run, config: Config) -> Run:
-    """`config` may differ from the run's only in settings that shape no result."""
-    lock = run.lock
-    if not lock.acquire():
-        raise TxnflowError(f"Run {run.id} is running in another process. Wait for it, or stop that one.")
-    try:
+    """`config` may differ from the run's only in settings that affect no result."""
+    with run.locked():
         if config != run.config:
-            if run.record().state != "completed" or run.record().until:
-                run.migrate()  # afterwards, the stored config would no longer tell
+            if not run.record().ran_every_stage:
+                run.migrate()  # afterwards, the stored config would no longer show the removed settings
             run.store_config(config)
         with run.editing() as record:
             if record.state == "completed" and record.until:
-                record.state, record.until = "created", None
-    finally:
-        lock.release()
+                record.state = "created"
+                record.until = None
     return Run(run.home, run.id)

@@ -1,7 +1,7 @@
-"""A stage's task cache: parts of its work, each named by a hash of all that it is made from.
+"""A stage's task cache: parts of its work, each named by a hash of all of its inputs.
 
-A later attempt, or the same stage on a table that has grown, finds there what it need not make again. It takes an entry
-by hard links, so the entry takes no more room, and lasts as long as any stage that has it.
+A later attempt, or the same stage on a table that has grown, reuses the entries. It takes an entry by hard links, so
+the entry takes no more disk space, and lasts as long as any stage that has it.
 """
 
 import os
@@ -34,19 +34,20 @@ class TaskCache:
 
     @classmethod
     def within(cls, stage: Path, others: Path | None = None) -> Self:
-        """For whoever holds the stage's lock. `others` has the folders of the same stage with other keys."""
-        (folder := stage / TASK_CACHE).mkdir(parents=True, exist_ok=True)
+        """Call it under the stage's lock. `others` contains the folders of the same stage with other keys."""
+        folder = stage / TASK_CACHE
+        folder.mkdir(parents=True, exist_ok=True)
         for draft in folder.glob(".*"):
             shutil.rmtree(draft, ignore_errors=True)
-        changed = {}
+        modified_at = {}
         for cache in others.glob(f"*/{TASK_CACHE}") if others else ():
             with suppress(FileNotFoundError):  # it is being cleaned away
-                changed[cache] = cache.stat().st_mtime
-        changed.pop(folder, None)
-        return cls(folder, tuple(sorted(changed, key=changed.__getitem__, reverse=True)[:_EARLIER_CACHES]))
+                modified_at[cache] = cache.stat().st_mtime
+        modified_at.pop(folder, None)
+        return cls(folder, tuple(sorted(modified_at, key=modified_at.__getitem__, reverse=True)[:_EARLIER_CACHES]))
 
     def entry(self, key: str, make: Callable[[Path], object]) -> Path:
-        """Its folder. Unless it is found, `make` writes its files."""
+        """The entry's folder. On a cache miss, `make` writes its files."""
         if not self.find(key):
             with self._adding(key) as draft:
                 make(draft)
@@ -55,7 +56,7 @@ class TaskCache:
         return self.folder / key
 
     def find(self, key: str) -> bool:
-        """Whether the entry is now in this cache, and whole."""
+        """Link the entry in from an earlier cache if need be, and return whether it is here and intact."""
         for cache in (self.folder, *self.earlier):
             with suppress(DamagedError, FormatError, FileNotFoundError, PermissionError):
                 if not (cache / key).exists():
@@ -64,7 +65,7 @@ class TaskCache:
                     with self._adding(key) as draft:
                         for file in (cache / key).iterdir():
                             link(file, draft / file.name)
-                if all(checksum(self.folder / key / name) == own for name, own in self.checksums(key).items()):
+                if all(checksum(self.folder / key / name) == stored for name, stored in self.checksums(key).items()):
                     return True
             shutil.rmtree(self.folder / key, ignore_errors=True)
         return False
@@ -74,8 +75,9 @@ class TaskCache:
 
     @contextmanager
     def _adding(self, key: str) -> Iterator[Path]:
-        with writing(self.folder), TemporaryDirectory(prefix=".", dir=self.folder) as holder:
-            (draft := Path(holder, key)).mkdir()
+        with writing(self.folder), TemporaryDirectory(prefix=".", dir=self.folder) as parent:
+            draft = Path(parent, key)
+            draft.mkdir()
             yield draft
             try:
                 draft.rename(self.folder / key)
@@ -85,7 +87,7 @@ class TaskCache:
 
 
 def link(file: Path, name: Path) -> None:
-    """Give a file that will never change a second name. Where that cannot be, it is copied."""
+    """Hard-link a file that will never change, or copy it where hard links are not possible."""
     name.parent.mkdir(exist_ok=True)
     name.unlink(missing_ok=True)
     try:
