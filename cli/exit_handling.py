@@ -1,11 +1,11 @@
-"""How a command ends early: the signals that ask it to, and from an exception to a message and an exit code."""
+"""Exit handling: catching the signals that stop a command, and turning an exception into a message and an exit code."""
 
 import errno
 import signal
 import sys
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 import typer
@@ -13,10 +13,10 @@ import typer
 from txnflow.errors import Stopped, TxnflowError
 from txnflow.masking import without_secrets
 
-_MAKE_ROOM = "Free some space (txnflow clean shows what can go), or write elsewhere (for temporary files: TMPDIR)."
+_FREE_SPACE = "Free some space (txnflow clean shows what can go), or write elsewhere (for temporary files: TMPDIR)."
 _CURES = {
-    errno.ENOSPC: f"The disk is full. {_MAKE_ROOM}",
-    errno.EDQUOT: f"Your quota is used up. {_MAKE_ROOM}",
+    errno.ENOSPC: f"The disk is full. {_FREE_SPACE}",
+    errno.EDQUOT: f"Your quota is used up. {_FREE_SPACE}",
     errno.EFBIG: "Raise the limit on a file's size (ulimit -f), or write to another disk.",
     errno.EACCES: "Change its permissions, or choose a place that you may use (for the home: --home DIR).",
     errno.EROFS: "Choose a place that can be written to (for the home: --home DIR).",
@@ -29,27 +29,22 @@ _CURES[errno.EEXIST] = _CURES[errno.ENOTDIR]
 class SignalInterrupt(BaseException):
     """Like KeyboardInterrupt, for any signal. No `except Exception` swallows it."""
 
-    def __init__(self, signal_number: int) -> None:
-        super().__init__(signal_number)
-        self.signal = signal_number
-
 
 @contextmanager
 def handling_signals(handle: Callable[[int], None]) -> Iterator[None]:
     numbers = [signal.SIGINT, signal.SIGTERM]
-    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # else under nohup
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup ignores it
         numbers.append(signal.SIGHUP)
-    previous = {number: signal.signal(number, lambda received, _: handle(received)) for number in numbers}
-    try:
+    with ExitStack() as stack:
+        for number in numbers:
+            previous_handler = signal.signal(number, lambda received, _: handle(received))
+            stack.callback(signal.signal, number, previous_handler)
         yield
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
 
 
 @contextmanager
 def raising_on_signals() -> Iterator[list[int]]:
-    """Raise Signalled in the main thread. The signals are listed too: a library may wrap the exception."""
+    """Raise SignalInterrupt in the main thread. The signals are also listed, since a library may wrap the exception."""
     received: list[int] = []
 
     def handle(number: int) -> None:
@@ -69,12 +64,12 @@ class Failure:
 
 def describe_failure(error: BaseException, signal_number: int | None) -> Failure:
     """Notes added to the exception, such as how to resume, end the message. Only a bug gets a traceback."""
-    failure = _cause(Stopped(signal_number) if signal_number else error)
+    failure = _classify(Stopped(signal_number) if signal_number else error)
     message = "\n".join([failure.message, *getattr(error, "__notes__", [])])
     return Failure(without_secrets(message), failure.kind, failure.exit_code)
 
 
-def _cause(error: BaseException) -> Failure:
+def _classify(error: BaseException) -> Failure:
     if isinstance(error, KeyboardInterrupt | typer.Abort):
         error = Stopped(signal.SIGINT)
     if isinstance(error, TxnflowError):
@@ -83,7 +78,7 @@ def _cause(error: BaseException) -> Failure:
         command = getattr(getattr(error, "ctx", None), "command_path", "txnflow")
         return Failure(f"{error.format_message()}\nSee: {command} --help", "usage", error.exit_code)
     if isinstance(error, OSError) and error.errno:
-        thing = f"Cannot use {error.filename}" if error.filename else "Cannot read or write a file"
-        return Failure(f"{thing}: {error.strerror}. {_CURES.get(error.errno, '')}".strip(), "io", 1)
+        problem = f"Cannot use {error.filename}" if error.filename else "Cannot read or write a file"
+        return Failure(f"{problem}: {error.strerror}. {_CURES.get(error.errno, '')}".strip(), "io", 1)
     sys.stderr.write(without_secrets("".join(traceback.format_exception(error))))
     return Failure(f"Unexpected {type(error).__name__}: {error}", "unexpected", 1)

@@ -1,8 +1,10 @@
-"""The `txnflow` command. A command's module imports what is slow only inside its function."""
+"""The `txnflow` command. To start quickly, each command imports the heavy libraries inside its function."""
 
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from inspect import Signature, signature
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -19,35 +21,35 @@ from txnflow.cli.stages import compare, stage
 from txnflow.cli.status import status
 from txnflow.cli.training import resume, run, study
 from txnflow.errors import on_command_line
+from txnflow.store.home import Home
 from txnflow.telemetry import turn_off_telemetry
 
-# In the order of --help.
-COMMANDS: list[Callable[..., None]] = [
-    init,
-    check,
-    run,
-    resume,
-    status,
-    score,
-    serve,
-    log,
-    embed,
-    monitor,
-    models,
-    promote,
-    study,
-    compare,
-    retrain,
-    schedule,
-    inspect,
-    stage,
-    ui,
-    clean,
+HomeOption = Annotated[
+    Path | None, typer.Option(metavar="DIR", help="Where runs are stored. By default TXNFLOW_HOME, else ./.txnflow.")
 ]
-
+# `execute` acts on this flag before the arguments are parsed, so that a usage error is JSON too.
+JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
 app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
-for command in COMMANDS:
-    app.command()(command)
+
+
+def _add_command(command: Callable[..., None]) -> None:
+    """Every command has --home and --json. Its function gets the `Home` first, and then its own options."""
+
+    def invoke(home: HomeOption = None, as_json: JsonOption = False, **options: object) -> None:
+        command(Home.find(home), **options)
+
+    _, *command_parameters = signature(command).parameters.values()
+    *shared_parameters, _ = signature(invoke).parameters.values()
+    invoke.__signature__ = Signature([*command_parameters, *shared_parameters])  # type: ignore[attr-defined]
+    app.command(command.__name__, help=command.__doc__)(invoke)
+
+
+# In the order of --help.
+_GETTING_STARTED = (init, check, run, resume, status)
+_USING_MODELS = (score, serve, log, embed, monitor, models, promote)
+_ADVANCED = (study, compare, retrain, schedule, inspect, stage, ui, clean)
+for function in (*_GETTING_STARTED, *_USING_MODELS, *_ADVANCED):
+    _add_command(function)
 
 
 @app.callback(invoke_without_command=True, context_settings={"help_option_names": ["-h", "--help"]})
@@ -55,14 +57,14 @@ def _txnflow(
     context: typer.Context,
     version: Annotated[bool, typer.Option("--version", help="Show the version and exit.")] = False,
 ) -> None:
-    """From a table of transactions to evaluated models. To see it work: txnflow run"""
+    """Train fraud, churn and spend models from a table of transactions. To try the demo: txnflow run"""
     if version or context.invoked_subcommand is None:
         output.echo(f"txnflow {__version__}" if version else context.get_help())
         raise typer.Exit
 
 
 def execute(arguments: Sequence[str]) -> int:
-    """Run one command line and give its exit code."""
+    """Run one command line and return its exit code."""
     turn_off_telemetry()
     wants_json = "--json" in arguments and not {"--help", "-h"} & set(arguments)
     with output.json_only() if wants_json else nullcontext(), on_command_line(), raising_on_signals() as signals:

@@ -1,4 +1,4 @@
-"""`txnflow init` and `check`: from a table to a config that is known to read it."""
+"""`txnflow init` and `check`: writing a config for a table, and checking how it reads the table."""
 
 import re
 import shlex
@@ -8,48 +8,47 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from txnflow.cli import output
-from txnflow.cli.options import ConfigArgument, HomeOption, JsonOption, SetOption
+from txnflow.cli.options import ConfigArgument, SetOption
+from txnflow.config import load_config
+from txnflow.config.data import DataConfig
 from txnflow.errors import ConfigError
+from txnflow.onboarding.draft import show
+from txnflow.store.files import write_text
+from txnflow.store.home import Home
 
 if TYPE_CHECKING:
-    from txnflow.config.data import DataConfig
-    from txnflow.onboarding.check import CheckResult, ColumnCheck
+    from txnflow.onboarding.check import CheckResult
 
 _FORMATS = {"dmy": "day first", "mdy": "month first", "ymd": "year first", "comma": "with a decimal comma"}
 
 
 def init(
+    home: Home,
     data: Annotated[str, typer.Argument(metavar="DATA", help="A file, a folder or a quoted glob.")],
-    target: Annotated[
-        Path | None,
-        typer.Option("--output", "-o", metavar="CONFIG", help="Where to write. By default DATA's name, .yaml."),
+    path: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="CONFIG", help="The file to write. By default DATA.yaml.")
     ] = None,
     overrides: Annotated[
-        list[str] | None,
-        typer.Option("--set", metavar="KEY=VALUE", help="A setting not to guess, such as data.entity=card."),
+        list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Skip a guess, as in data.entity=card.")
     ] = None,
     force: Annotated[bool, typer.Option("--force", help="Replace CONFIG if it exists.")] = False,
-    home: HomeOption = None,
-    as_json: JsonOption = False,
 ) -> None:
-    """Write a config for a table."""
-    from txnflow.onboarding.draft import show
+    """Write a config for a table, guessing the role of each column."""
     from txnflow.onboarding.init import draft_config, table_name
-    from txnflow.store.files import write_text
 
-    target = target or Path(f"{table_name(data)}.yaml")
-    _refuse_to_replace(target, force)
-    draft = draft_config(data, target.parent, overrides or ())
-    _refuse_to_replace(target, force)  # profiling a large table takes a while
+    path = path or Path(f"{table_name(data)}.yaml")
+    _refuse_to_replace(path, force)
+    draft = draft_config(data, path.parent, overrides or ())
+    _refuse_to_replace(path, force)  # profiling a large table takes a while
     try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        write_text(target, draft.text())
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_text(path, draft.text())
     except OSError as error:
-        raise ConfigError(f"Cannot write {target}: {error.strerror}. Choose another place with -o.") from None
+        raise ConfigError(f"Cannot write {path}: {error.strerror}. Choose another place with -o.") from None
 
     output.emit(
         {
-            "config": target.absolute(),
+            "config": path.absolute(),
             "data": draft.ordered(),
             "split": draft.split,
             "targets": draft.targets,
@@ -58,51 +57,44 @@ def init(
             "warnings": draft.warnings,
         }
     )
-    settings = draft.ordered() | {f"targets.{name}": each for name, each in draft.targets.items()} | draft.split
-    output.echo_table([], [(key, show(value)) for key, value in settings.items()])
+    settings = draft.ordered() | {f"targets.{name}": target for name, target in draft.targets.items()} | draft.split
+    output.echo_table((key, show(value)) for key, value in settings.items())
     for title, reasons in (("Guessed; please check", draft.guesses), ("Left out", draft.left_out)):
         if reasons:
             output.echo(f"\n{title}:", "bold")
-            output.echo_table([], [(f"  {name}", reason) for name, reason in reasons.items()])
+            output.echo_table((f"  {name}", reason) for name, reason in reasons.items())
     output.echo()
     for note in (*draft.target_notes, *draft.split_notes):
         if note not in draft.warnings:
             output.echo(note)
-    for warning in draft.warnings:
-        output.warn(warning)
-    output.echo(f"Wrote {target}. Next: {shlex.join(['txnflow', 'run', str(target)])}")
+    output.warn(*draft.warnings)
+    output.echo(f"Wrote {path}. Next: {shlex.join(['txnflow', 'run', str(path)])}")
 
 
-def _refuse_to_replace(target: Path, force: bool) -> None:
-    if target.is_dir():
-        raise ConfigError(f"{target} is a folder. Give -o the name of a file, such as {target / 'config.yaml'}.")
-    if target.exists() and target.suffix.lower() not in (".yaml", ".yml"):
-        raise ConfigError(f"{target} exists and is not a config. Choose another name with -o.")
-    if target.exists() and not force:
-        raise ConfigError(f"{target} exists. Choose another name with -o, or replace it with --force.")
+def _refuse_to_replace(path: Path, force: bool) -> None:
+    if path.is_dir():
+        raise ConfigError(f"{path} is a folder. Give -o the name of a file, such as {path / 'config.yaml'}.")
+    if path.exists() and path.suffix.lower() not in (".yaml", ".yml"):
+        raise ConfigError(f"{path} exists and is not a config. Choose another name with -o.")
+    if path.exists() and not force:
+        raise ConfigError(f"{path} exists. Choose another name with -o, or replace it with --force.")
 
 
-def check(
-    config: ConfigArgument, overrides: SetOption = None, home: HomeOption = None, as_json: JsonOption = False
-) -> None:
-    """Read the data and say what was understood."""
-    from txnflow.config import load_config
-    from txnflow.store.home import Home
-
+def check(home: Home, config: ConfigArgument, overrides: SetOption = None) -> None:
+    """Read the data with a config and summarise it, without training."""
     settings = load_config(config, overrides or ())
     from txnflow.onboarding.check import check_data
 
-    result = check_data(settings, Home.find(home).path / "checks" / f"{config.stem}.bad_rows.csv")
+    result = check_data(settings, home.path / "checks" / f"{config.stem}.bad_rows.csv")
     output.emit(result.model_dump(mode="json"))
-    _say_totals(result, settings.data, bool(settings.targets))
-    _say_columns(result)
-    _say_periods(result, settings.data.labelled)
-    _say_targets(result)
-    for warning in result.warnings:
-        output.warn(warning)
+    _show_totals(result, settings.data, bool(settings.targets))
+    _show_columns(result)
+    _show_periods(result, settings.data.labelled)
+    _show_targets(result)
+    output.warn(*result.warnings)
 
 
-def _say_totals(result: "CheckResult", data: "DataConfig", has_targets: bool) -> None:
+def _show_totals(result: "CheckResult", data: DataConfig, has_targets: bool) -> None:
     skipped = f", and {result.skipped:,} skipped" if result.skipped else ""
     time = f"{result.first_time} to {result.last_time}" + (f" ({data.time_format})" if data.time_unit else "")
     lines = [
@@ -117,70 +109,58 @@ def _say_totals(result: "CheckResult", data: "DataConfig", has_targets: bool) ->
         lines.append(("labels", "none, so a run ends after pretraining"))
     if result.amount_sum is not None:
         lines.append(("amount", f"{result.amount_sum:,.2f} in all"))
-    read_as = [
-        f"{key.removeprefix('decimal:')} {_FORMATS[way]}" for key, way in result.formats.items() if way in _FORMATS
+    formats = [
+        f"{key.removeprefix('decimal:')} {_FORMATS[code]}" for key, code in result.formats.items() if code in _FORMATS
     ]
-    if read_as:
-        lines.append(("read", "; ".join(read_as)))
-    for each in result.joins:
-        counts = f"{each.unmatched:,} events unmatched, {each.repeated:,} of {each.rows:,} rows repeated"
-        lines.append(("joined", f"{', '.join(each.columns)} from {each.name}: {counts}"))
+    if formats:
+        lines.append(("read", "; ".join(formats)))
+    for join in result.joins:
+        counts = f"{join.unmatched:,} events unmatched, {join.repeated:,} of {join.rows:,} rows repeated"
+        lines.append(("joined", f"{', '.join(join.columns)} from {join.name}: {counts}"))
     if result.bad_rows_file:
         lines.append(("bad rows", str(result.bad_rows_file)))
-    output.echo_table([], lines)
+    output.echo_table(lines)
 
 
-def _say_columns(result: "CheckResult") -> None:
-    def values(column: "ColumnCheck") -> str:
-        if column.min is not None:
-            return f"{column.min:,.10g} to {column.max:,.10g}, mean {column.mean:,.6g}"
-        shown = [value if len(value) <= 20 else f"{value[:17]}..." for value in column.common]
-        return ", ".join(shown + ["..."] * (column.distinct > len(shown)))
-
-    if result.columns:
-        output.echo()
-        output.echo_table(
-            ["column", "role", "missing", "distinct", "unseen", "values"],
-            [
-                (
-                    column.name,
-                    column.role,
-                    f"{column.missing / result.rows:.1%}",
-                    f"{column.distinct:,}",
-                    "" if column.unseen_share is None else f"{column.unseen_share:.1%}",
-                    values(column),
-                )
-                for column in result.columns
-            ],
-            right=(2, 3, 4),
-        )
-
-
-def _say_periods(result: "CheckResult", labelled: bool) -> None:
-    def moment(time: object) -> str:
-        return re.sub(r"(T00:00:00)?(\.\d+)?Z$", "", str(time)).replace("T", " ")
-
-    if result.periods:
-        shown = 6 if labelled else 4
-        output.echo()
-        output.echo_table(
-            ["period", "from", "until", "events", "positives", "unlabelled"][:shown],
-            [
-                (name, moment(p.start), moment(p.end), f"{p.events:,}", f"{p.positives:,}", f"{p.unlabelled:,}")[:shown]
-                for name, p in result.periods.items()
-            ],
-            right=(3, 4, 5),
-        )
-
-
-def _say_targets(result: "CheckResult") -> None:
+def _show_columns(result: "CheckResult") -> None:
     rows = []
-    for name, found in result.targets.items():
-        kind = f"{len(found['classes'])} classes" if found["classes"] else found["kind"]
-        for part in ("train", "validation", "test"):
-            own, first = found[part], part == "train"
-            mean = "" if own["mean"] is None else f"{own['mean']:,.4f}"
-            rows.append((name * first, kind * first, part, f"{own['examples']:,}", f"{own['entities']:,}", mean))
+    for column in result.columns:
+        if column.min is not None:
+            values = [f"{column.min:,.10g} to {column.max:,.10g}", f"mean {column.mean:,.6g}"]
+        else:
+            values = [value if len(value) <= 20 else f"{value[:17]}..." for value in column.common]
+            if column.distinct > len(values):
+                values.append("...")
+        missing = f"{column.missing / result.rows:.1%}"
+        unseen = "" if column.unseen_share is None else f"{column.unseen_share:.1%}"
+        rows.append([column.name, column.role, missing, f"{column.distinct:,}", unseen, ", ".join(values)])
+    _show_section(rows, ["column", "role", "missing", "distinct", "unseen", "values"], right=(2, 3, 4))
+
+
+def _show_periods(result: "CheckResult", labelled: bool) -> None:
+    counts = ["events", "positives", "unlabelled"] if labelled else ["events"]
+    rows = []
+    for name, period in result.periods.items():
+        times = [
+            re.sub(r"(T00:00:00)?(\.\d+)?Z$", "", str(time)).replace("T", " ") for time in (period.start, period.end)
+        ]
+        rows.append([name, *times, *(f"{getattr(period, count):,}" for count in counts)])
+    _show_section(rows, ["period", "from", "until", *counts], right=(3, 4, 5))
+
+
+def _show_targets(result: "CheckResult") -> None:
+    rows = []
+    for name, target in result.targets.items():
+        kind = f"{len(target['classes'])} classes" if target["classes"] else target["kind"]
+        for split in ("train", "validation", "test"):
+            counts = target[split]
+            heading = [name, kind] if split == "train" else ["", ""]
+            mean = "" if counts["mean"] is None else f"{counts['mean']:,.4f}"
+            rows.append([*heading, split, f"{counts['examples']:,}", f"{counts['entities']:,}", mean])
+    _show_section(rows, ["target", "kind", "part", "examples", "entities", "mean label"], right=(3, 4, 5))
+
+
+def _show_section(rows: list[list[str]], header: list[str], right: tuple[int, ...]) -> None:
     if rows:
         output.echo()
-        output.echo_table(["target", "kind", "part", "examples", "entities", "mean label"], rows, right=(3, 4, 5))
+        output.echo_table(rows, header, right)

@@ -1,7 +1,8 @@
-"""Running a flow from a command: its server, its progress display, and a stop that saves first."""
+"""The progress display, and running a flow under it in such a way that a signal lets the stage save first."""
 
 import logging
 import os
+import pkgutil
 import signal
 import threading
 import time
@@ -9,7 +10,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from contextvars import copy_context
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskID, TextColumn
@@ -27,28 +28,29 @@ from txnflow.store.job import LiveStatus
 from txnflow.store.runs import Run, StageRecord
 from txnflow.tasks.observer import Observer, observing
 
-# Plain lines: one for each tenth of the work, but within these intervals.
-_SOONEST_SECONDS, _LATEST_SECONDS = 5, 60
 T = TypeVar("T")
-# `timeout` and service managers send one request twice, to the process and to its group.
-_ECHO_SECONDS = 1
-# By then a stage has saved or been killed, and only a Prefect server that is away can hold the flow up.
+# Without a terminal, a line is printed for each tenth of the work, but within these intervals.
+_MIN_LINE_SECONDS = 5
+_MAX_LINE_SECONDS = 60
+# `timeout` and service managers send one signal twice, to the process and to its group.
+_DUPLICATE_SIGNAL_SECONDS = 1
+# By then a stage has saved or been killed, and only an unreachable Prefect server can hold the flow up.
 _GIVE_UP_SECONDS = 30
 
 
 class Display(Observer):
-    """Writes to standard error. Any thread may call it."""
+    """Shows progress on standard error. Any thread may call it.
 
-    def __init__(self) -> None:
+    On a terminal, `waiting_for` is shown until the first progress is reported.
+    """
+
+    def __init__(self, waiting_for: str | None = None) -> None:
         self._console = Console(stderr=True, highlight=False)
+        detail_column = Column(no_wrap=True, overflow="ellipsis", ratio=1)
         self._bars = Progress(
             TextColumn("{task.description:<9}", markup=False),
             BarColumn(bar_width=20),
-            TextColumn(
-                "{task.fields[detail]}",
-                markup=False,
-                table_column=Column(no_wrap=True, overflow="ellipsis", ratio=1),
-            ),
+            TextColumn("{task.fields[detail]}", markup=False, table_column=detail_column),
             console=self._console,
             transient=True,
             expand=True,
@@ -61,7 +63,8 @@ class Display(Observer):
         self._warnings: set[str] = set()
         self._lock = threading.RLock()
         self._width = 9
-        self.run: Run | None = None
+        if waiting_for:
+            self._tasks[""] = self._bars.add_task("", total=None, detail=waiting_for)
 
     def __enter__(self) -> Self:
         if not self._bars.disable:
@@ -73,40 +76,36 @@ class Display(Observer):
             self._bars.stop()
 
     def began(self, run: Run) -> None:
-        self.run, self._width = run, max(self._width, *map(len, run.record().stages))
+        self._width = max(self._width, *map(len, run.record().stages))
         self.note(f"Run {run.id} of {run.config.name}")
 
-    def waiting(self, what: str | None) -> None:
-        """Show, on a terminal only, that something of unknown length is going on; None ends it."""
-        with self._lock:
-            self._remove("")
-            if what:
-                self._tasks[""] = self._bars.add_task("", total=None, detail=what)
+    def stop_waiting(self) -> None:
+        self._remove("")
 
     def update(self, stage: str, live: LiveStatus) -> None:
-        for warning in live.warnings:
-            self.warn(warning)
+        self.warn(*live.warnings)
         with self._lock:
-            self._remove("")
+            self.stop_waiting()
             if stage not in self._tasks:
                 self._tasks[stage] = self._bars.add_task(output.printable(stage), total=None, detail="")
-            detail = output.printable(describe(live))
+            detail = output.printable(describe_progress(live))
             self._bars.update(self._tasks[stage], completed=live.done, total=live.total or None, detail=detail)
             if self._bars.disable and self._is_due(stage, live):
                 self.note(f"{stage:<{self._width}} {detail}")
 
     def ended(self, stage: str, record: StageRecord) -> None:
         with self._lock:
-            self._remove("")
+            self.stop_waiting()
             self._remove(stage)
             self._last_line.pop(stage, None)
             self.note(f"{stage:<{self._width}} {describe_stage(record)}")
 
-    def warn(self, message: str) -> None:
+    def warn(self, *messages: str) -> None:
         with self._lock:
-            if message not in self._warnings:
-                self._warnings.add(message)
-                self._print(output.warning_text(message))
+            for message in messages:
+                if message not in self._warnings:
+                    self._warnings.add(message)
+                    self._print(output.warning_text(message))
 
     def note(self, line: str) -> None:
         self._print(Text(output.printable(line)))
@@ -118,20 +117,22 @@ class Display(Observer):
             self._console.quiet = True
 
     def _remove(self, stage: str) -> None:
-        if stage in self._tasks:
-            self._bars.remove_task(self._tasks.pop(stage))
+        with self._lock:
+            if stage in self._tasks:
+                self._bars.remove_task(self._tasks.pop(stage))
 
     def _is_due(self, stage: str, live: LiveStatus) -> bool:
-        now, tenth = time.monotonic(), int(10 * live.done / live.total) if live.total else 0
+        now = time.monotonic()
+        tenth = int(10 * live.done / live.total) if live.total else 0
         if stage in self._last_line:
-            then, earlier_tenth = self._last_line[stage]
-            if now - then < (_LATEST_SECONDS if tenth == earlier_tenth else _SOONEST_SECONDS):
+            printed_at, printed_tenth = self._last_line[stage]
+            if now - printed_at < (_MAX_LINE_SECONDS if tenth == printed_tenth else _MIN_LINE_SECONDS):
                 return False
         self._last_line[stage] = now, tenth
         return True
 
 
-def describe(live: LiveStatus) -> str:
+def describe_progress(live: LiveStatus) -> str:
     parts = [
         f"{int(100 * live.done / live.total):3}%" if live.total else "",
         f"ETA {output.duration(live.eta_seconds)}" if live.eta_seconds is not None else "",
@@ -149,57 +150,61 @@ def describe_stage(record: StageRecord) -> str:
     return f"{record.status}: {record.reason}" if record.reason else record.status
 
 
-def attend(home: Home, call_flow: Callable[[ServerUrls], T], display: Display | None = None) -> T:
-    """Call a flow, which `call_flow` must also import. A signal or a cancellation raises Stopped."""
-    logging.raiseExceptions = False  # else Prefect complains on standard error of each log that it could not send
-    with display or Display() as shown, writing(home.path):
-        shown.waiting("starting Prefect")
-        with connect(home) as connection, observing(shown):
-            import httpx
-            from prefect.exceptions import Abort, CancelledRun
-
-            try:
-                return _in_thread(lambda: call_flow(connection), shown)
-            except (CancelledRun, Abort):
-                stop = Stopped(shown.stop_signal or signal.SIGTERM)
-                if not shown.stop_signal:
-                    stop.add_note("The flow run was cancelled in Prefect.")
-                raise stop from None
-            except httpx.HTTPError as error:
-                reason = without_secrets(str(error).partition("\n")[0])
-                raise TxnflowError(f"The Prefect server stopped answering ({reason}). No work is lost.") from None
+def run_flow(home: Home, flow: str, **parameters: object) -> Any:
+    """`flow` is `module:function`, so that Prefect is imported only while its server starts."""
+    return run_with_server(home, lambda *_: pkgutil.resolve_name(flow)(home=str(home.path), **parameters))
 
 
-def _in_thread(call_flow: Callable[[], T], display: Display) -> T:
-    """Off the main thread Prefect installs no handlers, so a signal can be a request and not a crash."""
-    asked_at = 0.0
+def run_with_server(home: Home, work: Callable[[ServerUrls, Display], T]) -> T:
+    """Do some work with Prefect's server and a progress display. A signal or a cancellation raises Stopped."""
+    logging.raiseExceptions = False  # otherwise Prefect complains of each log record that it could not send
+    with Display("starting Prefect") as display, writing(home.path), connect(home) as server, observing(display):
+        import httpx
+        from prefect.exceptions import Abort, CancelledRun
+
+        try:
+            return _run_in_thread(lambda: work(server, display), display)
+        except (CancelledRun, Abort):
+            stop = Stopped(display.stop_signal or signal.SIGTERM)
+            if not display.stop_signal:
+                stop.add_note("The flow run was cancelled in Prefect.")
+            raise stop from None
+        except httpx.HTTPError as error:
+            reason = without_secrets(str(error).partition("\n")[0])
+            raise TxnflowError(f"The Prefect server stopped answering ({reason}). No work is lost.") from None
+
+
+def _run_in_thread(work: Callable[[], T], display: Display) -> T:
+    """Off the main thread Prefect installs no handlers, so a signal can ask for a stop instead of crashing the flow."""
+    signalled_at = 0.0
 
     def ask_to_stop(number: int) -> None:
-        nonlocal asked_at
+        nonlocal signalled_at
         if display.stop_signal is None:
-            display.stop_signal, asked_at = number, time.monotonic()
-        elif time.monotonic() - asked_at > _ECHO_SECONDS:
+            signalled_at = time.monotonic()
+            display.stop_signal = number
+        elif time.monotonic() - signalled_at > _DUPLICATE_SIGNAL_SECONDS:
             _stop_at_once(display, number)
 
     with handling_signals(ask_to_stop), ThreadPoolExecutor(1) as pool:
-        future, has_said = pool.submit(copy_context().run, call_flow), False
+        future = pool.submit(copy_context().run, work)
+        announced = False
         while not future.done():
             with suppress(TimeoutError):
                 future.exception(0.1)
-            if display.stop_signal and not has_said:
-                has_said = True
+            if display.stop_signal and not announced:
+                announced = True
                 display.note("Stopping once any work is saved. Press Ctrl-C again to stop at once.")
-            if display.stop_signal and time.monotonic() - asked_at > _GIVE_UP_SECONDS:
+            if display.stop_signal and time.monotonic() - signalled_at > _GIVE_UP_SECONDS:
                 _stop_at_once(display, display.stop_signal)
         return future.result()
 
 
 def _stop_at_once(display: Display, number: int) -> None:
-    """Every child, and the embedded server, ends when it sees this process gone."""
+    """The child processes and the embedded server exit when they see that this process has gone."""
     try:
         display.__exit__()
-        output.fail(
-            "Stopped without waiting. To go on from the last checkpoint: txnflow resume", "stopped", 128 + number
-        )
+        message = "Stopped without waiting. To go on from the last checkpoint: txnflow resume"
+        output.fail(message, "stopped", 128 + number)
     finally:
         os._exit(128 + number)

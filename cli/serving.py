@@ -1,4 +1,4 @@
-"""The commands of the server."""
+"""`txnflow serve` and `log`: online scoring, and exporting what the server has seen."""
 
 import json
 import shlex
@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from txnflow.cli import output
-from txnflow.cli.models import LabelsOption, ModelOption, OutputOption, ReadingOption, only_one
-from txnflow.cli.options import HomeOption, JsonOption
+from txnflow.cli.models import LabelsOption, ModelOption, OutputOption, ReadSettingOption, only_one
 from txnflow.errors import ConfigError
 from txnflow.store.home import HOST, Home
 
@@ -22,26 +21,23 @@ StateOption = Annotated[
 
 
 def serve(
+    home: Home,
     model: ModelOption,
     history: Annotated[
-        list[str] | None, typer.Option(metavar="PATH", help="Earlier events, to start from. Needed only once.")
+        list[str] | None, typer.Option(metavar="PATH", help="Earlier events to start from. Needed only the first time.")
     ] = None,
     labels: LabelsOption = None,
     state: StateOption = None,
-    shadow: Annotated[
-        str | None, typer.Option(metavar="MODEL", help="A second model, whose scores are only logged.")
-    ] = None,
-    host: Annotated[str, typer.Option(help="Any address but this machine's own needs TXNFLOW_TOKEN.")] = HOST,
-    port: Annotated[int, typer.Option(min=0, max=65535, metavar="N", help="0 takes a free one.")] = 8700,
-    overrides: ReadingOption = None,
-    home: HomeOption = None,
-    as_json: JsonOption = False,
+    shadow: Annotated[str | None, typer.Option(metavar="MODEL", help="A model whose scores are only logged.")] = None,
+    host: Annotated[str, typer.Option(help="Where to listen. Beyond this machine, set TXNFLOW_TOKEN.")] = HOST,
+    port: Annotated[int, typer.Option(min=0, max=65535, metavar="N", help="The port. 0 picks a free one.")] = 8700,
+    overrides: ReadSettingOption = None,
 ) -> None:
     """Score events over HTTP as they happen."""
     from txnflow.inference.server import process
     from txnflow.inference.server.engine import Engine, by_role
 
-    models = by_role(Home.find(home), model, shadow)
+    models = by_role(home, model, shadow)
     sources = only_one("--history", history), only_one("--labels", labels)
 
     def start() -> Engine:
@@ -64,11 +60,10 @@ def _announce(url: str, engine: "Engine") -> None:
 
 
 def log(
+    home: Home,
     file: OutputOption,
-    model: Annotated[str | None, typer.Option(metavar="MODEL", help="What the server was started with.")] = None,
+    model: Annotated[str | None, typer.Option(metavar="MODEL", help="The model that the server runs.")] = None,
     state: StateOption = None,
-    home: HomeOption = None,
-    as_json: JsonOption = False,
 ) -> None:
     """Export a server's events, labels and scores."""
     from txnflow.inference.server.model_watcher import Followed
@@ -76,11 +71,10 @@ def log(
 
     if state is None and model is None:
         raise ConfigError("Say which server's log: give its --model, or its --state if it has one.")
-    found = export_log(state or Followed(Home.find(home), str(model)).usual_state(), file)
-    for warning in found.warnings:
-        output.warn(warning)
-    output.emit(found.model_dump())
-    scored = f", of which the server scored {found.scored:,}" + f" from {found.since} on" * bool(found.scored)
-    output.echo(f"Wrote {found.rows:,} events to {found.output}{scored}")
-    if found.labels:
-        output.echo(f"Wrote when each fraud became known to {found.labels}")
+    export = export_log(state or Followed(home, str(model)).usual_state(), file)
+    output.warn(*export.warnings)
+    output.emit(export.model_dump())
+    since = f" from {export.since} on" if export.scored else ""
+    output.echo(f"Wrote {export.rows:,} events to {export.output}, of which the server scored {export.scored:,}{since}")
+    if export.labels:
+        output.echo(f"Wrote when each fraud became known to {export.labels}")

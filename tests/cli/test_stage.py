@@ -22,7 +22,7 @@ def test_a_stage_on_its_own_is_tracked_and_can_be_inspected(project, capfd):
     assert {"steps.csv", "architecture.txt", "summary.json"} <= {file.path for file in client.list_artifacts(run_id)}
 
     code, text = read(capfd, "inspect", f"{answer['path']}/checkpoints/step-20")
-    assert code == 0 and "tokenizer fingerprint" in text and "all whole" in text and answer["key"] in text
+    assert code == 0 and "tokenizer fingerprint" in text and "all intact" in text and answer["key"] in text
 
 
 def test_a_bare_node_trains_on_prepared_data(project):

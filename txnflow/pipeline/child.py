@@ -217,7 +217,6 @@ def _work(attempt: Path) -> int:
         explained = as_txnflow_error(error, plan.stage, plan.folder)
         failure = explained or TxnflowError(f"{plan.stage} failed with {type(error).__name__}: {error}")
         try:
-            rank = os.environ.get("RANK", "parent")
             SerializedError.of(failure).write(
                 attempt / f"failure-{os.environ.get('RANK', 'parent')}.json", durable=False
             )
