@@ -12,7 +12,7 @@ from txnflow.data.database import connect, identifier
 from txnflow.data.events import load_events
 from txnflow.data.sources.source import sources_of
 from txnflow.features.periods import DAY, show_day
-from txnflow.inference.bundle.model import CARD, ModelCard
+from txnflow.inference.bundle.model import MODEL_INFO, ModelInfo
 from txnflow.pipeline.runner import run_stages
 from txnflow.store.home import Home
 from txnflow.store.runs import Run
@@ -36,7 +36,7 @@ def main() -> None:
         load_events(con, config.data, None)
         time = con.sql("SELECT time FROM events ORDER BY position").fetchnumpy()["time"]
         table = con.sql(f"FROM {identifier(str(sources_of(config.data)['data'].files()[0]))}").to_arrow_table()
-        periods = ModelCard.read(run.folder / "model" / CARD).periods
+        periods = ModelInfo.read(run.folder / "model" / MODEL_INFO).periods
 
     days = np.unique(time[(time >= periods.test_start) & (time < periods.test_end)] // DAY)
     generator, alarms = np.random.default_rng(0), {"whole days": 0, "small files": 0}

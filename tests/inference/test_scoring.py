@@ -148,7 +148,7 @@ def test_more_history_than_the_model_reaches_adds_no_work(world, tmp_path):
     for days in (110, 280):
         history[world.time[history.index] >= DAY - timedelta(days)].to_parquet(tmp_path / "history.parquet")
         request = ScoreRequest(str(tmp_path / "today.parquet"), str(tmp_path / "history.parquet"))
-        with run_model(model, model.card.config(), request, ProgressReporter()) as results:
+        with run_model(model, model.info.config(), request, ProgressReporter()) as results:
             encoded.append(len(Sequences.open(results.folder)))
             assert results.values == world.expected(today["transaction_id"])
             assert results.warnings == []

@@ -51,12 +51,12 @@ class Model:
         """The key of the stage that made it."""
         fraud = stored.tasks.get(None)
         policy = fraud.policy(config) if fraud else None
-        self.shipped = fraud.arms.shipped if fraud else None
+        self.shipped = fraud.candidates.shipped if fraud else None
         """The candidate model that scores fraud. None if it has no fraud labels."""
         self.threshold = policy.threshold if policy else None
         """An event is an alert when its score is at least this, unless the model has costs."""
         self.targets = {
-            name: TargetInfo(task.output.kind, task.output.classes, task.arms.shipped)
+            name: TargetInfo(task.output.kind, task.output.classes, task.candidates.shipped)
             for name, task in stored.targets.items()
         }
 
@@ -157,7 +157,7 @@ def load_model(
     _ = stored.backbone
     for task in stored.tasks.values():
         task.load()
-    return Model(stored, stored.card.config(overrides), version)
+    return Model(stored, stored.info.config(overrides), version)
 
 
 def as_source(name: str, table: Events) -> str | InMemory:

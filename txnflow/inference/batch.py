@@ -40,7 +40,7 @@ def write_file(
         check_output(path, *request.tables.values())
         folder, version = locate_version(home, model)
         stored = StoredModel(folder)
-        config = stored.card.config(overrides)
+        config = stored.info.config(overrides)
         rejects = path.with_name(f"{path.name}.bad_rows.csv")
         run = run_backbone if embed else run_model
         with run(stored, config, replace(request, rejects=rejects), LiveReporter(None, on_live)) as results:
@@ -78,7 +78,7 @@ def _scores(results: Results, request: ScoreRequest, version: str) -> tuple[pa.R
     task = results.task
     assert task
     examples = results.examples
-    details: dict[str, Any] = {"shipped": task.arms.shipped, "rows": examples.count, "written": examples.count}
+    details: dict[str, Any] = {"shipped": task.candidates.shipped, "rows": examples.count, "written": examples.count}
     if results.policy and results.alerts is not None:
         policy = results.policy
         details |= {"threshold": policy.threshold, "policy": policy.describe(), "alerts": int(results.alerts.sum())}

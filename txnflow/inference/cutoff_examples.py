@@ -42,7 +42,7 @@ class CutoffExamples(ExampleBuilder):
     key = "entity"
 
     def __init__(self, model: StoredModel, task: StoredTask, config: Config, request: ScoreRequest) -> None:
-        question = task.question
+        question = task.target_spec
         if request.labels is not None or request.since is not None:
             raise ConfigError(
                 f"{argument('labels')} and {argument('since')} are for fraud. The target {question.name} is asked "

@@ -48,14 +48,14 @@ class EventExamples(ExampleBuilder):
             model.feature_groups if task else feature_groups(self.config, model.tokenizer, None, model.context_plan)
         )
         self.reach = history_needed(self.config, self._context)
-        self.reader = InputReader(request, self.config.data, model.card.formats)
+        self.reader = InputReader(request, self.config.data, model.info.formats)
 
     def gather(self, con: Connection) -> None:
         data = self.config.data
         self.gathered = self.reader.gather_events(con, self.reach)
         self.count = self.gathered.rows
         self.warnings += self.gathered.warnings
-        has_integer_ids = not data.id or (self._model.card.integer_ids and self.gathered.source.integer_ids)
+        has_integer_ids = not data.id or (self._model.info.integer_ids and self.gathered.source.integer_ids)
         con.execute(
             f"""CREATE VIEW scored AS
             SELECT place, position, entity, given.time, {"coalesce(n0, 0)" if data.amount else "0.0::DOUBLE"} AS amount,

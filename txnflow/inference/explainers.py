@@ -57,7 +57,7 @@ class Explainer(ABC):
         features = rows[:, : len(self.features)]
         outputs = {}
         if task.uses_gbdt:
-            outputs["gbdt"] = task.arms.gbdt.logits(features, self._config.runtime.threads)
+            outputs["gbdt"] = task.candidates.gbdt.logits(features, self._config.runtime.threads)
         if task.uses_network:
             outputs["finetuned"] = self._head_outputs(rows[:, len(self.features) :], features)
         return task.blend.total(outputs)
@@ -200,7 +200,7 @@ class CutoffExplainer(Explainer):
     def __init__(self, model: StoredModel, task: StoredTask, config: Config, inputs: CutoffInputs) -> None:
         super().__init__(model, task, config)
         self.inputs = inputs
-        self.features = cutoff_features(config.data, model.tokenizer, model.attributes, task.question)
+        self.features = cutoff_features(config.data, model.tokenizer, model.attributes, task.target_spec)
 
     def _states(self, chosen: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         from txnflow.training.engine.devices import scoring_device

@@ -166,7 +166,7 @@ def run_examples(
             model.reference.inputs,
             examples.gathered,
             examples.reach,
-            model.card.periods.start,
+            model.info.periods.start,
             examples.event_specs,
         )
         if examples.gathered.rows:

@@ -51,7 +51,7 @@ def score_champion(
 
 def _champion_config(config: Config, champion: StoredModel) -> Config:
     """The champion's fields and features, read from the source in the way that today's config reads it."""
-    trained = champion.card.config()
+    trained = champion.info.config()
     fields = ("entity", "amount", "numeric", "categorical", "counterparties", "attributes", "label_delay")
     data = config.data.model_copy(update={name: getattr(trained.data, name) for name in fields})
     return trained.model_copy(update={"data": data, "runtime": config.runtime})
@@ -62,7 +62,7 @@ def _score_events(
 ) -> ChampionScores:
     config = dataset.config
     summary = dataset.summary
-    start = max(dataset.periods.test_start, champion.card.fitted_until)
+    start = max(dataset.periods.test_start, champion.info.fitted_until)
     # Later on, the frauds that were reported early would be the only events with a label.
     end = max(start, min(dataset.periods.test_end, summary.as_of - microseconds(config.data.label_delay)))
 
@@ -96,7 +96,7 @@ def _score_cutoffs(
 ) -> ChampionScores | None:
     config = dataset.config
     question = dataset.question
-    champions_question = champion.task(question.name).question
+    champions_question = champion.task(question.name).target_spec
     if _definition(question) != _definition(champions_question):
         return None
     is_new = np.ones(len(test), bool)

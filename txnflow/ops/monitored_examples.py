@@ -38,7 +38,7 @@ class MonitoredCutoffs(CutoffExamples):
 
     def __init__(self, model: StoredModel, task: StoredTask, config: Config, request: ScoreRequest) -> None:
         super().__init__(model, task, config, replace(request, labels=None, since=None))
-        self._target = task.question.target
+        self._target = task.target_spec.target
         if self._target.labels and request.labels is None:
             raise ConfigError(
                 f"The examples of the target {task.target} come from a label file. Give the period's rows, with the "
@@ -49,7 +49,7 @@ class MonitoredCutoffs(CutoffExamples):
                 f"The target {task.target} takes its labels from the events. Leave out {argument('labels')}."
             )
         self._label_file = request.sources(self.config.data).get("labels")
-        self.reader = InputReader(replace(request, labels=None), self.config.data, task.question.formats)
+        self.reader = InputReader(replace(request, labels=None), self.config.data, task.target_spec.formats)
 
     def gather(self, con: Connection) -> None:
         earliest = self._load_label_file(con, self._label_file) if self._label_file else self.reader.since

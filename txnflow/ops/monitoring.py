@@ -80,7 +80,7 @@ def monitor(
     check_output(output, *request.tables.values(), suffixes=(".html", ".htm"))
     stored = StoredModel(locate_model(home, model))
     task = stored.task(request.target)
-    config = stored.card.config(overrides)
+    config = stored.info.config(overrides)
     unit = config.data.time_unit
     labels_time = round(time.time() * SECOND) if as_of is None else parse_time("as_of", as_of, config.data)
     assert labels_time is not None

@@ -101,8 +101,8 @@ def test_a_fresh_model_has_the_same_test_figures_and_says_whose_they_are(plain, 
     stale = train_bank("data.attributes.numeric=age", "evaluate.gbdt.search=false")
     assert metrics(fresh)["test"] == metrics(stale)["test"]
     new, old = (StoredModel(run.folder / "model") for run in (fresh, stale))
-    assert new.fraud().arms.gbdt.text != old.fraud().arms.gbdt.text
-    assert new.card.fitted_until == new.card.periods.test_end > old.card.fitted_until
+    assert new.fraud().candidates.gbdt.text != old.fraud().candidates.gbdt.text
+    assert new.info.fitted_until == new.info.periods.test_end > old.info.fitted_until
     card = (new.folder / "card.md").read_text()
     assert "of the model from before" in card and 'include "age"' in card
     assert "protected" not in (plain.folder / "model" / "card.md").read_text()

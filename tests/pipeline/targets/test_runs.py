@@ -132,7 +132,7 @@ def test_in_python_a_label_files_targets_are_scored_as_in_the_run(run, folder):
 def test_the_network_copes_with_no_event_one_and_thousands(run, tmp_path):
     shutil.copytree(run.folder / "model", tmp_path / "model")
     model = txnflow.load_model(tmp_path / "model")
-    model._stored.targets["churn"].arms.choices.shipped = "finetuned"
+    model._stored.targets["churn"].candidates.choices.shipped = "finetuned"
     times = pd.Timestamp(AT) - pd.to_timedelta(np.arange(1, 5002), "min")
     sales = pd.DataFrame(
         {"sale": range(5001), "customer": ["one"] + ["many"] * 5000, "time": times, "product": 1, "amount": 9}

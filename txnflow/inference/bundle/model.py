@@ -63,7 +63,7 @@ if TYPE_CHECKING:
 BACKBONE = "backbone"
 BACKBONE_FILES = (WEIGHTS, NETWORK, TOKENIZER, SUMMARY, PROGRESS)
 """With its manifest, what a pretraining stage hands to a model that is exported or pinned."""
-CARD = "model.json"
+MODEL_INFO = "model.json"
 
 # These describe the training file and not the model. They are detected again, with `formats` to settle doubts.
 _OF_THE_FILE = {"path", "as_of", "delimiter", "sheet", "decimal"}
@@ -88,8 +88,8 @@ def complete_model(folder: Path, config: Config, stages: Mapping[str, Path], key
     """Add to a folder, which may hold the arms, what the earlier `stages` made; then seal it."""
     tokenizer = Tokenizer.read(stages["prepare"] / TOKENIZER)
     tokenizer.write(folder / TOKENIZER)
-    card = ModelCard.of(config, stages["prepare"], stages.get("pretrain"))
-    card.write(folder / CARD)
+    card = ModelInfo.of(config, stages["prepare"], stages.get("pretrain"))
+    card.write(folder / MODEL_INFO)
     FieldProfile.of(stages["prepare"], "train").write(folder / FIELD_PROFILE)
     for name in (INPUT_PROFILE, ATTRIBUTES, AGGREGATE_PLAN):
         if (stages["prepare"] / name).exists():
@@ -128,7 +128,7 @@ def _write_task_profile(model: Path, task_folder: Path, measured: Path, prepare:
     TaskProfile.of(PredictionTask.of(task_folder).output, measured, prepare, training).write(task_folder / TASK_PROFILE)
 
 
-def _feature_metadata(config: Config, tokenizer: Tokenizer, card: "ModelCard", prepare: Path) -> FeatureMetadata:
+def _feature_metadata(config: Config, tokenizer: Tokenizer, card: "ModelInfo", prepare: Path) -> FeatureMetadata:
     inputs = EventInputs.open(prepare)
     examples = inputs.examples
     train = examples.between(*card.periods.bounds("train"))
@@ -169,7 +169,7 @@ def copy_model(source: Path, target: Path) -> None:
         shutil.copytree(source, draft, dirs_exist_ok=True)
 
 
-class ModelCard(Document):
+class ModelInfo(Document):
     """model.json."""
 
     settings: dict[str, Any]
@@ -189,7 +189,7 @@ class ModelCard(Document):
     """The SHA-256 of each file that it was trained on, under `data` and `labels`."""
 
     @classmethod
-    def of(cls, config: Config, prepare: Path, backbone: Path | None) -> "ModelCard":
+    def of(cls, config: Config, prepare: Path, backbone: Path | None) -> "ModelInfo":
         summary = prepared.PreparedSummary.read(prepare / prepared.SUMMARY)
         periods = Periods.read(prepare / prepared.PERIODS_FILE)
         settings = {name: value for name, value in stable_dump(config).items() if name in _FOR_SCORING}
@@ -263,9 +263,9 @@ class StoredModel:
         except DamagedError as damage:
             raise DamagedError(f"{damage} Copy the model again, or train it again.") from None
         self.folder = folder
-        self.card = ModelCard.read(folder / CARD)
+        self.info = ModelInfo.read(folder / MODEL_INFO)
         self.tokenizer = Tokenizer.read(folder / TOKENIZER)
-        self.reference = ReferenceProfile.read(folder, self.tokenizer, self.card.periods, target_names(self.manifest))
+        self.reference = ReferenceProfile.read(folder, self.tokenizer, self.info.periods, target_names(self.manifest))
         self.attributes = AttributeEncoder.of(folder)
         self.context_plan = AggregatePlan.of(folder)
         self.is_pretrained = f"{BACKBONE}/{WEIGHTS}" in self.manifest.files
@@ -282,7 +282,7 @@ class StoredModel:
     @cached_property
     def feature_groups(self) -> list[FeatureGroup]:
         """What computes exactly the features that fraud was trained on. It raises if this release cannot."""
-        return feature_groups(self.card.config(), self.tokenizer, self.attributes, self.context_plan, self.card)
+        return feature_groups(self.info.config(), self.tokenizer, self.attributes, self.context_plan, self.info)
 
     @cached_property
     def event_features(self) -> list[FeatureSpec]:
@@ -325,7 +325,7 @@ class StoredModel:
         """Where a side table is no longer at its place, the copy in `folder` stands in, with a warning."""
         joins = list(config.data.joins)
         warnings = []
-        for number, (join, trained) in enumerate(zip(joins, self.card.settings["data"].get("joins", []), strict=False)):
+        for number, (join, trained) in enumerate(zip(joins, self.info.settings["data"].get("joins", []), strict=False)):
             is_there = is_address(join.path) or Path(join.path).exists() or glob.glob(join.path, recursive=True)  # noqa: PTH207
             if join.path == trained["path"] and not is_there:
                 copy = str(folder / JOINS / f"{number}.parquet")

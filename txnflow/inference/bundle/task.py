@@ -34,12 +34,12 @@ class StoredTask:
         self.output = task.output
 
     @cached_property
-    def question(self) -> TargetSpec:
+    def target_spec(self) -> TargetSpec:
         """How a target's examples are made. Fraud has none."""
         return TargetSpec.read(self.folder / TARGET_SPEC)
 
     @cached_property
-    def arms(self) -> "CandidateModels":
+    def candidates(self) -> "CandidateModels":
         from txnflow.evaluation.candidates import CandidateModels
 
         return CandidateModels.load(self.folder)
@@ -51,7 +51,7 @@ class StoredTask:
     @property
     def blend(self) -> Blend:
         """How the selected model combines the network and LightGBM."""
-        return self.arms.choices.blends[self.arms.shipped]
+        return self.candidates.choices.blends[self.candidates.shipped]
 
     @property
     def uses_network(self) -> bool:
@@ -64,9 +64,9 @@ class StoredTask:
     def load(self) -> None:
         """Read all that scoring needs, so that no later call waits for a file or misses it."""
         if self.target is not None:
-            _ = self.question
+            _ = self.target_spec
         if self.uses_gbdt:
-            _ = self.arms.gbdt.booster
+            _ = self.candidates.gbdt.booster
         if self.uses_network:
             _ = self.network
 
@@ -74,7 +74,7 @@ class StoredTask:
         """Which scores are alerts, if the task has alerts. A policy in `config` replaces the stored one."""
         if not self.output.has_alerts:
             return None
-        stored = self.arms.choices.policy(self.arms.shipped)
+        stored = self.candidates.choices.policy(self.candidates.shipped)
         settings = config.evaluate
         if not settings.left_to_decide:
             return stored
@@ -85,7 +85,7 @@ class StoredTask:
         """The selected model's scores for the chosen examples, which are sorted."""
         outputs = {}
         if self.uses_gbdt:
-            outputs["gbdt"] = self.arms.gbdt.logits(inputs.features(chosen), runtime.threads)
+            outputs["gbdt"] = self.candidates.gbdt.logits(inputs.features(chosen), runtime.threads)
         if self.uses_network:
             from txnflow.training.engine.devices import scoring_device
 

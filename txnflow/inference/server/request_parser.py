@@ -37,14 +37,14 @@ class Label:
 class Reader:
     def __init__(self, con: Connection, model: StoredModel, data: DataConfig) -> None:
         assert data.id
-        self._data, self._id, formats = data, data.id, model.card.formats
+        self._data, self._id, formats = data, data.id, model.info.formats
         supplies = supplied(data, model.folder)
         keys = [name for join, columns in zip(data.joins, supplies, strict=True) if columns for name in join.key]
         self._joined = [name for columns in supplies for name in columns]
         columns, joined = list(data.columns), set(self._joined)
         for name, target in model.targets.items():
-            columns += data_for(data, name, target.question.target).columns
-            formats = target.question.formats | formats
+            columns += data_for(data, name, target.target_spec.target).columns
+            formats = target.target_spec.formats | formats
             joined.update(*supplied(data, target.folder))
         as_text = [data.id, *data.entity, *keys, *(column.name for column in columns if not column.is_number)]
         self._texts = {name: values.texts(con, name, formats) for name in as_text}

@@ -28,7 +28,7 @@ class Served:
     def __init__(self, folder: Path, version: str, overrides: Sequence[str], scratch: Path) -> None:
         """It is read whole, so that it outlives its folder. It cannot score until it has `recall`ed."""
         self.model = model = StoredModel(folder)
-        self.version, self.key, self.own_config = version, model.manifest.key, model.card.config(overrides)
+        self.version, self.key, self.own_config = version, model.manifest.key, model.info.config(overrides)
         self.config, self.warnings = model.with_side_tables(self.own_config, folder)
         if not self.config.data.id:
             raise ConfigError(
@@ -36,8 +36,8 @@ class Served:
                 f"and to give it its label. Name the column: {override_argument('data.id=COLUMN')}"
             )
         for target in model.targets.values():  # a target whose features are gone is refused now, not on a request
-            cutoff_features(self.config.data, model.tokenizer, model.attributes, target.question)
-        self.reach = max([0, *(reach_of(target.question) for target in model.targets.values())])
+            cutoff_features(self.config.data, model.tokenizer, model.attributes, target.target_spec)
+        self.reach = max([0, *(reach_of(target.target_spec) for target in model.targets.values())])
         self._fraud = model.tasks.get(None) if model.targets else model.fraud()
         self._policy = self._fraud.policy(self.config) if self._fraud else None
         self._context = model.feature_groups if self._fraud else []

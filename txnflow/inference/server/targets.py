@@ -22,7 +22,7 @@ from txnflow.store.job import ProgressReporter
 
 def listed(served: Served, name: str, entities: Sequence[object]) -> tuple[list[str], pa.Table]:
     """Their names, and the table that `score --entities` would read. Each is a value, or such a file's row."""
-    target = served.model.task(name).question.target
+    target = served.model.task(name).target_spec.target
     names = (target.labels and target.labels.entity) or served.config.data.entity
     rows: list[Row] = []
     for at, entity in enumerate(entities):
@@ -58,7 +58,7 @@ def ask(
     kinds = {key: kind for key, kind in kinds_of(own.row for own in chunks).items() if loose(key) in read}
     kinds = dict.fromkeys(served.reader.needed, pa.string()) | kinds
     events = InMemory("the kept events", pa.concat_tables(pa.table(table_of(own, data, kinds)) for own in chunks))
-    target = served.model.task(name).question.target
+    target = served.model.task(name).target_spec.target
     has_cutoffs = (target.labels.cutoff if target.labels else "cutoff") in whom[1].column_names
     if at is None and not has_cutoffs:
         at = ExactTime(now + (data.time_unit or 1))

@@ -34,7 +34,7 @@ def take_history(served: Served, state: State, history: Source, also_read: list[
     if taken[0] and taken == state.setting("history"):
         return []
     with _database(served, state) as con:
-        loaded = load_events(con, data, None, given=history, scoring=True, formats=served.model.card.formats)
+        loaded = load_events(con, data, None, given=history, scoring=True, formats=served.model.info.formats)
         query = f"SELECT time FROM events ORDER BY time DESC LIMIT {REMEMBERED}"
         newest = sorted(time for (time,) in con.execute(query).fetchall())
         times = sorted([*newest, *state.latest_times(REMEMBERED)])[-REMEMBERED:]
@@ -85,7 +85,7 @@ def _as_sent(column: SourceColumn) -> str:
 
 def listed_frauds(served: Served, state: State, source: Source) -> tuple[list[Label], list[str]]:
     """And warnings."""
-    data, formats = served.config.data, served.model.card.formats
+    data, formats = served.config.data, served.model.info.formats
     with _database(served, state) as con:
         data = data.model_copy(update={"label_file": (listing := label_listing(con, data, source))})
         with open_label_file(con, source, listing) as table:

@@ -9,7 +9,7 @@ from typing import Any
 from txnflow.config.root import TrackingConfig
 from txnflow.errors import ConfigError
 from txnflow.features.cutoffs import TARGET_SPEC
-from txnflow.inference.bundle.model import BACKBONE, CARD
+from txnflow.inference.bundle.model import BACKBONE, MODEL_INFO
 from txnflow.ops.tracking.client import home_uri, mlflow_folder, tracking_uri
 from txnflow.ops.tracking.registry import CHAMPION, Registry, Version, check_alias, tracking_of
 from txnflow.store.graph import MODEL
@@ -32,9 +32,11 @@ def locate_version(home: Home, reference: Reference, tracking: TrackingConfig | 
     if os.path.isdir(path := _path(reference)):  # noqa: PTH112 (Path.is_dir raises for a long name)
         # The others are an evaluate stage's folder, and a model as MLflow stores it.
         for folder in (path, path / MODEL, path / "artifacts" / MODEL):
-            if (folder / CARD).exists() or ((folder / "arms.json").exists() and not (folder / TARGET_SPEC).exists()):
+            if (folder / MODEL_INFO).exists() or (
+                (folder / "arms.json").exists() and not (folder / TARGET_SPEC).exists()
+            ):
                 return folder, read_manifest(folder).key if (folder / MANIFEST).exists() else ""
-        raise ConfigError(f"{path} is not a model: it has no {CARD}. A run keeps its model in <run_dir>/{MODEL}.")
+        raise ConfigError(f"{path} is not a model: it has no {MODEL_INFO}. A run keeps its model in <run_dir>/{MODEL}.")
     if named := split_alias(reference):
         registry = Registry(home, tracking or tracking_of(home, named[0]), named[0], create=False)
         return registry.fetch(version := registry.resolve(named[1])), str(version)

@@ -30,11 +30,13 @@ def save_pyfunc(folder: Path, target: Path) -> None:
     from mlflow.types.schema import AnyType, ColSpec, ParamSchema, ParamSpec, Schema
 
     model = StoredModel(folder)
-    card, data = model.card, model.card.config().data
+    card, data = model.info, model.info.config().data
     # With side tables, any field may come from one of them. MLflow drops a column that is not listed.
     keys = [name for join in data.joins for name in join.key]
     aggregated = [
-        name for each in model.targets.values() for name in (each.question.target.column, *each.question.target.where)
+        name
+        for each in model.targets.values()
+        for name in (each.target_spec.target.column, *each.target_spec.target.where)
     ]
     required = dict.fromkeys(filter(None, [*keys, *aggregated]), False)
     required |= dict.fromkeys((column.name for column in data.columns), not data.joins)

@@ -17,7 +17,7 @@ from pydantic import BaseModel
 from txnflow.config import Config
 from txnflow.config.root import TrackingConfig
 from txnflow.errors import ConfigError, DamagedError, TransientError, TxnflowError, did_you_mean
-from txnflow.inference.bundle.model import CARD, ModelCard
+from txnflow.inference.bundle.model import MODEL_INFO, ModelInfo
 from txnflow.masking import without_secrets
 from txnflow.ops.tracking import client
 from txnflow.ops.tracking.packaging import save_pyfunc
@@ -97,7 +97,7 @@ class Registry:
             self.client = client.open_client(home, tracking)
 
     def register(self, folder: Path, run_id: str | None) -> Version:
-        manifest, card = verify(folder), ModelCard.read(folder / CARD)
+        manifest, card = verify(folder), ModelInfo.read(folder / MODEL_INFO)
         sources = json.dumps(card.sources)
         tags = {"run": run_id, "key": manifest.key, "checksum": manifest.checksum, "prepare_key": card.prepare_key}
         tags["sources"] = sources if len(sources) <= 5000 else None
