@@ -12,7 +12,7 @@ from txnflow.data.database import connect, identifier
 from txnflow.data.events import load_events
 from txnflow.data.sources.source import sources_of
 from txnflow.features.periods import DAY, show_day
-from txnflow.inference.bundle.model import MODEL_INFO, ModelInfo
+from txnflow.inference.bundle.model_info import MODEL_INFO, ModelInfo
 from txnflow.pipeline.runner import run_stages
 from txnflow.store.home import Home
 from txnflow.store.runs import Run

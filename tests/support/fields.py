@@ -10,7 +10,7 @@ from txnflow.evaluation.results import Details, Metrics
 from txnflow.features.periods import Periods
 from txnflow.features.prepared import PreparedSummary
 from txnflow.features.tokenizer import Tokenizer
-from txnflow.inference.bundle.model import ModelInfo
+from txnflow.inference.bundle.model_info import ModelInfo
 from txnflow.inference.bundle.reference_profile import FieldProfile
 from txnflow.store.manifest import Manifest
 from txnflow.store.progress import Progress, TrainingSummary

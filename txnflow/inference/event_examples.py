@@ -45,7 +45,7 @@ class EventExamples(ExampleBuilder):
         self._has_context = task is not None
         self.config, self.warnings = model.with_side_tables(config if task else _for_backbone(config), model.folder)
         self._context = (
-            model.feature_groups if task else feature_groups(self.config, model.tokenizer, None, model.context_plan)
+            model.feature_groups if task else feature_groups(self.config, model.tokenizer, None, model.aggregate_plan)
         )
         self.reach = history_needed(self.config, self._context)
         self.reader = InputReader(request, self.config.data, model.info.formats)

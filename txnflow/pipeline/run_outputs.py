@@ -4,7 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
-from txnflow.inference.bundle.model import assemble_model, complete_model, copy_model
+from txnflow.inference.bundle.writing import assemble_model, complete_model, copy_model
 from txnflow.store.files import replacing, replacing_folder, write_text
 from txnflow.store.graph import METRICS, MODEL, REPORT, TARGETS, Node, final_result_folders
 from txnflow.store.runs import Run

@@ -18,20 +18,20 @@ from txnflow.text import escape_markdown
 MODEL_CARD = "card.md"
 FRESH = (
     "After the test, LightGBM was fitted again on all mature labels, the test's too. The test figures are of the model "
-    "from before that, and the one that ships is unmeasured until monitoring has new labels."
+    "from before that, and the stored one is unmeasured until monitoring has new labels."
 )
 _SENSITIVE = re.compile(
     r"age|ages|dob|birth\w*|sex|gender|race|ethnic\w*|religio\w*|nationality|citizenship|marital|married|disab\w*"
     r"|pregnan\w*|orientation|zip|zipcode|postcode|postal"
 )
-_THINGS = {"account", "card", "device", "merchant", "email", "domain", "days", "product"}
+_NOT_A_PERSON = {"account", "card", "device", "merchant", "email", "domain", "days", "product"}
 """With one of these words, a name such as `account_age` does not describe a person."""
 Card = dict[str, list[str]]
 """Paragraphs under headings, as plain text."""
 
 
 def sensitive_inputs(config: Config) -> list[str]:
-    """A remark, if an input is named like something that a person may not be treated differently for."""
+    """A warning, if the name of an input suggests a protected trait."""
     names = [column.name for column in config.data.columns]
     names += [name for target in config.targets.values() for name in (*target.numeric, *target.categorical)]
     sensitive = [f'"{name}"' for name in dict.fromkeys(names) if _is_sensitive(name)]
@@ -45,11 +45,11 @@ def sensitive_inputs(config: Config) -> list[str]:
 
 def _is_sensitive(name: str) -> bool:
     words = re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
-    return any(map(_SENSITIVE.fullmatch, words)) and _THINGS.isdisjoint(words)
+    return any(map(_SENSITIVE.fullmatch, words)) and _NOT_A_PERSON.isdisjoint(words)
 
 
-def model_card(config: Config, prepare: Path, measured: Mapping[str | None, Path], lineage: list[Parent]) -> Card:
-    """`measured` has the folder with each task's metrics: by target, and fraud's under None."""
+def model_card(config: Config, prepare: Path, results: Mapping[str | None, Path], lineage: list[Parent]) -> Card:
+    """`results` has the folder with each task's metrics: by target, and fraud's under None."""
     summary = PreparedSummary.read(prepare / prepared.SUMMARY)
     data = config.data
     roles = {"Numbers": data.numbers, "Categories": data.categorical, "Counterparties": data.counterparties}
@@ -60,33 +60,35 @@ def model_card(config: Config, prepare: Path, measured: Mapping[str | None, Path
         "A reason says what raised a score, not what caused the outcome.",
         *sensitive_inputs(config),
     ]
-    if None in measured:
+    if None in results:
         limits.append(
             f"Labels are trusted after {format_duration(data.label_delay)}, and new fraud may pass until then."
         )
-    for task in sorted(measured, key=lambda task: task or ""):
-        metrics = Metrics.read(measured[task] / METRICS)
+    for task in sorted(results, key=lambda task: task or ""):
+        metrics = Metrics.read(results[task] / METRICS)
         purpose.append(" ".join(_describe_task(task, metrics)))
         limits += metrics.warnings
     if config.refreshes:
         limits.append(FRESH)
     return {
         "Purpose": purpose or ["It turns events into vectors, and can be fine-tuned."],
-        "Data": list(_describe_data(config, summary, Periods.read(prepare / prepared.PERIODS_FILE), None in measured)),
+        "Data": list(_describe_data(config, summary, Periods.read(prepare / prepared.PERIODS_FILE), None in results)),
         "Features": [
             *(f"{role}: {', '.join(names)}." for role, names in roles.items() if names),
             "From these and the times it works out each entity's recent history. The entity's id is never an input.",
         ],
         "Limits": list(dict.fromkeys(limits)),
-        "Lineage": [
-            *(f"Stage {parent.stage}, key {parent.key}." for parent in lineage),
-            *(
-                f"SHA-256 of the {role}: {files[0]}" + (f" and {len(files) - 1:,} more." if files[1:] else ".")
-                for role, files in summary.sources.items()
-                if files
-            ),
-        ],
+        "Lineage": list(_describe_lineage(lineage, summary)),
     }
+
+
+def _describe_lineage(lineage: list[Parent], summary: PreparedSummary) -> Iterator[str]:
+    for parent in lineage:
+        yield f"Stage {parent.stage}, key {parent.key}."
+    for role, checksums in summary.sources.items():
+        if checksums:
+            others = f" and {len(checksums) - 1:,} more" if len(checksums) > 1 else ""
+            yield f"SHA-256 of the {role}: {checksums[0]}{others}."
 
 
 def _describe_task(target: str | None, metrics: Metrics) -> Iterator[str]:
@@ -97,10 +99,10 @@ def _describe_task(target: str | None, metrics: Metrics) -> Iterator[str]:
     yield f"The selected model is {metrics.shipped}."
     if metrics.threshold is not None:
         yield f"It alerts {Policy(metrics.threshold, metrics.costs).describe()}."
-    figure = metrics.estimate(metrics.shipped, metrics.metric)
-    if figure.value is not None:
-        interval = f" (95% interval {figure.low:.3f} to {figure.high:.3f})" if figure.interval else ""
-        yield f"Its test {metrics.metric.replace('_', ' ')} is {figure.value:.3f}{interval}."
+    estimate = metrics.estimate(metrics.shipped, metrics.metric)
+    if estimate.value is not None:
+        interval = f" (95% interval {estimate.low:.3f} to {estimate.high:.3f})" if estimate.interval else ""
+        yield f"Its test {metrics.metric.replace('_', ' ')} is {estimate.value:.3f}{interval}."
 
 
 def _describe_data(config: Config, summary: PreparedSummary, periods: Periods, has_frauds: bool) -> Iterator[str]:

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from txnflow.training.model.networks import Network
 
 
-def load_quietly(folder: Path) -> "Network":
+def load_for_scoring(folder: Path) -> "Network":
     import torch
 
     from txnflow.training.engine.devices import set_threads
@@ -27,14 +27,14 @@ def load_quietly(folder: Path) -> "Network":
 def network_tasks(
     tasks: Executor, runtime: RuntimeConfig, network: "Network | None"
 ) -> Iterator[tuple[Executor, RuntimeConfig]]:
-    """Where to score chunks of events, and with what settings.
+    """Yield the executor that scores chunks of examples, and the settings for its tasks.
 
-    Each task has one thread, since the last bits of a network's output depend on their number. A GPU scores all itself.
+    Each task has one thread, since the last bits of a network's output depend on their number. A GPU gets one worker.
     """
-    alone = runtime.model_copy(update={"threads": 1, "device": "cpu"})
+    single_threaded = runtime.model_copy(update={"threads": 1, "device": "cpu"})
     tasks = tasks.for_small_tasks(runtime)
     if network is None:
-        yield tasks, alone
+        yield tasks, single_threaded
         return
     import torch
 
@@ -45,6 +45,6 @@ def network_tasks(
         return
     threads = torch.get_num_threads()
     try:
-        yield tasks, alone
+        yield tasks, single_threaded
     finally:
         torch.set_num_threads(threads)

@@ -51,10 +51,10 @@ class FieldProfile(Document):
 
 
 class TaskProfile(Document):
-    """The selected model on its test."""
+    """How the selected model of a task did on its test."""
 
     metric: Annotated[str | None, Added(was=None)]
-    """The figure that monitoring holds the model to, besides those of its alerts."""
+    """The metric that monitoring checks, besides those of the alerts."""
     figures: dict[str, Estimate]
     daily_events: list[int]
     score_edges: list[float]
@@ -63,10 +63,10 @@ class TaskProfile(Document):
     """Each field's population stability index since training."""
 
     @classmethod
-    def of(cls, output: OutputType, measured: Path, prepare: Path, training: FieldProfile) -> Self:
-        """`measured` is the folder with the task's metrics and predictions."""
-        metrics = Metrics.read(measured / METRICS)
-        scores = output.sort_keys(score_array(pq.read_table(measured / PREDICTIONS, columns=["score"])["score"]))
+    def of(cls, output: OutputType, results: Path, prepare: Path, training: FieldProfile) -> Self:
+        """`results` is the folder with the task's metrics and predictions."""
+        metrics = Metrics.read(results / METRICS)
+        scores = output.sort_keys(score_array(pq.read_table(results / PREDICTIONS, columns=["score"])["score"]))
         edges = np.unique(np.quantile(scores, _SCORE_QUANTILES)) if len(scores) else np.zeros(0)
         sequences = Sequences.open(prepare)
         start, end = Periods.read(prepare / PERIODS_FILE).bounds("test")
@@ -103,7 +103,7 @@ class ReferenceProfile:
 
     @classmethod
     def read(cls, folder: Path, tokenizer: Tokenizer, periods: Periods, targets: Iterable[str]) -> Self:
-        """From a model's folder of any format."""
+        """Read it from a model's folder of any format."""
         counts = FieldProfile.read(folder / FIELD_PROFILE).counts
         if (folder / INPUT_PROFILE).exists():
             inputs = InputProfile.read(folder / INPUT_PROFILE)

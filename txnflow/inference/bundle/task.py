@@ -11,7 +11,7 @@ from txnflow.config.root import RuntimeConfig
 from txnflow.evaluation.policy import Policy
 from txnflow.features.cutoffs import TARGET_SPEC, TargetSpec
 from txnflow.features.metadata import FeatureMetadata
-from txnflow.inference.bundle.networks import load_quietly
+from txnflow.inference.bundle.networks import load_for_scoring
 from txnflow.prediction.anchors import Inputs
 from txnflow.prediction.calibration import Blend
 from txnflow.prediction.task import PredictionTask
@@ -46,7 +46,7 @@ class StoredTask:
 
     @cached_property
     def network(self) -> "Network":
-        return load_quietly(self.folder)
+        return load_for_scoring(self.folder)
 
     @property
     def blend(self) -> Blend:

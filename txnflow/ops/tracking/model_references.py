@@ -9,7 +9,8 @@ from typing import Any
 from txnflow.config.root import TrackingConfig
 from txnflow.errors import ConfigError
 from txnflow.features.cutoffs import TARGET_SPEC
-from txnflow.inference.bundle.model import BACKBONE, MODEL_INFO
+from txnflow.inference.bundle.model import BACKBONE
+from txnflow.inference.bundle.model_info import MODEL_INFO
 from txnflow.ops.tracking.client import home_uri, mlflow_folder, tracking_uri
 from txnflow.ops.tracking.registry import CHAMPION, Registry, Version, check_alias, tracking_of
 from txnflow.store.graph import MODEL

@@ -17,7 +17,7 @@ from pydantic import BaseModel
 from txnflow.config import Config
 from txnflow.config.root import TrackingConfig
 from txnflow.errors import ConfigError, DamagedError, TransientError, TxnflowError, did_you_mean
-from txnflow.inference.bundle.model import MODEL_INFO, ModelInfo
+from txnflow.inference.bundle.model_info import MODEL_INFO, ModelInfo
 from txnflow.masking import without_secrets
 from txnflow.ops.tracking import client
 from txnflow.ops.tracking.packaging import save_pyfunc

@@ -19,7 +19,7 @@ from txnflow.evaluation.measurement import ValidationResults, measure, open_data
 from txnflow.evaluation.results import DETAILS, INCUMBENT, VALIDATION, Details, Metrics
 from txnflow.evaluation.selection import choose_threshold
 from txnflow.evaluation.slices import groups_by_value
-from txnflow.inference.bundle.model import reseal_model
+from txnflow.inference.bundle.writing import reseal_model
 from txnflow.prediction.outputs import OutputType
 from txnflow.store.graph import INGEST, METRICS, MODEL, PREDICTIONS
 from txnflow.store.job import Job, Outcome

@@ -19,9 +19,8 @@ from txnflow.evaluation.selection import (
     select_best,
     select_cautiously,
 )
-from txnflow.inference.bundle.model import complete_model
 from txnflow.inference.bundle.networks import network_tasks
-from txnflow.inference.bundle.target_folder import complete_target
+from txnflow.inference.bundle.writing import complete_model, complete_target
 from txnflow.prediction.anchors import Inputs, raw_outputs
 from txnflow.prediction.calibration import Blend
 from txnflow.store.executors import Executor, executor

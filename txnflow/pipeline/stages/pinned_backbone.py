@@ -11,7 +11,7 @@ from txnflow.errors import MismatchError
 from txnflow.features.periods import Periods, show_time
 from txnflow.features.prepared import TOKENIZER, WithheldEvents
 from txnflow.features.tokenizer import Tokenizer
-from txnflow.inference.bundle.model import BACKBONE_FILES, copy_backbone
+from txnflow.inference.bundle.writing import BACKBONE_FILES, copy_backbone
 from txnflow.store.graph import PINNED
 from txnflow.store.job import Job, Outcome
 from txnflow.store.manifest import check_fingerprints, read_manifest, verify
