@@ -32,11 +32,11 @@ def connect(scratch: Path, memory_bytes: int, threads: int | None) -> Iterator[C
         }
     )
     try:
-        wanted = threads or int(one(con, "SELECT current_setting('threads')")[0])
-        con.execute(f"SET threads = {max(1, min(wanted, memory_bytes // _BYTES_PER_THREAD))}")
+        threads = threads or int(one(con, "SELECT current_setting('threads')")[0])
+        con.execute(f"SET threads = {max(1, min(threads, memory_bytes // _BYTES_PER_THREAD))}")
         con.execute("SET GLOBAL TimeZone = 'UTC'; SET GLOBAL Calendar = 'gregorian'")
         with writing(scratch):
-            yield _quiet(con)
+            yield _without_progress_bar(con)
     except duckdb.OutOfMemoryException as error:
         raise DataError(
             f"The data does not fit in {memory_bytes / 1e9:g} GB of working memory and the free disk under "
@@ -48,11 +48,11 @@ def connect(scratch: Path, memory_bytes: int, threads: int | None) -> Iterator[C
 
 
 def another(con: Connection) -> Connection:
-    """To the same database, for another thread, or while a result is read in pieces. The caller closes it."""
-    return _quiet(con.cursor())
+    """A connection to the same database, for another thread or for streaming a result. The caller closes it."""
+    return _without_progress_bar(con.cursor())
 
 
-def _quiet(con: Connection) -> Connection:
+def _without_progress_bar(con: Connection) -> Connection:
     # In a notebook without ipywidgets DuckDB has no bar to draw, and refuses the setting.
     with suppress(duckdb.InvalidInputException):
         con.execute("SET enable_progress_bar = false")

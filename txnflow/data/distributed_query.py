@@ -23,8 +23,8 @@ from txnflow.store.task_cache import TaskCache
 
 _ROWS = "rows.parquet"
 _TASKS_PER_CORE = 2
-"""On a cluster. Each starts a database of its own, which takes longer than many a query."""
-# Looking for repeated values to store once takes longer than all the rest, and pays only where they are few.
+"""On a cluster each task starts a database of its own, which takes longer than many queries do."""
+# Dictionary encoding takes longer than the rest of writing, and pays only where there are few distinct values.
 _PARQUET = "FORMAT parquet, PARQUET_VERSION V2, COMPRESSION lz4, DICTIONARY_SIZE_LIMIT 1000, WRITE_BLOOM_FILTER false"
 Maker = tuple[str, Callable[[Connection, Path], object]]
 """The key of an entry, and what writes its files into a folder."""
@@ -58,15 +58,16 @@ class DistributedQuery:
         if not self.executor.ray:
             return list(self.executor.map(self._entry, makers))
         count = min(len(makers), _TASKS_PER_CORE * self.executor.width)
-        shares = [makers[len(makers) * at // count : len(makers) * (at + 1) // count] for at in range(count)]
+        chunks = [makers[len(makers) * i // count : len(makers) * (i + 1) // count] for i in range(count)]
         task = partial(_entries, self.cache, self.scratch, self.executor.memory_bytes)
-        return list(chain.from_iterable(self.executor.map(task, shares)))
+        return list(chain.from_iterable(self.executor.map(task, chunks)))
 
     def _entry(self, maker: Maker) -> Path:
+        key, make = maker
         with another(self.con) as con:
-            return self.cache.entry(maker[0], partial(maker[1], con))
+            return self.cache.entry(key, partial(make, con))
 
-    def computed(self, queries: Sequence[str], group_rows: int = ROWS_IN_A_GROUP) -> list[Path]:
+    def _compute(self, queries: Sequence[str], group_rows: int = ROWS_IN_A_GROUP) -> list[Path]:
         """A Parquet file with the rows of each. A query reads only files in the cache, `scratch` or `inputs`.
 
         Parquet has no HUGEINT, which a sum is unless it is cast.
@@ -74,17 +75,19 @@ class DistributedQuery:
         # Without the stages' folders in its paths, a query reads the same in any stage that has the same files.
         folders = [self.cache.folder.parent, *self.inputs]
         prefix = re.compile("|".join(re.escape(literal(str(folder)).removesuffix("'")) for folder in folders))
-        makers = [(self.key(prefix.sub("", query), group_rows), partial(_make, query, group_rows)) for query in queries]
+        makers = [
+            (self.key(prefix.sub("", query), group_rows), partial(_write, query, group_rows)) for query in queries
+        ]
         return [folder / _ROWS for folder in self.entries(makers)]
 
     def results(self, queries: Sequence[str]) -> list[str]:
-        return [scan([file]) for file in self.computed(queries)]
+        return [scan([file]) for file in self._compute(queries)]
 
     def union(self, queries: Sequence[str], group_rows: int = ROWS_IN_A_GROUP) -> str:
-        return scan(self.computed(queries, group_rows))
+        return scan(self._compute(queries, group_rows))
 
     def stored(self, queries: Sequence[str], group_rows: int = ROWS_IN_A_GROUP) -> list[Shard]:
-        return [Shard(f"FROM {scan([file])}", file=file) for file in self.computed(queries, group_rows)]
+        return [Shard(f"FROM {scan([file])}", file=file) for file in self._compute(queries, group_rows)]
 
     def broadcast(self, query: str) -> str:
         draft = self.scratch / uuid.uuid4().hex
@@ -102,7 +105,8 @@ def distributed_queries(
     shutil.rmtree(scratch, ignore_errors=True)
     scratch.mkdir()
     try:
-        yield DistributedQuery(con, executor, TaskCache.within(folder, others and others.absolute()), scratch, inputs)
+        cache = TaskCache.within(folder, others.absolute() if others else None)
+        yield DistributedQuery(con, executor, cache, scratch, inputs)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
 
@@ -115,7 +119,7 @@ def store(con: Connection, query: str, file: Path, group_rows: int = ROWS_IN_A_G
     con.execute(f"COPY ({query}) TO {literal(str(file))} ({_PARQUET}, ROW_GROUP_SIZE {group_rows})")
 
 
-def _make(query: str, group_rows: int, con: Connection, folder: Path) -> None:
+def _write(query: str, group_rows: int, con: Connection, folder: Path) -> None:
     try:
         store(con, query, folder / _ROWS, group_rows)
     except duckdb.IOException as error:

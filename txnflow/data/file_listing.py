@@ -3,7 +3,7 @@
 import glob
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import takewhile
 from pathlib import Path
 from urllib.parse import unquote
@@ -14,7 +14,7 @@ DELTA_LOG = "_delta_log"
 TEXT_SUFFIXES = frozenset({".csv", ".tsv", ".tab", ".psv", ".jsonl", ".ndjson"})
 BINARY_SUFFIXES = frozenset({".parquet", ".parq", ".pq", ".arrow", ".arrows", ".feather", ".ipc", ".xlsx", ".xlsm"})
 # In a folder these count only if nothing else does: beside a table they are notes and manifests.
-_LOOSE_SUFFIXES = frozenset({".txt", ".asc", ".dat", ".json", ""})
+_FALLBACK_SUFFIXES = frozenset({".txt", ".asc", ".dat", ".json", ""})
 # Tables that cannot be read are refused by name, since leaving them out would lose rows unnoticed.
 _UNREAD_SUFFIXES = frozenset({".xls", ".ods", ".orc", ".avro"})
 _COMPRESSED_SUFFIXES = frozenset({".gz", ".gzip", ".zst", ".bz2", ".xz", ".zip"})
@@ -33,24 +33,25 @@ _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 def source_files(path: str) -> list[Path]:
     """The table's files in path order. `path` is a file, a folder (searched to any depth) or a glob."""
     if Path(path).exists():
-        found = _files_under(Path(path)) if Path(path).is_dir() else [Path(path)]
+        files = _files_under(Path(path))
     elif glob.has_magic(path):
-        found, fixed = [], len(list(takewhile(lambda part: not glob.has_magic(part), Path(path).parts)))
+        files = []
+        fixed_parts = len(list(takewhile(lambda part: not glob.has_magic(part), Path(path).parts)))
         for match in map(Path, glob.glob(path, recursive=True)):  # noqa: PTH207 (Path.glob needs a root)
-            if not any(map(_is_bookkeeping, match.parts[fixed:])):
-                found += _files_under(match) if match.is_dir() else [match]
+            if not any(map(_is_bookkeeping, match.parts[fixed_parts:])):
+                files += _files_under(match)
     else:
         raise DataError(f"{path} does not exist. Check the path; in a config it is relative to the config.")
-    if not found:
+    if not files:
         raise DataError(f"{path} holds no table. txnflow reads Parquet, Arrow, CSV, TSV, JSON Lines and xlsx.")
     if not Path(path).is_file():
-        _refuse_lake_tables(found)
-    for file in found:
+        _refuse_lake_tables(files)
+    for file in files:
         if not file.is_file():
             raise DataError(f"{file} is not a regular file. Save the data to a file first.")
         if not os.access(file, os.R_OK):
             raise DataError(f"{file} cannot be read: permission denied. Change its permissions.")
-    return sorted(set(found), key=lambda file: file.parts)
+    return sorted(set(files), key=lambda file: file.parts)
 
 
 def _refuse_lake_tables(files: list[Path]) -> None:
@@ -58,7 +59,7 @@ def _refuse_lake_tables(files: list[Path]) -> None:
     parents = {file.parent for file in files}
     for folder in sorted({above for parent in parents for above in (parent.resolve(), *parent.resolve().parents)}):
         for pattern, kind in LAKE_TABLES.items():
-            if marks := glob.glob(pattern, root_dir=folder):  # noqa: PTH207 (it passes over what cannot be listed)
+            if marks := glob.glob(pattern, root_dir=folder):  # noqa: PTH207 (it skips what cannot be listed)
                 raise lake_table(str(folder), kind, min(marks))
 
 
@@ -71,15 +72,18 @@ def lake_table(folder: str, kind: str, mark: str) -> DataError:
 
 def folder_warnings(path: str, files: list[Path], checksums: list[str]) -> list[str]:
     """Warnings about files that may be missing from the table, or in it twice."""
-    doubts, seen = [], dict[object, str]()
-    if Path(path).is_dir() and all(found := _list(Path(path))):
-        doubts.append(f"{min(found[1]).name} is not read. If it is part of the table, give data.path as a glob.")
-    for file, name, content in zip(files, short_names(files), checksums, strict=True):
+    warnings = []
+    tables, others = _list_folder(Path(path)) if Path(path).is_dir() else ([], [])
+    if tables and others:
+        warnings.append(f"{min(others).name} is not read. If it is part of the table, give data.path as a glob.")
+    seen: dict[object, str] = {}
+    for file, name, checksum in zip(files, short_names(files), checksums, strict=True):
         stem = file.parent, file.name.lower().rpartition(table_suffix(file) or "/")[0] or file.name
-        if twin := seen.get(stem) or (file.stat().st_size > _HEADER_BYTES and seen.get(content)):
-            return [*doubts, f"{twin} and {name} look like copies, and both are read. Move one away if so."]
-        seen[stem] = seen[content] = name
-    return doubts
+        if stem in seen or (checksum in seen and file.stat().st_size > _HEADER_BYTES):
+            earlier = seen.get(stem) or seen[checksum]
+            return [*warnings, f"{earlier} and {name} look like copies, and both are read. Move one away if so."]
+        seen[stem] = seen[checksum] = name
+    return warnings
 
 
 def table_suffix(file: Path) -> str:
@@ -97,10 +101,8 @@ def short_names(files: list[Path]) -> list[str]:
 
 def partition_values(file: Path) -> dict[str, str | None]:
     """The `key=value` folders above a file, which are columns."""
-    pairs = (folder.partition("=") for folder in file.absolute().parent.parts)
-    return {
-        unquote(key): None if value == _HIVE_NULL else unquote(value) for key, equals, value in pairs if key and equals
-    }
+    folders = (name.partition("=") for name in file.absolute().parent.parts if "=" in name)
+    return {unquote(key): None if value == _HIVE_NULL else unquote(value) for key, _, value in folders if key}
 
 
 @contextmanager
@@ -130,11 +132,9 @@ def unchanged(path: str) -> Iterator[list[Path]]:
 def file_states(files: list[Path]) -> dict[Path, tuple[int, ...]]:
     states: dict[Path, tuple[int, ...]] = {}
     for file in files:
-        try:
+        with suppress(OSError):
             status = file.stat()
-        except OSError:
-            continue
-        states[file] = (status.st_ino, status.st_size, status.st_mtime_ns)
+            states[file] = (status.st_ino, status.st_size, status.st_mtime_ns)
     return states
 
 
@@ -143,27 +143,27 @@ def _is_bookkeeping(name: str) -> bool:
     return (name.startswith((".", "_", "~$")) and "=" not in name) or name.endswith(".crc")
 
 
-def _files_under(folder: Path) -> list[Path]:
-    tables, loose = _list(folder)
-    return tables or loose
+def _files_under(path: Path) -> list[Path]:
+    if not path.is_dir():
+        return [path]
+    tables, others = _list_folder(path)
+    return tables or others
 
 
-def _list(folder: Path) -> tuple[list[Path], list[Path]]:
+def _list_folder(folder: Path) -> tuple[list[Path], list[Path]]:
     """The files that are tables by their suffix, and those that may be."""
 
     def refuse(error: OSError) -> None:
         raise DataError(f"{error.filename} cannot be listed: {error.strerror}. Change its permissions.")
 
-    found, seen = [], set()
+    files = []
+    seen = set()
     for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
         seen.add(Path(parent).resolve())
         folders[:] = sorted(
             name for name in folders if not _is_bookkeeping(name) and Path(parent, name).resolve() not in seen
         )
-        found += [Path(parent, name) for name in names if not _is_bookkeeping(name)]
-    tables = [file for file in found if table_suffix(file) in TEXT_SUFFIXES | BINARY_SUFFIXES | _UNREAD_SUFFIXES]
-    return tables, [
-        file
-        for file in found
-        if table_suffix(file) in _LOOSE_SUFFIXES and file.stem.upper() not in ("README", "LICENSE", "MANIFEST")
-    ]
+        files += [Path(parent, name) for name in names if not _is_bookkeeping(name)]
+    tables = [file for file in files if table_suffix(file) in TEXT_SUFFIXES | BINARY_SUFFIXES | _UNREAD_SUFFIXES]
+    others = [file for file in files if table_suffix(file) in _FALLBACK_SUFFIXES]
+    return tables, [file for file in others if file.stem.upper() not in ("README", "LICENSE", "MANIFEST")]

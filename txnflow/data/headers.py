@@ -3,16 +3,16 @@
 import difflib
 import re
 import unicodedata
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from statistics import multimode
 from typing import NamedTuple
 
 from txnflow.errors import DataError
 
 MAX_COLUMNS = 4096
 HEAD_ROWS = 200
-_SHOWN = 80
+_QUOTED_CHARACTERS = 80
 WantedColumns = Mapping[str, str] | None
 """Maps each column to the setting that names it. None asks for all that can be read."""
 
@@ -27,7 +27,7 @@ class FormatOptions:
 
 
 class TypedText(str):
-    """A number or a time that the file stored as one, spelt as Python does. Its format is never in doubt."""
+    """A number or a time that the file stored as one, spelt as Python does. Its format is never ambiguous."""
 
     __slots__ = ()
 
@@ -50,8 +50,13 @@ class RowFile:
 def quoted(value: object) -> str:
     """Users' text for a message: short, on one line, and with nothing that a terminal would act on."""
     text = str(value)
-    text = text if len(text) <= _SHOWN else text[:_SHOWN] + "..."
+    text = text if len(text) <= _QUOTED_CHARACTERS else text[:_QUOTED_CHARACTERS] + "..."
     return '"' + "".join(c if c.isprintable() or c == "\xa0" else ascii(c)[1:-1] for c in text) + '"'
+
+
+def named_columns(names: Sequence[str]) -> str:
+    """`column "a"` or `columns "a", "b"`."""
+    return f"{'columns' if len(names) > 1 else 'column'} {', '.join(map(quoted, names))}"
 
 
 def tidy(name: str) -> str:
@@ -73,14 +78,15 @@ def match_columns(names: Sequence[str], wanted: Sequence[str], file: str) -> lis
         raise DataError(
             f"{file} has {len(names):,} columns, and the limit is {MAX_COLUMNS:,}. Export the ones you need."
         )
-    spellings = [(spell, [spell(name) for name in names]) for spell in (tidy, folded, loose)]
+    spellings = {normalize: list(map(normalize, names)) for normalize in (tidy, folded, loose)}
 
     def find(name: str) -> int | None:
-        for spell, spelt in spellings:
-            if (count := spelt.count(spell(name))) > 1:
+        for normalize, normalized in spellings.items():
+            count = normalized.count(normalize(name))
+            if count > 1:
                 raise DataError(f"{file} has {count} columns named {quoted(name)}. Rename all but one.")
             if count:
-                return spelt.index(spell(name))
+                return normalized.index(normalize(name))
         return None
 
     return [find(name) for name in wanted]
@@ -105,22 +111,18 @@ def named_width(row: Sequence[str]) -> int:
 def find_header(rows: Sequence[Sequence[str]], wanted: Sequence[str]) -> tuple[int, int]:
     """The index of the header among a file's first rows, and how many of the wanted names it has."""
     keys = {loose(name) for name in wanted}
-    best, best_count = 0, 0
-    for index, row in enumerate(rows if keys else ()):
-        if (count := len(keys & {loose(cell) for cell in row[:MAX_COLUMNS]})) > best_count:
-            best, best_count = index, count
-        if count == len(keys):
-            break
+    counts = [len(keys & {loose(cell) for cell in row[:MAX_COLUMNS]}) for row in rows] if keys else []
+    best_count = max(counts, default=0)
     if best_count > 1 or best_count == len(keys) > 0:
-        return best, best_count
+        return counts.index(best_count), best_count
 
     # A title, export details or group names fill fewer cells than the rows below them.
     filled = [sum(bool(cell.strip()) for cell in row) for row in rows]
-    usual = max(Counter(count for count in filled if count).items(), key=lambda c: c[::-1], default=(0, 0))[0]
-    usual = max(usual, min(3, max(filled, default=0)))
+    common_width = max(multimode(filter(None, filled)), default=0)
+    least_width = max(common_width, min(3, max(filled, default=0)))
     for index, row in enumerate(rows):
         # pandas leaves the name of its index empty.
-        if filled[index] and filled[index] + (not row[0].strip()) >= usual:
+        if filled[index] and filled[index] + (not row[0].strip()) >= least_width:
             return index, best_count
     return 0, best_count
 

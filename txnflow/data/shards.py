@@ -15,9 +15,9 @@ from txnflow.data.database import Connection, one
 from txnflow.features.periods import NEVER
 
 ROWS_IN_A_GROUP = 1 << 17
-"""Of a Parquet file. A filter passes over whole row groups, so a file that is read in parts has smaller ones."""
+"""A filter skips whole row groups of a Parquet file, so a file that is read in parts has smaller ones."""
 _BUCKET_BITS = 6
-_SHARDS_REGROUPED_AT_ONCE = 8
+_SHARDS_SHUFFLED_AT_ONCE = 8
 
 
 class Shard(NamedTuple):
@@ -29,6 +29,7 @@ class Shard(NamedTuple):
     """The Parquet file that the query reads, if a task stored one."""
 
     def apply(self, query: str) -> str:
+        """The query, with this shard as its table `events`."""
         return f"WITH events AS NOT MATERIALIZED ({self.query}) FROM ({query})"
 
 
@@ -102,7 +103,7 @@ class Shards:
 
     def map(self, query: str) -> str:
         """A relation for `con`, with the rows that the query gives of every shard."""
-        return self.runner.union(self._asked(query))
+        return self.runner.union(self._queries(query))
 
     def all_rows(self) -> str:
         """A relation of the whole table, which `con` reads by itself."""
@@ -110,14 +111,14 @@ class Shards:
         return f"({self.with_reports(rows).query})"
 
     def shuffle(self, query: str, then: str) -> str:
-        """`each` of two queries in turn. Rows that the first gives the same `hashed` meet in one shard for `then`."""
+        """`map` of two queries in turn. Rows that the first gives the same `hashed` meet in one shard for `then`."""
         if len(self.shards) == 1:
             return self.map(Shard(query).apply(then))
         by_bucket = f"SELECT *, (hashed >> {64 - _BUCKET_BITS})::UTINYINT AS bucket FROM ({query}) ORDER BY bucket"
-        rows = self.runner.union(self._asked(by_bucket), 1 << 13)
+        rows = self.runner.union(self._queries(by_bucket), 1 << 13)
         buckets = 1 << _BUCKET_BITS
-        step = math.ceil(buckets / max(len(self.shards) // _SHARDS_REGROUPED_AT_ONCE, self.runner.width))
-        groups = [Shard(f"FROM {rows} WHERE bucket >= {at} AND bucket < {at + step}") for at in range(0, buckets, step)]
+        step = math.ceil(buckets / max(len(self.shards) // _SHARDS_SHUFFLED_AT_ONCE, self.runner.width))
+        groups = [Shard(f"FROM {rows} WHERE bucket >= {i} AND bucket < {i + step}") for i in range(0, buckets, step)]
         return Shards(self.con, groups, self.runner).map(then)
 
     def count(self, condition: str = "true") -> int:
@@ -134,12 +135,12 @@ class Shards:
         return self.runner.broadcast(query)
 
     def select(self, query: str) -> Self:
-        """What a query makes of each row. It is worked out again at every use."""
+        """What a query makes of each row. It is computed again at every use."""
         selected = [shard._replace(query=self.with_reports(shard).apply(query)) for shard in self.shards]
         return replace(self, shards=selected, reports="")
 
     def persist(self, query: str) -> Self:
-        """As `select`, but worked out once and stored. The query must leave each row's time as it is."""
+        """As `select`, but computed once and stored. The query must leave each row's time as it is."""
         stored = self.runner.stored([shard.apply(query) for shard in self.shards], 1 << 15)
         pairs = zip(self.shards, stored, strict=True)
         return replace(self, shards=[new._replace(first=old.first, last=old.last) for old, new in pairs])
@@ -147,18 +148,18 @@ class Shards:
     def between(self, start: int = -NEVER, end: int = NEVER) -> Self:
         """A shard that lies within keeps its query, so that its results stay cached when the bounds have moved."""
 
-        def cut(shard: Shard) -> Shard:
+        def restrict(shard: Shard) -> Shard:
             if start <= shard.first and shard.last < end:
                 return shard
             query = shard.apply(f"FROM events WHERE time >= {start} AND time < {end}")
             return Shard(query, max(shard.first, start), min(shard.last, end - 1))
 
         overlapping = [shard for shard in self.shards if start <= shard.last and shard.first < end]
-        return replace(self, shards=[cut(shard) for shard in overlapping or self.shards[:1]])
+        return replace(self, shards=[restrict(shard) for shard in overlapping or self.shards[:1]])
 
     def with_time_ranges(self) -> Self:
-        """Lets `between` pass over shards."""
-        ranges = self.runner.results(self._asked("SELECT min(time), max(time) FROM events"))
+        """Lets `between` skip shards."""
+        ranges = self.runner.results(self._queries("SELECT min(time), max(time) FROM events"))
         bounded = []
         for shard, relation in zip(self.shards, ranges, strict=True):
             first, last = one(self.con, f"FROM {relation}")
@@ -170,7 +171,7 @@ class Shards:
         return replace(self, reports="")
 
     def with_reports(self, shard: Shard) -> Shard:
-        """Of any shard that has `id`, `label` and `known_at`."""
+        """The shard with the reported frauds marked. It must have `id`, `label` and `known_at`."""
         if not self.reports:
             return shard
         marked = "if(reported IS NULL, label, 1)::TINYINT AS label, reported AS known_at"
@@ -181,5 +182,5 @@ class Shards:
         """Mark as frauds the events of the query's `id`, known at `reported`."""
         self.reports = self.broadcast(f"FROM ({query}) ORDER BY id")
 
-    def _asked(self, query: str) -> list[str]:
+    def _queries(self, query: str) -> list[str]:
         return [self.with_reports(shard).apply(query) for shard in self.shards]

@@ -9,7 +9,7 @@ from itertools import chain
 from pathlib import Path
 
 from txnflow.data.database import Connection, another
-from txnflow.data.headers import quoted
+from txnflow.data.headers import named_columns, quoted
 from txnflow.data.shards import LocalQuery, QueryRunner, Shards, local_queries
 from txnflow.errors import DataError
 from txnflow.text import escape_formula
@@ -20,6 +20,8 @@ _KEPT_CHARACTERS = 1000
 
 @dataclass(frozen=True)
 class SourceColumn:
+    """How a batch's query gives one of the user's columns."""
+
     sql: str
     type: str = "VARCHAR"
     typed: str = "false"
@@ -30,8 +32,10 @@ class SourceColumn:
 
 @dataclass(frozen=True)
 class Batch:
-    """Rows whose columns have the same types. Its query also gives `position`, and `problem` and `unsplit`:
-    why a line is no row, and its text."""
+    """Rows whose columns have the same types.
+
+    The query also gives `position`, and for a line that is no row, its `problem` and its `unsplit` text.
+    """
 
     query: str
     columns: dict[str, SourceColumn]
@@ -66,7 +70,7 @@ class Table:
     def warnings(self) -> list[str]:
         return list(self.notes.values())
 
-    def ask(self, queries: Sequence[str]) -> list[list[tuple]]:
+    def query_batches(self, queries: Sequence[str]) -> list[list[tuple]]:
         """The rows of each query, which reads one batch."""
         results = (self.runner or LocalQuery(self.con)).results(queries)
         return [self.con.execute(f"FROM {relation}").fetchall() for relation in results]
@@ -79,11 +83,14 @@ class Table:
         return next(value for query in queries for (value,) in self.con.execute(query).fetchall())
 
     def place(self, position: int) -> str:
+        """Such as `cards.csv line 1042`."""
         return "{} {} {}".format(*self.locate(position))
 
 
 @dataclass(frozen=True)
 class Fault:
+    """A condition in SQL that makes a row bad."""
+
     condition: str
     columns: tuple[str, ...]
     reason: str
@@ -92,6 +99,8 @@ class Fault:
 
 
 class RowParser:
+    """Builds the query that parses a batch, and collects the faults that its rows may have."""
+
     def __init__(self, batch: Batch) -> None:
         self.batch = batch
         self.faults: list[Fault] = []
@@ -102,9 +111,10 @@ class RowParser:
         return self.batch.columns[name]
 
     def let(self, expression: str) -> str:
-        """A name for an expression, which is then worked out once a row however often it is used."""
+        """A name for an expression, which is then computed once per row however often it is used."""
         if expression not in self._names:
-            name = self._names[expression] = f"step_{len(self._names)}"
+            name = f"step_{len(self._names)}"
+            self._names[expression] = name
             used = re.findall(r"step_\d+", expression)
             self._depths[name] = 1 + max((self._depths.get(step, 0) for step in used), default=0)
         return self._names[expression]
@@ -128,8 +138,8 @@ class RowParser:
         return f"(CASE WHEN problem IS NOT NULL THEN -1{cases} END)::SMALLINT"
 
 
-def is_numeric(kind: str) -> bool:
-    return kind in INTEGER_TYPES or kind in ("FLOAT", "DOUBLE") or kind.startswith("DECIMAL")
+def is_numeric(sql_type: str) -> bool:
+    return sql_type in INTEGER_TYPES or sql_type in ("FLOAT", "DOUBLE") or sql_type.startswith("DECIMAL")
 
 
 @dataclass(frozen=True)
@@ -141,18 +151,22 @@ class BadRow:
     cure: str
 
     def describe(self, table: Table) -> str:
-        where = f" in column{'s' * (len(self.columns) > 1)} {', '.join(map(quoted, self.columns))}"
+        where = f" in {named_columns(self.columns)}" if self.columns else ""
         value = quoted(self.value) if self.value else "the empty value"
-        return f"{table.place(self.position)}: {value}{where if self.columns else ''} {self.reason}."
+        return f"{table.place(self.position)}: {value}{where} {self.reason}."
 
 
+@dataclass
 class BadRows:
     """Refuses the first bad row, or with `skip` counts them all and lists them in a CSV at `path`."""
 
-    def __init__(self, skip: bool, path: Path | None, may_skip: bool = True) -> None:
-        self.skip, self.path, self.may_skip = skip, path, may_skip
-        self.count = 0
-        self.first = self.cure = ""
+    skip: bool
+    path: Path | None
+    may_skip: bool = True
+    count: int = 0
+    first: str = ""
+    """A description of the first bad row, to which `cure` belongs."""
+    cure: str = ""
 
     def add(self, table: Table, count: int, rows: Iterable[BadRow]) -> None:
         if not count:
@@ -160,29 +174,22 @@ class BadRows:
         rows = iter(rows)
         first = next(rows)
         if not self.skip:
-            skipping = ", or set data.on_bad_rows: skip" * self.may_skip
+            skipping = ", or set data.on_bad_rows: skip" if self.may_skip else ""
             others = f" {count:,} rows are bad in all." if count > 1 else ""
             raise DataError(f"{first.describe(table)}{others} {first.cure}{skipping}.")
         if not self.first:
-            self.first, self.cure = first.describe(table), first.cure
+            self.first = first.describe(table)
+            self.cure = first.cure
         if self.path:
             self.path.parent.mkdir(parents=True, exist_ok=True)
-            # The mark at the start makes Excel read the file as UTF-8.
+            # The byte order mark makes Excel read the file as UTF-8.
             with self.path.open("a" if self.count else "w", encoding="utf-8-sig", newline="") as file:
                 writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
                 if not self.count:
                     writer.writerow(["file", "line", "column", "value", "reason"])
                 for row in chain([first], rows):
                     name, _, line = table.locate(row.position)
-                    writer.writerow(
-                        [
-                            escape_formula(name),
-                            line,
-                            escape_formula(", ".join(row.columns)),
-                            escape_formula(row.value),
-                            row.reason,
-                        ]
-                    )
+                    writer.writerow(map(escape_formula, [name, line, ", ".join(row.columns), row.value, row.reason]))
         self.count += count
 
 
@@ -190,22 +197,19 @@ SelectList = Callable[[RowParser], list[str]]
 
 
 def parse_rows(table: Table, columns: SelectList, bad_rows: BadRows) -> tuple[Shards, int]:
-    """A shard for each batch, with `position`, the `columns` and `fault` (NULL in a good row); and how many are bad.
-
-    The table's runner stores the shards.
-    """
+    """A shard per batch of `position`, the `columns` and `fault` (NULL in a good row), and how many rows are bad."""
     assert table.runner
-    readings = [RowParser(batch) for batch in table.batches]
+    parsers = [RowParser(batch) for batch in table.batches]
     queries = []
-    for reading in readings:
-        selected = columns(reading)
-        queries.append(reading.select("position::BIGINT AS position", *selected, f"{reading.first_fault()} AS fault"))
+    for parser in parsers:
+        selected = columns(parser)
+        queries.append(parser.select("position::BIGINT AS position", *selected, f"{parser.first_fault()} AS fault"))
     parsed = Shards(table.con, table.runner.stored(queries), table.runner)
     count = parsed.count("fault IS NOT NULL")
     if count:
         limit = None if bad_rows.skip and bad_rows.path else 1
-        with closing(_explain(parsed, readings, limit)) as explained:
-            bad_rows.add(table, count, explained)
+        with closing(_bad_rows_of(parsed, parsers, limit)) as rows:
+            bad_rows.add(table, count, rows)
     return parsed, count
 
 
@@ -217,14 +221,14 @@ def parse_into(table: Table, target: str, columns: SelectList, bad_rows: BadRows
     return count
 
 
-def _explain(parsed: Shards, readings: list[RowParser], limit: int | None) -> Generator[BadRow, None, None]:
+def _bad_rows_of(parsed: Shards, parsers: list[RowParser], limit: int | None) -> Generator[BadRow, None, None]:
     in_order = f"ORDER BY 1 LIMIT {limit}" if limit else "ORDER BY 1"
     queries = []
-    for index, (reading, shard) in enumerate(zip(readings, parsed.shards, strict=True)):
-        values = "".join(f" WHEN {i} THEN {_shown(reading, f)}" for i, f in enumerate(reading.faults))
+    for index, (parser, shard) in enumerate(zip(parsers, parsed.shards, strict=True)):
+        values = "".join(f" WHEN {i} THEN {_value_sql(parser, fault)}" for i, fault in enumerate(parser.faults))
         value = f"left(CASE fault WHEN -1 THEN unsplit{values} END, {_KEPT_CHARACTERS})"
         queries.append(
-            f"""SELECT position, {index} AS batch, fault, problem, {value} AS shown FROM ({reading.batch.query})
+            f"""SELECT position, {index} AS batch, fault, problem, {value} AS shown FROM ({parser.batch.query})
             JOIN (SELECT position, fault FROM ({shard.query}) WHERE fault IS NOT NULL) USING (position) {in_order}"""
         )
     with another(parsed.con) as cursor:
@@ -234,9 +238,9 @@ def _explain(parsed: Shards, readings: list[RowParser], limit: int | None) -> Ge
                 if problem:
                     yield BadRow(position, (), value, problem, "Fix the file")
                 else:
-                    fault = readings[index].faults[fault_number]
+                    fault = parsers[index].faults[fault_number]
                     yield BadRow(position, fault.columns, value, fault.reason, fault.cure)
 
 
-def _shown(reading: RowParser, fault: Fault) -> str:
-    return f"concat_ws(' ', {', '.join(f'{reading.column(name).sql}::VARCHAR' for name in fault.columns)})"
+def _value_sql(parser: RowParser, fault: Fault) -> str:
+    return f"concat_ws(' ', {', '.join(f'{parser.column(name).sql}::VARCHAR' for name in fault.columns)})"

@@ -113,7 +113,7 @@ def _survey(table: Table, time: TimeColumns) -> tuple[Counter[str], dict[str, tu
     counts: Counter[str] = Counter()
     first: dict[str, tuple[int, str]] = {}
     queries = [_shapes(RowParser(batch), time) for batch in table.batches if not is_typed(batch, time)]
-    for shape, count, position, text in chain.from_iterable(table.ask(queries)):
+    for shape, count, position, text in chain.from_iterable(table.query_batches(queries)):
         counts[shape] += count
         first[shape] = min((position, text), first.get(shape, (position, text)))
     return counts, first

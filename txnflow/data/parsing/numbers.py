@@ -106,7 +106,9 @@ def survey_numbers(table: Table, names: list[str]) -> dict[str, NumberSurvey]:
     found = {name: NumberSurvey() for name in names}
     groups = [names[start : start + _COLUMNS_AT_ONCE] for start in range(0, len(names), _COLUMNS_AT_ONCE)]
     doubtful = _survey_plain(table, list(product(table.batches, groups)), found)
-    for (_, group), [answers] in zip(doubtful, table.ask([_closer_look(*own) for own in doubtful]), strict=True):
+    for (_, group), [answers] in zip(
+        doubtful, table.query_batches([_closer_look(*own) for own in doubtful]), strict=True
+    ):
         for name, firsts, signs in zip(group, answers[::2], answers[1::2], strict=True):
             marks = found[name]
             marks.currencies |= set(filter(None, signs))
@@ -140,7 +142,9 @@ def _closer_look(batch: Batch, names: list[str]) -> str:
 def _survey_plain(table: Table, parts: list[_Part], found: dict[str, NumberSurvey]) -> list[_Part]:
     """Note what plain columns show, and give those that need a closer look."""
     texts = [[name for name in names if batch.columns[name].type == "VARCHAR"] for batch, names in parts]
-    asked = iter(table.ask([_first_look(batch, own) for (batch, _), own in zip(parts, texts, strict=True) if own]))
+    asked = iter(
+        table.query_batches([_first_look(batch, own) for (batch, _), own in zip(parts, texts, strict=True) if own])
+    )
     doubtful = []
     for (batch, names), own in zip(parts, texts, strict=True):
         others = [name for name in names if name not in own and not is_numeric(batch.columns[name].type)]

@@ -78,7 +78,7 @@ def find_words(table: Table, names: Sequence[str]) -> dict[str, list[str]]:
             )
             asked.append(texts)
             queries.append(f"SELECT {', '.join(questions)} FROM ({batch.query})")
-    for texts, [answers] in zip(asked, table.ask(queries), strict=True):
+    for texts, [answers] in zip(asked, table.query_batches(queries), strict=True):
         for name, words in zip(texts, answers, strict=True):
             found[name].update(words or ())
     return {name: sorted(words) for name, words in found.items()}
