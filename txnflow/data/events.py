@@ -16,7 +16,7 @@ from txnflow.data.parsing.id_spellings import file_spelling_warnings
 from txnflow.data.parsing.text import read_key
 from txnflow.data.parsing.timestamps import TimeColumns, read_time
 from txnflow.data.shards import QueryRunner, Shard, Shards, local_queries
-from txnflow.data.side_tables import Joining, JoinSummary, SideTable, divide_columns, open_side_tables
+from txnflow.data.side_tables import Joiner, JoinSummary, SideTable, divide_columns, open_side_tables
 from txnflow.data.sources.source import Identity, Source, checksums_of, sources_of
 from txnflow.data.table import BadRows, RowParser, Table, parse_rows
 from txnflow.errors import ConfigError, DataError
@@ -81,11 +81,13 @@ def load_events(
     sources = sources_of(data) | ({"data": given} if given else {})
     with local_queries(con) as runner:
         with open_tables(con, data, sources, partial(sources["data"].open, con), scoring) as tables:
-            loaded = parse_events(tables, runner, data, bad_rows, scoring, formats, copies)
+            event_table = parse_events(tables, runner, data, bad_rows, scoring, formats, copies)
         if not given:
-            loaded = with_label_file(loaded, sources, data, bad_rows, scoring, formats)
-        con.execute(f"CREATE TABLE {identifier(table)} AS SELECT * EXCLUDE (fault) FROM {loaded.events.all_rows()}")
-    return replace(loaded, events=Shards.of_table(con, identifier(table)))
+            event_table = with_label_file(event_table, sources, data, bad_rows, scoring, formats)
+        con.execute(
+            f"CREATE TABLE {identifier(table)} AS SELECT * EXCLUDE (fault) FROM {event_table.events.all_rows()}"
+        )
+    return replace(event_table, events=Shards.of_table(con, identifier(table)))
 
 
 @contextmanager
@@ -100,7 +102,8 @@ def open_tables(
     with open_side_tables(con, data, sources) as sides:
         keys = {key.name: key.setting for side in sides for key in side.keys}
         required = {name for setting in ("id", "entity", "time", "label") for name in _named(data, setting)}
-        wanted = _wanted(data) | {name: setting for name, setting in keys.items() if name not in _wanted(data)}
+        wanted = _wanted(data)
+        wanted |= {name: setting for name, setting in keys.items() if name not in wanted}
         optional = {name for name in wanted if name in keys or any(side.has(name) for side in sides)} - required
         optional |= {data.label} if scoring and data.label else set()
         with open_events(wanted, optional) as events:
@@ -137,37 +140,50 @@ def parse_events(
     _keep_the_label_out(tables.events, data)
     sides = [replace(side, supplies=[]) for side in tables.sides]
     keys = [*data.entity, *data.counterparties, *(key.name for side in sides for key in side.keys)]
-    own_columns = divide_columns(tables.events, sides, data.columns)
-    columns = Columns.survey(replace(tables.events, runner=runner), own_columns, keys, data.decimal, formats)
-    source = columns.table
-    warnings = source.warnings + columns.warnings
+    event_columns = divide_columns(tables.events, sides, data.columns)
+    columns = Columns.survey(replace(tables.events, runner=runner), event_columns, keys, data.decimal, formats)
+    table = columns.table
+    warnings = table.warnings + columns.warnings
 
     time = TimeColumns(data.time, data.time_format, data.timezone)
     trained_order = (formats or {}).get("time")
     if scoring:
-        time, order_warnings = check_trained_order(source, time, trained_order)
+        time, order_warnings = check_trained_order(table, time, trained_order)
         warnings += order_warnings
-    order = date_order(source, time, trained_order)
+    order = date_order(table, time, trained_order)
 
-    events, skipped = parse_rows(source, partial(_select, data=data, time=time, order=order, columns=columns), bad_rows)
+    def select(parser: RowParser) -> list[str]:
+        selected = [
+            f"{read_key(parser, [data.id], 'id') if data.id else 'position'}::VARCHAR AS id",
+            f"{read_key(parser, data.entity, 'entity')} AS entity",
+            f"{read_time(parser, time, order)}::BIGINT AS time",
+            *columns.select(parser),
+        ]
+        label = "0" if data.label_file else "NULL"
+        if data.label:
+            label = read_label(parser, data.label, data.label_values)
+        return [*selected, f"{label}::TINYINT AS label", "NULL::BIGINT AS known_at"]
+
+    events, skipped = parse_rows(table, select, bad_rows)
     events = events.select("FROM events WHERE fault IS NULL")
     if skipped:
-        warnings.append(f"Skipped {skipped:,} of {source.rows:,} rows. The first: {bad_rows.first}")
-    if skipped == source.rows and not scoring:
+        warnings.append(f"Skipped {skipped:,} of {table.rows:,} rows. The first: {bad_rows.first}")
+    if skipped == table.rows and not scoring:
         cause = f"only bad rows. The first: {bad_rows.first} {bad_rows.cure}."
-        raise DataError(f"{source.name} has {cause if skipped else 'no rows. Export it again.'}")
+        raise DataError(f"{table.name} has {cause if skipped else 'no rows. Export it again.'}")
     is_integer = "coalesce(try_cast(id AS BIGINT)::VARCHAR = id, false)" if data.id else "true"
-    counted = events.map(
-        f"SELECT count(*) n, min(time) a, max(time) z, bool_and({is_integer}) i, count(label) l FROM events"
+    by_shard = events.map(
+        f"""SELECT count(*) AS n, min(time) AS earliest, max(time) AS latest, bool_and({is_integer}) AS is_integer,
+            count(label) AS labelled FROM events"""
     )
-    totals = f"SELECT sum(n), min(a), max(z), bool_and(i), sum(l) FROM {counted}"
-    rows, first, last, integer_ids, labelled = one(source.con, totals)
+    totals = f"SELECT sum(n), min(earliest), max(latest), bool_and(is_integer), sum(labelled) FROM {by_shard}"
+    rows, first, last, integer_ids, labelled = one(table.con, totals)
     if data.id:
-        _refuse_repeated_ids(source, events, data.id)
+        _refuse_repeated_ids(table, events, data.id)
 
-    joining = Joining(events, data, bad_rows, formats if scoring else None, copies)
-    joins = joining.add_all(sides)
-    warnings += joining.warnings + file_spelling_warnings(source, joining.events, _text_columns(data, integer_ids))
+    joiner = Joiner(events, data, bad_rows, formats if scoring else None, copies)
+    joins = joiner.add_all(sides)
+    warnings += joiner.warnings + file_spelling_warnings(table, joiner.events, _text_columns(data, integer_ids))
     if data.label_values and rows and not labelled and not scoring:
         warnings.append(f"No value in column {quoted(data.label)} is among data.label_values.")
     return EventTable(
@@ -177,15 +193,15 @@ def parse_events(
         last_time=last or 0,
         integer_ids=integer_ids is not False,
         checksums=checksums_of(tables.identities),
-        warnings=warnings + tables.identities["data"].doubts,
-        formats=joining.formats | ({"time": order} if order else {}) | columns.formats,
+        warnings=warnings + tables.identities["data"].warnings,
+        formats=joiner.formats | ({"time": order} if order else {}) | columns.formats,
         joins=joins,
-        events=joining.events,
+        events=joiner.events,
     )
 
 
 def with_label_file(
-    loaded: EventTable,
+    event_table: EventTable,
     sources: Mapping[str, Source],
     data: DataConfig,
     bad_rows: BadRows,
@@ -194,17 +210,17 @@ def with_label_file(
 ) -> EventTable:
     """Marks the frauds that the config's label file lists, if it has one."""
     if not data.label_file:
-        return loaded
-    trained = formats or {}
-    likely_order = trained.get("known_at") or loaded.formats.get("time") or trained.get("time")
-    with open_label_file(loaded.events.con, sources["labels"], data.label_file) as listed:
-        warnings, order = apply_label_file(listed, loaded.events, data, bad_rows, likely_order, scoring)
+        return event_table
+    formats = formats or {}
+    likely_order = formats.get("known_at") or event_table.formats.get("time") or formats.get("time")
+    with open_label_file(event_table.events.con, sources["labels"], data.label_file) as table:
+        warnings, order = apply_label_file(table, event_table.events, data, bad_rows, likely_order, scoring)
         checksums = sources["labels"].identity().checksums
     return replace(
-        loaded,
-        checksums=loaded.checksums | {"labels": checksums},
-        warnings=loaded.warnings + warnings,
-        formats=loaded.formats | ({"known_at": order} if order else {}),
+        event_table,
+        checksums=event_table.checksums | {"labels": checksums},
+        warnings=event_table.warnings + warnings,
+        formats=event_table.formats | ({"known_at": order} if order else {}),
     )
 
 
@@ -221,11 +237,11 @@ def _wanted(data: DataConfig) -> dict[str, str]:
     return dict(named) | dict(reversed(named))
 
 
-def _keep_the_label_out(source: Table, data: DataConfig) -> None:
+def _keep_the_label_out(table: Table, data: DataConfig) -> None:
     """Two spellings in the config can name one column, which the config alone cannot show."""
     inputs = [*(column.name for column in data.columns), *data.entity]
     if data.label:
-        label, *others = match_columns(source.all_columns, [data.label, *inputs], source.name)
+        label, *others = match_columns(table.all_columns, [data.label, *inputs], table.name)
         if label is not None and label in others:
             raise ConfigError(
                 f"{quoted(inputs[others.index(label)])} is the label's column and would reach the model "
@@ -234,7 +250,7 @@ def _keep_the_label_out(source: Table, data: DataConfig) -> None:
 
 
 def _text_columns(data: DataConfig, integer_ids: bool) -> dict[str, str]:
-    """Those that could be spelt in two ways, by the user's names for them."""
+    """The columns whose values could be spelt in two ways, by the user's names for them."""
     return {
         **({data.id: "id"} if data.id and not integer_ids else {}),
         "|".join(data.entity): "entity",
@@ -242,43 +258,34 @@ def _text_columns(data: DataConfig, integer_ids: bool) -> dict[str, str]:
     }
 
 
-def _select(reading: RowParser, data: DataConfig, time: TimeColumns, order: str | None, columns: Columns) -> list[str]:
-    selected = [
-        f"{read_key(reading, [data.id], 'id') if data.id else 'position'}::VARCHAR AS id",
-        f"{read_key(reading, data.entity, 'entity')} AS entity",
-        f"{read_time(reading, time, order)}::BIGINT AS time",
-        *columns.select(reading),
-    ]
-    label = read_label(reading, data.label, data.label_values) if data.label else "0" if data.label_file else "NULL"
-    return [*selected, f"{label}::TINYINT AS label", "NULL::BIGINT AS known_at"]
-
-
-def _have_own_ids(events: Shards) -> bool:
+def _have_disjoint_ids(events: Shards) -> bool:
     """Whether no two shards' ranges of ids overlap, as when ids rise with time."""
     if len(events.shards) == 1:
         return True
-    ranges = events.map("SELECT min(id) AS a, max(id) AS z FROM (SELECT lpad(id, 40, ' ') AS id FROM events)")
-    overlaps = f"SELECT a <= lag(z) OVER (ORDER BY a) AS found FROM {ranges}"
-    return not one(events.con, f"SELECT bool_or(found) FROM ({overlaps})")[0]
+    ranges = events.map("SELECT min(id) AS low, max(id) AS high FROM (SELECT lpad(id, 40, ' ') AS id FROM events)")
+    overlaps = f"SELECT low <= lag(high) OVER (ORDER BY low) AS overlap FROM {ranges}"
+    return not one(events.con, f"SELECT bool_or(overlap) FROM ({overlaps})")[0]
 
 
-def _refuse_repeated_ids(source: Table, events: Shards, column: str) -> None:
+def _refuse_repeated_ids(table: Table, events: Shards, column: str) -> None:
     # Counting hashes is several times faster than grouping text, and nearly always settles it.
-    twice = "SELECT hashed FROM events GROUP BY hashed HAVING count(*) > 1"
+    repeated_hashes = "SELECT hashed FROM events GROUP BY hashed HAVING count(*) > 1"
     hashes = "SELECT hash(id) AS hashed FROM events"
-    suspects = events.map(Shard(hashes).apply(twice)) if _have_own_ids(events) else events.shuffle(hashes, twice)
-    if not one(source.con, f"SELECT count(*) FROM {suspects}")[0]:
+    if _have_disjoint_ids(events):
+        suspects = events.map(Shard(hashes).apply(repeated_hashes))
+    else:
+        suspects = events.shuffle(hashes, repeated_hashes)
+    if not one(table.con, f"SELECT count(*) FROM {suspects}")[0]:
         return
-    target = events.map(
-        f"SELECT id, position FROM events WHERE hash(id) IN (FROM {events.broadcast(f'FROM {suspects}')})"
-    )
-    repeated = source.con.execute(
-        f"""SELECT id, count(*) OVER () FROM {target} GROUP BY id HAVING count(*) > 1
+    suspects = events.broadcast(f"FROM {suspects}")
+    candidates = events.map(f"SELECT id, position FROM events WHERE hash(id) IN (FROM {suspects})")
+    repeated = table.con.execute(
+        f"""SELECT id, count(*) OVER () FROM {candidates} GROUP BY id HAVING count(*) > 1
         ORDER BY min(position) LIMIT 1"""
     ).fetchall()
     for value, count in repeated:
-        query = f"SELECT position FROM {target} WHERE id = ? ORDER BY 1 LIMIT 2"
-        first, second = (source.place(position) for (position,) in source.con.execute(query, [value]).fetchall())
+        query = f"SELECT position FROM {candidates} WHERE id = ? ORDER BY 1 LIMIT 2"
+        first, second = (table.place(position) for (position,) in table.con.execute(query, [value]).fetchall())
         others = f" {count:,} ids are repeated in all." if count > 1 else ""
         raise RepeatedIds(
             f"{second}: the id {quoted(value)} in column {quoted(column)} is a duplicate of {first}.{others} "

@@ -1,6 +1,7 @@
 """Labels: a column's spellings, and a file of frauds that became known later."""
 
 from contextlib import AbstractContextManager
+from functools import partial
 
 from txnflow.config.data import DataConfig, LabelFile, LabelValues
 from txnflow.data.database import Connection, literal, one
@@ -20,23 +21,24 @@ POSITIVE = ("1", "yes", "y", "true", "t")
 NEGATIVE = ("0", "no", "n", "false", "f")
 
 
-def read_label(reading: RowParser, name: str, values: LabelValues | None, setting: str = "data.label_values") -> str:
-    """1, 0 or NULL."""
-    column = reading.column(name)
+def read_label(parser: RowParser, name: str, values: LabelValues | None, setting: str = "data.label_values") -> str:
+    """SQL for the label as 1, 0 or NULL."""
+    column = parser.column(name)
     if values is None and (column.type in INTEGER_TYPES or column.type == "BOOLEAN"):
-        text, label = column.sql, f"CASE {column.sql}::HUGEINT WHEN 1 THEN 1 WHEN 0 THEN 0 END"
+        text = column.sql
+        label = f"CASE {column.sql}::HUGEINT WHEN 1 THEN 1 WHEN 0 THEN 0 END"
     else:
-        text = read_text(reading, name)
+        text = read_text(parser, name)
         # A listed value may be one that otherwise means missing, such as "none" or the empty text.
-        spelt = reading.let(f"lower(coalesce({text}, {trimmed(reading, name)}, ''))")
+        spelling = parser.let(f"lower(coalesce({text}, {trimmed(parser, name)}, ''))")
         positive, negative = (
-            ", ".join(rf"lower(regexp_replace(trim({literal(v)}), '^(-?\d+)\.0+$', '\1'))" for v in listed)
-            for listed in ((values.positive, values.negative) if values else (POSITIVE, NEGATIVE))
+            ", ".join(rf"lower(regexp_replace(trim({literal(v)}), '^(-?\d+)\.0+$', '\1'))" for v in words)
+            for words in ((values.positive, values.negative) if values else (POSITIVE, NEGATIVE))
         )
-        label = f"CASE WHEN {spelt} IN ({positive}) THEN 1 WHEN {spelt} IN ({negative}) THEN 0 END"
-    label = reading.let(label)
+        label = f"CASE WHEN {spelling} IN ({positive}) THEN 1 WHEN {spelling} IN ({negative}) THEN 0 END"
+    label = parser.let(label)
     if values is None:
-        reading.refuse(
+        parser.refuse(
             f"{label} IS NULL AND {text} IS NOT NULL",
             name,
             "is not a label (0/1, yes/no or true/false)",
@@ -45,35 +47,35 @@ def read_label(reading: RowParser, name: str, values: LabelValues | None, settin
     return label
 
 
-def open_label_file(con: Connection, source: Source, listing: LabelFile) -> AbstractContextManager[Table]:
-    return source.open(con, {listing.id: "data.label_file.id", listing.known_at: "data.label_file.known_at"})
+def open_label_file(con: Connection, source: Source, label_file: LabelFile) -> AbstractContextManager[Table]:
+    return source.open(con, {label_file.id: "data.label_file.id", label_file.known_at: "data.label_file.known_at"})
 
 
 def read_label_file(
     table: Table, data: DataConfig, bad_rows: BadRows, order: str | None, scoring: bool
 ) -> tuple[list[str], str | None]:
-    """Create `listed_frauds`. Gives warnings and the order of the file's dates; `order` is its fallback."""
-    listing = data.label_file
-    assert listing
-    time = other_time(listing.known_at, listing.time_format, "data.label_file.time_format", data)
-    time, doubts = check_trained_order(table, time, None) if scoring else (time, [])
+    """Create `listed_frauds`. Returns warnings and the order of the file's dates; `order` is its fallback."""
+    label_file = data.label_file
+    assert label_file
+    time = other_time(label_file.known_at, label_file.time_format, "data.label_file.time_format", data)
+    time, order_warnings = check_trained_order(table, time, None) if scoring else (time, [])
     order = date_order(table, time, order)
-    warnings = table.warnings + doubts
+    warnings = table.warnings + order_warnings
     if not table.rows:
         table.con.execute("CREATE TABLE listed_frauds (id VARCHAR, known_at BIGINT, fault SMALLINT)")
         return [*warnings, f"{table.name} lists no frauds, so every event counts as not fraud."], order
 
-    def columns(reading: RowParser) -> list[str]:
-        key = read_key(reading, [listing.id], "id")
-        return [f"{key} AS id", f"{read_time(reading, time, order)}::BIGINT AS known_at"]
+    def select(parser: RowParser) -> list[str]:
+        key = read_key(parser, [label_file.id], "id")
+        return [f"{key} AS id", f"{read_time(parser, time, order)}::BIGINT AS known_at"]
 
-    parse_into(table, "listed_frauds", columns, bad_rows)
+    parse_into(table, "listed_frauds", select, bad_rows)
     return warnings, order
 
 
 def unread_label_warnings(table: Table) -> list[str]:
-    verdicts = {"label", "fraud", "isfraud", "target", "class", "outcome", "verdict"}
-    names = (name for name in table.all_columns if table.rows and loose(name).rstrip("?") in verdicts)
+    label_names = {"label", "fraud", "isfraud", "target", "class", "outcome", "verdict"}
+    names = (name for name in table.all_columns if table.rows and loose(name).rstrip("?") in label_names)
     return [f"Every row of {table.name} counts as a fraud: its column {quoted(name)} is not read." for name in names]
 
 
@@ -84,7 +86,8 @@ def apply_label_file(
     before = bad_rows.count
     try:
         warnings, order = read_label_file(table, data, bad_rows, order, scoring)
-        warnings += _mark(table, events, data, bad_rows, scoring) if table.rows else []
+        if table.rows:
+            warnings += _mark_frauds(table, events, data, bad_rows, scoring)
     finally:
         table.con.execute("DROP TABLE IF EXISTS listed_frauds; DROP TABLE IF EXISTS listed_events")
     if bad := bad_rows.count - before:
@@ -94,48 +97,42 @@ def apply_label_file(
     return warnings + unread_label_warnings(table), order
 
 
-def _mark(table: Table, events: Shards, data: DataConfig, bad_rows: BadRows, scoring: bool) -> list[str]:
-    con, warnings = table.con, []
+def _mark_frauds(table: Table, events: Shards, data: DataConfig, bad_rows: BadRows, scoring: bool) -> list[str]:
+    con = table.con
     assert data.label_file
     ids = events.broadcast("SELECT id FROM listed_frauds ORDER BY id")
-    found = events.map(f"SELECT id, time FROM events SEMI JOIN {ids} USING (id)")
-    con.execute(f"CREATE TABLE listed_events AS FROM {found}")
+    matches = events.map(f"SELECT id, time FROM events SEMI JOIN {ids} USING (id)")
+    con.execute(f"CREATE TABLE listed_events AS FROM {matches}")
     # A date without a time of day is midnight, which is before the events of that very day.
     # So a time up to a day early counts from a day later, and only an earlier one is bad.
     early = con.execute(
         f"""SELECT listed.position, listed.known_at, time FROM listed_frauds listed JOIN listed_events USING (id)
         WHERE fault IS NULL AND listed.known_at <= time - {DAY} ORDER BY 1"""
     ).fetchall()
-    bad_rows.add(
-        table,
-        len(early),
-        (
-            BadRow(
-                position,
-                (data.label_file.known_at,),
-                str(show_time(known_at, data.time_unit)),
-                f"is before its event, at {show_time(time, data.time_unit)}",
-                "Fix the row",
-            )
-            for position, known_at, time in early
-        ),
+    column = (data.label_file.known_at,)
+    show = partial(show_time, unit=data.time_unit)
+    early_rows = (
+        BadRow(position, column, str(show(known_at)), f"is before its event, at {show(time)}", "Fix the row")
+        for position, known_at, time in early
     )
+    bad_rows.add(table, len(early), early_rows)
     listed, distinct, absent, example = one(
         con,
         """SELECT count(*), count(DISTINCT id), count(DISTINCT id) FILTER (event.id IS NULL),
             arg_min(id, listed.position) FILTER (event.id IS NULL)
         FROM listed_frauds listed LEFT JOIN listed_events event USING (id) WHERE id IS NOT NULL""",
     )
+    warnings = []
     if absent:
         warnings += label_spelling_warnings("FROM listed_frauds ANTI JOIN listed_events USING (id)", events, table.name)
     if absent and not scoring:
         if absent == distinct:
             firsts = events.map("SELECT id, position FROM events ORDER BY position LIMIT 1")
-            (own,) = one(con, f"SELECT arg_min(id, position) FROM {firsts}")
+            (first_id,) = one(con, f"SELECT arg_min(id, position) FROM {firsts}")
             cure = warnings[0] if warnings else "Check data.label_file.id and data.id."
             raise DataError(
                 f"None of the {distinct:,} ids in {table.name} is in the data: it lists {quoted(example)}, "
-                f"and events have ids such as {quoted(own)}. {cure}"
+                f"and events have ids such as {quoted(first_id)}. {cure}"
             )
         warnings.append(
             f"{absent:,} of the {distinct:,} ids in {table.name} are not in the data, such as {quoted(example)}."

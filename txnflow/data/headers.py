@@ -111,10 +111,15 @@ def named_width(row: Sequence[str]) -> int:
 def find_header(rows: Sequence[Sequence[str]], wanted: Sequence[str]) -> tuple[int, int]:
     """The index of the header among a file's first rows, and how many of the wanted names it has."""
     keys = {loose(name) for name in wanted}
-    counts = [len(keys & {loose(cell) for cell in row[:MAX_COLUMNS]}) for row in rows] if keys else []
-    best_count = max(counts, default=0)
+    best_index = best_count = 0
+    for index, row in enumerate(rows):
+        if best_count == len(keys):
+            break
+        count = len(keys & {loose(cell) for cell in row[:MAX_COLUMNS]})
+        if count > best_count:
+            best_index, best_count = index, count
     if best_count > 1 or best_count == len(keys) > 0:
-        return counts.index(best_count), best_count
+        return best_index, best_count
 
     # A title, export details or group names fill fewer cells than the rows below them.
     filled = [sum(bool(cell.strip()) for cell in row) for row in rows]

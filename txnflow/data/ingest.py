@@ -1,7 +1,7 @@
 """Reading a config's sources once, into the files that `ingested` describes."""
 
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, fields
 from functools import partial
 from pathlib import Path
@@ -52,22 +52,22 @@ def ingest(runner: DistributedQuery, config: Config, folder: Path) -> IngestResu
     bad_rows = BadRows(data.on_bad_rows == "skip", folder / ingested.BAD_ROWS)
 
     # The files are opened once, for the columns of all stages, so text is split into values only once.
-    everything = ReadingAlso.of(data, further_columns)
-    of_the_table = {role: sources[role] for role in sources_of(data)}
-    with open_tables(runner.con, everything, of_the_table, partial(table_files.open_for_tasks, runner)) as tables:
-        loaded = parse_events(tables, runner, data, bad_rows, copies=folder / JOINS)
-        loaded = with_label_file(loaded, sources, data, bad_rows)
-        _write_events(loaded, tables, sources, folder)
+    all_columns = ReadingAlso.of(data, further_columns)
+    table_sources = {role: sources[role] for role in sources_of(data)}
+    with open_tables(runner.con, all_columns, table_sources, partial(table_files.open_for_tasks, runner)) as tables:
+        event_table = parse_events(tables, runner, data, bad_rows, copies=folder / JOINS)
+        event_table = with_label_file(event_table, sources, data, bad_rows)
+        _write_events(event_table, tables, sources, folder)
         scratch = folder / ".views"  # what a view's tasks make is as large as the table, and is not kept
         scratch.mkdir(exist_ok=True)
         with distributed_queries(runner.con, runner.executor, scratch) as view_runner:
-            writer = _ViewWriter(config, sources, tables, loaded, view_runner, folder)
-            readings = [loaded, *(writer.write(node) for node in nodes)]
+            writer = _ViewWriter(config, sources, tables, event_table, view_runner, folder)
+            results: list[TableFacts] = [event_table, *map(writer.write, nodes)]
         shutil.rmtree(scratch)
     _write_early_tests(runner.con, config, folder)
     checksums = checksums_of({role: source.identity() for role, source in sources.items()})
-    warnings = dict.fromkeys(warning for reading in readings for warning in reading.warnings)
-    return IngestResult(checksums, list(warnings), max((reading.joins for reading in readings), key=len))
+    warnings = dict.fromkeys(warning for result in results for warning in result.warnings)
+    return IngestResult(checksums, list(warnings), max((result.joins for result in results), key=len))
 
 
 def _table_columns(config: Config, node: Node) -> list[Column]:
@@ -78,30 +78,33 @@ def _table_columns(config: Config, node: Node) -> list[Column]:
     return aggregated_columns(node.target, config.targets[node.target])
 
 
-def _partitions(identities: Sequence[Identity]) -> list[list[str]]:
+def _partitions(identities: Iterable[Identity]) -> list[list[str]]:
     return [folders for identity in identities for folders in identity.partitions]
 
 
-def _write_events(loaded: EventTable, tables: OpenTables, sources: dict[str, Source], folder: Path) -> None:
-    for shard in loaded.events.shards:
+def _write_events(event_table: EventTable, tables: OpenTables, sources: dict[str, Source], folder: Path) -> None:
+    for shard in event_table.events.shards:
         assert shard.file
-        # The task cache's key says what the shard holds, so prepare's tasks know it again in a table that has grown.
+        # The task cache's key says what the shard holds, so prepare's tasks recognize it in a table that has grown.
         link(shard.file, folder / ingested.SHARDS / f"{shard.file.parent.name}.parquet")
-    if loaded.events.reports:
-        store(loaded.events.con, f"FROM {loaded.events.reports}", folder / ingested.FRAUDS)
-    identities = [*tables.identities.values(), *([sources["labels"].identity()] if "labels" in sources else [])]
-    facts = TableFacts(**{field.name: getattr(loaded, field.name) for field in fields(TableFacts)})
-    IngestRecord(version=STAGE_DEFINITIONS[INGEST].version, partitions=_partitions(identities), table=facts).write(
-        folder / ingested.EVENTS
-    )
+    if event_table.events.reports:
+        store(event_table.events.con, f"FROM {event_table.events.reports}", folder / ingested.FRAUDS)
+    identities = list(tables.identities.values())
+    if "labels" in sources:
+        identities.append(sources["labels"].identity())
+    facts = TableFacts(**{field.name: getattr(event_table, field.name) for field in fields(TableFacts)})
+    record = IngestRecord(version=STAGE_DEFINITIONS[INGEST].version, partitions=_partitions(identities), table=facts)
+    record.write(folder / ingested.EVENTS)
 
 
 @dataclass(frozen=True)
 class _ViewWriter:
+    """Writes what a label or decide node reads beyond the shards."""
+
     config: Config
     sources: dict[str, Source]
     tables: OpenTables
-    loaded: EventTable
+    event_table: EventTable
     runner: DistributedQuery
     folder: Path
 
@@ -111,9 +114,9 @@ class _ViewWriter:
         columns = _table_columns(self.config, node)
         aliases = self._aliases(columns)
         if aliases is None:
-            loaded = self._write_difference(columns, folder)
+            event_table = self._write_difference(columns, folder)
         else:
-            loaded = self.loaded
+            event_table = self.event_table
             for file in (self.folder / JOINS).glob("*"):
                 link(file, folder / JOINS / file.name)
 
@@ -132,19 +135,19 @@ class _ViewWriter:
             identities["examples"] = source.identity()
         View(
             version=STAGE_DEFINITIONS[INGEST].version,
-            partitions=_partitions(list(identities.values())),
+            partitions=_partitions(identities.values()),
             checksums=checksums_of(identities),
-            formats={name: value for name, value in loaded.formats.items() if name != "known_at"},
+            formats={name: value for name, value in event_table.formats.items() if name != "known_at"},
             aliases=aliases,
             examples=examples,
         ).write(folder / ingested.VIEW)
-        return loaded
+        return event_table
 
     def _aliases(self, columns: list[Column]) -> dict[str, str] | None:
         """The shards' names for the columns. None if they lack one, or may lack a row whose only fault is its label."""
         data = self.config.data
         stored = {(column.name, column.is_number): column.alias for column in data.columns}
-        if (data.label and self.loaded.skipped) or any((c.name, c.is_number) not in stored for c in columns):
+        if (data.label and self.event_table.skipped) or any((c.name, c.is_number) not in stored for c in columns):
             return None
         return {column.alias: stored[column.name, column.is_number] for column in columns}
 
@@ -152,17 +155,16 @@ class _ViewWriter:
         data = self.config.data
         unlabelled: DataConfig = ReadingAlso.of(data, columns, label=None, label_values=None, label_file=None)
         bad_rows = BadRows(data.on_bad_rows == "skip", None)
-        loaded = parse_events(self.tables, self.runner, unlabelled, bad_rows, copies=folder / JOINS)
-        rows = loaded.events.all_rows()
+        event_table = parse_events(self.tables, self.runner, unlabelled, bad_rows, copies=folder / JOINS)
+        rows = event_table.events.all_rows()
         further = ", ".join(["position", *(column.alias for column in columns)])
         store(self.runner.con, f"SELECT {further} FROM {rows}", folder / ingested.COLUMNS)
         select = f"SELECT {shared_columns(data)} FROM"
-        if bad_rows.count or self.loaded.skipped:
-            differing = f"{select} {rows} EXCEPT {select} {self.loaded.events.unlabelled().all_rows()}"
-        else:
-            differing = f"{select} {rows} LIMIT 0"
+        differing = f"{select} {rows} LIMIT 0"
+        if bad_rows.count or self.event_table.skipped:
+            differing = f"{select} {rows} EXCEPT {select} {self.event_table.events.unlabelled().all_rows()}"
         store(self.runner.con, differing, folder / ingested.ROWS)
-        return loaded
+        return event_table
 
 
 def _write_early_tests(con: Connection, config: Config, folder: Path) -> None:

@@ -28,14 +28,20 @@ from txnflow.data.shards import QueryRunner, Shard, Shards
 from txnflow.features.prepared import JOINS
 from txnflow.store.files import Document
 
-EVENTS, SHARDS, FRAUDS = "events.json", "shards", "frauds.parquet"
-BAD_ROWS, EARLY_TESTS = "bad_rows.csv", "early_tests.json"
-VIEW, COLUMNS, ROWS, EXAMPLES = "view.json", "columns.parquet", "rows.parquet", "examples.parquet"
+EVENTS = "events.json"
+SHARDS = "shards"
+FRAUDS = "frauds.parquet"
+BAD_ROWS = "bad_rows.csv"
+EARLY_TESTS = "early_tests.json"
+VIEW = "view.json"
+COLUMNS = "columns.parquet"
+ROWS = "rows.parquet"
+EXAMPLES = "examples.parquet"
 
 
 class _Origin(Document):
     version: int
-    """That of the ingest stage."""
+    """The version of the ingest stage."""
     partitions: list[list[str]]
     """For each file that was read, the folders whose names hold columns."""
 
@@ -95,17 +101,17 @@ def open_events(con: Connection, runner: QueryRunner, folder: Path, data: DataCo
 
 def load_view(con: Connection, folder: Path, node: str, data: DataConfig) -> View:
     """Create the tables of a label or decide node: `events`, which has no fraud labels, and any `listed`."""
-    own_folder = view_folder(folder, node)
-    view = View.read(own_folder / VIEW)
+    node_folder = view_folder(folder, node)
+    view = View.read(node_folder / VIEW)
     shards = f"SELECT {shared_columns(data)} FROM {scan(_shard_files(folder))} WHERE fault IS NULL"
     if view.aliases is None:
-        differing = scan([own_folder / ROWS])
+        differing = scan([node_folder / ROWS])
         rows = f"FROM ({shards}) ANTI JOIN {differing} USING (position) UNION ALL FROM {differing}"
-        events = f"FROM ({rows}) JOIN {scan([own_folder / COLUMNS])} USING (position)"
+        events = f"FROM ({rows}) JOIN {scan([node_folder / COLUMNS])} USING (position)"
     else:
         further = "".join(f", {column} AS {alias}" for alias, column in view.aliases.items())
         events = f"SELECT *{further} FROM ({shards})"
     con.execute(f"CREATE OR REPLACE TABLE events AS {events}")
     if view.examples:
-        con.execute(f"CREATE OR REPLACE TABLE listed AS FROM {scan([own_folder / EXAMPLES])}")
+        con.execute(f"CREATE OR REPLACE TABLE listed AS FROM {scan([node_folder / EXAMPLES])}")
     return view

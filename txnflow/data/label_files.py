@@ -42,6 +42,7 @@ class LabelFileFacts:
 
 
 def label_file_columns(name: str, target: Target) -> list[Column]:
+    """The columns of the label file that are features."""
     return [
         *(Column(f"fn{i}", column, f"targets.{name}.numeric", True) for i, column in enumerate(target.numeric)),
         *(Column(f"fc{i}", column, f"targets.{name}.categorical") for i, column in enumerate(target.categorical)),
@@ -97,25 +98,25 @@ def load_examples(
         for key, time in times.items():
             orders[key] = date_order(columns.table, time, orders.get("cutoff") or (model_formats or {}).get(key))
 
-        def select(reading: RowParser) -> list[str]:
+        def select(parser: RowParser) -> list[str]:
             sql = {}
             if output:
                 sql = output.label_sql(
-                    partial(read_text, reading, label.name),
-                    partial(read_label, reading, label.name, target.label_values, "the target's label_values"),
+                    partial(read_text, parser, label.name),
+                    partial(read_label, parser, label.name, target.label_values, "the target's label_values"),
                 )
-            label_faults = len(reading.faults)
-            selected = [f"{read_key(reading, entity, 'entity')} AS entity", *columns.select(reading)]
+            label_faults = len(parser.faults)
+            selected = [f"{read_key(parser, entity, 'entity')} AS entity", *columns.select(parser)]
             for key, read in _TIME_READERS.items():
-                sql[key] = f"{read(reading, times[key], orders[key]) if key in times else 'NULL'}::BIGINT"
+                sql[key] = f"{read(parser, times[key], orders[key]) if key in times else 'NULL'}::BIGINT"
             if len(times) == 2:
                 early = f"{sql['known_at']} < {sql['cutoff']}"
-                reading.refuse(early, times["known_at"].names, "is before its cutoff, when the answer was not known")
+                parser.refuse(early, times["known_at"].names, "is before its cutoff, when the answer was not known")
             if labelled_file:
-                sql["part"] = f"{_read_part(reading, labelled_file.part)}::TINYINT"
-                excuse_faults(reading, label_faults, f"{sql['answer']} IS NULL")
-            reading.faults[:] = [
-                replace(fault, reason=fault.reason.replace("the event", "the example")) for fault in reading.faults
+                sql["part"] = f"{_read_part(parser, labelled_file.part)}::TINYINT"
+                excuse_faults(parser, label_faults, f"{sql['answer']} IS NULL")
+            parser.faults[:] = [
+                replace(fault, reason=fault.reason.replace("the event", "the example")) for fault in parser.faults
             ]
             return [*selected, *(f"{expression} AS {alias}" for alias, expression in sql.items())]
 
@@ -125,17 +126,16 @@ def load_examples(
         if not table.rows and model_formats is None:
             raise DataError(f"{table.name} has no rows, so the target {name} has no examples. Export it again.")
     formats = columns.formats | {key: order for key, order in orders.items() if order}
-    return LabelFileFacts(
-        table.name, output.kind if output else None, formats, table.warnings + columns.warnings + warnings
-    )
+    warnings = table.warnings + columns.warnings + warnings
+    return LabelFileFacts(table.name, output.kind if output else None, formats, warnings)
 
 
-def _read_part(reading: RowParser, column: str | None) -> str:
+def _read_part(parser: RowParser, column: str | None) -> str:
     if column is None:
         return "NULL"
     cases = " ".join(f"WHEN '{word}' THEN {part}" for word, part in _PARTS.items())
-    part = reading.let(f"CASE lower({read_text(reading, column)}) {cases} END")
-    reading.refuse(f"{part} IS NULL", column, "is not train, validation or test")
+    part = parser.let(f"CASE lower({read_text(parser, column)}) {cases} END")
+    parser.refuse(f"{part} IS NULL", column, "is not train, validation or test")
     return part
 
 
@@ -145,7 +145,7 @@ def _infer_output_type(table: Table, column: str, name: str, target: Target) -> 
         return OUTPUT_TYPES[kind], []
     if target.metric in METRICS["regression"]:
         return Regression, []
-    parse_into(table, "answers", lambda reading: [f"{read_text(reading, column)} AS answer"], BadRows(True, None))
+    parse_into(table, "answers", lambda parser: [f"{read_text(parser, column)} AS answer"], BadRows(True, None))
     query = "SELECT answer FROM answers WHERE answer IS NOT NULL GROUP BY answer ORDER BY count(*) DESC, 1 LIMIT 1000"
     values = [value for (value,) in table.con.execute(query).fetchall()]
     table.con.execute("DROP TABLE answers")

@@ -48,7 +48,7 @@ class SideTable:
 
     @property
     def keys(self) -> list[Column]:
-        """As the events have them."""
+        """The key columns, under the events' names for them."""
         setting = f"data.joins.{self.number}.key"
         return [Column(f"key{self.number}_{index}", name, setting) for index, name in enumerate(self.join.key)]
 
@@ -69,12 +69,12 @@ def open_side_tables(con: Connection, data: DataConfig, sources: Mapping[str, So
 
 def divide_columns(events: Table, sides: list[SideTable], columns: list[Column]) -> list[Column]:
     """Give each side the columns that it supplies. Those that are left come from the events, keys among them."""
-    own = []
+    event_columns = []
 
     def place(column: Column, before: list[SideTable]) -> None:
         side = next((side for side in before if side.has(column.name)), None)
         if column.name not in events.absent:
-            own.append(column)
+            event_columns.append(column)
         elif side:
             side.supplies.append(column)
         else:
@@ -87,15 +87,17 @@ def divide_columns(events: Table, sides: list[SideTable], columns: list[Column])
     for side in reversed(sides):
         for key in side.keys if side.supplies else ():
             place(key, sides[: side.number])
-    return own
+    return event_columns
 
 
 @dataclass
-class Joining:
+class Joiner:
+    """Adds the side tables' columns to `events`, one table after another."""
+
     events: Shards
     data: DataConfig
     bad_rows: BadRows
-    trained: Mapping[str, str] | None
+    model_formats: Mapping[str, str] | None
     """A model's formats, when it scores."""
     copies: Path | None
     """A folder for what was read of each side table, in a form that reads the same again."""
@@ -109,17 +111,19 @@ class Joining:
         return [self._add(side) for side in sides if side.supplies]
 
     def _add(self, side: SideTable) -> JoinSummary:
-        con, name, keys = side.table.con, side.table.name, [key.alias for key in side.keys]
+        con = side.table.con
+        name = side.table.name
+        keys = [key.alias for key in side.keys]
+        key_list = ", ".join(keys)
         self._load(side)
-        same, listed = " AND ".join(f"event.{key} = side.{key}" for key in keys), ", ".join(keys)
         present = " AND ".join(f"{key} IS NOT NULL" for key in keys)
         con.execute(
             f"""CREATE TABLE side AS FROM side_rows WHERE fault IS NULL AND {present}
-            QUALIFY row_number() OVER (PARTITION BY {listed}, valid_from ORDER BY position) = 1"""
+            QUALIFY row_number() OVER (PARTITION BY {key_list}, valid_from ORDER BY position) = 1"""
         )
         repeated, example = one(
             con,
-            f"""SELECT count(*), arg_min(concat_ws('|', {listed}), position)
+            f"""SELECT count(*), arg_min(concat_ws('|', {key_list}), position)
             FROM side_rows ANTI JOIN side USING (position) WHERE fault IS NULL AND {present}""",
         )
         if repeated:
@@ -130,64 +134,71 @@ class Joining:
         if self.copies:
             self._copy(side)
         added = ", ".join(f"side.{column.alias}" for column in side.supplies)
-        how = f"LEFT JOIN {self.events.broadcast('FROM side ORDER BY position')} side ON {same}"
-        how = f"ASOF {how} AND event.time >= side.valid_from" if side.join.valid_from else how
-        joined = f"SELECT event.*, {added}, side.position IS NOT NULL AS matched FROM events event {how}"
+        same_key = " AND ".join(f"event.{key} = side.{key}" for key in keys)
+        join = f"LEFT JOIN {self.events.broadcast('FROM side ORDER BY position')} side ON {same_key}"
+        if side.join.valid_from:
+            join = f"ASOF {join} AND event.time >= side.valid_from"
+        joined = f"SELECT event.*, {added}, side.position IS NOT NULL AS matched FROM events event {join}"
         self.events = self.events.persist(joined)
-        unmatched = self._unmatched(side, listed)
-        self.events = self.events.select(f"SELECT * EXCLUDE ({listed}, matched) FROM events")
+        unmatched = self._count_unmatched(side, key_list)
+        self.events = self.events.select(f"SELECT * EXCLUDE ({key_list}, matched) FROM events")
         con.execute("DROP TABLE side; DROP TABLE side_rows")
         supplied = list(dict.fromkeys(column.name for column in side.supplies))
         return JoinSummary(name=name, columns=supplied, rows=side.table.rows, repeated=repeated, unmatched=unmatched)
 
     def _load(self, side: SideTable) -> None:
-        join, theirs = side.join, list(side.join.key.values())
-        keys = [key._replace(name=name) for key, name in zip(side.keys, theirs, strict=True)]
-        columns = Columns.survey(side.table, [*keys, *side.supplies], theirs, self.data.decimal, self.trained)
-        setting, remembered = f"data.joins.{side.number}.time_format", f"valid_from:{side.number}"
+        join = side.join
+        key_names = list(side.join.key.values())
+        keys = [key._replace(name=name) for key, name in zip(side.keys, key_names, strict=True)]
+        columns = Columns.survey(side.table, [*keys, *side.supplies], key_names, self.data.decimal, self.model_formats)
+        setting = f"data.joins.{side.number}.time_format"
+        format_key = f"valid_from:{side.number}"
         time = other_time(join.valid_from, join.time_format, setting, self.data) if join.valid_from else None
-        order = date_order(columns.table, time, (self.trained or {}).get(remembered)) if time else None
+        order = date_order(columns.table, time, (self.model_formats or {}).get(format_key)) if time else None
 
-        def select(reading: RowParser) -> list[str]:
-            since = read_time_or_null(reading, time, order) if time else "NULL"
-            return [*columns.select(reading), f"coalesce({since}::BIGINT, {-NEVER}) AS valid_from"]
+        def select(parser: RowParser) -> list[str]:
+            since = read_time_or_null(parser, time, order) if time else "NULL"
+            return [*columns.select(parser), f"coalesce({since}::BIGINT, {-NEVER}) AS valid_from"]
 
         if skipped := parse_into(columns.table, "side_rows", select, self.bad_rows):
             self.warnings.append(f"Skipped {skipped:,} bad rows of {side.table.name}.")
-        self.formats |= columns.formats | ({remembered: order} if order else {})
+        self.formats |= columns.formats | ({format_key: order} if order else {})
         self.warnings += [*side.table.warnings, *columns.warnings]
 
-    def _unmatched(self, side: SideTable, keys: str) -> int:
-        con, name, key = side.table.con, side.table.name, f"concat_ws('|', {keys})"
+    def _count_unmatched(self, side: SideTable, keys: str) -> int:
+        """Counts the events that have no row in the side table, and warns of them."""
+        con = side.table.con
+        key = f"concat_ws('|', {keys})"
         keyed = f"FILTER (NOT matched AND {key} <> '')"
         counted = self.events.map(
             f"""SELECT count(*) AS total, count(*) FILTER (NOT matched) AS unmatched,
                 arg_min({key}, position) {keyed} AS example, min(position) {keyed} AS position FROM events"""
         )
-        events, unmatched, ours = one(
-            con, f"SELECT sum(total), sum(unmatched), arg_min(example, position) FROM {counted}"
-        )
-        if not unmatched or (self.trained is not None and unmatched < _MANY_UNMATCHED * events):
+        totals = f"SELECT sum(total), sum(unmatched), arg_min(example, position) FROM {counted}"
+        events, unmatched, example = one(con, totals)
+        if not unmatched or (self.model_formats is not None and unmatched < _MANY_UNMATCHED * events):
             return unmatched
-        listed = con.sql(f"SELECT {key} AS key FROM side ORDER BY position").to_arrow_table()["key"].combine_chunks()
-        found = f"{unmatched:,} of {events:,} events have no row in {name}"
-        if ours is None:
-            found += ", since they have no key"
-        elif listed.index(ours).as_py() >= 0:
-            found += f", such as one with the key {quoted(ours)}, which comes before its first valid_from"
+        side_keys = con.sql(f"SELECT {key} FROM side ORDER BY position").to_arrow_table()[0].combine_chunks()
+        message = f"{unmatched:,} of {events:,} events have no row in {side.table.name}"
+        if example is None:
+            message += ", since they have no key"
+        elif side_keys.index(example).as_py() >= 0:
+            message += f", such as one with the key {quoted(example)}, which comes before its first valid_from"
         else:
-            found += f", such as the key {quoted(ours)}"
-            if (alike := normalized_ids(listed).index(normalized_ids(pa.array([ours]))[0]).as_py()) >= 0:
-                found += f", which it spells {quoted(listed[alike])}"
-            elif unmatched == events and len(listed):
-                found += f"; it has keys such as {quoted(listed[0])}"
-        if unmatched == events and self.trained is None:
-            raise DataError(f"{found}. Check data.joins.{side.number}, and export the keys alike.")
-        self.warnings.append(f"{found}. Its columns are missing for them.")
+            message += f", such as the key {quoted(example)}"
+            similar = normalized_ids(side_keys).index(normalized_ids(pa.array([example]))[0]).as_py()
+            if similar >= 0:
+                message += f", which it spells {quoted(side_keys[similar])}"
+            elif unmatched == events and len(side_keys):
+                message += f"; it has keys such as {quoted(side_keys[0])}"
+        if unmatched == events and self.model_formats is None:
+            raise DataError(f"{message}. Check data.joins.{side.number}, and export the keys alike.")
+        self.warnings.append(f"{message}. Its columns are missing for them.")
         return unmatched
 
     def _copy(self, side: SideTable) -> None:
-        join, unit = side.join, self.data.time_unit
+        join = side.join
+        unit = self.data.time_unit
         # A column that is read both as a number and as text is kept as text, which gives the number too.
         named = {column.name: column.alias for column in sorted(side.supplies, key=lambda c: not c.is_number)}
         named |= {name: key.alias for key, name in zip(side.keys, join.key.values(), strict=True)}

@@ -29,13 +29,13 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Identity:
-    """What tells one state of a source from another. Ingest's key hashes all but the doubts."""
+    """What tells one state of a source from another. Ingest's key hashes all but the warnings."""
 
     checksums: list[str] = field(default_factory=list)
     partitions: list[list[str]] = field(default_factory=list)
     """For each file, the folders whose names hold columns."""
-    doubts: list[str] = field(default_factory=list)
-    """Warnings about rows that may be missing, or there twice."""
+    warnings: list[str] = field(default_factory=list)
+    """About rows that may be missing, or there twice."""
 
 
 class Source(Protocol):
