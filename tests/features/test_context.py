@@ -81,7 +81,7 @@ def deviations(amount, amounts, unit):
 
 @pytest.mark.parametrize(("late", "has_plan"), [(False, True), (True, True), (True, False)])
 def test_context_is_what_was_known_strictly_before_each_event(tmp_path, monkeypatch, late, has_plan):
-    if not has_plan:  # as for a model of the first release
+    if not has_plan:  # as for a model of format 1
         monkeypatch.setattr(prepare, "feature_groups", lambda *fitted: feature_groups(*fitted[:-1], None))
     events, reports = table(seed=1)
     out = prepared(tmp_path / "a", events, reports, late)
@@ -142,7 +142,7 @@ def test_where_batches_are_cut_changes_no_byte(tmp_path, monkeypatch):
     whole = prepared(tmp_path / "whole", events, reports, late=True)
     for module in (segments, partition_tasks):
         monkeypatch.setattr(module, "BATCH_ROWS", 7)
-    monkeypatch.setattr(event_encoding, "_ASKING_AT_ONCE", 5)
+    monkeypatch.setattr(event_encoding, "_QUERIES_AT_ONCE", 5)
     monkeypatch.setattr(event_encoding, "_stride", lambda *_: 0)
     cut = prepared(tmp_path / "cut", events, reports, True, "runtime.partitions=4")
     assert pq.ParquetFile(cut / "events.parquet").num_row_groups > 50

@@ -24,6 +24,7 @@ from txnflow.store.home import Home
 from txnflow.store.manifest import read_manifest, verify
 
 EVENTS, REPORTS = transfers()
+FEATURES = "compare_with_recent_events"
 
 
 def assert_the_same(found, expected):
@@ -65,14 +66,14 @@ class Nightly:
             folder, *QUICK, *own, "runtime.partitions=3", f"data.label_file.path={folder / 'frauds.parquet'}"
         )
         cut_small(monkeypatch, 700, 500)
-        for owner, name in ((file_groups._FileGroup, "keep"), (segments, "_sort"), (partition_tasks, "habits")):
+        for owner, name in ((file_groups._FileGroup, "keep"), (segments, "_sort"), (partition_tasks, FEATURES)):
             monkeypatch.setattr(owner, name, self.counting(name, getattr(owner, name)))
         for start in range(0, 3900, 975):
             self.export(start, start + 975)
 
     def counting(self, name, function):
         def counted(*arguments):
-            self.done[name] += len(arguments[1]) if name == "habits" else 1
+            self.done[name] += len(arguments[1]) if name == FEATURES else 1
             return function(*arguments)
 
         return counted
@@ -86,7 +87,7 @@ class Nightly:
         pq.write_table(pa.table({"id": list(known), "known_at": list(known.values())}), self.folder / "frauds.parquet")
 
     def prepare(self):
-        self.done = dict.fromkeys(["keep", "_sort", "habits"], 0)
+        self.done = dict.fromkeys(["keep", "_sort", FEATURES], 0)
         return run_here(self.home, self.config, "prepare")["prepare"].path
 
     def assert_as_from_nothing(self, prepared):
@@ -101,10 +102,10 @@ def nightly(whole, tmp_path, monkeypatch):
 
 def test_another_export_with_new_reports_of_old_frauds_leaves_earlier_segments_alone(nightly):
     first = nightly.prepare()
-    assert nightly.done["keep"] == 4 and nightly.done["habits"] > 3500
+    assert nightly.done["keep"] == 4 and nightly.done[FEATURES] > 3500
     nightly.export(3900, 4000)
     second = nightly.prepare()
-    assert nightly.done["keep"] == 1 and nightly.done["_sort"] <= 2 and 0 < nightly.done["habits"] < 700
+    assert nightly.done["keep"] == 1 and nightly.done["_sort"] <= 2 and 0 < nightly.done[FEATURES] < 700
     assert (first / "context/0000.arrow").samefile(second / "context/0000.arrow")
     shutil.rmtree(first)
     nightly.assert_as_from_nothing(second)
@@ -125,7 +126,7 @@ def test_a_change_in_the_past_is_never_hidden_by_what_was_kept(nightly, change):
         for file in [first / "context/0004.arrow", *sorted(first.glob(".shelf/*/*.parquet"))[::3]]:
             file.write_bytes(file.read_bytes()[:-99] + bytes(99))
     second = nightly.prepare()
-    assert 1500 < nightly.done["habits"] < 2500
+    assert 1500 < nightly.done[FEATURES] < 2500
     nightly.assert_as_from_nothing(second)
 
 

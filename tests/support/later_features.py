@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from txnflow.features import aggregate_plan, cutoff_aggregates, event_aggregates, feature_groups
+from txnflow.features import cutoff_aggregates, event_aggregates
 from txnflow.features.periods import DAY
 from txnflow.features.spec import FeatureSpec
 
@@ -10,12 +10,8 @@ from txnflow.features.spec import FeatureSpec
 def change_features(monkeypatch, change):
     """`change` maps a list of (spec, values) to another. It is applied to some features of each anchor."""
     rhythm = cutoff_aggregates._rhythm
-
-    def activity(past):
-        yield from change(list(event_aggregates.activity(past)))
-
-    monkeypatch.setattr(aggregate_plan, "activity", activity)
-    monkeypatch.setattr(feature_groups, "activity", activity)  # for models of the first release
+    activity = event_aggregates.activity
+    monkeypatch.setattr(event_aggregates, "activity", lambda history: iter(change(list(activity(history)))))
     monkeypatch.setattr(cutoff_aggregates, "_rhythm", lambda *arguments: iter(change(list(rhythm(*arguments)))))
 
 

@@ -1,42 +1,33 @@
-"""Point-in-time features of a group: a summary that holds still as time goes by, and detail where it is safe.
+"""Point-in-time features of a group: a summary that is stable over time, and detail where it is safe.
 
 A busy group, such as a mail domain, has the same windows for many events at once, and they change by the minute. So
 they identify a moment, and a model overfits to the moments that had frauds. A busy group gets its summary, and how an
 amount compares with its usual ones, rounded.
 """
 
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 
-from txnflow.features.event_aggregates import (
-    ACTIVITY,
-    AT,
-    LABELS,
-    GroupedEvents,
-    GroupHistory,
-    Timeline,
-    activity,
-    against_the_mean,
-    known_labels,
-    pairs,
-    recency,
-)
+from txnflow.features import event_aggregates
+from txnflow.features.event_aggregates import GroupHistory, Timeline, activity_feature, label_feature, sort_keys
 from txnflow.features.periods import DAY, NEVER
-from txnflow.features.spec import LOG_COUNT, Features, FeatureSpec, Tier, Trait, Unit
+from txnflow.features.spec import LOG_COUNT, LOG_RATIO, Features, Tier, Trait, Unit, in_words
 from txnflow.store.files import Document
 
 AGGREGATE_PLAN = "context.json"
-_GENUINE_TO_BEGIN_WITH = 5
-"""So many are added to a group's labels, so that one fraud in one is not a rate of 100%."""
+_PRIOR_LABELS = 5
+"""So many genuine labels are added to a group's, so that one fraud in one is not a rate of 100%."""
 _ROUNDED_COUNT = Unit("about", lambda value: np.expm1(3 * value))
 _SHRUNK_SHARE = Unit("share", lambda value: value * value / 4)
 _SURGE = 3.0
-"""In standard deviations. Less is chance, and would only name a moment."""
+"""In standard deviations. A smaller excess of frauds is chance, and would only identify a moment."""
 
 
 class AggregatePlan(Document):
-    """What context takes from the training period."""
+    """What the aggregates take from the training period."""
 
     began: int
     """The time of the table's first event. Until a window has passed since, it is not full."""
@@ -48,115 +39,105 @@ class AggregatePlan(Document):
     """The places in `data.counterparties` of those that are entities too."""
 
     @classmethod
-    def of(cls, folder: Path) -> "AggregatePlan | None":
-        """That of a prepare stage or a model; None for a model of the first release."""
+    def of(cls, folder: Path) -> Self | None:
+        """That of a prepare stage or a model. A model of format 1 has none."""
         return cls.read(folder / AGGREGATE_PLAN) if (folder / AGGREGATE_PLAN).exists() else None
 
-    def covered(self, past: GroupHistory) -> np.ndarray:
+    def _covered_span(self, history: GroupHistory) -> np.ndarray:
         """How much of the longest window has passed since the table began, in whole days."""
-        return np.minimum((np.maximum(past.asking.time - self.began, 0) // DAY + 1) * DAY, past.spec.longest)
+        return np.minimum((np.maximum(history.queries.time - self.began, 0) // DAY + 1) * DAY, history.settings.longest)
 
-    def is_busy(self, past: GroupHistory) -> np.ndarray:
-        """The last day is passed over if there are more: a burst is what the detail is for."""
-        covered = self.covered(past)
-        line = past.timeline
-        earlier = np.where(covered > 2 * DAY, line.start(DAY), line.end) - line.start(past.spec.longest)
-        return earlier * DAY > self.busy * covered
+    def _is_busy(self, history: GroupHistory) -> np.ndarray:
+        """The last day is left out if there are more, because a burst is what the detail is for."""
+        covered = self._covered_span(history)
+        last_day = np.where(covered > 2 * DAY, history.timeline.count(DAY), 0)
+        return (history.timeline.count(history.settings.longest) - last_day) * DAY > self.busy * covered
 
-    def summary(self, past: GroupHistory) -> Features:
-        spec = past.spec
-        line = past.timeline
-        labels = past.labels
-        frauds = past.frauds
-        rate = (line.end - line.start(spec.longest)) * (spec.longest / self.covered(past))
-        feature = FeatureSpec("how common", ACTIVITY, f"recent events {AT}", _ROUNDED_COUNT, tier=Tier.SUMMARY)
-        yield feature, np.rint(4 * np.log1p(rate)) / 12
-        start = labels.start(spec.longest)
-        share = labels.total(frauds, start) / (labels.end - start + _GENUINE_TO_BEGIN_WITH)
-        description = f"the share of known frauds {AT}, shrunk toward zero"
-        feature = FeatureSpec("share of known frauds", LABELS, description, _SHRUNK_SHARE, tier=Tier.SUMMARY)
-        yield feature, 2 * np.sqrt(share)
-        if len(spec.spans) > 1:
-            name, words, span = spec.spans[-2]
-            lately = labels.start(span)
-            before = (frauds[lately] - frauds[start] + 0.1) / (lately - start + _GENUINE_TO_BEGIN_WITH)
-            # On the scale of square roots, a count has the same deviation of a half whatever its mean.
-            excess = 2 * (np.sqrt(labels.total(frauds, lately)) - np.sqrt(before * (labels.end - lately)))
-            has_a_before = lately - start >= _GENUINE_TO_BEGIN_WITH
-            description = f"how far known frauds {AT} in {words} are above their usual"
-            feature = FeatureSpec(f"surge of known frauds in {name}", LABELS, description, tier=Tier.SUMMARY)
-            yield feature, np.log1p(np.rint(np.maximum(excess - _SURGE, 0)) * has_a_before)
-
-    def _longest_full(self, past: GroupHistory) -> int:
+    def _longest_full_window(self, history: GroupHistory) -> int:
         """The longest window that is full for most of training, or else the shortest."""
-        spans = [window.span for window in past.spec.spans]
-        return max((span for span in spans if span <= self.filled), default=spans[0])
+        spans = history.settings.windows.values()
+        return max((span for span in spans if span <= self.filled), default=min(spans))
 
-    def detail(self, past: GroupHistory) -> Features:
-        busy = self.is_busy(past)
-        some_are_busy = busy.any()
-        longest_full = self._longest_full(past)
-        # In activity, what is missing stays so, which tells scoring of a group that is new.
-        for compute, blank in ((activity, 0), (known_labels, np.nan)):
-            for feature, values in compute(past):
-                if (
-                    Trait.NEEDS_A_FULL_WINDOW in feature.traits
-                    and (feature.look_back or past.spec.longest) > longest_full
-                ):
+    def summary(self, history: GroupHistory) -> Features:
+        longest = history.settings.longest
+        labels = history.labels
+        rate = history.timeline.count(longest) * (longest / self._covered_span(history))
+        feature = activity_feature("how common", "recent events {at}", _ROUNDED_COUNT)
+        yield feature._replace(tier=Tier.SUMMARY), np.rint(4 * np.log1p(rate)) / 12
+        frauds = labels.total(history.cumulative_frauds, longest)
+        description = "the share of known frauds {at}, shrunk toward zero"
+        feature = label_feature("share of known frauds", description, _SHRUNK_SHARE)
+        yield feature._replace(tier=Tier.SUMMARY), 2 * np.sqrt(frauds / (labels.count(longest) + _PRIOR_LABELS))
+        if len(history.settings.windows) > 1:
+            window, span = list(history.settings.windows.items())[-2]
+            recent_frauds = labels.total(history.cumulative_frauds, span)
+            earlier_labels = labels.count(longest) - labels.count(span)
+            earlier_rate = (frauds - recent_frauds + 0.1) / (earlier_labels + _PRIOR_LABELS)
+            # On the scale of square roots, a count has the same deviation of a half whatever its mean.
+            excess = 2 * (np.sqrt(recent_frauds) - np.sqrt(earlier_rate * labels.count(span)))
+            surge = np.where(earlier_labels >= _PRIOR_LABELS, np.rint(np.maximum(excess - _SURGE, 0)), 0)
+            description = f"how far known frauds {{at}} in {in_words(window)} are above their usual"
+            feature = label_feature(f"surge of known frauds in {window}", description)
+            yield feature._replace(tier=Tier.SUMMARY), np.log1p(surge)
+
+    def detail(self, history: GroupHistory) -> Features:
+        is_busy = self._is_busy(history)
+        any_is_busy = is_busy.any()
+        longest_full = self._longest_full_window(history)
+        # Activity is blanked by a factor of 0, so that NaN stays NaN and tells input validation of a new group.
+        for compute, blank in ((event_aggregates.activity, 0), (event_aggregates.known_labels, np.nan)):
+            for feature, values in compute(history):
+                span = feature.look_back or history.settings.longest
+                if Trait.NEEDS_A_FULL_WINDOW in feature.traits and span > longest_full:
                     continue
-                if some_are_busy:
-                    is_kept = Trait.ROUNDED_WHEN_BUSY in feature.traits
-                    values = np.where(busy, np.rint(2 * values) / 2 if is_kept else values * blank, values)
+                if any_is_busy:
+                    when_busy = np.rint(2 * values) / 2 if Trait.ROUNDED_WHEN_BUSY in feature.traits else values * blank
+                    values = np.where(is_busy, when_busy, values)
                 yield feature, values
 
-    def distinct(self, column: int, past: GroupHistory, noun: str, plural: str) -> Features:
-        """How many values of a column of `events.others` the group had. `noun` is its word in names."""
-        spec = past.spec
-        line = past.timeline
-        busy = self.is_busy(past)
-        counts = np.full((len(spec.spans), len(busy)), np.nan)
-        if not busy.all():
-            events = past.events[np.isin(past.events.group, past.asking.group[~busy])] if busy.any() else past.events
-            spans = [window.span for window in spec.spans]
-            counts[:, ~busy] = _distinct(events, column, past.asking[~busy], spans, past.stride)
-        for (name, words, span), count in zip(spec.spans, counts, strict=True):
-            if span <= self._longest_full(past):
-                description = f"distinct {plural} {AT} in {words}"
-                yield FeatureSpec(f"distinct {noun} in {name}", ACTIVITY, description, LOG_COUNT, span), np.log1p(count)
+    def distinct(self, column: int, history: GroupHistory, noun: str, plural: str) -> Features:
+        """How many values of a column of `counted_keys` the group had. `noun` is its word in feature names."""
+        windows = history.settings.windows
+        is_quiet = ~self._is_busy(history)
+        counts = np.full((len(windows), len(is_quiet)), np.nan)
+        if is_quiet.any():
+            counts[:, is_quiet] = list(_distinct_counts(history, column, is_quiet))
+        for (window, span), count in zip(windows.items(), counts, strict=True):
+            if span <= self._longest_full_window(history):
+                description = f"distinct {plural} {{at}} in {{window}}"
+                yield activity_feature(f"distinct {noun} in {window}", description, LOG_COUNT, span), np.log1p(count)
         name = f"distinct {noun} per event"
-        feature = FeatureSpec(name, ACTIVITY, f"{name} {AT}", Unit("number", float), traits=(Trait.MISSING_WHEN_BUSY,))
-        yield feature, counts[-1] / (line.end - line.start(spec.longest) + 1)
+        feature = activity_feature(name, f"{name} {{at}}", Unit("number", float)).having(Trait.MISSING_WHEN_BUSY)
+        yield feature, counts[-1] / (history.timeline.count(history.settings.longest) + 1)
 
-    def pair(self, past: GroupHistory) -> Features:
+    def pair(self, history: GroupHistory) -> Features:
         """The detail of an entity and a counterparty together."""
-        is_quiet = ~self.is_busy(past)
-        feature, values = recency(past)
+        is_quiet = ~self._is_busy(history)
+        feature, values = event_aggregates.recency(history)
         yield feature, values * is_quiet
-        if past.spec.has_amount:
-            feature, values = against_the_mean(past)
-            yield feature, values * is_quiet
+        if history.settings.has_amount:
+            feature = activity_feature("amount over their mean", "the amount beside the mean {at}", LOG_RATIO)
+            yield feature, (history.log_amount - history.amounts.log_mean(history.settings.longest)) * is_quiet
 
 
-def _distinct(
-    events: GroupedEvents, column: int, asking: GroupedEvents, spans: list[int], stride: int
-) -> list[np.ndarray]:
-    """For each span, how many values of a column of `others` the group had in it. 0 is no value.
+def _distinct_counts(history: GroupHistory, column: int, is_quiet: np.ndarray) -> Iterator[np.ndarray]:
+    """For each window, the distinct keys that the quiet queries' groups had in it. A key of 0 is missing.
 
-    An event counts while it is in the span and the one before it with its value is not.
+    An event counts while it is in the window and the previous one with its key is not.
     """
-    present = events.others[:, column].nonzero()[0]
-    group = events.group[present]
-    time = events.time[present]
-    values = events.others[present, column]
-    order = np.lexsort((values, group))
-    before = np.full(len(time), -NEVER)
-    later = order[1:]
-    earlier = order[:-1]
-    repeats = (group[later] == group[earlier]) & (values[later] == values[earlier])
-    before[later[repeats]] = time[earlier[repeats]]
-    line = Timeline(group, time, asking, stride)
-    counts = []
-    for span in spans:
-        begun = np.sort(pairs(group, np.maximum(time, before + span), stride), kind="quicksort" if stride else "stable")
-        counts.append(begun.searchsorted(line.asking) - line.start(span))
-    return counts
+    queries = history.queries[is_quiet]
+    is_counted = history.events.counted_keys[:, column] != 0
+    if not is_quiet.all():
+        is_counted &= np.isin(history.events.group, queries.group)
+    group = history.events.group[is_counted]
+    time = history.events.time[is_counted]
+    keys = history.events.counted_keys[is_counted, column]
+    order = np.lexsort((keys, group))
+    repeats = (np.diff(group[order]) == 0) & (np.diff(keys[order]) == 0)
+    previous_time = np.full(len(time), -NEVER)
+    previous_time[order[1:][repeats]] = time[order[:-1][repeats]]
+    timeline = Timeline(group, time, queries, history.stride)
+    for span in history.settings.windows.values():
+        counts_from = sort_keys(group, np.maximum(time, previous_time + span), history.stride)
+        counts_from.sort(kind="quicksort" if history.stride else "stable")
+        yield counts_from.searchsorted(timeline.query_keys) - timeline.start(span)

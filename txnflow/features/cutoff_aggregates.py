@@ -10,15 +10,12 @@ from functools import cached_property, partial
 import numpy as np
 from pydantic import BaseModel
 
-from txnflow.features.event_encoding import sequence_layout
 from txnflow.features.periods import DAY
 from txnflow.features.prepared import Sequences
 from txnflow.features.spec import LOG_COUNT, LOG_RATIO, ROOT_SHARE, Features, FeatureSpec, Unit, in_words
 from txnflow.features.tokenizer import MISSING, CategoryField, FieldEncoder, NumberField, Tokenizer
 from txnflow.features.windows import concatenated_ranges
 
-MOST_EVENTS = 50_000
-"""An example sees no more than this many, the latest."""
 _WINDOWS = (1, 7, 14, 30, 60, 90, 180, 365)
 _RECENT = (30, 90)
 _SHARES = 96
@@ -57,7 +54,7 @@ class Histories:
     end: np.ndarray
     cutoff: np.ndarray
 
-    def parts(self) -> Iterator["Histories"]:
+    def chunks(self) -> Iterator["Histories"]:
         """Runs of examples that are small enough to lay out."""
         start = 0
         total = np.cumsum(self.end - self.first)
@@ -144,14 +141,14 @@ def _ratio(above: np.ndarray, below: np.ndarray) -> np.ndarray:
     return np.divide(above, below, out=np.full(np.broadcast(above, below).shape, np.nan), where=below > 0)
 
 
-def summary_features(plan: CutoffFeaturePlan, tokenizer: Tokenizer) -> list[FeatureSpec]:
-    """The columns of `summarise`. Its functions are run on no examples, to learn which features they declare."""
-    no_events = Sequences(**{name: np.zeros(0, dtype) for name, dtype in sequence_layout(tokenizer).items()})
+def declared(plan: CutoffFeaturePlan, tokenizer: Tokenizer) -> list[FeatureSpec]:
+    """The columns of `compute`. Its functions are run on no examples, to learn which features they declare."""
+    no_events = Sequences(**{name: np.zeros(0, dtype) for name, dtype in Sequences.layout(tokenizer).items()})
     empty = np.zeros(0, np.int64)
     return [feature for feature, _ in _features(plan, tokenizer, Histories(no_events, empty, empty, empty))]
 
 
-def summarise(plan: CutoffFeaturePlan, tokenizer: Tokenizer, histories: Histories) -> np.ndarray:
+def compute(plan: CutoffFeaturePlan, tokenizer: Tokenizer, histories: Histories) -> np.ndarray:
     """[examples, features], of order one."""
     return np.stack([values.astype(np.float32) for _, values in _features(plan, tokenizer, histories)], axis=1)
 
@@ -356,7 +353,7 @@ def significant_transitions(tokenizer: Tokenizer, train: Histories, answers: np.
             continue
         start = 0
         products, squares = np.zeros((2, top, top, answers.shape[1]))
-        for part in train.parts():
+        for part in train.chunks():
             counts = _transitions(tokenizer, part, category)
             labels = centred[start : start + len(part)]
             start += len(part)

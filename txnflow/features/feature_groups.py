@@ -10,23 +10,14 @@ from typing import NamedTuple
 import numpy as np
 
 from txnflow.config import Config
+from txnflow.config.values import format_duration
+from txnflow.features import event_aggregates
 from txnflow.features.aggregate_plan import AggregatePlan
 from txnflow.features.attributes import AttributeEncoder
-from txnflow.features.event_aggregates import (
-    AT,
-    LATEST_REPORT,
-    RECENT_EVENTS,
-    AggregateSettings,
-    GroupedEvents,
-    GroupHistory,
-    activity,
-    first_release_pair,
-    habit_features,
-    known_labels,
-)
+from txnflow.features.event_aggregates import LATEST_REPORT, AggregateSettings, GroupedEvents, GroupHistory
 from txnflow.features.periods import microseconds
 from txnflow.features.prepared import SUMMARY, TOKENIZER, PreparedSummary
-from txnflow.features.spec import ENTITY, Features, FeatureSpec, StoredFeatures, Tier, select
+from txnflow.features.spec import ENTITY, Features, FeatureSpec, StoredFeatures, Tier, in_words, select
 from txnflow.features.tokenizer import LONGEST_GAP, Tokenizer
 from txnflow.features.windows import FORTNIGHT
 
@@ -51,26 +42,26 @@ class Part(NamedTuple):
 
 @dataclass(frozen=True)
 class FeatureGroup:
-    """Features that are computed together: within each group of events, or else the attributes, or else the habits."""
+    """Features that are computed together: aggregates by group, comparisons with recent events, or attributes."""
 
     by: tuple[str, ...]
     """The columns that make a group: `entity`, and `p0`, `p1`, ... for the counterparties."""
     features: list[FeatureSpec]
-    columns: slice | list[int] = field(default_factory=lambda: slice(None))
-    """Where `features` are among all that it computes. A stored model may read only some of those."""
     margin: int = 0
     """How far before a feature's window an event can lie and still count in it."""
     late_reach: int = 0
-    """How much further back a fraud can, by being reported late."""
+    """How much further back a fraud can lie, because it was reported late."""
+    columns: slice | list[int] = field(default_factory=lambda: slice(None))
+    """Where `features` are among all that it computes. A stored model may read only some of those."""
     depth: int | None = None
     """For features by entity that look at no more than this many earlier events."""
     attributes: AttributeEncoder | None = None
-    """For the feature group that only hands these on."""
+    """For the feature group that only passes these through."""
     as_entity: bool = False
     """Whether a counterparty's past is not its group's, but that of the entity with its id."""
     spec: AggregateSettings | None = None
     parts: Sequence[Part] = ()
-    """If it reads no tokens, the functions that it applies to a group's past."""
+    """For aggregates, the functions that it applies to a group's history."""
     others: Sequence[int] = ()
     """The columns of `keys` whose distinct values it counts."""
 
@@ -93,11 +84,10 @@ def feature_groups(
     stored: StoredFeatures | None = None,
 ) -> list[FeatureGroup]:
     """With every feature that this release computes, or with exactly the `stored` ones, in their order."""
-    data = config.data
-    spec = AggregateSettings(config.features.context_windows, microseconds(data.label_delay), data.amount is not None)
-    groups = list(_planned(spec, plan, data.counterparties) if plan else _first_release(spec, data.counterparties))
-    # The earliest event of a habit has a gap, which is measured to one more.
-    groups.append(FeatureGroup(BY_ENTITY, habit_features(tokenizer), margin=LONGEST_GAP, depth=RECENT_EVENTS + 1))
+    groups = list(_aggregate_groups(config, plan))
+    recent = event_aggregates.recent_event_features(tokenizer)
+    # The earliest of the recent events has a gap, which is measured to one more.
+    groups.append(FeatureGroup(BY_ENTITY, recent, margin=LONGEST_GAP, depth=event_aggregates.RECENT_EVENTS + 1))
     if attributes and attributes.names:
         groups.append(FeatureGroup(BY_ENTITY, attributes.features(), depth=0, attributes=attributes))
     return list(_selected(groups, stored)) if stored else groups
@@ -122,81 +112,63 @@ def _selected(groups: list[FeatureGroup], stored: StoredFeatures) -> Iterator[Fe
             yield replace(group, features=[group.features[column] for column in columns], columns=columns)
 
 
-class _Subject(NamedTuple):
-    """Whose past a feature group aggregates."""
-
-    by: tuple[str, ...]
-    name: str
-    """What its features' names start with."""
-    at: str
-    """What stands for `AT` in their descriptions."""
-
-
-_ENTITY = _Subject(BY_ENTITY, "entity", f"of this {ENTITY}")
-
-
-def _subjects(index: int, name: str) -> tuple[_Subject, _Subject]:
-    """A counterparty, and the entity together with it."""
-    counterparty = _Subject((f"p{index}",), name, f"at this {name}")
-    return counterparty, _Subject((f"p{index}", "entity"), f"entity with {name}", f"of this {ENTITY} at this {name}")
-
-
-def _planned(spec: AggregateSettings, plan: AggregatePlan, counterparties: list[str]) -> Iterator[FeatureGroup]:
-    common: list[Compute] = [plan.summary, plan.detail]
-    distinct = [
-        partial(plan.distinct, index, noun=name, plural=f"{name}s") for index, name in enumerate(counterparties)
-    ]
-    distinct_entities = partial(plan.distinct, 0, noun="entities", plural="entities")
-    yield _grouped(spec, _ENTITY, [*common, *distinct], others=range(1, 1 + len(counterparties)))
-    for index, name in enumerate(counterparties):
-        counterparty, pair = _subjects(index, name)
-        yield _grouped(spec, counterparty, [*common, distinct_entities], others=[0])
-        yield _grouped(spec, pair, [plan.summary, plan.pair])
-        if index in plan.payees:
-            payee = _Subject(counterparty.by, f"{name} as an entity", f"made by this {name}")
-            yield replace(_grouped(spec, payee, common), as_entity=True)
+def _aggregate_groups(config: Config, plan: AggregatePlan | None) -> Iterator[FeatureGroup]:
+    """The features by entity, by counterparty, and by the two together. A model of format 1 has no plan."""
+    data = config.data
+    windows = {format_duration(window): microseconds(window) for window in config.features.context_windows}
+    longest = max(windows.values())
+    settings = AggregateSettings(windows, longest, microseconds(data.label_delay), data.amount is not None)
+    group = partial(_aggregate_group, settings)
+    common: list[Compute] = [event_aggregates.activity, event_aggregates.known_labels]
+    of_entity = of_counterparty = common
+    of_pair: list[Compute] = [event_aggregates.pair_of_format_1]
+    if plan:
+        common = [plan.summary, plan.detail]
+        of_entity = common.copy()
+        for index, name in enumerate(data.counterparties):
+            of_entity.append(partial(plan.distinct, index, noun=name, plural=f"{name}s"))
+        of_counterparty = [*common, partial(plan.distinct, 0, noun="entities", plural="entities")]
+        of_pair = [plan.summary, plan.pair]
+    yield group(BY_ENTITY, "entity", f"of this {ENTITY}", of_entity, range(1, 1 + len(data.counterparties)))
+    for index, name in enumerate(data.counterparties):
+        alias = f"p{index}"
+        yield group((alias,), name, f"at this {name}", of_counterparty, [0])
+        pair = group((alias, "entity"), f"entity with {name}", f"of this {ENTITY} at this {name}", of_pair)
+        yield pair if plan else replace(pair, margin=0, late_reach=0)  # the pair of format 1 reads no labels
+        if plan and index in plan.payees:
+            yield replace(group((alias,), f"{name} as an entity", f"made by this {name}", common), as_entity=True)
 
 
-def _first_release(spec: AggregateSettings, counterparties: list[str]) -> Iterator[FeatureGroup]:
-    """For a model that has no context.json."""
-    yield _grouped(spec, _ENTITY, [activity, known_labels])
-    for index, name in enumerate(counterparties):
-        counterparty, pair = _subjects(index, name)
-        yield _grouped(spec, counterparty, [activity, known_labels])
-        yield replace(_grouped(spec, pair, [first_release_pair]), margin=0, late_reach=0)
-
-
-def _grouped(
-    spec: AggregateSettings, subject: _Subject, functions: list[Compute], others: Sequence[int] = ()
+def _aggregate_group(
+    settings: AggregateSettings,
+    by: tuple[str, ...],
+    subject: str,
+    at: str,
+    functions: list[Compute],
+    others: Sequence[int] = (),
 ) -> FeatureGroup:
-    """The functions are run on no events, to learn which features they declare."""
+    """Its features' names start with `subject`. The functions are run on no events, to learn what they declare."""
     empty = np.zeros(0, np.int64)
     no_events = GroupedEvents(empty, empty, np.zeros(0), empty, empty, np.zeros((0, len(others)), np.uint64))
+    window_words = {span: in_words(window) for window, span in settings.windows.items()}
     features = []
     parts = []
     for compute in functions:
-        declared = [feature for feature, _ in compute(GroupHistory(spec, no_events, no_events))]
+        declared = [feature for feature, _ in compute(GroupHistory(settings, no_events, no_events))]
         parts.append(Part(compute, len(declared)))
-        features += [
-            feature._replace(
-                name=f"{subject.name}: {feature.name}",
-                group=f"{subject.name}: {feature.group}",
-                description=feature.description.replace(AT, subject.at),
-                look_back=feature.look_back or spec.longest,
-                subject=subject.name,
-            )
-            for feature in declared
-        ]
+        for feature in declared:
+            span = feature.look_back or settings.longest
+            description = feature.description.replace("{window}", window_words.get(span, "")).replace("{at}", at)
+            feature = feature._replace(name=f"{subject}: {feature.name}", group=f"{subject}: {feature.group}")
+            features.append(feature._replace(description=description, look_back=span, subject=subject))
     # Any label but a late report of fraud becomes known after exactly the label delay.
-    margin = spec.label_delay
-    return FeatureGroup(
-        subject.by, features, margin=margin, late_reach=LATEST_REPORT, spec=spec, parts=parts, others=others
-    )
+    margin = settings.label_delay
+    return FeatureGroup(by, features, margin, LATEST_REPORT, spec=settings, parts=parts, others=others)
 
 
-def compute_parts(parts: Iterable[Part], past: GroupHistory) -> np.ndarray:
-    """[asking events, all features of the parts]."""
-    return np.array([values.astype(np.float32) for part in parts for _, values in part.compute(past)]).T
+def compute_parts(parts: Iterable[Part], history: GroupHistory) -> np.ndarray:
+    """[query events, all features of the parts]."""
+    return np.array([values.astype(np.float32) for part in parts for _, values in part.compute(history)]).T
 
 
 def distinct_parts(groups: list[FeatureGroup]) -> tuple[list[Part], list[np.ndarray]]:
@@ -224,16 +196,15 @@ def feature_names(groups: list[FeatureGroup]) -> list[str]:
 
 
 def event_features(tokenizer: Tokenizer, groups: list[FeatureGroup]) -> list[FeatureSpec]:
-    """The columns of an event's feature table: its fields, those of its entity's event before, and its context."""
+    """The columns of an event's feature table: its fields, those of its entity's event before, and the groups'."""
     previous = []
-    fields = [encoder.feature for encoder in tokenizer.fields]
-    for name in (feature.name for feature in fields):
+    for name in (encoder.name for encoder in tokenizer.fields):
         description = f"{name} of this {ENTITY}'s event before"
         previous.append(FeatureSpec(PREVIOUS + name, PREVIOUS, description, look_back=LONGEST_GAP, tier=Tier.HABIT))
-    return [*fields, *previous, *feature_specs(groups)]
+    return [*(encoder.feature for encoder in tokenizer.fields), *previous, *feature_specs(groups)]
 
 
 def history_needed(config: Config, groups: list[FeatureGroup]) -> int:
     """No event further back than this before another changes its score."""
-    windows = FORTNIGHT + microseconds(config.model.lookback) + LONGEST_GAP
-    return max(windows, *(group.reach + group.late_reach for group in groups))
+    sequence_reach = FORTNIGHT + microseconds(config.model.lookback) + LONGEST_GAP
+    return max(sequence_reach, *(group.reach + group.late_reach for group in groups))

@@ -24,9 +24,10 @@ import numpy as np
 from pydantic import BaseModel
 
 from txnflow.config.added_fields import Added
-from txnflow.features.column_files import open_columns
+from txnflow.features.column_files import Layout, open_columns
 from txnflow.features.periods import NEVER
 from txnflow.features.segments import PLACE, Context, SegmentedContext
+from txnflow.features.tokenizer import Tokenizer
 from txnflow.store.files import Document
 
 TOKENIZER = "tokenizer.json"
@@ -55,6 +56,11 @@ class Sequences:
     @classmethod
     def open(cls, folder: Path) -> "Sequences":
         return cls(**open_columns(folder / SEQUENCES))
+
+    @staticmethod
+    def layout(tokenizer: Tokenizer) -> Layout:
+        fields = len(tokenizer.fields)
+        return {"entity": "i4", "time": "i8", "tokens": ("i4", (fields,)), "values": ("f4", (len(tokenizer.numbers),))}
 
     def __len__(self) -> int:
         return len(self.time)

@@ -44,7 +44,7 @@ class Trait(Enum):
 
 
 class Unit(NamedTuple):
-    """How to say a feature's value in the table's own units."""
+    """How to show a feature's value in the table's own units."""
 
     style: Literal["count", "about", "share", "times", "number", "amount"]
     """`about` is a rounded count, and an `amount` is decoded to a multiple of the tokenizer's `amount_unit`."""
@@ -65,7 +65,7 @@ class FeatureSpec(NamedTuple):
     """Features that say much the same share a group. Reasons and permutation importance are given by group."""
     description: str
     unit: Unit | None = None
-    """None if the value cannot be said simply."""
+    """None if the value has no simple meaning to show."""
     look_back: int | None = None
     """Its window in microseconds. None is the default: an event's longest window, or all that a cutoff sees."""
     version: int = 1
@@ -74,6 +74,9 @@ class FeatureSpec(NamedTuple):
     traits: tuple[Trait, ...] = ()
     subject: str = ""
     """Whose past an event's feature aggregates: "entity", a counterparty, or the two together."""
+
+    def having(self, *traits: Trait) -> "FeatureSpec":
+        return self._replace(traits=traits)
 
     def describe(self, entity: str = "entity") -> str:
         return self.description.replace(ENTITY, entity)

@@ -9,103 +9,106 @@ from pathlib import Path
 
 from txnflow.data.database import one
 from txnflow.data.distributed_query import DistributedQuery
-from txnflow.data.encoding.entity_ranges import Ranges
+from txnflow.data.encoding.entity_ranges import EntityRanges
 from txnflow.data.encoding.partition_tasks import EncodingSpec, PartitionTasks
 from txnflow.data.encoding.segments import Segment
 from txnflow.data.shards import Shard, Shards
+from txnflow.features.feature_groups import feature_specs
 from txnflow.features.prepared import EVENTS, LABELS, SEQUENCES
 from txnflow.features.segments import SEGMENTS, Segments, context_file, events_file
 from txnflow.store.files import checksum, sync
 from txnflow.store.graph import TASK_OUTPUTS
 from txnflow.store.task_cache import TaskCache, link
 
-_ROWS_IN_A_PARTITION, _FEWEST_ROWS = 500_000, 50_000
+_ROWS_IN_A_PARTITION = 500_000
+"""A task holds its partition in memory, at some hundreds of bytes an event."""
+_FEWEST_ROWS = 50_000
 _MOST_PARTITIONS = 1_000
 """Each reads a shard of every other's output."""
-_CONTEXT = "context.arrow"
+_FEATURES = "context.arrow"
 
 
 def encode_events(
-    encoding: EncodingSpec,
+    spec: EncodingSpec,
     events: Shards,
     segments: list[Segment],
     folder: Path,
     on_progress: Callable[[float], None],
     resumes: bool = False,
 ) -> dict[str, str]:
-    """Write sequences.arrow, labels.arrow and the events as read. Gives their checksums."""
+    """Write sequences.arrow, labels.arrow and the events as read. Returns their checksums."""
     runner = events.runner
     assert isinstance(runner, DistributedQuery)
     executor = runner.executor
     count = sum(segment.rows for segment in segments)
     folder = folder.absolute()
-    keys = _context_keys(encoding, events, segments, runner) if len(segments) > 1 else []
-    known = sum(takewhile(bool, executor.map(runner.cache.find, keys)))
+    keys = _feature_keys(spec, events, segments, runner) if len(segments) > 1 else []
+    cached = sum(takewhile(bool, executor.map(runner.cache.find, keys)))
     suitable = max(math.ceil(count / _ROWS_IN_A_PARTITION), min(2 * executor.width, count // _FEWEST_ROWS))
-    wanted = encoding.config.runtime.partitions or min(suitable, _MOST_PARTITIONS)
-    verdicts = events.with_reports(Shard("FROM stretch")).apply(encoding.verdicts())
-    shared = folder / TASK_OUTPUTS / runner.key(wanted, known, verdicts, [segment.folder.name for segment in segments])
-    ranges = Ranges.of(segments, wanted, executor)
+    partitions = spec.config.runtime.partitions or min(suitable, _MOST_PARTITIONS)
+    label_query = events.with_reports(Shard("FROM stretch")).apply(spec.label_query())
+    segment_keys = [segment.folder.name for segment in segments]
+    scratch = folder / TASK_OUTPUTS / runner.key(partitions, cached, label_query, segment_keys)
+    ranges = EntityRanges.of(segments, partitions, executor)
     is_durable = resumes and len(ranges) > 1
-    work = PartitionTasks(encoding, verdicts, segments, known, ranges, shared, executor.memory_bytes, is_durable)
-    if not (is_durable and work.mark(("created",)).exists()):
+    tasks = PartitionTasks(spec, label_query, segments, cached, ranges, scratch, executor.memory_bytes, is_durable)
+    created = tasks.marker(("created",))
+    if not (is_durable and created.exists()):
         shutil.rmtree(folder / TASK_OUTPUTS, ignore_errors=True)
-        shared.mkdir(parents=True)
-        work.create_files()
-        for file in shared.rglob("*") if is_durable else ():
-            sync(file)
-        work.mark(("created",)).touch()
+        scratch.mkdir(parents=True)
+        tasks.create_files()
+        if is_durable:
+            for file in scratch.rglob("*"):
+                sync(file)
+        created.touch()
 
-    rounds = work.rounds()
+    rounds = tasks.rounds()
     total = sum(map(len, rounds))
     done = 0
-    for tasks in rounds:
-        left = [task for task in tasks if not work.mark(task).exists()]
-        done += len(tasks) - len(left)
-        for _ in executor.map(work.run, left):
+    for task_round in rounds:
+        unfinished = [task for task in task_round if not tasks.marker(task).exists()]
+        done += len(task_round) - len(unfinished)
+        for _ in executor.map(tasks.run, unfinished):
             done += 1
             on_progress(done / total)
-    list(executor.map(partial(_cache_context, runner.cache, shared), list(enumerate(keys))[known:]))
+    list(executor.map(partial(_cache_features, runner.cache, scratch), list(enumerate(keys))[cached:]))
     names = (SEQUENCES, LABELS)
-    checksums = dict(zip(names, executor.map(checksum, [shared / name for name in names]), strict=True))
-    work.mark(("created",)).unlink()
+    checksums = dict(zip(names, executor.map(checksum, [scratch / name for name in names]), strict=True))
+    created.unlink()
     for name in names:
-        (shared / name).replace(folder / name)
+        (scratch / name).replace(folder / name)
     shutil.rmtree(folder / TASK_OUTPUTS, ignore_errors=True)
-    return checksums | _take_from(runner.cache, segments, keys, folder)
+    return checksums | _link_from_cache(runner.cache, segments, keys, folder)
 
 
-def _context_keys(
-    encoding: EncodingSpec, events: Shards, segments: list[Segment], runner: DistributedQuery
-) -> list[str]:
-    """A segment's context comes of its events, all earlier ones, and the frauds that were reported by its end."""
-    config = encoding.config
-    selection = encoding.selection
+def _feature_keys(spec: EncodingSpec, events: Shards, segments: list[Segment], runner: DistributedQuery) -> list[str]:
+    """A segment's features depend on its events, all earlier ones, and the frauds that were reported by its end."""
+    features = feature_specs([group for group in spec.groups if not group.attributes])
     settings = [
-        [(spec.name, spec.version) for group in encoding.context if not group.attributes for spec in group.features],
-        encoding.plan and encoding.plan.model_dump(exclude={"filled"}),  # which only chooses among the names
-        [str(config.features.context_windows), str(config.data.label_delay)],
-        selection.in_context,
+        [(feature.name, feature.version) for feature in features],
+        spec.plan.model_dump(exclude={"filled"}) if spec.plan else None,  # `filled` only chooses among the names
+        [str(spec.config.features.context_windows), str(spec.config.data.label_delay)],
+        spec.selection.in_context,
     ]
     keys = [runner.key(settings)]
     for segment in segments:
         reported = f"SELECT sum(hash(hash(id, reported))) FROM {events.reports} WHERE reported <= {segment.last}"
         frauds = one(events.con, reported)[0] if events.reports else None
-        keys.append(runner.key(keys[-1], segment.folder.name, min(segment.last, selection.as_of), frauds))
+        keys.append(runner.key(keys[-1], segment.folder.name, min(segment.last, spec.selection.as_of), frauds))
     return keys[1:]
 
 
-def _cache_context(cache: TaskCache, shared: Path, segment: tuple[int, str]) -> None:
+def _cache_features(cache: TaskCache, scratch: Path, segment: tuple[int, str]) -> None:
     number, key = segment
-    cache.entry(key, lambda folder: link(shared / context_file(number), folder / _CONTEXT))
+    cache.entry(key, lambda folder: link(scratch / context_file(number), folder / _FEATURES))
 
 
-def _take_from(cache: TaskCache, segments: list[Segment], context_keys: list[str], folder: Path) -> dict[str, str]:
-    taken = {EVENTS: (segments[0].folder.name, EVENTS)}
-    if context_keys:
+def _link_from_cache(cache: TaskCache, segments: list[Segment], keys: list[str], folder: Path) -> dict[str, str]:
+    sources = {EVENTS: (segments[0].folder.name, EVENTS)}
+    if keys:
         Segments(rows=[segment.rows for segment in segments]).write(folder / SEGMENTS)
-        taken = {events_file(at): (segment.folder.name, EVENTS) for at, segment in enumerate(segments)}
-        taken |= {context_file(at): (key, _CONTEXT) for at, key in enumerate(context_keys)}
-    for name, (key, file) in taken.items():
+        sources = {events_file(index): (segment.folder.name, EVENTS) for index, segment in enumerate(segments)}
+        sources |= {context_file(index): (key, _FEATURES) for index, key in enumerate(keys)}
+    for name, (key, file) in sources.items():
         link(cache.folder / key / file, folder / name)
-    return {name: cache.checksums(key)[file] for name, (key, file) in taken.items()}
+    return {name: cache.checksums(key)[file] for name, (key, file) in sources.items()}

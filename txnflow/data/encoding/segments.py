@@ -1,6 +1,6 @@
 """Events in segments of whole days, each sorted and tokenised on its own.
 
-A segment is named by its events, so it is found again whatever files they came in, and however many days have followed.
+A segment is named by its events, so it is reused whatever files they came in, and however many days have followed.
 """
 
 from collections.abc import Iterator
@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from txnflow.config.data import DataConfig
@@ -20,17 +21,18 @@ from txnflow.data.encoding.profiling import DAY_OF_TIME
 from txnflow.data.shards import Shard, Shards
 from txnflow.data.sources.spool import row_groups
 from txnflow.features.column_files import create_columns, write_rows
-from txnflow.features.event_encoding import BATCH_ROWS, own_fields, sequence_layout, starts_of_groups
-from txnflow.features.feature_groups import BY_ENTITY
 from txnflow.features.periods import NEVER
-from txnflow.features.prepared import EVENTS, UNKNOWN
+from txnflow.features.prepared import EVENTS, UNKNOWN, Sequences
 from txnflow.features.tokenizer import Tokenizer
 
 FIELDS = "fields.arrow"
 _ENTITIES = "entities.arrow"
-_FEWEST_ROWS, _LEAST_SHARE = 500_000, 1 / 64
+BATCH_ROWS = 1 << 17
+_FEWEST_ROWS = 500_000
+_LEAST_SHARE = 1 / 64
 """A segment ends with the day on which it has both: so many events, and that share of all before it."""
-_FEW_SEGMENTS = _FILES_OPEN_AT_ONCE = 4
+_FEW_SEGMENTS = 4
+_FILES_OPEN_AT_ONCE = 4
 
 
 @dataclass(frozen=True)
@@ -40,13 +42,13 @@ class EventSelection:
     end: int = NEVER
     """Events from this time on are left out."""
     as_of: int = NEVER
-    """Verdicts from this time on are not known."""
+    """Labels from this time on are not known."""
     labels: str = "label, NULL::TINYINT AS target"
     """A select list of `label` and `target`."""
     in_context: str = "true"
-    """A condition on the events whose labels enter context."""
+    """A condition on the events whose labels enter features."""
     wanted: str = "true"
-    """A condition on the events that get context."""
+    """A condition on the events that get features."""
     also_kept: tuple[str, ...] = ("position",)
     """In events.parquet. Prepare keeps nothing that depends on the order of the source's rows."""
 
@@ -71,8 +73,8 @@ class Segment:
 
 
 def as_shards(events: Shards, segments: list[Segment]) -> Shards:
-    """The same events without their labels, in shards that part no day."""
-    shards = [Shard(f"FROM {scan([own.folder / EVENTS])}", own.first, own.last) for own in segments]
+    """The same events without their labels, in shards that split no day."""
+    shards = [Shard(f"FROM {scan([segment.folder / EVENTS])}", segment.first, segment.last) for segment in segments]
     return Shards(events.con, shards, events.runner)
 
 
@@ -86,75 +88,84 @@ def sort_into_segments(
     """There must be an event before `selection.end`. The labels in a segment are those of the events' own column."""
     runner = events.runner
     assert isinstance(runner, DistributedQuery)
-    events, kept = events.unlabelled(), ["id", *selection.also_kept, "entity", "time", *data.field_columns]
-    segments, contents = _cut(events.between(end=selection.end), kept, as_one)
+    events = events.unlabelled()
+    kept = ["id", *selection.also_kept, "entity", "time", *data.field_columns]
+    segments, contents = _plan_segments(events.between(end=selection.end), kept, as_one)
     _order_by_time(events, segments)
     # These hashes are only compared with each other.
-    named = enumerate(["entity", *(f"p{index}" for index in range(len(data.counterparties)))])
-    keys = [f"CASE WHEN {name} IS NULL THEN 0 ELSE hash({name}) END::UBIGINT AS key{index}" for index, name in named]
+    aliases = ["entity", *(f"p{index}" for index in range(len(data.counterparties)))]
+    keys = [f"CASE WHEN {key} IS NULL THEN 0 ELSE hash({key}) END::UBIGINT AS key{i}" for i, key in enumerate(aliases)]
     columns = ", ".join([*kept, *category_hashes(data), *keys, f"label, known_at, ({selection.wanted}) AS wanted"])
 
-    makers, tokens = [], tokenizer.fingerprint().digest
-    for own, content in zip(segments, contents, strict=True):
-        own_shards = events.between(own.first, own.last + 1).shards
-        queries = [f"SELECT {columns} FROM ({shard.query})" for shard in own_shards]
-        key = runner.key(content, own.rows, columns, tokens)
-        makers.append((key, partial(_sort, queries, own.rows, kept, len(keys), tokenizer)))
-    return [replace(own, folder=folder) for own, folder in zip(segments, runner.entries(makers), strict=True)]
+    tokenizer_digest = tokenizer.fingerprint().digest
+    tasks = []
+    for segment, content in zip(segments, contents, strict=True):
+        shards = events.between(segment.first, segment.last + 1).shards
+        queries = [f"SELECT {columns} FROM ({shard.query})" for shard in shards]
+        key = runner.key(content, segment.rows, columns, tokenizer_digest)
+        tasks.append((key, partial(_sort, queries, segment.rows, kept, len(keys), tokenizer)))
+    return [replace(segment, folder=folder) for segment, folder in zip(segments, runner.entries(tasks), strict=True)]
 
 
-def _cut(events: Shards, columns: list[str], as_one: bool) -> tuple[list[Segment], list[int]]:
+def _plan_segments(events: Shards, columns: list[str], as_one: bool) -> tuple[list[Segment], list[int]]:
     """The segments, as yet without their folders; and for each a sum of its events' hashes."""
-    found = events.map(
+    daily = events.map(
         f"""SELECT {DAY_OF_TIME} AS day, count(*) AS n, min(time) AS first, max(time) AS last,
             sum(hash(hash({", ".join(columns)}, label, known_at)))::DECIMAL(38, 0) AS content
         FROM events GROUP BY day"""
     )
-    days = events.con.sql(f"SELECT sum(n), min(first), max(last), sum(content) FROM {found} GROUP BY day ORDER BY day")
-    segments, contents = list[Segment](), list[int]()
+    days = events.con.sql(f"SELECT sum(n), min(first), max(last), sum(content) FROM {daily} GROUP BY day ORDER BY day")
+    segments: list[Segment] = []
+    contents: list[int] = []
     for rows, first, last, content in days.fetchall():
-        own = segments[-1] if segments else None
-        if own and (as_one or own.rows < max(_FEWEST_ROWS, _LEAST_SHARE * own.start)):
-            segments[-1] = replace(own, rows=own.rows + rows, last=last)
+        if segments and (as_one or segments[-1].rows < max(_FEWEST_ROWS, _LEAST_SHARE * segments[-1].start)):
+            segments[-1] = replace(segments[-1], rows=segments[-1].rows + rows, last=last)
             contents[-1] += int(content)
         else:
-            segments.append(Segment(Path(), own.start + own.rows if own else 0, rows, first, last))
+            segments.append(Segment(Path(), sum(segment.rows for segment in segments), rows, first, last))
             contents.append(int(content))
     return segments, contents
 
 
 def _order_by_time(events: Shards, segments: list[Segment]) -> None:
-    """A shard that many segments draw on is rewritten so that each can pass over the others' rows."""
+    """A shard that many segments read is rewritten in time order, so that each can skip the others' rows."""
 
-    def is_drawn_out(shard: Shard) -> bool:
-        return sum(own.first <= shard.last and shard.first <= own.last for own in segments) > _FEW_SEGMENTS
+    def is_wide(shard: Shard) -> bool:
+        return sum(segment.first <= shard.last and shard.first <= segment.last for segment in segments) > _FEW_SEGMENTS
 
-    drawn_out = replace(events, shards=[*filter(is_drawn_out, events.shards)]).persist("FROM events ORDER BY time")
-    events.shards = [shard for shard in events.shards if not is_drawn_out(shard)] + drawn_out.shards
+    ordered = replace(events, shards=[*filter(is_wide, events.shards)]).persist("FROM events ORDER BY time")
+    events.shards = [shard for shard in events.shards if not is_wide(shard)] + ordered.shards
 
 
 def _sort(
     queries: list[str], rows: int, kept: list[str], keys: int, tokenizer: Tokenizer, con: Connection, folder: Path
 ) -> None:
-    kinds = {"amount": "f8", "keys": ("u8", (keys,)), "label": "i1", "known_at": "i8", "wanted": "u1"}
-    layout = sequence_layout(tokenizer) | {name: np.dtype(kind) for name, kind in kinds.items()}  # type: ignore[call-overload]
+    layout = Sequences.layout(tokenizer)
+    layout |= {"amount": "f8", "keys": ("u8", (keys,)), "label": "i1", "known_at": "i8", "wanted": "u1"}
     del layout["entity"]
     create_columns(folder / FIELDS, rows, layout, sparse=True)
-    reader, names, starts = _in_order(con, queries), [], []
+    reader = _in_order(con, queries)
+    names: list[pa.Array] = []
+    starts = []
 
-    def as_read() -> Iterator[pa.RecordBatch]:
+    def encode_batches() -> Iterator[pa.RecordBatch]:
         start = 0
-        for batch, new_entity in starts_of_groups(reader, BY_ENTITY):
+        previous_entity = None
+        for batch in reader:
             write_rows(folder / FIELDS, start, _fields(batch, keys, tokenizer))
-            names.append(batch["entity"].filter(new_entity).cast(pa.large_string()))
-            starts.append(start + np.flatnonzero(new_entity))
+            entity = batch["entity"]
+            changes = pc.not_equal(entity[1:], entity[:-1]).to_numpy(zero_copy_only=False)
+            is_first = np.append(entity[0].as_py() != previous_entity, changes)
+            names.append(entity.filter(is_first).cast(pa.large_string()))
+            starts.append(start + np.flatnonzero(is_first))
+            previous_entity = entity[-1].as_py()
             start += len(batch)
             yield batch.select(kept)
 
     schema = pa.schema([reader.schema.field(name) for name in kept])
     repeating = [name for name in kept if name not in ("id", "position", "time")]
     with pq.ParquetWriter(folder / EVENTS, schema, use_dictionary=repeating) as writer:
-        for group in filter(len, row_groups(as_read(), schema, BATCH_ROWS)):
+        for group in filter(len, row_groups(encode_batches(), schema, BATCH_ROWS)):
             writer.write_table(group)
     name = pa.concat_arrays([*names, pa.nulls(1, pa.large_string())])
     entities = pa.record_batch({"name": name, "start": np.concatenate([*starts, [rows]])})
@@ -177,7 +188,11 @@ def _fields(batch: pa.RecordBatch, keys: int, tokenizer: Tokenizer) -> dict[str,
     with np.errstate(over="ignore"):
         unit = tokenizer.amount_unit
         amount = batch["n0"].to_numpy(zero_copy_only=False) / unit if unit else np.full(len(batch), np.nan)
-    return own_fields(batch, tokenizer) | {
+    tokens, values = tokenizer.encode(batch)
+    return {
+        "time": batch["time"].to_numpy(),
+        "tokens": tokens,
+        "values": values,
         "amount": amount,
         "keys": np.stack([batch[f"key{index}"] for index in range(keys)], axis=1),
         "label": batch["label"].fill_null(UNKNOWN).to_numpy(),
