@@ -115,10 +115,9 @@ def assemble_model(path: Path, config: Config, shared: Stages, results: Mapping[
 
 def _seal_in_stage(folder: Path, manifest: Manifest, config: Config, stages: Stages) -> None:
     """If fraud was trained, its metrics lie beside the folder."""
-    inputs = [
-        Parent(stage=stage.stage, key=stage.key, step=stage.step) for stage in map(read_manifest, stages.values())
-    ]
-    lineage = manifest.parents + [parent for parent in added if parent not in manifest.parents]
+    manifests = map(read_manifest, stages.values())
+    parents = [Parent(stage=stage.stage, key=stage.key, step=stage.step) for stage in manifests]
+    lineage = manifest.parents + [parent for parent in parents if parent not in manifest.parents]
     config = config.model_copy(update={"targets": {}})  # the targets are not in the keys of these stages
     results: dict[str | None, Path] = {None: folder.parent} if (folder / WEIGHTS).exists() else {}
     _seal(folder, manifest.model_copy(update={"parents": lineage}), config, stages["prepare"], results)
