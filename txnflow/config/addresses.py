@@ -27,7 +27,7 @@ def is_address(path: str) -> bool:
     return scheme_of(path) in BUCKETS or is_query(path)
 
 
-def fault_of(path: str) -> str | None:
+def address_problem(path: str) -> str | None:
     """Why a path that looks like an address cannot be used, which completes "PATH ..."."""
     if not (_SCHEME.match(path.lstrip()) or is_query(path)):
         return None
@@ -51,7 +51,7 @@ class Sql(Section):
     """A `select`, or the name of a table."""
 
 
-class Located(Section):
+class TableLocation(Section):
     """A section with `path`, for which `sql` may stand. From then on the query is the path."""
 
     rivals: ClassVar[tuple[tuple[str, str], ...]] = (("path", "sql"),)

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 from pydantic import AfterValidator, Field, field_validator, model_validator
 
 from txnflow.config.added_fields import Added
-from txnflow.config.addresses import Located, Sql, is_query
+from txnflow.config.addresses import Sql, TableLocation, is_query
 from txnflow.config.values import Duration, Moment, Names, Section
 
 MICROSECONDS_PER_UNIT = {
@@ -52,7 +52,7 @@ class LabelValues(Section):
         return self
 
 
-class LabelFile(Located):
+class LabelFile(TableLocation):
     """Frauds listed in a file of their own. Unlisted events become negative after `label_delay`."""
 
     path: str
@@ -67,7 +67,7 @@ class LabelFile(Located):
     """The format of `known_at`, where it differs from that of `data.time`."""
 
 
-class Join(Located):
+class Join(TableLocation):
     """A side table. A column that the config names and the events lack comes from the first one that has it."""
 
     path: str = Field(min_length=1)
@@ -107,7 +107,7 @@ class Column(NamedTuple):
     is_number: bool = False
 
 
-class DataConfig(Located):
+class DataConfig(TableLocation):
     """The table. Only the columns named here reach a model."""
 
     rivals = (("label", "label_file"), ("path", "sql"))

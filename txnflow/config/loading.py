@@ -13,7 +13,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from txnflow.config.added_fields import completed
-from txnflow.config.addresses import fault_of, is_address
+from txnflow.config.addresses import address_problem, is_address
 from txnflow.config.retired import migrated, outdated_stages, refusals
 from txnflow.config.root import Config
 from txnflow.config.stages import SIZES, ModelConfig
@@ -116,7 +116,7 @@ def _anchor_paths(settings: dict[str, Any], folder: Path) -> None:
         if isinstance(sql, dict) and isinstance(sql.get("uri"), str):
             sql["uri"] = _address(f"{key}.sql.uri", f"{sql['uri']}#", folder)[:-1]
         if isinstance(holder, dict) and isinstance(holder.get("path"), str | Path) and holder["path"]:
-            if fault_of(str(holder["path"])) or is_address(str(holder["path"])):
+            if address_problem(str(holder["path"])) or is_address(str(holder["path"])):
                 holder["path"] = _address(f"{key}.path", holder["path"], folder)
                 continue
             path = _local(f"{key}.path", str(holder["path"]))
@@ -132,7 +132,7 @@ def _anchor_paths(settings: dict[str, Any], folder: Path) -> None:
 
 def _address(key: str, address: str, folder: Path) -> str:
     """A password is refused here, before a run could store it."""
-    if fault := fault_of(address) or (
+    if fault := address_problem(address) or (
         not is_address(address) and "is no URI. Write one like postgresql://reader@db/cards"
     ):
         raise ConfigError(f'{key} "{shortened(address.rstrip("#"))}" {fault}.')

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, Field, model_validator
 
 from txnflow.config.added_fields import Added
-from txnflow.config.addresses import Located, Sql
+from txnflow.config.addresses import Sql, TableLocation
 from txnflow.config.data import Column, DataConfig, LabelValues, ReadingAlso, TimeFormat
 from txnflow.config.values import Duration, Names, Section, same_column
 
@@ -29,7 +29,7 @@ def direction(metric: str) -> int:
     return -1 if metric in ERRORS else 1
 
 
-class Labels(Located):
+class Labels(TableLocation):
     """A file with a row per example."""
 
     path: str = Field(min_length=1)

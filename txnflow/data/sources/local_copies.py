@@ -13,7 +13,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from txnflow.config.addresses import BUCKETS, fault_of, is_address, is_query, scheme_of
+from txnflow.config.addresses import BUCKETS, address_problem, is_address, is_query, scheme_of
 from txnflow.data.file_listing import DELTA_LOG
 from txnflow.data.sources.snapshots import LocalCopy, Snapshot, expanded
 from txnflow.errors import ConfigError, shortened
@@ -77,7 +77,7 @@ def copying_into(home: Path) -> AbstractContextManager[Copies]:
 
 
 def needs_a_copy(path: str) -> bool:
-    if fault := fault_of(path):
+    if fault := address_problem(path):
         raise ConfigError(f'"{shortened(path)}" {fault}.')
     return is_address(path) or os.path.isdir(os.path.join(path, DELTA_LOG))  # noqa: PTH112, PTH118 (may not raise)
 
