@@ -88,7 +88,7 @@ class Join(TableLocation):
         return {name: name for name in names} if all(isinstance(name, str | int) for name in names) else value
 
 
-class Attributes(Section):
+class AttributeColumns(Section):
     """Columns for the heads and LightGBM alone. The backbone never sees them, so a pinned one stays usable."""
 
     numeric: Names = []
@@ -136,7 +136,7 @@ class DataConfig(TableLocation):
     """Fields that are categories."""
     counterparties: Names = []
     """Columns that get context, such as a merchant. List one as categorical to make it an input too."""
-    attributes: Annotated[Attributes, Added(was=Attributes())] = Attributes()
+    attributes: Annotated[AttributeColumns, Added(was=AttributeColumns())] = AttributeColumns()
     joins: Annotated[list[Join], Added(was=[]), Field(max_length=MAX_JOINS)] = []
     """Side tables, each with the keys below. `--set data.joins.0.path=FILE` changes the first."""
     label: str | None = None
@@ -254,7 +254,7 @@ class DataConfig(TableLocation):
         return MICROSECONDS_PER_UNIT.get(self.time_format or "")
 
 
-class ReadingAlso(DataConfig):
+class ExtendedDataConfig(DataConfig):
     """How a stage reads the table when it needs further columns."""
 
     also: list[Column] = []

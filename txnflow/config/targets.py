@@ -8,7 +8,7 @@ from pydantic import AfterValidator, Field, model_validator
 
 from txnflow.config.added_fields import Added
 from txnflow.config.addresses import Sql, TableLocation
-from txnflow.config.data import Column, DataConfig, LabelValues, ReadingAlso, TimeFormat
+from txnflow.config.data import Column, DataConfig, ExtendedDataConfig, LabelValues, TimeFormat
 from txnflow.config.values import Duration, Names, Section, same_column
 
 Kind = Literal["binary", "multiclass", "regression"]
@@ -197,4 +197,4 @@ def aggregated_columns(name: str, target: Target) -> list[Column]:
 
 def data_for(data: DataConfig, name: str, target: Target) -> DataConfig:
     """How a target reads the table: without fraud labels, and with the columns that it aggregates."""
-    return ReadingAlso.of(data, aggregated_columns(name, target), label=None, label_values=None, label_file=None)
+    return ExtendedDataConfig.of(data, aggregated_columns(name, target), label=None, label_values=None, label_file=None)

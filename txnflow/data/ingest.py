@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from txnflow.config import Config
-from txnflow.config.data import Column, DataConfig, ReadingAlso
+from txnflow.config.data import Column, DataConfig, ExtendedDataConfig
 from txnflow.config.targets import aggregated_columns
 from txnflow.data import ingested
 from txnflow.data.database import Connection
@@ -52,7 +52,7 @@ def ingest(runner: DistributedQuery, config: Config, folder: Path) -> IngestResu
     bad_rows = BadRows(data.on_bad_rows == "skip", folder / ingested.BAD_ROWS)
 
     # The files are opened once, for the columns of all stages, so text is split into values only once.
-    all_columns = ReadingAlso.of(data, further_columns)
+    all_columns = ExtendedDataConfig.of(data, further_columns)
     table_sources = {role: sources[role] for role in sources_of(data)}
     with open_tables(runner.con, all_columns, table_sources, partial(table_files.open_for_tasks, runner)) as tables:
         event_table = parse_events(tables, runner, data, bad_rows, copies=folder / JOINS)
@@ -153,7 +153,7 @@ class _ViewWriter:
 
     def _write_difference(self, columns: list[Column], folder: Path) -> EventTable:
         data = self.config.data
-        unlabelled: DataConfig = ReadingAlso.of(data, columns, label=None, label_values=None, label_file=None)
+        unlabelled: DataConfig = ExtendedDataConfig.of(data, columns, label=None, label_values=None, label_file=None)
         bad_rows = BadRows(data.on_bad_rows == "skip", None)
         event_table = parse_events(self.tables, self.runner, unlabelled, bad_rows, copies=folder / JOINS)
         rows = event_table.events.all_rows()

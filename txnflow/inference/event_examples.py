@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow.parquet as pq
 
 from txnflow.config import Config
-from txnflow.config.data import Attributes
+from txnflow.config.data import AttributeColumns
 from txnflow.data.database import Connection
 from txnflow.data.distributed_query import distributed_queries
 from txnflow.data.encoding.label_times import keeps_labels
@@ -108,7 +108,7 @@ def _for_backbone(config: Config) -> Config:
             "label_values": None,
             "label_file": None,
             "counterparties": [],
-            "attributes": Attributes(),
+            "attributes": AttributeColumns(),
         }
     )
     return config.model_copy(update={"data": data})
