@@ -10,7 +10,7 @@ from typing import Annotated
 from pydantic import AliasChoices, BaseModel
 
 from support.fields import IN_NO_HASH, stored_fields
-from txnflow.config.added_fields import Added, completed, stable_dump
+from txnflow.config.added_fields import Added, stable_dump, with_added_fields
 from txnflow.config.values import Duration
 from txnflow.store.files import Document
 
@@ -51,4 +51,4 @@ def test_an_added_field_is_stored_only_where_it_is_used_at_any_depth(tmp_path):
     expected = {"format": 1, "listed": [stored_old, stored_new], "named": {"a": stored_old, "b": stored_new, "c": None}}
     whole.write(tmp_path / "whole.json")
     assert stable_dump(whole) == json.loads((tmp_path / "whole.json").read_text()) == expected
-    assert Whole.read(tmp_path / "whole.json") == Whole.model_validate(completed(Whole, expected)) == whole
+    assert Whole.read(tmp_path / "whole.json") == Whole.model_validate(with_added_fields(Whole, expected)) == whole

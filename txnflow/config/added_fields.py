@@ -26,7 +26,7 @@ class Added:
         return next((mark for mark in field.metadata if isinstance(mark, Added)), None) if field else None
 
 
-def unchanged(value: Any) -> dict[Any, Any]:
+def unused_added_fields(value: Any) -> dict[Any, Any]:
     """The nested `exclude=` of a model's added fields that equal their `was`."""
     fields = type(value).model_fields if isinstance(value, BaseModel) else {}
     if isinstance(value, list | tuple):
@@ -34,31 +34,33 @@ def unchanged(value: Any) -> dict[Any, Any]:
     found = {}
     for key, inner in dict(value).items() if isinstance(value, BaseModel | dict) else ():
         added = Added.of(fields.get(key))
-        if excluded := (added is not None and not added.always_written and inner == added.was) or unchanged(inner):
+        if excluded := (added is not None and not added.always_written and inner == added.was) or unused_added_fields(
+            inner
+        ):
             found[key] = excluded
     return found
 
 
 def stable_dump(model: BaseModel) -> dict[str, Any]:
     """JSON data to hash or to store, which an added field changes only when it is used."""
-    return model.model_dump(mode="json", exclude=unchanged(model))
+    return model.model_dump(mode="json", exclude=unused_added_fields(model))
 
 
-def completed(kind: Any, stored: Any) -> Any:
+def with_added_fields(kind: Any, stored: Any) -> Any:
     """Stored data of a type, with `was` for each added field that it lacks."""
     origin, arguments = get_origin(kind), get_args(kind)
     if origin in (Union, UnionType, Annotated):
         for argument in arguments:
-            stored = completed(argument, stored)
+            stored = with_added_fields(argument, stored)
     elif origin is list and isinstance(stored, list):
-        stored = [completed(arguments[0], inner) for inner in stored]
+        stored = [with_added_fields(arguments[0], inner) for inner in stored]
     elif origin is dict and isinstance(stored, dict):
-        stored = {key: completed(arguments[1], inner) for key, inner in stored.items()}
+        stored = {key: with_added_fields(arguments[1], inner) for key, inner in stored.items()}
     elif isinstance(kind, type) and issubclass(kind, BaseModel) and isinstance(stored, dict):
         stored = dict(stored)
         for name, field in kind.model_fields.items():
             if (key := field.alias or name) in stored:
-                stored[key] = completed(field.annotation, stored[key])
+                stored[key] = with_added_fields(field.annotation, stored[key])
             elif added := Added.of(field):
                 stored[key] = added.was
     return stored

@@ -12,7 +12,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from txnflow.config.added_fields import completed
+from txnflow.config.added_fields import with_added_fields
 from txnflow.config.addresses import address_problem, is_address
 from txnflow.config.retired import migrated, outdated_stages, refusals
 from txnflow.config.root import Config
@@ -37,7 +37,7 @@ def load_stored_config(path: Path, overrides: Sequence[str] = ()) -> Config:
 
 def parse_stored_config(settings: Any, overrides: Sequence[str], *, folder: Path | None = None, origin: str) -> Config:
     """Settings that txnflow wrote. One that was added since keeps the old behaviour, and a retired one is dropped."""
-    return parse_config(migrated(completed(Config, settings)), overrides, folder=folder, origin=origin)
+    return parse_config(migrated(with_added_fields(Config, settings)), overrides, folder=folder, origin=origin)
 
 
 def outdated_stages_of(path: Path) -> dict[str, str]:

@@ -14,7 +14,7 @@ from typing import Any, ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from txnflow.config.added_fields import completed, unchanged
+from txnflow.config.added_fields import unused_added_fields, with_added_fields
 from txnflow.errors import DamagedError, FormatError, TxnflowError
 
 # DuckDB, SQLite, safetensors and shutil give these messages and no errno.
@@ -94,7 +94,7 @@ class Document(BaseModel):
     def write(self, path: Path, durable: bool = True) -> None:
         """Later stages' keys hash these bytes, so an added field is written only when it is used."""
         stamped = self.model_copy(update={"format": self.FORMAT})
-        write_text(path, stamped.model_dump_json(indent=2, exclude=unchanged(self)) + "\n", durable)
+        write_text(path, stamped.model_dump_json(indent=2, exclude=unused_added_fields(self)) + "\n", durable)
 
     @classmethod
     def read(cls, path: Path) -> Self:
@@ -105,7 +105,7 @@ class Document(BaseModel):
                     f"{path} has format {content['format']}, and this txnflow reads up to format {cls.FORMAT}. "
                     "Upgrade txnflow to open it."
                 )
-            return cls.model_validate(completed(cls, content))
+            return cls.model_validate(with_added_fields(cls, content))
         except (FileNotFoundError, NotADirectoryError):
             raise DamagedError(f"{path} is missing.") from None
         except (ValueError, KeyError, TypeError, ValidationError):
