@@ -95,7 +95,7 @@ def subsection(section: type[Section], key: str) -> type[Section] | None:
     return next((kind for kind in kinds if isinstance(kind, type) and issubclass(kind, Section)), None)
 
 
-def holds_many(section: type[Section], key: str) -> bool:
+def is_collection(section: type[Section], key: str) -> bool:
     """Whether a position or a name comes between the key and its section's settings."""
     return bool(subsection(section, key)) and typing.get_origin(section.model_fields[key].annotation) in (list, dict)
 
@@ -188,7 +188,7 @@ def _merge(settings: dict[str, Any], section: type[Section] | None, parts: list[
         return
     if not isinstance(settings.get(key), dict):
         settings[key] = {}
-    _merge(settings[key], None if section and holds_many(section, key) else inner, rest, value)
+    _merge(settings[key], None if section and is_collection(section, key) else inner, rest, value)
 
 
 def _known_keys(section: type[Section], place: list[str], prefix: str = "") -> Iterator[str]:
@@ -196,7 +196,7 @@ def _known_keys(section: type[Section], place: list[str], prefix: str = "") -> I
     for name, field in section.model_fields.items():
         yield prefix + (field.alias or name)
         inner, below = subsection(section, name), place[1:] if place[:1] == [name] else []
-        if inner and not holds_many(section, name):
+        if inner and not is_collection(section, name):
             yield from _known_keys(inner, below, f"{prefix}{name}.")
         elif inner and below:
             yield f"{prefix}{name}.{below[0]}"

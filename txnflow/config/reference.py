@@ -5,7 +5,7 @@ import typing
 from collections.abc import Iterator
 from typing import Any
 
-from txnflow.config.loading import holds_many, parse_config, subsection
+from txnflow.config.loading import is_collection, parse_config, subsection
 from txnflow.config.root import Config
 from txnflow.config.values import Section
 
@@ -32,7 +32,7 @@ def render() -> str:
     for name in Config.model_fields:
         if section := subsection(Config, name):
             lines += ["", f"## {name}", "", str(section.__doc__), ""]
-            lines += _table(_rows(section, defaults[name], "NAME." * holds_many(Config, name), nested=True))
+            lines += _table(_rows(section, defaults[name], "NAME." * is_collection(Config, name), nested=True))
     return "\n".join(lines) + "\n"
 
 
@@ -54,7 +54,7 @@ def _rows(section: type[Section], defaults: dict[str, Any], prefix: str, nested:
                 meaning += " One of " + ", ".join(f"`{word}`" for word in typing.get_args(field.annotation)) + "."
             yield f"| `{prefix}{key}` | {shown} | {meaning} |"
         if inner:
-            yield from _rows(inner, default or {}, f"{prefix}{key}.{'N.' * holds_many(section, name)}", nested)
+            yield from _rows(inner, default or {}, f"{prefix}{key}.{'N.' * is_collection(section, name)}", nested)
 
 
 if __name__ == "__main__":
