@@ -54,7 +54,7 @@ class Sql(Section):
 class TableLocation(Section):
     """A section with `path`, for which `sql` may stand. From then on the query is the path."""
 
-    rivals: ClassVar[tuple[tuple[str, str], ...]] = (("path", "sql"),)
+    alternatives: ClassVar[tuple[tuple[str, str], ...]] = (("path", "sql"),)
 
     @model_validator(mode="before")
     @classmethod

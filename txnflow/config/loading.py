@@ -170,7 +170,7 @@ def _apply(settings: dict[str, Any], override: str) -> None:
 def _merge(settings: dict[str, Any], section: type[Section] | None, parts: list[str], value: Any) -> None:
     key, *rest = parts
     if value is not None and section:
-        for pair in section.rivals:
+        for pair in section.alternatives:
             if key in pair:
                 settings.pop(pair[1 - pair.index(key)], None)
     if section is ModelConfig and key == "size":  # else the dimensions in a filled-in config would win

@@ -107,7 +107,7 @@ class Section(BaseModel):
         serialize_by_alias=True,
     )
 
-    rivals: ClassVar[tuple[tuple[str, str], ...]] = ()
+    alternatives: ClassVar[tuple[tuple[str, str], ...]] = ()
     """Pairs of settings that say the same thing in two ways. Giving one clears the other's default."""
 
     @model_validator(mode="before")
@@ -117,7 +117,7 @@ class Section(BaseModel):
             return {}
         if not isinstance(given, dict):
             return given
-        for pair in cls.rivals:
+        for pair in cls.alternatives:
             chosen = [name for name in pair if given.get(name) is not None]
             if len(chosen) == 2:
                 raise ValueError(f"{pair[0]} and {pair[1]} are both set; keep one of them")
