@@ -6,8 +6,8 @@ import signal
 import subprocess
 import sys
 import urllib.request
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,8 +16,8 @@ from txnflow.ops.tracking.client import mlflow_folder, open_client, tracking_uri
 from txnflow.store.home import HOST, Home, Service, default_port, listen
 from txnflow.store.runs import Run
 
-# Runs a server until its own input ends, which a killed parent causes too, and then ends the whole group.
-_TETHER = """
+# Runs a server, and kills its process group once standard input closes, as it does even if the parent is killed.
+_SUPERVISOR_SCRIPT = """
 import os, signal, subprocess, sys, threading
 server = subprocess.Popen(sys.argv[1:], stdin=subprocess.DEVNULL)
 end = lambda: os.killpg(0, signal.SIGKILL)
@@ -36,8 +36,8 @@ class Dashboard:
 
     def check(self) -> None:
         if self.process.poll() is not None:
-            last = (self.log.read_text(errors="replace").strip().splitlines() or ["it was killed"])[-1]
-            raise TxnflowError(f"The {self.name} server ended: {last}\nIts log is {self.log}.")
+            last_line = (self.log.read_text(errors="replace").strip().splitlines() or ["it was killed"])[-1]
+            raise TxnflowError(f"The {self.name} server ended: {last_line}\nIts log is {self.log}.")
 
     def is_ready(self) -> bool:
         self.check()
@@ -48,43 +48,23 @@ class Dashboard:
         return True
 
 
-@contextmanager
-def mlflow_dashboard(home: Home) -> Iterator[Dashboard]:
+def mlflow_dashboard(home: Home) -> AbstractContextManager[Dashboard]:
     open_client(home)  # creates the database safely, if no run has yet
     artifacts = (mlflow_folder(home) / "artifacts").as_uri()
-    command = [
-        "mlflow",
-        "server",
-        "--workers",
-        "1",
-        "--no-serve-artifacts",
-        "--default-artifact-root",
-        artifacts,
-    ]
-    # In the environment, because any user can read a command line and the URI may hold a password.
+    command = ["mlflow", "server", "--workers", "1", "--no-serve-artifacts", "--default-artifact-root", artifacts]
+    # The URI is in the environment, because it may hold a password and any user can read a command line.
     environment = {
         "MLFLOW_BACKEND_STORE_URI": tracking_uri(home),
         "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
         "MLFLOW_ENABLE_AI_GATEWAY": "false",
     }
-    with _serving(home, "mlflow", command, environment) as dashboard:
-        yield dashboard
+    return _serving(home, "mlflow", command, environment)
 
 
-@contextmanager
-def tensorboard_dashboard(home: Home) -> Iterator[Dashboard]:
+def tensorboard_dashboard(home: Home) -> AbstractContextManager[Dashboard]:
     curves = link_curves(home)
-    command = [
-        "tensorboard.main",
-        "--logdir",
-        str(curves),
-        "--load_fast",
-        "false",
-        "--reload_multifile",
-        "true",
-    ]
-    with _serving(home, "tensorboard", command, {}) as dashboard:
-        yield dashboard
+    command = ["tensorboard.main", "--logdir", str(curves), "--load_fast", "false", "--reload_multifile", "true"]
+    return _serving(home, "tensorboard", command, {})
 
 
 def link_curves(home: Home) -> Path:
@@ -97,23 +77,22 @@ def link_curves(home: Home) -> Path:
     for run in reversed(Run.all(home)):
         with suppress(DamagedError, FormatError):
             record = run.record()
-            for stage, found in record.stages.items():
-                if found.key and (stage_folder := home.stage_folder(stage, found.key)) in names:
+            for stage, stage_record in record.stages.items():
+                stage_folder = home.stage_folder(stage, stage_record.key or "")
+                if stage_folder in names:
                     names[stage_folder] = " ".join([re.sub(r"[^\w-]+", "_", record.name)[:40], run.id, stage])
-    wanted = {folder / name: stage_folder / "tensorboard" for stage_folder, name in names.items()}
+    targets = {folder / name: stage_folder / "tensorboard" for stage_folder, name in names.items()}
     for link in folder.iterdir():
-        if link.is_symlink() and wanted.get(link) != link.readlink():
+        if link.is_symlink() and targets.get(link) != link.readlink():
             link.unlink(missing_ok=True)
-    for link, target in wanted.items():
+    for link, target in targets.items():
         with suppress(FileExistsError):
             link.symlink_to(target)
     return folder
 
 
 @contextmanager
-def _serving(
-    home: Home, service: Service, command: Sequence[str], environment: Mapping[str, str]
-) -> Iterator[Dashboard]:
+def _serving(home: Home, service: Service, command: list[str], environment: dict[str, str]) -> Iterator[Dashboard]:
     with listen(default_port(home, service)) as probe:
         port = probe.getsockname()[1]
     log = home.path / "ui" / f"{service}.log"
@@ -121,8 +100,8 @@ def _serving(
     server = [sys.executable, "-P", "-m", *command, "--host", HOST, "--port", str(port)]
     with log.open("wb") as file:
         process = subprocess.Popen(
-            [sys.executable, "-I", "-c", _TETHER, *server],
-            env=dict(os.environ) | dict(environment),
+            [sys.executable, "-I", "-c", _SUPERVISOR_SCRIPT, *server],
+            env=os.environ | environment,
             stdin=subprocess.PIPE,
             stdout=file,
             stderr=file,

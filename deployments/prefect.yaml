@@ -43,7 +43,7 @@ deployments:
       - {cron: "0 7 * * 1", timezone: UTC}
     parameters:
       data: events
-      since: "{21 days ago}"              # longer than the label delay, so that some labels are ripe
+      since: "{21 days ago}"              # longer than the label delay, so that some labels are mature
       model: txnflow@champion
       output: monitoring/{today}.html
       home: .txnflow

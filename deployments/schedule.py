@@ -1,4 +1,4 @@
-"""Serving the retraining flow on a schedule, from this process."""
+"""Serving the retraining flow on a schedule, from this process. A tick is one scheduled flow run."""
 
 import asyncio
 import os
@@ -14,7 +14,7 @@ from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.filters import FlowRunFilter
 from prefect.client.schemas.objects import FlowRun, StateType
 from prefect.client.schemas.responses import DeploymentResponse
-from prefect.client.schemas.schedules import CronSchedule as StoredCron
+from prefect.client.schemas.schedules import CronSchedule as ClientCronSchedule
 from prefect.client.schemas.sorting import FlowRunSort
 from prefect.deployments.runner import RunnerDeployment
 from prefect.exceptions import ObjectNotFound
@@ -24,12 +24,12 @@ from prefect.server.schemas.schedules import CronSchedule
 from prefect.types.entrypoint import EntrypointType
 from pydantic import ValidationError
 
-from txnflow.errors import ConfigError, Stopped
+from txnflow.errors import ConfigError
 from txnflow.flows.lifecycle import is_alive, mark_crashed, mark_dead_runs
 from txnflow.flows.retraining import retrain
 from txnflow.ops.retraining import Retraining
 from txnflow.store.home import Home
-from txnflow.tasks.observer import stop_signal
+from txnflow.tasks.observer import raise_if_stopping, stop_signal
 
 _POLL_SECONDS = 3
 
@@ -45,13 +45,13 @@ class Schedule:
 
 
 def next_tick(cron: str, timezone: str, after: datetime | None = None) -> datetime:
-    """By the code that schedules it: readers of cron disagree, on days of the month with weekdays above all."""
+    """Prefect's scheduler computes it, since cron parsers disagree, above all on days of the month with weekdays."""
     try:
         if len(cron.split()) != 5:
             reason = "it needs five fields"
         else:
-            dates = CronSchedule(cron=cron, timezone=timezone).get_dates(1, after and after + timedelta(seconds=1))
-            return asyncio.run(dates)[0]
+            start = after + timedelta(seconds=1) if after else None
+            return asyncio.run(CronSchedule(cron=cron, timezone=timezone).get_dates(1, start))[0]
     except ValidationError:
         reason = "Prefect cannot read it"
     except (ValueError, IndexError):
@@ -65,18 +65,18 @@ def next_tick(cron: str, timezone: str, after: datetime | None = None) -> dateti
 def serve(schedule: Schedule, on_ready: Callable[[UUID, str], None], on_tick: Callable[[FlowRun], None]) -> None:
     """Run each tick in a child process until `stop_signal` says to stop. The caller holds the schedule's lock.
 
-    `on_ready` gets the deployment's id and name; `on_tick` a tick each time that its state changes.
+    `on_ready` gets the deployment's id and name. `on_tick` gets a tick whenever its state changes.
     """
     os.environ["PYTHONSAFEPATH"] = "1"  # a module in the user's folder must not shadow one that a tick imports
     deployment = _deployment(schedule)
     with get_client(sync_client=True) as client:
         mark_dead_runs(schedule.home)
         try:
-            earlier = client.read_deployment_by_name(deployment.full_name)
+            existing = client.read_deployment_by_name(deployment.full_name)
         except ObjectNotFound:
             missed = False
         else:
-            missed = _clear_backlog(client, schedule.home, earlier) or _fell_due(client, earlier)
+            missed = _clear_backlog(client, schedule.home, existing) or _missed_a_tick(client, existing)
         runner = Runner(name="txnflow-schedule", query_seconds=_POLL_SECONDS, prefetch_seconds=0, limit=None)
         deployment_id = runner.add_deployment(deployment, _sync=True)  # type: ignore[call-arg]
         assert isinstance(deployment_id, UUID)
@@ -85,8 +85,7 @@ def serve(schedule: Schedule, on_ready: Callable[[UUID, str], None], on_tick: Ca
             client.create_flow_run_from_deployment(deployment_id)
     on_ready(deployment_id, deployment.full_name)
     asyncio.run(_run(runner, deployment_id, started, on_tick))
-    if number := stop_signal():
-        raise Stopped(number)
+    raise_if_stopping()
 
 
 def _deployment(schedule: Schedule) -> RunnerDeployment:
@@ -103,7 +102,7 @@ def _deployment(schedule: Schedule) -> RunnerDeployment:
 
 
 def _clear_backlog(client: SyncPrefectClient, home: Home, deployment: DeploymentResponse) -> bool:
-    """End what a killed scheduler left half started, and drop overdue ticks. Were there any?"""
+    """End what a killed scheduler left half started, and drop overdue ticks. Return whether there were any."""
     unfinished = [StateType.SCHEDULED, StateType.PENDING, StateType.RUNNING, StateType.CANCELLING]
     overdue = FlowRunFilter(
         deployment_id={"any_": [deployment.id]},
@@ -121,7 +120,7 @@ def _clear_backlog(client: SyncPrefectClient, home: Home, deployment: Deployment
     return missed
 
 
-def _fell_due(client: SyncPrefectClient, deployment: DeploymentResponse) -> bool:
+def _missed_a_tick(client: SyncPrefectClient, deployment: DeploymentResponse) -> bool:
     """Whether a tick was due since the last one that ran to its end. Prefect plans none for a paused deployment."""
     ended = FlowRunFilter(
         deployment_id={"any_": [deployment.id]}, state={"type": {"any_": [StateType.COMPLETED, StateType.FAILED]}}
@@ -131,35 +130,37 @@ def _fell_due(client: SyncPrefectClient, deployment: DeploymentResponse) -> bool
     return any(
         next_tick(entry.schedule.cron, entry.schedule.timezone or "UTC", since) <= datetime.now(UTC)
         for entry in deployment.schedules
-        if entry.active and isinstance(entry.schedule, StoredCron)
+        if entry.active and isinstance(entry.schedule, ClientCronSchedule)
     )
 
 
 async def _run(runner: Runner, deployment_id: UUID, since: datetime, on_tick: Callable[[FlowRun], None]) -> None:
     serving = asyncio.create_task(runner.start())
-    announcing = asyncio.create_task(_announce(deployment_id, since, on_tick))
+    reporting = asyncio.create_task(_report_ticks(deployment_id, since, on_tick))
     while not serving.done() and not (stop_signal() and runner.started):
         await asyncio.sleep(0.1)
-    announcing.cancel()
+    reporting.cancel()
     if not serving.done():
         await runner.astop()  # cancels the tick in progress, which saves first
     await serving
 
 
-async def _announce(deployment_id: UUID, since: datetime, on_tick: Callable[[FlowRun], None]) -> None:
-    ticks = FlowRunFilter(
+async def _report_ticks(deployment_id: UUID, since: datetime, on_tick: Callable[[FlowRun], None]) -> None:
+    started = FlowRunFilter(
         deployment_id={"any_": [deployment_id]},
         state={"type": {"not_any_": [StateType.SCHEDULED, StateType.PENDING]}},
     )
-    told: dict[UUID, str | None] = {}
+    known_states: dict[UUID, str | None] = {}
     async with get_client() as client:
         while True:
             await asyncio.sleep(_POLL_SECONDS)
             try:
-                found = await client.read_flow_runs(flow_run_filter=ticks, sort=FlowRunSort.START_TIME_DESC, limit=200)
-            except Exception:  # the runner decides when a server has been away for too long
+                ticks = await client.read_flow_runs(
+                    flow_run_filter=started, sort=FlowRunSort.START_TIME_DESC, limit=200
+                )
+            except Exception:  # the runner decides when a server has been unreachable for too long
                 continue
-            for tick in reversed(found):
-                if tick.state and tick.state.timestamp > since and told.get(tick.id) != tick.state_name:
+            for tick in reversed(ticks):
+                if tick.state and tick.state.timestamp > since and known_states.get(tick.id) != tick.state_name:
                     on_tick(tick)
-            told = {tick.id: tick.state_name for tick in found}
+            known_states = {tick.id: tick.state_name for tick in ticks}

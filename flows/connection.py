@@ -1,7 +1,7 @@
 """Which Prefect server a flow reports to: the user's own if one is configured, else the home's embedded one.
 
-Every process that uses the embedded server holds a shared lock. The server ends when it can take that lock for
-itself, so it follows its last user however that user went. Importing this module does not import Prefect.
+Every process that uses the embedded server holds a shared lock. The server exits once it can take that lock
+exclusively, so it never outlives its last user, even a killed one. Importing this module does not import Prefect.
 """
 
 import errno
@@ -30,12 +30,12 @@ from txnflow.store.files import Document, Lock, NoSpaceError
 from txnflow.store.home import HOST, Home, default_port, listen
 from txnflow.telemetry import TELEMETRY_OFF
 
-START_SECONDS = 300
-STOP_SECONDS = 15
-_REVIVALS = 5
-_LEAST_ROOM = 10_000_000
+_START_SECONDS = 300
+_STOP_SECONDS = 15
+_MAX_RESTARTS = 5
+_MIN_FREE_BYTES = 10_000_000
 # Prefect's logs still reach its UI. Set the first to INFO to see them in the terminal as well.
-_QUIET = {"PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "CRITICAL", "PREFECT_LOGGING_INTERNAL_LEVEL": "CRITICAL"}
+_QUIET_LOGS = {"PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "CRITICAL", "PREFECT_LOGGING_INTERNAL_LEVEL": "CRITICAL"}
 
 
 class ServerRecord(Document):
@@ -47,7 +47,7 @@ class ServerRecord(Document):
 @dataclass(frozen=True)
 class EmbeddedServer:
     home: Home
-    _answered: threading.Event = field(default_factory=threading.Event, compare=False, repr=False)
+    _was_ready: threading.Event = field(default_factory=threading.Event, compare=False, repr=False)
 
     @property
     def folder(self) -> Path:
@@ -69,16 +69,17 @@ class EmbeddedServer:
             return None
 
     def process(self) -> psutil.Process | None:
-        """The server's process, if it is alive. An id alone may have passed to another program."""
+        """The server's process, if it is alive. The pid alone may have been reused by another program."""
         record = self.record()
-        with suppress(psutil.Error):
-            if record and (process := psutil.Process(record.pid)).cmdline()[-2:-1] == [str(self.folder)]:
-                return process
-        return None
+        try:
+            process = psutil.Process(record.pid) if record else None
+            return process if process and process.cmdline()[-2:-1] == [str(self.folder)] else None
+        except psutil.Error:
+            return None
 
     @contextmanager
     def using(self) -> Iterator[str]:
-        """Start or join the server and give its URL at once: early requests wait until it is ready."""
+        """Start or join the server and yield its URL at once. Early requests wait until it is ready."""
         users = self.users
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
@@ -86,7 +87,7 @@ class EmbeddedServer:
                 self._join(users)
                 record = self.record() if self.process() else self._start(default_port(self.home, "prefect"))
             assert record
-            with self._reviving(record.port):
+            with self._restarting_if_killed(record.port):
                 yield f"http://{HOST}:{record.port}"
         finally:
             users.release()
@@ -95,28 +96,28 @@ class EmbeddedServer:
     def wait_until_ready(self, url: str) -> None:
         try:
             direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-            direct.open(f"{url}/api/health", timeout=START_SECONDS).close()
+            direct.open(f"{url}/api/health", timeout=_START_SECONDS).close()
         except OSError as error:
-            if shutil.disk_usage(self.folder).free < _LEAST_ROOM:  # then its log could not say so
+            if shutil.disk_usage(self.folder).free < _MIN_FREE_BYTES:  # its log would have no room to say so
                 raise NoSpaceError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(self.folder)) from None
             lines = self.log.read_text(errors="replace").strip().splitlines() or [str(error)]
             raise TxnflowError(
                 f"The embedded Prefect server did not start: {lines[-1]}\nIts log is {self.log}. If its "
                 f"database is damaged, delete {self.folder}: only the history in Prefect's UI is lost."
             ) from None
-        self._answered.set()
+        self._was_ready.set()
 
     @contextmanager
-    def _reviving(self, port: int) -> Iterator[None]:
+    def _restarting_if_killed(self, port: int) -> Iterator[None]:
         """Start a killed server again, before Prefect's client has given up on it."""
         done = threading.Event()
 
         def watch() -> None:
-            revivals = 0
-            while revivals < _REVIVALS and not done.wait(1):
+            restarts = 0
+            while restarts < _MAX_RESTARTS and not done.wait(1):
                 with suppress(OSError), FileLock(self.folder / ".start.lock"):
-                    if self._answered.is_set() and not self.process():
-                        revivals += 1
+                    if self._was_ready.is_set() and not self.process():
+                        restarts += 1
                         self._start(port)
 
         watcher = threading.Thread(target=watch, daemon=True)
@@ -134,7 +135,7 @@ class EmbeddedServer:
                 f"The embedded Prefect server of this home is running on {record.host_name}. To share a "
                 "home between machines, set PREFECT_API_URL to a server that all of them reach."
             )
-        deadline = time.monotonic() + STOP_SECONDS
+        deadline = time.monotonic() + _STOP_SECONDS
         while not users.acquire(shared=True):  # a server that is ending holds it
             if time.monotonic() > deadline:
                 self._kill()
@@ -152,21 +153,14 @@ class EmbeddedServer:
         }
         with listen(port) as listener, self.log.open("wb") as log:
             child = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-P",
-                    "-m",
-                    "txnflow.flows.server",
-                    self.folder,
-                    str(listener.fileno()),
-                ],
+                [sys.executable, "-P", "-m", "txnflow.flows.server", self.folder, str(listener.fileno())],
                 pass_fds=[listener.fileno()],
                 cwd=self.folder,
                 env=environment,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
-                start_new_session=True,  # Ctrl-C must not take it away before the run's state is recorded
+                start_new_session=True,  # Ctrl-C must not stop it before the run's state is recorded
             )
             record = ServerRecord(port=listener.getsockname()[1], pid=child.pid, host_name=socket.gethostname())
         record.write(self.folder / "server.json", durable=False)
@@ -180,7 +174,8 @@ class EmbeddedServer:
             probe.release()
 
     def _wait_if_ending(self) -> None:
-        process, deadline = self.process(), time.monotonic() + STOP_SECONDS
+        process = self.process()
+        deadline = time.monotonic() + _STOP_SECONDS
         while process and process == self.process() and self._is_unused():
             if time.monotonic() > deadline:
                 self._kill()
@@ -204,13 +199,14 @@ def connect(home: Home, configured: bool = False) -> Iterator[ServerUrls]:
     """Inside the block, flows of this process and of its children report to the server.
 
     Import Prefect only inside it: the embedded server then starts during that import. A caller that has imported it
-    says whether a server is `configured`, which code can do as well as files.
+    passes whether a server is `configured`, since that can be set in code as well as in files.
     """
     with ExitStack() as stack:
         stack.enter_context(quiet_prefect_logs())
-        if (configured or _may_be_configured()) and (connection := _own_server()):
+        urls = _configured_server() if configured or _may_be_configured() else None
+        if urls:
             stack.callback(_flush)
-            yield connection
+            yield urls
             return
         server = EmbeddedServer(home)
         url = stack.enter_context(server.using())
@@ -221,7 +217,7 @@ def connect(home: Home, configured: bool = False) -> Iterator[ServerUrls]:
             **{name: os.environ[name] for name in TELEMETRY_OFF if name.startswith("PREFECT_") and name in os.environ},
         }
         no_proxy = ",".join(filter(None, [os.environ.get("no_proxy") or os.environ.get("NO_PROXY"), HOST]))
-        stack.enter_context(_environment(settings | {"no_proxy": no_proxy}))
+        stack.enter_context(_with_environment(settings | {"no_proxy": no_proxy}))
         was_imported = "prefect" in sys.modules
         import prefect.settings
 
@@ -234,8 +230,8 @@ def connect(home: Home, configured: bool = False) -> Iterator[ServerUrls]:
 
 
 def quiet_prefect_logs() -> AbstractContextManager[None]:
-    """Around Prefect's first import, which is when it decides what to log in the terminal."""
-    return _environment(_QUIET | {name: os.environ[name] for name in _QUIET if name in os.environ})
+    """Use this around Prefect's first import, which is when it decides what to log in the terminal."""
+    return _with_environment(_QUIET_LOGS | {name: os.environ[name] for name in _QUIET_LOGS if name in os.environ})
 
 
 def _flush() -> None:
@@ -248,7 +244,7 @@ def _flush() -> None:
             pool.submit(worker.drain_all, timeout=5)
 
 
-def _own_server() -> ServerUrls | None:
+def _configured_server() -> ServerUrls | None:
     from prefect import get_client
     from prefect.settings import get_current_settings
 
@@ -272,17 +268,17 @@ def _may_be_configured() -> bool:
     """Whether any place that Prefect reads could name a server. Asking Prefect itself takes two seconds."""
     if os.environ.get("PREFECT_API_URL") or os.environ.get("PREFECT_PROFILES_PATH"):
         return True
-    profiles = _toml(Path(os.environ.get("PREFECT_HOME") or "~/.prefect").expanduser() / "profiles.toml")
+    profiles = _read_toml(Path(os.environ.get("PREFECT_HOME") or "~/.prefect").expanduser() / "profiles.toml")
     active = os.environ.get("PREFECT_PROFILE") or profiles.get("active")
     return bool(
         "PREFECT_API_URL" in profiles.get("profiles", {}).get(active, {})
-        or _toml(Path("prefect.toml"))
-        or "prefect" in _toml(Path("pyproject.toml")).get("tool", {})
+        or _read_toml(Path("prefect.toml"))
+        or "prefect" in _read_toml(Path("pyproject.toml")).get("tool", {})
         or (Path(".env").is_file() and b"PREFECT_" in Path(".env").read_bytes().upper())
     )
 
 
-def _toml(path: Path) -> dict[str, Any]:
+def _read_toml(path: Path) -> dict[str, Any]:
     try:
         return tomllib.loads(path.read_text(encoding="utf-8"))
     except (OSError, ValueError):
@@ -290,7 +286,7 @@ def _toml(path: Path) -> dict[str, Any]:
 
 
 @contextmanager
-def _environment(values: dict[str, str]) -> Iterator[None]:
+def _with_environment(values: dict[str, str]) -> Iterator[None]:
     previous = {name: os.environ[name] for name in values if name in os.environ}
     os.environ.update(values)
     try:

@@ -1,4 +1,4 @@
-"""What makes a function one of txnflow's flows: it finds its server, and a stop reads as Cancelled."""
+"""The decorator of txnflow's flows. Such a flow finds its Prefect server, and a stop shows as Cancelled."""
 
 import functools
 import inspect
@@ -17,27 +17,27 @@ from txnflow.store.home import Home
 
 P = ParamSpec("P")
 T = TypeVar("T")
-# With Prefect's own values, each request to a server that has gone takes over a minute, and to a silent one seven.
-_PATIENCE: dict[Any, Any] = {"client.max_retries": 2, "api.request_timeout": 20}
+# With Prefect's defaults, a request to a dead server takes over a minute to fail, and one to a hung server seven.
+_CLIENT_DEFAULTS: dict[Any, Any] = {"client.max_retries": 2, "api.request_timeout": 20}
 
 
 class HomeFlow(Flow[P, T]):
-    """With no server configured it uses that of its `home`, where Prefect would start a temporary one."""
+    """If no server is configured, it uses the embedded one of its `home` instead of a temporary one."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if FlowRunContext.get() or TaskRunContext.get():  # a subflow reports where its parent does
             return super().__call__(*args, **kwargs)
-        given = dict(zip(inspect.signature(self.fn).parameters, args, strict=False)) | kwargs
+        arguments = dict(zip(inspect.signature(self.fn).parameters, args, strict=False)) | kwargs
         with (
-            connect(Home.find(given.get("home")), configured=bool(get_current_settings().api.url)),
-            temporary_settings(set_defaults=_PATIENCE),
+            connect(Home.find(arguments.get("home")), configured=bool(get_current_settings().api.url)),
+            temporary_settings(set_defaults=_CLIENT_DEFAULTS),
         ):
             return super().__call__(*args, **kwargs)
 
     def with_options(self, **options: Any) -> Flow[P, T]:
-        changed = super().with_options(**options)
-        changed.__class__ = HomeFlow  # Prefect always makes a plain Flow
-        return changed
+        flow = super().with_options(**options)
+        flow.__class__ = HomeFlow  # Prefect always makes a plain Flow
+        return flow
 
 
 def home_flow(name: str) -> Callable[[Callable[P, T]], Flow[P, T]]:

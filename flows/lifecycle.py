@@ -1,4 +1,4 @@
-"""Keeping a flow run's state in Prefect true, whether it is cancelled, stopped by a signal or killed."""
+"""Keeping a flow run's state in Prefect correct, whether it is cancelled, stopped by a signal or killed."""
 
 import threading
 import time
@@ -20,25 +20,26 @@ from txnflow.store.files import Lock
 from txnflow.store.home import Home
 from txnflow.tasks.observer import FlowRunStatus, flow_run_status, observer
 
-KILLED = "Its process was killed, or ended while this server was away."
+_KILLED = "Its process was killed, or ended while this server was away."
 _POLL_SECONDS = 2
 _SETTLE_SECONDS = 3
 
 
 @contextmanager
 def supervised(home: Home) -> Iterator[None]:
-    """Around a flow's work: hold a lock that shows it is alive, and listen for a cancellation."""
-    own_id = UUID(flow_run.id)
-    watch, done = FlowRunStatus(parent=flow_run_status.get()), threading.Event()
-    token = flow_run_status.set(watch)
+    """Around a flow's work: hold a lock that shows it is alive, and poll for a cancellation."""
+    flow_run_id = UUID(flow_run.id)
+    status = FlowRunStatus(parent=flow_run_status.get())
+    done = threading.Event()
+    token = flow_run_status.set(status)
     try:
-        with _alive(_folder(home) / str(own_id), watch):
+        with _holding_lock(_lock_folder(home) / str(flow_run_id), status):
             mark_dead_runs(home)
-            threading.Thread(target=copy_context().run, args=(_listen, own_id, watch, done), daemon=True).start()
+            threading.Thread(target=copy_context().run, args=(_poll, flow_run_id, status, done), daemon=True).start()
             try:
                 yield
             finally:
-                _wait_for_last_task(watch)
+                _wait_for_last_task(status)
     finally:
         done.set()
         flow_run_status.reset(token)
@@ -51,7 +52,7 @@ def name_flow_run(name: str) -> None:
 
 def mark_dead_runs(home: Home) -> None:
     """A flow run that was killed, or lost its server, would stay Running for ever."""
-    for path in _folder(home).glob("[0-9a-f]*"):
+    for path in _lock_folder(home).glob("[0-9a-f]*"):
         if Lock(path).is_held() or not path.exists():
             continue
         with get_client(sync_client=True) as client, suppress(ObjectNotFound):
@@ -62,57 +63,58 @@ def mark_dead_runs(home: Home) -> None:
 
 
 def is_alive(home: Home, flow_run_id: UUID) -> bool:
-    return Lock(_folder(home) / str(flow_run_id)).is_held()
+    return Lock(_lock_folder(home) / str(flow_run_id)).is_held()
 
 
 def mark_crashed(client: SyncPrefectClient, flow_run_id: UUID) -> None:
     for task_run in client.read_task_runs(flow_run_filter=FlowRunFilter(id={"any_": [flow_run_id]})):
         if not (task_run.state and task_run.state.is_final()):
-            client.set_task_run_state(task_run.id, Crashed(message=KILLED), force=True)
-    client.set_flow_run_state(flow_run_id, Crashed(message=KILLED), force=True)
+            client.set_task_run_state(task_run.id, Crashed(message=_KILLED), force=True)
+    client.set_flow_run_state(flow_run_id, Crashed(message=_KILLED), force=True)
 
 
-def _folder(home: Home) -> Path:
+def _lock_folder(home: Home) -> Path:
     return home.path / "flow-runs"
 
 
 @contextmanager
-def _alive(path: Path, watch: FlowRunStatus) -> Iterator[None]:
+def _holding_lock(path: Path, status: FlowRunStatus) -> Iterator[None]:
     lock = Lock(path.with_name(f".{path.name}"))
     lock.acquire()
     try:
-        lock.path.replace(path)  # nobody sees it before it is held
+        lock.path.replace(path)  # so that nobody sees the file before it is locked
         yield
     finally:
-        if watch.server_answers:  # else it will not hear of the end, and `mark_dead_runs` must find this run
+        if status.server_is_reachable:  # otherwise it misses the end, and `mark_dead_runs` must find this run
             path.unlink(missing_ok=True)
         lock.release()
 
 
-def _listen(flow_run_id: UUID, watch: FlowRunStatus, done: threading.Event) -> None:
-    """Only a worker turns a cancellation into a signal. A flow that a command started has to ask."""
+def _poll(flow_run_id: UUID, status: FlowRunStatus, done: threading.Event) -> None:
+    """Only a worker turns a cancellation into a signal. A flow that a command started has to poll for it."""
     while not done.wait(_POLL_SECONDS):
         try:
             with get_client(sync_client=True) as client:
                 state = client.read_flow_run(flow_run_id).state
         except Exception:
-            watch.server_answers = False
+            status.server_is_reachable = False
             observer().warn("The Prefect server does not answer. The work goes on without it.")
             continue
-        watch.server_answers = True
+        status.server_is_reachable = True
         if state and state.type in (StateType.CANCELLING, StateType.CANCELLED):
-            watch.cancelled.set()
+            status.cancelled.set()
 
 
-def _wait_for_last_task(watch: FlowRunStatus) -> None:
+def _wait_for_last_task(status: FlowRunStatus) -> None:
     """Task states travel as events, and a server that stops forgets those it has not yet recorded."""
     deadline = time.monotonic() + _SETTLE_SECONDS
     try:
         with get_client(sync_client=True) as client:
-            while watch.last_task and watch.server_answers and time.monotonic() < deadline:
+            while status.last_task_id and status.server_is_reachable and time.monotonic() < deadline:
                 with suppress(ObjectNotFound):
-                    if (state := client.read_task_run(watch.last_task).state) and state.is_final():
+                    state = client.read_task_run(status.last_task_id).state
+                    if state and state.is_final():
                         return
                 time.sleep(0.05)
     except Exception:
-        watch.server_answers = False
+        status.server_is_reachable = False

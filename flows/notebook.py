@@ -13,6 +13,7 @@ import pyarrow.parquet as pq
 from txnflow.config import Config, load_config
 from txnflow.config.loading import parse_config
 from txnflow.errors import ConfigError
+from txnflow.flows.connection import quiet_prefect_logs
 from txnflow.inference.api import Events, Model, as_source, load_model
 from txnflow.store.files import checksum
 from txnflow.store.graph import METRICS, REPORT
@@ -24,7 +25,8 @@ class TrainedRun:
     """A finished run. As a cell's last value it shows its report."""
 
     def __init__(self, run: Run) -> None:
-        self.id, self.folder = run.id, run.folder
+        self.id = run.id
+        self.folder = run.folder
         self.report = run.folder / REPORT if (run.folder / REPORT).exists() else None
         self.metrics: dict[str, Any] = json.loads((run.folder / METRICS).read_bytes()) if self.report else {}
 
@@ -33,10 +35,10 @@ class TrainedRun:
         return load_model(self.folder)
 
     def __repr__(self) -> str:
-        return f"TrainedRun(id={self.id!r}, report={self.report and str(self.report)!r})"
+        return f"TrainedRun(id={self.id!r}, report={str(self.report) if self.report else None!r})"
 
     def _repr_html_(self) -> str | None:
-        """In a frame, so that the report's styles and the notebook's stay apart."""
+        """The report is in a frame, so that its styles and the notebook's stay apart."""
         if not self.report:
             return None
         page = escape(self.report.read_text("utf-8"))
@@ -50,32 +52,32 @@ def train(
     overrides: Sequence[str] = (),
     home: str | os.PathLike[str] | None = None,
 ) -> TrainedRun:
-    """Take a config through every stage. `data` stands in for `data.path`, and is kept in the home."""
-    place = Home.find(home)
+    """Take a config through every stage. `data` replaces `data.path`, and is saved in the home."""
     if data is not None:
-        overrides = [f"data.path={json.dumps(_stored(place, data), ensure_ascii=False)}", *overrides]
+        overrides = [f"data.path={json.dumps(_data_path(Home.find(home), data), ensure_ascii=False)}", *overrides]
     if isinstance(config, str | os.PathLike):
         settings = load_config(config, overrides)
     elif isinstance(config, Config | Mapping):
-        given = config.model_dump(mode="json") if isinstance(config, Config) else dict(config)
-        settings = parse_config(given, overrides)
+        values = config.model_dump(mode="json") if isinstance(config, Config) else dict(config)
+        settings = parse_config(values, overrides)
     else:
         raise ConfigError(f"config is a {type(config).__name__}. Give a path, a dict or a Config.")
-    from txnflow.flows.connection import quiet_prefect_logs
-
     with quiet_prefect_logs():
         from txnflow.flows.training import train as flow
 
-    run = Run.create(place, settings)
-    flow(run=run.id, home=str(place.path))
+    run = Run.create(Home.find(home), settings)
+    flow(run=run.id, home=str(run.home.path))
     return TrainedRun(run)
 
 
-def _stored(home: Home, data: Events) -> str:
-    """Stages read files. This one is named by its content, so the same table reuses them."""
-    if isinstance(source := as_source("data", data), str):
+def _data_path(home: Home, data: Events) -> str:
+    """Stages read files, so a table is saved. Its checksum names the file, so that the same table reuses stages."""
+    source = as_source("data", data)
+    if isinstance(source, str):
         return source
-    (folder := home.path / "tables").mkdir(parents=True, exist_ok=True)
+    folder = home.path / "tables"
+    folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        pq.write_table(source.table, draft := Path(scratch, "table.parquet"))
+        draft = Path(scratch, "table.parquet")
+        pq.write_table(source.table, draft)
         return str(draft.replace(folder / f"{checksum(draft)[:20]}.parquet"))

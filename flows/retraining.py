@@ -1,26 +1,21 @@
-"""The retraining flow: one tick of a schedule."""
+"""The retraining flow: train again if anything changed, and promote the new model if it is better."""
 
-from typing import Any, Literal, cast
+from typing import Any, cast
 
 from prefect.states import Completed
 
 from txnflow.config import Config, load_config
 from txnflow.flows.decorator import home_flow
 from txnflow.flows.lifecycle import name_flow_run, supervised
-from txnflow.flows.training import run_all_stages, working_on
+from txnflow.flows.training import working_on
 from txnflow.ops.promotion import Decision
-from txnflow.ops.retraining import (
-    Retraining,
-    check_that_it_rolls,
-    inputs_of,
-    shaping_settings,
-)
+from txnflow.ops.retraining import Retraining, check_that_it_rolls, inputs_of, shaping_settings
 from txnflow.ops.tracking.run_summary import outline
+from txnflow.store.graph import graph
 from txnflow.store.home import Home
 from txnflow.store.runs import Run, reopen_with
 from txnflow.tasks import production
-
-Outcome = Literal["trained", "promoted", "unchanged", "busy"]
+from txnflow.tasks.stages import run_stage
 
 
 @home_flow("txnflow-retrain")
@@ -32,55 +27,60 @@ def retrain(config: str, overrides: list[str] | None = None, home: str | None = 
         overrides: Settings as KEY=VALUE. Prefect stores them, so put no secret here.
         home: Where state lives. By default TXNFLOW_HOME, else ./.txnflow.
     """
-    place, settings = Home.find(home), load_config(config, overrides or [])
+    settings = load_config(config, overrides or [])
     check_that_it_rolls(settings)
-    retraining = Retraining(place, settings.name)
+    retraining = Retraining(Home.find(home), settings.name)
     name_flow_run(f"{settings.name} retraining")
     lock = retraining.tick_lock
     if not lock.acquire():
         return _finish("busy", "Another retraining of this name is in progress.")
     try:
-        with supervised(place):
-            return _tick(retraining, settings)
+        with supervised(retraining.home):
+            return _retrain_if_changed(retraining, settings)
     finally:
         lock.release()
 
 
-def _tick(retraining: Retraining, config: Config) -> dict[str, Any]:
-    run, decision = retraining.interrupted(), None
+def _retrain_if_changed(retraining: Retraining, config: Config) -> dict[str, Any]:
+    run = retraining.interrupted()
+    decision = None
     if run and run.lock.is_held():
         return _finish("busy", f"Run {run.id} is being resumed by another process.")
     if run and shaping_settings(run.config) == shaping_settings(config):
         run = reopen_with(run, config)
-        decision = _train_and_judge(retraining, run)
+        decision = _train_and_promote(retraining, run)
     else:
         run = None
 
-    if production.read_source(retraining.home, config) != retraining.last().inputs:
+    if production.hash_inputs(retraining.home, config) != retraining.last().inputs:
         run = Run.create(retraining.home, config)
-        decision = _train_and_judge(retraining, run)
+        decision = _train_and_promote(retraining, run)
 
     if run is None:
         return _finish("unchanged", f"Data and settings are the same as in run {retraining.last().run}.")
     if decision is None:
         return _finish("trained", "There are no labels, so only a backbone was trained.", run)
-    outcome: Outcome = "promoted" if decision.promoted else "trained"
+    outcome = "promoted" if decision.promoted else "trained"
     return _finish(outcome, f"{decision.headline}. {decision.reason}", run, decision)
 
 
-def _train_and_judge(retraining: Retraining, run: Run) -> Decision | None:
+def _train_and_promote(retraining: Retraining, run: Run) -> Decision | None:
     with retraining.editing() as last:
-        last.run, last.inputs, last.pinned = run.id, None, run.config.pretrain.pinned
+        last.run = run.id
+        last.inputs = None
+        last.pinned = run.config.pretrain.pinned
     with working_on(run):
-        run_all_stages(run)
-        decision = production.judge(run) if run.config.tasks else None
+        for node in graph(run.config):
+            run_stage(run, node)
+        decision = production.decide_promotion(run) if run.config.tasks else None
     with retraining.editing() as last:
         last.inputs = inputs_of(run)
     return decision
 
 
-def _finish(outcome: Outcome, message: str, run: Run | None = None, decision: Decision | None = None) -> dict[str, Any]:
-    """A caller gets the data; Prefect shows the outcome as the name of the state."""
-    answer = {"outcome": outcome, "message": message, "promotion": decision and decision.model_dump(mode="json")}
-    answer |= outline(run) if run else {"run": None}
-    return cast(dict[str, Any], Completed(name=outcome.capitalize(), message=message, data=answer))
+def _finish(outcome: str, message: str, run: Run | None = None, decision: Decision | None = None) -> dict[str, Any]:
+    """The flow's caller gets the data, and Prefect shows the outcome as the name of the state."""
+    promotion = decision.model_dump(mode="json") if decision else None
+    run_fields = outline(run) if run else {"run": None}
+    result = {"outcome": outcome, "message": message, "promotion": promotion, **run_fields}
+    return cast(dict[str, Any], Completed(name=outcome.capitalize(), message=message, data=result))

@@ -1,9 +1,9 @@
 """The flows that use a model: batch scoring, and monitoring."""
 
 import re
-from datetime import UTC, date, timedelta
+from datetime import UTC, timedelta
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from prefect.runtime import flow_run
 
@@ -12,6 +12,8 @@ from txnflow.flows.lifecycle import name_flow_run, supervised
 from txnflow.inference.request import ScoreRequest
 from txnflow.store.home import Home
 from txnflow.tasks import production
+
+Text = TypeVar("Text", str, str | None)
 
 
 @home_flow("txnflow-score")
@@ -44,24 +46,24 @@ def score(
         since: Score only the events from this time on.
         home: Where state lives. By default TXNFLOW_HOME, else ./.txnflow.
         target: Score entities for this target, instead of events for fraud.
-        at: The time at which they are asked about. By default just after the last event.
-        entities: A file of the entities to ask about.
-        reasons: Also say what is an alert, and give each up to so many reasons.
+        at: The cutoff time for the target. By default just after the last event.
+        entities: A file of the entities to score.
+        reasons: Mark the alerts, and give each up to this many reasons.
         alerts: Write a ranked queue of the alerts.
-        top: Write a ranked queue of so many of the highest scores.
+        top: Write a ranked queue of this many of the highest scores.
         by_entity: In the queue, only each entity's highest score.
         columns: Columns of the events, or of the entities' file, to add to the queue.
         overrides: Settings as KEY=VALUE that change how files are read, when to alert or where to compute.
     """
-    # The day for which it was scheduled, so that a late or a retried run takes the same files.
-    day = flow_run.scheduled_start_time.astimezone(UTC).date()
-    given = {"history": history, "labels": labels, "since": since, "at": at, "entities": entities}
-    dated: dict[str, Any] = {name: _dated(text, day) for name, text in given.items() if text is not None}
-    data = _dated(data, day)
+    data = _with_dates(data)
     request = ScoreRequest(
         data,
-        **dated,
+        history=_with_dates(history),
+        labels=_with_dates(labels),
+        since=_with_dates(since),
         target=target,
+        at=_with_dates(at),
+        entities=_with_dates(entities),
         reasons=reasons,
         alerts=alerts,
         top=top,
@@ -69,9 +71,8 @@ def score(
         columns=columns or (),
     )
     name_flow_run(f"{Path(data).name} by {Path(model).name}")
-    place = Home.find(home)
-    with supervised(place):
-        summary = production.score(place, model, request, Path(_dated(output, day)), overrides or ())
+    with supervised(Home.find(home)):
+        summary = production.score(Home.find(home), model, request, Path(_with_dates(output)), overrides or ())
     return summary.as_json()
 
 
@@ -87,7 +88,7 @@ def monitor(
     home: str | None = None,
     target: str | None = None,
 ) -> dict[str, Any]:
-    """Check a period against the model's test. {today}, {yesterday} and {30 days ago} become dates.
+    """Check new data for drift and performance. {today}, {yesterday} and {30 days ago} become dates.
 
     Args:
         data: The period's events: a file, a folder or a glob.
@@ -100,16 +101,17 @@ def monitor(
         home: Where state lives. By default TXNFLOW_HOME, else ./.txnflow.
         target: The target to check. By default fraud, or the model's only target.
     """
-    day = flow_run.scheduled_start_time.astimezone(UTC).date()
-    history, labels, since, as_of = (text and _dated(text, day) for text in (history, labels, since, as_of))
-    request = ScoreRequest(_dated(data, day), history, labels, since, target)
-    name_flow_run(f"{Path(model).name} on {day}")
-    place = Home.find(home)
-    with supervised(place):
-        report = production.monitor(place, model, request, Path(_dated(output, day)), as_of)
+    request = ScoreRequest(_with_dates(data), _with_dates(history), _with_dates(labels), _with_dates(since), target)
+    name_flow_run(f"{Path(model).name} on {_with_dates('{today}')}")
+    with supervised(Home.find(home)):
+        report = production.monitor(Home.find(home), model, request, Path(_with_dates(output)), _with_dates(as_of))
     return report.model_dump(mode="json")
 
 
-def _dated(text: str, day: date) -> str:
-    text = text.replace("{today}", "{0 days ago}").replace("{yesterday}", "{1 days ago}")
-    return re.sub(r"\{(\d{1,4}) days ago\}", lambda found: str(day - timedelta(days=int(found[1]))), text)
+def _with_dates(text: Text) -> Text:
+    """Today is the day for which the run was scheduled, so that a late or a retried run takes the same files."""
+    if text is None:
+        return text
+    today = flow_run.scheduled_start_time.astimezone(UTC).date()
+    relative = text.replace("{today}", "{0 days ago}").replace("{yesterday}", "{1 days ago}")
+    return re.sub(r"\{(\d{1,4}) days ago\}", lambda match: str(today - timedelta(days=int(match[1]))), relative)

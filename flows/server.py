@@ -24,8 +24,9 @@ from txnflow.store.home import HOST, Home
 
 def serve(folder: Path, listener: socket.socket) -> None:
     home = Home(folder.parent)
-    stamp, installed = folder / "migrated-by.txt", version("prefect")
-    migrated_by = stamp.read_text() if stamp.exists() else None
+    version_file = folder / "migrated-by.txt"
+    installed = version("prefect")
+    migrated_by = version_file.read_text() if version_file.exists() else None
     if migrated_by is None:  # a first migration that was interrupted cannot be continued
         for leftover in folder.glob("prefect.db*"):
             leftover.unlink()
@@ -39,7 +40,7 @@ def serve(folder: Path, listener: socket.socket) -> None:
         else:
             os._exit(0)
 
-    threading.Thread(target=_when_unused, args=(EmbeddedServer(home), end), daemon=True).start()
+    threading.Thread(target=_end_when_unused, args=(EmbeddedServer(home), end), daemon=True).start()
     gc.disable()  # the imports make no garbage, and looking for it is a fifth of their time
     import uvicorn
 
@@ -52,9 +53,9 @@ def serve(folder: Path, listener: socket.socket) -> None:
         while not server.started and not serving.done():
             await asyncio.sleep(0.02)
         if server.started and migrated_by != installed:
-            write_text(stamp, installed)
+            write_text(version_file, installed)
         await serving
-        os._exit(0 if server.started else 1)  # all is written; unloading Prefect would take another second
+        os._exit(0 if server.started else 1)  # everything is saved, and unloading Prefect would take another second
 
     asyncio.run(run())
 
@@ -77,7 +78,7 @@ def _settings(folder: Path, port: int, migrate: bool) -> dict[str, str]:
 
 
 def _app(home: Home) -> Callable[..., Any]:
-    """The API, and the UI from the first time that someone opens it: its files are copied before use."""
+    """The API and the UI. The UI is set up only when someone first opens it, since that copies its files."""
     from prefect.server.api.server import create_app, create_ui_app
     from prefect.settings import PREFECT_SERVER_UI_ENABLED, temporary_settings
     from starlette.responses import FileResponse, PlainTextResponse, RedirectResponse
@@ -99,8 +100,8 @@ def _app(home: Home) -> Callable[..., Any]:
     async def app(scope: dict[str, Any], receive: Any, send: Any) -> None:
         if scope["type"] != "http" or scope["path"].startswith("/api/"):
             await api(scope, receive, send)
-        elif asked := re.fullmatch(r"/reports/([\w-]+)", scope["path"]):
-            await report(asked[1])(scope, receive, send)
+        elif match := re.fullmatch(r"/reports/([\w-]+)", scope["path"]):
+            await report(match[1])(scope, receive, send)
         elif _is_link_to_old_ui(scope["path"]):
             await RedirectResponse(f"/v2{scope['path']}")(scope, receive, send)
         else:
@@ -114,10 +115,10 @@ def _is_link_to_old_ui(path: str) -> bool:
     return version("prefect").startswith("3.9.") and path.startswith(("/runs/flow-run/", "/deployments/deployment/"))
 
 
-def _when_unused(embedded: EmbeddedServer, end: Callable[[], None]) -> None:
+def _end_when_unused(embedded: EmbeddedServer, end: Callable[[], None]) -> None:
     users = embedded.users
     try:
-        # Kept until the process is gone, so that the next user waits and then starts a new server.
+        # The lock is kept until the process exits, so that the next user waits and then starts a new server.
         while not users.acquire():
             time.sleep(0.05)
         (embedded.folder / ".ending").touch()

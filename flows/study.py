@@ -4,34 +4,23 @@ import signal
 from functools import partial
 from typing import Any
 
-from prefect import get_client
 from prefect.exceptions import CancelledRun
-from prefect.runtime import flow_run
 
 from txnflow.config import load_config
 from txnflow.errors import ConfigError, Stopped
 from txnflow.evaluation.report.wording import metric_name
 from txnflow.flows.decorator import home_flow
-from txnflow.flows.lifecycle import supervised
+from txnflow.flows.lifecycle import name_flow_run, supervised
 from txnflow.flows.training import train
+from txnflow.pipeline.study import trials
 from txnflow.pipeline.study.report import write_results
 from txnflow.pipeline.study.state import Study, StudyResults, describe_study
 from txnflow.pipeline.study.summary import choose_settings, summarise
-from txnflow.pipeline.study.trials import (
-    FailedTrial,
-    Trial,
-    TrialOutcome,
-    check_study,
-    ensure_trial,
-    evaluation_trials,
-    grid_trials,
-    plan_folds,
-)
 from txnflow.store.home import Home
 from txnflow.store.job import LiveStatus
 from txnflow.store.runs import Run
-from txnflow.tasks.attempts import figure, publish_table, warner
-from txnflow.tasks.observer import observer, stop_signal
+from txnflow.tasks.attempts import format_score, publish_artifact, warn
+from txnflow.tasks.observer import observer, raise_if_stopping, stop_signal
 from txnflow.tasks.stages import run_stage
 
 
@@ -42,7 +31,7 @@ def study(
     run: str | None = None,
     home: str | None = None,
 ) -> dict[str, Any]:
-    """Measure a config over folds, seeds and label budgets, beside its controls.
+    """Evaluate a config over folds, seeds and label budgets, and compare it with its control models.
 
     Args:
         config: The path of a YAML config, for a new study.
@@ -50,52 +39,50 @@ def study(
         run: Instead of a config: the id of a study to continue.
         home: Where state lives. By default TXNFLOW_HOME, else ./.txnflow.
     """
-    this = _find_or_create(Home.find(home), config, overrides or [], run)
-    with supervised(this.home), this.working():
-        with get_client(sync_client=True) as client:
-            client.set_flow_run_name(flow_run.id, f"{this.config.name} {this.id}")
-        folds = plan_folds(this, run_stage)
-        tried = _run_trials(this, "grid trial", grid_trials(this.config, folds))
-        settings, grid = choose_settings(this.config, tried)
-        outcomes = _run_trials(this, "trial", evaluation_trials(this.config, folds, settings))
-        results = summarise(folds, outcomes, grid, tried)
-        write_results(this, results)
-        _publish(this, results)
-    return describe_study(this)
+    study = _find_or_create(Home.find(home), config, overrides or [], run)
+    with supervised(study.home), study.working():
+        name_flow_run(f"{study.config.name} {study.id}")
+        folds = trials.plan_folds(study, run_stage)
+        grid_outcomes = _run_trials(study, "grid trial", trials.grid_trials(study.config, folds))
+        settings, grid = choose_settings(study.config, grid_outcomes)
+        outcomes = _run_trials(study, "trial", trials.evaluation_trials(study.config, folds, settings))
+        results = summarise(folds, outcomes, grid, grid_outcomes)
+        write_results(study, results)
+        _publish(study, results)
+    return describe_study(study)
 
 
-def _run_trials(this: Study, what: str, trials: list[Trial]) -> list[TrialOutcome]:
+def _run_trials(study: Study, noun: str, planned: list[trials.Trial]) -> list[trials.TrialOutcome]:
     outcomes = []
-    for done, trial in enumerate(trials):
-        doing = f"{what} {done + 1} of {len(trials)}: {trial.title}"
-        place = LiveStatus(done=done, total=len(trials), doing=doing)
-        outcome = ensure_trial(this, trial, partial(_train, place))
+    for index, trial in enumerate(planned):
+        progress = LiveStatus(
+            done=index, total=len(planned), doing=f"{noun} {index + 1} of {len(planned)}: {trial.title}"
+        )
+        outcome = trials.ensure_trial(study, trial, partial(_train, progress))
         outcomes.append(outcome)
-        if isinstance(outcome, FailedTrial):
-            warner()(f"Left out {trial.title}. {outcome.reason}")
+        if isinstance(outcome, trials.FailedTrial):
+            warn(f"Left out {trial.title}. {outcome.reason}")
     return outcomes
 
 
-def _train(place: LiveStatus, run: Run) -> None:
-    observer().update("study", place)
+def _train(progress: LiveStatus, run: Run) -> None:
+    observer().update("study", progress)
+    raise_if_stopping()
     try:
-        if not stop_signal():
-            train(run=run.id, home=str(run.home.path), register_model=False)
-            return
+        train(run=run.id, home=str(run.home.path), register_model=False)
     except CancelledRun:
-        pass
-    raise Stopped(stop_signal() or signal.SIGTERM)
+        raise Stopped(stop_signal() or signal.SIGTERM) from None
 
 
-def _publish(this: Study, results: StudyResults) -> None:
+def _publish(study: Study, results: StudyResults) -> None:
     for target, task in results.by_task().items():
         rows = [
             {"label share": budget.label_share}
-            | {model: figure(spreads[task.metric].mean) for model, spreads in budget.arms.items()}
+            | {model: format_score(by_metric[task.metric].mean) for model, by_metric in budget.arms.items()}
             for budget in task.budgets
         ]
-        description = f"Mean test {metric_name(task.metric)} in {this.id}."
-        publish_table(this.config.name, f"study {target or ''}", description, rows)
+        description = f"Mean test {metric_name(task.metric)} in {study.id}."
+        publish_artifact(study.config.name, f"study {target or ''}", description, rows)
 
 
 def _find_or_create(home: Home, config: str | None, overrides: list[str], run: str | None) -> Study:
@@ -104,5 +91,5 @@ def _find_or_create(home: Home, config: str | None, overrides: list[str], run: s
     if run:
         return Study.open(home, run)
     settings = load_config(str(config), overrides)
-    check_study(settings)
+    trials.check_study(settings)
     return Study.create(home, settings)

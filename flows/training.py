@@ -1,7 +1,20 @@
-"""The training flow."""
+"""The training flow. Each stage is a Prefect task, which reuses a stored result if its inputs are unchanged.
+
+1. ingest    reads the user's files into typed shards.
+2. prepare   splits the events by time, and computes tokens and point-in-time features.
+3. label     builds a target's examples. Fraud's come from prepare.
+4. pretrain  trains the backbone on the events, without labels.
+5. finetune  trains a prediction head and the backbone for each task.
+6. evaluate  fits the baselines, selects a model on validation, and tests it.
+7. decide    applies the alert policy, and measures the incumbent and the slices, if the config has any.
+8. report    writes the HTML report.
+
+`txnflow.store.graph` defines the stages, and names the function that runs each one.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import copy_context
 from typing import Any, Literal
 
 from prefect import get_run_logger
@@ -16,7 +29,7 @@ from txnflow.ops.tracking.run_summary import outline, record_summary
 from txnflow.store.graph import graph
 from txnflow.store.home import Home
 from txnflow.store.runs import Run
-from txnflow.tasks.attempts import warner
+from txnflow.tasks.attempts import warn
 from txnflow.tasks.observer import observer, stop_signal
 from txnflow.tasks.stages import run_stage
 
@@ -40,28 +53,25 @@ def train(
         home: Where state lives. By default TXNFLOW_HOME, else ./.txnflow.
         register_model: Whether the model becomes a version in MLflow's registry.
     """
-    this = _find_or_create(Home.find(home), config, overrides or [], until, run)
-    with supervised(this.home), working_on(this, register_model):
-        run_all_stages(this)
-    return outline(this)
-
-
-def run_all_stages(run: Run) -> None:
-    """ingest, prepare, pretrain, finetune, evaluate and report: a task each, and each target's own."""
-    for node in graph(run.config):
-        run_stage(run, node)
+    training_run = _find_or_create(Home.find(home), config, overrides or [], until, run)
+    with supervised(training_run.home), working_on(training_run, register_model):
+        for node in graph(training_run.config):
+            run_stage(training_run, node)
+    return outline(training_run)
 
 
 @contextmanager
 def working_on(run: Run, register: bool = True) -> Iterator[None]:
-    """Own the run, tie it to this flow run, and keep its records up to date however the work ends."""
-    if run.lock.is_held():  # before a second tracker would queue behind that process's
+    """Lock the run, link it to this flow run, and keep its records up to date however the work ends."""
+    if run.lock.is_held():  # checked first, or our tracker would wait for that process's tracker
         raise TxnflowError(f"Run {run.id} is running in another process. Wait for it, or stop that one.")
-    with mirroring(run_assignments(run, register), warner(), stop_signal):
+    context = copy_context()  # the trackers warn from threads, which would not know of this flow run
+    with mirroring(run_assignments(run, register), lambda text: context.copy().run(warn, text), stop_signal):
         try:
             with run.working():
                 with run.editing() as record:
-                    record.flow_runs += [] if flow_run.id in record.flow_runs else [flow_run.id]
+                    if flow_run.id not in record.flow_runs:
+                        record.flow_runs.append(flow_run.id)
                 name_flow_run(f"{run.config.name} {run.id}")
                 get_run_logger().info("Run %s is in %s", run.id, run.folder)
                 observer().began(run)
@@ -75,8 +85,8 @@ def _find_or_create(home: Home, config: str | None, overrides: list[str], until:
         raise ConfigError("Give either `config`, with any `overrides` and `until`, or `run` alone.")
     if run:
         return Run.open(home, run)
-    if flow_run.run_count > 1:  # retried from Prefect: the same run goes on
-        for earlier in reversed(Run.all(home)):
-            if flow_run.id in earlier.record().flow_runs:
-                return earlier
+    if flow_run.run_count > 1:  # a retry from Prefect continues the same run
+        for earlier_run in reversed(Run.all(home)):
+            if flow_run.id in earlier_run.record().flow_runs:
+                return earlier_run
     return Run.create(home, load_config(str(config), overrides), until)

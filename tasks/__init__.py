@@ -1,1 +1,1 @@
-"""One retryable Prefect task per stage."""
+"""Prefect tasks: one for each stage, and those that score, monitor and promote a model."""

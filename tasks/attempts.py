@@ -2,19 +2,19 @@
 
 import re
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any, TypeVar
+from uuid import UUID
 
 from prefect import State, get_run_logger, task
 from prefect.artifacts import create_markdown_artifact, create_table_artifact
 from prefect.cache_policies import NO_CACHE
-from prefect.context import TaskRunContext
+from prefect.runtime import task_run
 from prefect.states import Cancelled, Completed
 
 from txnflow.errors import Stopped
 from txnflow.store.job import LiveStatus
-from txnflow.tasks.observer import flow_run_status, observer, stop_signal
+from txnflow.tasks.observer import flow_run_status, observer, raise_if_stopping
 
 T = TypeVar("T")
 _RETRY_DELAY_SECONDS = 1
@@ -26,9 +26,9 @@ def run_task(
     description: str,
     work: Callable[[], T],
     retries: int,
-    state_name: Callable[[T], str | None] = lambda _: None,
+    state_name: Callable[[T], str] = lambda _: "Completed",
 ) -> T:
-    """Run `work` as a Prefect task. Only a retryable failure is tried again; a stop reads as Cancelled."""
+    """Run `work` as a Prefect task. Only a retryable failure is tried again, and a stop shows as Cancelled."""
     outcome: list[T | Stopped] = []
 
     # The store decides what is reused: a cached result could name files that are gone.
@@ -43,17 +43,16 @@ def run_task(
         retry_condition_fn=_is_retryable,
     )
     def attempt() -> State:
-        if (watch := flow_run_status.get()) and (context := TaskRunContext.get()):
-            watch.last_task = context.task_run.id
+        if status := flow_run_status.get():
+            status.last_task_id = UUID(task_run.id)
         try:
-            if number := stop_signal():
-                raise Stopped(number)
+            raise_if_stopping()
             result = work()
         except Stopped as stop:
             outcome.append(stop)
             return Cancelled(message=str(stop))
         outcome.append(result)
-        return Completed(name=state_name(result) or "Completed")
+        return Completed(name=state_name(result))
 
     state = attempt(return_state=True)
     if not outcome:
@@ -63,31 +62,6 @@ def run_task(
     return outcome[0]
 
 
-def reporter(name: str) -> Callable[[LiveStatus], None]:
-    """Passes progress to the command's display, and now and then to Prefect's log."""
-    logger, watcher, logged_at = get_run_logger(), observer(), time.monotonic()
-
-    def report(live: LiveStatus) -> None:
-        nonlocal logged_at
-        watcher.update(name, live)
-        if time.monotonic() - logged_at > _LOG_EVERY_SECONDS:
-            logged_at = time.monotonic()
-            logger.info("%.0f%% %s", 100 * live.done / (live.total or 1), live.doing)
-
-    return report
-
-
-def warner() -> Callable[[str], None]:
-    """A function that warns in the terminal and in Prefect's log, from any thread."""
-    logger, watcher = get_run_logger(), observer()
-
-    def warn(message: str) -> None:
-        watcher.warn(message)
-        logger.warning("%s", message)
-
-    return warn
-
-
 def _is_retryable(task: Any, task_run: Any, state: State) -> bool:
     if not getattr(state.data, "retryable", False):
         return False
@@ -95,33 +69,42 @@ def _is_retryable(task: Any, task_run: Any, state: State) -> bool:
     return True
 
 
-def publish_table(name: str, subject: str, description: str, rows: list[dict[str, Any]]) -> None:
-    """Cells are shown as plain text. The description is Markdown, so keep the user's words out of it."""
-    with _publishing() as can_publish:
-        if can_publish:
-            create_table_artifact(rows, key=artifact_key(name, subject), description=description)
+def progress_callback(name: str) -> Callable[[LiveStatus], None]:
+    """A function that passes progress to the command's display, and now and then to Prefect's log."""
+    logger = get_run_logger()
+    display = observer()
+    logged_at = time.monotonic()
+
+    def report(live: LiveStatus) -> None:
+        nonlocal logged_at
+        display.update(name, live)
+        if time.monotonic() - logged_at > _LOG_EVERY_SECONDS:
+            logged_at = time.monotonic()
+            logger.info("%.0f%% %s", 100 * live.done / (live.total or 1), live.doing)
+
+    return report
 
 
-def publish_markdown(name: str, subject: str, description: str, markdown: str) -> None:
-    with _publishing() as can_publish:
-        if can_publish:
-            create_markdown_artifact(markdown, key=artifact_key(name, subject), description=description)
+def warn(*messages: str) -> None:
+    """Warn in the terminal and in Prefect's log."""
+    for message in messages:
+        observer().warn(message)
+        get_run_logger().warning("%s", message)
 
 
-def artifact_key(name: str, subject: str) -> str:
-    """Prefect lists the artifacts of one key as versions, and allows only these characters."""
-    return re.sub(r"[^a-z0-9]+", "-", f"{name}-{subject}".lower()).strip("-")
-
-
-def figure(value: float | None) -> str:
-    return "undefined" if value is None else f"{value:.4f}"
-
-
-@contextmanager
-def _publishing() -> Iterator[bool]:
-    """The work is done and stored: a server that is away must not undo it."""
-    watch = flow_run_status.get()
+def publish_artifact(name: str, subject: str, description: str, content: str | list[dict[str, Any]]) -> None:
+    """Show Markdown, or a table of plain text, in Prefect's UI. Keep users' text out of the Markdown description."""
+    status = flow_run_status.get()
+    if status and not status.server_is_reachable:
+        return
+    # Prefect lists the artifacts of one key as versions, and allows only these characters.
+    key = re.sub(r"[^a-z0-9]+", "-", f"{name}-{subject}".lower()).strip("-")
+    create: Callable[..., object] = create_markdown_artifact if isinstance(content, str) else create_table_artifact
     try:
-        yield watch is None or watch.server_answers
-    except Exception as error:
-        warner()(f"An artifact did not reach Prefect ({type(error).__name__}). The run is not affected.")
+        create(content, key=key, description=description)
+    except Exception as error:  # the work is done and stored, and an unreachable server must not undo it
+        warn(f"An artifact did not reach Prefect ({type(error).__name__}). The run is not affected.")
+
+
+def format_score(value: float | None) -> str:
+    return "undefined" if value is None else f"{value:.4f}"

@@ -8,12 +8,13 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from uuid import UUID
 
+from txnflow.errors import Stopped
 from txnflow.store.job import LiveStatus
 from txnflow.store.runs import Run, StageRecord
 
 
 class Observer:
-    """Hears what a flow does. This one ignores all, for flows that a worker or a user's code starts."""
+    """Receives a flow's progress. This base class ignores it, for flows that a worker or a user's code starts."""
 
     stop_signal: int | None = None
 
@@ -23,7 +24,7 @@ class Observer:
 
     def ended(self, stage: str, record: StageRecord) -> None: ...
 
-    def warn(self, message: str) -> None: ...
+    def warn(self, *messages: str) -> None: ...
 
 
 @dataclass
@@ -32,20 +33,20 @@ class FlowRunStatus:
 
     parent: "FlowRunStatus | None"
     cancelled: threading.Event = field(default_factory=threading.Event)
-    server_answers: bool = True
-    last_task: UUID | None = None
+    server_is_reachable: bool = True
+    last_task_id: UUID | None = None
 
     def is_cancelled(self) -> bool:
         return self.cancelled.is_set() or bool(self.parent and self.parent.is_cancelled())
 
 
 _observer: ContextVar[Observer | None] = ContextVar("observer", default=None)
-flow_run_status: ContextVar[FlowRunStatus | None] = ContextVar("flow_watch", default=None)
+flow_run_status: ContextVar[FlowRunStatus | None] = ContextVar("flow_run_status", default=None)
 
 
 @contextmanager
-def observing(given: Observer) -> Iterator[None]:
-    token = _observer.set(given)
+def observing(new_observer: Observer) -> Iterator[None]:
+    token = _observer.set(new_observer)
     try:
         yield
     finally:
@@ -58,5 +59,10 @@ def observer() -> Observer:
 
 def stop_signal() -> int | None:
     """The signal that the command received. A cancellation in Prefect counts as SIGTERM."""
-    watch = flow_run_status.get()
-    return observer().stop_signal or (signal.SIGTERM if watch and watch.is_cancelled() else None)
+    status = flow_run_status.get()
+    return observer().stop_signal or (signal.SIGTERM if status and status.is_cancelled() else None)
+
+
+def raise_if_stopping() -> None:
+    if signal_number := stop_signal():
+        raise Stopped(signal_number)
