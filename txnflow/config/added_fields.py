@@ -31,14 +31,13 @@ def unused_added_fields(value: Any) -> dict[Any, Any]:
     fields = type(value).model_fields if isinstance(value, BaseModel) else {}
     if isinstance(value, list | tuple):
         value = dict(enumerate(value))
-    found = {}
+    excluded_fields = {}
     for key, inner in dict(value).items() if isinstance(value, BaseModel | dict) else ():
         added = Added.of(fields.get(key))
-        if excluded := (added is not None and not added.always_written and inner == added.was) or unused_added_fields(
-            inner
-        ):
-            found[key] = excluded
-    return found
+        is_unused = added is not None and not added.always_written and inner == added.was
+        if excluded := is_unused or unused_added_fields(inner):
+            excluded_fields[key] = excluded
+    return excluded_fields
 
 
 def stable_dump(model: BaseModel) -> dict[str, Any]:
@@ -48,7 +47,8 @@ def stable_dump(model: BaseModel) -> dict[str, Any]:
 
 def with_added_fields(kind: Any, stored: Any) -> Any:
     """Stored data of a type, with `was` for each added field that it lacks."""
-    origin, arguments = get_origin(kind), get_args(kind)
+    origin = get_origin(kind)
+    arguments = get_args(kind)
     if origin in (Union, UnionType, Annotated):
         for argument in arguments:
             stored = with_added_fields(argument, stored)

@@ -1,10 +1,11 @@
 """Where a table is, if not in local files: in a bucket, or as a database's URI and `#` and a query."""
 
 import re
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
 from pydantic import BaseModel, Field, ValidationError, model_validator
 
+from txnflow.config.added_fields import Added
 from txnflow.config.values import Section
 from txnflow.masking import secrets_in
 
@@ -14,8 +15,8 @@ _SCHEME = re.compile(r"([A-Za-z][\w+.-]+)://")
 
 
 def scheme_of(path: str) -> str:
-    found = _SCHEME.match(path)
-    return found[1].lower() if found else ""
+    match = _SCHEME.match(path)
+    return match[1].lower() if match else ""
 
 
 def is_query(path: str) -> bool:
@@ -52,9 +53,14 @@ class Sql(Section):
 
 
 class TableLocation(Section):
-    """A section with `path`, for which `sql` may stand. From then on the query is the path."""
+    """Where a table is. A query that is given as `sql` is rewritten as a `path` of the form URI#QUERY."""
 
     alternatives: ClassVar[tuple[tuple[str, str], ...]] = (("path", "sql"),)
+
+    path: str = Field(min_length=1)
+    """A file, folder or glob."""
+    sql: Annotated[Sql | None, Added(was=None)] = Field(None, exclude=True)
+    """A query, instead of `path`."""
 
     @model_validator(mode="before")
     @classmethod
@@ -64,7 +70,7 @@ class TableLocation(Section):
         if not isinstance(sql, dict):
             return given
         try:
-            whole = Sql.model_validate(sql)
+            parsed = Sql.model_validate(sql)
         except ValidationError:  # the field's own check says what is wrong
             return given
-        return given | {"path": f"{whole.uri}#{whole.query}", "sql": None}
+        return given | {"path": f"{parsed.uri}#{parsed.query}", "sql": None}

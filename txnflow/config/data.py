@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 from pydantic import AfterValidator, Field, field_validator, model_validator
 
 from txnflow.config.added_fields import Added
-from txnflow.config.addresses import Sql, TableLocation, is_query
+from txnflow.config.addresses import TableLocation, is_query
 from txnflow.config.values import Duration, Moment, Names, Section
 
 MICROSECONDS_PER_UNIT = {
@@ -55,10 +55,6 @@ class LabelValues(Section):
 class LabelFile(TableLocation):
     """Frauds listed in a file of their own. Unlisted events become negative after `label_delay`."""
 
-    path: str
-    """A file, folder or glob."""
-    sql: Annotated[Sql | None, Added(was=None)] = Field(None, exclude=True)
-    """A query, instead of `path`."""
     id: str = "id"
     """The column with the event's `data.id`."""
     known_at: str = "known_at"
@@ -70,12 +66,8 @@ class LabelFile(TableLocation):
 class Join(TableLocation):
     """A side table. A column that the config names and the events lack comes from the first one that has it."""
 
-    path: str = Field(min_length=1)
-    """A file, folder or glob."""
-    sql: Annotated[Sql | None, Added(was=None)] = Field(None, exclude=True)
-    """A query, instead of `path`."""
     key: dict[str, str] = Field(min_length=1)
-    """The column, or list of columns, that both tables have; or `{ours: theirs}`."""
+    """The column, or list of columns, that both tables have; or `{column of the events: column of the side table}`."""
     valid_from: str | None = None
     """The column with the time from which a row holds. Without one, a row has always held."""
     time_format: TimeFormat | None = None
@@ -98,7 +90,7 @@ class AttributeColumns(Section):
 
 
 class Column(NamedTuple):
-    """One that is read beside the id, entity, time and label."""
+    """A column that is read beside the id, entity, time and label."""
 
     alias: str
     """What it is called once it is read."""
@@ -110,13 +102,11 @@ class Column(NamedTuple):
 class DataConfig(TableLocation):
     """The table. Only the columns named here reach a model."""
 
-    rivals = (("label", "label_file"), ("path", "sql"))
+    alternatives = (("label", "label_file"), ("path", "sql"))
 
     path: str = Field(min_length=1)
     """A file, folder or glob; relative to the config file, or in `--set` to the shell. Or a Delta table, or an
     address in `s3://`, `gs://` or `abfs://`."""
-    sql: Annotated[Sql | None, Added(was=None)] = Field(None, exclude=True)
-    """A query, instead of `path`."""
     id: str | None = None
     """A column that is unique per event. By default the row's position from 0, files in path order."""
     entity: Names = Field(min_length=1)
@@ -135,7 +125,7 @@ class DataConfig(TableLocation):
     categorical: Names = []
     """Fields that are categories."""
     counterparties: Names = []
-    """Columns that get context, such as a merchant. List one as categorical to make it an input too."""
+    """Columns such as a merchant, which get point-in-time features. List one as categorical to make it a field too."""
     attributes: Annotated[AttributeColumns, Added(was=AttributeColumns())] = AttributeColumns()
     joins: Annotated[list[Join], Added(was=[]), Field(max_length=MAX_JOINS)] = []
     """Side tables, each with the keys below. `--set data.joins.0.path=FILE` changes the first."""
@@ -163,7 +153,7 @@ class DataConfig(TableLocation):
     @field_validator("decimal", mode="before")
     @classmethod
     def _name_the_mark(cls, value: object) -> object:
-        return "point" if value == "." else "comma" if value == "," else value
+        return {".": "point", ",": "comma"}.get(str(value), value)
 
     @field_validator("delimiter")
     @classmethod
@@ -194,7 +184,8 @@ class DataConfig(TableLocation):
     def _check_roles(self) -> Self:
         if len(self.time) > 1 and (self.time_unit or self.time_format == "ns"):
             raise ValueError(f"time_format {self.time_format} reads one number; name one column in data.time")
-        if (count := len({column.name for column in self.columns})) > MAX_FIELDS:
+        count = len({column.name for column in self.columns})
+        if count > MAX_FIELDS:
             raise ValueError(f"{count:,} fields are named, and the limit is {MAX_FIELDS}; leave some out")
         if is_query(self.path) and not self.id and self.entity != [UNSET]:
             raise ValueError("a query's rows come in no fixed order; set data.id to a column that names each event")
@@ -229,12 +220,12 @@ class DataConfig(TableLocation):
             ("an", self.attributes.numeric, "attributes.numeric"),
             ("ac", self.attributes.categorical, "attributes.categorical"),
         )
-        found = [
+        columns = [
             Column(f"{prefix}{index}", name, f"data.{setting}", prefix.endswith("n"))
             for prefix, names, setting in kinds
             for index, name in enumerate(names)
         ]
-        return [found[0]._replace(setting="data.amount"), *found[1:]] if self.amount else found
+        return [columns[0]._replace(setting="data.amount"), *columns[1:]] if self.amount else columns
 
     @property
     def attribute_columns(self) -> list[Column]:
@@ -269,12 +260,13 @@ class ExtendedDataConfig(DataConfig):
 
 
 class SplitConfig(Section):
-    """Train, validation, a wait of `label_delay`, test. By default 70/15/15 of matured time; half-open."""
+    """The periods: training, validation, a gap of `label_delay`, and the test. Each excludes its end. By default they
+    take 70%, 15% and 15% of the time whose labels are mature."""
 
-    rivals = (("validation_start", "validation"), ("test_start", "test"))
+    alternatives = (("validation_start", "validation"), ("test_start", "test"))
 
     labels_from: Moment | None = None
-    """Fit on labels from here on. Context and pretraining still see the rest."""
+    """Fit on labels from here on. Features and pretraining still see the rest."""
     validation_start: Moment | None = None
     """Training ends here. Validation ends at `test_start - label_delay`."""
     test_start: Moment | None = None
@@ -286,11 +278,11 @@ class SplitConfig(Section):
     test: Duration | None = None
     """The test period as a length back from `test_end`, instead of `test_start`."""
     label_share: float = Field(1.0, gt=0, le=1)
-    """The share of entities, drawn by `seed`, that keep their labels for fitting and context."""
+    """The share of entities, drawn by `seed`, that keep their labels for fitting and for features."""
 
 
 class FeaturesConfig(Section):
-    """How events become tokens and context."""
+    """How events become tokens and point-in-time features."""
 
     bins: int = Field(32, ge=2, le=1024)
     """Quantile bins per numeric field."""
@@ -301,7 +293,7 @@ class FeaturesConfig(Section):
     hash_buckets: int = Field(64, ge=1)
     """Tokens per category that its rare and unseen values share."""
     context_windows: list[Duration] = Field([timedelta(days=days) for days in (1, 7, 30)], min_length=1)
-    """The spans over which context counts events, amounts and known frauds."""
+    """The windows over which point-in-time features count events, amounts and known frauds."""
 
     @model_validator(mode="after")
     def _check_windows(self) -> Self:

@@ -7,6 +7,7 @@ import re
 import typing
 from collections.abc import Iterator, Sequence
 from difflib import SequenceMatcher
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -81,7 +82,7 @@ def parse_config(
 
 def dump_config(config: Config) -> str:
     """YAML with every default filled in, which loads back to the same config."""
-    import yaml  # like `reading`, only when it is needed: a bare GPU node may not have it
+    import yaml  # only when it is needed, since a bare GPU node may not have it
 
     return yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
 
@@ -100,29 +101,29 @@ def is_collection(section: type[Section], key: str) -> bool:
     return bool(subsection(section, key)) and typing.get_origin(section.model_fields[key].annotation) in (list, dict)
 
 
-def _found(settings: Any, pattern: list[str], key: str = "") -> Iterator[tuple[str, Any]]:
+def _values_at(settings: Any, pattern: list[str], key: str = "") -> Iterator[tuple[str, Any]]:
     """The values at a path in which `*` is any name or position, with their keys."""
     if not pattern:
         yield key[1:], settings
     elif isinstance(settings, dict | list):
         for name, value in settings.items() if isinstance(settings, dict) else enumerate(settings):
             if pattern[0] in ("*", name):
-                yield from _found(value, pattern[1:], f"{key}.{name}")
+                yield from _values_at(value, pattern[1:], f"{key}.{name}")
 
 
 def _anchor_paths(settings: dict[str, Any], folder: Path) -> None:
-    for key, holder in (found for pattern in _WITH_PATHS for found in _found(settings, pattern.split("."))):
-        sql = holder.get("sql") if isinstance(holder, dict) else None
+    for key, section in chain.from_iterable(_values_at(settings, pattern.split(".")) for pattern in _WITH_PATHS):
+        sql = section.get("sql") if isinstance(section, dict) else None
         if isinstance(sql, dict) and isinstance(sql.get("uri"), str):
             sql["uri"] = _address(f"{key}.sql.uri", f"{sql['uri']}#", folder)[:-1]
-        if isinstance(holder, dict) and isinstance(holder.get("path"), str | Path) and holder["path"]:
-            if address_problem(str(holder["path"])) or is_address(str(holder["path"])):
-                holder["path"] = _address(f"{key}.path", holder["path"], folder)
+        if isinstance(section, dict) and isinstance(section.get("path"), str | Path) and section["path"]:
+            if address_problem(str(section["path"])) or is_address(str(section["path"])):
+                section["path"] = _address(f"{key}.path", section["path"], folder)
                 continue
-            path = _local(f"{key}.path", str(holder["path"]))
+            path = _local(f"{key}.path", str(section["path"]))
             # In a glob, brackets in the name of the config's own folder must not act as a pattern.
             is_glob = glob.has_magic(str(path)) and not os.path.exists(folder / path)  # noqa: PTH110 (may not raise)
-            holder["path"] = os.path.normpath(Path(glob.escape(str(folder)) if is_glob else folder) / path)
+            section["path"] = os.path.normpath(Path(glob.escape(str(folder)) if is_glob else folder) / path)
     pretrain = settings.get("pretrain")
     if isinstance(pretrain, dict) and isinstance(pretrain.get("from"), str):
         model = folder / _local("pretrain.from", pretrain["from"])
@@ -132,10 +133,10 @@ def _anchor_paths(settings: dict[str, Any], folder: Path) -> None:
 
 def _address(key: str, address: str, folder: Path) -> str:
     """A password is refused here, before a run could store it."""
-    if fault := address_problem(address) or (
-        not is_address(address) and "is no URI. Write one like postgresql://reader@db/cards"
-    ):
-        raise ConfigError(f'{key} "{shortened(address.rstrip("#"))}" {fault}.')
+    problem = address_problem(address)
+    if problem or not is_address(address):
+        problem = problem or "is no URI. Write one like postgresql://reader@db/cards"
+        raise ConfigError(f'{key} "{shortened(address.rstrip("#"))}" {problem}.')
     file, mark, query = address.removeprefix("sqlite:///").partition("#")
     if not address.startswith("sqlite:///") or file.startswith("$"):
         return address
@@ -180,11 +181,12 @@ def _merge(settings: dict[str, Any], section: type[Section] | None, parts: list[
         settings[key] = value
         return
     inner = subsection(section, key) if section else None
-    if inner and isinstance(listed := settings.get(key), list) and rest[1:]:
-        if rest[0] not in map(str, range(len(listed))):
+    items = settings.get(key)
+    if inner and isinstance(items, list) and rest[1:]:
+        if rest[0] not in map(str, range(len(items))):
             raise ConfigError(f"--set: there is no {key}.{shortened(rest[0])}. They count from 0.")
-        if isinstance(listed[int(rest[0])], dict):
-            _merge(listed[int(rest[0])], inner, rest[1:], value)
+        if isinstance(items[int(rest[0])], dict):
+            _merge(items[int(rest[0])], inner, rest[1:], value)
         return
     if not isinstance(settings.get(key), dict):
         settings[key] = {}
@@ -195,7 +197,8 @@ def _known_keys(section: type[Section], place: list[str], prefix: str = "") -> I
     """Among joins and targets, only those of the one that `place` lies in."""
     for name, field in section.model_fields.items():
         yield prefix + (field.alias or name)
-        inner, below = subsection(section, name), place[1:] if place[:1] == [name] else []
+        inner = subsection(section, name)
+        below = place[1:] if place[:1] == [name] else []
         if inner and not is_collection(section, name):
             yield from _known_keys(inner, below, f"{prefix}{name}.")
         elif inner and below:
@@ -207,17 +210,17 @@ def _suggestion(key: str, known: list[str]) -> str:
     """A setting that is spelt nearly so, or so in another section. The key's own section goes first."""
     section, _, name = key.rpartition(".")
 
-    def likeness(candidate: str) -> tuple[bool, float, float]:
+    def similarity(candidate: str) -> tuple[bool, float, float]:
         its_section, _, its_name = candidate.rpartition(".")
-        alike = SequenceMatcher(None, name.lower(), its_name).ratio()
+        ratio = SequenceMatcher(None, name.lower(), its_name).ratio()
         if its_section == section:
-            return alike >= 0.7 or (len(name) > 3 and its_name.startswith(name)), alike + 0.1, 1
-        return alike >= 0.85, alike, SequenceMatcher(None, section, its_section).ratio()
+            return ratio >= 0.7 or (len(name) > 3 and its_name.startswith(name)), ratio + 0.1, 1
+        return ratio >= 0.85, ratio, SequenceMatcher(None, section, its_section).ratio()
 
-    nearest = key if key in known else max(known, key=likeness)  # a dotted key is known, but YAML nests
+    nearest = key if key in known else max(known, key=similarity)  # a dotted key is known, but YAML nests
     if nearest == key:
         return f" In a file, nest it: {key.replace('.', ': {')}: ...{'}' * key.count('.')}"
-    return f" Did you mean {nearest}?" if likeness(nearest)[0] else " docs/config.md lists them."
+    return f" Did you mean {nearest}?" if similarity(nearest)[0] else " docs/config.md lists them."
 
 
 def _explain(error: ValidationError) -> list[str]:
@@ -233,8 +236,8 @@ def _explain(error: ValidationError) -> list[str]:
             continue
         while parts and ".".join(parts) not in known:  # list positions and the branches of a union
             parts.pop()
-        key, reason = ".".join(parts), shortened(problem["msg"].removeprefix("Value error, "), 400)
-        reason = reason.replace("Input should", "it should")
+        key = ".".join(parts)
+        reason = shortened(problem["msg"].removeprefix("Value error, "), 400).replace("Input should", "it should")
         if problem["type"] == "missing" and parts[-1] == problem["loc"][-1]:
             cure = ", or write a config for your table: txnflow init DATA" if len(parts) <= 2 else "."
             problems[key] = f"{key} is required. Add it{cure}"

@@ -55,7 +55,7 @@ def migrated(stored: dict[str, Any]) -> dict[str, Any]:
 def outdated_stages(stored: Any) -> dict[str, str]:
     """The stages that a run's config.yaml asks for in a way that is gone, each with a warning for resuming it."""
     members = _section(stored, "finetune").get("members")
-    # The first release wrote neither setting. Every later one writes `members`.
+    # Format 1 has neither setting. Every later format writes `members`.
     version = _section(stored, "features").get("version", 1 if members is None else _CURRENT_FEATURES)
     is_outdated = {"prepare": str(version) != _CURRENT_FEATURES, "finetune": members is None or _is_zero(members)}
     return {stage: warning for stage, warning in _ON_RESUMING.items() if is_outdated[stage]}

@@ -29,7 +29,7 @@ _MAY_VARY = (
 class RuntimeConfig(Section):
     """Processes, memory and checkpoints."""
 
-    rivals = (("checkpoint_every", "checkpoints_per_epoch"), ("micro_batch", "accumulation"))
+    alternatives = (("checkpoint_every", "checkpoints_per_epoch"), ("micro_batch", "accumulation"))
 
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """`auto` takes a GPU if there is one."""
@@ -167,7 +167,7 @@ class Config(Section):
     """Seeds every random choice."""
     data: DataConfig
     targets: Annotated[Targets, Added(was={})] = {}
-    """Questions about entities, by name."""
+    """What to predict about entities, by name."""
     split: SplitConfig = SplitConfig()
     features: FeaturesConfig = FeaturesConfig()
     model: ModelConfig = ModelConfig.model_validate({})

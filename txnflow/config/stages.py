@@ -94,7 +94,7 @@ class PlateauConfig(Section):
 class TrainingConfig(Section):
     """What pretraining and fine-tuning share."""
 
-    rivals = (("steps", "epochs"), ("warmup_ratio", "warmup_steps"))
+    alternatives = (("steps", "epochs"), ("warmup_ratio", "warmup_steps"))
 
     steps: Literal["auto"] | Annotated[int, Field(ge=0)] | None = "auto"
     """Optimizer updates. `auto` follows the size of the data. `pretrain.steps: 0` trains from scratch."""
@@ -159,7 +159,7 @@ class PretrainConfig(TrainingConfig):
         "future",
         "past",
     ]
-    """Any of `next_event`, `future`, `past`, `contrastive` and `masked`, which count alike."""
+    """Any of `next_event`, `future`, `past`, `contrastive` and `masked`, whose losses have equal weight."""
     pinned: str | None = Field(None, alias="from")
     """A MODEL whose pretrained backbone and tokenizer are used instead of training new ones."""
     max_classes: int = Field(128, ge=2)
@@ -172,7 +172,7 @@ class PretrainConfig(TrainingConfig):
 
 
 class FinetuneConfig(TrainingConfig):
-    """Training a question's head, and the backbone with it."""
+    """Training a task's head, and the backbone with it."""
 
     lr: float = Field(0.01, gt=0)
     """AdamW's peak rate."""
@@ -217,7 +217,7 @@ class Costs(Section):
 class EvaluateConfig(Section):
     """Model selection, metrics, and which scores are alerts."""
 
-    rivals = (("alert_rate", "threshold"), ("alert_rate", "costs"), ("threshold", "costs"))
+    alternatives = (("alert_rate", "threshold"), ("alert_rate", "costs"), ("threshold", "costs"))
 
     gbdt: GbdtConfig = GbdtConfig()
     metric: Annotated[Literal["average_precision", "roc_auc", "log_loss"], Added(was="average_precision")] = (

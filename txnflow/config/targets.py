@@ -1,4 +1,4 @@
-"""Settings of a target: one question about an entity at a cutoff."""
+"""Settings of a target: something to predict for an entity at a cutoff."""
 
 import re
 from datetime import timedelta
@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, Field, model_validator
 
 from txnflow.config.added_fields import Added
-from txnflow.config.addresses import Sql, TableLocation
+from txnflow.config.addresses import TableLocation
 from txnflow.config.data import Column, DataConfig, ExtendedDataConfig, LabelValues, TimeFormat
 from txnflow.config.values import Duration, Names, Section, same_column
 
@@ -32,18 +32,14 @@ def direction(metric: str) -> int:
 class Labels(TableLocation):
     """A file with a row per example."""
 
-    path: str = Field(min_length=1)
-    """A file, folder or glob."""
-    sql: Annotated[Sql | None, Added(was=None)] = Field(None, exclude=True)
-    """A query, instead of `path`."""
     entity: Names = []
     """The column, or columns, with the entity. By default as `data.entity`."""
     label: str = "label"
-    """The column with the answer. A row without one is no example."""
+    """The column with the label. A row without one is left out."""
     cutoff: str | None = None
-    """The column with the time of asking. Without one, an example sees all of its entity's events."""
+    """The column with the time of the prediction. Without one, an example sees all of its entity's events."""
     known_at: str | None = None
-    """The column with the time at which the answer became known. By default the cutoff plus `data.label_delay`."""
+    """The column with the time at which the label became known. By default the cutoff plus `data.label_delay`."""
     part: str | None = None
     """A column of `train`, `validation` or `test`, which overrides the split."""
     time_format: TimeFormat | None = None
@@ -68,7 +64,7 @@ class Target(Section):
     every: Span | None = None
     """The time between cutoffs. By default the horizon."""
     active_within: Span | None = None
-    """An entity is asked about if it has an event this long before the cutoff. By default twice the horizon."""
+    """An entity is an example if it has an event this long before the cutoff. By default twice the horizon."""
     labels: Labels | None = None
     """Instead of `aggregate`."""
     kind: Kind | None = None

@@ -112,7 +112,7 @@ class Section(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _settle_rivals(cls, given: Any) -> Any:
+    def _clear_alternatives(cls, given: Any) -> Any:
         if given is None:
             return {}
         if not isinstance(given, dict):

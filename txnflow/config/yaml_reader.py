@@ -34,7 +34,8 @@ class _TextLoader(yaml.SafeLoader):
     _levels = _values = 0
 
     def compose_node(self, parent: yaml.Node | None, index: Any) -> Any:
-        self._levels, self._values = self._levels + 1, self._values + 1
+        self._levels += 1
+        self._values += 1
         _check_limits(self._levels, self._values)
         node = super().compose_node(parent, index)
         self._levels -= 1
@@ -42,7 +43,9 @@ class _TextLoader(yaml.SafeLoader):
 
     def construct_document(self, node: yaml.Node) -> Any:
         """Aliases multiply, and may hold themselves, so the document is measured again as they spell it out."""
-        pending, values, characters = [(node, 1)], 0, 0
+        pending = [(node, 1)]
+        values = 0
+        characters = 0
         while pending:
             inner, level = pending.pop()
             values += 1
