@@ -15,7 +15,7 @@ from txnflow.features.prepared import Examples, Sequences
 from txnflow.features.windows import PADDING, ScoringWindows, positions
 from txnflow.training.engine.devices import World, is_out_of_memory
 from txnflow.training.model.networks import Batch, Network, TargetModel
-from txnflow.training.model.shared_windows import share
+from txnflow.training.model.shared_windows import plan_sharing
 
 CPU = torch.device("cpu")
 _EVENTS_AT_ONCE = {"cpu": 4_096, "cuda": 32_768}
@@ -93,10 +93,10 @@ def states_of(
 
     def states(some: np.ndarray) -> Tensor:
         used, own = np.unique(window[some], return_inverse=True)
-        read, plan = share(network.spec.model.blocks, windows.start[used], own, rows[some] - back)
+        read, plan = plan_sharing(network.spec.model.blocks, windows.start[used], own, rows[some] - back)
         tokens, values = (column.take(read, axis=0) for column in (sequences.tokens, sequences.values))
         events = network.embedding(**on_device({"tokens": tokens.astype(np.int64), "values": values}, device))
-        return network.backbone.shared(events, plan.map(lambda array: torch.from_numpy(array).to(device)))
+        return network.backbone.forward_shared(events, plan.map(lambda array: torch.from_numpy(array).to(device)))
 
     batch = ((windows.end - windows.start).cumsum() // _WINDOWED_AT_ONCE[device.type])[window[places]]
     bounds = [0, *(1 + (batch[1:] != batch[:-1]).nonzero()[0]), len(places)] if len(places) else []
@@ -199,5 +199,5 @@ def target_head_outputs(network: Network, states: np.ndarray, context: np.ndarra
     """A target's head alone, as `answers`."""
     assert isinstance(network, TargetModel)
     batch = on_device({"states": states, "context": context}, network.device)
-    outputs = network.answer(**batch).mean(-2).cpu().numpy().astype(np.float64)
+    outputs = network.head_outputs(**batch).mean(-2).cpu().numpy().astype(np.float64)
     return outputs if network.spec.outputs > 1 else outputs[:, 0]

@@ -25,7 +25,7 @@ from txnflow.config.loading import dump_config
 from txnflow.store.files import replacing
 from txnflow.store.job import Job
 from txnflow.store.progress import JOURNAL, STEPS, Progress, read_journal
-from txnflow.training.model.networks import Guesses
+from txnflow.training.model.networks import PredictionHead
 
 LOG = "stage.log"
 TENSORBOARD = "tensorboard"
@@ -116,7 +116,7 @@ def diagnostics(network: nn.Module, forward: Callable[[], object]) -> dict[str, 
 
     def measuring(name: str) -> Callable[..., None]:
         def measure(module: nn.Module, inputs: tuple[Tensor, ...], output: Tensor | tuple[Tensor, ...]) -> None:
-            if isinstance(module, Guesses):  # which may have given its losses
+            if isinstance(module, PredictionHead):  # which may have given its losses
                 output = module.forward(inputs[0])
             output = torch.cat(output, dim=-1) if isinstance(output, tuple) else output
             found["activation_rms"][name] = float(output.float().square().mean().sqrt())

@@ -16,7 +16,7 @@ from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 NORM_EPSILON = 1e-5
 _EPSILON = torch.tensor(NORM_EPSILON, dtype=torch.float32, device="cpu")
-_LARGEST_DENSE_TABLE = 8_192
+_MAX_DENSE_TABLE_ROWS = 8_192
 _BLOCK = 128
 
 
@@ -35,16 +35,17 @@ def split_linear(x: Tensor, weight: Tensor, bias: Tensor | None, widths: list[in
     """A linear map whose output is split. On a CPU, a product per part spares joining their gradients."""
     if not eager_on_cpu(x) or not torch.is_grad_enabled():
         return F.linear(x, weight, bias).split(widths, dim=-1)
-    x, weight = _as_computed(x), _as_computed(weight)  # else each product would convert them anew
+    x, weight = _autocast_input(x), _autocast_input(weight)  # else each product would convert them anew
     biases = [None] * len(widths) if bias is None else bias.split(widths)
     return tuple(F.linear(x, *part) for part in zip(weight.split(widths), biases, strict=True))
 
 
 def causal_conv(x: Tensor, taps: Tensor, positions: Tensor) -> Tensor:
     """Depthwise over [B, L, D]; tap k weighs the event k places back, if it is of the same history."""
-    taps, follows = taps.to(x.dtype), (positions > 0).to(x.dtype)[..., None]
+    taps = taps.to(x.dtype)
+    follows = (positions > 0).to(x.dtype)[..., None]
     if eager_on_cpu(x):
-        convolve = _CausalConv.apply if torch.is_grad_enabled() else _convolved
+        convolve = _CausalConv.apply if torch.is_grad_enabled() else _convolve
         return convolve(x.flatten(0, 1), taps, follows.flatten(0, 1)).view_as(x)
     mixed = x * taps[0]
     for tap in taps[1:]:
@@ -53,12 +54,13 @@ def causal_conv(x: Tensor, taps: Tensor, positions: Tensor) -> Tensor:
     return mixed
 
 
-def rotate(x: Tensor, turns: Tensor) -> Tensor:
-    """Turn each pair of neighbouring channels by the angle whose cosine and sine are in `turns`."""
+def rotate(x: Tensor, rotations: Tensor) -> Tensor:
+    """Rotary embedding: turn each pair of channels by the angle whose cosine and sine are in `rotations`."""
     pairs = x.unflatten(-1, (-1, 2))
     if eager_on_cpu(x):
-        return torch.view_as_real(torch.view_as_complex(pairs) * torch.view_as_complex(turns)).flatten(-2)
-    (real, imaginary), (cos, sin) = pairs.unbind(-1), turns.unbind(-1)
+        return torch.view_as_real(torch.view_as_complex(pairs) * torch.view_as_complex(rotations)).flatten(-2)
+    real, imaginary = pairs.unbind(-1)
+    cos, sin = rotations.unbind(-1)
     return torch.stack([real * cos - imaginary * sin, real * sin + imaginary * cos], dim=-1).flatten(-2)
 
 
@@ -89,22 +91,23 @@ def history_blocks(positions: Tensor) -> BlockMask:
     starts = (torch.arange(length, device=positions.device) - positions).int()
     block = torch.arange(length // _BLOCK, device=positions.device, dtype=torch.int32)
     first = starts[:, None, ::_BLOCK] // _BLOCK
-    onlookers = ((first[..., None, :] <= block[:, None]) & (block >= block[:, None])).sum(-1, dtype=torch.int32)
-    keys, queries = ((own[..., None] + block).clamp(max=len(block) - 1) for own in (first, block.expand_as(first)))
+    q_counts = ((first[..., None, :] <= block[:, None]) & (block >= block[:, None])).sum(-1, dtype=torch.int32)
+    keys, queries = ((start[..., None] + block).clamp(max=len(block) - 1) for start in (first, block.expand_as(first)))
 
     def sees(window: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         return (key <= query) & (key >= starts[window, query])
 
     # Without a backward pass, torch 2.11 would lay these out as it likes, and its kernel then misread them.
-    rows, keys, onlookers, queries = (
-        own.as_strided(own.shape, own.stride()) for own in (block - first + 1, keys, onlookers, queries)
+    k_counts, keys, q_counts, queries = (
+        tensor.as_strided(tensor.shape, tensor.stride()) for tensor in (block - first + 1, keys, q_counts, queries)
     )
-    return BlockMask((length, length), rows, keys, None, None, onlookers, queries, None, None, (_BLOCK, _BLOCK), sees)
+    block_size = (_BLOCK, _BLOCK)
+    return BlockMask((length, length), k_counts, keys, None, None, q_counts, queries, None, None, block_size, sees)
 
 
 def sum_of_embeddings(table: Tensor, tokens: Tensor) -> Tensor:
     """[..., D] from [..., fields] rows of the table."""
-    if tokens.is_cuda and len(table) <= _LARGEST_DENSE_TABLE and torch.is_grad_enabled():
+    if tokens.is_cuda and len(table) <= _MAX_DENSE_TABLE_ROWS and torch.is_grad_enabled():
         return dense_sum_of_embeddings(table, tokens)
     if eager_on_cpu(tokens):
         add_up = _SumOfRows.apply if torch.is_grad_enabled() else _sum_of_rows
@@ -138,9 +141,11 @@ def linear_cross_entropies(
     x: Tensor, weight: Tensor, bias: Tensor, classes: list[int], targets: Tensor, weights: Tensor
 ) -> Tensor:
     """[fields]: a linear map's losses, each a weighted sum over events and a mean over [..., draws, fields] targets."""
-    x, targets, weights = x.flatten(0, -2), targets.flatten(0, -3), weights.flatten()
+    x = x.flatten(0, -2)
+    targets = targets.flatten(0, -3)
+    weights = weights.flatten()
     if eager_on_cpu(x):
-        return _CrossEntropies.apply(_as_computed(x), _as_computed(weight), bias, classes, targets, weights)
+        return _CrossEntropies.apply(_autocast_input(x), _autocast_input(weight), bias, classes, targets, weights)
     losses = []
     for logits, drawn in zip(F.linear(x, weight, bias).float().split(classes, -1), targets.unbind(-1), strict=True):
         shares = (drawn[..., None] == torch.arange(logits.shape[-1], device=x.device)).float().mean(-2)
@@ -148,12 +153,12 @@ def linear_cross_entropies(
     return (torch.stack(losses) * weights).sum(-1)
 
 
-def _as_computed(x: Tensor) -> Tensor:
+def _autocast_input(x: Tensor) -> Tensor:
     return x.to(torch.get_autocast_dtype("cpu")) if torch.is_autocast_enabled("cpu") else x
 
 
 class _CrossEntropies(torch.autograd.Function):
-    """With the classes as rows, so that each field's logits are one piece of memory however few they are."""
+    """The classes are rows here, so that each field's logits are contiguous in memory however few they are."""
 
     @staticmethod
     def forward(
@@ -161,23 +166,24 @@ class _CrossEntropies(torch.autograd.Function):
     ) -> Tensor:
         logits = (weight @ x.T).float().add_(bias[:, None])
         rows = (targets + torch.tensor([0, *accumulate(widths[:-1])])).permute(2, 1, 0).flatten(0, 1)
-        for own in logits.split(widths):
-            own.sub_(own.amax(0))
-        chosen = logits.gather(0, rows).view(len(widths), -1, len(x)).mean(1)
-        sums = torch.stack([own.sum(0) for own in logits.exp_().split(widths)])
+        for field in logits.split(widths):
+            field.sub_(field.amax(0))
+        target_logits = logits.gather(0, rows).view(len(widths), -1, len(x)).mean(1)
+        sums = torch.stack([field.sum(0) for field in logits.exp_().split(widths)])
         ctx.save_for_backward(x, weight, logits, sums, rows, weights)
         ctx.widths = widths
-        return ((sums.log() - chosen) * weights).sum(1)
+        return ((sums.log() - target_logits) * weights).sum(1)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, odds, sums, rows, weights = ctx.saved_tensors
-        factors, draws = gradient[:, None] * weights, len(rows) // len(sums)
-        for own, scale in zip(odds.split(ctx.widths), factors / sums, strict=True):
-            own.mul_(scale)
+        factors = gradient[:, None] * weights
+        draws = len(rows) // len(sums)
+        for field, scale in zip(odds.split(ctx.widths), factors / sums, strict=True):
+            field.mul_(scale)
         odds.scatter_add_(0, rows, (factors / -draws).repeat_interleave(draws, 0))
-        for_logits = odds.to(x.dtype)
-        return for_logits.T @ weight, for_logits @ x, odds.sum(1), None, None, None
+        logit_gradient = odds.to(x.dtype)
+        return logit_gradient.T @ weight, logit_gradient @ x, odds.sum(1), None, None, None
 
 
 def _sum_of_rows(table: Tensor, tokens: Tensor) -> Tensor:
@@ -187,7 +193,8 @@ def _sum_of_rows(table: Tensor, tokens: Tensor) -> Tensor:
 class _SumOfRows(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, table: Tensor, tokens: Tensor) -> Tensor:
-        ctx.tokens, ctx.rows = tokens.numpy(), len(table)
+        ctx.tokens = tokens.numpy()
+        ctx.rows = len(table)
         return _sum_of_rows(table, tokens)
 
     @staticmethod
@@ -217,15 +224,15 @@ class _RMSNorm(torch.autograd.Function):
         # Layer norm's fused kernel, told that the mean is zero, is off only by the term for centring.
         x, weight, scale = ctx.saved_tensors
         gradient = gradient.contiguous()
-        for_x, for_weight, _ = torch.ops.aten.native_layer_norm_backward(
+        x_gradient, weight_gradient, _ = torch.ops.aten.native_layer_norm_backward(
             gradient, x, weight.shape, torch.zeros_like(scale), scale, weight, None, [True, True, False]
         )
-        return for_x.add_((gradient @ (weight / len(weight)))[..., None].mul_(scale)), for_weight
+        return x_gradient.add_((gradient @ (weight / len(weight)))[..., None].mul_(scale)), weight_gradient
 
 
-def _convolved(x: Tensor, taps: Tensor, follows: Tensor) -> Tensor:
-    own, *earlier = taps.unbind()
-    mixed = x * own
+def _convolve(x: Tensor, taps: Tensor, follows: Tensor) -> Tensor:
+    current, *earlier = taps.unbind()
+    mixed = x * current
     for back, tap in enumerate(earlier, 1):
         x = x[:-1] * follows[back:]
         mixed[back:].addcmul_(x, tap)
@@ -233,19 +240,20 @@ def _convolved(x: Tensor, taps: Tensor, follows: Tensor) -> Tensor:
 
 
 class _CausalConv(torch.autograd.Function):
-    """Over all windows laid end to end: each starts a history, so nothing crosses between them."""
+    """This runs over all windows laid end to end. Each starts a history, so nothing crosses between them."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, taps: Tensor, follows: Tensor) -> Tensor:
         ctx.save_for_backward(x, taps, follows)
-        return _convolved(x, taps, follows)
+        return _convolve(x, taps, follows)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
         x, taps, follows = ctx.saved_tensors
-        for_x, for_taps = gradient * taps[0], [(gradient * x).sum(0)]
+        x_gradient = gradient * taps[0]
+        tap_gradients = [(gradient * x).sum(0)]
         for back in range(1, len(taps)):
             gradient = gradient[1:] * follows[1 : len(gradient)]
-            for_x[:-back].addcmul_(gradient, taps[back])
-            for_taps.append((gradient * x[:-back]).sum(0))
-        return for_x, torch.stack(for_taps), None
+            x_gradient[:-back].addcmul_(gradient, taps[back])
+            tap_gradients.append((gradient * x[:-back]).sum(0))
+        return x_gradient, torch.stack(tap_gradients), None

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from txnflow.config.stages import ModelConfig
 from txnflow.training.model.kernels import attend, attend_where, causal_conv, rms_norm, rotate, split_linear
-from txnflow.training.model.shared_windows import KERNEL, Alike, Sharing, attention_span
+from txnflow.training.model.shared_windows import KERNEL, SharingPlan, WindowGroup, attention_span
 
 ROPE_BASE = 1_000_000.0
 
@@ -51,42 +51,46 @@ class ShortConv(nn.Module):
 
 
 class Attention(nn.Module):
-    turns: Tensor
+    rotations: Tensor
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.head_width = config.width // config.heads
         self.qkv_proj = Projections(config.width, [config.width, *[config.kv_heads * self.head_width] * 2])
-        self.q_norm, self.k_norm = RMSNorm(self.head_width), RMSNorm(self.head_width)
+        self.q_norm = RMSNorm(self.head_width)
+        self.k_norm = RMSNorm(self.head_width)
         self.out_proj = nn.Linear(config.width, config.width, bias=False)
-        # By the place in the window: only differences of places matter, so packing needs no reset.
+        # Rotary embedding uses the index in the window. Only differences matter, so packing needs no reset.
         frequencies = ROPE_BASE ** -(torch.arange(0, self.head_width, 2) / self.head_width)
         angles = torch.outer(torch.arange(config.window), frequencies)[:, None]
-        self.register_buffer("turns", torch.stack([angles.cos(), angles.sin()], -1), persistent=False)
+        self.register_buffer("rotations", torch.stack([angles.cos(), angles.sin()], -1), persistent=False)
 
-    def forward(self, x: Tensor, positions: Tensor | list[Alike[Tensor]]) -> Tensor:
+    def forward(self, x: Tensor, positions: Tensor | list[WindowGroup[Tensor]]) -> Tensor:
         q, k, v = (part.unflatten(-1, (-1, self.head_width)) for part in self.qkv_proj(x))
         if isinstance(positions, list):
             k = self.k_norm(k[0])
             return self.out_proj(torch.cat([self._in_windows(q[0], k, v[0], group) for group in positions])[None])
-        turns = self.turns[: x.shape[1]]
-        q, k = rotate(self.q_norm(q), turns).to(v.dtype), rotate(self.k_norm(k), turns).to(v.dtype)
+        rotations = self.rotations[: x.shape[1]]
+        q = rotate(self.q_norm(q), rotations).to(v.dtype)
+        k = rotate(self.k_norm(k), rotations).to(v.dtype)
         return self.out_proj(attend(q, k, v, positions).flatten(2))
 
-    def _in_windows(self, q: Tensor, k: Tensor, v: Tensor, group: Alike[Tensor]) -> Tensor:
-        (events, asking, real), width = group, group.events.shape[1]
-        q = rotate(self.q_norm(_rows(q, events.gather(1, asking))), _rows(self.turns, asking)).to(v.dtype)
-        k = rotate(_rows(k, events), self.turns[:width]).to(v.dtype)
-        visible = torch.arange(width, device=q.device) <= asking[:, None, :, None]
-        return _rows(attend_where(q, k, _rows(v, events), visible).flatten(2).flatten(0, 1), real)
+    def _in_windows(self, q: Tensor, k: Tensor, v: Tensor, group: WindowGroup[Tensor]) -> Tensor:
+        events, queries, unpadded = group
+        width = events.shape[1]
+        q = rotate(self.q_norm(_take(q, events.gather(1, queries))), _take(self.rotations, queries)).to(v.dtype)
+        k = rotate(_take(k, events), self.rotations[:width]).to(v.dtype)
+        visible = torch.arange(width, device=q.device) <= queries[:, None, :, None]
+        return _take(attend_where(q, k, _take(v, events), visible).flatten(2).flatten(0, 1), unpadded)
 
 
-def _rows(x: Tensor, places: Tensor) -> Tensor:
-    return x.index_select(0, places.flatten()).unflatten(0, places.shape)
+def _take(x: Tensor, indices: Tensor) -> Tensor:
+    return x.index_select(0, indices.flatten()).unflatten(0, indices.shape)
 
 
-def _asking(x: Tensor, groups: list[Alike[Tensor]]) -> Tensor:
-    return _rows(x[0], torch.cat([events.gather(1, asking).flatten()[real] for events, asking, real in groups]))[None]
+def _query_rows(x: Tensor, groups: list[WindowGroup[Tensor]]) -> Tensor:
+    indices = [events.gather(1, queries).flatten()[unpadded] for events, queries, unpadded in groups]
+    return _take(x[0], torch.cat(indices))[None]
 
 
 class SwiGLU(nn.Module):
@@ -100,9 +104,9 @@ class SwiGLU(nn.Module):
         return self.out_proj(F.silu(gate) * x)
 
 
-def dropped(x: Tensor, keep: Tensor | None, site: int) -> Tensor:
-    """Dropout by masks that come with the batch: `keep` is [B, sites, D], one mask for a whole window."""
-    return x if keep is None else x * keep[:, site, None]
+def apply_dropout(x: Tensor, masks: Tensor | None, site: int) -> Tensor:
+    """Dropout by masks that come with the batch: `masks` is [B, sites, D], one mask for a whole window."""
+    return x if masks is None else x * masks[:, site, None]
 
 
 class Block(nn.Module):
@@ -113,11 +117,11 @@ class Block(nn.Module):
         self.mlp_norm = RMSNorm(config.width)
         self.mlp = SwiGLU(config.width, config.mlp_width)
 
-    def forward(self, x: Tensor, positions: Tensor | list[Alike[Tensor]], keep: Tensor | None = None) -> Tensor:
-        """Given windows over [1, events, D], an attention block gives only their asking events."""
-        mixed = dropped(self.mixer(self.mixer_norm(x), positions), keep, 0)
-        x = (_asking(x, positions) if isinstance(positions, list) else x) + mixed
-        return x + dropped(self.mlp(self.mlp_norm(x)), keep, 1)
+    def forward(self, x: Tensor, positions: Tensor | list[WindowGroup[Tensor]], masks: Tensor | None = None) -> Tensor:
+        """Given groups of windows over [1, events, D], an attention block returns only their queries."""
+        mixed = apply_dropout(self.mixer(self.mixer_norm(x), positions), masks, 0)
+        x = (_query_rows(x, positions) if isinstance(positions, list) else x) + mixed
+        return x + apply_dropout(self.mlp(self.mlp_norm(x)), masks, 1)
 
 
 class Lfm2(nn.Module):
@@ -125,31 +129,35 @@ class Lfm2(nn.Module):
         super().__init__()
         self.blocks = nn.ModuleList(Block(config, kind) for kind in config.blocks)
         self.norm = RMSNorm(config.width)
-        self._first, self._last = attention_span(config.blocks)
+        self._first_attention, self._last_attention = attention_span(config.blocks)
 
-    def forward(self, x: Tensor, positions: Tensor, keep: Tensor | None = None) -> Tensor:
-        """`keep` has two sites per block, then one for the input."""
-        x = dropped(x, keep, -1)
+    def forward(self, x: Tensor, positions: Tensor, masks: Tensor | None = None) -> Tensor:
+        """`masks` has two sites per block, then one for the input."""
+        x = apply_dropout(x, masks, -1)
         for index, block in enumerate(self.blocks):
-            x = block(x, positions, None if keep is None else keep[:, 2 * index :])
+            x = block(x, positions, None if masks is None else masks[:, 2 * index :])
         return self.norm(x)
 
-    def shared(self, x: Tensor, plan: Sharing[Tensor]) -> Tensor:
-        """[wanted, D] from [events that go in, D]: what `forward` would give in each one's window."""
-        x, groups, blocks = x[None], plan.groups, list(self.blocks)
-        for block in blocks[: self._first]:
+    def forward_shared(self, x: Tensor, plan: SharingPlan[Tensor]) -> Tensor:
+        """[wanted, D] from [input events, D]: the states that `forward` would give in each event's window."""
+        x = x[None]
+        groups = plan.groups
+        blocks = list(self.blocks)
+        for block in blocks[: self._first_attention]:
             x = block(x, plan.follows[None])
-        if self._first < self._last:  # between two attentions, every window is on its own
-            windows, groups = list[Tensor](), []
+        if self._first_attention < self._last_attention:  # between two attentions, windows share nothing
+            outputs: list[Tensor] = []
+            groups = []
             for group in plan.groups:
-                own, places = _rows(x[0], group.events), torch.arange(group.events.shape[1], device=x.device)
-                for block in blocks[self._first : self._last]:
-                    own = block(own, places.expand(len(own), -1))
-                events = sum(len(earlier) for earlier in windows) + torch.arange(group.events.numel(), device=x.device)
+                windows = _take(x[0], group.events)
+                positions = torch.arange(group.events.shape[1], device=x.device).expand(len(windows), -1)
+                for block in blocks[self._first_attention : self._last_attention]:
+                    windows = block(windows, positions)
+                events = sum(map(len, outputs)) + torch.arange(group.events.numel(), device=x.device)
                 groups.append(group._replace(events=events.view_as(group.events)))
-                windows.append(own.flatten(0, 1))
-            x = torch.cat(windows)[None]
-        x = blocks[self._last](x, groups) if self._last < len(blocks) else _asking(x, groups)
-        for block in blocks[self._last + 1 :]:
+                outputs.append(windows.flatten(0, 1))
+            x = torch.cat(outputs)[None]
+        x = blocks[self._last_attention](x, groups) if self._last_attention < len(blocks) else _query_rows(x, groups)
+        for block in blocks[self._last_attention + 1 :]:
             x = block(x, plan.tail_follows[None])
-        return self.norm(_rows(x[0], plan.wanted))
+        return self.norm(_take(x[0], plan.wanted))

@@ -1,4 +1,4 @@
-"""The networks: one embedding and backbone under each of the heads, and loading one whole or only its backbone."""
+"""The networks, which put different heads on the same embedding and backbone, and the loading of their weights."""
 
 from itertools import accumulate
 from pathlib import Path
@@ -24,8 +24,8 @@ Batch = dict[str, Tensor]
 In training it may also hold the dropout masks `keep_backbone` and `keep_head`.
 """
 
-_AGES = 12
-"""Bumps, half a unit apart, over the logarithm of an event's age in days."""
+_AGE_BUMPS = 12
+"""An event's age is encoded by triangular bumps, half a unit apart, over the logarithm of the age in days."""
 
 
 class EventEmbedding(nn.Module):
@@ -66,43 +66,45 @@ class Network(nn.Module):
         return self.head
 
     def states(self, batch: Batch) -> Tensor:
-        """[B, L, D]: what the backbone makes of each event and its past."""
+        """[B, L, D]: the backbone's hidden state at each event."""
         events = self.embedding(batch["tokens"], batch["values"])
         return self.backbone(events, batch["positions"], batch.get("keep_backbone"))
 
     def predict(self, states: Tensor, events: Batch) -> Tensor:
-        """For a head that answers about events: a logit for each, from its state, fields and context."""
+        """A logit for each event, from its state, fields and context. Only a head that scores events has this."""
         raise NotImplementedError
 
 
-class Guesses(Projections):
-    """Logits for each field, and then any other outputs."""
+class PredictionHead(Projections):
+    """A linear head for pretraining. It outputs the logits of each field, and then any regression outputs."""
 
     def forward(self, x: Tensor, targets: Tensor | None = None, weights: Tensor | None = None) -> tuple[Tensor, ...]:  # type: ignore[override]
         """Given [..., draws, fields] targets and their weights, the fields' losses take the place of their logits."""
         if targets is None or weights is None:
             return super().forward(x)
         classes = self.widths[: targets.shape[-1]]
-        own, rest = slice(sum(classes)), slice(sum(classes), None)
-        losses = linear_cross_entropies(x, self.weight[own], self.bias[own], classes, targets, weights)
-        return (
-            (losses,) if classes == self.widths else (losses, F.linear(x, self.weight[rest], self.bias[rest]).float())
-        )
+        split = sum(classes)
+        losses = linear_cross_entropies(x, self.weight[:split], self.bias[:split], classes, targets, weights)
+        if classes == self.widths:
+            return (losses,)
+        return losses, F.linear(x, self.weight[split:], self.bias[split:]).float()
 
 
 class PretrainedModel(Network):
-    """With a head for each of `pretrain.objectives`."""
+    """It has a head for each of `pretrain.objectives`."""
 
     head_prefix = ("next_event.", "pretext.")
 
     def __init__(self, spec: NetworkSpec) -> None:
         super().__init__(spec)
         if "next_event" in spec.objectives:
-            self.next_event = Guesses(spec.model.width, spec.classes, bias=True)
+            self.next_event = PredictionHead(spec.model.width, spec.classes, bias=True)
         summary = [*spec.classes, 2 * HORIZONS]
         widths = {"future": summary, "past": summary, "masked": spec.classes, "contrastive": [spec.model.width]}
-        heads = {name: own for name, own in widths.items() if name in spec.objectives}
-        self.pretext = nn.ModuleDict({n: Guesses(spec.model.width, own, bias=True) for n, own in heads.items()})
+        names = [name for name in widths if name in spec.objectives]
+        self.pretext = nn.ModuleDict(
+            {name: PredictionHead(spec.model.width, widths[name], bias=True) for name in names}
+        )
 
     def logits(self, states: Tensor, objective: str = "next_event") -> tuple[Tensor, ...]:
         head = self.next_event if objective == "next_event" else self.pretext[objective]
@@ -123,32 +125,33 @@ class FraudModel(Network):
         """An ensemble reads the event's own fields beside its context: a number's value, and a token's rank."""
         if not self.spec.members:
             return events["context"]
-        tokens, values = events["tokens"], events["values"]
+        tokens = events["tokens"]
+        values = events["values"]
         fields = torch.cat([values, tokens[..., values.shape[-1] :].float().log()], dim=-1)
         return torch.cat([torch.where(tokens == MISSING, torch.nan, fields), events["context"]], dim=-1)
 
-    def members(self, states: Tensor, events: Batch, keep: Tensor | None = None) -> Tensor:
-        """[..., members] logits."""
+    def member_logits(self, states: Tensor, events: Batch, dropout_mask: Tensor | None = None) -> Tensor:
+        """[..., members]: the logit of each member of the ensemble."""
         states = states if self.spec.members else torch.cat([states, events["values"]], dim=-1)
-        return self.head(states, self.features(events), keep).squeeze(-1).float()
+        return self.head(states, self.features(events), dropout_mask).squeeze(-1).float()
 
     def predict(self, states: Tensor, events: Batch) -> Tensor:
-        return self.members(states, events).mean(-1)
+        return self.member_logits(states, events).mean(-1)
 
 
 class TargetModel(Network):
-    """Answers about an entity from its latest events: their last, mean and largest states, and its context."""
+    """Predicts for an entity from the last, mean and largest states of its latest events, and from its context."""
 
     head_prefix = ("head.", "ages", "level")
     level: Tensor
-    """For a number: its median, its spread and how far from the median it may be. All 0 for classes."""
+    """For regression: the label's median, spread and largest distance from the median. All are 0 for classes."""
 
     def __init__(self, spec: NetworkSpec) -> None:
         super().__init__(spec)
         self.head = new_head(spec, 3 * spec.model.width, spec.context)
         self.register_buffer("level", torch.zeros(3))
-        # From zero, so that the backbone at first reads events as it did in pretraining.
-        self.ages = nn.Parameter(torch.zeros(_AGES, spec.model.width))
+        # These start at zero, so that the backbone at first reads events as it did in pretraining.
+        self.ages = nn.Parameter(torch.zeros(_AGE_BUMPS, spec.model.width))
 
     @torch.no_grad()
     def start_from(self, bias: np.ndarray, level: np.ndarray) -> None:
@@ -157,8 +160,9 @@ class TargetModel(Network):
 
     def pooled(self, batch: Batch) -> Tensor:
         """[B, 3 D]. `present` and `ages` are [B, L]."""
-        present, ages = batch["present"][..., None], batch["ages"][..., None]
-        bumps = (1 - (2 * ages.clamp(max=(_AGES - 1) / 2) - torch.arange(_AGES, device=ages.device)).abs()).clamp(min=0)
+        present = batch["present"][..., None]
+        ages = batch["ages"][..., None].clamp(max=(_AGE_BUMPS - 1) / 2)
+        bumps = (1 - (2 * ages - torch.arange(_AGE_BUMPS, device=ages.device)).abs()).clamp(min=0)
         events = self.embedding(batch["tokens"], batch["values"]) + bumps @ self.ages
         states = self.backbone(events, batch["positions"], batch.get("keep_backbone"))
         is_last = present - F.pad(present[:, 1:], (0, 0, 0, 1))
@@ -169,40 +173,40 @@ class TargetModel(Network):
         ]
         return torch.cat(pooled, dim=-1)
 
-    def members(self, batch: Batch) -> Tensor:
+    def member_outputs(self, batch: Batch) -> Tensor:
         """[B, examples, members, outputs] from `context` [B, examples, features].
 
-        The window is of the first example; any others are answered from their context alone.
+        The window belongs to the first example. Any others are predicted from their context alone.
         """
         states = F.pad(self.pooled(batch)[:, None], (0, 0, 0, batch["context"].shape[1] - 1))
-        return self.answer(states, batch["context"], batch.get("keep_head"))
+        return self.head_outputs(states, batch["context"], batch.get("keep_head"))
 
-    def answer(self, states: Tensor, context: Tensor, keep: Tensor | None = None) -> Tensor:
-        """[..., members, outputs]: logits, or the number."""
-        outputs = self.head(states, context, keep).float()
-        median, spread, furthest = self.level
+    def head_outputs(self, states: Tensor, context: Tensor, dropout_mask: Tensor | None = None) -> Tensor:
+        """[..., members, outputs]: logits, or for regression the predicted value."""
+        outputs = self.head(states, context, dropout_mask).float()
+        median, spread, max_deviation = self.level
         # Amounts have long tails, which the sinh reaches with an output of order one.
-        limit = torch.asinh(furthest / spread.clamp(min=1e-30))
+        limit = torch.asinh(max_deviation / spread.clamp(min=1e-30))
         return torch.where(spread > 0, median + spread * torch.sinh(outputs.clamp(-limit, limit)), outputs)
 
     def forward(self, batch: Batch) -> Tensor:
         """[B, outputs]."""
-        return self.members(batch)[:, 0].mean(1)
+        return self.member_outputs(batch)[:, 0].mean(1)
 
 
 HEADS: dict[str, type[Network]] = {"next_event": PretrainedModel, "fraud": FraudModel, "target": TargetModel}
-"""By `NetworkSpec.task`."""
+"""The network's class for each `NetworkSpec.task`."""
 
 
 def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
-    """Through Python's own file, so that a full disk is an OSError."""
+    """This writes through Python's own file, so that a full disk is an OSError."""
     path.write_bytes(save(tensors))
 
 
 def load_network(folder: Path) -> Network:
     """The network of a folder with network.json and model.safetensors, on the CPU, ready to score."""
     spec = NetworkSpec.read(folder / NETWORK)
-    network = _kind(spec, folder)(spec)
+    network = _network_class(spec, folder)(spec)
     load_weights(network, folder / WEIGHTS)
     return network.eval()
 
@@ -210,11 +214,11 @@ def load_network(folder: Path) -> Network:
 def load_backbone(network: Network, parent: Path, expected: dict[str, Fingerprint]) -> None:
     """Give a network the embedding and backbone of a pretraining stage."""
     check_fingerprints(parent, verify(parent, [WEIGHTS]).fingerprints, expected)
-    dropped = _kind(NetworkSpec.read(parent / NETWORK), parent).head_prefix
+    dropped = _network_class(NetworkSpec.read(parent / NETWORK), parent).head_prefix
     load_weights(network, parent / WEIGHTS, new=network.head_prefix, dropped=dropped)
 
 
-def _kind(spec: NetworkSpec, folder: Path) -> type[Network]:
+def _network_class(spec: NetworkSpec, folder: Path) -> type[Network]:
     if spec.task not in HEADS:
         raise FormatError(f'The network in {folder} has the head "{spec.task}", which is newer. Upgrade txnflow.')
     return HEADS[spec.task]
@@ -222,11 +226,11 @@ def _kind(spec: NetworkSpec, folder: Path) -> type[Network]:
 
 def load_weights(network: Network, path: Path, new: tuple[str, ...] = (), dropped: tuple[str, ...] = ()) -> None:
     """Load with strict=False, then refuse any difference but the prefixes that are `new` and `dropped`."""
-    weights, own = load_file(path), network.state_dict()
+    weights = load_file(path)
     problems = [
-        f"{name} has shape {list(weights[name].shape)}, not {list(own[name].shape)}"
-        for name in own
-        if name in weights and weights[name].shape != own[name].shape
+        f"{name} has shape {list(weights[name].shape)}, not {list(expected.shape)}"
+        for name, expected in network.state_dict().items()
+        if name in weights and weights[name].shape != expected.shape
     ]
     if not problems:
         outcome = network.load_state_dict(weights, strict=False)

@@ -11,8 +11,8 @@ from txnflow.store.manifest import Fingerprint
 NETWORK = "network.json"
 WEIGHTS = "model.safetensors"
 HORIZONS = 3
-"""How many spans of the future and of the past a backbone learns to sum up."""
-_FREE_TO_DIFFER = ("size", "window", "lookback")
+"""The number of time spans, in the future and in the past, that pretraining teaches a backbone to summarise."""
+_NOT_IN_FINGERPRINT = ("size", "window", "lookback")
 
 
 class NetworkSpec(Document):
@@ -22,7 +22,7 @@ class NetworkSpec(Document):
     field_sizes: list[int]
     numbers: int
     seen_until: int
-    """No event from this time on had a say in the weights."""
+    """No event from this time on has influenced the weights."""
     max_classes: int = 0
     context: int = 0
     head_width: int = 0
@@ -30,7 +30,7 @@ class NetworkSpec(Document):
     members: Annotated[int, Added(was=0)] = 0
     objectives: Annotated[list[str], Added(was=["next_event"])] = ["next_event"]
     withheld: Annotated[str, Added(was="")] = ""
-    """The digest of the events before `seen_until` that it passed over."""
+    """The digest of the events before `seen_until` that were withheld from training."""
 
     @property
     def classes(self) -> list[int]:
@@ -40,6 +40,6 @@ class NetworkSpec(Document):
 
 def fingerprints(model: ModelConfig, tokenizer: Tokenizer) -> dict[str, Fingerprint]:
     """What must be the same for a backbone's weights to mean the same."""
-    dimensions = {name: value for name, value in stable_dump(model).items() if name not in _FREE_TO_DIFFER}
+    dimensions = {name: value for name, value in stable_dump(model).items() if name not in _NOT_IN_FINGERPRINT}
     architecture = {"backbone": "lfm2"} | {f"model.{name}": value for name, value in dimensions.items()}
     return {"tokenizer": tokenizer.fingerprint(), "architecture": Fingerprint.of(architecture)}

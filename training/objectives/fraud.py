@@ -55,7 +55,7 @@ class FraudObjective:
         self.dropout_sites = head_dropout(config, network.spec)
         self.backbone_rate = backbone_rate(job)
         self.parts = ["fraud"]
-        self._sequences, self._examples, self._members, self._seed = sequences, examples, network.members, seed
+        self._sequences, self._examples, self._members, self._seed = sequences, examples, network.member_logits, seed
         self._asked = max(length // 4, 2)
         self.sets: dict[str, EvaluationSet] = {}
         for period, batches in (("train", config.train_eval_batches), ("validation", config.eval_batches)):
@@ -73,7 +73,9 @@ class FraudObjective:
         # Frauds are added so that the piecewise-linear encoding has bins where they are.
         sample = np.append(sample, _evenly(frauds, len(sample) // 2 + 1))
         features = network.features(on_device(event_inputs(sequences, examples, sample), CPU)).numpy()
-        network.trainable_head.adapt(features, examples.target[sample, None] == 1, min(4 * len(frauds), len(sample)))
+        network.trainable_head.pieces.fit(
+            features, examples.target[sample, None] == 1, min(4 * len(frauds), len(sample))
+        )
 
     def weights(self, rows: np.ndarray) -> np.ndarray:
         return ((self._examples.target[rows] != UNKNOWN) & (rows != PADDING)).astype(np.float32)

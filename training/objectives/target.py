@@ -51,10 +51,12 @@ class TargetObjective:
         head = head_of(config, len(train))
         network = new_network(job, TargetModel, context=len(question.context), outputs=output.width, **head)
         sample = train[:: 1 + len(train) // _ADAPTED_ON]
-        network.trainable_head.adapt(cutoffs.context[sample], output.correlates(cutoffs.label[sample]), len(sample))
+        network.trainable_head.pieces.fit(
+            cutoffs.context[sample], output.correlates(cutoffs.label[sample]), len(sample)
+        )
         network.start_from(*output.initial_state(cutoffs.label[train]))
         self._scale = float(cutoffs.label[train].std())
-        self._members = network.members
+        self._members = network.member_outputs
         self.network: Network = network
         self.config: TrainingConfig = config
         self.monitor, self.higher_is_better = question.metric, direction(question.metric) > 0

@@ -15,7 +15,7 @@ def adapted(features, members, answers=None):
     )
     torch.manual_seed(0)
     head, features = new_head(spec, 4, 3), np.array(features, np.float32)
-    head.adapt(features, (features[:, 0] if answers is None else answers)[:, None], len(features))
+    head.pieces.fit(features, (features[:, 0] if answers is None else answers)[:, None], len(features))
     return head, lambda *row: head(torch.zeros(4), torch.tensor(row)).mean().item()
 
 

@@ -6,7 +6,7 @@ from transformers import Lfm2Config, Lfm2Model
 from txnflow.config.stages import ModelConfig
 from txnflow.training.model import kernels
 from txnflow.training.model.lfm2 import Lfm2
-from txnflow.training.model.shared_windows import share
+from txnflow.training.model.shared_windows import plan_sharing
 
 CONFIG = ModelConfig.model_validate({"width": 32, "blocks": ["conv", "attention", "conv", "attention"], "window": 24})
 
@@ -106,9 +106,9 @@ def test_windows_that_share_their_work_give_the_states_of_each_alone(blocks, cou
     events, wanted = torch.randn(2000, 8), np.sort(random.choice(2000, count, replace=False))
     earliest = np.maximum.accumulate(wanted // 5 * 5 - random.integers(12, size=400)[wanted // 5]).clip(0)
     start, window = np.unique(earliest, return_inverse=True)
-    rows, plan = share(kinds, start, window, wanted)
+    rows, plan = plan_sharing(kinds, start, window, wanted)
     with torch.no_grad():
-        states = backbone.shared(events[rows], plan.map(torch.from_numpy))
+        states = backbone.forward_shared(events[rows], plan.map(torch.from_numpy))
         alone = backbone(
             events[(start[:, None] + np.arange(16)).clip(max=1999)], torch.arange(16).expand(len(start), -1)
         )
