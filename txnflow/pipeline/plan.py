@@ -1,4 +1,4 @@
-"""A stage's key (a hash of its version, its settings and the files it reads), and running it in this process."""
+"""Computing a stage's cache key from its version, settings and input files, and running it in this process."""
 
 import pkgutil
 import shutil
@@ -34,11 +34,11 @@ from txnflow.store.manifest import MANIFEST, Manifest, Parent, files_under, read
 from txnflow.store.task_cache import TASK_CACHE
 
 ProgressCallback = Callable[[LiveStatus], None]
-_POLL = 0.2
+_POLL_SECONDS = 0.2
 
 
 class StagePlan(BaseModel):
-    """All that a process needs to run one stage."""
+    """Everything that a process needs to run one stage."""
 
     stage: str
     key: str
@@ -50,7 +50,7 @@ class StagePlan(BaseModel):
     sources: dict[str, list[str]] = {}
     """The checksums of the source from which the key was made."""
     copies: dict[str, LocalCopy] = {}
-    """By address, the copies that those were taken of."""
+    """The local copies of remote sources that those checksums were computed from, by address."""
 
     @property
     def definition(self) -> Stage:
@@ -61,30 +61,27 @@ class StagePlan(BaseModel):
         return self.config.runtime.workers if self.definition.trains else 1
 
 
-def plan_stage(home: Home, config: Config, name: str, earlier: Mapping[str, Path]) -> StagePlan:
-    """`earlier` has the complete folders of the nodes before this one."""
-    with copying_into(home.path) as copies:
-        return _plan(home, config, name, earlier).model_copy(update={"copies": dict(copies.taken)})
-
-
-def _plan(home: Home, config: Config, name: str, earlier: Mapping[str, Path]) -> StagePlan:
+def plan_stage(home: Home, config: Config, name: str, upstream: Mapping[str, Path]) -> StagePlan:
+    """`upstream` has the output folders of the nodes before this one."""
     node = node_of(config, name)
-    stage, inputs = node.stage, {role: earlier[other] for role, other in node.after.items()}
+    stage = node.stage
+    inputs = {role: upstream[producer] for role, producer in node.after.items()}
     read: dict[str, Any] = {}
-    if name == INGEST:
-        identities = {role: source.identity() for role, source in sources_read(config).items()}
-        read["sources"] = checksums_of(identities)
-        read["partitions"] = [folders for identity in identities.values() for folders in identity.partitions]
-    if name == "prepare" and config.pretrain.pinned:
-        from txnflow.ops.tracking.model_references import locate_backbone  # may import MLflow
+    with copying_into(home.path) as copies:
+        if name == INGEST:
+            identities = {role: source.identity() for role, source in sources_read(config).items()}
+            read["sources"] = checksums_of(identities)
+            read["partitions"] = [folders for identity in identities.values() for folders in identity.partitions]
+        if name == "prepare" and config.pretrain.pinned:
+            from txnflow.ops.tracking.model_references import locate_backbone  # may import MLflow
 
-        inputs["pinned"] = locate_backbone(home, config.pretrain.pinned, config.tracking)
+            inputs["pinned"] = locate_backbone(home, config.pretrain.pinned, config.tracking)
     parents = []
     for role, folder in inputs.items():
         manifest = read_manifest(folder)
         parents.append(Parent(stage=manifest.stage, key=manifest.key, step=manifest.step))
         prefixes = tuple(prefix.format(node=name) for prefix in stage.reads[role.partition(".")[0]])
-        read[role] = {file: value for file, value in manifest.files.items() if file.startswith(prefixes)}
+        read[role] = {file: checksum for file, checksum in manifest.files.items() if file.startswith(prefixes)}
     if stage.cites_parents:
         # Nothing names ingest's key, which changes whenever any stage needs another column.
         read["parents"] = [parent.key for parent in parents if parent.stage != INGEST]
@@ -100,6 +97,7 @@ def _plan(home: Home, config: Config, name: str, earlier: Mapping[str, Path]) ->
         inputs=inputs,
         parents=parents,
         sources=read.get("sources", {}),
+        copies=copies.taken,
     )
 
 
@@ -111,7 +109,7 @@ class StageResult(Document):
 
 
 def stored_result(folder: Path, warn: Callable[[str], None] = lambda message: None) -> StageResult | None:
-    """The result in a folder, if it is complete and whole."""
+    """The result in a folder, if it is complete and its checksums match."""
     if not (folder / MANIFEST).exists():
         return None
     try:
@@ -123,44 +121,51 @@ def stored_result(folder: Path, warn: Callable[[str], None] = lambda message: No
 
 
 def execute(plan: StagePlan, on_live: ProgressCallback | None = None) -> StageResult | None:
-    """Under a launcher every rank calls this; those that do not lead get None."""
-    together = plan.definition.trains and launched_workers() > 1
-    if not together and not is_lead_worker():
+    """Under a launcher every rank calls this. All but rank 0 get None."""
+    is_distributed = plan.definition.trains and launched_workers() > 1
+    is_lead = is_lead_worker()
+    if not is_distributed and not is_lead:
         return None
     with ExitStack() as stack:
-        if together:
+        broadcast: Callable[[bool], bool] = bool
+        if is_distributed:
             from txnflow.training.engine.devices import process_group, setup_torch
 
-            world = stack.enter_context(process_group(setup_torch(plan.config.runtime)))
+            broadcast = stack.enter_context(process_group(setup_torch(plan.config.runtime))).share
         lock = Lock(plan.lock)
         stack.callback(lock.release)
         # Ranks wait in step with each other, so that a long wait is not taken for a dead rank.
-        agreed: Callable[[bool], bool] = world.share if together else bool
-        while not agreed(is_lead_worker() and lock.acquire()):
-            if on_live and is_lead_worker():
+        while not broadcast(is_lead and lock.acquire()):
+            if on_live and is_lead:
                 on_live(read_live_status(plan.folder) or LiveStatus(doing="waiting for another run"))
-            time.sleep(_POLL)
+            time.sleep(_POLL_SECONDS)
 
         warnings: list[str] = []
-        result = stored_result(plan.folder, warnings.append) if is_lead_worker() else None
-        if agreed(result is not None):
+        result = stored_result(plan.folder, warnings.append) if is_lead else None
+        if broadcast(result is not None):
             return result
-        if is_lead_worker():
-            _clear(plan)
-        reporter = LiveReporter(plan.folder, on_live) if is_lead_worker() else LiveReporter(None)
+        if not is_lead:
+            _run(plan, LiveReporter(None))
+            return None
+        _clear(plan)
+        reporter = LiveReporter(plan.folder, on_live)
         for warning in warnings:
             reporter.warn(warning)
         outcome = _run(plan, reporter)
-        return _seal(plan, outcome, reporter.live.warnings) if is_lead_worker() else None
+        return _seal(plan, outcome, reporter.live.warnings)
 
 
 def _clear(plan: StagePlan) -> None:
-    """Of an earlier attempt, a stage that trains keeps all, and any other what its tasks finished."""
+    """Delete what an earlier attempt left, except a training stage's files and the results of finished tasks."""
     (plan.folder / MANIFEST).unlink(missing_ok=True)
     plan.folder.mkdir(parents=True, exist_ok=True)
-    for path in [] if plan.definition.trains else list(plan.folder.iterdir()):
-        if path.name not in (TASK_OUTPUTS, TASK_CACHE):
-            shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink()
+    if plan.definition.trains:
+        return
+    for path in set(plan.folder.iterdir()) - {plan.folder / TASK_OUTPUTS, plan.folder / TASK_CACHE}:
+        if path.is_dir():
+            shutil.rmtree(path, ignore_errors=True)
+        else:
+            path.unlink()
 
 
 def _run(plan: StagePlan, reporter: LiveReporter) -> Outcome:
@@ -176,7 +181,7 @@ def _run(plan: StagePlan, reporter: LiveReporter) -> Outcome:
 
 def _seal(plan: StagePlan, outcome: Outcome, warnings: list[str]) -> StageResult:
     if outcome.sources != plan.sources:
-        raise DataError(f"{plan.config.data.path} changed while it was read. Run again once it is written whole.")
+        raise DataError(f"{plan.config.data.path} changed while it was read. Run again once it is completely written.")
     manifest = Manifest(
         stage=plan.stage,
         key=plan.key,

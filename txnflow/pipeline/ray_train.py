@@ -1,4 +1,4 @@
-"""Placing a training stage's workers on a Ray cluster, with Ray Train. They meet through a file, as under torchrun."""
+"""Placing a training stage's workers on a Ray cluster, with Ray Train. They rendezvous through a file."""
 
 import os
 from collections.abc import Callable
@@ -14,20 +14,21 @@ def uses_ray_cluster(runtime: RuntimeConfig) -> bool:
 
 
 def train_on_ray_cluster(runtime: RuntimeConfig, work: Callable[[], int], folder: Path) -> None:
-    """`work` finds its rank in the environment, and gives an exit code. Every node must see `folder`."""
+    """`work` finds its rank in the environment, and returns an exit code. Every node must see `folder`."""
     with ray_connection(runtime) as ray:
         from ray import train
         from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
-        has = ray.cluster_resources()
-        needs = "GPU" if runtime.device == "cuda" or (runtime.device == "auto" and "GPU" in has) else "CPU"
-        if has.get(needs, 0) < runtime.workers:
+        resources = ray.cluster_resources()
+        device = "GPU" if runtime.device == "cuda" or (runtime.device == "auto" and "GPU" in resources) else "CPU"
+        available = resources.get(device, 0)
+        if available < runtime.workers:
             raise ConfigError(
-                f"runtime.workers is {runtime.workers}, and the Ray cluster has {has.get(needs, 0):g} {needs}s. "
+                f"runtime.workers is {runtime.workers}, and the Ray cluster has {available:g} {device}s. "
                 "Lower it, or add nodes."
             )
 
-        def ranked() -> None:
+        def run_worker() -> None:
             context = train.get_context()
             # Ray shows each worker its own GPU and no other.
             os.environ.update(RANK=str(context.get_world_rank()), WORLD_SIZE=str(runtime.workers), LOCAL_RANK="0")
@@ -35,13 +36,12 @@ def train_on_ray_cluster(runtime: RuntimeConfig, work: Callable[[], int], folder
                 raise RuntimeError(f"A worker ended with {code}.")
 
         trainer = DataParallelTrainer(
-            ranked,
-            scaling_config=train.ScalingConfig(num_workers=runtime.workers, use_gpu=needs == "GPU"),
+            run_worker,
+            scaling_config=train.ScalingConfig(num_workers=runtime.workers, use_gpu=device == "GPU"),
             run_config=train.RunConfig(name="train", storage_path=str(folder)),
         )
         try:
             trainer.fit()
         except train.TrainingFailedError as error:
-            raise TransientError(
-                f"A worker on the Ray cluster was lost: {str(error).strip().splitlines()[-1]}"
-            ) from None
+            reason = str(error).strip().splitlines()[-1]
+            raise TransientError(f"A worker on the Ray cluster was lost: {reason}") from None

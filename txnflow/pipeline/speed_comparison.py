@@ -1,9 +1,10 @@
-"""Training the same steps afresh under two settings, to see what one costs or saves."""
+"""Training the same steps from scratch under two sets of settings, to compare their speed and their losses."""
 
 import csv
 import shutil
 from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 from secrets import token_hex
 from statistics import median
@@ -14,7 +15,7 @@ from txnflow.config import Config
 from txnflow.config.loading import parse_config
 from txnflow.errors import ConfigError
 from txnflow.pipeline.child import run_in_child
-from txnflow.pipeline.plan import StagePlan, plan_stage, stored_result
+from txnflow.pipeline.plan import StagePlan, StageResult, plan_stage, stored_result
 from txnflow.store.files import Document
 from txnflow.store.graph import ancestors, node_of
 from txnflow.store.home import Home
@@ -22,7 +23,7 @@ from txnflow.store.job import LiveStatus
 from txnflow.store.progress import STEPS, read_journal
 
 SIDES = ("a", "b")
-_WARM_UP = 5
+_WARM_UP_STEPS = 5
 """Steps that are not timed: they allocate memory and record graphs."""
 
 
@@ -67,34 +68,36 @@ def compare(
             raise ConfigError(f"There is no {stage} stage to compare: {reason}.")
     folder = home.path / "comparisons" / f"{datetime.now(UTC):%Y%m%d-%H%M%S}-{token_hex(2)}"
 
-    def obtain(plan: StagePlan, name: str) -> list[str]:
+    def ensure(plan: StagePlan, name: str) -> StageResult:
         log = folder / "logs" / f"{name.replace(' ', '-')}.log"
-        result = stored_result(plan.folder) or run_in_child(plan, log, lambda live: on_live(name, live), lambda: None)
-        return result.warnings
+        return stored_result(plan.folder) or run_in_child(plan, log, partial(on_live, name))
 
-    warnings, sides, curves = [], {}, {}
+    warnings = []
+    sides = {}
+    losses = {}
+    step_times = {}
     for side in SIDES:
-        earlier: dict[str, Path] = {}
+        upstream: dict[str, Path] = {}
         for name in ancestors(configs[side], stage):
-            plan = plan_stage(home, configs[side], name, earlier)
-            obtain(plan, name)
-            earlier[name] = plan.folder
-        work = folder / f".{side}"
-        plan = plan_stage(home, configs[side], stage, earlier)
-        own = obtain(plan.model_copy(update={"folder": work, "lock": work.with_suffix(".lock")}), f"{stage} {side}")
-        warnings += [f"{side}: {warning}" for warning in own]
-        table = Path(shutil.copyfile(work / STEPS, folder / f"steps-{side}.csv"))
-        with table.open() as file:
-            curves[side] = [(float(row["loss"]), float(row["step_time_ms"])) for row in csv.DictReader(file)]
+            upstream[name] = ensure(plan_stage(home, configs[side], name, upstream), name).path
+        scratch = folder / f".{side}"
+        lock = scratch.with_suffix(".lock")
+        plan = plan_stage(home, configs[side], stage, upstream).model_copy(update={"folder": scratch, "lock": lock})
+        result = ensure(plan, f"{stage} {side}")
+        warnings += [f"{side}: {warning}" for warning in result.warnings]
+        steps_csv = Path(shutil.copyfile(scratch / STEPS, folder / f"steps-{side}.csv"))
+        rows = list(csv.DictReader(steps_csv.read_text().splitlines()))
+        losses[side] = [float(row["loss"]) for row in rows]
+        step_times[side] = [float(row["step_time_ms"]) for row in rows]
         sides[side] = SideResult(
             settings=list(settings[side]),
-            step_time_ms=median(time for _, time in curves[side][min(_WARM_UP, steps - 1) :]),
-            compile_seconds=sum(entry["metrics"].get("train/compile_seconds", 0) for entry in read_journal(work)),
-            final_loss=curves[side][-1][0],
-            steps_csv=table,
+            step_time_ms=median(step_times[side][min(_WARM_UP_STEPS, steps - 1) :]),
+            compile_seconds=sum(entry["metrics"].get("train/compile_seconds", 0) for entry in read_journal(scratch)),
+            final_loss=losses[side][-1],
+            steps_csv=steps_csv,
         )
-        shutil.rmtree(work)
-        work.with_suffix(".lock").unlink()
+        shutil.rmtree(scratch)
+        lock.unlink()
 
     comparison = SpeedComparison(
         stage=stage,
@@ -102,24 +105,23 @@ def compare(
         a=sides["a"],
         b=sides["b"],
         speedup=sides["a"].step_time_ms / sides["b"].step_time_ms,
-        largest_loss_difference=max(abs(a[0] - b[0]) for a, b in zip(curves["a"], curves["b"], strict=True)),
+        largest_loss_difference=max(abs(a - b) for a, b in zip(losses["a"], losses["b"], strict=True)),
         plot=folder / "comparison.png",
         warnings=warnings,
     )
-    _plot(comparison, curves)
+    _plot(comparison, {"Loss": losses, "Step time (ms)": step_times})
     comparison.write(folder / "summary.json")
     return comparison
 
 
-def _plot(comparison: SpeedComparison, curves: dict[str, list[tuple[float, float]]]) -> None:
+def _plot(comparison: SpeedComparison, panels: dict[str, dict[str, list[float]]]) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(11, 4), layout="constrained")
-    for column, (axes, title) in enumerate(zip(figure.subplots(1, 2), ("Loss", "Step time (ms)"), strict=True)):
+    for axes, (title, curves) in zip(figure.subplots(1, 2), panels.items(), strict=True):
         for name, side, style in (("a", comparison.a, "-"), ("b", comparison.b, "--")):
             label = f"{name}: {', '.join(side.settings) or 'as configured'}".replace("$", r"\$")
-            values = [point[column] for point in curves[name]]
-            axes.plot(range(1, len(values) + 1), values, style, label=label)
+            axes.plot(range(1, len(curves[name]) + 1), curves[name], style, label=label)
         axes.set(title=title, xlabel="step")
         axes.legend()
     axes.set_ylim(0, 3 * max(comparison.a.step_time_ms, comparison.b.step_time_ms))  # the first steps are outliers

@@ -42,7 +42,7 @@ def write_results(study: Study, results: StudyResults) -> None:
             "task": task,
             "verdict": study_verdict(target or "fraud", task),
             "answers": study_answers(task),
-            "charts": [_curve(task), _gains(task)],
+            "charts": [_budget_chart(task), _gain_chart(task)],
         }
         for target, task in results.by_task().items()
     ]
@@ -64,21 +64,21 @@ def write_results(study: Study, results: StudyResults) -> None:
 
 
 def study_verdict(name: str, task: TaskSummary) -> Verdict:
-    """The selected model's figure with the most labels, beside the strongest of the baselines and the incumbent."""
+    """Compare the selected model, at the largest label budget, with the strongest baseline and the incumbent."""
     budget = task.budgets[-1]
-    spread = budget.arms[SELECTED][task.metric]
-    if spread.mean is None:
+    scores = budget.arms[SELECTED][task.metric]
+    if scores.mean is None:
         return Verdict("unknown", f"The {name} model could not be measured.", "No test period gave a figure.")
     gains = [gain for gain in budget.gains if gain.arm == SELECTED and gain.value is not None]
     means = {gain.over: budget.arms[gain.over][task.metric].mean or 0 for gain in gains}
     strongest = max(gains, key=lambda gain: direction(task.metric) * means[gain.over])
-    extent = f", whose figures go from {number(spread.lowest)} to {number(spread.highest)}" if spread.runs > 1 else ""
+    extent = f", whose figures go from {number(scores.lowest)} to {number(scores.highest)}" if scores.runs > 1 else ""
     shown = [model for model in means if model in (BASELINE, INCUMBENT, strongest.over)]
     baselines = [f"{MODEL_NAMES[model]} gets {number(means[model])}" for model in shown]
     return Verdict(
         tone_of(strongest),
-        f"The {name} model's {metric_name(task.metric)} is {number(spread.mean)} on average.",
-        f"That is with {_labels(budget)}, over {count(spread.runs, 'run')}{extent}. On the same tests, "
+        f"The {name} model's {metric_name(task.metric)} is {number(scores.mean)} on average.",
+        f"That is with {_describe_budget(budget)}, over {count(scores.runs, 'run')}{extent}. On the same tests, "
         f"{listed(baselines)}. Beside {MODEL_NAMES[strongest.over]}, the model is {comparison(strongest)}.",
     )
 
@@ -88,63 +88,60 @@ def study_answers(task: TaskSummary) -> list[Answer]:
     return [answer for answer in answers if answer]
 
 
-def _labels(budget: BudgetResult) -> str:
+def _describe_budget(budget: BudgetResult) -> str:
     return "all the labels" if budget.label_share == 1 else f"{100 * budget.label_share:g}% of the labels"
 
 
 def _answer(question: str, task: TaskSummary, model: str, other: str) -> Answer | None:
-    """With the most labels, with the fewest, and with the most at which the answer is yes."""
-    gains = {
-        _labels(budget): gain
-        for budget in reversed(task.budgets)
-        if (gain := budget.gain(model, other)) and gain.value is not None
-    }
+    """Answer for the largest label budget, the largest at which the answer is yes, and the smallest."""
+    all_gains = {_describe_budget(budget): budget.gain(model, other) for budget in reversed(task.budgets)}
+    gains = {labels: gain for labels, gain in all_gains.items() if gain and gain.value is not None}
     if not gains:
         return None
     budgets = list(gains)
-    most = budgets[0]
-    helped = next((labels for labels, gain in gains.items() if tone_of(gain) == "better"), most)
-    short = SHORT_ANSWERS[tone_of(gains[most])] if helped == most else f"With {helped}, yes"
+    largest = budgets[0]
+    largest_better = next((labels for labels, gain in gains.items() if tone_of(gain) == "better"), largest)
+    short = SHORT_ANSWERS[tone_of(gains[largest])] if largest_better == largest else f"With {largest_better}, yes"
     text = " ".join(
         f"With {labels}, {MODEL_NAMES[model]} is {comparison(gains[labels])}."
-        for labels in dict.fromkeys([most, helped, budgets[-1]])
+        for labels in dict.fromkeys([largest, largest_better, budgets[-1]])
     )
     return Answer(question, short, text)
 
 
-def _curve(task: TaskSummary) -> Chart:
+def _budget_chart(task: TaskSummary) -> Chart:
     title = metric_title(task.metric)
     lines: Lines = {}
     for budget in task.budgets:
-        for model, spreads in budget.arms.items():
-            spread = spreads[task.metric]
+        for model, by_metric in budget.arms.items():
+            scores = by_metric[task.metric]
             if model != SELECTED and model in COLOURS:
-                lines.setdefault(model, {})[budget.label_share] = spread.mean, spread.lowest, spread.highest
+                lines.setdefault(model, {})[budget.label_share] = scores.mean, scores.lowest, scores.highest
     chart = Chart(f"{title} by label budget", "Means over folds and seeds. Bars span the runs.")
-    return _draw(chart, title, lines, zero=False)
+    return _draw(chart, title, lines, zero_line=False)
 
 
-def _gains(task: TaskSummary) -> Chart:
+def _gain_chart(task: TaskSummary) -> Chart:
     lines: Lines = {}
     for budget in task.budgets:
         for gain in budget.gains:
             if gain.arm == "finetuned":
                 lines.setdefault(gain.over, {})[budget.label_share] = gain.value, gain.low, gain.high
     chart = Chart("The pretrained network against other models", "Above zero it is better. Bars are 95% intervals.")
-    return _draw(chart, f"Difference in {metric_name(task.metric)}", lines, zero=True)
+    return _draw(chart, f"Difference in {metric_name(task.metric)}", lines, zero_line=True)
 
 
-def _draw(chart: Chart, y_label: str, lines: Lines, zero: bool) -> Chart:
+def _draw(chart: Chart, y_label: str, lines: Lines, zero_line: bool) -> Chart:
     shares = sorted({share for line in lines.values() for share in line})
     width = max(np.log(shares[-1] / shares[0]), 1)
     with drawing(chart, "Entities that keep their labels", y_label) as axes:
-        for place, (model, line) in enumerate(lines.items()):
+        for index, (model, line) in enumerate(lines.items()):
             # Side by side, so that the bars do not hide each other.
-            positions = np.array(list(line)) * np.exp(0.018 * width * (place - (len(lines) - 1) / 2))
+            positions = np.array(list(line)) * np.exp(0.018 * width * (index - (len(lines) - 1) / 2))
             middle, low, high = np.array(list(line.values()), float).T
             axes.plot(positions, middle, "o-", color=COLOURS[model], label=MODEL_TITLES[model])
             axes.vlines(positions, low, high, color=COLOURS[model], linewidth=1)
-        if zero:
+        if zero_line:
             axes.axhline(0, color="#1b2230", linewidth=0.8)
         logarithmic(axes, percent=True)
         axes.xaxis.set_major_locator(FixedLocator(shares))

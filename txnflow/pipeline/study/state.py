@@ -1,7 +1,7 @@
 """A study on disk: a run's id, config, record and lock, and results.json. Each of its trials is an ordinary run."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -20,17 +20,18 @@ from txnflow.store.runs import Run, RunRecord, newest_unfinished, reopen
 STATE = "study.json"
 RESULTS = "results.json"
 SELECTED = "shipped"
-"""Among the models of a study: whichever each run selected."""
+"""The name, among a study's models, of whichever model each run selected."""
 _FIGURES = AliasChoices("figures", "average_precision")
-"""A stored study may have only the second."""
+"""An older results.json has only the second name."""
 
 
 class StudyState(Document):
     periods: Periods | None = None
-    """The config's own split, and the checksums of the source that it was placed on."""
+    """The config's own split."""
     sources: dict[str, list[str]] = {}
+    """The checksums of the data that was split."""
     trials: dict[str, str] = {}
-    """The run of each trial that was begun, by the trial's title."""
+    """The run of each trial that has started, by the trial's title."""
 
 
 @dataclass(frozen=True)
@@ -57,14 +58,13 @@ class Study(Run):
         state.write(self.folder / STATE)
 
     def runs(self) -> dict[str, Run]:
-        """The runs of its trials, by title, but for those that have been deleted."""
+        """The runs of its trials, by title, except those that have been deleted."""
         runs = {title: Run(self.home, run) for title, run in self.state().trials.items()}
         return {title: run for title, run in runs.items() if (run.folder / "run.json").exists()}
 
     def migrate(self) -> bool:
-        """Trials with the settings that are gone could not be compared with the rest, so all are run again."""
-        is_unfinished = self.record().state != "completed"
-        if not (is_unfinished and super().migrate()):
+        """Trials that used removed settings could not be compared with the rest, so all are run again."""
+        if self.record().state == "completed" or not super().migrate():
             return False
         with self.editing_state() as state:
             state.trials = {}
@@ -72,7 +72,7 @@ class Study(Run):
         return True
 
     def reopen(self, overrides: list[str]) -> "Study":
-        """Ready to go on, with the `runtime` and `tracking` overrides in its unfinished trials too."""
+        """Prepare to resume, applying the `runtime` and `tracking` overrides to the unfinished trials too."""
         reopen(self, overrides)
         for run in self.runs().values():
             if run.record().state != "completed":
@@ -80,33 +80,28 @@ class Study(Run):
         return Study(self.home, self.id)
 
 
-def is_study(run_id: str) -> bool:
-    return run_id.startswith(Study.PREFIX)
-
-
 def all_studies(home: Home) -> list[Study]:
-    """Those that can be read, oldest first."""
+    """The studies that can be read, oldest first."""
     created = {}
     for path in (home.path / "studies").glob("*/run.json"):
-        try:
-            created[path.parent.name] = RunRecord.read(path).created
+        with suppress(DamagedError, FormatError):
             StudyState.read(path.with_name(STATE))
-        except (DamagedError, FormatError):
-            created.pop(path.parent.name, None)
+            created[path.parent.name] = RunRecord.read(path).created
     return [Study(home, name) for name in sorted(created, key=created.__getitem__)]
 
 
 def study_to_resume(home: Home, run_id: str | None) -> Study | None:
     """The study that `txnflow resume [RUN]` means, or None if it means a run."""
     if run_id:
-        return Study.open(home, run_id) if is_study(run_id) else None
-    unfinished = [s for s in all_studies(home) if s.record().state != "completed" and not s.lock.is_held()]
+        return Study.open(home, run_id) if run_id.startswith(Study.PREFIX) else None
+    idle = [study for study in all_studies(home) if not study.lock.is_held()]
+    unfinished = [study for study in idle if study.record().state != "completed"]
     if not unfinished:
         return None
     study = unfinished[-1]
     run = newest_unfinished(home)
-    is_newer = run and run not in study.runs().values() and run.record().created > study.record().created
-    return None if is_newer else study
+    run_is_newer = run and run not in study.runs().values() and run.record().created > study.record().created
+    return None if run_is_newer else study
 
 
 def describe_study(study: Study) -> dict[str, Any]:
@@ -127,7 +122,7 @@ def describe_study(study: Study) -> dict[str, Any]:
 
 
 class SummaryStatistics(BaseModel):
-    """Over the runs in which the figure is defined."""
+    """A metric over the runs in which it is defined."""
 
     runs: int
     mean: float | None = None
@@ -151,8 +146,8 @@ class BudgetResult(BaseModel):
     """Each test metric of the selected model, the candidates, the baselines and the controls' networks."""
     gains: list[PairedGain]
 
-    def gain(self, arm: str, over: str) -> PairedGain | None:
-        return next((gain for gain in self.gains if (gain.arm, gain.over) == (arm, over)), None)
+    def gain(self, model: str, other: str) -> PairedGain | None:
+        return next((gain for gain in self.gains if (gain.arm, gain.over) == (model, other)), None)
 
 
 class FoldResult(BaseModel):
@@ -183,7 +178,7 @@ class TrialResult(BaseModel):
 
 class TaskSummary(BaseModel):
     metric: str = "average_precision"
-    """Its gains are in this, and above zero where the first model is better."""
+    """Gains are differences in this metric, and are positive where the first model is better."""
     budgets: list[BudgetResult] = []
     """From the fewest labels to the most."""
     folds: list[FoldResult] = []

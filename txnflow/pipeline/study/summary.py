@@ -1,4 +1,4 @@
-"""From the trials' results to means, spreads and paired gains."""
+"""Aggregating the trials' results into means, standard deviations and paired gains."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -34,59 +34,55 @@ from txnflow.pipeline.study.trials import (
     grid_points,
 )
 
-Sources = dict[str, dict[tuple[int, int], tuple[TaskEvaluation, str]]]
+ModelRuns = dict[str, dict[tuple[int, int], tuple[TaskEvaluation, str]]]
 """For each model of the study, by fold and seed: the run that measured it, and its name in that run."""
 
 
 def statistics_of(values: Iterable[float | None]) -> SummaryStatistics:
-    known = np.array([value for value in values if value is not None])
-    if not len(known):
+    defined = np.array([value for value in values if value is not None])
+    if not len(defined):
         return SummaryStatistics(runs=0)
-    deviation = known.std(ddof=1) if len(known) > 1 else None
+    deviation = defined.std(ddof=1) if len(defined) > 1 else None
     return SummaryStatistics(
-        runs=len(known), mean=known.mean(), deviation=deviation, lowest=known.min(), highest=known.max()
+        runs=len(defined), mean=defined.mean(), deviation=deviation, lowest=defined.min(), highest=defined.max()
     )
 
 
 def choose_settings(config: Config, outcomes: Sequence[TrialOutcome]) -> tuple[GridPoint, list[GridResult]]:
-    """The candidate with the first task's best mean on validation. No test figure is read, or kept for the report."""
-    choices = grid_points(config)
-    if len(choices) == 1:
-        return choices[0], []
+    """Choose the grid point with the first task's best mean on validation. No test metric is read or reported."""
+    points = grid_points(config)
+    if len(points) == 1:
+        return points[0], []
     runs = _runs_by_task(outcomes)[config.tasks[0]]
 
-    def validation(settings: GridPoint, model: str) -> SummaryStatistics:
+    def validation(settings: GridPoint, model: str = config.study.choose_by) -> SummaryStatistics:
         by_seed = (run.metrics for run in runs if run.trial.settings == settings)
         return statistics_of(
             metrics.validation[metrics.shipped if model == SELECTED else model][metrics.metric] for metrics in by_seed
         )
 
-    def merit(settings: GridPoint) -> tuple[int, float, float]:
-        # One that failed on some seed comes last. If LightGBM is always selected, the network breaks the tie.
-        figures = validation(settings, config.study.choose_by)
+    def rank(settings: GridPoint) -> tuple[int, float, float]:
+        # A point that failed on some seed comes last. If LightGBM is always selected, the network breaks the tie.
+        scores = validation(settings)
         sign = direction(runs[0].metrics.metric)
-        return figures.runs, sign * (figures.mean or 0), sign * (validation(settings, "finetuned").mean or 0)
+        return scores.runs, sign * (scores.mean or 0), sign * (validation(settings, "finetuned").mean or 0)
 
-    best = max(choices, key=merit)
-    return best, [
-        GridResult(
-            settings=as_overrides(settings),
-            validation=validation(settings, config.study.choose_by),
-            chosen=settings is best,
-        )
-        for settings in choices
+    best = max(points, key=rank)
+    grid = [
+        GridResult(settings=as_overrides(point), validation=validation(point), chosen=point is best) for point in points
     ]
+    return best, grid
 
 
 def summarise(
     folds: list[Fold], outcomes: Sequence[TrialOutcome], grid: list[GridResult], grid_outcomes: Sequence[TrialOutcome]
 ) -> StudyResults:
     runs_by_task = _runs_by_task(outcomes)
-    studies = {task: _task_study(folds, runs) for task, runs in runs_by_task.items()}
+    summaries = {task: _task_summary(folds, runs) for task, runs in runs_by_task.items()}
     left_out = [outcome for outcome in (*grid_outcomes, *outcomes) if isinstance(outcome, FailedTrial)]
     return StudyResults(
-        **dict(studies.get(None, TaskSummary())),
-        targets={target: study for target, study in studies.items() if target},
+        **dict(summaries.get(None, TaskSummary())),
+        targets={target: summary for target, summary in summaries.items() if target},
         settings=outcomes[0].trial.settings,
         grid=grid,
         left_out={outcome.trial.title: outcome.reason for outcome in left_out},
@@ -102,58 +98,59 @@ def _runs_by_task(outcomes: Sequence[TrialOutcome]) -> dict[str | None, list[Tas
     return {task: [outcome.by_task[task] for outcome in completed] for task in completed[0].by_task}
 
 
-def _task_study(folds: list[Fold], runs: list[TaskEvaluation]) -> TaskSummary:
+def _task_summary(folds: list[Fold], runs: list[TaskEvaluation]) -> TaskSummary:
     metric = runs[0].metrics.metric
-    most_labels = [*_by_share(runs).values()][-1]
+    most_labels = [*_by_label_share(runs).values()][-1]
     return TaskSummary(
         metric=metric,
         budgets=budget_results(runs),
-        folds=[_fold(fold, most_labels, metric) for fold in folds],
-        trials=[_trial(run) for run in runs],
+        folds=[_fold_result(fold, most_labels, metric) for fold in folds],
+        trials=[_trial_result(run) for run in runs],
     )
 
 
-def _by_share(runs: list[TaskEvaluation]) -> dict[float, Sources]:
+def _by_label_share(runs: list[TaskEvaluation]) -> dict[float, ModelRuns]:
     shares = sorted({run.trial.label_share for run in runs if run.trial.variant == MAIN})
-    return {share: _sources(run for run in runs if run.trial.label_share == share) for share in shares}
+    return {share: _model_runs(run for run in runs if run.trial.label_share == share) for share in shares}
 
 
 def budget_results(runs: list[TaskEvaluation]) -> list[BudgetResult]:
-    return [_budget(share, sources) for share, sources in _by_share(runs).items()]
+    return [_budget_result(share, model_runs) for share, model_runs in _by_label_share(runs).items()]
 
 
-def _sources(runs: Iterable[TaskEvaluation]) -> Sources:
-    sources: Sources = defaultdict(dict)
+def _model_runs(runs: Iterable[TaskEvaluation]) -> ModelRuns:
+    model_runs: ModelRuns = defaultdict(dict)
     for run in runs:
         trial = run.trial
         names = {trial.variant: "finetuned"}
         if trial.variant == MAIN:
             names = {SELECTED: run.metrics.shipped} | {model: model for model in run.metrics.test}
         for model, name in names.items():
-            sources[model][trial.fold.number, trial.seed] = run, name
-    return dict(sources)
+            model_runs[model][trial.fold.number, trial.seed] = run, name
+    return dict(model_runs)
 
 
-def _budget(share: float, sources: Sources) -> BudgetResult:
-    spreads = {}
-    for model, runs in sources.items():
+def _budget_result(share: float, model_runs: ModelRuns) -> BudgetResult:
+    statistics = {}
+    for model, runs in model_runs.items():
         by_run = [run.metrics.test[name] for run, name in runs.values()]
-        metrics = dict.fromkeys(metric for figures in by_run for metric in figures)
-        spreads[model] = {metric: statistics_of(figures.get(metric) for figures in by_run) for metric in metrics}
-    baselines = [BASELINE, *(model for model in sources if model not in (SELECTED, *CANDIDATES, *CONTROLS))]
+        metrics = dict.fromkeys(metric for scores in by_run for metric in scores)
+        statistics[model] = {metric: statistics_of(scores.get(metric) for scores in by_run) for metric in metrics}
+    baselines = [BASELINE, *(model for model in model_runs if model not in (SELECTED, *CANDIDATES, *CONTROLS))]
     pairs = [(SELECTED, baseline) for baseline in baselines]
-    pairs += [("finetuned", other) for other in (BASELINE, *CONTROLS) if other in sources]
-    return BudgetResult(label_share=share, arms=spreads, gains=[_gain(model, other, sources) for model, other in pairs])
+    pairs += [("finetuned", other) for other in (BASELINE, *CONTROLS) if other in model_runs]
+    gains = [_paired_gain(model, other, model_runs) for model, other in pairs]
+    return BudgetResult(label_share=share, arms=statistics, gains=gains)
 
 
-def _gain(model: str, other: str, sources: Sources) -> PairedGain:
-    def draws(run: TaskEvaluation, name: str) -> np.ndarray:
+def _paired_gain(model: str, other: str, model_runs: ModelRuns) -> PairedGain:
+    def signed_scores(run: TaskEvaluation, name: str) -> np.ndarray:
         metric = run.metrics.metric
         return direction(metric) * np.array([run.metrics.test[name][metric], *run.resampled[name]], float)
 
     by_fold = defaultdict(list)
-    for fold, seed in sorted(sources[model].keys() & sources[other].keys()):
-        difference = draws(*sources[model][fold, seed]) - draws(*sources[other][fold, seed])
+    for fold, seed in sorted(model_runs[model].keys() & model_runs[other].keys()):
+        difference = signed_scores(*model_runs[model][fold, seed]) - signed_scores(*model_runs[other][fold, seed])
         if np.isfinite(difference[0]):
             by_fold[fold].append(difference)
     gains = [difference[0] for by_seed in by_fold.values() for difference in by_seed]
@@ -162,29 +159,28 @@ def _gain(model: str, other: str, sources: Sources) -> PairedGain:
 
 
 def mean_of_resamples(folds: list[list[np.ndarray]]) -> np.ndarray:
-    """The mean over folds and seeds of a figure, followed by its resamples.
+    """The mean over folds and seeds of a metric, followed by its bootstrap resamples.
 
-    Each seed gives the figure, then its value on resamples of the entities that all seeds of its fold share.
-    The seeds are resampled too, so that the interval covers both the luck of the test and that of training.
+    Each seed gives the metric, then its value on resamples of the entities that all seeds of its fold share.
+    The seeds are resampled too, so that the interval covers the variance of both the test set and training.
     """
     rng = np.random.default_rng(0)
-    length = min(len(draws) for fold in folds for draws in fold)
-    chosen = []
+    length = min(len(scores) for fold in folds for scores in fold)
+    resampled = []
     for fold in folds:
-        table = np.stack([draws[:length] for draws in fold])
+        table = np.stack([scores[:length] for scores in fold])
         picks = rng.integers(len(fold), size=table.shape)
         picks[:, 0] = np.arange(len(fold))
-        chosen.append(np.take_along_axis(table, picks, axis=0))
-    return np.concatenate(chosen).mean(axis=0)
+        resampled.append(np.take_along_axis(table, picks, axis=0))
+    return np.concatenate(resampled).mean(axis=0)
 
 
-def _fold(fold: Fold, sources: Sources, metric: str) -> FoldResult:
+def _fold_result(fold: Fold, model_runs: ModelRuns, metric: str) -> FoldResult:
     in_fold = {
-        model: [source for (number, _), source in runs.items() if number == fold.number]
-        for model, runs in sources.items()
+        model: [run for (number, _), run in runs.items() if number == fold.number] for model, runs in model_runs.items()
     }
 
-    def spreads(metric: str) -> dict[str, SummaryStatistics]:
+    def statistics(metric: str) -> dict[str, SummaryStatistics]:
         return {
             model: statistics_of(run.metrics.test[name].get(metric) for run, name in runs)
             for model, runs in in_fold.items()
@@ -193,12 +189,12 @@ def _fold(fold: Fold, sources: Sources, metric: str) -> FoldResult:
     return FoldResult(
         periods=fold.periods,
         counts=next((run.metrics.counts["test"] for run, _ in in_fold[SELECTED]), None),
-        figures=spreads(metric),
-        average_precision=spreads("average_precision"),
+        figures=statistics(metric),
+        average_precision=statistics("average_precision"),
     )
 
 
-def _trial(run: TaskEvaluation) -> TrialResult:
+def _trial_result(run: TaskEvaluation) -> TrialResult:
     test = run.metrics.test
     return TrialResult(
         fold=run.trial.fold.number,
@@ -213,8 +209,8 @@ def _trial(run: TaskEvaluation) -> TrialResult:
 
 
 def _warnings(runs: list[TaskEvaluation]) -> list[str]:
-    """Those with the most labels. The seeds of a fold warn of the same things, so only its first is read."""
-    most_labels = [*_by_share(runs).values()][-1]
+    """The warnings at the largest label budget. A fold's seeds warn of the same things, so only its first is read."""
+    most_labels = [*_by_label_share(runs).values()][-1]
     first_runs: dict[int, TaskEvaluation] = {}
     for (fold, _), (run, _) in sorted(most_labels[SELECTED].items()):
         first_runs.setdefault(fold, run)
