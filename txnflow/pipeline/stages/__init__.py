@@ -1,1 +1,1 @@
-"""The five stages, each a function from a config and input folders to an output folder."""
+"""The stages that do not train. Each is a function from a config and input folders to an output folder."""

@@ -20,34 +20,36 @@ from txnflow.training.model.spec import NETWORK, NetworkSpec, fingerprints
 
 def adopt_pinned(pinned: Path, config: Config, periods: Periods, prepared: Path) -> Tokenizer:
     manifest = verify(pinned, BACKBONE_FILES)
-    tokenizer, data = Tokenizer.read(pinned / TOKENIZER), config.data
+    tokenizer = Tokenizer.read(pinned / TOKENIZER)
+    data = config.data
     numbers = [field.name for field in tokenizer.number_columns]
-    has_amount = tokenizer.amount_unit is not None
-    for setting, theirs, ours in (
-        ("data.amount", numbers[:has_amount], [data.amount] if data.amount else []),
-        ("data.numeric", numbers[has_amount:], data.numeric),
+    amount_columns = 0 if tokenizer.amount_unit is None else 1
+    for setting, pinned_names, configured in (
+        ("data.amount", numbers[:amount_columns], [data.amount] if data.amount else []),
+        ("data.numeric", numbers[amount_columns:], data.numeric),
         ("data.categorical", [field.name for field in tokenizer.categories], data.categorical),
     ):
-        if [name.strip().casefold() for name in theirs] != [name.strip().casefold() for name in ours]:
+        if [name.strip().casefold() for name in pinned_names] != [name.strip().casefold() for name in configured]:
             raise MismatchError(
-                f"pretrain.from: {setting} is {ours} here, but the backbone was pretrained on {theirs}. "
+                f"pretrain.from: {setting} is {configured} here, but the backbone was pretrained on {pinned_names}. "
                 "Name the same columns in the same order and any new ones under data.attributes, or pretrain anew "
                 "without pretrain.from."
             )
     check_fingerprints(pinned, manifest.fingerprints, fingerprints(config.model, tokenizer))
-    spec, withheld = NetworkSpec.read(pinned / NETWORK), WithheldEvents.of(prepared)
-    seen_until = spec.seen_until
-    if seen_until > periods.test_start:
+    spec = NetworkSpec.read(pinned / NETWORK)
+    # A backbone that has seen the future of a test example would leak it.
+    problem = f"pretrain.from: the backbone saw events up to {show_time(spec.seen_until, data.time_unit)}"
+    if spec.seen_until > periods.test_start:
         raise MismatchError(
-            f"pretrain.from: the backbone saw events up to {show_time(seen_until, data.time_unit)}, which is in the "
-            f"test period: split.test_start is {show_time(periods.test_start, data.time_unit)}. "
+            f"{problem}, which is in the test period: split.test_start is {show_time(periods.test_start, data.time_unit)}. "
             "Move the test later, or pin an older backbone."
         )
-    if (first := min(withheld.since, default=seen_until)) < seen_until and withheld.digest != spec.withheld:
+    withheld = WithheldEvents.of(prepared)
+    first = min(withheld.since, default=spec.seen_until)
+    if first < spec.seen_until and withheld.digest != spec.withheld:
         raise MismatchError(
-            f"pretrain.from: the backbone saw events up to {show_time(seen_until, data.time_unit)}, and a label file "
-            f"has a test example whose future begins at {show_time(first, data.time_unit)}. Pin an older backbone, "
-            "or pretrain anew, which passes over those events."
+            f"{problem}, and a label file has a test example whose future begins at "
+            f"{show_time(first, data.time_unit)}. Pin an older backbone, or pretrain anew, which skips those events."
         )
     copy_backbone(pinned, prepared / PINNED)
     return tokenizer

@@ -24,39 +24,44 @@ from txnflow.store.executors import executor
 from txnflow.store.graph import INGEST
 from txnflow.store.job import Job, Outcome
 
-_READING, _FITTING, _SORTING = 0.2, 0.25, 0.4
+_ENCODING_STARTS_AT = 0.4
+"""The share of the progress bar that is filled when encoding starts."""
 
 
 def run(job: Job) -> Outcome:
-    runtime, folder = job.config.runtime, job.output
+    runtime = job.config.runtime
     shards = job.inputs[INGEST].absolute() / SHARDS
     job.reporter.progress(0, 1, "reading")
     with (
-        connect(folder / ".scratch", runtime.memory_bytes, runtime.threads) as con,
+        connect(job.output / ".scratch", runtime.memory_bytes, runtime.threads) as con,
         executor(runtime) as tasks,
-        distributed_queries(con, tasks, folder, others=folder.parent, inputs=[shards]) as runner,
+        distributed_queries(con, tasks, job.output, others=job.output.parent, inputs=[shards]) as runner,
     ):
         return _prepare(job, runner)
 
 
 def _prepare(job: Job, runner: DistributedQuery) -> Outcome:
-    config, data, folder = job.config, job.config.data, job.output
+    config = job.config
+    data = config.data
+    folder = job.output
     ingested = job.inputs[INGEST]
     source = open_events(runner.con, runner, ingested, data)
     copy_side_tables_and_bad_rows(ingested, folder)
-    events, unlabelled = source.events, source.events.unlabelled()
-    strays = stray_event_warnings(unlabelled, data)
+    events = source.events
+    unlabelled = events.unlabelled()
+    stray_warnings = stray_event_warnings(unlabelled, data)
     try:
         periods = plan_periods(data, config.split, source.first_time, source.last_time)
     except DataError as error:
-        raise DataError(" ".join([*strays, str(error)])) from None
+        raise DataError(" ".join([*stray_warnings, str(error)])) from None
     as_of = labels_as_of(data, source.last_time)
     counts = count_periods(events, config, periods, as_of)
     if problems := period_problems(counts, data.labelled):
-        raise DataError(" ".join([*strays, *problems]))
-    warnings, entities = [*source.warnings, *strays, *label_warnings(data, source)], unlabelled.count_distinct("entity")
+        raise DataError(" ".join([*stray_warnings, *problems]))
+    warnings = [*source.warnings, *stray_warnings, *label_warnings(data, source)]
+    entities = unlabelled.count_distinct("entity")
 
-    job.reporter.progress(_READING, 1, "fitting the tokenizer")
+    job.reporter.progress(0.2, 1, "fitting the tokenizer")
     withheld, fittable = withhold(unlabelled, EarlyTests.of(ingested).cutoffs, periods)
     if withheld.entities:
         withheld.write(folder / prepared.WITHHELD)
@@ -65,22 +70,25 @@ def _prepare(job: Job, runner: DistributedQuery) -> Outcome:
         tokenizer = adopt_pinned(job.inputs["pinned"], config, periods, folder)
     else:
         tokenizer = fit_tokenizer(training, data, config.features)
-    if (attributes := fit_attributes(training, data.attribute_columns, config.features)).names:
+    attributes = fit_attributes(training, data.attribute_columns, config.features)
+    if attributes.names:
         attributes.write(folder / ATTRIBUTES)
     plan = fit_aggregate_plan(training, config, periods)
     plan.write(folder / AGGREGATE_PLAN)
-    context = feature_groups(config, tokenizer, attributes, plan)
+    groups = feature_groups(config, tokenizer, attributes, plan)
 
     def on_progress(share: float) -> None:
-        job.reporter.progress(_SORTING + (1 - _SORTING) * share, 1, "encoding", int(share * source.rows))
+        job.reporter.progress(
+            _ENCODING_STARTS_AT + (1 - _ENCODING_STARTS_AT) * share, 1, "encoding", int(share * source.rows)
+        )
 
-    job.reporter.progress(_FITTING, 1, "sorting")
+    job.reporter.progress(0.25, 1, "sorting")
     labels = label_columns(config, periods, as_of)
     selection = EventSelection(periods.test_end, as_of, labels, keeps_labels(config), also_kept=())
     segments = sort_into_segments(events, data, tokenizer, selection)
-    encoding = EncodingSpec(config, tokenizer, context, selection, plan)
+    encoding = EncodingSpec(config, tokenizer, groups, selection, plan)
     checksums = encode_events(encoding, events, segments, folder, on_progress, resumes=True)
-    profile = profile_inputs(events, as_shards(events, segments), config, tokenizer, context, periods, as_of, folder)
+    profile = profile_inputs(events, as_shards(events, segments), config, tokenizer, groups, periods, as_of, folder)
 
     profile.write(folder / INPUT_PROFILE)
     tokenizer.write(folder / prepared.TOKENIZER)
@@ -92,11 +100,10 @@ def _prepare(job: Job, runner: DistributedQuery) -> Outcome:
         integer_ids=source.integer_ids,
         as_of=as_of,
         periods=counts,
-        context=feature_names(context),
-        formula_versions=formula_versions(feature_specs(context)),
+        context=feature_names(groups),
+        formula_versions=formula_versions(feature_specs(groups)),
         sources=source.checksums,
         formats=source.formats,
         warnings=warnings,
     ).write(folder / prepared.SUMMARY)
-    fingerprints = {"tokenizer": tokenizer.fingerprint()}
-    return Outcome(fingerprints=fingerprints, warnings=warnings, checksums=checksums)
+    return Outcome(fingerprints={"tokenizer": tokenizer.fingerprint()}, warnings=warnings, checksums=checksums)

@@ -12,7 +12,6 @@ from txnflow.evaluation.results import DETAILS, Details, Metrics
 from txnflow.features import prepared
 from txnflow.features.cutoffs import TARGET_SPEC, TargetSpec
 from txnflow.features.periods import Periods
-from txnflow.features.prepared import PreparedSummary
 from txnflow.features.tokenizer import Tokenizer
 from txnflow.inference.bundle.model_card import FRESH, model_card, sensitive_inputs
 from txnflow.store.files import write_text
@@ -25,7 +24,7 @@ def run(job: Job) -> Outcome:
     config = job.config
     inputs = job.inputs
     job.reporter.progress(0, 1, "drawing")
-    summary = PreparedSummary.read(inputs["prepare"] / prepared.SUMMARY)
+    summary = prepared.PreparedSummary.read(inputs["prepare"] / prepared.SUMMARY)
 
     field_losses = None
     training_charts = []
@@ -37,7 +36,7 @@ def run(job: Job) -> Outcome:
 
     tasks = []
     folders = final_result_folders(inputs)
-    for target in sorted(folders, key=lambda target: target or ""):  # the config's order is in no key
+    for target in sorted(folders, key=lambda target: target or ""):  # the cache key ignores the config's order
         task = TaskReport(target, Metrics.read(folders[target] / METRICS), Details.read(folders[target] / DETAILS))
         tasks.append(task)
         history = TrainingHistory.read(inputs[node_name("finetune", target)])
@@ -51,11 +50,11 @@ def run(job: Job) -> Outcome:
     if config.refreshes:
         warnings.append(FRESH)
 
-    opening, cards = run_verdict(tasks)
+    overall_verdict, overall_answers = run_verdict(tasks)
     html = render(
         "report.html",
-        verdict=opening,
-        answers=cards,
+        verdict=overall_verdict,
+        answers=overall_answers,
         warnings=list(dict.fromkeys(warnings)),
         sections=[_section(config, task) for task in tasks],
         card=model_card(config, inputs["prepare"], folders, []),
