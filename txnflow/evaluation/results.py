@@ -16,7 +16,7 @@ from txnflow.config.added_fields import Added
 from txnflow.config.stages import Costs
 from txnflow.config.targets import Kind, direction
 from txnflow.features.periods import PartCounts
-from txnflow.prediction.diagnostics import CalibrationBin, Curve, Decile
+from txnflow.prediction.chart_data import CalibrationBin, Curve, Decile
 from txnflow.store.files import Document
 
 VALIDATION = "validation.parquet"

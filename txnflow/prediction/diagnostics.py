@@ -1,37 +1,11 @@
-"""The data behind a report's charts. Each output type says which of these suit it."""
+"""Computing the data behind a report's charts. Each output type says which of these suit it."""
 
 import numpy as np
-from pydantic import BaseModel
+
+from txnflow.prediction.chart_data import CalibrationBin, Curve, Decile
 
 _CALIBRATION_EDGES = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 0.6, 0.9)
 _CURVE_POINTS = 150
-
-
-class Curve(BaseModel):
-    """Points of a precision-recall curve, from the highest score down."""
-
-    alerts: list[int]
-    frauds: list[int]
-    """The positives among those alerts."""
-    money: list[float] | None
-    """The share of the positives' amount that is caught."""
-
-
-class CalibrationBin(BaseModel):
-    events: int
-    frauds: int
-    """The positives among those examples."""
-    mean_score: float
-
-
-class Decile(BaseModel):
-    """A tenth of the test examples by score, with its mean score and mean label."""
-
-    examples: int
-    score: float
-    label: float
-    residuals: tuple[float, float, float]
-    """The quartiles of the label minus the score."""
 
 
 def curve(label: np.ndarray, score: np.ndarray, amount: np.ndarray | None) -> Curve:

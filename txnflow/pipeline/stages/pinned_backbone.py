@@ -41,8 +41,8 @@ def adopt_pinned(pinned: Path, config: Config, periods: Periods, prepared: Path)
     problem = f"pretrain.from: the backbone saw events up to {show_time(spec.seen_until, data.time_unit)}"
     if spec.seen_until > periods.test_start:
         raise MismatchError(
-            f"{problem}, which is in the test period: split.test_start is {show_time(periods.test_start, data.time_unit)}. "
-            "Move the test later, or pin an older backbone."
+            f"{problem}, which is in the test period: split.test_start is "
+            f"{show_time(periods.test_start, data.time_unit)}. Move the test later, or pin an older backbone."
         )
     withheld = WithheldEvents.of(prepared)
     first = min(withheld.since, default=spec.seen_until)

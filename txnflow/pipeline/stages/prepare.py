@@ -24,9 +24,6 @@ from txnflow.store.executors import executor
 from txnflow.store.graph import INGEST
 from txnflow.store.job import Job, Outcome
 
-_ENCODING_STARTS_AT = 0.4
-"""The share of the progress bar that is filled when encoding starts."""
-
 
 def run(job: Job) -> Outcome:
     runtime = job.config.runtime
@@ -78,9 +75,7 @@ def _prepare(job: Job, runner: DistributedQuery) -> Outcome:
     groups = feature_groups(config, tokenizer, attributes, plan)
 
     def on_progress(share: float) -> None:
-        job.reporter.progress(
-            _ENCODING_STARTS_AT + (1 - _ENCODING_STARTS_AT) * share, 1, "encoding", int(share * source.rows)
-        )
+        job.reporter.progress(0.4 + 0.6 * share, 1, "encoding", int(share * source.rows))
 
     job.reporter.progress(0.25, 1, "sorting")
     labels = label_columns(config, periods, as_of)
