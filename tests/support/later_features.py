@@ -9,10 +9,10 @@ from txnflow.features.spec import FeatureSpec
 
 def change_features(monkeypatch, change):
     """`change` maps a list of (spec, values) to another. It is applied to some features of each anchor."""
-    rhythm = cutoff_aggregates._rhythm
+    timing = cutoff_aggregates._timing
     activity = event_aggregates.activity
     monkeypatch.setattr(event_aggregates, "activity", lambda history: iter(change(list(activity(history)))))
-    monkeypatch.setattr(cutoff_aggregates, "_rhythm", lambda *arguments: iter(change(list(rhythm(*arguments)))))
+    monkeypatch.setattr(cutoff_aggregates, "_timing", lambda *arguments: iter(change(list(timing(*arguments)))))
 
 
 def with_a_new_one(features):

@@ -1,1 +1,1 @@
-"""From sorted events to the arrays, context and windows that models read. Only numpy and Arrow."""
+"""From sorted events to the tokens, point-in-time features and windows that models read, in numpy and Arrow."""

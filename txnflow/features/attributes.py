@@ -1,6 +1,7 @@
-"""Attributes: columns that skip the backbone, and reach the heads and LightGBM as context."""
+"""Attributes: columns that skip the backbone, and reach the heads and LightGBM as features."""
 
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 import pyarrow as pa
@@ -11,7 +12,7 @@ from txnflow.features.tokenizer import CategoryField, NumberField
 from txnflow.store.files import Document
 
 ATTRIBUTES = "attributes.json"
-_FLAGGED = 12
+_ONE_HOT_VALUES = 12
 """So many of a category's values get a feature of their own."""
 
 
@@ -20,8 +21,8 @@ class AttributeEncoder(Document):
     categories: list[CategoryField] = []
 
     @classmethod
-    def of(cls, folder: Path) -> "AttributeEncoder":
-        """Those of a prepare stage or a model, which has no such file if it has none."""
+    def of(cls, folder: Path) -> Self:
+        """That of a prepare stage or a model. One without attributes has no such file."""
         return cls.read(folder / ATTRIBUTES) if (folder / ATTRIBUTES).exists() else cls()
 
     def features(self, prefix: str = "") -> list[FeatureSpec]:
@@ -35,7 +36,7 @@ class AttributeEncoder(Document):
             features.append(FeatureSpec(f"{name}: rarity", name, f"how rare the value of {name} is"))
             features += [
                 FeatureSpec(f"{name}: is {value}", name, f"whether {name} is {value}", traits=(Trait.ONE_HOT,))
-                for value in category.values[:_FLAGGED]
+                for value in category.values[:_ONE_HOT_VALUES]
             ]
         return [feature._replace(look_back=0, tier=Tier.COLUMN) for feature in features]
 
@@ -50,8 +51,9 @@ class AttributeEncoder(Document):
             values = rows[f"{prefix}n{index}"].to_numpy(zero_copy_only=False)
             columns.append(np.where(np.isnan(values), np.nan, number.values(values)))
         for index, category in enumerate(self.categories):
-            text, known = rows[f"{prefix}c{index}"], category.values
+            text = rows[f"{prefix}c{index}"]
+            known = category.values
             rank = pc.index_in(text, pa.array(known, text.type)).fill_null(len(known)).to_numpy()
             rarity = np.where(text.is_null().to_numpy(zero_copy_only=False), np.nan, np.log1p(rank))
-            columns += [rarity, *(rank == place for place in range(min(len(known), _FLAGGED)))]
+            columns += [rarity, *(rank == place for place in range(min(len(known), _ONE_HOT_VALUES)))]
         return np.array(columns, np.float32).reshape(len(columns), len(rows)).T

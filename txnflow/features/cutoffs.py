@@ -1,9 +1,9 @@
 """What a target's label stage writes.
 
-question.json     what is asked, and how an example becomes features
+question.json     the target's spec: what is predicted, and how an example becomes features
 sequences.arrow   the events that its examples see, as prepare's file has them
 cutoffs.arrow     a row per example, ordered by entity, then cutoff
-examples.parquet  the same rows as they were read: entity, cutoff, answer, and the label file's own columns
+examples.parquet  the same rows as read: entity, cutoff, answer (the label as text), and the label file's columns
 """
 
 from dataclasses import dataclass
@@ -36,7 +36,7 @@ class TargetSpec(Document):
     counts: dict[str, PartCounts]
     plan: CutoffFeaturePlan
     columns: AttributeEncoder
-    """The label file's own."""
+    """It encodes the label file's own columns."""
     context: list[str] = []
     """The name of each feature."""
     formula_versions: Annotated[dict[str, int], Added(was={})] = {}

@@ -23,6 +23,7 @@ CUT_QUANTILES = (0.1, 0.5, 0.9)
 _TYPICAL_DAYS = 56
 _LACKING_BY_CHANCE = 20
 _STANDARD_ERRORS = 4
+"""A share is suspect this many standard errors outside the range of training's days and hours."""
 
 Columns = dict[str, np.ndarray]
 """Each has a value for every event, or NaN where it is missing."""
@@ -67,7 +68,7 @@ class DailyRate(BaseModel):
         return np.array([0, *self.shares, self.typical])[1 + offsets.clip(-1, len(self.shares))]
 
     def shortfall(self, daily: DailyCounts, expected: np.ndarray, scale: float = 1.0) -> Shortfall | None:
-        """The run of days that lacks most, if that is more than chance and twice the worst of training."""
+        """The run of days that lacks most, if that is beyond chance and twice training's worst, so not a holiday."""
         lacking, days = _worst_run(expected - daily.count / daily.tolerance)
         if lacking <= _LACKING_BY_CHANCE + 2 * self.worst * scale:
             return None
@@ -81,7 +82,7 @@ def _trailing_sums(counts: np.ndarray) -> np.ndarray:
 
 
 def _worst_run(lacking: np.ndarray) -> tuple[float, slice]:
-    """The largest sum of neighbours, and the shortest run that has it."""
+    """The largest sum of consecutive values, and the shortest run that has it."""
     total = np.append(0, np.cumsum(lacking))
     gain = total - np.minimum.accumulate(total)
     end = int(gain.argmax())
@@ -99,7 +100,7 @@ class ShareRange(BaseModel):
 
     @classmethod
     def fit(cls, values: np.ndarray, cut: float | None, groupings: list[np.ndarray]) -> Self:
-        counted, matches = _matches(values, cut)
+        counted, matches = _counted_and_matching(values, cut)
         share = matches.sum() / max(1, counted.sum())
         low = high = _arcsine(share)
         for group in groupings:
@@ -156,7 +157,7 @@ def field_columns(tokenizer: Tokenizer, tokens: np.ndarray) -> Columns:
 
 
 def cuts_of(field: FieldEncoder | None, quantiles: list) -> list:
-    """A category's tokens are in the order of frequency, so its last cut parts known values from rare ones."""
+    """A category's tokens are in the order of frequency, so its last cut separates known values from rare ones."""
     if field is None or field.is_ordered:
         return sorted(set(quantiles))
     return sorted({*quantiles[1:2], field.first_rare_token - 1})
@@ -181,13 +182,13 @@ def find_shifts(ranges: ShareRanges, columns: Columns, entity: np.ndarray, sourc
     shifts = []
     for name in ranges.keys() & columns.keys():
         for reference in ranges[name]:
-            counted, matches = _matches(columns[name], reference.cut)
+            counted, matches = _counted_and_matching(columns[name], reference.cut)
             if not counted.any():
                 continue
-            # An entity's events are alike and so count for less, unless they lack what training always had.
+            # An entity's events count as one observation, unless they lack what training always had.
             was_never_missing = reference.cut is None and not reference.high
-            cases = counted.sum() if was_never_missing else effective_size(entity[counted])
-            noise = _STANDARD_ERRORS * np.sqrt(1 / cases + 1 / sources.get(name, np.inf))
+            observations = counted.sum() if was_never_missing else effective_size(entity[counted])
+            noise = _STANDARD_ERRORS * np.sqrt(1 / observations + 1 / sources.get(name, np.inf))
             share = matches.sum() / counted.sum()
             outside = max(_arcsine(share) - _arcsine(reference.high), _arcsine(reference.low) - _arcsine(share))
             if outside > noise:
@@ -196,12 +197,12 @@ def find_shifts(ranges: ShareRanges, columns: Columns, entity: np.ndarray, sourc
 
 
 def effective_size(entity: np.ndarray) -> float:
-    """How many independent cases some examples are worth, if those of one entity are all alike."""
+    """How many independent observations some examples are worth, if those of one entity are all alike."""
     sizes = np.bincount(entity)
     return sizes.sum() ** 2 / max((sizes**2).sum(), 1)
 
 
-def _matches(values: np.ndarray, cut: float | None) -> tuple[np.ndarray, np.ndarray]:
+def _counted_and_matching(values: np.ndarray, cut: float | None) -> tuple[np.ndarray, np.ndarray]:
     """The events that a share is taken of, and those that it counts."""
     missing = np.isnan(values)
     return (np.ones_like(missing), missing) if cut is None else (~missing, values > cut)

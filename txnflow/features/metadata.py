@@ -20,7 +20,7 @@ _ONE_WITH_A_PLURAL = re.compile(r"^1 (known fraud|event|earlier event|recent eve
 
 
 class Feature(BaseModel):
-    """Older models have only the first three."""
+    """Older models have only the first three fields."""
 
     name: str
     meaning: str

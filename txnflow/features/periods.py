@@ -1,6 +1,7 @@
 """The split in time. Every time is a count of microseconds since 1970, in UTC."""
 
 from datetime import datetime, timedelta
+from functools import partial
 
 from pydantic import BaseModel
 
@@ -80,16 +81,14 @@ def plan_periods(data: DataConfig, split: SplitConfig, first_time: int, last_tim
     unit = data.time_unit
     delay = microseconds(data.label_delay) if data.labelled else 0
 
-    def given(name: str) -> int | None:
+    def setting(name: str) -> int | None:
         moment = getattr(split, name)
         return None if moment is None else time_of(moment, unit, f"split.{name}")
 
-    def show(time: int) -> int | float | str:
-        return show_time(time, unit)
-
-    validation_start = given("validation_start")
-    test_start = given("test_start")
-    test_end = given("test_end")
+    show = partial(show_time, unit=unit)
+    validation_start = setting("validation_start")
+    test_start = setting("test_start")
+    test_end = setting("test_end")
     if test_start is not None and test_end is not None and test_end <= test_start:
         raise ConfigError("split.test_end is not after split.test_start. Move one of them.")
     if test_start is not None and validation_start is not None and test_start - delay <= validation_start:
@@ -116,8 +115,11 @@ def plan_periods(data: DataConfig, split: SplitConfig, first_time: int, last_tim
         validation_start = validation_end - (length if split.validation is None else microseconds(split.validation))
 
     if not first_time < validation_start < validation_end or test_end <= test_start:
-        empty = "training" if validation_start <= first_time else "validation"
-        empty = "test" if first_time < validation_start < validation_end else empty
+        empty = "test"
+        if validation_start <= first_time:
+            empty = "training"
+        elif validation_end <= validation_start:
+            empty = "validation"
         wait = f", and labels take {format_duration(data.label_delay)} to be known" if delay else ""
         raise DataError(
             f"The split leaves no {empty} period: the events run from {show(first_time)} to {show(last_time)}{wait}. "

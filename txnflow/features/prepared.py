@@ -3,16 +3,16 @@
 tokenizer.json    the fields, fitted on the training period
 periods.json      the split
 sequences.arrow   entity, time, tokens, values: all that pretraining reads, and free of labels
-labels.arrow      label, target, reported, entity_hash, context
+labels.arrow      label, target, reported, entity_hash, and the point-in-time features as `context`
 events.parquet    id, entity, time, and each named column as it was read (n0.., c0.., p0..)
 summary.json      counts per period, and the source's checksums
 usual.json        what the events usually look like, for scoring to compare with
-context.json      what context takes from the training period
-attributes.json   how `data.attributes` become context, if there are any
-withheld.json     the events that pretraining must pass over, if there are any
+context.json      what the point-in-time features take from the training period
+attributes.json   how `data.attributes` become features, if there are any
+withheld.json     the events that pretraining must skip, if there are any
 joins/            what was read of each side table
 
-A large table has the context and events.parquet in segments instead: see `segments`.
+A large table has the features and events.parquet in segments instead: see `segments`.
 """
 
 from collections.abc import Iterator
@@ -71,7 +71,7 @@ class Sequences:
 
 @dataclass(frozen=True)
 class Examples:
-    """What a head is asked about, in the order of their rows. Code that picks examples passes their numbers."""
+    """The events that a head scores, in the order of their rows. Code that picks examples passes their numbers."""
 
     time: np.ndarray
     """[examples] int64."""
@@ -84,7 +84,7 @@ class Examples:
     entity_hash: np.ndarray
     """[examples] uint32 from the entity's name alone, for folds that other entities cannot disturb."""
     context: Context
-    """[examples, context features] float32, of order one, NaN where there is nothing to know."""
+    """[examples, point-in-time features] float32, of order one, NaN where there is nothing to know."""
     row: np.ndarray | None = None
     """[examples]: the last event that each may see. None where every event is an example, which saves an array."""
 
@@ -92,14 +92,8 @@ class Examples:
     def open(cls, folder: Path) -> "Examples":
         labels = open_columns(folder / LABELS)
         context: Context = SegmentedContext(folder, labels) if PLACE in labels else labels["context"]
-        return cls(
-            Sequences.open(folder).time,
-            labels["label"],
-            labels["target"],
-            labels["reported"],
-            labels["entity_hash"],
-            context,
-        )
+        time = Sequences.open(folder).time
+        return cls(time, labels["label"], labels["target"], labels["reported"], labels["entity_hash"], context)
 
     def rows(self, chosen: np.ndarray) -> np.ndarray:
         return chosen if self.row is None else self.row[chosen]
@@ -118,10 +112,10 @@ class Examples:
 
 
 def places_between(time: np.ndarray, start: int, end: int) -> Iterator[np.ndarray]:
-    """The places whose time is in [start, end), in order, some at a time."""
+    """The places whose time is in [start, end), in order and in chunks."""
     for at in range(0, len(time), _CHUNK):
-        part = time[at : at + _CHUNK]
-        yield at + np.flatnonzero((part >= start) & (part < end))
+        chunk = time[at : at + _CHUNK]
+        yield at + np.flatnonzero((chunk >= start) & (chunk < end))
 
 
 def _between(time: np.ndarray, start: int, end: int) -> np.ndarray:
@@ -144,7 +138,7 @@ class PreparedSummary(Document):
     as_of: int
     periods: dict[str, PeriodCounts]
     context: list[str]
-    """The name of each context feature."""
+    """The name of each point-in-time feature."""
     formula_versions: Annotated[dict[str, int], Added(was={})] = {}
     """Those of the features whose formula is not at version 1."""
     sources: dict[str, list[str]]
@@ -160,14 +154,14 @@ class WithheldEvents(Document):
     entities: list[int] = []
     since: list[int] = []
     digest: str = ""
-    """Of the same by the entities' names, which tells whether a pinned backbone passed over them too."""
+    """A digest of the same by the entities' names, which tells whether a pinned backbone skipped them too."""
 
     @classmethod
     def of(cls, folder: Path) -> "WithheldEvents":
         return cls.read(folder / WITHHELD) if (folder / WITHHELD).exists() else cls()
 
     def limits(self, entities: int) -> np.ndarray:
-        """For each entity, the time from which nothing may be learnt."""
+        """For each entity, the time from which nothing may be trained on."""
         limits = np.full(entities, NEVER)
         limits[self.entities] = self.since
         return limits

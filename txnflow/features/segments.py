@@ -1,13 +1,12 @@
-"""A large table's context and its events as read, in segments of whole days, which a later day does not change.
+"""A large table's features and its events as read, in segments of whole days, which a later day does not change.
 
 segments.json       how many events each has
-context/N.arrow     their context, but for the attributes, which are fitted anew each time and lie in labels.arrow
+context/N.arrow     their features, but for the attributes, which are fitted anew each time and lie in labels.arrow
 events/N.parquet    as events.parquet
 
 Within a segment the order is that of all files. In labels.arrow, `place` counts through the segments in turn.
 """
 
-from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 
@@ -40,15 +39,12 @@ class SegmentedContext:
         self._place = labels[PLACE]
         self._attributes = labels.get(OWN_CONTEXT)
         self._starts = np.cumsum([0, *Segments.read(folder / SEGMENTS).rows])
-        self._segment: Callable[[int], np.ndarray] = cache(
-            lambda at: open_columns(folder / context_file(at))["context"]
-        )
+        self._segment = cache(lambda number: open_columns(folder / context_file(number))["context"])
 
     @property
     def shape(self) -> tuple[int, int]:
-        return len(self._place), self._segment(0).shape[1] + (
-            0 if self._attributes is None else self._attributes.shape[1]
-        )
+        attributes = 0 if self._attributes is None else self._attributes.shape[1]
+        return len(self._place), self._segment(0).shape[1] + attributes
 
     def __getitem__(self, rows: np.ndarray) -> np.ndarray:
         places = self._place[rows].ravel()

@@ -2,7 +2,7 @@
 
 import hashlib
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Protocol, Self, TypeAlias
 
@@ -43,7 +43,7 @@ class ColumnStatistics(Protocol):
     def most_frequent(self, count: int, min_count: int) -> list[str]: ...
 
 
-class Encoded(NamedTuple):
+class EncodedColumn(NamedTuple):
     tokens: np.ndarray
     values: np.ndarray | None = None
 
@@ -64,7 +64,7 @@ class FieldEncoder(BaseModel):
     def size(self) -> int: ...
 
     @abstractmethod
-    def encode(self, events: EventColumns, alias: str) -> Encoded: ...
+    def encode(self, events: EventColumns, alias: str) -> EncodedColumn: ...
 
     @abstractmethod
     def describe(self, token: int) -> str: ...
@@ -108,17 +108,17 @@ class NumberField(FieldEncoder):
         least, lower, median, upper, most, *edges = quantiles
         spread = upper / 2 - lower / 2 or most / 2 - least / 2 or 1.0
         # A value that many events share, such as a fee of zero, must not share its bin with its neighbours.
-        heavy = {edge for edge in edges if edges.count(edge) > _TAIL_BINS + 1 or edge == least}
-        above = {column.next_value(edge) for edge in heavy}
-        return cls(name=name, edges=sorted({*edges, *above} - {least}), centre=median, spread=spread)
+        common_edges = {edge for edge in edges if edges.count(edge) > _TAIL_BINS + 1 or edge == least}
+        next_values = {column.next_value(edge) for edge in common_edges}
+        return cls(name=name, edges=sorted({*edges, *next_values} - {least}), centre=median, spread=spread)
 
     @property
     def size(self) -> int:
         return len(self.edges) + 2
 
-    def encode(self, events: EventColumns, alias: str) -> Encoded:
+    def encode(self, events: EventColumns, alias: str) -> EncodedColumn:
         numbers = np.asarray(events[alias], np.float64)
-        return Encoded(self.tokens(numbers), self.values(numbers))
+        return EncodedColumn(self.tokens(numbers), self.values(numbers))
 
     def tokens(self, numbers: np.ndarray) -> np.ndarray:
         return np.where(np.isnan(numbers), MISSING, 1 + np.searchsorted(self.edges, numbers, side="right"))
@@ -187,25 +187,24 @@ class CategoryField(FieldEncoder):
     def size(self) -> int:
         return 1 + len(self.values) + self.buckets
 
-    def encode(self, events: EventColumns, alias: str) -> Encoded:
+    def encode(self, events: EventColumns, alias: str) -> EncodedColumn:
         """A file's batch brings the `text_hash` of its column c0 as hash0, since SQL computes it much faster."""
         if not isinstance(events, pa.RecordBatch):
-            return Encoded(self.tokens(events[alias]))
+            return EncodedColumn(self.tokens(events[alias]))
         text = events[alias]
         rank = pc.index_in(text, pa.array(self.values, text.type)).fill_null(-1).to_numpy()
         bucket = events[f"hash{alias.removeprefix('c')}"].fill_null(0).to_numpy() % self.buckets
         tokens = 1 + np.where(rank >= 0, rank, len(self.values) + bucket)
-        return Encoded(np.where(text.is_null().to_numpy(zero_copy_only=False), MISSING, tokens))
+        return EncodedColumn(np.where(text.is_null().to_numpy(zero_copy_only=False), MISSING, tokens))
 
     def tokens(self, texts: Sequence[str | None]) -> np.ndarray:
-        known = self._known
-        rare = {
-            text: 1 + len(self.values) + text_hash(str(text)) % self.buckets for text in set(texts) if text not in known
-        }
+        known = self._token_of
+        unknown = (text for text in set(texts) if text not in known)
+        rare = {text: self.first_rare_token + text_hash(str(text)) % self.buckets for text in unknown}
         return np.array([rare[text] if text in rare else known[text] for text in texts], np.int32)
 
     @cached_property
-    def _known(self) -> dict[str | None, int]:
+    def _token_of(self) -> dict[str | None, int]:
         return {text: token for token, text in enumerate([None, *self.values])}
 
     def describe(self, token: int) -> str:
@@ -235,8 +234,8 @@ class CalendarField(FieldEncoder):
     def size(self) -> int:
         return 25 if self.kind == "hour" else 8
 
-    def encode(self, events: EventColumns, alias: str) -> Encoded:
-        return Encoded(self.tokens(np.asarray(events[alias], np.int64)))
+    def encode(self, events: EventColumns, alias: str) -> EncodedColumn:
+        return EncodedColumn(self.tokens(np.asarray(events[alias], np.int64)))
 
     def tokens(self, times: np.ndarray) -> np.ndarray:
         if self.timezone:
@@ -268,7 +267,7 @@ class Tokenizer(Document):
     categories: list[CategoryField]
     calendar: list[CalendarField]
     amount_unit: float | None
-    """A typical size of the amount, in which context measures it. None without an amount."""
+    """A typical size of the amount, which is its unit in point-in-time features. None without an amount."""
 
     @classmethod
     def of(
@@ -281,14 +280,14 @@ class Tokenizer(Document):
         """The table's fields with the time fields, which get names that none of its columns has."""
         taken = {field.name for field in (*numbers, *categories)}
 
-        def free(name: str) -> str:
-            return free(f"{name}_") if name in taken else name
+        def unused(name: str) -> str:
+            return unused(f"{name}_") if name in taken else name
 
         calendar = [
-            CalendarField(kind="hour", name=free("hour"), timezone=timezone),
-            CalendarField(kind="weekday", name=free("weekday"), timezone=timezone),
+            CalendarField(kind="hour", name=unused("hour"), timezone=timezone),
+            CalendarField(kind="weekday", name=unused("weekday"), timezone=timezone),
         ]
-        gap = GapField.named(free("gap"))
+        gap = GapField.named(unused("gap"))
         return cls(numbers=[*numbers, gap], categories=categories, calendar=calendar, amount_unit=amount_unit)
 
     @property
@@ -327,7 +326,10 @@ class Tokenizer(Document):
         count = len(events["time"])
         tokens = np.zeros((count, len(self.fields)), np.int32)
         values = np.zeros((count, len(self.numbers)), np.float32)
-        for alias, field in self._inputs():
+        inputs: list[tuple[str, FieldEncoder]] = [("time", field) for field in self.calendar]
+        inputs += [(f"n{index}", field) for index, field in enumerate(self.number_columns)]
+        inputs += [(f"c{index}", field) for index, field in enumerate(self.categories)]
+        for alias, field in inputs:
             place = self.place(field)
             encoded = field.encode(events, alias)
             tokens[:, place] = encoded.tokens
@@ -341,12 +343,6 @@ class Tokenizer(Document):
         place = self.place(self.gap)
         tokens[:, place] = self.gap.tokens(seconds)
         values[:, place] = self.gap.values(seconds)
-
-    def _inputs(self) -> Iterator[tuple[str, FieldEncoder]]:
-        """Each field that one event's columns settle, after the alias of the column that it reads."""
-        yield from ((f"n{index}", field) for index, field in enumerate(self.number_columns))
-        yield from ((f"c{index}", field) for index, field in enumerate(self.categories))
-        yield from (("time", field) for field in self.calendar)
 
     def fingerprint(self) -> Fingerprint:
         fields = {f'field "{field.name}"': digest(stable_dump(field))[:12] for field in self.fields}

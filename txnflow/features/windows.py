@@ -1,7 +1,9 @@
 """Cutting entities' histories into the windows that the network sees, and choosing those that a step trains on."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import IntEnum
+from functools import lru_cache
 from zlib import crc32
 
 import numpy as np
@@ -40,8 +42,8 @@ class Stream:
 
     @classmethod
     def of(cls, starts: np.ndarray, ends: np.ndarray) -> "Stream":
-        kept = ends > starts
-        return cls(starts[kept], np.concatenate([[0], np.cumsum((ends - starts)[kept])]))
+        is_nonempty = ends > starts
+        return cls(starts[is_nonempty], np.concatenate([[0], np.cumsum((ends - starts)[is_nonempty])]))
 
     def __len__(self) -> int:
         return int(self.offsets[-1])
@@ -87,8 +89,8 @@ class ScoringWindows:
 
     @classmethod
     def of(cls, sequences: Sequences, rows: np.ndarray, length: int, lookback: int) -> "ScoringWindows":
-        parts = [rows[at : at + _CHUNK] for at in range(0, max(len(rows), 1), _CHUNK)]
-        return cls(*np.concatenate([_cut(sequences, part, length, lookback) for part in parts], axis=1))
+        chunks = [rows[at : at + _CHUNK] for at in range(0, max(len(rows), 1), _CHUNK)]
+        return cls(*np.concatenate([_cut(sequences, chunk, length, lookback) for chunk in chunks], axis=1))
 
     def __len__(self) -> int:
         return len(self.start)
@@ -100,15 +102,15 @@ class ScoringWindows:
 def _cut(sequences: Sequences, rows: np.ndarray, length: int, lookback: int) -> np.ndarray:
     entity = sequences.entity[rows]
     fortnight = sequences.time[rows] // FORTNIGHT * FORTNIGHT
-    new = np.ones(len(rows), bool)
-    new[1:] = (entity[1:] != entity[:-1]) | (fortnight[1:] != fortnight[:-1])
-    block = np.cumsum(new) - 1
-    opening, earliest = first_row_from(sequences, entity[new], fortnight[new] - [[0], [lookback]])[:, block]
+    is_new = np.ones(len(rows), bool)
+    is_new[1:] = (entity[1:] != entity[:-1]) | (fortnight[1:] != fortnight[:-1])
+    block = np.cumsum(is_new) - 1
+    opening, earliest = first_row_from(sequences, entity[is_new], fortnight[is_new] - [[0], [lookback]])[:, block]
     stride = length // 2
-    turn = opening + (rows - opening) // stride * stride
-    new[1:] |= turn[1:] != turn[:-1]
-    start = np.maximum(turn - (length - stride), earliest)
-    return np.array([start[new], rows[new], rows[np.concatenate([new[1:], new[:1]])] + 1])
+    stride_start = opening + (rows - opening) // stride * stride
+    is_new[1:] |= stride_start[1:] != stride_start[:-1]
+    start = np.maximum(stride_start - (length - stride), earliest)
+    return np.array([start[is_new], rows[is_new], rows[np.concatenate([is_new[1:], is_new[:1]])] + 1])
 
 
 class RandomStream(IntEnum):
@@ -131,9 +133,18 @@ def generator(seed: int, purpose: RandomStream, *counters: int) -> np.random.Gen
 def window_uniforms(sequences: Sequences, rows: np.ndarray, count: int, seed: int, *purpose: int) -> np.ndarray:
     """[windows, count] uniform numbers that depend on a window's events alone, so on no batch and no row's number."""
     present = np.where(rows == PADDING, rows[:, :1].clip(0), rows)[:, [0, -1]]
-    marks = np.concatenate([sequences.time[present], sequences.tokens[present].reshape(len(rows), -1)], axis=1)
-    drawn = [np.random.default_rng([seed, *purpose, crc32(mark.tobytes())]).random(count) for mark in marks]
-    return np.stack(drawn)
+    signatures = np.concatenate([sequences.time[present], sequences.tokens[present].reshape(len(rows), -1)], axis=1)
+    generators = [np.random.default_rng([seed, *purpose, crc32(signature.tobytes())]) for signature in signatures]
+    return np.stack([random.random(count) for random in generators])
+
+
+def _from_epochs(order: Callable[[int], np.ndarray], per_epoch: int, index: np.ndarray) -> np.ndarray:
+    """Index into the orders of epochs 0, 1, 2... laid end to end."""
+    epochs, offsets = np.divmod(index, per_epoch)
+    items = np.zeros(len(index), np.int64)
+    for epoch in np.unique(epochs).tolist():
+        items[epochs == epoch] = order(epoch)[offsets[epochs == epoch]]
+    return items
 
 
 @dataclass
@@ -146,42 +157,32 @@ class Sampler:
     frauds: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
     """The places in the stream around which `fraud_share` of the windows are drawn instead."""
     fraud_share: float = 0.0
-    _epoch: tuple[int, np.ndarray] | None = None
+
+    def __post_init__(self) -> None:
+        self._covering = -(-len(self.stream) // self.length)  # the windows that cover the stream
+        self._order = lru_cache(1)(self._shuffled)
 
     @property
     def windows_per_epoch(self) -> int:
         """Counting those drawn around a fraud, which come on top of the epoch's own."""
-        covering = self._own_windows
-        return round(covering / (1 - self.fraud_share)) if self.fraud_share < 1 else covering
-
-    @property
-    def _own_windows(self) -> int:
-        return -(-len(self.stream) // self.length)
+        return round(self._covering / (1 - self.fraud_share)) if self.fraud_share < 1 else self._covering
 
     def rows(self, cursor: int, count: int) -> np.ndarray:
         """The [count, length] rows of the batch that follows the first `cursor` windows."""
         index = np.arange(cursor, cursor + count + 1)
         frauds_before = np.floor(index * self.fraud_share).astype(np.int64)
         around_fraud = np.diff(frauds_before) > 0
-        epochs, turns = np.divmod((index - frauds_before)[:-1], self._own_windows)
-        places = np.zeros(count, np.int64)
-        for epoch in np.unique(epochs):
-            places[epochs == epoch] = self._places(int(epoch))[turns[epochs == epoch]]
-        if drawn := int(around_fraud.sum()):
+        places = _from_epochs(self._order, self._covering, (index - frauds_before)[:-1])
+        if fraud_windows := int(around_fraud.sum()):
             random = generator(self.seed, RandomStream.FRAUDS, cursor)
             # In the later half of its window, as when it is scored.
-            behind = random.integers(self.length // 2, self.length, drawn)
-            places[around_fraud] = random.choice(self.frauds, drawn) - behind
+            behind = random.integers(self.length // 2, self.length, fraud_windows)
+            places[around_fraud] = random.choice(self.frauds, fraud_windows) - behind
         return self.stream.windows(places, self.length)
 
-    def _places(self, epoch: int) -> np.ndarray:
-        if self._epoch is None or self._epoch[0] != epoch:
-            random = generator(self.seed, RandomStream.ORDER, epoch)
-            self._epoch = (
-                epoch,
-                random.integers(self.length) + random.permutation(self._own_windows) * self.length,
-            )
-        return self._epoch[1]
+    def _shuffled(self, epoch: int) -> np.ndarray:
+        random = generator(self.seed, RandomStream.ORDER, epoch)
+        return random.integers(self.length) + random.permutation(self._covering) * self.length
 
 
 @dataclass
@@ -193,7 +194,9 @@ class ExampleSampler:
     seed: int
     companions: int = 0
     """How many other examples, drawn at random, come with each."""
-    _epoch: tuple[int, np.ndarray] | None = None
+
+    def __post_init__(self) -> None:
+        self._order = lru_cache(1)(self._shuffled)
 
     @property
     def windows_per_epoch(self) -> int:
@@ -201,13 +204,11 @@ class ExampleSampler:
 
     def rows(self, cursor: int, count: int) -> np.ndarray:
         """[count, length], like any batch: each window has its example's number, then its companions'."""
-        epochs, turns = np.divmod(np.arange(cursor, cursor + count), len(self.examples))
-        chosen = np.zeros(count, np.int64)
-        for epoch in np.unique(epochs).tolist():
-            if self._epoch is None or self._epoch[0] != epoch:
-                self._epoch = epoch, generator(self.seed, RandomStream.ORDER, epoch).permutation(self.examples)
-            chosen[epochs == epoch] = self._epoch[1][turns[epochs == epoch]]
+        chosen = _from_epochs(self._order, len(self.examples), np.arange(cursor, cursor + count))
         rows = chosen[:, None].repeat(self.length, axis=1)
         others = generator(self.seed, RandomStream.COMPANIONS, cursor).choice(self.examples, (count, self.companions))
         rows[:, 1 : 1 + self.companions] = others
         return rows
+
+    def _shuffled(self, epoch: int) -> np.ndarray:
+        return generator(self.seed, RandomStream.ORDER, epoch).permutation(self.examples)
