@@ -146,10 +146,11 @@ def _check_target(
     con: Connection, config: Config, name: str, periods: Periods, ingested: Path, result: CheckResult
 ) -> None:
     view = load_view(con, ingested, f"label.{name}", config.data)
-    asking = TargetExampleBuilder(con, config, name, periods, view.examples)
-    counts = {part: count.model_dump() for part, count in asking.counts.items()}
-    result.targets[name] = {"kind": asking.kind, "classes": asking.classes, "metric": asking.metric, **counts}
-    result.warnings += asking.problems + asking.warnings
+    builder = TargetExampleBuilder(con, config, name, periods, view.examples)
+    counts = {part: count.model_dump() for part, count in builder.counts.items()}
+    output = builder.output
+    result.targets[name] = {"kind": output.kind, "classes": output.classes, "metric": output.metric, **counts}
+    result.warnings += builder.problems + builder.warnings
 
 
 def _fields(data: DataConfig) -> list[tuple[str, str, str]]:

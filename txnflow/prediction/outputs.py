@@ -62,6 +62,14 @@ class OutputType(ABC):
     def label_sql(read_text: Callable[[], str], read_yes_or_no: Callable[[], str]) -> dict[str, str]:
         """SQL for `answer`, which is the label as text, and for `label` unless that is among `columns_to_parse`."""
 
+    @staticmethod
+    def fit_classes(find_classes: Callable[[], list[str]]) -> list[str] | None:
+        """Its `classes`, if its labels are names."""
+        return None
+
+    def label_in_words(self, label: float, as_read: str) -> str:
+        return as_read
+
     # Scoring
 
     @abstractmethod
@@ -176,6 +184,9 @@ class Binary(OutputType):
         label = read_yes_or_no()
         return {"answer": f"{label}::VARCHAR", "label": f"{label}::DOUBLE"}
 
+    def label_in_words(self, label: float, as_read: str) -> str:
+        return "positive" if label else "negative"
+
     def link(self, raw: np.ndarray) -> np.ndarray:
         return probability(raw)
 
@@ -245,6 +256,10 @@ class Multiclass(OutputType):
     def label_sql(read_text: Callable[[], str], read_yes_or_no: Callable[[], str]) -> dict[str, str]:
         """The classes are numbered later, when all of them are known."""
         return {"answer": read_text(), "label": "NULL::DOUBLE"}
+
+    @staticmethod
+    def fit_classes(find_classes: Callable[[], list[str]]) -> list[str]:
+        return find_classes()
 
     @property
     def width(self) -> int:

@@ -1,6 +1,7 @@
-"""A target's examples, as SQL over the `events` table: who is asked about when, the answer, and the part.
+"""A target's examples, as SQL over the `events` table: each one's entity, cutoff, label and part.
 
-They end up in `examples`: number, who (the entity's number), entity, cutoff, part, answer, label, fn0.., fc0..
+They end up in `examples`: number, who (the entity's number), entity, cutoff, part, answer (the label as text), label,
+and the label file's columns fn0.. and fc0..
 """
 
 from dataclasses import dataclass, field
@@ -12,15 +13,17 @@ from txnflow.config.values import format_duration
 from txnflow.data.database import Connection, literal, one
 from txnflow.data.encoding.label_times import hash_sql, keeps_labels
 from txnflow.data.headers import quoted
-from txnflow.data.label_files import LabelFileFacts
+from txnflow.data.label_files import LabelFileFacts, label_file_columns
 from txnflow.errors import DataError
 from txnflow.features.periods import DAY, NEVER, PERIODS, PartCounts, Periods, microseconds, show_time, time_of
+from txnflow.prediction.outputs import OUTPUT_TYPES
 
 MOST_EXAMPLES = 5_000_000
 MOST_CLASSES = 100
-_FEW = 20
-_NAMES = ("training", "validation", "test")
+_FEW_EXAMPLES = 20
+_PART_NAMES = ("training", "validation", "test")
 _TOTAL = "coalesce(sum(value::DECIMAL(38, 8)), 0)::VARCHAR::DOUBLE"  # exact, in whatever order it is added up
+_CLASS_NUMBER = "list_position($classes::VARCHAR[], answer) - 1"
 _AGGREGATES = {
     "count": "count(time)",
     "sum": _TOTAL,
@@ -36,7 +39,7 @@ def aggregate_sql(target: Target, periods_back: int) -> str:
     horizon = microseconds(target.horizon)
     start = f"cutoff - {periods_back * horizon}"
     return f"""SELECT number, ({_AGGREGATES[target.aggregate]})::DOUBLE AS value
-        FROM examples LEFT JOIN (FROM events WHERE {" AND ".join(_conditions(target)) or "true"}) event
+        FROM examples LEFT JOIN (FROM events WHERE {_where_sql(target)}) event
         ON event.entity = examples.entity AND time >= {start} AND time < {start} + {horizon} GROUP BY number"""
 
 
@@ -53,16 +56,17 @@ def label_sql(target: Target) -> str:
 def last_match_sql(target: Target, reach: int) -> str:
     """Each example's `number` and `value`: the time since its last event that `where` lets count."""
     return f"""SELECT number, CASE WHEN cutoff - time <= {reach} THEN cutoff - time END AS value
-        FROM examples ASOF LEFT JOIN (SELECT entity, time FROM events WHERE {" AND ".join(_conditions(target))}) event
+        FROM examples ASOF LEFT JOIN (SELECT entity, time FROM events WHERE {_where_sql(target)}) event
         ON event.entity = examples.entity AND cutoff > time"""
 
 
-def _spelt(value: str) -> str:
+def _normalized(value: str) -> str:
     return rf"regexp_replace(trim({literal(value)}), '^(-?\d+)\.0+$', '\1')"
 
 
-def _conditions(target: Target) -> list[str]:
-    return [f"w{index} IN ({', '.join(map(_spelt, values))})" for index, values in enumerate(target.where.values())]
+def _where_sql(target: Target) -> str:
+    lists = [", ".join(map(_normalized, values)) for values in target.where.values()]
+    return " AND ".join(f"w{index} IN ({values})" for index, values in enumerate(lists)) or "true"
 
 
 def number_examples(con: Connection, query: str, order: str = "") -> None:
@@ -82,40 +86,32 @@ class TargetExampleBuilder:
     config: Config
     name: str
     periods: Periods
-    listed: LabelFileFacts | None = None
-    """For a target with a label file: what was read into the table `listed`."""
-    classes: list[str] | None = None
-    counts: dict[str, PartCounts] = field(default_factory=dict)
-    file_formats: dict[str, str] = field(default_factory=dict)
+    label_file: LabelFileFacts | None = None
+    """For a target with a label file, whose rows are in the table `listed`."""
     warnings: list[str] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        self.target, split = self.config.targets[self.name], self.config.split
+        self.target = self.config.targets[self.name]
         self.last_time: int = one(self.con, "SELECT max(time) FROM events")[0]
-        self.kind: Kind = self._from_file() if self.target.labels else self._from_the_future()
-        self.metric = self.target.metric or METRICS[self.kind][0]
-        first = -NEVER if split.labels_from is None else self._time(split.labels_from, "split.labels_from")
-        fitted = f"part = 2 OR (cutoff >= {first} AND {keeps_labels(self.config)})"
-        own = "".join(f", {column}" for column in self._own_columns())
-        number_examples(
-            self.con,
-            f"SELECT entity, cutoff, part, answer, label{own} FROM asked WHERE {fitted}",
-            f"{own}, answer, part",
-        )
-        self.con.execute("DROP TABLE asked")
-        if self.kind == "multiclass":
-            self._number_classes()
-        self._count()
-
-    def _own_columns(self) -> list[str]:
-        kinds = (("fn", self.target.numeric), ("fc", self.target.categorical))
-        return [f"{prefix}{index}" for prefix, names in kinds for index in range(len(names))]
+        kind = self._from_file() if self.target.labels else self._from_later_events()
+        labels_from = self.config.split.labels_from
+        first = -NEVER if labels_from is None else self._time(labels_from, "split.labels_from")
+        is_kept = f"part = 2 OR (cutoff >= {first} AND {keeps_labels(self.config)})"
+        columns = "".join(f", {column.alias}" for column in label_file_columns(self.name, self.target))
+        query = f"SELECT entity, cutoff, part, answer, label{columns} FROM unfiltered WHERE {is_kept}"
+        number_examples(self.con, query, f"{columns}, answer, part")
+        self.con.execute("DROP TABLE unfiltered")
+        classes = OUTPUT_TYPES[kind].fit_classes(self._find_classes)
+        self.output = OUTPUT_TYPES[kind](self.target.metric or METRICS[kind][0], classes)
+        self.counts = {part: self._count(number) for number, part in enumerate(PERIODS)}
+        # A class gets its number only now, so that the counts take no mean of such numbers.
+        self.con.execute(f"UPDATE examples SET label = {_CLASS_NUMBER} WHERE label IS NULL", {"classes": classes})
 
     def _time(self, moment: int | float | str, setting: str) -> int:
         return time_of(moment, self.config.data.time_unit, setting)
 
-    def _shown(self, time: int) -> str:
+    def _show(self, time: int) -> str:
         return str(show_time(time, self.config.data.time_unit)).removesuffix("T00:00:00Z")
 
     def _part_by_time(self, known_at: str) -> str:
@@ -126,15 +122,16 @@ class TargetExampleBuilder:
 
     @property
     def _known_until(self) -> int:
-        data, split = self.config.data, self.config.split
-        if data.as_of is not None:
-            return self._time(data.as_of, "data.as_of")
+        if self.config.data.as_of is not None:
+            return self._time(self.config.data.as_of, "data.as_of")
         # A test period that is counted back from the end of the data has its last event in it.
-        is_rolling = split.test_start is None and split.test_end is None
+        is_rolling = self.config.split.test_start is None and self.config.split.test_end is None
         return max(self.last_time, self.periods.test_end) if is_rolling else self.last_time
 
-    def _from_the_future(self) -> Kind:
-        con, target, origin = self.con, self.target, self.periods.test_start
+    def _from_later_events(self) -> Kind:
+        con = self.con
+        target = self.target
+        origin = self.periods.test_start
         assert target.horizon and target.implied_kind
         horizon, step, active = map(microseconds, (target.horizon, target.step, target.activity))
         self._check_where()
@@ -155,44 +152,46 @@ class TargetExampleBuilder:
         part = self._part_by_time(f"cutoff + {horizon}")
         number_examples(con, f"SELECT *, {part} AS part FROM ({cutoffs}) WHERE part IS NOT NULL")
         con.execute(
-            f"""CREATE TABLE asked AS SELECT entity, cutoff, part, NULL::VARCHAR AS answer, {label_sql(target)} AS label
+            f"""CREATE TABLE unfiltered AS SELECT entity, cutoff, part, NULL::VARCHAR AS answer,
+                {label_sql(target)} AS label
             FROM examples JOIN ({aggregate_sql(target, 0)}) USING (number) WHERE label IS NOT NULL; DROP TABLE runs"""
         )
-        if last * step + origin + horizon > self.last_time + max(horizon // 4, DAY) and last >= 0:
+        last_horizon_end = last * step + origin + horizon
+        if last_horizon_end > self.last_time + max(horizon // 4, DAY) and last >= 0:
             self.warnings.append(
-                f"The events end at {self._shown(self.last_time)}, long before the last horizon of the target "
-                f"{self.name} does, at {self._shown(last * step + origin + horizon)}. Its entities count as idle in "
+                f"The events end at {self._show(self.last_time)}, long before the last horizon of the target "
+                f"{self.name} does, at {self._show(last_horizon_end)}. Its entities count as idle in "
                 "between. If the table is only cut off there, set data.as_of to its end."
             )
         return target.implied_kind
 
     def _check_where(self) -> None:
         for index, (column, values) in enumerate(self.target.where.items()):
-            tests = ", ".join(f"coalesce(bool_or(w{index} = {_spelt(value)}), false)" for value in values)
-            found = one(self.con, f"SELECT {tests} FROM events")
-            if absent := [value for value, occurs in zip(values, found, strict=True) if not occurs]:
-                query = (
-                    f"SELECT w{index} FROM events WHERE w{index} NOTNULL GROUP BY 1 ORDER BY count(*) DESC, 1 LIMIT 6"
-                )
-                common = ", ".join(quoted(value) for (value,) in self.con.execute(query).fetchall()) or "none"
-                (self.warnings if any(found) else self.problems).append(
-                    f"No event has {quoted(absent[0])} in column {quoted(column)}, which targets.{self.name}.where "
+            tests = ", ".join(f"coalesce(bool_or(w{index} = {_normalized(value)}), false)" for value in values)
+            occurs = one(self.con, f"SELECT {tests} FROM events")
+            if not all(occurs):
+                query = f"SELECT w{index} FROM events WHERE w{index} NOTNULL GROUP BY 1 ORDER BY count(*) DESC, 1"
+                common = ", ".join(quoted(value) for (value,) in self.con.sql(query).limit(6).fetchall()) or "none"
+                absent = values[occurs.index(False)]
+                findings = self.warnings if any(occurs) else self.problems
+                findings.append(
+                    f"No event has {quoted(absent)} in column {quoted(column)}, which targets.{self.name}.where "
                     f"lists. Its most common values are {common}. Spell it as the table does."
                 )
 
     def _refuse_too_many(self, count: int) -> None:
         if count > MOST_EXAMPLES:
             cure = "Take a sample of its label file" if self.target.labels else f"Raise targets.{self.name}.every"
-            raise DataError(
-                f"The target {self.name} has {count:,} examples, and the limit is {MOST_EXAMPLES:,}. {cure}."
-            )
+            problem = f"The target {self.name} has {count:,} examples, and the limit is {MOST_EXAMPLES:,}"
+            raise DataError(f"{problem}. {cure}.")
 
     def _from_file(self) -> Kind:
-        con, data, file = self.con, self.config.data, self.target.labels
-        listed = self.listed
-        assert file and listed and listed.kind
-        self.file_formats, self.warnings = listed.formats, list(listed.warnings)
-        self._check_entities(listed.name)
+        data = self.config.data
+        file = self.target.labels
+        facts = self.label_file
+        assert file and facts and facts.kind
+        self.warnings += facts.warnings
+        self._check_entities(facts.name)
         known_at = f"coalesce(known_at, cutoff + {microseconds(data.label_delay)})"
         if file.part:
             part = "part"
@@ -201,19 +200,19 @@ class TargetExampleBuilder:
             part = f"CASE WHEN {known} THEN {self._part_by_time(known_at)} END"
         else:
             # Not the hash of the entity alone, which makes the folds; nor the seed, so that all models share a test.
-            draw = hash_sql("'part:' || entity")
-            part = f"(({draw} % 100 >= 70)::TINYINT + ({draw} % 100 >= 85)::TINYINT)"
+            entity_hash = hash_sql("'part:' || entity")
+            part = f"(({entity_hash} % 100 >= 70)::TINYINT + ({entity_hash} % 100 >= 85)::TINYINT)"
         after_all = self.last_time + (data.time_unit or 1)
-        con.execute(
-            f"""CREATE TABLE asked AS SELECT * REPLACE ({part} AS part, coalesce(cutoff, {after_all}) AS cutoff)
+        self.con.execute(
+            f"""CREATE TABLE unfiltered AS SELECT * REPLACE ({part} AS part, coalesce(cutoff, {after_all}) AS cutoff)
             FROM listed WHERE answer IS NOT NULL AND ({part}) IS NOT NULL; DROP TABLE listed"""
         )
         if file.part and file.cutoff:
-            self._drop_what_sees_the_test(listed.name)
-        return listed.kind
+            self._drop_leaking_examples(facts.name)
+        return facts.kind
 
     def _check_entities(self, file: str) -> None:
-        rows, labelled, strangers, example, repeats = one(
+        rows, labelled, without_events, example, repeats = one(
             self.con,
             """SELECT count(*), count(answer), count(answer) FILTER (known IS NULL),
                 arg_min(entity, position) FILTER (known IS NULL AND answer IS NOT NULL),
@@ -222,30 +221,30 @@ class TargetExampleBuilder:
         )
         self._refuse_too_many(labelled)
         if not labelled:
-            spelt = f", as targets.{self.name}.label_values spells it" if self.target.label_values else ""
-            raise DataError(f"No row of {file} has a label{spelt}. Check targets.{self.name}.labels.label.")
+            spelling = f", as targets.{self.name}.label_values spells it" if self.target.label_values else ""
+            raise DataError(f"No row of {file} has a label{spelling}. Check targets.{self.name}.labels.label.")
         if labelled < rows:
             self.warnings.append(f"{rows - labelled:,} of the {rows:,} rows of {file} have no label, and are left out.")
         if repeats:
             self.warnings.append(f"{repeats:,} rows of {file} repeat another. Each counts as an example.")
-        if strangers:
-            (own,) = one(self.con, "SELECT arg_min(entity, position) FROM events")
-            found = (
-                f"{strangers:,} of the {labelled:,} examples in {file} are of entities with no event, such as "
-                f"{quoted(example)}; events have entities such as {quoted(own)}."
+        if without_events:
+            (event_entity,) = one(self.con, "SELECT arg_min(entity, position) FROM events")
+            finding = (
+                f"{without_events:,} of the {labelled:,} examples in {file} are of entities with no event, such as "
+                f"{quoted(example)}; events have entities such as {quoted(event_entity)}."
             )
-            if strangers == labelled:
-                raise DataError(f"{found} Check targets.{self.name}.labels.entity, and export the ids alike.")
-            self.warnings.append(f"{found} They are kept, with an empty history.")
+            if without_events == labelled:
+                raise DataError(f"{finding} Check targets.{self.name}.labels.entity, and export the ids alike.")
+            self.warnings.append(f"{finding} They are kept, with an empty history.")
 
-    def _drop_what_sees_the_test(self, file: str) -> None:
+    def _drop_leaking_examples(self, file: str) -> None:
         (dropped,) = one(
             self.con,
-            """DELETE FROM asked USING (
+            """DELETE FROM unfiltered USING (
                 SELECT entity, min(time) AS hidden FROM events
-                JOIN (SELECT entity, min(cutoff) AS cutoff FROM asked WHERE part = 2 GROUP BY entity) USING (entity)
-                WHERE time >= cutoff GROUP BY entity
-            ) tested WHERE asked.entity = tested.entity AND part < 2 AND cutoff > hidden""",
+                JOIN (SELECT entity, min(cutoff) AS cutoff FROM unfiltered WHERE part = 2 GROUP BY entity)
+                USING (entity) WHERE time >= cutoff GROUP BY entity
+            ) tested WHERE unfiltered.entity = tested.entity AND part < 2 AND cutoff > hidden""",
         )
         if dropped:
             self.warnings.append(
@@ -253,57 +252,54 @@ class TargetExampleBuilder:
                 "come after a test example of the same entity."
             )
 
-    def _number_classes(self) -> None:
-        found = self.con.execute(
-            """SELECT DISTINCT answer FROM examples WHERE part < 2
-            ORDER BY try_cast(answer AS DOUBLE), answer LIMIT ?""",
-            [MOST_CLASSES + 1],
-        ).fetchall()
-        self.classes = [answer for (answer,) in found]
-        if len(self.classes) > MOST_CLASSES:
+    def _find_classes(self) -> list[str]:
+        query = "SELECT DISTINCT answer FROM examples WHERE part < 2 ORDER BY try_cast(answer AS DOUBLE), answer"
+        classes = [answer for (answer,) in self.con.sql(query).limit(MOST_CLASSES + 1).fetchall()]
+        if len(classes) > MOST_CLASSES:
             raise DataError(
                 f"The target {self.name} has more than the limit of {MOST_CLASSES} classes, such as "
-                f"{quoted(self.classes[-1])}. Merge some, or for amounts set targets.{self.name}.kind: regression."
+                f"{quoted(classes[-1])}. Merge some, or for amounts set targets.{self.name}.kind: regression."
             )
-        self.con.execute("UPDATE examples SET label = list_position(?::VARCHAR[], answer) - 1", [self.classes])
-        unseen, example = one(self.con, "SELECT count(*), min(answer) FROM examples WHERE label IS NULL")
-        if unseen and self.classes:
+        query = f"SELECT count(*), min(answer) FROM examples WHERE {_CLASS_NUMBER} IS NULL"
+        unseen, example = one(self.con, query, {"classes": classes})
+        if unseen and classes:
             self.warnings.append(
                 f"{unseen:,} test examples of {self.name} have a class that no other example has, such as "
                 f"{quoted(example)}. They are scored, and left out of the metrics."
             )
+        return classes
 
-    def _count(self) -> None:
-        for number, part in enumerate(PERIODS):
-            examples, entities, mean, values, value = one(
-                self.con,
-                """SELECT count(*), count(DISTINCT entity), sum(label::DECIMAL(38, 12))::DOUBLE / count(label),
-                    count(DISTINCT label), min(CASE WHEN $classes THEN answer ELSE label::VARCHAR END)
-                FROM examples WHERE part = $part""",
-                {"part": number, "classes": self.kind == "multiclass"},
+    def _count(self, part: int) -> PartCounts:
+        """It also notes if the part has too little to train or to measure on."""
+        examples, entities, mean, distinct_labels, as_read = one(
+            self.con,
+            f"""SELECT count(*), count(DISTINCT entity), sum(label::DECIMAL(38, 12))::DOUBLE / count(label),
+                count(DISTINCT coalesce(label, {_CLASS_NUMBER})), min(coalesce(label::VARCHAR, answer))
+            FROM examples WHERE part = {part}""",
+            {"classes": self.output.classes},
+        )
+        labels = self.con.sql(f"SELECT coalesce(label, 'nan') AS label FROM examples WHERE part = {part}").fetchnumpy()
+        informative = self.output.informative(labels["label"]).sum()
+        subject = f"The target {self.name} has"
+        if not examples:
+            self.problems.append(f"{subject} no {_PART_NAMES[part]} examples. {self._why_empty(PERIODS[part])}")
+        elif distinct_labels < 2:
+            only = self.output.label_in_words(mean, quoted(as_read))
+            settings = "label_values or the label file" if self.target.labels else "horizon, where, at_most or at_least"
+            findings = self.warnings if PERIODS[part] == "test" else self.problems
+            findings.append(
+                f"{subject} only one class in {_PART_NAMES[part]}: all {examples:,} labels are {only}. "
+                f"Change its {settings}, or move split."
             )
-            shown = None if self.kind == "multiclass" else mean
-            self.counts[part] = PartCounts(examples=examples, entities=entities, mean=shown)
-            about, found = f"The target {self.name} has", self.warnings if part == "test" else self.problems
-            if not examples:
-                self.problems.append(f"{about} no {_NAMES[number]} examples. {self._why_none(part)}")
-            elif values < 2:
-                only = {"1.0": "positive", "0.0": "negative"}[value] if self.kind == "binary" else quoted(value)
-                found.append(
-                    f"{about} only one class in {_NAMES[number]}: all {examples:,} labels are {only}. "
-                    f"{self._for_variety}"
-                )
-            elif (few := examples * min(mean, 1 - mean) if self.kind == "binary" else examples) < _FEW:
-                what = "examples of its rarer class" if self.kind == "binary" else "examples"
-                self.warnings.append(f"{about} only {few:.0f} {what} in {_NAMES[number]}, so results will be noisy.")
+        elif informative < _FEW_EXAMPLES:
+            few = f"{informative} examples of its rarer class" if informative < examples else f"{examples} examples"
+            self.warnings.append(f"{subject} only {few} in {_PART_NAMES[part]}, so results will be noisy.")
+        return PartCounts(examples=examples, entities=entities, mean=mean)
 
-    @property
-    def _for_variety(self) -> str:
-        settings = "label_values or the label file" if self.target.labels else "horizon, where, at_most or at_least"
-        return f"Change its {settings}, or move split."
-
-    def _why_none(self, part: str) -> str:
-        target, periods, file = self.target, self.periods, self.target.labels
+    def _why_empty(self, part: str) -> str:
+        target = self.target
+        periods = self.periods
+        file = target.labels
         if file and file.part:
             return f"No row with a label has {part} in column {quoted(file.part)}. Give it some, or remove labels.part."
         if not target.has_cutoffs:
@@ -313,20 +309,22 @@ class TargetExampleBuilder:
             "validation": (periods.validation_start, periods.test_start),
             "test": (periods.test_start, periods.test_end if file else self._known_until),
         }[part]
-        span = f"{self._shown(start)} to {self._shown(end)}"
+        span = f"{self._show(start)} to {self._show(end)}"
         if file:
             known = "" if part == "test" else " and is known by then, by labels.known_at or else data.label_delay"
             return f"No cutoff lies in {span}{known}. Move split, or give the file a part column."
         assert target.horizon
         # The last cutoff of validation is the first whole step before the test that leaves room for the horizon.
-        validation, whole = -(-target.horizon // target.step) * target.step, self._known_until - periods.start
-        horizon, days = format_duration(target.horizon), format_duration(timedelta(days=whole // DAY))
-        found = f"No entity is active at a cutoff whose horizon of {horizon} fits into {span}."
+        validation = -(-target.horizon // target.step) * target.step
+        covered = self._known_until - periods.start
+        horizon = format_duration(target.horizon)
+        cause = f"No entity is active at a cutoff whose horizon of {horizon} fits into {span}."
         delay = self.config.data.label_delay if self.config.data.labelled else timedelta(0)
-        if microseconds(target.horizon + 2 * validation + 2 * delay) >= whole:
+        if microseconds(target.horizon + 2 * validation + 2 * delay) >= covered:
+            days = format_duration(timedelta(days=covered // DAY))
             return (
-                f"{found} Training, validation and test need a horizon each, and the data covers {days}. "
+                f"{cause} Training, validation and test need a horizon each, and the data covers {days}. "
                 f"Shorten targets.{self.name}.horizon, or bring a longer history."
             )
         split = f"{{validation: {format_duration(validation)}, test: {horizon}}}"
-        return f"{found} Give each part room for it, such as split: {split}."
+        return f"{cause} Give each part room for it, such as split: {split}."

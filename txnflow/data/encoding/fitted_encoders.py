@@ -1,4 +1,4 @@
-"""What is fitted to the training period's events: the tokenizer, the attributes, and the plan of their context."""
+"""What is fitted to the training period's events: the tokenizer, the attributes, and the plan of aggregates."""
 
 import math
 from dataclasses import dataclass
@@ -18,6 +18,7 @@ _BUSY_EVENTS = 10
 _BUSY_SHARE = 0.002
 """A group is busy if it has more than both, in a day."""
 _PAYEES_SHARE = 0.01
+"""A counterparty is an entity too if it has another entity's id in more than this share of the training events."""
 _CELLS_BETWEEN_QUARTILES = 1024
 
 
@@ -36,12 +37,12 @@ def fit_aggregate_plan(events: Shards, config: Config, periods: Periods) -> Aggr
     span = periods.validation_start - periods.start
     count = events.count()
 
-    def is_an_entity_too(party: str) -> bool:
+    def is_an_entity_too(alias: str) -> bool:
         # Two lists that are both numbered from 1 overlap by chance.
         paid = events.shuffle(
             f"""SELECT DISTINCT hash(entity) AS hashed, 0 AS paid FROM events UNION ALL
-            SELECT hash({party}), count(*) FROM events WHERE {party} <> entity
-            GROUP BY {party} HAVING NOT regexp_full_match({party}, '[0-9]{{1,6}}')""",
+            SELECT hash({alias}), count(*) FROM events WHERE {alias} <> entity
+            GROUP BY {alias} HAVING NOT regexp_full_match({alias}, '[0-9]{{1,6}}')""",
             "SELECT sum(paid) AS paid FROM events WHERE hashed IN (SELECT hashed FROM events WHERE paid = 0)",
         )
         return (one(events.con, f"SELECT sum(paid) FROM {paid}")[0] or 0) > _PAYEES_SHARE * count
@@ -77,33 +78,33 @@ class _Column:
     def most_frequent(self, count: int, min_count: int) -> list[str]:
         top = f"ORDER BY n DESC, value LIMIT {count}"
         counted = self.rows.shuffle(
-            f"""SELECT {self.alias} AS value, hash({self.alias}) AS hashed, count(*) AS own
+            f"""SELECT {self.alias} AS value, hash({self.alias}) AS hashed, count(*) AS size
             FROM events WHERE {self.alias} IS NOT NULL GROUP BY {self.alias}""",
-            f"SELECT value, sum(own) AS n FROM events GROUP BY value HAVING n >= {min_count} {top}",
+            f"SELECT value, sum(size) AS n FROM events GROUP BY value HAVING n >= {min_count} {top}",
         )
         return [value for (value,) in self.rows.con.sql(f"SELECT value FROM {counted} {top}").fetchall()]
 
 
 def quantiles(rows: Shards, value: str, shares: list[float]) -> list[float]:
-    """Exact, and empty if there are no values. They are counted in cells, and one by one only in those that matter."""
+    """Exact, and empty if there are no values. Values are counted in cells, and singly only where a quantile lies."""
     values = rows.select(f"SELECT ({value})::DOUBLE + 0.0 AS value FROM events WHERE {value} IS NOT NULL")  # no -0.0
-    some = values.map("FROM events LIMIT 500")
-    (quartiles,) = one(rows.con, f"SELECT quantile_disc(DISTINCT value, [0.25, 0.75]) FROM {some}")
+    sample = values.map("FROM events LIMIT 500")
+    (quartiles,) = one(rows.con, f"SELECT quantile_disc(DISTINCT value, [0.25, 0.75]) FROM {sample}")
     if not quartiles:
         return []
     cell = f"floor(value / {_double(max((quartiles[1] - quartiles[0]) / _CELLS_BETWEEN_QUARTILES, 1e-200))}) + 0.0"
 
-    def counted(what: str, condition: str) -> tuple[np.ndarray, np.ndarray]:
-        by_shard = values.map(f"SELECT {what} AS key, count(*) AS n FROM events WHERE {condition} GROUP BY key")
+    def count_by(key: str, condition: str) -> tuple[np.ndarray, np.ndarray]:
+        by_shard = values.map(f"SELECT {key} AS key, count(*) AS n FROM events WHERE {condition} GROUP BY key")
         totals = rows.con.sql(f"SELECT key, sum(n)::BIGINT AS n FROM {by_shard} GROUP BY key ORDER BY key").fetchnumpy()
         return totals["key"], totals["n"]
 
-    cells, counts = counted(cell, "true")
+    cells, counts = count_by(cell, "true")
     ranks = np.minimum(counts.sum(), (np.array(shares) * counts.sum()).astype(np.int64) + 1)
     places = counts.cumsum().searchsorted(ranks)
-    distinct, value_counts = counted("value", f"{cell} IN ({', '.join(map(_double, np.unique(cells[places])))})")
-    passed_over = np.where(np.isin(np.arange(len(cells)), places), 0, counts).cumsum()[places]
-    return distinct[value_counts.cumsum().searchsorted(ranks - passed_over)].tolist()
+    distinct, value_counts = count_by("value", f"{cell} IN ({', '.join(map(_double, np.unique(cells[places])))})")
+    skipped = np.where(np.isin(np.arange(len(cells)), places), 0, counts).cumsum()[places]
+    return distinct[value_counts.cumsum().searchsorted(ranks - skipped)].tolist()
 
 
 def _double(value: float) -> str:

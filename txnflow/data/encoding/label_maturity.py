@@ -1,4 +1,4 @@
-"""Signs that the labels of `events` are not what they seem, which no single row shows."""
+"""Warnings about immature or missing labels and wrong dates, which no single row shows."""
 
 from dataclasses import dataclass
 from datetime import timedelta
@@ -16,17 +16,23 @@ from txnflow.data.shards import Shards
 from txnflow.features.periods import DAY, HOUR, labels_as_of, microseconds, show_day, show_time
 
 _COVERED = 0.95
-_FEW_LAGS, _FEW_LATE = 20, 5
+"""The label delay should cover this share of the fraud reports."""
+_FEW_LATE = 5
+"""Fewer late reports than this get no warning."""
+_FEW_LAGS = 20
+"""With fewer reports than this in the earlier half of the time, all are used."""
 _STRAY_SHARE = 0.01
+"""Up to this share of the rows, lying days before or after all others, are taken for wrong dates."""
 _NEARBY_DAYS = 90
 _MISSED_FRAUDS = 7
 """A month that should have this many has none by chance once in a thousand times."""
 
 
-def label_warnings(data: DataConfig, loaded: EventTable) -> list[str]:
+def label_warnings(data: DataConfig, table: EventTable) -> list[str]:
     if not data.labelled:
         return []
-    events, as_of = loaded.events, labels_as_of(data, loaded.last_time)
+    events = table.events
+    as_of = labels_as_of(data, table.last_time)
     return [*_too_short_a_delay(events, data), *_late_reports(events, data, as_of), *_empty_months(events, data, as_of)]
 
 
@@ -34,26 +40,24 @@ def label_warnings(data: DataConfig, loaded: EventTable) -> list[str]:
 class ReportingLags:
     """How long after their events the frauds of a label file were reported."""
 
-    sorted: np.ndarray
+    lags: np.ndarray
 
     @classmethod
     def of(cls, events: Shards) -> "ReportingLags":
-        """Of the earlier half of the time, if that has enough: of recent frauds only the quick reports are in."""
+        """Of the earlier half of the time, if that has enough: of recent frauds only the quick reports have come."""
         listed = events.map("SELECT time, known_at - time AS lag FROM events WHERE known_at IS NOT NULL")
-        found, [middle] = (
-            events.con.sql(f"FROM {listed}").fetchnumpy(),
-            quantiles(events.unlabelled(), "time", [0.5]) or [0],
-        )
-        early = found["lag"][found["time"] < middle]
-        return cls(np.sort(early if len(early) >= _FEW_LAGS else found["lag"]))
+        reports = events.con.sql(f"FROM {listed}").fetchnumpy()
+        [middle] = quantiles(events.unlabelled(), "time", [0.5]) or [0]
+        early = reports["lag"][reports["time"] < middle]
+        return cls(early if len(early) >= _FEW_LAGS else reports["lag"])
 
     @property
     def enough(self) -> bool:
-        return len(self.sorted) >= _FEW_LATE
+        return len(self.lags) >= _FEW_LATE
 
     def covering(self) -> timedelta:
         """The delay, in whole days or hours, within which 95% were reported."""
-        lag = int(np.quantile(self.sorted, _COVERED, method="inverted_cdf"))
+        lag = int(np.quantile(self.lags, _COVERED, method="inverted_cdf"))
         step = DAY if lag > DAY else HOUR
         return timedelta(microseconds=-(-lag // step) * step)
 
@@ -61,15 +65,15 @@ class ReportingLags:
 def _too_short_a_delay(events: Shards, data: DataConfig) -> list[str]:
     if not data.label_file:
         return []
-    lags = ReportingLags.of(events)
-    late = int((lags.sorted > microseconds(data.label_delay)).sum())
-    if late < _FEW_LATE or lags.covering() <= data.label_delay:
+    reports = ReportingLags.of(events)
+    late = int((reports.lags > microseconds(data.label_delay)).sum())
+    if late < _FEW_LATE or reports.covering() <= data.label_delay:
         return []
     return [
-        f"{late / len(lags.sorted):.0%} of the listed frauds were reported later than data.label_delay "
+        f"{late / len(reports.lags):.0%} of the listed frauds were reported later than data.label_delay "
         f"({format_duration(data.label_delay)}) after their event. Recent frauds that are not reported yet count as "
         "genuine, so the metrics and any promotion that rests on them are wrong. "
-        f"Set data.label_delay: {format_duration(lags.covering())}, which covers {_COVERED:.0%}."
+        f"Set data.label_delay: {format_duration(reports.covering())}, which covers {_COVERED:.0%}."
     ]
 
 
@@ -84,37 +88,39 @@ def _late_reports(events: Shards, data: DataConfig, as_of: int) -> list[str]:
 
 
 def _empty_months(events: Shards, data: DataConfig, as_of: int) -> list[str]:
-    found = events.between(end=as_of - microseconds(data.label_delay)).map(
+    daily = events.between(end=as_of - microseconds(data.label_delay)).map(
         f"""SELECT {DAY_OF_TIME} AS day, count(*) AS events, count(*) FILTER (label = 1) AS frauds
         FROM events WHERE label IS NOT NULL GROUP BY day"""
     )
     months = events.con.sql(
-        f"""SELECT min(day), max(day), sum(events), sum(frauds) FROM {found}
+        f"""SELECT min(day), max(day), sum(events), sum(frauds) FROM {daily}
         GROUP BY date_trunc('month', make_timestamp(day * {DAY})) ORDER BY 1"""
     ).fetchall()
     rates = [frauds / total for _, _, total, frauds in months if frauds]
     rate = float(np.median(rates)) if rates else 0.0
-    empty = [month for month in months if not month[3] and month[2] * rate >= _MISSED_FRAUDS]
+    empty = [(days, total) for *days, total, frauds in months if not frauds and total * rate >= _MISSED_FRAUDS]
     if not empty:
         return []
-    spans = ", ".join(" to ".join(show_day(day, data.time_unit) for day in month[:2]) for month in empty[:6])
-    total = sum(month[2] for month in empty)
+    spans = ", ".join(" to ".join(show_day(day, data.time_unit) for day in days) for days, _ in empty[:6])
+    more = " and more" if len(empty) > 6 else ""
+    subject = "A month has" if len(empty) == 1 else f"{len(empty)} months have"
+    total = sum(total for _, total in empty)
     return [
-        f"{'A month has' if len(empty) == 1 else f'{len(empty)} months have'} no fraud at all ({spans}"
-        f"{' and more' * (len(empty) > 6)}), where the others suggest about {total * rate:,.0f} in {total:,} events. "
-        "If those labels were not exported, their frauds count as genuine. Export them, leave the labels empty, or "
-        "set split.labels_from."
+        f"{subject} no fraud at all ({spans}{more}), where the others suggest about {total * rate:,.0f} in "
+        f"{total:,} events. If those labels were not exported, their frauds count as genuine. Export them, leave the "
+        "labels empty, or set split.labels_from."
     ]
 
 
 def stray_event_warnings(events: Shards, data: DataConfig) -> list[str]:
-    """A few events that lie far before or after all others. The split and `as_of` are reckoned from the extremes."""
-    each = events.map(f"SELECT {DAY_OF_TIME} AS day, min(time) a, max(time) z, count(*) n FROM events GROUP BY day")
-    days = events.con.sql(f"SELECT min(a), max(z), sum(n) FROM {each} GROUP BY day ORDER BY day").fetchall()
+    """A few events that lie far before or after all others. The split and `as_of` are computed from the extremes."""
+    daily = events.map(f"SELECT {DAY_OF_TIME} AS day, min(time) a, max(time) z, count(*) n FROM events GROUP BY day")
+    days = events.con.sql(f"SELECT min(a), max(z), sum(n) FROM {daily} GROUP BY day ORDER BY day").fetchall()
     first, last, counts = np.array(days).T
-    found = []
+    warnings = []
+    # The start is checked as the end of the table with time reversed.
     for sign, ends in ((-1, (-last[::-1], -first[::-1], counts[::-1])), (1, (first, last, counts))):
-        edge = _end_of_the_body(*ends)
+        edge = _end_before_strays(*ends)
         if edge is None or (sign > 0 and data.as_of is not None):
             continue
         strays = events.map(f"SELECT time, position, id FROM events WHERE {sign} * time > {edge}")
@@ -122,24 +128,24 @@ def stray_event_warnings(events: Shards, data: DataConfig) -> list[str]:
         count, (time, position, name) = one(events.con, query)
         row = f"Row {position + 1:,}" + (f" (id {quoted(name)})" if data.id else "")
         others = f"all but {count - 1:,} of the other" if count > 1 else "the other"
-        moves = "the split" if sign < 0 or not data.labelled else _MOVES_AS_OF
-        cure = ", or set data.as_of" if sign > 0 and data.labelled else ""
-        found.append(
+        moves = "the split"
+        cure = ""
+        if sign > 0 and data.labelled:
+            moves += " and as_of, so that frauds which are not reported yet count as genuine"
+            cure = ", or set data.as_of"
+        warnings.append(
             f"{row} is dated {show_time(time, data.time_unit)}, but {others} events {'end' if sign > 0 else 'begin'} "
             f"at {show_time(sign * edge, data.time_unit)}. That moves {moves}. Fix or remove "
             f"{'those rows' if count > 1 else 'the row'}{cure}."
         )
-    return found
+    return warnings
 
 
-_MOVES_AS_OF = "the split and as_of, so that frauds which are not reported yet count as genuine"
-
-
-def _end_of_the_body(first: np.ndarray, last: np.ndarray, events: np.ndarray) -> int | None:
+def _end_before_strays(first: np.ndarray, last: np.ndarray, events: np.ndarray) -> int | None:
     """Given each active day's times and count: where the last 1% of events has a pause that is unlike those before."""
-    pauses, after = first[1:] - last[:-1], events.sum() - np.cumsum(events)[:-1]
-    in_tail = after <= max(1, events.sum() * _STRAY_SHARE)
-    if events.sum() < _FEW_LAGS or not in_tail.any():
+    pauses = first[1:] - last[:-1]
+    in_tail = events.sum() - np.cumsum(events)[:-1] <= max(1, events.sum() * _STRAY_SHARE)
+    if events.sum() < _FEW_LAGS:
         return None
     for day in np.flatnonzero(in_tail & (pauses > DAY)):
         # A table that starts or ends slowly has ever longer pauses, each not far from those before it.

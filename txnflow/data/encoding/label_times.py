@@ -1,18 +1,14 @@
 """When each label becomes known, as SQL over the `events` table.
 
-An event gets up to two verdicts: cleared, and fraud. Each is known strictly after its time. A fraud that a
+An event gets up to two labels: cleared, and fraud. Each is known strictly after its time. A fraud that a
 label file reports late is first cleared, like any unlisted event, and only then a fraud.
 """
 
-from typing import TYPE_CHECKING
-
 from txnflow.config import Config
+from txnflow.data.shards import Shards
 from txnflow.features.periods import PERIODS, Periods, microseconds, time_of
 from txnflow.features.prepared import PeriodCounts
 from txnflow.features.tokenizer import text_hash
-
-if TYPE_CHECKING:
-    from txnflow.data.shards import Shards
 
 
 def hash_sql(text: str) -> str:
@@ -32,8 +28,8 @@ def keeps_labels(config: Config) -> str:
     """Whether the event's entity is within `split.label_share`. A smaller share is a subset of a larger one."""
     if config.split.label_share == 1:
         return "true"
-    draw = hash_sql(f"'{config.seed}:' || entity")
-    return f"{draw} < {int(config.split.label_share * 2**32)}"
+    entity_hash = hash_sql(f"'{config.seed}:' || entity")
+    return f"{entity_hash} < {int(config.split.label_share * 2**32)}"
 
 
 def is_keeping_labels(config: Config, entity: str) -> bool:
@@ -55,15 +51,15 @@ def label_columns(config: Config, periods: Periods, as_of: int) -> str:
     return f"{label_known_at(config, as_of)} AS label, {target} AS target"
 
 
-def count_periods(events: "Shards", config: Config, periods: Periods, as_of: int) -> dict[str, PeriodCounts]:
+def count_periods(events: Shards, config: Config, periods: Periods, as_of: int) -> dict[str, PeriodCounts]:
     counts = {}
     for period in PERIODS:
         column = "label" if period == "test" else "target"
-        found = events.between(*periods.bounds(period)).map(
+        by_shard = events.between(*periods.bounds(period)).map(
             f"""SELECT count(*) AS events, count(*) FILTER ({column} = 1) AS positives, count({column}) AS labelled
             FROM (SELECT {label_columns(config, periods, as_of)} FROM events)"""
         )
-        [(total, positives, labelled)] = events.con.sql(f"SELECT sum(COLUMNS(*)) FROM {found}").fetchall()
+        [(total, positives, labelled)] = events.con.sql(f"SELECT sum(COLUMNS(*)) FROM {by_shard}").fetchall()
         counts[period] = PeriodCounts(events=total, positives=positives, unlabelled=total - labelled)
     return counts
 
@@ -72,14 +68,14 @@ def period_problems(counts: dict[str, PeriodCounts], labelled: bool = True) -> l
     """Why nothing can be trained on these periods: an error for `run`, a warning for `check`."""
     problems = []
     for period, word in (("train", "training"), ("validation", "validation")):
-        found = counts[period]
-        if found.events < 2:
-            problems.append(f"The {word} period has too few events ({found.events}). Move split or bring more data.")
-        elif labelled and found.positives in (0, found.events - found.unlabelled):
-            lacking = "negatives" if found.positives else "positives"
+        count = counts[period]
+        if count.events < 2:
+            problems.append(f"The {word} period has too few events ({count.events}). Move split or bring more data.")
+        elif labelled and count.positives in (0, count.events - count.unlabelled):
+            lacking = "negatives" if count.positives else "positives"
             problems.append(
-                f"The {word} period has no {lacking} among its {found.events:,} events "
-                f"({found.unlabelled:,} of them unlabelled). Move split so that it has some, check "
+                f"The {word} period has no {lacking} among its {count.events:,} events "
+                f"({count.unlabelled:,} of them unlabelled). Move split so that it has some, check "
                 "data.label_values, or leave out the labels to pretrain only."
             )
     return problems

@@ -27,6 +27,9 @@ PRESENT = "present: "
 LABEL_COUNTS = ("labelled", "frauds", "genuine")
 _AMOUNT_FACTOR = 5
 """An amount is large or small from this many times the typical one."""
+_TOLERANCE = 0.3
+_FRAUD_TOLERANCE = 0.1
+"""A run of days is suspect below this share of its usual count."""
 _PROFILED_DAYS = 365
 _SAMPLE_DAYS = 28
 _MIN_SAMPLE = 5_000
@@ -35,7 +38,7 @@ _MIN_SAMPLE = 5_000
 class _Count(NamedTuple):
     sql: str
     part_of: str
-    tolerance: float
+    tolerance: float = _TOLERANCE
 
 
 def count_by_day(
@@ -48,27 +51,26 @@ def count_by_day(
 ) -> dict[str, DailyCounts]:
     """For each of the sorted `days`, which count from 1970.
 
-    Where a day may lie in several shards, `whole_days` has the events in shards that part none. It needs no labels.
+    Where a day may lie in several shards, `whole_days` has the events in shards that split none. It needs no labels.
     """
     data = config.data
+    content = ", ".join(["entity", "time", *data.field_columns])
     counts = {
-        "events": _Count("count(*)", "days", 0.3),
-        "distinct": _Count(
-            f"count(DISTINCT hash({', '.join(['entity', 'time', *data.field_columns])}))", "events", 0.7
-        ),
+        "events": _Count("count(*)", "days"),
+        "distinct": _Count(f"count(DISTINCT hash({content}))", "events", 0.7),
         **{PRESENT + column.name: _Count(f"count({column.alias})", "events", 0.2) for column in data.columns},
     }
     if data.amount:
         typical = f"'{tokenizer.amount_unit!r}'::DOUBLE"
-        counts["not large"] = _Count(f"count_if(abs(n0) <= {typical} * {_AMOUNT_FACTOR})", PRESENT + data.amount, 0.3)
-        counts["not small"] = _Count(f"count_if(abs(n0) >= {typical} / {_AMOUNT_FACTOR})", PRESENT + data.amount, 0.3)
+        counts["not large"] = _Count(f"count_if(abs(n0) <= {typical} * {_AMOUNT_FACTOR})", PRESENT + data.amount)
+        counts["not small"] = _Count(f"count_if(abs(n0) >= {typical} / {_AMOUNT_FACTOR})", PRESENT + data.amount)
     daily = _by_day(whole_days or events, counts, days) | {"days": np.ones(len(days))}
     if data.labelled:
         known = f"CASE WHEN {keeps_labels(config)} THEN {label} END"
         label_counts = {
-            "labelled": _Count(f"count({known})", "events", 0.3),
-            "frauds": _Count(f"count_if({known} = 1)", "labelled", 0.1),
-            "genuine": _Count(f"count_if({known} = 0)", "labelled", 0.3),
+            "labelled": _Count(f"count({known})", "events"),
+            "frauds": _Count(f"count_if({known} = 1)", "labelled", _FRAUD_TOLERANCE),
+            "genuine": _Count(f"count_if({known} = 0)", "labelled"),
         }
         counts |= label_counts
         daily |= _by_day(events, label_counts, days)
@@ -91,7 +93,7 @@ def profile_inputs(
     whole_days: Shards,
     config: Config,
     tokenizer: Tokenizer,
-    context: list[FeatureGroup],
+    groups: list[FeatureGroup],
     periods: Periods,
     as_of: int,
     folder: Path,
@@ -101,11 +103,11 @@ def profile_inputs(
     first_day = max(periods.start // DAY + 1, end // DAY - _PROFILED_DAYS)  # whole days only
     label = label_known_at(config, min(as_of, periods.test_start))
     counts = count_by_day(events, config, tokenizer, np.arange(first_day, end // DAY), label, whole_days)
-    recent = events.unlabelled().between(end - history_needed(config, context), end)
+    recent = events.unlabelled().between(end - history_needed(config, groups), end)
     sequences = Sequences.open(folder)
     rows = _sample_rows(sequences, periods)
     time = sequences.time[rows]
-    features = dict(zip(feature_names(context), Examples.open(folder).context[rows].T, strict=False))
+    features = dict(zip(feature_names(groups), Examples.open(folder).context[rows].T, strict=False))
     return InputProfile(
         first_day=first_day,
         counts={name: DailyRate.fit(daily) for name, daily in counts.items()},

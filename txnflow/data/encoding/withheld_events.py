@@ -1,4 +1,4 @@
-"""Events that the backbone must not learn from: those after a test example that a `part` column puts early."""
+"""Events that would leak into pretraining: those after a test example that a `part` column puts early."""
 
 from collections.abc import Mapping
 
@@ -18,17 +18,19 @@ def withhold(events: Shards, test_cutoffs: Mapping[str, int], periods: Periods) 
         [list(test_cutoffs), list(test_cutoffs.values())],
     )
     later = f"JOIN {events.broadcast('FROM tested')} tested ON tested.entity = events.entity AND time >= cutoff"
-    firsts = events.between(end=periods.test_start).map(
+    first_times = events.between(end=periods.test_start).map(
         f"SELECT entity, min(time) AS time FROM events SEMI {later} GROUP BY entity"
     )
     entities = events.between(end=periods.test_end).shuffle(
         "SELECT DISTINCT entity, hash(entity) AS hashed FROM events", "SELECT DISTINCT entity FROM events"
     )
-    found = con.execute(
-        f"""SELECT number, entity, since FROM (SELECT entity, min(time) AS since FROM {firsts} GROUP BY entity)
+    rows = con.execute(
+        f"""SELECT number, entity, since FROM (SELECT entity, min(time) AS since FROM {first_times} GROUP BY entity)
         JOIN (SELECT entity, row_number() OVER (ORDER BY entity) - 1 AS number FROM {entities}) USING (entity)
         ORDER BY number"""
     ).fetchall()
-    numbers, names, since = (list(column) for column in zip(*found, strict=True)) if found else ([], [], [])
-    withheld = WithheldEvents(entities=numbers, since=since, digest=digest([names, since])[:16] if found else "")
+    withheld = WithheldEvents()
+    if rows:
+        numbers, names, since = map(list, zip(*rows, strict=True))
+        withheld = WithheldEvents(entities=numbers, since=since, digest=digest([names, since])[:16])
     return withheld, events.select(f"FROM events ANTI {later}")

@@ -21,7 +21,7 @@ from txnflow.features.cutoffs import EXAMPLES, TARGET_SPEC, TargetSpec
 from txnflow.features.periods import DAY, Periods
 from txnflow.features.spec import formula_versions
 from txnflow.features.tokenizer import Tokenizer
-from txnflow.prediction.outputs import OUTPUT_TYPES
+from txnflow.prediction.outputs import OutputType
 from txnflow.store.graph import INGEST
 from txnflow.store.job import Job, Outcome
 
@@ -39,9 +39,9 @@ def run(job: Job) -> Outcome:
         view = load_view(con, job.inputs[INGEST], job.stage, config.data)
         copy_side_tables_and_bad_rows(view_folder(job.inputs[INGEST], job.stage), folder)
         job.reporter.progress(0.2, 1, "labelling")
-        asking = TargetExampleBuilder(con, config, name, periods, view.examples)
-        if asking.problems:
-            raise DataError(asking.problems[0])
+        builder = TargetExampleBuilder(con, config, name, periods, view.examples)
+        if builder.problems:
+            raise DataError(builder.problems[0])
         latest, quiet = one(
             con,
             """SELECT max(cutoff), coalesce(max(cutoff - time), 0)
@@ -50,25 +50,25 @@ def run(job: Job) -> Outcome:
         )
         plan = CutoffFeaturePlan(reach=max(latest - periods.start, DAY))
         histories = encode_histories(con, data, tokenizer, plan.reach, folder)
-        plan.transitions = _transitions(con, tokenizer, histories, asking)
+        plan.transitions = _transitions(con, tokenizer, histories, builder.output)
         training = Shards.of_table(con, "examples").select("FROM events WHERE part = 0")
         question = TargetSpec(
             name=name,
             target=target.model_copy(
                 update={"labels": target.labels and target.labels.model_copy(update={"path": "-"})}
             ),
-            kind=asking.kind,
-            classes=asking.classes,
-            metric=asking.metric,
-            counts=asking.counts,
+            kind=builder.output.kind,
+            classes=builder.output.classes,
+            metric=builder.output.metric,
+            counts=builder.counts,
             plan=plan,
             columns=fit_attributes(training, label_file_columns(name, target), config.features),
             quiet=quiet,
             test_start=periods.test_start,
             formats=view.formats,
-            file_formats=asking.file_formats,
+            file_formats=view.examples.formats if view.examples else {},
             file=view.checksums.get("examples", []),
-            warnings=asking.warnings,
+            warnings=builder.warnings,
         )
 
         def on_progress(share: float) -> None:
@@ -82,13 +82,10 @@ def run(job: Job) -> Outcome:
         as_read = con.sql("SELECT * EXCLUDE (number, who, part, label) FROM examples ORDER BY number").to_arrow_table()
         pq.write_table(as_read.combine_chunks(), folder / EXAMPLES)
     question.write(folder / TARGET_SPEC)
-    return Outcome(fingerprints={"tokenizer": tokenizer.fingerprint()}, warnings=asking.warnings)
+    return Outcome(fingerprints={"tokenizer": tokenizer.fingerprint()}, warnings=builder.warnings)
 
 
-def _transitions(
-    con: Connection, tokenizer: Tokenizer, histories: Histories, asking: TargetExampleBuilder
-) -> list[Transition]:
+def _transitions(con: Connection, tokenizer: Tokenizer, histories: Histories, output: OutputType) -> list[Transition]:
     train = con.sql("SELECT number, label FROM examples WHERE part = 0 ORDER BY number").fetchnumpy()
     chosen, label = (values[:: 1 + len(values) // _CHOSEN_ON] for values in train.values())
-    output = OUTPUT_TYPES[asking.kind](asking.metric, asking.classes)
     return significant_transitions(tokenizer, histories[chosen], output.correlates(label))
