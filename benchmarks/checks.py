@@ -102,8 +102,8 @@ def assert_close(what: str, found: Any, expected: Any, within: float) -> float:
 
 def stepped(stepper: Stepper) -> np.ndarray:
     """[steps, parts] losses, without validation, which for a head needs scipy."""
-    stepper.get_ready()
-    return np.stack([step.numbers()[1:] for step in [stepper.step() for _ in range(STEPS // 2)]])
+    stepper.warm_up()
+    return np.stack([step.norm_and_losses()[1:] for step in [stepper.step() for _ in range(STEPS // 2)]])
 
 
 def paths(objective: str, bench: Bench) -> Found:
@@ -240,7 +240,7 @@ def _rank(bench: Bench, rank: int, size: int, backend: str) -> None:
     # One rank has nothing to add up, and would leave NCCL alone.
     with (
         process_group(device),
-        patch.object(World, "add_up", lambda _, values: dist.all_reduce(torch.as_tensor(values))),
+        patch.object(World, "all_sum", lambda _, values: dist.all_reduce(torch.as_tensor(values))),
     ):
         assert backend in dist.get_backend_config()
         assert_ran(bench.train("together", precision="fp32", batch_size=7), bench.mode(False))

@@ -27,7 +27,7 @@ def main() -> None:
         stepper = new_stepper(
             "pretraining", prepared, Path(folder, "out"), {}, {}, {"device": "cpu"}, ProgressReporter()
         )
-        stepper.get_ready()
+        stepper.warm_up()
         alone = steps_per_cpu_second(stepper)
         others = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range(4)]
         try:

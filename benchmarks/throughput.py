@@ -137,7 +137,7 @@ def instead_of_the_loop(name: str, stepper: Stepper, turns: Turns) -> NoReturn:
         stream = sampler.stream
         rows = stream.windows(np.random.default_rng(0).choice(stream.offsets[:-1], len(rows)), rows.shape[1])
         rows = np.where(positions(sequences, rows) == np.arange(rows.shape[1]), rows, PADDING)
-    stepper.get_ready()
+    stepper.warm_up()
     with patch.object(sampler, "rows", lambda *_: rows):
         drawn = stepper.batches.draw(0, len(rows), stepper.micro_batch)
     with patch.object(stepper.batches, "draw", lambda *_: drawn):

@@ -20,7 +20,7 @@ from txnflow.training.objectives import OBJECTIVES
 
 
 def pretrain(job: Job) -> Outcome:
-    """Teach the backbone from the events themselves. It reads no labels."""
+    """Train the backbone on the events themselves. This reads no labels."""
     return _fit(job, OBJECTIVES["pretraining"](job))
 
 
@@ -30,38 +30,40 @@ def finetune(job: Job) -> Outcome:
 
 
 def _fit(job: Job, objective: Objective) -> Outcome:
-    marks = fingerprints(job.config.model, Tokenizer.read(job.inputs["prepare"] / TOKENIZER))
+    expected_fingerprints = fingerprints(job.config.model, Tokenizer.read(job.inputs["prepare"] / TOKENIZER))
     if "pretrain" in job.inputs:
-        load_backbone(objective.network, job.inputs["pretrain"], marks)
+        load_backbone(objective.network, job.inputs["pretrain"], expected_fingerprints)
     stepper = Stepper(job, objective, setup_torch(job.config.runtime), World.current())
-    if stepper.world.leads:
-        _describe(job, stepper)
-    resumed = train(stepper, marks)
+    if stepper.world.is_leader:
+        _write_description(job, stepper)
+    resumed = train(stepper, expected_fingerprints)
     assert stepper.progress.best
-    if stepper.world.leads:
-        _hand_on(job, stepper, stepper.progress.best.step)
-    return Outcome("resumed" if resumed else "computed", stepper.progress.best.step, marks)
+    if stepper.world.is_leader:
+        _write_outputs(job, stepper, stepper.progress.best.step)
+    return Outcome("resumed" if resumed else "computed", stepper.progress.best.step, expected_fingerprints)
 
 
-def _counts(stepper: Stepper) -> tuple[int, int]:
+def _parameter_counts(stepper: Stepper) -> tuple[int, int]:
+    """The numbers of trainable parameters and of all parameters."""
     trainable = stepper.optimizers.parameters.values()
     return sum(weight.numel() for weight in trainable), sum(weight.numel() for weight in stepper.network.parameters())
 
 
-def _describe(job: Job, stepper: Stepper) -> None:
+def _write_description(job: Job, stepper: Stepper) -> None:
     config = job.config.without_secrets()
     (job.output / "config.yaml").write_text(dump_config(config), "utf-8")
     (job.output / "config.json").write_text(config.model_dump_json(indent=2) + "\n", "utf-8")
     lines = [str(stepper.network), ""]
     for name, weight in stepper.network.named_parameters():
         lines.append(f"{name} {list(weight.shape)}{'' if weight.requires_grad else ' frozen'}")
-    trainable, total = _counts(stepper)
+    trainable, total = _parameter_counts(stepper)
     lines += ["", f"{trainable:,} of {total:,} parameters are trainable."]
     (job.output / "architecture.txt").write_text("\n".join(lines) + "\n", "utf-8")
 
 
-def _hand_on(job: Job, stepper: Stepper, best_step: int) -> None:
-    folder, progress = job.output, stepper.progress
+def _write_outputs(job: Job, stepper: Stepper, best_step: int) -> None:
+    folder = job.output
+    progress = stepper.progress
     write_tensors(folder / WEIGHTS, stepper.best_weights)
     stepper.network.spec.write(folder / NETWORK)
     shutil.copyfile(job.inputs["prepare"] / TOKENIZER, folder / TOKENIZER)
@@ -75,7 +77,7 @@ def _hand_on(job: Job, stepper: Stepper, best_step: int) -> None:
         csv.writer(file).writerows([*samples[:1], *(map(escape_formula, sample.values()) for sample in samples)])
 
     at_best = next(entry.metrics for entry in progress.history if entry.step == best_step)
-    trainable, total = _counts(stepper)
+    trainable, total = _parameter_counts(stepper)
     TrainingSummary(
         best_step=best_step,
         metrics=at_best | {f"baseline/{name}": value for name, value in stepper.objective.baselines().items()},

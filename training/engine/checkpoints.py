@@ -1,5 +1,4 @@
-"""Checkpoints: when they are due, writing them in the background, finding the newest whole one, and the one
-that is kept when a number is not finite."""
+"""Checkpoints: writing them in the background, restoring the newest intact one, and the dump after divergence."""
 
 import math
 import shutil
@@ -18,18 +17,10 @@ from torch import Tensor
 from txnflow.errors import DamagedError, DivergedError, MismatchError
 from txnflow.store.checkpoints import CHECKPOINTS, checkpoints_in, step_of
 from txnflow.store.files import Document, sync
-from txnflow.store.manifest import (
-    Fingerprint,
-    Manifest,
-    Parent,
-    check_fingerprints,
-    files_under,
-    seal,
-    verify,
-)
+from txnflow.store.manifest import Fingerprint, Manifest, Parent, check_fingerprints, files_under, seal, verify
 from txnflow.store.progress import PROGRESS, Progress
 from txnflow.training.engine.devices import device_name
-from txnflow.training.engine.forward import MOST_OVERFLOWS
+from txnflow.training.engine.forward import MAX_OVERFLOWS
 from txnflow.training.engine.stepper import Step, Stepper
 from txnflow.training.model.networks import load_weights, write_tensors
 from txnflow.training.model.spec import WEIGHTS
@@ -49,33 +40,45 @@ def snapshot(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 class Checkpoints:
     def __init__(self, stepper: Stepper, fingerprints: dict[str, Fingerprint]) -> None:
-        self._stepper, self._fingerprints, self._job = stepper, fingerprints, stepper.job
+        self._stepper = stepper
+        self._fingerprints = fingerprints
+        self._job = stepper.job
         self._folder = self._job.output / CHECKPOINTS
         self._writer = ThreadPoolExecutor(1)
-        self._writing: Future[None] | None = None
+        self._pending_write: Future[None] | None = None
         self.saved_step: int | None = None
-        self._saved_at, self._saved_epoch = time.monotonic(), 0.0
+        self._saved_epoch = 0.0
+        self._saved_at = time.monotonic()
 
     def restore(self) -> Path | None:
-        """Load the newest whole checkpoint into the stepper, and return its folder."""
+        """Load the newest intact checkpoint into the stepper, and return its folder."""
         stepper = self._stepper
-        folder = stepper.world.share(self._newest_whole() if stepper.world.leads else None)
+        folder = stepper.world.broadcast(self._newest_intact() if stepper.world.is_leader else None)
         if folder is None:
             return None
         load_weights(stepper.network, folder / WEIGHTS)
-        stepper.optimizers.load_state_dict(load_file(folder / OPTIMIZERS))
-        stepper.average.load_state_dict(load_file(folder / AVERAGE))
+        for file, state in ((OPTIMIZERS, stepper.optimizers.state), (AVERAGE, stepper.average.state)):
+            stored = load_file(folder / file)
+            for name in state.keys() & stored.keys():
+                state[name].copy_(stored[name])
         stepper.best_weights = snapshot(load_file(folder / BEST))
         stepper.progress = Progress.read(folder / PROGRESS)
-        stepper.progress.events.checkpoint = stepper.progress.tokens.checkpoint = 0
-        self.saved_step, self._saved_epoch = stepper.progress.step, stepper.progress.epoch
+        self._mark_saved()
         return folder
 
+    def _mark_saved(self) -> None:
+        progress = self._stepper.progress
+        progress.events.checkpoint = progress.tokens.checkpoint = 0
+        self.saved_step = progress.step
+        self._saved_epoch = progress.epoch
+        self._saved_at = time.monotonic()
+
     def warn_of_changes(self) -> None:
-        """Say so if a resumed stage does not run as it did before."""
+        """Warn if a resumed stage runs in another environment than before."""
         stepper = self._stepper
-        before, now = stepper.progress.environment, self._environment()
-        changes = [f"{name} was {own} and is {now[name]}" for name, own in before.items() if now.get(name, own) != own]
+        before = stepper.progress.environment
+        now = self._environment()
+        changes = [f"{name} was {old} and is {now[name]}" for name, old in before.items() if now.get(name, old) != old]
         if changes:
             self._job.reporter.warn(
                 f"Resuming from step {stepper.progress.step}, but {'; '.join(changes)}. The batches and schedule "
@@ -83,7 +86,8 @@ class Checkpoints:
             )
 
     def due(self) -> bool:
-        runtime, progress = self._job.config.runtime, self._stepper.progress
+        runtime = self._job.config.runtime
+        progress = self._stepper.progress
         if count := runtime.checkpoints_per_epoch:
             return math.floor(progress.epoch * count) > math.floor(self._saved_epoch * count)
         if isinstance(runtime.checkpoint_every, timedelta):
@@ -92,49 +96,49 @@ class Checkpoints:
 
     def save(self, journals: dict[str, bytes]) -> None:
         """Copy the state now, and write it while training goes on."""
-        stepper, progress = self._stepper, self._stepper.progress
+        stepper = self._stepper
+        progress = stepper.progress
         if progress.step == self.saved_step:
             return
         progress.environment = self._environment()
-        if stepper.world.leads:
+        if stepper.world.is_leader:
             self.wait()
             tensors = {
                 WEIGHTS: snapshot(stepper.network.state_dict()),
-                OPTIMIZERS: snapshot(stepper.optimizers.state_dict()),
-                AVERAGE: snapshot(stepper.average.state_dict()),
+                OPTIMIZERS: snapshot(stepper.optimizers.state),
+                AVERAGE: snapshot(stepper.average.state),
                 BEST: stepper.best_weights,
             }
-            before = [Parent(stage=self._job.stage, key=self._job.key, step=self.saved_step)]
-            is_best = progress.best is not None and progress.best.step == progress.step
-            manifest = Manifest(
-                stage=self._job.stage,
-                key=self._job.key,
-                step=progress.step,
-                tags=["best"] * is_best + ["final"] * stepper.finished,
-                parents=(before if self.saved_step is not None else []) + self._job.parents,
-                fingerprints=self._fingerprints,
-            )
-            self._writing = self._writer.submit(
-                self._write, manifest, progress.model_copy(deep=True), tensors, journals
-            )
-        self.saved_step, self._saved_at, self._saved_epoch = progress.step, time.monotonic(), progress.epoch
-        progress.events.checkpoint = progress.tokens.checkpoint = 0
+            arguments = self._manifest(), progress.model_copy(deep=True), tensors, journals
+            self._pending_write = self._writer.submit(self._write, *arguments)
+        self._mark_saved()
+
+    def _manifest(self) -> Manifest:
+        job = self._job
+        progress = self._stepper.progress
+        previous = [] if self.saved_step is None else [Parent(stage=job.stage, key=job.key, step=self.saved_step)]
+        tags = {"best": progress.is_at_best, "final": self._stepper.finished}
+        return Manifest(
+            stage=job.stage,
+            key=job.key,
+            step=progress.step,
+            tags=[tag for tag, applies in tags.items() if applies],
+            parents=previous + job.parents,
+            fingerprints=self._fingerprints,
+        )
 
     def wait(self, block: bool = True) -> None:
-        """Raise what the write in the background raised."""
-        if self._writing and (block or self._writing.done()):
-            writing, self._writing = self._writing, None
-            writing.result()
+        """Wait for the background write, and raise what it raised."""
+        if self._pending_write and (block or self._pending_write.done()):
+            write = self._pending_write
+            self._pending_write = None
+            write.result()
 
     def close(self) -> None:
         self._writer.shutdown()
 
     def _write(
-        self,
-        manifest: Manifest,
-        progress: Progress,
-        tensors: dict[str, dict[str, Tensor]],
-        journals: dict[str, bytes],
+        self, manifest: Manifest, progress: Progress, tensors: dict[str, dict[str, Tensor]], journals: dict[str, bytes]
     ) -> None:
         temporary = self._folder / ".writing"
         try:
@@ -153,7 +157,7 @@ class Checkpoints:
             if progress.best is None or step_of(old) != progress.best.step:
                 self._discard(old)
 
-    def _newest_whole(self) -> Path | None:
+    def _newest_intact(self) -> Path | None:
         for leftover in self._folder.glob(".*"):
             shutil.rmtree(leftover, ignore_errors=True)
         for folder in reversed(checkpoints_in(self._job.output)):
@@ -175,7 +179,7 @@ class Checkpoints:
         return None
 
     def _discard(self, folder: Path) -> None:
-        """Renamed first, so that a kill leaves no half of a checkpoint under a checkpoint's name."""
+        """It is renamed first, so that a kill leaves no partial checkpoint under a checkpoint's name."""
         shutil.rmtree(folder.rename(self._folder / f".old-{folder.name}"), ignore_errors=True)
 
     def _environment(self) -> dict[str, str | int]:
@@ -191,23 +195,23 @@ class Checkpoints:
         }
 
 
-class Dump(Document):
+class DivergenceDump(Document):
     step: int
     cause: str
     lr: float
     gradient_norm: str
     losses: dict[str, str]
-    """As text, because JSON has no NaN."""
+    """The numbers are stored as text, because JSON has no NaN."""
 
 
 def check_step(stepper: Stepper, step: Step) -> None:
-    norm, *losses = step.numbers()
+    norm, *losses = step.norm_and_losses()
     if not np.isfinite(losses).all():
         diverge(stepper, step, "the loss is not finite")
     if not np.isfinite(norm) and not step.overflowed:
         diverge(stepper, step, "the gradient is not finite")
-    if step.overflowed and stepper.progress.loss_scale.overflows_in_a_row >= MOST_OVERFLOWS:
-        diverge(stepper, step, f"fp16 gradients overflowed {MOST_OVERFLOWS} times in a row")
+    if step.overflowed and stepper.progress.loss_scale.overflows_in_a_row >= MAX_OVERFLOWS:
+        diverge(stepper, step, f"fp16 gradients overflowed {MAX_OVERFLOWS} times in a row")
 
 
 def check_weights(stepper: Stepper, step: Step) -> None:
@@ -217,19 +221,20 @@ def check_weights(stepper: Stepper, step: Step) -> None:
 
 
 def diverge(stepper: Stepper, step: Step, cause: str) -> NoReturn:
-    stage, folder = stepper.job.stage, stepper.job.output / DUMP
-    if stepper.world.leads:
+    """Dump the losses, the batch and the weights, and fail."""
+    stage = stepper.job.stage
+    folder = stepper.job.output / DUMP
+    if stepper.world.is_leader:
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir()
-        norm, *losses = map(str, step.numbers().tolist())
-        by_part = dict(zip(stepper.objective.parts, losses, strict=True))
-        Dump(step=step.step, cause=cause, lr=step.lr, gradient_norm=norm, losses=by_part).write(folder / "dump.json")
-        write_tensors(
-            folder / "batch.safetensors",
-            snapshot({**stepper.batches.build(step.rows, step.cursor), "rows": torch.tensor(step.rows)}),
-        )
+        norm, *losses = map(str, step.norm_and_losses().tolist())
+        losses_by_name = dict(zip(stepper.objective.loss_names, losses, strict=True))
+        dump = DivergenceDump(step=step.step, cause=cause, lr=step.lr, gradient_norm=norm, losses=losses_by_name)
+        dump.write(folder / "dump.json")
+        batch = stepper.batches.build(step.rows, step.cursor) | {"rows": torch.tensor(step.rows)}
+        write_tensors(folder / "batch.safetensors", snapshot(batch))
         write_tensors(folder / WEIGHTS, snapshot(stepper.network.state_dict()))
-    stepper.world.highest(0)  # a rank that left now would have the leader killed in the middle of the dump
+    stepper.world.barrier()  # a rank that left now would have the leader killed in the middle of the dump
     cure = f"Lower {stage}.lr"
     if stepper.dtype == torch.float16:
         cure += f" or {stage}.loss_scale, or set {stage}.precision to bf16 or fp32"

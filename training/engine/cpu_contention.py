@@ -12,30 +12,34 @@ from pathlib import Path
 
 import torch
 
-_LOOK_EVERY = 0.5
-_CROWDED, _FREE = 0.25, 0.1
-"""Shares of the time in which the thread could run, but had no core."""
+_POLL_SECONDS = 0.5
+_CONTENDED_SHARE = 0.25
+_UNCONTENDED_SHARE = 0.1
+"""Both are shares of the time in which the thread could run, but had no core."""
 
 
 @functools.cache
-def yield_when_crowded() -> None:
-    """For the calling thread, on Linux. It changes no result."""
-    times = Path(f"/proc/self/task/{threading.get_native_id()}/schedstat")
-    if times.exists():
-        threading.Thread(target=_watch, args=(times,), name="crowding", daemon=True).start()
+def yield_cores_when_contended() -> None:
+    """This watches the calling thread, on Linux. It changes no result."""
+    schedstat = Path(f"/proc/self/task/{threading.get_native_id()}/schedstat")
+    if schedstat.exists():
+        threading.Thread(target=_watch, args=(schedstat,), name="cpu-contention", daemon=True).start()
 
 
-def _watch(times: Path) -> None:
-    ran, waited, release = 0, 0, None
-    while times.exists():
-        before, (ran, waited) = (ran, waited), map(int, times.read_text().split()[:2])
-        share = (waited - before[1]) / max(1, ran + waited - sum(before))
-        if share > _CROWDED and not release:
-            threading.Thread(target=_hold_a_team, args=(release := threading.Event(),), daemon=True).start()
-        elif share < _FREE and release:
+def _watch(schedstat: Path) -> None:
+    ran = waited = 0
+    release = None
+    while schedstat.exists():
+        ran_before, waited_before = ran, waited
+        ran, waited = map(int, schedstat.read_text().split()[:2])
+        waiting_share = (waited - waited_before) / max(1, ran - ran_before + waited - waited_before)
+        if waiting_share > _CONTENDED_SHARE and not release:
+            release = threading.Event()
+            threading.Thread(target=_hold_a_team, args=(release,), daemon=True).start()
+        elif waiting_share < _UNCONTENDED_SHARE and release:
             release.set()
             release = None
-        time.sleep(_LOOK_EVERY)
+        time.sleep(_POLL_SECONDS)
 
 
 def _hold_a_team(release: threading.Event) -> None:

@@ -10,8 +10,8 @@ Work = Callable[[Batch], None]
 """Reads tensors of fixed shapes, and writes only into tensors that outlive it."""
 
 
-def launched(work: Work, device: torch.device) -> Work:
-    """The work as it is, on inputs from the host."""
+def without_graph(work: Work, device: torch.device) -> Work:
+    """Run the work kernel by kernel, on inputs from the host."""
     return lambda inputs: work({name: tensor.to(device, non_blocking=True) for name, tensor in inputs.items()})
 
 
@@ -21,7 +21,8 @@ class Graph:
     def __init__(self, work: Work, device: torch.device, example: Batch) -> None:
         self._work = work  # the graph has the addresses of all that it holds
         self._inputs = {name: tensor.to(device, copy=True) for name, tensor in example.items()}
-        self._graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+        self._graph = torch.cuda.CUDAGraph()
+        stream = torch.cuda.Stream()
         torch.cuda.synchronize()
         try:
             with torch.cuda.stream(stream):

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -21,17 +21,17 @@ from txnflow.config.root import RuntimeConfig
 from txnflow.errors import ConfigError
 from txnflow.store.executors import cores
 from txnflow.store.job import RENDEZVOUS_VARIABLE
-from txnflow.training.engine.cpu_contention import yield_when_crowded
+from txnflow.training.engine.cpu_contention import yield_cores_when_contended
 
 T = TypeVar("T")
-_SILENCE = timedelta(minutes=30)
-_NO_MEMORY = re.compile(r"out of memory|DefaultCPUAllocator|bad_alloc|_STATUS_\w*ALLOC(ATION)?_FAILED")
+_PEER_TIMEOUT = timedelta(minutes=30)
+_OUT_OF_MEMORY = re.compile(r"out of memory|DefaultCPUAllocator|bad_alloc|_STATUS_\w*ALLOC(ATION)?_FAILED")
 
 
 def setup_torch(runtime: RuntimeConfig) -> torch.device:
     """Set the threads and determinism, and return this process's device."""
     workers = int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
-    set_threads(max(1, (runtime.threads or cores()) // workers) if runtime.threads or workers > 1 else None)
+    set_threads(max(1, (runtime.threads or cores()) // workers) if workers > 1 else runtime.threads)
     # cuBLAS is repeatable only with a fixed workspace, which it reads when it starts.
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     # `torch.use_deterministic_algorithms` also tells the compiler, which takes seconds to import.
@@ -42,7 +42,7 @@ def setup_torch(runtime: RuntimeConfig) -> torch.device:
     if runtime.device == "cpu" or (runtime.device == "auto" and not torch.cuda.is_available()):
         _keep_freed_memory()
         if torch.get_num_threads() > 1:
-            yield_when_crowded()
+            yield_cores_when_contended()
         return torch.device("cpu")
     index = int(os.environ.get("LOCAL_RANK") or 0)
     if torch.cuda.device_count() == 1 and "SLURM_LOCALID" in os.environ and "LOCAL_WORLD_SIZE" not in os.environ:
@@ -65,7 +65,7 @@ def set_threads(count: int | None) -> None:
 
 
 def scoring_device(runtime: RuntimeConfig) -> torch.device:
-    """Unlike training's set-up, this leaves alone all that the calling program has not asked to change."""
+    """Unlike `setup_torch`, this changes only what the calling program has asked to change."""
     set_threads(runtime.threads)
     if runtime.device == "cuda" and not torch.cuda.is_available():
         raise ConfigError("runtime.device is cuda, and torch finds no GPU. Leave the setting out.")
@@ -79,12 +79,12 @@ def device_name(device: torch.device) -> str:
 
 
 def is_out_of_memory(error: BaseException | None) -> bool:
-    """Also as the libraries that allocate for themselves put it, and behind the compiler's or a capture's error."""
+    """This also recognises other libraries' allocation failures, and those behind a compiler's or a capture's error."""
     if error is None:
         return False
-    is_said = isinstance(error, RuntimeError) and _NO_MEMORY.search(str(error)) is not None
+    has_message = isinstance(error, RuntimeError) and _OUT_OF_MEMORY.search(str(error)) is not None
     cause = getattr(error, "inner_exception", None) or error.__cause__ or error.__context__
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or is_said or is_out_of_memory(cause)
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or has_message or is_out_of_memory(cause)
 
 
 def free_memory() -> None:
@@ -93,15 +93,17 @@ def free_memory() -> None:
 
 
 def _keep_freed_memory() -> None:
-    """Else glibc hands each step's activations back to the kernel, and the next step faults them in again."""
+    """Otherwise glibc hands each step's activations back to the kernel, and the next step faults them in again."""
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold, libc = -1, -3, ctypes.CDLL(None)
-        libc.mallopt(mmap_threshold, 32 << 20)
-        libc.mallopt(trim_threshold, 256 << 20)
+        libc = ctypes.CDLL(None)
+        libc.mallopt(-3, 32 << 20)  # M_MMAP_THRESHOLD
+        libc.mallopt(-1, 256 << 20)  # M_TRIM_THRESHOLD
 
 
 @dataclass(frozen=True)
 class World:
+    """The processes that train together, and this one's rank among them."""
+
     rank: int = 0
     size: int = 1
 
@@ -110,41 +112,45 @@ class World:
         return cls(dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else cls()
 
     @property
-    def leads(self) -> bool:
+    def is_leader(self) -> bool:
         """Whether this is the one process that writes."""
         return self.rank == 0
 
-    def share(self, value: T) -> T:
+    def broadcast(self, value: T) -> T:
         """The leader's value."""
-        box: list[Any] = [value]
+        values = [value]
         if self.size > 1:
-            dist.broadcast_object_list(box, device=torch.device("cpu"))
-        return box[0]
+            dist.broadcast_object_list(values, device=torch.device("cpu"))
+        return values[0]
 
-    def highest(self, *numbers: int) -> list[int]:
+    def all_max(self, *numbers: int) -> list[int]:
         """Each number's maximum over the ranks. It goes over gloo, so it does not wait for a GPU."""
         if self.size == 1:
             return list(numbers)
-        agreed = torch.tensor(numbers)
-        dist.all_reduce(agreed, dist.ReduceOp.MAX)
-        return agreed.tolist()
+        maxima = torch.tensor(numbers)
+        dist.all_reduce(maxima, dist.ReduceOp.MAX)
+        return maxima.tolist()
 
-    def add_up(self, values: torch.Tensor | np.ndarray) -> None:
+    def all_sum(self, values: torch.Tensor | np.ndarray) -> None:
         """Replace the values by their sum over the ranks."""
         if self.size > 1:
             dist.all_reduce(torch.as_tensor(values))
+
+    def barrier(self) -> None:
+        self.all_max(0)
 
 
 @contextmanager
 def process_group(device: torch.device) -> Iterator[World]:
     """Join the group that torchrun, or another launcher, describes in RANK and WORLD_SIZE."""
-    file, rank, size = os.environ.get(RENDEZVOUS_VARIABLE), int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    file = os.environ.get(RENDEZVOUS_VARIABLE)
+    size = int(os.environ["WORLD_SIZE"])
     dist.init_process_group(
         "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo",
         store=dist.FileStore(file, size) if file else None,
-        rank=rank,
+        rank=int(os.environ["RANK"]),
         world_size=size,
-        timeout=_SILENCE,
+        timeout=_PEER_TIMEOUT,
     )
     yield World.current()
     dist.destroy_process_group()  # not after a failure, when it could wait for a dead rank

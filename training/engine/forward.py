@@ -18,11 +18,11 @@ from txnflow.training.model.networks import Batch
 
 # Gradients of activations and the allocator's slack come on top of what the forward pass keeps.
 _HEADROOM = 2
-_NARROWEST_FOR_BF16 = 64
+_MIN_WIDTH_FOR_BF16 = 64
 FIRST_SCALE = 65_536.0
 GROWTH_INTERVAL = 2_000
-MOST_OVERFLOWS = 50
-_TYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+MAX_OVERFLOWS = 50
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 Losses = Callable[[Batch], Tensor]
 
 # Rough figures, per device type: an eager step's rate of operations, its least seconds per block, the share of it
@@ -31,41 +31,37 @@ _ESTIMATES = {"cpu": (7e10, 0.0, 0.25, 25.0), "cuda": (5e13, 0.001, 0.6, 30.0)}
 
 
 def choose_micro_batch(
-    runtime: RuntimeConfig,
-    batch_size: int,
-    world: World,
-    device: torch.device,
-    forward: Callable[[int], object],
+    runtime: RuntimeConfig, batch_size: int, world: World, device: torch.device, forward: Callable[[int], object]
 ) -> int:
-    """`forward` runs a pass over so many windows, to measure what `auto` has to fit."""
-    share = math.ceil(batch_size / world.size)
+    """`forward` runs a pass over a given number of windows, so that `auto` can measure their memory."""
+    rows_per_rank = math.ceil(batch_size / world.size)
     if runtime.accumulation:
-        return math.ceil(share / runtime.accumulation)
+        return math.ceil(rows_per_rank / runtime.accumulation)
     if isinstance(runtime.micro_batch, int):
-        return min(runtime.micro_batch, share)
+        return min(runtime.micro_batch, rows_per_rank)
     if device.type == "cuda":
         memory = torch.cuda.get_device_properties(device).total_memory
     else:
         memory = runtime.memory_bytes // runtime.workers
-    # The difference leaves out what is kept once, such as the weights in half precision.
-    one, two = (_kept_bytes(functools.partial(forward, windows)) for windows in (1, 2))
+    # The difference leaves out what is saved only once, such as the weights in half precision.
+    one, two = (_saved_bytes(functools.partial(forward, windows)) for windows in (1, 2))
     fitting = max(1, memory // (_HEADROOM * max(1, two - one)))
-    return math.ceil(share / math.ceil(share / fitting))
+    return math.ceil(rows_per_rank / math.ceil(rows_per_rank / fitting))
 
 
-def _kept_bytes(forward: Callable[[], object]) -> int:
+def _saved_bytes(forward: Callable[[], object]) -> int:
     """What a forward pass keeps for the backward one, weights aside."""
-    kept = {}
+    sizes = {}
 
     def count(tensor: torch.Tensor) -> torch.Tensor:
         base = tensor if tensor._base is None else tensor._base
         if not isinstance(base, torch.nn.Parameter):
-            kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
         return tensor.detach()
 
     with torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
         forward()
-    return max(1, sum(kept.values()))
+    return max(1, sum(sizes.values()))
 
 
 def compute_type(precision: str, device: torch.device, width: int, before: Mapping[str, str | int]) -> torch.dtype:
@@ -74,12 +70,12 @@ def compute_type(precision: str, device: torch.device, width: int, before: Mappi
     `before` is the environment of a stage that resumes. One that began in fp32 on this device stays in it.
     """
     if precision != "auto":
-        return _TYPES[precision]
+        return _DTYPES[precision]
     if device.type == "cuda":
         return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float32
     began_in_fp32 = before.get("device") == device_name(device) and before.get("precision", "float32") == "float32"
-    gains = torch.cpu._is_avx512_bf16_supported() and width >= _NARROWEST_FOR_BF16
-    return torch.bfloat16 if gains and not began_in_fp32 else torch.float32
+    is_faster = torch.cpu._is_avx512_bf16_supported() and width >= _MIN_WIDTH_FOR_BF16
+    return torch.bfloat16 if is_faster and not began_in_fp32 else torch.float32
 
 
 def autocast(dtype: torch.dtype, device: torch.device) -> torch.autocast:
@@ -114,7 +110,7 @@ def update_loss_scale(config: TrainingConfig, state: LossScale, overflowed: bool
 
 
 def repays_compiling(device: torch.device, parameters: int, blocks: int, events: int, steps: int) -> bool:
-    """From the size of the whole stage and never the clock, so that a resumed stage decides as before."""
+    """This goes by the size of the whole stage and never by the clock, so that a resumed stage decides as before."""
     rate, seconds_per_block, saving, cost = _ESTIMATES[device.type]
     return steps * max(6 * parameters * events / rate, blocks * seconds_per_block) * saving > cost
 
@@ -122,10 +118,9 @@ def repays_compiling(device: torch.device, parameters: int, blocks: int, events:
 def compile_losses(losses: Losses) -> Losses:
     """Only the function is compiled, so weights keep their names and validation stays eager."""
     torch.compiler.reset()  # another stage in this process may have used up the allowance of recompilations
-    warns = torch.is_deterministic_algorithms_warn_only_enabled()
-    torch.use_deterministic_algorithms(
-        torch.are_deterministic_algorithms_enabled(), warn_only=warns
-    )  # for the compiler
+    # `setup_torch` has chosen determinism without telling the compiler.
+    warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
+    torch.use_deterministic_algorithms(torch.are_deterministic_algorithms_enabled(), warn_only=warn_only)
     # By default the backward pass is traced under the caller's autocast, which would undo `fp32_modules`.
     torch._functorch.config.backward_pass_autocast = "off"
     return torch.compile(losses, dynamic=False, fullgraph=True)  # else a part may stay eager, and nobody is told

@@ -1,8 +1,8 @@
 """Running a network over chosen events, each in its scoring window."""
 
 import functools
+import math
 from collections.abc import Callable, Iterator
-from itertools import islice, pairwise
 
 import numpy as np
 import torch
@@ -18,19 +18,19 @@ from txnflow.training.model.networks import Batch, Network, TargetModel
 from txnflow.training.model.shared_windows import plan_sharing
 
 CPU = torch.device("cpu")
-_EVENTS_AT_ONCE = {"cpu": 4_096, "cuda": 32_768}
-_WINDOWED_AT_ONCE = {"cpu": 12_288, "cuda": 65_536}
-_SHORTEST_WINDOW = 8
+_EVENTS_PER_BATCH = {"cpu": 4_096, "cuda": 32_768}
+_SHARED_EVENTS_PER_BATCH = {"cpu": 12_288, "cuda": 65_536}
+_MIN_WINDOW = 8
 
 
 def on_host(arrays: dict[str, np.ndarray], device: torch.device) -> Batch:
-    """For a GPU in pinned memory, from which it copies without the host waiting."""
+    """For a GPU the tensors are in pinned memory, from which it copies without the host waiting."""
     tensors = {name: torch.from_numpy(array) for name, array in arrays.items()}
     if device.type == "cuda":
         with torch.cuda.device(device):  # a new thread starts out on the first GPU
-            tensors = {name: torch.empty(own.shape, dtype=own.dtype, pin_memory=True) for name, own in tensors.items()}
-        for name, array in arrays.items():
-            np.copyto(tensors[name].numpy(), array)  # torch's copy would wake a thread per core
+            for name, tensor in tensors.items():
+                tensors[name] = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
+                np.copyto(tensors[name].numpy(), arrays[name])  # torch's copy would wake a thread per core
     return tensors
 
 
@@ -39,7 +39,7 @@ def on_device(arrays: dict[str, np.ndarray], device: torch.device) -> Batch:
 
 
 def within_memory(compute: Callable[[np.ndarray], Tensor], windows: np.ndarray) -> Tensor:
-    """What it gives for the windows, or if memory runs out, for each half of them in turn."""
+    """Call `compute` on the windows, or if memory runs out, on each half of them in turn."""
     try:
         return compute(windows)
     except Exception as error:
@@ -50,7 +50,7 @@ def within_memory(compute: Callable[[np.ndarray], Tensor], windows: np.ndarray) 
     return torch.cat([within_memory(compute, half) for half in np.array_split(windows, 2)])
 
 
-def inputs(sequences: Sequences, rows: np.ndarray) -> dict[str, np.ndarray]:
+def backbone_inputs(sequences: Sequences, rows: np.ndarray) -> dict[str, np.ndarray]:
     """What the backbone reads for [windows, length] rows. Padding is a history of its own, which nothing sees."""
     present = np.where(rows < 0, rows[:, :1].clip(0), rows)
     return {
@@ -76,69 +76,67 @@ def scoring_windows(network: Network, sequences: Sequences, rows: np.ndarray) ->
 
 
 @torch.no_grad()
-def states_of(
-    network: Network,
-    sequences: Sequences,
-    rows: np.ndarray,
-    world: World,
-    back: int = 0,
+def hidden_states(
+    network: Network, sequences: Sequences, rows: np.ndarray, world: World, back: int = 0
 ) -> Iterator[tuple[np.ndarray, Tensor]]:
-    """This rank's share of the sorted `rows`, in batches: their places among them, and their states.
+    """This rank's share of the sorted `rows`, in batches: their indices in `rows`, and their states.
 
     With `back=1` it is the state of the event before, and rows that open their window are left out.
     """
-    device, windows = network.device, scoring_windows(network, sequences, rows)
-    window = windows.first.searchsorted(rows, "right") - 1
-    places = (rows - back >= windows.start[window]).nonzero()[0]
+    device = network.device
+    windows = scoring_windows(network, sequences, rows)
+    window_of = windows.first.searchsorted(rows, "right") - 1
+    indices = (rows - back >= windows.start[window_of]).nonzero()[0]
 
-    def states(some: np.ndarray) -> Tensor:
-        used, own = np.unique(window[some], return_inverse=True)
-        read, plan = plan_sharing(network.spec.model.blocks, windows.start[used], own, rows[some] - back)
-        tokens, values = (column.take(read, axis=0) for column in (sequences.tokens, sequences.values))
+    def states(batch: np.ndarray) -> Tensor:
+        used, inverse = np.unique(window_of[batch], return_inverse=True)
+        input_rows, plan = plan_sharing(network.spec.model.blocks, windows.start[used], inverse, rows[batch] - back)
+        tokens, values = (column.take(input_rows, axis=0) for column in (sequences.tokens, sequences.values))
         events = network.embedding(**on_device({"tokens": tokens.astype(np.int64), "values": values}, device))
         return network.backbone.forward_shared(events, plan.map(lambda array: torch.from_numpy(array).to(device)))
 
-    batch = ((windows.end - windows.start).cumsum() // _WINDOWED_AT_ONCE[device.type])[window[places]]
-    bounds = [0, *(1 + (batch[1:] != batch[:-1]).nonzero()[0]), len(places)] if len(places) else []
-    for first, end in islice(pairwise(bounds), world.rank, None, world.size):
-        yield places[first:end], within_memory(states, places[first:end])
+    batch_of = ((windows.end - windows.start).cumsum() // _SHARED_EVENTS_PER_BATCH[device.type])[window_of[indices]]
+    batches = np.split(indices, 1 + np.flatnonzero(np.diff(batch_of))) if len(indices) else []
+    for batch in batches[world.rank :: world.size]:
+        yield batch, within_memory(states, batch)
 
 
 @torch.inference_mode()
-def predictions(
+def fraud_logits(
     network: Network, sequences: Sequences, examples: Examples, chosen: np.ndarray, world: World
 ) -> np.ndarray:
     """The head's logit for each of the chosen examples, which are sorted."""
-    rows, logits = examples.rows(chosen), np.zeros(len(chosen), np.float32)
-    for places, states in states_of(network, sequences, rows, world):
-        predict = functools.partial(_predicted, network, states, event_inputs(sequences, examples, chosen[places]))
-        logits[places] = within_memory(predict, np.arange(len(places))).cpu().numpy()
-    world.add_up(logits)
+    logits = np.zeros(len(chosen), np.float32)
+    for indices, states in hidden_states(network, sequences, examples.rows(chosen), world):
+        predict = functools.partial(_predict, network, states, event_inputs(sequences, examples, chosen[indices]))
+        logits[indices] = within_memory(predict, np.arange(len(indices))).cpu().numpy()
+    world.all_sum(logits)
     return logits
 
 
-def _predicted(network: Network, states: Tensor, events: dict[str, np.ndarray], run: np.ndarray) -> Tensor:
-    own = slice(run[0], run[-1] + 1)
-    return network.predict(states[own], on_device({name: each[own] for name, each in events.items()}, states.device))
+def _predict(network: Network, states: Tensor, events: dict[str, np.ndarray], consecutive: np.ndarray) -> Tensor:
+    part = slice(consecutive[0], consecutive[-1] + 1)
+    batch = on_device({name: array[part] for name, array in events.items()}, states.device)
+    return network.predict(states[part], batch)
 
 
-def _ready(network: Network, device: torch.device) -> Network:
-    """Asking every module takes as long as scoring one event."""
+def _for_scoring(network: Network, device: torch.device) -> Network:
+    """`to` and `eval` visit every module, which takes as long as scoring one event, so they are skipped if possible."""
     return network if network.device == device and not network.training else network.to(device).eval()
 
 
 def score_examples(
     network: Network, sequences: Sequences, examples: Examples, chosen: np.ndarray, device: torch.device = CPU
 ) -> np.ndarray:
-    """`predictions` in this process alone, in fp32."""
-    return predictions(_ready(network, device), sequences, examples, chosen, World())
+    """`fraud_logits` in this process alone, in fp32."""
+    return fraud_logits(_for_scoring(network, device), sequences, examples, chosen, World())
 
 
 def cutoff_inputs(sequences: Sequences, cutoffs: Cutoffs, chosen: np.ndarray, length: int) -> dict[str, np.ndarray]:
     """What a target's network reads: each example's latest events, their ages, and its context."""
     rows = cutoffs.windows(chosen, length)
     return {
-        **inputs(sequences, rows),
+        **backbone_inputs(sequences, rows),
         "present": (rows != PADDING).astype(np.float32),
         "ages": cutoffs.ages(chosen, sequences.time[rows]) * (rows != PADDING),
         "context": cutoffs.context.take(chosen[:, None], axis=0),
@@ -150,31 +148,31 @@ def target_outputs(
     network: Network, sequences: Sequences, cutoffs: Cutoffs, chosen: np.ndarray, world: World
 ) -> np.ndarray:
     """A target's network on the chosen examples: a logit or a number each, or [chosen, classes] logits."""
-    device, spec = network.device, network.spec
+    spec = network.spec
     outputs = np.zeros((len(chosen), spec.outputs), np.float32)
-    lengths = (cutoffs.end - cutoffs.first)[chosen].clip(_SHORTEST_WINDOW)
+    lengths = (cutoffs.end - cutoffs.first)[chosen].clip(_MIN_WINDOW)
     widths = np.minimum(2 ** np.ceil(np.log2(lengths)).astype(np.int64), spec.model.window)
-    batches = (
-        places
-        for width in np.unique(widths).tolist()
-        for alike in [np.flatnonzero(widths == width)]
-        for places in np.array_split(alike, min(len(alike), -(-len(alike) * width // _EVENTS_AT_ONCE[device.type])))
-    )
+    batches = []
+    for width in np.unique(widths).tolist():
+        same_width = np.flatnonzero(widths == width)
+        count = math.ceil(len(same_width) * width / _EVENTS_PER_BATCH[network.device.type])
+        batches += np.array_split(same_width, min(len(same_width), count))
 
-    def answered(places: np.ndarray) -> Tensor:
-        return network(on_device(cutoff_inputs(sequences, cutoffs, chosen[places], int(widths[places[0]])), device))
+    def forward(indices: np.ndarray) -> Tensor:
+        arrays = cutoff_inputs(sequences, cutoffs, chosen[indices], int(widths[indices[0]]))
+        return network(on_device(arrays, network.device))
 
-    for places in islice(batches, world.rank, None, world.size):
-        outputs[places] = within_memory(answered, places).cpu().numpy()
-    world.add_up(outputs)
+    for indices in batches[world.rank :: world.size]:
+        outputs[indices] = within_memory(forward, indices).cpu().numpy()
+    world.all_sum(outputs)
     return (outputs if spec.outputs > 1 else outputs[:, 0]).astype(np.float64)
 
 
 def embed_rows(network: Network, sequences: Sequences, rows: np.ndarray, device: torch.device = CPU) -> np.ndarray:
     """[rows, width]: the backbone's state at each of the sorted rows, in fp32."""
     vectors = np.zeros((len(rows), network.spec.model.width), np.float32)
-    for places, states in states_of(_ready(network, device), sequences, rows, World()):
-        vectors[places] = states.cpu().numpy()
+    for indices, states in hidden_states(_for_scoring(network, device), sequences, rows, World()):
+        vectors[indices] = states.cpu().numpy()
     return vectors
 
 
@@ -188,15 +186,15 @@ def head_logits(network: Network, states: np.ndarray, events: dict[str, np.ndarr
 @torch.no_grad()
 def pooled_states(network: Network, sequences: Sequences, cutoffs: Cutoffs, chosen: np.ndarray) -> np.ndarray:
     assert isinstance(network, TargetModel)
-    device, length = network.device, network.spec.model.window
-    parts = np.array_split(chosen, -(-len(chosen) * length // _EVENTS_AT_ONCE[device.type]))
-    batches = (on_device(cutoff_inputs(sequences, cutoffs, part, length), device) for part in parts if len(part))
-    return np.concatenate([network.pooled(batch).cpu().numpy() for batch in batches])
+    length = network.spec.model.window
+    parts = np.array_split(chosen, math.ceil(len(chosen) * length / _EVENTS_PER_BATCH[network.device.type]))
+    inputs = (cutoff_inputs(sequences, cutoffs, part, length) for part in parts if len(part))
+    return np.concatenate([network.pooled(on_device(arrays, network.device)).cpu().numpy() for arrays in inputs])
 
 
 @torch.no_grad()
 def target_head_outputs(network: Network, states: np.ndarray, context: np.ndarray) -> np.ndarray:
-    """A target's head alone, as `answers`."""
+    """Like `target_outputs`, but from the head alone, on given states."""
     assert isinstance(network, TargetModel)
     batch = on_device({"states": states, "context": context}, network.device)
     outputs = network.head_outputs(**batch).mean(-2).cpu().numpy().astype(np.float64)

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections import deque
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
@@ -12,34 +13,36 @@ from txnflow.store.manifest import Fingerprint
 from txnflow.store.progress import Validation
 from txnflow.training.engine.checkpoints import Checkpoints, check_step, check_weights, diverge, snapshot
 from txnflow.training.engine.forward import autocast
-from txnflow.training.engine.objective import shares_of
-from txnflow.training.engine.optimizers import judge
+from txnflow.training.engine.optimizers import track_validation
 from txnflow.training.engine.recorder import Recorder, diagnostics
 from txnflow.training.engine.stepper import Step, Stepper
 
 _LONG_VALIDATION_SECONDS = 3.0
 _IN_FLIGHT = {"cpu": 0, "cuda": 3}
-"""So many steps are left unread, so that a GPU has work while the host writes."""
+"""The results of this many steps are left unread, so that a GPU has work while the host writes."""
 
 
 def train(stepper: Stepper, fingerprints: dict[str, Fingerprint]) -> bool:
-    """Train to the end, from the newest checkpoint if there is one. Returns whether there was."""
+    """Train to the end, from the newest checkpoint if there is one, and return whether there was."""
     with closing(Checkpoints(stepper, fingerprints)) as checkpoints, closing(stepper.batches):
         resumed_from = checkpoints.restore()
         if not stepper.finished:
-            stepper.get_ready()
+            stepper.warm_up()
             checkpoints.warn_of_changes()
-        with closing(Recorder(stepper.job, resumed_from, stepper.world.leads)) as recorder:
+        with closing(Recorder(stepper.job, resumed_from, stepper.world.is_leader)) as recorder:
             stepper.job.reporter.defer_stops()
-            _Loop(stepper, checkpoints, recorder).run()
+            _TrainingLoop(stepper, checkpoints, recorder).run()
     return resumed_from is not None
 
 
-class _Loop:
+class _TrainingLoop:
     def __init__(self, stepper: Stepper, checkpoints: Checkpoints, recorder: Recorder) -> None:
-        self.stepper, self.checkpoints, self.recorder = stepper, checkpoints, recorder
-        self.runtime, self.reporter = stepper.job.config.runtime, stepper.job.reporter
-        self.unread: list[Step] = []
+        self.stepper = stepper
+        self.checkpoints = checkpoints
+        self.recorder = recorder
+        self.runtime = stepper.job.config.runtime
+        self.reporter = stepper.job.reporter
+        self.unread: deque[Step] = deque()
         self.step_seconds = 0.0
         self.events_before = stepper.progress.events.total
 
@@ -51,33 +54,35 @@ class _Loop:
         while not stepper.finished:
             step = stepper.step()
             self.unread.append(step)
-            stop, save = stepper.world.highest(self.reporter.stop_signal or 0, self.should_save(step))
+            stop, save = stepper.world.all_max(self.reporter.stop_signal or 0, self.should_save(step))
             validate = _due(step, stepper.eval_every) or stepper.finished
             diagnose = _due(step, self.runtime.diagnostics_every)
-            is_needed = stop or save or validate or diagnose
-            if overflowed := self.log(leave=0 if is_needed else _IN_FLIGHT[stepper.device.type]):
-                step, save, validate, diagnose = overflowed, False, False, False
-            if diagnose and stepper.world.leads:
+            must_wait = stop or save or validate or diagnose
+            if overflowed := self.log(leave_unread=0 if must_wait else _IN_FLIGHT[stepper.device.type]):
+                step = overflowed
+                save = validate = diagnose = False
+            if diagnose and stepper.world.is_leader:
                 self.diagnose()
-            improved = validate and self.validate(step)
+            improved = self.validate(step) if validate else False
             if stop or save or improved or stepper.finished:
                 check_weights(stepper, step)
                 self.checkpoints.save(self.recorder.journals())
             if stop:
                 self.checkpoints.wait()
-                stepper.world.highest(0)  # no rank leaves before the leader has saved
+                stepper.world.barrier()  # no rank leaves before the leader has saved
                 raise Stopped(stop)
             self.report()
-        if stepper.progress.best is None:  # a stage of no steps still hands on weights and metrics
+        if stepper.progress.best is None:  # a stage of no steps still outputs weights and metrics
             self.validate(None)
         self.checkpoints.save(self.recorder.journals())
         self.checkpoints.wait()
 
     def should_save(self, step: Step) -> bool:
-        """Also just before a long validation, so that a signal during it need not wait for its end."""
-        stepper, following = self.stepper, step.step + 1
-        if following % stepper.eval_every == 0 or following == stepper.total_steps:
-            events = sum(len(chosen.rows) * chosen.events_each for chosen in stepper.objective.sets.values())
+        """A checkpoint is also saved just before a long validation, so that a signal need not wait for its end."""
+        stepper = self.stepper
+        if (step.step + 1) % stepper.eval_every == 0 or step.step + 1 == stepper.total_steps:
+            subsets = stepper.objective.evaluation_sets.values()
+            events = sum(len(subset.rows) * subset.events_per_row for subset in subsets)
             if max(step.seconds, self.step_seconds) * events / step.rows.size > _LONG_VALIDATION_SECONDS:
                 return True
         return self.checkpoints.due()
@@ -88,21 +93,20 @@ class _Loop:
             raise Stopped(self.reporter.stop_signal)
 
     def report(self, doing: str = "training") -> None:
-        progress = self.stepper.progress
-        self.reporter.progress(
-            progress.step, self.stepper.total_steps, doing, progress.events.total - self.events_before
-        )
+        events = self.stepper.progress.events.total - self.events_before
+        self.reporter.progress(self.stepper.progress.step, self.stepper.total_steps, doing, events)
 
-    def log(self, leave: int) -> Step | None:
-        """Read all but the newest steps. Returns one that overflowed, from which training goes on."""
-        stepper, count = self.stepper, max(0, len(self.unread) - leave)
-        steps, self.unread = self.unread[:count], self.unread[count:]
-        for step in steps:
+    def log(self, leave_unread: int) -> Step | None:
+        """Read and record all but the newest steps. If one overflowed, return it: training goes on from there."""
+        stepper = self.stepper
+        while len(self.unread) > leave_unread:
+            step = self.unread.popleft()
             started = time.perf_counter()
-            norm, *losses = step.numbers().tolist()
+            norm, *losses = step.norm_and_losses().tolist()
             self.step_seconds = step.seconds + time.perf_counter() - started
             if stepper.dtype == torch.float16 and math.isfinite(sum(losses)) and not math.isfinite(norm):
-                step, self.unread = stepper.take_back(step), []
+                step = stepper.roll_back(step)
+                self.unread.clear()
                 scale = stepper.progress.loss_scale.scale
                 self.recorder.note(f"fp16 overflow before step {step.step}: batch skipped, loss scale {scale:g}")
             check_step(stepper, step)
@@ -114,40 +118,41 @@ class _Loop:
 
     def record(self, step: Step, norm: float, losses: list[float]) -> None:
         objective = self.stepper.objective
-        loss = float(shares_of(objective) @ losses)
+        loss = float(objective.loss_shares @ losses)
         self.recorder.step(step.step, loss, step.lr, self.step_seconds)
         if _due(step, self.runtime.log_every) or step.step in (1, self.stepper.total_steps):
             metrics = {"loss": loss, "lr": step.lr, "gradient_norm": norm, "batch_size": len(step.rows)}
             if len(losses) > 1:
-                metrics |= {f"loss/{part}": value for part, value in zip(objective.parts, losses, strict=True)}
-            if step.before:
-                metrics["loss_scale"] = step.before["loss_scale"]["scale"]
-            self.recorder.metrics(step.step, _under("train", metrics))
+                metrics |= {f"loss/{name}": value for name, value in zip(objective.loss_names, losses, strict=True)}
+            if step.progress_before:
+                metrics["loss_scale"] = step.progress_before["loss_scale"]["scale"]
+            self.recorder.metrics(step.step, _prefixed("train", metrics))
 
     def diagnose(self) -> None:
         with evaluating(self.stepper):
-            found = diagnostics(self.stepper.network, self.stepper.probe)
-        self.recorder.metrics(self.stepper.progress.step, _under("diagnostics", found))
+            statistics = diagnostics(self.stepper.network, self.stepper.probe)
+        self.recorder.metrics(self.stepper.progress.step, _prefixed("diagnostics", statistics))
 
     def validate(self, step: Step | None) -> bool:
-        """Returns whether these are the best weights so far."""
-        stepper, progress, objective = self.stepper, self.stepper.progress, self.stepper.objective
+        """Return whether these are the best weights so far."""
+        stepper = self.stepper
+        progress = stepper.progress
+        objective = stepper.objective
         self.report("validating")
-        listening = stepper.network.embedding.register_forward_pre_hook(self.stop_if_saved)
-        with listening, evaluating(stepper), stepper.average.applied():
+        stop_hook = stepper.network.embedding.register_forward_pre_hook(self.stop_if_saved)
+        with stop_hook, evaluating(stepper), stepper.average.applied():
             weights = snapshot(stepper.network.state_dict())
-            validation = objective.evaluate("validation", stepper.world)
-            metrics = _under("validation", validation) | _under(
-                "train_eval", objective.evaluate("train", stepper.world)
-            )
+            metrics = _prefixed("validation", objective.evaluate("validation", stepper.world))
+            metrics |= _prefixed("train_eval", objective.evaluate("train", stepper.world))
         if step and not all(map(math.isfinite, metrics.values())):
             diverge(stepper, step, "the validation loss is not finite")
         progress.history.append(Validation(step=progress.step, epoch=progress.epoch, metrics=metrics))
         self.recorder.metrics(progress.step, metrics)
-        improved = judge(stepper.config.plateau, progress, validation[objective.monitor], objective.higher_is_better)
+        monitored = metrics[f"validation/{objective.monitor}"]
+        improved = track_validation(stepper.config.plateau, progress, monitored, objective.higher_is_better)
         if improved:
             stepper.best_weights = weights
-        self.recorder.validation(progress, objective.monitor, validation[objective.monitor])
+        self.recorder.validation(progress, objective.monitor, monitored)
         return improved
 
 
@@ -163,5 +168,5 @@ def _due(step: Step, every: int) -> bool:
     return every > 0 and step.step % every == 0
 
 
-def _under(prefix: str, metrics: dict[str, float]) -> dict[str, float]:
+def _prefixed(prefix: str, metrics: dict[str, float]) -> dict[str, float]:
     return {f"{prefix}/{name}": value for name, value in metrics.items()}

@@ -1,16 +1,17 @@
 """What the loop needs to know about the thing it trains."""
 
 import math
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from txnflow.config.stages import FinetuneConfig, TrainingConfig
+from txnflow.config.stages import TrainingConfig
+from txnflow.features import prepared
 from txnflow.features.periods import Periods
-from txnflow.features.prepared import PERIODS_FILE, TOKENIZER, WithheldEvents
 from txnflow.features.sampling import stratified_weights
 from txnflow.features.tokenizer import Tokenizer
 from txnflow.features.windows import (
@@ -27,53 +28,82 @@ from txnflow.training.model.networks import HEADS, Batch, Network
 from txnflow.training.model.spec import NetworkSpec
 
 SAMPLES = 20
-_USUAL_STEPS, _USUAL_EXAMPLES = 1_000, 2_000_000
+_DEFAULT_STEPS = 1_000
+_EXAMPLES_FOR_DEFAULT_STEPS = 2_000_000
 N = TypeVar("N", bound=Network)
-DropoutSites = dict[str, tuple[float, tuple[int, int]]]
-"""By a mask's name in the batch: its rate, and its sites and width."""
 
 
-class Objective(Protocol):
+class Objective(ABC):
     config: TrainingConfig
     network: Network
-    parts: list[str]
-    """The names of the losses."""
-    shares: list[float] | None
-    """Each one's share of what is trained on. None is their mean."""
+    sampler: Sampler | ExampleSampler
+    loss_names: list[str]
+    loss_shares: np.ndarray = np.ones(1)
+    """The weight of each loss in the sum that is minimised."""
     monitor: str
-    """The validation metric that picks the best step."""
-    higher_is_better: bool
-    sets: dict[str, "EvaluationSet"]
+    """The validation metric that selects the best step."""
+    higher_is_better = False
+    evaluation_sets: dict[str, "EvaluationSet"]
     """The rows that `evaluate` measures, by period."""
-    dropout_sites: DropoutSites
-    """Those of its head."""
-    backbone_rate: tuple[float, float]
-    """As a share of the head's, and the share of the steps for which it is held still."""
-    together: int
-    """So many windows are compared with each other, and must share a forward pass."""
-    steps: int
+    auto_steps: int
     """What `steps: auto` stands for."""
+    head_dropout = 0.0
+    backbone_lr_ratio = 1.0
+    backbone_frozen_share = 0.0
+    """The backbone is frozen for this share of the steps, from the start."""
+    group_size = 1
+    """This many windows are compared with each other, and must share a forward pass."""
 
-    @property
-    def sampler(self) -> Sampler | ExampleSampler: ...
-
+    @abstractmethod
     def weights(self, rows: np.ndarray) -> np.ndarray:
         """For [windows, length] rows, how much each target counts. Their sum divides the losses."""
 
+    @abstractmethod
     def arrays(self, rows: np.ndarray) -> dict[str, np.ndarray]:
         """The inputs and `targets` of these rows."""
 
+    @abstractmethod
     def losses(self, batch: Batch) -> Tensor:
-        """[parts]: each loss, summed over the batch by its `weights`."""
+        """A loss for each of `loss_names`, summed over the batch by its `weights`."""
 
+    @abstractmethod
     def evaluate(self, period: str, world: World) -> dict[str, float]:
-        """The metrics of `train` or `validation`, the same on every rank."""
+        """The metrics of `train` or `validation`, the same on every rank. It is called without gradients."""
 
+    @abstractmethod
     def samples(self) -> list[dict[str, object]]:
-        """Some validation predictions beside the truth."""
+        """Some validation predictions beside the truth. It is called without gradients."""
 
+    @abstractmethod
     def baselines(self) -> dict[str, float]:
         """The metrics of naive predictors, to compare with."""
+
+    def dropout_masks(self, seed: int, cursor: int, windows: int) -> dict[str, np.ndarray]:
+        """[windows, sites, width] masks for the windows that follow the first `cursor`.
+
+        A window gets the same masks on any device, worker or micro-batch, compiled or not, and no RNG state is saved.
+        """
+        spec = self.network.spec
+        sites = [
+            ("keep_backbone", self.config.dropout, (2 * len(spec.model.blocks) + 1, spec.model.width)),
+            ("keep_head", self.head_dropout, (1, spec.members * spec.head_width)),
+        ]
+        masks = {}
+        for index, (name, rate, shape) in enumerate(sites):
+            if rate:
+                bits = np.random.PCG64([seed, RandomStream.DROPOUT, index]).advance(cursor * math.prod(shape))
+                masks[name] = ((np.random.Generator(bits).random((windows, *shape)) >= rate) / (1 - rate)).astype("f4")
+        return masks
+
+    def _evaluation_limits(self) -> dict[str, int | None]:
+        """By period, the largest number of windows to evaluate. None means all of them."""
+        batches = {"validation": self.config.eval_batches, "train": self.config.train_eval_batches}
+        return {period: None if count is None else count * self.config.batch_size for period, count in batches.items()}
+
+    def _steps_for(self, windows: int, examples: int, min_steps: int = 100) -> int:
+        """Enough steps to draw the windows, but at most a thousand, or more for millions of examples."""
+        max_steps = _DEFAULT_STEPS * max(1, math.sqrt(examples / _EXAMPLES_FOR_DEFAULT_STEPS))
+        return 10 * math.ceil(min(max(windows / self.config.batch_size, min_steps), max_steps) / 10)
 
 
 @dataclass(frozen=True)
@@ -82,80 +112,49 @@ class EvaluationSet:
 
     rows: np.ndarray
     weights: np.ndarray
-    events_each: int = 1
-    """How many events the network reads for each."""
+    events_per_row: int = 1
+    """How many events the network reads for each row."""
 
     @classmethod
-    def draw(cls, windows: ScoringWindows, most: int | None, seed: int, rare: np.ndarray) -> "EvaluationSet":
-        """At most `most` windows. Those that hold a `rare` row may fill half of them."""
+    def draw(cls, windows: ScoringWindows, limit: int | None, seed: int, rare: np.ndarray) -> "EvaluationSet":
+        """At most `limit` windows. Those that hold a `rare` row may fill half of them."""
         is_rare = np.searchsorted(rare, windows.end) > np.searchsorted(rare, windows.first)
-        weights = stratified_weights(is_rare, most, generator(seed, RandomStream.EVALUATION))
+        weights = stratified_weights(is_rare, limit, generator(seed, RandomStream.EVALUATION))
         chosen = windows[weights > 0]
-        return cls(
-            concatenated_ranges(chosen.first, chosen.end), np.repeat(weights[weights > 0], chosen.end - chosen.first)
-        )
+        row_weights = np.repeat(weights[weights > 0], chosen.end - chosen.first)
+        return cls(concatenated_ranges(chosen.first, chosen.end), row_weights)
 
 
-def shares_of(objective: Objective) -> np.ndarray:
-    return np.array(objective.shares or [1 / len(objective.parts)] * len(objective.parts))
-
-
-def suitable_steps(
-    config: TrainingConfig, windows_per_epoch: int, epochs: int, examples: int, fewest: int = 100
-) -> int:
-    """So many passes over a small table, a thousand steps on a larger one, and more for millions of examples."""
-    most = _USUAL_STEPS * max(1, math.sqrt(examples / _USUAL_EXAMPLES))
-    return 10 * math.ceil(min(max(epochs * windows_per_epoch / config.batch_size, fewest), most) / 10)
-
-
-def head_of(config: FinetuneConfig, evidence: int) -> dict[str, int]:
-    """The part of a network's spec that sizes its head. `evidence` counts the frauds, or a target's examples."""
-    suitable = 32 * 2 ** sum(evidence > count for count in (30_000, 300_000))
-    return {"members": config.members, "head_width": suitable if config.head_width == "auto" else config.head_width}
-
-
-def backbone_rate(job: Job) -> tuple[float, float]:
-    """A backbone that is free to move may learn few labels by heart. If it is held at first, validation can choose."""
-    ratio = job.config.finetune.backbone_lr_ratio
-    if "pretrain" not in job.inputs:
-        return 1.0, 0.0
-    return (0.1, 0.4) if ratio == "auto" else (ratio, 0.0)
-
-
-def head_dropout(config: FinetuneConfig, spec: NetworkSpec) -> DropoutSites:
-    return {"keep_head": (config.head_dropout, (1, spec.members * spec.head_width))}
-
-
-def most_windows(batches: int | None, batch_size: int) -> int | None:
-    return None if batches is None else batches * batch_size
-
-
-def new_network(job: Job, kind: type[N], **head: Any) -> N:
+def new_network(job: Job, network_class: type[N], **head: Any) -> N:
     """A network for the job's prepared data, with weights drawn from the seed. `head` is the rest of its spec."""
-    prepared = job.inputs["prepare"]
-    tokenizer = Tokenizer.read(prepared / TOKENIZER)
+    folder = job.inputs["prepare"]
+    tokenizer = Tokenizer.read(folder / prepared.TOKENIZER)
     spec = NetworkSpec(
-        task=next(task for task, known in HEADS.items() if known is kind),
+        task=next(task for task in HEADS if HEADS[task] is network_class),
         model=job.config.model,
         field_sizes=[field.size for field in tokenizer.fields],
         numbers=len(tokenizer.numbers),
-        seen_until=Periods.read(prepared / PERIODS_FILE).validation_end,
-        withheld=WithheldEvents.of(prepared).digest,
+        seen_until=Periods.read(folder / prepared.PERIODS_FILE).validation_end,
+        withheld=prepared.WithheldEvents.of(folder).digest,
         **head,
     )
     torch.default_generator.manual_seed(int(generator(job.config.seed, RandomStream.WEIGHTS).integers(2**62)))
-    return kind(spec)
+    return network_class(spec)
 
 
-def dropout_masks(objective: Objective, seed: int, cursor: int, windows: int) -> dict[str, np.ndarray]:
-    """[windows, sites, width] factors for the windows that follow the first `cursor`.
+class FineTuningObjective(Objective):
+    """What the fraud objective and a target's have in common: an ensemble head on a backbone that may be pretrained."""
 
-    A window gets the same masks on any device, worker or micro-batch, compiled or not, and no RNG has state to save.
-    """
-    model, masks = objective.network.spec.model, {}
-    backbone = {"keep_backbone": (objective.config.dropout, (2 * len(model.blocks) + 1, model.width))}
-    for number, (name, (rate, shape)) in enumerate((backbone | objective.dropout_sites).items()):
-        if rate:
-            bits = np.random.PCG64([seed, RandomStream.DROPOUT, number]).advance(cursor * math.prod(shape))
-            masks[name] = ((np.random.Generator(bits).random((windows, *shape)) >= rate) / (1 - rate)).astype("f4")
-    return masks
+    def __init__(self, job: Job, network_class: type[Network], label_count: int, **head: Any) -> None:
+        """`label_count` sizes the head. It is the number of frauds, or of a target's examples."""
+        self.config = config = job.config.finetune
+        auto_width = 32 * 2 ** sum(label_count > count for count in (30_000, 300_000))
+        head_width = auto_width if config.head_width == "auto" else config.head_width
+        self.network = new_network(job, network_class, members=config.members, head_width=head_width, **head)
+        self.head_dropout = config.head_dropout
+        if "pretrain" in job.inputs and config.backbone_lr_ratio == "auto":
+            # A free backbone may overfit to few labels. If it is frozen at first, validation can choose.
+            self.backbone_lr_ratio = 0.1
+            self.backbone_frozen_share = 0.4
+        elif "pretrain" in job.inputs:
+            self.backbone_lr_ratio = float(config.backbone_lr_ratio)

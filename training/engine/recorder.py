@@ -13,6 +13,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack
 from datetime import UTC, datetime
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from statistics import fmean
@@ -33,13 +34,14 @@ _FIRST_LINES = {STEPS: b"step,loss,lr,step_time_ms\n", JOURNAL: b""}
 
 
 class Recorder:
-    """On ranks that do not lead, it writes nothing."""
+    """Only the leader's recorder writes anything."""
 
-    def __init__(self, job: Job, checkpoint: Path | None, leads: bool) -> None:
-        self._folder, self._stack = job.output, ExitStack()
+    def __init__(self, job: Job, checkpoint: Path | None, is_leader: bool) -> None:
+        self._folder = job.output
+        self._stack = ExitStack()
         self._files: dict[str, IO[str]] = {}
-        self._board: Any = None
-        if not leads:
+        self._tensorboard: Any = None
+        if not is_leader:
             return
         for name, first_line in _FIRST_LINES.items():
             with replacing(job.output / name, durable=False) as temporary:
@@ -48,15 +50,16 @@ class Recorder:
             self._files[name] = self._stack.enter_context((job.output / name).open("a", 1, "utf-8"))
         shutil.rmtree(job.output / TENSORBOARD, ignore_errors=True)
         if find_spec("tensorboard"):  # a bare GPU node does without, since the journal has it all
-            self._open_board(job)
+            self._open_tensorboard(job)
         self.note(f"resumed from {checkpoint.name}" if checkpoint else "started")
 
-    def _open_board(self, job: Job) -> None:
+    def _open_tensorboard(self, job: Job) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
         # A TensorBoard that is already open has read the old events; `purge_step` makes it drop them.
-        self._board = self._stack.enter_context(SummaryWriter(job.output / TENSORBOARD, purge_step=0, flush_secs=10))
-        self._board.add_text("config", textwrap.indent(dump_config(job.config.without_secrets()), "    "), 0)
+        writer = SummaryWriter(job.output / TENSORBOARD, purge_step=0, flush_secs=10)
+        self._tensorboard = self._stack.enter_context(writer)
+        writer.add_text("config", textwrap.indent(dump_config(job.config.without_secrets()), "    "), 0)
         for entry in read_journal(job.output):
             self._plot(entry)
 
@@ -69,13 +72,13 @@ class Recorder:
         self._plot(entry)
 
     def validation(self, progress: Progress, monitor: str, value: float) -> None:
-        happenings = {
-            "the best so far": progress.best is not None and progress.best.step == progress.step,
+        conditions = {
+            "the best so far": progress.is_at_best,
             "plateau, rate cut": progress.step in progress.rate_cuts,
             f"plateau, batch grown to {progress.batch_size}": progress.step in progress.batch_increases,
             "plateau, stopping early": progress.stopped_early,
         }
-        remarks = "".join(f"; {remark}" for remark, happened in happenings.items() if happened)
+        remarks = "".join(f"; {remark}" for remark, applies in conditions.items() if applies)
         self.note(f"step {progress.step}, epoch {progress.epoch:.2f}: validation {monitor} {value:.5f}{remarks}")
 
     def note(self, message: str) -> None:
@@ -92,9 +95,9 @@ class Recorder:
             self._files[name].write(line + "\n")
 
     def _plot(self, entry: dict[str, Any]) -> None:
-        if self._board:
+        if self._tensorboard:
             for name, value in entry["metrics"].items():
-                self._board.add_scalar(re.sub(r"\s", "_", name), value, entry["step"], walltime=entry["time"])
+                self._tensorboard.add_scalar(re.sub(r"\s", "_", name), value, entry["step"], walltime=entry["time"])
 
 
 @torch.no_grad()
@@ -103,34 +106,29 @@ def diagnostics(network: nn.Module, forward: Callable[[], object]) -> dict[str, 
 
     They are norms, and whatever a module or a parameter publishes with a `diagnostics()` that gives a dict of numbers.
     """
-    found: dict[str, dict[str, float]] = defaultdict(dict)
+    statistics: dict[str, dict[str, float]] = defaultdict(dict)
     modules = {name: module for name, module in network.named_modules() if list(module.parameters(recurse=False))}
     for name, module in modules.items():
         weights = list(module.parameters(recurse=False))
-        found["weight_norm"][name] = float(nn.utils.get_total_norm(weights))
+        statistics["weight_norm"][name] = float(nn.utils.get_total_norm(weights))
         if gradients := [weight.grad for weight in weights if weight.grad is not None]:
-            found["gradient_norm"][name] = float(nn.utils.get_total_norm(gradients))
+            statistics["gradient_norm"][name] = float(nn.utils.get_total_norm(gradients))
     for name, part in (*network.named_modules(), *network.named_parameters()):
         for statistic, value in getattr(part, "diagnostics", dict)().items():
-            found[statistic][name or "network"] = float(value)
+            statistics[statistic][name or "network"] = float(value)
 
-    def measuring(name: str) -> Callable[..., None]:
-        def measure(module: nn.Module, inputs: tuple[Tensor, ...], output: Tensor | tuple[Tensor, ...]) -> None:
-            if isinstance(module, PredictionHead):  # which may have given its losses
-                output = module.forward(inputs[0])
-            output = torch.cat(output, dim=-1) if isinstance(output, tuple) else output
-            found["activation_rms"][name] = float(output.float().square().mean().sqrt())
+    def measure(name: str, module: nn.Module, inputs: tuple[Tensor, ...], output: Tensor | tuple[Tensor, ...]) -> None:
+        if isinstance(module, PredictionHead):  # its output may have been losses
+            output = module.forward(inputs[0])
+        output = torch.cat(output, dim=-1) if isinstance(output, tuple) else output
+        statistics["activation_rms"][name] = float(output.float().square().mean().sqrt())
 
-        return measure
-
-    hooks = [module.register_forward_hook(measuring(name)) for name, module in modules.items()]
-    try:
+    with ExitStack() as hooks:
+        for name, module in modules.items():
+            hooks.enter_context(module.register_forward_hook(partial(measure, name)))
         forward()
-    finally:
-        for hook in hooks:
-            hook.remove()
     return {
         f"{statistic}/{name}": value
-        for statistic, values in found.items()
+        for statistic, values in statistics.items()
         for name, value in {**values, "mean": fmean(values.values())}.items()
     }

@@ -6,7 +6,6 @@ import numpy as np
 import torch.nn.functional as F
 from torch import Tensor
 
-from txnflow.config.stages import TrainingConfig
 from txnflow.features.periods import Periods
 from txnflow.features.prepared import PERIODS_FILE, UNKNOWN, Examples, Sequences
 from txnflow.features.windows import PADDING, RandomStream, Sampler, Stream, first_row_from, window_uniforms
@@ -14,108 +13,106 @@ from txnflow.prediction.calibration import fit_logistic
 from txnflow.prediction.outputs import Binary
 from txnflow.store.job import Job
 from txnflow.training.engine.devices import World
-from txnflow.training.engine.inference import CPU, event_inputs, inputs, on_device, predictions, scoring_windows
-from txnflow.training.engine.objective import (
-    SAMPLES,
-    EvaluationSet,
-    backbone_rate,
-    head_dropout,
-    head_of,
-    most_windows,
-    new_network,
-    suitable_steps,
+from txnflow.training.engine.inference import (
+    CPU,
+    backbone_inputs,
+    event_inputs,
+    fraud_logits,
+    on_device,
+    scoring_windows,
 )
-from txnflow.training.model.networks import Batch, FraudModel, Network
+from txnflow.training.engine.objective import SAMPLES, EvaluationSet, FineTuningObjective
+from txnflow.training.model.networks import Batch, FraudModel
 
-_STANDARDISED_ON = 50_000
-_EPOCHS, _FEWEST_STEPS = 20, 500
-_CALIBRATED = "calibrated_loss"
+_EPOCHS = 20
+_MIN_STEPS = 500
+_NO_LABEL, _GENUINE, _FRAUD = range(3)
 _OUTPUT = Binary("average_precision")
 
 
-class FraudObjective:
+class FraudObjective(FineTuningObjective):
     """Every event is an example, so an example's number is its row.
 
     The head trains on a quarter of each window, in which frauds come first, since most other events teach little.
     """
 
-    together = 1
-    shares: list[float] | None = None
+    network: FraudModel
+    sampler: Sampler
+    monitor = "calibrated_loss"
+    loss_names = ["fraud"]
 
     def __init__(self, job: Job) -> None:
-        config, seed, prepared = job.config.finetune, job.config.seed, job.inputs["prepare"]
-        sequences, examples = Sequences.open(prepared), Examples.open(prepared)
-        periods, length = Periods.read(prepared / PERIODS_FILE), job.config.model.window
+        prepared = job.inputs["prepare"]
+        length = job.config.model.window
+        periods = Periods.read(prepared / PERIODS_FILE)
+        self._seed = seed = job.config.seed
+        self._sequences = sequences = Sequences.open(prepared)
+        self._examples = examples = Examples.open(prepared)
+        self._events_per_window = max(length // 4, 2)
         train = examples.to_fit(*periods.bounds("train"))
         frauds = train[examples.target[train] == 1]
-        network = new_network(job, FraudModel, context=examples.context.shape[1], **head_of(config, len(frauds)))
-        self.config: TrainingConfig = config
-        self.network: Network = network
-        self.monitor, self.higher_is_better = _CALIBRATED, False
-        self.dropout_sites = head_dropout(config, network.spec)
-        self.backbone_rate = backbone_rate(job)
-        self.parts = ["fraud"]
-        self._sequences, self._examples, self._members, self._seed = sequences, examples, network.member_logits, seed
-        self._asked = max(length // 4, 2)
-        self.sets: dict[str, EvaluationSet] = {}
-        for period, batches in (("train", config.train_eval_batches), ("validation", config.eval_batches)):
+        super().__init__(job, FraudModel, len(frauds), context=examples.context.shape[1])
+        self.evaluation_sets = {}
+        for period, limit in self._evaluation_limits().items():
             rows = train if period == "train" else examples.to_fit(*periods.bounds(period))
-            most, rare = most_windows(batches, config.batch_size), rows[examples.target[rows] == 1]
-            drawn = EvaluationSet.draw(scoring_windows(network, sequences, rows), most, seed, rare)
-            known = examples.target[drawn.rows] != UNKNOWN
-            self.sets[period] = EvaluationSet(drawn.rows[known], drawn.weights[known])
+            windows = scoring_windows(self.network, sequences, rows)
+            subset = EvaluationSet.draw(windows, limit, seed, rare=rows[examples.target[rows] == 1])
+            known = examples.target[subset.rows] != UNKNOWN
+            self.evaluation_sets[period] = EvaluationSet(subset.rows[known], subset.weights[known])
         stream = _labelled_stream(sequences, train, periods.start, length // 2)
-        self.sampler = Sampler(stream, length, seed, stream.places_of(frauds), config.fraud_share)
-        self.steps = suitable_steps(config, self.sampler.windows_per_epoch, _EPOCHS, len(train), _FEWEST_STEPS)
+        self.sampler = Sampler(stream, length, seed, stream.places_of(frauds), job.config.finetune.fraud_share)
+        self.auto_steps = self._steps_for(_EPOCHS * self.sampler.windows_per_epoch, len(train), _MIN_STEPS)
 
-        sample = train[:: 1 + len(train) // _STANDARDISED_ON]
+        sample = train[:: 1 + len(train) // 50_000]
         sample = sample[:: 1 + len(sample) // 6_000]
         # Frauds are added so that the piecewise-linear encoding has bins where they are.
-        sample = np.append(sample, _evenly(frauds, len(sample) // 2 + 1))
-        features = network.features(on_device(event_inputs(sequences, examples, sample), CPU)).numpy()
-        network.trainable_head.pieces.fit(
-            features, examples.target[sample, None] == 1, min(4 * len(frauds), len(sample))
-        )
+        sample = np.append(sample, _evenly_spaced(frauds, len(sample) // 2 + 1))
+        features = self.network.features(on_device(event_inputs(sequences, examples, sample), CPU)).numpy()
+        effective_size = min(4 * len(frauds), len(sample))
+        self.network.trainable_head.pieces.fit(features, examples.target[sample, None] == 1, effective_size)
 
     def weights(self, rows: np.ndarray) -> np.ndarray:
         return ((self._examples.target[rows] != UNKNOWN) & (rows != PADDING)).astype(np.float32)
 
     def arrays(self, rows: np.ndarray) -> dict[str, np.ndarray]:
-        present = np.where(rows == PADDING, self.sampler.stream.starts[0], rows)
-        arrays, shares = inputs(self._sequences, rows), self.weights(rows)
-        if self._asked < rows.shape[1]:
-            places, shares = self._choose(rows, shares * (1 + (self._examples.target[present] == 1)))
-            arrays["asked"] = (places[..., None] == np.arange(rows.shape[1])).astype(np.float32)
-            present = np.take_along_axis(present, places, axis=1)
-        own = event_inputs(self._sequences, self._examples, present)
-        targets = (self._examples.target[present] == 1).astype(np.float32)
-        return (
-            arrays | {f"asked_{name}": values for name, values in own.items()} | {"targets": targets, "shares": shares}
-        )
+        head_rows = np.where(rows == PADDING, self.sampler.stream.starts[0], rows)
+        arrays = backbone_inputs(self._sequences, rows)
+        weights = self.weights(rows)
+        if self._events_per_window < rows.shape[1]:
+            indices, weights = self._subsample(rows, weights * (1 + (self._examples.target[head_rows] == 1)))
+            arrays["asked"] = (indices[..., None] == np.arange(rows.shape[1])).astype(np.float32)
+            head_rows = np.take_along_axis(head_rows, indices, axis=1)
+        for name, values in event_inputs(self._sequences, self._examples, head_rows).items():
+            arrays[f"asked_{name}"] = values
+        return arrays | {"targets": (self._examples.target[head_rows] == 1).astype(np.float32), "shares": weights}
 
-    def _choose(self, rows: np.ndarray, kind: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Some places in each window, and weights by which they stand for all. Kinds: 0 unknown, 1 genuine, 2 fraud."""
-        chance = window_uniforms(self._sequences, rows, rows.shape[1], self._seed, RandomStream.ASKED)
-        turn = np.argsort(np.argsort(chance - (kind == 2), axis=1), axis=1)  # frauds have the first turns
-        is_first = (kind == 2) & (turn < self._asked // 2)
-        places = np.argsort(chance + 2 * (kind != 1) + (kind == 0) - 4 * is_first, axis=1)[:, : self._asked]
-        chosen, shares = np.take_along_axis(kind, places, axis=1), np.zeros(places.shape, np.float32)
-        for each in (1, 2):
-            counts = [(kinds == each).sum(axis=1, keepdims=True) for kinds in (kind, chosen)]
-            shares += (chosen == each) * counts[0] / counts[1].clip(1)
-        return places, shares
+    def _subsample(self, rows: np.ndarray, strata: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """A stratified sample of indices in each window, and the weights by which they stand for the whole window."""
+        count = self._events_per_window
+        uniforms = window_uniforms(self._sequences, rows, rows.shape[1], self._seed, RandomStream.ASKED)
+        ranks = np.argsort(np.argsort(uniforms - (strata == _FRAUD), axis=1), axis=1)  # frauds have the first ranks
+        has_priority = (strata == _FRAUD) & (ranks < count // 2)
+        sort_keys = uniforms + 2 * (strata != _GENUINE) + (strata == _NO_LABEL) - 4 * has_priority
+        indices = np.argsort(sort_keys, axis=1)[:, :count]
+        sampled = np.take_along_axis(strata, indices, axis=1)
+        weights = np.zeros(indices.shape, np.float32)
+        for stratum in (_GENUINE, _FRAUD):
+            in_window, in_sample = ((array == stratum).sum(axis=1, keepdims=True) for array in (strata, sampled))
+            weights += (sampled == stratum) * in_window / in_sample.clip(1)
+        return indices, weights
 
     def losses(self, batch: Batch) -> Tensor:
         states = self.network.states(batch)
         states = batch["asked"] @ states if "asked" in batch else states  # a product, whose gradient needs no scatter
         events = {name: batch[f"asked_{name}"] for name in ("tokens", "values", "context")}
-        logits = self._members(states, events, batch.get("keep_head"))
-        targets, shares = batch["targets"][..., None].expand_as(logits), batch["shares"][..., None] / logits.shape[-1]
-        return F.binary_cross_entropy_with_logits(logits, targets, shares, reduction="sum")[None]
+        logits = self.network.member_logits(states, events, batch.get("keep_head"))
+        targets = batch["targets"][..., None].expand_as(logits)
+        weights = batch["shares"][..., None] / logits.shape[-1]
+        return F.binary_cross_entropy_with_logits(logits, targets, weights, reduction="sum")[None]
 
     def evaluate(self, period: str, world: World) -> dict[str, float]:
-        chosen = self.sets[period]
-        logits = predictions(self.network, self._sequences, self._examples, chosen.rows, world)
+        chosen = self.evaluation_sets[period]
+        logits = fraud_logits(self.network, self._sequences, self._examples, chosen.rows, world)
         if not np.isfinite(logits).all():
             return dict.fromkeys(["loss", "accuracy", "average_precision", self.monitor], math.nan)
         truth = self._examples.target[chosen.rows] == 1
@@ -125,25 +122,26 @@ class FraudObjective:
             "loss": float(np.average(_OUTPUT.losses(logits, truth), weights=chosen.weights)),
             "accuracy": float(np.average((logits > 0) == truth, weights=chosen.weights)),
             "average_precision": figures["average_precision"] or 0.0,
-            _CALIBRATED: _calibrated_loss(logits, truth, chosen.weights),
+            self.monitor: _calibrated_loss(logits, truth, chosen.weights),
         }
 
     def samples(self) -> list[dict[str, object]]:
-        rows, target = self.sets["validation"].rows, self._examples.target
+        rows = self.evaluation_sets["validation"].rows
+        target = self._examples.target
         halves = [rows[target[rows] == label] for label in (0, 1)]
         rows = np.sort(np.concatenate([half[:: max(1, 2 * len(half) // SAMPLES)][: SAMPLES // 2] for half in halves]))
-        logits = predictions(self.network, self._sequences, self._examples, rows, World())
+        logits = fraud_logits(self.network, self._sequences, self._examples, rows, World())
         return [
             {"row": row, "truth": int(target[row]), "prediction": round((1 + math.tanh(logit / 2)) / 2, 4)}
             for row, logit in zip(rows.tolist(), logits.tolist(), strict=True)
         ]
 
     def baselines(self) -> dict[str, float]:
-        chosen = self.sets["validation"]
+        chosen = self.evaluation_sets["validation"]
         return {"base_rate": float(np.average(self._examples.target[chosen.rows], weights=chosen.weights))}
 
 
-def _evenly(rows: np.ndarray, count: int) -> np.ndarray:
+def _evenly_spaced(rows: np.ndarray, count: int) -> np.ndarray:
     return rows[np.arange(count) * len(rows) // count]
 
 
@@ -157,6 +155,6 @@ def _calibrated_loss(logits: np.ndarray, truth: np.ndarray, weights: np.ndarray)
 def _labelled_stream(sequences: Sequences, labelled: np.ndarray, start: int, lead: int) -> Stream:
     """Each entity from its first labelled event to its last, after up to `lead` earlier events."""
     entity = sequences.entity[labelled]
-    opens = np.append(True, entity[1:] != entity[:-1])
-    earliest = first_row_from(sequences, entity[opens], start)
-    return Stream.of(np.maximum(labelled[opens] - lead, earliest), labelled[np.roll(opens, -1)] + 1)
+    is_first = np.append(True, entity[1:] != entity[:-1])
+    earliest = first_row_from(sequences, entity[is_first], start)
+    return Stream.of(np.maximum(labelled[is_first] - lead, earliest), labelled[np.roll(is_first, -1)] + 1)

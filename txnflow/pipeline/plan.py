@@ -131,7 +131,7 @@ def execute(plan: StagePlan, on_live: ProgressCallback | None = None) -> StageRe
         if is_distributed:
             from txnflow.training.engine.devices import process_group, setup_torch
 
-            broadcast = stack.enter_context(process_group(setup_torch(plan.config.runtime))).share
+            broadcast = stack.enter_context(process_group(setup_torch(plan.config.runtime))).broadcast
         lock = Lock(plan.lock)
         stack.callback(lock.release)
         # Ranks wait in step with each other, so that a long wait is not taken for a dead rank.

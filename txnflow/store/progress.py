@@ -70,6 +70,10 @@ class Progress(Document):
     environment: dict[str, str | int] = {}
     """What must be the same for a resumed run to give the same bits."""
 
+    @property
+    def is_at_best(self) -> bool:
+        return self.best is not None and self.best.step == self.step
+
 
 class TrainingSummary(Document):
     best_step: int

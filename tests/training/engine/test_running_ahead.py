@@ -36,11 +36,11 @@ def test_a_capture_that_fails_leaves_training_as_it_was(fit, monkeypatch):
 
     def with_graphs(self):
         self.graphed = True
-        self._make_passes()
+        self._build_forward_backward()
 
     plain, onlooker = fit("weight_averaging=0.5", "optimizer=muon"), Onlooker()
     monkeypatch.setattr(stepper, "Graph", Failing)
-    monkeypatch.setattr(stepper.Stepper, "get_ready", with_graphs)
+    monkeypatch.setattr(stepper.Stepper, "warm_up", with_graphs)
     fallen = fit("weight_averaging=0.5", "optimizer=muon", reporter=onlooker)
     assert onlooker.warnings[0].startswith("Training without CUDA graphs")
     assert (fallen.result(), fallen.progress.environment["mode"]) == (plain.result(), "eager")
