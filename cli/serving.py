@@ -35,9 +35,9 @@ def serve(
 ) -> None:
     """Score events over HTTP as they happen."""
     from txnflow.inference.server import process
-    from txnflow.inference.server.engine import Engine, by_role
+    from txnflow.inference.server.engine import Engine, watchers_by_role
 
-    models = by_role(home, model, shadow)
+    models = watchers_by_role(home, model, shadow)
     sources = only_one("--history", history), only_one("--labels", labels)
 
     def start() -> Engine:
@@ -51,10 +51,11 @@ def _announce(url: str, engine: "Engine") -> None:
     from txnflow.inference.server.engine import MAIN
     from txnflow.inference.server.tables import example_event
 
-    main = engine.served[MAIN]
-    events = len(main.memory)
+    main = engine.models[MAIN]
+    events = len(main.features)
     output.emit({"url": url, "model": main.version, "model_key": main.key, "state": engine.folder, "events": events})
-    body = json.dumps({"events": [example_event(main.config.data, main.reader.needed, engine.now)], "reasons": 3})
+    event = example_event(main.config.data, main.parser.required_columns, engine.now)
+    body = json.dumps({"events": [event], "reasons": 3})
     output.echo(f"Serving {main.version} at {url}, with {events:,} events in {engine.folder}")
     output.echo(f"To score an event, which is then kept:\n  curl {url}/score -d {shlex.quote(body)}")
 
@@ -66,12 +67,12 @@ def log(
     state: StateOption = None,
 ) -> None:
     """Export a server's events, labels and scores."""
-    from txnflow.inference.server.model_watcher import Followed
+    from txnflow.inference.server.model_watcher import ModelWatcher
     from txnflow.inference.server.tables import export_log
 
     if state is None and model is None:
         raise ConfigError("Say which server's log: give its --model, or its --state if it has one.")
-    export = export_log(state or Followed(home, str(model)).usual_state(), file)
+    export = export_log(state or ModelWatcher(home, str(model)).default_state_folder(), file)
     output.warn(*export.warnings)
     output.emit(export.model_dump())
     since = f" from {export.since} on" if export.scored else ""

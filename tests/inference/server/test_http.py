@@ -14,7 +14,7 @@ import pytest
 
 import txnflow
 from support.commands import ask, started
-from txnflow.inference.server.messages import MOST_BYTES, MOST_EVENTS
+from txnflow.inference.server.messages import MAX_BODY_BYTES, MAX_EVENTS
 
 pytestmark = pytest.mark.filterwarnings("ignore::txnflow.ScoringWarning")
 
@@ -80,7 +80,7 @@ def test_each_route_answers_as_its_description_says(server, model, table):
         ("/score", {"events": [{"id": 1}]}, 400, 'events[0] has no "card"'),
         ("/score", {"events": [], "reasons": 21}, 400, "reasons"),
         ("/score", {"events": [], "reason": 1}, 400, "reason: "),
-        ("/score", {"events": [{}] * (MOST_EVENTS + 1)}, 413, "limit of 1,000"),
+        ("/score", {"events": [{}] * (MAX_EVENTS + 1)}, 413, "limit of 1,000"),
         ("/labels", {"labels": [{"id": 1, "label": 7}]}, 400, '"7" in "label" is not a label'),
         ("/targets/spent", {"entities": []}, 404, "Its targets are spend"),
         ("/targets/spend", {"entities": ["a"], "at": "soon"}, 400, "soon"),
@@ -99,7 +99,7 @@ def test_a_bad_request_gets_its_cause_and_cure(server, path, body, status, words
 def test_a_long_body_is_refused_before_it_is_sent_and_a_web_page_is_refused(server):
     call = server[1]
     assert call("/score", b"", **{"Content-Length": str(10**10)})[0] == 413
-    assert call("/score", iter([b" " * (MOST_BYTES + 1)]))[0] == 413
+    assert call("/score", iter([b" " * (MAX_BODY_BYTES + 1)]))[0] == 413
     assert call("/score", {"events": []}, Origin="http://127.0.0.1:1")[0] == 403
 
 
@@ -114,7 +114,7 @@ def test_another_address_needs_a_token_and_a_taken_port_is_named(model, tmp_path
 @pytest.mark.slow
 def test_overload_gets_503_and_every_other_request_its_answer(model, table, tmp_path):
     def many(turn):
-        return {"events": [table[1][0] | {"id": f"{turn}-{at}", "card": f"c{at}"} for at in range(MOST_EVENTS)]}
+        return {"events": [table[1][0] | {"id": f"{turn}-{at}", "card": f"c{at}"} for at in range(MAX_EVENTS)]}
 
     with serving(tmp_path, model, table[0]) as (command, call), ThreadPoolExecutor(9) as pool:
         with closing(sqlite3.connect(f"{command.answer()['state']}/state.sqlite")) as stall:
@@ -124,7 +124,7 @@ def test_overload_gets_503_and_every_other_request_its_answer(model, table, tmp_
             assert call("/health")[0] == 200
         statuses = [each.result()[0] for each in calls]
         assert set(statuses) == {200, 503}
-        assert f"txnflow_events_total {MOST_EVENTS * statuses.count(200)}.0" in call("/metrics")[1]
+        assert f"txnflow_events_total {MAX_EVENTS * statuses.count(200)}.0" in call("/metrics")[1]
 
 
 @pytest.mark.slow

@@ -98,7 +98,7 @@ def test_other_spellings_of_names_and_values_score_alike(scorer, table, warm):
 def test_labels_are_counted_checked_and_wait_for_their_event(scorer, table, warm):
     history, live, _ = table
     early = {"id": history[-1]["id"], "label": 1, "known_at": "2020-01-01"}
-    for label, message in [(early, r"labels\[1\].*before the event"), ({"id": 1}, "without a verdict")]:
+    for label, message in [(early, r"labels\[1\].*before the event"), ({"id": 1}, "without a label")]:
         with pytest.raises(DataError, match=message):
             scorer.label([{"id": history[-2]["id"], "label": 1 - history[-2]["fraud"]}, label])
     told = [{"id": event["id"], "label": ["no", "yes"][event["fraud"]]} for event in [history[-1], *live]]
@@ -131,14 +131,14 @@ def test_the_state_is_bounded_by_the_models_reach(scorer, table, state):
 
     scorer.score(list(map(later, table[0][:1000])))
     scorer._engine.upkeep()
-    assert kept(state) == len(scorer._engine.served["main"].memory) == 1000
+    assert kept(state) == len(scorer._engine.models["main"].features) == 1000
 
 
 def test_a_state_has_one_owner_one_version_and_one_kind_of_entity(model, scorer, state):
     with pytest.raises(ConfigError, match="Another server"):
         txnflow.Scorer(model, state=state)
     scorer.close()
-    with pytest.raises(ConfigError, match="--state of its own"):
+    with pytest.raises(ConfigError, match="`state=` of its own"):
         txnflow.Scorer(model, state=state, overrides=["data.entity=note"])
     with pytest.raises(ConfigError, match="needs an id"):
         txnflow.Scorer(model, state=state, overrides=["data.id=null"])
@@ -147,7 +147,7 @@ def test_a_state_has_one_owner_one_version_and_one_kind_of_entity(model, scorer,
     with pytest.raises(FormatError, match="Upgrade"):
         txnflow.Scorer(model, state=state)
     (state / "state.sqlite").write_bytes(b"not a database" * 100)
-    with pytest.raises(DamagedError, match="--history"):
+    with pytest.raises(DamagedError, match="`history=`"):
         txnflow.Scorer(model, state=state)
 
 

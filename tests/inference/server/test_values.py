@@ -8,7 +8,7 @@ import pytest
 from txnflow.data.database import connect
 from txnflow.data.parsing.timestamps import TimeColumns
 from txnflow.inference.server import values
-from txnflow.inference.server.values import Unreadable
+from txnflow.inference.server.values import InvalidValue
 
 
 @pytest.fixture(scope="module")
@@ -48,21 +48,21 @@ def moments():
 def test_plain_text_and_numbers_read_as_the_files_sql_reads_them(con):
     given = scribbles([*'0019.,+-eE ="/?#é', "NA", "true", "None", "1.0", "000", "\t", "n/a"])
     given += [None, 3, -7, 10**25, 17850.0, 0.1, -0.0, 1e19, 1e20, float("inf"), float("nan")]
-    readers = [values.texts(con, "v", formats) for formats in ({}, {"text:v": "NA"})]
-    readers += [values.numbers(con, "v", mark, {"decimal:v": "comma"}) for mark in (None, "point", "comma")]
-    for reader in [*readers, values.labels(con, "v", None)]:
-        assert reader(given) == reader.as_in_a_file(given)
+    readers = [values.text_parser(con, "v", formats) for formats in ({}, {"text:v": "NA"})]
+    readers += [values.number_parser(con, "v", mark, {"decimal:v": "comma"}) for mark in (None, "point", "comma")]
+    for reader in [*readers, values.label_parser(con, "v", None)]:
+        assert reader(given) == reader.parse_with_sql(given)
 
 
 @pytest.mark.parametrize("zone", [None, "Europe/Berlin"])
 @pytest.mark.parametrize("form", [None, "%d/%m/%Y %H:%M", "s", "day"])
 def test_plain_times_read_as_the_files_sql_reads_them(con, form, zone):
-    reader = values.times(con, TimeColumns(["v"], form, zone), "dmy")
-    assert reader(moments()) == reader.as_in_a_file(moments())
+    reader = values.time_parser(con, TimeColumns(["v"], form, zone), "dmy")
+    assert reader(moments()) == reader.parse_with_sql(moments())
 
 
 def test_values_keep_the_meaning_that_they_have_in_a_file(con):
-    assert values.texts(con, "v", {})(["007", 7, 7.5, " x ", "NA", "17850.0"]) == [
+    assert values.text_parser(con, "v", {})(["007", 7, 7.5, " x ", "NA", "17850.0"]) == [
         "007",
         "7",
         "7.5",
@@ -70,17 +70,26 @@ def test_values_keep_the_meaning_that_they_have_in_a_file(con):
         None,
         "17850",
     ]
-    assert values.numbers(con, "v", None, {})(["1.234,50", "$1,234.50", "(3)", "1.234"]) == [1234.5, 1234.5, -3, 1.234]
-    assert values.numbers(con, "v", None, {"decimal:v": "comma"})(["1.234", 1.234, "1,234"]) == [1234, 1.234, 1.234]
-    times = values.times(con, TimeColumns(["v"], None, None), None)
+    assert values.number_parser(con, "v", None, {})(["1.234,50", "$1,234.50", "(3)", "1.234"]) == [
+        1234.5,
+        1234.5,
+        -3,
+        1.234,
+    ]
+    assert values.number_parser(con, "v", None, {"decimal:v": "comma"})(["1.234", 1.234, "1,234"]) == [
+        1234,
+        1.234,
+        1.234,
+    ]
+    times = values.time_parser(con, TimeColumns(["v"], None, None), None)
     assert len(set(times(["2024-03-31T14:00:00+02:00", "31/03/2024 12:00", "Mar 31, 2024 12:00 PM"]))) == 1
 
 
 def test_what_one_value_cannot_settle_is_refused(con):
     [number], [date] = (
-        values.numbers(con, "v", None, {})(["1,234"]),
-        values.times(con, TimeColumns(["v"], None, None), None)(["03/04/2024"]),
+        values.number_parser(con, "v", None, {})(["1,234"]),
+        values.time_parser(con, TimeColumns(["v"], None, None), None)(["03/04/2024"]),
     )
     assert "data.decimal" in number.cure
     assert "data.time_format" in date.cure
-    assert isinstance(values.times(con, TimeColumns(["v"], None, None), "dmy")(["12/31/2024"])[0], Unreadable)
+    assert isinstance(values.time_parser(con, TimeColumns(["v"], None, None), "dmy")(["12/31/2024"])[0], InvalidValue)

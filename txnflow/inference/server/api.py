@@ -10,10 +10,10 @@ from typing import Any, Self
 from txnflow.errors import ConfigError, TxnflowError
 from txnflow.inference.api import Events, ScoringWarning, as_source
 from txnflow.inference.request import TimeArgument, check_reasons
-from txnflow.inference.server.engine import UPKEEP_SECONDS, Engine, by_role
+from txnflow.inference.server.engine import UPKEEP_SECONDS, Engine, EventsToScore, watchers_by_role
 from txnflow.store.home import Home
 
-Place = str | os.PathLike[str]
+PathArgument = str | os.PathLike[str]
 Rows = Mapping[str, Any] | Sequence[Mapping[str, Any]]
 
 
@@ -25,17 +25,17 @@ class Scorer:
 
     def __init__(
         self,
-        model: Place,
+        model: PathArgument,
         *,
         history: Events = None,
         labels: Events = None,
-        state: Place | None = None,
-        shadow: Place | None = None,
-        home: Place | None = None,
+        state: PathArgument | None = None,
+        shadow: PathArgument | None = None,
+        home: PathArgument | None = None,
         overrides: Sequence[str] = (),
     ) -> None:
         self._engine = Engine(
-            by_role(Home.find(home), model, shadow),
+            watchers_by_role(Home.find(home), model, shadow),
             None if state is None else Path(state).expanduser(),
             overrides,
             None if history is None else as_source("history", history),
@@ -43,29 +43,29 @@ class Scorer:
             lambda message: warnings.warn(message, ScoringWarning, stacklevel=2),
         )
         self._closed = threading.Event()
-        self._upkeep = threading.Thread(target=self._keep_up, name="txnflow-upkeep", daemon=True)
-        self._upkeep.start()
+        self._upkeep_thread = threading.Thread(target=self._run_upkeep, name="txnflow-upkeep", daemon=True)
+        self._upkeep_thread.start()
 
     def score(self, events: Rows, *, reasons: int = 0) -> dict[str, Any]:
-        """One event, or a list of them."""
+        """Score one event, or a list of them."""
         check_reasons(reasons or 0)
-        [answer] = self._open().score([(_listed(events), reasons or 0)])
-        self._engine.shadow()
+        [answer] = self._open_engine().score([EventsToScore(_as_list(events), reasons or 0)])
+        self._engine.score_shadow()
         if isinstance(answer, TxnflowError):
             raise answer
         return answer
 
     def label(self, labels: Rows) -> dict[str, Any]:
-        """Each has `id`, `label` and, if you like, `known_at`."""
-        return self._open().label(_listed(labels))
+        """Report labels. Each has `id`, `label` and, optionally, `known_at`."""
+        return self._open_engine().label(_as_list(labels))
 
     def target(self, name: str, entities: Sequence[Any], *, at: TimeArgument | None = None) -> dict[str, Any]:
-        return self._open().target(name, _listed(entities), at)
+        return self._open_engine().target(name, _as_list(entities), at)
 
     def close(self) -> None:
-        """Lets another open the state. Nothing is lost without it."""
+        """Release the state for another Scorer. Nothing is lost if this is never called."""
         self._closed.set()
-        self._upkeep.join()
+        self._upkeep_thread.join()
         self._engine.close()
 
     def __enter__(self) -> Self:
@@ -74,19 +74,21 @@ class Scorer:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _open(self) -> Engine:
+    def _open_engine(self) -> Engine:
         if self._closed.is_set():
             raise ConfigError("This Scorer is closed. Make a new one, which goes on from its state.")
         return self._engine
 
-    def _keep_up(self) -> None:
+    def _run_upkeep(self) -> None:
         while not self._closed.wait(UPKEEP_SECONDS):
             self._engine.upkeep()
 
 
-def _listed(rows: Any) -> list[Any]:
-    if hasattr(rows, "to_pylist") or hasattr(rows, "to_dicts"):  # Arrow, Polars
-        return rows.to_pylist() if hasattr(rows, "to_pylist") else rows.to_dicts()
-    if hasattr(rows, "iloc") and hasattr(rows, "columns"):
+def _as_list(rows: Any) -> list[Any]:
+    if hasattr(rows, "to_pylist"):  # Arrow
+        return rows.to_pylist()
+    if hasattr(rows, "to_dicts"):  # Polars
+        return rows.to_dicts()
+    if hasattr(rows, "iloc") and hasattr(rows, "columns"):  # pandas
         return rows.to_dict("records")
     return [rows] if isinstance(rows, Mapping | str | int) else list(rows)

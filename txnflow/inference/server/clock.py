@@ -1,4 +1,4 @@
-"""What time it is, going by the events. No few of them, however far off their dates, can move it."""
+"""The server's clock, which follows the events' times. A few wrong dates cannot move it."""
 
 import time
 from collections.abc import Iterable
@@ -8,34 +8,38 @@ import numpy as np
 from txnflow.config.data import DataConfig
 from txnflow.features.periods import DAY, NEVER, SECOND
 
-REMEMBERED = 1001
-_LONGEST_PAUSE = 30 * DAY
-_WITNESSES = 3
+CLOCK_EVENTS = 1001
+"""The clock is the median time of this many recent events, so a batch with a wrong date cannot expire the history."""
+_LONGEST_GAP = 30 * DAY
+_CONFIRMING_EVENTS = 3
 _GRACE = 60 * SECOND
-_LATEST_ARRIVAL = 7 * DAY
+"""An event this far behind the latest few is late."""
+_MAX_LATENESS = 7 * DAY
+"""An event may be this late and still have its full history."""
 
 
 class Clock:
     def __init__(self, times: Iterable[int], data: DataConfig) -> None:
-        self.times, self._counts_from_1970 = np.zeros(0, np.int64), (data.time_unit or 0) <= SECOND
-        self.note(times)
+        self._times = np.zeros(0, np.int64)
+        self._is_unix_time = (data.time_unit or 0) <= SECOND
+        self.observe(times)
 
-    def note(self, times: Iterable[int]) -> None:
-        """Events beyond a long pause are believed only while the last few arrivals are all there."""
-        self.times = np.concatenate([self.times, np.fromiter(times, np.int64)])[-REMEMBERED:]
-        ordered = np.sort(self.times) if len(self.times) else np.array([-NEVER])
+    def observe(self, times: Iterable[int]) -> None:
+        """Times beyond a long gap are trusted only while the last few arrivals all lie beyond it."""
+        self._times = np.concatenate([self._times, np.fromiter(times, np.int64)])[-CLOCK_EVENTS:]
+        ordered = np.sort(self._times) if len(self._times) else np.array([-NEVER])
         self._median = int(ordered[(len(ordered) - 1) // 2])
-        believed = max(self._median, min(self.times[-_WITNESSES:].tolist(), default=-NEVER))
-        pauses = ((ordered[1:] - ordered[:-1] > _LONGEST_PAUSE) & (ordered[:-1] >= believed)).nonzero()[0]
-        plausible = ordered[: pauses[0] + 1] if len(pauses) else ordered
+        trusted = max(self._median, min(self._times[-_CONFIRMING_EVENTS:].tolist(), default=-NEVER))
+        gaps = ((ordered[1:] - ordered[:-1] > _LONGEST_GAP) & (ordered[:-1] >= trusted)).nonzero()[0]
+        plausible = ordered[: gaps[0] + 1] if len(gaps) else ordered
         self.now = int(plausible[-1])
-        self.late_before = int(plausible[-_WITNESSES:][0]) - _GRACE
+        self.late_before = int(plausible[-_CONFIRMING_EVENTS:][0]) - _GRACE
 
     @property
-    def settled(self) -> int:
+    def watermark(self) -> int:
         """No event is expected before this time any more.
 
         The state reaches back from its last event before it, so events that all have one wrong date expire nothing.
         """
-        present = min(self._median, round(time.time() * SECOND)) if self._counts_from_1970 else self._median
-        return present - _LATEST_ARRIVAL
+        present = min(self._median, round(time.time() * SECOND)) if self._is_unix_time else self._median
+        return present - _MAX_LATENESS

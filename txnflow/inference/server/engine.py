@@ -1,4 +1,4 @@
-"""The server without its HTTP: it answers, keeps what it answered, and changes models while it does."""
+"""The server without HTTP. It scores events, stores them with their answers, and replaces models while it serves."""
 
 import json
 import shutil
@@ -7,106 +7,114 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from txnflow.config.added_fields import stable_dump
 from txnflow.data.headers import quoted
-from txnflow.data.sources.source import Files, Source
+from txnflow.data.sources.source import Source
 from txnflow.errors import ConfigError, DataError, TxnflowError, argument
 from txnflow.features.periods import NEVER, show_time
 from txnflow.inference.request import TimeArgument
-from txnflow.inference.server import targets
-from txnflow.inference.server.clock import REMEMBERED, Clock
-from txnflow.inference.server.label_revisions import WHEN_DUE, Verdict, is_too_early, revised
-from txnflow.inference.server.model_watcher import Followed, side_table_marks
-from txnflow.inference.server.request_parser import Label
-from txnflow.inference.server.served_model import Served
-from txnflow.inference.server.state import Event, Events, State
-from txnflow.inference.server.warm_up import listed_frauds, take_history
+from txnflow.inference.server.clock import CLOCK_EVENTS, Clock
+from txnflow.inference.server.label_revisions import AFTER_DELAY, LabelReport, LabelRevision, is_too_early, revise
+from txnflow.inference.server.model_watcher import ModelWatcher
+from txnflow.inference.server.served_model import ServedModel
+from txnflow.inference.server.state import Event, EventBatch, ServerState
+from txnflow.inference.server.targets import parse_entities, score_entities
+from txnflow.inference.server.warm_up import import_fraud_reports, import_history
 from txnflow.ops.tracking.model_references import Reference
 from txnflow.store.files import Lock
 from txnflow.store.home import Home
 
-MAIN, SHADOW = "main", "shadow"
-Answer = dict[str, Any]
-Asked = tuple[Sequence[Any], int]
-"""Events as they were sent, and how many reasons an alert gets."""
-_SHOWN = ("score", "alert", "late", "reasons")
-_EXPIRED_AT_ONCE = 200
-_STALE_SHARE = 0.25
+MAIN = "main"
+SHADOW = "shadow"
 UPKEEP_SECONDS = 1.0
+Answer = dict[str, Any]
+_RESPONSE_KEYS = ("score", "alert", "late", "reasons")
+_EXPIRY_BATCH = 200
+_MAX_EXPIRED_SHARE = 0.25
+"""A model's online features are rebuilt once this share of their events has expired from the state."""
 
 
-def by_role(home: Home, model: Reference, shadow: Reference | None) -> dict[str, Followed]:
-    return {MAIN: Followed(home, model)} | ({} if shadow is None else {SHADOW: Followed(home, shadow)})
+class EventsToScore(NamedTuple):
+    events: Sequence[Any]
+    reason_count: int
+    """How many reasons an alert gets."""
+
+
+def watchers_by_role(home: Home, model: Reference, shadow: Reference | None) -> dict[str, ModelWatcher]:
+    references = {MAIN: model, SHADOW: shadow}
+    return {role: ModelWatcher(home, reference) for role, reference in references.items() if reference is not None}
 
 
 class Engine:
-    """Any thread may call it. `upkeep` wants calling every `UPKEEP_SECONDS`."""
+    """Any thread may call it. Call `upkeep` every `UPKEEP_SECONDS`."""
 
     def __init__(
         self,
-        models: dict[str, Followed],
+        watchers: dict[str, ModelWatcher],
         folder: Path | None,
         overrides: Sequence[str],
         history: str | Source | None,
         labels: str | Source | None,
         warn: Callable[[str], None],
-        tell: Callable[[str], None] = lambda news: None,
+        inform: Callable[[str], None] = lambda message: None,
     ) -> None:
-        self.folder = (folder or models[MAIN].usual_state()).absolute()
-        self._models, self._overrides, self._warn = models, ["runtime.device=cpu", *overrides], warn
-        self._tell, self.counts = tell, Counter[str]()
-        self._lock, self._upkeeping = threading.RLock(), threading.Lock()
-        self.served: dict[str, Served] = {}
-        self.troubles: dict[str, str] = {}
-        """By role, why the model that should be serving is not."""
-        self._marks: dict[str, object] = {}
-        self._missed: list[Callable[[Served], object]] | None = None
-        """The changes since a model that is being made ready began to read the state."""
-        self._unshadowed: list[tuple[Events, list[int]]] = []
-        self._expired = dict.fromkeys(models, 0)
+        self.folder = (folder or watchers[MAIN].default_state_folder()).absolute()
+        self.counts = Counter[str]()
+        self.models: dict[str, ServedModel] = {}
+        self.problems: dict[str, str] = {}
+        """The last error of each background activity that is failing."""
+        self._watchers = watchers
+        self._overrides = ["runtime.device=cpu", *overrides]
+        self._warn = warn
+        self._inform = inform
+        self._lock = threading.RLock()
+        self._upkeep_lock = threading.Lock()
+        self._backlog: list[Callable[[ServedModel], object]] | None = None
+        """The changes since a replacement model began to read the state."""
+        self._shadow_queue: list[tuple[EventBatch, list[int]]] = []
         with ExitStack() as stack:
             stack.callback(self._close_models)
-            if not (owner := Lock(self.folder / ".lock")).acquire():
+            folder_lock = Lock(self.folder / ".lock")
+            if not folder_lock.acquire():
                 raise ConfigError(
                     f"Another server keeps its state in {self.folder}. Stop it, or give this one a {argument('state')}."
                 )
-            stack.callback(owner.release)
+            stack.callback(folder_lock.release)
             shutil.rmtree(self.folder / "scratch", ignore_errors=True)
-            self._state = stack.enter_context(closing(State(self.folder, create=True)))
-            self._aside = stack.enter_context(closing(State(self.folder)))
+            self._state = stack.enter_context(closing(ServerState(self.folder, create=True)))
+            self._upkeep_state = stack.enter_context(closing(ServerState(self.folder)))
             self._start(history, labels)
             self._stack = stack.pop_all()
 
     def _start(self, history: str | Source | None, labels: str | Source | None) -> None:
         state = self._state
+        warnings = []
         with state.transaction():
-            for role in self._models:
-                self.served[role] = self._open(role, *self._locate_at_start(role))
-                self._adopt(role, self.served[role])
-            main, data = self.served[MAIN], self.served[MAIN].config.data
-            warnings = []
+            for role in self._watchers:
+                self.models[role] = ServedModel(*self._locate_at_start(role), self._overrides, self.folder)
+                self._record_model(role, self.models[role])
+            main = self.models[MAIN]
             if history is not None:
-                read = sorted({name for served in self.served.values() for name in served.reader.read})
-                source = Files.of(data, history) if isinstance(history, str) else history
-                warnings += take_history(main, state, source, read)
-            self._clock = Clock(state.latest_times(REMEMBERED), data)
-            self._relabel([Label(id, *state.take_waiting(id)) for id in state.no_longer_waiting()])  # type: ignore[misc]
+                columns = sorted({name for served in self.models.values() for name in served.parser.known_columns})
+                warnings += import_history(main, state, history, columns)
+            self._clock = Clock(state.latest_times(CLOCK_EVENTS), main.config.data)
+            self._apply_labels(state.pop_matched_labels())
             if labels is not None:
-                frauds, notes = listed_frauds(main, state, Files(labels) if isinstance(labels, str) else labels)
-                self._relabel([own for own in frauds if state.is_news(own.id, own.known_at)])
-                warnings += notes
+                reports, label_warnings = import_fraud_reports(main, state, labels)
+                self._apply_labels(reports)
+                warnings += label_warnings
                 state.set("unlisted", 0)
-            elif data.label_file and history is not None and not state.knows_a_fraud():
+            elif main.config.data.label_file and history is not None and not state.has_fraud():
                 warnings.append(
                     f"No fraud is known, so all of the history counts as genuine. List them with {argument('labels')}."
                 )
-        self._number = state.last_number()
-        for served in self.served.values():
-            served.recall(state)
+        self._last_number = state.last_number()
+        for served in self.models.values():
+            served.warm_up(state)
             warnings += served.warnings
-        if not self._number:
+        if not self._last_number:
             warnings.append(
                 f"No event is kept yet, so every entity looks new. Give the recent events with {argument('history')}."
             )
@@ -114,33 +122,25 @@ class Engine:
             self._warn(warning)
 
     def _locate_at_start(self, role: str) -> tuple[Path, str]:
-        """A registry that is down does not keep the last model from serving."""
+        """If the registry is down, the model that served last serves again."""
         try:
-            return self._models[role].locate()
+            return self._watchers[role].locate()
         except TxnflowError as error:
             reference, folder, version = self._state.setting(role, ["", "", ""])
-            if not error.retryable or reference != str(self._models[role].reference):
+            if not error.retryable or reference != str(self._watchers[role].reference):
                 raise
             self._warn(f"{error} Until then {version} serves, as it last did.")
             return Path(folder), version
 
-    def _open(self, role: str, folder: Path, version: str) -> Served:
-        served = Served(folder, version, self._overrides, self.folder / "scratch")
-        self._marks[role] = self._mark(served, version)
-        return served
-
-    def _mark(self, served: Served, version: str) -> object:
-        return version, side_table_marks([join.path for join in served.own_config.data.joins])
-
-    def _adopt(self, role: str, served: Served) -> None:
+    def _record_model(self, role: str, served: ServedModel) -> None:
         state = self._state
-        served.check_fit(state)
-        state.set(role, [str(self._models[role].reference), str(served.model.folder), served.version])
-        state.set("reach", max(served.reach, state.setting("reach", 0)))  # never less, for the sake of a rollback
+        served.check_compatible(state)
+        state.set(role, [str(self._watchers[role].reference), str(served.model.folder), served.version])
+        state.set("reach", max(served.look_back, state.setting("reach", 0)))  # A rollback may need the longer one.
         if role == MAIN:
             state.set("data", stable_dump(served.config.data))
-        if served.config.data.label_file and role == MAIN:
-            state.set("unlisted", 0)
+            if served.config.data.label_file:
+                state.set("unlisted", 0)
 
     @property
     def now(self) -> int | None:
@@ -148,200 +148,212 @@ class Engine:
         return None if self._clock.now == -NEVER else self._clock.now
 
     def _close_models(self) -> None:
-        for served in self.served.values():
+        for served in self.models.values():
             served.close()
 
     def close(self) -> None:
-        with self._upkeeping, self._lock:
+        with self._upkeep_lock, self._lock:
             self._stack.close()
 
-    def score(self, requests: Sequence[Asked]) -> list[Answer | TxnflowError]:
-        """Several requests in one pass and one write. Call `shadow` once their answers are on their way."""
+    def score(self, requests: Sequence[EventsToScore]) -> list[Answer | TxnflowError]:
+        """Score several requests in one pass and one write. Call `score_shadow` once the answers are sent."""
+        parsed: list[list[tuple[Event, str | int]] | TxnflowError] = []
+        distinct: dict[str, tuple[Event, int]] = {}
         with self._lock:
-            self.shadow()
-            main, read = self.served[MAIN], list[tuple[list[Event], list[str | int]] | TxnflowError]()
-            fresh: dict[str, tuple[Event, int]] = {}
-            for sent, reasons in requests:
+            self.score_shadow()
+            main = self.models[MAIN]
+            for request in requests:
                 try:
-                    read.append(found := main.reader.events(sent))
+                    events = main.parser.events(request.events)
                 except DataError as error:
-                    read.append(error)
+                    parsed.append(error)
                     continue
-                for event in found[0]:
-                    fresh.setdefault(event.id, (event, reasons))
-            answers = self._answer(main, list(fresh.values()))
+                parsed.append(events)
+                for event, _ in events:
+                    distinct.setdefault(event.id, (event, request.reason_count))
+            answers = self._score_and_store(main, list(distinct.values()))
 
-        def shown(events: list[Event], ids: list[str | int]) -> Answer:
-            pairs = zip(ids, (answers[event.id] for event in events), strict=True)
-            return {
-                "model_key": main.key,
-                "scores": [{"id": id} | {key: own[key] for key in _SHOWN} for id, own in pairs],
-            }
+        def response(events: list[tuple[Event, str | int]]) -> Answer:
+            scores = [{"id": id} | {key: answers[event.id][key] for key in _RESPONSE_KEYS} for event, id in events]
+            return {"model_key": main.key, "scores": scores}
 
-        return [own if isinstance(own, TxnflowError) else shown(*own) for own in read]
+        return [events if isinstance(events, TxnflowError) else response(events) for events in parsed]
 
-    def _answer(self, main: Served, asked: list[tuple[Event, int]]) -> dict[str, Answer]:
-        state, answers, new, reasons, replaced = self._state, {}, list[Event](), [], []
-        with ExitStack() as unless_kept:
+    def _score_and_store(self, main: ServedModel, requested: list[tuple[Event, int]]) -> dict[str, Answer]:
+        """The answers by id. An event that was scored before gets its first answer again."""
+        state = self._state
+        repeated_answers = {}
+        new_events: list[Event] = []
+        reason_counts = []
+        replaced = []
+        with ExitStack() as rollback:
             with state.transaction():
-                for event, count in asked:
-                    if (kept := state.find(event.id)) and kept.answer:
-                        answers[event.id] = json.loads(kept.answer)
+                for event, reason_count in requested:
+                    stored = state.find(event.id)
+                    if stored and stored.answer:
+                        repeated_answers[event.id] = json.loads(stored.answer)
                         self.counts["repeated_events"] += 1
                         continue
-                    verdict: Verdict = (event.label, None)
-                    if kept and (kept.known_at is not None or event.label is None):
-                        verdict = revised(verdict, (kept.label, kept.known_at), event.time, main.delay)
-                    if waiting := state.take_waiting(event.id):
-                        verdict = revised(verdict, waiting, event.time, main.delay)
-                    replaced += [kept.number] if kept else []
-                    new.append(
-                        event._replace(number=self._number + 1 + len(new), label=verdict[0], known_at=verdict[1])
-                    )
-                    reasons.append(count)
-                if not new:
-                    return answers
-                events, late = Events.of(new), [self._is_late(main, event) for event in new]
-                rows, columns, undo = main.add(events, replaced)
-                unless_kept.callback(undo)
-                found = main.answers(rows, columns, reasons)
-                found = [own | {"late": flag, "model": main.version} for own, flag in zip(found, late, strict=True)]
-                state.add(new, found)
-            unless_kept.pop_all()
-        self._number += len(new)
-        self.counts.update(events=len(new), alerts=sum(own["alert"] for own in found), late_events=sum(late))
-        self._clock.note(events.time)
-        if SHADOW in self.served:
-            self._unshadowed.append((events, replaced))
-        if self._missed is not None:
-            self._missed.append(lambda served: served.add(events, replaced))
-        return answers | dict(zip(events.id, found, strict=True))
+                    revision = LabelRevision(event.label)
+                    if stored:
+                        replaced.append(stored.number)
+                        if stored.revision.known_at is not None or event.label is None:
+                            revision = revise(revision, stored.revision, event.time, main.label_delay)
+                    if pending := state.pop_pending_label(event.id):
+                        revision = revise(revision, pending, event.time, main.label_delay)
+                    number = self._last_number + 1 + len(new_events)
+                    new_events.append(Event(number, event.id, event.entity, event.time, *revision, event.row))
+                    reason_counts.append(reason_count)
+                if not new_events:
+                    return repeated_answers
+                batch = EventBatch.of(new_events)
+                late = [self._is_late(main, event) for event in new_events]
+                rows, columns = main.add(batch, replaced)
+                rollback.callback(main.features.undo_add)
+                answers = main.answers(rows, columns, reason_counts)
+                for answer, is_late in zip(answers, late, strict=True):
+                    answer.update(late=is_late, model=main.version)
+                state.add(new_events, answers)
+            rollback.pop_all()
+        self._last_number += len(new_events)
+        alerts = sum(answer["alert"] for answer in answers)
+        self.counts.update(events=len(answers), alerts=alerts, late_events=sum(late))
+        self._clock.observe(batch.time)
+        if SHADOW in self.models:
+            self._shadow_queue.append((batch, replaced))
+        if self._backlog is not None:
+            self._backlog.append(lambda served: served.add(batch, replaced))
+        return repeated_answers | dict(zip(batch.id, answers, strict=True))
 
-    def _is_late(self, main: Served, event: Event) -> bool:
-        return event.time < self._clock.late_before or main.memory.has_later(event.entity, event.time, self._clock.now)
+    def _is_late(self, main: ServedModel, event: Event) -> bool:
+        clock = self._clock
+        return event.time < clock.late_before or main.features.has_event_between(event.entity, event.time, clock.now)
 
-    def shadow(self) -> None:
-        """The second model scores what the first has answered. Nothing that befalls it reaches a caller."""
+    def score_shadow(self) -> None:
+        """Let the shadow model score what the main model has answered. Its errors never reach a caller."""
         with self._lock:
-            while self._unshadowed:
-                (events, replaced), served = self._unshadowed.pop(0), self.served[SHADOW]
-                with self._reporting("shadow scores"):
-                    rows, columns, _ = served.add(events, replaced)
-                    found = served.answers(rows, columns, [0] * len(rows))
-                    more = ({"shadow_score": own["score"], "shadow_model": served.version} for own in found)
+            while self._shadow_queue:
+                batch, replaced = self._shadow_queue.pop(0)
+                shadow = self.models[SHADOW]
+                with self._surviving_errors("shadow scores"):
+                    rows, columns = shadow.add(batch, replaced)
+                    answers = shadow.answers(rows, columns, [0] * len(rows))
+                    patches = ({"shadow_score": answer["score"], "shadow_model": shadow.version} for answer in answers)
                     with self._state.transaction():
-                        self._state.add_to_answers(zip(events.number, more, strict=True))
+                        self._state.patch_answers(zip(batch.number, patches, strict=True))
 
-    def label(self, sent: Sequence[Any]) -> Answer:
+    def label(self, labels: Sequence[Any]) -> Answer:
         with self._lock:
-            self.shadow()
-            main = self.served[MAIN]
-            labels = main.reader.labels(sent)
+            self.score_shadow()
+            main = self.models[MAIN]
+            reports = main.parser.labels(labels)
             with self._state.transaction():
-                for at, label in enumerate(labels):
-                    if (kept := self._state.find(label.id)) and is_too_early(label.known_at, kept.time):
+                for index, (id, revision) in enumerate(reports):
+                    stored = self._state.find(id)
+                    if stored and is_too_early(revision.known_at, stored.time):
                         raise DataError(
-                            f'labels[{at}]: "known_at" is before the event {quoted(label.id)}, which is at '
-                            f"{show_time(kept.time, main.config.data.time_unit)}. Correct it, or leave it out."
+                            f'labels[{index}]: "known_at" is before the event {quoted(id)}, which is at '
+                            f"{show_time(stored.time, main.config.data.time_unit)}. Correct it, or leave it out."
                         )
-                changed = self._relabel(labels)
-            if changed:
-                events = Events.of({event.number: event for event in changed}.values())
-                for served in self.served.values():
-                    served.memory.relabel(events)
-                if self._missed is not None:
-                    self._missed.append(lambda served: served.memory.relabel(events))
-            self.counts.update(labels=len(changed), unknown_labels=len(labels) - len(changed))
-        return {"accepted": len(changed), "unknown": len(labels) - len(changed)}
+                relabelled = self._apply_labels(reports)
+            if relabelled:
+                batch = EventBatch.of({event.number: event for event in relabelled}.values())
+                for served in self.models.values():
+                    served.features.relabel(batch)
+                if self._backlog is not None:
+                    self._backlog.append(lambda served: served.features.relabel(batch))
+            self.counts.update(labels=len(relabelled), unknown_labels=len(reports) - len(relabelled))
+        return {"accepted": len(relabelled), "unknown": len(reports) - len(relabelled)}
 
-    def _relabel(self, labels: list[Label]) -> list[Event]:
-        """Gives the events that they found. The others wait for theirs."""
-        state, found, delay = self._state, [], self.served[MAIN].delay
-        for label in labels:
-            new = label.label, label.known_at
-            if kept := state.find(label.id):
-                verdict = revised((kept.label, kept.known_at), new, kept.time, delay)
-                state.relabel(kept.number, *verdict)
-                found.append(Event(kept.number, label.id, kept.entity, kept.time, *verdict, {}))
+    def _apply_labels(self, reports: list[LabelReport]) -> list[Event]:
+        """Return the events that got a label. A label whose event is unknown is stored until the event arrives."""
+        state = self._state
+        delay = self.models[MAIN].label_delay
+        relabelled = []
+        for id, reported in reports:
+            if stored := state.find(id):
+                revision = revise(stored.revision, reported, stored.time, delay)
+                state.relabel(stored.number, revision)
+                relabelled.append(Event(stored.number, id, stored.entity, stored.time, *revision, {}))
             else:
-                since = max(
-                    NEVER if self.now is None else self.now, -NEVER if label.known_at == WHEN_DUE else label.known_at
-                )
-                state.wait(label.id, *revised(state.take_waiting(label.id) or (None, None), new, None, delay), since)
-        return found
+                since = NEVER if self.now is None else self.now
+                if reported.known_at is not None and reported.known_at != AFTER_DELAY:
+                    since = max(since, reported.known_at)
+                earlier = state.pop_pending_label(id) or LabelRevision()
+                state.add_pending_label(id, revise(earlier, reported, None, delay), since)
+        return relabelled
 
     def target(self, name: str, entities: Sequence[Any], at: TimeArgument | None) -> Answer:
-        """It takes a good part of a second, in which events go on being scored."""
+        """This takes a good part of a second, during which events go on being scored."""
         with self._lock:
-            main, now = self.served[MAIN], self.now
-            whom = targets.listed(main, name, entities)
+            main = self.models[MAIN]
+            now = self.now
+            query = parse_entities(main, name, entities)
         if at is None and now is None:
             raise DataError('No event is kept yet, so there is no time to ask at. Give one in "at".')
-        return {
-            "model_key": main.key,
-            "scores": targets.ask(main, self.folder, name, whom, at, now or 0) if entities else [],
-        }
+        scores = score_entities(main, self.folder, query, at, now or 0) if entities else []
+        return {"model_key": main.key, "scores": scores}
 
     def upkeep(self) -> None:
-        """Follow aliases and side tables, and forget what is out of reach."""
-        with self._upkeeping:
-            with self._reporting("state"):
+        """Expire old events, and reload a model whose alias has moved or whose side tables have changed."""
+        with self._upkeep_lock:
+            with self._surviving_errors("state"):
                 self._expire()
-                self._aside.tidy()
-            for role, served in list(self.served.items()):
-                with self._reporting(role):
-                    folder, version = self._models[role].locate()
-                    mark = self._mark(served, version)
-                    if mark != self._marks[role] or self._expired[role] > _STALE_SHARE * len(served.memory):
-                        self._replace(role, folder, version)
+                self._upkeep_state.checkpoint()
+            for role, served in list(self.models.items()):
+                with self._surviving_errors(role):
+                    folder, version = self._watchers[role].locate()
+                    is_bloated = served.expired_events > _MAX_EXPIRED_SHARE * len(served.features)
+                    if version != served.version or served.side_tables_changed() or is_bloated:
+                        self._replace_model(role, folder, version)
 
     def _expire(self) -> None:
-        count = _EXPIRED_AT_ONCE
-        while count == _EXPIRED_AT_ONCE:
+        count = _EXPIRY_BATCH
+        while count == _EXPIRY_BATCH:
             with self._lock, self._state.transaction():
-                count = self._state.expire(self._clock.settled, self._state.setting("reach"), _EXPIRED_AT_ONCE)
-            self._expired = {role: before + count for role, before in self._expired.items()}
+                count = self._state.expire(self._clock.watermark, self._state.setting("reach"), _EXPIRY_BATCH)
+            for served in self.models.values():
+                served.expired_events += count
 
-    def _replace(self, role: str, folder: Path, version: str) -> None:
-        """The new model reads the state while the old one serves, and then catches up with what it missed."""
-        before = self._marks[role]
-        with ExitStack() as unless_ready:
-            unless_ready.callback(self._marks.__setitem__, role, before)
-            unless_ready.callback((served := self._open(role, folder, version)).close)
-            try:
-                with self._aside.transaction():
-                    with self._lock:
-                        served.check_fit(self._aside)  # reading fixes what this transaction sees
-                        self._missed = missed = list[Callable[[Served], object]]()
-                    served.recall(self._aside)
-                while len(missed) > 10:
-                    missed.pop(0)(served)
+    def _replace_model(self, role: str, folder: Path, version: str) -> None:
+        """The new model warms up while the old one serves, and then catches up with what it missed."""
+        old = self.models[role]
+        new = ServedModel(folder, version, self._overrides, self.folder)
+        backlog: list[Callable[[ServedModel], object]] = []
+        try:
+            with self._upkeep_state.transaction():
                 with self._lock:
-                    self.shadow()
-                    for change in missed:
-                        change(served)
-                    with self._state.transaction():
-                        self._adopt(role, served)
-                    old, self.served[role], self._expired[role] = self.served[role], served, 0
-            finally:
-                with self._lock:
-                    self._missed = None
-            unless_ready.pop_all()
-        old.close()
-        if old.version != served.version:
-            self._tell(f"{served.version} has taken over from {old.version}.")
-        for warning in served.warnings:
+                    new.check_compatible(self._upkeep_state)  # The first read fixes what this transaction sees.
+                    self._backlog = backlog
+                new.warm_up(self._upkeep_state)
+            while len(backlog) > 10:  # Requests wait only for the last few.
+                backlog.pop(0)(new)
+            with self._lock:
+                self.score_shadow()
+                for change in backlog:
+                    change(new)
+                with self._state.transaction():
+                    self._record_model(role, new)
+                self.models[role] = new
+        finally:
+            with self._lock:
+                self._backlog = None
+            unused = old if self.models[role] is new else new
+            unused.close()
+        if old.version != new.version:
+            self._inform(f"{new.version} has taken over from {old.version}.")
+        for warning in new.warnings:
             self._warn(warning)
 
     @contextmanager
-    def _reporting(self, what: str) -> Iterator[None]:
-        """Serving goes on. A trouble is told once, and stands in `troubles` until it is over."""
+    def _surviving_errors(self, activity: str) -> Iterator[None]:
+        """An error is reported once, and stays in `problems` until the activity succeeds."""
         try:
             yield
         except Exception as error:
-            message = f"{error} Scoring goes on with {self.served[MAIN].version}."
-            if self.troubles.get(what) != message:
+            message = f"{error} Scoring goes on with {self.models[MAIN].version}."
+            if self.problems.get(activity) != message:
                 self._warn(message)
-            self.troubles[what] = message
+            self.problems[activity] = message
         else:
-            self.troubles.pop(what, None)
+            self.problems.pop(activity, None)

@@ -1,43 +1,52 @@
-"""How a label that arrives changes an event's, and when it counts. `encoding/label_times.py` says the same of files."""
+"""How a new report revises an event's label, and from when it counts. `label_times.py` does the same for files."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from txnflow.features.event_aggregates import LATEST_REPORT
 from txnflow.features.periods import DAY, NEVER
 
-Verdict = tuple[int | None, int | None]
-"""A label, and when it became known. One that came with its event has no time, and counts after the label delay."""
-WHEN_DUE = NEVER
-"""The same, for a label that was reported by itself."""
+AFTER_DELAY = NEVER
+"""The `known_at` of a label that was reported without a time. It counts after the label delay."""
 
 
-def is_too_early(known_at: int | None, time: int) -> bool:
-    return known_at is not None and known_at <= time - DAY
+class LabelRevision(NamedTuple):
+    label: int | None = None
+    known_at: int | None = None
+    """None for a label that came with its event, which also counts after the label delay."""
 
 
-def revised(old: Verdict, new: Verdict, time: int | None, delay: int) -> Verdict:
-    """Of two reports that agree the earlier counts, and of two that differ the newer. `time` is the event's."""
-    label, known_at = new
-    if known_at is not None and time is not None and known_at < time:
+LabelReport = tuple[str, LabelRevision]
+"""An event's id, and what is reported about it."""
+
+
+def is_too_early(known_at: int | None, event_time: int) -> bool:
+    return known_at is not None and known_at <= event_time - DAY
+
+
+def revise(old: LabelRevision, new: LabelRevision, event_time: int | None, delay: int) -> LabelRevision:
+    """Of two reports that agree the earlier one counts, and of two that differ the newer one."""
+    known_at = new.known_at
+    if known_at is not None and event_time is not None and known_at < event_time:
         # A date without a time of day is midnight, which is before the events of that very day.
-        known_at = WHEN_DUE if is_too_early(known_at, time) else known_at + DAY
-    times = [own for own in (known_at, old[1] if old[0] == label else None) if own is not None]
-    return label, min(
-        times, default=None, key=lambda own: time + delay if own == WHEN_DUE and time is not None else own
-    )
+        known_at = AFTER_DELAY if is_too_early(known_at, event_time) else known_at + DAY
+    times = [time for time in (known_at, old.known_at if old.label == new.label else None) if time is not None]
+    due = AFTER_DELAY if event_time is None else event_time + delay
+    return LabelRevision(new.label, min(times, default=None, key=lambda time: due if time == AFTER_DELAY else time))
 
 
-def verdict_times(
-    time: np.ndarray, label: Sequence[int | None], known_at: Sequence[int | None], delay: int, unlisted: int | None
+def label_times(
+    time: np.ndarray, labels: Sequence[int | None], known_at: Sequence[int | None], delay: int, default: int | None
 ) -> tuple[np.ndarray, np.ndarray]:
-    """When each event was cleared, and when it was known as a fraud. `unlisted` stands for a missing label."""
+    """When each event was cleared, and when it was known to be a fraud. `default` replaces a missing label."""
+    if default is not None:
+        labels = [default if label is None else label for label in labels]
+    label = np.array(labels, np.float32)
     known = due = time + delay
-    verdict = np.array(label if unlisted is None else [unlisted if own is None else own for own in label], np.float32)
     if known_at.count(None) < len(known_at):
-        known = np.array(
-            [usual if own in (None, WHEN_DUE) else own for own, usual in zip(known_at, due.tolist(), strict=True)]
-        )
-    cleared = np.where((verdict == 0) & (known <= due + LATEST_REPORT), known, NEVER)
-    return np.where((verdict == 1) & (known > due), due, cleared), np.where(verdict == 1, known, NEVER)
+        pairs = zip(known_at, due.tolist(), strict=True)
+        known = np.array([due_at if reported in (None, AFTER_DELAY) else reported for reported, due_at in pairs])
+    cleared = np.where((label == 0) & (known <= due + LATEST_REPORT), known, NEVER)
+    return np.where((label == 1) & (known > due), due, cleared), np.where(label == 1, known, NEVER)

@@ -7,18 +7,17 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from txnflow.errors import DataError, shortened
 from txnflow.inference.request import MOST_REASONS
 
-MOST_BYTES = 2_000_000
-MOST_EVENTS = 1_000
-MOST_LABELS = 10_000
+MAX_BODY_BYTES = 2_000_000
+MAX_EVENTS = 1_000
+MAX_LABELS = 10_000
 
 
-class TooLarge(DataError):
-    """A request is past a limit."""
-
+class TooLargeError(DataError):
     kind = "toolarge"
 
 
-class Body(BaseModel):
+class RequestBody(BaseModel):
+    # The docstring of a subclass is shown to a caller whose request is invalid.
     model_config = ConfigDict(extra="forbid", strict=True)
 
     @classmethod
@@ -29,29 +28,30 @@ class Body(BaseModel):
             problem = error.errors(include_url=False)[0]
         place = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in problem["loc"][:2]).lstrip(".")
         if problem["type"] == "too_long":
-            raise TooLarge(
-                f"{place} has more than the limit of {problem['ctx']['max_length']:,}. Send fewer at a time."
-            )
+            limit = problem["ctx"]["max_length"]
+            raise TooLargeError(f"{place} has more than the limit of {limit:,}. Send fewer at a time.")
         raise DataError(f"{shortened(place) or 'The body'}: {problem['msg']}. Send {cls.__doc__}")
 
 
-class ScoreRequest(Body):
+class EventsRequest(RequestBody):
     """{"events": [{COLUMN: VALUE, ...}], "reasons": 3}, where reasons is optional."""
 
-    events: list[dict[str, Any]] = Field(max_length=MOST_EVENTS)
+    model_config = ConfigDict(title="ScoreRequest")
+
+    events: list[dict[str, Any]] = Field(max_length=MAX_EVENTS)
     reasons: int | None = Field(None, ge=0, le=MOST_REASONS)
 
 
-class LabelsRequest(Body):
+class LabelsRequest(RequestBody):
     """{"labels": [{"id": ID, "label": 1, "known_at": TIME}]}, where known_at is optional."""
 
-    labels: list[dict[str, Any]] = Field(max_length=MOST_LABELS)
+    labels: list[dict[str, Any]] = Field(max_length=MAX_LABELS)
 
 
-class TargetRequest(Body):
+class TargetRequest(RequestBody):
     """{"entities": [ENTITY, ...], "at": TIME}, where at is optional."""
 
-    entities: list[str | int | float | dict[str, Any]] = Field(max_length=MOST_EVENTS)
+    entities: list[str | int | float | dict[str, Any]] = Field(max_length=MAX_EVENTS)
     at: str | int | float | None = None
 
 

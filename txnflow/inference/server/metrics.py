@@ -1,4 +1,4 @@
-"""What `/metrics` tells Prometheus."""
+"""The Prometheus metrics of `/metrics`."""
 
 from collections.abc import Callable, Iterator
 
@@ -6,46 +6,45 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from txnflow.inference.server.engine import MAIN
-from txnflow.inference.server.micro_batcher import Desk
+from txnflow.inference.server.micro_batcher import MicroBatcher
 
-_SECONDS = (0.002, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5)
+_BUCKETS = (0.002, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5)
+_ENGINE_COUNTERS = {
+    "events": "Events scored, not counting repeats.",
+    "alerts": "Events that were alerts.",
+    "late_events": "Events that came late.",
+    "repeated_events": "Events that got their first answer again.",
+    "labels": "Labels whose event was known.",
+    "unknown_labels": "Labels whose event was unknown.",
+}
 
 
-class Metrics:
-    def __init__(self, desk: Callable[[], Desk | None]) -> None:
-        self.registry, self._desk = CollectorRegistry(), desk
-        self._requests = Counter("txnflow_requests", "Requests answered.", ["route", "status"], registry=self.registry)
-        self._seconds = Histogram(
-            "txnflow_request_seconds",
-            "From a request to its answer.",
-            ["route"],
-            registry=self.registry,
-            buckets=_SECONDS,
+class ServerMetrics:
+    def __init__(self, current_batcher: Callable[[], MicroBatcher | None]) -> None:
+        self._current_batcher = current_batcher
+        self.registry = registry = CollectorRegistry()
+        self._requests = Counter("txnflow_requests", "Requests answered.", ["route", "status"], registry=registry)
+        self._latency = Histogram(
+            "txnflow_request_seconds", "From a request to its answer.", ["route"], registry=registry, buckets=_BUCKETS
         )
-        ProcessCollector(registry=self.registry)
-        self.registry.register(self)
+        ProcessCollector(registry=registry)
+        registry.register(self)
 
-    def answered(self, route: str, status: int, seconds: float) -> None:
+    def record_request(self, route: str, status: int, seconds: float) -> None:
         self._requests.labels(route, status).inc()
-        self._seconds.labels(route).observe(seconds)
+        self._latency.labels(route).observe(seconds)
 
     def collect(self) -> Iterator[Metric]:
-        if not (desk := self._desk()):
+        batcher = self._current_batcher()
+        if not batcher:
             return
-        engine = desk.engine
-        for name, meaning in {
-            "events": "Events scored, repeats aside.",
-            "alerts": "Events that were alerts.",
-            "late_events": "Events that came late.",
-            "repeated_events": "Events that got their first answer again.",
-            "labels": "Labels that found their event.",
-            "unknown_labels": "Labels that did not.",
-        }.items():
-            yield CounterMetricFamily(f"txnflow_{name}", meaning, engine.counts[name])
-        yield GaugeMetricFamily("txnflow_waiting_events", "Events in the queue.", desk.waiting)
-        yield GaugeMetricFamily("txnflow_events_in_memory", "Events held as history.", len(engine.served[MAIN].memory))
-        yield GaugeMetricFamily("txnflow_troubles", "Troubles that /ready lists.", len(engine.troubles))
+        engine = batcher.engine
+        for name, description in _ENGINE_COUNTERS.items():
+            yield CounterMetricFamily(f"txnflow_{name}", description, engine.counts[name])
+        yield GaugeMetricFamily("txnflow_waiting_events", "Events in the queue.", batcher.queued_events)
+        yield GaugeMetricFamily("txnflow_events_in_memory", "Events of history.", len(engine.models[MAIN].features))
+        yield GaugeMetricFamily("txnflow_troubles", "Problems that /ready lists.", len(engine.problems))
         models = GaugeMetricFamily("txnflow_model", "The models that serve.", labels=["role", "version", "key"])
-        for role, served in list(engine.served.items()):
+        for role, served in list(engine.models.items()):
             models.add_metric([role, served.version, served.key], 1)
         yield models

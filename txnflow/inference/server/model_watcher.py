@@ -1,11 +1,9 @@
-"""Which model a reference stands for now, and where its server keeps its state."""
+"""Which model a reference points to now, and where its server stores its state."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import quote
 
-from txnflow.data.sources.source import local_files
-from txnflow.errors import TxnflowError
 from txnflow.ops.tracking.model_references import Reference, alias_in, locate_version
 from txnflow.ops.tracking.registry import Registry, tracking_of
 from txnflow.store.home import Home
@@ -13,32 +11,24 @@ from txnflow.store.manifest import read_manifest
 
 
 @dataclass
-class Followed:
+class ModelWatcher:
     home: Home
     reference: Reference
     _registry: Registry | None = field(default=None, init=False)
-    _found: tuple[Path, str] | None = field(default=None, init=False)
+    _location: tuple[Path, str] | None = field(default=None, init=False)
 
     def locate(self) -> tuple[Path, str]:
-        """Its folder, and a name that stays its own. Only an alias is looked up again."""
-        if named := alias_in(self.home, self.reference):
-            tracking = None if self._registry else tracking_of(self.home, named[0])
-            self._registry = self._registry or Registry(self.home, tracking, named[0], create=False)
-            version = self._registry.resolve(named[1])
-            if not self._found or self._found[1] != str(version):
-                self._found = self._registry.fetch(version), str(version)
-        self._found = self._found or locate_version(self.home, self.reference)
-        return self._found
+        """The model's folder and version. Only an alias is looked up again."""
+        if name_and_alias := alias_in(self.home, self.reference):
+            name, alias = name_and_alias
+            self._registry = self._registry or Registry(self.home, tracking_of(self.home, name), name, create=False)
+            version = self._registry.resolve(alias)
+            if not self._location or self._location[1] != str(version):
+                self._location = self._registry.fetch(version), str(version)
+        self._location = self._location or locate_version(self.home, self.reference)
+        return self._location
 
-    def usual_state(self) -> Path:
-        named = alias_in(self.home, self.reference)
-        name = "@".join(named) if named else read_manifest(self.locate()[0]).key
+    def default_state_folder(self) -> Path:
+        name_and_alias = alias_in(self.home, self.reference)
+        name = "@".join(name_and_alias) if name_and_alias else read_manifest(self.locate()[0]).key
         return self.home.path / "serving" / quote(name, safe="@")[-200:]
-
-
-def side_table_marks(paths: list[str]) -> list[object]:
-    """What changes when one of them is written again."""
-    try:
-        return [(file, file.stat().st_mtime_ns) for path in paths for file in local_files(path)]
-    except (TxnflowError, OSError):
-        return []

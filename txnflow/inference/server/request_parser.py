@@ -1,7 +1,6 @@
-"""From what a caller sends to events and labels, and from kept events to a model's columns."""
+"""Parsing a request into events and labels, and stored events into a model's columns."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from datetime import date, time
 from decimal import Decimal
 from functools import lru_cache
@@ -17,193 +16,200 @@ from txnflow.data.parsing.columns import other_time
 from txnflow.data.parsing.timestamps import TimeColumns
 from txnflow.errors import DataError, did_you_mean
 from txnflow.inference.bundle.model import StoredModel
-from txnflow.inference.server import values
-from txnflow.inference.server.label_revisions import WHEN_DUE
-from txnflow.inference.server.side_tables import load_sides, supplied
+from txnflow.inference.server.label_revisions import AFTER_DELAY, LabelReport, LabelRevision
+from txnflow.inference.server.side_tables import columns_by_join, load_side_tables
 from txnflow.inference.server.state import Event
-from txnflow.inference.server.values import Unreadable, Value
+from txnflow.inference.server.values import (
+    InvalidValue,
+    Value,
+    ValueParser,
+    label_parser,
+    number_parser,
+    text_parser,
+    time_parser,
+)
 
 Row = dict[str, Value]
-_DEEPEST = 20
+_MAX_NESTING = 20
 
 
-@dataclass(frozen=True)
-class Label:
-    id: str
-    label: int
-    known_at: int
-
-
-class Reader:
+class RequestParser:
     def __init__(self, con: Connection, model: StoredModel, data: DataConfig) -> None:
         assert data.id
-        self._data, self._id, formats = data, data.id, model.info.formats
-        supplies = supplied(data, model.folder)
-        keys = [name for join, columns in zip(data.joins, supplies, strict=True) if columns for name in join.key]
-        self._joined = [name for columns in supplies for name in columns]
-        columns, joined = list(data.columns), set(self._joined)
+        self._data = data
+        self._id = data.id
+        formats = model.info.formats
+        supplied = columns_by_join(data, model.folder)
+        keys = [name for join, columns in zip(data.joins, supplied, strict=True) if columns for name in join.key]
+        self._joined = [name for columns in supplied for name in columns]
+        columns = list(data.columns)
+        optional = set(self._joined)
         for name, target in model.targets.items():
             columns += data_for(data, name, target.target_spec.target).columns
             formats = target.target_spec.formats | formats
-            joined.update(*supplied(data, target.folder))
-        as_text = [data.id, *data.entity, *keys, *(column.name for column in columns if not column.is_number)]
-        self._texts = {name: values.texts(con, name, formats) for name in as_text}
-        self._numbers = {c.name: values.numbers(con, c.name, data.decimal, formats) for c in columns if c.is_number}
-        self.needed = [name for name in dict.fromkeys([*self._texts, *data.time, *self._numbers]) if name not in joined]
-        """The columns that every event must have."""
-        self._wanted = list(dict.fromkeys([*self.needed, *self._joined, *filter(None, [data.label])]))
-        self.read = list(dict.fromkeys([*self.needed, *self._joined, *self._texts, *self._numbers]))
-        """Those that an event may have for the model and its targets."""
-        self._fields = list(dict.fromkeys([*(column.name for column in data.columns), *keys]))
-        self._time = values.times(con, TimeColumns(data.time, data.time_format, data.timezone), formats.get("time"))
-        self._own_labels = values.labels(con, "label", data.label_values)
-        self._plain_labels = values.labels(con, "label", None)
-        listing = data.label_file
-        known_at = other_time("known_at", listing.time_format if listing else None, "data.label_file.time_format", data)
-        self._known_at = values.times(con, known_at, formats.get("known_at") or formats.get("time"))
-        self._sides = load_sides(con, data, formats, self.needed, supplies)
-        self._renamed = lru_cache(64)(self._rename)
+            optional.update(*columns_by_join(data, target.folder))
+        texts = [data.id, *data.entity, *keys, *(column.name for column in columns if not column.is_number)]
+        numbers = [column.name for column in columns if column.is_number]
+        self._texts = {name: text_parser(con, name, formats) for name in texts}
+        self._numbers = {name: number_parser(con, name, data.decimal, formats) for name in numbers}
+        self.required_columns = [name for name in dict.fromkeys([*texts, *data.time, *numbers]) if name not in optional]
+        self.known_columns = list(dict.fromkeys([*self.required_columns, *self._joined, *texts, *numbers]))
+        """The columns that the model and its targets read, whether required or not."""
+        self._matched = list(dict.fromkeys([*self.required_columns, *self._joined, *filter(None, [data.label])]))
+        """The columns that a request may spell loosely."""
+        self._inputs = list(dict.fromkeys([*(column.name for column in data.columns), *keys]))
+        self._time = time_parser(con, TimeColumns(data.time, data.time_format, data.timezone), formats.get("time"))
+        self._configured_labels = label_parser(con, "label", data.label_values)
+        self._standard_labels = label_parser(con, "label", None)
+        time_format = data.label_file.time_format if data.label_file else None
+        known_at = other_time("known_at", time_format, "data.label_file.time_format", data)
+        self._known_at = time_parser(con, known_at, formats.get("known_at") or formats.get("time"))
+        self._side_tables = load_side_tables(con, data, formats, self.required_columns, supplied)
+        self._cached_column_names = lru_cache(64)(self._column_names)
 
-    def events(self, sent: Sequence[object]) -> tuple[list[Event], list[str | int]]:
-        """Also their ids as sent. What the model reads is spelt plainly in each `row`, to read the same ever after."""
-        data, rows = self._data, [self._named(f"events[{at}]", event) for at, event in enumerate(sent)]
+    def events(self, objects: Sequence[object]) -> list[tuple[Event, str | int]]:
+        """Each event with its id as it was sent. Its `row` is normalised, so that it always parses the same way."""
+        data = self._data
+        rows = [self._row(f"events[{index}]", event) for index, event in enumerate(objects)]
 
-        def read(names: list[str], reader: values.Values, role: str = "") -> list[Any]:
-            given = [row.get(names[0]) if len(names) == 1 else tuple(row[name] for name in names) for row in rows]
-            return _checked("events", names, given, reader(given), role)
+        def parse(names: list[str], parser: ValueParser, required: str = "") -> list[Any]:
+            raw = [row.get(names[0]) if len(names) == 1 else tuple(row[name] for name in names) for row in rows]
+            return _validated("events", names, raw, parser(raw), required)
 
-        ids = read([self._id], self._texts[self._id], "an id")
-        as_sent = [
-            own if isinstance(own := row[self._id], str | int) else id for row, id in zip(rows, ids, strict=True)
-        ]
-        parts = [read([name], self._texts[name], "an entity") for name in data.entity]
-        times = read(data.time, self._time, "a time")
-        labels = read([data.label], self._own_labels) if data.label else [None] * len(rows)
-        plain = {name: read([name], reader) for name, reader in self._texts.items()}
-        for name, reader in self._numbers.items():
-            plain[name] = read([name], reader)
-            if name in self._texts:  # only its own spelling gives both
-                del plain[name]
-        for name in plain.keys() - set(data.time):
-            for row, value in zip(rows, plain[name], strict=True):
-                if name in row and not (type(row[name]) is str and str(row[name]).isdigit()):  # 01234 may be a code
+        ids = parse([self._id], self._texts[self._id], "an id")
+        sent_ids = [row[self._id] for row in rows]
+        echoed_ids = [sent if isinstance(sent, str | int) else id for sent, id in zip(sent_ids, ids, strict=True)]
+        entities = _entity_names([parse([name], self._texts[name], "an entity") for name in data.entity])
+        times = parse(data.time, self._time, "a time")
+        labels = parse([data.label], self._configured_labels) if data.label else [None] * len(rows)
+        normalised = {name: parse([name], parser) for name, parser in self._texts.items()}
+        for name, parser in self._numbers.items():
+            normalised[name] = parse([name], parser)
+            if name in self._texts:  # Only the original spelling gives both the text and the number.
+                del normalised[name]
+        for name in normalised.keys() - set(data.time):
+            for row, value in zip(rows, normalised[name], strict=True):
+                if name in row and not (type(row[name]) is str and str(row[name]).isdigit()):  # 01234 may be a code.
                     row[name] = value
-        entities = map(entity_of, zip(*parts, strict=True))
-        return list(map(Event, repeat(0), ids, entities, times, labels, repeat(None), rows)), as_sent
+        events = map(Event, repeat(0), ids, entities, times, labels, repeat(None), rows)
+        return list(zip(events, echoed_ids, strict=True))
 
-    def labels(self, sent: Sequence[object]) -> list[Label]:
-        rows = [flat(f"labels[{at}]", label) for at, label in enumerate(sent)]
-        for at, row in enumerate(rows):
+    def labels(self, objects: Sequence[object]) -> list[LabelReport]:
+        rows = [flatten(f"labels[{index}]", label) for index, label in enumerate(objects)]
+        for index, row in enumerate(rows):
             for key in row.keys() - {"id", "label", "known_at"}:
-                raise DataError(f"labels[{at}] has {quoted(key)}. A label has id, label and, if you like, known_at.")
-        ids, verdicts, times = ([row.get(key) for row in rows] for key in ("id", "label", "known_at"))
-        spelt = zip(self._own_labels(verdicts), self._plain_labels(verdicts), strict=True)
-        known = [WHEN_DUE if given is None else time for given, time in zip(times, self._known_at(times), strict=True)]
-        return list(
-            map(
-                Label,
-                _checked("labels", ["id"], ids, self._texts[self._id](ids), "an id"),
-                _checked(
-                    "labels", ["label"], verdicts, [plain if own is None else own for own, plain in spelt], "a verdict"
-                ),
-                _checked("labels", ["known_at"], times, known),
-            )
-        )
+                raise DataError(f"labels[{index}] has {quoted(key)}. A label has id, label and, if you like, known_at.")
+        raw_ids, raw_labels, raw_times = ([row.get(key) for row in rows] for key in ("id", "label", "known_at"))
+        ids = _validated("labels", ["id"], raw_ids, self._texts[self._id](raw_ids), "an id")
+        readings = zip(self._configured_labels(raw_labels), self._standard_labels(raw_labels), strict=True)
+        labels = [standard if configured is None else configured for configured, standard in readings]
+        _validated("labels", ["label"], raw_labels, labels, "a label")
+        parsed_times = zip(raw_times, self._known_at(raw_times), strict=True)
+        times = [AFTER_DELAY if raw is None else time for raw, time in parsed_times]
+        _validated("labels", ["known_at"], raw_times, times)
+        return list(zip(ids, map(LabelRevision, labels, times), strict=True))
 
-    def entities(self, rows: list[Row], names: list[str]) -> list[str]:
-        parts = []
-        for ours, theirs in zip(self._data.entity, names, strict=True):
-            given = [row.get(theirs) for row in rows]
-            parts.append(_checked("entities", [theirs], given, self._texts[ours](given), "an entity"))
-        return list(map(entity_of, zip(*parts, strict=True)))
+    def entities(self, rows: list[Row], keys: list[str]) -> list[str]:
+        """`keys` are what the rows call the columns of `data.entity`."""
+        columns = []
+        for name, key in zip(self._data.entity, keys, strict=True):
+            raw = [row.get(key) for row in rows]
+            columns.append(_validated("entities", [key], raw, self._texts[name](raw), "an entity"))
+        return _entity_names(columns)
 
-    def columns(self, rows: Sequence[Row], times: Sequence[int], lacking: set[str]) -> dict[str, list[Any]]:
-        """By alias, from kept rows. A column that some lack, or that cannot be read, is noted and missing there."""
-        keys, given = set().union(*rows), {}
-        for name in self._fields:
-            given[name] = [row.get(name) for row in rows]
-            for other in keys.difference(self._wanted):
-                if loose(other) == loose(name):  # as it was sent, before any model read it
-                    given[name] = [
-                        own if name in row else row.get(other, own) for row, own in zip(rows, given[name], strict=True)
-                    ]
+    def columns(self, rows: Sequence[Row], times: Sequence[int], incomplete: set[str]) -> dict[str, list[Any]]:
+        """The model's columns by alias. One that is absent or has invalid values is added to `incomplete`."""
+        keys = set().union(*rows)
+        raw = {}
+        for name in self._inputs:
+            raw[name] = [row.get(name) for row in rows]
+            for key in keys.difference(self._matched):
+                if loose(key) == loose(name):  # It was stored under its sent name, before any model read it.
+                    pairs = zip(rows, raw[name], strict=True)
+                    raw[name] = [value if name in row else row.get(key, value) for row, value in pairs]
                     keys.add(name)
             if name not in keys and name not in self._joined:
-                lacking.add(name)
+                incomplete.add(name)
 
-        def read(name: str, is_number: bool = False) -> list[Any]:
-            found = (self._numbers if is_number else self._texts)[name](given[name])
-            if Unreadable not in set(map(type, found)):
-                return found
-            lacking.add(name)
-            return [None if type(value) is Unreadable else value for value in found]
+        def parse(name: str, is_number: bool = False) -> list[Any]:
+            values = (self._numbers if is_number else self._texts)[name](raw[name])
+            if InvalidValue not in set(map(type, values)):
+                return values
+            incomplete.add(name)
+            return [None if type(value) is InvalidValue else value for value in values]
 
-        for side in self._sides:
-            side.fill(given, times, read)
-        return {column.alias: read(column.name, column.is_number) for column in self._data.columns}
+        for side_table in self._side_tables:
+            side_table.fill(raw, times, parse)
+        return {column.alias: parse(column.name, column.is_number) for column in self._data.columns}
 
-    def _named(self, whose: str, event: object) -> Row:
-        row = flat(whose, event)
+    def _row(self, location: str, event: object) -> Row:
+        row = flatten(location, event)
         try:
-            return dict(zip(self._renamed(tuple(row)), row.values(), strict=True))
+            return dict(zip(self._cached_column_names(tuple(row)), row.values(), strict=True))
         except DataError as error:
-            raise DataError(f"{whose}{error}") from None
+            raise DataError(f"{location}{error}") from None
 
-    def _rename(self, keys: tuple[str, ...]) -> list[str]:
+    def _column_names(self, keys: tuple[str, ...]) -> list[str]:
         """The keys, with the model's columns spelt as in its config."""
         names = list(keys)
-        for name, place in zip(self._wanted, match_columns(keys, self._wanted, ""), strict=True):
-            if place is not None:
-                names[place] = name
-            elif name in self.needed:
-                near = did_you_mean(name, map(quoted, set(keys) - set(self._wanted)), 0.6)
+        for name, position in zip(self._matched, match_columns(keys, self._matched, ""), strict=True):
+            if position is not None:
+                names[position] = name
+            elif name in self.required_columns:
+                suggestion = did_you_mean(name, map(quoted, set(keys) - set(self._matched)), 0.6)
+                required = ", ".join(map(quoted, self.required_columns))
                 raise DataError(
-                    f" has no {quoted(name)}.{near} Send each of {', '.join(map(quoted, self.needed))}, "
+                    f" has no {quoted(name)}.{suggestion} Send each of {required}, "
                     "with null for a value that is missing."
                 )
         return names
 
 
-def entity_of(parts: tuple[str, ...]) -> str:
-    return parts[0] if len(parts) == 1 else "|".join(part.replace("\\", "\\\\").replace("|", "\\|") for part in parts)
+def _entity_names(columns: list[list[str]]) -> list[str]:
+    if len(columns) == 1:
+        return columns[0]
+    escaped = [[part.replace("\\", "\\\\").replace("|", "\\|") for part in column] for column in columns]
+    return list(map("|".join, zip(*escaped, strict=True)))
 
 
-def flat(whose: str, event: object, prefix: str = "") -> Row:
-    """A nested key is the column `outer.inner`."""
-    if not isinstance(event, Mapping) or prefix.count(".") > _DEEPEST:
-        raise DataError(f'{whose} is not a plain object. Send each as {{"column": value, ...}}.')
+def flatten(location: str, event: object, prefix: str = "") -> Row:
+    """A nested key becomes the column `outer.inner`."""
+    if not isinstance(event, Mapping) or prefix.count(".") > _MAX_NESTING:
+        raise DataError(f'{location} is not a plain object. Send each as {{"column": value, ...}}.')
     row: Row = {}
     for key, value in event.items():
         if isinstance(value, Mapping):
-            row |= flat(whose, value, f"{prefix}{key}.")
+            row |= flatten(location, value, f"{prefix}{key}.")
         else:
-            row[f"{prefix}{key}"] = value if value is None or type(value) in (str, int, float) else _single(value)
+            row[f"{prefix}{key}"] = value if value is None or type(value) in (str, int, float) else _scalar(value)
     return row
 
 
-class _Several(str):
-    """A list, as text. It is kept, and no model may read it."""
+class _ListAsText(str):
+    """It is stored with its event, but no model may read it."""
 
 
-def _single(value: Any) -> Value:
+def _scalar(value: Any) -> Value:
     if str(value) in ("True", "False"):
         return str(value).lower()
-    if str(value) in ("NaT", "<NA>"):  # pandas' ways to say missing
+    if str(value) in ("NaT", "<NA>"):  # These are pandas' missing values.
         return None
     if isinstance(value, Real | Decimal):
         return int(value) if isinstance(value, Integral) else float(str(value))
     is_text = isinstance(value, str | date | time) or not isinstance(value, Iterable)
-    return str(value) if is_text else _Several(value)
+    return str(value) if is_text else _ListAsText(value)
 
 
-def _checked(what: str, names: list[str], given: list[Any], found: list[Any], role: str = "") -> list[Any]:
-    """With a `role`, none may be missing."""
-    for at, (value, read) in enumerate(zip(given, found, strict=True)):
-        if type(value) is _Several or (type(value) is str and "\0" in value.strip("\0")):
-            read = Unreadable("is not a single value", "Send text, a number or null")
-        elif role and (read is None or value is None):
-            read = Unreadable(f"leaves it without {role}", "Give one")
-        if type(read) is Unreadable:
-            shown = "null" if value is None else quoted(" ".join(map(str, value)) if type(value) is tuple else value)
-            raise DataError(f"{what}[{at}]: {shown} in {', '.join(map(quoted, names))} {read.reason}. {read.cure}.")
-    return found
+def _validated(location: str, names: list[str], raw: list[Any], parsed: list[Any], required: str = "") -> list[Any]:
+    """Return `parsed`, or raise for its first invalid value. `required` names a value that may not be missing."""
+    for index, (value, result) in enumerate(zip(raw, parsed, strict=True)):
+        if type(value) is _ListAsText or (type(value) is str and "\0" in value.strip("\0")):
+            result = InvalidValue("is not a single value", "Send text, a number or null")
+        elif required and (result is None or value is None):
+            result = InvalidValue(f"leaves it without {required}", "Give one")
+        if type(result) is InvalidValue:
+            text = " ".join(map(str, value)) if type(value) is tuple else value
+            shown = "null" if value is None else quoted(text)
+            columns = ", ".join(map(quoted, names))
+            raise DataError(f"{location}[{index}]: {shown} in {columns} {result.reason}. {result.cure}.")
+    return parsed

@@ -1,4 +1,4 @@
-"""The server's routes, and the guards before them."""
+"""The server's routes, with authentication and limits."""
 
 import asyncio
 import hmac
@@ -19,163 +19,180 @@ from txnflow import __version__
 from txnflow.errors import TxnflowError, shortened
 from txnflow.inference.server import messages
 from txnflow.inference.server.engine import MAIN, Answer
-from txnflow.inference.server.messages import MOST_BYTES, TooLarge
-from txnflow.inference.server.metrics import Metrics
-from txnflow.inference.server.micro_batcher import Desk, Overloaded
+from txnflow.inference.server.messages import MAX_BODY_BYTES, TooLargeError
+from txnflow.inference.server.metrics import ServerMetrics
+from txnflow.inference.server.micro_batcher import MicroBatcher, OverloadedError
 
-TOKEN = "TXNFLOW_TOKEN"
-MOST_REQUESTS = 1_000
-_PATIENCE = 30
-_OPEN_TO_ALL = ("/health", "/ready")
+TOKEN_ENV = "TXNFLOW_TOKEN"
+MAX_OPEN_REQUESTS = 1_000
+_BODY_SECONDS = 30
+_PUBLIC_PATHS = ("/health", "/ready")
 _ROUTES = "POST /score, /labels and /targets/NAME, and GET /health, /ready, /metrics and /openapi.json"
-_TOO_LARGE = f"The body is longer than the limit of {MOST_BYTES:,} bytes. Send fewer at a time."
+_TOO_LARGE = f"The body is longer than the limit of {MAX_BODY_BYTES:,} bytes. Send fewer at a time."
 
 
-class Refused(TxnflowError):
-    """For a cause that only HTTP knows."""
+class HttpError(TxnflowError):
+    """An error that has its own HTTP status."""
 
     def __init__(self, status: int, kind: str, message: str) -> None:
         super().__init__(message)
-        self.status, self.kind = status, kind
+        self.status = status
+        self.kind = kind
 
 
-class Routes:
-    """An ASGI application. Until it has a `desk`, it is alive and not ready."""
+class Application:
+    """An ASGI application. Until it has a `batcher`, it is healthy but not ready."""
 
     def __init__(self, token: str | None) -> None:
-        self.desk: Desk | None = None
-        self._token, self._requests, self._metrics = token, 0, Metrics(lambda: self.desk)
-        self._posts: dict[str, Callable[[Request], Awaitable[Response]]] = {}
+        self.batcher: MicroBatcher | None = None
+        self._token = token
+        self._open_requests = 0
+        self._metrics = ServerMetrics(lambda: self.batcher)
+        self._post_routes: dict[str, Callable[[Request], Awaitable[Response]]] = {}
         # The pages that show OpenAPI would load their scripts from elsewhere.
         self._app = app = FastAPI(title="txnflow", version=__version__, docs_url=None, redoc_url=None)
         app.add_exception_handler(HTTPException, _no_such_route)
-        app.add_exception_handler(Refused, lambda _, error: _failure(error))
-        self._post("/score", messages.ScoreRequest, messages.ScoreAnswer, self.score)
-        self._post("/labels", messages.LabelsRequest, messages.LabelsAnswer, self.labels)
-        self._post("/targets/{name}", messages.TargetRequest, messages.TargetAnswer, self.target)
+        app.add_exception_handler(HttpError, lambda _, error: _error_response(error))
+        self._add_post_route("/score", messages.EventsRequest, messages.ScoreAnswer, self.score)
+        self._add_post_route("/labels", messages.LabelsRequest, messages.LabelsAnswer, self.labels)
+        self._add_post_route("/targets/{name}", messages.TargetRequest, messages.TargetAnswer, self.target)
         for route in (self.health, self.ready, self.metrics):
             app.get(f"/{route.__name__}", operation_id=route.__name__)(route)
 
-    async def score(self, desk: Desk, body: messages.ScoreRequest) -> Answer:
-        """Score events, which then are history. They are on the disk before the answer."""
-        return await desk.score(body.events, body.reasons or 0)
+    async def score(self, batcher: MicroBatcher, body: messages.EventsRequest) -> Answer:
+        """Score events and add them to the history. They are on the disk before the answer is sent."""
+        return await batcher.score(body.events, body.reasons or 0)
 
-    async def labels(self, desk: Desk, body: messages.LabelsRequest) -> Answer:
+    async def labels(self, batcher: MicroBatcher, body: messages.LabelsRequest) -> Answer:
         """Give events their labels."""
-        return await desk.label(body.labels)
+        return await batcher.label(body.labels)
 
-    async def target(self, desk: Desk, body: messages.TargetRequest, name: str) -> Answer:
-        """Ask one of the model's targets about some entities."""
-        if name not in (known := desk.engine.served[MAIN].model.targets):
-            has = f"Its targets are {', '.join(known)}." if known else "Add it under targets, and train."
-            raise Refused(404, "config", f'The model has no target "{shortened(name)}". {has}')
-        return await desk.target(name, body.entities, body.at)
+    async def target(self, batcher: MicroBatcher, body: messages.TargetRequest, name: str) -> Answer:
+        """Score some entities for one of the model's targets."""
+        targets = batcher.engine.models[MAIN].model.targets
+        if name not in targets:
+            cure = f"Its targets are {', '.join(targets)}." if targets else "Add it under targets, and train."
+            raise HttpError(404, "config", f'The model has no target "{shortened(name)}". {cure}')
+        return await batcher.target(name, body.entities, body.at)
 
     async def health(self) -> dict[str, bool]:
         """Whether the process answers, which it does while it warms up too."""
         return {"healthy": True}
 
     async def ready(self, request: Request) -> Response:
-        """503 until it can score. To a caller with the token it also names the models, and any trouble."""
-        engine = self._ready().engine
-        models = {role: {"version": own.version, "key": own.key} for role, own in list(engine.served.items())}
-        details = {"model_key": models[MAIN]["key"], "models": models, "troubles": list(engine.troubles.values())}
-        return _json({"ready": True} | (details if self._is_admitted(request.scope) else {}))
+        """503 until it can score. To a caller with the token it also names the models, and any problem."""
+        engine = self._ready_batcher().engine
+        models = {role: {"version": model.version, "key": model.key} for role, model in list(engine.models.items())}
+        details = {"model_key": models[MAIN]["key"], "models": models, "troubles": list(engine.problems.values())}
+        return _json_response({"ready": True} | (details if self._is_authorized(request.scope) else {}))
 
     async def metrics(self) -> Response:
-        """For Prometheus."""
+        """Metrics in Prometheus's text format."""
         return Response(generate_latest(self._metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["path"] not in _OPEN_TO_ALL and not self._is_admitted(scope):
-            message = f"Send the header Authorization: Bearer TOKEN, with the token that the server has in {TOKEN}."
-            await _failure(Refused(401, "unauthorized", message))(scope, receive, send)
+        if scope["path"] not in _PUBLIC_PATHS and not self._is_authorized(scope):
+            message = f"Send the header Authorization: Bearer TOKEN, with the token that the server has in {TOKEN_ENV}."
+            await _error_response(HttpError(401, "unauthorized", message))(scope, receive, send)
         elif not self._token and any(name == b"origin" for name, _ in scope["headers"]):
-            message = f"A web page may not use a server that has no token. Serve with {TOKEN} set, and send it."
-            await _failure(Refused(403, "forbidden", message))(scope, receive, send)
-        elif scope["method"] == "POST" and (
-            route := self._posts.get(scope["path"])
-        ):  # which spares the framework's time
-            await (await route(Request(scope, receive)))(scope, receive, send)
+            message = f"A web page may not use a server that has no token. Serve with {TOKEN_ENV} set, and send it."
+            await _error_response(HttpError(403, "forbidden", message))(scope, receive, send)
+        elif scope["method"] == "POST" and scope["path"] in self._post_routes:  # This saves FastAPI's overhead.
+            response = await self._post_routes[scope["path"]](Request(scope, receive))
+            await response(scope, receive, send)
         else:
             await self._app(scope, receive, send)
 
-    def _is_admitted(self, scope: Scope) -> bool:
+    def _is_authorized(self, scope: Scope) -> bool:
         if not self._token:
             return True
         scheme, _, token = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
         return scheme.lower() == b"bearer" and hmac.compare_digest(token.strip(), self._token.encode())
 
-    def _ready(self) -> Desk:
-        if not self.desk:
-            raise Refused(503, "starting", "The server is not ready. Wait until GET /ready answers 200.")
-        return self.desk
+    def _ready_batcher(self) -> MicroBatcher:
+        if not self.batcher:
+            raise HttpError(503, "starting", "The server is not ready. Wait until GET /ready answers 200.")
+        return self.batcher
 
-    def _post(
-        self, path: str, body: type[messages.Body], answer: type[BaseModel], handle: Callable[..., Awaitable[Answer]]
+    def _add_post_route(
+        self,
+        path: str,
+        body: type[messages.RequestBody],
+        answer: type[BaseModel],
+        handle: Callable[..., Awaitable[Answer]],
     ) -> None:
         """The body is read here and not by FastAPI, which has no limit on it and asks for a content type."""
 
         async def route(request: Request) -> Response:
             started = time.perf_counter()
-            self._requests += 1
+            self._open_requests += 1
             try:
-                if self._requests > MOST_REQUESTS:
-                    raise Overloaded("requests")
-                response = _json(await handle(self._ready(), body.parse(await _body(request)), **request.path_params))
+                if self._open_requests > MAX_OPEN_REQUESTS:
+                    raise OverloadedError("requests")
+                batcher = self._ready_batcher()
+                content = await _read_body(request)
+                response = _json_response(await handle(batcher, body.parse(content), **request.path_params))
             except Exception as error:
-                response = _failure(error)
+                response = _error_response(error)
             finally:
-                self._requests -= 1
-            self._metrics.answered(path, response.status_code, time.perf_counter() - started)
+                self._open_requests -= 1
+            self._metrics.record_request(path, response.status_code, time.perf_counter() - started)
             return response
 
-        if "{" not in path:
-            self._posts[path] = route
+        parameters = []
+        if "{" in path:
+            parameters.append({"name": "name", "in": "path", "required": True, "schema": {"type": "string"}})
+        else:
+            self._post_routes[path] = route
         content = {"application/json": {"schema": body.model_json_schema()}}
-        named = [{"name": "name", "in": "path", "required": True, "schema": {"type": "string"}}] * ("{" in path)
+        failure = {"model": messages.ErrorAnswer}
         self._app.post(
             path,
             name=handle.__name__,
             operation_id=handle.__name__,
             description=handle.__doc__,
-            responses={
-                200: {"model": answer},
-                **{status: {"model": messages.ErrorAnswer} for status in ("4XX", "503")},
-            },
-            openapi_extra={"requestBody": {"required": True, "content": content}, "parameters": named},
+            responses={200: {"model": answer}, "4XX": failure, "503": failure},
+            openapi_extra={"requestBody": {"required": True, "content": content}, "parameters": parameters},
         )(route)
 
 
-async def _body(request: Request) -> bytes:
-    if int(request.headers.get("content-length", 0)) > MOST_BYTES:
-        raise TooLarge(_TOO_LARGE)
+async def _read_body(request: Request) -> bytes:
+    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+        raise TooLargeError(_TOO_LARGE)
     body = bytearray()
     try:
-        async with asyncio.timeout(_PATIENCE):
+        async with asyncio.timeout(_BODY_SECONDS):
             async for part in request.stream():
-                if len(body) + len(part) > MOST_BYTES:
-                    raise TooLarge(_TOO_LARGE)
+                if len(body) + len(part) > MAX_BODY_BYTES:
+                    raise TooLargeError(_TOO_LARGE)
                 body += part
     except (TimeoutError, ClientDisconnect):
-        raise Refused(408, "timeout", f"The body did not arrive within {_PATIENCE} seconds. Send it again.") from None
+        message = f"The body did not arrive within {_BODY_SECONDS} seconds. Send it again."
+        raise HttpError(408, "timeout", message) from None
     return bytes(body)
 
 
 async def _no_such_route(request: Request, error: Any) -> Response:
-    asked = f"{request.method} {shortened(request.scope['path'])}"
-    return _failure(Refused(error.status_code, "usage", f"There is no {asked}. The routes are {_ROUTES}."))
+    route = f"{request.method} {shortened(request.scope['path'])}"
+    return _error_response(HttpError(error.status_code, "usage", f"There is no {route}. The routes are {_ROUTES}."))
 
 
-def _failure(error: Exception) -> Response:
+def _error_response(error: Exception) -> Response:
     if not isinstance(error, TxnflowError):
         traceback.print_exception(error)
-        error = Refused(500, "unexpected", f"Unexpected {type(error).__name__}. The server's log has the traceback.")
-    usual = 413 if isinstance(error, TooLarge) else 400 if error.exit_code == 2 else 503 if error.retryable else 500
-    status = error.status if isinstance(error, Refused) else usual
+        error = HttpError(500, "unexpected", f"Unexpected {type(error).__name__}. The server's log has the traceback.")
+    status = _status(error)
     headers = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}.get(status)
-    return _json({"error": {"message": str(error), "kind": error.kind}}, status, headers)
+    return _json_response({"error": {"message": str(error), "kind": error.kind}}, status, headers)
 
 
-def _json(content: object, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+def _status(error: TxnflowError) -> int:
+    if isinstance(error, HttpError):
+        return error.status
+    if error.exit_code == 2:
+        return 413 if isinstance(error, TooLargeError) else 400
+    return 503 if error.retryable else 500
+
+
+def _json_response(content: object, status: int = 200, headers: dict[str, str] | None = None) -> Response:
     return Response(to_json(content), status, headers, "application/json")

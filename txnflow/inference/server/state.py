@@ -1,19 +1,20 @@
-"""What a server keeps, in SQLite: its events, their labels and their answers. It owes nothing to any one model."""
+"""The server's state in SQLite: events, their labels and their answers. It does not depend on any one model."""
 
 import json
 import sqlite3
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from pydantic_core import from_json, to_json
 
-from txnflow.errors import ConfigError, DamagedError, FormatError, TransientError
+from txnflow.errors import ConfigError, DamagedError, FormatError, TransientError, argument
+from txnflow.inference.server.label_revisions import LabelReport, LabelRevision
 
 FORMAT = 1
 FILE = "state.sqlite"
-_ROWS_AT_ONCE = 20_000
+_BATCH_ROWS = 20_000
 _TABLES = f"""
     BEGIN;
     CREATE TABLE settings (name TEXT PRIMARY KEY, value TEXT NOT NULL);
@@ -35,7 +36,6 @@ _TABLES = f"""
     PRAGMA user_version = {FORMAT};
     COMMIT;
 """
-_EVENT = "number, id, entity, time, label, known_at, row"
 
 
 class Event(NamedTuple):
@@ -48,51 +48,53 @@ class Event(NamedTuple):
     row: dict[str, Any]
 
 
-class Kept(NamedTuple):
+class StoredEvent(NamedTuple):
     number: int
     entity: str
     time: int
-    label: int | None
-    known_at: int | None
+    revision: LabelRevision
     answer: str | None
 
 
-class Events(NamedTuple):
-    """Several, by column."""
+class EventBatch(NamedTuple):
+    """The fields of `Event`, by column."""
 
-    number: tuple[int, ...]
-    id: tuple[str, ...]
-    entity: tuple[str, ...]
-    time: tuple[int, ...]
-    label: tuple[int | None, ...]
-    known_at: tuple[int | None, ...]
-    row: list[dict[str, Any]]
+    number: Sequence[int] = ()
+    id: Sequence[str] = ()
+    entity: Sequence[str] = ()
+    time: Sequence[int] = ()
+    label: Sequence[int | None] = ()
+    known_at: Sequence[int | None] = ()
+    row: Sequence[dict[str, Any]] = ()
 
     @classmethod
-    def of(cls, events: Iterable[Event]) -> "Events":
+    def of(cls, events: Iterable[Event]) -> "EventBatch":
         return cls(*zip(*events, strict=True))
 
-    @classmethod
-    def none(cls) -> "Events":
-        return cls((), (), (), (), (), (), [])
 
-
-class State:
-    """One connection. Others may read beside the one that writes."""
+class ServerState:
+    """One connection to the state. Other connections may read while one writes."""
 
     def __init__(self, folder: Path, create: bool = False) -> None:
-        self.folder, path = folder, folder / FILE
+        self.folder = folder
+        path = folder / FILE
         if not create and not path.exists():
-            raise ConfigError(f"{folder} holds no server's state. Give the --state or the --model that it served with.")
-        with self._failing():
+            raise ConfigError(
+                f"{folder} holds no server's state. Give the {argument('state')} or the {argument('model')} that it "
+                "served with."
+            )
+        with self._translating_errors():
             self._sql = sqlite3.connect(path, isolation_level=None, check_same_thread=False, timeout=30)
-            if (found := self._one("PRAGMA user_version")) > FORMAT:
-                raise FormatError(f"{path} has format {found}, and this txnflow reads up to {FORMAT}. Upgrade txnflow.")
-            # `tidy` copies the log into the file, so that no request has to.
+            stored = self._scalar("PRAGMA user_version")
+            if stored > FORMAT:
+                raise FormatError(
+                    f"{path} has format {stored}, and this txnflow reads up to {FORMAT}. Upgrade txnflow."
+                )
+            # `checkpoint` copies the write-ahead log into the file, so that no request has to.
             for setting in ("journal_mode = WAL", "synchronous = FULL", "wal_autocheckpoint = 20000"):
                 self._sql.execute(f"PRAGMA {setting}")
             self._sql.execute("PRAGMA journal_size_limit = 16000000")
-            if not found:
+            if not stored:
                 self._sql.executescript(_TABLES)
 
     def close(self) -> None:
@@ -100,45 +102,45 @@ class State:
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
-        """What it writes is on the disk when it ends, or else not at all."""
-        with self._failing():
+        """When it ends, its writes are either all on the disk or all discarded."""
+        with self._translating_errors():
             self._sql.execute("BEGIN")
             with self._sql:
                 yield
 
     def setting(self, name: str, default: Any = None) -> Any:
-        found = self._one("SELECT value FROM settings WHERE name = ?", name)
-        return default if found is None else json.loads(found)
+        value = self._scalar("SELECT value FROM settings WHERE name = ?", name)
+        return default if value is None else json.loads(value)
 
     def set(self, name: str, value: object) -> None:
         self._sql.execute("REPLACE INTO settings VALUES (?, ?)", (name, json.dumps(value)))
 
     def last_number(self) -> int:
-        return self._one("SELECT max(number) FROM events") or 0
+        return self._scalar("SELECT max(number) FROM events") or 0
 
     def latest_times(self, count: int) -> list[int]:
-        """Of the last events to arrive, in that order. A history's count as the latest that were there with it."""
-        last, earlier = self.setting("times with the history", [0, []])
-        found = self._sql.execute(
-            "SELECT time FROM events WHERE number > ? ORDER BY number DESC LIMIT ?", [last, count]
-        )
-        return [*earlier, *reversed([time for (time,) in found])][-count:]
+        """The times of the last events to arrive, in that order. An imported history records its own latest times."""
+        last_imported, imported_times = self.setting("times with the history", [0, []])
+        query = "SELECT time FROM events WHERE number > ? ORDER BY number DESC LIMIT ?"
+        newest_first = [time for (time,) in self._sql.execute(query, [last_imported, count])]
+        return [*imported_times, *reversed(newest_first)][-count:]
 
-    def find(self, id: str) -> Kept | None:
+    def find(self, id: str) -> StoredEvent | None:
         query = "SELECT number, entity, time, label, known_at, answer FROM events WHERE id = ?"
-        return Kept(*found) if (found := self._sql.execute(query, [id]).fetchone()) else None
+        row = self._sql.execute(query, [id]).fetchone()
+        if row is None:
+            return None
+        number, entity, time, label, known_at, answer = row
+        return StoredEvent(number, entity, time, LabelRevision(label, known_at), answer)
 
     def add(self, events: Iterable[Event], answers: Iterable[dict[str, Any]]) -> None:
-        """Each takes the place of an event of the history with its id."""
-        rows = (
-            (*event[:-1], *map(_as_json, (event.row, answer))) for event, answer in zip(events, answers, strict=True)
-        )
+        """An event replaces the event of the history that has its id."""
+        pairs = zip(events, answers, strict=True)
+        rows = ((*event[:-1], _as_json(event.row), _as_json(answer)) for event, answer in pairs)
         self._sql.executemany("REPLACE INTO events VALUES (?, ?, ?, ?, ?, ?, ?, ?)", rows)
 
     def add_history(self, events: Iterable[tuple[str, str, int, int | None, str]]) -> None:
-        """Each is an id, an entity, a time, a label and a row's JSON. One that is there gains what it lacked,
-        and the newer label unless its own was reported apart from it.
-        """
+        """An event that is already stored gains the columns that it lacked, and the label unless one was reported."""
         self._sql.execute("PRAGMA cache_size = -200000")
         self._sql.executemany(
             """INSERT INTO events (id, entity, time, label, row) VALUES (?, ?, ?, ?, ?) ON CONFLICT (id) DO UPDATE
@@ -148,62 +150,80 @@ class State:
         )
         self._sql.execute("PRAGMA cache_size = -20000")
 
-    def add_to_answers(self, additions: Iterable[tuple[int, dict[str, Any]]]) -> None:
+    def patch_answers(self, patches: Iterable[tuple[int, dict[str, Any]]]) -> None:
         query = "UPDATE events SET answer = json_patch(answer, ?) WHERE number = ?"
-        self._sql.executemany(query, ((_as_json(more), number) for number, more in additions))
+        self._sql.executemany(query, ((_as_json(patch), number) for number, patch in patches))
 
-    def relabel(self, number: int, label: int | None, known_at: int | None) -> None:
-        self._sql.execute("UPDATE events SET label = ?, known_at = ? WHERE number = ?", (label, known_at, number))
+    def relabel(self, number: int, revision: LabelRevision) -> None:
+        self._sql.execute("UPDATE events SET label = ?, known_at = ? WHERE number = ?", (*revision, number))
 
-    def wait(self, id: str, label: int | None, known_at: int | None, since: int) -> None:
-        self._sql.execute("REPLACE INTO waiting VALUES (?, ?, ?, ?)", (id, label, known_at, since))
+    def add_pending_label(self, id: str, revision: LabelRevision, since: int) -> None:
+        self._sql.execute("REPLACE INTO waiting VALUES (?, ?, ?, ?)", (id, *revision, since))
 
-    def take_waiting(self, id: str) -> tuple[int, int | None] | None:
-        if found := self._sql.execute("SELECT label, known_at FROM waiting WHERE id = ?", [id]).fetchone():
-            self._sql.execute("DELETE FROM waiting WHERE id = ?", [id])
-        return found
+    def pop_pending_label(self, id: str) -> LabelRevision | None:
+        row = self._sql.execute("SELECT label, known_at FROM waiting WHERE id = ?", [id]).fetchone()
+        if row is None:
+            return None
+        self._sql.execute("DELETE FROM waiting WHERE id = ?", [id])
+        return LabelRevision(*row)
 
-    def knows_a_fraud(self) -> bool:
-        return bool(self._one("SELECT 1 FROM events WHERE label = 1 LIMIT 1"))
+    def pop_matched_labels(self) -> list[LabelReport]:
+        """The pending labels whose events have since come with a history."""
+        rows = self._sql.execute("SELECT id, waiting.label, waiting.known_at FROM waiting JOIN events USING (id)")
+        reports = [(id, LabelRevision(label, known_at)) for id, label, known_at in rows]
+        self._sql.executemany("DELETE FROM waiting WHERE id = ?", ([id] for id, _ in reports))
+        return reports
 
-    def is_news(self, id: str, known_at: int) -> bool:
+    def record_import(self, id: str, known_at: int | None) -> bool:
+        """Note a row of a list of frauds, and return whether it is new."""
         return bool(self._sql.execute("INSERT OR IGNORE INTO listed VALUES (?, ?)", (known_at, id)).rowcount)
 
-    def no_longer_waiting(self) -> list[str]:
-        return [id for (id,) in self._sql.execute("SELECT id FROM waiting JOIN events USING (id)")]
+    def has_fraud(self) -> bool:
+        return bool(self._scalar("SELECT 1 FROM events WHERE label = 1 LIMIT 1"))
 
-    def events(self, entities: list[str] | None = None) -> Iterator[Events]:
-        """In order of arrival, some at a time."""
-        whose = "" if entities is None else "WHERE entity IN (SELECT value FROM json_each(?))"
-        found = self._sql.execute(
-            f"SELECT {_EVENT} FROM events {whose} ORDER BY number", [json.dumps(entities)] * bool(whose)
-        )
-        while rows := found.fetchmany(_ROWS_AT_ONCE):
-            events = Events.of(rows)
-            yield events._replace(row=from_json(f"[{','.join(map(str, events.row))}]", cache_strings="keys"))
+    def frauds(self) -> list[tuple[str, int, Any]]:
+        return self._sql.execute("SELECT id, time, known_at FROM events WHERE label = 1 ORDER BY number").fetchall()
 
-    def answers(self, first: int, last: int) -> list[dict[str, Any]]:
+    def event_counts(self) -> tuple[int, int, int]:
+        """How many events are stored, how many of them the server scored, and the earliest time of those."""
+        query = "SELECT count(*), count(answer), min(iif(answer IS NULL, NULL, time)) FROM events"
+        return self._sql.execute(query).fetchone()
+
+    def events(self, entities: list[str] | None = None) -> Iterator[EventBatch]:
+        """The events of `entities`, or of all entities, in order of arrival."""
+        condition = "" if entities is None else "WHERE entity IN (SELECT value FROM json_each(:entities))"
+        query = f"SELECT number, id, entity, time, label, known_at, row FROM events {condition} ORDER BY number"
+        cursor = self._sql.execute(query, {"entities": json.dumps(entities)})
+        while rows := cursor.fetchmany(_BATCH_ROWS):
+            batch = EventBatch.of(rows)
+            yield batch._replace(row=from_json(f"[{','.join(map(str, batch.row))}]", cache_strings="keys"))
+
+    def answers(self, events: EventBatch) -> list[dict[str, Any]]:
+        """The events must be consecutive. The answer of an event of the history is empty."""
         query = "SELECT coalesce(answer, '{}') FROM events WHERE number BETWEEN ? AND ? ORDER BY number"
-        return [from_json(answer) for (answer,) in self._sql.execute(query, (first, last))]
+        return [from_json(answer) for (answer,) in self._sql.execute(query, (events.number[0], events.number[-1]))]
 
-    def expire(self, settled: int, reach: int, most: int) -> int:
-        """What is out of reach of the last event before `settled`."""
-        if (last := self._one("SELECT max(time) FROM events WHERE time <= ?", settled)) is None:
+    def expire(self, watermark: int, look_back: int, limit: int) -> int:
+        """Delete what the last event before `watermark` does not look back to. Return the number of events."""
+        last_time = self._scalar("SELECT max(time) FROM events WHERE time <= ?", watermark)
+        if last_time is None:
             return 0
-        self._sql.execute("DELETE FROM listed WHERE known_at < ?", [before := last - reach])
-        self._sql.execute("DELETE FROM waiting WHERE since < ?", [before])
+        oldest = last_time - look_back
+        self._sql.execute("DELETE FROM listed WHERE known_at < ?", [oldest])
+        self._sql.execute("DELETE FROM waiting WHERE since < ?", [oldest])
         query = "DELETE FROM events WHERE number IN (SELECT number FROM events WHERE time < ? LIMIT ?)"
-        return self._sql.execute(query, (before, most)).rowcount
+        return self._sql.execute(query, (oldest, limit)).rowcount
 
-    def tidy(self) -> None:
-        with self._failing():
+    def checkpoint(self) -> None:
+        with self._translating_errors():
             self._sql.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
 
-    def _one(self, query: str, *values: object) -> Any:
-        return (self._sql.execute(query, values).fetchall() or [[None]])[0][0]
+    def _scalar(self, query: str, *values: object) -> Any:
+        rows = self._sql.execute(query, values).fetchall()
+        return rows[0][0] if rows else None
 
     @contextmanager
-    def _failing(self) -> Iterator[None]:
+    def _translating_errors(self) -> Iterator[None]:
         try:
             yield
         except sqlite3.OperationalError as error:
@@ -212,7 +232,8 @@ class State:
             ) from error
         except sqlite3.DatabaseError as error:
             raise DamagedError(
-                f"{self.folder / FILE} is damaged: {error}. Restore it, or move it away and serve with --history."
+                f"{self.folder / FILE} is damaged: {error}. Restore it, or move it away and serve with "
+                f"{argument('history')}."
             ) from error
 
 

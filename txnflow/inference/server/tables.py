@@ -1,6 +1,6 @@
-"""Kept events as tables again: the log that `run` and `monitor` read, and the histories that a target is asked on."""
+"""Stored events as Arrow tables: the log that `run` and `monitor` read, and the histories that a target reads."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -11,10 +11,10 @@ from pydantic import BaseModel
 from txnflow.config.data import DataConfig
 from txnflow.features.periods import microseconds, show_time
 from txnflow.inference.output_file import check_output, write_results
-from txnflow.inference.server.label_revisions import WHEN_DUE
-from txnflow.inference.server.state import Events, State
+from txnflow.inference.server.label_revisions import AFTER_DELAY
+from txnflow.inference.server.state import EventBatch, ServerState
 
-_ANSWERED = {
+_ANSWER_COLUMNS = {
     "served_score": ("score", pa.float64()),
     "served_alert": ("alert", pa.bool_()),
     "served_late": ("late", pa.bool_()),
@@ -24,104 +24,106 @@ _ANSWERED = {
 }
 
 
-class Exported(BaseModel):
+class LogExport(BaseModel):
     output: Path
-    rows: int
-    scored: int
-    since: int | float | str | None
+    rows: int = 0
+    scored: int = 0
+    since: int | float | str | None = None
     """The time of the earliest event that the server scored."""
-    labels: Path | None
-    """The list of frauds, if a label column cannot say all."""
-    warnings: list[str]
+    labels: Path | None = None
+    """The list of frauds, if a label column cannot say when each became known."""
+    warnings: list[str] = []
 
 
-def kinds_of(chunks: Iterable[Sequence[dict[str, Any]]]) -> dict[str, pa.DataType]:
-    """A column that is not all numbers is text."""
-    seen: dict[str, set[type]] = {}
-    for rows in chunks:
+def infer_types(batches: Iterable[Sequence[dict[str, Any]]]) -> dict[str, pa.DataType]:
+    """A column is text unless all of its values are numbers."""
+    python_types: dict[str, set[type]] = {}
+    for rows in batches:
         for name in dict.fromkeys(name for row in rows for name in row):
             values = [row.get(name) for row in rows]
-            kinds = seen.setdefault(name, set())
-            kinds.update(str if type(value) is int and abs(value) >= 2**53 else type(value) for value in values)
-    return {
-        name: pa.string() if str in kinds or kinds == {type(None)} else pa.float64() if float in kinds else pa.int64()
-        for name, kinds in seen.items()
-    }
+            types = python_types.setdefault(name, set())
+            types.update(str if type(value) is int and abs(value) >= 2**53 else type(value) for value in values)
+    return {name: _arrow_type(types) for name, types in python_types.items()}
 
 
-def table_of(events: Events, data: DataConfig, kinds: dict[str, pa.DataType]) -> dict[str, pa.Array]:
-    """With the model's names, and the id, the entity and the time in one spelling."""
-    columns = {name: column_of([row.get(name) for row in events.row], kind) for name, kind in kinds.items()}
+def _arrow_type(types: set[type]) -> pa.DataType:
+    if str in types or types == {type(None)}:
+        return pa.string()
+    return pa.float64() if float in types else pa.int64()
+
+
+def typed_columns(rows: Sequence[dict[str, Any]], types: dict[str, pa.DataType]) -> dict[str, pa.Array]:
+    columns = {}
+    for name, dtype in types.items():
+        values = [row.get(name) for row in rows]
+        if dtype == pa.string():
+            values = [None if value is None else str(value) for value in values]
+        columns[name] = pa.array(values, dtype)
+    return columns
+
+
+def event_columns(events: EventBatch, data: DataConfig, types: dict[str, pa.DataType]) -> dict[str, pa.Array]:
+    """The columns have the model's names, and the id, the entity and the time are normalised."""
+    columns = typed_columns(events.row, types)
     columns[str(data.id)] = pa.array(events.id, pa.string())
     if len(data.entity) == 1:
         columns[data.entity[0]] = pa.array(events.entity, pa.string())
     if len(data.time) == 1:
-        columns[data.time[0]] = _times(events.time, data)
+        columns[data.time[0]] = _time_column(events.time, data)
     return columns
 
 
-def column_of(values: list[Any], kind: pa.DataType) -> pa.Array:
-    return pa.array(
-        [value if value is None else str(value) for value in values] if kind == pa.string() else values, kind
-    )
-
-
-def _times(times: Sequence[int], data: DataConfig) -> pa.Array:
+def _time_column(times: Sequence[int], data: DataConfig) -> pa.Array:
     if unit := data.time_unit:
         return pa.array([time / unit for time in times], pa.float64())
     return pa.array(times, pa.timestamp("us", "UTC"))
 
 
-def example_event(data: DataConfig, needed: list[str], now: int | None) -> dict[str, object]:
-    """One of nobody's, to show a request's shape."""
-    event: dict[str, object] = dict.fromkeys(needed) | dict.fromkeys([str(data.id), *data.entity], "example")
-    event |= {data.amount: 100} if data.amount in needed and data.amount else {}
-    return event | {data.time[0]: show_time(now or 0, data.time_unit)} if len(data.time) == 1 else event
+def example_event(data: DataConfig, required: list[str], now: int | None) -> dict[str, object]:
+    """An event of a made-up entity, to show the shape of a request."""
+    event: dict[str, object] = dict.fromkeys(required) | dict.fromkeys([str(data.id), *data.entity], "example")
+    if data.amount and data.amount in required:
+        event[data.amount] = 100
+    if len(data.time) == 1:
+        event[data.time[0]] = show_time(now or 0, data.time_unit)
+    return event
 
 
-def export_log(folder: Path, output: Path) -> Exported:
-    """Every kept event in order of arrival, with its label as known now, and what it was answered."""
+def export_log(folder: Path, output: Path) -> LogExport:
+    """Write every stored event in order of arrival, with its label as known now and its answer."""
     check_output(output)
-    with closing(State(folder)) as state, state.transaction():
-        data, unlisted = DataConfig.model_validate(state.setting("data")), state.setting("unlisted")
-        kinds, frauds = kinds_of(own.row for own in state.events()), dict[str, tuple[int, bool]]()
-        delay, times, rows = microseconds(data.label_delay), list[int](), 0
-        spelt = (
-            {0: data.label_values.negative[0], 1: data.label_values.positive[0]} if data.label_values else {0: 0, 1: 1}
-        )
+    export = LogExport(output=output.absolute())
+    with closing(ServerState(folder)) as state, state.transaction():
+        data = DataConfig.model_validate(state.setting("data"))
+        default_label = state.setting("unlisted")
+        types = infer_types(batch.row for batch in state.events())
+        spellings: dict[int | None, object] = {0: 0, 1: 1}
+        if data.label_values:
+            spellings = {0: data.label_values.negative[0], 1: data.label_values.positive[0]}
 
-        def batch(events: Events, answers: list[dict[str, Any]]) -> pa.RecordBatch:
-            columns = table_of(events, data, kinds)
+        def record_batch(events: EventBatch, answers: list[dict[str, Any]]) -> pa.RecordBatch:
+            columns = event_columns(events, data, types)
             if data.label:
-                labels = [spelt.get(unlisted if label is None else label) for label in events.label]
+                labels = [spellings.get(default_label if label is None else label) for label in events.label]
                 columns[data.label] = pa.array(labels, pa.string() if data.label_values else pa.int8())
-            for name, (key, kind) in _ANSWERED.items():
-                columns[name] = pa.array([answer.get(key) for answer in answers], kind)
+            for name, (key, dtype) in _ANSWER_COLUMNS.items():
+                columns[name] = pa.array([answer.get(key) for answer in answers], dtype)
             return pa.record_batch(columns)
 
-        def batches() -> Iterator[pa.RecordBatch]:
-            nonlocal rows
-            for events in state.events():
-                answers, rows = state.answers(events.number[0], events.number[-1]), rows + len(events.id)
-                times.extend(time for time, answer in zip(events.time, answers, strict=True) if answer)
-                for _, id, _, time, label, known_at, _ in zip(*events, strict=True):
-                    if label == 1:
-                        frauds[id] = (time + delay, False) if known_at in (None, WHEN_DUE) else (known_at, True)
-                yield batch(events, answers)
-
-        schema = batch(Events.none(), []).schema
-        warnings = write_results(output, pa.RecordBatchReader.from_batches(schema, batches()))
-
-    listing, labels = data.label_file, None
-    if listing or any(is_dated for _, is_dated in frauds.values()):
-        labels, names = (
-            output.with_suffix(f".labels{output.suffix}"),
-            [listing.id, listing.known_at] if listing else None,
-        )
-        known = _times([time for time, _ in frauds.values()], data)
-        write_results(labels, pa.table([pa.array(frauds, pa.string()), known], names or ["id", "known_at"]).to_reader())
-    since = show_time(min(times), data.time_unit) if times else None
-    labels = labels and labels.absolute()
-    return Exported(
-        output=output.absolute(), rows=rows, scored=len(times), since=since, labels=labels, warnings=warnings
-    )
+        schema = record_batch(EventBatch(), []).schema
+        batches = (record_batch(events, state.answers(events)) for events in state.events())
+        export.warnings = write_results(output, pa.RecordBatchReader.from_batches(schema, batches))
+        export.rows, export.scored, first_scored = state.event_counts()
+        frauds = state.frauds()
+    if export.scored:
+        export.since = show_time(first_scored, data.time_unit)
+    undated = (None, AFTER_DELAY)
+    if data.label_file or any(known_at not in undated for _, _, known_at in frauds):
+        delay = microseconds(data.label_delay)
+        ids = pa.array([id for id, _, _ in frauds], pa.string())
+        times = [time + delay if known_at in undated else known_at for _, time, known_at in frauds]
+        names = [data.label_file.id, data.label_file.known_at] if data.label_file else ["id", "known_at"]
+        labels_path = output.with_suffix(f".labels{output.suffix}")
+        write_results(labels_path, pa.table([ids, _time_column(times, data)], names).to_reader())
+        export.labels = labels_path.absolute()
+    return export

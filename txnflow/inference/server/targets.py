@@ -1,9 +1,9 @@
-"""A target's answers for some entities: the batch's own code, on just their kept events."""
+"""Scoring a target for some entities, by running batch scoring on only their stored events."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
@@ -13,59 +13,65 @@ from txnflow.data.sources.source import InMemory
 from txnflow.errors import ConfigError, DataError, argument
 from txnflow.inference.request import ExactTime, ScoreRequest, TimeArgument
 from txnflow.inference.scorer import run_model
-from txnflow.inference.server.request_parser import Row, flat
-from txnflow.inference.server.served_model import Served
-from txnflow.inference.server.state import Events, State
-from txnflow.inference.server.tables import column_of, kinds_of, table_of
+from txnflow.inference.server.request_parser import Row, flatten
+from txnflow.inference.server.served_model import ServedModel
+from txnflow.inference.server.state import EventBatch, ServerState
+from txnflow.inference.server.tables import event_columns, infer_types, typed_columns
 from txnflow.store.job import ProgressReporter
 
 
-def listed(served: Served, name: str, entities: Sequence[object]) -> tuple[list[str], pa.Table]:
-    """Their names, and the table that `score --entities` would read. Each is a value, or such a file's row."""
+class TargetQuery(NamedTuple):
+    target: str
+    entities: list[str]
+    table: pa.Table
+    """What `score --entities` would read."""
+    has_cutoffs: bool
+
+
+def parse_entities(served: ServedModel, name: str, entities: Sequence[object]) -> TargetQuery:
+    """Each entity is a value, or a row of a file of entities."""
     target = served.model.task(name).target_spec.target
-    names = (target.labels and target.labels.entity) or served.config.data.entity
+    keys = target.labels.entity if target.labels and target.labels.entity else served.config.data.entity
     rows: list[Row] = []
-    for at, entity in enumerate(entities):
+    for index, entity in enumerate(entities):
         if not isinstance(entity, Mapping):
-            parts = entity.split("|") if len(names) > 1 and isinstance(entity, str) else [entity]
-            if len(parts) != len(names):
-                raise DataError(
-                    f"entities[{at}] needs {', '.join(map(quoted, names))}. Send an object with those keys."
-                )
-            entity = dict(zip(names, parts, strict=True))
-        rows.append(flat(f"entities[{at}]", entity))
+            parts = entity.split("|") if len(keys) > 1 and isinstance(entity, str) else [entity]
+            if len(parts) != len(keys):
+                needed = ", ".join(map(quoted, keys))
+                raise DataError(f"entities[{index}] needs {needed}. Send an object with those keys.")
+            entity = dict(zip(keys, parts, strict=True))
+        rows.append(flatten(f"entities[{index}]", entity))
     cutoff = target.labels.cutoff if target.labels else "cutoff"
-    columns = [*names, *(column.name for column in label_file_columns(name, target))]
-    known = [*columns, *filter(None, [cutoff])]
-    for at, key in ((at, key) for at, row in enumerate(rows) for key in row if key not in known):
-        raise DataError(
-            f"entities[{at}] has {quoted(key)}, which the target does not read. Send {', '.join(map(quoted, known))}."
-        )
-    columns = [key for key in known if key in columns or any(key in row for row in rows)]
-    kinds = dict.fromkeys(columns, pa.string()) | kinds_of([rows])
-    table = pa.table({key: column_of([row.get(key) for row in rows], kinds[key]) for key in columns})
-    return served.reader.entities(rows, names), table
+    required = [*keys, *(column.name for column in label_file_columns(name, target))]
+    allowed = [*required, cutoff] if cutoff else required
+    for index, row in enumerate(rows):
+        if unknown := [key for key in row if key not in allowed]:
+            raise DataError(
+                f"entities[{index}] has {quoted(unknown[0])}, which the target does not read. "
+                f"Send {', '.join(map(quoted, allowed))}."
+            )
+    types = dict.fromkeys(required, pa.string()) | infer_types([rows])
+    return TargetQuery(name, served.parser.entities(rows, keys), pa.table(typed_columns(rows, types)), cutoff in types)
 
 
-def ask(
-    served: Served, folder: Path, name: str, whom: tuple[list[str], pa.Table], at: TimeArgument | None, now: int
+def score_entities(
+    served: ServedModel, state_folder: Path, query: TargetQuery, at: TimeArgument | None, now: int
 ) -> list[dict[str, Any]]:
-    """By default just after `now`."""
+    """By default, the cutoff is just after `now`."""
     data = served.config.data
-    with closing(State(folder)) as state:
-        chunks = list(state.events(whom[0])) or [Events.none()]
-    read = set(map(loose, served.reader.read))
-    kinds = {key: kind for key, kind in kinds_of(own.row for own in chunks).items() if loose(key) in read}
-    kinds = dict.fromkeys(served.reader.needed, pa.string()) | kinds
-    events = InMemory("the kept events", pa.concat_tables(pa.table(table_of(own, data, kinds)) for own in chunks))
-    target = served.model.task(name).target_spec.target
-    has_cutoffs = (target.labels.cutoff if target.labels else "cutoff") in whom[1].column_names
-    if at is None and not has_cutoffs:
+    with closing(ServerState(state_folder)) as state:
+        batches = list(state.events(query.entities)) or [EventBatch()]
+    known = set(map(loose, served.parser.known_columns))
+    types = {key: dtype for key, dtype in infer_types(batch.row for batch in batches).items() if loose(key) in known}
+    types = dict.fromkeys(served.parser.required_columns, pa.string()) | types
+    table = pa.concat_tables(pa.table(event_columns(batch, data, types)) for batch in batches)
+    if at is None and not query.has_cutoffs:
         at = ExactTime(now + (data.time_unit or 1))
-    request = ScoreRequest(events, target=name, at=at, entities=InMemory("entities", whom[1]))
+    events = InMemory("the kept events", table)
+    request = ScoreRequest(events, target=query.target, at=at, entities=InMemory("entities", query.table))
     # A few entities are never worth a cluster.
-    runtime = served.own_config.runtime.model_copy(update={"engine": "local"})
-    config = served.own_config.model_copy(update={"runtime": runtime})
+    runtime = served.stored_config.runtime.model_copy(update={"engine": "local"})
+    config = served.stored_config.model_copy(update={"runtime": runtime})
     try:
         with run_model(served.model, config, request, ProgressReporter()) as results:
             return results.reader("entity").read_all().to_pylist()
