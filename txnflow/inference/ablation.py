@@ -2,7 +2,7 @@
 
 Features that say much the same form a group. Its contribution is the mean of two changes in the model's output: from
 giving the group its typical values, and from giving a typical example this group's values. The first alone would miss a
-cause that another backs up. The backbone's state is one more group, the entity's recent events.
+cause that is redundant with another. The backbone's state is one more group, the entity's recent events.
 """
 
 from collections.abc import Callable
@@ -15,7 +15,7 @@ from txnflow.features.feature_groups import PREVIOUS
 from txnflow.features.spec import FeatureSpec
 
 REASONS = pa.list_(pa.struct({"text": pa.string(), "contribution": pa.float64()}))
-_ROWS_AT_ONCE = 1 << 13
+_BATCH_ROWS = 1 << 13
 _SMALLEST_CONTRIBUTION = 1e-6
 Reasons = list[dict[str, str | float]]
 
@@ -39,22 +39,22 @@ class Ablation:
         groups = np.array(group_of_column) == np.array(names)[:, None]
         contributions = self._contributions(groups)
         largest = np.argsort(-contributions, axis=1, kind="stable")[:, :count]
-        chosen = [
+        top_groups = [
             (example, group)
             for example, ranking in enumerate(largest.tolist())
             for group in ranking
             if contributions[example, group] > _SMALLEST_CONTRIBUTION
         ]
 
-        # Within a group, the feature to quote is the one whose own value does most.
+        # Within a group, the feature to quote is the one whose value alone has the largest effect.
         readable = np.array([feature.unit is not None for feature in self.features])
         quotable = [np.flatnonzero(group[: len(readable)] & readable) for group in groups]
-        pairs = [(example, column) for example, group in chosen for column in quotable[group]]
+        pairs = [(example, column) for example, group in top_groups for column in quotable[group]]
         examples, columns = np.array(pairs, np.int64).reshape(-1, 2).T
-        effects = self._keeping(examples, np.eye(len(self.typical), dtype=bool), columns)
+        effects = self._masked_outputs(examples, np.eye(len(self.typical), dtype=bool), columns)
         reasons: list[Reasons] = [[] for _ in self.table]
         start = 0
-        for example, group in chosen:
+        for example, group in top_groups:
             end = start + len(quotable[group])
             influential = quotable[group][np.argsort(-effects[start:end], kind="stable")]
             text = self.describe(example, names[group], influential.tolist())
@@ -65,19 +65,19 @@ class Ablation:
     def _contributions(self, groups: np.ndarray) -> np.ndarray:
         """[examples, groups], from a mask over the columns for each group."""
         every_column = np.ones((1, len(self.typical)), bool)
-        whole = self._keeping(np.arange(len(self.table)), every_column, 0)
-        baseline = self._keeping(np.arange(len(self.table)), ~every_column, 0)
+        full = self._masked_outputs(np.arange(len(self.table)), every_column, 0)
+        baseline = self._masked_outputs(np.arange(len(self.table)), ~every_column, 0)
         examples, group_numbers = np.divmod(np.arange(len(self.table) * len(groups)), len(groups))
-        without = self._keeping(examples, ~groups, group_numbers).reshape(-1, len(groups))
-        alone = self._keeping(examples, groups, group_numbers).reshape(-1, len(groups))
-        return (whole[:, None] - without + alone - baseline[:, None]) / 2
+        without = self._masked_outputs(examples, ~groups, group_numbers).reshape(-1, len(groups))
+        alone = self._masked_outputs(examples, groups, group_numbers).reshape(-1, len(groups))
+        return (full[:, None] - without + alone - baseline[:, None]) / 2
 
-    def _keeping(self, examples: np.ndarray, masks: np.ndarray, which: np.ndarray | int) -> np.ndarray:
-        """The output for each example with its own values in the columns of `masks[which]`, and else typical ones."""
-        which = np.broadcast_to(which, examples.shape)
+    def _masked_outputs(self, examples: np.ndarray, masks: np.ndarray, mask_index: np.ndarray | int) -> np.ndarray:
+        """Each example's output with its values in the columns of `masks[mask_index]`, and typical ones elsewhere."""
+        mask_index = np.broadcast_to(mask_index, examples.shape)
         outputs = np.zeros(len(examples))
-        for start in range(0, len(examples), _ROWS_AT_ONCE):
-            part = slice(start, start + _ROWS_AT_ONCE)
-            rows = np.where(masks[which[part]], self.table[examples[part]], self.typical)
+        for start in range(0, len(examples), _BATCH_ROWS):
+            part = slice(start, start + _BATCH_ROWS)
+            rows = np.where(masks[mask_index[part]], self.table[examples[part]], self.typical)
             outputs[part] = self.output(rows, examples[part])
         return outputs

@@ -13,7 +13,7 @@ from txnflow.config import Config
 from txnflow.data.sources.source import InMemory
 from txnflow.errors import ConfigError
 from txnflow.inference.bundle.model import StoredModel
-from txnflow.inference.output_table import embedding_rows, output_rows
+from txnflow.inference.output_table import output_rows
 from txnflow.inference.request import ScoreRequest, TimeArgument
 from txnflow.inference.scorer import run_backbone, run_model
 from txnflow.ops.tracking.model_references import locate_version
@@ -95,7 +95,7 @@ class Model:
             columns=[columns] if isinstance(columns, str) else columns,
         )
         with run_model(self._stored, self.config, request, ProgressReporter()) as results:
-            return _warning_of(output_rows(results, request, self._version).read_all(), results.warnings)
+            return _warn_and_return(output_rows(results, request, self._version).read_all(), results.warnings)
 
     def features(
         self, data: Events, *, history: Events = None, labels: Events = None, since: TimeArgument | None = None
@@ -112,7 +112,7 @@ class Model:
         for feature, column in zip(features, values.T, strict=True):
             field = pa.field(feature.name, pa.float32(), metadata={"meaning": feature.meaning})
             table = table.append_column(field, pa.array(column, pa.float32(), from_pandas=True))
-        return _warning_of(table, results.warnings)
+        return _warn_and_return(table, results.warnings)
 
     def embed(
         self,
@@ -133,7 +133,7 @@ class Model:
         sources = _as_sources(data, history=history)
         request = ScoreRequest(**sources, since=since, at=at, last_event_only=last_event_only)
         with run_backbone(self._stored, self.config, request, ProgressReporter()) as results:
-            return _warning_of(embedding_rows(results, request).read_all(), results.warnings)
+            return _warn_and_return(output_rows(results, request, self._version).read_all(), results.warnings)
 
 
 def _as_sources(data: Events, **optional: Events) -> dict[str, Any]:
@@ -141,7 +141,7 @@ def _as_sources(data: Events, **optional: Events) -> dict[str, Any]:
     return {name: as_source(name, table) for name, table in tables.items()}
 
 
-def _warning_of(table: pa.Table, messages: list[str]) -> pa.Table:
+def _warn_and_return(table: pa.Table, messages: list[str]) -> pa.Table:
     for message in messages:
         warnings.warn(message, ScoringWarning, stacklevel=3)
     return table
@@ -153,7 +153,7 @@ def load_model(
     """Load a RUN's model, a model's folder or NAME@ALIAS. `overrides` are those of `txnflow score --set`."""
     folder, version = locate_version(Home.find(home), model)
     stored = StoredModel(folder)
-    # Read whole now, so that the model outlives its folder.
+    # Everything is read now, so that the model outlives its folder.
     _ = stored.backbone
     for task in stored.tasks.values():
         task.load()
@@ -181,8 +181,8 @@ def as_source(name: str, table: Events) -> str | InMemory:
             f"{name} is {'an empty' if table == [] else 'a'} {type(table).__name__}. Give a path, an Arrow table, "
             "a DataFrame, a dict of columns, a list of dicts, or one event as a dict or Series."
         )
-    columns = [(str(column), _as_array(values)) for column, values in table.items()]
-    return InMemory(name, pa.table([array for _, array in columns], names=[column for column, _ in columns]))
+    arrays = [_as_array(values) for _, values in table.items()]
+    return InMemory(name, pa.table(arrays, names=[str(column) for column in table]))
 
 
 def _is_column(values: Any) -> bool:

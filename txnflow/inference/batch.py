@@ -5,20 +5,15 @@ import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
-
-import pyarrow as pa
-import pyarrow.compute as pc
 
 from txnflow.config.addresses import BUCKETS, is_address
 from txnflow.data.sources.local_copies import needs_a_copy
-from txnflow.features.periods import show_time
 from txnflow.inference.bundle.model import StoredModel
 from txnflow.inference.output_file import check_output, write_results
-from txnflow.inference.output_table import embedding_rows, output_rows
+from txnflow.inference.output_table import output_rows
 from txnflow.inference.request import ScoreRequest
-from txnflow.inference.scorer import SCORE, Results, run_backbone, run_model
-from txnflow.inference.summary import Summary, measure_novelty
+from txnflow.inference.scorer import run_backbone, run_model
+from txnflow.inference.summary import Summary, summarize, summarize_output
 from txnflow.ops.tracking.model_references import locate_version
 from txnflow.store.home import Home
 from txnflow.store.job import LiveReporter, LiveStatus
@@ -44,9 +39,14 @@ def write_file(
         rejects = path.with_name(f"{path.name}.bad_rows.csv")
         run = run_backbone if embed else run_model
         with run(stored, config, replace(request, rejects=rejects), LiveReporter(None, on_live)) as results:
-            rows, details = _embeddings(results, request) if embed else _scores(results, request, version)
+            details = summarize(results)  # first, since its queries would end the stream of rows
+            rows = output_rows(results, request, version)
+            if request.is_queue or results.examples.cutoff is not None:
+                table = rows.read_all()
+                details |= summarize_output(results, table)
+                rows = table.to_reader()
             warnings = results.warnings + write_results(path, rows)
-        skipped = results.examples.gathered.source.skipped
+        skipped = results.examples.input_events.table.skipped
         if skipped:
             warnings.append(f"The skipped rows are not in the output. They are listed in {rejects}.")
         else:
@@ -71,38 +71,3 @@ def _upload(write: Callable[[Path], Summary], address: str) -> Summary:
             upload(file, f"{parent}/{file.name}")
     warnings = [warning.replace(folder, parent) for warning in summary.warnings]
     return summary.model_copy(update={"output": address, "warnings": warnings})
-
-
-def _scores(results: Results, request: ScoreRequest, version: str) -> tuple[pa.RecordBatchReader, dict[str, Any]]:
-    """The rows to write, and their fields of `Summary`. The rows come last, since a query would end their stream."""
-    task = results.task
-    assert task
-    examples = results.examples
-    details: dict[str, Any] = {"shipped": task.candidates.shipped, "rows": examples.count, "written": examples.count}
-    if results.policy and results.alerts is not None:
-        policy = results.policy
-        details |= {"threshold": policy.threshold, "policy": policy.describe(), "alerts": int(results.alerts.sum())}
-    if examples.cutoff is None:
-        details |= measure_novelty(results)
-
-    rows = output_rows(results, request, version)
-    if not request.is_queue and examples.cutoff is None:
-        return rows, details
-    table = rows.read_all()
-    details["written"] = len(table)
-    if examples.cutoff is not None:
-        details |= {
-            "target": task.target,
-            "kind": task.output.kind,
-            "classes": task.output.classes,
-            "at": show_time(examples.cutoff, examples.config.data.time_unit),
-            "rows": len(table),
-            "mean": pc.mean(table[SCORE]).as_py() if task.output.is_scalar else None,
-        }
-    return table.to_reader(), details
-
-
-def _embeddings(results: Results, request: ScoreRequest) -> tuple[pa.RecordBatchReader, dict[str, Any]]:
-    count, width = results.values.shape
-    details = {"rows": count, "width": width, "pretrained": results.model.is_pretrained} | measure_novelty(results)
-    return embedding_rows(results, request), details

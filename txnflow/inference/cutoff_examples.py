@@ -22,54 +22,54 @@ from txnflow.features.tokenizer import LONGEST_GAP
 from txnflow.inference.bundle.model import StoredModel
 from txnflow.inference.bundle.task import StoredTask
 from txnflow.inference.examples import Chunk, Columns, ExampleBuilder
-from txnflow.inference.input_columns import read_input_columns, stacked
+from txnflow.inference.input_columns import concatenate_column, read_input_columns
 from txnflow.inference.input_tables import InputReader
 from txnflow.inference.request import ScoreRequest
+from txnflow.prediction.anchors import CutoffInputs
 from txnflow.store.executors import Executor
 
-_EXAMPLES_AT_ONCE = 1 << 12
 
-
-def reach_of(question: TargetSpec) -> int:
+def reach_of(spec: TargetSpec) -> int:
     """No event further back than this before a cutoff changes a prediction."""
-    activity = microseconds(question.target.activity) if question.target.aggregate else 0
-    return max(question.plan.reach, activity) + LONGEST_GAP
+    activity = microseconds(spec.target.activity) if spec.target.aggregate else 0
+    return max(spec.plan.reach, activity) + LONGEST_GAP
 
 
-class CutoffExamples(ExampleBuilder):
+class CutoffExampleBuilder(ExampleBuilder):
     """The rows of the request's `entities` in their order, or else every active entity in the order of their names."""
 
     key = "entity"
 
     def __init__(self, model: StoredModel, task: StoredTask, config: Config, request: ScoreRequest) -> None:
-        question = task.target_spec
+        spec = task.target_spec
         if request.labels is not None or request.since is not None:
             raise ConfigError(
-                f"{argument('labels')} and {argument('since')} are for fraud. The target {question.name} is asked "
-                f"about at a time: {argument('at', 'TIME')}."
+                f"{argument('labels')} and {argument('since')} are for fraud. The target {spec.name} is "
+                f"predicted at a cutoff: {argument('at', 'TIME')}."
             )
-        self._model = model
-        self._question = question
-        self._label_file_columns = label_file_columns(question.name, question.target)
+        self.model = model
+        self.task = task
+        self._spec = spec
+        self._label_file_columns = label_file_columns(spec.name, spec.target)
         config, self.warnings = model.with_side_tables(config, task.folder)
-        self.config = config.model_copy(update={"data": data_for(config.data, question.name, question.target)})
-        self.reach = question.plan.reach
-        self.reader = InputReader(request, self.config.data, question.formats)
+        self.config = config.model_copy(update={"data": data_for(config.data, spec.name, spec.target)})
+        self.reach = spec.plan.reach
+        self.reader = InputReader(request, self.config.data, spec.formats)
         self._entities = self.reader.sources.get("entities")
 
-    def gather(self, con: Connection) -> None:
+    def read(self, con: Connection) -> None:
         earliest, latest = self._load_entities(con)
-        self.gathered, cutoff = self.reader.gather_before(con, reach_of(self._question), earliest, latest)
+        self.input_events, cutoff = self.reader.read_before(con, reach_of(self._spec), earliest, latest)
         self.cutoff = cutoff
-        self.warnings += self.gathered.warnings
+        self.warnings += self.input_events.warnings
         self._choose_examples(con, cutoff)
-        self._list_scored(con)
+        self._create_scored(con)
         if not self.count:
             entities = self._entities
-            cause = f"{entities.name} has no rows" if entities else f"none is active before {self._shown(cutoff)}"
+            cause = f"{entities.name} has no rows" if entities else f"none is active before {self._show_time(cutoff)}"
             self.warnings.append(f"No entity was asked about: {cause}.")
 
-    def _list_scored(self, con: Connection) -> None:
+    def _create_scored(self, con: Connection) -> None:
         con.execute(
             """CREATE TABLE scored AS SELECT row_number() OVER (ORDER BY position, entity, cutoff) - 1 AS place,
                 position, entity, cutoff AS time, number FROM examples"""
@@ -77,20 +77,20 @@ class CutoffExamples(ExampleBuilder):
         (self.count,) = one(con, "SELECT count(*) FROM scored")
 
     def _load_entities(self, con: Connection) -> tuple[int | None, int | None]:
-        """Create `listed` if entities were given. Gives the earliest and the latest cutoff, where they are known."""
-        question = self._question
+        """Create `listed` if entities were given. Return the earliest and the latest cutoff, where they are known."""
+        spec = self._spec
         at = self.reader.at
         if not self._entities:
             if self._label_file_columns:
                 names = ", ".join(quoted(column.name) for column in self._label_file_columns)
                 self.warnings.append(
-                    f"The target {question.name} was trained with {names} of its label file, which are now missing. "
+                    f"The target {spec.name} was trained with {names} of its label file, which are now missing. "
                     f"Give a file with the entities and those columns: {argument('entities', 'FILE')}"
                 )
             return at, at
         bad_rows = BadRows(False, None, may_skip=False)  # each row must get its prediction
         self.warnings += load_examples(
-            con, self._entities, self.config.data, question.name, question.target, bad_rows, question.file_formats
+            con, self._entities, self.config.data, spec.name, spec.target, bad_rows, spec.file_formats
         ).warnings
         earliest, latest = one(con, "SELECT min(cutoff), max(cutoff) FROM listed")
         if earliest is None:
@@ -105,7 +105,7 @@ class CutoffExamples(ExampleBuilder):
             listed = f"SELECT * REPLACE (coalesce(cutoff, {cutoff}) AS cutoff), {unlabelled} FROM listed"
             number_examples(con, listed, ", position")
             return
-        target = self._question.target
+        target = self._spec.target
         activity = microseconds(target.activity) if target.aggregate else self.reach
         missing = "".join(
             f", NULL::{'DOUBLE' if column.is_number else 'VARCHAR'} AS {column.alias}"
@@ -118,35 +118,36 @@ class CutoffExamples(ExampleBuilder):
         )
 
     def encode(self, con: Connection, tasks: Executor, folder: Path, on_progress: Callable[[float], None]) -> None:
-        model = self._model
+        model = self.model
         data = self.config.data
         con.execute("CREATE VIEW events AS FROM merged")
         histories = encode_histories(con, data, model.tokenizer, self.reach, folder)
-        encode_cutoffs(con, data, model.tokenizer, model.attributes, self._question, histories, folder, on_progress)
+        encode_cutoffs(con, data, model.tokenizer, model.attributes, self._spec, histories, folder, on_progress)
 
     def chunks(self, con: Connection, folder: Path) -> Iterator[Chunk]:
         places = con.sql("SELECT place FROM scored ORDER BY number").fetchnumpy()["place"]
-        for start in range(0, self.count, _EXAMPLES_AT_ONCE):
-            numbers = np.arange(start, min(start + _EXAMPLES_AT_ONCE, self.count))
+        for start in range(0, self.count, CutoffInputs.chunk_size):
+            numbers = np.arange(start, min(start + CutoffInputs.chunk_size, self.count))
             yield numbers, places[numbers]
 
     def current_rows(self, folder: Path) -> Iterator[np.ndarray]:
         times = Sequences.open(folder).time[:-1]  # the last row is padding
-        yield np.flatnonzero(times >= self.gathered.first)
+        yield np.flatnonzero(times >= self.input_events.first)
 
     def staleness_warnings(self) -> list[str]:
         assert self.cutoff is not None
-        if not self.gathered.rows:
+        events = self.input_events
+        if not events.rows:
             return [
-                f"There is no event before {self._shown(self.cutoff)}, so every history is empty. "
+                f"There is no event before {self._show_time(self.cutoff)}, so every history is empty. "
                 f"Check {argument('at')} and {argument('data')}."
             ]
-        gap = self.cutoff - self.gathered.last
-        if gap <= 2 * self._question.quiet + DAY:
+        gap = self.cutoff - events.last
+        if gap <= 2 * self._spec.quiet + DAY:
             return []
         return [
-            f"The last event is at {self._shown(self.gathered.last)}, {gap // DAY:,} days before the cutoff, so every "
-            f"entity looks idle. Pass the events since, or ask at an earlier time with {argument('at')}."
+            f"The last event is at {self._show_time(events.last)}, {gap // DAY:,} days before the cutoff, so every "
+            f"entity looks idle. Pass the events since, or choose an earlier cutoff with {argument('at')}."
         ]
 
     def queue_columns(self, con: Connection, places: np.ndarray, extra: list[str]) -> Columns:
@@ -161,7 +162,8 @@ class CutoffExamples(ExampleBuilder):
         remaining = {name: setting for name, setting in wanted.items() if name not in columns}
         if remaining:
             columns |= self._last_event_columns(con, places, remaining)
-        return {"entity": keys["entity"]} | {_beside_entity(name): columns[name] for name in wanted}
+        extra_columns = {f"{name}_input" if name.lower() == "entity" else name: columns[name] for name in wanted}
+        return {"entity": keys["entity"], **extra_columns}
 
     def _last_event_columns(
         self, con: Connection, places: np.ndarray, wanted: dict[str, str]
@@ -174,7 +176,7 @@ class CutoffExamples(ExampleBuilder):
             f"""SELECT rank, source, events.position FROM queued JOIN scored USING (place) JOIN (
                 SELECT 'data' AS source, position, id, entity, time FROM given
                 UNION ALL
-                SELECT 'history', position, id, entity, time FROM history ANTI JOIN twins ON in_history = position
+                SELECT 'history', position, id, entity, time FROM history ANTI JOIN duplicates ON in_history = position
             ) events ON events.entity = scored.entity AND events.time < scored.time
             QUALIFY row_number() OVER (PARTITION BY rank ORDER BY (events.time, {order}) DESC) = 1
             ORDER BY source, rank"""
@@ -187,11 +189,7 @@ class CutoffExamples(ExampleBuilder):
                 parts.append(read_input_columns(con, source, table, data.columns, positions, wanted))
         index = np.full(len(places), -1)
         index[last_events["rank"]] = np.arange(len(last_events["rank"]))
-        return {name: stacked(parts, name).take(pa.array(index, mask=index < 0)) for name in wanted}
+        return {name: concatenate_column(parts, name).take(pa.array(index, mask=index < 0)) for name in wanted}
 
-    def _shown(self, time: int) -> int | float | str:
+    def _show_time(self, time: int) -> int | float | str:
         return show_time(time, self.config.data.time_unit)
-
-
-def _beside_entity(name: str) -> str:
-    return f"{name}_input" if name.lower() == "entity" else name

@@ -17,8 +17,7 @@ from txnflow.data.encoding.segments import EventSelection, sort_into_segments
 from txnflow.data.shards import Shard, Shards
 from txnflow.errors import ConfigError, argument
 from txnflow.features.feature_groups import feature_groups, feature_specs, history_needed
-from txnflow.features.prepared import EVENTS, Examples
-from txnflow.features.spec import FeatureSpec
+from txnflow.features.prepared import EVENTS
 from txnflow.inference.bundle.model import StoredModel
 from txnflow.inference.bundle.task import StoredTask
 from txnflow.inference.examples import Chunk, Columns, ExampleBuilder
@@ -27,35 +26,37 @@ from txnflow.inference.input_tables import InputReader, select_past
 from txnflow.inference.request import ScoreRequest
 from txnflow.store.executors import Executor
 
-_ROWS_AT_ONCE = 1 << 15
+_BATCH_ROWS = 1 << 15
 
 
-class EventExamples(ExampleBuilder):
+class EventExampleBuilder(ExampleBuilder):
     key = "id"
 
     def __init__(self, model: StoredModel, task: StoredTask | None, config: Config, request: ScoreRequest) -> None:
-        """Without a task the events are for the backbone, which reads neither labels nor context."""
+        """Without a task the events are for the backbone, which reads neither labels nor point-in-time features."""
         if task and (request.at is not None or request.entities is not None):
             names = "|".join(model.targets)
             cure = f"Name one: {argument('target', names)}" if names else "This model has none."
             raise ConfigError(
                 f"{argument('at')} and {argument('entities')} are for a target; fraud is scored event by event. {cure}"
             )
-        self._model = model
-        self._has_context = task is not None
+        self.model = model
+        self.task = task
         self.config, self.warnings = model.with_side_tables(config if task else _for_backbone(config), model.folder)
-        self._context = (
-            model.feature_groups if task else feature_groups(self.config, model.tokenizer, None, model.aggregate_plan)
-        )
-        self.reach = history_needed(self.config, self._context)
+        if task:
+            self._groups = model.feature_groups
+            self.event_features = feature_specs(self._groups)
+        else:
+            self._groups = feature_groups(self.config, model.tokenizer, None, model.aggregate_plan)
+        self.reach = history_needed(self.config, self._groups)
         self.reader = InputReader(request, self.config.data, model.info.formats)
 
-    def gather(self, con: Connection) -> None:
+    def read(self, con: Connection) -> None:
         data = self.config.data
-        self.gathered = self.reader.gather_events(con, self.reach)
-        self.count = self.gathered.rows
-        self.warnings += self.gathered.warnings
-        has_integer_ids = not data.id or (self._model.info.integer_ids and self.gathered.source.integer_ids)
+        self.input_events = self.reader.read_period(con, self.reach)
+        self.count = self.input_events.rows
+        self.warnings += self.input_events.warnings
+        has_integer_ids = not data.id or (self.model.info.integer_ids and self.input_events.table.integer_ids)
         con.execute(
             f"""CREATE VIEW scored AS
             SELECT place, position, entity, given.time, {"coalesce(n0, 0)" if data.amount else "0.0::DOUBLE"} AS amount,
@@ -65,32 +66,22 @@ class EventExamples(ExampleBuilder):
 
     def encode(self, con: Connection, tasks: Executor, folder: Path, on_progress: Callable[[float], None]) -> None:
         config = self.config
-        tokenizer = self._model.tokenizer
-        select_past(con, config, self._context)
-        selection = EventSelection(
-            in_context=keeps_labels(config), wanted="position >= 0" if self._has_context else "false"
-        )
+        tokenizer = self.model.tokenizer
+        select_past(con, config, self._groups)
+        selection = EventSelection(in_context=keeps_labels(config), wanted="position >= 0" if self.task else "false")
         with distributed_queries(con, tasks, folder) as runner:
             events = Shards(con, [Shard(f"FROM {runner.broadcast('FROM events')}")], runner)
             con.execute("DROP TABLE events")
             segments = sort_into_segments(events, config.data, tokenizer, selection, as_one=True)
             encode_events(
-                EncodingSpec(config, tokenizer, self._context, selection), events, segments, folder, on_progress
+                EncodingSpec(config, tokenizer, self._groups, selection), events, segments, folder, on_progress
             )
 
     def chunks(self, con: Connection, folder: Path) -> Iterator[Chunk]:
-        return _chosen_rows(folder)
+        return _chunks(folder)
 
     def current_rows(self, folder: Path) -> Iterator[np.ndarray]:
-        return (rows for rows, _ in _chosen_rows(folder))
-
-    @property
-    def event_specs(self) -> list[FeatureSpec]:
-        return feature_specs(self._context) if self._has_context else []
-
-    def event_features(self, folder: Path, rows: np.ndarray) -> dict[str, np.ndarray]:
-        names = [feature.name for feature in self.event_specs]
-        return dict(zip(names, Examples.open(folder).context[rows].T, strict=False))
+        return (rows for rows, _ in _chunks(folder))
 
     def queue_columns(self, con: Connection, places: np.ndarray, extra: list[str]) -> Columns:
         data = self.config.data
@@ -102,25 +93,18 @@ class EventExamples(ExampleBuilder):
 
 
 def _for_backbone(config: Config) -> Config:
-    data = config.data.model_copy(
-        update={
-            "label": None,
-            "label_values": None,
-            "label_file": None,
-            "counterparties": [],
-            "attributes": AttributeColumns(),
-        }
-    )
+    no_labels = {"label": None, "label_values": None, "label_file": None}
+    data = config.data.model_copy(update={**no_labels, "counterparties": [], "attributes": AttributeColumns()})
     return config.model_copy(update={"data": data})
 
 
-def _chosen_rows(folder: Path) -> Iterator[Chunk]:
+def _chunks(folder: Path) -> Iterator[Chunk]:
     with pq.ParquetFile(folder / EVENTS) as file:
         first_row = 0
         for group in range(file.num_row_groups):
             places = file.read_row_group(group, ["position"])["position"].to_numpy()
             chosen = np.flatnonzero(places >= 0)
-            for start in range(0, len(chosen), _ROWS_AT_ONCE):
-                part = chosen[start : start + _ROWS_AT_ONCE]
+            for start in range(0, len(chosen), _BATCH_ROWS):
+                part = chosen[start : start + _BATCH_ROWS]
                 yield first_row + part, places[part]
             first_row += len(places)

@@ -10,7 +10,7 @@ id, amount only for events; the amount is 0 where there is none
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import ClassVar
 
@@ -20,7 +20,9 @@ import pyarrow as pa
 from txnflow.config import Config
 from txnflow.data.database import Connection
 from txnflow.features.spec import FeatureSpec
-from txnflow.inference.input_tables import Gathered, InputReader
+from txnflow.inference.bundle.model import StoredModel
+from txnflow.inference.bundle.task import StoredTask
+from txnflow.inference.input_tables import InputEvents, InputReader
 from txnflow.store.executors import Executor
 
 Chunk = tuple[np.ndarray, np.ndarray]
@@ -29,25 +31,30 @@ Columns = dict[str, pa.ChunkedArray | np.ndarray]
 
 
 class ExampleBuilder(ABC):
-    """Making one checks the request. Then call `gather` and, if there are examples, `encode`."""
+    """Its constructor checks the request. Then call `read` and, if there are examples, `encode`."""
 
     key: ClassVar[str]
     """The column of `scored` that names a result in the output."""
+    model: StoredModel
+    task: StoredTask | None
+    """None for the backbone's embeddings."""
     config: Config
     """How the tables are read for these examples."""
     reader: InputReader
     reach: int
     """How far back the features look."""
     warnings: list[str]
-    gathered: Gathered
+    input_events: InputEvents
     count: int
     """The number of examples."""
     cutoff: int | None = None
     """The latest cutoff, if the examples have cutoffs."""
+    event_features: Sequence[FeatureSpec] = ()
+    """The point-in-time features of each encoded event, if it has any."""
 
     @abstractmethod
-    def gather(self, con: Connection) -> None:
-        """Read the request's tables, create `scored`, and set `gathered` and `count`."""
+    def read(self, con: Connection) -> None:
+        """Read the request's tables, create `scored`, and set `input_events` and `count`."""
 
     @abstractmethod
     def encode(self, con: Connection, tasks: Executor, folder: Path, on_progress: Callable[[float], None]) -> None:
@@ -60,18 +67,9 @@ class ExampleBuilder(ABC):
     def current_rows(self, folder: Path) -> Iterator[np.ndarray]:
         """The rows of the encoded events to compare with training: those that are scored, or those of the last day."""
 
-    @property
-    def event_specs(self) -> list[FeatureSpec]:
-        """The specs of `event_features`."""
-        return []
-
-    def event_features(self, folder: Path, rows: np.ndarray) -> dict[str, np.ndarray]:
-        """The point-in-time features of some of `current_rows`, if events have them, for input validation."""
-        return {}
-
     @abstractmethod
     def queue_columns(self, con: Connection, places: np.ndarray, extra: list[str]) -> Columns:
-        """The input's own columns for some results: those that identify a result, and then the `extra` ones."""
+        """The input's columns for some results: those that identify a result, and then the `extra` ones."""
 
     def staleness_warnings(self) -> list[str]:
         """Warnings that the events end too long before what is predicted."""

@@ -39,7 +39,8 @@ class Explainer(ABC):
 
     def ablation(self, chosen: np.ndarray) -> Ablation:
         """For the chosen examples, which are sorted."""
-        table = features = self.inputs.features(chosen)
+        features = self.inputs.features(chosen)
+        table = features
         typical = self._typical
         if self._task.uses_network:
             states, typical_state = self._states(chosen)
@@ -101,7 +102,7 @@ class EventExplainer(Explainer):
         self.features = model.event_features
         self._fields = {field.name: field for field in reversed(model.tokenizer.fields)}
         self._aliases = {column.name: column.alias for column in reversed(config.data.columns)}
-        self._places = {feature.name: place for place, feature in reversed(list(enumerate(self.features)))}
+        self._columns = {feature.name: column for column, feature in reversed(list(enumerate(self.features)))}
 
     def _states(self, chosen: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         from txnflow.training.engine.devices import scoring_device
@@ -112,9 +113,9 @@ class EventExplainer(Explainer):
         gap = self._model.tokenizer.place(self._model.tokenizer.gap)
         typical["tokens"][:, gap] = 0
         typical["values"][:, gap] = 0
-        alone = Sequences(np.zeros(1, np.int32), np.zeros(1, np.int64), typical["tokens"], typical["values"])
+        sequence = Sequences(np.zeros(1, np.int32), np.zeros(1, np.int64), typical["tokens"], typical["values"])
         embed = partial(embed_rows, self._task.network, device=scoring_device(self._config.runtime))
-        return embed(self.inputs.sequences, self.inputs.examples.rows(chosen)), embed(alone, np.zeros(1, np.int64))
+        return embed(self.inputs.sequences, self.inputs.examples.rows(chosen)), embed(sequence, np.zeros(1, np.int64))
 
     def _head_outputs(self, states: np.ndarray, features: np.ndarray) -> np.ndarray:
         from txnflow.training.engine.inference import head_logits
@@ -144,33 +145,33 @@ class EventExplainer(Explainer):
                 return self._describe_field(group, raw_values[self._aliases[group]][example], features[example])
             if group in self._fields:
                 return self._describe_field(group, None, features[example])
-            return self._describe_context(group, influential, features[example])
+            return self._describe_aggregate(group, influential, features[example])
 
         return describe
 
     def _describe_field(self, name: str, value: Any, row: np.ndarray) -> str:
-        """One of the event's own columns, and how it compares with the entity's recent events."""
+        """One of the event's columns, and how it compares with the entity's recent events."""
         tokenizer = self._model.tokenizer
         field = self._fields.get(name)  # an attribute or a counterparty need not be a field
         if field is tokenizer.gap:
-            return _time_since(tokenizer.gap.seconds(float(row[self._places[name]])), self._entity)
+            return _time_since(tokenizer.gap.seconds(float(row[self._columns[name]])), self._entity)
         if field and name not in self._aliases:  # it is no column of the table, so its token says what it is
-            value = field.describe(int(row[self._places[name]]))
+            value = field.describe(int(row[self._columns[name]]))
         if value is None:
             value = "missing"
         text = f"{name} is {value:,.15g}" if isinstance(value, float) else f"{name} is {value}"
 
-        place = self._places.get(similarity_name(TIME_OF_DAY if field is tokenizer.hour else name))
-        share = row[place] if place else np.nan
+        similarity = self._columns.get(similarity_name(TIME_OF_DAY if field is tokenizer.hour else name))
+        share = np.nan if similarity is None else row[similarity]
         if field and field.has_value:
             return f"{text}, above {share:.0%} of this {self._entity}'s recent events" if share >= 0.75 else text
         return f"{text}, like {share:.0%} of this {self._entity}'s recent events" if share <= 0.25 else text
 
-    def _describe_context(self, group: str, columns: list[int], row: np.ndarray) -> str:
+    def _describe_aggregate(self, group: str, columns: list[int], row: np.ndarray) -> str:
         subject = next(feature.subject for feature in self.features if feature.group == group)
         markers = [
-            place
-            for place, feature in enumerate(self.features)
+            column
+            for column, feature in enumerate(self.features)
             if feature.subject == subject and Trait.MISSING_WHEN_BUSY in feature.traits
         ]
         if np.isnan(row[markers]).any():  # the details of a very busy counterparty are blank
@@ -179,12 +180,12 @@ class EventExplainer(Explainer):
             topic = group.removeprefix(f"{subject}: ")
             return f"{topic} of this {self._entity if subject == 'entity' else subject}"
 
-        def obscurity(column: int) -> tuple[bool, bool]:
+        def preference(column: int) -> tuple[bool, bool]:
             """A count of frauds is the plainest thing to say, and a value is plainer than a missing one."""
             counts_frauds = Trait.FRAUD_COUNT in self.features[column].traits and row[column] > 0
             return np.isnan(row[column]), not counts_frauds
 
-        return self._sentence(min(columns, key=obscurity), row)
+        return self._sentence(min(columns, key=preference), row)
 
 
 def _time_since(seconds: float, entity: str) -> str:

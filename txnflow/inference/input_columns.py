@@ -1,4 +1,4 @@
-"""Columns of the user's own tables, as the tables have them, for the rows of a queue."""
+"""Columns of the user's tables, as the tables have them, for the rows of a queue."""
 
 from collections.abc import Mapping, Sequence
 
@@ -24,16 +24,16 @@ def read_input_columns(
     The table `loaded_as` has the `parsed` columns of that source. It supplies those that come from a side table, and
     numbers that the source spells as text. `wanted` maps each column to the setting or argument that asks for it.
     """
-    known = {column.name: column for column in reversed(parsed)}
+    parsed_by_name = {column.name: column for column in reversed(parsed)}
     con.register("picked", pa.table({"position": positions, "rank": np.arange(len(positions))}))
     columns = {}
-    with source.open(con, wanted, (known.keys() & wanted.keys()) | set(optional)) as table:
+    with source.open(con, wanted, (parsed_by_name.keys() & wanted.keys()) | set(optional)) as table:
         for name in wanted:
-            if name in table.absent and name not in known:
+            if name in table.absent and name not in parsed_by_name:
                 continue
             is_text = all(batch.columns[name].type == "VARCHAR" for batch in table.batches)
-            if name in table.absent or (is_text and name in known and known[name].is_number):
-                parts = [f"SELECT position, {known[name].alias} AS value FROM {loaded_as}"]
+            if name in table.absent or (is_text and name in parsed_by_name and parsed_by_name[name].is_number):
+                parts = [f"SELECT position, {parsed_by_name[name].alias} AS value FROM {loaded_as}"]
             else:
                 parts = [
                     f"SELECT position, {batch.columns[name].sql} AS value FROM ({batch.query})"
@@ -44,7 +44,7 @@ def read_input_columns(
     return columns
 
 
-def stacked(parts: list[dict[str, pa.ChunkedArray]], name: str) -> pa.ChunkedArray:
+def concatenate_column(parts: list[dict[str, pa.ChunkedArray]], name: str) -> pa.ChunkedArray:
     """One column of several sources in turn. Where no type holds the values of all, it is text."""
     tables = [pa.table({name: part[name]}) for part in parts]
     try:

@@ -2,11 +2,11 @@
 
 It creates these tables in DuckDB:
 
-given     the rows of `data`
-chosen    the positions in `given` that get a result, each with its `place` in the output
-history   the rows of `history`
-twins     the pairs of a row in `given` and a row in `history` that are the same event
-merged    both, as far as they can matter; `position` is the place in the output, or -1
+given       the rows of `data`
+chosen      the positions in `given` that get a result, each with its `place` in the output
+history     the rows of `history`
+duplicates  the pairs of a row in `given` and a row in `history` that are the same event
+merged      both, as far as they can matter; `position` is the place in the output, or -1
 """
 
 from dataclasses import dataclass, field
@@ -30,8 +30,8 @@ from txnflow.inference.request import ScoreRequest, parse_time
 
 
 @dataclass(frozen=True)
-class Gathered:
-    source: EventTable
+class InputEvents:
+    table: EventTable
     """The request's `data` as it was read."""
     rows: int = 0
     """How many rows are chosen, and the times of the first and the last."""
@@ -43,7 +43,7 @@ class Gathered:
 
 
 class InputReader:
-    """Reads the tables of one request. Making it refuses what can be refused before anything slow is done."""
+    """Reads the tables of one request. Its constructor checks the arguments before anything slow is done."""
 
     def __init__(self, request: ScoreRequest, data: DataConfig, formats: dict[str, str]) -> None:
         self._request = request
@@ -58,7 +58,7 @@ class InputReader:
             )
         self.sources = request.sources(data)
 
-    def gather_events(self, con: Connection, reach: int, earliest: int | None = None) -> Gathered:
+    def read_period(self, con: Connection, reach: int, earliest: int | None = None) -> InputEvents:
         """Choose the rows that get a result, and merge them with the events up to `reach` before them.
 
         If an `earliest` cutoff lies before them, `reach` counts from that.
@@ -74,20 +74,19 @@ class InputReader:
         )
         rows, first, last = one(con, "SELECT count(*), min(time), max(time) FROM chosen")
         if not rows:
-            return Gathered(source, warnings=[*source.warnings, self._why_none_is_chosen(source)])
+            return InputEvents(source, warnings=[*source.warnings, self._why_none_is_chosen(source)])
 
         warnings = source.warnings + self._load_history(con, source)
         _merge(con, self._data, (first if earliest is None else min(first, earliest)) - reach, last)
-        if "labels" not in self.sources:
-            return Gathered(source, rows, first, last, warnings)
-        labels = self.sources["labels"]
-        warnings += _apply_labels(con, self._data, labels, self._formats | source.formats)
-        return Gathered(source, rows, first, last, warnings, Path(labels.name).name)
+        labels = self.sources.get("labels")
+        if labels:
+            warnings += _apply_labels(con, self._data, labels, self._formats | source.formats)
+        return InputEvents(source, rows, first, last, warnings, Path(labels.name).name if labels else "")
 
-    def gather_before(
+    def read_before(
         self, con: Connection, reach: int, earliest: int | None, latest: int | None
-    ) -> tuple[Gathered, int]:
-        """Merge the events from `reach` before the earliest cutoff until the latest, and give the latest.
+    ) -> tuple[InputEvents, int]:
+        """Merge the events from `reach` before the earliest cutoff until the latest, and return the latest.
 
         Without cutoffs there is one, just after the last event. The last day's events count as chosen, so that input
         validation has something to compare with training.
@@ -95,7 +94,7 @@ class InputReader:
         source = self._load_given(con)
         if latest is None and not source.rows:
             name = self.sources["data"].name
-            raise DataError(f"{name} has no events, so there is no time to ask at. Give one: {argument('at', 'TIME')}")
+            raise DataError(f"{name} has no events, so there is no default cutoff. Give one: {argument('at', 'TIME')}")
         if latest is None:
             latest = source.last_time + (self._data.time_unit or 1)
         warnings = source.warnings + self._load_history(con, source)
@@ -103,7 +102,7 @@ class InputReader:
         _merge(con, self._data, (latest if earliest is None else earliest) - reach, latest - 1)
         con.execute(f"UPDATE merged SET position = 0 WHERE time > (SELECT max(time) FROM merged) - {DAY}")
         rows, first, last = one(con, "SELECT count(*), min(time), max(time) FROM merged WHERE position = 0")
-        return Gathered(source, rows, first or 0, last or 0, warnings), latest
+        return InputEvents(source, rows, first or 0, last or 0, warnings), latest
 
     def _why_none_is_chosen(self, source: EventTable) -> str:
         if not source.rows:
@@ -111,8 +110,8 @@ class InputReader:
         elif self.at is not None:
             cause = f"none is before {argument('at')}"
         else:
-            ending = show_time(source.last_time, self._data.time_unit)
-            cause = f"its last event, at {ending}, is before {argument('since')}"
+            last_time = show_time(source.last_time, self._data.time_unit)
+            cause = f"its last event, at {last_time}, is before {argument('since')}"
         return f"No row of {Path(self.sources['data'].name).name} was taken: {cause}."
 
     def _load(self, con: Connection, table: str, source: Source, rejects: Path | None) -> EventTable:
@@ -131,7 +130,7 @@ class InputReader:
             warnings = self._load(con, "history", self.sources["history"], None).warnings
         else:
             con.execute("CREATE TABLE history AS FROM given LIMIT 0")
-        return [*(f"In the history: {warning}" for warning in warnings), *_find_twins(con, self._data, given)]
+        return [*(f"In the history: {warning}" for warning in warnings), *_find_duplicates(con, self._data, given)]
 
 
 def _refuse_blank_files(files: list[Path]) -> None:
@@ -140,15 +139,15 @@ def _refuse_blank_files(files: list[Path]) -> None:
         raise DataError(f"{files[0]} is empty, without even the names of its columns. Export it again.")
 
 
-def _find_twins(con: Connection, data: DataConfig, source: EventTable) -> list[str]:
+def _find_duplicates(con: Connection, data: DataConfig, source: EventTable) -> list[str]:
     """Pair the rows of `given` with those of `history` that are the same event."""
     columns = "newer.position AS in_given, older.position AS in_history, older.label"
     if data.id:
         con.execute(
-            f"""CREATE TABLE twins AS SELECT {columns}, id, newer.entity <> older.entity AS clashes
+            f"""CREATE TABLE duplicates AS SELECT {columns}, id, newer.entity <> older.entity AS clashes
             FROM given newer JOIN history older USING (id)"""
         )
-        count, example = one(con, "SELECT count(*), arg_min(id, in_given) FROM twins WHERE clashes")
+        count, example = one(con, "SELECT count(*), arg_min(id, in_given) FROM duplicates WHERE clashes")
         clash = (
             f"{count:,} ids, such as {quoted(example)}, belong to another entity in the history. Those rows of "
             f"the history are left out. If each file numbers its rows anew, use {override_argument('data.id=null')}."
@@ -159,7 +158,7 @@ def _find_twins(con: Connection, data: DataConfig, source: EventTable) -> list[s
     numbered = f"SELECT *, row_number() OVER (PARTITION BY {', '.join(content)} ORDER BY position) AS copy"
     equal = " AND ".join(f"newer.{name} IS NOT DISTINCT FROM older.{name}" for name in [*content, "copy"])
     con.execute(
-        f"""CREATE TABLE twins AS SELECT {columns}
+        f"""CREATE TABLE duplicates AS SELECT {columns}
         FROM ({numbered} FROM history WHERE time BETWEEN $first AND $last) older
         JOIN ({numbered} FROM given WHERE time <= (SELECT max(time) FROM history)) newer ON {equal}""",
         {"first": source.first_time, "last": source.last_time},
@@ -175,12 +174,12 @@ def _merge(con: Connection, data: DataConfig, start: int, end: int) -> None:
     con.execute(
         f"""CREATE TABLE merged AS
         SELECT coalesce(place, -1) AS position, {given_id} AS id, entity, given.time,
-            coalesce(given.label, twins.label) AS label, known_at{fields}
-        FROM given LEFT JOIN chosen USING (position) LEFT JOIN twins ON in_given = given.position
+            coalesce(given.label, duplicates.label) AS label, known_at{fields}
+        FROM given LEFT JOIN chosen USING (position) LEFT JOIN duplicates ON in_given = given.position
         WHERE given.time BETWEEN $start AND $end
         UNION ALL
         SELECT -1, id, entity, time, label, known_at{fields}
-        FROM history ANTI JOIN twins ON in_history = position WHERE time BETWEEN $start AND $end""",
+        FROM history ANTI JOIN duplicates ON in_history = position WHERE time BETWEEN $start AND $end""",
         {"start": start, "end": end},
     )
 
@@ -211,13 +210,13 @@ def label_listing(con: Connection, data: DataConfig, source: Source) -> LabelFil
     return LabelFile(path=source.name, id="id" if is_absent else id_column)
 
 
-def select_past(con: Connection, config: Config, context: list[FeatureGroup]) -> None:
-    """Create `events` from `merged`: the chosen events, and those in their windows or their context.
+def select_past(con: Connection, config: Config, groups: list[FeatureGroup]) -> None:
+    """Create `events` from `merged`: the chosen events, and those in their windows or their point-in-time features.
 
     Only those are encoded, so a day costs the same after any history.
     """
     # A feature group by several columns sees no more than one by the first of them would.
-    keys = dict.fromkeys(["entity", *(group.by[0] for group in context)])
+    keys = dict.fromkeys(["entity", *(group.by[0] for group in groups)])
     for key in keys:
         con.execute(
             f"""CREATE TABLE span_{key} AS SELECT {key}, min(time) AS first, max(time) AS last,
@@ -225,27 +224,27 @@ def select_past(con: Connection, config: Config, context: list[FeatureGroup]) ->
             FROM merged WHERE position >= 0 AND {key} IS NOT NULL GROUP BY {key}"""
         )
     # A window takes at most half of its events from before the fortnight. One more gives the first its gap.
-    depth = max(config.model.window - config.model.window // 2 + 1, *(group.depth or 0 for group in context))
+    depth = max(config.model.window - config.model.window // 2 + 1, *(group.depth or 0 for group in groups))
     con.execute(
-        """CREATE TABLE opening AS SELECT entity, min(time) AS time FROM (
+        """CREATE TABLE window_start AS SELECT entity, min(time) AS time FROM (
             SELECT entity, time FROM merged JOIN span_entity USING (entity) WHERE time < fortnight
             QUALIFY row_number() OVER (PARTITION BY entity ORDER BY time DESC) <= ?
         ) GROUP BY entity""",
         [depth],
     )
-    matters = ["merged.time BETWEEN coalesce(opening.time, span_entity.fortnight) AND span_entity.last"]
-    joins = {"": "LEFT JOIN span_entity ON span_entity.entity = merged.entity"}
-    for group in context:
+    conditions = ["merged.time BETWEEN coalesce(window_start.time, span_entity.fortnight) AND span_entity.last"]
+    joins = {"span_entity": "LEFT JOIN span_entity ON span_entity.entity = merged.entity"}
+    for group in groups:
         if group.depth is not None:
             continue
         key = group.by[0]
         reach = f"CASE WHEN label = 1 THEN {group.reach + group.late_reach} ELSE {group.reach} END"
         span = f"payee_{key}" if group.as_entity else f"of_{key}"
         column = "entity" if group.as_entity else key
-        matters.append(f"merged.time BETWEEN {span}.first - {reach} AND {span}.last")
+        conditions.append(f"merged.time BETWEEN {span}.first - {reach} AND {span}.last")
         joins[span] = f"LEFT JOIN span_{key} {span} ON {span}.{key} = merged.{column}"
     con.execute(
         f"""CREATE TABLE events AS SELECT merged.* FROM merged {" ".join(joins.values())}
-        LEFT JOIN opening ON opening.entity = merged.entity WHERE {" OR ".join(matters)}"""
+        LEFT JOIN window_start ON window_start.entity = merged.entity WHERE {" OR ".join(conditions)}"""
     )
     con.execute("DROP TABLE merged")

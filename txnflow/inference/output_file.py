@@ -1,4 +1,4 @@
-"""Writing results to a Parquet or CSV file, whole or not at all."""
+"""Writing results to a Parquet or CSV file, atomically."""
 
 import csv
 import io
@@ -19,15 +19,15 @@ from txnflow.text import escape_formula
 _PARQUET = (".parquet", ".parq", ".pq")
 
 
-def check_output(path: Path, *read: object, suffixes: tuple[str, ...] = (*_PARQUET, ".csv", ".csv.gz")) -> None:
-    """Refuse a path that cannot be written, or that is among the tables in `read`."""
+def check_output(path: Path, *inputs: object, suffixes: tuple[str, ...] = (*_PARQUET, ".csv", ".csv.gz")) -> None:
+    """Refuse a path that cannot be written, or that is among the `inputs`."""
     output = argument("output", str(path))
     if not path.name.lower().endswith(suffixes):
-        usual = " or ".join(suffix for suffix in (".parquet", ".csv", ".html") if suffix in suffixes)
-        raise ConfigError(f"{output}: the extension says which format to write. End it in {usual}.")
+        common = " or ".join(suffix for suffix in (".parquet", ".csv", ".html") if suffix in suffixes)
+        raise ConfigError(f"{output}: the extension says which format to write. End it in {common}.")
     if path.is_dir():
         raise ConfigError(f"{output} is a folder. Name a file.")
-    for table in read:
+    for table in inputs:
         if table and isinstance(table, str) and path.exists() and any(map(path.samefile, local_files(table))):
             raise ConfigError(f"{output} is one of the files that are read, and would be lost. Write elsewhere.")
     folder = next(folder for folder in path.absolute().parents if folder.exists())
@@ -36,36 +36,35 @@ def check_output(path: Path, *read: object, suffixes: tuple[str, ...] = (*_PARQU
 
 
 def write_results(path: Path, results: pa.RecordBatchReader) -> list[str]:
-    """Gives warnings."""
+    """Returns warnings."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    marked = 0
+    escaped = 0
     with replacing(path) as temporary:
         if path.name.lower().endswith(_PARQUET):
             with pq.ParquetWriter(temporary, results.schema) as writer:
                 for batch in results:
                     writer.write_batch(batch)
             return []
-        schema = _flat(pa.RecordBatch.from_pylist([], results.schema))[0].schema
+        schema = _for_csv(pa.RecordBatch.from_pylist([], results.schema))[0].schema
         compression = "gzip" if path.suffix.lower() == ".gz" else None
         with pa.output_stream(temporary, compression) as file:
             header = io.StringIO()  # Arrow would quote every name
             csv.writer(header, lineterminator="\n").writerow(map(escape_formula, schema.names))
             file.write(header.getvalue().encode())
-            with pyarrow.csv.CSVWriter(
-                file, schema, write_options=pyarrow.csv.WriteOptions(include_header=False)
-            ) as writer:
+            options = pyarrow.csv.WriteOptions(include_header=False)
+            with pyarrow.csv.CSVWriter(file, schema, write_options=options) as writer:
                 for batch in results:
-                    flat, count = _flat(batch)
-                    writer.write_batch(flat)
-                    marked += count
-    note = f"{marked:,} values that a spreadsheet would run as formulas got a ' in front. Parquet keeps them exact."
-    return [note] if marked else []
+                    flattened, count = _for_csv(batch)
+                    writer.write_batch(flattened)
+                    escaped += count
+    note = f"{escaped:,} values that a spreadsheet would run as formulas got a ' in front. Parquet keeps them exact."
+    return [note] if escaped else []
 
 
-def _flat(batch: pa.RecordBatch) -> tuple[pa.RecordBatch, int]:
-    """Vectors as columns, reasons as one text, and text that is safe to open; with how many values that changed."""
+def _for_csv(batch: pa.RecordBatch) -> tuple[pa.RecordBatch, int]:
+    """Make vectors into columns and reasons into one text, and escape formulas. Also returns how many there were."""
     columns: dict[str, pa.Array] = {}
-    marked = 0
+    escaped = 0
     for name, column in zip(batch.schema.names, batch.columns, strict=True):
         if column.type == REASONS:
             texts = ["; ".join(reason["text"] for reason in reasons) for reasons in column.to_pylist()]
@@ -75,9 +74,9 @@ def _flat(batch: pa.RecordBatch) -> tuple[pa.RecordBatch, int]:
             columns |= {f"{name}_{index}": pa.array(values) for index, values in enumerate(matrix.T)}
         elif pa.types.is_string(column.type):
             # Ids must still join, so those such as -xY_3 or +4917 stay: they can call nothing.
-            runs = pc.match_substring_regex(column, r"^[=@]|^[-+].*[^\w.-]")
-            columns[name] = pc.if_else(runs, pc.binary_join_element_wise("'", column, ""), column)
-            marked += runs.true_count
+            is_formula = pc.match_substring_regex(column, r"^[=@]|^[-+].*[^\w.-]")
+            columns[name] = pc.if_else(is_formula, pc.binary_join_element_wise("'", column, ""), column)
+            escaped += is_formula.true_count
         else:
             columns[name] = column
-    return pa.record_batch(columns), marked
+    return pa.record_batch(columns), escaped

@@ -1,51 +1,40 @@
 """The output of scoring: every score in order, or a ranked queue for review; and the alerts, with their reasons."""
 
-from collections.abc import Iterator
-
 import numpy as np
 import pyarrow as pa
 
 from txnflow.inference.ablation import REASONS, Reasons
+from txnflow.inference.examples import Columns
 from txnflow.inference.explainers import explainer_for
 from txnflow.inference.request import ScoreRequest
 from txnflow.inference.scorer import SCORE, Results
 from txnflow.prediction.outputs import score_column
 
-_EXPLAINED_AT_ONCE = 1 << 12
+_EXPLANATION_BATCH = 1 << 12
 
 
 def output_rows(results: Results, request: ScoreRequest, version: str) -> pa.RecordBatchReader:
     """`version` is the name under which fraud's queue records the model."""
     if request.is_queue:
         return _queue(results, request, version).combine_chunks().to_reader()
+    if request.last_event_only:
+        return results.reader("entity", "id")
     if request.reasons is None:
         return results.reader(results.examples.key)
 
-    # Whatever these need of the database is asked first, since a query would end the stream of scores.
+    # These query the database, which later would end the stream of scores.
     alerts = results.alerts
     _ = results.numbers
-    scores = results.reader(results.examples.key)
-    schema = scores.schema if alerts is None else scores.schema.append(pa.field("alert", pa.bool_()))
-    schema = schema.append(pa.field("reasons", REASONS))
 
-    def batches() -> Iterator[pa.RecordBatch]:
-        start = 0
-        for batch in scores:
-            places = np.arange(start, start + len(batch))
-            alert_column = [] if alerts is None else [alerts[places]]
-            yield pa.record_batch([*batch.columns, *alert_column, _reasons(results, request, places)], schema=schema)
-            start += len(batch)
+    def explanations(places: np.ndarray) -> Columns:
+        alert_column = {} if alerts is None else {"alert": alerts[places]}
+        return {**alert_column, "reasons": _reasons(results, request, places)}
 
-    return pa.RecordBatchReader.from_batches(schema, batches())
-
-
-def embedding_rows(results: Results, request: ScoreRequest) -> pa.RecordBatchReader:
-    return results.reader("entity", "id") if request.last_event_only else results.reader("id")
+    return results.reader(results.examples.key, extra=explanations)
 
 
 def _queue(results: Results, request: ScoreRequest, version: str) -> pa.Table:
     """From the highest score down. Scores of several classes cannot be ranked, and keep their order."""
-    assert results.task
     alerts = results.alerts
     is_ranked = results.task.output.is_scalar
     places = np.argsort(-results.values, kind="stable") if is_ranked else np.arange(len(results.values))
@@ -53,8 +42,8 @@ def _queue(results: Results, request: ScoreRequest, version: str) -> pa.Table:
         places = places[alerts[places]]
     if request.by_entity:
         entity = results.keys("dense_rank() OVER (ORDER BY entity) AS number")["number"].to_numpy()
-        first_of_each = np.unique(entity[places], return_index=True)[1]
-        places = places[np.sort(first_of_each)]
+        first_by_entity = np.unique(entity[places], return_index=True)[1]
+        places = places[np.sort(first_by_entity)]
     places = places[: request.top]
 
     computed = {SCORE: score_column(results.values[places])}
@@ -76,20 +65,18 @@ def _queue(results: Results, request: ScoreRequest, version: str) -> pa.Table:
 
 def _reasons(results: Results, request: ScoreRequest, places: np.ndarray) -> pa.Array:
     """Where there are alerts only those are explained, unless the highest scores were asked for."""
-    assert results.task
     reasons: list[Reasons] = [[] for _ in places]
     wanted = np.arange(len(places))
     if results.alerts is not None and request.top is None:
         wanted = wanted[results.alerts[places]]
     if not request.reasons or not len(wanted):
         return pa.array(reasons, REASONS)
-    explainer = explainer_for(results.model, results.task, results.examples.config, results.folder)
+    explainer = explainer_for(results.examples.model, results.task, results.examples.config, results.folder)
     numbers = results.numbers[places]
     wanted = wanted[np.argsort(numbers[wanted])]
-    for start in range(0, len(wanted), _EXPLAINED_AT_ONCE):
-        part = wanted[start : start + _EXPLAINED_AT_ONCE]
-        for index, explained in zip(
-            part.tolist(), explainer.ablation(numbers[part]).reasons(request.reasons), strict=True
-        ):
+    for start in range(0, len(wanted), _EXPLANATION_BATCH):
+        part = wanted[start : start + _EXPLANATION_BATCH]
+        batch_reasons = explainer.ablation(numbers[part]).reasons(request.reasons)
+        for index, explained in zip(part.tolist(), batch_reasons, strict=True):
             reasons[index] = explained
     return pa.array(reasons, REASONS)

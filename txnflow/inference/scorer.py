@@ -18,14 +18,13 @@ from txnflow.errors import ConfigError, argument
 from txnflow.evaluation.policy import Policy
 from txnflow.features.column_files import create_columns
 from txnflow.features.drift import TokenCounts, count_tokens
-from txnflow.features.input_profile import MAX_SAMPLE
 from txnflow.features.prepared import Sequences
 from txnflow.inference.bundle.model import StoredModel
 from txnflow.inference.bundle.networks import network_tasks
 from txnflow.inference.bundle.task import StoredTask
-from txnflow.inference.cutoff_examples import CutoffExamples
-from txnflow.inference.event_examples import EventExamples
-from txnflow.inference.examples import Chunk, ExampleBuilder
+from txnflow.inference.cutoff_examples import CutoffExampleBuilder
+from txnflow.inference.event_examples import EventExampleBuilder
+from txnflow.inference.examples import Chunk, Columns, ExampleBuilder
 from txnflow.inference.request import ScoreRequest
 from txnflow.inference.validation import InputValidation
 from txnflow.prediction.anchors import CutoffInputs, EventInputs
@@ -38,26 +37,23 @@ if TYPE_CHECKING:
 
 SCORE = "score"
 EMBEDDING = "embedding"
-_ROWS_AT_ONCE = 1 << 15
+_BATCH_ROWS = 1 << 15
 # The shares of the progress bar that are full once the input is read, and once it is encoded.
 _READ = 0.1
 _ENCODED = 0.5
 _EXAMPLE_BUILDERS: dict[type, Callable[..., ExampleBuilder]] = {
-    EventInputs: EventExamples,
-    CutoffInputs: CutoffExamples,
+    EventInputs: EventExampleBuilder,
+    CutoffInputs: CutoffExampleBuilder,
 }
 
 
 @dataclass(frozen=True)
 class Results:
-    """A score or an embedding for each example. It is valid only within the block that gave it."""
+    """A score or an embedding for each example. It is valid only within the block that yielded it."""
 
-    model: StoredModel
-    task: StoredTask | None
-    """None for embeddings."""
     examples: ExampleBuilder
     con: Connection
-    """It has `scored`, which `examples.py` describes, and the tables of `gathering.py`."""
+    """It has `scored`, which `examples.py` describes, and the tables of `input_tables.py`."""
     folder: Path
     """It has the encoded examples, if there are any, for the task's `anchor.open`."""
     values: np.ndarray
@@ -66,12 +62,17 @@ class Results:
     """The warnings that say that the input is unlike training's."""
 
     @property
+    def task(self) -> StoredTask:
+        assert self.examples.task, "embeddings have no task"
+        return self.examples.task
+
+    @property
     def warnings(self) -> list[str]:
         return [*self.examples.warnings, *self.input_warnings]
 
     @property
     def policy(self) -> Policy | None:
-        return self.task.policy(self.examples.config) if self.task else None
+        return self.task.policy(self.examples.config)
 
     @cached_property
     def alerts(self) -> np.ndarray | None:
@@ -94,24 +95,29 @@ class Results:
     def token_counts(self) -> TokenCounts:
         """The distribution of the fields in the current events."""
         batches = self.examples.current_rows(self.folder) if len(self.values) else ()
-        return count_tokens(self.model.tokenizer, (Sequences.open(self.folder).tokens[rows] for rows in batches))
+        tokens = (Sequences.open(self.folder).tokens[rows] for rows in batches)
+        return count_tokens(self.examples.model.tokenizer, tokens)
 
     def keys(self, *columns: str) -> pa.Table:
         """Some columns of `scored`, such as `entity` and `time`, in the order of the output."""
         return self.con.sql(_in_order(columns)).to_arrow_table()
 
-    def reader(self, *columns: str) -> pa.RecordBatchReader:
-        """The same in batches, with the values as the last column."""
-        keys = self.con.sql(_in_order(columns)).to_arrow_reader(_ROWS_AT_ONCE)
-        schema = keys.schema.append(pa.field(SCORE if self.task else EMBEDDING, score_column(self.values[:0]).type))
+    def reader(self, *columns: str, extra: Callable[[np.ndarray], Columns] = lambda _: {}) -> pa.RecordBatchReader:
+        """The same in batches, followed by the values and by the columns that `extra` makes of a batch's places."""
+        keys = self.con.sql(_in_order(columns)).to_arrow_reader(_BATCH_ROWS)
+
+        def with_values(batch: pa.RecordBatch, start: int) -> pa.RecordBatch:
+            places = np.arange(start, start + len(batch))
+            values = {SCORE if self.examples.task else EMBEDDING: score_column(self.values[places])}
+            return pa.record_batch(dict(zip(columns, batch.columns, strict=True)) | values | extra(places))
 
         def batches() -> Iterator[pa.RecordBatch]:
             start = 0
             for batch in keys:
-                values = score_column(np.array(self.values[start : start + len(batch)]))
-                yield pa.record_batch([*batch.columns, values], schema=schema)
+                yield with_values(batch, start)
                 start += len(batch)
 
+        schema = with_values(pa.RecordBatch.from_pylist([], keys.schema), 0).schema
         return pa.RecordBatchReader.from_batches(schema, batches())
 
 
@@ -121,14 +127,14 @@ def run_model(
     """Score the task that the request names. The results lie in temporary files until the block ends."""
     task = model.task(request.target)
     _check_queue(task, request)
-    return run_examples(model, task, _EXAMPLE_BUILDERS[task.anchor](model, task, config, request), reporter)
+    return run_examples(_EXAMPLE_BUILDERS[task.anchor](model, task, config, request), reporter)
 
 
 def run_backbone(
     model: StoredModel, config: Config, request: ScoreRequest, reporter: ProgressReporter
 ) -> AbstractContextManager[Results]:
     """As `run_model`, with each event's embedding in the place of a score."""
-    return run_examples(model, None, EventExamples(model, None, config, request), reporter)
+    return run_examples(EventExampleBuilder(model, None, config, request), reporter)
 
 
 def _check_queue(task: StoredTask, request: ScoreRequest) -> None:
@@ -143,11 +149,8 @@ def _check_queue(task: StoredTask, request: ScoreRequest) -> None:
 
 
 @contextmanager
-def run_examples(
-    model: StoredModel, task: StoredTask | None, examples: ExampleBuilder, reporter: ProgressReporter
-) -> Iterator[Results]:
-    config = examples.config
-    runtime = config.runtime
+def run_examples(examples: ExampleBuilder, reporter: ProgressReporter) -> Iterator[Results]:
+    runtime = examples.config.runtime
     reporter.progress(0, 1, "reading")
     with (
         tempfile.TemporaryDirectory(prefix="txnflow-") as scratch,
@@ -155,57 +158,36 @@ def run_examples(
         executor(runtime) as tasks,
     ):
         folder = Path(scratch)
-        examples.gather(con)
+        examples.read(con)
         if not examples.count:
-            yield Results(model, task, examples, con, folder, np.zeros(0, _value_type(task, config)), [])
+            yield Results(examples, con, folder, np.zeros(0, _value_type(examples)), [])
             return
-        validation = InputValidation(
-            con,
-            config,
-            model.tokenizer,
-            model.reference.inputs,
-            examples.gathered,
-            examples.reach,
-            model.info.periods.start,
-            examples.event_specs,
-        )
-        if examples.gathered.rows:
-            validation.check_history()
+        validation = InputValidation(con, examples)
+        validation.check_history()
 
         def on_progress(share: float) -> None:
             reporter.progress(_READ + (_ENCODED - _READ) * share, 1, "encoding")
 
         on_progress(0)
         examples.encode(con, tasks, folder, on_progress)
-        values = _compute(model, task, examples, examples.chunks(con, folder), folder, tasks, reporter)
-
+        values = _compute(examples, con, folder, tasks, reporter)
         reporter.progress(1, 1, "writing", examples.count)
-        stride = sum(map(len, examples.current_rows(folder))) // MAX_SAMPLE + 1
-        sampled = np.concatenate([rows[::stride] for rows in examples.current_rows(folder)])
-        if len(sampled):
-            events = Sequences.open(folder)
-            features = examples.event_features(folder, sampled)
-            validation.check_events(events.tokens[sampled], events.entity[sampled], events.time[sampled], features)
-        yield Results(model, task, examples, con, folder, values, validation.warnings + examples.staleness_warnings())
+        validation.check_events(folder)
+        yield Results(examples, con, folder, values, validation.warnings + examples.staleness_warnings())
 
 
-def _value_type(task: StoredTask | None, config: Config) -> np.dtype:
-    if task is None:
-        return np.dtype(("f4", (config.model.width,)))
-    return np.dtype("f8") if task.output.is_scalar else np.dtype(("f8", (task.output.width,)))
+def _value_type(examples: ExampleBuilder) -> np.dtype:
+    if examples.task is None:
+        return np.dtype(("f4", (examples.config.model.width,)))
+    output = examples.task.output
+    return np.dtype("f8") if output.is_scalar else np.dtype(("f8", (output.width,)))
 
 
 def _compute(
-    model: StoredModel,
-    task: StoredTask | None,
-    examples: ExampleBuilder,
-    chunks: Iterator[Chunk],
-    folder: Path,
-    tasks: Executor,
-    reporter: ProgressReporter,
+    examples: ExampleBuilder, con: Connection, folder: Path, tasks: Executor, reporter: ProgressReporter
 ) -> np.ndarray:
-    layout = {"values": _value_type(task, examples.config)}
-    values = create_columns(folder / "results.arrow", examples.count, layout)["values"]
+    task = examples.task
+    values = create_columns(folder / "results.arrow", examples.count, {"values": _value_type(examples)})["values"]
     activity = "scoring" if task else "embedding"
     done = 0
     reporter.progress(_ENCODED, 1, activity, done)
@@ -214,10 +196,10 @@ def _compute(
         network = task.network if task.uses_network else None
         compute = partial(_score_chunk, task)
     else:
-        network = model.backbone
+        network = examples.model.backbone
         compute = partial(_embed_chunk, network)
     with network_tasks(tasks, examples.config.runtime, network) as (workers, runtime):
-        for places, computed in workers.map(partial(compute, runtime, folder), chunks):
+        for places, computed in workers.map(partial(compute, runtime, folder), examples.chunks(con, folder)):
             values[places] = computed
             done += len(places)
             reporter.progress(_ENCODED + (1 - _ENCODED) * done / examples.count, 1, activity, done)

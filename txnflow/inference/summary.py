@@ -3,12 +3,15 @@
 from pathlib import Path
 from typing import Any
 
+import pyarrow as pa
+import pyarrow.compute as pc
 from pydantic import BaseModel
 
 from txnflow.data.database import one
 from txnflow.evaluation.report.wording import number, percent
+from txnflow.features.periods import show_time
 from txnflow.features.tokenizer import MISSING
-from txnflow.inference.scorer import Results
+from txnflow.inference.scorer import SCORE, Results
 from txnflow.text import escape_markdown
 
 _EARLIER = "(FROM history WHERE time < $first UNION ALL FROM given WHERE time < $first)"
@@ -66,24 +69,24 @@ class Summary(BaseModel):
     def facts(self) -> list[tuple[str, str]]:
         facts = []
         if self.target:
-            facts.append(("Target", f"{self.target} ({self.shipped} arm)"))
-            facts.append(("Asked at", str(self.at)))
+            facts.append(("Target", f"{self.target} ({self.shipped} model)"))
+            facts.append(("Cutoff", str(self.at)))
         if self.classes:
             facts.append(("Classes", ", ".join(self.classes)))
         if self.mean is not None:
             facts.append(("Mean score", number(self.mean)))
         if self.alerts is not None:
-            facts.append(("Alerts", f"{self.alerts:,} {self.policy} ({self.shipped} arm)"))
+            facts.append(("Alerts", f"{self.alerts:,} {self.policy} ({self.shipped} model)"))
         if self.skipped:
             facts.append(("Skipped rows", f"{self.skipped:,}"))
         if self.new_entities is None:
             return facts
         facts.append(("New entities", percent(self.new_entities) if self.new_entities else "none"))
         if self.new_counterparties:
-            facts.append(("New counterparties", _listed(self.new_counterparties)))
+            facts.append(("New counterparties", _format_shares(self.new_counterparties)))
         if self.new_categories:
-            facts.append(("Rare or new categories", _listed(self.new_categories)))
-        return [*facts, ("Missing values", _listed(self.missing))]
+            facts.append(("Rare or new categories", _format_shares(self.new_categories)))
+        return [*facts, ("Missing values", _format_shares(self.missing))]
 
     def markdown(self) -> str:
         rows = [("Model", self.model), ("Output", str(self.output)), *self.facts()]
@@ -93,10 +96,40 @@ class Summary(BaseModel):
         )
 
 
-def measure_novelty(results: Results) -> dict[str, Any]:
-    """The fields of `Summary` for events."""
-    gathered = results.examples.gathered
-    if not gathered.rows:
+def summarize(results: Results) -> dict[str, Any]:
+    """The fields of `Summary` that come from the results."""
+    examples = results.examples
+    fields: dict[str, Any] = {"rows": examples.count}
+    if examples.cutoff is None:
+        fields |= _novelty(results)
+    if examples.task is None:
+        return fields | {"width": results.values.shape[1], "pretrained": examples.model.is_pretrained}
+    fields |= {"shipped": examples.task.candidates.shipped, "written": examples.count}
+    if results.policy and results.alerts is not None:
+        policy = results.policy
+        fields |= {"threshold": policy.threshold, "policy": policy.describe(), "alerts": int(results.alerts.sum())}
+    return fields
+
+
+def summarize_output(results: Results, output: pa.Table) -> dict[str, Any]:
+    """The fields that come from the rows of a queue or of a target."""
+    if results.examples.cutoff is None:
+        return {"written": len(output)}
+    task = results.task
+    return {
+        "target": task.target,
+        "kind": task.output.kind,
+        "classes": task.output.classes,
+        "at": show_time(results.examples.cutoff, results.examples.config.data.time_unit),
+        "rows": len(output),
+        "written": len(output),
+        "mean": pc.mean(output[SCORE]).as_py() if task.output.is_scalar else None,
+    }
+
+
+def _novelty(results: Results) -> dict[str, Any]:
+    events = results.examples.input_events
+    if not events.rows:
         return {"new_entities": 0.0, "new_counterparties": {}, "new_categories": {}, "missing": {}}
 
     def new_and_missing(column: str) -> tuple[float, float]:
@@ -105,11 +138,11 @@ def measure_novelty(results: Results) -> dict[str, Any]:
             results.con,
             f"""SELECT (SELECT count(*) FROM ({scored}) SEMI JOIN {_EARLIER} USING ({column})),
                 (SELECT count({column}) FROM ({scored}))""",
-            {"first": gathered.first},
+            {"first": events.first},
         )
-        return (present - seen) / gathered.rows, (gathered.rows - present) / gathered.rows
+        return (present - seen) / events.rows, (events.rows - present) / events.rows
 
-    tokenizer = results.model.tokenizer
+    tokenizer = results.examples.model.tokenizer
     counts = results.token_counts
     counterparties = results.examples.config.data.counterparties
     parties = {name: new_and_missing(f"p{index}") for index, name in enumerate(counterparties)}
@@ -117,15 +150,14 @@ def measure_novelty(results: Results) -> dict[str, Any]:
         "new_entities": new_and_missing("entity")[0],
         "new_counterparties": {name: new for name, (new, _) in parties.items()},
         "new_categories": {
-            field.name: sum(counts[field.name][1 + len(field.values) :]) / gathered.rows
-            for field in tokenizer.categories
+            field.name: sum(counts[field.name][1 + len(field.values) :]) / events.rows for field in tokenizer.categories
         },
-        "missing": {field.name: counts[field.name][MISSING] / gathered.rows for field in tokenizer.columns}
+        "missing": {field.name: counts[field.name][MISSING] / events.rows for field in tokenizer.columns}
         | {name: missing for name, (_, missing) in parties.items()},
     }
 
 
-def _listed(shares: dict[str, float]) -> str:
+def _format_shares(shares: dict[str, float]) -> str:
     return ", ".join(f"{name} {percent(share)}" for name, share in shares.items() if share) or "none"
 
 

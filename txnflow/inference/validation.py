@@ -3,18 +3,18 @@
 One fault moves many features, so a warning that could follow from one already given is left out.
 """
 
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
-from txnflow.config import Config
 from txnflow.data.database import Connection, one
 from txnflow.data.encoding.profiling import DAY_OF_TIME, LABEL_COUNTS, PRESENT, count_by_day
 from txnflow.data.headers import quoted
 from txnflow.data.shards import Shards
 from txnflow.errors import argument
 from txnflow.features.input_profile import (
-    Columns,
+    MAX_SAMPLE,
     DailyCounts,
     InputProfile,
     Shift,
@@ -23,12 +23,13 @@ from txnflow.features.input_profile import (
     find_shifts,
 )
 from txnflow.features.periods import DAY, microseconds, show_day, show_time
-from txnflow.features.spec import FeatureSpec, Trait
+from txnflow.features.prepared import Examples, Sequences
+from txnflow.features.spec import Trait
 from txnflow.features.tokenizer import CategoryField, NumberField, Tokenizer
-from txnflow.inference.input_tables import Gathered
+from txnflow.inference.examples import ExampleBuilder
 from txnflow.text import normalized_ids
 
-# Fewer events or entities than these may be unusual in any way.
+# Fewer events or entities than these may be unusual in any way, so a small file is judged by its history alone.
 _FEW_EVENTS = 10
 _FEW_ENTITIES = 20
 _RESPELT_BY_CHANCE = 0.1
@@ -75,26 +76,25 @@ def _field_warning(column: NumberField | CategoryField, shift: Shift) -> str | N
     return f"{name} has a rare or new value {shift}. The export may spell it differently." if shift.has_risen else None
 
 
-@dataclass
 class InputValidation:
     """Call `check_history` while the table `merged` exists, and `check_events` once the events are encoded."""
 
-    con: Connection
-    config: Config
-    tokenizer: Tokenizer
-    profile: InputProfile
-    gathered: Gathered
-    reach: int
-    """How far back an event can matter."""
-    table_start: int
-    """When the training table began. There is no history to ask for before that."""
-    features: list[FeatureSpec]
-    """The point-in-time features that `check_events` is given."""
-    warnings: list[str] = field(default_factory=list)
-    _explained: set[str] = field(default_factory=set)
-    """The columns that a warning names, and `entity` if one explains why entities look new."""
+    def __init__(self, con: Connection, examples: ExampleBuilder) -> None:
+        self.con = con
+        self.examples = examples
+        self.config = examples.config
+        self.tokenizer = examples.model.tokenizer
+        self.profile = examples.model.reference.inputs
+        self.table_start = examples.model.info.periods.start
+        """When the training table began. There is no history to ask for before that."""
+        self.warnings: list[str] = []
+        self._explained: set[str] = set()
+        """The columns that a warning names, and `entity` if one explains why entities look new."""
 
     def check_history(self) -> None:
+        events = self.examples.input_events
+        if not events.rows:
+            return
         data = self.config.data
         self._check_spelling("entity", " and ".join(map(quoted, data.entity)), "entity")
         for index, party in enumerate(data.counterparties):
@@ -102,17 +102,18 @@ class InputValidation:
 
         query = f"SELECT DISTINCT {DAY_OF_TIME} FROM merged WHERE position >= 0 ORDER BY 1"
         scored_days = np.array(self.con.execute(query).fetchall())[:, 0]
-        days = np.arange(scored_days[0] - self.reach // DAY + 1, scored_days[-1] + 1)
-        days = days[scored_days[np.searchsorted(scored_days, days)] - days < self.reach // DAY]
+        reach_days = self.examples.reach // DAY
+        days = np.arange(scored_days[0] - reach_days + 1, scored_days[-1] + 1)
+        days = days[scored_days[np.searchsorted(scored_days, days)] - days < reach_days]
         counts = count_by_day(Shards.of_table(self.con, "merged"), self.config, self.tokenizer, days)
         entities, earlier_events = one(self.con, "SELECT count(DISTINCT entity), count_if(position < 0) FROM merged")
 
-        if shortfall := self._lacking_events(counts.pop("events"), days, scored_days, entities):
-            self._warn(self._too_few_events(shortfall, days, scored_days), "entity")
-        elif not earlier_events and self.gathered.first > self.table_start + DAY:
-            self._warn(self._too_short(0, self.gathered.first), "entity")
+        if shortfall := self._event_shortfall(counts.pop("events"), days, scored_days, entities):
+            self._warn(self._too_few_events_warning(shortfall, days, scored_days), "entity")
+        elif not earlier_events and events.first > self.table_start + DAY:
+            self._warn(self._short_history_warning(0, events.first), "entity")
 
-        is_mature = days < (self.gathered.last - microseconds(data.label_delay)) // DAY
+        is_mature = days < (events.last - microseconds(data.label_delay)) // DAY
         for name, daily in counts.items():
             rate = self.profile.counts.get(name)
             if rate is None or (name not in LABEL_COUNTS and entities < _FEW_ENTITIES):
@@ -125,7 +126,7 @@ class InputValidation:
             elif shortfall := rate.shortfall(daily, expected):
                 self._explain_shortfall(name, shortfall, days, int(daily.total[shortfall.days].sum()), scored_days[0])
 
-    def _lacking_events(
+    def _event_shortfall(
         self, events: DailyCounts, days: np.ndarray, scored_days: np.ndarray, entities: int
     ) -> Shortfall | None:
         rate = self.profile.counts["events"]
@@ -143,36 +144,36 @@ class InputValidation:
         tolerance = np.where(is_known, _PROFILED_DAY_TOLERANCE, events.tolerance)
         return rate.shortfall(replace(events, tolerance=tolerance), expected, scale)
 
-    def _too_few_events(self, shortfall: Shortfall, days: np.ndarray, scored_days: np.ndarray) -> str:
+    def _too_few_events_warning(self, shortfall: Shortfall, days: np.ndarray, scored_days: np.ndarray) -> str:
         first, last = days[shortfall.days][[0, -1]].tolist()
         end = (last + 1) * DAY
-        needed_from = max(self.profile.first_day, scored_days[scored_days > last][0] - self.reach // DAY)
+        needed_from = max(self.profile.first_day, scored_days[scored_days > last][0] - self.examples.reach // DAY)
         if first - needed_from <= _SAME_EXPORT_DAYS and shortfall.count < (last - first) / 10:
             (time,) = one(self.con, "SELECT min(time) FROM merged WHERE position >= 0 AND time >= ?", [end])
-            return self._too_short(time // DAY - last - 1, time)
+            return self._short_history_warning(time // DAY - last - 1, time)
         query = "SELECT count(DISTINCT entity) FROM merged WHERE time >= ? AND time < ?"
         (entities,) = one(self.con, query, [first * DAY, end])
-        has = f"only {shortfall.count:,} events, of {entities:,} entities," if shortfall.count else "no event"
+        contents = f"only {shortfall.count:,} events, of {entities:,} entities," if shortfall.count else "no event"
+        when = self._describe_days(shortfall, days)
         return (
-            f"The history has {has} {self._when(shortfall, days)}, where about {shortfall.expected:,} are usual. So "
-            "entities and counterparties look idle. Pass those days' events, of all entities, with "
-            f"{argument('history')}."
+            f"The history has {contents} {when}, where about {shortfall.expected:,} are usual. So entities and "
+            f"counterparties look idle. Pass those days' events, of all entities, with {argument('history')}."
         )
 
-    def _too_short(self, days: int, first: int) -> str:
-        has = f"only {days} days of history" if days else "no history"
+    def _short_history_warning(self, days: int, first: int) -> str:
+        contents = f"only {days} days of history" if days else "no history"
         return (
-            f"There is {has} before {show_time(first, self.config.data.time_unit)}, and the model looks back up to "
-            f"{-(-self.reach // DAY)} days. Results differ from those with the full history. Pass the earlier events "
-            f"with {argument('history')}."
+            f"There is {contents} before {show_time(first, self.config.data.time_unit)}, and the model looks back up "
+            f"to {-(-self.examples.reach // DAY)} days. Results differ from those with the full history. Pass the "
+            f"earlier events with {argument('history')}."
         )
 
     def _explain_shortfall(
         self, name: str, shortfall: Shortfall, days: np.ndarray, total: int, first_scored_day: int
     ) -> None:
-        when = self._when(shortfall, days)
-        some = f"Only {shortfall.count:,} of the {total:,}" if shortfall.count else f"None of the {total:,}"
-        usual = f"about {shortfall.expected:,} would be usual"
+        when = self._describe_days(shortfall, days)
+        subject = f"Only {shortfall.count:,} of the {total:,}" if shortfall.count else f"None of the {total:,}"
+        expected = f"about {shortfall.expected:,} would be usual"
         if name == "distinct":
             self._warn(
                 f"{total - shortfall.count:,} of the {total:,} events {when} repeat another in entity, time and every "
@@ -180,17 +181,17 @@ class InputValidation:
             )
         elif name == "labelled":
             self._warn(
-                f"{some} events {when} have a label, so the scores miss the frauds of those days. {self._label_cure}"
+                f"{subject} events {when} have a label, so the scores miss the frauds of those days. {self._label_cure}"
             )
         elif name in LABEL_COUNTS:
-            what = "are frauds" if name == "frauds" else "are not frauds"
-            self._warn(f"{some} labelled events {when} {what}, where {usual}. {self._wrong_labels_cure()}")
+            predicate = "are frauds" if name == "frauds" else "are not frauds"
+            self._warn(f"{subject} labelled events {when} {predicate}, where {expected}. {self._wrong_labels_cure()}")
         elif days[shortfall.days][0] >= first_scored_day:
-            return  # the check of the scored events says it better
+            return  # the check of the scored events reports it more precisely
         elif name.startswith(PRESENT):
             column = name.removeprefix(PRESENT)
             self._warn(
-                f"{some} events {when} have a value in {quoted(column)}, where {usual}. Check the export.", column
+                f"{subject} events {when} have a value in {quoted(column)}, where {expected}. Check the export.", column
             )
         else:
             amount = str(self.config.data.amount)
@@ -200,26 +201,35 @@ class InputValidation:
                 amount,
             )
 
-    def check_events(self, tokens: np.ndarray, entity: np.ndarray, time: np.ndarray, features: Columns) -> None:
-        """A sample of the scored events, with their point-in-time features."""
-        if len(time) < _FEW_EVENTS:
+    def check_events(self, folder: Path) -> None:
+        """Check a sample of the current events, which are encoded in `folder`, and their point-in-time features."""
+        stride = sum(map(len, self.examples.current_rows(folder))) // MAX_SAMPLE + 1
+        sample = np.concatenate([rows[::stride] for rows in self.examples.current_rows(folder)])
+        if len(sample) < _FEW_EVENTS:
             return
+        events = Sequences.open(folder)
+        tokens = events.tokens[sample]
+        entity = events.entity[sample]
+        time = events.time[sample]
         for column, warning in check_fields(self.profile, self.tokenizer, tokens, entity).items():
             if column not in self._explained:
                 self._warn(warning, column)
 
         gap = self.tokenizer.gap.name
         has_past = time >= self.profile.since  # early in the training table, everyone was new
-        columns = {gap: field_columns(self.tokenizer, tokens)[gap]} | features
+        columns = {gap: field_columns(self.tokenizer, tokens)[gap]}
+        if names := [feature.name for feature in self.examples.event_features]:
+            columns |= zip(names, Examples.open(folder).context[sample].T, strict=False)
         columns = {name: values[has_past] for name, values in columns.items()}
         ranges = {gap: self.profile.fields.get(gap, [])} | self.profile.context
-        self._check_newcomers(find_shifts(ranges, columns, entity[has_past], {}), gap)
+        self._check_new_entities(find_shifts(ranges, columns, entity[has_past], {}), gap)
         if not self.warnings:
             parties = self.profile.parties
-            sources = {spec.name: parties[spec.subject] for spec in self.features if spec.subject in parties}
+            features = self.examples.event_features
+            sources = {feature.name: parties[feature.subject] for feature in features if feature.subject in parties}
             self._check_features(find_shifts(ranges, columns, entity[has_past], sources), gap, np.ptp(time))
 
-    def _check_newcomers(self, shifts: list[Shift], gap: str) -> None:
+    def _check_new_entities(self, shifts: list[Shift], gap: str) -> None:
         """Entities and counterparties that are missing or have no past."""
         missing = {shift.column: shift for shift in shifts if _is_missing_more(shift)}
         for party in self.config.data.counterparties:
@@ -237,7 +247,7 @@ class InputValidation:
                 )
 
     def _features_with(self, trait: Trait) -> set[str]:
-        return {feature.name for feature in self.features if trait in feature.traits}
+        return {feature.name for feature in self.examples.event_features if trait in feature.traits}
 
     def _check_features(self, shifts: list[Shift], gap: str, duration: int) -> None:
         expected_to_differ = set()
@@ -250,12 +260,12 @@ class InputValidation:
         if not shifts:
             return
         worst = shifts[0]
-        what = "is missing" if worst.reference.cut is None else "is high"
+        predicate = "is missing" if worst.reference.cut is None else "is high"
         others = len({shift.column for shift in shifts}) - 1
         more = f", and so are {others} more features" if others else ""
         self._warn(
-            f"The context {quoted(worst.column)} {what} {worst}. That is unlike any day of training{more}. Check that "
-            "the history and its labels are whole. If they are, the business has changed: train again."
+            f"The feature {quoted(worst.column)} {predicate} {worst}. That is unlike any day of training{more}. Check "
+            "that the history and its labels are complete. If they are, the business has changed: train again."
         )
 
     def _check_spelling(self, column: str, shown_as: str, explains: str) -> None:
@@ -282,15 +292,15 @@ class InputValidation:
         self.warnings.append(message)
         self._explained.add(explains)
 
-    def _when(self, shortfall: Shortfall, days: np.ndarray) -> str:
+    def _describe_days(self, shortfall: Shortfall, days: np.ndarray) -> str:
         first, last = (show_day(day, self.config.data.time_unit) for day in days[shortfall.days][[0, -1]].tolist())
         return f"on {first}" if first == last else f"between {first} and {last}"
 
     def _wrong_labels_cure(self) -> str:
-        if not self.gathered.labels:
+        if not self.examples.input_events.labels:
             return "The labels may be out of date, or filled in with one value. Check the export."
         (example,) = one(self.con, "SELECT arg_max(id, time) FROM merged")
-        listing = quoted(self.gathered.labels)
+        listing = quoted(self.examples.input_events.labels)
         return f"Check that {listing} is up to date, and spells ids as the events do, such as {quoted(example)}."
 
     @property

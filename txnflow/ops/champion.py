@@ -74,7 +74,7 @@ def _score_events(
     warnings = [f"In the data of the comparison: {warning}" for warning in summary.warnings]
     if results.examples.count:
         warnings += [f"Scoring the champion: {text}" for text in results.warnings if text not in summary.warnings]
-    if results.examples.gathered.source.checksums["data"] != summary.sources["data"]:
+    if results.examples.input_events.table.checksums["data"] != summary.sources["data"]:
         warnings.append("The source has changed since the challenger read it. Only events in both are compared.")
 
     ids = read_rows(dataset.folder, test.numbers, ["id"])["id"].cast(pa.string())

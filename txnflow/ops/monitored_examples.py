@@ -16,15 +16,15 @@ from txnflow.features.periods import NEVER, microseconds
 from txnflow.features.prepared import UNKNOWN, Examples
 from txnflow.inference.bundle.model import StoredModel
 from txnflow.inference.bundle.task import StoredTask
-from txnflow.inference.cutoff_examples import CutoffExamples, reach_of
-from txnflow.inference.event_examples import EventExamples
+from txnflow.inference.cutoff_examples import CutoffExampleBuilder, reach_of
+from txnflow.inference.event_examples import EventExampleBuilder
 from txnflow.inference.input_tables import InputReader
 from txnflow.inference.request import ScoreRequest
 from txnflow.inference.scorer import Results
 from txnflow.prediction.anchors import CutoffInputs, EventInputs
 
 
-class MonitoredEvents(EventExamples):
+class MonitoredEvents(EventExampleBuilder):
     def mature_labels(self, results: Results, as_of: int) -> np.ndarray:
         """Each result's label, or NaN if it has none that could be trusted at the time `as_of`."""
         examples = Examples.open(results.folder)
@@ -33,7 +33,7 @@ class MonitoredEvents(EventExamples):
         return np.where(is_mature & (label != UNKNOWN), label, np.nan)
 
 
-class MonitoredCutoffs(CutoffExamples):
+class MonitoredCutoffs(CutoffExampleBuilder):
     """The rows of the target's label file, or else the active entities at whole steps back from the end of the data."""
 
     def __init__(self, model: StoredModel, task: StoredTask, config: Config, request: ScoreRequest) -> None:
@@ -51,43 +51,41 @@ class MonitoredCutoffs(CutoffExamples):
         self._label_file = request.sources(self.config.data).get("labels")
         self.reader = InputReader(replace(request, labels=None), self.config.data, task.target_spec.formats)
 
-    def gather(self, con: Connection) -> None:
+    def read(self, con: Connection) -> None:
         earliest = self._load_label_file(con, self._label_file) if self._label_file else self.reader.since
-        self.gathered = self.reader.gather_events(con, reach_of(self._question), earliest)
-        self.warnings += self.gathered.warnings
+        self.input_events = self.reader.read_period(con, reach_of(self._spec), earliest)
+        self.warnings += self.input_events.warnings
         self.count = 0
-        if not self.gathered.rows:
+        if not self.input_events.rows:
             return
-        self._end = self.gathered.last + (self.config.data.time_unit or 1)
+        self._end = self.input_events.last + (self.config.data.time_unit or 1)
         if self._label_file:
             rows = f"SELECT * REPLACE (coalesce(cutoff, {self._end}) AS cutoff, 2::TINYINT AS part) FROM listed"
             number_examples(con, rows, ", position")
         else:
-            number_examples(con, self._active_entities(self.gathered.first if earliest is None else earliest))
-        self._list_scored(con)
+            number_examples(con, self._active_entities(self.input_events.first if earliest is None else earliest))
+        self._create_scored(con)
         (self.cutoff,) = one(con, "SELECT max(cutoff) FROM examples")
         if not self.count:
             self.warnings.append("The period has no example of the target, so only its events were counted.")
 
     def _load_label_file(self, con: Connection, file: Source) -> int | None:
         """Create `listed` with the rows of the period, and give their earliest cutoff."""
-        question = self._question
+        spec = self._spec
         data = self.config.data
         assert self._target.labels
         unsplit = self._target.labels.model_copy(update={"part": None})
-        target = self._target.model_copy(update={"kind": question.kind, "labels": unsplit})
+        target = self._target.model_copy(update={"kind": spec.kind, "labels": unsplit})
         bad_rows = BadRows(data.on_bad_rows == "skip", None)
-        listed = load_examples(
-            con, file, data, question.name, target, bad_rows, question.file_formats, with_labels=True
-        )
+        listed = load_examples(con, file, data, spec.name, target, bad_rows, spec.file_formats, with_labels=True)
         self.warnings += listed.warnings
         # A row without a label is read even if its entity or its cutoff is not.
         con.execute("DELETE FROM listed WHERE entity IS NULL")
         if target.has_cutoffs:
             since = -NEVER if self.reader.since is None else self.reader.since
             con.execute("DELETE FROM listed WHERE cutoff IS NULL OR cutoff < ?", [since])
-        if question.classes:
-            con.execute("UPDATE listed SET label = list_position(?::VARCHAR[], answer) - 1", [question.classes])
+        if spec.classes:
+            con.execute("UPDATE listed SET label = list_position(?::VARCHAR[], answer) - 1", [spec.classes])
         unseen, example = one(con, "SELECT count(answer), min(answer) FROM listed WHERE label IS NULL")
         if unseen:
             self.warnings.append(

@@ -85,7 +85,7 @@ def monitor(
     labels_time = round(time.time() * SECOND) if as_of is None else parse_time("as_of", as_of, config.data)
     assert labels_time is not None
     examples = MONITORED_EXAMPLES[task.anchor](stored, task, config, request)
-    with run_examples(stored, task, examples, LiveReporter(None, on_live)) as results:
+    with run_examples(examples, LiveReporter(None, on_live)) as results:
         outcomes = _outcomes(results, examples, labels_time)
         events_by_day = _events_by_day(results)
         drifts = stored.reference.field_drift(results.token_counts)
