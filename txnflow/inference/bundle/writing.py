@@ -11,7 +11,6 @@ from pathlib import Path
 import numpy as np
 
 from txnflow.config import Config
-from txnflow.data.encoding.histories import cutoff_features
 from txnflow.errors import DamagedError
 from txnflow.features.aggregate_plan import AGGREGATE_PLAN
 from txnflow.features.attributes import ATTRIBUTES, AttributeEncoder
@@ -79,6 +78,8 @@ def complete_target(folder: Path, config: Config, stages: Stages, is_fresh: bool
     if (stages["label"] / JOINS).exists():
         shutil.copytree(stages["label"] / JOINS, folder / JOINS)
     tokenizer = Tokenizer.read(stages["prepare"] / TOKENIZER)
+    from txnflow.data.encoding.histories import cutoff_features  # loads DuckDB, which a GPU node may not have
+
     features = cutoff_features(config.data, tokenizer, AttributeEncoder.of(stages["prepare"]), spec)
     _write_feature_metadata(folder, features, inputs, inputs.cutoffs.of_part("train"))
 

@@ -1,6 +1,6 @@
-"""Label: make a target's examples, with their answers and their context.
+"""Label: build a target's examples, with their labels and their point-in-time features.
 
-It reads the ingested events, since answers lie beyond the events that prepare keeps.
+It reads the ingested events, since a label may depend on later events than those that prepare keeps.
 """
 
 import pyarrow.parquet as pq
@@ -25,45 +25,46 @@ from txnflow.prediction.outputs import OutputType
 from txnflow.store.graph import INGEST
 from txnflow.store.job import Job, Outcome
 
-_CHOSEN_ON = 50_000
-"""The most training examples that transitions are chosen on."""
+_MAX_TRANSITION_EXAMPLES = 50_000
+"""Transition features are selected on at most this many training examples."""
 
 
 def run(job: Job) -> Outcome:
     assert job.target
-    config, name, folder, prepare = job.config, job.target, job.output, job.inputs["prepare"]
-    target, tokenizer = config.targets[name].before_deciding(), Tokenizer.read(prepare / prepared.TOKENIZER)
-    data, periods = data_for(config.data, name, target), Periods.read(prepare / prepared.PERIODS_FILE)
+    config = job.config
+    target = config.targets[job.target].before_deciding()
+    data = data_for(config.data, job.target, target)
+    tokenizer = Tokenizer.read(job.inputs["prepare"] / prepared.TOKENIZER)
+    periods = Periods.read(job.inputs["prepare"] / prepared.PERIODS_FILE)
     job.reporter.progress(0, 1, "reading")
-    with connect(folder / ".scratch", config.runtime.memory_bytes, config.runtime.threads) as con:
+    with connect(job.output / ".scratch", config.runtime.memory_bytes, config.runtime.threads) as con:
         view = load_view(con, job.inputs[INGEST], job.stage, config.data)
-        copy_side_tables_and_bad_rows(view_folder(job.inputs[INGEST], job.stage), folder)
+        copy_side_tables_and_bad_rows(view_folder(job.inputs[INGEST], job.stage), job.output)
         job.reporter.progress(0.2, 1, "labelling")
-        builder = TargetExampleBuilder(con, config, name, periods, view.examples)
+        builder = TargetExampleBuilder(con, config, job.target, periods, view.examples)
         if builder.problems:
             raise DataError(builder.problems[0])
-        latest, quiet = one(
+        last_cutoff, longest_gap = one(
             con,
             """SELECT max(cutoff), coalesce(max(cutoff - time), 0)
             FROM (SELECT DISTINCT cutoff FROM examples WHERE part < 2)
             ASOF LEFT JOIN (SELECT DISTINCT time FROM events) ON cutoff > time""",
         )
-        plan = CutoffFeaturePlan(reach=max(latest - periods.start, DAY))
-        histories = encode_histories(con, data, tokenizer, plan.reach, folder)
+        plan = CutoffFeaturePlan(reach=max(last_cutoff - periods.start, DAY))
+        histories = encode_histories(con, data, tokenizer, plan.reach, job.output)
         plan.transitions = _transitions(con, tokenizer, histories, builder.output)
         training = Shards.of_table(con, "examples").select("FROM events WHERE part = 0")
-        question = TargetSpec(
-            name=name,
-            target=target.model_copy(
-                update={"labels": target.labels and target.labels.model_copy(update={"path": "-"})}
-            ),
+        label_file = target.labels.model_copy(update={"path": "-"}) if target.labels else None
+        spec = TargetSpec(
+            name=job.target,
+            target=target.model_copy(update={"labels": label_file}),
             kind=builder.output.kind,
             classes=builder.output.classes,
             metric=builder.output.metric,
             counts=builder.counts,
             plan=plan,
-            columns=fit_attributes(training, label_file_columns(name, target), config.features),
-            quiet=quiet,
+            columns=fit_attributes(training, label_file_columns(job.target, target), config.features),
+            quiet=longest_gap,
             test_start=periods.test_start,
             formats=view.formats,
             file_formats=view.examples.formats if view.examples else {},
@@ -74,18 +75,19 @@ def run(job: Job) -> Outcome:
         def on_progress(share: float) -> None:
             job.reporter.progress(0.5 + share / 2, 1, "summarising")
 
-        attributes = AttributeEncoder.of(prepare)
-        features = available_features(data, tokenizer, attributes, question)
-        question.context = [feature.name for feature in features]
-        question.formula_versions = formula_versions(features)
-        encode_cutoffs(con, data, tokenizer, attributes, question, histories, folder, on_progress)
-        as_read = con.sql("SELECT * EXCLUDE (number, who, part, label) FROM examples ORDER BY number").to_arrow_table()
-        pq.write_table(as_read.combine_chunks(), folder / EXAMPLES)
-    question.write(folder / TARGET_SPEC)
+        attributes = AttributeEncoder.of(job.inputs["prepare"])
+        features = available_features(data, tokenizer, attributes, spec)
+        spec.context = [feature.name for feature in features]
+        spec.formula_versions = formula_versions(features)
+        encode_cutoffs(con, data, tokenizer, attributes, spec, histories, job.output, on_progress)
+        examples = con.sql("SELECT * EXCLUDE (number, who, part, label) FROM examples ORDER BY number").to_arrow_table()
+        pq.write_table(examples.combine_chunks(), job.output / EXAMPLES)
+    spec.write(job.output / TARGET_SPEC)
     return Outcome(fingerprints={"tokenizer": tokenizer.fingerprint()}, warnings=builder.warnings)
 
 
 def _transitions(con: Connection, tokenizer: Tokenizer, histories: Histories, output: OutputType) -> list[Transition]:
     train = con.sql("SELECT number, label FROM examples WHERE part = 0 ORDER BY number").fetchnumpy()
-    chosen, label = (values[:: 1 + len(values) // _CHOSEN_ON] for values in train.values())
-    return significant_transitions(tokenizer, histories[chosen], output.correlates(label))
+    stride = 1 + len(train["number"]) // _MAX_TRANSITION_EXAMPLES
+    correlates = output.correlates(train["label"][::stride])
+    return significant_transitions(tokenizer, histories[train["number"][::stride]], correlates)
