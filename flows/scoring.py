@@ -87,6 +87,7 @@ def monitor(
     as_of: str | None = None,
     home: str | None = None,
     target: str | None = None,
+    overrides: list[str] | None = None,
 ) -> dict[str, Any]:
     """Check new data for drift and performance. {today}, {yesterday} and {30 days ago} become dates.
 
@@ -100,11 +101,13 @@ def monitor(
         as_of: When the labels were extracted. By default now.
         home: Where state lives. By default TXNFLOW_HOME, else ./.txnflow.
         target: The target to check. By default fraud, or the model's only target.
+        overrides: Settings as KEY=VALUE that change how files are read, when to alert or where to compute.
     """
     request = ScoreRequest(_with_dates(data), _with_dates(history), _with_dates(labels), _with_dates(since), target)
     name_flow_run(f"{Path(model).name} on {_with_dates('{today}')}")
+    page = Path(_with_dates(output))
     with supervised(Home.find(home)):
-        report = production.monitor(Home.find(home), model, request, Path(_with_dates(output)), _with_dates(as_of))
+        report = production.monitor(Home.find(home), model, request, page, _with_dates(as_of), overrides or ())
     return report.model_dump(mode="json")
 
 

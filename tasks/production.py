@@ -57,10 +57,12 @@ def score(home: Home, model: str, request: ScoreRequest, output: Path, overrides
     return run_task("score", "Write a score for each event or entity.", work, RuntimeConfig().retries)
 
 
-def monitor(home: Home, model: str, request: ScoreRequest, output: Path, as_of: str | None) -> monitoring.Monitoring:
+def monitor(
+    home: Home, model: str, request: ScoreRequest, output: Path, as_of: str | None, overrides: Sequence[str]
+) -> monitoring.Monitoring:
     def work() -> monitoring.Monitoring:
         with _reporting_progress("monitor") as on_live:
-            report = monitoring.monitor(home, model, request, output, as_of=as_of, on_live=on_live)
+            report = monitoring.monitor(home, model, request, output, as_of=as_of, overrides=overrides, on_live=on_live)
         warn(*report.findings, *report.notes)
         heading = "# Nothing looks wrong" if report.healthy else "# Findings"
         markdown = "\n\n".join([heading, *map(escape_markdown, [*report.findings, str(report.output)])])

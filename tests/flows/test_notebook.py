@@ -14,7 +14,9 @@ again = txnflow.train(txnflow.load_config(run.folder / "config.yaml"), table)
 assert again.model.key == run.model.key
 
 from txnflow.flows.scoring import monitor
-assert "healthy" in monitor("payments.parquet", run.id, "{3 days ago}.html", since="2025-04-01")
+overrides = ["evaluate.threshold=0.123"]
+report = monitor("payments.parquet", run.id, "{3 days ago}.html", since="2025-04-01", overrides=overrides)
+assert "healthy" in report and "0.123" in report["policy"]
 run
 """
 
