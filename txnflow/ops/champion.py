@@ -19,13 +19,11 @@ from txnflow.evaluation.event_dataset import EventDataset
 from txnflow.evaluation.events import read_rows
 from txnflow.features.cutoffs import EXAMPLES, TargetSpec
 from txnflow.features.drift import Drift
-from txnflow.features.periods import microseconds, show_time
+from txnflow.features.periods import microseconds
 from txnflow.inference.bundle.model import StoredModel
 from txnflow.inference.request import ExactTime, ScoreRequest
 from txnflow.inference.scorer import SCORE, run_model
 from txnflow.store.job import ProgressReporter
-
-Moment = int | float | str
 
 
 @dataclass(frozen=True)
@@ -35,14 +33,14 @@ class ChampionScores:
     scores: np.ndarray
     warnings: list[str] = field(default_factory=list)
     drift: list[Drift] = field(default_factory=list)
-    period: tuple[Moment, Moment] | None = None
+    period: tuple[int, int] | None = None
     """Of the events that are compared."""
 
 
 def score_champion(
     dataset: Dataset, test: ScoredExamples, champion: StoredModel, reporter: ProgressReporter
 ) -> ChampionScores | None:
-    """None if the champion's task of that name asks something else."""
+    """None if the champion's task of that name has another definition."""
     if isinstance(dataset, CutoffDataset):
         return _score_cutoffs(dataset, test, champion, reporter)
     assert isinstance(dataset, EventDataset)
@@ -87,7 +85,7 @@ def _score_events(
         scores=paired[SCORE].to_numpy(),
         warnings=warnings,
         drift=drift,
-        period=(show_time(start, config.data.time_unit), show_time(end, config.data.time_unit)),
+        period=(start, end),
     )
 
 
@@ -95,42 +93,43 @@ def _score_cutoffs(
     dataset: CutoffDataset, test: ScoredExamples, champion: StoredModel, reporter: ProgressReporter
 ) -> ChampionScores | None:
     config = dataset.config
-    question = dataset.question
-    champions_question = champion.task(question.name).target_spec
-    if _definition(question) != _definition(champions_question):
+    spec = dataset.question
+    champion_spec = champion.task(spec.name).target_spec
+    if _definition(spec) != _definition(champion_spec):
         return None
     is_new = np.ones(len(test), bool)
-    if question.target.is_split_by_time or champions_question.target.is_split_by_time:
-        is_new = test.time >= champions_question.test_start
+    if spec.target.is_split_by_time or champion_spec.target.is_split_by_time:
+        is_new = test.time >= champion_spec.test_start
     if not is_new.any():
         return ChampionScores(is_new, np.zeros(0))
 
     rows = pq.read_table(dataset.folder / EXAMPLES).take(test.numbers[is_new])
-    entities = InMemory("the test examples", _as_entities_file(config, question, champions_question, rows))
-    request = ScoreRequest(Files.of(config.data), target=question.name, entities=entities)
+    entities = InMemory("the test examples", _as_entities_file(config, spec, champion_spec, rows))
+    request = ScoreRequest(Files.of(config.data), target=spec.name, entities=entities)
     with run_model(champion, _champion_config(config, champion), request, reporter) as results:
         scores = np.array(results.values)
-    warnings = [f"Scoring the champion's {question.name}: {warning}" for warning in results.warnings]
+    warnings = [f"Scoring the champion's {spec.name}: {warning}" for warning in results.warnings]
     return ChampionScores(is_new, scores, warnings)
 
 
-def _definition(question: TargetSpec) -> tuple[object, ...]:
+def _definition(spec: TargetSpec) -> tuple[object, ...]:
     settings = {"aggregate", "column", "horizon", "at_most", "at_least", "where", "label_values"}
-    return question.target.model_dump(include=settings), question.kind, question.classes, question.target.has_cutoffs
+    return spec.target.model_dump(include=settings), spec.kind, spec.classes, spec.target.has_cutoffs
 
 
-def _as_entities_file(config: Config, question: TargetSpec, champions_question: TargetSpec, rows: pa.Table) -> pa.Table:
+def _as_entities_file(config: Config, spec: TargetSpec, champion_spec: TargetSpec, rows: pa.Table) -> pa.Table:
     """The examples as a file that the champion reads. A column that only the champion has is missing."""
-    file = champions_question.target.labels
+    file = champion_spec.target.labels
     unit = config.data.time_unit
-    names = (file and file.entity) or config.data.entity
+    names = file.entity if file and file.entity else config.data.entity
     keys = [_entity_parts(entity) if len(names) > 1 else [entity] for entity in rows["entity"].to_pylist()]
     columns = {name: pa.array([key[index] for key in keys]) for index, name in enumerate(names)}
-    if cutoff := file.cutoff if file else "cutoff":
+    cutoff = file.cutoff if file else "cutoff"
+    if cutoff:
         times = rows["cutoff"].to_numpy()
         columns[cutoff] = pa.array(times / unit) if unit else pa.array(times, pa.timestamp("us", "UTC"))
-    known = {column.name: rows[column.alias] for column in label_file_columns(question.name, question.target)}
-    for column in label_file_columns(question.name, champions_question.target):
+    known = {column.name: rows[column.alias] for column in label_file_columns(spec.name, spec.target)}
+    for column in label_file_columns(spec.name, champion_spec.target):
         columns[column.name] = known.get(column.name, pa.nulls(len(rows), pa.string()))
     return pa.table(columns)
 

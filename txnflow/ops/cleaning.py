@@ -54,8 +54,9 @@ def unneeded(home: Home, keep: int, aliased: set[str]) -> list[Item]:
 
 
 def free(home: Home, items: list[Item]) -> list[Item]:
-    """Delete those that have not come into use since they were listed, and say which."""
-    trash, freed = home.path / _TRASH, []
+    """Delete those that have not come into use since they were listed, and return them."""
+    trash = home.path / _TRASH
+    freed = []
     for item in items:
         lock = _lock_of(home, item)
         if not item.path.exists() or not lock.acquire():
@@ -64,7 +65,7 @@ def free(home: Home, items: list[Item]) -> list[Item]:
             # A run writes a stage's key down before it looks into the folder.
             if item.kind == "stage" and any(item.path in _stages_of(run) for run in _readable_runs(home)):
                 continue
-            # Renamed first, so that a kill leaves it either whole or gone.
+            # Renamed first, so that a kill leaves it either complete or gone.
             trash.mkdir(exist_ok=True)
             item.path.rename(trash / f"{item.path.name}-{time.time_ns()}")
             freed.append(item)
@@ -76,7 +77,8 @@ def free(home: Home, items: list[Item]) -> list[Item]:
 
 def _kept_runs(home: Home, runs: list[Run], keep: int, aliased: set[str]) -> tuple[set[Run], list[Path]]:
     """The runs to keep, and the folders that are pinned."""
-    kept_ids, references, seen = set(aliased), [], Counter[tuple[str, bool]]()
+    kept_ids = set(aliased)
+    references = []
     trials = set()
     for study in all_studies(home):
         ids = {run.id for run in study.runs().values()}
@@ -87,15 +89,20 @@ def _kept_runs(home: Home, runs: list[Run], keep: int, aliased: set[str]) -> tup
     for path in (home.path / FOLDER).glob("*.json"):
         with suppress(DamagedError):
             last = LastTick.read(path)
-            kept_ids |= {last.run} if last.run else set()
+            if last.run:
+                kept_ids.add(last.run)
             references.append(last.pinned)
+    newer_runs = Counter[tuple[str, bool]]()
     for run in reversed(runs):
-        record = run.record()
-        # Counted apart, so that neither failures nor a study's trials push out the models that work.
-        group = record.name, record.state == "completed" and not record.until
-        seen[group] += run.id not in trials
-        if (run.id not in trials and seen[group] <= keep) or run.lock.is_held() or _is_starting(run):
+        if run.lock.is_held() or _is_starting(run):
             kept_ids.add(run.id)
+        # Neither a study's trials nor failed runs may push out the models that work, so they are not counted together.
+        if run.id not in trials:
+            record = run.record()
+            group = record.name, record.state == "completed" and not record.until
+            if newer_runs[group] < keep:
+                kept_ids.add(run.id)
+            newer_runs[group] += 1
     references += [run.config.pretrain.pinned for run in runs if run.id in kept_ids]
     pins = [(home.runs / reference).resolve() for reference in references if reference]
     return {run for run in runs if run.id in kept_ids or any(pin.is_relative_to(run.folder) for pin in pins)}, pins
@@ -115,7 +122,8 @@ def _inputs_of_live_stages(home: Home, kept: set[Run]) -> set[Path]:
         if folder not in of_runs and Lock(home.stage_lock(folder.parent.name, folder.name)).is_held()
     }
     earlier = {role for folder in live for role in STAGE_DEFINITIONS[folder.parent.name.partition(".")[0]].reads}
-    earlier |= {"label"} if any("." in folder.parent.name for folder in live) else set()
+    if any("." in folder.parent.name for folder in live):  # a target's stage
+        earlier.add("label")
     return live | {folder for stage in earlier for folder in home.store.glob(f"{stage}*/[!.]*")}
 
 
@@ -130,7 +138,7 @@ def _readable_runs(home: Home) -> list[Run]:
 
 
 def _stages_of(run: Run) -> set[Path]:
-    return {run.home.stage_folder(stage, found.key) for stage, found in run.record().stages.items() if found.key}
+    return {run.home.stage_folder(stage, record.key) for stage, record in run.record().stages.items() if record.key}
 
 
 def _lock_of(home: Home, item: Item) -> Lock:

@@ -1,4 +1,4 @@
-"""One task of a challenger beside the champion's, on those of its test examples that neither was fitted on."""
+"""One task of a challenger against the champion's, on those of its test examples that neither was fitted on."""
 
 from dataclasses import replace
 from typing import Literal
@@ -14,6 +14,7 @@ from txnflow.evaluation.dataset import ScoredExamples
 from txnflow.evaluation.event_dataset import count_events
 from txnflow.evaluation.measurement import open_dataset, read_predictions
 from txnflow.evaluation.report.wording import count, number, signed
+from txnflow.features.periods import show_time
 from txnflow.inference.bundle.model import StoredModel
 from txnflow.ops.champion import ChampionScores, score_champion
 from txnflow.prediction.metrics import defined
@@ -64,24 +65,27 @@ def compare(
     if task not in champion.tasks:
         return Comparison(standing="new", reason="The champion does not predict this."), None
     folders = run.outputs()
-    stages = {stage: folders[name] for stage in ("prepare", "label") if (name := node_name(stage, task)) in folders}
+    result_folder = final_result_folders(folders)[task]
+    stages = {"prepare": folders["prepare"]}
+    if task:
+        stages["label"] = folders[node_name("label", task)]
     dataset = open_dataset(config, task, stages)
-    test = read_predictions(final_result_folders(folders)[task] / PREDICTIONS, dataset, "test")
+    test = read_predictions(result_folder / PREDICTIONS, dataset, "test")
     test = test.only(dataset.measurable(test)[0])
-    scored = score_champion(dataset, test, champion, reporter)
-    if scored is None:
-        return Comparison(standing="new", reason="It asks something else than the champion's of this name."), None
+    champion_scores = score_champion(dataset, test, champion, reporter)
+    if champion_scores is None:
+        return Comparison(standing="new", reason="The champion's target of this name is defined differently."), None
 
     reporter.progress(1, 1, "comparing")
-    test = test.only(scored.is_compared)
-    selected = ModelSelection.read(final_result_folders(folders)[task] / MODEL / SELECTION_FILE).shipped
-    test = replace(test, scores={"challenger": test.scores[selected], "champion": scored.scores})
+    test = test.only(champion_scores.is_compared)
+    selected = ModelSelection.read(result_folder / MODEL / SELECTION_FILE).shipped
+    test = replace(test, scores={"challenger": test.scores[selected], "champion": champion_scores.scores})
     comparison = judge(config, dataset.task.output, test)
-    if scored.period:
-        start, end = scored.period
+    if champion_scores.period:
+        start, end = (show_time(time, config.data.time_unit) for time in champion_scores.period)
         counts = count_events(test).model_dump(exclude={"entities"})
         comparison = EventComparison(**dict(comparison), **counts, start=start, end=end, difference=comparison.gain)
-    return comparison, scored
+    return comparison, champion_scores
 
 
 def judge(config: Config, output: OutputType, test: ScoredExamples) -> Comparison:
@@ -120,8 +124,10 @@ def judge(config: Config, output: OutputType, test: ScoredExamples) -> Compariso
     comparison.at_most = high
     if low > settings.margin:
         comparison.standing = "better"
+    elif high < min(settings.margin, 0):
+        comparison.standing = "worse"
     else:
-        comparison.standing = "worse" if high < min(settings.margin, 0) else "level"
+        comparison.standing = "level"
     comparison.reason = _explain(comparison, settings.confidence, settings.margin)
     return comparison
 

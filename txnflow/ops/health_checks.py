@@ -1,20 +1,22 @@
-"""The checks of monitoring. Each names what is far from the model's test, and beyond chance."""
+"""The checks of monitoring. Each reports what differs much from the model's test, and by more than chance."""
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, fields
-from typing import Self
 
 import numpy as np
 
 from txnflow.config.targets import direction
 from txnflow.evaluation.bootstrap import number_entities, resample
+from txnflow.evaluation.dataset import ScoredExamples
 from txnflow.evaluation.report.wording import count, metric_title, number, percent
 from txnflow.features.drift import LARGE_PSI, Drift
 from txnflow.features.input_profile import effective_size
 from txnflow.inference.bundle.reference_profile import TaskProfile
+from txnflow.inference.bundle.task import StoredTask
 from txnflow.prediction.outputs import OutputType
 
+MONITORED = "monitored"
+"""The name of the monitored model in the scores and the alerts of a period's examples."""
 _FACTOR = 3.0
 """A volume or an alert rate is far from the test's at so many times more or less."""
 _STANDARD_ERRORS = 3.0
@@ -28,23 +30,27 @@ _RESAMPLES = 200
 _ENOUGH_FOR_DRIFT = 500
 
 
-@dataclass(frozen=True)
-class Outcomes:
-    """What became of each example of a period."""
-
-    day: np.ndarray
-    entity: np.ndarray
-    score: np.ndarray
-    alert: np.ndarray
-    """All false if the task has no alerts."""
-    label: np.ndarray
-    """NaN unless it is mature."""
-
-    def only(self, chosen: np.ndarray) -> Self:
-        return type(self)(*(getattr(self, field.name)[chosen] for field in fields(self)))
-
-    def labelled(self) -> Self:
-        return self.only(~np.isnan(self.label))
+def check_predictions(
+    task: StoredTask, period: ScoredExamples, test: TaskProfile | None, uses_stored_policy: bool
+) -> tuple[list[str], list[str]]:
+    """Returns the findings, and notes on what could not be checked."""
+    findings: list[str] = []
+    notes = []
+    labelled = period.only(period.is_labelled)
+    if test and task.output.has_alerts:
+        if uses_stored_policy:
+            findings += _check_alert_rate(period, test, task.target or "fraud")
+            findings += _check_alert_quality(labelled, test)
+        else:
+            notes.append("The alert policy is not the model's own, so alerts are not compared with the test's.")
+    if not len(labelled):
+        notes.append("No label of the period is mature yet, so its quality is not known. Monitor it again later.")
+    elif test and test.metric:
+        if len(np.unique(labelled.entity[task.output.informative(labelled.label)])) >= _ENOUGH_ENTITIES:
+            findings += _check_metric(labelled, test, task.output)
+        else:
+            notes.append(f"The mature labels are too few, or too much alike, to compare {test.metric} with the test's.")
+    return findings, notes
 
 
 def check_volume(daily_events: dict[str, int], test: TaskProfile) -> Iterator[str]:
@@ -68,15 +74,16 @@ def check_volume(daily_events: dict[str, int], test: TaskProfile) -> Iterator[st
             )
 
 
-def check_alert_rate(outcomes: Outcomes, test: TaskProfile, task_name: str) -> Iterator[str]:
+def _check_alert_rate(period: ScoredExamples, test: TaskProfile, task_name: str) -> Iterator[str]:
     """Where most examples are alerts, the factor applies to the share of the others."""
     tested = test.figures["alert_rate"]
     if tested.value is None:
         return
-    alerts = outcomes.alert.sum()
-    rate = outcomes.alert.mean()
-    low, high = (bound * len(outcomes.alert) for bound in tested.interval or (tested.value, tested.value))
-    cluster_size = alerts / effective_size(outcomes.entity[outcomes.alert]) if alerts else _FACTOR
+    is_alert = period.alerts[MONITORED]
+    alerts = is_alert.sum()
+    rate = is_alert.mean()
+    low, high = (bound * len(period) for bound in tested.interval or (tested.value, tested.value))
+    cluster_size = alerts / effective_size(period.entity[is_alert]) if alerts else _FACTOR
     is_high = rate > _FACTOR * tested.value or 1 - rate < (1 - tested.value) / _FACTOR
     is_low = rate < tested.value / _FACTOR or 1 - rate > _FACTOR * (1 - tested.value)
     comparison = f"The alert rate is {percent(rate)}, against {percent(tested.value)} in the test."
@@ -86,18 +93,19 @@ def check_alert_rate(outcomes: Outcomes, test: TaskProfile, task_name: str) -> I
         yield f"{comparison} Check the inputs and their labels."
 
 
-def check_alert_quality(labelled: Outcomes, test: TaskProfile) -> Iterator[str]:
+def _check_alert_quality(labelled: ScoredExamples, test: TaskProfile) -> Iterator[str]:
+    is_alert = labelled.alerts[MONITORED]
     is_positive = labelled.label == 1
-    for name, among in (("precision", labelled.alert), ("recall", is_positive)):
+    for name, among in (("precision", is_alert), ("recall", is_positive)):
         tested = test.figures[name]
         if not among.any() or not tested.value:
             continue
-        share = (labelled.alert & is_positive).sum() / among.sum()
+        share = (is_alert & is_positive).sum() / among.sum()
         at_most = _wilson_upper_bound(share, effective_size(labelled.entity[among]))
         if share < (1 - _TOLERATED_LOSS) * tested.value and at_most < (tested.low or tested.value):
             yield (
                 f"{name.capitalize()} has fallen to {percent(share)}, from {percent(tested.value)} in the test. If the "
-                "labels are whole, train again."
+                "labels are complete, train again."
             )
 
 
@@ -107,28 +115,25 @@ def _wilson_upper_bound(share: float, cases: float) -> float:
     return (share * cases + square / 2 + spread) / (cases + square)
 
 
-def can_check_metric(labelled: Outcomes, output: OutputType) -> bool:
-    return len(np.unique(labelled.entity[output.informative(labelled.label)])) >= _ENOUGH_ENTITIES
-
-
-def check_metric(labelled: Outcomes, test: TaskProfile, output: OutputType) -> Iterator[str]:
+def _check_metric(labelled: ScoredExamples, test: TaskProfile, output: OutputType) -> Iterator[str]:
     """The noise is that of both figures: a bootstrap over the period's entities, and the test's interval."""
+    score = labelled.scores[MONITORED]
     metric = output.metric
     tested = test.figures[metric]
-    value = output.figures(labelled.label, labelled.score)[metric]
+    value = output.figures(labelled.label, score)[metric]
     if value is None or tested.value is None:
         return
     loss = direction(metric) * (tested.value - value)
     if loss <= _TOLERATED_LOSS * abs(tested.value - _BY_CHANCE.get(metric, 0)):
         return
     entity = number_entities(labelled.entity)
-    meters = {"period": [output.meter(labelled.label, labelled.score, entity)]}
+    meters = {"period": [output.meter(labelled.label, score, entity)]}
     draws = resample(meters, output.informative(labelled.label), entity, _RESAMPLES, 0)["period"][metric]
     low, high = tested.interval or (tested.value, tested.value)
     if loss > _STANDARD_ERRORS * math.hypot(np.nanstd(draws), (high - low) / 4):
         yield (
             f"{metric_title(metric)} has worsened to {number(value)}, from {number(tested.value)} in the test. If the "
-            "labels are whole, train again."
+            "labels are complete, train again."
         )
 
 
@@ -147,7 +152,7 @@ def check_drift(
         # By chance alone, the index is (1/n + 1/m) times a chi-squared variable, which this bounds generously.
         noise = 4 * len(test.score_counts) * (1 / examples + 1 / sum(test.score_counts))
         if score_drift >= max(2 * bound, noise):  # most scores may lie where a shift changes no decision
-            yield f"The scores are spread otherwise than in the test (a stability index of {score_drift:.2f})."
+            yield f"The scores have drifted since the test (a stability index of {score_drift:.2f})."
     for drift in drifts:
         if drift.psi >= bound + 2 * (test.drift.get(drift.field, 0) if test else bound):
             yield (

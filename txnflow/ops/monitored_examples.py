@@ -70,7 +70,7 @@ class MonitoredCutoffs(CutoffExampleBuilder):
             self.warnings.append("The period has no example of the target, so only its events were counted.")
 
     def _load_label_file(self, con: Connection, file: Source) -> int | None:
-        """Create `listed` with the rows of the period, and give their earliest cutoff."""
+        """Create `listed` with the rows of the period, and return their earliest cutoff."""
         spec = self._spec
         data = self.config.data
         assert self._target.labels
@@ -86,10 +86,10 @@ class MonitoredCutoffs(CutoffExampleBuilder):
             con.execute("DELETE FROM listed WHERE cutoff IS NULL OR cutoff < ?", [since])
         if spec.classes:
             con.execute("UPDATE listed SET label = list_position(?::VARCHAR[], answer) - 1", [spec.classes])
-        unseen, example = one(con, "SELECT count(answer), min(answer) FROM listed WHERE label IS NULL")
-        if unseen:
+        unknown, example = one(con, "SELECT count(answer), min(answer) FROM listed WHERE label IS NULL")
+        if unknown:
             self.warnings.append(
-                f"{unseen:,} rows of {listed.name} have a class that the model does not know, such as "
+                f"{unknown:,} rows of {listed.name} have a class that the model does not know, such as "
                 f"{quoted(example)}. They are scored, and left out of the metric."
             )
         return one(con, "SELECT min(cutoff) FROM listed")[0]

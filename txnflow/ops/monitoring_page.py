@@ -49,9 +49,11 @@ def _verdict(report: "Monitoring") -> Verdict:
         counted.append(f"{count(total.examples, 'example')} of {report.target}")
     if total.alerts is not None:
         counted.append(count(total.alerts, "alert"))
+    summary = listed(counted)
     days = list(report.days)
-    span = f", {days[0]} to {days[-1]}" if days[1:] else f" on {days[0]}" if days else ""
-    summary = f"{listed(counted)}{span}."
+    if days:
+        summary += f", {days[0]} to {days[-1]}" if len(days) > 1 else f" on {days[0]}"
+    summary += "."
     if not report.healthy:
         return Verdict("worse", f"{count(len(report.findings), 'thing needs', 'things need')} a look.", summary)
     if total.ripe:
@@ -62,8 +64,8 @@ def _verdict(report: "Monitoring") -> Verdict:
 def _answer(report: "Monitoring", name: str, title: str) -> Answer:
     value = getattr(report.total, name)
     in_test = report.test.get(name)
-    beside = "" if in_test is None else f"The test had {figure(in_test, name)}."
-    return Answer(title, "Not known" if value is None else figure(value, name), beside)
+    comparison = "" if in_test is None else f"The test had {figure(in_test, name)}."
+    return Answer(title, "Not known" if value is None else figure(value, name), comparison)
 
 
 def _chart(report: "Monitoring", name: str, title: str) -> Chart:
@@ -77,10 +79,10 @@ def _chart(report: "Monitoring", name: str, title: str) -> Chart:
         if in_test is not None:
             axes.axhline(in_test, color=GREY, linestyle="--", linewidth=1.2, label="the test")
         ticks = range(0, len(days), -(-len(days) // 4))
-        axes.set_xticks(ticks, [days[at] for at in ticks])
+        axes.set_xticks(ticks, [days[tick] for tick in ticks])
         axes.set_xlim(-0.5, len(days) - 0.5)
-        shown = [0, 1e-3, in_test or 0, *values[known]]
-        axes.set_ylim(1.1 * min(shown), 1.1 * max(shown))
+        in_view = [0, 1e-3, in_test or 0, *values[known]]
+        axes.set_ylim(1.1 * min(in_view), 1.1 * max(in_view))
         if name in _RATES:
             axes.yaxis.set_major_formatter(PercentFormatter(1))
     return chart

@@ -1,4 +1,4 @@
-"""Whether a run's model replaces the champion: the tasks' comparisons, the decision, and telling everyone."""
+"""Whether a run's model replaces the champion: the tasks' comparisons, the decision, and its publication."""
 
 from collections.abc import Callable
 from datetime import UTC, datetime
@@ -81,7 +81,8 @@ class Decision(Document):
 
     def drift_table(self) -> tuple[tuple[str, ...], list[tuple[str, ...]]]:
         return ("Field", "Drift", "PSI", "Values that moved most", "In training", "Now"), [
-            (d.field, d.level, number(d.psi), d.values, percent(d.share_then), percent(d.share_now)) for d in self.drift
+            (row.field, row.level, number(row.psi), row.values, percent(row.share_then), percent(row.share_now))
+            for row in self.drift
         ]
 
     def markdown(self) -> str:
@@ -99,7 +100,8 @@ class Decision(Document):
 
 def decide(run: Run, on_live: Callable[[LiveStatus], None] | None = None) -> Decision:
     """Call it inside `run.working()`. A run is decided once: a later call only repeats what it published."""
-    registry, path = Registry(run.home, run.config.tracking, run.config.name), run.folder / PROMOTION
+    registry = Registry(run.home, run.config.tracking, run.config.name)
+    path = run.folder / PROMOTION
     if not path.exists():
         challenger = registry.register(model_of_run(run), run.id)
         champion = registry.holder(CHAMPION)
@@ -155,20 +157,21 @@ def _compare_tasks(decision: Decision, run: Run, champion: StoredModel, reporter
     """The challenger qualifies if it is better or new on one task, is worse on none, and drops none."""
     comparisons = {}
     for task in dict.fromkeys([*run.config.tasks, *champion.tasks]):
-        comparison, scored = compare(run, task, champion, reporter)
+        comparison, champion_scores = compare(run, task, champion, reporter)
         comparisons[task or _FRAUD] = comparison
         if task:
             decision.targets[task] = comparison
         elif isinstance(comparison, EventComparison):
             decision.comparison = comparison
-        if scored:
-            decision.warnings += scored.warnings
-            decision.drift = decision.drift or scored.drift
+        if champion_scores:
+            decision.warnings += champion_scores.warnings
+            decision.drift = decision.drift or champion_scores.drift
 
     results = {comparison.standing for comparison in comparisons.values()}
     decision.qualifies = bool(results & {"better", "new"}) and not results & {"worse", "dropped"}
-    if len(comparisons) == 1:
-        decision.reason = next(iter(comparisons.values())).reason
+    first, *others = comparisons.values()
+    if first.metric and not others:
+        decision.reason = first.reason
         return
     clauses = []
     for result, words in _RESULT_IN_WORDS.items():
@@ -181,16 +184,21 @@ def _compare_tasks(decision: Decision, run: Run, champion: StoredModel, reporter
 
 def _add_to_report(run: Run, decision: Decision) -> None:
     report = run.folder / "report.html"
-    if report.exists() and '<section id="promotion"' not in (html := report.read_text("utf-8")):
+    if not report.exists():
+        return
+    html = report.read_text("utf-8")
+    if '<section id="promotion"' not in html:
         write_text(report, add_section(html, render("promotion.html", decision=decision)))
 
 
 def _metrics(decision: Decision) -> dict[str, float]:
-    names = {"events", "frauds", "challenger", "champion", "difference", "at_least"}
-    figures = decision.comparison.model_dump(include=names, exclude_none=True) if decision.comparison else {}
+    """What MLflow records of the decision."""
+    metrics = {clean_name(f"drift/{drift.field}"): drift.psi for drift in decision.drift}
+    names = {"challenger", "champion", "at_least"}
+    if decision.comparison:
+        figures = decision.comparison.model_dump(include=names | {"events", "frauds", "difference"}, exclude_none=True)
+        metrics |= {f"promotion/{name}": value for name, value in figures.items()}
     for target, comparison in decision.targets.items():
-        of_target = comparison.model_dump(include={"challenger", "champion", "gain", "at_least"}, exclude_none=True)
-        figures |= {clean_name(f"{target}/{name}"): value for name, value in of_target.items()}
-    return {f"promotion/{name}": value for name, value in figures.items()} | {
-        clean_name(f"drift/{drift.field}"): drift.psi for drift in decision.drift
-    }
+        figures = comparison.model_dump(include=names | {"gain"}, exclude_none=True)
+        metrics |= {"promotion/" + clean_name(f"{target}/{name}"): value for name, value in figures.items()}
+    return metrics

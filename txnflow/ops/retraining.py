@@ -58,7 +58,7 @@ class Retraining:
         last.write(self._path)
 
     def remember_pin(self, pinned: str | None) -> None:
-        """So that cleaning spares it before the first tick. A tick in progress has noted its own."""
+        """So that cleaning spares it before the first tick. A tick in progress has already recorded its pin."""
         lock = self.tick_lock
         if lock.acquire():
             try:
@@ -83,17 +83,15 @@ def shaping_settings(config: Config) -> dict[str, object]:
 
 
 def check_that_it_rolls(config: Config) -> None:
-    fixed = [f"split.{name}" for name in ("validation_start", "test_start", "test_end") if _has(config.split, name)]
-    fixed += ["data.as_of"] if _has(config.data, "as_of") else []
+    """Refuse a config whose periods have fixed dates."""
+    dates = {f"split.{name}": getattr(config.split, name) for name in ("validation_start", "test_start", "test_end")}
+    dates["data.as_of"] = config.data.as_of
+    fixed = [setting for setting, date in dates.items() if date is not None]
     if fixed:
         raise ConfigError(
             f"Retraining rolls the split forward as events arrive, but this config fixes {', '.join(fixed)}. "
             "Remove the dates and give lengths instead, such as split: {validation: 14d, test: 7d}."
         )
-
-
-def _has(section: object, name: str) -> bool:
-    return getattr(section, name) is not None
 
 
 def inputs_now(home: Home, config: Config) -> str:
