@@ -14,12 +14,14 @@ from txnflow.data.table import RowParser, Table
 
 @dataclass(frozen=True)
 class Columns:
+    """Columns to parse, with the formats that a survey of their values found."""
+
     table: Table
     """With the spellings of missing that are values in it."""
     columns: Sequence[Column]
-    marks: Mapping[str, NumberSurvey]
+    surveys: Mapping[str, NumberSurvey]
     formats: dict[str, str]
-    """What was detected, as in `Loaded.formats`."""
+    """What was detected, as in `TableFacts.formats`."""
     warnings: list[str]
 
     @classmethod
@@ -31,30 +33,32 @@ class Columns:
         decimal: str | None,
         formats: Mapping[str, str] | None,
     ) -> Self:
-        """`keys` name whose row it is. `formats` are a model's, and settle what the table leaves open."""
+        """`keys` are the columns that identify a row. A model's `formats` settle what the table leaves open."""
         words = _words(table, [*keys, *(column.name for column in columns if not column.is_number)], keys, formats)
-        table, numbers = with_words(table, words), [column.name for column in columns if column.is_number]
-        marks, found, warnings = survey_numbers(table, list(dict.fromkeys(numbers))), {}, []
-        for name in marks:
+        table = with_words(table, words)
+        surveys = survey_numbers(table, list(dict.fromkeys(column.name for column in columns if column.is_number)))
+        detected = {}
+        warnings = []
+        for name, survey in surveys.items():
             key = f"decimal:{name}"
-            if mark := decimal or decimal_mark(table, name, marks, (formats or {}).get(key)):
-                found[key] = mark
-            if len(signs := sorted(marks[name].currencies)) > 1:
+            if mark := decimal or decimal_mark(table, name, surveys, (formats or {}).get(key)):
+                detected[key] = mark
+            if len(survey.currencies) > 1:
+                examples = f"{min(survey.currencies)} and {max(survey.currencies)}"
                 warnings.append(
-                    f"Column {quoted(name)} has several currencies, such as {signs[0]} and {signs[-1]}. "
-                    "They are not converted."
+                    f"Column {quoted(name)} has several currencies, such as {examples}. They are not converted."
                 )
-        found |= {f"text:{name}": " ".join(kept) for name, kept in words.items() if kept}
-        return cls(table, columns, marks, found, warnings)
+        detected |= {f"text:{name}": " ".join(kept) for name, kept in words.items() if kept}
+        return cls(table, columns, surveys, detected, warnings)
 
-    def select(self, reading: RowParser) -> list[str]:
-        return [f"{self._read(reading, column)} AS {column.alias}" for column in self.columns]
+    def select(self, parser: RowParser) -> list[str]:
+        return [f"{self._read(parser, column)} AS {column.alias}" for column in self.columns]
 
-    def _read(self, reading: RowParser, column: Column) -> str:
+    def _read(self, parser: RowParser, column: Column) -> str:
         if not column.is_number:
-            return read_text(reading, column.name)
+            return read_text(parser, column.name)
         mark = self.formats.get(f"decimal:{column.name}", "point")
-        return read_number(reading, column.name, mark, self.marks[column.name].plain)
+        return read_number(parser, column.name, mark, self.surveys[column.name].plain)
 
 
 def _words(
@@ -64,8 +68,8 @@ def _words(
     if formats is not None:
         return {name: formats.get(f"text:{name}", "").split() for name in names}
     # "nan" and "None" are also what a careless cast leaves, and as keys they would give strangers one history.
-    found = find_words(table, names)
-    return {name: [word for word in found[name] if word == "NA" or name not in keys] for name in names}
+    words = find_words(table, names)
+    return {name: [word for word in words[name] if word == "NA" or name not in keys] for name in names}
 
 
 def other_time(name: str, time_format: str | None, setting: str, data: DataConfig) -> TimeColumns:
@@ -74,15 +78,16 @@ def other_time(name: str, time_format: str | None, setting: str, data: DataConfi
     return replace(time, setting=setting) if time_format or not data.time_format else time
 
 
-def read_time_or_null(reading: RowParser, time: TimeColumns, order: str | None) -> str:
-    given, before = present(reading, time.names[0]), len(reading.faults)
-    value = read_time(reading, time, order)
-    excuse_faults(reading, before, f"{given} IS NULL")
+def read_time_or_null(parser: RowParser, time: TimeColumns, order: str | None) -> str:
+    given = present(parser, time.names[0])
+    earlier_faults = len(parser.faults)
+    value = read_time(parser, time, order)
+    excuse_faults(parser, earlier_faults, f"{given} IS NULL")
     return value
 
 
-def excuse_faults(reading: RowParser, first: int, condition: str) -> None:
-    """In a row that meets the condition, the faults from number `first` on are none."""
-    reading.faults[first:] = [
-        replace(fault, condition=f"NOT ({condition}) AND ({fault.condition})") for fault in reading.faults[first:]
+def excuse_faults(parser: RowParser, first: int, condition: str) -> None:
+    """The faults from number `first` on do not apply to a row that meets the condition."""
+    parser.faults[first:] = [
+        replace(fault, condition=f"NOT ({condition}) AND ({fault.condition})") for fault in parser.faults[first:]
     ]

@@ -9,7 +9,7 @@ from itertools import chain
 import duckdb
 
 from txnflow.data.database import Connection, literal
-from txnflow.data.headers import quoted
+from txnflow.data.headers import named_columns, quoted
 from txnflow.data.parsing.timestamps import (
     COMPACT_DATE,
     NUMERIC_DATE,
@@ -48,26 +48,23 @@ def date_order(table: Table, time: TimeColumns, fallback: str | None) -> str | N
     orders = [order for order in ORDERS if fitting[order] == readable]
     if not orders:
         ranked = sorted(ORDERS, key=lambda order: -len(fitting[order]))
-        odd = min(readable - fitting[ranked[0]], key=first.__getitem__)
-        rival = next(order for order in ranked if odd in fitting[order])
-        usual = min(fitting[ranked[0]] - fitting[rival], key=first.__getitem__)
-        examples = [f"{quoted(first[s][1])} ({table.place(first[s][0])})" for s in (usual, odd)]
+        outlier = min(readable - fitting[ranked[0]], key=first.__getitem__)
+        rival = next(order for order in ranked if outlier in fitting[order])
+        typical = min(fitting[ranked[0]] - fitting[rival], key=first.__getitem__)
+        examples = [f"{quoted(first[s][1])} ({table.place(first[s][0])})" for s in (typical, outlier)]
         raise DataError(
-            f"Dates in {_columns(time)} have the {ORDERS[ranked[0]]}, as in {examples[0]}, and the "
+            f"Dates in {named_columns(time.names)} have the {ORDERS[ranked[0]]}, as in {examples[0]}, and the "
             f"{ORDERS[rival]}, as in {examples[1]}. Write them one way, or set {time.setting}, which makes "
             "the others bad rows."
         )
     # Most dates with a short year also fit backwards; but a table has more days in it than years.
-    if (
-        "ymd" in orders
-        and len(orders) > 1
-        and len({dates[s][0] for s in readable}) > 3 * len({dates[s][2] for s in readable})
-    ):
+    first_numbers, last_numbers = ({dates[shape][index] for shape in readable} for index in (0, 2))
+    if "ymd" in orders and len(orders) > 1 and len(first_numbers) > 3 * len(last_numbers):
         orders.remove("ymd")
     # Where dates are written with points, the month never comes first.
     if {"dmy", "mdy"} <= set(orders) and all("." in shape for shape in readable):
         if fallback == "mdy":
-            fallback = None  # custom and the earlier table disagree
+            fallback = None  # that convention and the earlier table disagree
         else:
             orders.remove("mdy")
     if len(orders) == 1:
@@ -78,7 +75,7 @@ def date_order(table: Table, time: TimeColumns, fallback: str | None) -> str | N
     formats = [_pattern(shape, order) for order in orders]
     choices = " or ".join(f'"{pattern}" ({ORDERS[order]})' for pattern, order in zip(formats, orders, strict=True))
     raise AmbiguousTime(
-        f"{table.place(first[shape][0])}: {quoted(first[shape][1])} in {_columns(time)} is ambiguous, and no "
+        f"{table.place(first[shape][0])}: {quoted(first[shape][1])} in {named_columns(time.names)} is ambiguous, and no "
         f"other date settles it. Set {time.setting} to {choices}.",
         formats,
     )
@@ -138,13 +135,7 @@ def _one_day_of_many_months(dates: dict[str, list[str]], order: str) -> bool:
 
 def likely_units(number: float) -> list[str]:
     """The formats that would make a number a recent date."""
-    ranges = {
-        "excel": (3e4, 6e4),
-        "s": (3e8, 4e9),
-        "ms": (3e11, 4e12),
-        "us": (3e14, 4e15),
-        "ns": (3e17, 4e18),
-    }
+    ranges = {"excel": (3e4, 6e4), "s": (3e8, 4e9), "ms": (3e11, 4e12), "us": (3e14, 4e15), "ns": (3e17, 4e18)}
     return [unit for unit, (low, high) in ranges.items() if low <= number < high]
 
 
@@ -152,38 +143,35 @@ def _needs_unit(table: Table, time: TimeColumns, position: int, text: str) -> Am
     likely = likely_units(float(text.replace(",", ".")))
     hint = f" It looks like {likely[0]}." if likely else ""
     return AmbiguousTime(
-        f"{table.place(position)}: {quoted(text)} in {_columns(time)} is a number, whose unit cannot "
+        f"{table.place(position)}: {quoted(text)} in {named_columns(time.names)} is a number, whose unit cannot "
         f"be known. Set {time.setting} to day, hour, minute, s, ms, us or ns, to excel for a spreadsheet's "
         f'serial dates, or to a pattern such as "%y%m%d".{hint}',
         likely,
     )
 
 
-def _columns(time: TimeColumns) -> str:
-    return f"column{'s' * (len(time.names) > 1)} {', '.join(map(quoted, time.names))}"
-
-
 def _pattern(shape: str, order: str) -> str:
-    numbers, letters = re.findall(r"\d+", shape), iter(order)
-    year = "%Y" if len(numbers[order.index("y")]) == 4 else "%y"
-    return re.sub(r"\d+", lambda _: year if (letter := next(letters)) == "y" else f"%{letter}", shape)
+    """The strftime pattern that reads a date in this order."""
+    year = "%Y" if len(re.findall(r"\d+", shape)[order.index("y")]) == 4 else "%y"
+    codes = (year if letter == "y" else f"%{letter}" for letter in order)
+    return re.sub(r"\d+", lambda _: next(codes), shape)
 
 
-def _shapes(reading: RowParser, time: TimeColumns) -> str:
-    text = time_text(reading, time)
-    shape = reading.let(
+def _shapes(parser: RowParser, time: TimeColumns) -> str:
+    text = time_text(parser, time)
+    shape = parser.let(
         rf"""CASE WHEN {text} IS NULL THEN 'none'
             WHEN {text} LIKE '____-__-__%' AND {text}[3] >= '0' THEN 'other'
             WHEN regexp_full_match({text}, '-?\d+([.,]\d+)?([eE][-+]?\d+)?')
             THEN CASE WHEN regexp_full_match({text}, '{COMPACT_DATE}') THEN 'other' ELSE 'number' END
             ELSE coalesce(nullif(regexp_extract({text}, '{NUMERIC_DATE}', 1), ''), 'other') END"""
     )
-    query = reading.select(f"{shape} AS shape", "count(*)", f"min(position), arg_min({text}, position)")
+    query = parser.select(f"{shape} AS shape", "count(*)", f"min(position), arg_min({text}, position)")
     return f"{query} GROUP BY 1"
 
 
 def _check_pattern(con: Connection, time: TimeColumns) -> None:
-    if "%" in (time.format or ""):
+    if time.pattern:
         try:
             con.execute(f"SELECT try_strptime('', {literal(time.format)})").fetchall()
         except duckdb.Error as error:

@@ -12,31 +12,31 @@ _CURE = "Export them all as text, spelt one way."
 
 
 def file_spelling_warnings(table: Table, events: Shards, columns: Mapping[str, str]) -> list[str]:
-    """`columns` maps what the user calls them to columns of `events`, which were read from `table`."""
+    """`columns` maps the user's names to those in `events`, which were read from `table`."""
     warnings = []
     for name, column in columns.items() if len(table.starts) > 1 else ():
         values = f"(SELECT DISTINCT {column} AS value FROM events WHERE {column} IS NOT NULL)"
         suspects = events.shuffle(
-            f"SELECT hash({_plain('value')}) AS hashed, hash(value) AS spelling FROM {values}",
+            f"SELECT hash({_normalized('value')}) AS hashed, hash(value) AS spelling FROM {values}",
             "SELECT hashed FROM events GROUP BY hashed HAVING min(spelling) <> max(spelling)",
         )
         if not one(table.con, f"SELECT count(*) FROM {suspects}")[0]:
             continue
-        listed = events.broadcast(f"FROM {suspects} ORDER BY hashed")
-        found = events.map(
+        suspects = events.broadcast(f"FROM {suspects} ORDER BY hashed")
+        matches = events.map(
             f"""SELECT value, start, min(position) AS first FROM (
-                SELECT {column} AS value, position FROM events WHERE hash({_plain(column)}) IN (FROM {listed})
+                SELECT {column} AS value, position FROM events WHERE hash({_normalized(column)}) IN (FROM {suspects})
             ) ASOF JOIN (SELECT DISTINCT unnest({table.starts}::BIGINT[]) AS start) ON position >= start GROUP BY ALL"""
         )
         # Where one file has both spellings, they are two ids.
-        apart, twice, examples = one(
+        apart, spelt_twice, examples = one(
             table.con,
             f"""SELECT count(*) FILTER (apart), count(*), min(examples) FILTER (apart) FROM (
                 SELECT count(*) = count(DISTINCT start) AS apart, [min((value, first)), max((value, first))] AS examples
-                FROM (SELECT value, start, min(first) AS first FROM {found} GROUP BY ALL) GROUP BY {_plain("value")}
+                FROM (SELECT value, start, min(first) AS first FROM {matches} GROUP BY ALL) GROUP BY {_normalized("value")}
             )""",
         )
-        if apart > twice / 2:
+        if apart > spelt_twice / 2:
             shown = " and ".join(f"{quoted(value)} ({table.place(position)})" for value, position in examples)
             warnings.append(
                 f"The files spell {apart:,} values of column {quoted(name)} in two ways, such as {shown}, "
@@ -46,10 +46,10 @@ def file_spelling_warnings(table: Table, events: Shards, columns: Mapping[str, s
 
 
 def label_spelling_warnings(absent: str, events: Shards, file: str) -> list[str]:
-    """Of the ids of the query `absent`, which `events` lacks, those that it has in another spelling."""
-    listed = events.broadcast(f"SELECT id AS theirs, {_plain('id')} AS plain FROM ({absent}) ORDER BY id")
-    found = events.map(f"SELECT theirs, id FROM events JOIN {listed} ON plain = {_plain('id')}")
-    count, example = one(events.con, f"SELECT count(DISTINCT theirs), min((theirs, id)) FROM {found}")
+    """Warns if `events` has another spelling of the ids that it lacks, which the query `absent` lists."""
+    listed = events.broadcast(f"SELECT id AS listed_id, {_normalized('id')} AS plain FROM ({absent}) ORDER BY id")
+    matches = events.map(f"SELECT listed_id, id FROM events JOIN {listed} ON plain = {_normalized('id')}")
+    count, example = one(events.con, f"SELECT count(DISTINCT listed_id), min((listed_id, id)) FROM {matches}")
     if not count:
         return []
     return [
@@ -58,7 +58,7 @@ def label_spelling_warnings(absent: str, events: Shards, file: str) -> list[str]
     ]
 
 
-def _plain(column: str) -> str:
+def _normalized(column: str) -> str:
     """SQL for `plain_ids`."""
     column = f"lower({column})"
     for pattern, replacement in ID_NORMALIZATIONS:

@@ -33,10 +33,10 @@ ZONE_HOURS = {
 
 _ISO = r"\d{4}-\d\d-\d\d[ T]\d\d:\d\d(:\d\d(\.\d+)?)?"
 _WEEKDAY = r"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*\.?,? +)?"
-_APART = r"(?:st|nd|rd|th)?(?: de | of |[-/., 年月]+)"
+_SEPARATOR = r"(?:st|nd|rd|th)?(?: de | of |[-/., 年月]+)"
 _PARTS = ("a", "b", "c", "hour", "minute", "second", "fraction", "half", "zone")
-_SPELT = (
-    rf"(?i)^{_WEEKDAY}(\d{{4}}|\d\d?|\pL+){_APART}(\d\d?|\pL+){_APART}(\d{{4}}|\d\d?)[.日]?"
+_DATE_AND_TIME = (
+    rf"(?i)^{_WEEKDAY}(\d{{4}}|\d\d?|\pL+){_SEPARATOR}(\d\d?|\pL+){_SEPARATOR}(\d{{4}}|\d\d?)[.日]?"
     r"(?:(?:[ T,_:-]+|,? at )(\d\d?)[:.](\d\d?)(?:[:.](\d\d?)(?:[.,](\d+))?)? ?(?:([ap])\.?m\.?)?"
     r" ?((?:utc|gmt)? ?[-+]\d\d?(?::?\d\d)?|[a-z]{1,4}|[a-z]+/[a-z_/-]+)?)?(?: ?\[.+\]| \(.+\)| utc)?$"
 )
@@ -69,9 +69,9 @@ def full_year(year: str) -> str:
     return f"(CASE strlen({year}) WHEN 4 THEN {year} WHEN 2 THEN {century} || {year} END)"
 
 
-def parse_time_text(reading: RowParser, text: str, order: str | None, timezone: str | None) -> str:
+def parse_time_text(parser: RowParser, text: str, order: str | None, timezone: str | None) -> str:
     """Microseconds, or NULL. `order` (`dmy`, `mdy` or `ymd`) settles dates that start with a small number."""
-    zone_length = reading.let(
+    zone_length = parser.let(
         rf"""CASE WHEN regexp_full_match({text}, '{_ISO}|\d{{4}}-\d\d-\d\d') THEN 0
             WHEN regexp_full_match({text}, '{_ISO}Z') THEN 1
             WHEN regexp_full_match({text}, '{_ISO}[-+]\d\d:\d\d') THEN 6
@@ -80,15 +80,15 @@ def parse_time_text(reading: RowParser, text: str, order: str | None, timezone: 
     rewritten = text
     for pattern, replacement in _REWRITES:
         rewritten = f"regexp_replace({rewritten}, '{pattern}', '{replacement}', 'g')"
-    parts = reading.let(
-        f"CASE WHEN {zone_length} IS NULL THEN regexp_extract({rewritten}, '{_SPELT}', {list(_PARTS)}) END"
+    parts = parser.let(
+        f"CASE WHEN {zone_length} IS NULL THEN regexp_extract({rewritten}, '{_DATE_AND_TIME}', {list(_PARTS)}) END"
     )
-    local = reading.let(
+    local = parser.let(
         f"""try_cast(CASE WHEN {zone_length} = 0 THEN {text}
             WHEN {zone_length} > 0 THEN left({text}, -{zone_length})
             WHEN {parts}.a <> '' THEN {_date(parts, order)} || ' ' || {_clock(parts)} END AS TIMESTAMP)"""
     )
-    zone = reading.let(
+    zone = parser.let(
         f"""CASE WHEN {zone_length} = 0 THEN '' WHEN {zone_length} > 0 THEN right({text}, {zone_length})
             ELSE {parts}.zone END"""
     )
@@ -96,7 +96,7 @@ def parse_time_text(reading: RowParser, text: str, order: str | None, timezone: 
     hours, minutes = (
         rf"try_cast('0' || regexp_extract({zone}, '[-+](\d\d??):?([0-5]\d)?$', {group}) AS INTEGER)" for group in (1, 2)
     )
-    offset = reading.let(
+    offset = parser.let(
         rf"""CASE WHEN {zone} = '' THEN NULL WHEN {zone} IN ('Z', '+00', '+00:00') THEN 0
             WHEN regexp_matches({zone}, '[-+](0?\d|1[0-4])(:?[0-5]\d)?$')
             THEN (CASE WHEN contains({zone}, '-') THEN -1 ELSE 1 END) * ({hours} * 60 + {minutes})
@@ -104,7 +104,7 @@ def parse_time_text(reading: RowParser, text: str, order: str | None, timezone: 
     )
     # These name several zones each, so they are read only as the zone that the config gives.
     local_names = "'', 'CST', 'IST', 'BST', 'AST'" if timezone else "''"
-    return reading.let(
+    return parser.let(
         f"""CASE WHEN {zone} IN ({local_names}) THEN {from_local(local, timezone)}
             WHEN {offset} IS NOT NULL THEN epoch_us({local}) - {offset} * 60000000::BIGINT
             WHEN contains({zone}, '/')
@@ -148,57 +148,61 @@ class TimeColumns:
         return self.format if "%" in (self.format or "") else None
 
     @property
-    def is_counted(self) -> bool:
+    def is_parse_count(self) -> bool:
         """Whether the time is one number, which no other column can add to and which has no zone."""
         return self.format in (*MICROSECONDS_PER_UNIT, "ns")
 
 
-def read_time(reading: RowParser, time: TimeColumns, order: str | None) -> str:
+def read_time(parser: RowParser, time: TimeColumns, order: str | None) -> str:
     """Microseconds since 1970 in UTC. `order` is what `date_order` found."""
-    names, unit = time.names, MICROSECONDS_PER_UNIT.get(time.format or "")
-    column = reading.column(names[0])
+    names = time.names
+    unit = MICROSECONDS_PER_UNIT.get(time.format or "")
+    column = parser.column(names[0])
     cure = "Fix the row"
-    if is_typed(reading.batch, time):
+    if is_typed(parser.batch, time):
         if unit and unit > MICROSECONDS_PER_UNIT["s"]:
             raise DataError(
                 f"Column {quoted(names[0])} holds dates, but {time.setting} is {time.format}. Remove that setting."
             )
-        given, reason = column.sql, "is not a date"
+        given = column.sql
+        reason = "is not a date"
         # A cast would round nanoseconds, and their spelling as text is cut.
         local = f"make_timestamp(epoch_ns({given}) // 1000)" if "_NS" in column.type else f"{given}::TIMESTAMP"
         has_zone = "ZONE" in column.type or "TZ" in column.type
         value = f"epoch_us({local})" if has_zone else from_local(local, time.timezone)
-        value = reading.let(f"CASE WHEN isfinite({given}::TIMESTAMP) THEN {value} END")
+        value = parser.let(f"CASE WHEN isfinite({given}::TIMESTAMP) THEN {value} END")
     elif len(names) == 1 and (unit or time.format in DATE_NUMBERS):
-        given = column.sql if is_numeric(column.type) else present(reading, names[0])
-        value = _counted(reading, given, time)
+        given = column.sql if is_numeric(column.type) else present(parser, names[0])
+        value = _parse_count(parser, given, time)
         reason = f"is not a number that fits {time.setting}: {time.format}"
         cure = f"Fix the row, correct {time.setting}"
     else:
-        given = time_text(reading, time)
+        given = time_text(parser, time)
         value = (
-            _patterned(reading, given, time) if time.pattern else parse_time_text(reading, given, order, time.timezone)
+            _parse_pattern(parser, given, time)
+            if time.pattern
+            else parse_time_text(parser, given, order, time.timezone)
         )
         reason = f"is not a date in the format {time.format}" if time.format else "is not a date"
         if not time.format:
-            reading.refuse(
+            parser.refuse(
                 f"CASE WHEN {value} IS NULL THEN regexp_matches({given}, ' (CST|IST|BST|AST)$') END",
                 names,
                 "names its zone by letters that several zones share",
                 "Set data.timezone",
             )
-            reading.refuse(
+            parser.refuse(
                 f"CASE WHEN {value} IS NULL THEN regexp_matches({given}, ':.* [A-Z]{{3,5}}$') END",
                 names,
                 reason,
                 f"Fix the row, give its format in {time.setting} and its zone in data.timezone",
             )
         cure = f"Fix the row, give its format in {time.setting}"
-    reading.refuse(f"{given} IS NULL", names, "leaves the event without a time")
-    reading.refuse(f"{value} IS NULL", names, reason, cure)
+    parser.refuse(f"{given} IS NULL", names, "leaves the event without a time")
+    parser.refuse(f"{value} IS NULL", names, reason, cure)
     if not unit:
         outside = f"{value} NOT BETWEEN {_EARLIEST} AND {_LATEST - 1}"
-        reading.refuse(outside, names, "is not in the years 1901 to 2199")
+        parser.refuse(outside, names, "is not in the years 1901 to 2199")
     return value
 
 
@@ -206,72 +210,73 @@ def is_typed(batch: Batch, time: TimeColumns) -> bool:
     return len(time.names) == 1 and batch.columns[time.names[0]].type.startswith(("TIMESTAMP", "DATE"))
 
 
-def time_text(reading: RowParser, time: TimeColumns) -> str:
+def time_text(parser: RowParser, time: TimeColumns) -> str:
     """The columns joined: by spaces for a pattern, else as a date and a clock."""
-    if len(time.names) == 1 and not is_numeric(reading.column(time.names[0]).type):
-        text = present(reading, time.names[0])
-        return reading.let(
+    if len(time.names) == 1 and not is_numeric(parser.column(time.names[0]).type):
+        text = present(parser, time.names[0])
+        return parser.let(
             rf"CASE WHEN {text} LIKE '%.0' THEN regexp_replace({text}, '^(\d+)\.0$', '\1') ELSE {text} END"
         )
-    parts = [read_text(reading, name) for name in time.names]
+    parts = [read_text(parser, name) for name in time.names]
     if len(parts) > 1:
         if time.format == "excel":
-            parts[:2] = _spell_serial(reading, *parts[:2])
+            parts[:2] = _serial_as_text(parser, *parts[:2])
         # A date that was stored as a timestamp loses its midnight to the clock that follows, but not to a zone.
         day = rf"regexp_replace({parts[0]}, '[ T]00:00:00(\.0+)?(Z|\+00|\+00:00)?$', '')"
-        parts[0] = reading.let(f"CASE WHEN {parts[1]} BETWEEN '0' AND ':' THEN {day} ELSE {parts[0]} END")
+        parts[0] = parser.let(f"CASE WHEN {parts[1]} BETWEEN '0' AND ':' THEN {day} ELSE {parts[0]} END")
     if time.pattern or len(parts) == 1:
-        return reading.let(" || ' ' || ".join(parts))
+        return parser.let(" || ' ' || ".join(parts))
 
     def named(*words: str) -> list[int]:
         return [i for i, name in enumerate(time.names) if any(word in loose(name) for word in words)]
 
     def with_clock(days: str, rest: int) -> str:
-        if not (clock := parts[rest:]):
+        clock = parts[rest:]
+        if not clock:
             return days
         if len(clock) == 1 and rest in named("hour", "hh"):
             clock = [f"CASE WHEN strlen({clock[0]}) <= 2 THEN {clock[0]} || ':00' ELSE {clock[0]} END"]
         # A part that is no number, such as PM or a zone, follows after a space.
-        return f"{days} || ' ' || {_two(clock[0])}" + "".join(
-            f" || CASE WHEN {part} BETWEEN '0' AND ':' THEN ':' || {_two(part)} ELSE ' ' || {part} END"
+        return f"{days} || ' ' || {_two_digits(clock[0])}" + "".join(
+            f" || CASE WHEN {part} BETWEEN '0' AND ':' THEN ':' || {_two_digits(part)} ELSE ' ' || {part} END"
             for part in clock[1:]
         )
 
     ymd = [[i for i in named(word) if i < 3] for word in ("year", "month", "day")]
-    if all(len(found) == 1 for found in ymd) and len({found[0] for found in ymd}) == 3:
-        year, month, day = (_two(parts[found[0]]) for found in ymd)
-        return reading.let(with_clock(f"{full_year(year)} || '-' || {month} || '-' || {day}", 3))
+    if sorted(ymd) == [[0], [1], [2]]:
+        year, month, day = (_two_digits(parts[index]) for [index] in ymd)
+        return parser.let(with_clock(f"{full_year(year)} || '-' || {month} || '-' || {day}", 3))
     if len(parts) == 2:
-        return reading.let(with_clock(parts[0], 1))
+        return parser.let(with_clock(parts[0], 1))
     in_three = with_clock(" || '-' || ".join(parts[:3]), 3)
     is_date = rf"regexp_matches({parts[0]}, '\d\D|\D\d|\d{{5}}')"
-    return reading.let(f"CASE WHEN {is_date} THEN {with_clock(parts[0], 1)} ELSE {in_three} END")
+    return parser.let(f"CASE WHEN {is_date} THEN {with_clock(parts[0], 1)} ELSE {in_three} END")
 
 
-def _spell_serial(reading: RowParser, day: str, clock: str) -> list[str]:
+def _serial_as_text(parser: RowParser, day: str, clock: str) -> list[str]:
     """A spreadsheet's serial date as text, and its clock too if that is a fraction of a day."""
-    days = reading.let(rf"CASE WHEN regexp_full_match({day}, '\d{{1,6}}') THEN {day}::INTEGER - {_EXCEL_1970} END")
-    share = reading.let(f"try_cast(replace({clock}, ',', '.') AS DOUBLE)")
+    days = parser.let(rf"CASE WHEN regexp_full_match({day}, '\d{{1,6}}') THEN {day}::INTEGER - {_EXCEL_1970} END")
+    share = parser.let(f"try_cast(replace({clock}, ',', '.') AS DOUBLE)")
     since_midnight = f"(TIME '00:00' + to_milliseconds(round({share} * {_DAY // 1000})::BIGINT))::VARCHAR"
     return [
-        reading.let(f"coalesce((DATE '1970-01-01' + {days})::VARCHAR, {day})"),
-        reading.let(f"CASE WHEN {share} >= 0 AND {share} < 1 THEN {since_midnight} ELSE {clock} END"),
+        parser.let(f"coalesce((DATE '1970-01-01' + {days})::VARCHAR, {day})"),
+        parser.let(f"CASE WHEN {share} >= 0 AND {share} < 1 THEN {since_midnight} ELSE {clock} END"),
     ]
 
 
-def _two(text: str) -> str:
+def _two_digits(text: str) -> str:
     return f"(CASE WHEN strlen({text}) = 1 AND {text} < ':' THEN '0' || {text} ELSE {text} END)"
 
 
-def _counted(reading: RowParser, given: str, time: TimeColumns) -> str:
-    column = reading.column(time.names[0])
+def _parse_count(parser: RowParser, given: str, time: TimeColumns) -> str:
+    column = parser.column(time.names[0])
     unit = MICROSECONDS_PER_UNIT.get(time.format or "")
-    spelt = "NULL"
+    as_date = "NULL"
     if is_numeric(column.type):
         source = f"{given}::VARCHAR" if column.type == "FLOAT" and time.format != "ns" else given
     else:
         # "1,234" is left out: it may be a count with its thousands set off.
-        source = reading.let(
+        source = parser.let(
             rf"""CASE WHEN regexp_full_match({given}, '[-+]?\d+(\.\d*)?([eE][-+]?\d+)?') THEN {given}
                 WHEN regexp_full_match({given}, '-?(\d+,(\d\d?|\d{{4,}})|\d{{4,}},\d+)')
                 THEN replace({given}, ',', '.')
@@ -279,8 +284,8 @@ def _counted(reading: RowParser, given: str, time: TimeColumns) -> str:
                 THEN replace({given}, ',', '') END"""
         )
         if not unit or unit <= MICROSECONDS_PER_UNIT["s"]:  # counted from a known day, so dates compare
-            other = reading.let(f"CASE WHEN {source} IS NULL THEN {given} END")
-            spelt = parse_time_text(reading, other, None, time.timezone)
+            other = parser.let(f"CASE WHEN {source} IS NULL THEN {given} END")
+            as_date = parse_time_text(parser, other, None, time.timezone)
     number = f"try_cast({source} AS DOUBLE)"
     if unit:
         value = f"CASE WHEN abs({number}) * {unit} < {_LARGEST_COUNT} THEN round({number} * {unit})::BIGINT END"
@@ -289,23 +294,22 @@ def _counted(reading: RowParser, given: str, time: TimeColumns) -> str:
     else:
         local = f"make_timestamp(round(({number} - {_EXCEL_1970}) * {_DAY // 1000})::BIGINT * 1000)"
         value = f"CASE WHEN abs({number}) < 3e6 THEN {from_local(local, time.timezone)} END"
-    return reading.let(f"coalesce({value}, {spelt})")
+    return parser.let(f"coalesce({value}, {as_date})")
 
 
-def _patterned(reading: RowParser, text: str, time: TimeColumns) -> str:
+def _parse_pattern(parser: RowParser, text: str, time: TimeColumns) -> str:
     """The pattern first. Text that it does not fit is still read if it says the same in another spelling."""
     pattern = time.format or ""
-    parsed = reading.let(f"try_strptime({_padded(text, pattern)}, {literal(pattern)})")
+    parsed = parser.let(f"try_strptime({_zero_padded(text, pattern)}, {literal(pattern)})")
     has_zone = re.search("%z|Z$", pattern, re.IGNORECASE)
     value = f"epoch_us({parsed})" if has_zone else from_local(parsed, time.timezone)
-    value = reading.let(f"CASE WHEN isfinite({parsed}) AND epoch_us({parsed}) >= {_EARLIEST} THEN {value} END")
+    value = parser.let(f"CASE WHEN isfinite({parsed}) AND epoch_us({parsed}) >= {_EARLIEST} THEN {value} END")
     order = pattern_order(pattern)
     if order == "ydm":
         return value
-    other = reading.let(f"CASE WHEN {value} IS NULL THEN {text} END")
-    return reading.let(
-        f"coalesce({value}, {parse_time_text(reading, other, order if order in ORDERS else None, time.timezone)})"
-    )
+    other = parser.let(f"CASE WHEN {value} IS NULL THEN {text} END")
+    as_date = parse_time_text(parser, other, order if order in ORDERS else None, time.timezone)
+    return parser.let(f"coalesce({value}, {as_date})")
 
 
 def pattern_order(pattern: str) -> str:
@@ -313,9 +317,10 @@ def pattern_order(pattern: str) -> str:
     return "".join(re.findall("%-?([dmyYbB])", pattern)).lower().replace("b", "m")
 
 
-def _padded(text: str, pattern: str) -> str:
+def _zero_padded(text: str, pattern: str) -> str:
     """Digits stored as a number have lost their first zeros: 50304 for 050304, 621 for 06:21."""
-    words, pieces = pattern.split(" "), []
+    words = pattern.split(" ")
+    pieces = []
     for index, word in enumerate(words, 1):
         piece = text if len(words) == 1 else f"split_part({text}, ' ', {index})"
         if re.fullmatch("(%[YymdHMS]){2,}", word):
