@@ -66,7 +66,7 @@ class Nightly:
             folder, *QUICK, *own, "runtime.partitions=3", f"data.label_file.path={folder / 'frauds.parquet'}"
         )
         cut_small(monkeypatch, 700, 500)
-        for owner, name in ((file_groups._FileGroup, "keep"), (segments, "_sort"), (partition_tasks, FEATURES)):
+        for owner, name in ((file_groups._FileGroup, "write_values"), (segments, "_sort"), (partition_tasks, FEATURES)):
             monkeypatch.setattr(owner, name, self.counting(name, getattr(owner, name)))
         for start in range(0, 3900, 975):
             self.export(start, start + 975)
@@ -145,7 +145,7 @@ def test_another_field_of_a_struct_is_read_anew(tmp_path):
 
 def test_what_was_read_of_a_file_in_mid_rewrite_is_not_used_once_it_is_whole_again(tmp_path, monkeypatch):
     pyarrow.csv.write_csv(pq.read_table(small_config(tmp_path).data.path), path := tmp_path / "export.csv")
-    lines, keep = path.read_text().splitlines(keepends=True), file_groups._FileGroup.keep
+    lines, keep = path.read_text().splitlines(keepends=True), file_groups._FileGroup.write_values
 
     def while_it_is_rewritten(*arguments):
         path.write_text("".join(lines[:-500]))
@@ -153,6 +153,6 @@ def test_what_was_read_of_a_file_in_mid_rewrite_is_not_used_once_it_is_whole_aga
         path.write_text("".join(lines))
 
     with monkeypatch.context() as patched, pytest.raises(DataError, match="changed while"):
-        patched.setattr(file_groups._FileGroup, "keep", while_it_is_rewritten)
+        patched.setattr(file_groups._FileGroup, "write_values", while_it_is_rewritten)
         amounts(tmp_path, f"data.path={path}")
     assert np.array_equal(amounts(tmp_path, f"data.path={path}"), amounts(tmp_path))

@@ -66,8 +66,8 @@ def test_each_target_skips_only_the_rows_that_are_bad_for_it_and_the_text_is_spl
     targets = {"churn": CHURN, "points": POINTS, "rating": POINTS | {"column": "rating"}}
     config = parse_config({"data": data, "targets": targets}, folder=tmp_path)
     splits = []
-    keep = file_groups._FileGroup.keep
-    monkeypatch.setattr(file_groups._FileGroup, "keep", lambda *arguments: splits.append(keep(*arguments)))
+    keep = file_groups._FileGroup.write_values
+    monkeypatch.setattr(file_groups._FileGroup, "write_values", lambda *arguments: splits.append(keep(*arguments)))
 
     folder = run_here(Home(tmp_path / "home"), config, "ingest")["ingest"].path
     assert len(splits) == 1

@@ -4,6 +4,7 @@ import uuid
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +21,12 @@ from txnflow.store.files import digest
 
 SEVERAL_VALUES = "holds lists or the like, not single values"
 _ADDED_BY_DUCKDB = {"file_row_number", "file_index", ""}
+_STORED_AS = {
+    pa.null().id: pa.string(),
+    pa.string_view().id: pa.string(),
+    pa.binary_view().id: pa.binary(),
+    pa.float16().id: pa.float32(),
+}
 
 
 @dataclass(frozen=True)
@@ -28,38 +35,39 @@ class ParquetScan:
 
     path: Path
     groups: list[int]
-    """The rows in each of the stretches that can be read alone."""
+    """The number of rows in each row group."""
     columns: tuple[tuple[str, str], ...]
     """The name in `path` and the Arrow type of each."""
 
 
 def column_types(file: PlainFile) -> list[tuple[str, pa.DataType]]:
     with _reading(file):
-        schema = _flat(pa.Table.from_batches([], _schema(file))).schema
-    return [(column.name, column.type) for column in schema]
+        schema = pq.read_schema(file.path) if file.kind == "parquet" else _open_arrow(file).schema
+        return [(column.name, column.type) for column in _flat(pa.Table.from_batches([], schema)).schema]
 
 
 def scan_columns(file: PlainFile, picks: Sequence[int]) -> ParquetScan:
     """The file itself where DuckDB can address the columns, else a copy of just those."""
     columns = column_types(file)
-    _refuse_nested(file.name, [columns[pick] for pick in picks])
+    picked = [columns[pick] for pick in picks]
+    for name, kind in picked:
+        _refuse_nested(file.name, name, kind)
     with _reading(file):
         if file.kind == "parquet":
             with pq.ParquetFile(file.path) as parquet:
-                top, footer = parquet.schema_arrow.names, parquet.metadata
-            distinct = {name.lower() for name in top if "\0" not in name} - _ADDED_BY_DUCKDB
-            chosen = tuple((columns[pick][0], str(columns[pick][1])) for pick in picks)
-            if len(distinct) == len(top) and all(name in top for name, _ in chosen):
-                return ParquetScan(
-                    file.path, [footer.row_group(at).num_rows for at in range(footer.num_row_groups)], chosen
-                )
+                top_level = parquet.schema_arrow.names
+                groups = [parquet.metadata.row_group(i).num_rows for i in range(parquet.num_row_groups)]
+            distinct = {name.lower() for name in top_level if "\0" not in name} - _ADDED_BY_DUCKDB
+            if len(distinct) == len(top_level) and all(name in top_level for name, _ in picked):
+                return ParquetScan(file.path, groups, tuple((name, str(kind)) for name, kind in picked))
 
-        schema = pa.schema([(f"c{index}", _storable(columns[pick][1])) for index, pick in enumerate(picks)])
-        copy, groups = file.path.with_suffix(f".{digest(list(picks))[:12]}.parquet"), []  # a query's key has the name
+        schema = pa.schema([(f"c{index}", _storable(kind)) for index, (_, kind) in enumerate(picked)])
+        copy = file.path.with_suffix(f".{digest(list(picks))[:12]}.parquet")  # a query's key has the name
+        groups = []
         with pq.ParquetWriter(copy, schema) as writer:
             for batch in _batches(file):
                 table = _flat(pa.Table.from_batches([batch])).select(picks)
-                arrays = [_plain(file.name, *column) for column in zip(table.column_names, table.columns, strict=True)]
+                arrays = list(map(partial(_cast_to_storable, file.name), table.column_names, table.columns))
                 writer.write_table(pa.table(arrays, schema=schema), row_group_size=1 << 17)
                 groups.append(len(batch))
     return ParquetScan(copy, groups, tuple((column.name, str(column.type)) for column in schema))
@@ -70,17 +78,19 @@ def open_memory(
     con: Connection, name: str, given: pa.Table, wanted: WantedColumns, optional: Collection[str]
 ) -> Iterator[Table]:
     given = _flat(given)
-    names, types = given.schema.names, given.schema.types
+    names = given.schema.names
+    types = given.schema.types
     if wanted is None:
         wanted = {n: "the table" for n, kind in zip(names, types, strict=True) if not why_unread(n, names, kind)}
-    arrays, absent = [], set()
+    arrays = []
+    absent = set()
     for column, pick in zip(wanted, match_columns(names, list(wanted), name), strict=True):
         if pick is not None:
-            _refuse_nested(name, [(names[pick], types[pick])])
-            arrays.append(_plain(name, names[pick], given[pick]))
+            _refuse_nested(name, names[pick], types[pick])
+            arrays.append(_cast_to_storable(name, names[pick], given[pick]))
         elif column in optional or not names:
             arrays.append(pa.nulls(len(given), pa.string()))
-            absent |= {column} if names else set()
+            absent.add(column)
         else:
             raise missing_column(column, wanted[column], names, name)
     values = [f"v{index}" for index in range(len(arrays))]
@@ -91,19 +101,17 @@ def open_memory(
         kinds = [row[1] for row in con.execute(f"DESCRIBE {copy}").fetchall()]
         columns = dict(zip(wanted, map(SourceColumn, values, kinds), strict=True))
         query = f"SELECT *, NULL::VARCHAR AS problem, NULL::VARCHAR AS unsplit FROM {copy}"
-        batch = Batch(query, columns, has_nulls=True)
-        notes = {} if names else {name: f"{name} is empty."}
         yield Table(
             con,
             name,
-            list(wanted),
-            [batch],
-            len(given),
-            True,
-            notes,
-            names,
-            lambda row: (name, "row", row + 1),
-            absent=frozenset(absent),
+            columns=list(wanted),
+            batches=[Batch(query, columns, has_nulls=True)],
+            rows=len(given),
+            points_are_decimal=True,
+            notes={} if names else {name: f"{name} is empty."},
+            all_columns=names,
+            locate=lambda row: (name, "row", row + 1),
+            absent=frozenset(absent if names else ()),
         )
     finally:
         con.execute(f"DROP TABLE {copy}")
@@ -118,20 +126,19 @@ def why_unread(name: str, names: list[str], kind: pa.DataType | None) -> str | N
     return SEVERAL_VALUES if kind is not None and _is_nested(kind) else None
 
 
-def _refuse_nested(table: str, columns: list[tuple[str, pa.DataType]]) -> None:
-    for name, kind in columns:
-        if _is_nested(kind):
-            raise DataError(
-                f"{table}: column {quoted(name)} holds {kind}, not single values. Leave it out of the config; "
-                "or, if it lists events, export a row per event."
-            )
+def _refuse_nested(table: str, name: str, kind: pa.DataType) -> None:
+    if _is_nested(kind):
+        raise DataError(
+            f"{table}: column {quoted(name)} holds {kind}, not single values. Leave it out of the config; "
+            "or, if it lists events, export a row per event."
+        )
 
 
 def _is_nested(kind: pa.DataType) -> bool:
-    return pa.types.is_nested(kind := _storable(kind)) or pa.types.is_interval(kind)
+    return pa.types.is_nested(_storable(kind)) or pa.types.is_interval(_storable(kind))
 
 
-def _plain(table: str, name: str, values: pa.ChunkedArray) -> pa.ChunkedArray:
+def _cast_to_storable(table: str, name: str, values: pa.ChunkedArray) -> pa.ChunkedArray:
     kind = _storable(values.type)
     try:
         if pa.types.is_run_end_encoded(values.type):
@@ -151,26 +158,18 @@ def _storable(kind: pa.DataType) -> pa.DataType:
         return _storable(kind.value_type)
     if isinstance(kind, pa.BaseExtensionType) and kind != pa.uuid():
         return _storable(kind.storage_type)
-    if pa.types.is_null(kind) or pa.types.is_string_view(kind):
-        return pa.string()
-    if pa.types.is_binary_view(kind):
-        return pa.binary()
     if pa.types.is_timestamp(kind) and kind.unit in ("s", "ms"):
         return pa.timestamp("us", kind.tz)
     if pa.types.is_decimal(kind):
         fits = 0 <= kind.scale <= kind.precision <= 38
         return pa.decimal128(kind.precision, kind.scale) if fits else pa.float64()
-    return pa.int64() if pa.types.is_duration(kind) else pa.float32() if pa.types.is_float16(kind) else kind
+    return pa.int64() if pa.types.is_duration(kind) else _STORED_AS.get(kind.id, kind)
 
 
 def _flat(table: pa.Table) -> pa.Table:
     while any(pa.types.is_struct(kind) for kind in table.schema.types):
         table = table.flatten()
     return table
-
-
-def _schema(file: PlainFile) -> pa.Schema:
-    return pq.read_schema(file.path) if file.kind == "parquet" else _open_arrow(file).schema
 
 
 def _open_arrow(file: PlainFile) -> pa.RecordBatchFileReader | pa.RecordBatchStreamReader:
@@ -184,7 +183,9 @@ def _batches(file: PlainFile) -> Iterator[pa.RecordBatch]:
     if file.kind == "parquet":
         with pq.ParquetFile(file.path, pre_buffer=False) as parquet:
             yield from parquet.iter_batches()
-    elif isinstance(reader := _open_arrow(file), pa.RecordBatchFileReader):
+        return
+    reader = _open_arrow(file)
+    if isinstance(reader, pa.RecordBatchFileReader):
         yield from map(reader.get_batch, range(reader.num_record_batches))
     else:
         yield from reader

@@ -6,7 +6,7 @@ from array import array
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import count, islice
 
 from txnflow.data.formats.detection import MAX_LINE_BYTES, PlainFile
 from txnflow.data.headers import HEAD_ROWS, Row, find_header, named_width, tidy
@@ -33,21 +33,25 @@ class Dialect:
 
 def sniff(file: PlainFile, wanted: Sequence[str], delimiter: str | None) -> Dialect:
     """The dialect whose header has the most wanted names, and then the one that splits rows most evenly."""
-    lines, size = [], 0
+    lines = []
+    size = 0
     for line in islice(file.lines(), HEAD_ROWS):
         lines.append(line)
-        if (size := size + len(line)) > MAX_LINE_BYTES:
+        size += len(line)
+        if size > MAX_LINE_BYTES:
             break
     if stated := re.fullmatch(r'(?i)"?sep=(.)"?\s*', lines[0] if lines else ""):
-        delimiter, lines[0] = delimiter or stated[1], "\n"
+        delimiter = delimiter or stated[1]
+        lines[0] = "\n"
     head = "".join(lines)
     candidates = delimiter or [mark for mark in _DELIMITERS if mark in head] or ","
-    return max((_try(lines, mark, wanted) for mark in candidates), key=lambda tried: tried[0])[1]
+    return max((_scored_dialect(lines, mark, wanted) for mark in candidates), key=lambda scored: scored[0])[1]
 
 
 def read_rows(file: PlainFile, dialect: Dialect) -> Iterator[Row]:
     lines = islice(file.lines(), dialect.header_end, None)
-    names, width = list(dialect.names), dialect.width
+    names = list(dialect.names)
+    width = dialect.width
     for line, _, cells, text in _records(lines, dialect.delimiter, dialect.quote, width):
         line += dialect.header_end
         if cells is None:
@@ -58,24 +62,26 @@ def read_rows(file: PlainFile, dialect: Dialect) -> Iterator[Row]:
             continue  # the header again, where exports were joined
         elif len(cells) != width or (width > len(names) and named_width(cells) > len(names)):
             cause = "cut off or not part of the table" if len(cells) < width else "missing quotes around a value"
-            count = f"{len(cells)} value{'s' * (len(cells) != 1)}"
-            yield Row(line, [text], f"has {count} where the header has {len(names)}, as if {cause}")
+            values = "1 value" if len(cells) == 1 else f"{len(cells)} values"
+            yield Row(line, [text], f"has {values} where the header has {len(names)}, as if {cause}")
         else:
             yield Row(line, cells)
 
 
 def line_numbers(file: PlainFile, dialect: Dialect, rows: int) -> Sequence[int]:
     """The line on which each row starts, in a file that DuckDB has read as `rows` rows."""
-    breaks, last = 0, b"\n"
+    breaks = 0
+    last = b"\n"
     with file.path.open("rb") as raw:
         while block := raw.read(1 << 22):
-            breaks, last = breaks + block.count(b"\n"), block[-1:]
+            breaks += block.count(b"\n")
+            last = block[-1:]
     if breaks + (last != b"\n") == dialect.header_end + rows:
         return range(dialect.header_end + 1, dialect.header_end + 1 + rows)
     return array("I", (row.line for row in read_rows(file, dialect)))
 
 
-def _try(lines: list[str], delimiter: str, wanted: Sequence[str]) -> tuple[tuple[int, float, int], Dialect]:
+def _scored_dialect(lines: list[str], delimiter: str, wanted: Sequence[str]) -> tuple[tuple[int, float, int], Dialect]:
     quote = _quote(lines, delimiter)
     records = [(end, cells or []) for _, end, cells, _ in _records(lines, delimiter, quote, None)] or [(0, [])]
     index, matches = find_header([cells for _, cells in records], wanted)
@@ -84,7 +90,7 @@ def _try(lines: list[str], delimiter: str, wanted: Sequence[str]) -> tuple[tuple
     body = [cells for _, cells in records[index + 1 :] if named_width(cells)]
     widths = Counter(len(cells) for cells in body if named_width(cells) <= len(names) <= len(cells))
     width, fitting = max(widths.items(), key=lambda w: (w[1], w[0] == len(header)), default=(len(names), 0))
-    # An extra empty value in some rows is a shifted row, not a habit of the file.
+    # An extra empty value in some rows is a shifted row, not the file's format.
     if width != len(header) and 10 * fitting < 9 * widths.total():
         width = len(header)
     evenness = (fitting + 1) / (len(body) + 1) / (1 + index / HEAD_ROWS) if len(names) > 1 else 0
@@ -94,7 +100,8 @@ def _try(lines: list[str], delimiter: str, wanted: Sequence[str]) -> tuple[tuple
 
 def _quote(lines: list[str], delimiter: str) -> str:
     """Apostrophes count as quotes only where they surround values more often than they merely start one."""
-    text, mark = "".join(lines), re.escape(delimiter)
+    text = "".join(lines)
+    mark = re.escape(delimiter)
     if "'" not in text:
         return '"'
     single, double = (
@@ -111,19 +118,24 @@ def _records(
 
     A record with a broken quote costs one line: reading starts afresh on the next.
     """
-    lines, ahead, number = iter(source), deque[str](), 0
-    mark = re.escape(delimiter)
-    padding = re.compile(rf"(?<={quote}) +(?={mark}|$)")
+    lines = iter(source)
+    ahead: deque[str] = deque()
+    padding = re.compile(rf"(?<={quote}) +(?={re.escape(delimiter)}|$)")
 
-    def onwards(first: str, taken: list[int], trim: bool) -> Iterator[str]:
-        line: str | None = first
-        size = 0
-        while line is not None and (size := size + len(line)) < MAX_LINE_BYTES:
+    def look_ahead(first: str, trim: bool) -> Iterator[str]:
+        """`first` and the lines after it, which stay in `ahead` until a record is known to include them."""
+        line = first
+        size = len(line)
+        for index in count():
+            if size >= MAX_LINE_BYTES:
+                return
             yield padding.sub("", line) if trim else line
-            if taken[0] == len(ahead):
+            if index == len(ahead):
                 ahead.extend(islice(lines, 1))
-            line = ahead[taken[0]] if taken[0] < len(ahead) else None
-            taken[0] += 1
+            if index == len(ahead):
+                return
+            line = ahead[index]
+            size += len(line)
 
     def swallows_rows(first: str, more: int) -> bool:
         """Two stray quotes make one value of all between them. Then each line looks like a row by itself."""
@@ -131,11 +143,11 @@ def _records(
         return more > 0 and (width or 0) > 2 and all(line.count(delimiter) + 1 == width for line in spanned)
 
     def split(line: str) -> tuple[list[str] | None, int]:
+        """The values, and how many more lines they span."""
         misfit = None
         for trim, escape in ((False, None), (True, None), (True, "\\")):
-            taken = [0]
             reader = csv.reader(
-                onwards(line, taken, trim),
+                look_ahead(line, trim),
                 delimiter=delimiter,
                 quotechar=quote,
                 escapechar=escape,
@@ -146,9 +158,10 @@ def _records(
                 cells = next(reader)
             except (csv.Error, StopIteration):
                 continue
-            if width in (None, len(cells)) and not swallows_rows(line, taken[0]):
-                return cells, taken[0]
-            if not taken[0]:
+            more = reader.line_num - 1
+            if width in (None, len(cells)) and not swallows_rows(line, more):
+                return cells, more
+            if not more:
                 misfit = misfit or cells
         plain = line.removesuffix("\n").split(delimiter)
         # Some exports never quote, so a value may start with a quoted word.
@@ -156,7 +169,8 @@ def _records(
             return plain, 0
         return misfit, 0
 
-    while (line := ahead.popleft() if ahead else next(lines, None)) is not None:
+    number = 0
+    while line := ahead.popleft() if ahead else next(lines, ""):
         number += 1
         text = line.removesuffix("\n")
         if quote not in text:

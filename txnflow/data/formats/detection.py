@@ -20,11 +20,14 @@ from txnflow.errors import DataError
 from txnflow.text import encoding_of
 
 MAX_LINE_BYTES = 2_000_000
-# Tables shrink some five to fifty times. A small file may do as it likes.
-MAX_EXPANSION, _FREELY_UNPACKED = 200, 100_000_000
+# Tables shrink some five to fifty times. The limit does not apply to a small file.
+MAX_EXPANSION = 200
+_FREELY_UNPACKED = 100_000_000
 
 Kind = Literal["parquet", "arrow", "workbook", "json", "delimited", "empty"]
 
+_ZIP = b"PK\x03\x04"
+_SIGNATURES: dict[bytes, Kind] = {b"PAR1": "parquet", b"ARROW1": "arrow", b"\xff" * 4: "arrow", _ZIP: "workbook"}
 _NOT_READ = {
     rb"\xd0\xcf\x11\xe0": "an old .xls workbook, or one with a password",
     rb"Obj\x01": "an Avro file",
@@ -84,21 +87,18 @@ def unpack(file: Path, name: str, stem: Path, encoding: str | None) -> PlainFile
         raise DataError(f"{name} is cut off or damaged ({error}). Export or download it again.") from None
 
     head = _head(path)
-    if head.startswith(b"PAR1"):
-        return PlainFile(name, path, "parquet")
-    if head.startswith((b"ARROW1", b"\xff\xff\xff\xff")):
-        return PlainFile(name, path, "arrow")
-    if head.startswith(b"PK\x03\x04"):
-        return PlainFile(name, path, "workbook")
+    for signature, kind in _SIGNATURES.items():
+        if head.startswith(signature):
+            return PlainFile(name, path, kind)
     for pattern, what in _NOT_READ.items():
         if re.match(pattern, head):
             raise DataError(f"{name} is {what}, which txnflow cannot read. Save it as Parquet, CSV or xlsx.")
 
-    found = encoding_of(_first_letters(path) or head, encoding or "utf-8")
-    notes = {_GUESSED} if found == "cp1252" and not encoding else set()
+    detected = encoding_of(_first_letters(path) or head, encoding or "utf-8")
+    notes = {_GUESSED} if detected == "cp1252" and not encoding else set()
     # Unicode shows itself, so the setting, which may be a model's and about another file, is for the rest.
-    if not encoding or found.startswith("utf") or (found == "ascii" and "a".encode(encoding) != b"a"):
-        encoding = found
+    if not encoding or detected.startswith("utf") or (detected == "ascii" and "a".encode(encoding) != b"a"):
+        encoding = detected
     if codecs.lookup(encoding).name not in ("ascii", "utf-8", "utf-8-sig"):
         path = _transcode(path, stem.with_suffix(".utf8"), encoding, name)
         head = _head(path)
@@ -120,9 +120,10 @@ def _head(path: Path) -> bytes:
 def _first_letters(path: Path) -> bytes:
     """The first block that is not ASCII, which may be far down, and enough after it to finish a letter."""
     with path.open("rb") as file:
-        return next(
-            (block + file.read(64) for block in iter(lambda: file.read(1 << 16), b"") if not block.isascii()), b""
-        )
+        while block := file.read(1 << 16):
+            if not block.isascii():
+                return block + file.read(64)
+    return b""
 
 
 def _limit_expansion(name: str, packed: int, unpacked: int) -> None:
@@ -134,7 +135,7 @@ def _limit_expansion(name: str, packed: int, unpacked: int) -> None:
 
 
 def _zipped_file(packed: io.BufferedReader, name: str) -> IO[bytes] | None:
-    if not packed.peek().startswith(b"PK\x03\x04"):
+    if not packed.peek().startswith(_ZIP):
         return None
     with zipfile.ZipFile(packed) as archive:
         members = [m for m in archive.namelist() if not m.endswith("/") and not m.startswith("__MACOSX")]
@@ -152,10 +153,7 @@ def _zipped_file(packed: io.BufferedReader, name: str) -> IO[bytes] | None:
 
 def _transcode(path: Path, target: Path, encoding: str, name: str) -> Path:
     try:
-        with (
-            path.open(encoding=encoding, newline="") as text,
-            target.open("w", encoding="utf-8", newline="") as plain,
-        ):
+        with path.open(encoding=encoding, newline="") as text, target.open("w", encoding="utf-8", newline="") as plain:
             shutil.copyfileobj(text, plain, 1 << 20)
     except UnicodeError as error:
         raise DataError(

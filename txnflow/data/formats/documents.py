@@ -29,7 +29,7 @@ from txnflow.data.headers import (
 from txnflow.errors import DataError
 
 MAX_LIST_BYTES = 100_000_000
-_HEAD_ROWS = 1000
+_JSON_HEAD_ROWS = 1000
 
 # Numbers keep their spelling, so no digit of a long id is lost.
 _decode = json.JSONDecoder(parse_float=TypedText, parse_int=TypedText, parse_constant=TypedText, strict=False).decode
@@ -39,9 +39,9 @@ _EXACT_BELOW = 10**15
 
 
 def open_json(file: PlainFile, wanted: Sequence[str]) -> RowFile:
-    awaited = {loose(name) for name in wanted}
-    path = _path_to_rows(file, awaited)
-    objects = partial(_lined, file) if path is None else partial(_listed, file, path)
+    unseen = {loose(name) for name in wanted}
+    path = _path_to_rows(file, unseen)
+    objects = partial(_objects_of_lines, file) if path is None else partial(_objects_of_list, file, path)
 
     # Writers leave out keys whose value is null, so a wanted key may first appear anywhere.
     keys: dict[str, None] = {}
@@ -49,8 +49,8 @@ def open_json(file: PlainFile, wanted: Sequence[str]) -> RowFile:
         for key in values if isinstance(values, dict) else ():
             if key not in keys:
                 keys[key] = None
-                awaited.discard(loose(key))
-        if (wanted and count >= _HEAD_ROWS and not awaited) or len(keys) > MAX_COLUMNS:
+                unseen.discard(loose(key))
+        if (wanted and count >= _JSON_HEAD_ROWS and not unseen) or len(keys) > MAX_COLUMNS:
             break
     names = list(keys)
 
@@ -72,8 +72,9 @@ def _path_to_rows(file: PlainFile, wanted: set[str]) -> tuple[str, ...] | None:
         opened.seek(0)
         text = opened.read(MAX_LIST_BYTES).strip()
     try:
-        whole = _decode(text)
-        own, lists = _flat(whole), dict(_lists_in(whole))
+        document = _decode(text)
+        top_level = _flat(document)
+        lists = dict(_lists_in(document))
     except (ValueError, RecursionError, AttributeError):
         return None
 
@@ -83,17 +84,18 @@ def _path_to_rows(file: PlainFile, wanted: set[str]) -> tuple[str, ...] | None:
     # An API's answer has its rows under a key, perhaps beside a list of links or errors.
     fit = {path: (matches(_flat(rows[0])) if rows else 0, len(rows)) for path, rows in lists.items()}
     best = max(fit, key=fit.__getitem__, default=None)
-    if best is not None and (not matches(own) or fit[best][0] > matches(own)):
+    if best is not None and (not matches(top_level) or fit[best][0] > matches(top_level)):
         keys = {path: rows[0].keys() for path, rows in lists.items() if rows}
-        if len(alike := [".".join(path) for path in keys if keys[path] == keys.get(best)]) > 1:
+        alike = [".".join(path) for path in keys if keys[path] == keys.get(best)]
+        if len(alike) > 1:
             raise DataError(
                 f"{file.name} has rows under each of {', '.join(map(quoted, alike[:3]))}. "
                 "Export them as one list, or as JSON Lines."
             )
         return best
-    if "\n" in text or (not matches(own) and any(isinstance(value, dict | list) for value in whole.values())):
+    if "\n" in text or (not matches(top_level) and any(isinstance(value, dict | list) for value in document.values())):
         raise DataError(
-            f"{file.name} is one JSON object, with keys such as {', '.join(map(quoted, list(whole)[:5]))}, and no "
+            f"{file.name} is one JSON object, with keys such as {', '.join(map(quoted, list(document)[:5]))}, and no "
             'list of rows. Write one object a line; in pandas, to_json(orient="records", lines=True).'
         )
     return None
@@ -107,7 +109,7 @@ def _lists_in(value: dict[str, Any], path: tuple[str, ...] = ()) -> Iterator[tup
             yield (*path, key), inner
 
 
-def _lined(file: PlainFile) -> Iterator[tuple[int, dict[str, str | None] | str]]:
+def _objects_of_lines(file: PlainFile) -> Iterator[tuple[int, dict[str, str | None] | str]]:
     for number, line in enumerate(file.lines(), 1):
         if text := line.strip().lstrip("\ufeff"):
             try:
@@ -117,7 +119,7 @@ def _lined(file: PlainFile) -> Iterator[tuple[int, dict[str, str | None] | str]]
                 yield number, text
 
 
-def _listed(file: PlainFile, path: tuple[str, ...]) -> Iterator[tuple[int, dict[str, str | None] | str]]:
+def _objects_of_list(file: PlainFile, path: tuple[str, ...]) -> Iterator[tuple[int, dict[str, str | None] | str]]:
     if file.path.stat().st_size > MAX_LIST_BYTES:
         raise DataError(
             f"{file.name} is one JSON list of more than {MAX_LIST_BYTES:,} bytes, the limit for one. "
@@ -143,43 +145,46 @@ def _flat(values: dict[str, Any], prefix: str = "") -> dict[str, str | None]:
 
 
 def open_workbook(file: PlainFile, wanted: Sequence[str], sheet: str | None) -> RowFile:
-    with _book(file, data_only=True) as book:
-        titles = [page.title for page in book.worksheets]
+    with _open_book(file, data_only=True) as book:
         if sheet is None:
-            pages = [page for page in book.worksheets if page.sheet_state == "visible"]
-        elif not (pages := [page for page in book.worksheets if folded(page.title) == folded(sheet)]):
-            raise DataError(
-                f"{file.name} has no sheet {quoted(sheet)}. Set data.sheet to one of {', '.join(map(quoted, titles))}."
-            )
+            worksheets = [worksheet for worksheet in book.worksheets if worksheet.sheet_state == "visible"]
+        else:
+            worksheets = [worksheet for worksheet in book.worksheets if folded(worksheet.title) == folded(sheet)]
+            if not worksheets:
+                titles = ", ".join(quoted(worksheet.title) for worksheet in book.worksheets)
+                raise DataError(f"{file.name} has no sheet {quoted(sheet)}. Set data.sheet to one of {titles}.")
         heads = {
-            page.title: [[_text(v) or "" for v in row] for row in islice(_values(page), HEAD_ROWS)] for page in pages
+            worksheet.title: [[_text(v) or "" for v in row] for row in islice(_values(worksheet), HEAD_ROWS)]
+            for worksheet in worksheets
         }
 
-    tables = {}
+    header_rows = {}
+    ranks = {}
     for title, head in heads.items():
         if any(map(named_width, head)):
-            index, matches = find_header(head, wanted)
-            tables[title] = (matches, named_width(head[index]) > 2), index
-    if not tables:
+            header_rows[title], matches = find_header(head, wanted)
+            ranks[title] = matches, named_width(head[header_rows[title]]) > 2
+    if not ranks:
         return RowFile([], lambda: iter(()))
-    best = [title for title, (rank, _) in tables.items() if rank == max(tables.values())[0]]
-    if len(best) > 1 and (tables[best[0]][0][0] or not wanted):
+    best_rank = max(ranks.values())
+    best = [title for title in ranks if ranks[title] == best_rank]
+    if len(best) > 1 and (best_rank[0] or not wanted):
         raise DataError(
             f"{file.name} has a table on each of the sheets {', '.join(map(quoted, best))}. "
             "Set data.sheet to the one to read."
         )
     title = best[0]
-    index = tables[title][1]
+    index = header_rows[title]
     header = heads[title][index]
     names = [tidy(name) for name in header[: named_width(header)]]
     return RowFile(names, lambda: _rows(file, title, index + 1, len(names)), "row")
 
 
 def _rows(file: PlainFile, title: str, header_row: int, width: int) -> Iterator[Row]:
-    with _book(file, data_only=True) as results, _book(file, data_only=False) as formulas:
+    with _open_book(file, data_only=True) as results, _open_book(file, data_only=False) as formulas:
         values = _values(results[title])
         if _has_formulas(file):
-            # A formula that no spreadsheet has worked out has no result. It stays text, not a missing value.
+            # A formula that no spreadsheet has computed has no result. It stays text, not a missing value.
             values = (
                 [formula if result is None else result for result, formula in zip(*pair, strict=False)]
                 for pair in zip(values, _values(formulas[title]), strict=True)
@@ -193,29 +198,21 @@ def _rows(file: PlainFile, title: str, header_row: int, width: int) -> Iterator[
 
 
 @contextmanager
-def _book(file: PlainFile, data_only: bool) -> Iterator[Any]:
+def _open_book(file: PlainFile, data_only: bool) -> Iterator[Any]:
     import openpyxl  # takes a quarter of a second, and few tables are workbooks
 
     try:
         with file.path.open("rb") as raw, warnings.catch_warnings():
             warnings.filterwarnings("ignore", module="openpyxl")
             yield openpyxl.load_workbook(raw, read_only=True, data_only=data_only, keep_links=False)
-    except (
-        zipfile.BadZipFile,
-        SyntaxError,
-        LookupError,
-        ValueError,
-        TypeError,
-        OSError,
-        zlib.error,
-    ) as error:
+    except (zipfile.BadZipFile, SyntaxError, LookupError, ValueError, TypeError, OSError, zlib.error) as error:
         raise DataError(f"{file.name} is not a readable xlsx workbook ({error}). Save it again.") from None
 
 
-def _values(page: Any) -> Iterator[Sequence[Any]]:
+def _values(worksheet: Any) -> Iterator[Sequence[Any]]:
     # Some writers state a wrong size, which would cut the table short.
-    page.reset_dimensions()
-    for row in page.iter_rows():
+    worksheet.reset_dimensions()
+    for row in worksheet.iter_rows():
         # A formula whose result is empty text differs from one without a result only in its type.
         yield ["" if cell.value is None and cell.data_type == "str" else _padded(cell) for cell in row]
 

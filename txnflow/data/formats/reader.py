@@ -4,7 +4,7 @@ import tempfile
 import uuid
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache, partial
@@ -15,7 +15,7 @@ from typing import NamedTuple
 import duckdb
 
 from txnflow.data.database import Connection, identifier, scratch_folder
-from txnflow.data.distributed_query import scan as scan_files
+from txnflow.data.distributed_query import scan
 from txnflow.data.file_listing import partition_values, short_names
 from txnflow.data.formats import columnar, delimited
 from txnflow.data.formats.detection import PlainFile, unpack
@@ -38,6 +38,8 @@ from txnflow.errors import DataError
 
 @dataclass
 class _Part:
+    """One file of the table."""
+
     file: PlainFile
     names: list[str]
     partitions: dict[str, str | None]
@@ -58,8 +60,12 @@ class InputFile(NamedTuple):
     """For its link, and its unpacked copy."""
 
 
-def table_name(names: list[str]) -> str:
-    return names[0] if len(names) == 1 else f"{names[0]} and the files after it"
+def input_files(paths: list[Path], stems: Iterable[str]) -> list[InputFile]:
+    return list(map(InputFile, paths, short_names(paths), stems))
+
+
+def table_name(files: list[InputFile]) -> str:
+    return files[0].name if len(files) == 1 else f"{files[0].name} and the files after it"
 
 
 @contextmanager
@@ -67,16 +73,16 @@ def open_files(
     con: Connection, files: list[Path], options: FormatOptions, wanted: WantedColumns, optional: Collection[str]
 ) -> Iterator[Table]:
     scratch_folder(con).mkdir(exist_ok=True)
-    named = [InputFile(*own, str(at)) for at, own in enumerate(zip(files, short_names(files), strict=True))]
+    inputs = input_files(files, map(str, range(len(files))))
     with (
         tempfile.TemporaryDirectory(dir=scratch_folder(con)) as folder,
-        open_named(con, named, Path(folder), options, wanted, optional) as table,
+        open_input_files(con, inputs, Path(folder), options, wanted, optional) as table,
     ):
         yield table
 
 
 @contextmanager
-def open_named(
+def open_input_files(
     con: Connection,
     files: list[InputFile],
     folder: Path,
@@ -84,9 +90,12 @@ def open_named(
     wanted: WantedColumns,
     optional: Collection[str],
     most_rows: int | None = None,
-    is_whole: bool = True,
+    is_complete: bool = True,
 ) -> Iterator[Table]:
-    """Parquet is cut into batches of about `most_rows`. Unless it `is_whole`, a key that JSON lacks is only absent."""
+    """Parquet is cut into batches of about `most_rows`.
+
+    Unless the list of files `is_complete`, a key that all its JSON files lack is only absent, and no error.
+    """
     parts = [
         _open(unpack(path, name, folder / stem, options.encoding), path, list(wanted or ()), options)
         for path, name, stem in files
@@ -97,7 +106,8 @@ def open_named(
     if wanted is None:
         wanted, unread = _every_column(parts)
         optional = list(wanted)
-    found = _pick_columns(parts, wanted, optional, is_whole)
+    present = _pick_columns(parts, wanted, optional, is_complete)
+    names = list(wanted)
 
     staging = StagingTable(con, f"staged_{uuid.uuid4().hex}", len(wanted))
     try:
@@ -105,33 +115,34 @@ def open_named(
         scans = {i: _scan(part) for i, part in enumerate(parts) if part.reader is None}
         staged = any(part.rows for part in parts if part.reader)
         starts = [0, *accumulate(part.rows for part in parts)]
-        batches = [_staged_batch(staging, parts, starts, list(wanted))] if staged else []
-        batches += _parquet_batches(con, parts, scans, starts, list(wanted), most_rows or starts[-1])
+        batches = [_staged_batch(staging, parts, starts, names)] if staged else []
+        batches += _parquet_batches(con, parts, scans, starts, names, most_rows or starts[-1])
         for part in parts:
             notes |= {note: f"{part.file.name} {note}" for note in sorted(part.file.notes - notes.keys())}
         yield Table(
             con,
-            table_name([file.name for file in files]),
-            list(wanted),
-            batches or [_no_rows(list(wanted))],
-            starts[-1],
-            all(part.dialect.delimiter == "," for part in parts if part.dialect),
-            notes,
-            parts[0].names if parts else [],
-            partial(_locate, parts, starts[:-1]),
-            starts[:-1],
-            unread,
-            frozenset(wanted.keys() - found if parts else ()),
+            name=table_name(files),
+            columns=names,
+            batches=batches or [_no_rows(names)],
+            rows=starts[-1],
+            points_are_decimal=all(part.dialect.delimiter == "," for part in parts if part.dialect),
+            notes=notes,
+            all_columns=parts[0].names if parts else [],
+            locate=partial(_locate, parts, starts[:-1]),
+            starts=starts[:-1],
+            unread=unread,
+            absent=frozenset(wanted.keys() - present if parts else ()),
         )
     except duckdb.Error as error:
-        raise _blame(con, parts, error) from None
+        raise _name_the_damaged_file(con, parts, error) from None
     finally:
         staging.drop()
 
 
 def _locate(parts: list[_Part], starts: list[int], position: int) -> tuple[str, str, int]:
     index = bisect_right(starts, position) - 1
-    part, row = parts[index], position - starts[index]
+    part = parts[index]
+    row = position - starts[index]
     if part.reader and part.lines:
         return part.file.name, part.reader.counted_in, part.lines()[row]
     return part.file.name, "row", row + 1
@@ -147,7 +158,8 @@ def _open(plain: PlainFile, file: Path, wanted: list[str], options: FormatOption
     if plain.kind == "json":
         in_folders = {folded(key) for key in partitions}
         reader = open_json(plain, [name for name in wanted if folded(name) not in in_folders])
-        if not reader.names and (row := next(reader.rows(), None)) and row.problem:
+        row = None if reader.names else next(reader.rows(), None)
+        if row and row.problem:
             raise DataError(
                 f"{plain.name} line {row.line}: {quoted(row.cells[0])} {row.problem}. Write one object a line."
             )
@@ -170,8 +182,9 @@ def _every_column(parts: list[_Part]) -> tuple[dict[str, str], dict[str, str]]:
             raise _no_header(part)
         types = dict(columnar.column_types(part.file)) if part.reader is None else {}
         earlier = {loose(name): name for name in names}
-        own = {folded(name) for name in part.names}
-        for place, name in enumerate([*part.names, *(key for key in part.partitions if folded(key) not in own)], 1):
+        in_file = {folded(name) for name in part.names}
+        in_folders = [key for key in part.partitions if folded(key) not in in_file]
+        for place, name in enumerate([*part.names, *in_folders], 1):
             reason = columnar.why_unread(name, part.names, types.get(name))
             known = name if name in names else earlier.get(loose(name), name)
             if reason:
@@ -180,8 +193,9 @@ def _every_column(parts: list[_Part]) -> tuple[dict[str, str], dict[str, str]]:
                 names.append(known)
     for part in parts:
         if part.file.kind != "json":  # JSON leaves out a key that is always null
-            own = {loose(name) for name in (*part.names, *part.partitions)}
-            unread = {name: f"is missing from {part.file.name}" for name in names if loose(name) not in own} | unread
+            present = {loose(name) for name in (*part.names, *part.partitions)}
+            missing = [name for name in names if loose(name) not in present]
+            unread = dict.fromkeys(missing, f"is missing from {part.file.name}") | unread
     return {name: "the table" for name in names if name not in unread}, unread
 
 
@@ -192,8 +206,11 @@ def _no_header(part: _Part) -> DataError:
     )
 
 
-def _pick_columns(parts: list[_Part], wanted: Mapping[str, str], optional: Collection[str], is_whole: bool) -> set[str]:
-    found: set[str] = set()
+def _pick_columns(
+    parts: list[_Part], wanted: Mapping[str, str], optional: Collection[str], is_complete: bool
+) -> set[str]:
+    """Sets each part's `picks` and `constants`. Returns the wanted columns that some file has."""
+    present: set[str] = set()
     sparse: dict[str, DataError] = {}
     for part in parts:
         part.picks = match_columns(part.names, list(wanted), part.file.name)
@@ -202,7 +219,7 @@ def _pick_columns(parts: list[_Part], wanted: Mapping[str, str], optional: Colle
         part.constants = [None if index is None else values[index] for index in folders]
         for name, pick, folder in zip(wanted, part.picks, folders, strict=True):
             if pick is not None or folder is not None:
-                found.add(name)
+                present.add(name)
             elif name not in optional:
                 if part.reader and looks_like_values(part.names):
                     raise _no_header(part)
@@ -211,9 +228,9 @@ def _pick_columns(parts: list[_Part], wanted: Mapping[str, str], optional: Colle
                     raise error
                 sparse.setdefault(name, error)  # JSON leaves out a key that is always null
     for name, error in sparse.items():
-        if name not in found and is_whole:
+        if name not in present and is_complete:
             raise error
-    return found
+    return present
 
 
 def _stage(staging: StagingTable, parts: list[_Part]) -> None:
@@ -253,9 +270,9 @@ def _staged_batch(staging: StagingTable, parts: list[_Part], starts: list[int], 
 
 
 def _scan(part: _Part) -> columnar.ParquetScan:
-    scan = columnar.scan_columns(part.file, [pick for pick in part.picks if pick is not None] or [0])
-    part.rows = sum(scan.groups)
-    return scan
+    columns = columnar.scan_columns(part.file, [pick for pick in part.picks if pick is not None] or [0])
+    part.rows = sum(columns.groups)
+    return columns
 
 
 def _no_rows(wanted: list[str]) -> Batch:
@@ -272,13 +289,14 @@ def _parquet_batches(
     most_rows: int,
 ) -> Iterator[Batch]:
     alike = defaultdict(list)
-    for index, scan in scans.items():
+    for index in scans:
         if parts[index].rows:
-            alike[scan.columns, tuple(parts[index].picks), tuple(parts[index].names)].append(index)
+            alike[scans[index].columns, tuple(parts[index].picks), tuple(parts[index].names)].append(index)
     for (columns, picks, _), files in alike.items():
         types: list[str] = []
-        for indexes, within in _cut({index: scans[index].groups for index in files}, most_rows):
-            stored, values = iter(columns), []
+        for indexes, where in _batch_ranges({index: scans[index].groups for index in files}, most_rows):
+            stored = iter(columns)
+            values = []
             for i, pick in enumerate(picks):
                 constants = [parts[index].constants[i] for index in indexes]
                 value = per_file(constants) if pick is None else identifier(next(stored)[0])
@@ -286,17 +304,20 @@ def _parquet_batches(
             query = f"""
                 SELECT {", ".join(values)}, NULL::VARCHAR AS problem, NULL::VARCHAR AS unsplit,
                     {per_file([starts[index] for index in indexes])} + file_row_number AS position
-                FROM {scan_files([scans[index].path for index in indexes])} {within}"""
+                FROM {scan([scans[index].path for index in indexes])} {where}"""
             types = types or [row[1] for row in con.execute(f"DESCRIBE {query}").fetchall()]
             yield Batch(query, {name: SourceColumn(f"v{i}", types[i]) for i, name in enumerate(wanted)}, has_nulls=True)
 
 
-def _cut(files: dict[int, list[int]], most_rows: int) -> Iterator[tuple[list[int], str]]:
-    """From each file's row groups: small files together, and a large one in stretches, with their WHERE clause."""
-    held, rows = list[int](), 0
+def _batch_ranges(files: dict[int, list[int]], most_rows: int) -> Iterator[tuple[list[int], str]]:
+    """From each file's row groups: small files together, and a large one in ranges, with their WHERE clause."""
+    small_files: list[int] = []
+    rows = 0
     for index, groups in files.items():
-        if (total := sum(groups)) < 2 * most_rows:
-            held, rows = [*held, index], rows + total
+        total = sum(groups)
+        if total < 2 * most_rows:
+            small_files.append(index)
+            rows += total
         else:
             start = 0
             for end in accumulate(groups):
@@ -304,23 +325,21 @@ def _cut(files: dict[int, list[int]], most_rows: int) -> Iterator[tuple[list[int
                     yield [index], f"WHERE file_row_number >= {start} AND file_row_number < {end}"
                     start = end
         if rows >= most_rows:
-            yield held, ""
-            held, rows = [], 0
-    if held:
-        yield held, ""
+            yield small_files, ""
+            small_files = []
+            rows = 0
+    if small_files:
+        yield small_files, ""
 
 
-def _blame(con: Connection, parts: list[_Part], error: duckdb.Error) -> Exception:
-    """Damage inside a Parquet file shows only when a query reaches it. Find the file."""
+def _name_the_damaged_file(con: Connection, parts: list[_Part], error: duckdb.Error) -> Exception:
+    """Damage inside a Parquet file shows only when a query reaches it."""
     if isinstance(error, duckdb.OutOfMemoryException | duckdb.InterruptException):
         return error
     for part in parts:
         if part.file.kind == "parquet":
             try:
-                con.execute(
-                    "SELECT max(hash(COLUMNS(*))) FROM read_parquet(?, hive_partitioning = false)",
-                    [str(part.file.path)],
-                ).fetchall()
+                con.execute(f"SELECT max(hash(COLUMNS(*))) FROM {scan([part.file.path])}").fetchall()
             except duckdb.Error as damage:
                 cause = str(damage).replace(str(part.file.path), part.file.name).splitlines()[0]
                 return DataError(f"{part.file.name} is damaged ({cause}). Export or download it again.")

@@ -26,7 +26,8 @@ class StagingTable:
     """Columns `v0`, `v1`, ... hold the text; `t0`, `t1`, ... say where it is `TypedText`."""
 
     def __init__(self, con: Connection, name: str, width: int) -> None:
-        self.con, self.name = con, name
+        self.con = con
+        self.name = name
         columns = "".join(f", v{i} VARCHAR, t{i} BOOLEAN DEFAULT false" for i in range(width))
         con.execute("SET preserve_insertion_order = true")
         con.execute(f"CREATE TABLE {name} (file INTEGER, problem VARCHAR, unsplit VARCHAR{columns})")
@@ -81,16 +82,19 @@ class StagingTable:
         self, file: int, rows: Iterator[Row], picks: Sequence[int | None], constants: Sequence[str | None]
     ) -> Sequence[int]:
         """Add rows that Python has read, and return the line of each."""
-        lines, held, size = array("I"), [], 0
+        lines = array("I")
+        pending = []
+        size = 0
         for row in rows:
             lines.append(row.line)
-            held.append(row)
+            pending.append(row)
             size += sum(map(len, filter(None, row.cells)))
-            if len(held) * len(row.cells) >= _CELLS_AT_ONCE or size >= _BYTES_AT_ONCE:
-                self._insert(file, held, picks, constants)
-                held, size = [], 0
-        if held:
-            self._insert(file, held, picks, constants)
+            if len(pending) * len(row.cells) >= _CELLS_AT_ONCE or size >= _BYTES_AT_ONCE:
+                self._insert(file, pending, picks, constants)
+                pending = []
+                size = 0
+        if pending:
+            self._insert(file, pending, picks, constants)
         return lines
 
     def spans(self) -> dict[int, tuple[int, int]]:
@@ -108,7 +112,10 @@ class StagingTable:
             "unsplit": _strings([row.cells[0] if row.problem else None for row in rows]),
         }
         for i, pick in enumerate(picks):
-            cells = [None if row.problem else constants[i] if pick is None else row.cells[pick] for row in rows]
+            if pick is None:
+                cells = [None if row.problem else constants[i] for row in rows]
+            else:
+                cells = [None if row.problem else row.cells[pick] for row in rows]
             columns[f"v{i}"] = _strings(cells)
             columns[f"t{i}"] = pa.array([type(cell) is TypedText for cell in cells], pa.bool_())
         self.con.register(f"{self.name}_rows", pa.table(columns))
@@ -122,4 +129,4 @@ def _strings(cells: list[str | None]) -> pa.Array:
     try:
         return pa.array(cells, pa.string())
     except UnicodeError:  # JSON can spell half of a character
-        return pa.array([cell and cell.encode(errors="replace").decode() for cell in cells], pa.string())
+        return pa.array([cell.encode(errors="replace") if cell else cell for cell in cells], pa.string())

@@ -75,8 +75,8 @@ def date_order(table: Table, time: TimeColumns, fallback: str | None) -> str | N
     formats = [_pattern(shape, order) for order in orders]
     choices = " or ".join(f'"{pattern}" ({ORDERS[order]})' for pattern, order in zip(formats, orders, strict=True))
     raise AmbiguousTime(
-        f"{table.place(first[shape][0])}: {quoted(first[shape][1])} in {named_columns(time.names)} is ambiguous, and no "
-        f"other date settles it. Set {time.setting} to {choices}.",
+        f"{table.place(first[shape][0])}: {quoted(first[shape][1])} in {named_columns(time.names)} is ambiguous, "
+        f"and no other date settles it. Set {time.setting} to {choices}.",
         formats,
     )
 

@@ -33,7 +33,8 @@ def file_spelling_warnings(table: Table, events: Shards, columns: Mapping[str, s
             table.con,
             f"""SELECT count(*) FILTER (apart), count(*), min(examples) FILTER (apart) FROM (
                 SELECT count(*) = count(DISTINCT start) AS apart, [min((value, first)), max((value, first))] AS examples
-                FROM (SELECT value, start, min(first) AS first FROM {matches} GROUP BY ALL) GROUP BY {_normalized("value")}
+                FROM (SELECT value, start, min(first) AS first FROM {matches} GROUP BY ALL)
+                GROUP BY {_normalized("value")}
             )""",
         )
         if apart > spelt_twice / 2:
