@@ -148,7 +148,7 @@ class TimeColumns:
         return self.format if "%" in (self.format or "") else None
 
     @property
-    def is_parse_count(self) -> bool:
+    def is_counted(self) -> bool:
         """Whether the time is one number, which no other column can add to and which has no zone."""
         return self.format in (*MICROSECONDS_PER_UNIT, "ns")
 
@@ -178,11 +178,10 @@ def read_time(parser: RowParser, time: TimeColumns, order: str | None) -> str:
         cure = f"Fix the row, correct {time.setting}"
     else:
         given = time_text(parser, time)
-        value = (
-            _parse_pattern(parser, given, time)
-            if time.pattern
-            else parse_time_text(parser, given, order, time.timezone)
-        )
+        if time.pattern:
+            value = _parse_pattern(parser, given, time)
+        else:
+            value = parse_time_text(parser, given, order, time.timezone)
         reason = f"is not a date in the format {time.format}" if time.format else "is not a date"
         if not time.format:
             parser.refuse(

@@ -2,6 +2,7 @@
 
 import glob
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -20,15 +21,8 @@ from txnflow.data.sources.snapshots import LocalCopy, Snapshot, expanded
 from txnflow.errors import DataError, TransientError
 from txnflow.store.files import no_space_errno
 
-_AT_ONCE = 8
-_REFUSALS = (
-    "ACCESS_DENIED",
-    "NO_SUCH_BUCKET",
-    "RESOURCE_NOT_FOUND",
-    "PERMISSION_DENIED",
-    "SIGNATURE",
-    "INVALID_ACCESS",
-)
+_DOWNLOADS_AT_ONCE = 8
+_REFUSED = re.compile("ACCESS_DENIED|NO_SUCH_BUCKET|RESOURCE_NOT_FOUND|PERMISSION_DENIED|SIGNATURE|INVALID_ACCESS")
 
 
 def parts_of(uri: str) -> tuple[str, str, str]:
@@ -46,7 +40,7 @@ def _file_system(uri: str) -> tuple[fs.FileSystem, str]:
         key, _, secret = map(unquote, user.partition(":"))
         region = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION")
         endpoint = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
-        found = fs.S3FileSystem(
+        store = fs.S3FileSystem(
             access_key=key or None,
             secret_key=secret or None,
             region=region or ("us-east-1" if endpoint else fs.resolve_s3_region(host)),
@@ -54,41 +48,42 @@ def _file_system(uri: str) -> tuple[fs.FileSystem, str]:
             connect_timeout=10,
             request_timeout=60,
         )
-        return found, f"{host}/{path}".rstrip("/")
+        return store, f"{host}/{path}".rstrip("/")
     account = host.partition(".")[0] if user else os.environ.get("AZURE_STORAGE_ACCOUNT_NAME")
     if not account:
         raise DataError(f"{uri} names no account. Set AZURE_STORAGE_ACCOUNT_NAME, or write CONTAINER@ACCOUNT.dfs....")
-    key_of_account, token = (os.environ.get(f"AZURE_STORAGE_{name}") for name in ("ACCOUNT_KEY", "SAS_TOKEN"))
-    found = fs.AzureFileSystem(account, account_key=key_of_account, **({"sas_token": token} if token else {}))
-    return found, f"{user or host}/{path}".rstrip("/")
+    token = os.environ.get("AZURE_STORAGE_SAS_TOKEN")
+    options = {"sas_token": token} if token else {}
+    store = fs.AzureFileSystem(account, account_key=os.environ.get("AZURE_STORAGE_ACCOUNT_KEY"), **options)
+    return store, f"{user or host}/{path}".rstrip("/")
 
 
 @contextmanager
-def _reaching(uri: str) -> Iterator[None]:
+def _translating_errors(uri: str) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError) as error:
         if no_space_errno(error):
             raise
         reason = str(error).splitlines()[0].rstrip(".")
-        if isinstance(error, ValueError | PermissionError) or any(word in reason for word in _REFUSALS):
-            raise DataError(
-                f"Cannot use {uri}: {reason}. Check the address, the credentials and their rights."
-            ) from None
-        raise TransientError(f"Cannot use {uri}: {reason}. Check the store and the network, then try again.") from None
+        message = f"Cannot use {uri}: {reason}."
+        if isinstance(error, ValueError | PermissionError) or _REFUSED.search(reason):
+            raise DataError(f"{message} Check the address, the credentials and their rights.") from None
+        raise TransientError(f"{message} Check the store and the network, then try again.") from None
 
 
 def is_delta(uri: str) -> bool:
     """A part of such a table, or of another with a log, is refused: its folders also hold replaced and deleted rows."""
-    with _reaching(uri):
+    with _translating_errors(uri):
         store, path = _file_system(uri)
-        place = PurePosixPath(path)
-        for folder in (folder for folder in (place, *place.parents[:-1]) if not glob.has_magic(str(folder))):
+        table = PurePosixPath(path)
+        for folder in (folder for folder in (table, *table.parents[:-1]) if not glob.has_magic(str(folder))):
+            ignored = () if folder == table else (OSError,)  # the right to read may begin further down
             for pattern, kind in LAKE_TABLES.items():
-                with suppress(*[OSError] * (folder != place)):  # the right to read may begin further down
+                with suppress(*ignored):
                     if not _has(store, f"{folder}/{pattern}"):
                         continue
-                    if (folder, pattern) == (place, DELTA_LOG):
+                    if folder == table and pattern == DELTA_LOG:
                         return True
                     raise lake_table(f"{scheme_of(uri)}://{folder}", kind, pattern)
     return False
@@ -99,12 +94,12 @@ def _has(store: fs.FileSystem, pattern: str) -> bool:
     if store.get_file_info(folder).type != fs.FileType.Directory:
         return False
     return folder == pattern or any(
-        fnmatchcase(own.path, pattern) for own in store.get_file_info(fs.FileSelector(folder))
+        fnmatchcase(entry.path, pattern) for entry in store.get_file_info(fs.FileSelector(folder))
     )
 
 
-def state_of(uri: str) -> Snapshot:
-    with _reaching(uri):
+def snapshot_of(uri: str) -> Snapshot:
+    with _translating_errors(uri):
         store, path = _file_system(uri)
         marks = _marks(store, path)
     if not marks:
@@ -127,14 +122,14 @@ def state_of(uri: str) -> Snapshot:
             (folder / name).unlink()
             if last and last.marks.get(name) == marks[name]:
                 with suppress(OSError):
-                    return os.link(last.folder / name, folder / name)
+                    os.link(last.folder / name, folder / name)
+                    return
             with store.open_input_file(name) as source, (folder / name).open("wb") as target:
                 shutil.copyfileobj(source, target, 16 << 20)
                 if target.tell() != source.size():
                     raise OSError(f"{name} ended after {target.tell():,} of {source.size():,} bytes")
-            return None
 
-        with _reaching(uri), ThreadPoolExecutor(_AT_ONCE) as pool:
+        with _translating_errors(uri), ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as pool:
             list(pool.map(fetch, chosen))
             now = _marks(store, path)
         if changed := sorted(name for name in now | marks if now.get(name) != marks.get(name)):
@@ -146,27 +141,27 @@ def state_of(uri: str) -> Snapshot:
 
 def _marks(store: fs.FileSystem, path: str) -> dict[str, str]:
     """For each object that the path may name, its size, time and tag."""
-    found = [store.get_file_info(path)]
-    if not found[0].is_file:
+    entries = [store.get_file_info(path)]
+    if not entries[0].is_file:
         fixed = "/".join(takewhile(lambda part: not glob.has_magic(part), path.split("/")))
-        found = store.get_file_info(fs.FileSelector(fixed, allow_not_found=True, recursive=True))
+        entries = store.get_file_info(fs.FileSelector(fixed, allow_not_found=True, recursive=True))
         # These match more than the glob does, which then chooses among them.
         patterns = [path.replace("**/", "*") + below for below in ("", "/*")]
-        found = [own for own in found if any(fnmatchcase(own.path, pattern) for pattern in patterns)]
-    files = [own for own in found if own.is_file]
-    if odd := [own.path for own in files if {"", ".", ".."} & set(own.path.split("/"))]:
-        raise DataError(f"The object {odd[0]} has a name that no file can have. Rename it.")
+        entries = [entry for entry in entries if any(fnmatchcase(entry.path, pattern) for pattern in patterns)]
+    files = [entry for entry in entries if entry.is_file]
+    if illegal := [entry.path for entry in files if {"", ".", ".."} & set(entry.path.split("/"))]:
+        raise DataError(f"The object {illegal[0]} has a name that no file can have. Rename it.")
 
     def mark(file: fs.FileInfo) -> str:
         with store.open_input_file(file.path) as opened:  # a listing's times are in whole seconds
-            about = opened.metadata()
-        return f"{file.size} {file.mtime_ns} {about.get('ETag') or about.get('etag')!r}"
+            metadata = opened.metadata()
+        return f"{file.size} {file.mtime_ns} {metadata.get('ETag') or metadata.get('etag')!r}"
 
-    with ThreadPoolExecutor(4 * _AT_ONCE) as pool:
+    with ThreadPoolExecutor(4 * _DOWNLOADS_AT_ONCE) as pool:
         return dict(zip((file.path for file in files), pool.map(mark, files), strict=True))
 
 
 def upload(file: Path, address: str) -> None:
-    with expanded(address, address) as uri, _reaching(uri):
+    with expanded(address, address) as uri, _translating_errors(uri):
         store, path = _file_system(uri)
         fs.copy_files(str(file), path, source_filesystem=fs.LocalFileSystem(), destination_filesystem=store)

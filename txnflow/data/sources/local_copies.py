@@ -7,6 +7,7 @@ import os
 import shutil
 import tempfile
 import time
+import weakref
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
@@ -21,7 +22,8 @@ from txnflow.store.files import digest, replacing_folder, sync
 
 FOLDER = "sources"
 _RECORD = ".copy.json"
-_KEPT, _SPARED_SECONDS = 2, 3_600
+_COPIES_KEPT = 2
+_SPARED_SECONDS = 3_600
 
 
 @dataclass
@@ -33,27 +35,27 @@ class Copies:
 
     def of(self, address: str) -> LocalCopy:
         if address not in self.taken:
-            with _state_of(address) as state:
-                self.taken[address] = self._take(self.folder / digest(address)[:16], state)
+            with _snapshot_of(address) as snapshot:
+                self.taken[address] = self._take(self.folder / digest(address)[:16], snapshot)
         return self.taken[address]
 
-    def _take(self, place: Path, state: Snapshot) -> LocalCopy:
-        from filelock import FileLock
+    def _take(self, parent: Path, snapshot: Snapshot) -> LocalCopy:
+        from filelock import FileLock  # slow to import, and local files need no copy
 
-        place.mkdir(parents=True, exist_ok=True)
-        folder = place / digest(time.time_ns() if state.mark is None else state.mark)[:16]
-        with FileLock(place / ".lock"):
-            for leftover in place.glob(".*.tmp"):
+        parent.mkdir(parents=True, exist_ok=True)
+        folder = parent / digest(time.time_ns() if snapshot.mark is None else snapshot.mark)[:16]
+        with FileLock(parent / ".lock"):
+            for leftover in parent.glob(".*.tmp"):
                 shutil.rmtree(leftover, ignore_errors=True)
-            earlier = sorted((own.parent for own in place.glob(f"*/{_RECORD}")), key=os.path.getmtime)
+            earlier = sorted((record.parent for record in parent.glob(f"*/{_RECORD}")), key=os.path.getmtime)
             if folder not in earlier:
                 with replacing_folder(folder) as draft:
-                    copy = state.write(draft, _read(earlier[-1]) if earlier else None)
+                    copy = snapshot.write(draft, _read(earlier[-1]) if earlier else None)
                     for path in draft.rglob("*"):
                         sync(path)
                     copy.write(draft / _RECORD)
             os.utime(folder)
-            for old in [own for own in earlier if own != folder][: 1 - _KEPT]:
+            for old in [other for other in earlier if other != folder][: 1 - _COPIES_KEPT]:
                 if time.time() - old.stat().st_mtime > _SPARED_SECONDS:  # else a stage may be about to read it
                     (old / _RECORD).unlink()
                     shutil.rmtree(old, ignore_errors=True)
@@ -82,12 +84,14 @@ def needs_a_copy(path: str) -> bool:
     return is_address(path) or os.path.isdir(os.path.join(path, DELTA_LOG))  # noqa: PTH112, PTH118 (may not raise)
 
 
-def copy_of(address: str) -> tuple[LocalCopy, object]:
-    """Outside `copying` it is temporary, and lasts as long as the second value."""
+def copy_of(address: str) -> LocalCopy:
+    """Outside `copying` the files are temporary, and last as long as the returned object."""
     if copies := _current.get():
-        return copies.of(address), None
-    holder = tempfile.TemporaryDirectory(prefix="txnflow-")
-    return Copies(Path(holder.name)).of(address), holder
+        return copies.of(address)
+    folder = tempfile.TemporaryDirectory(prefix="txnflow-")
+    copy = Copies(Path(folder.name)).of(address)
+    weakref.finalize(copy, folder.cleanup)
+    return copy
 
 
 def _read(folder: Path) -> LocalCopy:
@@ -95,19 +99,15 @@ def _read(folder: Path) -> LocalCopy:
 
 
 @contextmanager
-def _state_of(address: str) -> Iterator[Snapshot]:
-    from txnflow.data.sources import (
-        buckets,
-        delta,
-        sql,  # they import DuckDB and Arrow
-    )
+def _snapshot_of(address: str) -> Iterator[Snapshot]:
+    from txnflow.data.sources import buckets, delta, sql  # they import DuckDB and Arrow
 
     uri, _, query = address.partition("#") if is_query(address) else (address, "", "")
-    with expanded(uri, address) as whole:
+    with expanded(uri, address) as full_uri:
         if is_query(address):
-            with sql.state_of(whole, query.strip(), shortened(address)) as state:
-                yield state
-        elif scheme_of(whole) in BUCKETS and not buckets.is_delta(whole):
-            yield buckets.state_of(whole)
+            with sql.snapshot_of(full_uri, query.strip(), shortened(address)) as snapshot:
+                yield snapshot
+        elif scheme_of(full_uri) in BUCKETS and not buckets.is_delta(full_uri):
+            yield buckets.snapshot_of(full_uri)
         else:
-            yield delta.state_of(whole)
+            yield delta.snapshot_of(full_uri)

@@ -37,7 +37,7 @@ class Snapshot:
     mark: object
     """Equal only for equal contents. None if the source cannot tell."""
     write: Callable[[Path, LocalCopy | None], LocalCopy]
-    """Into a folder, given the last copy. It raises unless the copy is whole and of this state."""
+    """Writes a copy into a folder, given the last one. It raises unless the copy is complete and of this state."""
 
 
 @contextmanager
@@ -46,12 +46,13 @@ def expanded(uri: str, address: str) -> Iterator[str]:
     names = VARIABLE.findall(uri) if scheme_of(uri) or is_query(address) else []
     if missing := [name for name in names if not os.environ.get(name)]:
         raise ConfigError(f'"{shortened(address)}" needs {missing[0]} in the environment. Set it.')
-    credentials, _, _ = uri.partition("?")[0].rpartition("@")
-    options = len(uri.partition("?")[0])
+    before_options = uri.partition("?")[0]
+    credentials = before_options.rpartition("@")[0]
 
-    def value(found: re.Match[str]) -> str:
-        given = os.environ[found[1]]
-        return given if len(credentials) <= found.start() <= options else quote(given, safe="")
+    def value(match: re.Match[str]) -> str:
+        """Credentials and options are percent-encoded."""
+        text = os.environ[match[1]]
+        return text if len(credentials) <= match.start() <= len(before_options) else quote(text, safe="")
 
     try:
         yield VARIABLE.sub(value, uri) if names else uri
@@ -62,10 +63,9 @@ def expanded(uri: str, address: str) -> Iterator[str]:
         raise error from None
 
 
-def import_extra(module: str, name: str, what: str) -> ModuleType:
+def import_extra(module: str, requirement: str, needed_by: str) -> ModuleType:
     try:
         return import_module(module)
     except ImportError:
-        raise ConfigError(
-            f"{what} needs {module.partition('.')[0]}, which is not installed: pip install {name}"
-        ) from None
+        package = module.partition(".")[0]
+        raise ConfigError(f"{needed_by} needs {package}, which is not installed: pip install {requirement}") from None

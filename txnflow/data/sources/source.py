@@ -43,7 +43,7 @@ class Source(Protocol):
     def name(self) -> str: ...
 
     def files(self) -> list[Path]:
-        """The local files that it reads. Refuses, quickly, a source that is not there."""
+        """The local files that it reads. A source that does not exist is refused quickly."""
 
     def identity(self) -> Identity: ...
 
@@ -68,16 +68,17 @@ class Files:
         return source_files(self._local)
 
     @cached_property
-    def _copy(self) -> tuple[LocalCopy | None, object]:
-        return copy_of(self.name) if needs_a_copy(self.name) else (None, None)
+    def _copy(self) -> LocalCopy | None:
+        return copy_of(self.name) if needs_a_copy(self.name) else None
 
     @cached_property
     def _checksum(self) -> Callable[[Path, object], str]:
+        """Reads a file again only if its state has changed."""
         return cache(lambda file, state: checksum(file))
 
     @property
     def _local(self) -> str:
-        return copy.within(copy.folder) if (copy := self._copy[0]) else self.name
+        return self._copy.within(self._copy.folder) if self._copy else self.name
 
     def identity(self) -> Identity:
         files = self.files()
@@ -88,7 +89,7 @@ class Files:
                 f"Cannot read {error.filename}: {error.strerror}. Check the file and your right to read it."
             ) from None
         partitions = [[part for part in file.parent.parts if "=" in part] for file in files]
-        version = [copy.version] if (copy := self._copy[0]) and copy.version else []
+        version = [self._copy.version] if self._copy and self._copy.version else []
         return Identity(checksums + version, partitions, folder_warnings(self._local, files, checksums))
 
     @contextmanager
@@ -108,7 +109,7 @@ class Files:
         with unchanged(self._local) as files:
             # With its time, so that what was read of a file in mid-rewrite is not taken for it once it is whole again.
             times = [file.stat().st_mtime_ns for file in files]
-            versions = [digest(own)[:32] for own in zip(self.identity().checksums, times, strict=False)]
+            versions = [digest(pair)[:32] for pair in zip(self.identity().checksums, times, strict=False)]
             with open_file_groups(runner, files, versions, self.options, wanted, optional) as table:
                 yield table
 
@@ -152,10 +153,10 @@ def label_file_role(target: str) -> str:
 
 
 def checksums_of(identities: Mapping[str, Identity]) -> dict[str, list[str]]:
-    """As keys and summaries hold them, always with `data` and `labels`."""
+    """The checksums by role, as keys and summaries hold them: `data` and `labels` are always there."""
     return {role: identities.get(role, Identity()).checksums for role in ("data", "labels", *identities)}
 
 
 def local_files(path: str) -> list[Path]:
-    """Those of a table that needs no copy. It refuses, quickly, a path that is wrong."""
+    """The files of a table that needs no copy. A wrong path is refused quickly."""
     return [] if needs_a_copy(path) else source_files(path)

@@ -10,13 +10,20 @@ import pyarrow.parquet as pq
 _ROWS_IN_A_GROUP = 1 << 17
 
 
-def spool(batches: Iterable[pa.RecordBatch], folder: Path, name: str) -> int:
-    """Give the number of rows. There must be a batch, if only an empty one. Another schema begins another file."""
-    rows, batches = 0, iter(batches)
+def batches_of(reader: pa.RecordBatchReader) -> Iterator[pa.RecordBatch]:
+    """An empty batch comes first, so that a result without rows still has its schema."""
+    yield pa.RecordBatch.from_pylist([], reader.schema)
+    yield from reader
+
+
+def spool(batches: Iterator[pa.RecordBatch], folder: Path, name: str) -> int:
+    """Returns the number of rows. There must be a batch, if only an empty one. Another schema begins another file."""
+    rows = 0
     first = next(batches)
     batches = chain([first if len(first) else next(batches, first)], batches)
     for number, (schema, alike) in enumerate(groupby(batches, lambda batch: batch.schema)):
-        with pq.ParquetWriter(folder / f"{name}{f'_{number:04}' * bool(number)}.parquet", schema) as writer:
+        file = folder / (f"{name}_{number:04}.parquet" if number else f"{name}.parquet")
+        with pq.ParquetWriter(file, schema) as writer:
             for group in row_groups(alike, schema, _ROWS_IN_A_GROUP):
                 writer.write_table(group)
                 rows += len(group)
@@ -25,10 +32,10 @@ def spool(batches: Iterable[pa.RecordBatch], folder: Path, name: str) -> int:
 
 def row_groups(batches: Iterable[pa.RecordBatch], schema: pa.Schema, size: int) -> Iterator[pa.Table]:
     """Tables of `size` rows, however the batches were cut, and at last the rest, which may be empty."""
-    held = schema.empty_table()
+    pending = schema.empty_table()
     for batch in batches:
-        held = pa.concat_tables([held, pa.Table.from_batches([batch])])
-        while len(held) >= size:
-            yield held[:size].combine_chunks()
-            held = held[size:]
-    yield held.combine_chunks()
+        pending = pa.concat_tables([pending, pa.Table.from_batches([batch])])
+        while len(pending) >= size:
+            yield pending[:size].combine_chunks()
+            pending = pending[size:]
+    yield pending.combine_chunks()
