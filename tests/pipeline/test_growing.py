@@ -18,8 +18,7 @@ from txnflow.data.encoding import partition_tasks, segments
 from txnflow.data.formats import file_groups
 from txnflow.errors import DataError
 from txnflow.evaluation.events import read_rows
-from txnflow.features.prepared import Examples
-from txnflow.features.segments import Segments
+from txnflow.features.prepared import Examples, Segments
 from txnflow.store.home import Home
 from txnflow.store.manifest import read_manifest, verify
 

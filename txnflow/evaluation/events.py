@@ -12,8 +12,7 @@ import pyarrow.parquet as pq
 from txnflow.evaluation.dataset import ScoredExamples
 from txnflow.features.column_files import open_columns
 from txnflow.features.periods import DAY, NEVER
-from txnflow.features.prepared import EVENTS, LABELS, places_between
-from txnflow.features.segments import PLACE, SEGMENTS, Segments, events_file
+from txnflow.features.prepared import EVENTS, LABELS, PLACE, SEGMENTS, Segments, events_file, places_between
 from txnflow.prediction.anchors import EventInputs
 from txnflow.store.executors import Executor
 

@@ -102,7 +102,7 @@ def _context_groups(context: list[FeatureSpec]) -> dict[str, list[int]]:
     """Features that say much the same are replaced together, or each would hide behind the others."""
     groups = defaultdict(list)
     for column, feature in enumerate(context):
-        groups["entity: recent behaviour" if feature.tier == Tier.HABIT else feature.group].append(column)
+        groups["entity: recent behaviour" if feature.tier == Tier.RECENT else feature.group].append(column)
     return groups
 
 

@@ -18,14 +18,14 @@ _NAMES = {
     Tier.COLUMN: "the raw columns",
     Tier.SUMMARY: "the fields and summary point-in-time features",
     Tier.DETAIL: "the fields and all point-in-time features",
-    Tier.HABIT: "the fields, all point-in-time features, the entity's recent behaviour and its previous event",
+    Tier.RECENT: "the fields, all point-in-time features, the entity's recent behaviour and its previous event",
 }
 
 
 def fit_on_all_features(fitter: TreeFitter, tokenizer: Tokenizer) -> FittedTrees:
     """Without `evaluate.gbdt.search`."""
     return fitter.fit_best(
-        [Hyperparameters(_NAMES[Tier.HABIT], size, category_columns(tokenizer)) for size in (_SMALL, _LARGE)]
+        [Hyperparameters(_NAMES[Tier.RECENT], size, category_columns(tokenizer)) for size in (_SMALL, _LARGE)]
     )
 
 
@@ -48,7 +48,7 @@ def search_features(
             recipe, parameters={name: value for name, value in recipe.parameters.items() if name not in _QUICK}
         )
 
-    best = screener.fit_best([quick_recipe(tier) for tier in (Tier.SUMMARY, Tier.DETAIL, Tier.HABIT)])
+    best = screener.fit_best([quick_recipe(tier) for tier in (Tier.SUMMARY, Tier.DETAIL, Tier.RECENT)])
     best = screener.fit_best([replace(best.recipe, parameters=other_size | _QUICK)], best)
     if categories := category_columns(tokenizer):  # else they are numbers, in the order of their frequency
         name = f"{best.recipe.name}, with categories as sets"

@@ -302,7 +302,7 @@ def recent_event_features(tokenizer: Tokenizer) -> list[FeatureSpec]:
     for level in _quantile_levels(np.zeros((1, 0), bool), np.zeros((2, 0))):
         description = f"{number} {level}, among this {ENTITY}'s last events"
         features.append(FeatureSpec(f"habits: {number} {level}", number, description))
-    return [feature._replace(look_back=_RECENT_SPAN, tier=Tier.HABIT) for feature in features]
+    return [feature._replace(look_back=_RECENT_SPAN, tier=Tier.RECENT) for feature in features]
 
 
 def compare_with_recent_events(sequences: Sequences, rows: np.ndarray) -> Iterator[np.ndarray]:

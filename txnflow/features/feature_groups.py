@@ -200,7 +200,7 @@ def event_features(tokenizer: Tokenizer, groups: list[FeatureGroup]) -> list[Fea
     previous = []
     for name in (encoder.name for encoder in tokenizer.fields):
         description = f"{name} of this {ENTITY}'s event before"
-        previous.append(FeatureSpec(PREVIOUS + name, PREVIOUS, description, look_back=LONGEST_GAP, tier=Tier.HABIT))
+        previous.append(FeatureSpec(PREVIOUS + name, PREVIOUS, description, look_back=LONGEST_GAP, tier=Tier.RECENT))
     return [*(encoder.feature for encoder in tokenizer.fields), *previous, *feature_specs(groups)]
 
 

@@ -12,11 +12,18 @@ attributes.json   how `data.attributes` become features, if there are any
 withheld.json     the events that pretraining must skip, if there are any
 joins/            what was read of each side table
 
-A large table has the features and events.parquet in segments instead: see `segments`.
+A large table has its features and events in segments of whole days, which a later day does not change:
+
+segments.json     how many events each has
+context/N.arrow   their features, but for the attributes, which are fitted anew each time and lie in labels.arrow
+events/N.parquet  as events.parquet
+
+Within a segment the order is that of all files. In labels.arrow, `place` counts through the segments in turn.
 """
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Annotated
 
@@ -26,7 +33,6 @@ from pydantic import BaseModel
 from txnflow.config.added_fields import Added
 from txnflow.features.column_files import Layout, open_columns
 from txnflow.features.periods import NEVER
-from txnflow.features.segments import PLACE, Context, SegmentedContext
 from txnflow.features.tokenizer import Tokenizer
 from txnflow.store.files import Document
 
@@ -38,6 +44,9 @@ EVENTS = "events.parquet"
 SUMMARY = "summary.json"
 WITHHELD = "withheld.json"
 JOINS = "joins"
+SEGMENTS = "segments.json"
+PLACE = "place"
+ATTRIBUTE_FEATURES = "attributes"
 UNKNOWN = -1
 _CHUNK = 1 << 20
 
@@ -69,6 +78,47 @@ class Sequences:
         return _between(self.time, start, end)
 
 
+class Segments(Document):
+    rows: list[int]
+
+
+def features_file(number: int) -> str:
+    return f"context/{number:04}.arrow"
+
+
+def events_file(number: int) -> str:
+    return f"events/{number:04}.parquet"
+
+
+class SegmentedFeatures:
+    """As much of an array [events, features] as it takes to look up rows."""
+
+    def __init__(self, folder: Path, labels: dict[str, np.ndarray]) -> None:
+        self._place = labels[PLACE]
+        self._attributes = labels.get(ATTRIBUTE_FEATURES)
+        self._starts = np.cumsum([0, *Segments.read(folder / SEGMENTS).rows])
+        self._segment = cache(lambda number: open_columns(folder / features_file(number))["context"])
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        attributes = 0 if self._attributes is None else self._attributes.shape[1]
+        return len(self._place), self._segment(0).shape[1] + attributes
+
+    def __getitem__(self, rows: np.ndarray) -> np.ndarray:
+        places = self._place[rows].ravel()
+        width = self._segment(0).shape[1]
+        features = np.empty((len(places), self.shape[1]), np.float32)
+        order = places.argsort(kind="stable")
+        bounds = places[order].searchsorted(self._starts)
+        for number in np.flatnonzero(np.diff(bounds)).tolist():
+            in_segment = order[bounds[number] : bounds[number + 1]]
+            offsets = places[in_segment] - self._starts[number]
+            features[in_segment, :width] = self._segment(number).take(offsets, axis=0)
+        if self._attributes is not None:
+            features[:, width:] = self._attributes[rows.ravel()]
+        return features.reshape(*rows.shape, features.shape[1])
+
+
 @dataclass(frozen=True)
 class Examples:
     """The events that a head scores, in the order of their rows. Code that picks examples passes their numbers."""
@@ -83,7 +133,7 @@ class Examples:
     """[examples] int64: where `label` is 1, when that became known."""
     entity_hash: np.ndarray
     """[examples] uint32 from the entity's name alone, for folds that other entities cannot disturb."""
-    context: Context
+    context: np.ndarray | SegmentedFeatures
     """[examples, point-in-time features] float32, of order one, NaN where there is nothing to know."""
     row: np.ndarray | None = None
     """[examples]: the last event that each may see. None where every event is an example, which saves an array."""
@@ -91,9 +141,9 @@ class Examples:
     @classmethod
     def open(cls, folder: Path) -> "Examples":
         labels = open_columns(folder / LABELS)
-        context: Context = SegmentedContext(folder, labels) if PLACE in labels else labels["context"]
+        features = SegmentedFeatures(folder, labels) if PLACE in labels else labels["context"]
         time = Sequences.open(folder).time
-        return cls(time, labels["label"], labels["target"], labels["reported"], labels["entity_hash"], context)
+        return cls(time, labels["label"], labels["target"], labels["reported"], labels["entity_hash"], features)
 
     def rows(self, chosen: np.ndarray) -> np.ndarray:
         return chosen if self.row is None else self.row[chosen]

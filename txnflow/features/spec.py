@@ -23,7 +23,7 @@ class Tier(IntEnum):
     COLUMN = 0
     SUMMARY = 1
     DETAIL = 2
-    HABIT = 3
+    RECENT = 3
 
 
 class Trait(Enum):

@@ -10,7 +10,7 @@ from txnflow.config import Config
 from txnflow.config.data import DataConfig, SplitConfig
 from txnflow.config.values import format_duration, parse_duration
 from txnflow.data.database import Connection
-from txnflow.data.encoding.label_maturity import ReportingLags, label_warnings, stray_event_warnings
+from txnflow.data.encoding.label_maturity import covering_delay, label_warnings, reporting_lags, stray_event_warnings
 from txnflow.data.encoding.label_times import count_periods, period_problems
 from txnflow.data.events import EventTable
 from txnflow.errors import ConfigError, DataError
@@ -24,12 +24,13 @@ _SHARES = (0.6, 0.2, 0.2)
 
 def propose_delay(draft: Draft, loaded: EventTable) -> None:
     """What the label file shows, else a week; but a shorter one if too little of the history would be left."""
-    span, lags = loaded.last_time - loaded.first_time, ReportingLags.of(loaded.events)
-    if lags.enough and 3 * microseconds(lags.covering()) <= span:
-        draft.propose("label_delay", format_duration(lags.covering()), "95% of the frauds were reported by then")
+    span = loaded.last_time - loaded.first_time
+    covering = covering_delay(reporting_lags(loaded.events))
+    if covering is not None and 3 * microseconds(covering) <= span:
+        draft.propose("label_delay", format_duration(covering), "95% of the frauds were reported by then")
         return
     delay = next((delay for delay in _DELAYS if 6 * microseconds(parse_duration(delay)) <= span), "0s")
-    short = "" if delay == _DELAYS[0] and not lags.enough else "; short, because the history is"
+    short = "" if delay == _DELAYS[0] and covering is None else "; short, because the history is"
     draft.propose("label_delay", delay, f"how long until a label can be trusted{short}")
 
 

@@ -1,6 +1,5 @@
 """Warnings about immature or missing labels and wrong dates, which no single row shows."""
 
-from dataclasses import dataclass
 from datetime import timedelta
 
 import numpy as np
@@ -36,44 +35,38 @@ def label_warnings(data: DataConfig, table: EventTable) -> list[str]:
     return [*_too_short_a_delay(events, data), *_late_reports(events, data, as_of), *_empty_months(events, data, as_of)]
 
 
-@dataclass(frozen=True)
-class ReportingLags:
-    """How long after their events the frauds of a label file were reported."""
+def reporting_lags(events: Shards) -> np.ndarray:
+    """How long after their events the frauds of a label file were reported.
 
-    lags: np.ndarray
+    They are of the earlier half of the time, if that has enough: of recent frauds only the quick reports have come.
+    """
+    listed = events.map("SELECT time, known_at - time AS lag FROM events WHERE known_at IS NOT NULL")
+    reports = events.con.sql(f"FROM {listed}").fetchnumpy()
+    [middle] = quantiles(events.unlabelled(), "time", [0.5]) or [0]
+    early = reports["lag"][reports["time"] < middle]
+    return early if len(early) >= _FEW_LAGS else reports["lag"]
 
-    @classmethod
-    def of(cls, events: Shards) -> "ReportingLags":
-        """Of the earlier half of the time, if that has enough: of recent frauds only the quick reports have come."""
-        listed = events.map("SELECT time, known_at - time AS lag FROM events WHERE known_at IS NOT NULL")
-        reports = events.con.sql(f"FROM {listed}").fetchnumpy()
-        [middle] = quantiles(events.unlabelled(), "time", [0.5]) or [0]
-        early = reports["lag"][reports["time"] < middle]
-        return cls(early if len(early) >= _FEW_LAGS else reports["lag"])
 
-    @property
-    def enough(self) -> bool:
-        return len(self.lags) >= _FEW_LATE
-
-    def covering(self) -> timedelta:
-        """The delay, in whole days or hours, within which 95% were reported."""
-        lag = int(np.quantile(self.lags, _COVERED, method="inverted_cdf"))
-        step = DAY if lag > DAY else HOUR
-        return timedelta(microseconds=-(-lag // step) * step)
+def covering_delay(lags: np.ndarray) -> timedelta | None:
+    """The delay, in whole days or hours, within which 95% were reported. None if there are too few to tell."""
+    if len(lags) < _FEW_LATE:
+        return None
+    lag = int(np.quantile(lags, _COVERED, method="inverted_cdf"))
+    step = DAY if lag > DAY else HOUR
+    return timedelta(microseconds=-(-lag // step) * step)
 
 
 def _too_short_a_delay(events: Shards, data: DataConfig) -> list[str]:
-    if not data.label_file:
-        return []
-    reports = ReportingLags.of(events)
-    late = int((reports.lags > microseconds(data.label_delay)).sum())
-    if late < _FEW_LATE or reports.covering() <= data.label_delay:
+    lags = reporting_lags(events) if data.label_file else np.zeros(0)
+    late = int((lags > microseconds(data.label_delay)).sum())
+    delay = covering_delay(lags)
+    if late < _FEW_LATE or delay is None or delay <= data.label_delay:
         return []
     return [
-        f"{late / len(reports.lags):.0%} of the listed frauds were reported later than data.label_delay "
+        f"{late / len(lags):.0%} of the listed frauds were reported later than data.label_delay "
         f"({format_duration(data.label_delay)}) after their event. Recent frauds that are not reported yet count as "
         "genuine, so the metrics and any promotion that rests on them are wrong. "
-        f"Set data.label_delay: {format_duration(reports.covering())}, which covers {_COVERED:.0%}."
+        f"Set data.label_delay: {format_duration(delay)}, which covers {_COVERED:.0%}."
     ]
 
 

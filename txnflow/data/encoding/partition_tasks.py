@@ -27,8 +27,16 @@ from txnflow.features.event_aggregates import compare_with_recent_events
 from txnflow.features.event_encoding import Columns, compute_group, event_records
 from txnflow.features.feature_groups import FeatureGroup, feature_names
 from txnflow.features.periods import NEVER, microseconds
-from txnflow.features.prepared import EVENTS, LABELS, SEQUENCES, UNKNOWN, Sequences
-from txnflow.features.segments import OWN_CONTEXT, PLACE, context_file
+from txnflow.features.prepared import (
+    ATTRIBUTE_FEATURES,
+    EVENTS,
+    LABELS,
+    PLACE,
+    SEQUENCES,
+    UNKNOWN,
+    Sequences,
+    features_file,
+)
 from txnflow.features.tokenizer import Tokenizer, text_hash
 from txnflow.store.files import replacing, sync
 
@@ -78,7 +86,7 @@ class PartitionTasks:
     def create_files(self) -> None:
         count = self.ranges.starts[-1]
         width = sum(len(group.features) for group in self.spec.groups if group.attributes)
-        attributes: Layout = {OWN_CONTEXT: ("f4", (width,))} if width else {}
+        attributes: Layout = {ATTRIBUTE_FEATURES: ("f4", (width,))} if width else {}
         labels: Layout = _LABELS | {"entity_hash": "u4"}
         layout: Layout = {"context": ("f4", (len(feature_names(self._groups)),))}
         create_columns(self.folder / _LABEL_TIMES, count, _LABELS | _TIMES | attributes, sparse=True)
@@ -88,9 +96,9 @@ class PartitionTasks:
             return
         labels |= {PLACE: "i8"} | attributes
         create_columns(self.folder / LABELS, count, labels, sparse=True, version=FORMAT)
-        (self.folder / context_file(0)).parent.mkdir()
+        (self.folder / features_file(0)).parent.mkdir()
         for number in range(self.cached_segments, len(self.segments)):
-            create_columns(self.folder / context_file(number), self.segments[number].rows, layout, sparse=True)
+            create_columns(self.folder / features_file(number), self.segments[number].rows, layout, sparse=True)
 
     def rounds(self) -> list[list[Task]]:
         counterparties = [column for column in self._shuffle_columns if column > 0]
@@ -170,7 +178,9 @@ class PartitionTasks:
         labels = {name: columns[name] for name in _LABELS}
         labels["entity_hash"] = np.fromiter(map(text_hash, names.to_pylist()), np.uint32)[entity]
         if self.is_segmented:
-            labels |= {PLACE: place} | ({OWN_CONTEXT: columns[OWN_CONTEXT]} if OWN_CONTEXT in columns else {})
+            labels[PLACE] = place
+            if ATTRIBUTE_FEATURES in columns:
+                labels[ATTRIBUTE_FEATURES] = columns[ATTRIBUTE_FEATURES]
         self._write(LABELS, first_row, labels)
         if self.cached_segments == len(self.segments):
             return
@@ -181,7 +191,7 @@ class PartitionTasks:
         features = self._features(Sequences(entity, **inputs), columns, first_row + skipped, len(order) - skipped)
         for index in range(self.cached_segments, len(self.segments)):
             of_segment, features = np.split(features, [ends[index] - starts[index]])
-            self._write(context_file(index) if self.is_segmented else LABELS, starts[index], {"context": of_segment})
+            self._write(features_file(index) if self.is_segmented else LABELS, starts[index], {"context": of_segment})
 
     def _features(self, sequences: Sequences, columns: Columns, first_row: int, count: int) -> np.ndarray:
         """Of a range's last `count` rows before they were merged. `row` is an event's place among those."""
@@ -190,7 +200,7 @@ class PartitionTasks:
         blocks = np.split(features, np.cumsum([len(group.features) for group in self._groups[:-1]]), axis=1)
         for number, (group, block) in enumerate(zip(self._groups, blocks, strict=True)):
             if group.attributes:
-                block[columns["row"]] = columns[OWN_CONTEXT]
+                block[columns["row"]] = columns[ATTRIBUTE_FEATURES]
             elif not group.parts:
                 wanted = np.flatnonzero(columns["wanted"])
                 rows = columns["row"][wanted]
@@ -227,7 +237,7 @@ class PartitionTasks:
         order = queried["place"].to_numpy().argsort(kind="stable")  # a join may have changed it
         labels = {name: queried[name].fill_null(UNKNOWN).to_numpy()[order] for name in _LABELS | _TIMES}
         if last_group.attributes:
-            labels[OWN_CONTEXT] = last_group.attributes.encode(events)[:, last_group.columns]
+            labels[ATTRIBUTE_FEATURES] = last_group.attributes.encode(events)[:, last_group.columns]
         return labels
 
     def _is_in_reach(self, columns: Columns) -> np.ndarray:

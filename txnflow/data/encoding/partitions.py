@@ -14,8 +14,7 @@ from txnflow.data.encoding.partition_tasks import EncodingSpec, PartitionTasks
 from txnflow.data.encoding.segments import Segment
 from txnflow.data.shards import Shard, Shards
 from txnflow.features.feature_groups import feature_specs
-from txnflow.features.prepared import EVENTS, LABELS, SEQUENCES
-from txnflow.features.segments import SEGMENTS, Segments, context_file, events_file
+from txnflow.features.prepared import EVENTS, LABELS, SEGMENTS, SEQUENCES, Segments, events_file, features_file
 from txnflow.store.files import checksum, sync
 from txnflow.store.graph import TASK_OUTPUTS
 from txnflow.store.task_cache import TaskCache, link
@@ -100,7 +99,7 @@ def _feature_keys(spec: EncodingSpec, events: Shards, segments: list[Segment], r
 
 def _cache_features(cache: TaskCache, scratch: Path, segment: tuple[int, str]) -> None:
     number, key = segment
-    cache.entry(key, lambda folder: link(scratch / context_file(number), folder / _FEATURES))
+    cache.entry(key, lambda folder: link(scratch / features_file(number), folder / _FEATURES))
 
 
 def _link_from_cache(cache: TaskCache, segments: list[Segment], keys: list[str], folder: Path) -> dict[str, str]:
@@ -108,7 +107,7 @@ def _link_from_cache(cache: TaskCache, segments: list[Segment], keys: list[str],
     if keys:
         Segments(rows=[segment.rows for segment in segments]).write(folder / SEGMENTS)
         sources = {events_file(index): (segment.folder.name, EVENTS) for index, segment in enumerate(segments)}
-        sources |= {context_file(index): (key, _FEATURES) for index, key in enumerate(keys)}
+        sources |= {features_file(index): (key, _FEATURES) for index, key in enumerate(keys)}
     for name, (key, file) in sources.items():
         link(cache.folder / key / file, folder / name)
     return {name: cache.checksums(key)[file] for name, (key, file) in sources.items()}
