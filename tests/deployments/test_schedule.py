@@ -5,9 +5,9 @@ from datetime import UTC, datetime
 import pytest
 
 from support.commands import api, ask, started, wait_for
+from support.registry import champion_of
 from txnflow.deployments.schedule import next_tick
 from txnflow.errors import ConfigError
-from txnflow.ops.tracking.registry import champion_of
 from txnflow.store.checkpoints import checkpoints_in
 from txnflow.store.runs import Run
 
@@ -49,7 +49,7 @@ def test_a_cron_tick_trains_a_model_even_if_everything_is_killed_on_the_way(proj
         assert schedule.family() == []
     assert Run.all(home) == [run]
     assert run.record().stages["finetune"].status == "resumed"
-    assert champion_of(home, run.config).run == run.id
+    assert champion_of(run).run == run.id
 
 
 @pytest.mark.slow

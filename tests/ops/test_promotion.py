@@ -9,6 +9,7 @@ from sklearn.metrics import average_precision_score, roc_auc_score
 
 import txnflow
 from support.models import QUICK, trained
+from support.registry import champion_of, register_model
 from support.stages import run_here
 from support.tables import small_config
 from txnflow.cli.main import execute
@@ -18,7 +19,7 @@ from txnflow.onboarding.simulator import simulate
 from txnflow.ops.comparison import judge
 from txnflow.ops.promotion import Decision, decide
 from txnflow.ops.tracking.client import home_uri, open_client
-from txnflow.ops.tracking.registry import Registry, champion_of, register_model
+from txnflow.ops.tracking.registry import Registry
 from txnflow.prediction.outputs import Binary
 from txnflow.store.home import Home
 
@@ -62,14 +63,14 @@ def promote(folder, capfd):
 
 
 def champion(run):
-    found = champion_of(run.home, run.config)
+    found = champion_of(run)
     return found and found.run
 
 
 def test_the_first_model_is_champion_and_a_bad_challenger_is_turned_down_with_evidence(train, folder):
     first = train(ON, EARLIER)
     assert decide(first).promoted
-    assert champion_of(first.home, first.config).prepare_key == first.record().stages["prepare"].key
+    assert champion_of(first).prepare_key == first.record().stages["prepare"].key
 
     bad = train(ON, *BLIND, until="report")
     decision = decide(bad)
@@ -112,7 +113,7 @@ def test_a_better_challenger_gets_the_alias_only_if_enabled_and_by_the_margin(tr
     assert "too few" in decide(train(ON, "promotion.min_frauds=5000")).reason
     assert champion(weak) == holder
     assert decide(train(ON)).promoted
-    assert champion_of(weak.home, weak.config).number == 2
+    assert champion_of(weak).number == 2
     assert "very model" in decide(train(ON)).reason
 
 

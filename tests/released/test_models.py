@@ -103,6 +103,17 @@ def test_a_stored_backbone_can_be_pinned_and_fine_tuned(own_project):
     assert weights(answers["pretrain"]["path"]) == weights(own_project.run_folder("champion") / "model" / "backbone")
 
 
+def test_the_format_1_model_is_served_with_the_scores_of_batch_scoring(tmp_path):
+    [model_folder] = FORMATS[0].glob("runs/*/model")
+    events = pd.read_csv(FORMATS[0] / "events.csv", dtype=str).to_dict("records")
+    history = events[:-20]
+    live = events[-20:]
+    with txnflow.Scorer(model_folder, history=history, state=tmp_path) as scorer:
+        served = [scorer.score(event)["scores"][0]["score"] for event in live]
+    batch = txnflow.load_model(model_folder).score(events)["score"].to_pylist()
+    assert served == pytest.approx(batch[-20:], abs=1e-5)
+
+
 def test_the_first_releases_model_folder_scores_and_embeds_on_its_own():
     [model_folder] = FORMATS[0].glob("runs/*/model")
     expected = json.loads((FORMATS[0] / "expected.json").read_text())

@@ -12,12 +12,12 @@ from sklearn.metrics import average_precision_score
 import txnflow
 from support.commands import ask, read
 from support.models import shipping
+from support.registry import register_model
 from support.tables import small_config
 from txnflow.errors import ConfigError
 from txnflow.evaluation.report.wording import pace
 from txnflow.inference.bundle.model import StoredModel
 from txnflow.inference.explainers import explainer_for
-from txnflow.ops.tracking.registry import register_model
 
 pytestmark = pytest.mark.slow  # reasons need a table that is large enough to learn from
 SINCE = "2025-04-03"

@@ -1,1 +1,1 @@
-"""MLflow and Weights & Biases: metrics, and the registry of models."""
+"""MLflow and Weights & Biases: experiment tracking and the model registry."""

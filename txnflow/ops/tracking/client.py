@@ -1,4 +1,4 @@
-"""Where MLflow is, and a client for it that does not wait long."""
+"""MLflow's address, and a client for it with short timeouts."""
 
 import logging
 import os
@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
-from urllib.parse import quote, unquote, urlsplit
+from urllib.parse import unquote, urlsplit
 
 from filelock import FileLock
 
@@ -21,15 +21,21 @@ from txnflow.telemetry import turn_off_telemetry
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
+    from mlflow.entities import Run
 
-# With MLflow's own values, one call to a server that is down takes four minutes.
-PATIENCE = {
+_TIMEOUT = "MLFLOW_HTTP_REQUEST_TIMEOUT"
+# With MLflow's own retries and timeout, one call to a server that is down takes four minutes.
+_ENVIRONMENT = {
+    _TIMEOUT: "20",
     "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1",
     "MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR": "1",
-    "MLFLOW_HTTP_REQUEST_TIMEOUT": "20",
+    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
+    "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
 }
 UPLOAD_SECONDS = 300
-QUIET = {"MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true", "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false"}
+IDENTITY_TAG = "txnflow.id"
+MAX_VALUE_LENGTH = 5000
+"""MLflow's limit for the value of a tag or a parameter."""
 # Without it MLflow's UI opens on its pages for language models.
 _TRAINING_EXPERIMENT = {"mlflow.experimentKind": "custom_model_development"}
 
@@ -39,12 +45,14 @@ def mlflow_folder(home: Home) -> Path:
 
 
 def home_uri(home: Home) -> str:
-    return f"sqlite:///{quote(str(mlflow_folder(home) / 'mlflow.db'), safe='/ ')}"
+    return database.sqlite_uri(mlflow_folder(home) / "mlflow.db")
 
 
 def tracking_uri(home: Home, tracking: TrackingConfig | None = None) -> str:
-    """The config's, else the environment's, else the home's. Show it only through `without_secrets`."""
-    return (tracking and tracking.uri) or os.environ.get("MLFLOW_TRACKING_URI") or home_uri(home)
+    """The config's URI, else the environment's, else the home's. Show it only through `without_secrets`."""
+    if tracking and tracking.uri:
+        return tracking.uri
+    return os.environ.get("MLFLOW_TRACKING_URI") or home_uri(home)
 
 
 def is_database(uri: str) -> bool:
@@ -54,7 +62,7 @@ def is_database(uri: str) -> bool:
 def open_client(home: Home, tracking: TrackingConfig | None = None) -> "MlflowClient":
     """A client for runs and for the model registry. It imports MLflow, which takes seconds."""
     turn_off_telemetry()
-    for name, value in (PATIENCE | QUIET).items():
+    for name, value in _ENVIRONMENT.items():
         os.environ.setdefault(name, value)
     from mlflow import MlflowClient
 
@@ -71,8 +79,8 @@ def open_client(home: Home, tracking: TrackingConfig | None = None) -> "MlflowCl
     with FileLock(path.with_name(f".{path.name}.lock")):
         if not path.exists():
             database.create(path)
-        elif path.resolve() == (mlflow_folder(home) / "mlflow.db").resolve():  # any other is its owner's to change
-            database.bring_up_to_date(path.absolute())
+        elif path.resolve() == (mlflow_folder(home) / "mlflow.db").resolve():  # Others are their owner's to migrate.
+            database.upgrade(path.absolute())
         return MlflowClient(uri, registry)
 
 
@@ -80,26 +88,26 @@ def _check_credentials(uri: str) -> None:
     scheme, _, rest = uri.partition("://")
     if "***" in uri and without_secrets(uri) == uri:
         raise ConfigError(f"A run does not store the secret in {uri}. Set MLFLOW_TRACKING_URI to the whole URI.")
-    # Else the library takes part of the password for the host or the port, and prints it.
-    user, stray = rest.rpartition("@")[0], "[/?#]" if scheme.startswith("http") else "@"
-    if re.match(rf"[^:/]*:(?!\d+/).*{stray}", user):
+    # Otherwise the library takes part of the password for the host or the port, and prints it.
+    credentials = rest.rpartition("@")[0]
+    reserved = "[/?#]" if scheme.startswith("http") else "@"
+    if re.match(rf"[^:/]*:(?!\d+/).*{reserved}", credentials):
         raise ConfigError(f"The password in {uri} has one of @ / ? #. Write them as %40, %2F, %3F and %23.")
 
 
 @contextmanager
-def patient_uploads() -> Iterator[None]:
+def upload_timeout() -> Iterator[None]:
     """A server may answer an upload only when it has passed the file on, which takes longer than other calls may."""
-    name = "MLFLOW_HTTP_REQUEST_TIMEOUT"
-    before = os.environ.get(name, PATIENCE[name])
-    os.environ[name] = str(max(int(before), UPLOAD_SECONDS))
+    previous = os.environ.get(_TIMEOUT, _ENVIRONMENT[_TIMEOUT])
+    os.environ[_TIMEOUT] = str(max(int(previous), UPLOAD_SECONDS))
     try:
         yield
     finally:
-        os.environ[name] = before
+        os.environ[_TIMEOUT] = previous
 
 
 def run_url(home: Home, tracking: TrackingConfig | None, experiment: str, run_id: str) -> str | None:
-    """Where a run is shown. A database has no pages of its own: `txnflow ui` serves the home's."""
+    """A run's web page. A database has no pages of its own: `txnflow ui` serves the home's."""
     uri = urlsplit(tracking_uri(home, tracking))
     if uri.scheme in ("http", "https"):
         server = f"{uri.scheme}://{uri.netloc.rpartition('@')[2]}{uri.path.rstrip('/')}"
@@ -110,20 +118,25 @@ def run_url(home: Home, tracking: TrackingConfig | None, experiment: str, run_id
     return f"{server}/#/experiments/{experiment}/runs/{run_id}"
 
 
+def search_run(client: "MlflowClient", experiment: str, identity: str) -> "Run | None":
+    runs = client.search_runs([experiment], f"tags.`{IDENTITY_TAG}` = '{identity}'", max_results=1)
+    return runs[0] if runs else None
+
+
 def experiment_id(client: "MlflowClient", home: Home, name: str) -> str:
-    """The experiment of that name, created or restored if need be."""
+    """The experiment of that name, which is created or restored if necessary."""
     from mlflow.exceptions import MlflowException
 
-    found = client.get_experiment_by_name(name)
-    if found is None:
+    experiment = client.get_experiment_by_name(name)
+    if experiment is None:
         # A database has no place of its own for artifacts, and MLflow would use the working folder.
         artifacts = (mlflow_folder(home) / database.ARTIFACTS).as_uri() if is_database(client.tracking_uri) else None
         try:
             return client.create_experiment(name, artifacts, _TRAINING_EXPERIMENT)
         except MlflowException:
-            found = client.get_experiment_by_name(name)  # another command was faster
-            if found is None:
+            experiment = client.get_experiment_by_name(name)  # Another command may have been faster.
+            if experiment is None:
                 raise
-    if found.lifecycle_stage == "deleted":
-        client.restore_experiment(found.experiment_id)
-    return found.experiment_id
+    if experiment.lifecycle_stage == "deleted":
+        client.restore_experiment(experiment.experiment_id)
+    return experiment.experiment_id

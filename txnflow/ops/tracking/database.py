@@ -1,10 +1,9 @@
-"""MLflow's SQLite database: created whole, and for a home kept in step with MLflow's version and the home's place."""
+"""MLflow's SQLite database: creating it atomically, migrating it, and following a home that has moved."""
 
 import os
 import re
 import sqlite3
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing
 from pathlib import Path
 from urllib.parse import quote, unquote
 
@@ -21,19 +20,19 @@ _LOCATIONS = {
 
 
 def create(database: Path) -> None:
-    """Under another name, since a process that is killed on the way leaves tables that nothing can open."""
+    """It is built under a temporary name, since a process that is killed midway leaves tables that cannot be opened."""
     from mlflow import MlflowClient
 
     draft = database.with_name(f".{database.name}.{os.getpid()}.tmp")
-    MlflowClient(_uri(draft)).search_experiments()
+    MlflowClient(sqlite_uri(draft)).search_experiments()
     draft.replace(database)
 
 
-def bring_up_to_date(database: Path) -> None:
+def upgrade(database: Path) -> None:
     try:
-        with _connected(database) as connection:
+        with _connect(database) as connection:
             _migrate(database, connection)
-            _follow_the_home(database, connection)
+            _relocate_artifacts(database, connection)
     except sqlite3.Error as error:
         raise DamagedError(
             f"Cannot use MLflow's database {database}: {error}. Check the disk and the file's permissions, or "
@@ -42,7 +41,7 @@ def bring_up_to_date(database: Path) -> None:
 
 
 def _migrate(database: Path, connection: sqlite3.Connection) -> None:
-    """MLflow's migrations are not transactions, so they work on a copy, which comes back in one."""
+    """MLflow's migrations are not transactions, so they work on a copy, which is copied back in one."""
     import mlflow.db
     from alembic.script import ScriptDirectory
 
@@ -56,14 +55,14 @@ def _migrate(database: Path, connection: sqlite3.Connection) -> None:
             f"put back the copy from before the upgrade, {database.name}.*.backup."
         )
     backup = database.with_name(f"{database.name}.{revision}.backup")
-    with replacing(backup) as temporary, _connected(temporary) as copy:
+    with replacing(backup) as temporary, _connect(temporary) as copy:
         connection.backup(copy)
     draft = database.with_name(f".{database.name}.migrating.tmp")
     try:
-        with _connected(draft) as copy:
+        with _connect(draft) as copy:
             connection.backup(copy)
             try:
-                mlflow.db.upgrade.main([_uri(draft)], standalone_mode=False)
+                mlflow.db.upgrade.main([sqlite_uri(draft)], standalone_mode=False)
             except Exception as error:
                 reason = str(error).partition("\n")[0]
                 raise DamagedError(
@@ -75,31 +74,30 @@ def _migrate(database: Path, connection: sqlite3.Connection) -> None:
         draft.unlink(missing_ok=True)
 
 
-def _follow_the_home(database: Path, connection: sqlite3.Connection) -> None:
+def _relocate_artifacts(database: Path, connection: sqlite3.Connection) -> None:
     """MLflow stores absolute locations, which after a move or a copy are those of the old home."""
-    here = database.with_name(ARTIFACTS)
+    new_root = database.with_name(ARTIFACTS)
     stored = connection.execute("SELECT artifact_location FROM experiments UNION SELECT artifact_uri FROM runs")
-    places = [found for (uri,) in stored if (found := re.match(rf"(file://.*/mlflow/{ARTIFACTS})(/.*|$)", uri or ""))]
-    for old in {place[1] for place in places} - {here.as_uri()}:
-        there = unquote(old.removeprefix("file://"))
-        folders = (unquote(place[2]) for place in places if place[1] == old and place[2])
-        if any(os.path.exists(there + name) and not os.path.exists(f"{here}{name}") for name in folders):  # noqa: PTH110
-            continue  # another home uses this database, and keeps its own files
+    matches = [re.match(rf"(file://.*/mlflow/{ARTIFACTS})(/.*|$)", uri or "") for (uri,) in stored]
+    locations = [match.groups() for match in matches if match]
+    for old_uri in {root for root, _ in locations} - {new_root.as_uri()}:
+        old_root = unquote(old_uri.removeprefix("file://"))
+        folders = (unquote(folder) for root, folder in locations if root == old_uri and folder)
+        if any(os.path.exists(old_root + name) and not os.path.exists(f"{new_root}{name}") for name in folders):  # noqa: PTH110
+            continue  # Another home uses this database, and keeps its own files.
         with connection:
             for table, columns in _LOCATIONS.items():
                 for column in columns:
                     connection.execute(
                         f"UPDATE {table} SET {column} = :new || substr({column}, length(:old) + 1) "
                         f"WHERE instr({column} || '/', :old || '/') = 1",
-                        {"old": old, "new": here.as_uri()},
+                        {"old": old_uri, "new": new_root.as_uri()},
                     )
 
 
-@contextmanager
-def _connected(database: Path) -> Iterator[sqlite3.Connection]:
-    with closing(sqlite3.connect(database, timeout=60)) as connection:
-        yield connection
+def _connect(database: Path) -> closing[sqlite3.Connection]:
+    return closing(sqlite3.connect(database, timeout=60))
 
 
-def _uri(database: Path) -> str:
-    return f"sqlite:///{quote(str(database))}"
+def sqlite_uri(database: Path) -> str:
+    return f"sqlite:///{quote(str(database), safe='/ ')}"

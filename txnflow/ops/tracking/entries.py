@@ -1,7 +1,8 @@
-"""What the tracking sinks are told: a run and its stages as they are on disk, and the journal's unsent lines."""
+"""What the tracking sinks receive: a run and its stages as they are on disk, and their unsent metrics."""
 
 import json
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -15,9 +16,9 @@ from txnflow.store.progress import JOURNAL, read_journal
 from txnflow.store.runs import HAS_OUTPUT, Run
 
 ERROR_TAG = "txnflow.error"
-Status = Literal["RUNNING", "FINISHED", "FAILED", "KILLED"]
+SinkStatus = Literal["RUNNING", "FINISHED", "FAILED", "KILLED"]
 
-# Neither weights nor the table: they are large, and the store keeps them.
+# Weights and data are not uploaded, since they are large and the store keeps them.
 _STAGE_FILES = (
     MANIFEST,
     "summary.json",
@@ -30,7 +31,7 @@ _STAGE_FILES = (
     "stage.log",
 )
 _RUN_FILES = ("config.yaml", "metrics.json", "report.html", "promotion.json")
-_STATUS: dict[str, Status] = {
+_STATUS: dict[str, SinkStatus] = {
     **dict.fromkeys(("created", "running"), "RUNNING"),
     **dict.fromkeys(("completed", *HAS_OUTPUT), "FINISHED"),
     **dict.fromkeys(("stopped", "crashed"), "KILLED"),
@@ -43,20 +44,20 @@ class Entry:
     """One run in a tracking tool."""
 
     identity: str
-    """The same after any resume, which is how a sink finds what it has already sent."""
+    """It stays the same after a resume, which is how a sink finds what it has already sent."""
     name: str
     kind: str
     """`run`, or the name of a stage."""
-    status: Status
+    status: SinkStatus
     parameters: dict[str, str]
     tags: dict[str, str]
     parent: str | None = None
     folder: Path | None = None
     """A stage's folder, which may hold a journal of metrics."""
     results: dict[str, float] = field(default_factory=dict)
-    """Figures that belong to no step."""
+    """Metrics that belong to no step."""
     files: dict[Path, int] = field(default_factory=dict)
-    """With the time of their last change."""
+    """The files to upload, with their modification times."""
 
 
 def entries_of_run(run: Run, config: Config) -> list[Entry]:
@@ -75,8 +76,8 @@ def entries_of_run(run: Run, config: Config) -> list[Entry]:
     }
     results: dict[str, float] = {}
     for target, metrics in by_task.items():
-        figures = {"validation": metrics.validation, "test": metrics.test}
-        results |= _numbers({"targets": {target: figures}} if target else figures)
+        by_split = {"validation": metrics.validation, "test": metrics.test}
+        results |= _numbers({"targets": {target: by_split}} if target else by_split)
     parent = Entry(
         identity=run.id,
         name=config.tracking.run_name or run.id,
@@ -85,29 +86,34 @@ def entries_of_run(run: Run, config: Config) -> list[Entry]:
         parameters=_parameters(config),
         tags={name: value for name, value in tags.items() if value},
         results=results,
-        files=_existing(run.folder, _RUN_FILES) if status != "RUNNING" else {},
+        files=_modification_times(run.folder, _RUN_FILES) if status != "RUNNING" else {},
     )
     return [parent] + [
-        entry_of_stage(config, stage, run.home.stage_folder(stage, found.key), found.status, run.id)
-        for stage, found in record.stages.items()
-        if found.key and found.status in _STATUS
+        entry_of_stage(config, name, run.home.stage_folder(name, stage.key), stage.status, run.id)
+        for name, stage in record.stages.items()
+        if stage.key and stage.status in _STATUS
     ]
 
 
 def entry_of_stage(config: Config, stage: str, folder: Path, status: str, run_id: str | None) -> Entry:
     tags = {"txnflow.stage": stage, "txnflow.key": folder.name, "txnflow.folder": str(folder)}
-    summary = _read(folder / "summary.json") if status in HAS_OUTPUT else {}
+    if run_id:
+        tags["txnflow.run"] = run_id
+    summary = {}
+    if status in HAS_OUTPUT:
+        with suppress(OSError, ValueError):
+            summary = json.loads((folder / "summary.json").read_bytes())
     return Entry(
         identity="-".join(filter(None, [run_id, stage, folder.name])),
         name=stage if run_id else config.tracking.run_name or f"{stage} {folder.name}",
         kind=stage,
         status=_STATUS[status],
         parameters=_parameters(config),
-        tags=tags | {"txnflow.status": status} | ({"txnflow.run": run_id} if run_id else {}),
+        tags=tags | {"txnflow.status": status},
         parent=run_id,
         folder=folder,
         results=_numbers({"best": summary.pop("metrics", None), "summary": summary | {"format": None}}),
-        files=_existing(folder, _STAGE_FILES) if status != "running" else {},
+        files=_modification_times(folder, _STAGE_FILES) if status != "running" else {},
     )
 
 
@@ -131,18 +137,11 @@ def _flatten(tree: Mapping[str, Any], separator: str, prefix: str = "") -> Itera
             yield prefix + name, value
 
 
-def _read(path: Path) -> dict[str, Any]:
-    try:
-        return json.loads(path.read_bytes())
-    except (OSError, ValueError):
-        return {}
-
-
-def _existing(folder: Path, names: tuple[str, ...]) -> dict[Path, int]:
+def _modification_times(folder: Path, names: tuple[str, ...]) -> dict[Path, int]:
     return {folder / name: (folder / name).stat().st_mtime_ns for name in names if (folder / name).is_file()}
 
 
-class Point(NamedTuple):
+class MetricPoint(NamedTuple):
     name: str
     value: float
     step: int
@@ -150,26 +149,26 @@ class Point(NamedTuple):
 
 
 @dataclass
-class Cursor:
+class JournalCursor:
     """A resumed stage replays the steps since its checkpoint, so the cursor counts steps and not lines."""
 
     last_step: dict[str, int] = field(default_factory=dict)
-    """By the name that the sink uses."""
-    _seen: tuple[int, int] | None = None
+    """The last step that was sent, by the sink's name for the metric."""
+    _size_and_time: tuple[int, int] | None = None
 
     def is_new(self, name: str, step: int) -> bool:
         return step > self.last_step.get(name, -1)
 
-    def read(self, folder: Path | None) -> list[Point]:
+    def read(self, folder: Path | None) -> list[MetricPoint]:
         """The whole journal, in order of steps, if it has changed since the last call."""
         if folder is None or not (folder / JOURNAL).exists():
             return []
-        found = (folder / JOURNAL).stat()
-        if self._seen == (found.st_size, found.st_mtime_ns):
+        stat = (folder / JOURNAL).stat()
+        if self._size_and_time == (stat.st_size, stat.st_mtime_ns):
             return []
-        self._seen = found.st_size, found.st_mtime_ns
+        self._size_and_time = stat.st_size, stat.st_mtime_ns
         latest = {
-            (line["step"], name): Point(name, value, line["step"], line["time"])
+            (line["step"], name): MetricPoint(name, value, line["step"], line["time"])
             for line in read_journal(folder)
             for name, value in line["metrics"].items()
             if value is not None

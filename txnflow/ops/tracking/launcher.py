@@ -1,4 +1,4 @@
-"""Starting the trackers of a run or a stage, and waiting for them no longer than is fair."""
+"""Starting the trackers of a run or a stage, and waiting for them with timeouts."""
 
 import importlib.util
 import os
@@ -9,29 +9,28 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
 
 import psutil
 
 from txnflow.config import Config
-from txnflow.errors import DamagedError, Stopped
+from txnflow.errors import Stopped
 from txnflow.ops.tracking.client import UPLOAD_SECONDS, tracking_uri
-from txnflow.ops.tracking.tracker import Assignment, Receipt, SinkName
+from txnflow.ops.tracking.tracker import Assignment, SinkName
 from txnflow.store.home import Home
 from txnflow.store.runs import Run
 from txnflow.telemetry import TELEMETRY_OFF
 
-# How long a tracker that has gone quiet is waited for, and how long any is after a signal.
+# How long to wait for an idle tracker, for any tracker after a signal, and at most.
 _SILENT_SECONDS = 5
-_LOCAL_SILENT_SECONDS = 60  # it may be waiting for another command to create the database
-_WANDB_SECONDS = 30  # a helper process of W&B's does the sending
+_LOCAL_SILENT_SECONDS = 60  # It may be waiting for another command to create the database.
+_WANDB_SECONDS = 30  # A child process of W&B's does the sending.
 _STOPPING_SECONDS = 4
-_LONGEST_SECONDS = 3600
+_MAX_SECONDS = 3600
 
 
 def active_sinks() -> list[SinkName]:
-    wanted: dict[SinkName, bool] = {"mlflow": True, "wandb": bool(os.environ.get("WANDB_API_KEY"))}
-    return [sink for sink, is_on in wanted.items() if is_on and importlib.util.find_spec(sink)]
+    sinks: list[SinkName] = ["mlflow", "wandb"] if os.environ.get("WANDB_API_KEY") else ["mlflow"]
+    return [sink for sink in sinks if importlib.util.find_spec(sink)]
 
 
 def run_assignments(run: Run, register: bool = True) -> list[Assignment]:
@@ -46,16 +45,16 @@ def stage_assignments(home: Home, config: Config, stage: str, key: str) -> list[
 
 
 def links(assignments: list[Assignment]) -> dict[str, str]:
-    found = {assignment.sink: _receipt(assignment.receipt_path).link for assignment in assignments}
-    return {sink: link for sink, link in found.items() if link}
+    urls = {assignment.sink: assignment.read_receipt().link for assignment in assignments}
+    return {sink: url for sink, url in urls.items() if url}
 
 
 def registered_as(assignments: list[Assignment]) -> str | None:
-    return next(filter(None, (_receipt(assignment.receipt_path).model for assignment in assignments)), None)
+    return next(filter(None, (assignment.read_receipt().model for assignment in assignments)), None)
 
 
 def unsent(assignments: list[Assignment]) -> list[Assignment]:
-    return [assignment for assignment in assignments if not _receipt(assignment.receipt_path).complete]
+    return [assignment for assignment in assignments if not assignment.read_receipt().complete]
 
 
 @contextmanager
@@ -64,22 +63,22 @@ def mirroring(
     warn: Callable[[str], None],
     is_stopping: Callable[[], object] = lambda: False,
 ) -> Iterator[None]:
-    """Keep the sinks up to date during the block, and at its end. Their faults are only ever warnings."""
+    """Keep the sinks up to date during the block, and at its end. Their errors become warnings."""
     trackers: list[_TrackerProcess] = []
-    ending = "stopped"
+    outcome = "stopped"
     try:
         trackers.extend(_TrackerProcess(assignment, warn) for assignment in assignments)
         yield
-        ending = "computed"
+        outcome = "computed"
     except Exception as error:
-        ending = "stopped" if isinstance(error, Stopped) else "failed"
+        outcome = "stopped" if isinstance(error, Stopped) else "failed"
         raise
     finally:
         try:
             for tracker in trackers:
-                tracker.ask_to_end(ending)
+                tracker.request_finish(outcome)
             for tracker in trackers:
-                tracker.wait(lambda: ending == "stopped" or is_stopping())
+                tracker.wait(lambda: outcome == "stopped" or is_stopping())
         finally:
             for tracker in trackers:
                 tracker.kill()
@@ -87,7 +86,8 @@ def mirroring(
 
 class _TrackerProcess:
     def __init__(self, assignment: Assignment, warn: Callable[[str], None]) -> None:
-        self.assignment, self.warn, self.asked = assignment, warn, 0.0
+        self.assignment = assignment
+        self.warn = warn
         assignment.folder.mkdir(parents=True, exist_ok=True)
         assignment.receipt_path.unlink(missing_ok=True)
         with (assignment.folder / f"{assignment.sink}.log").open("ab") as log:
@@ -98,33 +98,37 @@ class _TrackerProcess:
                 stdout=subprocess.PIPE,
                 stderr=log,
                 bufsize=0,
-                start_new_session=True,  # it must outlive Ctrl-C, to record it
+                start_new_session=True,  # It must outlive Ctrl-C in order to record it.
             )
         self._write(assignment.model_dump_json() + "\n")
-        self.listener = threading.Thread(target=self._pass_warnings_on, daemon=True)
+        self.listener = threading.Thread(target=self._forward_warnings, daemon=True)
         self.listener.start()
 
-    def ask_to_end(self, ending: str) -> None:
+    def request_finish(self, outcome: str) -> None:
         assert self.child.stdin
-        self._write(ending)
+        self._write(outcome)
         self.child.stdin.close()
-        self.asked = time.monotonic()
+        self.finish_requested_at = time.monotonic()
 
     def wait(self, is_stopping: Callable[[], object]) -> None:
         """Each answer wakes a tracker. One that neither wakes nor computes is waiting for a silent server."""
-        seen, quiet_since = None, time.monotonic()
-        while self.child.poll() is None and time.monotonic() - self.asked < _LONGEST_SECONDS:
-            if is_stopping() and time.monotonic() - self.asked > _STOPPING_SECONDS:
+        last_activity = None
+        idle_since = time.monotonic()
+        while self.child.poll() is None and time.monotonic() - self.finish_requested_at < _MAX_SECONDS:
+            if is_stopping() and time.monotonic() - self.finish_requested_at > _STOPPING_SECONDS:
                 return
-            patience = self._patience()  # first: an upload's end wakes the tracker before it removes its marker
+            # This is read first, since the end of an upload wakes the tracker before it removes its marker.
+            timeout = self._idle_timeout()
             with suppress(psutil.Error):
-                if (now := self._activity()) != seen:
-                    seen, quiet_since = now, time.monotonic()
-            if time.monotonic() - quiet_since > patience:
+                activity = self._activity()
+                if activity != last_activity:
+                    last_activity = activity
+                    idle_since = time.monotonic()
+            if time.monotonic() - idle_since > timeout:
                 break
             time.sleep(0.03)
         self.kill()
-        if unsent([self.assignment]):
+        if not self.assignment.read_receipt().complete:
             cure = f" To send the rest later: txnflow resume {self.assignment.run}" if self.assignment.run else ""
             self.warn(f"{self.assignment.destination} did not receive everything.{cure}")
 
@@ -136,12 +140,12 @@ class _TrackerProcess:
         self.listener.join(1)
 
     def _activity(self) -> tuple[float, int]:
-        """W&B's client wakes to poll its helper, whether or not the server answers."""
+        """W&B's client wakes to poll its child process, whether or not the server answers."""
         process = psutil.Process(self.child.pid)
-        wakings = process.num_ctx_switches().voluntary if self.assignment.sink == "mlflow" else 0
-        return round(sum(process.cpu_times()[:2]), 1), wakings
+        wake_ups = process.num_ctx_switches().voluntary if self.assignment.sink == "mlflow" else 0
+        return round(sum(process.cpu_times()[:2]), 1), wake_ups
 
-    def _patience(self) -> float:
+    def _idle_timeout(self) -> float:
         if self.assignment.sink == "wandb":
             return _WANDB_SECONDS
         if self.assignment.upload_marker.exists():
@@ -154,15 +158,8 @@ class _TrackerProcess:
         with suppress(BrokenPipeError):
             self.child.stdin.write(text.encode())
 
-    def _pass_warnings_on(self) -> None:
+    def _forward_warnings(self) -> None:
         assert self.child.stdout
         with self.child.stdout as lines:
             for line in lines:
                 self.warn(line.decode().strip())
-
-
-def _receipt(path: Path) -> Receipt:
-    try:
-        return Receipt.read(path)
-    except DamagedError:
-        return Receipt()

@@ -14,19 +14,19 @@ def read_csv_requests_as_text() -> None:
     server = sys.modules.get("mlflow.pyfunc.scoring_server")
     if server is None:
         return
-    theirs = server.parse_csv_input
+    mlflow_parser = server.parse_csv_input
 
     def parse_csv_input(csv_input: Any, schema: Schema | None = None) -> pd.DataFrame:
         if schema and not all(isinstance(kind, AnyType) for kind in schema.input_types()):
-            return theirs(csv_input, schema)
+            return mlflow_parser(csv_input, schema)
         return pd.read_csv(csv_input, dtype=object, keep_default_na=False, na_values=[""])
 
     vars(server)["parse_csv_input"] = parse_csv_input
 
 
-class FraudModel(PythonModel):
+class TxnflowModel(PythonModel):
     def load_context(self, context: Any) -> None:
-        sys.path.append(context.artifacts["source"])  # last, so that an installed txnflow is preferred
+        sys.path.append(context.artifacts["source"])  # It goes last, so that an installed txnflow is preferred.
         import txnflow
 
         read_csv_requests_as_text()
@@ -37,15 +37,18 @@ class FraudModel(PythonModel):
 
         With `params["target"]`, score the entities as they are at `params["at"]` instead.
         """
-        target, at = ((params or {}).get(name) or None for name in ("target", "at"))
+        params = params or {}
+        target = params.get("target") or None
+        at = params.get("at") or None
         if target or at or (self.model.shipped is None and self.model.targets):
             return self.model.score(model_input, target=target, at=at).to_pandas()
-        labels, listing = None, self.model.config.data.label_file
-        if listing and listing.known_at in model_input:
-            frauds = model_input[model_input[listing.known_at].notna()]
-            labels = {listing.id: frauds[self.model.config.data.id], listing.known_at: frauds[listing.known_at]}
-        since = (params or {}).get("since") or None
-        return self.model.score(model_input, labels=labels, since=since).to_pandas()
+        labels = None
+        label_file = self.model.config.data.label_file
+        if label_file and label_file.known_at in model_input:
+            frauds = model_input[model_input[label_file.known_at].notna()]
+            ids = frauds[self.model.config.data.id]
+            labels = {label_file.id: ids, label_file.known_at: frauds[label_file.known_at]}
+        return self.model.score(model_input, labels=labels, since=params.get("since") or None).to_pandas()
 
 
-set_model(FraudModel())
+set_model(TxnflowModel())

@@ -1,5 +1,4 @@
-"""From MODEL (a folder, a RUN or NAME@ALIAS) to a model's folder, and from aliases back to runs. Only an alias
-imports MLflow."""
+"""Resolving MODEL (a folder, a RUN or NAME@ALIAS), and moving aliases. MLflow is imported only for an alias."""
 
 import os
 from dataclasses import dataclass
@@ -27,20 +26,22 @@ def locate_model(home: Home, reference: Reference, tracking: TrackingConfig | No
 
 
 def locate_version(home: Home, reference: Reference, tracking: TrackingConfig | None = None) -> tuple[Path, str]:
-    """Also a name that stays this model's: NAME@v3, the id of its run, or else its key."""
+    """The folder, and a name that always means this model: NAME@v3, the id of its run, or else its key."""
     if run := find_run(home, reference):
         return model_of_run(run), run.id
-    if os.path.isdir(path := _path(reference)):  # noqa: PTH112 (Path.is_dir raises for a long name)
+    path = _path(reference)
+    if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises for a long name)
         # The others are an evaluate stage's folder, and a model as MLflow stores it.
         for folder in (path, path / MODEL, path / "artifacts" / MODEL):
-            if (folder / MODEL_INFO).exists() or (
-                (folder / "arms.json").exists() and not (folder / TARGET_SPEC).exists()
-            ):
+            has_candidates = (folder / "arms.json").exists() and not (folder / TARGET_SPEC).exists()
+            if (folder / MODEL_INFO).exists() or has_candidates:
                 return folder, read_manifest(folder).key if (folder / MANIFEST).exists() else ""
         raise ConfigError(f"{path} is not a model: it has no {MODEL_INFO}. A run keeps its model in <run_dir>/{MODEL}.")
-    if named := split_alias(reference):
-        registry = Registry(home, tracking or tracking_of(home, named[0]), named[0], create=False)
-        return registry.fetch(version := registry.resolve(named[1])), str(version)
+    if name_and_alias := split_alias(reference):
+        name, alias = name_and_alias
+        registry = Registry(home, tracking or tracking_of(home, name), name, create=False)
+        version = registry.resolve(alias)
+        return registry.fetch(version), str(version)
     raise ConfigError(
         f'There is no model "{reference}": it is neither a folder nor a run in {home.path}.'
         f"{Run.suggestion(home, str(reference))} Give a RUN (txnflow status lists them), a model's folder, "
@@ -84,21 +85,19 @@ def split_alias(reference: Reference) -> tuple[str, str] | None:
 
 
 def alias_in(home: Home, reference: Reference) -> tuple[str, str] | None:
-    """The name and the alias, unless a run or a folder is called so."""
+    """The name and the alias, unless a run or a folder has that name."""
     return None if find_run(home, reference) or os.path.isdir(_path(reference)) else split_alias(reference)  # noqa: PTH112
 
 
 def model_of_run(run: Run) -> Path:
     record = run.record()
-    for folder in (
-        run.folder,
-        *([] if run.config.targets or run.config.evaluate.left_to_decide else run.outputs().values()),
-    ):
+    is_changed_after_evaluation = run.config.targets or run.config.evaluate.left_to_decide
+    stage_folders = [] if is_changed_after_evaluation else run.outputs().values()
+    for folder in (run.folder, *stage_folders):
         if (folder / MODEL).exists():
             return folder / MODEL
-    cure = {"running": "Wait for it to finish.", "completed": f"Run its other stages: txnflow resume {run.id}"}.get(
-        record.state, f"Finish it with: txnflow resume {run.id}"
-    )
+    cures = {"running": "Wait for it to finish.", "completed": f"Run its other stages: txnflow resume {run.id}"}
+    cure = cures.get(record.state, f"Finish it with: txnflow resume {run.id}")
     raise ConfigError(f"Run {run.id} ({record.state}) has no model yet. {cure}")
 
 
@@ -107,57 +106,63 @@ def _path(reference: Reference) -> Path:
 
 
 @dataclass(frozen=True)
-class Move:
+class AliasMove:
     alias: str
     version: Version
     previous: Version | None
 
 
-def set_alias(home: Home, model: str, alias: str | None, name: str | None) -> Move:
-    """The model is registered first if it is not yet."""
-    check_alias(alias := CHAMPION if alias is None else alias)
-    folder = locate_model(home, model)  # so that an alias never names files that are gone
+def set_alias(home: Home, model: str, alias: str | None, name: str | None) -> AliasMove:
+    """The model is registered first if necessary."""
+    alias = CHAMPION if alias is None else alias
+    check_alias(alias)
+    folder = locate_model(home, model)  # An alias must never name files that are gone.
     if alias == CHAMPION and not any(name.endswith("arms.json") for name in read_manifest(folder).files):
         raise ConfigError(
             f"{model} has only a backbone, which cannot score, so it cannot be the champion. "
             "To pin it with pretrain.from, give it another alias: --alias backbone"
         )
-    if run := find_run(home, model):
-        registry, run_id = Registry(home, run.config.tracking, name or run.config.name), run.id
-    elif name := name or (split_alias(model) or [None])[0]:
-        registry, run_id = Registry(home, tracking_of(home, name), name), None
-    else:
+    run = find_run(home, model)
+    name_and_alias = split_alias(model)
+    if run:
+        name = name or run.config.name
+    elif name_and_alias:
+        name = name or name_and_alias[0]
+    if not name:
         raise ConfigError(f"{model} is a folder, which does not say under which name it goes. Add --name NAME.")
-    version = registry.register(folder, run_id)
-    return Move(alias, version, registry.move(alias, version))
+    registry = Registry(home, run.config.tracking if run else tracking_of(home, name), name)
+    version = registry.register(folder, run.id if run else None)
+    return AliasMove(alias, version, registry.move(alias, version))
 
 
-def roll_back(home: Home, target: str, alias: str | None) -> Move:
+def roll_back(home: Home, target: str, alias: str | None) -> AliasMove:
     """`target` is NAME or NAME@ALIAS."""
-    name, named = (target, alias) if alias else split_alias(target) or (target, CHAMPION)
+    name, alias = (target, alias) if alias else split_alias(target) or (target, CHAMPION)
     registry = Registry(home, tracking_of(home, name), name, create=False)
-    return Move(named, *registry.roll_back(named))
+    return AliasMove(alias, *registry.roll_back(alias))
 
 
 def runs_with_aliases(home: Home) -> set[str]:
-    """Asks every registry that a run with a model has used. One that does not answer raises."""
+    """Query every registry that a run with a model has used, and raise if one does not answer."""
     registries = {}
     for run in Run.all(home):
-        if (run.folder / "model").exists():
+        if (run.folder / MODEL).exists():
             registries[tracking_uri(home, run.config.tracking), run.config.name] = run.config.tracking
     return {
         version.run
         for (uri, name), tracking in registries.items()
         if uri != home_uri(home) or mlflow_folder(home).exists()
-        for version in Registry(home, tracking, name).holders()
+        for version in Registry(home, tracking, name).aliased_versions()
         if version.run
     }
 
 
 def list_models(home: Home, name: str | None) -> list[dict[str, Any]]:
-    """Of one name, or of those that the home's runs have; the newest version first."""
+    """The versions of one name, or of all names of the home's runs, newest first."""
     names = [name] if name else sorted({run.record().name for run in Run.all(home) if (run.folder / MODEL).exists()})
-    found = [each for own in names for each in Registry(home, tracking_of(home, own), own, create=not name).versions()]
-    if name and not found:
+    versions = []
+    for model_name in names:
+        versions += Registry(home, tracking_of(home, model_name), model_name, create=not name).versions()
+    if name and not versions:
         raise ConfigError(f'No model "{name}" is registered. List those of the home with: txnflow models')
-    return found
+    return versions

@@ -24,33 +24,19 @@ def requirements() -> list[str]:
 
 
 def save_pyfunc(folder: Path, target: Path) -> None:
-    """As a model from code: MLflow stores a script, the folder and txnflow's source, and no pickle."""
+    """This is a model from code: MLflow stores a script, the folder and txnflow's source, and no pickle."""
     import mlflow.pyfunc
     from mlflow.models import ModelSignature
     from mlflow.types.schema import AnyType, ColSpec, ParamSchema, ParamSpec, Schema
 
     model = StoredModel(folder)
-    card, data = model.info, model.info.config().data
-    # With side tables, any field may come from one of them. MLflow drops a column that is not listed.
-    keys = [name for join in data.joins for name in join.key]
-    aggregated = [
-        name
-        for each in model.targets.values()
-        for name in (each.target_spec.target.column, *each.target_spec.target.where)
-    ]
-    required = dict.fromkeys(filter(None, [*keys, *aggregated]), False)
-    required |= dict.fromkeys((column.name for column in data.columns), not data.joins)
-    required = dict.fromkeys(filter(None, [data.id, *data.entity, *data.time]), True) | {
-        name: needed for name, needed in required.items() if name not in (data.id, *data.entity, *data.time)
-    }
-    label = data.label_file.known_at if data.label_file else data.label
     # Any type, since MLflow would refuse an id as a number or an amount as "$5", both of which txnflow reads.
-    optional = {label: required.get(label, False)} if label else {}
-    inputs = [ColSpec(AnyType(), name, required=needed) for name, needed in (required | optional).items()]
-    outputs = [ColSpec("long" if card.integer_ids else "string", "id"), ColSpec("double", "score")]
+    inputs = [ColSpec(AnyType(), name, required=is_required) for name, is_required in _input_columns(model).items()]
+    outputs = [ColSpec("long" if model.info.integer_ids else "string", "id"), ColSpec("double", "score")]
     if model.targets and None not in model.tasks:
         outputs = [ColSpec("string", "entity"), ColSpec(AnyType(), "score")]
-    parameters = [ParamSpec(name, "string", "") for name in ("since", *["target", "at"] * bool(model.targets))]
+    parameter_names = ["since", "target", "at"] if model.targets else ["since"]
+    parameters = [ParamSpec(name, "string", "") for name in parameter_names]
     with warnings.catch_warnings(), tempfile.TemporaryDirectory() as scratch:
         # An example would put real transactions into the registry.
         warnings.filterwarnings("ignore", ".*input example", UserWarning)
@@ -63,8 +49,22 @@ def save_pyfunc(folder: Path, target: Path) -> None:
         )
 
 
+def _input_columns(model: StoredModel) -> dict[str, bool]:
+    """Whether each column is required. MLflow drops a column that is not listed."""
+    data = model.info.config().data
+    identifying = [data.id, *data.entity, *data.time]
+    fields = [column.name for column in data.columns]
+    join_keys = [name for join in data.joins for name in join.key]
+    targets = [task.target_spec.target for task in model.targets.values()]
+    aggregated = [name for target in targets for name in (target.column, *target.where)]
+    label = data.label_file.known_at if data.label_file else data.label
+    # With side tables, any field may come from one of them.
+    required = identifying if data.joins else [*identifying, *fields]
+    return {name: name in required for name in [*identifying, *join_keys, *aggregated, *fields, label] if name}
+
+
 def _zip_source(folder: Path) -> Path:
-    """One file and not MLflow's `code_paths`, which takes a request for each and hides an installed txnflow."""
+    """MLflow's `code_paths` is not used, since it takes a request for each file and hides an installed txnflow."""
     path = folder / "txnflow.zip"
     with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as archive:
         for package in _PACKAGES_THAT_SCORE:

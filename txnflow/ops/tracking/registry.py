@@ -1,4 +1,4 @@
-"""Models in MLflow's registry: packaging, versions, aliases, and the way back."""
+"""Models in MLflow's registry: versions, aliases and rollback."""
 
 import json
 import os
@@ -9,32 +9,28 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from filelock import FileLock
 from pydantic import BaseModel
 
-from txnflow.config import Config
 from txnflow.config.root import TrackingConfig
 from txnflow.errors import ConfigError, DamagedError, TransientError, TxnflowError, did_you_mean
 from txnflow.inference.bundle.model_info import MODEL_INFO, ModelInfo
 from txnflow.masking import without_secrets
 from txnflow.ops.tracking import client
+from txnflow.ops.tracking.client import MAX_VALUE_LENGTH
 from txnflow.ops.tracking.packaging import save_pyfunc
 from txnflow.ops.tracking.run_summary import run_metrics
-from txnflow.ops.tracking.sinks import IDENTITY_TAG
 from txnflow.store.files import replacing_folder
 from txnflow.store.graph import MODEL
 from txnflow.store.home import Home
 from txnflow.store.manifest import verify
 from txnflow.store.runs import Run
 
-if TYPE_CHECKING:
-    from mlflow.entities.model_registry import ModelVersion
-
 CHAMPION = "champion"
 _TAG = "txnflow."
-_EARLIER_HOLDERS = 100
+_MAX_ROLLBACKS = 100
 
 
 class Version(BaseModel):
@@ -44,7 +40,7 @@ class Version(BaseModel):
     """None for a model that was registered from a folder."""
     key: str
     checksum: str
-    """Of the model's manifest, and so of all its files."""
+    """The checksum of the model's manifest, and so of all its files."""
     prepare_key: str
     sources: dict[str, list[str]]
     """The SHA-256 of the files that it was trained on; empty if they are too many for a tag."""
@@ -54,21 +50,12 @@ class Version(BaseModel):
         return f"{self.name}@v{self.number}"
 
 
-def register_model(run: Run) -> Version:
-    """Register a run's model under the config's name. A model that is already there keeps its version."""
-    return Registry(run.home, run.config.tracking, run.config.name).register(run.folder / MODEL, run.id)
-
-
-def champion_of(home: Home, config: Config) -> Version | None:
-    return Registry(home, config.tracking, config.name).holder(CHAMPION)
-
-
 def tracking_of(home: Home, name: str) -> TrackingConfig | None:
     """For commands without a config: the MLflow of the newest run of that name, unless the environment names one."""
     if not os.environ.get("MLFLOW_TRACKING_URI"):
         for run in reversed(Run.all(home)):
             with suppress(TxnflowError):
-                if _allowed(run.record().name) == _allowed(name):
+                if _valid_name(run.record().name) == _valid_name(name):
                     return run.config.tracking
     return None
 
@@ -84,109 +71,106 @@ class Registry:
     """The versions of one name."""
 
     def __init__(self, home: Home, tracking: TrackingConfig | None, name: str, create: bool = True) -> None:
-        self.home, self.name = home, _allowed(name)
-        self._experiment = (tracking and tracking.experiment) or name
+        self.home = home
+        self.name = _valid_name(name)
+        self._experiment = tracking.experiment if tracking and tracking.experiment else name
         self._uri = client.tracking_uri(home, tracking)
-        self.place = f"MLflow at {without_secrets(self._uri)}"
+        self._location = f"MLflow at {without_secrets(self._uri)}"
         if not create and self._uri == client.home_uri(home) and not client.mlflow_folder(home).exists():
             raise ConfigError(
                 f'No model "{name}" is registered in {home.path}. Give the home with --home, set '
                 "MLFLOW_TRACKING_URI, or register a model: txnflow promote RUN"
             )
-        with self._talking():
+        with self._mlflow_errors():
             self.client = client.open_client(home, tracking)
 
     def register(self, folder: Path, run_id: str | None) -> Version:
-        manifest, card = verify(folder), ModelInfo.read(folder / MODEL_INFO)
-        sources = json.dumps(card.sources)
-        tags = {"run": run_id, "key": manifest.key, "checksum": manifest.checksum, "prepare_key": card.prepare_key}
-        tags["sources"] = sources if len(sources) <= 5000 else None
-        with self._talking(), self._alone(), tempfile.TemporaryDirectory() as scratch:
-            # By the tag alone, since MLflow's filters have no way to quote any name.
-            for found in self.client.search_model_versions(f"tags.`{_TAG}checksum` = '{manifest.checksum}'"):
-                if found.name == self.name:
-                    return self._version(self.client.get_model_version(self.name, found.version))
+        """A model that is already registered keeps its version."""
+        manifest = verify(folder)
+        info = ModelInfo.read(folder / MODEL_INFO)
+        sources = json.dumps(info.sources)
+        tags = {"run": run_id, "key": manifest.key, "checksum": manifest.checksum, "prepare_key": info.prepare_key}
+        tags["sources"] = sources if len(sources) <= MAX_VALUE_LENGTH else None
+        with self._mlflow_errors(), self._lock(), tempfile.TemporaryDirectory() as scratch:
+            # The search is by the tag alone, since MLflow's filters cannot quote every name.
+            for match in self.client.search_model_versions(f"tags.`{_TAG}checksum` = '{manifest.checksum}'"):
+                if match.name == self.name:
+                    return self._version(int(match.version))
             mlflow_run = self.mlflow_run(run_id or f"model-{manifest.key}")
             save_pyfunc(folder, Path(scratch, MODEL))
-            with client.patient_uploads():
+            with client.upload_timeout():
                 self.client.log_artifacts(mlflow_run, str(Path(scratch, MODEL)), MODEL)
-            with _unless("RESOURCE_ALREADY_EXISTS"):
+            with _suppress_mlflow_error("RESOURCE_ALREADY_EXISTS"):
                 self.client.create_registered_model(self.name, description="A model trained by txnflow.")
             source = f"{self.client.get_run(mlflow_run).info.artifact_uri}/{MODEL}"
-            return self._version(
-                self.client.create_model_version(
-                    self.name, source, mlflow_run, {_TAG + tag: value for tag, value in tags.items() if value}
-                )
-            )
+            mlflow_tags = {_TAG + name: value for name, value in tags.items() if value}
+            created = self.client.create_model_version(self.name, source, mlflow_run, mlflow_tags)
+            return self._version(int(created.version))
 
     def mlflow_run(self, identity: str) -> str:
-        """The MLflow run that mirrors a run of ours. One is made if there is none, and the tracker adopts it."""
+        """The id of the MLflow run that mirrors a run. If there is none, one is created, which the tracker adopts."""
         experiment = client.experiment_id(self.client, self.home, self._experiment)
-        if found := self.client.search_runs([experiment], f"tags.`{IDENTITY_TAG}` = '{identity}'", max_results=1):
-            return found[0].info.run_id
-        made = self.client.create_run(experiment, tags={IDENTITY_TAG: identity}, run_name=identity).info.run_id
-        self.client.set_terminated(made)
-        return made
+        if run := client.search_run(self.client, experiment, identity):
+            return run.info.run_id
+        run_id = self.client.create_run(experiment, tags={client.IDENTITY_TAG: identity}, run_name=identity).info.run_id
+        self.client.set_terminated(run_id)
+        return run_id
 
     def resolve(self, alias: str) -> Version:
         """An alias, `v3` for version 3, or `latest`."""
-        with self._talking():
-            aliases, found = self._aliases(), None
+        with self._mlflow_errors():
+            aliases = self._aliases()
             if aliases is None:
                 names = sorted(model.name for model in self.client.search_registered_models(max_results=1000))
-                there = did_you_mean(self.name, names) or (f" It has {', '.join(names[:20])}." if names else "")
+                hint = did_you_mean(self.name, names) or (f" It has {', '.join(names[:20])}." if names else "")
                 raise ConfigError(
-                    f'{self.place} has no model "{self.name}".{there} Check the name and MLFLOW_TRACKING_URI, '
+                    f'{self._location} has no model "{self.name}".{hint} Check the name and MLFLOW_TRACKING_URI, '
                     "or register a model: txnflow promote RUN"
                 )
+            number = aliases.get(alias)
             if alias == "latest":
-                newest = self.client.get_registered_model(self.name).latest_versions or []
-                found = self._numbered(max((int(version.version) for version in newest), default=1))
+                number = self._latest_number()
             elif re.fullmatch(r"v[1-9][0-9]{0,8}", alias):
-                found = self._numbered(int(alias[1:]))
-            elif alias in aliases:
-                found = self._numbered(aliases[alias])
-        if found is None:
-            there = f" Its aliases are {', '.join(sorted(aliases))}." if aliases else ""
-            raise ConfigError(
-                f'"{self.name}" has no "{alias}" in {self.place}.{there} Use {self.name}@latest, or give a model '
-                "an alias: txnflow promote MODEL"
-            )
-        return found
+                number = int(alias[1:])
+            if version := self._find_version(number):
+                return version
+        hint = f" Its aliases are {', '.join(sorted(aliases))}." if aliases else ""
+        raise ConfigError(
+            f'"{self.name}" has no "{alias}" in {self._location}.{hint} Use {self.name}@latest, or give a model '
+            "an alias: txnflow promote MODEL"
+        )
 
     def holder(self, alias: str) -> Version | None:
-        with self._talking():
-            number = (self._aliases() or {}).get(alias)
-            return None if number is None else self._numbered(number)
+        with self._mlflow_errors():
+            return self._find_version((self._aliases() or {}).get(alias))
 
-    def holders(self) -> list[Version]:
-        with self._talking():
-            return [found for number in (self._aliases() or {}).values() if (found := self._numbered(number))]
+    def aliased_versions(self) -> list[Version]:
+        with self._mlflow_errors():
+            return list(filter(None, map(self._find_version, (self._aliases() or {}).values())))
 
     def versions(self) -> list[dict[str, Any]]:
-        """The newest first, each with its aliases and the test figures of the selected models."""
-        with self._talking():
-            if (aliases := self._aliases()) is None:
+        """The newest first, each with its aliases and the test metrics of the selected models."""
+        with self._mlflow_errors():
+            aliases = self._aliases()
+            if aliases is None:
                 return []
-            newest = self.client.get_registered_model(self.name).latest_versions or []
-            numbers = range(max((int(version.version) for version in newest), default=0), 0, -1)
-            return [self._described(found, aliases) for number in numbers if (found := self._numbered(number))]
+            versions = map(self._find_version, range(self._latest_number(), 0, -1))
+            return [self._describe(version, aliases) for version in versions if version]
 
-    def _described(self, version: Version, aliases: dict[str, int]) -> dict[str, Any]:
-        """The figures are the run's if this home has it, else those that MLflow was sent."""
+    def _describe(self, version: Version, aliases: dict[str, int]) -> dict[str, Any]:
+        """The metrics are those of the run if this home has it, and otherwise those that were logged to MLflow."""
         created = self.client.get_model_version(self.name, str(version.number)).creation_timestamp
-        run = Run(self.home, version.run or "-")
-        by_task = run_metrics(run)
+        by_task = run_metrics(Run(self.home, version.run or "-"))
         fraud: dict[str, Any] = dict.fromkeys(("shipped", "metric", "test"))
         if metrics := by_task.get(None):
             fraud = {"shipped": metrics.shipped, "metric": metrics.metric, "test": metrics.test[metrics.shipped]}
         elif not by_task and version.mlflow_run:
-            sent = self.client.get_run(version.mlflow_run).data
-            if selected := sent.tags.get(f"{_TAG}shipped"):
+            logged = self.client.get_run(version.mlflow_run).data
+            if selected := logged.tags.get(f"{_TAG}shipped"):
                 prefix = f"test/{selected}/"
-                names = [name for name in sent.metrics if name.startswith(prefix)]
-                test = {name.removeprefix(prefix): sent.metrics[name] for name in names}
-                metric = sent.tags.get(f"{_TAG}metric", "average_precision")
+                names = [name for name in logged.metrics if name.startswith(prefix)]
+                test = {name.removeprefix(prefix): logged.metrics[name] for name in names}
+                metric = logged.tags.get(f"{_TAG}metric", "average_precision")
                 fraud = {"shipped": selected, "metric": metric, "test": test}
         return {
             "name": self.name,
@@ -202,54 +186,56 @@ class Registry:
         }
 
     def fetch(self, version: Version) -> Path:
-        """The version's folder: the run's own copy if this home has it, else a download that is kept."""
-        kept = self.home.path / "models" / version.checksum[:20]
-        for folder in (*([Run(self.home, version.run).folder / MODEL] if version.run else []), kept):
-            with suppress(DamagedError):
-                if verify(folder).checksum == version.checksum:
-                    return folder
+        """The version's folder: the run's own copy if this home has it, and otherwise a cached download."""
+        cached = self.home.path / "models" / version.checksum[:20]
+        for folder in (Run(self.home, version.run or "-").folder / MODEL, cached):
+            if _is_intact(folder, version):
+                return folder
         from mlflow.artifacts import download_artifacts
 
-        kept.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(kept.with_name(f".{kept.name}.lock")):
-            with suppress(DamagedError):  # another command was faster
-                if verify(kept).checksum == version.checksum:
-                    return kept
-            with self._talking(), replacing_folder(kept) as draft:
+        cached.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(cached.with_name(f".{cached.name}.lock")):
+            if _is_intact(cached, version):  # Another command was faster.
+                return cached
+            with self._mlflow_errors(), replacing_folder(cached) as draft:
                 source = self.client.get_model_version_download_uri(self.name, str(version.number))
-                found = download_artifacts(
+                download = download_artifacts(
                     f"{source}/artifacts/{MODEL}", dst_path=str(draft.parent / "download"), tracking_uri=self._uri
                 )
-                shutil.copytree(found, draft, dirs_exist_ok=True)
+                shutil.copytree(download, draft, dirs_exist_ok=True)
                 if verify(draft).checksum != version.checksum:
-                    raise DamagedError(f"The files of {version} in {self.place} are not those that were registered.")
-        return kept
+                    raise DamagedError(
+                        f"The files of {version} in {self._location} are not those that were registered."
+                    )
+        return cached
 
     def move(self, alias: str, version: Version, only_from: list[int | None] | None = None) -> Version | None:
-        """Give a version the alias, and return the one that had it. `only_from` guards against another's move."""
+        """Give a version the alias, and return the one that had it. `only_from` guards against a concurrent move."""
         check_alias(alias)
-        with self._talking(), self._alone():
-            before = self.holder(alias)
-            if before and before.number == version.number:
-                return before
-            if only_from is not None and (before and before.number) not in only_from:
+        with self._mlflow_errors(), self._lock():
+            previous = self.holder(alias)
+            previous_number = previous.number if previous else None
+            if previous_number == version.number:
+                return previous
+            if only_from is not None and previous_number not in only_from:
                 raise TransientError(f"{self.name}@{alias} was moved during the comparison. Compare again.")
-            if before:
-                self._remember(alias, [*self._earlier(alias), before.number])
+            if previous:
+                self._write_alias_history(alias, [*self._alias_history(alias), previous.number])
             self.client.set_registered_model_alias(self.name, alias, str(version.number))
-        return before
+        return previous
 
     def roll_back(self, alias: str) -> tuple[Version, Version]:
-        """Return the alias to the version that had it before. Gives that one, and the one that loses it."""
+        """Move the alias back to the version that had it before. Return that one, and the one that loses it."""
         check_alias(alias)
-        with self._talking(), self._alone():
-            before, earlier = self.resolve(alias), self._earlier(alias)
-            while earlier:
-                version = self._numbered(earlier.pop())
-                if version and version.number != before.number:
+        with self._mlflow_errors(), self._lock():
+            current = self.resolve(alias)
+            history = self._alias_history(alias)
+            while history:
+                version = self._find_version(history.pop())
+                if version and version.number != current.number:
                     self.client.set_registered_model_alias(self.name, alias, str(version.number))
-                    self._remember(alias, earlier)
-                    return version, before
+                    self._write_alias_history(alias, history)
+                    return version, current
         raise ConfigError(
             f"No earlier version has been {self.name}@{alias}, so there is nothing to roll back to. "
             f"Name a model instead: txnflow promote {self.name}@v1"
@@ -258,13 +244,14 @@ class Registry:
     def annotate(
         self, version: Version | None, run: Run, tags: Mapping[str, str], metrics: Mapping[str, float], file: Path
     ) -> None:
-        """Put a decision on the version and on the MLflow run of `run`."""
-        with self._talking():
+        """Record a promotion decision on the version and on the MLflow run of `run`."""
+        with self._mlflow_errors():
             mlflow_run = self.mlflow_run(run.id)
             for name, value in tags.items():
+                value = value[:MAX_VALUE_LENGTH]
                 if version:
-                    self.client.set_model_version_tag(self.name, str(version.number), _TAG + name, value[:5000])
-                self.client.set_tag(mlflow_run, _TAG + name, value[:5000])
+                    self.client.set_model_version_tag(self.name, str(version.number), _TAG + name, value)
+                self.client.set_tag(mlflow_run, _TAG + name, value)
             logged = self.client.get_run(mlflow_run).data.metrics
             for name, number in metrics.items():
                 if name not in logged:
@@ -272,49 +259,54 @@ class Registry:
             self.client.log_artifact(mlflow_run, str(file))
 
     def _aliases(self) -> dict[str, int] | None:
-        with _unless("RESOURCE_DOES_NOT_EXIST"):
+        with _suppress_mlflow_error("RESOURCE_DOES_NOT_EXIST"):
             aliases = self.client.get_registered_model(self.name).aliases
             return {alias: int(number) for alias, number in aliases.items()}
         return None
 
-    def _numbered(self, number: int) -> Version | None:
-        with _unless("RESOURCE_DOES_NOT_EXIST"):
-            return self._version(self.client.get_model_version(self.name, str(number)))
+    def _latest_number(self) -> int:
+        latest = self.client.get_registered_model(self.name).latest_versions or []
+        return max((int(version.version) for version in latest), default=0)
+
+    def _find_version(self, number: int | None) -> Version | None:
+        with _suppress_mlflow_error("RESOURCE_DOES_NOT_EXIST"):
+            return self._version(number) if number else None
         return None
 
-    def _version(self, found: "ModelVersion") -> Version:
-        tags = {name.removeprefix(_TAG): value for name, value in found.tags.items()}
+    def _version(self, number: int) -> Version:
+        stored = self.client.get_model_version(self.name, str(number))
+        tags = {name.removeprefix(_TAG): value for name, value in stored.tags.items()}
         if not re.fullmatch("[0-9a-f]{64}", tags.get("checksum", "")):
             raise ConfigError(
-                f'Version {found.version} of "{self.name}" in {self.place} was not registered by txnflow. '
+                f'Version {number} of "{self.name}" in {self._location} was not registered by txnflow. '
                 "Give your model another name."
             )
         return Version(
             name=self.name,
-            number=int(found.version),
+            number=number,
             run=tags.get("run"),
             key=tags.get("key", ""),
             checksum=tags["checksum"],
             prepare_key=tags.get("prepare_key", ""),
             sources=json.loads(tags.get("sources", "{}")),
-            mlflow_run=found.run_id,
+            mlflow_run=stored.run_id,
         )
 
-    def _earlier(self, alias: str) -> list[int]:
+    def _alias_history(self, alias: str) -> list[int]:
         """The versions that had the alias, oldest first. The list is in MLflow, so any machine can roll back."""
         tags = self.client.get_registered_model(self.name).tags
         return [int(number) for number in re.findall("[0-9]+", tags.get(f"{_TAG}earlier.{alias}", ""))]
 
-    def _remember(self, alias: str, numbers: list[int]) -> None:
-        value = json.dumps(numbers[-_EARLIER_HOLDERS:])
+    def _write_alias_history(self, alias: str, numbers: list[int]) -> None:
+        value = json.dumps(numbers[-_MAX_ROLLBACKS:])
         self.client.set_registered_model_tag(self.name, f"{_TAG}earlier.{alias}", value)
 
-    def _alone(self) -> FileLock:
+    def _lock(self) -> FileLock:
         """MLflow has no transactions, so the commands of one home take turns."""
         return FileLock(client.mlflow_folder(self.home) / ".registry.lock")
 
     @contextmanager
-    def _talking(self) -> Iterator[None]:
+    def _mlflow_errors(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:
@@ -322,12 +314,12 @@ class Registry:
                 raise
             reason = without_secrets(str(error).partition("\n")[0])[:300].rstrip(".")
             raise TransientError(
-                f"Cannot use the models in {self.place}: {reason}. Check that it is up and whole, then try again."
+                f"Cannot use the models in {self._location}: {reason}. Check that it is up and whole, then try again."
             ) from error
 
 
 @contextmanager
-def _unless(code: str) -> Iterator[None]:
+def _suppress_mlflow_error(code: str) -> Iterator[None]:
     from mlflow.exceptions import MlflowException
 
     try:
@@ -337,7 +329,13 @@ def _unless(code: str) -> Iterator[None]:
             raise
 
 
-def _allowed(name: str) -> str:
+def _is_intact(folder: Path, version: Version) -> bool:
+    with suppress(DamagedError):
+        return verify(folder).checksum == version.checksum
+    return False
+
+
+def _valid_name(name: str) -> str:
     """The nearest name that MLflow accepts."""
     name = re.sub("[/:]", "-", name.strip())
     return f"_{name}" if name.startswith("..") or name in ("", ".") else name

@@ -1,13 +1,14 @@
 """Runs as plain data: what `--json` prints and the flows return, and the rows of summary.csv."""
 
 import csv
-import time
 from contextlib import suppress
 from typing import Any
 
+from filelock import FileLock
+
 from txnflow.errors import DamagedError, FormatError
 from txnflow.evaluation.results import CANDIDATES, Metrics, read_metrics
-from txnflow.store.files import Lock, replacing
+from txnflow.store.files import replacing
 from txnflow.store.graph import METRICS, REPORT
 from txnflow.store.progress import TrainingSummary
 from txnflow.store.runs import Run
@@ -19,7 +20,7 @@ _FRAUD_COLUMNS = ("average_precision", "roc_auc")
 
 
 def run_metrics(run: Run) -> dict[str | None, Metrics]:
-    """By task. It is empty until the run is evaluated, and if the file is damaged, which must not hide the run."""
+    """The metrics by task. There are none before evaluation, or if the file is damaged, which must not hide the run."""
     try:
         return read_metrics(run.folder / METRICS)
     except (OSError, ValueError, DamagedError, FormatError):
@@ -58,23 +59,17 @@ def outline(run: Run) -> dict[str, Any]:
 def record_summary(run: Run) -> None:
     """Add the run's row, or replace it. The file is a convenience, so failing to write it fails nothing."""
     path = run.home.path / SUMMARY_CSV
-    lock = Lock(run.home.path / ".summary.lock")
-    with suppress(OSError):
-        while not lock.acquire():
-            time.sleep(0.05)
-        try:
-            rows: dict[str, dict[str, Any]] = {}
-            if path.exists():
-                with path.open(newline="", encoding="utf-8-sig", errors="replace") as file:
-                    rows = {row.get("run", ""): row for row in csv.DictReader(file)}
-            rows[run.id] = {name: escape_formula(value) for name, value in _row(run).items()}
-            columns = list(dict.fromkeys(name for row in (rows[run.id], *rows.values()) for name in row if name))
-            with replacing(path) as temporary, temporary.open("w", newline="", encoding="utf-8") as file:
-                writer = csv.DictWriter(file, columns, extrasaction="ignore")
-                writer.writeheader()
-                writer.writerows(rows.values())
-        finally:
-            lock.release()
+    with suppress(OSError), FileLock(run.home.path / ".summary.lock"):
+        rows: dict[str, dict[str, Any]] = {}
+        if path.exists():
+            with path.open(newline="", encoding="utf-8-sig", errors="replace") as file:
+                rows = {row.get("run", ""): row for row in csv.DictReader(file)}
+        rows[run.id] = {name: escape_formula(value) for name, value in _row(run).items()}
+        columns = list(dict.fromkeys(name for row in (rows[run.id], *rows.values()) for name in row if name))
+        with replacing(path) as temporary, temporary.open("w", newline="", encoding="utf-8") as file:
+            writer = csv.DictWriter(file, columns, extrasaction="ignore")
+            writer.writeheader()
+            writer.writerows(rows.values())
 
 
 def _row(run: Run) -> dict[str, object]:

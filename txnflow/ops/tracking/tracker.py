@@ -20,9 +20,9 @@ from filelock import FileLock
 from pydantic import BaseModel
 
 from txnflow.config import Config
-from txnflow.errors import TxnflowError
+from txnflow.errors import DamagedError, TxnflowError
 from txnflow.masking import without_secrets
-from txnflow.ops.tracking.client import patient_uploads, tracking_uri
+from txnflow.ops.tracking.client import tracking_uri, upload_timeout
 from txnflow.ops.tracking.entries import Entry, entries_of_run, entry_of_stage
 from txnflow.ops.tracking.sinks import MlflowSink, WandbSink
 from txnflow.store.files import Document
@@ -46,6 +46,8 @@ class Sink(Protocol):
 
 
 class Receipt(Document):
+    """What a tracker has achieved."""
+
     link: str | None = None
     model: str | None = None
     """The version in the registry, as NAME@vN."""
@@ -53,7 +55,7 @@ class Receipt(Document):
 
 
 class Assignment(BaseModel):
-    """A run, or else one stage on its own."""
+    """What one tracker mirrors to its sink: a run, or else one stage on its own."""
 
     sink: SinkName
     home: Path
@@ -73,16 +75,22 @@ class Assignment(BaseModel):
     def receipt_path(self) -> Path:
         return self.folder / f"{self.sink}.json"
 
+    def read_receipt(self) -> Receipt:
+        try:
+            return Receipt.read(self.receipt_path)
+        except DamagedError:
+            return Receipt()
+
     @property
     def upload_marker(self) -> Path:
         return self.folder / f".{self.sink}.uploading"
 
     @contextmanager
     def uploading(self) -> Iterator[None]:
-        """Tell the parent that silence is no fault now: the server has just answered, and is taking a file."""
+        """Tell the parent to wait longer, since the server has just answered and is now receiving a file."""
         self.upload_marker.touch()
         try:
-            with patient_uploads():
+            with upload_timeout():
                 yield
         finally:
             self.upload_marker.unlink(missing_ok=True)
@@ -93,19 +101,20 @@ class Assignment(BaseModel):
             return "Weights & Biases"
         return f"MLflow at {without_secrets(tracking_uri(Home(self.home), self.config.tracking))}"
 
-    def entries(self, ending: str | None) -> list[Entry]:
+    def entries(self, outcome: str | None) -> list[Entry]:
         home = Home(self.home)
         if self.run:
             return entries_of_run(Run(home, self.run), self.config)
         folder = home.stage_folder(self.stage, self.key)
-        status = "running" if ending is None else "computed" if (folder / MANIFEST).exists() else ending
-        return [entry_of_stage(self.config, self.stage, folder, status, None)]
+        if outcome and (folder / MANIFEST).exists():
+            outcome = "computed"
+        return [entry_of_stage(self.config, self.stage, folder, outcome or "running", None)]
 
     def register_model(self) -> str | None:
-        """Done here, where MLflow is already loaded and a server that is away holds nothing up."""
+        """The tracker does this because it has MLflow loaded, and a server that is down delays nothing here."""
         if not (self.registers and self.run and self.sink == "mlflow"):
             return None
-        from txnflow.ops.tracking.registry import Registry
+        from txnflow.ops.tracking.registry import Registry  # It imports numpy, which delays every command.
 
         run = Run(Home(self.home), self.run)
         if not any(MODEL in node.publishes and node.name in run.outputs() for node in graph(run.config)):
@@ -125,57 +134,61 @@ class Tracker:
         self.sink: Sink | None = None
         self.receipt = Receipt()
 
-    def send_all(self, ending: str | None) -> None:
-        """After a fault, such as a deleted run, it starts over by asking the sink what it has."""
+    def send_all(self, outcome: str | None) -> None:
+        """After an error, such as a deleted run, start over by asking the sink what it has."""
         if self.sink:
             try:
-                return self._send(self.sink, ending)
+                return self._send(self.sink, outcome)
             except Exception:
                 self.sink = None
         sink = self.assignment.open_sink()
-        self._send(sink, ending)
+        self._send(sink, outcome)
         self.sink = sink
 
-    def _send(self, sink: Sink, ending: str | None) -> None:
-        entries = self.assignment.entries(ending)
+    def _send(self, sink: Sink, outcome: str | None) -> None:
+        entries = self.assignment.entries(outcome)
         for entry in entries:
             sink.send(entry)
-        if ending:
+        if outcome:
             sink.close()
-        model = self.assignment.register_model() if ending and entries[0].status == "FINISHED" else None
-        receipt = Receipt(link=sink.link(entries[0]), model=model, complete=bool(ending))
+        model = self.assignment.register_model() if outcome and entries[0].status == "FINISHED" else None
+        receipt = Receipt(link=sink.link(entries[0]), model=model, complete=bool(outcome))
         if receipt != self.receipt:
             receipt.write(self.assignment.receipt_path, durable=False)
             self.receipt = receipt
 
 
 def track(assignment: Assignment, warn: Callable[[str], None]) -> None:
-    tracker, ending, has_warned = Tracker(assignment), None, False
+    tracker = Tracker(assignment)
+    outcome = None
+    has_warned = False
     while True:
-        started, pause = time.monotonic(), _PASS_SECONDS
+        started = time.monotonic()
+        pause = _PASS_SECONDS
         try:
-            tracker.send_all(ending)
+            tracker.send_all(outcome)
         except Exception as error:
             pause = _RETRY_SECONDS
             if not has_warned:
                 has_warned = True
                 print(without_secrets(traceback.format_exc()), file=sys.stderr, flush=True)
-                warn(f"Cannot write to {assignment.destination}: {_reason(error)}. Training is not affected.")
-        if ending:
+                warn(f"Cannot write to {assignment.destination}: {_root_cause(error)}. Training is not affected.")
+        if outcome:
             return
         # A long journal is read less often, so that the tracker stays a small share of one core.
-        if select.select([sys.stdin], [], [], min(60, max(pause, 10 * (time.monotonic() - started))))[0]:
-            ending = sys.stdin.read().strip() or "stopped"
+        timeout = min(60, max(pause, 10 * (time.monotonic() - started)))
+        if select.select([sys.stdin], [], [], timeout)[0]:
+            outcome = sys.stdin.read().strip() or "stopped"
 
 
-def _reason(error: BaseException) -> str:
+def _root_cause(error: BaseException) -> str:
     while not isinstance(error, TxnflowError) and (cause := error.__cause__ or error.__context__):
         error = cause
     return without_secrets(str(error).partition("\n")[0] or type(error).__name__)[:400].rstrip(".")
 
 
 def main() -> None:
-    gc.set_threshold(100_000)  # looking for garbage is a fifth of the time that MLflow takes to load
+    gc.set_threshold(100_000)  # Garbage collection is a fifth of the time that MLflow takes to load.
     to_parent = os.dup(1)
     os.dup2(2, 1)
 
@@ -185,11 +198,11 @@ def main() -> None:
 
     # Unbuffered, so that `select` sees whatever follows the first line.
     assignment = Assignment.model_validate_json(io.FileIO(0, closefd=False).readline())
-    with FileLock(assignment.folder / f".{assignment.sink}.lock"):  # a killed command's may still be ending
+    with FileLock(assignment.folder / f".{assignment.sink}.lock"):  # An earlier tracker may still be running.
         assignment.receipt_path.unlink(missing_ok=True)
         assignment.upload_marker.unlink(missing_ok=True)
         track(assignment, warn)
-    os._exit(0)  # unloading MLflow would take most of a second
+    os._exit(0)  # Unloading MLflow would take most of a second.
 
 
 if __name__ == "__main__":
