@@ -60,7 +60,7 @@ def label_spelling_warnings(absent: str, events: Shards, file: str) -> list[str]
 
 
 def _normalized(column: str) -> str:
-    """SQL for `plain_ids`."""
+    """SQL for `normalized_ids`."""
     column = f"lower({column})"
     for pattern, replacement in ID_NORMALIZATIONS:
         column = f"regexp_replace({column}, '{pattern}', '{replacement}', 'g')"
