@@ -320,13 +320,13 @@ def _category_features(
     kinds += [(f"share in {days}d", days, history.age <= days) for days in recent[-1:]]
     if amount is not None:
         kinds.append(("share of the amount", None, np.abs(np.nan_to_num(amount))))
-    for share, window, weights in kinds:
+    for share, days, weights in kinds:
         counts = history.histogram(np.minimum(tokens, top + 1), top + 2, weights)
         shares = np.sqrt(_divide(counts, counts.sum(axis=1, keepdims=True)))
         listed = top if weights is None or top <= 8 else (top + 1) // 2
         for token, value in enumerate(field.values[:listed], 1):
             description = f"the {share} with {field.name} {value}"
-            yield feature(f"{share} of {value}", ROOT_SHARE, description, window), shares[:, token]
+            yield feature(f"{share} of {value}", ROOT_SHARE, description, days), shares[:, token]
     # In a short list the rare values are the informative ones, such as a state of arrears.
     if top == len(field.values):
         for value, ages in zip(field.values, since.T, strict=False):

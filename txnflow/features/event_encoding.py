@@ -33,7 +33,7 @@ def compute_group(
 
     Both are records of whole groups. An entity's events are in order, and for features of pairs they come together.
     """
-    assert feature_group.spec
+    assert feature_group.settings
     rows, keys, group = _sort_by_group(queries, feature_group.key_columns)
     event_rows = rows
     event_group = group
@@ -49,7 +49,7 @@ def compute_group(
 
     def grouped(records: np.ndarray, group: np.ndarray) -> GroupedEvents:
         columns = {name: np.ascontiguousarray(records[name]) for name in ("time", "amount", "cleared_at", "fraud_at")}
-        return GroupedEvents(group, **columns, counted_keys=records["keys"].take(feature_group.others, axis=1))
+        return GroupedEvents(group, **columns, counted_keys=records["keys"].take(feature_group.counted, axis=1))
 
     chunk_size = _QUERIES_AT_ONCE
     while len(wanted):
@@ -64,7 +64,8 @@ def compute_group(
         older_frauds = older[events["fraud_at"][event_rows[older]] < NEVER]
         past = np.sort(np.concatenate([older_frauds, concatenated_ranges(start, end)]), kind="stable")
         past_events = grouped(events.take(event_rows[past]), event_group[past] - first_group)
-        history = GroupHistory(feature_group.spec, past_events, chunk_queries, _stride(feature_group, chunk_queries))
+        stride = _stride(feature_group, chunk_queries)
+        history = GroupHistory(feature_group.settings, past_events, chunk_queries, stride)
         yield rows[chunk], compute_parts(feature_group.parts, history)[:, feature_group.columns]
         chunk_size = max(_QUERIES_AT_ONCE, len(past) // 4)  # else a very busy group's past would be read too often
 

@@ -59,10 +59,10 @@ class FeatureGroup:
     """For the feature group that only passes these through."""
     as_entity: bool = False
     """Whether a counterparty's past is not its group's, but that of the entity with its id."""
-    spec: AggregateSettings | None = None
+    settings: AggregateSettings | None = None
     parts: Sequence[Part] = ()
     """For aggregates, the functions that it applies to a group's history."""
-    others: Sequence[int] = ()
+    counted: Sequence[int] = ()
     """The columns of `keys` whose distinct values it counts."""
 
     @cached_property
@@ -145,11 +145,11 @@ def _aggregate_group(
     subject: str,
     at: str,
     functions: list[Compute],
-    others: Sequence[int] = (),
+    counted: Sequence[int] = (),
 ) -> FeatureGroup:
     """Its features' names start with `subject`. The functions are run on no events, to learn what they declare."""
     empty = np.zeros(0, np.int64)
-    no_events = GroupedEvents(empty, empty, np.zeros(0), empty, empty, np.zeros((0, len(others)), np.uint64))
+    no_events = GroupedEvents(empty, empty, np.zeros(0), empty, empty, np.zeros((0, len(counted)), np.uint64))
     window_words = {span: in_words(window) for window, span in settings.windows.items()}
     features = []
     parts = []
@@ -163,7 +163,7 @@ def _aggregate_group(
             features.append(feature._replace(description=description, look_back=span, subject=subject))
     # Any label but a late report of fraud becomes known after exactly the label delay.
     margin = settings.label_delay
-    return FeatureGroup(by, features, margin, LATEST_REPORT, spec=settings, parts=parts, others=others)
+    return FeatureGroup(by, features, margin, LATEST_REPORT, settings=settings, parts=parts, counted=counted)
 
 
 def compute_parts(parts: Iterable[Part], history: GroupHistory) -> np.ndarray:

@@ -68,7 +68,7 @@ class EventExampleBuilder(ExampleBuilder):
         config = self.config
         tokenizer = self.model.tokenizer
         select_past(con, config, self._groups)
-        selection = EventSelection(in_context=keeps_labels(config), wanted="position >= 0" if self.task else "false")
+        selection = EventSelection(labelled=keeps_labels(config), wanted="position >= 0" if self.task else "false")
         with distributed_queries(con, tasks, folder) as runner:
             events = Shards(con, [Shard(f"FROM {runner.broadcast('FROM events')}")], runner)
             con.execute("DROP TABLE events")

@@ -9,7 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from txnflow.data.database import Connection, one
-from txnflow.data.encoding.profiling import DAY_OF_TIME, LABEL_COUNTS, PRESENT, count_by_day
+from txnflow.data.encoding.label_times import DAY_OF_TIME
+from txnflow.data.encoding.profiling import LABEL_COUNTS, PRESENT, count_by_day
 from txnflow.data.headers import quoted
 from txnflow.data.shards import Shards
 from txnflow.errors import argument

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from pydantic import BaseModel
 
-from txnflow.data.encoding.profiling import DAY_OF_TIME
+from txnflow.data.encoding.label_times import DAY_OF_TIME
 from txnflow.evaluation.dataset import ScoredExamples
 from txnflow.features.drift import Drift
 from txnflow.features.periods import DAY, SECOND, show_day

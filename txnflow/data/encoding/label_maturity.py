@@ -8,7 +8,7 @@ from txnflow.config.data import DataConfig
 from txnflow.config.values import format_duration
 from txnflow.data.database import one
 from txnflow.data.encoding.fitted_encoders import quantiles
-from txnflow.data.encoding.profiling import DAY_OF_TIME
+from txnflow.data.encoding.label_times import DAY_OF_TIME
 from txnflow.data.events import EventTable
 from txnflow.data.headers import quoted
 from txnflow.data.shards import Shards

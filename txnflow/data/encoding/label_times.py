@@ -6,9 +6,11 @@ label file reports late is first cleared, like any unlisted event, and only then
 
 from txnflow.config import Config
 from txnflow.data.shards import Shards
-from txnflow.features.periods import PERIODS, Periods, microseconds, time_of
+from txnflow.features.periods import DAY, PERIODS, Periods, microseconds, time_of
 from txnflow.features.prepared import PeriodCounts
 from txnflow.features.tokenizer import text_hash
+
+DAY_OF_TIME = f"(time - (time % {DAY} + {DAY}) % {DAY}) // {DAY}"
 
 
 def hash_sql(text: str) -> str:

@@ -62,7 +62,7 @@ class EncodingSpec:
         delay = microseconds(self.config.data.label_delay)
         selection = self.selection
 
-        def known(time: str, condition: str = selection.in_context) -> str:
+        def known(time: str, condition: str = selection.labelled) -> str:
             return f"CASE WHEN {condition} AND {time} < {selection.as_of} THEN {time} ELSE {NEVER} END"
 
         return f"""SELECT place, {known(cleared_at(delay))} AS cleared_at, {known(fraud_at(delay))} AS fraud_at,

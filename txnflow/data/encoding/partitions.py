@@ -87,7 +87,7 @@ def _feature_keys(spec: EncodingSpec, events: Shards, segments: list[Segment], r
         [(feature.name, feature.version) for feature in features],
         spec.plan.model_dump(exclude={"filled"}) if spec.plan else None,  # `filled` only chooses among the names
         [str(spec.config.features.context_windows), str(spec.config.data.label_delay)],
-        spec.selection.in_context,
+        spec.selection.labelled,
     ]
     keys = [runner.key(settings)]
     for segment in segments:

@@ -7,22 +7,17 @@ import numpy as np
 
 from txnflow.config import Config
 from txnflow.data.database import one
-from txnflow.data.encoding.label_times import keeps_labels, label_known_at
-from txnflow.data.shards import Shards
-from txnflow.features.feature_groups import FeatureGroup, feature_names, history_needed
-from txnflow.features.input_profile import (
-    MAX_SAMPLE,
-    DailyCounts,
-    DailyRate,
-    InputProfile,
-    field_columns,
-    fit_ranges,
-)
+from txnflow.data.distributed_query import scan
+from txnflow.data.encoding.label_times import DAY_OF_TIME, keeps_labels, label_known_at
+from txnflow.data.encoding.partition_tasks import EncodingSpec
+from txnflow.data.encoding.segments import Segment
+from txnflow.data.shards import Shard, Shards
+from txnflow.features.feature_groups import feature_names, history_needed
+from txnflow.features.input_profile import MAX_SAMPLE, DailyCounts, DailyRate, InputProfile, field_columns, fit_ranges
 from txnflow.features.periods import DAY, Periods
-from txnflow.features.prepared import Examples, Sequences
+from txnflow.features.prepared import EVENTS, Examples, Sequences
 from txnflow.features.tokenizer import Tokenizer
 
-DAY_OF_TIME = f"(time - (time % {DAY} + {DAY}) % {DAY}) // {DAY}"
 PRESENT = "present: "
 LABEL_COUNTS = ("labelled", "frauds", "genuine")
 _AMOUNT_FACTOR = 5
@@ -78,7 +73,7 @@ def count_by_day(
 
 
 def _by_day(events: Shards, counts: dict[str, _Count], days: np.ndarray) -> dict[str, np.ndarray]:
-    columns = ", ".join(f"coalesce({count.sql}, 0)::BIGINT AS count{at}" for at, count in enumerate(counts.values()))
+    columns = ", ".join(f"coalesce({count.sql}, 0)::BIGINT AS count{i}" for i, count in enumerate(counts.values()))
     bounds = (int(days[0]) * DAY, (int(days[-1]) + 1) * DAY) if len(days) else (0, 0)
     by_day = events.between(*bounds).map(f"SELECT {DAY_OF_TIME} AS day, {columns} FROM events GROUP BY day")
     matrix = np.zeros((len(days), len(counts)))
@@ -89,30 +84,27 @@ def _by_day(events: Shards, counts: dict[str, _Count], days: np.ndarray) -> dict
 
 
 def profile_inputs(
-    events: Shards,
-    whole_days: Shards,
-    config: Config,
-    tokenizer: Tokenizer,
-    groups: list[FeatureGroup],
-    periods: Periods,
-    as_of: int,
-    folder: Path,
+    spec: EncodingSpec, events: Shards, segments: list[Segment], periods: Periods, folder: Path
 ) -> InputProfile:
     """`folder` has the events encoded."""
+    config = spec.config
+    tokenizer = spec.tokenizer
+    days = [Shard(f"FROM {scan([segment.folder / EVENTS])}", segment.first, segment.last) for segment in segments]
+    whole_days = Shards(events.con, days, events.runner)
     end = periods.validation_end
     first_day = max(periods.start // DAY + 1, end // DAY - _PROFILED_DAYS)  # whole days only
-    label = label_known_at(config, min(as_of, periods.test_start))
+    label = label_known_at(config, min(spec.selection.as_of, periods.test_start))
     counts = count_by_day(events, config, tokenizer, np.arange(first_day, end // DAY), label, whole_days)
-    recent = events.unlabelled().between(end - history_needed(config, groups), end)
+    recent = events.unlabelled().between(end - history_needed(config, spec.groups), end)
     sequences = Sequences.open(folder)
     rows = _sample_rows(sequences, periods)
     time = sequences.time[rows]
-    features = dict(zip(feature_names(groups), Examples.open(folder).context[rows].T, strict=False))
+    features = dict(zip(feature_names(spec.groups), Examples.open(folder).context[rows].T, strict=False))
     return InputProfile(
         first_day=first_day,
         counts={name: DailyRate.fit(daily) for name, daily in counts.items()},
         entities=recent.count_distinct("entity"),
-        parties={name: _effective_count(recent, f"p{at}") for at, name in enumerate(config.data.counterparties)},
+        parties={name: _effective_count(recent, f"p{index}") for index, name in enumerate(config.data.counterparties)},
         since=int(time.min(initial=end)),
         fields=fit_ranges(field_columns(tokenizer, sequences.tokens[rows]), time, tokenizer.fields),
         context=fit_ranges(features, time, []),

@@ -15,9 +15,8 @@ import pyarrow.parquet as pq
 
 from txnflow.config.data import DataConfig
 from txnflow.data.database import Connection
-from txnflow.data.distributed_query import DistributedQuery, scan
-from txnflow.data.encoding.label_times import hash_sql
-from txnflow.data.encoding.profiling import DAY_OF_TIME
+from txnflow.data.distributed_query import DistributedQuery
+from txnflow.data.encoding.label_times import DAY_OF_TIME, hash_sql
 from txnflow.data.shards import Shard, Shards
 from txnflow.data.sources.spool import row_groups
 from txnflow.features.column_files import create_columns, write_rows
@@ -45,11 +44,11 @@ class EventSelection:
     """Labels from this time on are not known."""
     labels: str = "label, NULL::TINYINT AS target"
     """A select list of `label` and `target`."""
-    in_context: str = "true"
+    labelled: str = "true"
     """A condition on the events whose labels enter features."""
     wanted: str = "true"
     """A condition on the events that get features."""
-    also_kept: tuple[str, ...] = ("position",)
+    extra_columns: tuple[str, ...] = ("position",)
     """In events.parquet. Prepare keeps nothing that depends on the order of the source's rows."""
 
 
@@ -72,12 +71,6 @@ class Segment:
         return batch["name"][:-1], batch["start"].to_numpy()
 
 
-def as_shards(events: Shards, segments: list[Segment]) -> Shards:
-    """The same events without their labels, in shards that split no day."""
-    shards = [Shard(f"FROM {scan([segment.folder / EVENTS])}", segment.first, segment.last) for segment in segments]
-    return Shards(events.con, shards, events.runner)
-
-
 def category_hashes(data: DataConfig) -> list[str]:
     return [f"{hash_sql(f'c{index}')} AS hash{index}" for index in range(len(data.categorical))]
 
@@ -89,7 +82,7 @@ def sort_into_segments(
     runner = events.runner
     assert isinstance(runner, DistributedQuery)
     events = events.unlabelled()
-    kept = ["id", *selection.also_kept, "entity", "time", *data.field_columns]
+    kept = ["id", *selection.extra_columns, "entity", "time", *data.field_columns]
     segments, contents = _plan_segments(events.between(end=selection.end), kept, as_one)
     _order_by_time(events, segments)
     # These hashes are only compared with each other.

@@ -196,11 +196,11 @@ class OnlineFeatureState:
                 past = self._past(feature_group, index[key[-1]], [times[example] for example in members])
                 pasts.append(past[self.keys[:, by[0]][past] == key[0]] if len(by) > 1 else past)
                 queries.append(rows[members])
-                others.append([*feature_group.others, *[0] * (self._counterparty_count - len(feature_group.others))])
+                others.append([*feature_group.counted, *[0] * (self._counterparty_count - len(feature_group.counted))])
                 examples += members
-        assert aggregating[0].spec
+        assert aggregating[0].settings
         counted = np.array(others, np.int64).reshape(len(others), self._counterparty_count)
-        history = GroupHistory(aggregating[0].spec, self._grouped(pasts, counted), self._grouped(queries, counted))
+        history = GroupHistory(aggregating[0].settings, self._grouped(pasts, counted), self._grouped(queries, counted))
         values = compute_parts(self._parts, history)
         blocks = []
         start = 0

@@ -8,7 +8,7 @@ from txnflow.data.encoding.label_times import count_periods, keeps_labels, label
 from txnflow.data.encoding.partition_tasks import EncodingSpec
 from txnflow.data.encoding.partitions import encode_events
 from txnflow.data.encoding.profiling import profile_inputs
-from txnflow.data.encoding.segments import EventSelection, as_shards, sort_into_segments
+from txnflow.data.encoding.segments import EventSelection, sort_into_segments
 from txnflow.data.encoding.withheld_events import withhold
 from txnflow.data.ingested import SHARDS, EarlyTests, copy_side_tables_and_bad_rows, open_events
 from txnflow.errors import DataError
@@ -79,11 +79,11 @@ def _prepare(job: Job, runner: DistributedQuery) -> Outcome:
 
     job.reporter.progress(0.25, 1, "sorting")
     labels = label_columns(config, periods, as_of)
-    selection = EventSelection(periods.test_end, as_of, labels, keeps_labels(config), also_kept=())
+    selection = EventSelection(periods.test_end, as_of, labels, keeps_labels(config), extra_columns=())
     segments = sort_into_segments(events, data, tokenizer, selection)
     encoding = EncodingSpec(config, tokenizer, groups, selection, plan)
     checksums = encode_events(encoding, events, segments, folder, on_progress, resumes=True)
-    profile = profile_inputs(events, as_shards(events, segments), config, tokenizer, groups, periods, as_of, folder)
+    profile = profile_inputs(encoding, events, segments, periods, folder)
 
     profile.write(folder / INPUT_PROFILE)
     tokenizer.write(folder / prepared.TOKENIZER)
