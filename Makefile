@@ -3,6 +3,9 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 TREE := build/tree
 
+# Containers often set this, and then each of the many processes that the tests start compiles txnflow again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-all lint docs pins
 
 demo: $(INSTALLED)

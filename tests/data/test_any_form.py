@@ -1,6 +1,7 @@
 import duckdb
 import pytest
 
+from support.cases import slow_after
 from support.forms import SETTINGS, make_rows, write_clean, write_form
 from support.reading import micros, read
 from support.stages import run_here
@@ -34,7 +35,7 @@ EVENTS = [
 ]
 
 
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", slow_after(8, range(16)))
 def test_any_form_of_a_table_gives_its_events(tmp_path, seed):
     loaded, events = read(write_form(tmp_path / "a [copy]", ROWS, seed), threads=1 + seed % 4, **SETTINGS)
     assert events == EVENTS

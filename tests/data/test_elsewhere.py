@@ -16,7 +16,7 @@ from deltalake import DeltaTable, write_deltalake
 
 import txnflow
 from support.commands import ask
-from support.models import QUICK, trained
+from support.models import trained
 from support.stages import run_here
 from support.stores import KEYS, PASSWORD
 from support.tables import small_config, small_config_file
@@ -200,7 +200,7 @@ def test_a_password_from_the_environment_is_kept_nowhere(local, sql, postgresql,
     address = postgresql.replace("reader@", "reader:${DB_SECRET}@") + "#payments"
     assert ask(capfd, "init", address, "-o", tmp_path / "drafted.yaml")[1]["data"]["path"] == address
     assert ask(capfd, "check", tmp_path / "drafted.yaml", "--home", tmp_path / "home")[1]["rows"] == len(local[0])
-    run = trained(Home(tmp_path / "home"), small_config(tmp_path, f"data.path={address}", *QUICK), "report")
+    run = trained(Home(tmp_path / "home"), small_config(tmp_path, f"data.path={address}"), "report")
     model = txnflow.load_model(run.folder)
     assert model.score(address).equals(model.score(local[0]))
     with txnflow.Scorer(run.folder, history=address, state=tmp_path / "state") as scorer:

@@ -4,6 +4,7 @@ import urllib.request
 import psutil
 import pytest
 
+from support.cases import slow_after
 from support.commands import api, started, wait_for
 from txnflow.errors import TxnflowError
 from txnflow.flows.connection import EmbeddedServer
@@ -59,6 +60,7 @@ def test_two_commands_share_one_server_and_all_three_uis_show_their_runs(project
         wait_for(lambda: not ui.family(), "the servers of a killed command to end")
 
 
+@pytest.mark.slow
 def test_a_server_that_cannot_start_says_why(project, embedded):
     (embedded.folder / "migrated-by.txt").write_text("3.0.0")
     (embedded.folder / "prefect.db").write_bytes(b"not a database" * 100)
@@ -66,7 +68,7 @@ def test_a_server_that_cannot_start_says_why(project, embedded):
         embedded.wait_until_ready(url)
 
 
-@pytest.mark.parametrize("place", ["profile", "dotenv"])
+@pytest.mark.parametrize("place", slow_after(1, ["profile", "dotenv"]))
 def test_a_configured_server_is_used_and_one_that_is_down_is_named(project, place):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))

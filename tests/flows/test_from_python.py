@@ -49,6 +49,7 @@ def test_with_no_server_configured_flows_use_their_homes_with_telemetry_off(proj
         assert any("Finished in state Completed" in log["message"] for log in logs)
 
 
+@pytest.mark.slow
 def test_a_server_and_retries_that_were_set_in_code_are_kept(project, prefect_url):
     from prefect.settings import get_current_settings, temporary_settings
 

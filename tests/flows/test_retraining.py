@@ -10,6 +10,7 @@ from txnflow.store.runs import Run
 pytestmark = pytest.mark.usefixtures("own_server")
 
 
+@pytest.mark.slow
 def test_a_tick_trains_only_when_something_changed_and_keeps_a_champion_that_is_as_good(project, prefect_url, capfd):
     def tick(*settings):
         code, answer = ask(capfd, "retrain", project.config, "--set=promotion.enabled=true", *settings)

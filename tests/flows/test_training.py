@@ -51,6 +51,7 @@ def test_a_second_run_reuses_every_stage_and_publishes_what_it_made(project, pre
     assert code == 0 and "Nothing to resume" in text and run.record().flow_runs == [flow_run]
 
 
+@pytest.mark.slow
 def test_a_run_ended_by_until_resumes_with_its_own_data(project, capfd):
     code, text = read(capfd, "run", project.config, "--until", "pretrain")
     (run,) = Run.all(project.home)
@@ -86,6 +87,7 @@ def kill_next_stage_process():
     return thread
 
 
+@pytest.mark.slow
 def test_a_killed_stage_is_retried(project, prefect_url, capfd):
     shutil.rmtree(project.home.store / "report")
     killer = kill_next_stage_process()

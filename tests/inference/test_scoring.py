@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 import txnflow
-from support.models import QUICK, shipping, trained
+from support.models import shipping, trained
 from support.tables import small_config
 from txnflow.cli.main import execute
 from txnflow.features.prepared import Sequences
@@ -30,7 +30,7 @@ class World:
         self.table = change(pd.read_parquet(folder / "payments.parquet"))
         self.table.to_parquet(folder / "payments.parquet")
         self.folder, self.frauds = folder, folder / "frauds.parquet"
-        config = small_config(folder, "split.validation=50d", "split.test=40d", *QUICK, *overrides)
+        config = small_config(folder, "split.validation=50d", "split.test=40d", *overrides)
         self.run = trained(Home(folder / "home"), config)
         self.model = shipping(self.run, "fused", folder / "model")
         self.evaluated = pd.read_parquet(self.run.folder / "predictions.parquet").set_index("id")
@@ -194,7 +194,7 @@ def test_a_days_ambiguous_dates_are_read_as_in_training(tmp_path, score):
     table["time"] = table["time"].dt.floor("s")
     written = table.assign(time=table["time"].dt.strftime("%d/%m/%Y %H:%M:%S"))
     written.to_parquet(folder / "payments.parquet")
-    model = trained(Home(folder / "home"), small_config(folder, *QUICK)).folder / "model"
+    model = trained(Home(folder / "home"), small_config(folder)).folder / "model"
     day = written["time"].str.startswith("03/04/2025")
     found = score(written[day], "--since", "2025-04-03", model=model)["scores"]
     assert len(found) == day.sum() > 0

@@ -6,7 +6,8 @@ import pandas as pd
 import pytest
 
 import txnflow
-from support.models import QUICK, trained
+from support.cases import slow_after
+from support.models import trained
 from support.tables import small_config
 from txnflow.features.input_profile import INPUT_PROFILE
 from txnflow.onboarding.simulator import simulate
@@ -29,7 +30,7 @@ def table(tmp_path_factory):
 @pytest.fixture(scope="module")
 def folder(table, tmp_path_factory):
     table.to_parquet((folder := tmp_path_factory.mktemp("usual")) / "payments.parquet")
-    return trained(Home(folder / "home"), small_config(folder, "pretrain.steps=0", *QUICK)).folder / "model"
+    return trained(Home(folder / "home"), small_config(folder, "pretrain.steps=0")).folder / "model"
 
 
 @pytest.fixture(scope="module")
@@ -94,7 +95,7 @@ def test_broken_context_gets_one_warning_that_names_its_cause(model, table, caus
     assert cause in warning
 
 
-@pytest.mark.parametrize("rows", [1, 10, 30, None])
+@pytest.mark.parametrize("rows", slow_after(2, [1, None, 10, 30]))
 def test_ordinary_days_and_small_files_get_no_warning(model, table, rows):
     for day in (CUT - timedelta(20), CUT, CUT + timedelta(5)):
         today = table[table["time"].between(day, day + timedelta(1))].drop(columns=LABEL)

@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from support.cases import slow_after
 from support.stages import run_here
 from support.tables import small_config
 from txnflow.errors import DataError
@@ -61,7 +62,7 @@ def redated(table, rows, time):
     return table.assign(time=table["time"].mask(table.index.isin(rows), time))
 
 
-@pytest.mark.parametrize("time", [datetime(2025, 9, 2), datetime(2025, 9, 10), datetime(1970, 1, 1)])
+@pytest.mark.parametrize("time", slow_after(1, [datetime(2025, 9, 2), datetime(2025, 9, 10), datetime(1970, 1, 1)]))
 def test_a_row_far_from_all_others_is_named(table, warned, tmp_path, time):
     [warning] = warned(redated(table, [10], time), "is dated")
     assert warning.startswith(f'Row 11 (id "{table["transaction_id"][10]}") is dated {time.isoformat()}Z, but the')

@@ -5,6 +5,7 @@ import json
 import pandas as pd
 import pytest
 
+from support.cases import slow_after
 from support.drafts import checked, drafted, init, moment, payments, save
 from support.reading import write
 from txnflow.errors import DataError
@@ -16,7 +17,8 @@ def money(index):
 
 
 @pytest.mark.parametrize(
-    ("name", "spelling"), [("amount", "{} DR"), ("Betrag", "{} S"), ("total", "KSh{}/="), ("Wert", "{} Soll")]
+    ("name", "spelling"),
+    slow_after(1, [("amount", "{} DR"), ("Betrag", "{} S"), ("total", "KSh{}/="), ("Wert", "{} Soll")]),
 )
 def test_an_amount_that_cannot_be_read_is_quoted(tmp_path, name, spelling):
     draft = drafted(tmp_path, payments(lambda index, _: {name: spelling.format(money(index))}))
@@ -114,7 +116,7 @@ def test_large_sums_that_are_frauds_are_no_leak_but_a_refund_is(tmp_path):
     assert draft.left_out["refunded"].startswith("gives the label away")
 
 
-@pytest.mark.parametrize("name", ["vendor_score", "riskLevel", "fraud_probability"])
+@pytest.mark.parametrize("name", slow_after(1, ["vendor_score", "riskLevel", "fraud_probability"]))
 def test_another_models_score_is_an_input_only_on_request(tmp_path, name):
     rows = payments(lambda index, draw: {name: round(draw.random(), 2)})
     draft = drafted(tmp_path, rows)

@@ -4,6 +4,7 @@ from datetime import datetime, timedelta
 
 import pytest
 
+from support.cases import slow_after
 from support.drafts import checked, drafted, moment, payments
 from txnflow.errors import DataError
 
@@ -41,7 +42,7 @@ WHOLE = {
 }
 
 
-@pytest.mark.parametrize("columns", WHOLE.values(), ids=WHOLE)
+@pytest.mark.parametrize("columns", slow_after(4, WHOLE.values()), ids=WHOLE)
 def test_a_time_in_several_columns_is_read_whole(tmp_path, columns):
     draft = drafted(tmp_path, timed(columns))
     assert draft.data["time"] == list(columns(moment(0)))
@@ -63,15 +64,18 @@ def test_a_full_time_is_preferred_to_its_date(tmp_path, fine):
 
 @pytest.mark.parametrize(
     ("columns", "value", "setting"),
-    [
-        (lambda t: {"date": t.date(), "time": since_midnight(t)}, "26587", "data.time_format"),
-        (lambda t: {"date": t.date(), "time": f"1900-01-01 {t:%X}"}, "1900-01-01 07:23:07", "data.time_format"),
-        (lambda t: {"date": t.date(), "orario": int(f"{t:%H%M%S}")}, "72307", "data.time_format"),
-        (lambda t: {"step": serial(t) - 45000, "time": t.time()}, "07:23:07", "data.time_format"),
-        (lambda t: {"time": t, "timezone": "ICT"}, "ICT", "data.timezone"),
-        (lambda t: {"time": t, "utc_offset": -300}, "-300", "data.timezone"),
-        (lambda t: {"time": t, "device_tz": "Europe/Paris"}, "Europe/Paris", "data.timezone"),
-    ],
+    slow_after(
+        3,
+        [
+            (lambda t: {"date": t.date(), "time": since_midnight(t)}, "26587", "data.time_format"),
+            (lambda t: {"date": t.date(), "time": f"1900-01-01 {t:%X}"}, "1900-01-01 07:23:07", "data.time_format"),
+            (lambda t: {"date": t.date(), "orario": int(f"{t:%H%M%S}")}, "72307", "data.time_format"),
+            (lambda t: {"step": serial(t) - 45000, "time": t.time()}, "07:23:07", "data.time_format"),
+            (lambda t: {"time": t, "timezone": "ICT"}, "ICT", "data.timezone"),
+            (lambda t: {"time": t, "utc_offset": -300}, "-300", "data.timezone"),
+            (lambda t: {"time": t, "device_tz": "Europe/Paris"}, "Europe/Paris", "data.timezone"),
+        ],
+    ),
 )
 def test_a_clock_or_zone_that_is_not_read_is_quoted_and_not_called_a_copy(tmp_path, columns, value, setting):
     draft = drafted(tmp_path, timed(columns))

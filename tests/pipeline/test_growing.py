@@ -10,7 +10,6 @@ import pyarrow.parquet as pq
 import pytest
 
 from support.cutting import cut_small
-from support.models import QUICK
 from support.stages import run_here
 from support.tables import small_config
 from support.transfers import transfers, transfers_config
@@ -37,14 +36,14 @@ def assert_the_same(found, expected):
 
 
 @pytest.fixture(scope="module")
-def whole(tmp_path_factory):
+def whole(tmp_path_factory, shared_home):
     folder = tmp_path_factory.mktemp("whole")
-    return run_here(Home(folder / "home"), transfers_config(folder, *QUICK), "evaluate")
+    return run_here(shared_home, transfers_config(folder), "evaluate")
 
 
 def test_segments_of_a_shuffled_table_give_the_same_predictions(whole, tmp_path, monkeypatch):
     cut_small(monkeypatch, 700, 500)
-    config = transfers_config(tmp_path, *QUICK, "runtime.partitions=5")
+    config = transfers_config(tmp_path, "runtime.partitions=5")
     shuffled = pq.read_table(config.data.path).take(np.random.default_rng(0).permutation(len(EVENTS)))
     pq.write_table(shuffled, config.data.path, row_group_size=350)
     found = run_here(Home(tmp_path / "home"), config, "evaluate")
@@ -62,7 +61,7 @@ class Nightly:
         (folder / "days").mkdir()
         own = [f"data.path={folder / 'days'}", f"pretrain.from={backbone}", "data.label=null", "split.test=14d"]
         self.config = transfers_config(
-            folder, *QUICK, *own, "runtime.partitions=3", f"data.label_file.path={folder / 'frauds.parquet'}"
+            folder, *own, "runtime.partitions=3", f"data.label_file.path={folder / 'frauds.parquet'}"
         )
         cut_small(monkeypatch, 700, 500)
         for owner, name in ((file_groups._FileGroup, "write_values"), (segments, "_sort"), (partition_tasks, FEATURES)):

@@ -10,7 +10,7 @@ import pytest
 import txnflow
 from support.commands import started
 from support.cutting import cut_small
-from support.models import QUICK, shipping, trained
+from support.models import shipping, trained
 from support.stages import run_here
 from support.training import Trained
 from support.transfers import transfers_config
@@ -28,10 +28,10 @@ LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED":
 
 
 @pytest.fixture(scope="module")
-def whole(tmp_path_factory):
+def whole(tmp_path_factory, trained_once):
     """The table's folder, and a run of it in one partition."""
     folder = tmp_path_factory.mktemp("whole")
-    return folder, trained(Home(folder / "home"), transfers_config(folder, *QUICK))
+    return folder, trained_once(Home(folder / "home"), transfers_config(folder))
 
 
 def files_of(folder):
@@ -83,7 +83,7 @@ def cluster(monkeypatch):
 @pytest.mark.slow
 def test_a_cluster_that_loses_a_node_gives_the_same_predictions_scores_and_vectors(whole, cluster, tmp_path):
     (folder, run), on_ray = whole, ["runtime.engine=ray", "runtime.partitions=40"]
-    (tmp_path / "ray.yaml").write_text(dump_config(config := transfers_config(folder, *QUICK, *on_ray)))
+    (tmp_path / "ray.yaml").write_text(dump_config(config := transfers_config(folder, *on_ray)))
     with started(tmp_path, "stage", "prepare", "ray.yaml", "--home", "home") as command:
         command.wait_for(lambda: len(list(tmp_path.glob(FINISHED))) > 3, "some partitions")
         cluster[0].remove_node(cluster[1][0], allow_graceful=False)
@@ -133,7 +133,7 @@ def test_nodes_that_parse_a_file_each_and_write_segments_give_the_same_results(w
     table = pq.read_table(whole[1].config.data.path)
     for start in range(0, len(table), 1000):
         pyarrow.csv.write_csv(table[start : start + 1000], tmp_path / f"part-{start:04}.csv")
-    config = transfers_config(whole[0], *QUICK, f"data.path={tmp_path}/part-*.csv", "runtime.engine=ray")
+    config = transfers_config(whole[0], f"data.path={tmp_path}/part-*.csv", "runtime.engine=ray")
     found = run_here(Home(tmp_path / "home"), config, "evaluate")
     assert "context/0005.arrow" in files_of(found["prepare"].path)
     for name in ("predictions.parquet", "metrics.json"):

@@ -45,9 +45,9 @@ def prefect_url(tmp_path_factory, empty_databases):
 
 
 @pytest.fixture(scope="session")
-def mlflow_template(empty_databases):
-    open_client(Home(empty_databases))
-    return mlflow_folder(Home(empty_databases))
+def mlflow_template(shared_home):
+    open_client(shared_home)
+    return mlflow_folder(shared_home)
 
 
 @pytest.fixture

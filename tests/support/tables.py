@@ -37,6 +37,7 @@ SMALL = {
         "head_width": 16,
         "backbone_lr_ratio": 1,
     },
+    "evaluate": {"gbdt": {"max_trees": 20}, "resamples": 20},
     "runtime": {"device": "cpu", "threads": 1, "checkpoint_every": 10},
 }
 

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 import txnflow
-from support.models import QUICK, trained
+from support.models import trained
 from support.stages import run_here
 from support.tables import small_config
 from txnflow.errors import ConfigError, DamagedError, FormatError, MismatchError
@@ -22,7 +22,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def run(folder):
-    return trained(Home(folder / "home"), small_config(folder, *QUICK))
+    return trained(Home(folder / "home"), small_config(folder, "name=other"))
 
 
 @pytest.fixture(scope="module")
@@ -43,9 +43,8 @@ def test_a_model_is_sealed_data_with_its_lineage_and_no_path(run, folder):
     }
 
 
-def test_the_same_table_elsewhere_and_under_another_name_gives_the_same_model(run, tmp_path):
-    other = trained(Home(tmp_path / "home"), small_config(tmp_path, "name=other", *QUICK))
-    assert read_manifest(other.folder / "model") == read_manifest(run.folder / "model")
+def test_the_same_table_elsewhere_and_under_another_name_gives_the_same_model(run, finished_run):
+    assert read_manifest(finished_run.folder / "model") == read_manifest(run.folder / "model")
 
 
 def test_a_copy_scores_with_no_home_prefect_or_mlflow(run, folder, tmp_path):
@@ -109,7 +108,7 @@ def test_a_pinned_backbone_is_used_as_it_is_and_can_be_pinned_again(unlabelled, 
     def backbone(run):
         return [(run.folder / "model/backbone" / name).read_bytes() for name in ("model.safetensors", "tokenizer.json")]
 
-    pinned = trained(unlabelled.home, small_config(folder, f"pretrain.from={unlabelled.id}", *QUICK))
+    pinned = trained(unlabelled.home, small_config(folder, f"pretrain.from={unlabelled.id}"))
     assert backbone(pinned) == backbone(unlabelled)
     assert not (pinned.stage_folder("pretrain") / "checkpoints").exists()
     assert txnflow.load_model(pinned.folder).score(folder / "payments.parquet").num_rows == 3000
@@ -136,7 +135,7 @@ def test_a_backbone_that_does_not_fit_is_refused_with_what_differs(run, folder, 
 
 
 def test_only_a_pretrained_model_can_be_pinned(run, folder):
-    scratch = trained(run.home, small_config(folder, "pretrain.steps=0", *QUICK))
+    scratch = trained(run.home, small_config(folder, "pretrain.steps=0"))
     assert txnflow.load_model(scratch.folder).embed(folder / "payments.parquet").num_rows == 3000
     for reference, said in (
         (scratch.id, "no pretrained backbone"),

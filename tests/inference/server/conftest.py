@@ -1,15 +1,15 @@
 import pytest
 
-from support.models import QUICK, shipping, trained
+from support.models import shipping
 from support.transfers import LIVE, transfers, transfers_config
 from txnflow.store.home import Home
 
 
 @pytest.fixture(scope="session")
-def run(tmp_path_factory):
+def run(tmp_path_factory, trained_once):
     folder = tmp_path_factory.mktemp("transfers")
     spend = "targets={spend: {aggregate: sum, column: amount, horizon: 7d}}"
-    return trained(Home(folder / "home"), transfers_config(folder, *QUICK, spend, "evaluate.alert_rate=0.2"))
+    return trained_once(Home(folder / "home"), transfers_config(folder, spend, "evaluate.alert_rate=0.2"))
 
 
 @pytest.fixture(scope="session")

@@ -8,7 +8,8 @@ import pyarrow as pa
 import pytest
 
 import txnflow
-from support.models import QUICK, shipping, trained
+from support.cases import slow_after
+from support.models import shipping, trained
 from support.transfers import LIVE, transfers_config
 from txnflow.prediction.anchors import EventInputs
 from txnflow.store.home import Home
@@ -68,11 +69,11 @@ def test_every_feature_and_score_is_the_batchs(model, table, tmp_path, monkeypat
 @pytest.mark.slow
 def test_so_it_is_for_other_models(table, tmp_path, monkeypatch):
     settings = ("split.label_share=0.7", "model.blocks=[attention,conv,attention,conv]", "model.window=7")
-    run = trained(Home(tmp_path / "home"), transfers_config(tmp_path, *QUICK, *settings))
+    run = trained(Home(tmp_path / "home"), transfers_config(tmp_path, *settings))
     assert_same_features(shipping(run, "fused", tmp_path / "model"), table, tmp_path, monkeypatch)
 
 
-@pytest.mark.parametrize("arm", ["finetuned", "gbdt", "fused"])
+@pytest.mark.parametrize("arm", slow_after(1, ["fused", "finetuned", "gbdt"]))
 def test_each_arm_gives_the_batchs_alerts_and_reasons_from_labels_in_the_events(run, table, tmp_path, arm):
     (history, live, _), model = table, shipping(run, arm, tmp_path / "model")
     expected = txnflow.load_model(model).score(live, history=history, reasons=2).to_pylist()

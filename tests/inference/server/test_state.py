@@ -13,7 +13,7 @@ import pytest
 
 import txnflow
 from support.commands import ask, wait_for
-from support.models import QUICK, shipping, trained
+from support.models import shipping, trained
 from support.tables import SMALL
 from support.transfers import START, transfers_config
 from txnflow.config import dump_config, parse_config
@@ -183,7 +183,7 @@ def test_the_log_is_a_table_that_gives_the_same_scores_again(model, table, state
 def test_a_promotion_and_a_rollback_take_effect_while_events_come(run, table, tmp_path):
     history, live, _ = table
     changed = ("features.bins=5", "data.categorical=[shop,note]", "data.counterparties=[shop]")
-    other = trained(run.home, transfers_config(tmp_path, *QUICK, *changed))
+    other = trained(run.home, transfers_config(tmp_path, *changed))
     models = {model.key: model for model in (txnflow.load_model(own.folder) for own in (run, other))}
     batch = {key: model.score(live, history=history)["score"].to_pylist() for key, model in models.items()}
     set_alias(run.home, run.id, None, None)
@@ -271,7 +271,7 @@ def test_a_model_with_a_list_of_frauds_a_counted_time_and_a_twofold_entity_is_se
         pyarrow.csv.write_csv(pa.Table.from_pylist(rows), tmp_path / f"{name}.csv")
     data = {"path": "history.csv", "id": "id", "entity": ["bank", "card"], "time": "hour", "time_format": "hour"}
     data |= {"categorical": ["shop"], "label_file": {"path": "frauds.csv"}}
-    run = trained(Home(tmp_path / "home"), parse_config(SMALL | {"data": data}, QUICK, folder=tmp_path))
+    run = trained(Home(tmp_path / "home"), parse_config(SMALL | {"data": data}, folder=tmp_path))
     model, given = (
         shipping(run, "fused", tmp_path / "model"),
         {"history": tmp_path / "history.csv", "labels": tmp_path / "frauds.csv"},

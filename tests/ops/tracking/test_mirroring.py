@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from support.cases import slow_after
 from support.tables import SMALL
 from txnflow.config.loading import parse_config
 from txnflow.ops.tracking.client import open_client, run_url
@@ -117,7 +118,7 @@ def test_a_link_has_no_password():
     assert run_url(Home(Path("/h")), tracking, "3", "f") == "https://host:8/ml/#/experiments/3/runs/f"
 
 
-@pytest.mark.parametrize("is_silent", [False, True])
+@pytest.mark.parametrize("is_silent", slow_after(1, [False, True]))
 def test_a_dead_or_silent_server_costs_a_warning(tmp_path, is_silent):
     warnings = []
     with socket.socket() as server:
@@ -133,6 +134,7 @@ def test_a_dead_or_silent_server_costs_a_warning(tmp_path, is_silent):
     assert unsent(run_assignments(run))
 
 
+@pytest.mark.slow
 def test_two_trackers_can_create_the_database_at_once_in_an_odd_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     home, warnings = Home(tmp_path / "50% of? #é"), []
@@ -145,6 +147,7 @@ def test_two_trackers_can_create_the_database_at_once_in_an_odd_folder(tmp_path,
     assert list(tmp_path.iterdir()) == [home.path] and (home.path / "mlflow" / "mlflow.db").exists()
 
 
+@pytest.mark.slow
 def test_wandb_gets_each_step_once_when_it_has_a_key(tmp_path, monkeypatch):
     pytest.importorskip("wandb")
     run, warnings = new_run(Home(tmp_path)), []

@@ -13,7 +13,7 @@ import pytest
 
 import txnflow
 from support.commands import started
-from support.models import QUICK, trained
+from support.models import trained
 from support.tables import small_config, small_config_file
 from txnflow.ops.tracking.packaging import requirements, save_pyfunc
 from txnflow.store.home import Home, listen
@@ -29,7 +29,7 @@ def folder(tmp_path_factory):
     for name in ("transaction_id", "customer"):
         events[name] = [f"{number:06}" for number in pd.factorize(events[name])[0]]
     events.to_csv(folder / "events.csv", index=False)
-    run = trained(Home(folder / "home"), small_config(folder, f"data.path={folder / 'events.csv'}", *QUICK))
+    run = trained(Home(folder / "home"), small_config(folder, f"data.path={folder / 'events.csv'}"))
     save_pyfunc(run.folder / "model", folder / "model")
 
     venv.create(folder / "venv")

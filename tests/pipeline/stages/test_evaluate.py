@@ -6,6 +6,7 @@ import pandas as pd
 import pytest
 from sklearn.metrics import average_precision_score, roc_auc_score
 
+from support.cases import slow_after
 from support.stages import run_here
 from support.tables import small_config
 from txnflow.evaluation.candidates import CandidateModels
@@ -170,11 +171,14 @@ def test_field_that_gives_the_label_away_is_named(plain, evaluate):
 
 @pytest.mark.parametrize(
     ("change", "rows", "lacking"),
-    [
-        (lambda table: table.assign(is_fraud=table.is_fraud.mask(in_test(table), 0)), True, "frauds"),
-        (lambda table: table.assign(is_fraud=table.is_fraud.astype("Int8").mask(in_test(table))), True, "labelled"),
-        (lambda table: table[~in_test(table)], False, "labelled"),
-    ],
+    slow_after(
+        1,
+        [
+            (lambda table: table.assign(is_fraud=table.is_fraud.mask(in_test(table), 0)), True, "frauds"),
+            (lambda table: table.assign(is_fraud=table.is_fraud.astype("Int8").mask(in_test(table))), True, "labelled"),
+            (lambda table: table[~in_test(table)], False, "labelled"),
+        ],
+    ),
 )
 def test_test_period_with_nothing_to_measure_gives_nulls_and_says_so(evaluate, change, rows, lacking):
     empty = evaluate(change, until="report")

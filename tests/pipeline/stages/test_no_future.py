@@ -7,6 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from support.cases import slow_after
 from support.stages import run_here
 from support.tables import small_config
 from txnflow.features.prepared import Examples, Sequences
@@ -86,7 +87,7 @@ def test_changing_later_events_changes_nothing_earlier(source, original, tmp_pat
     assert original.scores(MIDWAY, MIDWAY + DELAY).mean() != other.scores(MIDWAY, MIDWAY + DELAY).mean()
 
 
-@pytest.mark.parametrize("now", [TEST_START, MIDWAY], ids=["at the test's start", "midway"])
+@pytest.mark.parametrize("now", slow_after(1, [TEST_START, MIDWAY]), ids=["at the test's start", "midway"])
 def test_changing_labels_that_are_not_yet_known_changes_nothing_earlier(source, original, tmp_path, now):
     table = source[0]
     flipped = 1 - table["is_fraud"].to_numpy().astype(int)

@@ -1,6 +1,5 @@
 import pytest
 
-from support.models import trained
 from support.shop import shop_config
 from txnflow.store.home import Home
 
@@ -11,5 +10,5 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def run(folder):
-    return trained(Home(folder / "home"), shop_config(folder), "report")
+def run(folder, trained_once):
+    return trained_once(Home(folder / "home"), shop_config(folder), "report")

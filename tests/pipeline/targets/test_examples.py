@@ -57,8 +57,10 @@ def test_derived_examples_are_those_of_the_definition(tmp_path, settings, answer
         parts = [known <= VALIDATION, cutoff >= VALIDATION and known <= TEST, TEST <= cutoff < END]
         if any(parts) and known <= SALES["time"].max():
             later = SALES[SALES["time"].between(cutoff, known, "left")]
+            answers = {customer: answer(rows) for customer, rows in later.groupby("customer")}
+            answer_if_idle = answer(later[:0])
             for customer in SALES[SALES["time"].between(cutoff - active, cutoff, "left")]["customer"].unique():
-                expected.append((customer, cutoff, parts.index(True), answer(later[later["customer"] == customer])))
+                expected.append((customer, cutoff, parts.index(True), answers.get(customer, answer_if_idle)))
     expected = pd.DataFrame(sorted(expected), columns=["entity", "cutoff", "part", "label"]).dropna()
     assert found[["entity", "cutoff", "part"]].to_numpy().tolist() == expected.iloc[:, :3].to_numpy().tolist()
     np.testing.assert_allclose(found["label"], expected["label"].astype(float))

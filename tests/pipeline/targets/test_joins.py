@@ -2,7 +2,7 @@ import pandas as pd
 import pytest
 
 import txnflow
-from support.models import QUICK, trained
+from support.models import trained
 from support.tables import small_config, small_config_file
 from txnflow.config import parse_config
 from txnflow.data.database import connect
@@ -62,16 +62,15 @@ def test_a_join_that_cannot_work_names_the_cause(tmp_path, text, key, said):
 
 
 @pytest.mark.filterwarnings("ignore::txnflow.ScoringWarning")
-def test_a_joined_attribute_reaches_a_fraud_model_with_a_pinned_backbone_and_its_scores(tmp_path):
+def test_a_joined_attribute_reaches_a_fraud_model_with_a_pinned_backbone_and_its_scores(tmp_path, trained_once):
     events = pd.read_parquet(small_config_file(tmp_path).with_name("payments.parquet"))
     risk = events.groupby("customer")["is_fraud"].max().map({0: "low", 1: "high"}).rename("risk").reset_index()
     risk.assign(unused="private").to_csv(tmp_path / "risk.csv", index=False)
     home = Home(tmp_path / "home")
-    plain = trained(home, small_config(tmp_path, *QUICK))
+    plain = trained_once(home, small_config(tmp_path))
     added = [
         f"data.joins=[{{path: {tmp_path / 'risk.csv'}, key: customer}}]",
         "data.attributes.categorical=risk",
-        *QUICK,
     ]
     assert (
         trained(home, small_config(tmp_path, *added), "pretrain").outputs()["pretrain"] == plain.outputs()["pretrain"]

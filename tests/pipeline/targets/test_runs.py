@@ -10,7 +10,7 @@ from sklearn import metrics
 
 import txnflow
 from support.commands import ask, read
-from support.models import QUICK, trained
+from support.models import trained
 from support.shop import CHURN, SEGMENT, SHOP, SPEND, shop_config
 from support.stages import own_signal_handlers, run_here
 from support.tables import small_config
@@ -237,13 +237,14 @@ def test_a_study_measures_each_target_by_its_own_metric(run, folder):
 
 
 @pytest.mark.filterwarnings("ignore::txnflow.ScoringWarning")
-def test_fraud_and_a_target_share_their_preparation_and_one_model(tmp_path):
+def test_fraud_and_a_target_share_their_preparation_and_one_model(tmp_path, trained_once):
     home = Home(tmp_path / "home")
-    alone = trained(home, small_config(tmp_path, *QUICK))
+    alone = trained_once(home, small_config(tmp_path))
     both = trained(
-        home, small_config(tmp_path, *QUICK, "targets.spend={aggregate: sum, column: amount, horizon: 7d}"), "report"
+        home, small_config(tmp_path, "targets.spend={aggregate: sum, column: amount, horizon: 7d}"), "report"
     )
-    assert alone.outputs().items() <= both.outputs().items()
+    for stage in ("prepare", "pretrain", "finetune", "evaluate"):
+        assert alone.outputs()[stage] == both.outputs()[stage]
     figures = json.loads((both.folder / "metrics.json").read_text())
     assert list(figures.pop("targets")) == ["spend"] and figures == json.loads(
         (alone.folder / "metrics.json").read_text()

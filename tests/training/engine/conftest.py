@@ -5,14 +5,13 @@ import pytest
 from support.stages import run_here
 from support.tables import small_config
 from support.training import train
-from txnflow.store.home import Home
 
 
 @pytest.fixture(scope="session")
-def pretrained(tmp_path_factory):
+def pretrained(tmp_path_factory, shared_home):
     """The small table's folder, and its prepare and pretrain stages."""
     folder = tmp_path_factory.mktemp("pretrained")
-    results = run_here(Home(folder / "home"), small_config(folder), until="pretrain")
+    results = run_here(shared_home, small_config(folder), until="pretrain")
     return folder, {stage: result.path for stage, result in results.items()}
 
 

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from support.cases import slow_after
 from support.stages import run_here
 from support.tables import small_config
 from support.training import Onlooker, largest_difference
@@ -21,7 +22,7 @@ def stage():
     return "pretrain"
 
 
-@pytest.mark.parametrize("name", ["future", "past", "contrastive", "masked"])
+@pytest.mark.parametrize("name", slow_after(2, ["future", "past", "contrastive", "masked"]))
 def test_each_is_learnt_alone(fit, name):
     losses = fit(f"objectives={name}", "steps=60", "eval_every=3", "lr=0.01", "plateau.action=none")
     first, *_, last = losses.metric(f"train_eval/objective/{name}").values()
