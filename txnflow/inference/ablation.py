@@ -16,7 +16,7 @@ from txnflow.features.spec import FeatureSpec
 
 REASONS = pa.list_(pa.struct({"text": pa.string(), "contribution": pa.float64()}))
 _BATCH_ROWS = 1 << 13
-_SMALLEST_CONTRIBUTION = 1e-6
+_MIN_CONTRIBUTION = 1e-6
 Reasons = list[dict[str, str | float]]
 
 
@@ -43,7 +43,7 @@ class Ablation:
             (example, group)
             for example, ranking in enumerate(largest.tolist())
             for group in ranking
-            if contributions[example, group] > _SMALLEST_CONTRIBUTION
+            if contributions[example, group] > _MIN_CONTRIBUTION
         ]
 
         # Within a group, the feature to quote is the one whose value alone has the largest effect.

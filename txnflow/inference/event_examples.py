@@ -22,7 +22,7 @@ from txnflow.inference.bundle.model import StoredModel
 from txnflow.inference.bundle.task import StoredTask
 from txnflow.inference.examples import Chunk, Columns, ExampleBuilder
 from txnflow.inference.input_columns import read_input_columns
-from txnflow.inference.input_tables import InputReader, select_past
+from txnflow.inference.input_tables import InputReader, select_relevant_events
 from txnflow.inference.request import ScoreRequest
 from txnflow.store.executors import Executor
 
@@ -67,7 +67,7 @@ class EventExampleBuilder(ExampleBuilder):
     def encode(self, con: Connection, tasks: Executor, folder: Path, on_progress: Callable[[float], None]) -> None:
         config = self.config
         tokenizer = self.model.tokenizer
-        select_past(con, config, self._groups)
+        select_relevant_events(con, config, self._groups)
         selection = EventSelection(labelled=keeps_labels(config), wanted="position >= 0" if self.task else "false")
         with distributed_queries(con, tasks, folder) as runner:
             events = Shards(con, [Shard(f"FROM {runner.broadcast('FROM events')}")], runner)

@@ -27,10 +27,10 @@ _SECONDS = {"days": 86_400, "hours": 3_600, "minutes": 60}
 
 
 class Explainer(ABC):
-    inputs: Inputs
     features: list[FeatureSpec]
 
-    def __init__(self, model: StoredModel, task: StoredTask, config: Config) -> None:
+    def __init__(self, model: StoredModel, task: StoredTask, config: Config, inputs: Inputs) -> None:
+        self.inputs = inputs
         self._model = model
         self._task = task
         self._config = config
@@ -96,8 +96,7 @@ class EventExplainer(Explainer):
     def __init__(
         self, model: StoredModel, task: StoredTask, config: Config, inputs: EventInputs, raw_values: RawValues
     ) -> None:
-        super().__init__(model, task, config)
-        self.inputs = inputs
+        super().__init__(model, task, config, inputs)
         self._raw_values = raw_values
         self.features = model.event_features
         self._fields = {field.name: field for field in reversed(model.tokenizer.fields)}
@@ -199,8 +198,7 @@ class CutoffExplainer(Explainer):
     inputs: CutoffInputs
 
     def __init__(self, model: StoredModel, task: StoredTask, config: Config, inputs: CutoffInputs) -> None:
-        super().__init__(model, task, config)
-        self.inputs = inputs
+        super().__init__(model, task, config, inputs)
         self.features = cutoff_features(config.data, model.tokenizer, model.attributes, task.target_spec)
 
     def _states(self, chosen: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -210,7 +210,7 @@ def label_listing(con: Connection, data: DataConfig, source: Source) -> LabelFil
     return LabelFile(path=source.name, id="id" if is_absent else id_column)
 
 
-def select_past(con: Connection, config: Config, groups: list[FeatureGroup]) -> None:
+def select_relevant_events(con: Connection, config: Config, groups: list[FeatureGroup]) -> None:
     """Create `events` from `merged`: the chosen events, and those in their windows or their point-in-time features.
 
     Only those are encoded, so a day costs the same after any history.

@@ -91,9 +91,8 @@ class Summary(BaseModel):
     def markdown(self) -> str:
         rows = [("Model", self.model), ("Output", str(self.output)), *self.facts()]
         table = markdown_table((self.noun.capitalize(), f"{self.rows:,}"), rows)
-        return "\n\n".join(
-            ["# Scores", table, *(f"**Warning.** {escape_markdown(warning)}" for warning in self.warnings)]
-        )
+        warnings = [f"**Warning.** {escape_markdown(warning)}" for warning in self.warnings]
+        return "\n\n".join(["# Scores", table, *warnings])
 
 
 def summarize(results: Results) -> dict[str, Any]:

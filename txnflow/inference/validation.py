@@ -14,25 +14,17 @@ from txnflow.data.encoding.profiling import LABEL_COUNTS, PRESENT, count_by_day
 from txnflow.data.headers import quoted
 from txnflow.data.shards import Shards
 from txnflow.errors import argument
-from txnflow.features.input_profile import (
-    MAX_SAMPLE,
-    DailyCounts,
-    InputProfile,
-    Shift,
-    Shortfall,
-    field_columns,
-    find_shifts,
-)
+from txnflow.features.input_profile import MAX_SAMPLE, DailyCounts, Shift, Shortfall, field_columns, find_shifts
 from txnflow.features.periods import DAY, microseconds, show_day, show_time
 from txnflow.features.prepared import Examples, Sequences
 from txnflow.features.spec import Trait
-from txnflow.features.tokenizer import CategoryField, NumberField, Tokenizer
+from txnflow.features.tokenizer import CategoryField, NumberField
 from txnflow.inference.examples import ExampleBuilder
 from txnflow.text import normalized_ids
 
 # Fewer events or entities than these may be unusual in any way, so a small file is judged by its history alone.
-_FEW_EVENTS = 10
-_FEW_ENTITIES = 20
+_MIN_EVENTS = 10
+_MIN_ENTITIES = 20
 _RESPELT_BY_CHANCE = 0.1
 """This share of the new ids may resemble old ones by chance."""
 _PROFILED_DAY_TOLERANCE = 0.6
@@ -41,17 +33,6 @@ _SAME_EXPORT_DAYS = 7
 # How far a share must shift. That of high values needs more, because it also follows the seasons.
 _MISSING_SHIFT = 0.2
 _VALUE_SHIFT = 0.6
-
-
-def check_fields(profile: InputProfile, tokenizer: Tokenizer, tokens: np.ndarray, entity: np.ndarray) -> dict[str, str]:
-    """A warning for each column that is unlike training's, from tokens [events, fields] and their entities' numbers."""
-    fields = {column.name: column for column in tokenizer.columns}
-    warnings: dict[str, str] = {}
-    for shift in find_shifts(profile.fields, field_columns(tokenizer, tokens), entity, {}):
-        warning = shift.column in fields and _field_warning(fields[shift.column], shift)
-        if warning:
-            warnings.setdefault(shift.column, warning)
-    return warnings
 
 
 def _is_missing_more(shift: Shift) -> bool:
@@ -117,7 +98,7 @@ class InputValidation:
         is_mature = days < (events.last - microseconds(data.label_delay)) // DAY
         for name, daily in counts.items():
             rate = self.profile.counts.get(name)
-            if rate is None or (name not in LABEL_COUNTS and entities < _FEW_ENTITIES):
+            if rate is None or (name not in LABEL_COUNTS and entities < _MIN_ENTITIES):
                 continue
             expected = rate.expected(days - self.profile.first_day) * daily.total
             if name in LABEL_COUNTS:
@@ -206,19 +187,17 @@ class InputValidation:
         """Check a sample of the current events, which are encoded in `folder`, and their point-in-time features."""
         stride = sum(map(len, self.examples.current_rows(folder))) // MAX_SAMPLE + 1
         sample = np.concatenate([rows[::stride] for rows in self.examples.current_rows(folder)])
-        if len(sample) < _FEW_EVENTS:
+        if len(sample) < _MIN_EVENTS:
             return
         events = Sequences.open(folder)
-        tokens = events.tokens[sample]
+        fields = field_columns(self.tokenizer, events.tokens[sample])
         entity = events.entity[sample]
         time = events.time[sample]
-        for column, warning in check_fields(self.profile, self.tokenizer, tokens, entity).items():
-            if column not in self._explained:
-                self._warn(warning, column)
+        self._check_fields(find_shifts(self.profile.fields, fields, entity, {}))
 
         gap = self.tokenizer.gap.name
         has_past = time >= self.profile.since  # early in the training table, everyone was new
-        columns = {gap: field_columns(self.tokenizer, tokens)[gap]}
+        columns = {gap: fields[gap]}
         if names := [feature.name for feature in self.examples.event_features]:
             columns |= zip(names, Examples.open(folder).context[sample].T, strict=False)
         columns = {name: values[has_past] for name, values in columns.items()}
@@ -229,6 +208,14 @@ class InputValidation:
             features = self.examples.event_features
             sources = {feature.name: parties[feature.subject] for feature in features if feature.subject in parties}
             self._check_features(find_shifts(ranges, columns, entity[has_past], sources), gap, np.ptp(time))
+
+    def _check_fields(self, shifts: list[Shift]) -> None:
+        columns = {column.name: column for column in self.tokenizer.columns}
+        for shift in shifts:
+            is_unexplained = shift.column in columns and shift.column not in self._explained
+            warning = _field_warning(columns[shift.column], shift) if is_unexplained else None
+            if warning:
+                self._warn(warning, shift.column)
 
     def _check_new_entities(self, shifts: list[Shift], gap: str) -> None:
         """Entities and counterparties that are missing or have no past."""

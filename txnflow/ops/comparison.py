@@ -24,9 +24,9 @@ from txnflow.store.job import ProgressReporter
 from txnflow.store.runs import Run
 
 Result = Literal["better", "level", "worse", "new", "dropped", "unknown"]
-_RESAMPLES_IN_THE_TAIL = 50
+_TAIL_RESAMPLES = 50
 """About this many resamples fall below the bound, however high the confidence."""
-_MOST_RESAMPLES = 100_000
+_MAX_RESAMPLES = 100_000
 
 
 class Comparison(BaseModel):
@@ -99,8 +99,8 @@ def judge(config: Config, output: OutputType, test: ScoredExamples) -> Compariso
     entity = number_entities(test.entity)
     informative = output.informative(test.label)
     meters = {model: [output.meter(test.label, score, entity)] for model, score in test.scores.items()}
-    needed = round(_RESAMPLES_IN_THE_TAIL / (1 - settings.confidence))
-    resamples = min(max(config.evaluate.resamples, needed), _MOST_RESAMPLES)
+    needed = round(_TAIL_RESAMPLES / (1 - settings.confidence))
+    resamples = min(max(config.evaluate.resamples, needed), _MAX_RESAMPLES)
     draws = resample(meters, informative, entity, resamples, config.seed)
     challenger = draws["challenger"][metric]
     champion = draws["champion"][metric]

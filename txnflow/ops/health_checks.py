@@ -22,12 +22,12 @@ _FACTOR = 3.0
 _STANDARD_ERRORS = 3.0
 _TOLERATED_LOSS = 0.25
 """The part of its test figure that a metric may lose."""
-_BY_CHANCE = {"roc_auc": 0.5}
+_CHANCE_LEVELS = {"roc_auc": 0.5}
 """What guessing reaches, where that is not 0. A loss is measured against the lead over it."""
-_ENOUGH_ENTITIES = 10
+_MIN_ENTITIES = 10
 """A bootstrap over fewer would understate a metric's noise."""
 _RESAMPLES = 200
-_ENOUGH_FOR_DRIFT = 500
+_MIN_EVENTS_FOR_DRIFT = 500
 
 
 def check_predictions(
@@ -46,7 +46,7 @@ def check_predictions(
     if not len(labelled):
         notes.append("No label of the period is mature yet, so its quality is not known. Monitor it again later.")
     elif test and test.metric:
-        if len(np.unique(labelled.entity[task.output.informative(labelled.label)])) >= _ENOUGH_ENTITIES:
+        if len(np.unique(labelled.entity[task.output.informative(labelled.label)])) >= _MIN_ENTITIES:
             findings += _check_metric(labelled, test, task.output)
         else:
             notes.append(f"The mature labels are too few, or too much alike, to compare {test.metric} with the test's.")
@@ -124,7 +124,7 @@ def _check_metric(labelled: ScoredExamples, test: TaskProfile, output: OutputTyp
     if value is None or tested.value is None:
         return
     loss = direction(metric) * (tested.value - value)
-    if loss <= _TOLERATED_LOSS * abs(tested.value - _BY_CHANCE.get(metric, 0)):
+    if loss <= _TOLERATED_LOSS * abs(tested.value - _CHANCE_LEVELS.get(metric, 0)):
         return
     entity = number_entities(labelled.entity)
     meters = {"period": [output.meter(labelled.label, score, entity)]}
@@ -145,7 +145,7 @@ def check_drift(
     test: TaskProfile | None,
 ) -> Iterator[str]:
     """A field counts if it has moved much further than it had by the test. A day or two have a mixture of their own."""
-    if sum(daily_events.values()) < _ENOUGH_FOR_DRIFT:
+    if sum(daily_events.values()) < _MIN_EVENTS_FOR_DRIFT:
         return
     bound = LARGE_PSI * (1 if len(daily_events) > 2 else 4)
     if test and score_drift is not None:

@@ -24,7 +24,7 @@ from txnflow.store.home import Home
 from txnflow.store.job import LiveReporter, LiveStatus
 
 _ALERT_FIGURES = ("alert_rate", "precision", "recall")
-_MOST_DAYS = 3_660
+_MAX_DAYS = 3_660
 
 
 class PeriodFigures(BaseModel):
@@ -158,7 +158,7 @@ def _events_by_day(results: Results) -> dict[int, int]:
     """With the empty days in between, unless a wrong date would make those too many."""
     query = f"SELECT {DAY_OF_TIME} AS day, count(*) FROM chosen GROUP BY day ORDER BY day"
     counts = dict(results.con.sql(query).fetchall())
-    if not counts or max(counts) - min(counts) > _MOST_DAYS:
+    if not counts or max(counts) - min(counts) > _MAX_DAYS:
         return counts
     return {day: counts.get(day, 0) for day in range(min(counts), max(counts) + 1)}
 

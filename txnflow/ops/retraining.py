@@ -1,4 +1,4 @@
-"""What a home remembers between the retraining ticks of one name."""
+"""What a home remembers between the retraining ticks of one name. A tick is one scheduled check."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress

@@ -32,9 +32,7 @@ from txnflow.features.spec import FeatureSpec
 from txnflow.features.tokenizer import Tokenizer
 from txnflow.inference.bundle.model_info import MODEL_INFO, ModelInfo
 from txnflow.inference.bundle.networks import load_for_scoring
-from txnflow.inference.bundle.reference_profile import (
-    ReferenceProfile,
-)
+from txnflow.inference.bundle.reference_profile import ReferenceProfile
 from txnflow.inference.bundle.task import StoredTask
 from txnflow.store.graph import TARGETS
 from txnflow.store.manifest import verify

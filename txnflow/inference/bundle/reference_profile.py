@@ -18,14 +18,7 @@ import pyarrow.parquet as pq
 from txnflow.config.added_fields import Added
 from txnflow.evaluation.results import Estimate, Metrics
 from txnflow.features.drift import Drift, TokenCounts, count_tokens, field_drift, stability_index
-from txnflow.features.input_profile import (
-    CUT_QUANTILES,
-    INPUT_PROFILE,
-    DailyRate,
-    InputProfile,
-    ShareRange,
-    cuts_of,
-)
+from txnflow.features.input_profile import CUT_QUANTILES, INPUT_PROFILE, DailyRate, InputProfile, ShareRange, cuts_of
 from txnflow.features.periods import DAY, Periods
 from txnflow.features.prepared import PERIODS_FILE, TOKENIZER, Sequences, places_between
 from txnflow.features.tokenizer import MISSING, Tokenizer

@@ -24,12 +24,7 @@ from txnflow.features.tokenizer import Tokenizer
 from txnflow.inference.bundle.model import BACKBONE
 from txnflow.inference.bundle.model_card import MODEL_CARD, as_markdown, model_card
 from txnflow.inference.bundle.model_info import MODEL_INFO, ModelInfo
-from txnflow.inference.bundle.reference_profile import (
-    FIELD_PROFILE,
-    TASK_PROFILE,
-    FieldProfile,
-    TaskProfile,
-)
+from txnflow.inference.bundle.reference_profile import FIELD_PROFILE, TASK_PROFILE, FieldProfile, TaskProfile
 from txnflow.prediction.anchors import CutoffInputs, EventInputs, Inputs
 from txnflow.prediction.task import PredictionTask
 from txnflow.store.files import digest, replacing_folder, write_text
