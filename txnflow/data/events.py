@@ -60,6 +60,7 @@ class OpenTables:
     sides: list[SideTable]
     identities: dict[str, Identity]
     """By role. They are taken while the sources are watched for changes, so they describe what was read."""
+    label_file: Source | None
 
 
 def load_events(
@@ -78,15 +79,15 @@ def load_events(
     `given` is read in place of the config's table and label file. `rejects` is written only if rows are skipped.
     """
     bad_rows = BadRows(data.on_bad_rows == "skip", rejects)
-    sources = sources_of(data) | ({"data": given} if given else {})
+    sources = sources_of(data)
+    if given:
+        sources["data"] = given
+        sources.pop("labels", None)
     with local_queries(con) as runner:
         with open_tables(con, data, sources, partial(sources["data"].open, con), scoring) as tables:
             event_table = parse_events(tables, runner, data, bad_rows, scoring, formats, copies)
-        if not given:
-            event_table = with_label_file(event_table, sources, data, bad_rows, scoring, formats)
-        con.execute(
-            f"CREATE TABLE {identifier(table)} AS SELECT * EXCLUDE (fault) FROM {event_table.events.all_rows()}"
-        )
+        rows = event_table.events.all_rows()
+        con.execute(f"CREATE TABLE {identifier(table)} AS SELECT * EXCLUDE (fault) FROM {rows}")
     return replace(event_table, events=Shards.of_table(con, identifier(table)))
 
 
@@ -108,7 +109,7 @@ def open_tables(
         optional |= {data.label} if scoring and data.label else set()
         with open_events(wanted, optional) as events:
             identities = {role: source.identity() for role, source in sources.items() if role != "labels"}
-            yield OpenTables(events, sides, identities)
+            yield OpenTables(events, sides, identities, sources.get("labels"))
 
 
 def parse_events(
@@ -183,44 +184,34 @@ def parse_events(
 
     joiner = Joiner(events, data, bad_rows, formats if scoring else None, copies)
     joins = joiner.add_all(sides)
-    warnings += joiner.warnings + file_spelling_warnings(table, joiner.events, _text_columns(data, integer_ids))
+    text_columns = {data.id: "id"} if data.id and not integer_ids else {}
+    text_columns["|".join(data.entity)] = "entity"
+    text_columns |= {column.name: column.alias for column in data.columns if not column.is_number}
+    warnings += joiner.warnings + file_spelling_warnings(table, joiner.events, text_columns)
     if data.label_values and rows and not labelled and not scoring:
         warnings.append(f"No value in column {quoted(data.label)} is among data.label_values.")
+    warnings += tables.identities["data"].warnings
+    checksums = checksums_of(tables.identities)
+    detected = joiner.formats | ({"time": order} if order else {}) | columns.formats
+
+    if data.label_file and tables.label_file:
+        likely_order = (formats or {}).get("known_at") or order or trained_order
+        with open_label_file(table.con, tables.label_file, data.label_file) as frauds:
+            label_warnings, label_order = apply_label_file(frauds, joiner.events, data, bad_rows, likely_order, scoring)
+            checksums["labels"] = tables.label_file.identity().checksums
+        warnings += label_warnings
+        detected |= {"known_at": label_order} if label_order else {}
     return EventTable(
         rows=rows,
         skipped=skipped,
         first_time=first or 0,
         last_time=last or 0,
         integer_ids=integer_ids is not False,
-        checksums=checksums_of(tables.identities),
-        warnings=warnings + tables.identities["data"].warnings,
-        formats=joiner.formats | ({"time": order} if order else {}) | columns.formats,
+        checksums=checksums,
+        warnings=warnings,
+        formats=detected,
         joins=joins,
         events=joiner.events,
-    )
-
-
-def with_label_file(
-    event_table: EventTable,
-    sources: Mapping[str, Source],
-    data: DataConfig,
-    bad_rows: BadRows,
-    scoring: bool = False,
-    formats: Mapping[str, str] | None = None,
-) -> EventTable:
-    """Marks the frauds that the config's label file lists, if it has one."""
-    if not data.label_file:
-        return event_table
-    formats = formats or {}
-    likely_order = formats.get("known_at") or event_table.formats.get("time") or formats.get("time")
-    with open_label_file(event_table.events.con, sources["labels"], data.label_file) as table:
-        warnings, order = apply_label_file(table, event_table.events, data, bad_rows, likely_order, scoring)
-        checksums = sources["labels"].identity().checksums
-    return replace(
-        event_table,
-        checksums=event_table.checksums | {"labels": checksums},
-        warnings=event_table.warnings + warnings,
-        formats=event_table.formats | ({"known_at": order} if order else {}),
     )
 
 
@@ -247,15 +238,6 @@ def _keep_the_label_out(table: Table, data: DataConfig) -> None:
                 f"{quoted(inputs[others.index(label)])} is the label's column and would reach the model "
                 "as an input. Name it only in data.label."
             )
-
-
-def _text_columns(data: DataConfig, integer_ids: bool) -> dict[str, str]:
-    """The columns whose values could be spelt in two ways, by the user's names for them."""
-    return {
-        **({data.id: "id"} if data.id and not integer_ids else {}),
-        "|".join(data.entity): "entity",
-        **{column.name: column.alias for column in data.columns if not column.is_number},
-    }
 
 
 def _have_disjoint_ids(events: Shards) -> bool:

@@ -12,7 +12,7 @@ from txnflow.config.targets import aggregated_columns
 from txnflow.data import ingested
 from txnflow.data.database import Connection
 from txnflow.data.distributed_query import DistributedQuery, distributed_queries, store
-from txnflow.data.events import EventTable, OpenTables, TableFacts, open_tables, parse_events, with_label_file
+from txnflow.data.events import EventTable, OpenTables, TableFacts, open_tables, parse_events
 from txnflow.data.ingested import EarlyTests, IngestRecord, View, shared_columns, view_folder
 from txnflow.data.label_files import load_examples
 from txnflow.data.side_tables import JoinSummary
@@ -56,8 +56,7 @@ def ingest(runner: DistributedQuery, config: Config, folder: Path) -> IngestResu
     table_sources = {role: sources[role] for role in sources_of(data)}
     with open_tables(runner.con, all_columns, table_sources, partial(table_files.open_for_tasks, runner)) as tables:
         event_table = parse_events(tables, runner, data, bad_rows, copies=folder / JOINS)
-        event_table = with_label_file(event_table, sources, data, bad_rows)
-        _write_events(event_table, tables, sources, folder)
+        _write_events(event_table, tables, folder)
         scratch = folder / ".views"  # what a view's tasks make is as large as the table, and is not kept
         scratch.mkdir(exist_ok=True)
         with distributed_queries(runner.con, runner.executor, scratch) as view_runner:
@@ -82,7 +81,7 @@ def _partitions(identities: Iterable[Identity]) -> list[list[str]]:
     return [folders for identity in identities for folders in identity.partitions]
 
 
-def _write_events(event_table: EventTable, tables: OpenTables, sources: dict[str, Source], folder: Path) -> None:
+def _write_events(event_table: EventTable, tables: OpenTables, folder: Path) -> None:
     for shard in event_table.events.shards:
         assert shard.file
         # The task cache's key says what the shard holds, so prepare's tasks recognize it in a table that has grown.
@@ -90,8 +89,8 @@ def _write_events(event_table: EventTable, tables: OpenTables, sources: dict[str
     if event_table.events.reports:
         store(event_table.events.con, f"FROM {event_table.events.reports}", folder / ingested.FRAUDS)
     identities = list(tables.identities.values())
-    if "labels" in sources:
-        identities.append(sources["labels"].identity())
+    if tables.label_file:
+        identities.append(tables.label_file.identity())
     facts = TableFacts(**{field.name: getattr(event_table, field.name) for field in fields(TableFacts)})
     record = IngestRecord(version=STAGE_DEFINITIONS[INGEST].version, partitions=_partitions(identities), table=facts)
     record.write(folder / ingested.EVENTS)

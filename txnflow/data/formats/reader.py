@@ -136,7 +136,7 @@ def open_input_files(
     except duckdb.Error as error:
         raise _name_the_damaged_file(con, parts, error) from None
     finally:
-        staging.drop()
+        con.execute(f"DROP TABLE {staging.name}")
 
 
 def _locate(parts: list[_Part], starts: list[int], position: int) -> tuple[str, str, int]:

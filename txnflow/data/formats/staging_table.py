@@ -102,9 +102,6 @@ class StagingTable:
         query = f"SELECT file, min(rowid), count(*) FROM {self.name} GROUP BY file"
         return {file: (first, rows) for file, first, rows in self.con.execute(query).fetchall()}
 
-    def drop(self) -> None:
-        self.con.execute(f"DROP TABLE {self.name}")
-
     def _insert(self, file: int, rows: list[Row], picks: Sequence[int | None], constants: Sequence[str | None]) -> None:
         columns = {
             "file": pa.repeat(file, len(rows)),
