@@ -49,7 +49,7 @@ def retrain(home: Home, config: ConfigArgument, overrides: SetOption = None) -> 
 
 def _load_config(config: Path, overrides: list[str]) -> Config:
     """Refuse now what would otherwise fail only when the flow runs."""
-    from txnflow.ops.retraining import check_that_it_rolls
+    from txnflow.ops.retraining import check_rolling_split
 
     for override in overrides:
         if without_secrets(override) != override:
@@ -58,7 +58,7 @@ def _load_config(config: Path, overrides: list[str]) -> Config:
                 "Put it in MLFLOW_TRACKING_URI, or in the config."
             )
     settings = load_config(config, overrides)
-    check_that_it_rolls(settings)
+    check_rolling_split(settings)
     local_files(settings.data.path)
     return settings
 

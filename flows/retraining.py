@@ -9,7 +9,7 @@ from txnflow.flows.decorator import home_flow
 from txnflow.flows.lifecycle import name_flow_run, supervised
 from txnflow.flows.training import working_on
 from txnflow.ops.promotion import Decision
-from txnflow.ops.retraining import Retraining, check_that_it_rolls, inputs_of, shaping_settings
+from txnflow.ops.retraining import Retraining, check_rolling_split, run_inputs_digest, shaping_settings
 from txnflow.ops.tracking.run_summary import outline
 from txnflow.store.graph import graph
 from txnflow.store.home import Home
@@ -28,7 +28,7 @@ def retrain(config: str, overrides: list[str] | None = None, home: str | None = 
         home: Where state lives. By default TXNFLOW_HOME, else ./.txnflow.
     """
     settings = load_config(config, overrides or [])
-    check_that_it_rolls(settings)
+    check_rolling_split(settings)
     retraining = Retraining(Home.find(home), settings.name)
     name_flow_run(f"{settings.name} retraining")
     lock = retraining.tick_lock
@@ -74,7 +74,7 @@ def _train_and_promote(retraining: Retraining, run: Run) -> Decision | None:
             run_stage(run, node)
         decision = production.decide_promotion(run) if run.config.tasks else None
     with retraining.editing() as last:
-        last.inputs = inputs_of(run)
+        last.inputs = run_inputs_digest(run)
     return decision
 
 

@@ -13,7 +13,7 @@ from txnflow.inference.request import ScoreRequest
 from txnflow.inference.summary import Summary
 from txnflow.ops import monitoring
 from txnflow.ops.promotion import Decision, decide
-from txnflow.ops.retraining import inputs_now
+from txnflow.ops.retraining import current_inputs_digest
 from txnflow.pipeline.plan import ProgressCallback
 from txnflow.store.home import Home
 from txnflow.store.job import LiveStatus
@@ -28,7 +28,7 @@ def hash_inputs(home: Home, config: Config) -> str:
 
     def work() -> str:
         with copying_into(home.path):
-            return inputs_now(home, config)
+            return current_inputs_digest(home, config)
 
     return run_task("read source", "Checksum the source, to see whether it has changed.", work, config.runtime.retries)
 

@@ -17,7 +17,7 @@ from txnflow.data.events import load_events
 from txnflow.data.formats import file_groups
 from txnflow.data.ingested import load_view
 from txnflow.errors import ConfigError
-from txnflow.ops.retraining import inputs_now, inputs_of
+from txnflow.ops.retraining import current_inputs_digest, run_inputs_digest
 from txnflow.pipeline.plan import execute, plan_stage
 from txnflow.pipeline.runner import run_stages, run_standalone
 from txnflow.store.home import Home
@@ -108,6 +108,6 @@ def test_retraining_sees_nothing_new_until_the_table_changes(finished_run, tmp_p
     run_here(home, config, "prepare")
     run = Run.create(home, config, until="prepare")
     run_stages(run)
-    assert inputs_now(home, config) == inputs_of(run)
+    assert current_inputs_digest(home, config) == run_inputs_digest(run)
     pq.write_table(pq.read_table(config.data.path).slice(1), config.data.path)
-    assert inputs_now(home, config) != inputs_of(run)
+    assert current_inputs_digest(home, config) != run_inputs_digest(run)

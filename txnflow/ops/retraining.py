@@ -82,7 +82,7 @@ def shaping_settings(config: Config) -> dict[str, object]:
     return {name: value for name, value in stable_dump(config).items() if name not in ("runtime", "tracking", "study")}
 
 
-def check_that_it_rolls(config: Config) -> None:
+def check_rolling_split(config: Config) -> None:
     """Refuse a config whose periods have fixed dates."""
     dates = {f"split.{name}": getattr(config.split, name) for name in ("validation_start", "test_start", "test_end")}
     dates["data.as_of"] = config.data.as_of
@@ -94,14 +94,14 @@ def check_that_it_rolls(config: Config) -> None:
         )
 
 
-def inputs_now(home: Home, config: Config) -> str:
+def current_inputs_digest(home: Home, config: Config) -> str:
     """A hash of all that a new run would depend on: the sources, any pinned backbone and the settings."""
     pinned = config.pretrain.pinned
     backbone = locate_backbone(home, pinned, config.tracking) if pinned else None
     return _inputs_digest(config, plan_stage(home, config, INGEST, {}).key, backbone)
 
 
-def inputs_of(run: Run) -> str:
+def run_inputs_digest(run: Run) -> str:
     """The same for what a finished run read."""
     backbone = run.outputs()["prepare"] / PINNED if run.config.pretrain.pinned else None
     return _inputs_digest(run.config, run.record().stages[INGEST].key, backbone)
