@@ -112,12 +112,12 @@ def clean(
 
     It keeps the newest runs, and whatever an alias, a pretrain.from, a study or a running process needs.
     """
-    from txnflow.ops.cleaning import free, unneeded
+    from txnflow.ops.cleaning import free, unneeded_items
     from txnflow.ops.tracking.model_references import runs_with_aliases
 
-    items = unneeded(home, keep, set())
+    items = unneeded_items(home, keep, set())
     if any(item.kind == "run" for item in items):  # asking MLflow takes seconds
-        items = unneeded(home, keep, runs_with_aliases(home))
+        items = unneeded_items(home, keep, runs_with_aliases(home))
     if yes:
         items = free(home, items)
     total = sum(item.bytes for item in items)

@@ -5,7 +5,7 @@ import pytest
 from support.commands import ask, read
 from support.tables import SMALL
 from txnflow.config.loading import parse_config
-from txnflow.ops.cleaning import free, unneeded
+from txnflow.ops.cleaning import free, unneeded_items
 from txnflow.ops.retraining import Retraining
 from txnflow.store.files import Lock
 from txnflow.store.home import Home
@@ -37,7 +37,7 @@ def run_with(home, *overrides, state="completed", **keys):
 
 
 def doomed(home, keep, aliased=()):
-    return {item.path.name for item in unneeded(home, keep, set(aliased))}
+    return {item.path.name for item in unneeded_items(home, keep, set(aliased))}
 
 
 def test_nothing_goes_without_yes_and_a_shared_stage_stays(home, capfd):
@@ -86,7 +86,7 @@ def test_a_stage_run_on_its_own_stays_for_a_week_and_keeps_its_inputs_while_it_r
 
 def test_what_comes_into_use_after_it_was_listed_stays(home):
     resumed, spare = run_with(home, prepare="a"), run_with(home, prepare="b")
-    items = unneeded(home, 0, set())
+    items = unneeded_items(home, 0, set())
     run_with(home, prepare="b")
     with resumed.working():
         assert [item.path for item in free(home, items)] == [spare.folder]

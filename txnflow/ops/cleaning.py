@@ -24,13 +24,13 @@ _TRASH = ".trash"
 
 
 @dataclass(frozen=True)
-class Item:
+class CleanupItem:
     kind: Literal["run", "stage", "download"]
     path: Path
     bytes: int
 
 
-def unneeded(home: Home, keep: int, aliased: set[str]) -> list[Item]:
+def unneeded_items(home: Home, keep: int, aliased: set[str]) -> list[CleanupItem]:
     """All but the newest `keep` runs of each name and what they need. `aliased` are runs that hold an alias."""
     runs = _readable_runs(home)
     kept, pins = _kept_runs(home, runs, keep, aliased)
@@ -47,13 +47,13 @@ def unneeded(home: Home, keep: int, aliased: set[str]) -> list[Item]:
     fetched = sorted([*home.path.glob("models/[!.]*"), *home.path.glob(f"{COPIES}/*/[!.]*")])
     downloads = [folder for folder in fetched if folder.stat().st_mtime < recent]
     return [
-        *(Item("run", run.folder, _size(run.folder)) for run in runs if run not in kept),
-        *(Item("stage", folder, _size(folder)) for folder in stages),
-        *(Item("download", folder, _size(folder)) for folder in downloads),
+        *(CleanupItem("run", run.folder, _size(run.folder)) for run in runs if run not in kept),
+        *(CleanupItem("stage", folder, _size(folder)) for folder in stages),
+        *(CleanupItem("download", folder, _size(folder)) for folder in downloads),
     ]
 
 
-def free(home: Home, items: list[Item]) -> list[Item]:
+def free(home: Home, items: list[CleanupItem]) -> list[CleanupItem]:
     """Delete those that have not come into use since they were listed, and return them."""
     trash = home.path / _TRASH
     freed = []
@@ -141,7 +141,7 @@ def _stages_of(run: Run) -> set[Path]:
     return {run.home.stage_folder(stage, record.key) for stage, record in run.record().stages.items() if record.key}
 
 
-def _lock_of(home: Home, item: Item) -> Lock:
+def _lock_of(home: Home, item: CleanupItem) -> Lock:
     if item.kind == "run":
         return Run(home, item.path.name).lock
     return Lock(item.path.with_name(f".{item.path.name}.lock"))
