@@ -59,8 +59,8 @@ def score(home: Home, model: str, request: ScoreRequest, output: Path, overrides
 
 def monitor(
     home: Home, model: str, request: ScoreRequest, output: Path, as_of: str | None, overrides: Sequence[str]
-) -> monitoring.Monitoring:
-    def work() -> monitoring.Monitoring:
+) -> monitoring.MonitoringReport:
+    def work() -> monitoring.MonitoringReport:
         with _reporting_progress("monitor") as on_live:
             report = monitoring.monitor(home, model, request, output, as_of=as_of, overrides=overrides, on_live=on_live)
         warn(*report.findings, *report.notes)

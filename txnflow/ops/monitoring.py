@@ -47,7 +47,7 @@ class PeriodFigures(BaseModel):
     recall: float | None = None
 
 
-class Monitoring(BaseModel):
+class MonitoringReport(BaseModel):
     healthy: bool
     findings: list[str]
     notes: list[str]
@@ -75,7 +75,7 @@ def monitor(
     as_of: TimeArgument | None = None,
     overrides: Sequence[str] = (),
     on_live: Callable[[LiveStatus], None] | None = None,
-) -> Monitoring:
+) -> MonitoringReport:
     """Check a period and write its page. `as_of` is when the labels were extracted, by default now."""
     check_output(output, *request.tables.values(), suffixes=(".html", ".htm"))
     stored = StoredModel(locate_model(home, model))
@@ -110,7 +110,7 @@ def monitor(
     findings += check_drift(daily_events, total.examples, score_drift, drifts, test)
 
     example_days = period.time // DAY
-    report = Monitoring(
+    report = MonitoringReport(
         healthy=not findings,
         findings=findings,
         notes=notes,

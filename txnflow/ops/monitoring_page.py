@@ -11,12 +11,12 @@ from txnflow.evaluation.report.wording import Answer, Verdict, count, figure, li
 from txnflow.store.files import write_text
 
 if TYPE_CHECKING:
-    from txnflow.ops.monitoring import Monitoring
+    from txnflow.ops.monitoring import MonitoringReport
 
 _RATES = {"alert_rate": "Alert rate", "precision": "Precision", "recall": "Recall"}
 
 
-def write_page(report: "Monitoring", path: Path) -> None:
+def write_page(report: "MonitoringReport", path: Path) -> None:
     counts = {"events": "Events"}
     if report.target:
         counts["examples"] = "Examples"
@@ -42,7 +42,7 @@ def write_page(report: "Monitoring", path: Path) -> None:
     write_text(path, stamp(html, report.model, f"monitoring {report.target or 'fraud'}"))
 
 
-def _verdict(report: "Monitoring") -> Verdict:
+def _verdict(report: "MonitoringReport") -> Verdict:
     total = report.total
     counted = [count(total.events, "event")]
     if report.target:
@@ -61,14 +61,14 @@ def _verdict(report: "Monitoring") -> Verdict:
     return Verdict("level", "Nothing looks wrong so far.", summary)
 
 
-def _answer(report: "Monitoring", name: str, title: str) -> Answer:
+def _answer(report: "MonitoringReport", name: str, title: str) -> Answer:
     value = getattr(report.total, name)
     in_test = report.test.get(name)
     comparison = "" if in_test is None else f"The test had {figure(in_test, name)}."
     return Answer(title, "Not known" if value is None else figure(value, name), comparison)
 
 
-def _chart(report: "Monitoring", name: str, title: str) -> Chart:
+def _chart(report: "MonitoringReport", name: str, title: str) -> Chart:
     chart = Chart(f"{title} by day", "")
     days = list(report.days)
     values = np.array([getattr(figures, name) for figures in report.days.values()], float)
