@@ -10,7 +10,7 @@ from txnflow.config.root import RuntimeConfig
 from txnflow.data.sources.local_copies import copying_into
 from txnflow.inference.batch import write_file
 from txnflow.inference.request import ScoreRequest
-from txnflow.inference.summary import Summary
+from txnflow.inference.summary import ScoringSummary
 from txnflow.ops import monitoring
 from txnflow.ops.promotion import Decision, decide
 from txnflow.ops.retraining import current_inputs_digest
@@ -45,8 +45,8 @@ def decide_promotion(run: Run) -> Decision:
     return run_task("judge", description, work, run.config.runtime.retries)
 
 
-def score(home: Home, model: str, request: ScoreRequest, output: Path, overrides: Sequence[str]) -> Summary:
-    def work() -> Summary:
+def score(home: Home, model: str, request: ScoreRequest, output: Path, overrides: Sequence[str]) -> ScoringSummary:
+    def work() -> ScoringSummary:
         with _reporting_progress("score") as on_live:
             summary = write_file(home, model, request, output, overrides=overrides, on_live=on_live)
         warn(*summary.warnings)

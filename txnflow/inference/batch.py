@@ -13,7 +13,7 @@ from txnflow.inference.output_file import check_output, write_results
 from txnflow.inference.output_table import output_rows
 from txnflow.inference.request import ScoreRequest
 from txnflow.inference.scorer import run_backbone, run_model
-from txnflow.inference.summary import Summary, summarize, summarize_output
+from txnflow.inference.summary import ScoringSummary, summarize, summarize_output
 from txnflow.ops.tracking.model_references import locate_version
 from txnflow.store.home import Home
 from txnflow.store.job import LiveReporter, LiveStatus
@@ -28,10 +28,10 @@ def write_file(
     embed: bool = False,
     overrides: Sequence[str] = (),
     on_live: Callable[[LiveStatus], None] | None = None,
-) -> Summary:
+) -> ScoringSummary:
     """Write the scores that a request asks for, or with `embed` the embeddings."""
 
-    def write(path: Path) -> Summary:
+    def write(path: Path) -> ScoringSummary:
         check_output(path, *request.tables.values())
         folder, version = locate_version(home, model)
         stored = StoredModel(folder)
@@ -52,7 +52,7 @@ def write_file(
         else:
             rejects.unlink(missing_ok=True)  # an earlier list would now be false
         key = stored.manifest.key
-        return Summary(
+        return ScoringSummary(
             output=path.absolute(), model=model, model_key=key, skipped=skipped, warnings=warnings, **details
         )
 
@@ -60,7 +60,7 @@ def write_file(
     return _upload(write, address) if is_address(address) and needs_a_copy(address) else write(output)
 
 
-def _upload(write: Callable[[Path], Summary], address: str) -> Summary:
+def _upload(write: Callable[[Path], ScoringSummary], address: str) -> ScoringSummary:
     """Write to a temporary folder, and upload the output with all that was written beside it."""
     from txnflow.data.sources.buckets import upload
 

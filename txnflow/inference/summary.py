@@ -17,7 +17,7 @@ from txnflow.text import escape_markdown
 _EARLIER = "(FROM history WHERE time < $first UNION ALL FROM given WHERE time < $first)"
 
 
-class Summary(BaseModel):
+class ScoringSummary(BaseModel):
     """Its JSON has only the fields that apply to the job."""
 
     output: Path | str
@@ -96,7 +96,7 @@ class Summary(BaseModel):
 
 
 def summarize(results: Results) -> dict[str, Any]:
-    """The fields of `Summary` that come from the results."""
+    """The fields of `ScoringSummary` that come from the results."""
     examples = results.examples
     fields: dict[str, Any] = {"rows": examples.count}
     if examples.cutoff is None:
