@@ -16,7 +16,7 @@ from txnflow.store.manifest import Parent
 from txnflow.text import escape_markdown
 
 MODEL_CARD = "card.md"
-FRESH = (
+REFRESH_WARNING = (
     "After the test, LightGBM was fitted again on all mature labels, the test's too. The test figures are of the model "
     "from before that, and the stored one is unmeasured until monitoring has new labels."
 )
@@ -69,7 +69,7 @@ def model_card(config: Config, prepare: Path, results: Mapping[str | None, Path]
         purpose.append(" ".join(_describe_task(task, metrics)))
         limits += metrics.warnings
     if config.refreshes:
-        limits.append(FRESH)
+        limits.append(REFRESH_WARNING)
     return {
         "Purpose": purpose or ["It turns events into vectors, and can be fine-tuned."],
         "Data": list(_describe_data(config, summary, Periods.read(prepare / prepared.PERIODS_FILE), None in results)),

@@ -13,7 +13,7 @@ from txnflow.features import prepared
 from txnflow.features.cutoffs import TARGET_SPEC, TargetSpec
 from txnflow.features.periods import Periods
 from txnflow.features.tokenizer import Tokenizer
-from txnflow.inference.bundle.model_card import FRESH, model_card, sensitive_inputs
+from txnflow.inference.bundle.model_card import REFRESH_WARNING, model_card, sensitive_inputs
 from txnflow.store.files import write_text
 from txnflow.store.graph import METRICS, REPORT, final_result_folders, node_name
 from txnflow.store.job import Job, Outcome
@@ -48,7 +48,7 @@ def run(job: Job) -> Outcome:
         warnings += TargetSpec.read(inputs[node_name("label", target)] / TARGET_SPEC).warnings
     warnings += sensitive_inputs(config)
     if config.refreshes:
-        warnings.append(FRESH)
+        warnings.append(REFRESH_WARNING)
 
     overall_verdict, overall_answers = run_verdict(tasks)
     html = render(
