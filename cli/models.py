@@ -109,11 +109,11 @@ def only_one(option: str, values: list[str] | None) -> str | None:
 def _write_results(
     home: Home, model: str, request: ScoreRequest, file: Path, overrides: Sequence[str], embed: bool
 ) -> None:
-    from txnflow.inference.batch import write_file
+    from txnflow.inference.batch import score_to_file
 
     with Display("Loading the model") as display:
         on_live = partial(display.update, "embed" if embed else "score")
-        summary = write_file(home, model, request, file, embed=embed, overrides=overrides, on_live=on_live)
+        summary = score_to_file(home, model, request, file, embed=embed, overrides=overrides, on_live=on_live)
     output.warn(*summary.warnings)
     output.emit(summary.as_json())
     subset = "" if summary.written in (None, summary.rows) else f"{summary.written:,} of "

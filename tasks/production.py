@@ -8,7 +8,7 @@ from pathlib import Path
 from txnflow.config import Config
 from txnflow.config.root import RuntimeConfig
 from txnflow.data.sources.local_copies import copying_into
-from txnflow.inference.batch import write_file
+from txnflow.inference.batch import score_to_file
 from txnflow.inference.request import ScoreRequest
 from txnflow.inference.summary import ScoringSummary
 from txnflow.ops import monitoring
@@ -48,7 +48,7 @@ def decide_promotion(run: Run) -> Decision:
 def score(home: Home, model: str, request: ScoreRequest, output: Path, overrides: Sequence[str]) -> ScoringSummary:
     def work() -> ScoringSummary:
         with _reporting_progress("score") as on_live:
-            summary = write_file(home, model, request, output, overrides=overrides, on_live=on_live)
+            summary = score_to_file(home, model, request, output, overrides=overrides, on_live=on_live)
         warn(*summary.warnings)
         description = f"{summary.rows:,} {summary.noun} were scored."
         publish_artifact(Path(model).name, "scores", description, summary.markdown())

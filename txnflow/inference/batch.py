@@ -19,7 +19,7 @@ from txnflow.store.home import Home
 from txnflow.store.job import LiveReporter, LiveStatus
 
 
-def write_file(
+def score_to_file(
     home: Home,
     model: str,
     request: ScoreRequest,
