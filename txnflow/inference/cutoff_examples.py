@@ -29,7 +29,7 @@ from txnflow.prediction.anchors import CutoffInputs
 from txnflow.store.executors import Executor
 
 
-def reach_of(spec: TargetSpec) -> int:
+def target_reach(spec: TargetSpec) -> int:
     """No event further back than this before a cutoff changes a prediction."""
     activity = microseconds(spec.target.activity) if spec.target.aggregate else 0
     return max(spec.plan.reach, activity) + LONGEST_GAP
@@ -59,7 +59,7 @@ class CutoffExampleBuilder(ExampleBuilder):
 
     def read(self, con: Connection) -> None:
         earliest, latest = self._load_entities(con)
-        self.input_events, cutoff = self.reader.read_before(con, reach_of(self._spec), earliest, latest)
+        self.input_events, cutoff = self.reader.read_before(con, target_reach(self._spec), earliest, latest)
         self.cutoff = cutoff
         self.warnings += self.input_events.warnings
         self._choose_examples(con, cutoff)

@@ -16,7 +16,7 @@ from txnflow.features.periods import NEVER, microseconds
 from txnflow.features.prepared import UNKNOWN, Examples
 from txnflow.inference.bundle.model import StoredModel
 from txnflow.inference.bundle.task import StoredTask
-from txnflow.inference.cutoff_examples import CutoffExampleBuilder, reach_of
+from txnflow.inference.cutoff_examples import CutoffExampleBuilder, target_reach
 from txnflow.inference.event_examples import EventExampleBuilder
 from txnflow.inference.input_tables import InputReader
 from txnflow.inference.request import ScoreRequest
@@ -53,7 +53,7 @@ class MonitoredCutoffs(CutoffExampleBuilder):
 
     def read(self, con: Connection) -> None:
         earliest = self._load_label_file(con, self._label_file) if self._label_file else self.reader.since
-        self.input_events = self.reader.read_period(con, reach_of(self._spec), earliest)
+        self.input_events = self.reader.read_period(con, target_reach(self._spec), earliest)
         self.warnings += self.input_events.warnings
         self.count = 0
         if not self.input_events.rows:

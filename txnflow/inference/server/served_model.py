@@ -16,7 +16,7 @@ from txnflow.errors import ConfigError, TxnflowError, argument, override_argumen
 from txnflow.features.feature_groups import history_needed
 from txnflow.features.periods import microseconds
 from txnflow.inference.bundle.model import StoredModel
-from txnflow.inference.cutoff_examples import reach_of
+from txnflow.inference.cutoff_examples import target_reach
 from txnflow.inference.explainers import EventExplainer
 from txnflow.inference.server.online_features import OnlineFeatureState
 from txnflow.inference.server.request_parser import RequestParser
@@ -40,7 +40,7 @@ class ServedModel:
             )
         for target in model.targets.values():  # A target whose features are gone is refused now, not on a request.
             cutoff_features(self.config.data, model.tokenizer, model.attributes, target.target_spec)
-        self.look_back = max([0, *(reach_of(target.target_spec) for target in model.targets.values())])
+        self.look_back = max([0, *(target_reach(target.target_spec) for target in model.targets.values())])
         self._fraud = model.tasks.get(None) if model.targets else model.fraud()
         self._policy = self._fraud.policy(self.config) if self._fraud else None
         self._feature_groups = model.feature_groups if self._fraud else []
