@@ -13,7 +13,7 @@ from txnflow.data.sources.source import Files, Source
 from txnflow.errors import ConfigError, argument
 from txnflow.features.periods import time_of
 
-MOST_REASONS = 20
+MAX_REASONS = 20
 
 
 @dataclass(frozen=True)
@@ -84,8 +84,8 @@ class ScoreRequest:
 
 
 def check_reasons(count: int) -> None:
-    if not 0 <= count <= MOST_REASONS:
-        raise ConfigError(f"{argument('reasons')} is {count}. Ask for 0 to {MOST_REASONS}.")
+    if not 0 <= count <= MAX_REASONS:
+        raise ConfigError(f"{argument('reasons')} is {count}. Ask for 0 to {MAX_REASONS}.")
 
 
 def parse_time(parameter: str, value: TimeArgument | None, data: DataConfig) -> int | None:

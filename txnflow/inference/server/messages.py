@@ -5,7 +5,7 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from txnflow.errors import DataError, shortened
-from txnflow.inference.request import MOST_REASONS
+from txnflow.inference.request import MAX_REASONS
 
 MAX_BODY_BYTES = 2_000_000
 MAX_EVENTS = 1_000
@@ -39,7 +39,7 @@ class EventsRequest(RequestBody):
     model_config = ConfigDict(title="ScoreRequest")
 
     events: list[dict[str, Any]] = Field(max_length=MAX_EVENTS)
-    reasons: int | None = Field(None, ge=0, le=MOST_REASONS)
+    reasons: int | None = Field(None, ge=0, le=MAX_REASONS)
 
 
 class LabelsRequest(RequestBody):
