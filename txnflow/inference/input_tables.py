@@ -187,7 +187,7 @@ def _merge(con: Connection, data: DataConfig, start: int, end: int) -> None:
 def _apply_labels(con: Connection, data: DataConfig, source: Source, formats: dict[str, str]) -> list[str]:
     """A listed event is a fraud from its `known_at`. The others are not, unless a label column says so."""
     con.execute("UPDATE merged SET label = 0 WHERE label IS NULL")
-    listing = label_listing(con, data, source)
+    listing = label_file_settings(con, data, source)
     with open_label_file(con, source, listing) as table, local_queries(con) as runner:
         bad_rows = BadRows(data.on_bad_rows == "skip", None)
         order = formats.get("known_at") or formats.get("time")
@@ -200,7 +200,7 @@ def _apply_labels(con: Connection, data: DataConfig, source: Source, formats: di
     return warnings
 
 
-def label_listing(con: Connection, data: DataConfig, source: Source) -> LabelFile:
+def label_file_settings(con: Connection, data: DataConfig, source: Source) -> LabelFile:
     """A model that was trained on a label column takes a list with the table's id column, or with `id`."""
     if data.label_file:
         return data.label_file

@@ -12,7 +12,7 @@ from txnflow.data.headers import match_columns
 from txnflow.data.sources.source import Files, Source
 from txnflow.data.table import BadRows, SourceColumn, is_numeric
 from txnflow.features.periods import NEVER
-from txnflow.inference.input_tables import label_listing
+from txnflow.inference.input_tables import label_file_settings
 from txnflow.inference.server.clock import CLOCK_EVENTS, Clock
 from txnflow.inference.server.label_revisions import AFTER_DELAY, LabelReport, LabelRevision
 from txnflow.inference.server.served_model import ServedModel
@@ -93,7 +93,7 @@ def import_fraud_reports(
     source = Files(labels) if isinstance(labels, str) else labels
     formats = served.model.info.formats
     with connect(state.folder / "scratch", served.config.runtime.memory_bytes, None) as con:
-        listing = label_listing(con, served.config.data, source)
+        listing = label_file_settings(con, served.config.data, source)
         data = served.config.data.model_copy(update={"label_file": listing})
         with open_label_file(con, source, listing) as table:
             bad_rows = BadRows(data.on_bad_rows == "skip", None)
