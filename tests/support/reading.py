@@ -8,7 +8,7 @@ from txnflow.data.events import load_events
 
 
 def read(path, *, threads=1, rejects=None, scoring=False, formats=None, **settings):
-    """The `Loaded` and the events as dicts. By default the columns are `card` and `time`."""
+    """The `EventTable` and the events as dicts. By default the columns are `card` and `time`."""
     data = DataConfig(**{"path": str(path), "entity": "card", "time": "time"} | settings)
     scratch = next(folder for folder in path.parents if folder.is_dir()) / ".scratch"
     with connect(scratch, 1_000_000_000, threads) as con:
