@@ -80,9 +80,11 @@ def _can_do_without_ingest(run: Run) -> bool:
 def _reuse_or_run(run: Run, node: Node, on_live: ProgressCallback, stop_signal: StopSignal) -> StageResult:
     if signal_number := stop_signal():
         raise Stopped(signal_number)
-    # A run keeps the data that it read, whatever has become of the source or of a pinned backbone since.
+    # A run keeps the data that it read, whatever has become of the source or of a pinned backbone since,
+    # and it never replaces a model that it has finished.
     stage = node.name
-    previous_folder = run.stage_folder(stage) if stage == INGEST or INGEST in node.after else None
+    is_kept = stage == INGEST or INGEST in node.after or (run.is_evaluated() and stage in run.outputs())
+    previous_folder = run.stage_folder(stage) if is_kept else None
     if previous_folder and (result := stored_result(previous_folder)):
         return result
     plan = plan_stage(run.home, run.config, stage, run.outputs())

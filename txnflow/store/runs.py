@@ -142,6 +142,12 @@ class Run:
         keys = {name: stage.key for name, stage in self.record().stages.items() if stage.status in HAS_OUTPUT}
         return {name: self.home.stage_folder(name, key) for name, key in keys.items() if key}
 
+    def is_evaluated(self) -> bool:
+        """Whether every task has its model. From then on the run keeps its stages, even in a later release."""
+        stages = self.record().stages
+        statuses = [stage.status for name, stage in stages.items() if name.partition(".")[0] == "evaluate"]
+        return bool(statuses) and all(status in HAS_OUTPUT for status in statuses)
+
     @contextmanager
     def locked(self) -> Iterator[None]:
         lock = self.lock
@@ -179,7 +185,7 @@ class Run:
         """If the run began with settings that are gone, forget the stages that used them. Call it under the lock."""
         path = self.folder / "config.yaml"
         outdated = outdated_stages_of(path)
-        if not outdated:
+        if not outdated or self.is_evaluated():
             return False
         shutil.copyfile(path, self.folder / "config.original.yaml")
         with self.editing() as record:
