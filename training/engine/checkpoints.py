@@ -58,9 +58,8 @@ class Checkpoints:
             return None
         load_weights(stepper.network, folder / WEIGHTS)
         for file, state in ((OPTIMIZERS, stepper.optimizers.state), (AVERAGE, stepper.average.state)):
-            stored = load_file(folder / file)
-            for name in state.keys() & stored.keys():
-                state[name].copy_(stored[name])
+            for name, tensor in load_file(folder / file).items():
+                state[name].copy_(tensor)
         stepper.best_weights = snapshot(load_file(folder / BEST))
         stepper.progress = Progress.read(folder / PROGRESS)
         self._mark_saved()
