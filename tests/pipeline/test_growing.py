@@ -85,7 +85,7 @@ class Nightly:
         pq.write_table(pa.table({"id": list(known), "known_at": list(known.values())}), self.folder / "frauds.parquet")
 
     def prepare(self):
-        self.done = dict.fromkeys(["keep", "_sort", FEATURES], 0)
+        self.done = dict.fromkeys(["write_values", "_sort", FEATURES], 0)
         return run_here(self.home, self.config, "prepare")["prepare"].path
 
     def assert_as_from_nothing(self, prepared):
@@ -100,10 +100,10 @@ def nightly(whole, tmp_path, monkeypatch):
 
 def test_another_export_with_new_reports_of_old_frauds_leaves_earlier_segments_alone(nightly):
     first = nightly.prepare()
-    assert nightly.done["keep"] == 4 and nightly.done[FEATURES] > 3500
+    assert nightly.done["write_values"] == 4 and nightly.done[FEATURES] > 3500
     nightly.export(3900, 4000)
     second = nightly.prepare()
-    assert nightly.done["keep"] == 1 and nightly.done["_sort"] <= 2 and 0 < nightly.done[FEATURES] < 700
+    assert nightly.done["write_values"] == 1 and nightly.done["_sort"] <= 2 and 0 < nightly.done[FEATURES] < 700
     assert (first / "context/0000.arrow").samefile(second / "context/0000.arrow")
     shutil.rmtree(first)
     nightly.assert_as_from_nothing(second)

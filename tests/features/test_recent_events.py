@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-import txnflow.features.event_aggregates as habits
+from txnflow.features import event_aggregates
 from txnflow.features.periods import DAY, HOUR
 from txnflow.features.prepared import Examples, Sequences
 from txnflow.features.tokenizer import CalendarField, NumberField, Tokenizer
@@ -11,7 +11,7 @@ NAN = np.nan
 
 
 @pytest.mark.parametrize("chunk", [2, 100])
-def test_habits_are_those_of_strictly_earlier_events_of_the_same_entity(monkeypatch, chunk):
+def test_an_event_is_compared_with_strictly_earlier_events_of_the_same_entity(monkeypatch, chunk):
     #         entity, time, amount's token, country's token, amount
     events = [
         (0, 40 * DAY, 1, 7, 0.0),
@@ -23,16 +23,16 @@ def test_habits_are_those_of_strictly_earlier_events_of_the_same_entity(monkeypa
     ]
     entity, time, *tokens, amount = map(np.array, zip(*events, strict=True))
     sequences = Sequences(entity, time, np.stack(tokens, axis=1), amount[:, None].astype(np.float32))
-    monkeypatch.setattr(habits, "_CHUNK", chunk)
+    monkeypatch.setattr(event_aggregates, "_ROWS_AT_ONCE", chunk)
     rows = np.array([0, 1, 2, 4, 5])
-    context = np.concatenate(list(habits.habits(sequences, rows)))
+    context = np.concatenate(list(event_aggregates.compare_with_recent_events(sequences, rows)))
     tokenizer = Tokenizer(
         numbers=[NumberField(name="amount", edges=[])],
         categories=[],
         calendar=[CalendarField(kind="hour", name="hour")],
         amount_unit=1,
     )
-    assert context.shape == (5, len(habits.habit_features(tokenizer)))
+    assert context.shape == (5, len(event_aggregates.recent_event_features(tokenizer)))
     found = EventInputs(sequences, Examples(time[rows], *[np.zeros(5)] * 4, context, row=rows)).features(np.arange(5))
     np.testing.assert_array_equal(found[:, :2], [[0, 7], [0, 7], [1, 7], [2, 7], [NAN, 7]])
     np.testing.assert_array_equal(found[:, 2:4], [*[[NAN, NAN]] * 3, [5, 2], [2, 7]])  # the event before
@@ -46,8 +46,8 @@ def test_an_amount_is_set_beside_the_quantiles_of_the_last_events(monkeypatch, c
     time = np.cumsum(random.choice([0, HOUR, DAY, 40 * DAY], count, p=[0.1, 0.5, 0.38, 0.02]))
     amount = np.where(random.random(count) < 0.1, NAN, random.normal(size=count)).astype(np.float32)
     sequences = Sequences(entity, time, np.isfinite(amount)[:, None].astype(int), np.nan_to_num(amount)[:, None])
-    monkeypatch.setattr(habits, "_CHUNK", chunk)
-    context = np.concatenate(list(habits.habits(sequences, np.arange(count))))
+    monkeypatch.setattr(event_aggregates, "_ROWS_AT_ONCE", chunk)
+    context = np.concatenate(list(event_aggregates.compare_with_recent_events(sequences, np.arange(count))))
     for row, own in enumerate(amount):
         earlier = {
             other: amount[other]
