@@ -8,7 +8,7 @@ import pytest
 from sklearn.metrics import average_precision_score, roc_auc_score
 
 import txnflow
-from support.models import QUICK, trained
+from support.models import trained
 from support.registry import champion_of, register_model
 from support.stages import run_here
 from support.tables import small_config
@@ -18,7 +18,7 @@ from txnflow.evaluation.dataset import ScoredExamples
 from txnflow.onboarding.simulator import simulate
 from txnflow.ops.comparison import judge
 from txnflow.ops.promotion import Decision, decide
-from txnflow.ops.tracking.client import home_uri, open_client
+from txnflow.ops.tracking.client import home_uri, mlflow_folder, open_client
 from txnflow.ops.tracking.registry import Registry
 from txnflow.prediction.outputs import Binary
 from txnflow.store.home import Home
@@ -30,9 +30,10 @@ ODD = "<b>|*country*"
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
+def folder(tmp_path_factory, mlflow_template):
     """In the last month, a third of the events have lost their country."""
     folder = tmp_path_factory.mktemp("promotion")
+    shutil.copytree(mlflow_template, mlflow_folder(Home(folder / "home")))
     simulate(folder / "payments.parquet", 6000, fraud_rate=0.07, label_file=folder / "frauds.parquet")
     table = pd.read_parquet(folder / "payments.parquet")
     table.loc[(table["time"] >= "2025-04-01") & (table.index % 3 == 0), "country"] = None
@@ -46,7 +47,7 @@ def train(folder, request):
 
     def train(*overrides, until="evaluate"):
         own = (f"name={request.node.name[:60]}", f'data.categorical=[category, channel, "{ODD}"]')
-        return trained(Home(folder / "home"), small_config(folder, *own, *QUICK, *overrides), until)
+        return trained(Home(folder / "home"), small_config(folder, *own, *overrides), until)
 
     return train
 

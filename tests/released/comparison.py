@@ -16,10 +16,10 @@ def recorded_outputs(format_folder):
     return json.loads((format_folder / "outputs.json").read_text())
 
 
-def recorded_cases(section, prefix=""):
+def recorded_cases(section, prefix="", slow=()):
     """Parameters for `format_folder` and for each entry of a section of its outputs.json."""
     return [
-        pytest.param(folder, name, id=f"{folder.name}-{name}")
+        pytest.param(folder, name, id=f"{folder.name}-{name}", marks=pytest.mark.slow if folder in slow else ())
         for folder in FORMATS
         for name in recorded_outputs(folder)[section]
         if name.startswith(prefix)

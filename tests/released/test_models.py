@@ -24,7 +24,9 @@ def assert_scores_match_the_test_predictions(scores, run_folder):
     assert [score_by_id[event] for event in predictions["id"]] == pytest.approx(predictions["score"], abs=1e-5)
 
 
-@pytest.mark.parametrize(("format_folder", "line"), recorded_cases("commands", ("score", "embed", "monitor", "log")))
+@pytest.mark.parametrize(
+    ("format_folder", "line"), recorded_cases("commands", ("score", "embed", "monitor", "log"), slow=FORMATS[:-1])
+)
 def test_a_command_gives_the_recorded_json_and_table(project, format_folder, line):
     assert_unchanged(command_output(project, line), recorded_outputs(format_folder)["commands"][line])
 

@@ -8,8 +8,6 @@ from txnflow.pipeline.runner import run_stages
 from txnflow.store.manifest import files_under, read_manifest, seal
 from txnflow.store.runs import Run
 
-QUICK = ("evaluate.gbdt.max_trees=20", "evaluate.resamples=20")
-
 
 def trained(home, config, until="evaluate"):
     """The report takes as long as all the other stages, so it is made only when asked for."""
@@ -17,6 +15,14 @@ def trained(home, config, until="evaluate"):
     run = Run.create(home, config, None if until == "report" else until)
     run_stages(run)
     return run
+
+
+def train_trial(run):
+    """Carries out a study's trial, without the report of its own that no figure of the study comes from."""
+    with run.editing() as record:
+        record.until = "evaluate"
+    run_here(run.home, run.config, "evaluate")
+    run_stages(run)
 
 
 def shipping(run, arm, folder):

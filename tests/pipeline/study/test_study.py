@@ -4,6 +4,7 @@ import shutil
 import numpy as np
 import pytest
 
+from support.models import train_trial
 from support.results import constructed
 from support.stages import run_here
 from support.tables import small_config
@@ -13,7 +14,7 @@ from txnflow.errors import ConfigError, DataError
 from txnflow.evaluation.bootstrap import estimate
 from txnflow.features.periods import DAY, Periods, plan_periods
 from txnflow.onboarding.simulator import simulate
-from txnflow.pipeline.runner import ensure_stage, run_stages
+from txnflow.pipeline.runner import ensure_stage
 from txnflow.pipeline.study.report import write_results
 from txnflow.pipeline.study.state import Study, StudyResults, study_to_resume
 from txnflow.pipeline.study.summary import choose_settings, mean_of_resamples, summarise
@@ -36,11 +37,6 @@ AP = "average_precision"
 LAST = Periods(start=0, validation_start=50 * DAY, validation_end=60 * DAY, test_start=67 * DAY, test_end=81 * DAY)
 
 
-def carry_out(run):
-    run_here(run.home, run.config)
-    run_stages(run)
-
-
 def prepare(run, node):
     run_here(run.home, run.config, "prepare")
     ensure_stage(run, node)
@@ -51,8 +47,7 @@ def never(run):
 
 
 def new_study(folder, *overrides):
-    quick = "evaluate.gbdt.max_trees=20", "evaluate.resamples=50"
-    return Study.create(Home(folder / "home"), small_config(folder, *quick, *overrides))
+    return Study.create(Home(folder / "home"), small_config(folder, "evaluate.resamples=50", *overrides))
 
 
 @pytest.fixture(scope="module")
@@ -60,7 +55,11 @@ def done(tmp_path_factory):
     overrides = "study.folds=2", "study.seeds=1", "study.label_shares=[0.001, 1]"
     study = new_study(tmp_path_factory.mktemp("study"), *overrides)
     folds = plan_folds(study, prepare)
-    return study, folds, [ensure_trial(study, trial, carry_out) for trial in evaluation_trials(study.config, folds, {})]
+    return (
+        study,
+        folds,
+        [ensure_trial(study, trial, train_trial) for trial in evaluation_trials(study.config, folds, {})],
+    )
 
 
 @pytest.mark.parametrize("time_format", ["null", "day"])
@@ -197,7 +196,7 @@ def test_finished_trial_is_not_run_again_and_a_deleted_one_is(done):
     study, _, outcomes = done
     assert ensure_trial(study, outcomes[0].trial, never) == outcomes[0]
     shutil.rmtree(study.home.runs / outcomes[0].run)
-    again = ensure_trial(study, outcomes[0].trial, carry_out)
+    again = ensure_trial(study, outcomes[0].trial, train_trial)
     assert again.by_task[None].metrics == outcomes[0].by_task[None].metrics
     assert again.run != outcomes[0].run
 

@@ -9,25 +9,28 @@ from support.stages import run_here
 from txnflow.errors import ConfigError, DataError
 from txnflow.features.cutoffs import Cutoffs, TargetSpec
 from txnflow.onboarding.check import check_data
-from txnflow.store.home import Home
 
 VALIDATION, TEST, END = map(pd.Timestamp, ("2024-03-25", "2024-04-22", "2024-05-20"))
 TABLES = shop_tables()
 SALES = TABLES["sales.parquet"].merge(TABLES["products.csv"])
 
 
-def labelled(folder, target, *overrides, **tables):
-    changed = {f"{name}.{'parquet' if name == 'sales' else 'csv'}": table for name, table in tables.items()}
-    config = shop_config(folder, *overrides, tables=TABLES | changed, targets={"it": target})
-    found = run_here(Home(folder / "home"), config, "label")["label.it"].path
-    cutoffs, rows = Cutoffs.open(found), pd.read_parquet(found / "examples.parquet")
-    rows = rows.assign(cutoff=pd.to_datetime(rows["cutoff"], unit="us"), part=cutoffs.part, label=cutoffs.label)
-    question = TargetSpec.read(found / "question.json")
-    return (
-        rows.assign(seen=cutoffs.end - cutoffs.first),
-        question,
-        pd.DataFrame(cutoffs.context, columns=question.context),
-    )
+@pytest.fixture
+def labelled(tmp_path, shared_home):
+    def labelled(target, *overrides, **tables):
+        changed = {f"{name}.{'parquet' if name == 'sales' else 'csv'}": table for name, table in tables.items()}
+        config = shop_config(tmp_path, *overrides, tables=TABLES | changed, targets={"it": target})
+        found = run_here(shared_home, config, "label")["label.it"].path
+        cutoffs, rows = Cutoffs.open(found), pd.read_parquet(found / "examples.parquet")
+        rows = rows.assign(cutoff=pd.to_datetime(rows["cutoff"], unit="us"), part=cutoffs.part, label=cutoffs.label)
+        question = TargetSpec.read(found / "question.json")
+        return (
+            rows.assign(seen=cutoffs.end - cutoffs.first),
+            question,
+            pd.DataFrame(cutoffs.context, columns=question.context),
+        )
+
+    return labelled
 
 
 @pytest.mark.parametrize(
@@ -45,8 +48,8 @@ def labelled(folder, target, *overrides, **tables):
     ],
     ids=lambda each: each["aggregate"] if isinstance(each, dict) else "",
 )
-def test_derived_examples_are_those_of_the_definition(tmp_path, settings, answer):
-    found, _, _ = labelled(tmp_path, {"horizon": "14d", **settings})
+def test_derived_examples_are_those_of_the_definition(labelled, settings, answer):
+    found, _, _ = labelled({"horizon": "14d", **settings})
     horizon, expected = pd.Timedelta(days=14), []
     step, active = (
         pd.Timedelta(settings.get(key, "14d" if key == "every" else "28d").upper())
@@ -66,8 +69,8 @@ def test_derived_examples_are_those_of_the_definition(tmp_path, settings, answer
     np.testing.assert_allclose(found["label"], expected["label"].astype(float))
 
 
-def test_context_is_what_an_engineer_would_work_out_from_the_events_before_the_cutoff(tmp_path):
-    found, question, context = labelled(tmp_path, CHURN)
+def test_context_is_what_an_engineer_would_work_out_from_the_events_before_the_cutoff(labelled):
+    found, question, context = labelled(CHURN)
     limits, unit = (
         TABLES["limits.csv"].fillna({"since": pd.Timestamp(0)}),
         SALES[SALES["time"] < VALIDATION]["amount"].median(),
@@ -94,7 +97,7 @@ def test_context_is_what_an_engineer_would_work_out_from_the_events_before_the_c
     assert found["limit"].corr(context["limit: value"].astype(float), "spearman") == pytest.approx(1)
 
 
-def test_an_order_of_events_that_tells_the_label_becomes_a_feature(tmp_path):
+def test_an_order_of_events_that_tells_the_label_becomes_a_feature(labelled):
     people = TABLES["people.csv"].assign(segment=lambda rows: rows.index % 2)
     orders = ([0, 3, 6, 0, 3, 6], [3, 0, 6, 3, 0, 6])  # the same products for all
     rows = [
@@ -103,17 +106,17 @@ def test_an_order_of_events_that_tells_the_label_becomes_a_feature(tmp_path):
         for place, product in enumerate(orders[person.segment])
     ]
     sales = pd.DataFrame(rows, columns=["customer", "time", "product", "amount"]).rename_axis("sale").reset_index()
-    _, question, _ = labelled(tmp_path, SEGMENT, people=people, sales=sales)
+    _, question, _ = labelled(SEGMENT, people=people, sales=sales)
     assert "aisle: food then tools" in question.context
 
 
-def test_a_label_file_is_split_by_its_cutoffs_and_when_its_answers_were_known(tmp_path):
+def test_a_label_file_is_split_by_its_cutoffs_and_when_its_answers_were_known(labelled):
     loans = TABLES["loans.csv"].assign(
         closed=lambda rows: (rows["granted"] + pd.Timedelta(days=20)).where(rows.index % 2 == 0)
     )
     loans.loc[0, ["customer", "granted", "closed"]] = "a stranger", TEST, TEST
     loans.loc[1, ["bad", "granted"]] = None
-    found, question, _ = labelled(tmp_path, {"labels": LOAN["labels"] | {"known_at": "closed"}}, loans=loans)
+    found, question, _ = labelled({"labels": LOAN["labels"] | {"known_at": "closed"}}, loans=loans)
     known = loans["closed"].fillna(loans["granted"] + pd.Timedelta(days=7))
     parts = [
         known <= VALIDATION,
@@ -156,15 +159,15 @@ def test_the_kind_follows_from_the_labels(tmp_path, values, settings, kind, clas
         (LOAN, ["data.label_delay=60d"], "no validation examples. No cutoff lies in .*data.label_delay"),
     ],
 )
-def test_a_target_that_cannot_be_trained_says_why_and_what_to_do(tmp_path, target, overrides, said):
+def test_a_target_that_cannot_be_trained_says_why_and_what_to_do(labelled, target, overrides, said):
     with pytest.raises(DataError, match=said):
-        labelled(tmp_path, target, *overrides)
+        labelled(target, *overrides)
 
 
-def test_the_split_that_an_error_proposes_works_and_check_only_warns(tmp_path):
+def test_the_split_that_an_error_proposes_works_and_check_only_warns(labelled, tmp_path):
     target = CHURN | {"horizon": "30d"}
     assert "no validation examples" in " ".join(check_data(shop_config(tmp_path, targets={"it": target})).warnings)
-    _, question, _ = labelled(tmp_path, target, "split={validation: 30d, test: 30d}")
+    _, question, _ = labelled(target, "split={validation: 30d, test: 30d}")
     assert min(each.examples for each in question.counts.values()) > 100
 
 
@@ -177,9 +180,9 @@ def test_the_split_that_an_error_proposes_works_and_check_only_warns(tmp_path):
         ({"bad": None}, "No row of loans.csv has a label"),
     ],
 )
-def test_a_bad_label_file_is_named(tmp_path, change, said):
+def test_a_bad_label_file_is_named(labelled, change, said):
     with pytest.raises(DataError, match=said):
-        labelled(tmp_path, LOAN, loans=TABLES["loans.csv"].assign(**change))
+        labelled(LOAN, loans=TABLES["loans.csv"].assign(**change))
 
 
 @pytest.mark.parametrize(

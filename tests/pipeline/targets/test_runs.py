@@ -10,7 +10,7 @@ from sklearn import metrics
 
 import txnflow
 from support.commands import ask, read
-from support.models import trained
+from support.models import train_trial, trained
 from support.shop import CHURN, SEGMENT, SHOP, SPEND, shop_config
 from support.stages import own_signal_handlers, run_here
 from support.tables import small_config
@@ -18,7 +18,7 @@ from support.training import Onlooker, train
 from txnflow.errors import Stopped
 from txnflow.ops.promotion import decide
 from txnflow.ops.tracking.packaging import save_pyfunc
-from txnflow.pipeline.runner import ensure_stage, run_stages
+from txnflow.pipeline.runner import ensure_stage
 from txnflow.pipeline.study.report import write_results
 from txnflow.pipeline.study.state import Study
 from txnflow.pipeline.study.summary import summarise
@@ -221,13 +221,9 @@ def test_a_study_measures_each_target_by_its_own_metric(run, folder):
     design = ("study.seeds=1", "study.label_shares=1", "study.controls=scratch")
     study = Study.create(run.home, shop_config(folder, *design, targets={"spend": SPEND, "churn": CHURN}))
 
-    def carry_out(trial):
-        run_here(trial.home, trial.config)
-        run_stages(trial)
-
     folds = plan_folds(study, ensure_stage)
     results = summarise(
-        folds, [ensure_trial(study, t, carry_out) for t in evaluation_trials(study.config, folds, {})], [], []
+        folds, [ensure_trial(study, t, train_trial) for t in evaluation_trials(study.config, folds, {})], [], []
     )
     write_results(study, results)
     [budget] = results.targets["spend"].budgets

@@ -1,7 +1,6 @@
 import numpy as np
 import pytest
 import torch
-from transformers import Lfm2Config, Lfm2Model
 
 from txnflow.config.stages import ModelConfig
 from txnflow.training.model import kernels
@@ -27,6 +26,8 @@ def in_halves(weight):
 
 
 def as_transformers(backbone):
+    from transformers import Lfm2Config, Lfm2Model  # at the top, it would cost every worker seconds
+
     config = Lfm2Config(
         vocab_size=4,
         hidden_size=CONFIG.width,
