@@ -17,7 +17,7 @@ from txnflow.data.encoding.label_times import count_periods, period_problems
 from txnflow.data.events import EventTable
 from txnflow.data.headers import quoted
 from txnflow.data.ingest import ingest
-from txnflow.data.ingested import BAD_ROWS, SHARDS, load_view, open_events
+from txnflow.data.ingested import BAD_ROWS, SHARDS, VIEW, View, load_view, open_events
 from txnflow.data.side_tables import JoinSummary
 from txnflow.errors import DataError
 from txnflow.features.periods import Periods, labels_as_of, plan_periods, show_time
@@ -115,7 +115,7 @@ def check_data(config: Config, rejects: Path | None = None) -> CheckResult:
             last_time=show_time(loaded.last_time, data.time_unit),
             amount_sum=(amount_sum or 0.0) if data.amount else None,
             tied_share=(tied or 0) / loaded.rows,
-            formats=loaded.formats,
+            formats=loaded.formats | _decide_formats(folder),
             columns=list(columns.values()),
             periods=period_checks,
             joins=ingested.joins,
@@ -140,6 +140,12 @@ def check_data(config: Config, rejects: Path | None = None) -> CheckResult:
             for name in config.targets:
                 _check_target(con, config, name, periods, folder, result)
     return result
+
+
+def _decide_formats(ingested: Path) -> dict[str, str]:
+    """The formats as the decide stages read the table, which include those of the incumbents and the slices."""
+    view_files = sorted(ingested.glob(f"views/decide*/{VIEW}"))
+    return {key: value for file in view_files for key, value in View.read(file).formats.items()}
 
 
 def _check_target(
