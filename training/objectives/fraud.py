@@ -41,27 +41,30 @@ class FraudObjective(FineTuningObjective):
     monitor = "calibrated_loss"
     loss_names = ["fraud"]
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, periods: tuple[str, ...] = ("train",)) -> None:
+        """Batches are drawn from the labelled events of `periods`. The head's width and bins are those of `train`."""
         prepared = job.inputs["prepare"]
         length = job.config.model.window
-        periods = Periods.read(prepared / PERIODS_FILE)
+        split = Periods.read(prepared / PERIODS_FILE)
         self._seed = seed = job.config.seed
         self._sequences = sequences = Sequences.open(prepared)
         self._examples = examples = Examples.open(prepared)
         self._events_per_window = max(length // 4, 2)
-        train = examples.to_fit(*periods.bounds("train"))
+        train = examples.to_fit(*split.bounds("train"))
         frauds = train[examples.target[train] == 1]
         super().__init__(job, FraudModel, len(frauds), context=examples.context.shape[1])
         self.evaluation_sets = {}
         for period, limit in self._evaluation_limits().items():
-            rows = train if period == "train" else examples.to_fit(*periods.bounds(period))
+            rows = train if period == "train" else examples.to_fit(*split.bounds(period))
             windows = scoring_windows(self.network, sequences, rows)
             subset = EvaluationSet.draw(windows, limit, seed, rare=rows[examples.target[rows] == 1])
             known = examples.target[subset.rows] != UNKNOWN
             self.evaluation_sets[period] = EvaluationSet(subset.rows[known], subset.weights[known])
-        stream = _labelled_stream(sequences, train, periods.start, length // 2)
-        self.sampler = Sampler(stream, length, seed, stream.places_of(frauds), job.config.finetune.fraud_share)
-        self.auto_steps = self._steps_for(_EPOCHS * self.sampler.windows_per_epoch, len(train), _MIN_STEPS)
+        labelled = np.sort(np.concatenate([examples.to_fit(*split.bounds(period)) for period in periods]))
+        stream = _labelled_stream(sequences, labelled, split.start, length // 2)
+        fraud_places = stream.places_of(labelled[examples.target[labelled] == 1])
+        self.sampler = Sampler(stream, length, seed, fraud_places, job.config.finetune.fraud_share)
+        self.auto_steps = self._steps_for(_EPOCHS * self.sampler.windows_per_epoch, len(labelled), _MIN_STEPS)
 
         sample = train[:: 1 + len(train) // 50_000]
         sample = sample[:: 1 + len(sample) // 6_000]
