@@ -16,10 +16,10 @@ Span = Annotated[Duration, Field(gt=timedelta(0))]
 METRICS: dict[Kind, tuple[str, ...]] = {
     "binary": ("roc_auc", "average_precision", "log_loss"),
     "multiclass": ("log_loss", "accuracy"),
-    "regression": ("rmse", "mae", "r2"),
+    "regression": ("rmse", "tweedie_deviance", "mae", "r2"),
 }
-"""The first is the default."""
-ERRORS = ("log_loss", "rmse", "mae")
+"""The first is the default, but for skewed numbers of one sign, which get the deviance."""
+ERRORS = ("log_loss", "rmse", "tweedie_deviance", "mae")
 """The metrics in which lower is better."""
 MOST_TARGETS = 50
 _OF_AGGREGATES = ("column", "horizon", "at_most", "at_least", "where", "every", "active_within")
@@ -75,8 +75,12 @@ class Target(Section):
     """Numbers in the label file that were known at the cutoff, such as a loan's size."""
     categorical: Names = []
     """Categories of the same kind."""
-    metric: Literal["roc_auc", "average_precision", "log_loss", "accuracy", "rmse", "mae", "r2"] | None = None
-    """Chooses the loss, the best step and the model. By default `roc_auc`, `log_loss` or `rmse`, by kind."""
+    metric: (
+        Literal["roc_auc", "average_precision", "log_loss", "accuracy", "rmse", "tweedie_deviance", "mae", "r2"] | None
+    ) = None
+    """Chooses the loss, the best step and the model. By default `roc_auc`, `log_loss` or `rmse`, by kind, and
+    `tweedie_deviance` for skewed numbers of one sign, such as spend. With `mae` the model predicts the median, and not
+    the mean."""
     incumbent: Annotated[str | None, Added(was=None)] = None
     """A column with today's prediction (a score, a number or a class), to measure beside the candidate models. It is
     in the label file if there is one, and otherwise in the table, at the entity's last event before the cutoff."""

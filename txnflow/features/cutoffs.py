@@ -33,6 +33,8 @@ class TargetSpec(Document):
     kind: Kind
     classes: list[str] | None
     metric: str
+    one_signed_mean: Annotated[float, Added(was=0.0)] = 0.0
+    """As in `OutputType`."""
     counts: dict[str, PartCounts]
     plan: CutoffFeaturePlan
     columns: AttributeEncoder

@@ -58,7 +58,9 @@ class Explainer(ABC):
         features = rows[:, : len(self.features)]
         outputs = {}
         if task.uses_gbdt:
-            outputs["gbdt"] = task.candidates.gbdt.logits(features, self._config.runtime.threads)
+            outputs["gbdt"] = task.output.from_lightgbm(
+                task.candidates.gbdt.logits(features, self._config.runtime.threads)
+            )
         if task.uses_network:
             outputs["finetuned"] = self._head_outputs(rows[:, len(self.features) :], features)
         return task.blend.total(outputs)

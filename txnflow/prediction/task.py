@@ -25,9 +25,9 @@ class PredictionTask:
         return cls(None, EventInputs, Binary(metric))
 
     @classmethod
-    def of_target(cls, question: TargetSpec) -> Self:
-        output = OUTPUT_TYPES[question.kind](question.metric, question.classes)
-        return cls(question.name, CutoffInputs, output)
+    def of_target(cls, spec: TargetSpec) -> Self:
+        output = OUTPUT_TYPES[spec.kind].of(spec.metric, spec.classes, spec.one_signed_mean)
+        return cls(spec.name, CutoffInputs, output)
 
     @classmethod
     def of(cls, folder: Path) -> Self:

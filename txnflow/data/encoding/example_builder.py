@@ -7,8 +7,10 @@ and the label file's columns fn0.. and fc0..
 from dataclasses import dataclass, field
 from datetime import timedelta
 
+import numpy as np
+
 from txnflow.config import Config
-from txnflow.config.targets import METRICS, Kind, Target
+from txnflow.config.targets import Kind, Target
 from txnflow.config.values import format_duration
 from txnflow.data.database import Connection, literal, one
 from txnflow.data.encoding.label_times import hash_sql, keeps_labels
@@ -102,11 +104,17 @@ class TargetExampleBuilder:
         query = f"SELECT entity, cutoff, part, answer, label{columns} FROM unfiltered WHERE {is_kept}"
         number_examples(self.con, query, f"{columns}, answer, part")
         self.con.execute("DROP TABLE unfiltered")
-        classes = OUTPUT_TYPES[kind].fit_classes(self._find_classes)
-        self.output = OUTPUT_TYPES[kind](self.target.metric or METRICS[kind][0], classes)
+        self.output = OUTPUT_TYPES[kind].fitted(self.target.metric, self._find_classes, self._training_labels)
         self.counts = {part: self._count(number) for number, part in enumerate(PERIODS)}
+        if self.output.problem:
+            self.problems.append(f"targets.{self.name}: {self.output.problem}")
         # A class gets its number only now, so that the counts take no mean of such numbers.
-        self.con.execute(f"UPDATE examples SET label = {_CLASS_NUMBER} WHERE label IS NULL", {"classes": classes})
+        self.con.execute(
+            f"UPDATE examples SET label = {_CLASS_NUMBER} WHERE label IS NULL", {"classes": self.output.classes}
+        )
+
+    def _training_labels(self) -> np.ndarray:
+        return self.con.sql("SELECT label FROM examples WHERE part = 0 ORDER BY number").fetchnumpy()["label"]
 
     def _time(self, moment: int | float | str, setting: str) -> int:
         return time_of(moment, self.config.data.time_unit, setting)

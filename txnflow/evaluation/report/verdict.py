@@ -26,6 +26,7 @@ _MEANINGS = {
     "log_loss": "Log loss is the penalty for giving the true outcome a low probability; lower is better.",
     "accuracy": "Accuracy is how often the likeliest class is the true one.",
     "mae": "Mean absolute error is the average size of an error, in the label's unit.",
+    "tweedie_deviance": "Tweedie deviance is an error of expected amounts that a few large ones cannot dominate.",
     "rmse": "Root mean squared error is the size of an error in the label's unit, with large ones counting most.",
     "r2": "R² is the share of the labels' variance that the model explains; 1 is best.",
 }

@@ -52,6 +52,7 @@ _METRIC_TITLES = {
     "accuracy": "Accuracy",
     "mae": "Mean absolute error",
     "rmse": "Root mean squared error",
+    "tweedie_deviance": "Tweedie deviance",
     "r2": "R²",
     "precision": "Precision of the alerts",
     "recall": "Recall of the alerts",

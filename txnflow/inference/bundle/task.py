@@ -85,7 +85,9 @@ class StoredTask:
         """The selected model's scores for the chosen examples, which are sorted."""
         outputs = {}
         if self.uses_gbdt:
-            outputs["gbdt"] = self.candidates.gbdt.logits(inputs.features(chosen), runtime.threads)
+            outputs["gbdt"] = self.output.from_lightgbm(
+                self.candidates.gbdt.logits(inputs.features(chosen), runtime.threads)
+            )
         if self.uses_network:
             from txnflow.training.engine.devices import scoring_device
 

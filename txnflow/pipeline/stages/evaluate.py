@@ -137,7 +137,7 @@ class _Evaluation:
                 self._progress(phase, start / len(chosen))
                 for name, values in outputs.items():
                     raw[name][start : start + len(values)] = values
-        return raw
+        return raw | {name: self.output.from_lightgbm(raw[name]) for name in boosters}
 
     def _fitter(self, limit: int) -> TreeFitter:
         dataset = self.dataset
@@ -161,7 +161,7 @@ class _Evaluation:
         chosen, weight = sample_rows(chosen, self.output.informative(label[chosen]), limit, self.config.seed)
         chunks = np.array_split(chosen, 1 + len(chosen) // anchor.chunk_size)
         features = self.tasks.map(partial(_features, anchor, self.dataset.folder), chunks)
-        return WeightedSample(np.concatenate(list(features)), label[chosen], weight)
+        return WeightedSample(np.concatenate(list(features)), self.output.lightgbm_labels(label[chosen]), weight)
 
     def _progress(self, phase: str, share: float) -> None:
         start, end = _PHASES[phase]

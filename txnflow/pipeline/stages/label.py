@@ -61,6 +61,7 @@ def run(job: Job) -> Outcome:
             kind=builder.output.kind,
             classes=builder.output.classes,
             metric=builder.output.metric,
+            one_signed_mean=builder.output.one_signed_mean,
             counts=builder.counts,
             plan=plan,
             columns=fit_attributes(training, label_file_columns(job.target, target), config.features),

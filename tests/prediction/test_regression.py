@@ -1,0 +1,54 @@
+import numpy as np
+import pytest
+import torch
+
+from txnflow.prediction.outputs import Regression
+
+RANDOM = np.random.default_rng(0)
+SPEND = RANDOM.lognormal(4, 1, 2000) * (RANDOM.random(2000) < 0.4)
+WITH_REFUNDS = np.concatenate([SPEND, -SPEND[:100]])
+
+
+def fitted(label, metric=None):
+    return Regression.fitted(metric, list, lambda: label)
+
+
+@pytest.mark.parametrize(
+    ("label", "metric", "link"),
+    [
+        (SPEND, "tweedie_deviance", "exp"),
+        (WITH_REFUNDS, "tweedie_deviance", "exp"),
+        (-SPEND, "tweedie_deviance", "exp"),
+        (RANDOM.normal(40, 10, 2000), "rmse", "sinh"),
+        (SPEND - SPEND[::-1], "rmse", "sinh"),
+    ],
+)
+def test_the_default_loss_follows_the_labels(label, metric, link):
+    output = fitted(label)
+    assert (output.metric, output.head_link, output.problem) == (metric, link, None)
+
+
+def test_the_deviance_is_refused_for_labels_of_both_signs():
+    assert "Take metric: rmse" in fitted(SPEND - SPEND[::-1], "tweedie_deviance").problem
+
+
+@pytest.mark.parametrize("metric", ["tweedie_deviance", "rmse", "mae", "r2"])
+def test_scores_have_the_sign_of_the_labels(metric):
+    raw = np.array([-5.0, 7.0])
+    assert fitted(WITH_REFUNDS, metric).link(raw).tolist() == [0, 7]
+    assert fitted(-WITH_REFUNDS, metric).link(raw).tolist() == [-5, 0]
+
+
+def test_labels_of_both_signs_give_scores_of_both():
+    assert fitted(SPEND - SPEND[::-1]).link(np.array([-5.0, 7.0])).tolist() == [-5, 7]
+
+
+@pytest.mark.parametrize("label", [SPEND, -1000 * SPEND])
+def test_the_deviance_is_least_at_the_mean_and_the_same_for_the_network(label):
+    output = fitted(label)
+    constants = label.mean() * np.array([0.9, 1, 1.1])
+    losses = [output.losses(np.full(len(label), constant), label).mean() for constant in constants]
+    assert np.argmin(losses) == 1
+    of_network = output.training_losses(torch.tensor(label.mean()), torch.from_numpy(label), label.std())
+    assert of_network.mean().item() == pytest.approx(losses[1])
+    assert 1 < losses[1] < 10
