@@ -6,16 +6,20 @@ Each example's events are laid out on their own, so a value does not depend on w
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
+from typing import Annotated
 
 import numpy as np
 from pydantic import BaseModel
 
+from txnflow.config.added_fields import Added
 from txnflow.features.periods import DAY
 from txnflow.features.prepared import Sequences
 from txnflow.features.spec import LOG_COUNT, LOG_RATIO, ROOT_SHARE, Features, FeatureSpec, Unit, in_words
 from txnflow.features.tokenizer import MISSING, CategoryField, FieldEncoder, NumberField, Tokenizer
 from txnflow.features.windows import concatenated_ranges
 
+LONGEST_HISTORY = 3653 * DAY
+"""Ten years: how far back a newly trained target looks."""
 _WINDOWS = (1, 7, 14, 30, 60, 90, 180, 365)
 _RECENT = (30, 90)
 _ALL_SHARES = 96
@@ -41,8 +45,15 @@ class Transition(BaseModel):
 
 class CutoffFeaturePlan(BaseModel):
     reach: int
-    """How far before the cutoff an event can count: as far as any did in fitting."""
+    """How far before the cutoff an event can count."""
+    fitted_history: Annotated[int | None, Added(was=None)] = None
+    """From the table's start to the last cutoff that was fitted on. None where `reach` is just that."""
     transitions: list[Transition] = []
+
+    @property
+    def longest_window(self) -> int:
+        """A window of this length held the whole history of every example in fitting."""
+        return min(self.fitted_history or self.reach, self.reach)
 
 
 @dataclass(frozen=True)
@@ -91,6 +102,14 @@ class Histories:
         """Whether an event is its example's first in a span of the calendar."""
         return ~self.has_previous | (np.diff(self.sequences.time[self.rows] // span, prepend=0) != 0)
 
+    def is_last_of_its_value(self, tokens: np.ndarray) -> np.ndarray:
+        """Whether no later event of its example has the same token."""
+        keys = self.example * (int(tokens.max(initial=0)) + 1) + tokens
+        _, places_from_end = np.unique(keys[::-1], return_index=True)
+        is_last = np.zeros(len(keys), bool)
+        is_last[len(keys) - 1 - places_from_end] = True
+        return is_last
+
     def values(self, values: np.ndarray, mask: np.ndarray | slice = slice(None)) -> "_Values":
         return _Values(self.example[mask], values[mask], len(self))
 
@@ -111,8 +130,11 @@ class _Values:
     def count(self) -> np.ndarray:
         return np.bincount(self.example, minlength=self.examples)
 
+    def total(self, values: np.ndarray) -> np.ndarray:
+        return np.bincount(self.example, values, self.examples)
+
     def average(self, values: np.ndarray) -> np.ndarray:
-        return _divide(np.bincount(self.example, values, self.examples), self.count)
+        return _divide(self.total(values), self.count)
 
     @cached_property
     def mean(self) -> np.ndarray:
@@ -165,6 +187,8 @@ def cutoff_feature(
 
 
 RECENCY = cutoff_feature("timing", "days since the last event", LOG_COUNT)
+FREQUENCY = cutoff_feature("volume", "active days in all", _TOTAL_COUNT)
+"""Every target has these two, and the baselines of the same names read them."""
 
 
 def _of_field(field: FieldEncoder, name: str, days: int | None = None) -> FeatureSpec:
@@ -173,7 +197,7 @@ def _of_field(field: FieldEncoder, name: str, days: int | None = None) -> Featur
 
 
 def _features(plan: CutoffFeaturePlan, tokenizer: Tokenizer, history: Histories) -> Features:
-    windows = [days for days in _WINDOWS if days * DAY < plan.reach]
+    windows = [days for days in _WINDOWS if days * DAY < plan.longest_window]
     recent = [days for days in _RECENT if days in windows] or windows[-1:]
     numbers = [_number(tokenizer, history, field) for field in tokenizer.number_columns]
     amount = numbers[0] / tokenizer.amount_unit if tokenizer.amount_unit else None
@@ -301,12 +325,11 @@ def _category_features(
     feature = partial(cutoff_feature, field.name)
     tokens = _tokens(tokenizer, history, field)
     top = _share_count(tokenizer, field)
-    youngest = np.full(len(history) * field.size, np.inf)
-    np.minimum.at(youngest, history.example * field.size + tokens, history.age)
-    since = youngest.reshape(len(history), field.size)[:, 1:]
+    is_last = history.is_last_of_its_value(tokens) & (tokens != MISSING)
+    last_ages = history.values(history.age, is_last)
     for days in (None, *recent):
         window = f" in {days}d" if days else ""
-        count = (since <= days if days else np.isfinite(since)).sum(axis=1)
+        count = last_ages.total(last_ages.values <= days) if days else last_ages.count
         yield feature(f"distinct values{window}", LOG_COUNT, f"distinct {field.name}{window}", days), np.log1p(count)
     present = history.values(tokens, tokens != MISSING)
     yield _of_field(field, "rarity of the last"), np.log(present.latest(1))
@@ -329,9 +352,11 @@ def _category_features(
             yield feature(f"{share} of {value}", ROOT_SHARE, description, days), shares[:, token]
     # In a short list the rare values are the informative ones, such as a state of arrears.
     if top == len(field.values):
-        for value, ages in zip(field.values, since.T, strict=False):
-            log_ages = np.where(np.isfinite(ages), np.log1p(ages), np.nan)
-            yield feature(f"days since {value}", LOG_COUNT, f"days since {field.name} was {value}"), log_ages
+        since = np.full((len(history), top + 2), np.nan)
+        since[last_ages.example, np.minimum(tokens[is_last], top + 1)] = last_ages.values
+        for token, value in enumerate(field.values, 1):
+            description = f"days since {field.name} was {value}"
+            yield feature(f"days since {value}", LOG_COUNT, description), np.log1p(since[:, token])
 
 
 def _transitions(tokenizer: Tokenizer, history: Histories, category: CategoryField) -> np.ndarray:

@@ -46,12 +46,19 @@ class TargetSpec(Document):
     quiet: int
     """The longest time that the whole table had no event before a cutoff that was fitted on."""
     test_start: int
+    tested_history: Annotated[int | None, Added(was=None)] = None
+    """From the table's start to the first test cutoff."""
     formats: dict[str, str]
     """How the table spells what the target reads, as in `PreparedSummary`."""
     file_formats: dict[str, str]
     file: list[str]
     """The checksums of the label file, if it has one."""
     warnings: list[str]
+
+    @property
+    def history_needed(self) -> int:
+        """A shorter history is shorter than the model had in its test, and than it can look back."""
+        return min(self.tested_history or self.plan.reach, self.plan.reach)
 
 
 @dataclass(frozen=True)

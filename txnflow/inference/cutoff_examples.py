@@ -36,7 +36,10 @@ def target_reach(spec: TargetSpec) -> int:
 
 
 class CutoffExampleBuilder(ExampleBuilder):
-    """The rows of the request's `entities` in their order, or else every active entity in the order of their names."""
+    """The rows of the request's `entities` in their order, or else every active entity in the order of their names.
+
+    A label file says nothing of who is active, so for its target that is every entity with an event within reach.
+    """
 
     key = "entity"
 
@@ -54,6 +57,7 @@ class CutoffExampleBuilder(ExampleBuilder):
         config, self.warnings = model.with_side_tables(config, task.folder)
         self.config = config.model_copy(update={"data": data_for(config.data, spec.name, spec.target)})
         self.reach = spec.plan.reach
+        self.history_needed = spec.history_needed
         self.reader = InputReader(request, self.config.data, spec.formats)
         self._entities = self.reader.sources.get("entities")
 

@@ -49,6 +49,7 @@ class EventExampleBuilder(ExampleBuilder):
         else:
             self._groups = feature_groups(self.config, model.tokenizer, None, model.aggregate_plan)
         self.reach = history_needed(self.config, self._groups)
+        self.history_needed = self.reach
         self.reader = InputReader(request, self.config.data, model.info.formats)
 
     def read(self, con: Connection) -> None:

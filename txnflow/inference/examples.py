@@ -43,6 +43,8 @@ class ExampleBuilder(ABC):
     reader: InputReader
     reach: int
     """How far back the features look."""
+    history_needed: int
+    """How far back input validation expects events."""
     warnings: list[str]
     input_events: InputEvents
     count: int

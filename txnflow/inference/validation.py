@@ -84,9 +84,9 @@ class InputValidation:
 
         query = f"SELECT DISTINCT {DAY_OF_TIME} FROM merged WHERE position >= 0 ORDER BY 1"
         scored_days = np.array(self.con.execute(query).fetchall())[:, 0]
-        reach_days = self.examples.reach // DAY
-        days = np.arange(scored_days[0] - reach_days + 1, scored_days[-1] + 1)
-        days = days[scored_days[np.searchsorted(scored_days, days)] - days < reach_days]
+        needed_days = self.examples.history_needed // DAY
+        days = np.arange(scored_days[0] - needed_days + 1, scored_days[-1] + 1)
+        days = days[scored_days[np.searchsorted(scored_days, days)] - days < needed_days]
         counts = count_by_day(Shards.of_table(self.con, "merged"), self.config, self.tokenizer, days)
         entities, earlier_events = one(self.con, "SELECT count(DISTINCT entity), count_if(position < 0) FROM merged")
 
@@ -129,7 +129,8 @@ class InputValidation:
     def _too_few_events_warning(self, shortfall: Shortfall, days: np.ndarray, scored_days: np.ndarray) -> str:
         first, last = days[shortfall.days][[0, -1]].tolist()
         end = (last + 1) * DAY
-        needed_from = max(self.profile.first_day, scored_days[scored_days > last][0] - self.examples.reach // DAY)
+        needed_days = self.examples.history_needed // DAY
+        needed_from = max(self.profile.first_day, scored_days[scored_days > last][0] - needed_days)
         if first - needed_from <= _SAME_EXPORT_DAYS and shortfall.count < (last - first) / 10:
             (time,) = one(self.con, "SELECT min(time) FROM merged WHERE position >= 0 AND time >= ?", [end])
             return self._short_history_warning(time // DAY - last - 1, time)
@@ -144,10 +145,12 @@ class InputValidation:
 
     def _short_history_warning(self, days: int, first: int) -> str:
         contents = f"only {days} days of history" if days else "no history"
+        needed = self.examples.history_needed
+        need = "looks back up to" if needed == self.examples.reach else "was tested with"
         return (
-            f"There is {contents} before {show_time(first, self.config.data.time_unit)}, and the model looks back up "
-            f"to {-(-self.examples.reach // DAY)} days. Results differ from those with the full history. Pass the "
-            f"earlier events with {argument('history')}."
+            f"There is {contents} before {show_time(first, self.config.data.time_unit)}, and the model {need} "
+            f"{-(-needed // DAY)} days. Results differ from those with the full history. Pass the earlier events with "
+            f"{argument('history')}."
         )
 
     def _explain_shortfall(

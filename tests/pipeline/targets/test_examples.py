@@ -70,14 +70,14 @@ def test_derived_examples_are_those_of_the_definition(labelled, settings, answer
 
 
 def test_context_is_what_an_engineer_would_work_out_from_the_events_before_the_cutoff(labelled):
-    found, question, context = labelled(CHURN)
+    found, _, context = labelled(CHURN)
     limits, unit = (
         TABLES["limits.csv"].fillna({"since": pd.Timestamp(0)}),
         SALES[SALES["time"] < VALIDATION]["amount"].median(),
     )
     for example in found.iloc[::37].itertuples():
         age = (example.cutoff - SALES["time"]) / pd.Timedelta(days=1)
-        seen = SALES[(SALES["customer"] == example.entity) & (age > 0) & (age <= question.plan.reach / 864e8)]
+        seen = SALES[(SALES["customer"] == example.entity) & (age > 0)]
         age, own = age[seen.index], context.iloc[example.Index]
         assert example.seen == len(seen)
         expected = {

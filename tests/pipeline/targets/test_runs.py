@@ -170,6 +170,17 @@ def test_a_short_history_is_doubted(run, folder):
         txnflow.load_model(run.folder).score(pd.read_parquet(folder / "sales.parquet")[-400:], target="churn")
 
 
+@pytest.mark.filterwarnings("error::txnflow.ScoringWarning")
+def test_a_history_as_long_as_in_the_test_is_enough_and_a_longer_one_counts(run, folder):
+    model = txnflow.load_model(run.folder)
+    sales = pd.read_parquet(folder / "sales.parquet")
+    as_tested = sales[sales["time"] >= "2024-01-15"]  # AT is 14 days after the first test cutoff
+    scores = model.score(as_tested, target="spend", at=AT)["score"]
+    assert scores != model.score(sales, target="spend", at=AT)["score"]
+    with pytest.warns(txnflow.ScoringWarning, match="was tested with 112 days"):
+        model.score(sales[sales["time"] >= "2024-03-01"], target="spend", at=AT)
+
+
 @pytest.mark.filterwarnings("ignore::txnflow.ScoringWarning")
 def test_embedding_at_a_time_sees_only_earlier_events(run, folder):
     model, sales = txnflow.load_model(run.folder), pd.read_parquet(folder / "sales.parquet")

@@ -123,7 +123,7 @@ def _lags(by_example: _ByExample, spec: TargetSpec) -> list[np.ndarray]:
     horizon = spec.target.horizon
     if not horizon:
         return []
-    count = min(max(spec.plan.reach // microseconds(horizon), 1), _PERIODS_BACK)
+    count = min(max(spec.plan.longest_window // microseconds(horizon), 1), _PERIODS_BACK)
     return [by_example(aggregate_sql(spec.target, back)) for back in range(1, count + 1)]
 
 
@@ -132,7 +132,7 @@ def _sql_features(by_example: _ByExample, data: DataConfig, spec: TargetSpec) ->
     yield from _lag_features(by_example, spec)
     reach = spec.plan.reach
     for index, name in enumerate(data.counterparties):
-        for days in [*(days for days in _COUNTERPARTY_DAYS if days * DAY < reach), None]:
+        for days in [*(days for days in _COUNTERPARTY_DAYS if days * DAY < spec.plan.longest_window), None]:
             window = f" in {days}d" if days else ""
             description = f"distinct {name}{window}"
             within = _within(days * DAY if days else reach)

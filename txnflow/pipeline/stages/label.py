@@ -16,7 +16,13 @@ from txnflow.data.shards import Shards
 from txnflow.errors import DataError
 from txnflow.features import prepared
 from txnflow.features.attributes import AttributeEncoder
-from txnflow.features.cutoff_aggregates import CutoffFeaturePlan, Histories, Transition, significant_transitions
+from txnflow.features.cutoff_aggregates import (
+    LONGEST_HISTORY,
+    CutoffFeaturePlan,
+    Histories,
+    Transition,
+    significant_transitions,
+)
 from txnflow.features.cutoffs import EXAMPLES, TARGET_SPEC, TargetSpec
 from txnflow.features.periods import DAY, Periods
 from txnflow.features.spec import formula_versions
@@ -50,7 +56,8 @@ def run(job: Job) -> Outcome:
             FROM (SELECT DISTINCT cutoff FROM examples WHERE part < 2)
             ASOF LEFT JOIN (SELECT DISTINCT time FROM events) ON cutoff > time""",
         )
-        plan = CutoffFeaturePlan(reach=max(last_cutoff - periods.start, DAY))
+        (first_test_cutoff,) = one(con, "SELECT min(cutoff) FROM examples WHERE part = 2")
+        plan = CutoffFeaturePlan(reach=LONGEST_HISTORY, fitted_history=max(last_cutoff - periods.start, DAY))
         histories = encode_histories(con, data, tokenizer, plan.reach, job.output)
         plan.transitions = _transitions(con, tokenizer, histories, builder.output)
         training = Shards.of_table(con, "examples").select("FROM events WHERE part = 0")
@@ -67,6 +74,7 @@ def run(job: Job) -> Outcome:
             columns=fit_attributes(training, label_file_columns(job.target, target), config.features),
             quiet=longest_gap,
             test_start=periods.test_start,
+            tested_history=max(first_test_cutoff - periods.start, plan.longest_window),
             formats=view.formats,
             file_formats=view.examples.formats if view.examples else {},
             file=view.checksums.get("examples", []),
