@@ -8,7 +8,7 @@ from txnflow.cli import output
 from txnflow.cli.progress import describe_progress, describe_stage
 from txnflow.errors import DamagedError, FormatError, TxnflowError
 from txnflow.evaluation.report.task import TaskReport
-from txnflow.evaluation.report.verdict import verdict
+from txnflow.evaluation.report.verdict import totals, verdict
 from txnflow.evaluation.report.wording import MODEL_NAMES, metric_name
 from txnflow.ops.tracking.launcher import links, registered_as, run_assignments
 from txnflow.ops.tracking.run_summary import outline, run_metrics
@@ -144,6 +144,8 @@ def _show_task(task: TaskReport) -> None:
         )
     header = ["model", metric_name(metrics.metric), "95% interval", *map(metric_name, other_metrics), ""]
     output.echo_table(rows, header, right=range(1, len(header) - 1))
+    if metrics.totals:
+        output.echo(totals(task).text)
 
 
 def task_score(target: str | None, metric: str, value: float | None) -> str:

@@ -14,7 +14,7 @@ data:
   label_delay: 7d                   # no label is used until a week after its event
 
 targets:                            # further questions for the same backbone
-  spend: {aggregate: sum, column: amount, horizon: 14d, metric: mae}
+  spend: {aggregate: sum, column: amount, horizon: 14d}
 
 split:                              # lengths, counted back from the last label that can be trusted
   validation: 18d

@@ -4,15 +4,10 @@ from scipy.special import expit
 from sklearn.metrics import f1_score
 
 from txnflow.errors import DamagedError
+from txnflow.evaluation.blending import calibrate, fit_blends
 from txnflow.evaluation.candidates import CandidateModels, ModelSelection
 from txnflow.evaluation.gbdt import BoostedTrees, Hyperparameters, TreeFitter, WeightedSample, sample_rows
-from txnflow.evaluation.selection import (
-    calibrate,
-    choose_threshold,
-    fit_blends,
-    select_best,
-    select_cautiously,
-)
+from txnflow.evaluation.selection import choose_threshold, select_best, select_cautiously
 from txnflow.prediction.outputs import Binary
 
 BINARY = Binary("average_precision")
@@ -20,10 +15,10 @@ BINARY = Binary("average_precision")
 
 def choose(logits, label, entity, choice="cautious", output=BINARY):
     """The choices, each candidate's figures, and the rule that decided."""
-    blends, network_share = fit_blends(output, logits, label, entity)
+    blends, shares = fit_blends(output, logits, label, entity)
     scores = {name: output.link(blend.total(logits)) for name, blend in blends.items()}
     if choice == "cautious":
-        selected, rule = select_cautiously(output, scores, label, entity, network_share)
+        selected, rule = select_cautiously(output, scores, label, entity, shares)
     else:
         selected, rule = select_best(output, scores, label)
     thresholds = {name: choose_threshold(label, score) for name, score in scores.items()}

@@ -14,7 +14,7 @@ def test_a_table_without_labels_is_asked_about_churn_and_spend(tmp_path, days, h
     draft = drafted(tmp_path, sales(days))
     assert draft.targets == {
         "churn": {"aggregate": "count", "horizon": horizon, "at_most": 0},
-        "spend": {"aggregate": "sum", "column": "amount", "horizon": horizon, "metric": "mae"},
+        "spend": {"aggregate": "sum", "column": "amount", "horizon": horizon},
     }
     found = checked(tmp_path, draft).model_dump()
     assert not [warning for warning in found["warnings"] if "has no" in warning or "one class" in warning]

@@ -52,3 +52,12 @@ def test_the_deviance_is_least_at_the_mean_and_the_same_for_the_network(label):
     of_network = output.training_losses(torch.tensor(label.mean()), torch.from_numpy(label), label.std())
     assert of_network.mean().item() == pytest.approx(losses[1])
     assert 1 < losses[1] < 10
+
+
+def test_calibration_corrects_a_total_that_is_far_off_but_not_for_one_whale():
+    output = fitted(SPEND)
+    expected = np.full(len(SPEND), SPEND.mean())
+    assert output.calibration(expected / 3, SPEND)[0] == pytest.approx(3, rel=0.15)
+    with_whale = np.append(SPEND[1:], SPEND.sum())
+    assert output.calibration(expected, with_whale)[0] < 1.25
+    assert fitted(SPEND, "mae").calibration(expected / 3, SPEND) == (1, 0)

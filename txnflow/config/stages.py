@@ -256,4 +256,5 @@ class EvaluateConfig(Section):
         return {name: getattr(self, name) for name in names if getattr(self, name)}
 
     def before_deciding(self) -> Self:
+        """Without the alert policy, the incumbent and the slices."""
         return self.model_copy(update={name: type(self).model_fields[name].default for name in self.left_to_decide})

@@ -138,7 +138,7 @@ class Target(Section):
                 raise ValueError(f'column "{name}" is named twice; keep it in one place')
 
     def before_deciding(self) -> Self:
-        """Without the settings that only the decide stage reads."""
+        """Without the incumbent and the slices, which only the decide stage reads."""
         return self.model_copy(update={"incumbent": None, "slices": []})
 
     @property

@@ -34,7 +34,7 @@ def resample(
     entity: np.ndarray,
     resamples: int,
     seed: int,
-    tasks: Executor = SEQUENTIAL,
+    pool: Executor = SEQUENTIAL,
 ) -> dict[str, MetricDraws]:
     """Each model's metrics on the data itself, and then on each resample. All models see the same resamples."""
     entities = int(entity.max(initial=0)) + 1
@@ -50,7 +50,7 @@ def resample(
     block_size = max(1, _MOST_WEIGHTS_AT_ONCE // max(entities, int(informative.sum())))
     numbers = range(resamples + 1)
     weights = (np.array([*map(draw, numbers[start : start + block_size])], np.int32) for start in numbers[::block_size])
-    blocks = list(tasks.map(partial(_measure_block, meters), weights))
+    blocks = list(pool.map(partial(_measure_block, meters), weights))
     return {
         model: {metric: np.concatenate([block[model][metric] for block in blocks]) for metric in blocks[0][model]}
         for model in meters

@@ -7,6 +7,7 @@ from typing import Annotated, Self
 from txnflow.config.added_fields import Added
 from txnflow.config.stages import Costs
 from txnflow.errors import DamagedError
+from txnflow.evaluation.controls import Control
 from txnflow.evaluation.gbdt import BoostedTrees
 from txnflow.evaluation.policy import Policy
 from txnflow.prediction.calibration import Blend
@@ -24,6 +25,8 @@ class ModelSelection(Document):
     blends: dict[str, Blend]
     thresholds: dict[str, float]
     costs: Annotated[Costs | None, Added(was=None)] = None
+    controls: Annotated[dict[str, Control], Added(was={})] = {}
+    """Those that a blend may weigh, beside the network and LightGBM."""
 
     def policy(self, model: str) -> Policy:
         return Policy(self.thresholds[model], self.costs)

@@ -1,7 +1,7 @@
 """A task's labelled examples as evaluation sees them. Each anchor has its own `Dataset`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from txnflow.config import Config
+from txnflow.evaluation.controls import Control
 from txnflow.evaluation.results import INCUMBENT, Counts, Metrics, Slice
 from txnflow.features.periods import PartCounts
 from txnflow.prediction.metrics import NEED_PROBABILITIES, Figures, Meter
@@ -92,11 +93,19 @@ class Dataset(ABC):
     # Fitting
 
     @abstractmethod
-    def fit_lightgbm(self, fitter: Callable[[int], "TreeFitter"]) -> dict[str, "FittedTrees"]:
-        """`gbdt`, and any boosted baseline. `fitter` gives a fitter with at most so many rows."""
+    def fit_lightgbm(self, fitter_for: Callable[[int], "TreeFitter"]) -> dict[str, "FittedTrees"]:
+        """`gbdt`, and any boosted baseline. `fitter_for` gives a fitter with at most so many rows."""
 
-    def rule_scores(self, chosen: np.ndarray) -> Scores:
-        """The scores of rules of thumb that are fitted on the training examples, as baselines."""
+    def fit_controls(self) -> dict[str, Control]:
+        """The rules on one feature, fitted on the training examples."""
+        return {}
+
+    def control_outputs(self, controls: Mapping[str, Control], chosen: np.ndarray) -> dict[str, np.ndarray]:
+        """Their raw outputs."""
+        return {}
+
+    def constant_scores(self, count: int) -> Scores:
+        """The scores of the controls that predict the same for all, for so many examples."""
         return {}
 
     @abstractmethod
@@ -132,7 +141,7 @@ class Dataset(ABC):
             result.caught = int((examples.alerts[selected] & (examples.label == 1)).sum())
         return result
 
-    def details(self, test: ScoredExamples, selected: str, tasks: Executor) -> dict[str, Any]:
+    def details(self, test: ScoredExamples, selected: str, pool: Executor) -> dict[str, Any]:
         """Its fields of `Details`."""
         return {}
 

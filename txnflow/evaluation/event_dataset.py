@@ -72,11 +72,13 @@ class EventDataset(Dataset):
             "label": pa.array(scored.label, mask=~scored.is_labelled),
         }
 
-    def fit_lightgbm(self, fitter: Callable[[int], TreeFitter]) -> dict[str, FittedTrees]:
+    def fit_lightgbm(self, fitter_for: Callable[[int], TreeFitter]) -> dict[str, FittedTrees]:
         settings = self.config.evaluate.gbdt
         if not settings.search:
-            return {"gbdt": fit_on_all_features(fitter(settings.max_rows), self.tokenizer)}
-        best, raw = search_features(fitter(_SCREENING_ROWS), fitter(settings.max_rows), self.tokenizer, self.features)
+            return {"gbdt": fit_on_all_features(fitter_for(settings.max_rows), self.tokenizer)}
+        best, raw = search_features(
+            fitter_for(_SCREENING_ROWS), fitter_for(settings.max_rows), self.tokenizer, self.features
+        )
         return {"gbdt": best, RAW: raw}
 
     def mature_examples(self) -> tuple[np.ndarray, np.ndarray]:
@@ -142,19 +144,19 @@ class EventDataset(Dataset):
             **dict(result), events=result.examples, frauds=result.positives or 0, average_precision=precisions
         )
 
-    def details(self, test: ScoredExamples, selected: str, tasks: Executor) -> dict[str, Any]:
+    def details(self, test: ScoredExamples, selected: str, pool: Executor) -> dict[str, Any]:
         data = self.config.data
         costs = self.config.evaluate.costs
         measure = partial(self.measure_slice, test, selected)
         spans = breakdown.spans_of_days(test)
-        groups = breakdown.standard_groups(self.folder, self.inputs.sequences, self.periods, data, test, tasks)
+        groups = breakdown.standard_groups(self.folder, self.inputs.sequences, self.periods, data, test, pool)
         highest, missed = breakdown.cases(self.folder, data, test, selected)
         # The period may reach past the events, which would understate the alerts a day.
         end = int(test.time.max(initial=self.periods.test_start)) + (data.time_unit or HOUR)
         return {
             "days": (min(self.periods.test_end, end) - self.periods.test_start) / DAY,
-            "by_day": dict(zip(spans, tasks.map(measure, spans.values()), strict=True)),
-            "slices": list(tasks.map(measure, groups)),
+            "by_day": dict(zip(spans, pool.map(measure, spans.values()), strict=True)),
+            "slices": list(pool.map(measure, groups)),
             "highest": highest,
             "missed": missed,
             "costs": breakdown.cost_curve(test, selected, costs) if costs else [],

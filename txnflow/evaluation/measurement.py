@@ -27,6 +27,7 @@ from txnflow.evaluation.results import (
     Metrics,
     Overlap,
     SelectionRule,
+    Totals,
 )
 from txnflow.prediction.metrics import NEED_PROBABILITIES, Meter, MetricDraws, alert_meter, defined
 from txnflow.prediction.outputs import score_array, score_column
@@ -59,6 +60,8 @@ class ValidationResults:
     choices: ModelSelection
     """With a threshold for each baseline too."""
     rule: SelectionRule | None
+    shares: dict[str, float]
+    """Of the blend, as in `Metrics`."""
     validation: ScoredExamples
     warnings: list[str]
     details: dict[str, Any]
@@ -71,7 +74,7 @@ def measure(
     selection: ValidationResults,
     test: ScoredExamples,
     groups: Iterable[Group] = (),
-    tasks: Executor = SEQUENTIAL,
+    pool: Executor = SEQUENTIAL,
 ) -> Metrics:
     """Write the three files into `folder`. `groups` are the user's slices of the test."""
     output = dataset.task.output
@@ -83,7 +86,7 @@ def measure(
     if output.has_alerts:
         counted = replace(counted, alerts=_alerts(counted, choices))
 
-    draws = _resample(dataset, counted, tasks)
+    draws = _resample(dataset, counted, pool)
     estimates = {model: {name: estimate(values) for name, values in draws[model].items()} for model in draws}
     differences: dict[str, dict[str, dict[str, Estimate]]] = {model: {} for model in draws}
     for model, other in permutations(draws, 2):
@@ -108,14 +111,16 @@ def measure(
         differences=differences,
         warnings=[],
         costs=choices.costs,
-        slices=list(tasks.map(partial(dataset.measure_slice, counted, selected), groups)),
+        slices=list(pool.map(partial(dataset.measure_slice, counted, selected), groups)),
         overlap=_overlap(counted, selected) if INCUMBENT in counted.alerts else None,
+        totals={"validation": _totals(validation), "test": _totals(counted)} if output.has_totals else {},
+        shares=selection.shares,
     )
     metrics.warnings = list(dict.fromkeys([*selection.warnings, *dataset.cautions(metrics)]))
     metrics.write(folder / METRICS)
 
     charted = {model: score for model, score in counted.scores.items() if model in (*CANDIDATES, RAW, INCUMBENT)}
-    details = selection.details | dataset.details(counted, selected, tasks)
+    details = selection.details | dataset.details(counted, selected, pool)
     details |= output.diagnostics(counted.label, charted, selected, counted.amount)
     for name in ("calibration", "confidence"):  # the incumbent's scores are no probabilities
         details.get(name, {}).pop(INCUMBENT, None)
@@ -136,12 +141,12 @@ def _alerts(test: ScoredExamples, choices: ModelSelection) -> dict[str, np.ndarr
     return alerts
 
 
-def _resample(dataset: Dataset, test: ScoredExamples, tasks: Executor) -> dict[str, MetricDraws]:
+def _resample(dataset: Dataset, test: ScoredExamples, pool: Executor) -> dict[str, MetricDraws]:
     entity = number_entities(test.entity)
-    meters = dict(zip(test.scores, tasks.map(partial(_meters, dataset, test, entity), test.scores), strict=True))
+    meters = dict(zip(test.scores, pool.map(partial(_meters, dataset, test, entity), test.scores), strict=True))
     informative = dataset.task.output.informative(test.label)
     # The seed is not the run's: every run on the same test gets the same resamples, so that a study can pair them.
-    draws = resample(meters, informative, entity, dataset.config.evaluate.resamples, 0, tasks)
+    draws = resample(meters, informative, entity, dataset.config.evaluate.resamples, 0, pool)
     for name in draws.get(INCUMBENT, {}).keys() & NEED_PROBABILITIES:
         draws[INCUMBENT][name][:] = np.nan
     return draws
@@ -152,6 +157,12 @@ def _meters(dataset: Dataset, test: ScoredExamples, entity: np.ndarray, model: s
     if test.alerts:
         meters.append(alert_meter(test.label, test.alerts[model], entity))
     return meters
+
+
+def _totals(examples: ScoredExamples) -> Totals:
+    return Totals(
+        actual=examples.label.sum(), predicted={model: score.sum() for model, score in examples.scores.items()}
+    )
 
 
 def _overlap(test: ScoredExamples, selected: str) -> Overlap:

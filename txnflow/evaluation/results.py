@@ -26,7 +26,7 @@ RAW = "raw"
 """A baseline for fraud: LightGBM on the table's columns alone."""
 INCUMBENT = "incumbent"
 CANDIDATES = ("finetuned", "gbdt", "fused")
-"""The candidate models. Any other name among the figures is a baseline's or the incumbent's, and is never selected."""
+"""The candidate models. Other names among the figures are never selected: `RAW`, `INCUMBENT` and the controls."""
 FEW_EXAMPLES = 50
 FEW_ENTITIES = 10
 """With fewer positives than these, or positives in fewer entities, even an interval may be too narrow."""
@@ -107,6 +107,13 @@ class Overlap(BaseModel):
     neither: int
 
 
+class Totals(BaseModel):
+    """The sum of a period's labels, and of each model's scores for the same examples."""
+
+    actual: float
+    predicted: dict[str, float]
+
+
 class Metrics(Document):
     kind: Annotated[Kind, Added(was="binary", always_written=True)] = "binary"
     classes: Annotated[list[str] | None, Added(was=None, always_written=True)] = None
@@ -133,6 +140,21 @@ class Metrics(Document):
     slices: Annotated[list[EventSlice | Slice], Added(was=[])] = []
     """By the values of the columns that `slices` names."""
     overlap: Annotated[Overlap | None, Added(was=None)] = None
+    totals: Annotated[dict[str, Totals], Added(was={})] = {}
+    """For regression, by period."""
+    shares: Annotated[dict[str, float], Added(was={})] = {}
+    """What the network, LightGBM and each control contribute to the blend. They add up to 1."""
+
+    @property
+    def better_controls(self) -> list[str]:
+        """The controls that beat the selected model on the test beyond the paired interval, the best first."""
+        sign = direction(self.metric)
+        better = []
+        for control in (name for name in self.test if name not in (*CANDIDATES, RAW, INCUMBENT)):
+            interval = self.differences[self.shipped][control][self.metric].interval
+            if interval and all(sign * end < 0 for end in interval):
+                better.append(control)
+        return sorted(better, key=lambda control: -sign * (self.test[control][self.metric] or 0))
 
     @property
     def best_baseline(self) -> str | None:

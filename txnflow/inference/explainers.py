@@ -56,11 +56,7 @@ class Explainer(ABC):
     def _raw_outputs(self, rows: np.ndarray) -> np.ndarray:
         task = self._task
         features = rows[:, : len(self.features)]
-        outputs = {}
-        if task.uses_gbdt:
-            outputs["gbdt"] = task.output.from_lightgbm(
-                task.candidates.gbdt.logits(features, self._config.runtime.threads)
-            )
+        outputs = task.feature_outputs(features, self._config.runtime) if task.uses_gbdt else {}
         if task.uses_network:
             outputs["finetuned"] = self._head_outputs(rows[:, len(self.features) :], features)
         return task.blend.total(outputs)

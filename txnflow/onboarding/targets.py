@@ -24,7 +24,7 @@ def propose_targets(draft: Draft, con: Connection, loaded: EventTable) -> None:
         return
     targets: dict[str, dict[str, Any]] = {"churn": {"aggregate": "count", "horizon": horizon, "at_most": 0}}
     if amount := draft.data.get("amount"):
-        targets["spend"] = {"aggregate": "sum", "column": amount, "horizon": horizon, "metric": "mae"}
+        targets["spend"] = {"aggregate": "sum", "column": amount, "horizon": horizon}
         con.execute("ALTER TABLE events ADD COLUMN value DOUBLE; UPDATE events SET value = n0")
     split = {"validation": horizon, "test": horizon}
     config = parse_config({"data": draft.data, "split": split, "targets": targets})

@@ -93,7 +93,7 @@ def _score_cutoffs(
     dataset: CutoffDataset, test: ScoredExamples, champion: StoredModel, reporter: ProgressReporter
 ) -> ChampionScores | None:
     config = dataset.config
-    spec = dataset.question
+    spec = dataset.spec
     champion_spec = champion.task(spec.name).target_spec
     if _definition(spec) != _definition(champion_spec):
         return None

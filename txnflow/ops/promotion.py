@@ -7,7 +7,8 @@ from typing import Annotated
 from txnflow.config.added_fields import Added
 from txnflow.errors import ConfigError, DataError, MismatchError
 from txnflow.evaluation.report.page import render
-from txnflow.evaluation.report.wording import add_section, number, percent, signed
+from txnflow.evaluation.report.wording import MODEL_NAMES, add_section, metric_name, number, percent, signed
+from txnflow.evaluation.results import Metrics
 from txnflow.features.drift import Drift
 from txnflow.inference.bundle.model import StoredModel
 from txnflow.inference.summary import markdown_table
@@ -16,6 +17,7 @@ from txnflow.ops.tracking.model_references import model_of_run
 from txnflow.ops.tracking.registry import CHAMPION, Registry, Version
 from txnflow.ops.tracking.sinks import clean_name
 from txnflow.store.files import Document, write_text
+from txnflow.store.graph import METRICS, final_result_folders
 from txnflow.store.job import LiveReporter, LiveStatus, ProgressReporter
 from txnflow.store.runs import Run
 from txnflow.text import escape_markdown
@@ -50,6 +52,8 @@ class Decision(Document):
     """From the champion's training period to the events since the comparison's start."""
     warnings: list[str] = []
     targets: Annotated[dict[str, Comparison], Added(was={})] = {}
+    better_controls: Annotated[dict[str, list[str]], Added(was={})] = {}
+    """By target, the controls that beat the challenger on its own test beyond the interval. Any one disqualifies it."""
 
     @property
     def headline(self) -> str:
@@ -145,6 +149,8 @@ def _judge(
         except (DataError, ConfigError, MismatchError) as error:
             cure = f"To replace it without a comparison: txnflow promote {run.id}"
             decision.reason = f"The champion cannot score the data: {error} {cure}"
+    if champion != challenger:
+        _check_controls(decision, run)
     decision.promoted = decision.qualifies and settings.enabled
     if decision.qualifies and not settings.enabled:
         decision.reason += (
@@ -180,6 +186,24 @@ def _compare_tasks(decision: Decision, run: Run, champion: StoredModel, reporter
     decision.reason = f"The challenger {'; '.join(clauses)}."
     if not decision.qualifies:
         decision.reason += " It must be better or new on one, be worse on none, and drop none."
+
+
+def _check_controls(decision: Decision, run: Run) -> None:
+    """A model that a simple rule measurably beats does not qualify, even without a champion."""
+    shortfalls = []
+    for target, folder in final_result_folders(run.outputs()).items():
+        metrics = Metrics.read(folder / METRICS)
+        if target and metrics.better_controls:
+            decision.better_controls[target] = metrics.better_controls
+            control = metrics.better_controls[0]
+            shortfalls.append(
+                f"For {target}, the challenger is measurably worse than {MODEL_NAMES[control]}: "
+                f"{metric_name(metrics.metric)} {number(metrics.selected_figure.value)} against "
+                f"{number(metrics.test[control][metrics.metric])}."
+            )
+    if shortfalls:
+        decision.qualifies = False
+        decision.reason = " ".join([*shortfalls, f"To promote it all the same: txnflow promote {run.id}"])
 
 
 def _add_to_report(run: Run, decision: Decision) -> None:

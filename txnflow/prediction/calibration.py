@@ -11,7 +11,7 @@ _LINEAR_UP_TO = 20.0
 
 
 class Blend(BaseModel):
-    """A weighted sum of raw outputs. Weights are positive, so a single model keeps its ranking."""
+    """A weighted sum of raw outputs. No weight is negative, so a single model keeps its ranking."""
 
     weights: dict[str, float]
     bias: float = 0.0

@@ -182,7 +182,7 @@ _STAGES = (
     ),
     Stage(
         name="evaluate",
-        version=5,
+        version=6,
         description="Fit LightGBM, select a model on validation, and score the test period.",
         run="txnflow.pipeline.stages.evaluate:run",
         settings=_settings_except(join_paths=True),
@@ -190,7 +190,7 @@ _STAGES = (
     ),
     Stage(
         name="decide",
-        version=2,
+        version=3,
         description="Apply the alert policy, and measure the incumbent and the slices.",
         run="txnflow.pipeline.stages.decide:run",
         settings=_settings_except(join_paths=True, deciding=True),
@@ -198,7 +198,7 @@ _STAGES = (
     ),
     Stage(
         name="report",
-        version=2,
+        version=3,
         description="Write the HTML report.",
         run="txnflow.pipeline.stages.report:run",
         settings=_settings_except(deciding=True),

@@ -7,7 +7,7 @@ from txnflow.config.targets import Target
 from txnflow.evaluation.report.task import TaskReport, describe_task
 from txnflow.evaluation.report.verdict import answers, run_verdict, selection, verdict
 from txnflow.evaluation.report.wording import comparison
-from txnflow.evaluation.results import LEAKAGE, Estimate
+from txnflow.evaluation.results import LEAKAGE, Estimate, Totals
 
 
 def fraud(metric="average_precision", **changes):
@@ -62,6 +62,27 @@ def test_an_incumbent_without_probabilities_is_compared_in_another_metric():
     task.metrics.differences["fused"]["incumbent"]["roc_auc"] = Estimate(value=-0.1, low=-0.15, high=-0.05)
     assert verdict(task).headline == "The churn model is worse than the incumbent: ROC AUC 0.800 against 0.900."
     assert "incumbent" not in verdict(task).reasons
+
+
+def test_any_control_that_is_measurably_better_makes_the_headline():
+    task = target(recency=0.72, frequency=0.73)
+    task.metrics.differences["fused"]["frequency"]["roc_auc"] = Estimate(value=-0.03, low=-0.08, high=0.02)
+    assert verdict(task).headline == "The churn model is worse than a simple rule: ROC AUC 0.700 against 0.720."
+
+
+def test_a_lead_that_may_come_from_the_rules_is_not_credited_to_the_network():
+    task = target(fused=0.75)
+    task.metrics.shares = {"finetuned": 0.3, "gbdt": 0.3, "recency": 0.4}
+    assert answers(task)[-1].short == "Cannot tell"
+
+
+@pytest.mark.parametrize("metric", ["mae", "tweedie_deviance"])
+def test_predicted_and_actual_totals_are_compared_and_a_median_is_explained(metric):
+    task = target("spend", metric)
+    task.metrics.totals = {"test": Totals(actual=304, predicted={"fused": 83})}
+    card = answers(task)[1]
+    assert card.short == "27% of the actual total"
+    assert ("medians" in card.text) == (metric == "mae")
 
 
 def test_suspected_leakage_outweighs_a_good_figure():
@@ -147,7 +168,8 @@ def test_selection_admits_that_the_test_disagrees():
     [
         ((0.6, 0.6), "Both models beat their simple baselines."),
         ((0.6, 0.7), "The b model needs a closer look before you use it."),
-        ((0.7, 0.8), "Both models need a closer look before you use them."),
+        ((0.7, 0.7), "Both models need a closer look before you use them."),
+        ((0.7, 0.8), "The b model is worse than a simple rule."),
         ((0.6, 0.7, 0.7), "2 of the 3 models need a closer look before you use them."),
     ],
 )

@@ -11,7 +11,7 @@ from sklearn import metrics
 import txnflow
 from support.commands import ask, read
 from support.models import train_trial, trained
-from support.shop import CHURN, SEGMENT, SHOP, SPEND, shop_config
+from support.shop import CHURN, SEGMENT, SHOP, SPEND, shop_config, shop_tables
 from support.stages import own_signal_handlers, run_here
 from support.tables import small_config
 from support.training import Onlooker, train
@@ -23,6 +23,7 @@ from txnflow.pipeline.study.report import write_results
 from txnflow.pipeline.study.state import Study
 from txnflow.pipeline.study.summary import summarise
 from txnflow.pipeline.study.trials import ensure_trial, evaluation_trials, plan_folds
+from txnflow.prediction.calibration import Blend
 from txnflow.store.home import Home
 
 AT = "2024-05-06"
@@ -38,7 +39,7 @@ def test_the_figures_are_those_of_the_predictions(run):
     found = json.loads((run.folder / "metrics.json").read_text())["targets"]
     churn, spend, segment = (predictions(run, name) for name in ("churn", "spend", "segment"))
     assert list(churn)[:7] == ["entity", "cutoff", "label", "score", *(f"score_{arm}" for arm in ARMS)]
-    assert set(found["spend"]["test"]) == {*ARMS, "recency", "last_period", "constant", "zero"}
+    assert set(found["spend"]["test"]) == {*ARMS, "recency", "frequency", "last_period", "constant", "zero"}
     assert (found["segment"]["kind"], found["segment"]["classes"]) == ("multiclass", ["cook", "maker", "parent"])
     for arm, figures in found["churn"]["test"].items():
         both = churn["label"], churn[f"score_{arm}"]
@@ -52,7 +53,11 @@ def test_the_figures_are_those_of_the_predictions(run):
         chances = np.stack(segment[f"score_{arm}"])
         right = np.array(found["segment"]["classes"])[chances.argmax(axis=1)] == segment["label"]
         assert tuple(figures.values()) == pytest.approx((right.mean(), metrics.log_loss(segment["label"], chances)))
+    totals = found["spend"]["totals"]["test"]
+    assert (totals["actual"], totals["predicted"]["gbdt"]) == pytest.approx(spend[["label", "score_gbdt"]].sum())
+    assert spend.filter(like="score").min().min() >= 0
     for name, own in found.items():
+        assert set(own["validation"]) == set(own["test"])
         assert np.array_equal(*(np.stack(predictions(run, name)[c]) for c in ("score", f"score_{own['shipped']}")))
 
 
@@ -73,6 +78,7 @@ def test_the_report_speaks_of_targets_and_not_of_fraud(run):
         "whether an entity has no event in the next 14 days",
         "Lift by decile",
         "Residuals",
+        "Predicted total on the test",
         "always predicting 0",
         "parent",
     ):
@@ -228,6 +234,19 @@ def test_a_challenger_must_gain_on_a_target_and_lose_or_drop_none(run, folder):
     assert promoted and decision.targets["segment"].gain == pytest.approx(0, abs=1e-5)
 
 
+@pytest.mark.slow
+def test_a_first_model_that_a_control_beats_is_not_promoted(tmp_path):
+    tables = shop_tables()
+    sales = tables["sales.parquet"]
+    sales.loc[sales["time"] >= SHOP["split"]["test_start"], "amount"] = 0.0
+    config = shop_config(tmp_path, "promotion.enabled=true", tables=tables, targets={"spend": SPEND})
+    run = trained(Home(tmp_path / "home"), config, "report")
+    assert "The spend model is worse than a simple rule" in (run.folder / "report.html").read_text()
+    decision = decide(run)
+    assert (decision.promoted, decision.qualifies, decision.better_controls["spend"][0]) == (False, False, "zero")
+    assert f"txnflow promote {run.id}" in decision.reason
+
+
 def test_a_study_measures_each_target_by_its_own_metric(run, folder):
     design = ("study.seeds=1", "study.label_shares=1", "study.controls=scratch")
     study = Study.create(run.home, shop_config(folder, *design, targets={"spend": SPEND, "churn": CHURN}))
@@ -272,6 +291,16 @@ def test_a_targets_reasons_name_what_its_labels_were_made_from(run, folder, name
     found = found.to_pandas() if name == "segment" else found.to_pandas().query("alert")
     texts = found["reasons"].map(lambda reasons: " ".join(each["text"] for each in reasons))
     assert len(texts) > 10 and texts.str.contains(cause).mean() > 0.8
+
+
+@pytest.mark.filterwarnings("ignore::txnflow.ScoringWarning")
+def test_a_control_in_the_blend_scores_as_in_the_run_and_gives_reasons(run, folder):
+    model = txnflow.load_model(run.folder)
+    choices = model._stored.targets["churn"].candidates.choices
+    choices.blends[choices.shipped] = Blend(weights={"gbdt": 0, "frequency": 1})
+    found = model.score(folder / "sales.parquet", target="churn", at=AT, reasons=1).to_pandas()
+    np.testing.assert_allclose(found["score"], predictions(run, "churn", AT)["score_frequency"])
+    assert "active days in all" in found.nlargest(1, "score")["reasons"].item()[0]["text"]
 
 
 def test_a_target_gives_a_ranked_queue(run, folder):

@@ -90,8 +90,13 @@ class TaskReport:
 
     @property
     def simple_rule(self) -> Benchmark:
-        """The best rule of thumb. For a task that has none, it is a guess that knows only the base rate."""
+        """A control that measurably beats the selected model, or else the best.
+
+        For a task that has none, it is a guess that knows only the base rate.
+        """
         metrics = self.metrics
+        if metrics.better_controls:
+            return self._benchmark(metrics.better_controls[0])
         if metrics.best_baseline and metrics.best_baseline != RAW:
             return self._benchmark(metrics.best_baseline)
         rate = metrics.counts["test"].mean or 0
@@ -101,8 +106,15 @@ class TaskReport:
 
     @property
     def main_models(self) -> list[str]:
-        """The candidates, the incumbent and the best baseline."""
-        return [model for model in (*CANDIDATES, INCUMBENT, self.metrics.best_baseline) if model in self.metrics.test]
+        """The candidates, the incumbent, the best baseline and any control that beats the selected model."""
+        metrics = self.metrics
+        models = dict.fromkeys([*CANDIDATES, INCUMBENT, metrics.best_baseline or "", *metrics.better_controls])
+        return [model for model in models if model in metrics.test]
+
+    @property
+    def share_of_controls(self) -> float:
+        """In the blend."""
+        return sum(share for name, share in self.metrics.shares.items() if name not in CANDIDATES)
 
     def best_on_validation(self, models: tuple[str, ...] = CANDIDATES) -> str:
         """The selected model wins a tie."""

@@ -45,6 +45,7 @@ _BESIDE_LIGHTGBM = {
     "unknown": "the test cannot compare with",
 }
 _NETWORKS = ("fused", "finetuned")
+_NOTABLE_SHARE = 0.1
 
 
 def verdict(task: TaskReport) -> Verdict:
@@ -56,6 +57,8 @@ def answers(task: TaskReport) -> list[Answer]:
     cards = [_usability(task)[2]]
     if "precision" in task.metrics.test[task.metrics.shipped]:
         cards.append(_alerts(task))
+    if task.metrics.totals:
+        cards.append(totals(task))
     if task.incumbent:
         cards.append(_against_incumbent(task, task.incumbent))
     return [*cards, _against_lightgbm(task)]
@@ -73,7 +76,11 @@ def run_verdict(tasks: list[TaskReport]) -> tuple[Verdict, list[Answer]]:
         cards.append(Answer(f"Can I use the {task.name} model?", usable.short, headline))
     doubtful = [task.name for task, tone in zip(tasks, tones, strict=True) if tone != "better"]
     every_model = "Both models" if len(tasks) == 2 else f"All {len(tasks)} models"
-    if not doubtful:
+    beaten = [task.name for task in tasks if task.metrics.better_controls]
+    if beaten:
+        subject = f"The {listed(beaten)} {'model is' if len(beaten) == 1 else 'models are'}"
+        headline = f"{subject} worse than a simple rule."
+    elif not doubtful:
         headline = f"{every_model} beat their simple baselines."
     elif len(doubtful) == len(tasks):
         headline = f"{every_model} need a closer look before you use them."
@@ -158,7 +165,8 @@ def _scarcity(task: TaskReport, period: str) -> str | None:
 def _quality(task: TaskReport) -> str:
     metrics = task.metrics
     figure = task.metrics.selected_figure
-    selected = "a blend of the network and LightGBM" if metrics.shipped == "fused" else MODEL_NAMES[metrics.shipped]
+    parts = ["the network", "LightGBM", *(["simple rules"] if task.share_of_controls else [])]
+    selected = f"a blend of {listed(parts)}" if metrics.shipped == "fused" else MODEL_NAMES[metrics.shipped]
     if figure.value is None:
         return f"The selected model is {selected}. The test has {task.sample()}, which gives no figure."
     interval = f" (95% interval {number(figure.low)} to {number(figure.high)})" if figure.interval else ""
@@ -192,6 +200,20 @@ def _alerts(task: TaskReport) -> Answer:
     return Answer(question, f"{caught:,} of {count(task.positives(), task.positive_noun)}", text)
 
 
+def totals(task: TaskReport) -> Answer:
+    """For a task whose metrics have totals."""
+    metrics = task.metrics
+    test = metrics.totals["test"]
+    predicted = test.predicted[metrics.shipped]
+    text = f"Over the test it predicts a total of {number(predicted)}, and the actual total is {number(test.actual)}."
+    if metrics.metric == "mae":
+        text += (
+            " With metric: mae it predicts medians, which need not add up. For expected values, remove that setting."
+        )
+    short = f"{predicted / test.actual:.0%} of the actual total" if predicted * test.actual > 0 else "See the totals"
+    return Answer("Do its predictions add up?", short, text)
+
+
 def _against_incumbent(task: TaskReport, incumbent: Benchmark) -> Answer:
     text = f"In {metric_name(incumbent.metric)}, the selected model is {comparison(incumbent.gain)}."
     if overlap := task.metrics.overlap:
@@ -211,6 +233,10 @@ def _against_lightgbm(task: TaskReport) -> Answer:
     tone = tones[task.best_on_validation(_NETWORKS) if selected == BASELINE else selected]
     short = "Mixed" if tone != "better" and "better" in tones.values() else SHORT_ANSWERS[tone]
     text = f"The blend is {comparison(gains['fused'])}. The network alone is {comparison(gains['finetuned'])}."
+    if task.share_of_controls >= _NOTABLE_SHARE:
+        text += f" Simple rules have {percent(task.share_of_controls)} of the blend's weight."
+        if tones["fused"] == "better" and tones["finetuned"] != "better":  # the lead may be the rules'
+            short = SHORT_ANSWERS["unknown"]
     return Answer("Does the network add to LightGBM?", short, text)
 
 

@@ -20,6 +20,7 @@ MODEL_TITLES = {
     "raw": "LightGBM, raw columns",
     "incumbent": "Incumbent",
     "recency": "Recency rule",
+    "frequency": "Frequency rule",
     "last_period": "Last-period rule",
     "constant": "Constant",
     "zero": "Always 0",
@@ -35,6 +36,7 @@ MODEL_NAMES = {
     "raw": "LightGBM on the raw columns",
     "incumbent": "the incumbent",
     "recency": "a rule on the time since the last event",
+    "frequency": "a rule on the number of active days",
     "last_period": "a rule on the last period's value",
     "constant": "the same prediction for all",
     "zero": "always predicting 0",
@@ -144,7 +146,7 @@ def metric_title(metric: str) -> str:
 def metric_name(metric: str) -> str:
     """For the middle of a sentence."""
     title = metric_title(metric)
-    return title if title.isupper() else title.lower()
+    return title if title.isupper() or title.startswith("Tweedie") else title.lower()
 
 
 def figure(value: float | None, metric: str) -> str:

@@ -50,7 +50,7 @@ class StoredTask:
 
     @property
     def blend(self) -> Blend:
-        """How the selected model combines the network and LightGBM."""
+        """How the selected model combines the network, LightGBM and the controls."""
         return self.candidates.choices.blends[self.candidates.shipped]
 
     @property
@@ -81,13 +81,14 @@ class StoredTask:
         costs = settings.costs if self.target is None else None  # they weigh an event's amount
         return Policy(settings.threshold or stored.threshold, costs)
 
+    def feature_outputs(self, features: np.ndarray, runtime: RuntimeConfig) -> dict[str, np.ndarray]:
+        """The raw outputs of LightGBM and of the controls. No model has controls without LightGBM."""
+        outputs = {name: control.raw_outputs(features) for name, control in self.candidates.choices.controls.items()}
+        return outputs | {"gbdt": self.output.from_lightgbm(self.candidates.gbdt.logits(features, runtime.threads))}
+
     def scores(self, inputs: Inputs, chosen: np.ndarray, runtime: RuntimeConfig) -> np.ndarray:
         """The selected model's scores for the chosen examples, which are sorted."""
-        outputs = {}
-        if self.uses_gbdt:
-            outputs["gbdt"] = self.output.from_lightgbm(
-                self.candidates.gbdt.logits(inputs.features(chosen), runtime.threads)
-            )
+        outputs = self.feature_outputs(inputs.features(chosen), runtime) if self.uses_gbdt else {}
         if self.uses_network:
             from txnflow.training.engine.devices import scoring_device
 

@@ -59,7 +59,9 @@ def run(job: Job) -> Outcome:
 
     job.reporter.progress(0.5, 1, "measuring")
     details = dict(Details.read(evaluated / DETAILS))
-    selection = ValidationResults(choices, before.selected_by, validation, before.warnings + warnings, details)
+    selection = ValidationResults(
+        choices, before.selected_by, before.shares, validation, before.warnings + warnings, details
+    )
     metrics = measure(job.output, dataset, selection, test, groups)
     shutil.copytree(evaluated / MODEL, job.output / MODEL)
     choices.of_candidates().write(job.output / MODEL / SELECTION_FILE)

@@ -7,18 +7,13 @@ from pathlib import Path
 
 import numpy as np
 
+from txnflow.evaluation.blending import calibrate, fit_blends
 from txnflow.evaluation.candidates import CandidateModels, ModelSelection
 from txnflow.evaluation.dataset import Dataset, ScoredExamples
 from txnflow.evaluation.gbdt import BoostedTrees, TreeFitter, WeightedSample, sample_rows, tree_counter
 from txnflow.evaluation.measurement import ValidationResults, measure, open_dataset, write_predictions
 from txnflow.evaluation.results import VALIDATION
-from txnflow.evaluation.selection import (
-    calibrate,
-    choose_threshold,
-    fit_blends,
-    select_best,
-    select_cautiously,
-)
+from txnflow.evaluation.selection import choose_threshold, select_best, select_cautiously
 from txnflow.inference.bundle.networks import network_tasks
 from txnflow.inference.bundle.writing import complete_model, complete_target
 from txnflow.prediction.anchors import Inputs, raw_outputs
@@ -41,17 +36,19 @@ _PHASES = {
 
 def run(job: Job) -> Outcome:
     runtime = job.config.runtime
-    with executor(runtime) as tasks:
-        return _Evaluation(job, tasks.for_small_tasks(runtime)).run()
+    with executor(runtime) as pool:
+        return _Evaluation(job, pool.for_small_tasks(runtime)).run()
 
 
 class _Evaluation:
-    def __init__(self, job: Job, tasks: Executor) -> None:
+    def __init__(self, job: Job, pool: Executor) -> None:
         self.job = job
-        self.tasks = tasks
+        self.pool = pool
+        # Without the alert policy, the incumbent and the slices, which only the decide stage's key covers.
         self.config = job.config.model_copy(update={"evaluate": job.config.evaluate.before_deciding()})
         self.dataset: Dataset = open_dataset(self.config, job.target, job.inputs)
         self.output = self.dataset.task.output
+        self.controls = self.dataset.fit_controls()
         setup_torch(self.config.runtime)
         self.network = load_network(job.inputs["finetune"])
 
@@ -62,14 +59,16 @@ class _Evaluation:
         threads = self.config.runtime.threads
 
         self._progress("fitting LightGBM", 0)
-        fitter = cache(self._fitter)
-        fitted = dataset.fit_lightgbm(lambda limit: fitter(min(limit, settings.max_rows)))
+        fitter_for = cache(self._fitter)
+        fitted = dataset.fit_lightgbm(lambda limit: fitter_for(min(limit, settings.max_rows)))
         boosters = {name: BoostedTrees(model.text, threads) for name, model in fitted.items()}
         selection, blends = self._select(boosters)
         if settings.refit:
+            # Validation has made its choices, and its labels are the latest. So the trees that are tested and stored
+            # learn from them too, with the same settings, blend and threshold.
             chosen = np.sort(np.concatenate([dataset.examples("train"), dataset.examples("validation")]))
             both = self._sample(chosen, dataset.fit_label, settings.max_rows)
-            refit = fitter(settings.max_rows).refit
+            refit = fitter_for(settings.max_rows).refit
             boosters = {name: BoostedTrees(refit(model, both), threads) for name, model in fitted.items()}
         choices = selection.choices.of_candidates()
         CandidateModels(boosters["gbdt"], choices).save(job.output / MODEL)
@@ -84,11 +83,13 @@ class _Evaluation:
         raw = self._raw_outputs("scoring the test", dataset.examples("test"), boosters)
         test = self._scored("test", raw, blends)
         self._progress("measuring", 0)
-        metrics = measure(job.output, dataset, selection, test, tasks=self.tasks)
+        metrics = measure(job.output, dataset, selection, test, pool=self.pool)
 
+        # With `evaluate.fresh`, the stored trees also learn from the test's labels, now that it has been measured. The
+        # figures stay those of the trees above.
         mature = dataset.mature_examples() if self.config.refreshes else None
         if mature:
-            text = fitter(settings.max_rows).refit(fitted["gbdt"], self._sample(*mature, settings.max_rows))
+            text = fitter_for(settings.max_rows).refit(fitted["gbdt"], self._sample(*mature, settings.max_rows))
             CandidateModels(BoostedTrees(text, threads), choices).save(job.output / MODEL)
         if job.target:
             complete_target(job.output / MODEL, self.config, job.inputs, is_fresh=bool(mature))
@@ -97,33 +98,35 @@ class _Evaluation:
         return Outcome(warnings=metrics.warnings, fingerprints=read_manifest(job.inputs["finetune"]).fingerprints)
 
     def _select(self, boosters: dict[str, BoostedTrees]) -> tuple[ValidationResults, dict[str, Blend]]:
-        """Also gives the blend of each candidate and of each boosted baseline."""
+        """Also gives the blend of each candidate, boosted baseline and control."""
         output = self.output
         chosen = self.dataset.examples("validation")
         label = self.dataset.fit_label[chosen]
         entity = self.dataset.entity_hash[chosen]
         raw = self._raw_outputs("scoring validation", chosen, boosters)
-        candidates, network_share = fit_blends(output, raw, label, entity, self.tasks)
-        baselines = {name: calibrate(output, name, raw[name], label) for name in raw if name not in candidates}
+        candidates, shares = fit_blends(output, raw, label, entity, list(self.controls), self.pool)
+        baselines = {name: calibrate(output, name, raw[name], label) for name in boosters if name not in candidates}
+        baselines |= {name: Blend(weights={name: 1}) for name in self.controls}
         validation = self._scored("validation", raw, candidates | baselines)
 
         scores = {name: validation.scores[name] for name in candidates}
         if self.config.evaluate.choice == "cautious":
-            selected, rule = select_cautiously(output, scores, label, entity, network_share, self.tasks)
+            of_controls = {name: validation.scores[name] for name in self.controls}
+            selected, rule = select_cautiously(output, scores | of_controls, label, entity, shares, self.pool)
         else:
             selected, rule = select_best(output, scores, label)
         thresholds = {}
         if output.has_alerts:
             thresholds = {name: choose_threshold(label, score) for name, score in validation.scores.items()}
-        choices = ModelSelection(shipped=selected, blends=candidates, thresholds=thresholds)
+        choices = ModelSelection(shipped=selected, blends=candidates, thresholds=thresholds, controls=self.controls)
         write_predictions(self.job.output / VALIDATION, self.dataset, validation, selected)
         warnings, details = self.dataset.inspect(self.network, CandidateModels(boosters["gbdt"], choices))
-        return ValidationResults(choices, rule, validation, warnings, details), candidates | baselines
+        return ValidationResults(choices, rule, shares, validation, warnings, details), candidates | baselines
 
     def _scored(self, period: str, raw: dict[str, np.ndarray], blends: dict[str, Blend]) -> ScoredExamples:
         examples = self.dataset.scored(period)
         scores = {name: self.output.link(blend.total(raw)) for name, blend in blends.items()}
-        return replace(examples, scores=scores | self.dataset.rule_scores(examples.numbers))
+        return replace(examples, scores=scores | self.dataset.constant_scores(len(examples)))
 
     def _raw_outputs(self, phase: str, chosen: np.ndarray, boosters: dict[str, BoostedTrees]) -> dict[str, np.ndarray]:
         anchor = self.dataset.task.anchor
@@ -131,13 +134,14 @@ class _Evaluation:
         raw = {name: np.empty(shape) for name in ("finetuned", *boosters)}
         starts = range(0, len(chosen), anchor.chunk_size)
         chunks = (chosen[start : start + anchor.chunk_size] for start in starts)
-        with network_tasks(self.tasks, self.config.runtime, self.network) as (tasks, runtime):
+        with network_tasks(self.pool, self.config.runtime, self.network) as (workers, runtime):
             score_chunk = partial(raw_outputs, anchor, self.dataset.folder, self.network, boosters, runtime)
-            for start, outputs in zip(starts, tasks.map(score_chunk, chunks), strict=True):
+            for start, outputs in zip(starts, workers.map(score_chunk, chunks), strict=True):
                 self._progress(phase, start / len(chosen))
                 for name, values in outputs.items():
                     raw[name][start : start + len(values)] = values
-        return raw | {name: self.output.from_lightgbm(raw[name]) for name in boosters}
+        raw |= {name: self.output.from_lightgbm(raw[name]) for name in boosters}
+        return raw | self.dataset.control_outputs(self.controls, chosen)
 
     def _fitter(self, limit: int) -> TreeFitter:
         dataset = self.dataset
@@ -160,7 +164,7 @@ class _Evaluation:
         anchor = self.dataset.task.anchor
         chosen, weight = sample_rows(chosen, self.output.informative(label[chosen]), limit, self.config.seed)
         chunks = np.array_split(chosen, 1 + len(chosen) // anchor.chunk_size)
-        features = self.tasks.map(partial(_features, anchor, self.dataset.folder), chunks)
+        features = self.pool.map(partial(_features, anchor, self.dataset.folder), chunks)
         return WeightedSample(np.concatenate(list(features)), self.output.lightgbm_labels(label[chosen]), weight)
 
     def _progress(self, phase: str, share: float) -> None:

@@ -11,6 +11,7 @@ import pyarrow as pa
 from txnflow.config.data import Column
 from txnflow.config.targets import METRICS, Kind
 from txnflow.prediction.metrics import Figures, Meter, defined
+from txnflow.prediction.rules import Rule, decile_rule
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -22,7 +23,6 @@ HeadLink = Literal["identity", "sinh", "exp"]
 `initial_state`, `sinh` is level[0] + level[1] * sinh(output), and `exp` is level[1] * exp(output). In both, the
 second term is at most level[2] in size."""
 _SMALLEST_PROBABILITY = 1e-15
-_RULE_GROUPS = 10
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,8 @@ class OutputType(ABC):
     """Whether a threshold turns its scores into alerts."""
     is_scalar: ClassVar[bool] = True
     """Whether a score is one number, by which examples can be ranked."""
+    has_totals: ClassVar[bool] = False
+    """Whether reports compare the sum of its scores with the sum of its labels."""
     charts: ClassVar[tuple[str, ...]]
     """Those that a report draws from its `diagnostics`."""
     missing_incumbent: ClassVar[str]
@@ -179,26 +181,26 @@ class OutputType(ABC):
         """The same for a mixture of calibrated models."""
         return 1.0, 0.0
 
-    # Rules of thumb, as baselines
+    # Rules of thumb, as controls
 
     def typical(self, label: np.ndarray) -> np.ndarray:
         """The best score for an example of which nothing is known."""
         return label.mean()
 
+    def typical_raw(self, label: np.ndarray) -> np.ndarray:
+        """The same as a raw output."""
+        return self.typical(label)
+
     def constants(self, label: np.ndarray) -> dict[str, np.ndarray]:
         return {"constant": self.typical(label)}
 
-    def rule(self, train_feature: np.ndarray, label: np.ndarray, feature: np.ndarray) -> np.ndarray:
-        """Scores from a single feature: what is typical of the training examples in its decile."""
-        quantiles = np.linspace(0, 1, _RULE_GROUPS + 1)[:-1]
-        edges = np.unique(np.quantile(train_feature, quantiles, method="inverted_cdf"))[1:]
-        groups = np.searchsorted(edges, train_feature, side="right")
-        typical = np.array([self.typical(label[groups == group]) for group in range(len(edges) + 1)])
-        return typical[np.searchsorted(edges, feature, side="right")]
+    def rule(self, feature: np.ndarray, label: np.ndarray) -> Rule:
+        """Fitted on a single feature, which has no NaN."""
+        return decile_rule(feature, label, self.typical_raw)
 
-    def persistence(self, train_last: np.ndarray, label: np.ndarray, last: np.ndarray) -> np.ndarray:
-        """Scores from the target's own aggregate over the horizon before the cutoff, which may be NaN."""
-        return self.rule(np.arcsinh(np.nan_to_num(train_last)), label, np.arcsinh(np.nan_to_num(last)))
+    def persistence(self, last: np.ndarray, label: np.ndarray) -> Rule:
+        """The same for the arcsinh of the target's own aggregate over the horizon before the cutoff."""
+        return self.rule(last, label)
 
 
 def log_losses(likelihood: np.ndarray) -> np.ndarray:

@@ -11,6 +11,7 @@ from txnflow.prediction import diagnostics
 from txnflow.prediction.calibration import platt_scaling, probability
 from txnflow.prediction.metrics import Meter, mean_meter, ranking_meter
 from txnflow.prediction.outputs.base import OutputType, Scores, log_losses, smoothed_counts
+from txnflow.prediction.rules import Rule
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -68,7 +69,7 @@ class Binary(OutputType):
         return binary_cross_entropy_with_logits(raw, targets, reduction="none")
 
     def initial_state(self, label: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return np.diff(np.log(smoothed_counts(label, 2))), np.zeros(3)
+        return self.typical_raw(label), np.zeros(3)
 
     def lightgbm_parameters(self) -> dict[str, Any]:
         return {"objective": "binary", "metric": "binary_logloss"}
@@ -78,8 +79,11 @@ class Binary(OutputType):
 
     recalibration = calibration
 
-    def rule(self, train_feature: np.ndarray, label: np.ndarray, feature: np.ndarray) -> np.ndarray:
+    def typical_raw(self, label: np.ndarray) -> np.ndarray:
+        return np.diff(np.log(smoothed_counts(label, 2)))
+
+    def rule(self, feature: np.ndarray, label: np.ndarray) -> Rule:
         """A logistic curve, which keeps the feature's ranking."""
-        sign = 1 if train_feature[label == 1].mean() >= train_feature[label == 0].mean() else -1
-        slope, intercept = platt_scaling(sign * train_feature, label)
-        return probability(intercept + slope * (sign * feature))
+        sign = 1 if ((feature - feature.mean()) * label).sum() >= 0 else -1
+        slope, intercept = platt_scaling(sign * feature, label)
+        return Rule(knots=[0, 1], values=[[intercept], [intercept + sign * slope]])

@@ -111,3 +111,6 @@ class Multiclass(OutputType):
     def typical(self, label: np.ndarray) -> np.ndarray:
         counts = smoothed_counts(label, self.width)
         return counts / counts.sum()
+
+    def typical_raw(self, label: np.ndarray) -> np.ndarray:
+        return np.log(self.typical(label))

@@ -11,13 +11,14 @@ from txnflow.config.data import Column
 from txnflow.prediction import diagnostics
 from txnflow.prediction.metrics import Meter, MetricDraws, mean_meter, ratio
 from txnflow.prediction.outputs.base import HeadLink, OutputType, Scores
+from txnflow.prediction.rules import Rule, decile_rule
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 _Array = TypeVar("_Array", np.ndarray, "Tensor")
 DEVIANCE = "tweedie_deviance"
-_POWER = 1.5
+_POWER = 1.25
 """The Tweedie distribution's: a label's variance grows as its mean to this power."""
 _SMALLEST_PREDICTION = 1e-3
 """As a share of the mean. The deviance of a prediction of 0 would be infinite."""
@@ -26,6 +27,8 @@ _SKEWED_FROM = 0.5
 _MAX_OPPOSITE_LABELS = 0.1
 _MAX_OPPOSITE_TOTAL = 0.2
 """Labels of the other sign count as exceptions, such as refunds, up to these shares of the labels and of their sum."""
+_PERIOD_NOISE = 0.1
+"""The share by which a period's total typically differs from what any model could expect."""
 _SMOOTH_WITHIN = 0.003
 """In standard deviations. The network's absolute error is rounded off near 0, so that it has a gradient there."""
 
@@ -36,6 +39,7 @@ class Regression(OutputType):
     kind = "regression"
     charts = ("lift", "residuals")
     missing_incumbent = "its mean"
+    has_totals = True
 
     @classmethod
     def of(cls, metric: str, classes: list[str] | None, one_signed_mean: float) -> OutputType:
@@ -108,14 +112,30 @@ class Regression(OutputType):
         loss = "l1" if self.metric == "mae" else "l2"
         return {"objective": loss, "metric": loss, "max_delta_step": 0, "lambda_l2": 1.0}
 
+    def calibration(self, raw: np.ndarray, label: np.ndarray) -> tuple[float, float]:
+        """A factor that brings the predicted total to the actual one, but for the gap that chance explains.
+
+        Matching it exactly would carry one period's season, or its largest customer, into all later ones.
+        """
+        score = self.link(raw)
+        if self.metric == "mae" or not self.one_signed_mean or score.sum() * label.sum() <= 0:
+            return 1.0, 0.0
+        factor = label.sum() / score.sum()
+        standard_error = np.sqrt(((label - factor * score) ** 2).sum()) / abs(label.sum())
+        tolerance = np.exp(np.hypot(standard_error, _PERIOD_NOISE))
+        return round(float(np.clip(1, factor / tolerance, factor * tolerance)), 4), 0.0
+
+    recalibration = calibration
+
     def typical(self, label: np.ndarray) -> np.ndarray:
         return np.median(label) if self.metric == "mae" else label.mean()
 
     def constants(self, label: np.ndarray) -> dict[str, np.ndarray]:
         return super().constants(label) | {"zero": np.zeros(())}
 
-    def persistence(self, train_last: np.ndarray, label: np.ndarray, last: np.ndarray) -> np.ndarray:
-        return np.where(np.isnan(last), self.typical(label), last)
+    def persistence(self, last: np.ndarray, label: np.ndarray) -> Rule:
+        """The last period's value itself."""
+        return Rule(knots=[0, 1], values=[[0], [1]], link="sinh")
 
 
 class TweedieRegression(Regression):
@@ -159,6 +179,19 @@ class TweedieRegression(Regression):
 
     def from_lightgbm(self, outputs: np.ndarray) -> np.ndarray:
         return self.one_signed_mean * np.exp(outputs)
+
+    def typical_raw(self, label: np.ndarray) -> np.ndarray:
+        """One more label at the mean keeps it from 0."""
+        return self.one_signed_mean * (self.lightgbm_labels(label).sum() + 1) / (len(label) + 1)
+
+    def rule(self, feature: np.ndarray, label: np.ndarray) -> Rule:
+        """A curve of logarithms, so that it never reaches 0."""
+        curve = decile_rule(feature, label, lambda labels: np.log(self.typical_raw(labels) / self.one_signed_mean))
+        return Rule(knots=curve.knots, values=curve.values, link="exp", unit=self.one_signed_mean)
+
+    def persistence(self, last: np.ndarray, label: np.ndarray) -> Rule:
+        """The value itself would often be 0, which the deviance punishes, and so be too easy to beat."""
+        return self.rule(last, label)
 
 
 def _deviance(actual: _Array, predicted: _Array) -> _Array:
