@@ -2,14 +2,15 @@
 
 1. ingest    reads the user's files into typed shards.
 2. prepare   splits the events by time, and computes tokens and point-in-time features.
-3. label     builds a target's examples. Fraud's come from prepare.
+3. label     builds the examples of each target, such as churn. The examples for fraud are built by prepare.
 4. pretrain  trains the backbone on the events, without labels.
 5. finetune  trains a prediction head and the backbone for each task.
-6. evaluate  fits the baselines, selects a model on validation, and tests it.
-7. decide    applies the alert policy, and measures the incumbent and the slices, if the config has any.
+6. evaluate  fits LightGBM and the baselines, selects a model on validation, and tests it.
+7. decide    applies the alert policy, compares with today's system, and splits the metrics by group, if configured.
 8. report    writes the HTML report.
 
-`txnflow.store.graph` defines the stages, and names the function that runs each one.
+`txnflow.store.graph` defines the stages, and names the function that runs each one. The top-level folders
+flows/ and tasks/ are imported as `txnflow.flows` and `txnflow.tasks`.
 """
 
 from collections.abc import Iterator

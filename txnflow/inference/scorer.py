@@ -1,4 +1,7 @@
-"""One pass of a model over a table, in bounded memory: read, encode, compute, and validate the input."""
+"""One pass of a model over a table, in bounded memory: read, encode, compute, and validate the input.
+
+A task's anchor is the class that reads its examples: `EventInputs` for fraud, and `CutoffInputs` for a target.
+"""
 
 import tempfile
 from collections.abc import Callable, Iterator
@@ -53,7 +56,7 @@ class Results:
 
     examples: ExampleBuilder
     con: Connection
-    """It has `scored`, which `examples.py` describes, and the tables of `input_tables.py`."""
+    """DuckDB, with the view `scored` (a row for each result: see examples.py) and the tables of input_tables.py."""
     folder: Path
     """It has the encoded examples, if there are any, for the task's `anchor.open`."""
     values: np.ndarray
@@ -84,11 +87,11 @@ class Results:
 
     @cached_property
     def numbers(self) -> np.ndarray:
-        """The number of each result's encoded example. For an event it is its row."""
+        """For each row of the output, the index of its encoded example. For an event that is its row."""
         numbers = np.zeros(len(self.values), np.int64)
         if len(numbers):
-            for chosen, places in self.examples.chunks(self.con, self.folder):
-                numbers[places] = chosen
+            for chosen, output_rows in self.examples.chunks(self.con, self.folder):
+                numbers[output_rows] = chosen
         return numbers
 
     @cached_property
@@ -103,13 +106,13 @@ class Results:
         return self.con.sql(_in_order(columns)).to_arrow_table()
 
     def reader(self, *columns: str, extra: Callable[[np.ndarray], Columns] = lambda _: {}) -> pa.RecordBatchReader:
-        """The same in batches, followed by the values and by the columns that `extra` makes of a batch's places."""
+        """The same in batches, followed by the values and by the columns that `extra` makes of their output rows."""
         keys = self.con.sql(_in_order(columns)).to_arrow_reader(_BATCH_ROWS)
 
         def with_values(batch: pa.RecordBatch, start: int) -> pa.RecordBatch:
-            places = np.arange(start, start + len(batch))
-            values = {SCORE if self.examples.task else EMBEDDING: score_column(self.values[places])}
-            return pa.record_batch(dict(zip(columns, batch.columns, strict=True)) | values | extra(places))
+            output_rows = np.arange(start, start + len(batch))
+            values = {SCORE if self.examples.task else EMBEDDING: score_column(self.values[output_rows])}
+            return pa.record_batch(dict(zip(columns, batch.columns, strict=True)) | values | extra(output_rows))
 
         def batches() -> Iterator[pa.RecordBatch]:
             start = 0
@@ -155,7 +158,7 @@ def run_examples(examples: ExampleBuilder, reporter: ProgressReporter) -> Iterat
     with (
         tempfile.TemporaryDirectory(prefix="txnflow-") as scratch,
         connect(Path(scratch), runtime.memory_bytes, runtime.threads) as con,
-        executor(runtime) as tasks,
+        executor(runtime) as pool,
     ):
         folder = Path(scratch)
         examples.read(con)
@@ -169,8 +172,8 @@ def run_examples(examples: ExampleBuilder, reporter: ProgressReporter) -> Iterat
             reporter.progress(_READ + (_ENCODED - _READ) * share, 1, "encoding")
 
         on_progress(0)
-        examples.encode(con, tasks, folder, on_progress)
-        values = _compute(examples, con, folder, tasks, reporter)
+        examples.encode(con, pool, folder, on_progress)
+        values = _compute(examples, con, folder, pool, reporter)
         reporter.progress(1, 1, "writing", examples.count)
         validation.check_events(folder)
         yield Results(examples, con, folder, values, validation.warnings + examples.staleness_warnings())
@@ -184,7 +187,7 @@ def _value_type(examples: ExampleBuilder) -> np.dtype:
 
 
 def _compute(
-    examples: ExampleBuilder, con: Connection, folder: Path, tasks: Executor, reporter: ProgressReporter
+    examples: ExampleBuilder, con: Connection, folder: Path, pool: Executor, reporter: ProgressReporter
 ) -> np.ndarray:
     task = examples.task
     values = create_columns(folder / "results.arrow", examples.count, {"values": _value_type(examples)})["values"]
@@ -198,17 +201,17 @@ def _compute(
     else:
         network = examples.model.backbone
         compute = partial(_embed_chunk, network)
-    with network_tasks(tasks, examples.config.runtime, network) as (workers, runtime):
-        for places, computed in workers.map(partial(compute, runtime, folder), examples.chunks(con, folder)):
-            values[places] = computed
-            done += len(places)
+    with network_tasks(pool, examples.config.runtime, network) as (workers, runtime):
+        for output_rows, computed in workers.map(partial(compute, runtime, folder), examples.chunks(con, folder)):
+            values[output_rows] = computed
+            done += len(output_rows)
             reporter.progress(_ENCODED + (1 - _ENCODED) * done / examples.count, 1, activity, done)
     return values
 
 
 def _score_chunk(task: StoredTask, runtime: RuntimeConfig, folder: Path, chunk: Chunk) -> tuple[np.ndarray, np.ndarray]:
-    chosen, places = chunk
-    return places, task.scores(task.anchor.open(folder), chosen, runtime)
+    chosen, output_rows = chunk
+    return output_rows, task.scores(task.anchor.open(folder), chosen, runtime)
 
 
 def _embed_chunk(
@@ -217,8 +220,8 @@ def _embed_chunk(
     from txnflow.training.engine.devices import scoring_device
     from txnflow.training.engine.inference import embed_rows
 
-    rows, places = chunk
-    return places, embed_rows(backbone, Sequences.open(folder), rows, scoring_device(runtime))
+    rows, output_rows = chunk
+    return output_rows, embed_rows(backbone, Sequences.open(folder), rows, scoring_device(runtime))
 
 
 def _in_order(columns: tuple[str, ...]) -> str:

@@ -36,7 +36,7 @@ class PeriodFigures(BaseModel):
     ripe: int
     """The examples with a mature label. Only they count in the figures that need labels."""
     figure: float | None = None
-    """In the task's metric."""
+    """The value of the task's metric, such as average precision."""
     alerts: int | None = None
     alert_rate: float | None = None
     positives: int | None = None
@@ -104,7 +104,8 @@ def monitor(
     else:
         notes.append("The model is older than monitoring and does not know its test's figures. Train it again.")
     if total.examples:
-        prediction_findings, unchecked = check_predictions(task, period, test, not config.evaluate.left_to_decide)
+        uses_stored_policy = not config.evaluate.left_to_decide
+        prediction_findings, unchecked = check_predictions(task, period, test, uses_stored_policy)
         findings += prediction_findings
         notes += unchecked
     findings += check_drift(daily_events, total.examples, score_drift, drifts, test)
