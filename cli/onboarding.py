@@ -12,7 +12,7 @@ from txnflow.cli.options import ConfigArgument, SetOption
 from txnflow.config import load_config
 from txnflow.config.data import DataConfig
 from txnflow.errors import ConfigError
-from txnflow.onboarding.draft import show
+from txnflow.onboarding.draft import inline_yaml
 from txnflow.store.files import write_text
 from txnflow.store.home import Home
 
@@ -58,7 +58,7 @@ def init(
         }
     )
     settings = draft.ordered() | {f"targets.{name}": target for name, target in draft.targets.items()} | draft.split
-    output.echo_table((key, show(value)) for key, value in settings.items())
+    output.echo_table((key, inline_yaml(value)) for key, value in settings.items())
     for title, reasons in (("Guessed; please check", draft.guesses), ("Left out", draft.left_out)):
         if reasons:
             output.echo(f"\n{title}:", "bold")

@@ -1,1 +1,1 @@
-"""A newcomer's first steps: `init`, `check` and the demo's table."""
+"""The commands for a first table, `init` and `check`, and the demo's simulated table."""

@@ -1,7 +1,8 @@
-"""`txnflow check`: read the data as a run would, and say what was understood."""
+"""`txnflow check`: read the data as a run would, and summarise it."""
 
 import shutil
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal
 
@@ -21,7 +22,8 @@ from txnflow.data.ingested import BAD_ROWS, SHARDS, VIEW, View, load_view, open_
 from txnflow.data.side_tables import JoinSummary
 from txnflow.errors import DataError
 from txnflow.features.periods import Periods, labels_as_of, plan_periods, show_time
-from txnflow.onboarding.sample import share_given_away
+from txnflow.onboarding.fields import CERTAIN_LEAKAGE_RECALL
+from txnflow.onboarding.sample import single_rule_recall
 from txnflow.store.executors import executor
 
 Time = int | float | str
@@ -80,7 +82,8 @@ def check_data(config: Config, rejects: Path | None = None) -> CheckResult:
 
     Rows that are skipped are listed in the CSV file `rejects`.
     """
-    data, runtime = config.data, config.runtime
+    data = config.data
+    runtime = config.runtime
     if rejects:
         rejects.unlink(missing_ok=True)
     with (
@@ -94,8 +97,8 @@ def check_data(config: Config, rejects: Path | None = None) -> CheckResult:
         if rejects and (folder / BAD_ROWS).exists():
             rejects.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(folder / BAD_ROWS, rejects)
-        loaded = open_events(con, runner, folder, data)
-        con.execute(f"CREATE VIEW events AS FROM {loaded.events.all_rows()}")
+        event_table = open_events(con, runner, folder, data)
+        con.execute(f"CREATE VIEW events AS FROM {event_table.events.all_rows()}")
         amount = "sum(n0::DECIMAL(38, 8))::VARCHAR::DOUBLE" if data.amount else "NULL"
         entities, positives, unlabelled, amount_sum = one(
             con,
@@ -103,38 +106,32 @@ def check_data(config: Config, rejects: Path | None = None) -> CheckResult:
             FROM events""",
         )
         (tied,) = one(con, "SELECT sum(n) FROM (SELECT count(*) n FROM events GROUP BY entity, time) WHERE n > 1")
-        periods, period_checks, too_little = _check_periods(con, config, loaded)
-        columns = {field: _check_column(con, *field, periods) for field in _fields(data)}
+        periods, period_checks, period_warnings = _check_periods(con, config, event_table)
         result = CheckResult(
-            rows=loaded.rows,
-            skipped=loaded.skipped,
+            rows=event_table.rows,
+            skipped=event_table.skipped,
             entities=entities,
             positives=positives,
             unlabelled=unlabelled,
-            first_time=show_time(loaded.first_time, data.time_unit),
-            last_time=show_time(loaded.last_time, data.time_unit),
+            first_time=show_time(event_table.first_time, data.time_unit),
+            last_time=show_time(event_table.last_time, data.time_unit),
             amount_sum=(amount_sum or 0.0) if data.amount else None,
-            tied_share=(tied or 0) / loaded.rows,
-            formats=loaded.formats | _decide_formats(folder),
-            columns=list(columns.values()),
+            tied_share=(tied or 0) / event_table.rows,
+            formats=event_table.formats | _decide_formats(folder),
+            columns=[_check_column(con, *field, periods) for field in _fields(data)],
             periods=period_checks,
             joins=ingested.joins,
             bad_rows_file=rejects if rejects and rejects.exists() else None,
             warnings=[
                 *ingested.warnings,
-                *stray_event_warnings(loaded.events, data),
-                *too_little,
-                *label_warnings(data, loaded),
+                *stray_event_warnings(event_table.events, data),
+                *period_warnings,
+                *label_warnings(data, event_table),
             ],
         )
-        result.warnings += _doubts(result, data)
-        for name, role, field in columns if positives else ():
-            numbers = field if field.startswith(("n", "an")) else "NULL::DOUBLE"
-            if role != "counterparty" and (share := share_given_away(con, "events", field, numbers)) >= 0.9:
-                result.warnings.append(
-                    f"Column {quoted(name)} alone finds {share:.0%} of the frauds with next to no false alarms. "
-                    "If it is filled in after the outcome is known, take it out of the config."
-                )
+        result.warnings += _likely_mistakes(result, data)
+        if positives:
+            result.warnings += _leakage_warnings(con, data)
         con.execute("DROP VIEW events")
         if periods:
             for name in config.targets:
@@ -170,15 +167,15 @@ def _fields(data: DataConfig) -> list[tuple[str, str, str]]:
 
 
 def _check_periods(
-    con: Connection, config: Config, loaded: EventTable
+    con: Connection, config: Config, event_table: EventTable
 ) -> tuple[Periods | None, dict[str, PeriodCheck], list[str]]:
     data = config.data
-    as_of = labels_as_of(data, loaded.last_time)
+    as_of = labels_as_of(data, event_table.last_time)
     try:
-        periods = plan_periods(data, config.split, loaded.first_time, loaded.last_time)
+        periods = plan_periods(data, config.split, event_table.first_time, event_table.last_time)
     except DataError as error:
         return None, {}, [str(error)]
-    counts = count_periods(loaded.events, config, periods, as_of)
+    counts = count_periods(event_table.events, config, periods, as_of)
     checks = {}
     for name, count in counts.items():
         start, end = (show_time(time, data.time_unit) for time in periods.bounds(name))
@@ -193,59 +190,67 @@ def _check_periods(
     return periods, checks, warnings
 
 
-def _check_column(con: Connection, name: str, role: str, field: str, periods: Periods | None) -> ColumnCheck:
-    found: dict[str, object] = {"name": name, "role": role}
-    if field.startswith(("n", "an")):
-        found["missing"], found["distinct"], found["min"], found["max"], found["mean"] = one(
-            con,
-            f"""SELECT count(*) - count({field}), count(DISTINCT {field}), min({field}), max({field}),
-                sum({field}::DECIMAL(38, 8))::DOUBLE / count({field}) FROM events""",
-        )
-        return ColumnCheck.model_validate(found)
+def _is_number(field: str) -> bool:
+    return field.startswith(("n", "an"))
 
-    train_end, test_end = (periods.validation_start, periods.test_end) if periods else (0, 0)
-    found["missing"], found["distinct"], common, later, unseen = one(
-        con,
-        f"""SELECT coalesce(sum(events) FILTER (value IS NULL), 0), count(value),
-            min((-events, value), {_COMMON_VALUES}) FILTER (value IS NOT NULL),
-            sum(later) FILTER (value IS NOT NULL), sum(later) FILTER (value IS NOT NULL AND first >= {train_end})
+
+def _check_column(con: Connection, name: str, role: str, field: str, periods: Periods | None) -> ColumnCheck:
+    train_end = periods.validation_start if periods else 0
+    test_end = periods.test_end if periods else 0
+    if _is_number(field):
+        query = f"""SELECT count(*) - count({field}) AS missing, count(DISTINCT {field}) AS distinct,
+            min({field}) AS min, max({field}) AS max, sum({field}::DECIMAL(38, 8))::DOUBLE / count({field}) AS mean
+        FROM events"""
+    else:
+        query = f"""SELECT coalesce(sum(events) FILTER (value IS NULL), 0) AS missing, count(value) AS distinct,
+            min((-events, value), {_COMMON_VALUES}) FILTER (value IS NOT NULL) AS common,
+            coalesce(sum(later) FILTER (value IS NOT NULL AND first >= {train_end}), 0)
+                / nullif(sum(later) FILTER (value IS NOT NULL), 0) AS unseen_share
         FROM (
             SELECT {field} AS value, count(*) AS events, min(time) AS first,
                 count(*) FILTER (time >= {train_end} AND time < {test_end}) AS later
             FROM events GROUP BY value
-        )""",
-    )
-    found["common"] = {value: -count for count, value in common or ()}
-    found["unseen_share"] = (unseen or 0) / later if later else None
-    return ColumnCheck.model_validate(found)
+        )"""
+    (statistics,) = one(con, f"SELECT statistics FROM ({query}) statistics")
+    common = {value: -count for count, value in statistics.get("common") or ()}
+    return ColumnCheck.model_validate(statistics | {"name": name, "role": role, "common": common})
 
 
-def _doubts(result: CheckResult, data: DataConfig) -> list[str]:
-    """What is allowed, but is more often a mistake."""
-    doubts = []
+def _leakage_warnings(con: Connection, data: DataConfig) -> Iterator[str]:
+    for name, role, field in _fields(data):
+        if role == "counterparty":
+            continue
+        recall = single_rule_recall(con, "events", field, field if _is_number(field) else "NULL::DOUBLE")
+        if recall >= CERTAIN_LEAKAGE_RECALL:
+            yield (
+                f"Column {quoted(name)} alone finds {recall:.0%} of the frauds with almost no false positives, which "
+                "suggests leakage. If it is filled in after the outcome is known, take it out of the config."
+            )
+
+
+def _likely_mistakes(result: CheckResult, data: DataConfig) -> Iterator[str]:
     if result.entities > result.rows / 2 > 10:
-        doubts.append(
+        yield (
             f"An entity has {result.rows / result.entities:.1f} events on average, which is little history to "
             "learn from. Check data.entity."
         )
     if len(data.joins) > len(result.joins):
-        doubts.append("A side table supplies nothing: the config names none of its columns that the events lack.")
+        yield "A side table supplies nothing: the config names none of its columns that the events lack."
     if result.tied_share > 0.5:
         order = "their ids" if data.id else "their place in the file"
-        doubts.append(
+        yield (
             f"{result.tied_share:.0%} of events share their time with another of the same entity, and are "
             f"ordered by {order}. Add a time of day to data.time if the table has one."
         )
     if result.positives > (result.rows - result.unlabelled) / 2 > 10:
-        doubts.append("Most labelled events are positive. Check that positive means fraud in data.label.")
+        yield "Most labelled events are positive. Check that positive means fraud in data.label."
     for column in result.columns:
         if column.distinct == 0:
-            doubts.append(f"Column {quoted(column.name)} is always missing.")
+            yield f"Column {quoted(column.name)} is always missing."
         elif column.distinct == 1 and not column.missing and result.rows > 20:
-            doubts.append(f"Column {quoted(column.name)} has only one value, so it tells a model nothing.")
+            yield f"Column {quoted(column.name)} has only one value, so it tells a model nothing."
         elif column.role == "categorical" and (column.unseen_share or 0) > 0.5:
-            doubts.append(
+            yield (
                 f"{column.unseen_share:.0%} of the later values of column {quoted(column.name)} never occur in "
                 "training. If it names single events or is free text, take it out of data.categorical."
             )
-    return doubts

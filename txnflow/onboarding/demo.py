@@ -21,7 +21,7 @@ def demo_config(home: Home, overrides: Sequence[str] = ()) -> Config:
     config = parse_config(read_yaml(text, "demo.yaml"), overrides, folder=folder, origin="demo")
     table = folder / "payments.parquet"
     if not table.exists():
-        # Imported late: a mistake in the overrides is answered before numpy and Arrow load.
+        # Imported late, so that a mistake in the overrides is reported before numpy and Arrow load.
         from txnflow.onboarding.simulator import simulate
 
         folder.mkdir(parents=True, exist_ok=True)

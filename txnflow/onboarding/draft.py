@@ -1,28 +1,31 @@
-"""A config in the making: settings with the reasons for them, and its text."""
+"""The config that `init` proposes: its settings, the reasons for them, and its text."""
 
 import re
 import textwrap
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import yaml
 
 from txnflow.data.headers import quoted
 
-KEYS = ("id", "entity", "time", "amount", "label")
-FIELDS = ("numeric", "categorical", "counterparties")
+if TYPE_CHECKING:
+    from txnflow.onboarding.sample import ColumnProfile
+
+KEY_ROLES = ("id", "entity", "time", "amount", "label")
+FIELD_ROLES = ("numeric", "categorical", "counterparties")
 _COMMENT_COLUMN = 36
 _ORDER = (
     *("path", "sheet", "delimiter", "encoding", "decimal", "id", "entity", "time", "time_format", "timezone"),
     *("amount", "numeric", "categorical", "counterparties", "label", "label_values", "label_file"),
     *("label_delay", "as_of", "on_bad_rows"),
 )
-_MEANINGS = {
+_COMMENTS = {
     "path": "relative to this file",
     "id": "unique per event",
     "entity": "whose history an event belongs to; never an input",
     "amount": "a numeric field, which also weighs the money caught",
-    "counterparties": "these get context: their recent events and known frauds",
+    "counterparties": "get features from their recent events and known frauds",
     "label": "empty means unknown",
     "label_delay": "how long until a label can be trusted",
 }
@@ -34,42 +37,46 @@ class Draft:
     data: dict[str, Any] = field(default_factory=dict)
     split: dict[str, Any] = field(default_factory=dict)
     targets: dict[str, dict[str, Any]] = field(default_factory=dict)
-    given: frozenset[str] = frozenset()
+    fixed_keys: frozenset[str] = frozenset()
     """The settings of `data` that the user has fixed."""
     guesses: dict[str, str] = field(default_factory=dict)
-    """For `targets`, and settings of `data`, that the table cannot confirm, what to check."""
+    """What the user should check about each setting that the table cannot confirm."""
     left_out: dict[str, str] = field(default_factory=dict)
     """Columns that reach no model, and why."""
     split_notes: list[str] = field(default_factory=list)
     target_notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
-    def propose(self, key: str, value: Any, doubt: str | None = None) -> None:
-        """Set a setting of `data`, unless the user has."""
+    def propose(self, key: str, value: Any, guess: str | None = None) -> None:
+        """Set a setting of `data`, unless the user has. `guess` says why it is uncertain."""
         if key not in self.data and value not in (None, []):
             self.data[key] = value
-            if doubt:
-                self.doubt(key, doubt)
+            if guess:
+                self.mark_guess(key, guess)
 
-    def doubt(self, key: str, reason: str) -> None:
-        """Mark a proposed setting as a guess."""
-        if key in self.data and key not in self.given:
+    def mark_guess(self, key: str, reason: str) -> None:
+        if key in self.data and key not in self.fixed_keys:
             self.guesses[key] = f"{self.guesses[key]}; {reason}" if key in self.guesses else reason
 
     def columns(self, *keys: str) -> list[str]:
-        """Those that the settings name; by default, all that have a role."""
-        named = (self.data.get(key) or [] for key in keys or (*KEYS, *FIELDS))
-        return [name for names in named for name in ([names] if isinstance(names, str) else names)]
+        """The columns that these settings name, or by default all that have a role."""
+        settings = (self.data.get(key) or [] for key in keys or (*KEY_ROLES, *FIELD_ROLES))
+        return [name for names in settings for name in ([names] if isinstance(names, str) else names)]
+
+    def unassigned(self, profiles: dict[str, "ColumnProfile"]) -> dict[str, "ColumnProfile"]:
+        """The columns that have no role yet, and are not left out."""
+        assigned = {*self.columns(), *self.left_out}
+        return {name: column for name, column in profiles.items() if name not in assigned}
 
     def ordered(self) -> dict[str, Any]:
         return {key: self.data[key] for key in sorted(self.data, key=[*_ORDER, *self.data].index)}
 
     def text(self) -> str:
         lines = ["# Written by `txnflow init`. Look over the lines marked GUESS, then run `txnflow check` on it."]
-        lines += [f"name: {show(self.name)}", "", "data:"]
+        lines += [f"name: {inline_yaml(self.name)}", "", "data:"]
         for key, value in self.ordered().items():
-            comment = f"GUESS: {self.guesses[key]}" if key in self.guesses else _MEANINGS.get(key)
-            setting = f"  {key}: {show(value)}"
+            comment = f"GUESS: {self.guesses[key]}" if key in self.guesses else _COMMENTS.get(key)
+            setting = f"  {key}: {inline_yaml(value)}"
             if comment and (len(comment) + max(len(setting), _COMMENT_COLUMN) > 105 or not comment.isprintable()):
                 lines += [*_comment(comment, "  "), setting]
             else:
@@ -78,35 +85,35 @@ class Draft:
             lines += ["", "# Left out. Only the columns named above reach a model."]
             lines += [f"#   {quoted(name)}: {reason}" for name, reason in self.left_out.items()]
         if self.targets or self.target_notes:
-            lines += ["", *(line for note in self.target_notes for line in _comment(note, ""))]
+            lines += ["", *(line for note in self.target_notes for line in _comment(note))]
         if self.targets:
-            lines += [*_comment(f"GUESS: {self.guesses['targets']}", ""), "targets:"]
-            lines += [f"  {name}: {show(target)}" for name, target in self.targets.items()]
-        lines += ["", *(line for note in self.split_notes for line in _comment(note, ""))]
+            lines += [*_comment(f"GUESS: {self.guesses['targets']}"), "targets:"]
+            lines += [f"  {name}: {inline_yaml(target)}" for name, target in self.targets.items()]
+        lines += ["", *(line for note in self.split_notes for line in _comment(note))]
         if self.split:
-            lines += ["split:", *(f"  {key}: {show(value)}" for key, value in self.split.items())]
-        lines += ["", "model:", f"{'  size: tiny':{_COMMENT_COLUMN}}# or small or base, which want a GPU"]
+            lines += ["split:", *(f"  {key}: {inline_yaml(value)}" for key, value in self.split.items())]
+        lines += ["", "model:", f"{'  size: tiny':{_COMMENT_COLUMN}}# or small or base, which need a GPU"]
         return "\n".join(lines) + "\n"
 
 
-def show(value: Any) -> str:
+def inline_yaml(value: Any) -> str:
     """YAML on one line. Text is quoted unless every YAML reader would take it for the same text."""
     if isinstance(value, dict):
-        return "{" + ", ".join(f"{key}: {show(inner)}" for key, inner in value.items()) + "}"
+        return "{" + ", ".join(f"{key}: {inline_yaml(inner)}" for key, inner in value.items()) + "}"
     if isinstance(value, list):
-        return "[" + ", ".join(map(show, value)) + "]"
+        return "[" + ", ".join(map(inline_yaml, value)) + "]"
     if not isinstance(value, str):
         return "null" if value is None else str(value)
-    is_plain = re.fullmatch(r"[\w./]([\w./ -]*\w)?", value) and _resolve(value) == _resolve("text")
+    is_plain = re.fullmatch(r"[\w./]([\w./ -]*\w)?", value) and _yaml_tag(value) == _yaml_tag("text")
     if is_plain or re.fullmatch(r"(19|2[01])\d\d-(0\d|1[0-2])-\d\d", value):
         return value
     return yaml.safe_dump(value, default_style='"', allow_unicode=True, width=2**31).strip()
 
 
-def _resolve(text: str) -> str:
+def _yaml_tag(text: str) -> str:
     return yaml.resolver.Resolver().resolve(yaml.ScalarNode, text, (True, False))
 
 
-def _comment(text: str, indent: str) -> list[str]:
+def _comment(text: str, indent: str = "") -> list[str]:
     text = "".join(character if character.isprintable() else " " for character in text)
     return textwrap.wrap(text, 108, initial_indent=f"{indent}# ", subsequent_indent=f"{indent}# ")

@@ -1,4 +1,4 @@
-"""From a table to a config that runs."""
+"""`txnflow init`: propose a config that runs for a table."""
 
 import glob
 import os
@@ -7,7 +7,6 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from txnflow.config import Config
 from txnflow.config.addresses import is_address, is_query
 from txnflow.config.data import UNSET
 from txnflow.config.loading import parse_config
@@ -21,43 +20,46 @@ from txnflow.data.sources.source import sources_of
 from txnflow.data.table import Table
 from txnflow.errors import ConfigError, DataError
 from txnflow.onboarding import names
-from txnflow.onboarding.draft import FIELDS, KEYS, Draft
+from txnflow.onboarding.draft import FIELD_ROLES, KEY_ROLES, Draft
 from txnflow.onboarding.fields import propose_fields
 from txnflow.onboarding.roles import propose_keys
-from txnflow.onboarding.sample import describe_columns, take_sample
+from txnflow.onboarding.sample import profile_columns, take_sample
 from txnflow.onboarding.split import propose_delay, propose_split
 from txnflow.onboarding.targets import propose_targets
-from txnflow.onboarding.time_columns import propose_time, settle_format
+from txnflow.onboarding.time_columns import propose_time, propose_time_format
 from txnflow.onboarding.time_of_day import complete_time
 
-_WORTH_A_WARNING = f"{names.AMOUNT} {names.OUTCOME} {names.CLOCK} {names.ZONE} timestamp date"
+_IMPORTANT_WORDS = f"{names.AMOUNT} {names.OUTCOME} {names.CLOCK} {names.ZONE} timestamp date"
 
 
 def draft_config(path: str, folder: Path, overrides: Sequence[str] = ()) -> Draft:
     """A config for the table at `path`, to be saved in `folder`. `overrides` fix settings of `data`."""
-    given = _given(path, overrides)
-    settings = given.data.model_dump(mode="json", exclude_unset=True)
+    for override in overrides:
+        if not override.strip().startswith(("data.", "runtime.memory_limit", "runtime.threads")):
+            raise ConfigError(f"--set {override}: init takes settings of data. Add others to the config it writes.")
+    config = parse_config({"data": {"path": path, "entity": UNSET, "time": UNSET}}, overrides, origin="--set")
+    settings = config.data.model_dump(mode="json", exclude_unset=True)
     fixed = {key: value for key, value in settings.items() if value != [UNSET]}
-    draft = Draft(table_name(path), fixed, given=frozenset(fixed))
+    draft = Draft(table_name(path), fixed, fixed_keys=frozenset(fixed))
     with (
         tempfile.TemporaryDirectory(prefix="txnflow-") as scratch,
         copying_into(Path(scratch)),
-        connect(Path(scratch), given.runtime.memory_bytes, given.runtime.threads) as con,
+        connect(Path(scratch), config.runtime.memory_bytes, config.runtime.threads) as con,
     ):
-        with sources_of(given.data)["data"].open(con, None) as table:
+        with sources_of(config.data)["data"].open(con, None) as table:
             _propose_roles(draft, table)
-        loaded = _try_out(draft, con)
+        event_table = _load_and_correct(draft, con)
         if draft.data.get("label") or draft.data.get("label_file"):
-            propose_delay(draft, loaded)
+            propose_delay(draft, event_table)
         else:
-            propose_targets(draft, con, loaded)
-        propose_split(draft, con, parse_config({"data": draft.data}).data, loaded)
+            propose_targets(draft, con, event_table)
+        propose_split(draft, con, parse_config({"data": draft.data}).data, event_table)
 
     for key in ("entity", "time"):
-        if len(columns := draft.columns(key)) == 1:
-            draft.data[key] = columns[0]
-    for holder in filter(None, (draft.data, draft.data.get("label_file"))):
-        holder["path"] = _relative(holder["path"], folder)
+        if len(draft.columns(key)) == 1:
+            draft.data[key] = draft.columns(key)[0]
+    for section in filter(None, (draft.data, draft.data.get("label_file"))):
+        section["path"] = _relative(section["path"], folder)
     return draft
 
 
@@ -65,62 +67,54 @@ def table_name(path: str) -> str:
     """`cards` for `exports/cards.csv.gz`, and `exports` for `exports/*.csv`."""
     if is_query(path):  # the table that it reads first
         path = [*re.findall(r"(?i)(?:#(?!select|with)|\bfrom\s+)(?:\w+\.)?(\w+)", path), "query"][0]
-    place = Path(os.path.normpath(Path(path).absolute()))
-    while glob.has_magic(place.name) and not place.exists():
-        place = place.parent
-    return re.sub(r"[^\w-]+", "-", place.name.lstrip(".").partition(".")[0]).strip("-")[:50] or "txnflow"
-
-
-def _given(path: str, overrides: Sequence[str]) -> Config:
-    for override in overrides:
-        if not override.strip().startswith(("data.", "runtime.memory_limit", "runtime.threads")):
-            raise ConfigError(f"--set {override}: init takes settings of data. Add others to the config it writes.")
-    return parse_config({"data": {"path": path, "entity": UNSET, "time": UNSET}}, overrides, origin="--set")
+    location = Path(os.path.normpath(Path(path).absolute()))
+    while glob.has_magic(location.name) and not location.exists():
+        location = location.parent
+    return re.sub(r"[^\w-]+", "-", location.name.lstrip(".").partition(".")[0]).strip("-")[:50] or "txnflow"
 
 
 def _propose_roles(draft: Draft, table: Table) -> None:
     if not table.rows or not (table.columns or table.unread):
         raise DataError(f"{table.name} has no rows. Export it again.")
     sample = take_sample(table)
-    facts = {column.name: column for column in describe_columns(sample)}
-    # Text files spell their lists out.
-    lists = [
-        name
-        for name, column in facts.items()
-        if column.shapes["list"] > 0.9 and name not in draft.columns("categorical")
-    ]
-    unread = table.unread | dict.fromkeys(lists, SEVERAL_VALUES)
-    facts = {name: column for name, column in facts.items() if name not in lists}
-    _spell_as_the_table_does(draft, table, unread)
+    profiles = profile_columns(sample)
+    unread = dict(table.unread)
+    for name in sample.columns:
+        # In a text file, a list can only be recognised by its brackets.
+        if profiles[name].shares["list"] > 0.9 and name not in draft.columns("categorical"):
+            unread[name] = SEVERAL_VALUES
+            del profiles[name]
+    _match_fixed_columns(draft, table, unread)
 
-    propose_time(draft, sample, facts)
+    propose_time(draft, sample, profiles)
     _require(draft, "time", "when an event happened", table, unread)
-    settle_format(draft, sample, facts)
-    complete_time(draft, sample, facts)
-    propose_keys(draft, facts)
+    propose_time_format(draft, sample, profiles)
+    complete_time(draft, sample, profiles)
+    propose_keys(draft, profiles)
     _require(draft, "entity", "whose history an event belongs to", table, unread)
-    propose_fields(draft, sample, facts)
+    propose_fields(draft, sample, profiles)
     draft.left_out |= unread
     for name, reason in unread.items():
-        if names.mentions(name, _WORTH_A_WARNING):
+        if names.mentions(name, _IMPORTANT_WORDS):
             draft.warnings.append(f"Column {quoted(name)} {reason}, so it is left out. {_cure(reason)}")
 
 
-def _spell_as_the_table_does(draft: Draft, table: Table, unread: dict[str, str]) -> None:
-    known = [*table.columns, *table.unread]
-    for key in (*KEYS, *FIELDS):
-        given = draft.columns(key)
-        found = []
-        for name, index in zip(given, match_columns(known, given, table.name), strict=True):
+def _match_fixed_columns(draft: Draft, table: Table, unread: dict[str, str]) -> None:
+    """Spell the columns that the user named as the table does."""
+    headers = [*table.columns, *table.unread]
+    for key in (*KEY_ROLES, *FIELD_ROLES):
+        requested = draft.columns(key)
+        matched = []
+        for name, index in zip(requested, match_columns(headers, requested, table.name), strict=True):
             if index is None:
-                raise missing_column(name, f"data.{key}", known, table.name)
-            if reason := unread.get(known[index]):
+                raise missing_column(name, f"data.{key}", headers, table.name)
+            if reason := unread.get(headers[index]):
                 raise DataError(
                     f"{table.name}: column {quoted(name)}, which data.{key} names, {reason}. {_cure(reason)}"
                 )
-            found.append(known[index])
-        if found:
-            draft.data[key] = found[0] if isinstance(draft.data[key], str) else found
+            matched.append(headers[index])
+        if matched:
+            draft.data[key] = matched[0] if isinstance(draft.data[key], str) else matched
 
 
 def _require(draft: Draft, key: str, meaning: str, table: Table, unread: dict[str, str]) -> None:
@@ -129,8 +123,8 @@ def _require(draft: Draft, key: str, meaning: str, table: Table, unread: dict[st
     listed = ", ".join(map(quoted, [name for name in table.columns if name not in unread][:30]))
     message = f"No column of {table.name} seems to say {meaning}." + (f" It has {listed}." if listed else "")
     for reason in list(dict.fromkeys(unread.values()))[:3]:
-        alike = [quoted(name) for name in unread if unread[name] == reason]
-        message += f" {'Each of' if alike[1:] else 'Column'} {', '.join(alike[:30])} {reason}. {_cure(reason)}"
+        columns = [quoted(name) for name in unread if unread[name] == reason]
+        message += f" {'Each of' if columns[1:] else 'Column'} {', '.join(columns[:30])} {reason}. {_cure(reason)}"
     raise DataError(
         f"{message} {'Or name' if unread else 'Name'} the column: txnflow init DATA --set data.{key}=COLUMN"
     )
@@ -142,29 +136,29 @@ def _cure(reason: str) -> str:
     return "A config can name a column only if every file has it, once."
 
 
-def _try_out(draft: Draft, con: Connection) -> EventTable:
-    """Read every row with the draft, which so far rests on a sample, and mend what that shows."""
+def _load_and_correct(draft: Draft, con: Connection) -> EventTable:
+    """Read every row with the draft, which so far rests on a sample, and correct the draft where that fails."""
     while True:
         data = parse_config({"data": draft.data | {"on_bad_rows": "skip"}}).data
         con.execute("DROP TABLE IF EXISTS events")
         try:
-            loaded = load_events(con, data, None)
+            event_table = load_events(con, data, None)
         except RepeatedIds:
-            if data.label_file or "id" in draft.given:
+            if data.label_file or "id" in draft.fixed_keys:
                 raise
             draft.left_out[draft.data.pop("id")] = "named like an id, but some of its values repeat"
-        except AmbiguousNumber as doubt:
-            draft.propose("decimal", doubt.likely, "the numbers fit both point (1,234.5) and comma (1.234,5)")
+        except AmbiguousNumber as error:
+            draft.propose("decimal", error.likely, "the numbers fit both point (1,234.5) and comma (1.234,5)")
         else:
             break
-    if loaded.skipped:
-        draft.propose("on_bad_rows", "skip", f"bad rows: {loaded.skipped:,}; `txnflow check` lists them")
+    if event_table.skipped:
+        draft.propose("on_bad_rows", "skip", f"bad rows: {event_table.skipped:,}; `txnflow check` lists them")
     (entities,) = one(con, "SELECT count(DISTINCT entity) FROM events")
-    if entities > loaded.rows / 2 > 10:
-        each = "every value occurs once" if entities == loaded.rows else "most values occur once or twice"
-        draft.doubt("entity", f"{each}, which leaves little history to learn from")
-    draft.warnings += loaded.warnings
-    return loaded
+    if entities > event_table.rows / 2 > 10:
+        frequency = "every value occurs once" if entities == event_table.rows else "most values occur once or twice"
+        draft.mark_guess("entity", f"{frequency}, which leaves little history to learn from")
+    draft.warnings += event_table.warnings
+    return event_table
 
 
 def _relative(path: str, folder: Path) -> str:

@@ -1,4 +1,4 @@
-"""What a column's name suggests. The lists are the trade's usual words, most telling first."""
+"""What a column's name suggests. Each vocabulary lists the usual words, the strongest evidence first."""
 
 import re
 from collections.abc import Sequence
@@ -6,7 +6,8 @@ from functools import cache
 
 LABEL = "fraud frauds fraudulent fraude betrug chargeback cbk laundering label target suspicious class y"
 OUTCOME = "fraud fraudulent fraude betrug chargeback cbk dispute disputed laundering label target verdict"
-FRAUD_VALUES = "fraud fraudulent fraude chargeback positive bad suspicious confirmed"
+FRAUD_VALUES = {"fraud", "fraudulent", "fraude", "chargeback"}
+POSITIVE_VALUES = FRAUD_VALUES | {"positive", "bad", "suspicious", "confirmed"}
 EVENT = "transaction transactions trans txn tx trx tran payment event auth order purchase transfer buchung"
 TIME = "timestamp datetime time ts date dt datum zeit fecha data epoch unix step created at day days hour seconds"
 OTHER_TIME = (
@@ -16,7 +17,7 @@ OTHER_TIME = (
 CALENDAR = "year month day hour minute second week weekday dow quarter date time"
 CLOCK = "time clock hour hours hr hh hhmm hhmmss tm tod zeit uhrzeit hora heure ora tijd"
 ZONE = "timezone tz zone offset"
-BESIDE_TIME = f"{EVENT} of local utc gmt created at"
+TIME_QUALIFIERS = f"{EVENT} of local utc gmt created at"
 SPAN = "duration length elapsed age delay latency"
 PLAIN_AMOUNT = "amount amt betrag montant importe importo monto valor bedrag umsatz"
 AMOUNT = f"{PLAIN_AMOUNT} gross value total sum price"
@@ -41,31 +42,25 @@ PERSONAL = (
 
 @cache
 def words(name: str) -> list[str]:
-    """`isFraud?` is `is fraud`. Names that were run together, such as `CUSTOMERID`, are parted too."""
+    """`isFraud?` is `is fraud`. Names that were run together, such as `CUSTOMERID`, are split too."""
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", " ", name)
-    heads = "|".join(f"{EVENT} {PERSON} {INSTRUMENT} {COUNTERPARTY} is".split())
-    tails = "|".join(f"{IDENTIFIER} fraud amount amt date time datetime name".split())
-    parted = re.sub(rf"\b({heads})({tails})\b", r"\1 \2", spaced.casefold().replace("_", " "))
-    return re.findall(r"[^\W\d]+|\d+", parted)
-
-
-def rank(name: str, vocabulary: str) -> int | None:
-    """The place in `vocabulary` of the name's most telling word, or None if it has none."""
-    own = words(name)
-    return next((place for place, word in enumerate(vocabulary.split()) if word in own), None)
+    prefixes = "|".join(f"{EVENT} {PERSON} {INSTRUMENT} {COUNTERPARTY} is".split())
+    suffixes = "|".join(f"{IDENTIFIER} fraud amount amt date time datetime name".split())
+    separated = re.sub(rf"\b({prefixes})({suffixes})\b", r"\1 \2", spaced.casefold().replace("_", " "))
+    return re.findall(r"[^\W\d]+|\d+", separated)
 
 
 def mentions(name: str, vocabulary: str) -> bool:
-    return rank(name, vocabulary) is not None
+    return not set(words(name)).isdisjoint(vocabulary.split())
 
 
-def only(name: str, vocabulary: str) -> bool:
+def has_only(name: str, vocabulary: str) -> bool:
     return all(word in vocabulary.split() or word.isdigit() for word in words(name))
 
 
-def is_just(name: str, vocabulary: str, beside: str) -> bool:
-    """Whether a name has a word of `vocabulary`, and no other but those `beside` it."""
-    return mentions(name, vocabulary) and only(name, f"{vocabulary} {beside}")
+def is_just(name: str, vocabulary: str, qualifiers: str) -> bool:
+    """Whether a name has a word of `vocabulary`, and otherwise only `qualifiers`."""
+    return mentions(name, vocabulary) and has_only(name, f"{vocabulary} {qualifiers}")
 
 
 def identifies(name: str, vocabulary: str) -> bool:
@@ -73,7 +68,9 @@ def identifies(name: str, vocabulary: str) -> bool:
     return is_just(name, vocabulary, f"{NAMING} {EVENT} {INSTRUMENT}")
 
 
-def best(names: Sequence[str], vocabulary: str) -> str | None:
-    """The name with the most telling word; among equals the one with the fewest words, then the first."""
-    ranked = [name for name in names if mentions(name, vocabulary)]
-    return min(ranked, key=lambda name: (rank(name, vocabulary), len(words(name))), default=None)
+def best_match(names: Sequence[str], vocabulary: str) -> str | None:
+    """The name with the earliest word of `vocabulary`. Ties go to the fewest words, and then to the first name."""
+    for word in vocabulary.split():
+        if matches := [name for name in names if word in words(name)]:
+            return min(matches, key=lambda name: len(words(name)))
+    return None

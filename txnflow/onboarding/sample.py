@@ -1,6 +1,9 @@
-"""A sample of a table, and the facts about each column from which its role is guessed."""
+"""A sample of a table, and a profile of each column, from which its role is guessed."""
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 from txnflow.data.database import Connection, one
 from txnflow.data.parsing.numbers import NumberSurvey, read_number, survey_numbers
@@ -12,9 +15,9 @@ from txnflow.onboarding import names
 
 _ROWS = 100_000
 _CELLS = 2_000_000
-_FEW = 12
+_FEW_VALUES = 12
 _OFFSET = r"[-+]\d\d:?\d\d"
-_SHAPES = {
+_PATTERNS = {
     "digit": r".*\d.*",
     "list": r"(?s)\[.*\]",
     "cents": r"\D*\d[\d,. ]*[.,]\d\d?\D*|\D*\d+\D*",
@@ -22,167 +25,167 @@ _SHAPES = {
     "measure": r"[-+]?\d[\d,.]* \D{1,9}",
     "clock": rf"(?i)\d\d?:\d\d(:\d\d([.,]\d+)?)? ?([ap]\.?m\.?)? ?(z|{_OFFSET}|[a-z]{{3,4}})?",
     "hhmmss": r"((1?\d|0\d|2[0-3])?[0-5]\d|\d)?[0-5]\d|\d",
-    "moment": r".*\d.*\D\d\d?:\d\d.*",
+    "timestamp": r".*\d.*\D\d\d?:\d\d.*",
     "zoned": r".*\d:\d\d.*(Z|[-+]\d\d?(:?\d\d)?| [A-Z]{3,4}| \pL+/\S+|\])",
     "zone": rf"\pL.*|{_OFFSET}",
-    "plainly a zone": r"(Africa|America|Asia|Australia|Europe|Pacific|Etc|US)/\S+|((UTC|GMT) ?[-+].*|[-+]\d\d:\d\d)",
+    "certain zone": r"(Africa|America|Asia|Australia|Europe|Pacific|Etc|US)/\S+|((UTC|GMT) ?[-+].*|[-+]\d\d:\d\d)",
     "code": r"0\d+|-?\d{12,}",
     "date": rf"{COMPACT_DATE}(\D.*)?|.*(\d[-/., \pL]+[\d\pL]+[-/., \pL]+\d\d|\pL\.? \d+\pL*,? \d\d).*",
     "personal": r"[^@ ]+@[^@ ]+\.\w+|\d{4,6}[*xX#]{4,}\d{4}|\d{3}-\d\d-\d{4}|[A-Z]{2}\d\d[A-Z0-9]{4}\d{7}[A-Z0-9]*",
     "yymmdd": r"\d?\d?(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])",
 }
-_FEWEST_FRAUDS = 5
-_PURE = 0.98
+_MIN_FRAUDS = 5
+_MIN_PRECISION = 0.98
 
 
 @dataclass(frozen=True)
-class Facts:
-    """About one column of the sample. Shares are of the values that are present."""
+class ColumnProfile:
+    """One column of the sample. Shares are of the values that are present."""
 
     name: str
-    index: int
+    table: str
+    """The SQL table with its `position`, `value`, `number` and `date`."""
     rows: int
     present: int
     distinct: int
-    values: dict[str, int]
-    """With their counts, if there are few."""
+    value_counts: dict[str, int]
+    """The rarest value comes first. It is empty unless there are few values."""
     example: str
-    """The first value."""
-    odd: str
-    """The first that is neither a number nor a date, if there is one."""
+    unreadable_example: str
+    """The first value that is neither a number nor a date, or else `example`."""
     mean_length: float
-    numbers: float
-    whole: bool
-    least: float
-    most: float
-    dates: float
+    number_share: float
+    is_integer: bool
+    minimum: float
+    maximum: float
+    date_share: float
     days: int
-    """On how many days its dates fall."""
-    shapes: dict[str, float]
-    """The share that has each of the looks in `_SHAPES`."""
-    marks: NumberSurvey
+    """The number of days on which its dates fall."""
+    shares: dict[str, float]
+    """The share that matches each of `_PATTERNS`."""
+    number_format: NumberSurvey
     lost_digits: bool
 
     @property
-    def complete(self) -> bool:
+    def lowercase_values(self) -> set[str]:
+        return {value.lower() for value in self.value_counts}
+
+    @property
+    def is_complete(self) -> bool:
         return self.present >= 0.95 * self.rows
 
     @property
-    def unique(self) -> bool:
+    def is_unique(self) -> bool:
         return self.distinct == self.rows
 
     @property
     def is_date(self) -> bool:
         # Eight digits are a date only if the name agrees.
-        return self.dates >= 0.8 and (self.numbers < 0.5 or names.mentions(self.name, names.TIME))
+        return self.date_share >= 0.8 and (self.number_share < 0.5 or names.mentions(self.name, names.TIME))
 
     @property
-    def fractional(self) -> bool:
-        return self.numbers > 0.9 and not self.whole
+    def is_numeric(self) -> bool:
+        return self.number_share > 0.9
+
+    @property
+    def is_fractional(self) -> bool:
+        return self.is_numeric and not self.is_integer
 
 
 def take_sample(table: Table) -> Table:
     """Rows drawn evenly from the whole table, the same ones every time."""
-    every = -(-table.rows // min(_ROWS, _CELLS // max(1, len(table.columns))))
+    stride = math.ceil(table.rows / min(_ROWS, _CELLS // max(1, len(table.columns))))
     batches = []
     for index, batch in enumerate(table.batches):
         table.con.execute(
-            f"""CREATE TABLE drawn_{index} AS FROM ({batch.query})
-            WHERE problem IS NULL AND (position * 2654435761 >> 12) % {every} = 0"""
+            f"""CREATE TABLE sample_batch_{index} AS FROM ({batch.query})
+            WHERE problem IS NULL AND (position * 2654435761 >> 12) % {stride} = 0"""
         )
-        batches.append(Batch(f"FROM drawn_{index}", batch.columns))
+        batches.append(Batch(f"FROM sample_batch_{index}", batch.columns))
     return replace(table, batches=batches)
 
 
-def describe_columns(sample: Table) -> list[Facts]:
-    """Also creates `column_0`, ..., each with `position`, `value`, `number` and `date`."""
-    marks = survey_numbers(sample, sample.columns)
-    facts = []
+def create_table(sample: Table, name: str, columns: Callable[[RowParser], str]) -> None:
+    """Create a table of the sample's `position` and the select list that `columns` builds for each batch."""
+    queries = [parser.select("position", columns(parser)) for parser in map(RowParser, sample.batches)]
+    sample.con.execute(f"CREATE OR REPLACE TABLE {name} AS {' UNION ALL '.join(queries)}")
+
+
+def profile_columns(sample: Table) -> dict[str, ColumnProfile]:
+    number_formats = survey_numbers(sample, sample.columns)
+    profiles = {}
     for index, name in enumerate(sample.columns):
-        # Dates are slow to read, so only a column that looks the part is tried as one.
-        for as_dates in (False, True):
-            queries = [_read(batch, name, marks[name], as_dates) for batch in sample.batches]
-            sample.con.execute(f"CREATE OR REPLACE TABLE column_{index} AS {' UNION ALL '.join(queries)}")
-            found = _describe(sample.con, name, index, marks[name])
-            if found.shapes["date"] < 0.5:
+        table = f"column_{index}"
+        # Dates are slow to parse, so only a column that looks like dates is tried as such.
+        for parse_dates in (False, True):
+            create_table(sample, table, partial(_parse_column, name, number_formats[name], parse_dates))
+            profiles[name] = _profile(sample.con, name, table, number_formats[name])
+            if profiles[name].shares["date"] < 0.5:
                 break
-        facts.append(found)
-    return facts
+    return profiles
 
 
-def _read(batch: Batch, name: str, marks: NumberSurvey, as_dates: bool) -> str:
-    reading, date = RowParser(batch), "NULL"
-    text = read_text(reading, name)
-    lost = " OR ".join(fault.condition for fault in reading.faults if fault.reason == LOST_DIGITS) or "false"
-    if batch.columns[name].type.startswith(("TIMESTAMP", "DATE")):
-        date = read_time(reading, TimeColumns([name], None, None), None)
-    elif as_dates:
-        date = f"coalesce({', '.join(parse_time_text(reading, text, order, None) for order in ORDERS)})"
-    number = read_number(reading, name, "comma" if marks.proven == ["comma"] else "point", marks.plain)
-    return reading.select(
-        "position", f"{text} AS value", f"{number} AS number", f"{date}::BIGINT AS date", f"{lost} AS lost"
+def _parse_column(name: str, number_format: NumberSurvey, parse_dates: bool, parser: RowParser) -> str:
+    text = read_text(parser, name)
+    lost = " OR ".join(fault.condition for fault in parser.faults if fault.reason == LOST_DIGITS) or "false"
+    date = "NULL"
+    if parser.column(name).type.startswith(("TIMESTAMP", "DATE")):
+        date = read_time(parser, TimeColumns([name], None, None), None)
+    elif parse_dates:
+        date = f"coalesce({', '.join(parse_time_text(parser, text, order, None) for order in ORDERS)})"
+    number = read_number(parser, name, "comma" if number_format.proven == ["comma"] else "point", number_format.plain)
+    return f"{text} AS value, {number} AS number, {date}::BIGINT AS date, {lost} AS lost"
+
+
+def _profile(con: Connection, name: str, table: str, number_format: NumberSurvey) -> ColumnProfile:
+    shares = ", ".join(
+        f"'{key}': count(*) FILTER (regexp_full_match(value, '{pattern}')) / greatest(present, 1)"
+        for key, pattern in _PATTERNS.items()
     )
-
-
-def _describe(con: Connection, name: str, index: int, marks: NumberSurvey) -> Facts:
-    shapes = ", ".join(f"count(*) FILTER (regexp_full_match(value, '{shape}'))" for shape in _SHAPES.values())
-    rows, present, distinct, length, numbers, whole, least, most, dates, days, lost, example, odd, *shaped = one(
+    (statistics,) = one(
         con,
-        f"""SELECT count(*), count(value), count(DISTINCT value), avg(length(value)), count(number),
-            bool_and(number = floor(number)), min(number) FILTER (isfinite(number)),
-            max(number) FILTER (isfinite(number)), count(date), count(DISTINCT floor(date / {DAY})),
-            bool_or(lost), arg_min(value, position), arg_min(value, position) FILTER (number IS NULL AND date IS NULL),
-            {shapes}
-        FROM column_{index}""",
+        f"""SELECT statistics FROM (
+            SELECT count(*) AS rows, count(value) AS present, count(DISTINCT value) AS distinct,
+                coalesce(arg_min(value, position), '') AS example,
+                coalesce(nullif(arg_min(value, position) FILTER (number IS NULL AND date IS NULL), ''), example)
+                    AS unreadable_example,
+                coalesce(avg(length(value)), 0) AS mean_length, count(number) / greatest(present, 1) AS number_share,
+                coalesce(bool_and(number = floor(number)), false) AS is_integer,
+                coalesce(min(number) FILTER (isfinite(number)), 0) AS minimum,
+                coalesce(max(number) FILTER (isfinite(number)), 0) AS maximum,
+                count(date) / greatest(present, 1) AS date_share, count(DISTINCT floor(date / {DAY})) AS days,
+                {{{shares}}} AS shares, coalesce(bool_or(lost), false) AS lost_digits
+            FROM {table}
+        ) statistics""",
     )
-    counting = f"SELECT value, count(value) FROM column_{index} GROUP BY 1 HAVING count(value) > 0 ORDER BY 2, 1"
-    values = dict(con.execute(counting).fetchall()) if distinct <= _FEW else {}
-    given = max(present, 1)
-    return Facts(
-        name=name,
-        index=index,
-        rows=rows,
-        present=present,
-        distinct=distinct,
-        values=values,
-        example=example or "",
-        odd=odd or example or "",
-        mean_length=length or 0,
-        numbers=numbers / given,
-        whole=bool(whole),
-        least=least or 0,
-        most=most or 0,
-        dates=dates / given,
-        days=days,
-        shapes={shape: count / given for shape, count in zip(_SHAPES, shaped, strict=True)},
-        marks=marks,
-        lost_digits=bool(lost),
-    )
+    counts_query = f"SELECT value, count(value) FROM {table} GROUP BY 1 HAVING count(value) > 0 ORDER BY 2, 1"
+    value_counts = dict(con.execute(counts_query).fetchall()) if statistics["distinct"] <= _FEW_VALUES else {}
+    return ColumnProfile(name, table, value_counts=value_counts, number_format=number_format, **statistics)
 
 
-def share_given_away(con: Connection, labelled: str, value: str, number: str = "NULL::DOUBLE") -> float:
-    """The share of frauds that one rule on a column finds with next to no false alarms.
+def single_rule_recall(con: Connection, labelled: str, value: str, number: str) -> float:
+    """The share of frauds that one rule on a column finds with almost no false positives.
 
-    A reason code that is filled in once a fraud is confirmed gives the label away like this.
+    A high share suggests leakage, as from a reason code that is filled in once a fraud is confirmed.
 
     `labelled` is a relation with `label`. The rules are: some repeated values, any value, no value, and a
     `number` above or below that of all other events.
     """
     rows = f"(SELECT {value} AS value, {number} AS number, label FROM {labelled} WHERE label IS NOT NULL)"
-    frauds, others, *found = one(
+    frauds, negatives, *frauds_by_rule = one(
         con,
         f"""WITH groups AS (
             SELECT value, any_value(number) AS number, sum(label) AS frauds, count(*) - sum(label) AS others
             FROM {rows} GROUP BY value
         )
         SELECT sum(frauds), sum(others),
-            sum(frauds) FILTER (frauds >= {_FEWEST_FRAUDS} AND frauds >= {_PURE} * (frauds + others)),
-            CASE WHEN sum(frauds) FILTER (value IS NOT NULL) >= {_PURE} * sum(frauds + others)
+            sum(frauds) FILTER (frauds >= {_MIN_FRAUDS} AND frauds >= {_MIN_PRECISION} * (frauds + others)),
+            CASE WHEN sum(frauds) FILTER (value IS NOT NULL) >= {_MIN_PRECISION} * sum(frauds + others)
                 FILTER (value IS NOT NULL) THEN sum(frauds) FILTER (value IS NOT NULL) END,
             sum(frauds) FILTER (number > (SELECT max(number) FROM groups WHERE others > 0)),
             sum(frauds) FILTER (number < (SELECT min(number) FROM groups WHERE others > 0))
         FROM groups""",
     )
-    if not frauds or frauds < _FEWEST_FRAUDS or others < frauds / 2:
+    if not frauds or frauds < _MIN_FRAUDS or negatives < frauds / 2:
         return 0.0
-    return max(count or 0 for count in found) / frauds
+    return max(count or 0 for count in frauds_by_rule) / frauds

@@ -5,15 +5,15 @@ Customers have a spending level, a time of day, favourite merchants and trips ab
 - A stolen card makes a burst of payments that are ordinary one by one, and unusual only for that customer.
   Honest shopping sprees and trips look much the same.
 - At a compromised merchant, most payments are fraud for some weeks. They look like any other, so only the
-  labels already known about that merchant give them away.
+  labels already known about that merchant reveal them.
 
 A fraud becomes known some days after it happens. One that is not known by the end of the table reads as 0.
 """
 
-from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -49,7 +49,14 @@ _STOLEN_SHARE = 0.7
 _SPREE_SHARE = 0.04
 _BLOCK_EVENTS = 500_000
 
-Columns = dict[str, np.ndarray]
+
+class _Payments(NamedTuple):
+    second: np.ndarray
+    customer: np.ndarray
+    merchant: np.ndarray
+    amount: np.ndarray
+    country: np.ndarray
+    stolen: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -57,7 +64,7 @@ class _Customers:
     cumulative_activity: np.ndarray
     spending: np.ndarray
     hour: np.ndarray
-    taps: np.ndarray
+    tap_rate: np.ndarray
     country: np.ndarray
     favourites: np.ndarray
     trip_every: np.ndarray
@@ -100,12 +107,17 @@ def simulate(
     if fraud_rate is None:
         fraud_rate = float(np.clip(200 / events, 0.012, 0.07))
     rng = np.random.default_rng([seed, 0])
-    shops = _make_merchants(rng, merchants or max(40, events // 250), days, fraud_rate)
-    people = _make_customers(rng, customers or max(2, events // 100, min(60, events // 10)), len(shops.price))
+    all_merchants = _make_merchants(rng, merchants or max(40, events // 250), days, fraud_rate)
+    customers = customers or max(2, events // 100, min(60, events // 10))
+    all_customers = _make_customers(rng, customers, len(all_merchants.price))
 
+    block_days = max(1, days * _BLOCK_EVENTS // events)
     with ExitStack() as stack:
         table_file = frauds_file = None
-        for table, frauds in _blocks(people, shops, events, seed, days, fraud_rate, skew, turnover):
+        for first_day in range(0, days, block_days):
+            rng = np.random.default_rng([seed, 1, first_day])
+            block = _Block(rng, all_customers, all_merchants, first_day, min(first_day + block_days, days))
+            table, frauds = block.tables(events, days, fraud_rate, skew, turnover)
             table_file = table_file or _open(stack, path, table.schema)
             table_file.write_table(table)
             if label_file:
@@ -125,11 +137,11 @@ def _make_merchants(rng: np.random.Generator, count: int, days: int, fraud_rate:
     category = rng.permutation(count) % len(_CATEGORIES)
     online = rng.random(count) < _ONLINE_SHARE[category]
     span = days + _COMPROMISED_DAYS
-    at_once = count * fraud_rate * (1 - _STOLEN_SHARE) / _FRAUD_WHILE_COMPROMISED
+    concurrent = count * fraud_rate * (1 - _STOLEN_SHARE) / _FRAUD_WHILE_COMPROMISED
     # Merchant 0 is the one that `skew` makes huge, and would swamp every other fraud.
-    chosen = 1 + rng.permutation(count - 1)[: round(at_once * span / _COMPROMISED_DAYS)]
+    chosen = 1 + rng.permutation(count - 1)[: round(concurrent * span / _COMPROMISED_DAYS)]
     compromised_on = np.full(count, np.inf)
-    compromised_on[chosen] = _spread(rng, len(chosen)) * span - _COMPROMISED_DAYS
+    compromised_on[chosen] = _stratified(rng, len(chosen)) * span - _COMPROMISED_DAYS
     resaleable = np.flatnonzero(online | (_TYPICAL_AMOUNT[category] > 50))
     return _Merchants(
         category=category,
@@ -146,7 +158,7 @@ def _make_customers(rng: np.random.Generator, count: int, merchants: int) -> _Cu
         cumulative_activity=np.cumsum(activity) / activity.sum(),
         spending=rng.lognormal(0, 0.55, count),
         hour=rng.normal(15, 3.5, count),
-        taps=rng.beta(0.6, 0.6, count),
+        tap_rate=rng.beta(0.6, 0.6, count),
         country=np.minimum(rng.geometric(0.3, count) - 1, len(_COUNTRIES) - 1),
         favourites=rng.integers(merchants, size=(count, _FAVOURITES), dtype=np.int32),
         trip_every=rng.integers(60, 400, count),
@@ -154,47 +166,9 @@ def _make_customers(rng: np.random.Generator, count: int, merchants: int) -> _Cu
     )
 
 
-def _spread(rng: np.random.Generator, count: int) -> np.ndarray:
+def _stratified(rng: np.random.Generator, count: int) -> np.ndarray:
     """Random points in [0, 1), one in each equal part, so that no period is left without fraud."""
     return (np.arange(count) + rng.random(count)) / max(count, 1)
-
-
-def _blocks(
-    people: _Customers,
-    shops: _Merchants,
-    events: int,
-    seed: int,
-    days: int,
-    fraud_rate: float,
-    skew: float,
-    turnover: float,
-) -> Iterator[tuple[pa.Table, pa.Table]]:
-    """The table and its known frauds, some whole days at a time."""
-    block_days = max(1, days * _BLOCK_EVENTS // events)
-    for first in range(0, days, block_days):
-        last = min(first + block_days, days)
-        first_id, count = events * first // days, events * last // days - events * first // days
-        rng = np.random.default_rng([seed, 1, first])
-        stolen, sprees = round(count * fraud_rate * _STOLEN_SHARE), round(count * _SPREE_SHARE)
-        parts = [
-            _habitual(rng, people, shops, count - stolen - sprees, first, last, skew),
-            _bursts(rng, people, shops, sprees, first, last, stolen=False),
-            _bursts(rng, people, shops, stolen, first, last, stolen=True),
-        ]
-        block = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
-        order = np.argsort(block["second"], kind="stable")
-        block = {name: column[order] for name, column in block.items()}
-
-        since = block["second"] / _DAY - shops.compromised_on[block["merchant"]]
-        skimmed = (since >= 0) & (since < _COMPROMISED_DAYS) & (rng.random(count) < _FRAUD_WHILE_COMPROMISED)
-        known_at = block["second"] + (_DAY * rng.lognormal(0.6, 0.6, count)).astype(np.int64)
-        fraud = (block["stolen"] | skimmed) & (known_at < days * _DAY)
-        ids = first_id + np.arange(count)
-        frauds = pa.table({"transaction_id": ids[fraud], "known_at": _times(known_at[fraud])})
-        for role, known in ("customer", len(people.hour)), ("merchant", len(shops.price)):
-            renewed = _is_renewed(block[role], block["second"] / (days * _DAY), turnover)
-            block[f"{role}_id"] = block[role] + known * renewed
-        yield _table(rng, people, shops, ids, block, fraud), frauds
 
 
 def _is_renewed(number: np.ndarray, elapsed: np.ndarray, turnover: float) -> np.ndarray:
@@ -202,104 +176,100 @@ def _is_renewed(number: np.ndarray, elapsed: np.ndarray, turnover: float) -> np.
     return ((number + 1) * 2**0.5 % 1 < turnover) & ((number + 1) * 3**0.5 % 1 < elapsed)
 
 
-def _habitual(
-    rng: np.random.Generator,
-    people: _Customers,
-    shops: _Merchants,
-    count: int,
-    first: int,
-    last: int,
-    skew: float,
-) -> Columns:
-    customer = _draw_customers(rng, people, count)
-    favourite = people.favourites[customer, (rng.geometric(0.3, count) - 1) % _FAVOURITES]
-    merchant = np.where(rng.random(count) < 0.85, favourite, rng.integers(len(shops.price), size=count))
-    # Bursts are never skewed, so the habitual events make up their share.
-    customer[rng.random(count) < skew / (1 - _SPREE_SHARE)] = 0
-    merchant[rng.random(count) < skew / (1 - _SPREE_SHARE)] = 0
-    hour = rng.normal(people.hour[customer], 2.5) % 24
-    second = rng.integers(first, last, count) * _DAY + (hour * 3600).astype(np.int64)
-    return {
-        "second": second,
-        "customer": customer,
-        "merchant": merchant,
-        "amount": shops.price[merchant] * people.spending[customer] * rng.lognormal(0, 0.35, count),
-        "country": _whereabouts(people, customer, second),
-        "stolen": np.zeros(count, bool),
-    }
+@dataclass(frozen=True)
+class _Block:
+    """Draws the payments from `first_day` up to `end_day`. The order of the draws decides the table's bytes."""
 
+    rng: np.random.Generator
+    customers: _Customers
+    merchants: _Merchants
+    first_day: int
+    end_day: int
 
-def _bursts(
-    rng: np.random.Generator,
-    people: _Customers,
-    shops: _Merchants,
-    count: int,
-    first: int,
-    last: int,
-    stolen: bool,
-) -> Columns:
-    """Runs of payments minutes apart: a thief's, or a customer's own shopping spree."""
-    burst = np.repeat(np.arange(count), rng.integers(2, 8 if stolen else 6, count))[:count]
-    bursts = int(burst[-1]) + 1 if count else 0
-    opening = np.searchsorted(burst, burst)
-    customer = _draw_customers(rng, people, bursts)
-    hour = rng.normal(people.hour[customer], 7 if stolen else 2) % 24
-    start = (first + (_spread(rng, bursts) * (last - first)).astype(np.int64)) * _DAY + hour * 3600
-    waited = np.cumsum(rng.exponential(2400, count))
-    second = np.minimum(start[burst] + waited - waited[opening], last * _DAY - 1).astype(np.int64)
-    customer = customer[burst]
+    def tables(self, events: int, days: int, fraud_rate: float, skew: float, turnover: float) -> list[pa.Table]:
+        """This block's part of the `events` payments of all `days`, and its known frauds."""
+        ids = np.arange(events * self.first_day // days, events * self.end_day // days)
+        count = len(ids)
+        stolen = round(count * fraud_rate * _STOLEN_SHARE)
+        sprees = round(count * _SPREE_SHARE)
+        routine = self._routine(count - stolen - sprees, skew)
+        parts = [routine, self._bursts(sprees, stolen=False), self._bursts(stolen, stolen=True)]
+        unsorted = _Payments(*map(np.concatenate, zip(*parts, strict=True)))
+        order = np.argsort(unsorted.second, kind="stable")
+        second, customer, merchant, amount, country, is_stolen = (column[order] for column in unsorted)
 
-    merchant = rng.integers(len(shops.price), size=count)
-    merchant = np.where(rng.random(count) < (0.7 if stolen else 0.2), rng.choice(shops.resaleable, count), merchant)
-    spending, country = people.spending[customer], _whereabouts(people, customer, second)
-    if stolen:
-        # A thief has a spending level and a country of their own, and often tries a small amount first.
-        spending = rng.lognormal(0.55, 0.45, bursts)[burst]
-        spending[(np.arange(count) == opening) & (rng.random(count) < 0.4)] *= 0.04
-        elsewhere = people.country[rng.integers(len(people.country), size=bursts)]
-        country = np.where((rng.random(bursts) < 0.75)[burst], elsewhere[burst], country)
-    return {
-        "second": second,
-        "customer": customer,
-        "merchant": merchant,
-        "amount": shops.price[merchant] * spending * rng.lognormal(0, 0.35, count),
-        "country": country,
-        "stolen": np.full(count, stolen),
-    }
-
-
-def _draw_customers(rng: np.random.Generator, people: _Customers, count: int) -> np.ndarray:
-    return np.searchsorted(people.cumulative_activity[:-1], rng.random(count))
-
-
-def _whereabouts(people: _Customers, customer: np.ndarray, second: np.ndarray) -> np.ndarray:
-    trip, day = np.divmod(second // _DAY + people.trip_phase[customer], people.trip_every[customer])
-    abroad = (people.country[customer] + 1 + (customer + trip) % (len(_COUNTRIES) - 1)) % len(_COUNTRIES)
-    return np.where(day < 6, abroad, people.country[customer])
-
-
-def _table(
-    rng: np.random.Generator,
-    people: _Customers,
-    shops: _Merchants,
-    ids: np.ndarray,
-    block: Columns,
-    fraud: np.ndarray,
-) -> pa.Table:
-    taps = rng.random(len(ids)) < np.where(block["stolen"], 0.8, people.taps[block["customer"]])
-    return pa.table(
-        {
+        days_compromised = second / _DAY - self.merchants.compromised_on[merchant]
+        is_compromised = (days_compromised >= 0) & (days_compromised < _COMPROMISED_DAYS)
+        skimmed = is_compromised & (self.rng.random(count) < _FRAUD_WHILE_COMPROMISED)
+        known_at = second + (_DAY * self.rng.lognormal(0.6, 0.6, count)).astype(np.int64)
+        fraud = (is_stolen | skimmed) & (known_at < days * _DAY)
+        taps = self.rng.random(count) < np.where(is_stolen, 0.8, self.customers.tap_rate[customer])
+        elapsed = second / (days * _DAY)
+        payments = {
             "transaction_id": ids,
-            "time": _times(block["second"]),
-            "customer": _names("C", block["customer_id"]),
-            "merchant": _names("M", block["merchant_id"]),
-            "amount": np.maximum(block["amount"].round(2), 0.01),
-            "category": pa.array(list(_CATEGORIES)).take(shops.category[block["merchant"]]),
-            "channel": pa.array(_CHANNELS).take(np.where(shops.online[block["merchant"]], 2, taps)),
-            "country": pa.array(_COUNTRIES).take(block["country"]),
+            "time": _times(second),
+            "customer": _names("C", customer + len(self.customers.hour) * _is_renewed(customer, elapsed, turnover)),
+            "merchant": _names("M", merchant + len(self.merchants.price) * _is_renewed(merchant, elapsed, turnover)),
+            "amount": np.maximum(amount.round(2), 0.01),
+            "category": pa.array(list(_CATEGORIES)).take(self.merchants.category[merchant]),
+            "channel": pa.array(_CHANNELS).take(np.where(self.merchants.online[merchant], 2, taps)),
+            "country": pa.array(_COUNTRIES).take(country),
             "is_fraud": fraud.astype(np.int8),
         }
-    )
+        return [pa.table(payments), pa.table({"transaction_id": ids[fraud], "known_at": _times(known_at[fraud])})]
+
+    def _routine(self, count: int, skew: float) -> _Payments:
+        rng = self.rng
+        customer = self._draw_customers(count)
+        favourite = self.customers.favourites[customer, (rng.geometric(0.3, count) - 1) % _FAVOURITES]
+        merchant = np.where(rng.random(count) < 0.85, favourite, rng.integers(len(self.merchants.price), size=count))
+        # Bursts are never skewed, so the routine payments make up their share.
+        customer[rng.random(count) < skew / (1 - _SPREE_SHARE)] = 0
+        merchant[rng.random(count) < skew / (1 - _SPREE_SHARE)] = 0
+        hour = rng.normal(self.customers.hour[customer], 2.5) % 24
+        second = rng.integers(self.first_day, self.end_day, count) * _DAY + (hour * 3600).astype(np.int64)
+        amount = self._draw_amounts(merchant, self.customers.spending[customer])
+        return _Payments(second, customer, merchant, amount, self._country_at(customer, second), np.zeros(count, bool))
+
+    def _bursts(self, count: int, stolen: bool) -> _Payments:
+        """Runs of payments minutes apart: a thief's, or a customer's shopping spree."""
+        rng = self.rng
+        burst = np.repeat(np.arange(count), rng.integers(2, 8 if stolen else 6, count))[:count]
+        bursts = int(burst[-1]) + 1 if count else 0
+        first_payment = np.searchsorted(burst, burst)
+        customer = self._draw_customers(bursts)
+        hour = rng.normal(self.customers.hour[customer], 7 if stolen else 2) % 24
+        day = self.first_day + (_stratified(rng, bursts) * (self.end_day - self.first_day)).astype(np.int64)
+        start = day * _DAY + hour * 3600
+        waited = np.cumsum(rng.exponential(2400, count))
+        second = np.minimum(start[burst] + waited - waited[first_payment], self.end_day * _DAY - 1).astype(np.int64)
+        customer = customer[burst]
+
+        merchant = rng.integers(len(self.merchants.price), size=count)
+        is_resaleable = rng.random(count) < (0.7 if stolen else 0.2)
+        merchant = np.where(is_resaleable, rng.choice(self.merchants.resaleable, count), merchant)
+        spending = self.customers.spending[customer]
+        country = self._country_at(customer, second)
+        if stolen:
+            # A thief has a spending level and a country of their own, and often tries a small amount first.
+            spending = rng.lognormal(0.55, 0.45, bursts)[burst]
+            spending[(np.arange(count) == first_payment) & (rng.random(count) < 0.4)] *= 0.04
+            elsewhere = self.customers.country[rng.integers(len(self.customers.country), size=bursts)]
+            country = np.where((rng.random(bursts) < 0.75)[burst], elsewhere[burst], country)
+        amount = self._draw_amounts(merchant, spending)
+        return _Payments(second, customer, merchant, amount, country, np.full(count, stolen))
+
+    def _draw_customers(self, count: int) -> np.ndarray:
+        return np.searchsorted(self.customers.cumulative_activity[:-1], self.rng.random(count))
+
+    def _draw_amounts(self, merchant: np.ndarray, spending: np.ndarray) -> np.ndarray:
+        return self.merchants.price[merchant] * spending * self.rng.lognormal(0, 0.35, len(merchant))
+
+    def _country_at(self, customer: np.ndarray, second: np.ndarray) -> np.ndarray:
+        home = self.customers.country[customer]
+        trip, day = np.divmod(second // _DAY + self.customers.trip_phase[customer], self.customers.trip_every[customer])
+        abroad = (home + 1 + (customer + trip) % (len(_COUNTRIES) - 1)) % len(_COUNTRIES)
+        return np.where(day < 6, abroad, home)
 
 
 def _times(seconds: np.ndarray) -> pa.Array:

@@ -18,35 +18,36 @@ from txnflow.features.periods import DAY, HOUR, SECOND, labels_as_of, microsecon
 from txnflow.onboarding.draft import Draft
 
 _DELAYS = ("7d", "1d", "1h")
-_CUTS = 60
-_SHARES = (0.6, 0.2, 0.2)
+_MAX_BOUNDARIES = 60
+_POSITIVE_SHARES = (0.6, 0.2, 0.2)
 
 
-def propose_delay(draft: Draft, loaded: EventTable) -> None:
-    """What the label file shows, else a week; but a shorter one if too little of the history would be left."""
-    span = loaded.last_time - loaded.first_time
-    covering = covering_delay(reporting_lags(loaded.events))
+def propose_delay(draft: Draft, event_table: EventTable) -> None:
+    """The delay that the label file shows, or else a week. It is shortened if it would leave too little history."""
+    span = event_table.last_time - event_table.first_time
+    covering = covering_delay(reporting_lags(event_table.events))
     if covering is not None and 3 * microseconds(covering) <= span:
         draft.propose("label_delay", format_duration(covering), "95% of the frauds were reported by then")
         return
     delay = next((delay for delay in _DELAYS if 6 * microseconds(parse_duration(delay)) <= span), "0s")
-    short = "" if delay == _DELAYS[0] and covering is None else "; short, because the history is"
-    draft.propose("label_delay", delay, f"how long until a label can be trusted{short}")
+    note = "" if delay == _DELAYS[0] and covering is None else "; shortened to fit the history"
+    draft.propose("label_delay", delay, f"how long until a label can be trusted{note}")
 
 
-def propose_split(draft: Draft, con: Connection, data: DataConfig, loaded: EventTable) -> None:
-    """Needs the table `events`. The split that targets call for is only checked."""
-    draft.warnings += [*stray_event_warnings(loaded.events, data), *label_warnings(data, loaded)]
-    as_of = labels_as_of(data, loaded.last_time)
-    best, reasons = None, []
-    for split in [draft.split] if draft.split else _candidates(con, data, loaded):
+def propose_split(draft: Draft, con: Connection, data: DataConfig, event_table: EventTable) -> None:
+    """Needs the table `events`. If the targets have set a split, it is only checked."""
+    draft.warnings += [*stray_event_warnings(event_table.events, data), *label_warnings(data, event_table)]
+    as_of = labels_as_of(data, event_table.last_time)
+    best = None
+    reasons = []
+    for split in [draft.split] if draft.split else _candidates(con, data, event_table):
         config = Config(data=data, split=SplitConfig(**split))
         try:
-            periods = plan_periods(data, config.split, loaded.first_time, loaded.last_time)
+            periods = plan_periods(data, config.split, event_table.first_time, event_table.last_time)
         except (DataError, ConfigError) as error:
             reasons.append(str(error))
             continue
-        counts = count_periods(loaded.events, config, periods, as_of)
+        counts = count_periods(event_table.events, config, periods, as_of)
         if problems := period_problems(counts, data.labelled):
             reasons += problems
         elif not data.labelled or counts["test"].positives:
@@ -55,7 +56,7 @@ def propose_split(draft: Draft, con: Connection, data: DataConfig, loaded: Event
         else:
             best = best or (split, counts)
     if best is None:
-        note = f"No split could be found that a run can train on. With the usual one: {reasons[0]}"
+        note = f"No split could be found that a run can train on. With the first one tried: {reasons[0]}"
         draft.split_notes.append(note)
         draft.warnings.append(note)
         return
@@ -74,11 +75,11 @@ def propose_split(draft: Draft, con: Connection, data: DataConfig, loaded: Event
         draft.warnings.append(note)
 
 
-def _candidates(con: Connection, data: DataConfig, loaded: EventTable) -> Iterator[dict[str, Any]]:
-    """First lengths, which move along as the data grows; then times that share out the positives."""
+def _candidates(con: Connection, data: DataConfig, event_table: EventTable) -> Iterator[dict[str, Any]]:
+    """First lengths, which move along as the data grows, and then fixed times that divide the positives."""
     delay = microseconds(data.label_delay) if data.labelled else 0
-    end = min(loaded.last_time + 1, labels_as_of(data, loaded.last_time) - delay)
-    span = end - delay - loaded.first_time
+    end = min(event_table.last_time + 1, labels_as_of(data, event_table.last_time) - delay)
+    span = end - delay - event_table.first_time
     step = next((step for step in (DAY, HOUR) if span >= 20 * step), SECOND)
     length = format_duration(timedelta(microseconds=max(1, round(0.15 * span / step)) * step))
     yield {"validation": length, "test": length}
@@ -87,21 +88,25 @@ def _candidates(con: Connection, data: DataConfig, loaded: EventTable) -> Iterat
         f"""SELECT time - (time % {step} + {step}) % {step}, count(*) FROM events
         WHERE label = 1 AND time < {end} GROUP BY 1 ORDER BY 1"""
     ).fetchall()
-    times, totals = [time for time, _ in rows], [0, *accumulate(count for _, count in rows)]
+    times = [time for time, _ in rows]
+    totals = [0, *accumulate(count for _, count in rows)]
 
-    def imbalance(cuts: tuple[int, int]) -> tuple[int, float]:
-        train, fitted, before_test = (totals[bisect_left(times, t)] for t in (cuts[0], cuts[1] - delay, cuts[1]))
-        found = (train, fitted - train, totals[-1] - before_test)
-        misses = sum(abs(count / totals[-1] - share) for count, share in zip(found, _SHARES, strict=True))
-        return sum(count <= 0 for count in found), misses
+    def imbalance(starts: tuple[int, int]) -> tuple[int, float]:
+        ends = (starts[0], starts[1] - delay, starts[1])
+        train, before_gap, before_test = (totals[bisect_left(times, time)] for time in ends)
+        positives = (train, before_gap - train, totals[-1] - before_test)
+        deviation = sum(
+            abs(count / totals[-1] - share) for count, share in zip(positives, _POSITIVE_SHARES, strict=True)
+        )
+        return sum(count <= 0 for count in positives), deviation
 
-    def moment(time: int) -> int | float | str:
+    def as_setting(time: int) -> int | float | str:
         shown = show_time(time, data.time_unit)
         return shown.removesuffix("T00:00:00Z") if isinstance(shown, str) else shown
 
-    cuts = times[1 :: len(times) // _CUTS + 1]
-    pairs = sorted(combinations(cuts, 2), key=imbalance)[:5]
+    boundaries = times[1 :: len(times) // _MAX_BOUNDARIES + 1]
+    pairs = sorted(combinations(boundaries, 2), key=imbalance)[:5]
     # With too few positives for a test, at least training and validation can each have some.
-    pairs += [(cut, times[-1] + step + delay) for cut in cuts[-1:]]
+    pairs += [(boundary, times[-1] + step + delay) for boundary in boundaries[-1:]]
     for validation_start, test_start in pairs:
-        yield {"validation_start": moment(validation_start), "test_start": moment(test_start)}
+        yield {"validation_start": as_setting(validation_start), "test_start": as_setting(test_start)}

@@ -1,4 +1,4 @@
-"""Targets for a table that has no labels: churn and spend, which its own future answers."""
+"""Targets for a table that has no labels: churn and spend, whose labels come from its later events."""
 
 from typing import Any
 
@@ -13,14 +13,15 @@ from txnflow.features.periods import DAY, microseconds, plan_periods
 from txnflow.onboarding.draft import Draft
 
 _HORIZONS = ("1d", "7d", "14d", "28d", "91d", "182d")
-_USUAL = 28 * DAY
-_HORIZONS_IN_THE_TABLE = 6
+_PREFERRED_HORIZON = 28 * DAY
+_MIN_HORIZONS_IN_TABLE = 6
 
 
-def propose_targets(draft: Draft, con: Connection, loaded: EventTable) -> None:
-    """Only those that a run could train, with a split that gives validation and the test a horizon each."""
-    if not (horizon := _horizon(con, loaded)):
-        draft.target_notes.append("There are no labels, and the history is too short to ask about churn or spend.")
+def propose_targets(draft: Draft, con: Connection, event_table: EventTable) -> None:
+    """Propose those that a run could train, with a split that gives validation and the test a horizon each."""
+    horizon = _horizon(con, event_table)
+    if not horizon:
+        draft.target_notes.append("There are no labels, and the history is too short to predict churn or spend.")
         return
     targets: dict[str, dict[str, Any]] = {"churn": {"aggregate": "count", "horizon": horizon, "at_most": 0}}
     if amount := draft.data.get("amount"):
@@ -29,33 +30,39 @@ def propose_targets(draft: Draft, con: Connection, loaded: EventTable) -> None:
     split = {"validation": horizon, "test": horizon}
     config = parse_config({"data": draft.data, "split": split, "targets": targets})
     for name, target in targets.items():
-        if problem := _problem(con, config, name, loaded):
+        if problem := _problem(con, config, name, event_table):
             draft.target_notes.append(f"No {name} target is proposed. {problem}")
         else:
             draft.targets[name] = target
     if draft.targets:
         draft.split = split
         meanings = {"churn": "churn is an entity with no event", "spend": "spend is the sum of its amounts"}
-        asked = " and ".join(meanings[name] for name in draft.targets)
-        draft.guesses["targets"] = f"there are no labels, so the table's future answers: {asked} in the next {horizon}"
+        summary = " and ".join(meanings[name] for name in draft.targets)
+        draft.guesses["targets"] = f"there are no labels, so later events give them: {summary} in the next {horizon}"
 
 
-def _horizon(con: Connection, loaded: EventTable) -> str | None:
-    """Four weeks; longer where entities come so seldom that most would seem gone, shorter where the table is."""
+def _horizon(con: Connection, event_table: EventTable) -> str | None:
+    """Four weeks, but longer if most entities are idle for longer, and shorter if the table is short."""
     (gap,) = one(
         con,
         f"""SELECT median(gap) FROM (
             SELECT (max(time) - min(time)) / nullif(count(DISTINCT time // {DAY}) - 1, 0) AS gap
             FROM events GROUP BY entity)""",
     )
-    spans = {horizon: microseconds(parse_duration(horizon)) for horizon in _HORIZONS}
-    fitting = [h for h, span in spans.items() if _HORIZONS_IN_THE_TABLE * span <= loaded.last_time - loaded.first_time]
-    return next((h for h in fitting if spans[h] >= max(_USUAL, gap or 0)), fitting[-1] if fitting else None)
+    chosen = None
+    for horizon in _HORIZONS:
+        span = microseconds(parse_duration(horizon))
+        if _MIN_HORIZONS_IN_TABLE * span > event_table.last_time - event_table.first_time:
+            break
+        chosen = horizon
+        if span >= max(_PREFERRED_HORIZON, gap or 0):
+            break
+    return chosen
 
 
-def _problem(con: Connection, config: Config, name: str, loaded: EventTable) -> str | None:
+def _problem(con: Connection, config: Config, name: str, event_table: EventTable) -> str | None:
     try:
-        periods = plan_periods(config.data, config.split, loaded.first_time, loaded.last_time)
+        periods = plan_periods(config.data, config.split, event_table.first_time, event_table.last_time)
         return next(iter(TargetExampleBuilder(con, config, name, periods).problems), None)
     except DataError as error:
         return str(error)

@@ -1,4 +1,4 @@
-"""The time of day and the zone, where a table keeps them in columns of their own."""
+"""The time of day and the zone, where a table keeps them in separate columns."""
 
 import re
 from collections.abc import Sequence
@@ -12,160 +12,170 @@ from txnflow.data.table import Table
 from txnflow.features.periods import DAY, HOUR
 from txnflow.onboarding import names
 from txnflow.onboarding.draft import Draft
-from txnflow.onboarding.sample import Facts
-from txnflow.onboarding.time_columns import part, read_times, time_columns
+from txnflow.onboarding.sample import ColumnProfile
+from txnflow.onboarding.time_columns import read_times, time_columns, time_part
 
 # A further column is taken into the time if this share of the times can still be read.
-_STILL_READ = 0.95
+_MIN_READABLE_SHARE = 0.95
 
 
-def complete_time(draft: Draft, sample: Table, facts: dict[str, Facts]) -> None:
-    """Add a clock and a zone to the time, or say which column may hold one. Needs and renews the table `times`."""
-    taken = draft.columns()
-    free = [column for name, column in facts.items() if name not in taken and column.present]
+def complete_time(draft: Draft, sample: Table, profiles: dict[str, ColumnProfile]) -> None:
+    """Add a clock and a zone to the time, or say which column may hold one. Needs and updates the table `times`."""
+    unassigned = [column for column in draft.unassigned(profiles).values() if column.present]
     # Local midnights are two times of day in UTC.
     if one(sample.con, f"SELECT count(DISTINCT (time % {DAY} + {DAY}) % {DAY}) <= 2 FROM times")[0]:
-        own = [column for column in free if not names.mentions(column.name, names.OTHER_TIME) and column.distinct > 1]
-        if not _add_clock(draft, sample, facts, own):
+        plausible = [column for column in unassigned if not names.mentions(column.name, names.OTHER_TIME)]
+        if not _add_clock(draft, sample, profiles, [column for column in plausible if column.distinct > 1]):
             return
-    if half := next((column for column in free if column.values and _is_half(column)), None):
+    if am_pm := next((column for column in unassigned if _is_am_pm(column)), None):
         pattern = draft.data.get("time_format") or ""
-        if not _extend(draft, sample, [half], [pattern or None, f"{pattern.replace('%H', '%I')} %p"]):
-            _cannot_add(draft, half, "the half of the day", "data.time_format")
-    _add_zone(draft, sample, [facts[name] for name in draft.columns("time")], free)
+        if not _extend(draft, sample, [am_pm], [pattern or None, f"{pattern.replace('%H', '%I')} %p"]):
+            _warn_of_unread_column(draft, am_pm, "the half of the day", "data.time_format")
+    _add_zone(draft, sample, [profiles[name] for name in draft.columns("time")], unassigned)
 
 
-def _is_half(column: Facts) -> bool:
-    return {value.lower().replace(".", "") for value in column.values} == {"am", "pm"}
+def _is_am_pm(column: ColumnProfile) -> bool:
+    return {value.replace(".", "") for value in column.lowercase_values} == {"am", "pm"}
 
 
-def _add_clock(draft: Draft, sample: Table, facts: dict[str, Facts], free: list[Facts]) -> bool:
-    named = [column for column in free if names.is_just(column.name, names.CLOCK, f"{names.BESIDE_TIME} day")]
-    shaped = [column for column in free if column.shapes["clock"] > 0.9 and not names.mentions(column.name, names.SPAN)]
-    likely = sorted({column.name: column for column in (*named, *shaped)}.values(), key=lambda c: -c.distinct)
-    likely.sort(key=lambda column: column not in named)
-    day, current = _day_pattern(draft, sample, facts), draft.data.get("time_format")
+def _add_clock(
+    draft: Draft, sample: Table, profiles: dict[str, ColumnProfile], unassigned: list[ColumnProfile]
+) -> bool:
+    named = [column for column in unassigned if names.is_just(column.name, names.CLOCK, f"{names.TIME_QUALIFIERS} day")]
+    clock_like = [
+        column for column in unassigned if column.shares["clock"] > 0.9 and not names.mentions(column.name, names.SPAN)
+    ]
+    likely = [column for column in unassigned if column in named or column in clock_like]
+    likely.sort(key=lambda column: (column not in named, -column.distinct))
+    day_pattern = _day_pattern(draft, sample, profiles)
+    current_format = draft.data.get("time_format")
     for column in likely:
         clock = [column]
-        if names.mentions(column.name, "hour") and (minute := part(free, "minute", 59)):
-            clock += minute + part(free, "second", 60)
-        if column.fractional:
-            formats: list[str | None] = ["excel"] if column.most < 1 else []
+        if names.mentions(column.name, "hour") and time_part(unassigned, "minute"):
+            clock += time_part(unassigned, "minute") + time_part(unassigned, "second")
+        if column.is_fractional:
+            formats: list[str | None] = ["excel"] if column.maximum < 1 else []
         else:
-            formats = [current, *([f"{day} {_clock_pattern(clock)}"] if day else [])]
+            formats = [current_format, f"{day_pattern} {_clock_pattern(clock)}"] if day_pattern else [current_format]
         if _extend(draft, sample, clock, formats):
-            read = f"{quoted(column.name)}, such as {quoted(column.example)}, is read as the time of day"
-            if draft.data.get("time_format") != current:
-                draft.doubt("time_format", read)
+            guess = f"{quoted(column.name)}, such as {quoted(column.example)}, is read as the time of day"
+            if draft.data.get("time_format") != current_format:
+                draft.mark_guess("time_format", guess)
             elif column not in named or len(likely) > 1:
-                draft.doubt("time", read)
+                draft.mark_guess("time", guess)
             return True
     for column in likely:
         draft.left_out[column.name] = "may be the time of day, which data.time lacks"
-    if suspect := next((column for column in (*likely, *filter(_may_be_clock, free))), None):
-        _cannot_add(draft, suspect, "the time of day", "data.time_format")
+    if suspect := next(iter([*likely, *filter(_may_be_clock, unassigned)]), None):
+        _warn_of_unread_column(draft, suspect, "the time of day", "data.time_format")
     return False
 
 
-def _may_be_clock(column: Facts) -> bool:
+def _may_be_clock(column: ColumnProfile) -> bool:
     if names.mentions(column.name, f"{names.SPAN} {names.AMOUNT} {names.IDENTIFIER}"):
         return False
     is_named = names.mentions(column.name, f"{names.CLOCK} second seconds minute minutes ts")
-    has_digits = column.shapes["hhmmss"] > 0.99 and column.distinct > 50 and column.most > 9999
-    return has_digits or column.shapes["moment"] > 0.9 or (is_named and column.shapes["digit"] > 0.9)
+    has_digits = column.shares["hhmmss"] > 0.99 and column.distinct > 50 and column.maximum > 9999
+    return has_digits or column.shares["timestamp"] > 0.9 or (is_named and column.shares["digit"] > 0.9)
 
 
-def _day_pattern(draft: Draft, sample: Table, facts: dict[str, Facts]) -> str | None:
-    """How the dates are written, since a pattern for the clock needs one for them. None if they are counted."""
+def _day_pattern(draft: Draft, sample: Table, profiles: dict[str, ColumnProfile]) -> str | None:
+    """How the dates are written, since a pattern for the clock needs one for them. None if they are numbers."""
     time = time_columns(draft)
     if time.format:
         return time.pattern
-    text = " ".join(re.sub(r"[ T]0?0:00.*", "", facts[name].example) for name in time.names)
+    text = " ".join(re.sub(r"[ T]0?0:00.*", "", profiles[name].example) for name in time.names)
     if text.isdigit():
         return "%Y%m%d"
-    if len(pieces := re.findall(r"\d+|[^\W\d]+", text)) != 3:
+    tokens = re.findall(r"\d+|[^\W\d]+", text)
+    if len(tokens) != 3:
         return None
-    if len(time.names) == 3 or re.fullmatch(r"\d{4}", pieces[0]):
+    if len(time.names) == 3 or re.fullmatch(r"\d{4}", tokens[0]):
         letters = iter("ymd")
     else:
-        letters = iter("mdy" if pieces[0].isalpha() else date_order(sample, time, None) or "dmy")
+        letters = iter("mdy" if tokens[0].isalpha() else date_order(sample, time, None) or "dmy")
 
-    def directive(piece: re.Match[str]) -> str:
+    def directive(token: re.Match[str]) -> str:
         letter = next(letters)
-        if piece[0].isalpha():
-            return "%b" if len(piece[0]) == 3 else "%B"
-        return "%Y" if len(piece[0]) == 4 else f"%{letter}"
+        if token[0].isalpha():
+            return "%b" if len(token[0]) == 3 else "%B"
+        return "%Y" if len(token[0]) == 4 else f"%{letter}"
 
     return re.sub(r"\d+|[^\W\d]+", directive, text.replace("%", "%%"))
 
 
-def _clock_pattern(clock: list[Facts]) -> str:
+def _clock_pattern(clock: list[ColumnProfile]) -> str:
     first = clock[0]
-    if len(clock) == 1 and first.numbers > 0.9:
-        return "%H" if first.most <= 24 else "%H%M" if first.most < 2400 else "%H%M%S"
+    if len(clock) == 1 and first.is_numeric:
+        if first.maximum <= 24:
+            return "%H"
+        return "%H%M" if first.maximum < 2400 else "%H%M%S"
     text = " ".join(column.example for column in clock).replace("%", "%%")
-    text, halves = re.subn(r"(?i)[ap]m", "%p", text)
-    directives = iter(["%I" if halves else "%H", "%M", "%S", "%f"])
+    text, has_am_pm = re.subn(r"(?i)[ap]m", "%p", text)
+    directives = iter(["%I" if has_am_pm else "%H", "%M", "%S", "%f"])
     return re.sub(r"\d+", lambda digits: next(directives, digits[0]), text)
 
 
-def _add_zone(draft: Draft, sample: Table, time: list[Facts], free: list[Facts]) -> None:
-    said = {word for column in time for word in names.words(column.name)}
-    is_counted = time_columns(draft).is_counted
-    if is_counted or said & {"utc", "gmt"} or any(column.shapes["zoned"] > 0.5 for column in time):
+def _add_zone(draft: Draft, sample: Table, time: list[ColumnProfile], unassigned: list[ColumnProfile]) -> None:
+    time_words = {word for column in time for word in names.words(column.name)}
+    has_zone = any(column.shares["zoned"] > 0.5 for column in time)
+    if time_columns(draft).is_counted or has_zone or time_words & {"utc", "gmt"}:
         return
-    for column in sorted(filter(_may_be_zone, free), key=lambda column: len(names.words(column.name))):
+    if zones := sorted(filter(_may_be_zone, unassigned), key=lambda column: len(names.words(column.name))):
+        zone = zones[0]
         # A device's zone says nothing of the time's, and a bare number may be hours or minutes, east or west.
-        is_own = names.is_just(column.name, names.ZONE, f"{names.BESIDE_TIME} time name id")
-        pattern = time_columns(draft).pattern
-        formats = [draft.data.get("time_format"), *([f"{pattern} %z"] if pattern else [])]
-        if is_own and column.shapes["zone"] > 0.9 and _extend(draft, sample, [column], formats):
-            draft.doubt("time", f"read in the zone that {quoted(column.name)} names; take that out if they are in UTC")
-        elif "timezone" not in draft.given:
-            _cannot_add(draft, column, "the zone", "data.timezone")
-        return
-    if "timezone" not in draft.given and said & {"local", "cst", "ist", "bst", *ZONE_HOURS} - {"z"}:
-        draft.doubt("time", "read as UTC, though its name suggests local times; if so, set data.timezone")
+        is_event_zone = names.is_just(zone.name, names.ZONE, f"{names.TIME_QUALIFIERS} time name id")
+        formats = [draft.data.get("time_format")]
+        if pattern := time_columns(draft).pattern:
+            formats.append(f"{pattern} %z")
+        if is_event_zone and zone.shares["zone"] > 0.9 and _extend(draft, sample, [zone], formats):
+            draft.mark_guess("time", f"read in the zone that {quoted(zone.name)} names; remove it if they are in UTC")
+        elif "timezone" not in draft.fixed_keys:
+            _warn_of_unread_column(draft, zone, "the zone", "data.timezone")
+    elif "timezone" not in draft.fixed_keys and time_words & {"local", "cst", "ist", "bst", *ZONE_HOURS} - {"z"}:
+        draft.mark_guess("time", "read as UTC, though its name suggests local times; if so, set data.timezone")
 
 
-def _may_be_zone(column: Facts) -> bool:
-    words = {*names.words(column.name)}
+def _may_be_zone(column: ColumnProfile) -> bool:
+    words = set(names.words(column.name))
     if words & {"tz", "timezone"} or {"time", "zone"} <= words or ("offset" in words and words & {"utc", "gmt"}):
         return True
-    is_listed = bool(column.values) and {value.lower() for value in column.values} <= ZONE_HOURS.keys() - {"z", "west"}
-    return is_listed or column.shapes["plainly a zone"] > 0.9
+    is_listed = bool(column.value_counts) and column.lowercase_values <= ZONE_HOURS.keys() - {"z", "west"}
+    return is_listed or column.shares["certain zone"] > 0.9
 
 
-def _extend(draft: Draft, sample: Table, columns: list[Facts], formats: Sequence[str | None]) -> bool:
+def _extend(draft: Draft, sample: Table, columns: list[ColumnProfile], formats: Sequence[str | None]) -> bool:
     """Add columns to the time, with the first format that reads them, unless the user has fixed either."""
     time = time_columns(draft)
-    if "time" in draft.given or time.is_counted:
+    if "time" in draft.fixed_keys or time.is_counted:
         return False
     order = date_order(sample, time, None)
     for candidate in formats:
-        if "time_format" in draft.given and candidate != time.format:
+        if "time_format" in draft.fixed_keys and candidate != time.format:
             continue
-        longer = replace(time, names=[*time.names, *(column.name for column in columns)], format=candidate)
-        read_times(sample, longer, order, "tried")
+        extended = replace(time, names=[*time.names, *(column.name for column in columns)], format=candidate)
+        read_times(sample, extended, order, "extended")
         # No clock or zone moves an event by more than this.
-        near, known = one(
+        plausible, known = one(
             sample.con,
-            f"""SELECT count(*) FILTER (abs(tried.time - times.time) <= {DAY + 14 * HOUR}), count(times.time)
-            FROM times JOIN tried USING (position)""",
+            f"""SELECT count(*) FILTER (abs(extended.time - times.time) <= {DAY + 14 * HOUR}), count(times.time)
+            FROM times JOIN extended USING (position)""",
         )
-        if near >= _STILL_READ * known > 0:
-            draft.data |= {"time": longer.names, **({"time_format": candidate} if candidate else {})}
-            sample.con.execute("CREATE OR REPLACE TABLE times AS FROM tried")
+        if plausible >= _MIN_READABLE_SHARE * known > 0:
+            draft.data["time"] = extended.names
+            if candidate:
+                draft.data["time_format"] = candidate
+            sample.con.execute("CREATE OR REPLACE TABLE times AS FROM extended")
             return True
     return False
 
 
-def _cannot_add(draft: Draft, column: Facts, what: str, setting: str) -> None:
+def _warn_of_unread_column(draft: Draft, column: ColumnProfile, content: str, setting: str) -> None:
     cure = f"add the column to data.time and give the pattern of all its columns in {setting}, or export them as one"
     if setting == "data.timezone":
         cure = "set data.timezone, or export the times with their offsets; until then they are read as UTC"
-    draft.doubt("time", f"{quoted(column.name)} may hold {what}, which is lost")
+    draft.mark_guess("time", f"{quoted(column.name)} may hold {content}, which is lost")
     draft.warnings.append(
-        f"Column {quoted(column.name)}, with values such as {quoted(column.example)}, may hold {what} of the events, "
-        f"which is lost. If it does, {cure}."
+        f"Column {quoted(column.name)}, with values such as {quoted(column.example)}, may hold {content} of the "
+        f"events, which is lost. If it does, {cure}."
     )
