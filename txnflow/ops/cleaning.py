@@ -1,4 +1,4 @@
-"""What in a home no kept run, pin or live process needs, and freeing it."""
+"""Find and delete the folders of a home that no retained run, pin or live process needs."""
 
 import os
 import shutil
@@ -33,9 +33,9 @@ class CleanupItem:
 def unneeded_items(home: Home, keep: int, aliased: set[str]) -> list[CleanupItem]:
     """All but the newest `keep` runs of each name and what they need. `aliased` are runs that hold an alias."""
     runs = _readable_runs(home)
-    kept, pins = _kept_runs(home, runs, keep, aliased)
+    kept_runs, pins = _kept_runs(home, runs, keep, aliased)
     claimed = {folder for run in runs for folder in _stages_of(run)}
-    needed = {folder for run in kept for folder in _stages_of(run)} | _inputs_of_live_stages(home, kept)
+    needed = {folder for run in kept_runs for folder in _stages_of(run)} | _inputs_of_live_stages(home, kept_runs)
     recent = time.time() - UNCLAIMED_DAYS * 86_400
     stages = [
         folder
@@ -47,7 +47,7 @@ def unneeded_items(home: Home, keep: int, aliased: set[str]) -> list[CleanupItem
     fetched = sorted([*home.path.glob("models/[!.]*"), *home.path.glob(f"{COPIES}/*/[!.]*")])
     downloads = [folder for folder in fetched if folder.stat().st_mtime < recent]
     return [
-        *(CleanupItem("run", run.folder, _size(run.folder)) for run in runs if run not in kept),
+        *(CleanupItem("run", run.folder, _size(run.folder)) for run in runs if run not in kept_runs),
         *(CleanupItem("stage", folder, _size(folder)) for folder in stages),
         *(CleanupItem("download", folder, _size(folder)) for folder in downloads),
     ]
@@ -113,13 +113,13 @@ def _is_starting(run: Run) -> bool:
     return run.record().state == "created" and time.time() - (run.folder / "run.json").stat().st_mtime < 600
 
 
-def _inputs_of_live_stages(home: Home, kept: set[Run]) -> set[Path]:
+def _inputs_of_live_stages(home: Home, kept_runs: set[Run]) -> set[Path]:
     """A stage that runs on its own does not say what it reads, so all of the kinds that it may read stay."""
-    of_runs = {folder for run in kept for folder in _stages_of(run)}
+    run_stages = {folder for run in kept_runs for folder in _stages_of(run)}
     live = {
         folder
         for folder in home.store.glob("*/[!.]*")
-        if folder not in of_runs and Lock(home.stage_lock(folder.parent.name, folder.name)).is_held()
+        if folder not in run_stages and Lock(home.stage_lock(folder.parent.name, folder.name)).is_held()
     }
     earlier = {role for folder in live for role in STAGE_DEFINITIONS[folder.parent.name.partition(".")[0]].reads}
     if any("." in folder.parent.name for folder in live):  # a target's stage

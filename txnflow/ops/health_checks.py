@@ -144,7 +144,7 @@ def check_drift(
     drifts: list[Drift],
     test: TaskProfile | None,
 ) -> Iterator[str]:
-    """A field counts if it has moved much further than it had by the test. A day or two have a mixture of their own."""
+    """Report a field that has drifted much further than in the test. One or two days vary more, so allow more."""
     if sum(daily_events.values()) < _MIN_EVENTS_FOR_DRIFT:
         return
     bound = LARGE_PSI * (1 if len(daily_events) > 2 else 4)

@@ -175,7 +175,8 @@ def _compare_tasks(decision: Decision, run: Run, champion: StoredModel, reporter
         return
     clauses = []
     for result, words in _RESULT_IN_WORDS.items():
-        if names := [name for name, comparison in comparisons.items() if comparison.standing == result]:
+        names = [name for name, comparison in comparisons.items() if comparison.standing == result]
+        if names:
             clauses.append(f"{words} {', '.join(names)}")
     decision.reason = f"The challenger {'; '.join(clauses)}."
     if not decision.qualifies:

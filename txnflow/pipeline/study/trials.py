@@ -188,7 +188,8 @@ def plan_folds(study: Study, run_stage: Callable[[Run, Node], object]) -> list[F
 def ensure_trial(study: Study, trial: Trial, train: Callable[[Run], object]) -> TrialOutcome:
     """Read the trial's result from its finished run, or else resume that run or start one."""
     run = study.runs().get(trial.title)
-    if run and (completed := _read_results(trial, run)):
+    completed = _read_results(trial, run) if run else None
+    if completed:
         return completed
     _check_data_is_unchanged(study)
     if run is None:
