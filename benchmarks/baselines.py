@@ -18,7 +18,7 @@ from transformers import Lfm2Config, Lfm2Model
 from txnflow.training.engine.cuda_graphs import Graph
 from txnflow.training.model.spec import NetworkSpec
 
-Contender = tuple[Callable[[], object], str]
+StepAndPath = tuple[Callable[[], object], str]
 """A step, and the path that it takes."""
 
 
@@ -46,9 +46,8 @@ class Baseline(nn.Module):
         for field, embedding in enumerate(self.embeddings):
             x = x + embedding(tokens[..., field])
         no_masks = {"full_attention": None, "conv": None}  # else one is made whenever it is compiled or captured
-        states = self.backbone(inputs_embeds=x, attention_mask=no_masks, use_cache=False).last_hidden_state.flatten(
-            0, 1
-        )
+        output = self.backbone(inputs_embeds=x, attention_mask=no_masks, use_cache=False)
+        states = output.last_hidden_state.flatten(0, 1)
         losses = [F.cross_entropy(head(states), targets[..., field].flatten()) for field, head in enumerate(self.heads)]
         return torch.stack(losses).mean()
 
@@ -57,7 +56,8 @@ def _step(spec: NetworkSpec, batch: dict[str, Tensor], is_tuned: bool, bf16: boo
     device = batch["tokens"].device
     torch.use_deterministic_algorithms(not is_tuned)
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = True
-    network, graphed = Baseline(spec).to(device), is_tuned and device.type == "cuda"
+    network = Baseline(spec).to(device)
+    graphed = is_tuned and device.type == "cuda"
     optimizer = torch.optim.AdamW(network.parameters(), 1e-3, fused=is_tuned or None, capturable=graphed)
     forward = torch.compile(network, fullgraph=True) if is_tuned else network
 
@@ -73,24 +73,24 @@ def _step(spec: NetworkSpec, batch: dict[str, Tensor], is_tuned: bool, bf16: boo
     return step
 
 
-def plain(spec: NetworkSpec, batch: dict[str, Tensor]) -> Contender:
-    step = _step(spec, batch, False, False)
+def plain(spec: NetworkSpec, batch: dict[str, Tensor]) -> StepAndPath:
+    step = _step(spec, batch, is_tuned=False, bf16=False)
     return lambda: step().item(), "eager, TF32" if batch["tokens"].is_cuda else "eager, float32"
 
 
-def tuned(spec: NetworkSpec, batch: dict[str, Tensor]) -> Contender:
+def tuned(spec: NetworkSpec, batch: dict[str, Tensor]) -> StepAndPath:
     if batch["tokens"].is_cuda:
-        step = _step(spec, batch, True, True)
+        step = _step(spec, batch, is_tuned=True, bf16=True)
         graph = Graph(lambda _: step(), batch["tokens"].device, {})
         return lambda: graph({}), "compiled and graphed, bfloat16"
-    steps = {"compiled, float32": _step(spec, batch, True, False)}
+    steps = {"compiled, float32": _step(spec, batch, is_tuned=True, bf16=False)}
     if torch.cpu._is_avx512_bf16_supported():
-        steps["compiled, bfloat16"] = _step(spec, batch, True, True)
+        steps["compiled, bfloat16"] = _step(spec, batch, is_tuned=True, bf16=True)
     path = min(steps, key=lambda path: min(timeit.repeat(steps[path], number=5, repeat=5)))
     return steps[path], path
 
 
-def lifestream(spec: NetworkSpec, batch: dict[str, Tensor]) -> Contender:
+def lifestream(spec: NetworkSpec, batch: dict[str, Tensor]) -> StepAndPath:
     """pytorch-lifestream's next-event pretraining: GPT-2 of the same width, depth, MLP size and targets.
 
     Lightning's loop and data loader are left out, in its favour.
@@ -99,7 +99,8 @@ def lifestream(spec: NetworkSpec, batch: dict[str, Tensor]) -> Contender:
     from ptls.frames.gpt import GptPretrainModule
     from ptls.nn import GptEncoder, TrxEncoder
 
-    model, tokens = spec.model, batch["targets"]
+    model = spec.model
+    tokens = batch["targets"]
     torch.use_deterministic_algorithms(False)
     fields = {f"field{index}": {"in": classes, "out": 16} for index, classes in enumerate(spec.classes)}
     events = TrxEncoder(embeddings=fields, linear_projection_size=model.width, use_batch_norm=False)

@@ -1,5 +1,6 @@
 """Pretraining beside four busy processes, as a share of what its CPU time would give alone."""
 
+import argparse
 import json
 import subprocess
 import sys
@@ -22,6 +23,7 @@ def steps_per_cpu_second(stepper: Stepper) -> float:
 
 
 def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
     with tempfile.TemporaryDirectory() as folder:
         prepared = write_prepared(Path(folder, "prepared"), 300_000, 3_000)
         stepper = new_stepper(
@@ -29,11 +31,11 @@ def main() -> None:
         )
         stepper.warm_up()
         alone = steps_per_cpu_second(stepper)
-        others = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range(4)]
+        busy_processes = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range(4)]
         try:
             crowded = steps_per_cpu_second(stepper)
         finally:
-            for process in others:
+            for process in busy_processes:
                 process.kill()
     print(json.dumps({"share": round(crowded / alone, 2)}))
 

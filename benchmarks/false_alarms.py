@@ -17,7 +17,7 @@ from txnflow.pipeline.runner import run_stages
 from txnflow.store.home import Home
 from txnflow.store.runs import Run
 
-# The warnings do not depend on how well the arms are fitted.
+# The warnings do not depend on how well the candidate models are fitted.
 BARELY_TRAINED = ("pretrain.steps=0", "finetune.steps=2", "evaluate.gbdt.max_trees=2", "evaluate.resamples=20")
 SMALL_FILES = (1, 10, 100)
 
@@ -39,12 +39,14 @@ def main() -> None:
         periods = ModelInfo.read(run.folder / "model" / MODEL_INFO).periods
 
     days = np.unique(time[(time >= periods.test_start) & (time < periods.test_end)] // DAY)
-    generator, alarms = np.random.default_rng(0), {"whole days": 0, "small files": 0}
+    rng = np.random.default_rng(0)
+    alarms = {"whole days": 0, "small files": 0}
     for index, day in enumerate(days.tolist()):
-        rows, history = np.flatnonzero(time // DAY == day), table.filter(time < day * DAY)
+        history = table.filter(time < day * DAY)
+        rows = np.flatnonzero(time // DAY == day)
         rows = rows[np.argsort(time[rows], kind="stable")]
         size = SMALL_FILES[index % len(SMALL_FILES)]
-        start = generator.integers(max(1, len(rows) - size))
+        start = rng.integers(max(1, len(rows) - size))
         for kind, chosen in zip(alarms, (rows, rows[start : start + size]), strict=True):
             with warnings.catch_warnings(record=True) as caught:
                 warnings.simplefilter("always", txnflow.ScoringWarning)

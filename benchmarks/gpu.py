@@ -1,7 +1,7 @@
-"""Prove training on a GPU, and measure it: one command, for a machine that has little but torch.
+"""Check training on a GPU and measure its throughput, on a machine where txnflow is not installed.
 
-It needs torch, numpy, pyarrow, safetensors and pydantic, and for the baselines transformers. Each check has a process
-of its own, so that one failure hides no other. The JSON file is written again after each result.
+It needs torch, numpy, scipy, pyarrow, safetensors and pydantic, and for the baselines transformers. Each check runs in
+a separate process, so that one failure hides no other. The JSON file is rewritten after each result.
 """
 
 import argparse
@@ -25,16 +25,16 @@ import checkout  # noqa: F401
 import torch
 from checks import CHECKS, Bench, Skipped
 from prepared import write_prepared
-from throughput import Contest
+from throughput import ThroughputComparison
 
 from txnflow.training.engine.devices import device_name
 
 SIZES = {"cuda": ["small", "base"], "cpu": ["tiny"]}
-CONTENDERS = ["default", "long", "plain", "tuned", "matmul"]
+VARIANTS = ["default", "long", "plain", "tuned", "matmul"]
 
 
-def _check(name: str, bench: Bench, pipe: Connection) -> None:
-    os.setsid()  # so that what it starts can be ended with it
+def _check_in_child(name: str, bench: Bench, pipe: Connection) -> None:
+    os.setsid()  # so that its children can be killed with it
     bench.folder.mkdir()
     try:
         pipe.send({"result": "passed", **CHECKS[name](bench)})
@@ -45,44 +45,49 @@ def _check(name: str, bench: Bench, pipe: Connection) -> None:
         pipe.send({"result": "failed", "why": f"{type(error).__name__}: {error}"[:2000]})
 
 
-def check(name: str, bench: Bench, deadline: float) -> dict[str, Any]:
-    context, started = multiprocessing.get_context("spawn"), time.monotonic()
-    ours, theirs = context.Pipe()
-    process = context.Process(target=_check, args=(name, bench, theirs))
+def run_check(name: str, bench: Bench, deadline: float) -> dict[str, Any]:
+    context = multiprocessing.get_context("spawn")
+    started = time.monotonic()
+    parent_pipe, child_pipe = context.Pipe()
+    process = context.Process(target=_check_in_child, args=(name, bench, child_pipe))
     process.start()
-    theirs.close()
+    child_pipe.close()
     try:
-        found = ours.recv() if ours.poll(max(0, deadline - started)) else {"result": "failed", "why": "Time ran out."}
+        has_replied = parent_pipe.poll(max(0, deadline - started))
+        outcome = parent_pipe.recv() if has_replied else {"result": "failed", "why": "Time ran out."}
     except EOFError:
-        found = {"result": "failed", "why": "Its process died."}
+        outcome = {"result": "failed", "why": "Its process died."}
     finally:
         with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
         process.kill()
-    return found | {"seconds": round(time.monotonic() - started)}
+    return outcome | {"seconds": round(time.monotonic() - started)}
 
 
-def prove(arguments: argparse.Namespace, folder: Path, note: Callable[[str, str, dict[str, Any]], None]) -> None:
-    device, deadline = arguments.device, time.monotonic() + arguments.seconds
-    ready_by = deadline - arguments.seconds / 4  # so that what hangs leaves time to measure the others
+def run_all(arguments: argparse.Namespace, folder: Path, record: Callable[[str, str, dict[str, Any]], None]) -> None:
+    device = arguments.device
+    deadline = time.monotonic() + arguments.seconds
+    ready_by = deadline - arguments.seconds / 4  # so that a hung check leaves time to measure the others
     prepared = write_prepared(folder / "prepared", 60_000, 400)
 
-    def checked(name: str) -> None:
-        note("checks", name, check(name, Bench(device, prepared, folder / name), ready_by))
+    def check_and_record(name: str) -> None:
+        record("checks", name, run_check(name, Bench(device, prepared, folder / name), ready_by))
 
-    contests = [Contest(device, size, CONTENDERS, folder / size, arguments.steps) for size in arguments.sizes]
+    comparisons = [
+        ThroughputComparison(device, size, VARIANTS, folder / size, arguments.steps) for size in arguments.sizes
+    ]
     try:
-        for contest in contests if device == "cuda" else []:
-            contest.start()  # they compile meanwhile, and are timed when the device is quiet
+        for comparison in comparisons if device == "cuda" else []:
+            comparison.start()  # they compile meanwhile, and are timed when the device is idle
         with ThreadPoolExecutor(max(1, (os.cpu_count() or 1) * 3 // 4)) as pool:
-            list(pool.map(checked, arguments.checks))
-        for contest in contests:
-            contest.wait_until_ready(ready_by)
-        for contest in contests:
-            note("throughput", contest.size, contest.run(arguments.turns, deadline))
+            list(pool.map(check_and_record, arguments.checks))
+        for comparison in comparisons:
+            comparison.wait_until_ready(ready_by)
+        for comparison in comparisons:
+            record("throughput", comparison.size, comparison.run(arguments.turns, deadline))
     finally:
-        for contest in contests:
-            contest.close()
+        for comparison in comparisons:
+            comparison.close()
 
 
 def main() -> int:
@@ -93,7 +98,7 @@ def main() -> int:
     parser.add_argument("--sizes", nargs="*", choices=["tiny", "small", "base"])
     parser.add_argument("--turns", type=int, default=5)
     parser.add_argument("--steps", type=int, default=80, help="in each turn")
-    parser.add_argument("--seconds", type=int, help="after which what is left fails: by default 450 on a GPU")
+    parser.add_argument("--seconds", type=int, help="after which unfinished work fails: by default 450 on a GPU")
     arguments = parser.parse_args()
     if arguments.device == "cuda" and not torch.cuda.is_available():
         parser.error("torch finds no GPU. Install its CUDA build, or pass --device cpu.")
@@ -101,19 +106,21 @@ def main() -> int:
     arguments.seconds = arguments.seconds or (450 if arguments.device == "cuda" else 3600)
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # each core already has a process
 
-    found: dict[str, Any] = {"device": device_name(torch.device(arguments.device)), "torch": torch.__version__}
-    started, lock, results = time.monotonic(), threading.Lock(), []
+    report: dict[str, Any] = {"device": device_name(torch.device(arguments.device)), "torch": torch.__version__}
+    started = time.monotonic()
+    lock = threading.Lock()
+    results = []
 
-    def note(section: str, name: str, result: dict[str, Any]) -> None:
+    def record(section: str, name: str, result: dict[str, Any]) -> None:
         with lock:
-            found.setdefault(section, {})[name] = result
-            found["seconds"] = round(time.monotonic() - started)
+            report.setdefault(section, {})[name] = result
+            report["seconds"] = round(time.monotonic() - started)
             results.append(result["result"])
-            arguments.output.write_text(json.dumps(found, indent=2) + "\n")
+            arguments.output.write_text(json.dumps(report, indent=2) + "\n")
             print(f"{name}: {json.dumps(result)}", flush=True)
 
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        prove(arguments, Path(folder), note)
+        run_all(arguments, Path(folder), record)
     print(", ".join(f"{results.count(result)} {result}" for result in ("passed", "failed", "skipped")))
     return int("failed" in results)
 

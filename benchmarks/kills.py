@@ -1,12 +1,13 @@
-"""A campaign of SIGKILLs: every run must end with the weights and predictions of an undisturbed one.
+"""Send runs SIGKILL at random: each must end with the weights and predictions of an undisturbed one.
 
-Kills fall at random moments once a stage's process is at work, or during a save, and hit the stage's child or
+Kills fall at random moments once a stage's process is working, or during a save, and hit the stage's child or
 the whole command. A stage that has been killed `--per-stage` times may finish. The runs use dropout, Muon, fp16
 with overflows, and both plateau actions.
 """
 
 import argparse
 import json
+import math
 import os
 import random
 import subprocess
@@ -38,14 +39,15 @@ SETTINGS = [
 ]
 COMPARED = {"pretrain": "model.safetensors", "finetune": "model.safetensors", "evaluate": "predictions.parquet"}
 LONGEST_WAIT = {"ingest": 0.4, "prepare": 0.6, "pretrain": 0.3, "finetune": 0.3, "evaluate": 2.0, "report": 2.0}
-WHOLE_COMMAND_SHARE, DURING_SAVE_SHARE = 0.25, 0.4
+WHOLE_COMMAND_SHARE = 0.25
+DURING_SAVE_SHARE = 0.4
 
 
-def results(run: Run) -> dict[str, bytes]:
-    return {stage: Path(str(run.stage_folder(stage)), name).read_bytes() for stage, name in COMPARED.items()}
+def stage_file(run: Run, stage: str, name: str) -> Path:
+    return Path(str(run.stage_folder(stage)), name)
 
 
-def stage_at_work(run: Run, since: float) -> tuple[str, Path] | None:
+def running_stage(run: Run, since: float) -> tuple[str, Path] | None:
     for stage, record in run.record().stages.items():
         if record.status == "running" and record.key:
             folder = run.home.stage_folder(stage, record.key)
@@ -55,35 +57,36 @@ def stage_at_work(run: Run, since: float) -> tuple[str, Path] | None:
     return None
 
 
-def torment(run: Run, chance: random.Random, allowance: Counter[str], kills: Counter[str]) -> None:
+def run_with_kills(run: Run, rng: random.Random, kills_allowed: Counter[str], kills: Counter[str]) -> None:
     def start() -> psutil.Popen:
         command = [sys.executable, "-m", "txnflow", "resume", run.id, "--home", str(run.home.path)]
         return psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
 
-    command, since = start(), time.time()
+    command = start()
+    since = time.time()
     while command.poll() is None:
         time.sleep(0.02)
-        stage, folder = stage_at_work(run, since) or ("", Path())
-        if allowance[stage] <= 0:
+        stage, folder = running_stage(run, since) or ("", Path())
+        if kills_allowed[stage] <= 0:
             continue
-        family = command.children(recursive=True)
-        time.sleep(chance.uniform(0, LONGEST_WAIT[stage]))
+        descendants = command.children(recursive=True)
+        time.sleep(rng.uniform(0, LONGEST_WAIT[stage]))
         writing = folder / "checkpoints" / ".writing"
-        if stage in ("pretrain", "finetune") and chance.random() < DURING_SAVE_SHARE:
+        if stage in ("pretrain", "finetune") and rng.random() < DURING_SAVE_SHARE:
             deadline = time.monotonic() + 2
             while not writing.exists() and time.monotonic() < deadline:
                 time.sleep(0.0005)
-        whole = chance.random() < WHOLE_COMMAND_SHARE
+        kills_command = rng.random() < WHOLE_COMMAND_SHARE
         with suppress(psutil.NoSuchProcess, ValueError):  # the stage may have just ended
-            [child] = [process for process in family if "txnflow.pipeline.child" in process.cmdline()]
-            for process in [child, command] if whole else [child]:
+            [child] = [process for process in descendants if "txnflow.pipeline.child" in process.cmdline()]
+            for process in [child, command] if kills_command else [child]:
                 process.kill()
             time.sleep(0.05)
-            allowance[stage] -= 1
-            kills.update(
-                ["in all", stage, "whole command" if whole else "child"] + ["during a save"] * writing.exists()
-            )
-            if whole:
+            kills_allowed[stage] -= 1
+            kills.update(["in all", stage, "whole command" if kills_command else "child"])
+            if writing.exists():
+                kills["during a save"] += 1
+            if kills_command:
                 command.wait()
                 command = start()
         since = time.time()
@@ -97,15 +100,17 @@ def main() -> None:
     parser.add_argument("--per-stage", type=int, default=12)
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
-    chance, kills, runs, different = random.Random(arguments.seed), Counter[str](), 0, []
+    rng = random.Random(arguments.seed)
+    kills = Counter[str]()
+    runs = 0
+    different = []
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         config = load_config(simulated_config(folder, 10_000), SETTINGS)
-        calm = Run.create(Home(folder / "calm"), config)
-        run_stages(calm)
-        pretrain, finetune = (
-            Progress.read(Path(str(calm.stage_folder(s)), "progress.json")) for s in list(COMPARED)[:2]
-        )
+        undisturbed = Run.create(Home(folder / "undisturbed"), config)
+        run_stages(undisturbed)
+        pretrain = Progress.read(stage_file(undisturbed, "pretrain", "progress.json"))
+        finetune = Progress.read(stage_file(undisturbed, "finetune", "progress.json"))
         exercised = {
             "batch increases": len(pretrain.batch_increases),
             "rate cuts": len(finetune.rate_cuts),
@@ -113,19 +118,19 @@ def main() -> None:
         }
         if not all(exercised.values()):
             sys.exit(f"The settings no longer exercise everything: {exercised}")
-        server = EmbeddedServer(calm.home)  # one for all the runs, which spares a start after each kill
+        server = EmbeddedServer(undisturbed.home)  # one for all the runs, which spares a start after each kill
         with server.using() as url:
             server.wait_until_ready(url)
             os.environ |= {"PREFECT_API_URL": f"{url}/api", "MLFLOW_TRACKING_URI": f"sqlite:///{folder}/mlflow.db"}
-            while (left := arguments.kills - kills["in all"]) > 0:
+            while kills["in all"] < arguments.kills:
                 runs += 1
                 run = Run.create(Home(folder / f"home-{runs}"), config)
-                torment(
-                    run, chance, Counter(dict.fromkeys(LONGEST_WAIT, min(arguments.per_stage, -(-left // 5)))), kills
-                )
-                different += [
-                    f"run {runs}: {stage}" for stage in COMPARED if results(run)[stage] != results(calm)[stage]
-                ]
+                kills_left = arguments.kills - kills["in all"]
+                per_stage = min(arguments.per_stage, math.ceil(kills_left / len(LONGEST_WAIT)))
+                run_with_kills(run, rng, Counter(dict.fromkeys(LONGEST_WAIT, per_stage)), kills)
+                for stage, file in COMPARED.items():
+                    if stage_file(run, stage, file).read_bytes() != stage_file(undisturbed, stage, file).read_bytes():
+                        different.append(f"run {runs}: {stage}")
     print(json.dumps({"kills": kills, "runs": runs, "in each run": exercised, "different": different}, indent=2))
     sys.exit(bool(different))
 

@@ -1,4 +1,4 @@
-"""Models on the days after they were trained: what `evaluate.fresh` gains, and whether monitoring is quiet."""
+"""Models on the days after they were trained: what `evaluate.fresh` gains, and whether monitoring warns."""
 
 import argparse
 import tempfile
@@ -29,10 +29,13 @@ def main() -> None:
     parser.add_argument("--set", action="append", default=[])
     parser.add_argument("--home")
     arguments = parser.parse_args()
-    home, config = Home.find(arguments.home), txnflow.load_config(arguments.config, arguments.set)
+    home = Home.find(arguments.home)
+    config = txnflow.load_config(arguments.config, arguments.set)
     periods = Periods.read(run(home, config, ["ingest", "prepare"])["prepare"] / PERIODS_FILE)
     unit = config.data.time_unit
-    step, delay = arguments.days * DAY, microseconds(config.data.label_delay)
+    step = arguments.days * DAY
+    delay = microseconds(config.data.label_delay)
+    validation_length = periods.validation_end - periods.validation_start
     with tempfile.TemporaryDirectory() as scratch, connect(Path(scratch), config.runtime.memory_bytes, 1) as con:
         load_events(con, config.data, None)
         events = con.sql("SELECT time, label FROM events ORDER BY position").fetchnumpy()
@@ -40,21 +43,28 @@ def main() -> None:
         for fold in range(arguments.folds, 0, -1):
             now = periods.test_end - fold * step  # the model is trained then, and used for the days that follow
             times = {"test_end": now - delay, "test_start": now - delay - step}
-            times["validation_start"] = (
-                times["test_start"] - delay - (periods.validation_end - periods.validation_start)
-            )
+            times["validation_start"] = times["test_start"] - delay - validation_length
             split = [f"split.{name}={show_time(time, unit)}" for name, time in times.items()]
-            pq.write_table(table.filter(events["time"] < now + step), data := Path(scratch, "events.parquet"))
-            label, found = events["label"][(events["time"] >= now) & (events["time"] < now + step)], {}
-            for name in ("fresh", "usual"):
-                own = with_overrides(config, [*split, f"evaluate.fresh={name == 'fresh'}"])
-                model = run(home, own, stages_up_to("evaluate"))["evaluate"] / "model"
+            data = Path(scratch, "events.parquet")
+            pq.write_table(table.filter(events["time"] < now + step), data)
+            label = events["label"][(events["time"] >= now) & (events["time"] < now + step)]
+            average_precision = {}
+            for name in ("fresh", "default"):
+                fold_config = with_overrides(config, [*split, f"evaluate.fresh={name == 'fresh'}"])
+                model = run(home, fold_config, stages_up_to("evaluate"))["evaluate"] / "model"
                 with warnings.catch_warnings(action="ignore"):
                     scores = txnflow.load_model(model).score(data, since=show_time(now, unit))["score"]
-                found[name] = round(average_precision_score(label, scores), 4)
+                average_precision[name] = round(average_precision_score(label, scores), 4)
             request = ScoreRequest(str(data), since=show_time(now, unit))
-            seen = monitor(home, str(model), request, Path(scratch, "page.html"))
-            print(config.name, show_time(now, unit), f"{label.sum()} frauds", found, seen.findings, flush=True)
+            report = monitor(home, str(model), request, Path(scratch, "page.html"))
+            print(
+                config.name,
+                show_time(now, unit),
+                f"{label.sum()} frauds",
+                average_precision,
+                report.findings,
+                flush=True,
+            )
 
 
 if __name__ == "__main__":

@@ -38,19 +38,22 @@ def main() -> None:
         environment = {
             key: value for key, value in os.environ.items() if not key.startswith(("PREFECT_API", "MLFLOW_TR"))
         }
-        environment |= {"PREFECT_HOME": str(folder / "own"), "PREFECT_SERVER_EPHEMERAL_STARTUP_TIMEOUT_SECONDS": "120"}
-        brief = ["--set=pretrain.steps=10", "--set=finetune.steps=10", "--home", str(folder / "home")]
+        environment |= {
+            "PREFECT_HOME": str(folder / "prefect"),
+            "PREFECT_SERVER_EPHEMERAL_STARTUP_TIMEOUT_SECONDS": "120",
+        }
+        options = ["--set=pretrain.steps=10", "--set=finetune.steps=10", "--home", str(folder / "home")]
         commands = {
             "empty_flow": [sys.executable, "-c", EMPTY_FLOW],
-            "reused_run": [sys.executable, "-m", "txnflow", "run", str(simulated_config(folder, 20_000)), *brief],
+            "reused_run": [sys.executable, "-m", "txnflow", "run", str(simulated_config(folder, 20_000)), *options],
         }
-        seconds: dict[str, list[float]] = {side: [] for side in commands}
+        seconds: dict[str, list[float]] = {variant: [] for variant in commands}
         for _ in range(1 + rounds):  # the first fills the store and creates both databases
-            for side, command in commands.items():
+            for variant, command in commands.items():
                 started = time.perf_counter()
                 subprocess.run(command, env=environment, check=True, capture_output=True, cwd=folder)
-                seconds[side].append(time.perf_counter() - started)
-    medians = {side: round(median(times[1:]), 1) for side, times in seconds.items()}
+                seconds[variant].append(time.perf_counter() - started)
+    medians = {variant: round(median(times[1:]), 1) for variant, times in seconds.items()}
     print(json.dumps({"seconds": medians, "ratio": round(medians["reused_run"] / medians["empty_flow"], 2)}, indent=2))
 
 

@@ -20,47 +20,61 @@ from txnflow.training.engine.stepper import Stepper
 from txnflow.training.objectives import OBJECTIVES
 
 CATEGORIES = {"category": 10, "channel": 3, "country": 8, "merchant": 1000}
-CONTEXT = 110
+FEATURE_COUNT = 110
 STAGES = {"pretraining": "pretrain", "fraud": "finetune", "target": "finetune.spend"}
 
 
 def write_prepared(folder: Path, events: int, entities: int) -> Path:
-    """Each entity has its own usual amount and values, so there is something to learn."""
+    """Each entity has a typical amount and typical categories, so there is something to learn."""
     folder.mkdir(parents=True)
-    random = np.random.default_rng(0)
-    activity = random.lognormal(0, 0.6, entities)
-    entity = np.sort(random.choice(entities, events, p=activity / activity.sum()))
+    rng = np.random.default_rng(0)
+    activity = rng.lognormal(0, 0.6, entities)
+    entity = np.sort(rng.choice(entities, events, p=activity / activity.sum()))
     entity = np.unique(entity, return_inverse=True)[1].astype(np.int32)
-    time = random.integers(0, 112 * DAY, events)
+    time = rng.integers(0, 112 * DAY, events)
     time = time[np.lexsort((time, entity))]
-    amounts = np.exp(random.normal(3, 0.7, entities)[entity] + random.normal(0, 0.5, events))
+    amounts = np.exp(rng.normal(3, 0.7, entities)[entity] + rng.normal(0, 0.5, events))
     gaps = np.where(np.diff(entity, prepend=-1) == 0, np.diff(time, prepend=0) / SECOND, np.nan)
 
     edges = np.quantile(amounts, np.linspace(0, 1, 38)[1:-1]).tolist()
     amount = NumberField(name="amount", edges=edges, centre=20, spread=20)
-    categories = [CategoryField(name=n, values=list(map(str, range(k))), buckets=64) for n, k in CATEGORIES.items()]
+    categories = [
+        CategoryField(name=name, values=list(map(str, range(size))), buckets=64) for name, size in CATEGORIES.items()
+    ]
     tokenizer = Tokenizer.of([amount], categories, amount_unit=20)
     tokenizer.write(folder / TOKENIZER)
     days = {"start": 0, "validation_start": 74, "validation_end": 90, "test_start": 97, "test_end": 112}
     Periods(**{name: day * DAY for name, day in days.items()}).write(folder / PERIODS_FILE)
 
-    def habitual(count: int) -> np.ndarray:
-        return 1 + (random.zipf(1.3, entities)[entity] + random.geometric(0.5, events)) % count
+    def category_tokens(count: int) -> np.ndarray:
+        return 1 + (rng.zipf(1.3, entities)[entity] + rng.geometric(0.5, events)) % count
 
-    tokens = [amount.tokens(amounts), tokenizer.gap.tokens(gaps), *map(habitual, CATEGORIES.values())]
+    tokens = [amount.tokens(amounts), tokenizer.gap.tokens(gaps), *map(category_tokens, CATEGORIES.values())]
     tokens = np.stack([*tokens, *(field.tokens(time) for field in tokenizer.calendar)], axis=1).astype(np.int32)
     values = np.stack([amount.values(amounts), tokenizer.gap.values(gaps)], axis=1).astype(np.float32)
     _write(folder / SEQUENCES, entity=entity, time=time, tokens=tokens, values=values)
-    context = random.standard_normal((events, CONTEXT), np.float32)
-    label = (context[:, 0] + values[:, 0] + random.normal(0, 0.5, events) > 3.5).astype(np.int8)
+    features = rng.standard_normal((events, FEATURE_COUNT), np.float32)
+    label = (features[:, 0] + values[:, 0] + rng.normal(0, 0.5, events) > 3.5).astype(np.int8)
     hashes = entity.astype(np.uint32)
-    _write(folder / LABELS, label=label, target=label, reported=time, entity_hash=hashes, context=context)
+    _write(folder / LABELS, label=label, target=label, reported=time, entity_hash=hashes, context=features)
 
-    own = np.arange(entity[-1] + 1, dtype=np.int32)
-    first, end = np.searchsorted(entity, own), np.searchsorted(entity, own, side="right")
+    entity_ids = np.arange(entity[-1] + 1, dtype=np.int32)
+    first = np.searchsorted(entity, entity_ids)
+    end = np.searchsorted(entity, entity_ids, side="right")
     spend = np.add.reduceat(amounts, first)
-    examples = {"time": time[end - 1] + 1, "first": first, "end": end, "entity": own, "entity_hash": hashes[first]}
-    examples |= {"part": (own % 3).astype(np.int8), "label": spend, "last_period": spend, "context": context[first]}
+    examples = {
+        "time": time[end - 1] + 1,
+        "first": first,
+        "end": end,
+        "entity": entity_ids,
+        "entity_hash": hashes[first],
+    }
+    examples |= {
+        "part": (entity_ids % 3).astype(np.int8),
+        "label": spend,
+        "last_period": spend,
+        "context": features[first],
+    }
     _write(folder / CUTOFFS, **examples)
     TargetSpec(
         name="spend",
@@ -70,7 +84,7 @@ def write_prepared(folder: Path, events: int, entities: int) -> Path:
         metric="mae",
         plan=CutoffFeaturePlan(reach=112 * DAY),
         columns=AttributeEncoder(),
-        context=list(map(str, range(CONTEXT))),
+        context=list(map(str, range(FEATURE_COUNT))),
         **{"counts": {}, "quiet": 0, "test_start": 0, "formats": {}, "file_formats": {}, "file": [], "warnings": []},
     ).write(folder / TARGET_SPEC)
     return folder
@@ -78,9 +92,8 @@ def write_prepared(folder: Path, events: int, entities: int) -> Path:
 
 def _write(path: Path, **arrays: np.ndarray) -> None:
     layout = {name: np.dtype((array.dtype, array.shape[1:])) for name, array in arrays.items()}
-    for name, column in create_columns(
-        path, len(arrays["entity_hash" if "label" in arrays else "time"]), layout
-    ).items():
+    rows = len(next(iter(arrays.values())))
+    for name, column in create_columns(path, rows, layout).items():
         column[:] = arrays[name]
 
 

@@ -17,7 +17,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from datetime import datetime, timedelta
 from http.client import HTTPConnection, HTTPException
-from itertools import takewhile
+from itertools import cycle, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -28,8 +28,14 @@ import pyarrow.parquet as pq
 
 import txnflow
 
-ID, TIME, ENTITY, PARTY, LABEL = "TRANSACTION_ID", "TX_DATETIME", "CUSTOMER_ID", "TERMINAL_ID", "TX_FRAUD"
-TEST_START, BUSY, CLIENTS = datetime(2018, 8, 8), 999_999, 32
+ID = "TRANSACTION_ID"
+TIME = "TX_DATETIME"
+ENTITY = "CUSTOMER_ID"
+COUNTERPARTY = "TERMINAL_ID"
+LABEL = "TX_FRAUD"
+TEST_START = datetime(2018, 8, 8)
+BUSY_ID = 999_999
+CLIENTS = 32
 Event = dict[str, Any]
 
 
@@ -38,17 +44,18 @@ class Server:
         command = ["-m", "txnflow", "serve", "--model", model, "--state", state, "--port", 0, "--json", *options]
         started = time.perf_counter()
         self.process = subprocess.Popen([sys.executable, *map(str, command)], stdout=subprocess.PIPE, text=True)
-        answer = json.loads("".join(takewhile("}\n".__ne__, self.process.stdout)) + "}")
-        self.seconds, self.events = round(time.perf_counter() - started, 1), answer["events"]
-        self.port = int(answer["url"].rpartition(":")[2])
+        reply = json.loads("".join(takewhile("}\n".__ne__, self.process.stdout)) + "}")
+        self.seconds = round(time.perf_counter() - started, 1)
+        self.events = reply["events"]
+        self.port = int(reply["url"].rpartition(":")[2])
         self._connection = HTTPConnection("127.0.0.1", self.port)
 
     def post(self, route: str, **body: object) -> Any:
         self._connection.request("POST", route, json.dumps(body, default=str).encode())
         response = self._connection.getresponse()
-        answer = json.loads(response.read())
-        assert response.status == 200, answer
-        return answer
+        reply = json.loads(response.read())
+        assert response.status == 200, reply
+        return reply
 
     def timed(self, event: Event) -> float:
         started = time.perf_counter()
@@ -71,7 +78,8 @@ def milliseconds(seconds: list[float]) -> dict[str, float]:
 
 async def sustained(port: int, events: list[Event]) -> dict[str, float]:
     """Each client sends its next event when the last is answered."""
-    bodies, seconds = (json.dumps({"events": [event]}, default=str).encode() for event in events), []
+    bodies = (json.dumps({"events": [event]}, default=str).encode() for event in events)
+    seconds = []
 
     async def client(bodies: Iterator[bytes]) -> None:
         reader, writer = await asyncio.open_connection("127.0.0.1", port)
@@ -91,48 +99,50 @@ async def sustained(port: int, events: list[Event]) -> dict[str, float]:
 
 def with_busy_groups(history: pa.Table) -> pa.Table:
     """One customer has the events of a hundred, and so has one terminal."""
-    for column in (ENTITY, PARTY):
+    for column in (ENTITY, COUNTERPARTY):
         values = history[column].to_numpy()
-        merged = np.where(np.isin(values, np.unique(values)[:100]), BUSY, values)
+        merged = np.where(np.isin(values, np.unique(values)[:100]), BUSY_ID, values)
         history = history.set_column(history.schema.get_field_index(column), column, pa.array(merged))
     return history
 
 
 def speed(model: str, table: pa.Table, folder: Path) -> dict[str, Any]:
-    history, week = table.filter(pc.field(TIME) < TEST_START), table.filter(pc.field(TIME) >= TEST_START)
+    history = table.filter(pc.field(TIME) < TEST_START)
+    week = table.filter(pc.field(TIME) >= TEST_START)
     pq.write_table(with_busy_groups(history), folder / "history.parquet")
-    events, found = week.slice(0, 20_000).to_pylist(), {}
+    events = week.slice(0, 20_000).to_pylist()
+    figures = {}
     with Server(model, folder / "speed", "--history", folder / "history.parquet") as server:
-        found["one_at_a_time"] = milliseconds([server.timed(event) for event in events[:3_000]])
-        kinds = {"usual": {}, "busy_entity": {ENTITY: BUSY}, "busy_merchant": {PARTY: BUSY}}
-        turns = [
-            [server.timed(events[at + turn] | own) for turn, own in enumerate(kinds.values())]
-            for at in range(3_000, 3_900, 3)
-        ]
-        usual, *busy = np.median(turns, axis=0)
-        found["latency_over_usual"] = {
-            name: round(own / usual, 2) for name, own in zip(list(kinds)[1:], busy, strict=True)
-        }
-        found["sustained"] = asyncio.run(sustained(server.port, events[4_000:]))
-    loaded, seconds = txnflow.load_model(model), []
+        figures["one_at_a_time"] = milliseconds([server.timed(event) for event in events[:3_000]])
+        kinds = {"typical": {}, "busy_entity": {ENTITY: BUSY_ID}, "busy_merchant": {COUNTERPARTY: BUSY_ID}}
+        latencies: dict[str, list[float]] = {kind: [] for kind in kinds}
+        for event, kind in zip(events[3_000:3_900], cycle(kinds)):
+            latencies[kind].append(server.timed(event | kinds[kind]))
+        typical = np.median(latencies.pop("typical"))
+        figures["latency_over_usual"] = {kind: round(np.median(latencies[kind]) / typical, 2) for kind in latencies}
+        figures["sustained"] = asyncio.run(sustained(server.port, events[4_000:]))
+    loaded = txnflow.load_model(model)
+    seconds = []
     for event in events[:3]:
         started = time.perf_counter()
         loaded.score(event, history=folder / "history.parquet")
         seconds.append(time.perf_counter() - started)
-    return found | {"times_faster_than_model_score": round(1000 * min(seconds) / found["one_at_a_time"]["median_ms"])}
+    return figures | {
+        "times_faster_than_model_score": round(1000 * min(seconds) / figures["one_at_a_time"]["median_ms"])
+    }
 
 
 def starting(model: str, table: pa.Table, folder: Path) -> dict[str, Any]:
     pq.write_table(table, folder / "all.parquet")
     with Server(model, folder / "starting", "--history", folder / "all.parquet") as first:
         pass
-    with Server(model, folder / "starting") as again:
+    with Server(model, folder / "starting") as restarted:
         size = sum(file.stat().st_size for file in (folder / "starting").glob("*.sqlite*"))
-        memory = int(Path(f"/proc/{again.process.pid}/status").read_text().partition("VmRSS:")[2].split()[0])
-    seconds = {"warm_up_seconds": first.seconds, "restart_seconds": again.seconds}
+        memory = int(Path(f"/proc/{restarted.process.pid}/status").read_text().partition("VmRSS:")[2].split()[0])
+    seconds = {"warm_up_seconds": first.seconds, "restart_seconds": restarted.seconds}
     return {
         "events": len(table),
-        "kept": again.events,
+        "kept": restarted.events,
         **seconds,
         "state_mb": size // 10**6,
         "memory_mb": memory // 1000,
@@ -140,32 +150,42 @@ def starting(model: str, table: pa.Table, folder: Path) -> dict[str, Any]:
 
 
 def kills(model: str, table: pa.Table, folder: Path, count: int = 20) -> dict[str, Any]:
-    """Labels go by their own route. What was not acknowledged is sent again."""
+    """Replay a week while the server is killed. Labels go to /labels, and unacknowledged requests are sent again."""
     history = table.filter(pc.field(TIME) < TEST_START)
     week = table.filter((pc.field(TIME) >= TEST_START) & (pc.field(TIME) < TEST_START + timedelta(days=7)))
     # The last week's labels are held back, and all become known during the replay.
     is_held = pc.greater_equal(history[TIME], TEST_START - timedelta(days=7))
     unlabelled = history.drop_columns(LABEL).append_column(LABEL, pc.if_else(is_held, None, history[LABEL]))
     pq.write_table(unlabelled, folder / "before.parquet")
-    labels, events = history.filter(is_held).to_pylist(), week.drop_columns(LABEL).to_pylist()
-    chance, requests, at, told = random.Random(0), [], 0, 0
-    while some := events[at : (at := at + chance.choice([1, 3, 20, 200]))]:
-        first = told
-        while told < len(labels) and labels[told][TIME] + timedelta(days=7) <= some[-1][TIME]:
-            told += 1
-        requests += [("labels", [{"id": own[ID], "label": own[LABEL]} for own in labels[first:told]]), ("events", some)]
-    doomed, scores, done, killed = sorted(chance.sample(range(len(requests) - 20), count)), {}, 0, 0
-    while done < len(requests):
-        options = [] if done else ["--history", folder / "before.parquet"]
+    labels = history.filter(is_held).to_pylist()
+    events = week.drop_columns(LABEL).to_pylist()
+    rng = random.Random(0)
+    requests = []
+    events_sent = 0
+    labels_sent = 0
+    while events_sent < len(events):
+        chunk = events[events_sent : events_sent + rng.choice([1, 3, 20, 200])]
+        events_sent += len(chunk)
+        first_label = labels_sent
+        while labels_sent < len(labels) and labels[labels_sent][TIME] + timedelta(days=7) <= chunk[-1][TIME]:
+            labels_sent += 1
+        new_labels = [{"id": row[ID], "label": row[LABEL]} for row in labels[first_label:labels_sent]]
+        requests += [("labels", new_labels), ("events", chunk)]
+    kill_points = sorted(rng.sample(range(len(requests) - 20), count))
+    scores = {}
+    acknowledged = 0
+    while acknowledged < len(requests):
+        options = [] if acknowledged else ["--history", folder / "before.parquet"]
         with Server(model, folder / "kills", *options) as server, suppress(OSError, HTTPException):
-            is_doomed = False
-            for name, rows in requests[done:]:
-                if doomed and doomed[0] <= done and not is_doomed:
-                    is_doomed, doomed, killed = True, doomed[1:], killed + 1
-                    threading.Timer(chance.uniform(0, 0.03), server.process.kill).start()
-                answer = server.post("/score" if name == "events" else "/labels", **{name: rows})
-                scores |= {own["id"]: own["score"] for own in answer.get("scores", [])}
-                done += 1
+            kill_is_scheduled = False
+            for name, rows in requests[acknowledged:]:
+                if kill_points and kill_points[0] <= acknowledged and not kill_is_scheduled:
+                    kill_is_scheduled = True
+                    del kill_points[0]
+                    threading.Timer(rng.uniform(0, 0.03), server.process.kill).start()
+                reply = server.post("/score" if name == "events" else "/labels", **{name: rows})
+                scores |= {row["id"]: row["score"] for row in reply.get("scores", [])}
+                acknowledged += 1
     command = ["-m", "txnflow", "log", "--state", folder / "kills", "-o", folder / "log.parquet", "--json"]
     subprocess.run([sys.executable, *map(str, command)], check=True, capture_output=True)
     log = {
@@ -175,10 +195,10 @@ def kills(model: str, table: pa.Table, folder: Path, count: int = 20) -> dict[st
     batch = txnflow.load_model(model).score(week, history=history).to_pylist()
     return {
         "events": len(scores),
-        "kills": killed,
+        "kills": count - len(kill_points),
         "largest_difference": max(abs(scores[row["id"]] - row["score"]) for row in batch),
         "events_lost": sum(log.get(id, {}).get("served_score") != score for id, score in scores.items()),
-        "labels_lost": sum(log[own[ID]][LABEL] != own[LABEL] for own in labels[:told]),
+        "labels_lost": sum(log[row[ID]][LABEL] != row[LABEL] for row in labels[:labels_sent]),
     }
 
 
@@ -188,7 +208,7 @@ def main() -> None:
     parser.add_argument("model", metavar="MODEL")
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
     arguments = parser.parse_args()
-    columns = [ID, TIME, ENTITY, PARTY, "TX_AMOUNT", LABEL]
+    columns = [ID, TIME, ENTITY, COUNTERPARTY, "TX_AMOUNT", LABEL]
     table = pq.read_table(Path(__file__).parent / "data" / "handbook.parquet", columns=columns)
     table = table.sort_by([(TIME, "ascending"), (ID, "ascending")])
     warnings.simplefilter("ignore", txnflow.ScoringWarning)

@@ -7,8 +7,8 @@ objectives  the long stage with the default objectives
 finetune    the default fraud stage; `scoring` is its network, scoring
 packed      the default stage on short histories; `padded` has one history to a window
 
-Each contender has a process of its own, for its peak memory. They take turns at a few steps each, so that a
-machine whose speed drifts treats them alike.
+Each variant runs in a separate process, so that its peak memory can be measured. They take turns at a few steps
+each, so that a drift in the machine's speed affects them alike.
 """
 
 import argparse
@@ -43,7 +43,7 @@ BATCH_SIZES = {"tiny": 32, "small": 128, "base": 64}
 WARM_UP = 5
 STAGES = ["default", "long", "objectives", "finetune", "packed"]
 BASELINES = {"plain": "transformers", "tuned": "transformers", "lifestream": "ptls"}
-CONTENDERS = [*STAGES, "bare", "scoring", "padded", "matmul", "fp32_matmul", *BASELINES]
+VARIANTS = [*STAGES, "bare", "scoring", "padded", "matmul", "fp32_matmul", *BASELINES]
 
 
 def peak_resident_bytes() -> int:
@@ -53,17 +53,23 @@ def peak_resident_bytes() -> int:
     return 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
 
 
-class Turns(ProgressReporter):
-    """Times whatever calls `tick`, a turn at a time, and sleeps while the others have theirs."""
+class TurnTimer(ProgressReporter):
+    """Times whatever calls `tick`, a turn at a time, and sleeps while the others have child_pipe."""
 
     def __init__(self, pipe: Connection, device: str, steps: int) -> None:
-        self.pipe, self.device, self.steps = pipe, device, steps
-        self.left, self.work, self.started, self.seen = WARM_UP, 0.0, 0.0, 0
+        self.pipe = pipe
+        self.device = device
+        self.steps = steps
+        self.steps_left = WARM_UP
+        self.started = 0.0
+        self.turn_events = 0.0
+        self.total_events = 0
         self.describe: Callable[[], dict[str, Any]] = dict
 
-    def tick(self, work: float) -> None:
-        self.left, self.work = self.left - 1, self.work + work
-        if self.left:
+    def tick(self, events: float) -> None:
+        self.steps_left -= 1
+        self.turn_events += events
+        if self.steps_left:
             return
         if self.device == "cuda":
             torch.cuda.synchronize()
@@ -71,37 +77,42 @@ class Turns(ProgressReporter):
         memory = torch.cuda.max_memory_allocated() if self.device == "cuda" else peak_resident_bytes()
         if self.device == "cuda" and not self.started:
             torch.cuda.empty_cache()
-        self.pipe.send((self.work, seconds, self.describe() | {"peak_mb": round(memory / 1e6)}))
+        self.pipe.send((self.turn_events, seconds, self.describe() | {"peak_mb": round(memory / 1e6)}))
         self.pipe.recv()
-        self.left, self.work, self.started = self.steps, 0.0, time.perf_counter()
+        self.steps_left = self.steps
+        self.turn_events = 0.0
+        self.started = time.perf_counter()
 
-    def repeat(self, step: Callable[[], object], work: float) -> NoReturn:
+    def repeat(self, step: Callable[[], object], events: float) -> NoReturn:
         while True:
             step()
-            self.tick(work)
+            self.tick(events)
 
     def progress(self, done: float, total: float, doing: str = "", events: int | None = None) -> None:
         if doing == "training" and events:
-            work, self.seen = events - self.seen, events
-            self.tick(work)
+            self.tick(events - self.total_events)
+            self.total_events = events
 
     def warn(self, message: str) -> None:
         raise AssertionError(f"This is not the path that was to be measured: {message}")
 
 
-def contend(name: str, device: str, size: str, prepared: Path, pipe: Connection, steps: int) -> None:
-    turns = Turns(pipe, device, steps)
+def run_variant(name: str, device: str, size: str, prepared: Path, pipe: Connection, steps: int) -> None:
+    timer = TurnTimer(pipe, device, steps)
     length = 20_000 if name in ("long", "bare", "objectives") else 1_000
     training = {"steps": length, "eval_every": length, "batch_size": BATCH_SIZES[size]}
     objective = "fraud" if name in ("finetune", "scoring") else "pretraining"
     if objective == "pretraining" and name != "objectives":
         training["objectives"] = ["next_event"]
     try:
-        places = prepared, prepared.parent / name
-        stepper = new_stepper(objective, *places, {"size": size}, training, {"device": device}, turns)
+        output = prepared.parent / name
+        stepper = new_stepper(objective, prepared, output, {"size": size}, training, {"device": device}, timer)
         if name in (*STAGES, "bare", "padded"):
-            turns.describe = lambda: path_of(stepper, must_compile=length > 1_000)
-        train(stepper, {}) if name in STAGES else instead_of_the_loop(name, stepper, turns)
+            timer.describe = lambda: path_of(stepper, must_compile=length > 1_000)
+        if name in STAGES:
+            train(stepper, {})
+        else:
+            time_without_loop(name, stepper, timer)
     except Exception as error:
         pipe.send(f"{type(error).__name__}: {error}"[:2000])
         raise
@@ -113,47 +124,54 @@ def path_of(stepper: Stepper, must_compile: bool) -> dict[str, Any]:
     return {"path": path, "seconds_to_get_ready": round(stepper.compile_seconds)}
 
 
-def instead_of_the_loop(name: str, stepper: Stepper, turns: Turns) -> NoReturn:
-    prepared, sampler, device = stepper.job.inputs["prepare"], stepper.objective.sampler, stepper.device
-    sequences, rows = Sequences.open(prepared), sampler.rows(0, stepper.config.batch_size)
+def time_without_loop(name: str, stepper: Stepper, timer: TurnTimer) -> NoReturn:
+    prepared = stepper.job.inputs["prepare"]
+    sampler = stepper.objective.sampler
+    device = stepper.device
+    sequences = Sequences.open(prepared)
+    rows = sampler.rows(0, stepper.config.batch_size)
     if name in ("plain", "scoring", "matmul") and device.type == "cuda":
-        turns.steps = max(1, turns.steps // 8)
+        timer.steps = max(1, timer.steps // 8)
     if name in ("matmul", "fp32_matmul"):
         side = 8192 if device.type == "cuda" else 1024
         matrix = torch.randn(side, side, device=device, dtype=stepper.dtype if name == "matmul" else torch.float32)
-        turns.describe = lambda: {"path": str(matrix.dtype).removeprefix("torch.")}
-        turns.repeat(lambda: matrix @ matrix, 2 * side**3 / operations_per_event(stepper))
+        timer.describe = lambda: {"path": str(matrix.dtype).removeprefix("torch.")}
+        timer.repeat(lambda: matrix @ matrix, 2 * side**3 / operations_per_event(stepper))
     if name == "scoring":
-        chosen, examples = np.arange(min(8 * rows.size, len(sequences))), Examples.open(prepared)
-        turns.steps = max(1, turns.steps // 4)
-        turns.repeat(lambda: score_examples(stepper.network, sequences, examples, chosen, device), len(chosen))
+        chosen = np.arange(min(8 * rows.size, len(sequences)))
+        examples = Examples.open(prepared)
+        timer.steps = max(1, timer.steps // 4)
+        timer.repeat(lambda: score_examples(stepper.network, sequences, examples, chosen, device), len(chosen))
     if name in BASELINES:
         import baselines
 
         step, path = getattr(baselines, name)(stepper.network.spec, on_device(stepper.objective.arrays(rows), device))
-        turns.describe = lambda: {"path": path}
-        turns.repeat(step, rows.size)
+        timer.describe = lambda: {"path": path}
+        timer.repeat(step, rows.size)
     if name == "padded":
         stream = sampler.stream
         rows = stream.windows(np.random.default_rng(0).choice(stream.offsets[:-1], len(rows)), rows.shape[1])
         rows = np.where(positions(sequences, rows) == np.arange(rows.shape[1]), rows, PADDING)
     stepper.warm_up()
     with patch.object(sampler, "rows", lambda *_: rows):
-        drawn = stepper.batches.draw(0, len(rows), stepper.micro_batch)
-    with patch.object(stepper.batches, "draw", lambda *_: drawn):
-        turns.repeat(stepper.step, int((rows != PADDING).sum()))
+        batch = stepper.batches.draw(0, len(rows), stepper.micro_batch)
+    with patch.object(stepper.batches, "draw", lambda *_: batch):
+        timer.repeat(stepper.step, int((rows != PADDING).sum()))
 
 
 def operations_per_event(stepper: Stepper) -> int:
-    """Of the matrix products in a pretraining step, forward and backward, with attention over a whole window."""
+    """The FLOPs of a pretraining step's matrix products, forward and backward, with attention over a whole window."""
     model = stepper.network.spec.model
     weights = sum(part.weight.numel() for part in stepper.network.modules() if isinstance(part, torch.nn.Linear))
     return 6 * weights + 12 * model.blocks.count("attention") * model.window * model.width
 
 
-class Contest:
+class ThroughputComparison:
     def __init__(self, device: str, size: str, names: list[str], folder: Path, steps: int) -> None:
-        self.device, self.size, self.folder, self.steps = device, size, folder, steps
+        self.device = device
+        self.size = size
+        self.folder = folder
+        self.steps = steps
         self.missing = [name for name in names if name in BASELINES and not find_spec(BASELINES[name])]
         self.names = [name for name in names if name not in self.missing]
         self.pipes: dict[str, Connection] = {}
@@ -161,16 +179,17 @@ class Contest:
         self.failures: dict[str, str] = {}
 
     def start(self) -> None:
-        context, usual = multiprocessing.get_context("spawn"), write_prepared(self.folder / "usual", 300_000, 3_000)
+        context = multiprocessing.get_context("spawn")
+        typical = write_prepared(self.folder / "typical", 300_000, 3_000)
         if {"packed", "padded"} & set(self.names):
             write_prepared(self.folder / "short", 300_000, 33_000)
         for name in self.names:
-            self.pipes[name], theirs = context.Pipe()
-            table = self.folder / "short" if name in ("packed", "padded") else usual
-            arguments = name, self.device, self.size, table, theirs, self.steps
-            self.processes.append(context.Process(target=contend, args=arguments))
+            self.pipes[name], child_pipe = context.Pipe()
+            table = self.folder / "short" if name in ("packed", "padded") else typical
+            arguments = name, self.device, self.size, table, child_pipe, self.steps
+            self.processes.append(context.Process(target=run_variant, args=arguments))
             self.processes[-1].start()
-            theirs.close()
+            child_pipe.close()
             if self.device == "cpu":  # a baseline that times its options needs the cores to itself
                 self.pipes[name].poll(None)
 
@@ -178,29 +197,34 @@ class Contest:
         if not self.processes:
             self.start()
         for name in list(self.pipes):
-            self._hear(name, deadline)
+            self._receive(name, deadline)
 
-    def _hear(self, name: str, deadline: float) -> tuple[float, float, dict[str, Any]] | None:
+    def _receive(self, name: str, deadline: float) -> tuple[float, float, dict[str, Any]] | None:
+        pipe = self.pipes[name]
         try:
-            heard = self.pipes[name].recv() if self.pipes[name].poll(deadline - time.monotonic()) else "Time ran out."
+            reply = pipe.recv() if pipe.poll(deadline - time.monotonic()) else "Time ran out."
         except EOFError:
-            heard = "Its process died."
-        if not isinstance(heard, str):
-            return heard
-        self.failures[name] = heard
+            reply = "Its process died."
+        if not isinstance(reply, str):
+            return reply
+        self.failures[name] = reply
         del self.pipes[name]
         self.processes[self.names.index(name)].kill()
         return None
 
     def run(self, turns: int, deadline: float) -> dict[str, Any]:
-        totals, facts = {name: np.zeros(2) for name in self.pipes}, {}
+        events = dict.fromkeys(self.pipes, 0.0)
+        seconds = dict.fromkeys(self.pipes, 0.0)
+        details = {}
         for _ in range(turns):
             for name in list(self.pipes):
                 with suppress(BrokenPipeError):
                     self.pipes[name].send(None)
-                if heard := self._hear(name, deadline):
-                    totals[name], facts[name] = totals[name] + heard[:2], heard[2]
-        rate = {name: totals[name][0] / totals[name][1] for name in self.pipes}
+                if reply := self._receive(name, deadline):
+                    turn_events, turn_seconds, details[name] = reply
+                    events[name] += turn_events
+                    seconds[name] += turn_seconds
+        rate = {name: events[name] / seconds[name] for name in self.pipes}
 
         def ratios(pairs: dict[str, tuple[str, str]]) -> dict[str, float]:
             return {name: round(rate[a] / rate[b], 3) for name, (a, b) in pairs.items() if a in rate and b in rate}
@@ -214,7 +238,7 @@ class Contest:
         pairs = {"long_over_bare": ("long", "bare"), "scoring_over_finetune": ("scoring", "finetune")}
         return {
             "result": "failed" if self.failures else "passed",
-            **{name: {"events_per_second": round(rate[name]), **against(name), **facts[name]} for name in rate},
+            **{name: {"events_per_second": round(rate[name]), **against(name), **details[name]} for name in rate},
             **ratios(pairs | {"packed_over_padded": ("packed", "padded")}),
             **({"failures": self.failures} if self.failures else {}),
             **{name: f"left out, since {BASELINES[name]} is not installed" for name in self.missing},
@@ -231,24 +255,28 @@ def main() -> int:
     parser.add_argument("--size", choices=BATCH_SIZES, default="tiny")
     parser.add_argument("--turns", type=int, default=12)
     parser.add_argument("--steps", type=int, default=20, help="in each turn; a checkpoint falls due every 200")
-    parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=CONTENDERS)
+    parser.add_argument("--only", nargs="+", choices=VARIANTS, default=VARIANTS)
     parser.add_argument("--json", action="store_true")
     arguments = parser.parse_args()
     if arguments.turns * arguments.steps + WARM_UP >= 1_000:
         parser.error("A default stage has 1,000 steps. Ask for fewer turns or steps.")
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        contest = Contest(arguments.device, arguments.size, arguments.only, Path(folder), arguments.steps)
+        comparison = ThroughputComparison(
+            arguments.device, arguments.size, arguments.only, Path(folder), arguments.steps
+        )
         try:
-            contest.wait_until_ready(deadline := time.monotonic() + 3_600)
-            result = contest.run(arguments.turns, deadline)
+            deadline = time.monotonic() + 3_600
+            comparison.wait_until_ready(deadline)
+            result = comparison.run(arguments.turns, deadline)
         finally:
-            contest.close()
+            comparison.close()
     result = {"device": device_name(torch.device(arguments.device)), "size": arguments.size} | result
     if arguments.json:
         print(json.dumps(result, indent=2))
-    for name, value in {} if arguments.json else result.items():
-        shown = ", ".join(f"{key} {each}" for key, each in value.items()) if isinstance(value, dict) else value
-        print(f"{name}: {shown}".replace("_", " "))
+    else:
+        for name, value in result.items():
+            shown = ", ".join(f"{key} {value[key]}" for key in value) if isinstance(value, dict) else value
+            print(f"{name}: {shown}".replace("_", " "))
     return int(result["result"] == "failed")
 
 
