@@ -33,7 +33,7 @@ SETTINGS = [
     "model={width: 16, blocks: [conv, attention], heads: 2, kv_heads: 1, mlp_width: 32, window: 16}",
     "pretrain={steps: 600, batch_size: 8, dropout: 0.1, optimizer: muon, eval_every: 50, eval_batches: 2}",
     "pretrain.plateau={action: grow_batch, patience: 5, min_delta: 100}",
-    "finetune={steps: 600, batch_size: 1, precision: fp16, lr: 0.03, eval_every: 50, dropout: 0.1}",
+    "finetune={steps: 600, batch_size: 1, precision: fp16, lr: 0.1, clip_norm: null, eval_every: 50, dropout: 0.1}",
     "finetune.plateau={action: reduce_lr, patience: 3, max_actions: 9}",
     "runtime={threads: 1, checkpoint_every: 7, retries: 1000}",
 ]
