@@ -38,7 +38,7 @@ class ModelConfig(Section):
     """The LFM2 backbone. `size` fills in every dimension that is not set."""
 
     size: Literal["tiny", "small", "base"] = "tiny"
-    """`tiny` suits a CPU; `small` (width 256, 8 blocks) and `base` (512, 12) want a GPU."""
+    """`tiny` suits a CPU; `small` (width 256, 8 blocks) and `base` (512, 12) need a GPU."""
     width: int = Field(ge=2)
     """The width of an event's state."""
     blocks: list[Literal["conv", "attention"]] = Field(min_length=1)
