@@ -9,7 +9,7 @@ data:
   time: time
   amount: amount                    # a numeric field, which also weighs the money caught
   categorical: [category, channel, country]
-  counterparties: [merchant]        # gets context: its recent events and known frauds
+  counterparties: [merchant]        # gets features of its recent events and known frauds
   label: is_fraud
   label_delay: 7d                   # no label is used until a week after its event
 

@@ -19,7 +19,7 @@ pytestmark = pytest.mark.slow
         ("TMPDIR=$PWD/full txnflow check $CONFIG --set data.path=events.csv.gz", "full/"),
         ("txnflow run --home full/home", "full/home/demo-1/payments.parquet"),
         ("txnflow run $CONFIG --home full/home", "full/home/prefect"),
-        ("txnflow stage prepare $CONFIG --home full/home", "full/home/store/prepare/"),
+        ("txnflow stage prepare $CONFIG --home full/home", "full/home/store/ingest/"),
     ],
 )
 def test_a_full_disk_is_named(finished_run, tmp_path, monkeypatch, line, named):
