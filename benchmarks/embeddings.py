@@ -25,7 +25,7 @@ from txnflow.features.windows import first_row_from
 from txnflow.prediction.task import PredictionTask
 from txnflow.store.home import Home
 from txnflow.training.engine.inference import embed_rows
-from txnflow.training.model.networks import load_network
+from txnflow.training.model.loading import load_network
 from txnflow.training.model.spec import NetworkSpec
 
 Embed = Callable[[Sequences, Cutoffs], np.ndarray]

@@ -17,10 +17,13 @@ from txnflow.features.tokenizer import CategoryField, NumberField, Tokenizer
 from txnflow.store.job import Job, ProgressReporter
 from txnflow.training.engine.devices import World, setup_torch
 from txnflow.training.engine.stepper import Stepper
-from txnflow.training.objectives import OBJECTIVES
+from txnflow.training.objectives.fraud import FraudObjective
+from txnflow.training.objectives.pretraining import PretrainingObjective
+from txnflow.training.objectives.target import TargetObjective
 
 CATEGORIES = {"category": 10, "channel": 3, "country": 8, "merchant": 1000}
 FEATURE_COUNT = 110
+OBJECTIVES = {"pretraining": PretrainingObjective, "fraud": FraudObjective, "target": TargetObjective}
 STAGES = {"pretraining": "pretrain", "fraud": "finetune", "target": "finetune.spend"}
 
 

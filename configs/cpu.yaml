@@ -18,7 +18,7 @@ split:                              # lengths roll forward with the data, so thi
   test: 14d
 
 model:
-  size: tiny                        # width 64, 3 blocks, windows of 64 events
+  size: tiny                        # width 64, 3 blocks, windows of 64 events for fraud
 
 runtime:
   device: cpu

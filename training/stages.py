@@ -2,45 +2,130 @@
 
 import csv
 import shutil
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, Generic, TypeVar
 
 from txnflow.config.loading import dump_config
 from txnflow.features.prepared import TOKENIZER
 from txnflow.features.tokenizer import Tokenizer
+from txnflow.store.checkpoints import CHECKPOINTS
 from txnflow.store.job import Job, Outcome
-from txnflow.store.progress import PROGRESS, SUMMARY, TrainingSummary
+from txnflow.store.progress import PROGRESS, SUMMARY, Progress, TrainingSummary
 from txnflow.text import escape_formula
-from txnflow.training.engine.checkpoints import DUMP
+from txnflow.training.engine.checkpoints import DUMP, snapshot
 from txnflow.training.engine.devices import World, setup_torch
 from txnflow.training.engine.loop import evaluating, train
-from txnflow.training.engine.objective import Objective
+from txnflow.training.engine.objective import Objective, refit_settings
 from txnflow.training.engine.stepper import Stepper
-from txnflow.training.model.networks import load_backbone, write_tensors
-from txnflow.training.model.spec import NETWORK, WEIGHTS, fingerprints
-from txnflow.training.objectives import OBJECTIVES
+from txnflow.training.model.loading import write_tensors
+from txnflow.training.model.networks import Network
+from txnflow.training.model.spec import NETWORK, REFIT_WEIGHTS, WEIGHTS, fingerprints
+from txnflow.training.objectives.fraud import FraudObjective
+from txnflow.training.objectives.pretraining import PretrainingObjective
+from txnflow.training.objectives.target import TargetObjective
+from txnflow.training.objectives.target_selection import TargetSelection
+
+AnObjective = TypeVar("AnObjective", bound=Objective)
 
 
 def pretrain(job: Job) -> Outcome:
     """Train the backbone on the events themselves. This reads no labels."""
-    return _fit(job, OBJECTIVES["pretraining"](job))
+    run = _TrainingStage(job, PretrainingObjective)
+    run.write_outputs()
+    return run.outcome
 
 
 def finetune(job: Job) -> Outcome:
-    """Put a new head on the pretrained backbone, and train both on the labels."""
-    return _fit(job, OBJECTIVES["target" if job.target else "fraud"](job))
+    """Put a new head on the pretrained backbone, and train it on the labels."""
+    return _finetune_target(job) if job.target else _finetune_fraud(job)
 
 
-def _fit(job: Job, objective: Objective) -> Outcome:
-    expected_fingerprints = fingerprints(job.config.model, Tokenizer.read(job.inputs["prepare"] / TOKENIZER))
-    if "pretrain" in job.inputs:
-        load_backbone(objective.network, job.inputs["pretrain"], expected_fingerprints)
-    stepper = Stepper(job, objective, setup_torch(job.config.runtime), World.current())
-    if stepper.world.is_leader:
-        _write_description(job, stepper)
-    resumed = train(stepper, expected_fingerprints)
-    assert stepper.progress.best
-    if stepper.world.is_leader:
-        _write_outputs(job, stepper, stepper.progress.best.step)
-    return Outcome("resumed" if resumed else "computed", stepper.progress.best.step, expected_fingerprints)
+def _finetune_fraud(job: Job) -> Outcome:
+    run = _TrainingStage(job, FraudObjective)
+    run.write_outputs()
+    if job.config.finetune.refit:
+        objective = FraudObjective(job, periods=("train", "validation"))
+        objective.network.load_state_dict(run.stepper.best_weights)
+        objective.config = refit_settings(objective.config, run.best_step)
+        was_frozen = run.best_step <= objective.backbone_frozen_share * run.stepper.total_steps
+        objective.backbone_frozen_share = float(was_frozen)
+        run.train_further("refit", objective)
+        run.write_weights(REFIT_WEIGHTS, objective.network)
+    return run.outcome
+
+
+def _finetune_target(job: Job) -> Outcome:
+    run = _TrainingStage(job, TargetObjective)
+    selection = TargetSelection(run.objective, run.stepper.progress, run.train_further)
+    run.write_outputs(network=selection.select(), network_losses=selection.losses)
+    if job.config.finetune.refit:
+        selection.refit()
+        run.write_weights(REFIT_WEIGHTS, run.objective.network)
+    return run.outcome
+
+
+class _TrainingStage(Generic[AnObjective]):
+    """Making it runs the loop on a new objective, and leaves the best weights in the objective's network."""
+
+    def __init__(self, job: Job, objective_type: Callable[[Job], AnObjective]) -> None:
+        self.job = job
+        device = setup_torch(job.config.runtime)
+        self.objective = objective_type(job)
+        self.stepper = stepper = Stepper(job, self.objective, device, World.current())
+        self._parameter_counts = _parameter_counts(stepper)
+        self._fingerprints = fingerprints(job.config.model, Tokenizer.read(job.inputs["prepare"] / TOKENIZER))
+        if stepper.world.is_leader:
+            _write_description(job, stepper)
+        resumed = train(stepper, self._fingerprints)
+        stepper.network.load_state_dict(stepper.best_weights)
+        assert stepper.progress.best
+        self.best_step = stepper.progress.best.step
+        self.outcome = Outcome("resumed" if resumed else "computed", self.best_step, self._fingerprints)
+
+    def train_further(self, name: str, objective: Objective) -> Progress:
+        """Run the loop once more, with its checkpoints and records in a folder among the stage's checkpoints."""
+        folder = self.job.output / CHECKPOINTS / name
+        folder.mkdir(parents=True, exist_ok=True)
+        stepper = Stepper(replace(self.job, output=folder), objective, self.stepper.device, self.stepper.world)
+        train(stepper, self._fingerprints)
+        stepper.network.load_state_dict(stepper.best_weights)
+        return stepper.progress
+
+    def write_weights(self, name: str, network: Network) -> None:
+        if self.stepper.world.is_leader:
+            write_tensors(self.job.output / name, snapshot(network.state_dict()))
+
+    def write_outputs(self, **summary: Any) -> None:
+        """Write the network as it is now. `summary` has further fields of summary.json."""
+        stepper = self.stepper
+        if not stepper.world.is_leader:
+            return
+        folder = self.job.output
+        progress = stepper.progress
+        self.write_weights(WEIGHTS, stepper.network)
+        stepper.network.spec.write(folder / NETWORK)
+        shutil.copyfile(self.job.inputs["prepare"] / TOKENIZER, folder / TOKENIZER)
+        progress.write(folder / PROGRESS)
+        shutil.rmtree(folder / DUMP, ignore_errors=True)
+
+        with evaluating(stepper):
+            samples = stepper.objective.samples()
+        with (folder / "samples.csv").open("w", newline="", encoding="utf-8") as file:
+            csv.writer(file).writerows([*samples[:1], *(map(escape_formula, sample.values()) for sample in samples)])
+
+        at_best = next(entry.metrics for entry in progress.history if entry.step == self.best_step)
+        trainable, total = self._parameter_counts
+        TrainingSummary(
+            best_step=self.best_step,
+            metrics=at_best | {f"baseline/{name}": value for name, value in stepper.objective.baselines().items()},
+            steps=progress.step,
+            stopped_early=progress.stopped_early,
+            events=progress.events.total,
+            parameters=total,
+            trainable_parameters=trainable,
+            **summary,
+        ).write(folder / SUMMARY)
 
 
 def _parameter_counts(stepper: Stepper) -> tuple[int, int]:
@@ -59,31 +144,3 @@ def _write_description(job: Job, stepper: Stepper) -> None:
     trainable, total = _parameter_counts(stepper)
     lines += ["", f"{trainable:,} of {total:,} parameters are trainable."]
     (job.output / "architecture.txt").write_text("\n".join(lines) + "\n", "utf-8")
-
-
-def _write_outputs(job: Job, stepper: Stepper, best_step: int) -> None:
-    folder = job.output
-    progress = stepper.progress
-    write_tensors(folder / WEIGHTS, stepper.best_weights)
-    stepper.network.spec.write(folder / NETWORK)
-    shutil.copyfile(job.inputs["prepare"] / TOKENIZER, folder / TOKENIZER)
-    progress.write(folder / PROGRESS)
-    shutil.rmtree(folder / DUMP, ignore_errors=True)
-
-    stepper.network.load_state_dict(stepper.best_weights)
-    with evaluating(stepper):
-        samples = stepper.objective.samples()
-    with (folder / "samples.csv").open("w", newline="", encoding="utf-8") as file:
-        csv.writer(file).writerows([*samples[:1], *(map(escape_formula, sample.values()) for sample in samples)])
-
-    at_best = next(entry.metrics for entry in progress.history if entry.step == best_step)
-    trainable, total = _parameter_counts(stepper)
-    TrainingSummary(
-        best_step=best_step,
-        metrics=at_best | {f"baseline/{name}": value for name, value in stepper.objective.baselines().items()},
-        steps=progress.step,
-        stopped_early=progress.stopped_early,
-        events=progress.events.total,
-        parameters=total,
-        trainable_parameters=trainable,
-    ).write(folder / SUMMARY)

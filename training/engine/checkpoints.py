@@ -22,7 +22,7 @@ from txnflow.store.progress import PROGRESS, Progress
 from txnflow.training.engine.devices import device_name
 from txnflow.training.engine.forward import MAX_OVERFLOWS
 from txnflow.training.engine.stepper import Step, Stepper
-from txnflow.training.model.networks import load_weights, write_tensors
+from txnflow.training.model.loading import load_weights, write_tensors
 from txnflow.training.model.spec import WEIGHTS
 
 OPTIMIZERS = "optimizers.safetensors"

@@ -1,7 +1,6 @@
-"""Running a network over chosen events, each in its scoring window."""
+"""Running a network over chosen events, each in its scoring window, or over entities' histories up to a cutoff."""
 
 import functools
-import math
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -10,17 +9,21 @@ from torch import Tensor
 
 from txnflow.errors import ConfigError
 from txnflow.features.cutoffs import Cutoffs
+from txnflow.features.history_windows import history_batches, history_inputs
 from txnflow.features.periods import microseconds
 from txnflow.features.prepared import Examples, Sequences
-from txnflow.features.windows import PADDING, ScoringWindows, positions
+from txnflow.features.windows import ScoringWindows, positions
 from txnflow.training.engine.devices import World, is_out_of_memory
-from txnflow.training.model.networks import Batch, Network, TargetModel
+from txnflow.training.model.networks import Batch, Network
+from txnflow.features.history_windows import pooled_width
 from txnflow.training.model.shared_windows import plan_sharing
+from txnflow.training.model.targets import TargetModel
 
 CPU = torch.device("cpu")
-_EVENTS_PER_BATCH = {"cpu": 4_096, "cuda": 32_768}
 _SHARED_EVENTS_PER_BATCH = {"cpu": 12_288, "cuda": 65_536}
-_MIN_WINDOW = 8
+_HISTORY_POSITIONS_PER_BATCH = {"cpu": 8_192, "cuda": 65_536}
+_EVENTS_PER_VISIT = 4
+"""A batch of visits may have this many times the events."""
 
 
 def on_host(arrays: dict[str, np.ndarray], device: torch.device) -> Batch:
@@ -50,14 +53,12 @@ def within_memory(compute: Callable[[np.ndarray], Tensor], windows: np.ndarray) 
     return torch.cat([within_memory(compute, half) for half in np.array_split(windows, 2)])
 
 
-def backbone_inputs(sequences: Sequences, rows: np.ndarray) -> dict[str, np.ndarray]:
+def backbone_inputs(
+    sequences: Sequences, rows: np.ndarray, is_masked: np.ndarray | None = None
+) -> dict[str, np.ndarray]:
     """What the backbone reads for [windows, length] rows. Padding is a history of its own, which nothing sees."""
     present = np.where(rows < 0, rows[:, :1].clip(0), rows)
-    return {
-        "tokens": sequences.tokens.take(present, axis=0).astype(np.int64),
-        "values": sequences.values.take(present, axis=0),
-        "positions": positions(sequences, rows),
-    }
+    return sequences.inputs(present, is_masked) | {"positions": positions(sequences, rows)}
 
 
 def event_inputs(sequences: Sequences, examples: Examples, chosen: np.ndarray) -> dict[str, np.ndarray]:
@@ -91,8 +92,7 @@ def hidden_states(
     def states(batch: np.ndarray) -> Tensor:
         used, inverse = np.unique(window_of[batch], return_inverse=True)
         input_rows, plan = plan_sharing(network.spec.model.blocks, windows.start[used], inverse, rows[batch] - back)
-        tokens, values = (column.take(input_rows, axis=0) for column in (sequences.tokens, sequences.values))
-        events = network.embedding(**on_device({"tokens": tokens.astype(np.int64), "values": values}, device))
+        events = network.embedding(on_device(sequences.inputs(input_rows), device))
         return network.backbone.forward_shared(events, plan.map(lambda array: torch.from_numpy(array).to(device)))
 
     batch_of = ((windows.end - windows.start).cumsum() // _SHARED_EVENTS_PER_BATCH[device.type])[window_of[indices]]
@@ -132,15 +132,34 @@ def score_examples(
     return fraud_logits(_for_scoring(network, device), sequences, examples, chosen, World())
 
 
-def cutoff_inputs(sequences: Sequences, cutoffs: Cutoffs, chosen: np.ndarray, length: int) -> dict[str, np.ndarray]:
-    """What a target's network reads: each example's latest events, their ages, and its context."""
-    rows = cutoffs.windows(chosen, length)
-    return {
-        **backbone_inputs(sequences, rows),
-        "present": (rows != PADDING).astype(np.float32),
-        "ages": cutoffs.ages(chosen, sequences.time[rows]) * (rows != PADDING),
-        "context": cutoffs.context.take(chosen[:, None], axis=0),
-    }
+def _history_batches(network: Network, first: np.ndarray, end: np.ndarray) -> list[np.ndarray]:
+    events_per_position = _EVENTS_PER_VISIT if network.spec.visits_to_read else 1
+    return history_batches(first, end, _HISTORY_POSITIONS_PER_BATCH[network.device.type] * events_per_position)
+
+
+@torch.no_grad()
+def pooled_histories(
+    network: Network, sequences: Sequences, first: np.ndarray, end: np.ndarray, cutoff: np.ndarray
+) -> np.ndarray:
+    """[examples, pooled width]: the backbone's states of the events [first, end), pooled by their age at the cutoff."""
+    spec = network.spec
+
+    def pool(indices: np.ndarray) -> Tensor:
+        bounds = first[indices], end[indices], cutoff[indices]
+        inputs = history_inputs(sequences, *bounds, spec.model.window, spec.visits_to_read)
+        return network.pooled_history(on_device(inputs, network.device))
+
+    vectors = np.zeros((len(first), pooled_width(spec.model.width)), np.float32)
+    for indices in _history_batches(network, first, end):
+        vectors[indices] = within_memory(pool, indices).cpu().numpy()
+    return vectors
+
+
+def _target_states(network: TargetModel, sequences: Sequences, cutoffs: Cutoffs, chosen: np.ndarray) -> Tensor:
+    def pool(examples: np.ndarray) -> Tensor:
+        return network.pooled(on_device(network.inputs(sequences, cutoffs, examples), network.device))
+
+    return within_memory(pool, chosen)
 
 
 @torch.no_grad()
@@ -148,24 +167,14 @@ def target_outputs(
     network: Network, sequences: Sequences, cutoffs: Cutoffs, chosen: np.ndarray, world: World
 ) -> np.ndarray:
     """A target's network on the chosen examples: a logit or a number each, or [chosen, classes] logits."""
-    spec = network.spec
-    outputs = np.zeros((len(chosen), spec.outputs), np.float32)
-    lengths = (cutoffs.end - cutoffs.first)[chosen].clip(_MIN_WINDOW)
-    widths = np.minimum(2 ** np.ceil(np.log2(lengths)).astype(np.int64), spec.model.window)
-    batches = []
-    for width in np.unique(widths).tolist():
-        same_width = np.flatnonzero(widths == width)
-        count = math.ceil(len(same_width) * width / _EVENTS_PER_BATCH[network.device.type])
-        batches += np.array_split(same_width, min(len(same_width), count))
-
-    def forward(indices: np.ndarray) -> Tensor:
-        arrays = cutoff_inputs(sequences, cutoffs, chosen[indices], int(widths[indices[0]]))
-        return network(on_device(arrays, network.device))
-
-    for indices in batches[world.rank :: world.size]:
-        outputs[indices] = within_memory(forward, indices).cpu().numpy()
+    assert isinstance(network, TargetModel)
+    outputs = np.zeros((len(chosen), network.spec.outputs), np.float32)
+    for indices in _history_batches(network, cutoffs.first[chosen], cutoffs.end[chosen])[world.rank :: world.size]:
+        states = _target_states(network, sequences, cutoffs, chosen[indices])
+        context = torch.from_numpy(cutoffs.context[chosen[indices]]).to(network.device)
+        outputs[indices] = network.head_outputs(states, context).cpu().numpy()
     world.all_sum(outputs)
-    return (outputs if spec.outputs > 1 else outputs[:, 0]).astype(np.float64)
+    return (outputs if network.spec.outputs > 1 else outputs[:, 0]).astype(np.float64)
 
 
 def embed_rows(network: Network, sequences: Sequences, rows: np.ndarray, device: torch.device = CPU) -> np.ndarray:
@@ -186,10 +195,10 @@ def head_logits(network: Network, states: np.ndarray, events: dict[str, np.ndarr
 @torch.no_grad()
 def pooled_states(network: Network, sequences: Sequences, cutoffs: Cutoffs, chosen: np.ndarray) -> np.ndarray:
     assert isinstance(network, TargetModel)
-    length = network.spec.model.window
-    parts = np.array_split(chosen, math.ceil(len(chosen) * length / _EVENTS_PER_BATCH[network.device.type]))
-    inputs = (cutoff_inputs(sequences, cutoffs, part, length) for part in parts if len(part))
-    return np.concatenate([network.pooled(on_device(arrays, network.device)).cpu().numpy() for arrays in inputs])
+    batches = _history_batches(network, cutoffs.first[chosen], cutoffs.end[chosen])
+    return (
+        torch.cat([_target_states(network, sequences, cutoffs, chosen[indices]) for indices in batches]).cpu().numpy()
+    )
 
 
 @torch.no_grad()
@@ -197,5 +206,5 @@ def target_head_outputs(network: Network, states: np.ndarray, context: np.ndarra
     """Like `target_outputs`, but from the head alone, on given states."""
     assert isinstance(network, TargetModel)
     batch = on_device({"states": states, "context": context}, network.device)
-    outputs = network.head_outputs(**batch).mean(-2).cpu().numpy().astype(np.float64)
+    outputs = network.head_outputs(**batch).cpu().numpy().astype(np.float64)
     return outputs if network.spec.outputs > 1 else outputs[:, 0]

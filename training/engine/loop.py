@@ -82,7 +82,7 @@ class _TrainingLoop:
         stepper = self.stepper
         if (step.step + 1) % stepper.eval_every == 0 or step.step + 1 == stepper.total_steps:
             subsets = stepper.objective.evaluation_sets.values()
-            events = sum(len(subset.rows) * subset.events_per_row for subset in subsets)
+            events = sum(len(subset.rows) for subset in subsets)
             if max(step.seconds, self.step_seconds) * events / step.rows.size > _LONG_VALIDATION_SECONDS:
                 return True
         return self.checkpoints.due()

@@ -3,17 +3,13 @@
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from txnflow.config.stages import TrainingConfig
-from txnflow.features import prepared
-from txnflow.features.periods import Periods
+from txnflow.config.stages import FinetuneConfig, TrainingConfig
 from txnflow.features.sampling import stratified_weights
-from txnflow.features.tokenizer import Tokenizer
 from txnflow.features.windows import (
     ExampleSampler,
     RandomStream,
@@ -23,20 +19,25 @@ from txnflow.features.windows import (
     generator,
 )
 from txnflow.store.job import Job
+from txnflow.training.engine.architecture import new_network
 from txnflow.training.engine.devices import World
-from txnflow.training.model.networks import HEADS, Batch, Network
-from txnflow.training.model.spec import NetworkSpec
+from txnflow.training.model.networks import Batch, Network
 
 SAMPLES = 20
 _DEFAULT_STEPS = 1_000
 _EXAMPLES_FOR_DEFAULT_STEPS = 2_000_000
-N = TypeVar("N", bound=Network)
+DEFAULT_BATCH_SIZE = 32
+_MIN_BATCH_SIZE = 4
+_REFIT_STEP_SHARE = 0.5
+_REFIT_LR_SHARE = 0.3
 
 
 class Objective(ABC):
     config: TrainingConfig
     network: Network
     sampler: Sampler | ExampleSampler
+    batch_size: int
+    """The global batch at the start, with `auto` settled."""
     loss_names: list[str]
     loss_shares: np.ndarray = np.ones(1)
     """The weight of each loss in the sum that is minimised."""
@@ -53,6 +54,8 @@ class Objective(ABC):
     """The backbone is frozen for this share of the steps, from the start."""
     group_size = 1
     """This many windows are compared with each other, and must share a forward pass."""
+    has_fixed_shapes = True
+    """Whether all batches have the same shapes, as compiling and CUDA graphs need."""
 
     @abstractmethod
     def weights(self, rows: np.ndarray) -> np.ndarray:
@@ -95,15 +98,22 @@ class Objective(ABC):
                 masks[name] = ((np.random.Generator(bits).random((windows, *shape)) >= rate) / (1 - rate)).astype("f4")
         return masks
 
+    def _batch_of_windows(self) -> int:
+        """`auto` takes fewer windows where they are long, so that a step costs about the same."""
+        model = self.network.spec.model
+        fitting = DEFAULT_BATCH_SIZE * max(model.width, 64) // model.window
+        auto_batch = min(max(fitting, _MIN_BATCH_SIZE), DEFAULT_BATCH_SIZE)
+        return auto_batch if self.config.batch_size == "auto" else self.config.batch_size
+
     def _evaluation_limits(self) -> dict[str, int | None]:
         """By period, the largest number of windows to evaluate. None means all of them."""
         batches = {"validation": self.config.eval_batches, "train": self.config.train_eval_batches}
-        return {period: None if count is None else count * self.config.batch_size for period, count in batches.items()}
+        return {period: None if count is None else count * self.batch_size for period, count in batches.items()}
 
     def _steps_for(self, windows: int, examples: int, min_steps: int = 100) -> int:
         """Enough steps to draw the windows, but at most a thousand, or more for millions of examples."""
         max_steps = _DEFAULT_STEPS * max(1, math.sqrt(examples / _EXAMPLES_FOR_DEFAULT_STEPS))
-        return 10 * math.ceil(min(max(windows / self.config.batch_size, min_steps), max_steps) / 10)
+        return 10 * math.ceil(min(max(windows / self.batch_size, min_steps), max_steps) / 10)
 
 
 @dataclass(frozen=True)
@@ -112,8 +122,6 @@ class EvaluationSet:
 
     rows: np.ndarray
     weights: np.ndarray
-    events_per_row: int = 1
-    """How many events the network reads for each row."""
 
     @classmethod
     def draw(cls, windows: ScoringWindows, limit: int | None, seed: int, rare: np.ndarray) -> "EvaluationSet":
@@ -125,32 +133,19 @@ class EvaluationSet:
         return cls(concatenated_ranges(chosen.first, chosen.end), row_weights)
 
 
-def new_network(job: Job, network_class: type[N], **head: Any) -> N:
-    """A network for the job's prepared data, with weights drawn from the seed. `head` is the rest of its spec."""
-    folder = job.inputs["prepare"]
-    tokenizer = Tokenizer.read(folder / prepared.TOKENIZER)
-    spec = NetworkSpec(
-        task=next(task for task in HEADS if HEADS[task] is network_class),
-        model=job.config.model,
-        field_sizes=[field.size for field in tokenizer.fields],
-        numbers=len(tokenizer.numbers),
-        seen_until=Periods.read(folder / prepared.PERIODS_FILE).validation_end,
-        withheld=prepared.WithheldEvents.of(folder).digest,
-        **head,
-    )
-    torch.default_generator.manual_seed(int(generator(job.config.seed, RandomStream.WEIGHTS).integers(2**62)))
-    return network_class(spec)
-
-
 class FineTuningObjective(Objective):
     """What the fraud objective and a target's have in common: an ensemble head on a backbone that may be pretrained."""
 
+    config: FinetuneConfig
+
     def __init__(self, job: Job, network_class: type[Network], label_count: int, **head: Any) -> None:
         """`label_count` sizes the head. It is the number of frauds, or of a target's examples."""
+        self.job = job
         self.config = config = job.config.finetune
         auto_width = 32 * 2 ** sum(label_count > count for count in (30_000, 300_000))
         head_width = auto_width if config.head_width == "auto" else config.head_width
         self.network = new_network(job, network_class, members=config.members, head_width=head_width, **head)
+        self.batch_size = self._batch_of_windows()
         self.head_dropout = config.head_dropout
         if "pretrain" in job.inputs and config.backbone_lr_ratio == "auto":
             # A free backbone may overfit to few labels. If it is frozen at first, validation can choose.
@@ -158,3 +153,11 @@ class FineTuningObjective(Objective):
             self.backbone_frozen_share = 0.4
         elif "pretrain" in job.inputs:
             self.backbone_lr_ratio = float(config.backbone_lr_ratio)
+
+
+def refit_settings(config: FinetuneConfig, best_step: int) -> FinetuneConfig:
+    """For going on from the best weights, on training and validation together. Nothing is left to validate on."""
+    steps = math.ceil(best_step * _REFIT_STEP_SHARE)
+    rates = {"lr": config.lr * _REFIT_LR_SHARE, "muon_lr": config.muon_lr * _REFIT_LR_SHARE}
+    only_at_the_end = {"eval_every": max(steps, 1), "eval_batches": 1, "train_eval_batches": 1}
+    return config.model_copy(update={"steps": steps, "epochs": None, **rates, **only_at_the_end})

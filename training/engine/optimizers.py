@@ -64,7 +64,7 @@ def matching(names: Iterable[str], patterns: list[str], setting: str) -> set[str
 def freeze(network: nn.Module, patterns: list[str], stage: str) -> None:
     parameters = dict(network.named_parameters())
     frozen = matching(parameters, patterns, f"{stage}.freeze")
-    if frozen == set(parameters):
+    if frozen >= {name for name, weight in parameters.items() if weight.requires_grad}:
         raise ConfigError(f"{stage}.freeze leaves nothing to train. Narrow its patterns.")
     for name in frozen:
         parameters[name].requires_grad_(False)

@@ -71,7 +71,7 @@ class Stepper:
         self.optimizers = Optimizers(self.network, config, objective.backbone_lr_ratio, len(objective.loss_names))
         self.average = WeightAverage(self.optimizers.parameters, config.weight_averaging)
         loss_scale = forward.first_loss_scale(config)
-        self.progress = Progress(seed=job.config.seed, batch_size=config.batch_size, loss_scale=loss_scale)
+        self.progress = Progress(seed=job.config.seed, batch_size=objective.batch_size, loss_scale=loss_scale)
         self._planned_steps = self.total_steps
         auto_eval_every = min(max(self.total_steps // 10, 10), 1000)
         self.eval_every = auto_eval_every if config.eval_every == "auto" else config.eval_every
@@ -80,7 +80,7 @@ class Stepper:
         self._halted = torch.zeros((), dtype=torch.bool, device=device)
         self._norm_and_losses = torch.zeros(1 + len(objective.loss_names), device=device)
 
-        micro_batch = forward.choose_micro_batch(job.config.runtime, config.batch_size, world, device, self.probe)
+        micro_batch = forward.choose_micro_batch(job.config.runtime, objective.batch_size, world, device, self.probe)
         self.micro_batch = self._rounded_to_groups(micro_batch)
         self._losses: forward.Losses = objective.losses
         self._forward_backward: Work | None = None
@@ -106,11 +106,11 @@ class Stepper:
 
     def warm_up(self) -> None:
         """Compile and capture. Call it after a checkpoint is loaded, and before the first step."""
-        choice = self.job.config.runtime.compile
+        choice = self.job.config.runtime.compile if self.objective.has_fixed_shapes else "off"
         model = self.network.spec.model
         self.dtype = forward.compute_type(self.config.precision, self.device, model.width, self.progress.environment)
         parameters = sum(weight.numel() for weight in self.network.backbone.parameters())
-        events = self.config.batch_size * model.window // self.world.size
+        events = self.objective.batch_size * model.window // self.world.size
         pays_off = forward.repays_compiling(self.device, parameters, len(model.blocks), events, self._planned_steps)
         self.compiled = choice == "on" or (choice == "auto" and pays_off)
         if self.compiled:

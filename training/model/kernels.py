@@ -115,6 +115,11 @@ def sum_of_embeddings(table: Tensor, tokens: Tensor) -> Tensor:
     return F.embedding(tokens, table).sum(-2)
 
 
+def sum_of_bags(table: Tensor, tokens: Tensor, offsets: Tensor) -> Tensor:
+    """[bags, D]: the sum of the table's rows `tokens`, from each offset to the next."""
+    return F.embedding_bag(tokens, table, offsets, mode="sum")
+
+
 def dense_sum_of_embeddings(table: Tensor, tokens: Tensor) -> Tensor:
     """As a matrix product, whose gradient needs no scatter: a deterministic one is slow on a GPU."""
     rows = torch.arange(len(table), device=table.device)

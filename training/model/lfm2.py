@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from txnflow.config.stages import ModelConfig
+from txnflow.config.stages import Architecture
 from txnflow.training.model.kernels import attend, attend_where, causal_conv, rms_norm, rotate, split_linear
 from txnflow.training.model.shared_windows import KERNEL, SharingPlan, WindowGroup, attention_span
 
@@ -53,7 +53,7 @@ class ShortConv(nn.Module):
 class Attention(nn.Module):
     rotations: Tensor
 
-    def __init__(self, config: ModelConfig) -> None:
+    def __init__(self, config: Architecture) -> None:
         super().__init__()
         self.head_width = config.width // config.heads
         self.qkv_proj = Projections(config.width, [config.width, *[config.kv_heads * self.head_width] * 2])
@@ -110,7 +110,7 @@ def apply_dropout(x: Tensor, masks: Tensor | None, site: int) -> Tensor:
 
 
 class Block(nn.Module):
-    def __init__(self, config: ModelConfig, kind: str) -> None:
+    def __init__(self, config: Architecture, kind: str) -> None:
         super().__init__()
         self.mixer_norm = RMSNorm(config.width)
         self.mixer = ShortConv(config.width) if kind == "conv" else Attention(config)
@@ -125,7 +125,7 @@ class Block(nn.Module):
 
 
 class Lfm2(nn.Module):
-    def __init__(self, config: ModelConfig) -> None:
+    def __init__(self, config: Architecture) -> None:
         super().__init__()
         self.blocks = nn.ModuleList(Block(config, kind) for kind in config.blocks)
         self.norm = RMSNorm(config.width)

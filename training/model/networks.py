@@ -1,22 +1,19 @@
-"""The networks, which put different heads on the same embedding and backbone, and the loading of their weights."""
+"""The networks, which put different heads on the same embedding and backbone. Those of targets are in targets.py."""
 
 from itertools import accumulate
-from pathlib import Path
 from typing import ClassVar
 
-import numpy as np
 import torch
 import torch.nn.functional as F
-from safetensors.torch import load_file, save
 from torch import Tensor, nn
 
-from txnflow.errors import FormatError, MismatchError
+from txnflow.features.history_windows import window_groups
 from txnflow.features.tokenizer import MISSING
-from txnflow.store.manifest import Fingerprint, check_fingerprints, verify
 from txnflow.training.model.heads import EnsembleHead, new_head
-from txnflow.training.model.kernels import linear_cross_entropies, sum_of_embeddings
+from txnflow.training.model.kernels import linear_cross_entropies, sum_of_bags, sum_of_embeddings
 from txnflow.training.model.lfm2 import Lfm2, Projections
-from txnflow.training.model.spec import HORIZONS, NETWORK, WEIGHTS, NetworkSpec
+from txnflow.training.model.pooling import pool_by_age
+from txnflow.training.model.spec import HORIZONS, NetworkSpec
 
 Batch = dict[str, Tensor]
 """tokens [B, L, fields], values [B, L, numbers], positions [B, L], and what an objective adds for its head.
@@ -24,25 +21,27 @@ Batch = dict[str, Tensor]
 In training it may also hold the dropout masks `keep_backbone` and `keep_head`.
 """
 
-_AGE_BUMPS = 12
-"""An event's age is encoded by triangular bumps, half a unit apart, over the logarithm of the age in days."""
-
 
 class EventEmbedding(nn.Module):
-    """One position per event: the sum of its fields' embeddings, from one table."""
+    """A position's vector: the sum of its fields' embeddings, from one table."""
 
     offsets: Tensor
 
     def __init__(self, spec: NetworkSpec) -> None:
         super().__init__()
-        self.table = nn.Parameter(0.1 * torch.randn(sum(spec.field_sizes), spec.model.width))
+        self.table = nn.Parameter(0.1 * torch.randn(sum(spec.token_counts), spec.model.width))
         self.numbers = nn.Linear(spec.numbers, spec.model.width, bias=False)
         nn.init.normal_(self.numbers.weight, std=0.1)
         offsets = torch.tensor([0, *accumulate(spec.field_sizes[:-1])])
         self.register_buffer("offsets", offsets, persistent=False)
 
-    def forward(self, tokens: Tensor, values: Tensor) -> Tensor:
-        return sum_of_embeddings(self.table, tokens + self.offsets) + self.numbers(values)
+    def forward(self, batch: Batch) -> Tensor:
+        """`batch` has what `Sequences.inputs` or `Visits.inputs` gives. A network for visits can read events too."""
+        if "bag_tokens" not in batch:
+            return sum_of_embeddings(self.table, batch["tokens"] + self.offsets) + self.numbers(batch["values"])
+        visits = sum_of_embeddings(self.table, batch["tokens"]) + self.numbers(batch["values"])
+        items = sum_of_bags(self.table, batch["bag_tokens"], batch["bag_offsets"]) * batch["bag_scales"][:, None]
+        return visits + items.view_as(visits)
 
 
 class Network(nn.Module):
@@ -66,9 +65,19 @@ class Network(nn.Module):
         return self.head
 
     def states(self, batch: Batch) -> Tensor:
-        """[B, L, D]: the backbone's hidden state at each event."""
-        events = self.embedding(batch["tokens"], batch["values"])
-        return self.backbone(events, batch["positions"], batch.get("keep_backbone"))
+        """[B, L, D]: the backbone's hidden state at each position."""
+        return self.backbone(self.embedding(batch), batch["positions"], batch.get("keep_backbone"))
+
+    def pooled_history(self, batch: Batch) -> Tensor:
+        """[examples, pooled width]: one vector for each example of `history_inputs`."""
+        inputs = self.embedding(batch)
+        masks = batch.get("keep_backbone")
+        outputs = []
+        for rows, owners in window_groups(batch):
+            windows = inputs.index_select(0, rows.flatten()).unflatten(0, rows.shape)
+            positions = torch.arange(rows.shape[1], device=rows.device).expand_as(rows)
+            outputs.append(self.backbone(windows, positions, None if masks is None else masks[owners]).flatten(0, 1))
+        return pool_by_age(inputs, torch.cat(outputs).index_select(0, batch["state_rows"]), batch)
 
     def predict(self, states: Tensor, events: Batch) -> Tensor:
         """A logit for each event, from its state, fields and context. Only a head that scores events has this."""
@@ -101,6 +110,7 @@ class PretrainedModel(Network):
             self.next_event = PredictionHead(spec.model.width, spec.classes, bias=True)
         summary = [*spec.classes, 2 * HORIZONS]
         widths = {"future": summary, "past": summary, "masked": spec.classes, "contrastive": [spec.model.width]}
+        widths["next_items"] = [spec.model.width] * len(spec.item_columns)
         names = [name for name in widths if name in spec.objectives]
         self.pretext = nn.ModuleDict(
             {name: PredictionHead(spec.model.width, widths[name], bias=True) for name in names}
@@ -137,108 +147,3 @@ class FraudModel(Network):
 
     def predict(self, states: Tensor, events: Batch) -> Tensor:
         return self.member_logits(states, events).mean(-1)
-
-
-class TargetModel(Network):
-    """Predicts for an entity from the last, mean and largest states of its latest events, and from its context."""
-
-    head_prefix = ("head.", "ages", "level")
-    level: Tensor
-    """For regression: the label's median, spread and largest distance from the median. All are 0 for classes."""
-
-    def __init__(self, spec: NetworkSpec) -> None:
-        super().__init__(spec)
-        self.head = new_head(spec, 3 * spec.model.width, spec.context)
-        self.register_buffer("level", torch.zeros(3))
-        # These start at zero, so that the backbone at first reads events as it did in pretraining.
-        self.ages = nn.Parameter(torch.zeros(_AGE_BUMPS, spec.model.width))
-
-    @torch.no_grad()
-    def start_from(self, bias: np.ndarray, level: np.ndarray) -> None:
-        self.trainable_head.bias.copy_(torch.from_numpy(bias))
-        self.level.copy_(torch.from_numpy(level))
-
-    def pooled(self, batch: Batch) -> Tensor:
-        """[B, 3 D]. `present` and `ages` are [B, L]."""
-        present = batch["present"][..., None]
-        ages = batch["ages"][..., None].clamp(max=(_AGE_BUMPS - 1) / 2)
-        bumps = (1 - (2 * ages - torch.arange(_AGE_BUMPS, device=ages.device)).abs()).clamp(min=0)
-        events = self.embedding(batch["tokens"], batch["values"]) + bumps @ self.ages
-        states = self.backbone(events, batch["positions"], batch.get("keep_backbone"))
-        is_last = present - F.pad(present[:, 1:], (0, 0, 0, 1))
-        pooled = [
-            (states * is_last).sum(1),
-            (states * present).sum(1) / present.sum(1).clamp(min=1),
-            ((states * present + (present - 1) * 1e4).amax(1) - 1) * present[:, 0],
-        ]
-        return torch.cat(pooled, dim=-1)
-
-    def member_outputs(self, batch: Batch) -> Tensor:
-        """[B, examples, members, outputs] from `context` [B, examples, features].
-
-        The window belongs to the first example. Any others are predicted from their context alone.
-        """
-        states = F.pad(self.pooled(batch)[:, None], (0, 0, 0, batch["context"].shape[1] - 1))
-        return self.head_outputs(states, batch["context"], batch.get("keep_head"))
-
-    def head_outputs(self, states: Tensor, context: Tensor, dropout_mask: Tensor | None = None) -> Tensor:
-        """[..., members, outputs]: logits, or for regression the predicted value."""
-        outputs = self.head(states, context, dropout_mask).float()
-        median, spread, max_deviation = self.level
-        # Amounts have long tails, which the sinh reaches with an output of order one.
-        limit = torch.asinh(max_deviation / spread.clamp(min=1e-30))
-        return torch.where(spread > 0, median + spread * torch.sinh(outputs.clamp(-limit, limit)), outputs)
-
-    def forward(self, batch: Batch) -> Tensor:
-        """[B, outputs]."""
-        return self.member_outputs(batch)[:, 0].mean(1)
-
-
-HEADS: dict[str, type[Network]] = {"next_event": PretrainedModel, "fraud": FraudModel, "target": TargetModel}
-"""The network's class for each `NetworkSpec.task`."""
-
-
-def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
-    """This writes through Python's own file, so that a full disk is an OSError."""
-    path.write_bytes(save(tensors))
-
-
-def load_network(folder: Path) -> Network:
-    """The network of a folder with network.json and model.safetensors, on the CPU, ready to score."""
-    spec = NetworkSpec.read(folder / NETWORK)
-    network = _network_class(spec, folder)(spec)
-    load_weights(network, folder / WEIGHTS)
-    return network.eval()
-
-
-def load_backbone(network: Network, parent: Path, expected: dict[str, Fingerprint]) -> None:
-    """Give a network the embedding and backbone of a pretraining stage."""
-    check_fingerprints(parent, verify(parent, [WEIGHTS]).fingerprints, expected)
-    dropped = _network_class(NetworkSpec.read(parent / NETWORK), parent).head_prefix
-    load_weights(network, parent / WEIGHTS, new=network.head_prefix, dropped=dropped)
-
-
-def _network_class(spec: NetworkSpec, folder: Path) -> type[Network]:
-    if spec.task not in HEADS:
-        raise FormatError(f'The network in {folder} has the head "{spec.task}", which is newer. Upgrade txnflow.')
-    return HEADS[spec.task]
-
-
-def load_weights(network: Network, path: Path, new: tuple[str, ...] = (), dropped: tuple[str, ...] = ()) -> None:
-    """Load with strict=False, then refuse any difference but the prefixes that are `new` and `dropped`."""
-    weights = load_file(path)
-    problems = [
-        f"{name} has shape {list(weights[name].shape)}, not {list(expected.shape)}"
-        for name, expected in network.state_dict().items()
-        if name in weights and weights[name].shape != expected.shape
-    ]
-    if not problems:
-        outcome = network.load_state_dict(weights, strict=False)
-        problems = [f"{name} is missing" for name in outcome.missing_keys if not name.startswith(new)]
-        problems += [f"{name} is unexpected" for name in outcome.unexpected_keys if not name.startswith(dropped)]
-    if problems:
-        more = f", and {len(problems) - 6} more" if len(problems) > 6 else ""
-        raise MismatchError(
-            f"The weights in {path} do not fit the network: {'; '.join(problems[:6])}{more}. "
-            "Use weights that txnflow wrote for this architecture, or train them again."
-        )

@@ -1,24 +1,27 @@
 """network.json: all that is needed to build a network again. Reading it takes no torch."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from txnflow.config.added_fields import Added, stable_dump
-from txnflow.config.stages import ModelConfig
+from txnflow.config.stages import Architecture, ModelConfig
 from txnflow.features.tokenizer import Tokenizer
+from txnflow.features.visits import VisitEncoder
 from txnflow.store.files import Document
 from txnflow.store.manifest import Fingerprint
 
 NETWORK = "network.json"
 WEIGHTS = "model.safetensors"
+REFIT_WEIGHTS = "refit.safetensors"
+"""In a finetune stage: the weights after `finetune.refit`, which have seen the validation labels."""
 HORIZONS = 3
 """The number of time spans, in the future and in the past, that pretraining teaches a backbone to summarise."""
-_NOT_IN_FINGERPRINT = ("size", "window", "lookback")
+_NOT_IN_FINGERPRINT = ("size", "position", "window", "lookback")
 
 
 class NetworkSpec(Document):
     task: str
     """Which of `HEADS` it has."""
-    model: ModelConfig
+    model: Architecture
     field_sizes: list[int]
     numbers: int
     seen_until: int
@@ -31,11 +34,27 @@ class NetworkSpec(Document):
     objectives: Annotated[list[str], Added(was=["next_event"])] = ["next_event"]
     withheld: Annotated[str, Added(was="")] = ""
     """The digest of the events before `seen_until` that were withheld from training."""
+    visits: Annotated[VisitEncoder | None, Added(was=None)] = None
+    """Only if its backbone was made for visits."""
+    item_columns: Annotated[list[int], Added(was=[])] = []
+    """The fields that the objective `next_items` predicts."""
+    link: Annotated[Literal["identity", "sinh", "exp"], Added(was="identity")] = "identity"
+    """How a target's head turns its output into the label's units."""
+
+    @property
+    def visits_to_read(self) -> VisitEncoder | None:
+        """None if it reads events, as a network may whose backbone was pretrained on visits."""
+        return self.visits if self.model.position == "visit" else None
+
+    @property
+    def token_counts(self) -> list[int]:
+        """The size of each field of a position."""
+        return self.visits.field_sizes if self.visits else self.field_sizes
 
     @property
     def classes(self) -> list[int]:
         """Per field, the classes of its next-event target."""
-        return [min(size, self.max_classes) for size in self.field_sizes]
+        return [min(size, self.max_classes) for size in self.token_counts]
 
 
 def fingerprints(model: ModelConfig, tokenizer: Tokenizer) -> dict[str, Fingerprint]:

@@ -44,7 +44,7 @@ class FraudObjective(FineTuningObjective):
     def __init__(self, job: Job, periods: tuple[str, ...] = ("train",)) -> None:
         """Batches are drawn from the labelled events of `periods`. The head's width and bins are those of `train`."""
         prepared = job.inputs["prepare"]
-        length = job.config.model.window
+        length = job.config.model.max_window
         split = Periods.read(prepared / PERIODS_FILE)
         self._seed = seed = job.config.seed
         self._sequences = sequences = Sequences.open(prepared)

@@ -1,4 +1,4 @@
-"""Pretraining by predicting each field of the next event."""
+"""Pretraining by predicting each field of the next event, or of the next visit's events."""
 
 import math
 
@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from txnflow.features.windows import Sampler, positions
+from txnflow.features.windows import PADDING, RandomStream, Sampler, positions, window_uniforms
 from txnflow.training.engine.devices import World
 from txnflow.training.engine.inference import hidden_states, scoring_windows
 from txnflow.training.engine.objective import SAMPLES, EvaluationSet
@@ -15,6 +15,7 @@ from txnflow.training.model.networks import Batch
 from txnflow.training.objectives.pretext_tasks import PretrainingData
 
 _BASELINE_WINDOWS = 2_000
+_VISIT_DRAWS = 4
 
 
 class NextEvent:
@@ -23,14 +24,20 @@ class NextEvent:
         self._network = data.network
         self._sequences = data.sequences
         self._evaluation_sets = evaluation_sets
-        self.field_names = [field.name for field in data.tokenizer.fields]
+        self.field_names = [field.name for field in data.fields]
 
-    def targets(self, tokens: np.ndarray) -> np.ndarray:
-        return self._data.classes(np.roll(tokens, -1, axis=1))
+    def targets(self, rows: np.ndarray) -> np.ndarray:
+        """[windows, length, draws, fields]. Of a visit, a few events are drawn."""
+        next_rows = np.roll(np.where(rows == PADDING, rows[:, :1].clip(0), rows), -1, axis=1)[..., None]
+        if not self._network.spec.visits:
+            return self._classes_at(next_rows)
+        count = rows.shape[1] * _VISIT_DRAWS
+        uniforms = window_uniforms(self._sequences, rows, count, self._data.seed, RandomStream.NEXT_EVENT)
+        return self._data.classes(self._sequences.draw_tokens(next_rows, uniforms.reshape(*rows.shape, _VISIT_DRAWS)))
 
     def losses(self, states: Tensor, batch: Batch) -> Tensor:
         """A loss for each field."""
-        return self._network.next_event(states, batch["targets"][..., None, :], batch["weights"])[0]
+        return self._network.next_event(states, batch["targets"], batch["weights"])[0]
 
     def evaluate(self, period: str, world: World) -> dict[str, float]:
         rows = self._evaluation_sets[period].rows
@@ -101,5 +108,5 @@ class NextEvent:
         return self._data.classes(self._sequences.tokens[rows])
 
     def _describe(self, index: int, token: int) -> str:
-        field = self._data.tokenizer.fields[index]
+        field = self._data.fields[index]
         return "another value" if token + 1 == self._network.spec.classes[index] < field.size else field.describe(token)

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import partial
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -10,8 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from txnflow.features.prepared import Sequences
-from txnflow.features.tokenizer import MISSING, Tokenizer
-from txnflow.features.windows import PADDING, RandomStream, first_row_from, positions, window_uniforms
+from txnflow.features.tokenizer import MISSING, FieldEncoder, Tokenizer
+from txnflow.features.windows import PADDING, RandomStream, Sampler, first_row_from, positions, window_uniforms
 from txnflow.training.engine.inference import backbone_inputs
 from txnflow.training.model.kernels import cross_entropies, cross_entropy
 from txnflow.training.model.networks import Batch, PretrainedModel
@@ -23,27 +24,36 @@ _FIXED_POINT = 2**12
 _CHUNK_ROWS = 1 << 20
 _MASKED_SHARE = 0.15
 _TEMPERATURE = 0.1
+_RANDOM_STREAMS = ("future", "past", "contrastive", "masked", "next_items")
 
 
 @dataclass(frozen=True)
 class PretrainingData:
     network: PretrainedModel
     sequences: Sequences
+    """A row for each position: an event, or a visit."""
     tokenizer: Tokenizer
     seed: int
     span: int
     """The length of the training period."""
     group_size: int
+    train_sampler: Sampler
 
     def classes(self, tokens: np.ndarray) -> np.ndarray:
         """The class of each token. A field's last class stands for all tokens beyond `max_classes`."""
         return np.minimum(tokens, np.array(self.network.spec.classes) - 1)
+
+    @property
+    def fields(self) -> list[FieldEncoder]:
+        visits = self.network.spec.visits
+        return [*self.tokenizer.fields, *(visits.fields if visits else [])]
 
 
 @dataclass
 class PretextTask(ABC):
     data: PretrainingData
     name: str
+    reads_states: ClassVar[bool] = True
 
     @abstractmethod
     def arrays(self, rows: np.ndarray, limits: np.ndarray) -> dict[str, np.ndarray]:
@@ -51,10 +61,10 @@ class PretextTask(ABC):
 
     @abstractmethod
     def loss(self, states: Tensor | None, batch: Batch) -> Tensor:
-        """A sum in which every event counts about once. `states` are those of the windows, for `future` and `past`."""
+        """A sum in which every event counts about once. `states` are those of the windows, if it `reads_states`."""
 
     def _uniforms(self, rows: np.ndarray, count: int) -> np.ndarray:
-        index = list(PRETEXTS).index(self.name)
+        index = _RANDOM_STREAMS.index(self.name)
         return window_uniforms(self.data.sequences, rows, count, self.data.seed, RandomStream.PRETEXT, index)
 
 
@@ -102,7 +112,7 @@ class SpanSummary(PretextTask):
         return {
             "volumes": (np.concatenate([np.log1p(counts), np.arcsinh(sums)], axis=-1) - 1).astype(np.float32),
             "known": np.tile(is_complete & is_present, 2).astype(np.float32),
-            "drawn": self.data.classes(sequences.tokens[sampled]),
+            "drawn": self.data.classes(sequences.draw_tokens(sampled, uniforms * longest_count % 1)),
             "some": ((longest_count > 0) & is_present).astype(np.float32),
         }
 
@@ -121,13 +131,12 @@ def _strided(length: int) -> slice:
 class MaskedFields(PretextTask):
     """Some fields are masked, and predicted from the rest of their event and from its past."""
 
+    reads_states = False
+
     def arrays(self, rows: np.ndarray, limits: np.ndarray) -> dict[str, np.ndarray]:
-        inputs = backbone_inputs(self.data.sequences, rows)
-        tokens = inputs["tokens"]
+        tokens = self.data.sequences.tokens[np.where(rows == PADDING, rows[:, :1].clip(0), rows)]
         is_masked = self._uniforms(rows, tokens[0].size).reshape(tokens.shape) < _MASKED_SHARE
-        return inputs | {
-            "tokens": np.where(is_masked, MISSING, tokens),
-            "values": inputs["values"] * ~is_masked[..., : inputs["values"].shape[-1]],
+        return backbone_inputs(self.data.sequences, rows, is_masked) | {
             "targets": self.data.classes(tokens),
             "hidden": (is_masked & (rows != PADDING)[..., None]).astype(np.float32),
         }
@@ -139,6 +148,8 @@ class MaskedFields(PretextTask):
 
 class ContrastiveSlices(PretextTask):
     """Two slices of one history must find each other among those of other entities (CoLES)."""
+
+    reads_states = False
 
     def arrays(self, rows: np.ndarray, limits: np.ndarray) -> dict[str, np.ndarray]:
         sequences = self.data.sequences
@@ -166,11 +177,3 @@ class ContrastiveSlices(PretextTask):
         similarity = (left @ right.mT).float() / _TEMPERATURE - 1e4 * ~(is_negative | (index[:, None] == index))
         losses = sum(cross_entropy(logits, index.expand_as(entity)) for logits in (similarity, similarity.mT))
         return (losses * (entity >= 0)).sum() * batch["last"].shape[1]
-
-
-PRETEXTS: dict[str, type[PretextTask]] = {
-    "future": SpanSummary,
-    "past": SpanSummary,
-    "contrastive": ContrastiveSlices,
-    "masked": MaskedFields,
-}

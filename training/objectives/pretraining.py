@@ -6,19 +6,34 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from txnflow.errors import DataError
+from txnflow.errors import ConfigError, DataError
 from txnflow.features.periods import Periods
 from txnflow.features.prepared import PERIODS_FILE, TOKENIZER, Sequences, WithheldEvents
 from txnflow.features.tokenizer import Tokenizer
 from txnflow.features.windows import Sampler, Stream, first_row_from, positions
 from txnflow.store.job import Job
+from txnflow.training.engine.architecture import new_network
 from txnflow.training.engine.devices import World
 from txnflow.training.engine.inference import backbone_inputs, on_device, scoring_windows, within_memory
-from txnflow.training.engine.objective import EvaluationSet, Objective, new_network
+from txnflow.training.engine.objective import EvaluationSet, Objective
 from txnflow.training.model.networks import Batch, PretrainedModel
+from txnflow.training.objectives.next_items import NextItems, large_category_columns
 from txnflow.training.objectives.next_event import NextEvent
-from txnflow.training.objectives.pretext_tasks import PRETEXTS, PretrainingData
+from txnflow.training.objectives.pretext_tasks import (
+    ContrastiveSlices,
+    MaskedFields,
+    PretextTask,
+    PretrainingData,
+    SpanSummary,
+)
 
+PRETEXTS: dict[str, type[PretextTask]] = {
+    "future": SpanSummary,
+    "past": SpanSummary,
+    "next_items": NextItems,
+    "contrastive": ContrastiveSlices,
+    "masked": MaskedFields,
+}
 _EPOCHS = 20
 _CONTRASTIVE_GROUP = 32
 """The contrastive objective compares this many windows, which therefore always share a forward pass."""
@@ -36,13 +51,29 @@ class PretrainingObjective(Objective):
         seed = job.config.seed
         periods = Periods.read(prepared / PERIODS_FILE)
         self.config = config = job.config.pretrain
-        self._sequences = sequences = Sequences.open(prepared)
-        self.network = new_network(job, PretrainedModel, max_classes=config.max_classes, objectives=config.objectives)
-        if "contrastive" in config.objectives:
-            self.group_size = min(config.batch_size, _CONTRASTIVE_GROUP)
+        tokenizer = Tokenizer.read(prepared / TOKENIZER)
+        item_columns = large_category_columns(tokenizer) if "next_items" in config.objectives else []
+        objectives = [name for name in config.objectives if name != "next_items" or item_columns]
+        if not objectives:
+            raise ConfigError(
+                "pretrain.objectives has only next_items, and no category has over 1,024 values. Add another objective."
+            )
+        head = {"max_classes": config.max_classes, "objectives": objectives, "item_columns": item_columns}
+        self.network = new_network(job, PretrainedModel, **head)
+        self.batch_size = self._batch_of_windows()
+        if "contrastive" in objectives:
+            self.group_size = min(self.batch_size, _CONTRASTIVE_GROUP)
 
+        sequences = Sequences.open(prepared)
         entities = np.arange(sequences.entity[-1] + 1)
         withheld_from = WithheldEvents.of(prepared).limits(len(entities))
+        if visits := self.network.spec.visits:
+            # No visit may reach from one period into the next, or into withheld events.
+            boundaries = [*periods.bounds("train"), *periods.bounds("validation")]
+            breaks = [first_row_from(sequences, entities, withheld_from.clip(max=time)) for time in boundaries]
+            sequences = visits.group(sequences, np.concatenate(breaks))
+            self.has_fixed_shapes = False
+        self._sequences = sequences
         self.evaluation_sets = {}
         self._time_limits = {}
         self._pretext_windows = {}
@@ -62,7 +93,7 @@ class PretrainingObjective(Objective):
             starts, ends = (first_row_from(sequences, entities, time) for time in bounds)
             is_long_enough = ends - starts >= (2 if period == "train" else 1)
             stream = Stream.of(starts[is_long_enough], ends[is_long_enough])
-            samplers[period] = sampler = Sampler(stream, job.config.model.window, seed)
+            samplers[period] = sampler = Sampler(stream, self.network.spec.model.window, seed)
             count = min(sampler.windows_per_epoch, limit or sampler.windows_per_epoch)
             self._time_limits[period] = bounds[1]
             self._pretext_windows[period] = sampler.rows(0, math.ceil(count / self.group_size) * self.group_size)
@@ -70,12 +101,11 @@ class PretrainingObjective(Objective):
         self.auto_steps = self._steps_for(_EPOCHS * self.sampler.windows_per_epoch, len(self.sampler.stream))
 
         span = periods.validation_start - periods.start
-        tokenizer = Tokenizer.read(prepared / TOKENIZER)
-        data = PretrainingData(self.network, sequences, tokenizer, seed, span, self.group_size)
-        self._next_event = NextEvent(data, self.evaluation_sets) if "next_event" in config.objectives else None
-        self._pretexts = {name: PRETEXTS[name](data, name) for name in config.objectives if name in PRETEXTS}
+        data = PretrainingData(self.network, sequences, tokenizer, seed, span, self.group_size, self.sampler)
+        self._next_event = NextEvent(data, self.evaluation_sets) if "next_event" in objectives else None
+        self._pretexts = {name: PRETEXTS[name](data, name) for name in objectives if name in PRETEXTS}
         fields = self._next_event.field_names if self._next_event else []
-        share = 1 / len(config.objectives) if self._pretexts else 1
+        share = 1 / len(objectives) if self._pretexts else 1
         self.loss_names = [*fields, *(f"objective/{name}" for name in self._pretexts)]
         self.loss_shares = np.array([share / len(fields) for _ in fields] + [share for _ in self._pretexts])
 
@@ -87,7 +117,7 @@ class PretrainingObjective(Objective):
         for name, pretext in self._pretexts.items():
             arrays |= {f"{name}_{key}": array for key, array in pretext.arrays(rows, self._time_limits[period]).items()}
         if self._next_event:
-            arrays["targets"] = self._next_event.targets(arrays["tokens"])
+            arrays["targets"] = self._next_event.targets(rows)
         return arrays
 
     def losses(self, batch: Batch) -> Tensor:
@@ -99,7 +129,7 @@ class PretrainingObjective(Objective):
         return torch.cat([field_losses, self._pretext_losses(states, batch)]) if self._pretexts else field_losses
 
     def _states(self, batch: Batch) -> Tensor | None:
-        needed = self._next_event or {"future", "past"} & self._pretexts.keys()
+        needed = self._next_event or any(pretext.reads_states for pretext in self._pretexts.values())
         return self.network.states(batch) if needed else None
 
     def _pretext_losses(self, states: Tensor | None, batch: Batch) -> Tensor:

@@ -1,101 +1,133 @@
-"""The fine-tuning objective of a target: predicting an entity's label at a cutoff."""
+"""The fine-tuning objective of a target: predicting an entity's label at a cutoff with the ensemble head."""
 
 import math
 
 import numpy as np
+import torch
 from torch import Tensor
 
+from txnflow.config.stages import FinetuneConfig
 from txnflow.config.targets import direction
 from txnflow.features.cutoffs import TARGET_SPEC, Cutoffs, TargetSpec
+from txnflow.features.history_windows import history_inputs
 from txnflow.features.prepared import Sequences
 from txnflow.features.sampling import stratified_weights
 from txnflow.features.windows import PADDING, ExampleSampler, RandomStream, generator
 from txnflow.prediction.task import PredictionTask
 from txnflow.store.job import Job
-from txnflow.training.engine.devices import World
-from txnflow.training.engine.inference import cutoff_inputs, target_outputs
-from txnflow.training.engine.objective import SAMPLES, EvaluationSet, FineTuningObjective
-from txnflow.training.model.networks import Batch, TargetModel
+from txnflow.training.engine.devices import World, setup_torch
+from txnflow.training.engine.inference import target_head_outputs, target_outputs
+from txnflow.training.engine.objective import DEFAULT_BATCH_SIZE, SAMPLES, EvaluationSet, FineTuningObjective
+from txnflow.training.model.networks import Batch
+from txnflow.training.model.targets import HistoryModel
+from txnflow.training.objectives.frozen_states import FrozenStates
 
 _ENCODING_SAMPLE_SIZE = 10_000
 _EPOCHS = 6
-_MAX_COMPANIONS = 7
+_MAX_FROZEN_BATCH = 256
+_FROZEN_STEPS = 500
+"""With a frozen backbone a step is cheap, so the batch grows until the epochs fit into about this many steps."""
 
 
 class TargetObjective(FineTuningObjective):
-    """A window is one example, and the sampler gives its number in place of its rows.
+    """A batch's rows are the numbers of its examples. While the backbone is frozen, it brings their stored states."""
 
-    The backbone takes most of the time, and on a large table the head needs more examples than the backbone can read.
-    So each window brings companion examples, which the head predicts from their context alone.
-    """
-
-    network: TargetModel
+    network: HistoryModel
     sampler: ExampleSampler
+    has_fixed_shapes = False
 
     def __init__(self, job: Job) -> None:
         folder = job.inputs["label"]
-        length = job.config.model.window
         spec = TargetSpec.read(folder / TARGET_SPEC)
-        self._sequences = Sequences.open(folder)
-        self._cutoffs = cutoffs = Cutoffs.open(folder)
-        self._output = output = PredictionTask.of_target(spec).output
+        self.sequences = Sequences.open(folder)
+        self.cutoffs = cutoffs = Cutoffs.open(folder)
+        self.output = output = PredictionTask.of_target(spec).output
         train = cutoffs.of_part("train")
-        super().__init__(job, TargetModel, len(train), context=len(spec.context), outputs=output.width)
-        sample = train[:: 1 + len(train) // _ENCODING_SAMPLE_SIZE]
-        labels = output.correlates(cutoffs.label[sample])
-        self.network.trainable_head.pieces.fit(cutoffs.context[sample], labels, len(sample))
-        self.network.start_from(*output.initial_state(cutoffs.label[train]))
-        self._scale = float(cutoffs.label[train].std())
+        head = {"context": len(spec.context), "outputs": output.width, "link": output.head_link}
+        super().__init__(job, HistoryModel, len(train), **head)
+        self.label_scale = float(cutoffs.label[train].std())
         self.monitor = spec.metric
         self.higher_is_better = direction(spec.metric) > 0
         self.loss_names = [spec.name]
-        self.auto_steps = self._steps_for(_EPOCHS * len(train), len(train) * length // 8)
-        companions = round(_EPOCHS * len(train) / (self.auto_steps * self.config.batch_size)) - 1
-        companions = max(0, min(companions, _MAX_COMPANIONS, length - 1))
-        self.sampler = ExampleSampler(train, length, job.config.seed, companions)
-        self.evaluation_sets = {
-            period: self._draw(cutoffs.of_part(period), limit, job.config.seed)
-            for period, limit in self._evaluation_limits().items()
-        }
+        self.backbone_frozen_share = 0
 
-    def _draw(self, examples: np.ndarray, limit: int | None, seed: int) -> EvaluationSet:
-        is_informative = self._output.informative(self._cutoffs.label[examples])
-        weights = stratified_weights(is_informative, limit, generator(seed, RandomStream.EVALUATION))
-        return EvaluationSet(examples[weights > 0], weights[weights > 0], self.network.spec.model.window)
+        sample = train[:: 1 + len(train) // _ENCODING_SAMPLE_SIZE]
+        correlates = output.correlates(cutoffs.label[sample])
+        self.network.trainable_head.pieces.fit(cutoffs.context[sample], correlates, len(sample))
+        self.network.start_from(*output.initial_state(cutoffs.label[train]))
+        self.network.to(setup_torch(job.config.runtime))
+        is_pretrained = "pretrain" in job.inputs
+        if is_pretrained:
+            self.network.standardizer.fit(FrozenStates(job, self.network, cutoffs).raw(sample))
+        self.plan(self.config, train, freeze_backbone=is_pretrained and self.config.backbone_lr_ratio == "auto")
+
+    def plan(self, config: FinetuneConfig, examples: np.ndarray, freeze_backbone: bool) -> None:
+        """Set up the next run of the loop, which goes on from the network's present weights."""
+        self.config = config
+        self.network.requires_grad_(True)
+        self.network.embedding.requires_grad_(not freeze_backbone)
+        self.network.backbone.requires_grad_(not freeze_backbone)
+        self.frozen_states = FrozenStates(self.job, self.network, self.cutoffs) if freeze_backbone else None
+        largest_batch = _MAX_FROZEN_BATCH if freeze_backbone else DEFAULT_BATCH_SIZE
+        auto_batch = min(max(_EPOCHS * len(examples) // _FROZEN_STEPS, DEFAULT_BATCH_SIZE), largest_batch)
+        self.batch_size = auto_batch if config.batch_size == "auto" else config.batch_size
+        self.sampler = ExampleSampler(examples, self.job.config.seed)
+        self.auto_steps = self._steps_for(_EPOCHS * len(examples), 8 * len(examples))
+        limits = self._evaluation_limits()
+        self.evaluation_sets = {period: self._draw(self.cutoffs.of_part(period), limits[period]) for period in limits}
+
+    def _draw(self, examples: np.ndarray, limit: int | None) -> EvaluationSet:
+        is_informative = self.output.informative(self.cutoffs.label[examples])
+        weights = stratified_weights(is_informative, limit, generator(self.job.config.seed, RandomStream.EVALUATION))
+        return EvaluationSet(examples[weights > 0], weights[weights > 0])
 
     def weights(self, rows: np.ndarray) -> np.ndarray:
-        return (rows[:, : 1 + self.sampler.companions] != PADDING).astype(np.float32)
+        return (rows[:, 0] != PADDING).astype(np.float32)
 
     def arrays(self, rows: np.ndarray) -> dict[str, np.ndarray]:
-        chosen = np.where(rows == PADDING, self.sampler.examples[0], rows)[:, : 1 + self.sampler.companions]
-        targets = self._output.training_targets(self._cutoffs.label[chosen])
-        inputs = cutoff_inputs(self._sequences, self._cutoffs, chosen[:, 0], rows.shape[1])
-        return {**inputs, "context": self._cutoffs.context.take(chosen, axis=0), "targets": targets.astype(np.float32)}
+        cutoffs = self.cutoffs
+        chosen = np.where(rows[:, 0] == PADDING, self.sampler.examples[0], rows[:, 0])
+        if self.frozen_states:
+            inputs = {"states": self.frozen_states.raw(chosen).numpy()}
+        else:
+            spec = self.network.spec
+            bounds = cutoffs.first[chosen], cutoffs.end[chosen], cutoffs.time[chosen]
+            inputs = history_inputs(self.sequences, *bounds, spec.model.window, spec.visits_to_read, share=False)
+        targets = self.output.training_targets(cutoffs.label[chosen]).astype(np.float32)
+        return inputs | {"context": cutoffs.context.take(chosen, axis=0), "targets": targets}
 
     def losses(self, batch: Batch) -> Tensor:
-        outputs = self.network.member_outputs(batch)
-        targets = batch["targets"][:, :, None].expand_as(outputs)
-        losses = self._output.training_losses(outputs, targets, self._scale)
+        network = self.network
+        states = network.standardizer(batch["states"]) if "states" in batch else network.pooled(batch)
+        outputs = network.member_outputs(states, batch["context"], batch.get("keep_head"))
+        losses = self.output.training_losses(outputs, batch["targets"][:, None].expand_as(outputs), self.label_scale)
         return (losses.sum(-1).mean(-1) * batch["weights"]).sum()[None]
+
+    @torch.no_grad()
+    def raw_outputs(self, examples: np.ndarray, world: World) -> np.ndarray:
+        if not self.frozen_states:
+            return target_outputs(self.network, self.sequences, self.cutoffs, examples, world)
+        states = self.frozen_states.standardized(examples).numpy()
+        return target_head_outputs(self.network, states, self.cutoffs.context[examples])
 
     def evaluate(self, period: str, world: World) -> dict[str, float]:
         chosen = self.evaluation_sets[period]
-        outputs = target_outputs(self.network, self._sequences, self._cutoffs, chosen.rows, world)
+        outputs = self.raw_outputs(chosen.rows, world)
         if not np.isfinite(outputs).all():
             return {self.monitor: math.nan}
-        figures = self._output.figures(self._cutoffs.label[chosen.rows], self._output.link(outputs), chosen.weights)
+        figures = self.output.figures(self.cutoffs.label[chosen.rows], self.output.link(outputs), chosen.weights)
         return {name: value or 0.0 for name, value in figures.items()}
 
     def samples(self) -> list[dict[str, object]]:
         chosen = self.evaluation_sets["validation"].rows
         chosen = chosen[:: max(1, len(chosen) // SAMPLES)][:SAMPLES]
-        scores = self._output.link(target_outputs(self.network, self._sequences, self._cutoffs, chosen, World()))
-        truths = self._output.readable(self._cutoffs.label[chosen])
-        rows = zip(chosen.tolist(), truths.tolist(), self._output.readable(scores).tolist(), strict=True)
+        scores = self.output.link(target_outputs(self.network, self.sequences, self.cutoffs, chosen, World()))
+        truths = self.output.readable(self.cutoffs.label[chosen])
+        rows = zip(chosen.tolist(), truths.tolist(), self.output.readable(scores).tolist(), strict=True)
         return [{"example": example, "truth": truth, "prediction": prediction} for example, truth, prediction in rows]
 
     def baselines(self) -> dict[str, float]:
         chosen = self.evaluation_sets["validation"]
-        if not self._output.is_scalar:
+        if not self.output.is_scalar:
             return {}
-        return {"mean": float(np.average(self._cutoffs.label[chosen.rows], weights=chosen.weights))}
+        return {"mean": float(np.average(self.cutoffs.label[chosen.rows], weights=chosen.weights))}

@@ -286,7 +286,7 @@ class FeaturesConfig(Section):
 
     bins: int = Field(32, ge=2, le=1024)
     """Quantile bins per numeric field."""
-    max_categories: int = Field(1000, ge=1)
+    max_categories: int = Field(30_000, ge=1)
     """The most frequent values of a category that get a token of their own."""
     min_count: int = Field(10, ge=1)
     """A value seen less often than this in training is hashed."""

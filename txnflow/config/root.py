@@ -3,7 +3,7 @@
 from datetime import timedelta
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_serializer, field_validator, model_validator
+from pydantic import Field, ValidationInfo, field_serializer, field_validator, model_validator
 
 from txnflow.config.added_fields import Added
 from txnflow.config.data import Column, DataConfig, FeaturesConfig, SplitConfig
@@ -170,7 +170,7 @@ class Config(Section):
     """What to predict about entities, by name."""
     split: SplitConfig = SplitConfig()
     features: FeaturesConfig = FeaturesConfig()
-    model: ModelConfig = ModelConfig.model_validate({})
+    model: ModelConfig = Field(ModelConfig.model_validate({}), validate_default=True)
     pretrain: PretrainConfig = PretrainConfig.model_validate({})
     finetune: FinetuneConfig = FinetuneConfig()
     evaluate: EvaluateConfig = EvaluateConfig()
@@ -186,6 +186,13 @@ class Config(Section):
         if isinstance(given, dict):
             return {name: target for name, target in given.items() if target is not None}
         return {} if given is None else given
+
+    @field_validator("model")
+    @classmethod
+    def _settle_model_for_fraud(cls, model: ModelConfig, info: ValidationInfo) -> ModelConfig:
+        """It is settled here, because pretraining's key has these settings and knows nothing of labels."""
+        data = info.data.get("data")
+        return model.for_fraud() if data and data.labelled else model
 
     @model_validator(mode="after")
     def _check_targets(self) -> Self:

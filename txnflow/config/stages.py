@@ -28,7 +28,9 @@ SIZES: dict[str, dict[str, Any]] = {
         "window": 512,
     },
 }
-Pretext = Literal["next_event", "future", "past", "contrastive", "masked"]
+"""A size's `window` is what `auto` means with fraud labels."""
+MAX_AUTO_WINDOW = 512
+Pretext = Literal["next_event", "future", "past", "next_items", "contrastive", "masked"]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 Rate = Annotated[float, Field(gt=0, lt=1)]
 OneOrMore = BeforeValidator(lambda value: value if isinstance(value, list) else [] if value is None else [value])
@@ -40,7 +42,7 @@ class ModelConfig(Section):
     size: Literal["tiny", "small", "base"] = "tiny"
     """`tiny` suits a CPU; `small` (width 256, 8 blocks) and `base` (512, 12) need a GPU."""
     width: int = Field(ge=2)
-    """The width of an event's state."""
+    """The width of a position's state."""
     blocks: list[Literal["conv", "attention"]] = Field(min_length=1)
     """The kind of each block."""
     heads: int = Field(ge=1)
@@ -49,10 +51,14 @@ class ModelConfig(Section):
     """Key and value heads."""
     mlp_width: int = Field(ge=1)
     """The hidden width of each block's MLP."""
-    window: int = Field(ge=2)
-    """The most events that the network sees at once."""
+    position: Annotated[Literal["auto", "event", "visit"], Added(was="event")] = "auto"
+    """What one position of the sequence is. A visit is an entity's events on one day with no pause of over 30 minutes.
+    `auto` is `visit` if visits average two events or more, and there are no fraud labels."""
+    window: Literal["auto"] | Annotated[int, Field(ge=2)] = "auto"
+    """The most positions that the network attends to at once. `auto` covers the training histories of 95% of the
+    entities, from 64 up to 512. With fraud labels it is 64, 128 or 512, by `size`."""
     lookback: Duration = timedelta(days=60)
-    """How far before the current fortnight a scoring window may reach."""
+    """How far before the current fortnight the window of a scored event may reach. It does not limit targets."""
 
     @model_validator(mode="before")
     @classmethod
@@ -65,7 +71,7 @@ class ModelConfig(Section):
             for name, value in (given or {}).items()
             if value is not None or Added.of(cls.model_fields.get(name))
         }
-        return SIZES.get(str(chosen.get("size")), SIZES["tiny"]) | chosen
+        return SIZES.get(str(chosen.get("size")), SIZES["tiny"]) | {"window": "auto"} | chosen
 
     @model_validator(mode="after")
     def _check_heads(self) -> Self:
@@ -74,6 +80,24 @@ class ModelConfig(Section):
         if self.heads % self.kv_heads:
             raise ValueError(f"heads ({self.heads}) must be a multiple of kv_heads ({self.kv_heads})")
         return self
+
+    def for_fraud(self) -> Self:
+        """Fraud is scored event by event and in real time, so `auto` means events and a short window."""
+        position = "event" if self.position == "auto" else self.position
+        window = SIZES[self.size]["window"] if self.window == "auto" else self.window
+        return self.model_copy(update={"position": position, "window": window})
+
+    @property
+    def max_window(self) -> int:
+        """The window, or the longest that `auto` may choose."""
+        return MAX_AUTO_WINDOW if self.window == "auto" else self.window
+
+
+class Architecture(ModelConfig):
+    """The settings of a network that has been built, in which nothing is `auto` any more."""
+
+    position: Annotated[Literal["event", "visit"], Added(was="event")] = "event"
+    window: int = Field(ge=2)
 
 
 class PlateauConfig(Section):
@@ -100,8 +124,9 @@ class TrainingConfig(Section):
     """Optimizer updates. `auto` follows the size of the data. `pretrain.steps: 0` trains from scratch."""
     epochs: float | None = Field(None, gt=0)
     """The length in passes over the training events, instead of `steps`."""
-    batch_size: int = Field(32, ge=1)
-    """The global batch, in windows of `model.window` events."""
+    batch_size: Literal["auto"] | Annotated[int, Field(ge=1)] = "auto"
+    """The global batch, in windows or in a target's examples. `auto` is 32, but fewer windows if they are long for
+    the model's width, and up to 256 examples while the backbone is frozen."""
     optimizer: Literal["adamw", "muon"] = "adamw"
     """`muon` takes the backbone's hidden matrices and leaves the rest to AdamW."""
     lr: float = Field(3e-3, gt=0)
@@ -158,12 +183,14 @@ class PretrainConfig(TrainingConfig):
         "next_event",
         "future",
         "past",
+        "next_items",
     ]
-    """Any of `next_event`, `future`, `past`, `contrastive` and `masked`, whose losses have equal weight."""
+    """Any of `next_event`, `future`, `past`, `next_items`, `contrastive` and `masked`, whose losses have equal weight.
+    `next_items` applies only to categories with over 1,024 values."""
     pinned: str | None = Field(None, alias="from")
     """A MODEL whose pretrained backbone and tokenizer are used instead of training new ones."""
     max_classes: int = Field(128, ge=2)
-    """The most classes of one target; a field's rarer tokens share the last."""
+    """The most classes of one softmax; a field's rarer tokens share the last. `next_items` tells those apart."""
 
     @field_validator("objectives")
     @classmethod
@@ -181,7 +208,7 @@ class FinetuneConfig(TrainingConfig):
     eval_batches: int | None = Field(150, ge=1)
     """A cap on the batches of a validation. Frauds are kept first, and the sample is weighted."""
     backbone_lr_ratio: Literal["auto"] | Annotated[float, Field(gt=0)] = "auto"
-    """The rate of a pretrained backbone as a share of the head's. `auto` is 0 for 40% of the steps, then 0.1."""
+    """The rate of a pretrained backbone as a share of the head's. `auto` is 0 at first, and then tries 0.1."""
     head_dropout: float = Field(0.1, ge=0, lt=1)
     """Dropout inside the head."""
     fraud_share: float = Field(0.25, ge=0, le=1)
@@ -190,6 +217,8 @@ class FinetuneConfig(TrainingConfig):
     """The hidden width of each member of the head. `auto` is 32, or 64 or 128 from 30,000 frauds or examples."""
     members: Annotated[int, Field(ge=1, le=64), Added(was=0)] = 8
     """The small networks, with shared weights, whose mean is the head."""
+    refit: Annotated[bool, Added(was=False)] = True
+    """Whether, once all is chosen, the network is trained a little further on training and validation together."""
 
 
 class GbdtConfig(Section):

@@ -103,7 +103,7 @@ class EventDataset(Dataset):
 
         context = feature_specs(self.feature_groups)
         importance = permutation_importance(
-            score, self.inputs, validation, self.tokenizer, context, config.model.window // 2, config.seed
+            score, self.inputs, validation, self.tokenizer, context, config.model.max_window // 2, config.seed
         )
         return list(leaking_fields(self.tokenizer, self.inputs, sample, validation)), {"reliance": importance}
 

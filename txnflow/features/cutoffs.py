@@ -17,8 +17,7 @@ from txnflow.config.targets import Kind, Target
 from txnflow.features.attributes import AttributeEncoder
 from txnflow.features.column_files import open_columns
 from txnflow.features.cutoff_aggregates import CutoffFeaturePlan
-from txnflow.features.periods import DAY, PERIODS, PartCounts
-from txnflow.features.windows import PADDING
+from txnflow.features.periods import PERIODS, PartCounts
 from txnflow.store.files import Document
 
 TARGET_SPEC = "question.json"
@@ -86,13 +85,3 @@ class Cutoffs:
 
     def of_part(self, part: str) -> np.ndarray:
         return np.flatnonzero(self.part == PERIODS.index(part))
-
-    def windows(self, chosen: np.ndarray, length: int) -> np.ndarray:
-        """[chosen, length]: each one's latest rows, then padding."""
-        end = self.end[chosen, None]
-        rows = np.maximum(self.first[chosen, None], end - length) + np.arange(length)
-        return np.where(rows < end, rows, PADDING)
-
-    def ages(self, chosen: np.ndarray, times: np.ndarray) -> np.ndarray:
-        """The logarithm of the days from [chosen, length] times to their cutoffs."""
-        return np.log1p((self.time[chosen, None] - times).clip(0) / DAY).astype(np.float32)

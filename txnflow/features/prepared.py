@@ -33,7 +33,7 @@ from pydantic import BaseModel
 from txnflow.config.added_fields import Added
 from txnflow.features.column_files import Layout, open_columns
 from txnflow.features.periods import NEVER
-from txnflow.features.tokenizer import Tokenizer
+from txnflow.features.tokenizer import MISSING, Tokenizer
 from txnflow.store.files import Document
 
 TOKENIZER = "tokenizer.json"
@@ -76,6 +76,18 @@ class Sequences:
 
     def rows_between(self, start: int, end: int) -> np.ndarray:
         return _between(self.time, start, end)
+
+    def inputs(self, rows: np.ndarray, is_masked: np.ndarray | None = None) -> dict[str, np.ndarray]:
+        """What the network's embedding reads for some rows. The fields in [..., fields] `is_masked` are missing."""
+        tokens = self.tokens.take(rows, axis=0).astype(np.int64)
+        values = self.values.take(rows, axis=0)
+        if is_masked is None:
+            return {"tokens": tokens, "values": values}
+        return {"tokens": np.where(is_masked, MISSING, tokens), "values": values * ~is_masked[..., : values.shape[-1]]}
+
+    def draw_tokens(self, rows: np.ndarray, uniforms: np.ndarray) -> np.ndarray:
+        """The tokens of one event at each row. Where a row holds several, its uniform number picks one."""
+        return self.tokens[np.broadcast_to(rows, uniforms.shape)]
 
 
 class Segments(Document):

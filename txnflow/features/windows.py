@@ -123,7 +123,7 @@ class RandomStream(IntEnum):
     EVALUATION = 4
     ASKED = 5
     PRETEXT = 6
-    COMPANIONS = 7
+    NEXT_EVENT = 7
 
 
 def generator(seed: int, purpose: RandomStream, *counters: int) -> np.random.Generator:
@@ -190,10 +190,7 @@ class ExampleSampler:
     """An epoch has each example once, in an order that is drawn afresh."""
 
     examples: np.ndarray
-    length: int
     seed: int
-    companions: int = 0
-    """How many other examples, drawn at random, come with each."""
 
     def __post_init__(self) -> None:
         self._order = lru_cache(1)(self._shuffled)
@@ -203,12 +200,8 @@ class ExampleSampler:
         return len(self.examples)
 
     def rows(self, cursor: int, count: int) -> np.ndarray:
-        """[count, length], like any batch: each window has its example's number, then its companions'."""
-        chosen = _from_epochs(self._order, len(self.examples), np.arange(cursor, cursor + count))
-        rows = chosen[:, None].repeat(self.length, axis=1)
-        others = generator(self.seed, RandomStream.COMPANIONS, cursor).choice(self.examples, (count, self.companions))
-        rows[:, 1 : 1 + self.companions] = others
-        return rows
+        """[count, 1]: where other batches have a window's rows, this has an example's number."""
+        return _from_epochs(self._order, len(self.examples), np.arange(cursor, cursor + count))[:, None]
 
     def _shuffled(self, epoch: int) -> np.ndarray:
         return generator(self.seed, RandomStream.ORDER, epoch).permutation(self.examples)

@@ -125,7 +125,7 @@ class Model:
     ) -> pa.Table:
         """`id` and `embedding` for each row of `data` from `since` on, or with `entity` for each one's last.
 
-        With `at` it is always each entity's last event before that time.
+        With `at` there is a row for each entity, whose vector pools its whole history before that time.
         """
         if per not in ("event", "entity"):
             raise ConfigError(f'per is {per!r}, but it must be "event" or "entity".')

@@ -224,7 +224,7 @@ def select_relevant_events(con: Connection, config: Config, groups: list[Feature
             FROM merged WHERE position >= 0 AND {key} IS NOT NULL GROUP BY {key}"""
         )
     # A window takes at most half of its events from before the fortnight. One more gives the first its gap.
-    depth = max(config.model.window - config.model.window // 2 + 1, *(group.depth or 0 for group in groups))
+    depth = max(config.model.max_window - config.model.max_window // 2 + 1, *(group.depth or 0 for group in groups))
     con.execute(
         """CREATE TABLE window_start AS SELECT entity, min(time) AS time FROM (
             SELECT entity, time FROM merged JOIN span_entity USING (entity) WHERE time < fortnight

@@ -26,6 +26,8 @@ from txnflow.inference.bundle.model import StoredModel
 from txnflow.inference.bundle.networks import network_tasks
 from txnflow.inference.bundle.task import StoredTask
 from txnflow.inference.cutoff_examples import CutoffExampleBuilder
+from txnflow.features.history_windows import pooled_width
+from txnflow.inference.entity_embeddings import EntityEmbeddingBuilder, history_bounds
 from txnflow.inference.event_examples import EventExampleBuilder
 from txnflow.inference.examples import Chunk, Columns, ExampleBuilder
 from txnflow.inference.request import ScoreRequest
@@ -136,7 +138,9 @@ def run_model(
 def run_backbone(
     model: StoredModel, config: Config, request: ScoreRequest, reporter: ProgressReporter
 ) -> AbstractContextManager[Results]:
-    """As `run_model`, with each event's embedding in the place of a score."""
+    """As `run_model`, with an embedding in the place of a score: an event's, or at a time an entity's."""
+    if request.last_event_only and request.at is not None and model.info.pools_embeddings:
+        return run_examples(EntityEmbeddingBuilder(model, config, request), reporter)
     return run_examples(EventExampleBuilder(model, None, config, request), reporter)
 
 
@@ -181,7 +185,8 @@ def run_examples(examples: ExampleBuilder, reporter: ProgressReporter) -> Iterat
 
 def _value_type(examples: ExampleBuilder) -> np.dtype:
     if examples.task is None:
-        return np.dtype(("f4", (examples.config.model.width,)))
+        width = examples.config.model.width
+        return np.dtype(("f4", (pooled_width(width) if isinstance(examples, EntityEmbeddingBuilder) else width,)))
     output = examples.task.output
     return np.dtype("f8") if output.is_scalar else np.dtype(("f8", (output.width,)))
 
@@ -200,7 +205,7 @@ def _compute(
         compute = partial(_score_chunk, task)
     else:
         network = examples.model.backbone
-        compute = partial(_embed_chunk, network)
+        compute = partial(_pool_chunk if isinstance(examples, EntityEmbeddingBuilder) else _embed_chunk, network)
     with network_tasks(pool, examples.config.runtime, network) as (workers, runtime):
         for output_rows, computed in workers.map(partial(compute, runtime, folder), examples.chunks(con, folder)):
             values[output_rows] = computed
@@ -222,6 +227,17 @@ def _embed_chunk(
 
     rows, output_rows = chunk
     return output_rows, embed_rows(backbone, Sequences.open(folder), rows, scoring_device(runtime))
+
+
+def _pool_chunk(
+    backbone: "Network", runtime: RuntimeConfig, folder: Path, chunk: Chunk
+) -> tuple[np.ndarray, np.ndarray]:
+    from txnflow.training.engine.devices import scoring_device
+    from txnflow.training.engine.inference import pooled_histories
+
+    chosen, output_rows = chunk
+    backbone = backbone.to(scoring_device(runtime))
+    return output_rows, pooled_histories(backbone, Sequences.open(folder), *history_bounds(folder, chosen))
 
 
 def _in_order(columns: tuple[str, ...]) -> str:

@@ -36,7 +36,7 @@ _PREPARED_FILES = (
 _FILES_FOR_TARGETS = ("tokenizer.json", "periods.json", "attributes.json", "withheld.json")
 _INGESTED_FILES = ("events.json", "early_tests.json")
 _VIEW_FILES = ("views/{node}/view.json",)
-_TRAINED_FILES = ("model.safetensors", "network.json", "tokenizer.json", "summary.json")
+_TRAINED_FILES = ("model.safetensors", "refit.safetensors", "network.json", "tokenizer.json", "summary.json")
 SettingsSelector = Callable[[Config, str | None], dict[str, Any]]
 
 
@@ -219,10 +219,10 @@ _TARGET_STAGES = {
     "label": STAGE_DEFINITIONS["label"],
     "finetune": replace(
         STAGE_DEFINITIONS["finetune"],
-        version=1,
-        description="Train a target's head and the backbone on its examples.",
+        version=2,
+        description="Fit a target's probe and head on its examples, and tune the backbone if that helps.",
         reads={
-            "prepare": _FILES_FOR_TARGETS,
+            "prepare": (*_FILES_FOR_TARGETS, "sequences.arrow"),  # without pretraining, it settles the architecture
             "label": ("sequences.arrow", "cutoffs.arrow"),
             "pretrain": ("model.safetensors",),
         },

@@ -2,10 +2,11 @@
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 from pydantic import BaseModel
 
+from txnflow.config.added_fields import Added
 from txnflow.store.files import Document
 
 PROGRESS = "progress.json"
@@ -84,6 +85,10 @@ class TrainingSummary(Document):
     events: int
     parameters: int
     trainable_parameters: int
+    network: Annotated[str | None, Added(was=None)] = None
+    """For a target: which of `network_losses` validation chose."""
+    network_losses: Annotated[dict[str, float], Added(was={})] = {}
+    """The calibrated validation loss of the probe, the head and their average, on a frozen or a tuned backbone."""
 
 
 def read_journal(folder: Path) -> list[dict[str, Any]]:

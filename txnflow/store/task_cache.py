@@ -33,14 +33,14 @@ class TaskCache:
     earlier: tuple[Path, ...] = ()
 
     @classmethod
-    def within(cls, stage: Path, others: Path | None = None) -> Self:
-        """Call it under the stage's lock. `others` contains the folders of the same stage with other keys."""
+    def within(cls, stage: Path, others: Path | None = None, pattern: str = "*") -> Self:
+        """Call it under the stage's lock. `pattern` matches the stage folders in `others` that may have entries."""
         folder = stage / TASK_CACHE
         folder.mkdir(parents=True, exist_ok=True)
         for draft in folder.glob(".*"):
             shutil.rmtree(draft, ignore_errors=True)
         modified_at = {}
-        for cache in others.glob(f"*/{TASK_CACHE}") if others else ():
+        for cache in others.glob(f"{pattern}/{TASK_CACHE}") if others else ():
             with suppress(FileNotFoundError):  # it is being cleaned away
                 modified_at[cache] = cache.stat().st_mtime
         modified_at.pop(folder, None)

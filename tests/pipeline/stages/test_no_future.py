@@ -14,7 +14,7 @@ from txnflow.features.prepared import Examples, Sequences
 from txnflow.onboarding.simulator import simulate
 from txnflow.store.home import Home
 from txnflow.training.engine.inference import embed_rows
-from txnflow.training.model.networks import load_network
+from txnflow.training.model.loading import load_network
 
 SPLIT = ("split.validation_start=2025-03-05", "split.test_start=2025-04-01", "split.test_end=2025-04-22")
 TEST_START, MIDWAY = np.datetime64("2025-04-01"), np.datetime64("2025-04-12")

@@ -20,7 +20,7 @@ from txnflow.text import escape_formula
 from txnflow.training.engine.inference import score_examples
 from txnflow.training.engine.objective import EvaluationSet
 from txnflow.training.engine.recorder import diagnostics
-from txnflow.training.model.networks import load_network
+from txnflow.training.model.loading import load_network
 
 FIELDS = ["amount", "gap", "category", "channel", "country", "hour", "weekday"]
 

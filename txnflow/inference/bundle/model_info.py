@@ -46,6 +46,8 @@ class ModelInfo(Document):
     prepare_key: str
     sources: dict[str, list[str]]
     """The SHA-256 of each file that it was trained on, under `data` and `labels`."""
+    pools_embeddings: Annotated[bool, Added(was=False)] = True
+    """Whether an entity's embedding at a time pools its whole history. If not, it is the state of its last event."""
 
     @classmethod
     def of(cls, config: Config, prepare: Path, backbone: Path | None) -> Self:

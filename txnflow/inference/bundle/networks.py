@@ -16,7 +16,7 @@ def load_for_scoring(folder: Path) -> "Network":
     import torch
 
     from txnflow.training.engine.devices import set_threads
-    from txnflow.training.model.networks import load_network
+    from txnflow.training.model.loading import load_network
 
     set_threads(None)
     with torch.random.fork_rng(devices=[]):  # building it draws weights, which must not disturb the caller

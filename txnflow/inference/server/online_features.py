@@ -151,7 +151,7 @@ class OnlineFeatureState:
 
     def _sequences(self, rows: np.ndarray) -> tuple[Sequences, np.ndarray]:
         """As much history as the windows and features of `rows` read. They are sorted by entity, then by time."""
-        window = self._config.model.window
+        window = self._config.model.max_window
         rows_by_entity: dict[int, list[int]] = {}
         for row, entity in zip(rows.tolist(), self.keys[rows, 0].tolist(), strict=True):
             rows_by_entity.setdefault(entity, []).append(row)

@@ -23,7 +23,7 @@ from txnflow.store.graph import MODEL
 from txnflow.store.job import Job, Outcome
 from txnflow.store.manifest import read_manifest
 from txnflow.training.engine.devices import setup_torch
-from txnflow.training.model.networks import load_network
+from txnflow.training.model.loading import load_network
 
 # Where on the progress bar each part of the work begins and ends.
 _PHASES = {

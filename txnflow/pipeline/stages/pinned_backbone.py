@@ -37,6 +37,11 @@ def adopt_pinned(pinned: Path, config: Config, periods: Periods, prepared: Path)
             )
     check_fingerprints(pinned, manifest.fingerprints, fingerprints(config.model, tokenizer))
     spec = NetworkSpec.read(pinned / NETWORK)
+    if config.model.position == "visit" and not spec.visits:
+        raise MismatchError(
+            "pretrain.from: model.position is visit here, but the backbone was pretrained on events. Set it to auto, "
+            "or pretrain anew without pretrain.from."
+        )
     # A backbone that has seen the future of a test example would leak it.
     problem = f"pretrain.from: the backbone saw events up to {show_time(spec.seen_until, data.time_unit)}"
     if spec.seen_until > periods.test_start:

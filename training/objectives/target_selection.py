@@ -1,0 +1,180 @@
+"""Choosing a target's network on validation: a linear probe, the ensemble head, or a head on a tuned backbone.
+
+The probe is fitted to the same frozen states as the head, and the two are averaged unless one is better alone. Tuning
+the backbone is tried only if the head beats the probe, which shows that the labels support more than a linear model.
+"""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from txnflow.store.progress import Progress
+from txnflow.training.engine.checkpoints import snapshot
+from txnflow.training.engine.devices import World
+from txnflow.training.engine.objective import Objective, refit_settings
+from txnflow.training.objectives.probe import PENALTIES, ProbeFit, best_on_path, regularization_path
+from txnflow.training.objectives.target import TargetObjective
+
+TrainFurther = Callable[[str, Objective], Progress]
+"""It runs the loop once more under a name, and leaves the best weights of that run in the objective's network."""
+
+_PROBE_SAMPLE_SIZE = 50_000
+_PROBE_SHARES = {"probe and head": 0.5, "probe": 1.0, "head": 0.0}
+_TUNING_LR_SHARE = 0.3
+_TUNING_STEPS = 300
+_TUNING_VALIDATIONS = 6
+_TUNING_PATIENCE = 2
+
+
+@dataclass(frozen=True)
+class _Candidate:
+    losses: dict[str, float]
+    """On validation, for each of `_PROBE_SHARES`."""
+    probe: ProbeFit
+    weights: dict[str, Tensor]
+
+    @property
+    def name(self) -> str:
+        return min(self.losses, key=self.losses.__getitem__)
+
+    @property
+    def loss(self) -> float:
+        return self.losses[self.name]
+
+
+class TargetSelection:
+    """Make it once the loop has left its best weights in the objective's network."""
+
+    def __init__(self, objective: TargetObjective, progress: Progress, train_further: TrainFurther) -> None:
+        self._objective = objective
+        self._network = objective.network
+        self._config = objective.config
+        self._progress = progress
+        self._train_further = train_further
+        self._train = objective.cutoffs.of_part("train")
+        self.losses: dict[str, float] = {}
+        """The validation loss of each network that was tried."""
+
+    def select(self) -> str:
+        """Leave the best network's weights in place, and return its name in `losses`."""
+        objective = self._objective
+        is_frozen = objective.frozen_states is not None
+        best = self._candidate("frozen" if is_frozen else "tuned")
+        backbone = "frozen" if is_frozen else "tuned"
+        if not self._progress.step:
+            pass
+        elif not is_frozen:
+            # The backbone takes most of a step's time, so on a large table the head has not yet seen enough examples.
+            best = min(best, self._continue(freeze_backbone=True), key=lambda candidate: candidate.loss)
+        elif best.losses["head"] < best.losses["probe"] and self._backbone_may_train():
+            tuned = self._continue(freeze_backbone=False)
+            if tuned.loss < best.loss:
+                best = tuned
+                backbone = "tuned"
+        self._network.load_state_dict(best.weights)
+        self._best = best
+        return f"{backbone} {best.name}"
+
+    def refit(self) -> None:
+        """Fit the chosen probe again, and train the head further, on training and validation together."""
+        objective = self._objective
+        assert self._progress.best
+        examples = np.union1d(self._train, objective.cutoffs.of_part("validation"))
+        objective.plan(refit_settings(self._config, self._progress.best.step), examples, freeze_backbone=True)
+        if self._best.name != "probe":
+            self._train_further("refit", objective)
+        if self._best.name != "head":
+            probe = self._best.probe
+            penalties = PENALTIES[: PENALTIES.index(probe.penalty) + 1][-3:]  # the larger ones are warm starts
+            *_, refitted = self._probe_path(examples, probe.columns, penalties)
+            self._use_probe(refitted, _PROBE_SHARES[self._best.name])
+
+    def _backbone_may_train(self) -> bool:
+        names = (name for name, _ in self._network.named_parameters() if not name.startswith(self._network.head_prefix))
+        return any(not any(re.search(pattern, name) for pattern in self._config.freeze) for name in names)
+
+    def _continue(self, freeze_backbone: bool) -> _Candidate:
+        """A second, short run of the loop, which stops as soon as it does not help."""
+        config = self._config
+        steps = min(self._progress.step, _TUNING_STEPS)
+        changes = {
+            "steps": steps,
+            "epochs": None,
+            "lr": config.lr * _TUNING_LR_SHARE,
+            "muon_lr": config.muon_lr * _TUNING_LR_SHARE,
+            "eval_every": max(steps // _TUNING_VALIDATIONS, 10),
+            "plateau": config.plateau.model_copy(update={"action": "stop", "patience": _TUNING_PATIENCE}),
+        }
+        self._network.probe_share.zero_()
+        self._objective.plan(config.model_copy(update=changes), self._train, freeze_backbone)
+        self._train_further("head" if freeze_backbone else "backbone", self._objective)
+        return self._candidate("tuned")
+
+    def _candidate(self, backbone: str) -> _Candidate:
+        """Fit a probe to the present backbone's states, and measure it alone and with the present head."""
+        objective = self._objective
+        objective.plan(self._config, self._train, freeze_backbone=True)
+        objective.job.reporter.progress(self._progress.step, self._progress.step, "fitting the probe")
+        validation = objective.evaluation_sets["validation"].rows
+        inputs = self._probe_inputs(self._train[:: 1 + len(self._train) // _PROBE_SAMPLE_SIZE])
+        self._network.probe.standardizer.fit(inputs)
+        validation_inputs = self._standardized(self._probe_inputs(validation))
+
+        def probe_loss(fit: ProbeFit) -> float:
+            outputs = self._link(validation_inputs @ fit.weight + fit.bias).double().numpy()
+            return self._validation_loss(outputs if outputs.shape[1] > 1 else outputs[:, 0])
+
+        states = inputs.shape[1] - self._network.spec.context
+        paths = (self._probe_path(self._train, columns, PENALTIES) for columns in (slice(None), slice(states)))
+        _, probe = min((best_on_path(path, probe_loss) for path in paths), key=lambda result: result[0])
+        losses = {}
+        for name, share in _PROBE_SHARES.items():
+            self._use_probe(probe, share)
+            losses[name] = self._validation_loss(objective.raw_outputs(validation, World()))
+            key = f"{backbone} {name}"
+            self.losses[key] = min(losses[name], self.losses.get(key, np.inf))
+        self._use_probe(probe, _PROBE_SHARES[min(losses, key=losses.__getitem__)])
+        return _Candidate(losses, probe, snapshot(self._network.state_dict()))
+
+    def _probe_inputs(self, examples: np.ndarray) -> Tensor:
+        objective = self._objective
+        assert objective.frozen_states
+        features = torch.from_numpy(objective.cutoffs.context[examples])
+        return torch.cat([objective.frozen_states.standardized(examples), features], dim=-1)
+
+    def _standardized(self, inputs: Tensor) -> Tensor:
+        return self._network.probe.standardizer(inputs.to(self._network.device)).cpu()
+
+    def _link(self, outputs: Tensor) -> Tensor:
+        return self._network.link(outputs.to(self._network.device)).cpu()
+
+    def _probe_path(self, examples: np.ndarray, columns: slice, penalties: Sequence[float]) -> Iterator[ProbeFit]:
+        objective = self._objective
+        output = objective.output
+        sample = examples[:: 1 + len(examples) // _PROBE_SAMPLE_SIZE]
+        label = objective.cutoffs.label[sample]
+        targets = torch.from_numpy(output.training_targets(label).astype(np.float32))
+
+        def loss(outputs: Tensor) -> Tensor:
+            return output.training_losses(self._link(outputs), targets, objective.label_scale).sum(-1).mean()
+
+        bias = torch.from_numpy(output.initial_state(label)[0]).float()
+        return regularization_path(self._standardized(self._probe_inputs(sample)), columns, loss, bias, penalties)
+
+    def _use_probe(self, fit: ProbeFit, share: float) -> None:
+        self._network.probe.weight.copy_(fit.weight)
+        self._network.probe.bias.copy_(fit.bias)
+        self._network.probe_share.fill_(share)
+
+    def _validation_loss(self, raw: np.ndarray) -> float:
+        """It is taken after calibration, as in evaluation, so that a shift of the base rate does not count."""
+        objective = self._objective
+        validation = objective.evaluation_sets["validation"]
+        label = objective.cutoffs.label[validation.rows]
+        slope, intercept = objective.output.calibration(raw, label)
+        loss = np.average(objective.output.losses(slope * raw + intercept, label), weights=validation.weights)
+        return World.current().broadcast(float(np.nan_to_num(loss, nan=np.inf)))  # so that all ranks choose alike
