@@ -23,7 +23,8 @@ model:
 pretrain:
   steps: 20000
   batch_size: 128                   # global: the same result on any number of workers, within rounding
-  lr: 0.001
+  lr: 0.003
+  muon_lr: 0.005
   eval_every: 1000
 finetune:
   steps: 5000                       # an upper bound: it stops when validation stops improving

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from txnflow.config.stages import MAX_AUTO_WINDOW, Architecture, ModelConfig
+from txnflow.config.stages import Architecture, ModelConfig
 from txnflow.features import prepared
 from txnflow.features.periods import Periods
 from txnflow.features.prepared import Sequences, WithheldEvents
@@ -75,7 +75,7 @@ def fit_architecture(model: ModelConfig, events: Sequences, periods: Periods, wi
     lengths = visit_counts if (position if model.position == "auto" else model.position) == "visit" else event_counts
     covered = np.quantile(lengths, _COVERED_SHARE) if len(lengths) else 1
     window = 2 ** math.ceil(math.log2(covered))
-    return _settled(model, position, min(max(window, _MIN_AUTO_WINDOW), MAX_AUTO_WINDOW))
+    return _settled(model, position, min(max(window, _MIN_AUTO_WINDOW), model.max_window))
 
 
 def _settled(model: ModelConfig, position: str, window: int) -> Architecture:

@@ -1,5 +1,6 @@
 """network.json: all that is needed to build a network again. Reading it takes no torch."""
 
+from pathlib import Path
 from typing import Annotated, Literal
 
 from txnflow.config.added_fields import Added, stable_dump
@@ -55,6 +56,11 @@ class NetworkSpec(Document):
     def classes(self) -> list[int]:
         """Per field, the classes of its next-event target."""
         return [min(size, self.max_classes) for size in self.token_counts]
+
+
+def final_weights(finetuned: Path) -> str:
+    """The file in a finetune stage whose weights are tested, and go into the model."""
+    return REFIT_WEIGHTS if (finetuned / REFIT_WEIGHTS).exists() else WEIGHTS
 
 
 def fingerprints(model: ModelConfig, tokenizer: Tokenizer) -> dict[str, Fingerprint]:

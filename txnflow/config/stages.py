@@ -29,7 +29,7 @@ SIZES: dict[str, dict[str, Any]] = {
     },
 }
 """A size's `window` is what `auto` means with fraud labels."""
-MAX_AUTO_WINDOW = 512
+_MAX_AUTO_WINDOW = 256
 Pretext = Literal["next_event", "future", "past", "next_items", "contrastive", "masked"]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 Rate = Annotated[float, Field(gt=0, lt=1)]
@@ -56,7 +56,7 @@ class ModelConfig(Section):
     `auto` is `visit` if visits average two events or more, and there are no fraud labels."""
     window: Literal["auto"] | Annotated[int, Field(ge=2)] = "auto"
     """The most positions that the network attends to at once. `auto` covers the training histories of 95% of the
-    entities, from 64 up to 512. With fraud labels it is 64, 128 or 512, by `size`."""
+    entities, from 64 up to 256 (512 for `base`). With fraud labels it is 64, 128 or 512, by `size`."""
     lookback: Duration = timedelta(days=60)
     """How far before the current fortnight the window of a scored event may reach. It does not limit targets."""
 
@@ -90,7 +90,7 @@ class ModelConfig(Section):
     @property
     def max_window(self) -> int:
         """The window, or the longest that `auto` may choose."""
-        return MAX_AUTO_WINDOW if self.window == "auto" else self.window
+        return max(_MAX_AUTO_WINDOW, self.width) if self.window == "auto" else self.window
 
 
 class Architecture(ModelConfig):
@@ -179,6 +179,12 @@ class TrainingConfig(Section):
 class PretrainConfig(TrainingConfig):
     """Learning from the events themselves. Reads no labels."""
 
+    optimizer: Literal["adamw", "muon"] = "muon"
+    """`muon` takes the backbone's hidden matrices and leaves the rest to AdamW."""
+    lr: float = Field(0.01, gt=0)
+    """AdamW's peak rate."""
+    muon_lr: float = Field(0.02, gt=0)
+    """Muon's peak rate."""
     objectives: Annotated[list[Pretext], OneOrMore, Field(min_length=1), Added(was=["next_event"])] = [
         "next_event",
         "future",

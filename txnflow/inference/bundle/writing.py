@@ -31,7 +31,7 @@ from txnflow.store.files import digest, replacing_folder, write_text
 from txnflow.store.graph import MODEL, TARGETS
 from txnflow.store.manifest import Manifest, Parent, files_under, read_manifest, seal, verify
 from txnflow.store.progress import PROGRESS, SUMMARY
-from txnflow.training.model.spec import NETWORK, WEIGHTS, fingerprints
+from txnflow.training.model.spec import NETWORK, WEIGHTS, final_weights, fingerprints
 
 BACKBONE_FILES = (WEIGHTS, NETWORK, TOKENIZER, SUMMARY, PROGRESS)
 """With its manifest, what a pretraining stage hands to a model that is exported or pinned."""
@@ -53,7 +53,7 @@ def complete_model(folder: Path, config: Config, stages: Stages, key: str) -> No
     if "pretrain" in stages:
         copy_backbone(stages["pretrain"], folder / BACKBONE)
     if "finetune" in stages:
-        _copy(stages["finetune"], folder, [NETWORK, WEIGHTS])
+        _copy_network(stages["finetune"], folder)
         inputs = EventInputs.open(prepare)
         train = inputs.examples.between(*info.periods.bounds("train"))
         genuine = train[inputs.examples.target[train] != 1]
@@ -69,7 +69,7 @@ def complete_target(folder: Path, config: Config, stages: Stages, is_fresh: bool
     if is_fresh:
         spec.test_start = int(inputs.cutoffs.time.max()) + 1
     spec.write(folder / TARGET_SPEC)
-    _copy(stages["finetune"], folder, [NETWORK, WEIGHTS])
+    _copy_network(stages["finetune"], folder)
     if (stages["label"] / JOINS).exists():
         shutil.copytree(stages["label"] / JOINS, folder / JOINS)
     tokenizer = Tokenizer.read(stages["prepare"] / TOKENIZER)
@@ -143,6 +143,11 @@ def copy_backbone(source: Path, target: Path) -> None:
     _copy(source, target, BACKBONE_FILES)
     # It is sealed anew, since the stage's own manifest also lists logs, which differ from one training to the next.
     seal(target, verify(source, BACKBONE_FILES), BACKBONE_FILES)
+
+
+def _copy_network(finetuned: Path, target: Path) -> None:
+    _copy(finetuned, target, [NETWORK])
+    shutil.copyfile(finetuned / final_weights(finetuned), target / WEIGHTS)
 
 
 def _copy(source: Path, target: Path, names: Sequence[str]) -> None:

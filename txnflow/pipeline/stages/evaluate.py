@@ -24,6 +24,7 @@ from txnflow.store.job import Job, Outcome
 from txnflow.store.manifest import read_manifest
 from txnflow.training.engine.devices import setup_torch
 from txnflow.training.model.loading import load_network
+from txnflow.training.model.spec import final_weights
 
 # Where on the progress bar each part of the work begins and ends.
 _PHASES = {
@@ -70,6 +71,8 @@ class _Evaluation:
             both = self._sample(chosen, dataset.fit_label, settings.max_rows)
             refit = fitter_for(settings.max_rows).refit
             boosters = {name: BoostedTrees(refit(model, both), threads) for name, model in fitted.items()}
+        finetuned = job.inputs["finetune"]
+        self.network = load_network(finetuned, final_weights(finetuned))  # finetune has refitted it in the same way
         choices = selection.choices.of_candidates()
         CandidateModels(boosters["gbdt"], choices).save(job.output / MODEL)
         selection.details.update(
@@ -95,7 +98,7 @@ class _Evaluation:
             complete_target(job.output / MODEL, self.config, job.inputs, is_fresh=bool(mature))
         else:
             complete_model(job.output / MODEL, self.config, job.inputs, job.key)
-        return Outcome(warnings=metrics.warnings, fingerprints=read_manifest(job.inputs["finetune"]).fingerprints)
+        return Outcome(warnings=metrics.warnings, fingerprints=read_manifest(finetuned).fingerprints)
 
     def _select(self, boosters: dict[str, BoostedTrees]) -> tuple[ValidationResults, dict[str, Blend]]:
         """Also gives the blend of each candidate, boosted baseline and control."""
