@@ -122,8 +122,8 @@ def paths(objective: str, bench: Bench) -> Measurements:
     settings: dict[str, Any] = {"objective": objective, "dropout": 0.1, "lr": 0.001}
     if objective == "pretraining":
         settings["objectives"] = ["next_event", "future", "past", "contrastive", "masked"]
-    if objective == "target":  # attention without a gradient is compiled in another way
-        settings["freeze"] = "^(embedding|backbone|ages)"
+    if objective == "frozen fraud":  # attention without a gradient is compiled in another way
+        settings |= {"objective": "fraud", "freeze": "^(embedding|backbone)"}
     losses = {}
     for choice, mode in {"off": "eager", "auto": bench.mode(False), "on": bench.mode(True)}.items():
         stepper = bench.stepper(choice, runtime={"compile": choice}, **settings)
@@ -292,7 +292,7 @@ def scores(bench: Bench) -> Measurements:
 
 CHECKS: dict[str, Callable[[Bench], Measurements]] = {
     "resume": resume,
-    **{f"paths of {name}": partial(paths, name) for name in ("pretraining", "fraud", "target")},
+    **{f"paths of {name}": partial(paths, name) for name in ("pretraining", "fraud", "frozen fraud")},
     **{name: partial(precision, name) for name in ("bf16", "fp16")},
     "not finite": not_finite,
     "out of memory": memory,

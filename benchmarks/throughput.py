@@ -100,7 +100,8 @@ class TurnTimer(ProgressReporter):
 def run_variant(name: str, device: str, size: str, prepared: Path, pipe: Connection, steps: int) -> None:
     timer = TurnTimer(pipe, device, steps)
     length = 20_000 if name in ("long", "bare", "objectives") else 1_000
-    training = {"steps": length, "eval_every": length, "batch_size": BATCH_SIZES[size]}
+    # AdamW, as the baselines have.
+    training = {"steps": length, "eval_every": length, "batch_size": BATCH_SIZES[size], "optimizer": "adamw"}
     objective = "fraud" if name in ("finetune", "scoring") else "pretraining"
     if objective == "pretraining" and name != "objectives":
         training["objectives"] = ["next_event"]

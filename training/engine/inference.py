@@ -9,13 +9,12 @@ from torch import Tensor
 
 from txnflow.errors import ConfigError
 from txnflow.features.cutoffs import Cutoffs
-from txnflow.features.history_windows import history_batches, history_inputs
+from txnflow.features.history_windows import history_batches, history_inputs, pooled_width
 from txnflow.features.periods import microseconds
 from txnflow.features.prepared import Examples, Sequences
 from txnflow.features.windows import ScoringWindows, positions
 from txnflow.training.engine.devices import World, is_out_of_memory
 from txnflow.training.model.networks import Batch, Network
-from txnflow.features.history_windows import pooled_width
 from txnflow.training.model.shared_windows import plan_sharing
 from txnflow.training.model.targets import TargetModel
 

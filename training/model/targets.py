@@ -8,13 +8,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from txnflow.features.cutoffs import Cutoffs
-from txnflow.features.history_windows import history_inputs
+from txnflow.features.history_windows import history_inputs, pooled_width
 from txnflow.features.periods import DAY
 from txnflow.features.prepared import Sequences
 from txnflow.features.windows import PADDING, positions
 from txnflow.training.model.heads import new_head
 from txnflow.training.model.networks import Batch, Network
-from txnflow.features.history_windows import pooled_width
 from txnflow.training.model.spec import NetworkSpec
 
 _MAX_Z_SCORE = 4.0

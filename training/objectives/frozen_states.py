@@ -10,6 +10,7 @@ from torch import Tensor
 from txnflow.errors import Stopped
 from txnflow.features.column_files import create_columns, open_columns
 from txnflow.features.cutoffs import Cutoffs
+from txnflow.features.history_windows import pooled_width
 from txnflow.features.prepared import SEQUENCES, Sequences
 from txnflow.store.files import checksum
 from txnflow.store.graph import node_of
@@ -17,7 +18,6 @@ from txnflow.store.job import Job
 from txnflow.store.task_cache import TaskCache
 from txnflow.training.engine.devices import World
 from txnflow.training.engine.inference import pooled_histories
-from txnflow.features.history_windows import pooled_width
 from txnflow.training.model.targets import HistoryModel
 
 _STATES = "states.arrow"

@@ -17,8 +17,8 @@ from txnflow.training.engine.devices import World
 from txnflow.training.engine.inference import backbone_inputs, on_device, scoring_windows, within_memory
 from txnflow.training.engine.objective import EvaluationSet, Objective
 from txnflow.training.model.networks import Batch, PretrainedModel
-from txnflow.training.objectives.next_items import NextItems, large_category_columns
 from txnflow.training.objectives.next_event import NextEvent
+from txnflow.training.objectives.next_items import NextItems, large_category_columns
 from txnflow.training.objectives.pretext_tasks import (
     ContrastiveSlices,
     MaskedFields,

@@ -21,12 +21,12 @@ from txnflow.errors import ConfigError, argument
 from txnflow.evaluation.policy import Policy
 from txnflow.features.column_files import create_columns
 from txnflow.features.drift import TokenCounts, count_tokens
+from txnflow.features.history_windows import pooled_width
 from txnflow.features.prepared import Sequences
 from txnflow.inference.bundle.model import StoredModel
 from txnflow.inference.bundle.networks import network_tasks
 from txnflow.inference.bundle.task import StoredTask
 from txnflow.inference.cutoff_examples import CutoffExampleBuilder
-from txnflow.features.history_windows import pooled_width
 from txnflow.inference.entity_embeddings import EntityEmbeddingBuilder, history_bounds
 from txnflow.inference.event_examples import EventExampleBuilder
 from txnflow.inference.examples import Chunk, Columns, ExampleBuilder

@@ -40,7 +40,13 @@ def folder(tmp_path_factory):
     }
     pd.DataFrame(sales).to_parquet(folder / "sales.parquet")
     config = {name: SMALL[name] for name in ("model", "evaluate", "runtime")} | {
-        "data": {"path": "sales.parquet", "entity": "customer", "time": "time", "amount": "amount", "categorical": ["product"]},
+        "data": {
+            "path": "sales.parquet",
+            "entity": "customer",
+            "time": "time",
+            "amount": "amount",
+            "categorical": ["product"],
+        },
         "split": {"validation_start": "2024-03-25", "test_start": AT, "test_end": "2024-04-23"},
         "features": {"min_count": 2},
         "pretrain": {"steps": 80, "lr": 0.02, "objectives": ["next_event", "next_items"], "eval_every": 80},
@@ -79,7 +85,10 @@ def test_an_embedding_at_a_time_knows_rare_products_and_nothing_later(run, folde
 
 
 def test_targets_with_the_same_cutoffs_share_their_frozen_states(run):
-    files = [{file.stat().st_ino for file in run.outputs()[f"finetune.{name}"].glob(".shelf/*/states.arrow")} for name in ("churn", "spend")]
+    files = [
+        {file.stat().st_ino for file in run.outputs()[f"finetune.{name}"].glob(".shelf/*/states.arrow")}
+        for name in ("churn", "spend")
+    ]
     assert files[0] & files[1]
 
 
@@ -100,7 +109,10 @@ def test_a_stop_in_a_later_run_of_the_loop_resumes_to_identical_bits(folder, run
                 self.stop_signal = 15
 
     config = load_config(folder / "config.yaml", ["finetune.backbone_lr_ratio=1"])
-    inputs = {role: run.outputs()[name] for role, name in {"prepare": "prepare", "pretrain": "pretrain", "label": "label.churn"}.items()}
+    inputs = {
+        role: run.outputs()[name]
+        for role, name in {"prepare": "prepare", "pretrain": "pretrain", "label": "label.churn"}.items()
+    }
     whole = train("finetune.churn", config, inputs, tmp_path / "whole").folder
     with pytest.raises(Stopped):
         train("finetune.churn", config, inputs, tmp_path / "stopped", StopsInTheSecondRun())
@@ -115,7 +127,12 @@ def test_a_stop_in_a_later_run_of_the_loop_resumes_to_identical_bits(folder, run
 def test_a_backbone_of_visits_can_be_pinned_for_fraud(folder, run, tmp_path):
     sales = pd.read_parquet(folder / "sales.parquet")
     sales.assign(fraud=sales["amount"] > 7).to_parquet(tmp_path / "labelled.parquet")
-    overrides = [f"data.path={tmp_path / 'labelled.parquet'}", "data.label=fraud", "data.label_delay=0d", "targets=null"]
+    overrides = [
+        f"data.path={tmp_path / 'labelled.parquet'}",
+        "data.label=fraud",
+        "data.label_delay=0d",
+        "targets=null",
+    ]
     config = load_config(folder / "config.yaml", [*overrides, f"pretrain.from={run.folder}", "finetune.steps=60"])
     evaluated = run_here(Home(tmp_path), config, "evaluate")["evaluate"].path
     assert json.loads((evaluated / "metrics.json").read_text())["test"]["finetuned"]["roc_auc"] > 0.9
@@ -123,9 +140,16 @@ def test_a_backbone_of_visits_can_be_pinned_for_fraud(folder, run, tmp_path):
 
 @pytest.mark.slow
 def test_every_pretext_task_trains_on_visits_whatever_the_micro_batch(folder, run, tmp_path):
-    settings = ["pretrain={steps: 4, objectives: [next_event, future, past, next_items, contrastive, masked], batch_size: 64}"]
+    settings = [
+        "pretrain={steps: 4, objectives: [next_event, future, past, next_items, contrastive, masked], batch_size: 64}"
+    ]
     losses = [
-        train("pretrain", load_config(folder / "config.yaml", [*settings, f"runtime.micro_batch={size}"]), run.outputs(), tmp_path / str(size)).column("loss")
+        train(
+            "pretrain",
+            load_config(folder / "config.yaml", [*settings, f"runtime.micro_batch={size}"]),
+            run.outputs(),
+            tmp_path / str(size),
+        ).column("loss")
         for size in (64, 32)
     ]
     assert losses[0][-1] < losses[0][0]

@@ -25,7 +25,11 @@ TOKENIZER = Tokenizer.of(
 
 def events_at(entity, time, seed=0):
     random = np.random.default_rng(seed)
-    columns = {"time": time, "n0": random.uniform(1, 30, len(time)), "c0": list(random.choice(list("abcdef"), len(time)))}
+    columns = {
+        "time": time,
+        "n0": random.uniform(1, 30, len(time)),
+        "c0": list(random.choice(list("abcdef"), len(time))),
+    }
     tokens, values = TOKENIZER.encode(columns)
     TOKENIZER.encode_gaps(tokens, values, np.diff(time, prepend=0), np.diff(entity, prepend=-1) != 0)
     return Sequences(np.asarray(entity, np.int32), np.asarray(time), tokens, values)
@@ -90,7 +94,9 @@ def test_the_oldest_event_counts_however_many_windows_ago_it_was(position):
     cutoff = events.time[-1] + DAY
     before = pooled(network, events, 0, 80, cutoff)
     events.tokens[1, 2] = events.tokens[1, 2] % 6 + 1
-    recent, _, whole, _, last, _ = np.abs(pooled(network, events, 0, 80, cutoff) - before)[0, : 6 * WIDTH].reshape(6, -1)
+    recent, _, whole, _, last, _ = np.abs(pooled(network, events, 0, 80, cutoff) - before)[0, : 6 * WIDTH].reshape(
+        6, -1
+    )
     assert last.max() < 1e-6
     assert recent.max() < whole.max() / 10
     assert whole.max() > 1e-3
@@ -109,6 +115,8 @@ def test_the_oldest_event_counts_however_many_windows_ago_it_was(position):
     ],
 )
 def test_auto_follows_the_histories(visits, lines, settings, expected):
-    periods = Periods(start=0, validation_start=900 * DAY, validation_end=901 * DAY, test_start=901 * DAY, test_end=902 * DAY)
+    periods = Periods(
+        start=0, validation_start=900 * DAY, validation_end=901 * DAY, test_start=901 * DAY, test_end=902 * DAY
+    )
     model = fit_architecture(ModelConfig(**settings), baskets(3, visits, lines), periods, WithheldEvents())
     assert (model.position, model.window) == expected
