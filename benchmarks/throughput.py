@@ -130,7 +130,7 @@ def time_without_loop(name: str, stepper: Stepper, timer: TurnTimer) -> NoReturn
     sampler = stepper.objective.sampler
     device = stepper.device
     sequences = Sequences.open(prepared)
-    rows = sampler.rows(0, stepper.config.batch_size)
+    rows = sampler.rows(0, stepper.objective.batch_size)
     if name in ("plain", "scoring", "matmul") and device.type == "cuda":
         timer.steps = max(1, timer.steps // 8)
     if name in ("matmul", "fp32_matmul"):

@@ -1,4 +1,4 @@
-"""The pretext task `next_items`: telling apart the values of a large category, such as products, by a sampled softmax."""
+"""The pretext task `next_items`: telling a large category's values apart, such as products, by a sampled softmax."""
 
 import numpy as np
 import torch

@@ -34,7 +34,7 @@ PRETEXTS: dict[str, type[PretextTask]] = {
     "contrastive": ContrastiveSlices,
     "masked": MaskedFields,
 }
-_EPOCHS = 20
+_EPOCHS = 8
 _CONTRASTIVE_GROUP = 32
 """The contrastive objective compares this many windows, which therefore always share a forward pass."""
 

@@ -1,82 +1,120 @@
-"""Fitting the linear probe: a generalised linear model with an L2 penalty, which validation chooses."""
+"""Fitting the linear probe: a generalised linear model of the pooled states and the features, with an L2 penalty.
+
+One model is fitted to the states, one to the features and one to both. Validation chooses each one's penalty, and which
+of them to average. The states alone can mislead a fit, because pretraining has seen what followed the training cutoffs.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import combinations
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-Loss = Callable[[Tensor], Tensor]
-"""From the linear outputs of the training examples to their mean loss."""
-
-PENALTIES = (10.0 ** np.arange(1.5, -4.1, -0.5)).tolist()
+PENALTIES = (10.0 ** np.arange(1, -4.1, -0.5)).tolist()
 _ITERATIONS = 15
 _CURVATURE = 0.15
 """About that of the losses in their outputs. It only preconditions the optimiser."""
+_MIN_GAIN = 0.15
 
 
-class ProbeFit(NamedTuple):
+class Recipe(NamedTuple):
     columns: slice
     """The inputs that it reads."""
     penalty: float
+
+
+class Probe(NamedTuple):
+    """The average of the models of some recipes."""
+
+    recipes: list[Recipe]
     weight: Tensor
     bias: Tensor
 
 
-def regularization_path(
-    inputs: Tensor, columns: slice, loss: Loss, bias: Tensor, penalties: Sequence[float]
-) -> Iterator[ProbeFit]:
-    """A fit for each penalty in turn, each starting from the one before.
+@dataclass(frozen=True)
+class ProbeFitter:
+    inputs: Tensor
+    """[examples, states + features], standardized."""
+    correlates: np.ndarray
+    """[examples, columns]: see `OutputType.correlates`."""
+    loss: Callable[[Tensor], Tensor]
+    """From the examples' linear outputs to their mean loss."""
+    initial_bias: Tensor
 
-    The inputs are rotated to their principal components, where a diagonal preconditioner lets L-BFGS converge in a few
-    iterations. The penalty is the same in any rotation.
-    """
-    used = inputs[:, columns]
-    variances, rotation = torch.linalg.eigh((used.T @ used).double() / len(used))
-    rotation = rotation.float()
-    components = used @ rotation
-    rotated_weight = components.new_zeros(components.shape[1], len(bias))
-    for penalty in penalties:
-        scale = (_CURVATURE * variances.float().clamp(min=0) + penalty).rsqrt()[:, None]
-        rotated_weight, bias = _minimize(components, loss, penalty, scale, rotated_weight, bias)
-        weight = inputs.new_zeros(inputs.shape[1], len(bias))
-        weight[columns] = rotation @ rotated_weight
-        yield ProbeFit(columns, penalty, weight, bias)
+    def select(self, states: int, validation_loss: Callable[[Probe], float]) -> Probe:
+        """`states` is the number of inputs that are states."""
+        fits = []
+        for columns in (slice(None), slice(states), slice(states, None)):
+            losses: list[float] = []
+            path = []
+            for probe in self._path(columns, PENALTIES):
+                losses.append(validation_loss(probe))
+                path.append(probe)
+                if len(losses) - np.argmin(losses) > 2:  # two in a row were worse
+                    break
+            fits.append(path[np.argmin(losses)])
+        averages = (_average(subset) for size in (3, 2, 1) for subset in combinations(fits, size))
+        return min(averages, key=validation_loss)
+
+    def fit(self, recipes: Sequence[Recipe]) -> Probe:
+        fits = []
+        for columns, penalty in recipes:
+            *_, probe = self._path(columns, [10 * penalty, penalty])
+            fits.append(probe)
+        return _average(fits)
+
+    def _path(self, columns: slice, penalties: Sequence[float]) -> Iterator[Probe]:
+        """A fit for each penalty in turn, each starting from the one before.
+
+        The inputs are rotated to their principal components, where a diagonal preconditioner lets L-BFGS converge in a
+        few iterations. The penalty is the same in any rotation.
+        """
+        inputs = self.inputs[:, columns]
+        gains = _gains(inputs, self.correlates)
+        variances, rotation = torch.linalg.eigh((inputs.T @ inputs).double() * torch.outer(gains, gains) / len(inputs))
+        projection = (gains[:, None] * rotation).float()
+        components = inputs @ projection
+        parameters = torch.cat([components.new_zeros(len(gains), len(self.initial_bias)), self.initial_bias[None]])
+        for penalty in penalties:
+            curvatures = torch.cat([_CURVATURE * variances.clamp(min=0) + penalty, torch.tensor([_CURVATURE])])
+            parameters = self._minimize(components, penalty, curvatures.float().rsqrt()[:, None], parameters)
+            weight = inputs.new_zeros(self.inputs.shape[1], len(self.initial_bias))
+            weight[columns] = projection @ parameters[:-1]
+            yield Probe([Recipe(columns, penalty)], weight, parameters[-1])
+
+    @torch.enable_grad()
+    def _minimize(self, inputs: Tensor, penalty: float, scale: Tensor, start: Tensor) -> Tensor:
+        """The parameters are the weights, and in their last row the bias. The optimiser sees them over `scale`."""
+        from scipy.optimize import minimize  # torch's optimizers take seconds to import the compiler
+
+        def unscaled(flat: np.ndarray) -> Tensor:
+            return torch.from_numpy(flat).float().view_as(start) * scale
+
+        def value_and_gradient(flat: np.ndarray) -> tuple[float, np.ndarray]:
+            parameters = unscaled(flat).requires_grad_()
+            weight = parameters[:-1]
+            value = self.loss(inputs @ weight + parameters[-1]) + penalty / 2 * weight.square().sum()
+            [gradient] = torch.autograd.grad(value, parameters)
+            return value.item(), (gradient * scale).double().numpy().ravel()
+
+        options = {"maxiter": _ITERATIONS, "ftol": 1e-6}
+        flat_start = (start / scale).double().numpy().ravel()
+        return unscaled(minimize(value_and_gradient, flat_start, jac=True, method="L-BFGS-B", options=options).x)
 
 
-@torch.enable_grad()
-def _minimize(
-    inputs: Tensor, loss: Loss, penalty: float, scale: Tensor, weight: Tensor, bias: Tensor
-) -> tuple[Tensor, Tensor]:
-    from scipy.optimize import minimize  # torch's optimizers take seconds to import the compiler
-
-    scale = torch.cat([scale, scale.new_full((1, 1), _CURVATURE**-0.5)])
-
-    def unscaled(flat: np.ndarray) -> Tensor:
-        return torch.from_numpy(flat).float().view(len(scale), -1) * scale
-
-    def value_and_gradient(flat: np.ndarray) -> tuple[float, np.ndarray]:
-        parameters = unscaled(flat).requires_grad_()
-        value = loss(inputs @ parameters[:-1] + parameters[-1]) + penalty / 2 * parameters[:-1].square().sum()
-        [gradient] = torch.autograd.grad(value, parameters)
-        return value.item(), (gradient * scale).double().numpy().ravel()
-
-    start = (torch.cat([weight, bias[None]]) / scale).double().numpy().ravel()
-    result = minimize(
-        value_and_gradient, start, jac=True, method="L-BFGS-B", options={"maxiter": _ITERATIONS, "ftol": 1e-6}
-    )
-    parameters = unscaled(result.x)
-    return parameters[:-1], parameters[-1]
+def _gains(inputs: Tensor, correlates: np.ndarray) -> Tensor:
+    """An input that correlates with the label is scaled up, and so penalised less than the many irrelevant ones."""
+    labels = (correlates - correlates.mean(axis=0)) / correlates.std(axis=0).clip(1e-9)
+    correlations = (inputs.T @ torch.from_numpy(labels).float()).double() / len(inputs)
+    strength = (correlations.square().amax(1) - 2 / len(inputs)).clamp(min=0).sqrt()
+    gains = _MIN_GAIN + strength / strength.max().clamp(min=1e-6)
+    return gains / gains.square().mean().sqrt()
 
 
-def best_on_path(path: Iterator[ProbeFit], validation_loss: Callable[[ProbeFit], float]) -> tuple[float, ProbeFit]:
-    """The least validation loss and its fit. The path is left once two fits in a row have been worse."""
-    losses: list[float] = []
-    fits = []
-    for fit in path:
-        losses.append(validation_loss(fit))
-        fits.append(fit)
-        if len(losses) - np.argmin(losses) > 2:
-            break
-    return min(losses), fits[np.argmin(losses)]
+def _average(probes: Sequence[Probe]) -> Probe:
+    weight = torch.stack([probe.weight for probe in probes]).mean(0)
+    bias = torch.stack([probe.bias for probe in probes]).mean(0)
+    return Probe([recipe for probe in probes for recipe in probe.recipes], weight, bias)

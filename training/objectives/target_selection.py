@@ -16,7 +16,7 @@ from txnflow.store.progress import Progress
 from txnflow.training.engine.checkpoints import snapshot
 from txnflow.training.engine.devices import World
 from txnflow.training.engine.objective import Objective, refit_settings
-from txnflow.training.objectives.probe import PENALTIES, ProbeFit, best_on_path, regularization_path
+from txnflow.training.objectives.probe import Probe, ProbeFitter
 from txnflow.training.objectives.target import TargetObjective
 
 TrainFurther = Callable[[str, Objective], Progress]
@@ -32,9 +32,11 @@ _TUNING_PATIENCE = 2
 
 @dataclass(frozen=True)
 class _Candidate:
+    backbone: str
+    """`frozen` or `tuned`."""
     losses: dict[str, float]
     """On validation, for each of `_PROBE_SHARES`."""
-    probe: ProbeFit
+    probe: Probe
     weights: dict[str, Tensor]
 
     @property
@@ -49,6 +51,8 @@ class _Candidate:
 class TargetSelection:
     """Make it once the loop has left its best weights in the objective's network."""
 
+    _best: _Candidate
+
     def __init__(self, objective: TargetObjective, progress: Progress, train_further: TrainFurther) -> None:
         self._objective = objective
         self._network = objective.network
@@ -61,23 +65,16 @@ class TargetSelection:
 
     def select(self) -> str:
         """Leave the best network's weights in place, and return its name in `losses`."""
-        objective = self._objective
-        is_frozen = objective.frozen_states is not None
+        is_frozen = self._objective.frozen_states is not None
         best = self._candidate("frozen" if is_frozen else "tuned")
-        backbone = "frozen" if is_frozen else "tuned"
-        if not self._progress.step:
-            pass
-        elif not is_frozen:
-            # The backbone takes most of a step's time, so on a large table the head has not yet seen enough examples.
-            best = min(best, self._continue(freeze_backbone=True), key=lambda candidate: candidate.loss)
-        elif best.losses["head"] < best.losses["probe"] and self._backbone_may_train():
-            tuned = self._continue(freeze_backbone=False)
-            if tuned.loss < best.loss:
-                best = tuned
-                backbone = "tuned"
+        # Where the backbone took most of each step's time, the head of a large table has not seen enough examples.
+        head_needs_more = not is_frozen
+        tuning_may_help = is_frozen and best.losses["head"] < best.losses["probe"] and self._backbone_may_train()
+        if self._progress.step and (head_needs_more or tuning_may_help):
+            best = min(best, self._continue(freeze_backbone=head_needs_more), key=lambda candidate: candidate.loss)
         self._network.load_state_dict(best.weights)
         self._best = best
-        return f"{backbone} {best.name}"
+        return f"{best.backbone} {best.name}"
 
     def refit(self) -> None:
         """Fit the chosen probe again, and train the head further, on training and validation together."""
@@ -88,9 +85,7 @@ class TargetSelection:
         if self._best.name != "probe":
             self._train_further("refit", objective)
         if self._best.name != "head":
-            probe = self._best.probe
-            penalties = PENALTIES[: PENALTIES.index(probe.penalty) + 1][-3:]  # the larger ones are warm starts
-            *_, refitted = self._probe_path(examples, probe.columns, penalties)
+            refitted = self._probe_fitter(examples).fit(self._best.probe.recipes)
             self._use_probe(refitted, _PROBE_SHARES[self._best.name])
 
     def _backbone_may_train(self) -> bool:
@@ -124,13 +119,12 @@ class TargetSelection:
         self._network.probe.standardizer.fit(inputs)
         validation_inputs = self._standardized(self._probe_inputs(validation))
 
-        def probe_loss(fit: ProbeFit) -> float:
+        def probe_loss(fit: Probe) -> float:
             outputs = self._link(validation_inputs @ fit.weight + fit.bias).double().numpy()
             return self._validation_loss(outputs if outputs.shape[1] > 1 else outputs[:, 0])
 
         states = inputs.shape[1] - self._network.spec.context
-        paths = (self._probe_path(self._train, columns, PENALTIES) for columns in (slice(None), slice(states)))
-        _, probe = min((best_on_path(path, probe_loss) for path in paths), key=lambda result: result[0])
+        probe = self._probe_fitter(self._train).select(states, probe_loss)
         losses = {}
         for name, share in _PROBE_SHARES.items():
             self._use_probe(probe, share)
@@ -138,7 +132,7 @@ class TargetSelection:
             key = f"{backbone} {name}"
             self.losses[key] = min(losses[name], self.losses.get(key, np.inf))
         self._use_probe(probe, _PROBE_SHARES[min(losses, key=losses.__getitem__)])
-        return _Candidate(losses, probe, snapshot(self._network.state_dict()))
+        return _Candidate(backbone, losses, probe, snapshot(self._network.state_dict()))
 
     def _probe_inputs(self, examples: np.ndarray) -> Tensor:
         objective = self._objective
@@ -152,7 +146,7 @@ class TargetSelection:
     def _link(self, outputs: Tensor) -> Tensor:
         return self._network.link(outputs.to(self._network.device)).cpu()
 
-    def _probe_path(self, examples: np.ndarray, columns: slice, penalties: Sequence[float]) -> Iterator[ProbeFit]:
+    def _probe_fitter(self, examples: np.ndarray) -> ProbeFitter:
         objective = self._objective
         output = objective.output
         sample = examples[:: 1 + len(examples) // _PROBE_SAMPLE_SIZE]
@@ -163,9 +157,9 @@ class TargetSelection:
             return output.training_losses(self._link(outputs), targets, objective.label_scale).sum(-1).mean()
 
         bias = torch.from_numpy(output.initial_state(label)[0]).float()
-        return regularization_path(self._standardized(self._probe_inputs(sample)), columns, loss, bias, penalties)
+        return ProbeFitter(self._standardized(self._probe_inputs(sample)), output.correlates(label), loss, bias)
 
-    def _use_probe(self, fit: ProbeFit, share: float) -> None:
+    def _use_probe(self, fit: Probe, share: float) -> None:
         self._network.probe.weight.copy_(fit.weight)
         self._network.probe.bias.copy_(fit.bias)
         self._network.probe_share.fill_(share)

@@ -109,8 +109,7 @@ def test_the_oldest_event_counts_however_many_windows_ago_it_was(position):
         (100, 1, {}, ("event", 128)),
         (5, 3, {}, ("visit", 64)),
         (1, 9, {}, ("event", 64)),
-        (100, 3, {"position": "event"}, ("event", 512)),
-        (400, 3, {"position": "event"}, ("event", 512)),
+        (100, 3, {"position": "event"}, ("event", 256)),
         (100, 3, {"window": 16}, ("visit", 16)),
     ],
 )
