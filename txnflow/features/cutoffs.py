@@ -4,6 +4,7 @@ question.json     the target's spec: what is predicted, and how an example becom
 sequences.arrow   the events that its examples see, as prepare's file has them
 cutoffs.arrow     a row per example, ordered by entity, then cutoff
 examples.parquet  the same rows as read: entity, cutoff, answer (the label as text), and the label file's columns
+item_factors.safetensors    the low-rank summary of each large category, if there is one
 """
 
 from dataclasses import dataclass

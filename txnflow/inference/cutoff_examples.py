@@ -53,6 +53,7 @@ class CutoffExampleBuilder(ExampleBuilder):
         self.model = model
         self.task = task
         self._spec = spec
+        self._factors = task.item_factors
         self._label_file_columns = label_file_columns(spec.name, spec.target)
         config, self.warnings = model.with_side_tables(config, task.folder)
         self.config = config.model_copy(update={"data": data_for(config.data, spec.name, spec.target)})
@@ -126,7 +127,9 @@ class CutoffExampleBuilder(ExampleBuilder):
         data = self.config.data
         con.execute("CREATE VIEW events AS FROM merged")
         histories = encode_histories(con, data, model.tokenizer, self.reach, folder)
-        encode_cutoffs(con, data, model.tokenizer, model.attributes, self._spec, histories, folder, on_progress)
+        encode_cutoffs(
+            con, data, model.tokenizer, model.attributes, self._spec, self._factors, histories, folder, on_progress
+        )
 
     def chunks(self, con: Connection, folder: Path) -> Iterator[Chunk]:
         places = con.sql("SELECT place FROM scored ORDER BY number").fetchnumpy()["place"]

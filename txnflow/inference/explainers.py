@@ -197,7 +197,9 @@ class CutoffExplainer(Explainer):
 
     def __init__(self, model: StoredModel, task: StoredTask, config: Config, inputs: CutoffInputs) -> None:
         super().__init__(model, task, config, inputs)
-        self.features = cutoff_features(config.data, model.tokenizer, model.attributes, task.target_spec)
+        self.features = cutoff_features(
+            config.data, model.tokenizer, model.attributes, task.target_spec, task.item_factors
+        )
 
     def _states(self, chosen: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         from txnflow.training.engine.devices import scoring_device

@@ -124,14 +124,22 @@ def test_an_event_years_ahead_expires_nothing_and_makes_nothing_late(scorer, tab
     assert not any(own["late"] for answer in found for own in answer["scores"])
 
 
-def test_the_state_is_bounded_by_the_models_reach(scorer, table, state):
-    def later(event):
-        time = datetime.fromisoformat(event["time"]) + timedelta(days=500)
-        return event | {"id": f"later{event['id']}", "time": time.isoformat()}
+def test_memory_is_bounded_by_frauds_reach_and_the_state_by_a_targets(scorer, table, state):
+    def moved(event, days):
+        time = datetime.fromisoformat(event["time"]) + timedelta(days=days)
+        return event | {"id": f"{days}:{event['id']}", "time": time.isoformat()}
 
-    scorer.score(list(map(later, table[0][:1000])))
+    history = table[0]
+    scorer.score([moved(history[0], -4000)])
+    scorer.score([moved(event, 500) for event in history[:1000]])
     scorer._engine.upkeep()
-    assert kept(state) == len(scorer._engine.models["main"].features) == 1000
+    assert len(scorer._engine.models["main"].features) == 1000
+    assert kept(state) == len(history) + 1000
+
+    in_memory = scorer._engine.models["main"].features
+    fraud_times = in_memory.fraud_at.copy()
+    assert scorer.label([{"id": history[0]["id"], "label": 1}])["accepted"] == 1
+    assert (in_memory.fraud_at == fraud_times).all()
 
 
 def test_a_state_has_one_owner_one_version_and_one_kind_of_entity(model, scorer, state):

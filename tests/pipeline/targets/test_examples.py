@@ -85,6 +85,8 @@ def test_context_is_what_an_engineer_would_work_out_from_the_events_before_the_c
             "timing: days since the first event": np.log1p(age.max()),
             "volume: events in 30d": np.arcsinh((age <= 30).sum()),
             "volume: active days in all": np.arcsinh(seen["time"].dt.date.nunique()),
+            "volume: events a day since the first event": np.arcsinh(30 * len(seen) / (age.max() + 7)),
+            "volume: events a day in 60d": np.arcsinh(30 * (age <= 60).sum() / min(age.max() + 7, 60)),
             "volume: amount in 14d": np.arcsinh(seen["amount"][age <= 14].sum() / unit),
             "aisle: share of tools": np.sqrt((seen["aisle"] == "tools").mean()),
             "aisle: distinct values in 30d": np.log1p(seen["aisle"][age <= 30].nunique()),

@@ -14,8 +14,10 @@ from txnflow.data.encoding.segments import BATCH_ROWS, category_hashes
 from txnflow.features import cutoff_aggregates
 from txnflow.features.attributes import AttributeEncoder
 from txnflow.features.column_files import create_columns
-from txnflow.features.cutoff_aggregates import Histories, cutoff_feature
+from txnflow.features.cutoff_aggregates import cutoff_feature
+from txnflow.features.cutoff_histories import Histories
 from txnflow.features.cutoffs import CUTOFFS, TargetSpec
+from txnflow.features.item_factors import FactorsByCategory
 from txnflow.features.periods import DAY, microseconds
 from txnflow.features.prepared import SEQUENCES, Sequences
 from txnflow.features.spec import LOG_COUNT, Features, FeatureSpec, Unit, select
@@ -63,12 +65,13 @@ def encode_cutoffs(
     tokenizer: Tokenizer,
     attributes: AttributeEncoder,
     spec: TargetSpec,
+    factors: FactorsByCategory,
     histories: Histories,
     folder: Path,
     on_progress: Callable[[float], None],
 ) -> None:
     """Write cutoffs.arrow, with exactly the features that the target's spec lists."""
-    selected = select(available_features(data, tokenizer, attributes, spec), spec)
+    selected = select(available_features(data, tokenizer, attributes, spec, factors), spec)
     by_example = cache(partial(_by_example, con))
     lags = _lags(by_example, spec)
     others = [values for _, values in _sql_features(by_example, data, spec)]
@@ -90,27 +93,27 @@ def encode_cutoffs(
     done = 0
     for chunk in histories.chunks():
         rows = slice(done, done + len(chunk))
-        aggregates = cutoff_aggregates.compute(spec.plan, tokenizer, chunk)
+        aggregates = cutoff_aggregates.compute(spec.plan, tokenizer, factors, chunk)
         columns["context"][rows] = np.column_stack([aggregates, *(values[rows] for values in others)])[:, selected]
         done = rows.stop
         on_progress(done / len(histories))
 
 
 def cutoff_features(
-    data: DataConfig, tokenizer: Tokenizer, attributes: AttributeEncoder, spec: TargetSpec
+    data: DataConfig, tokenizer: Tokenizer, attributes: AttributeEncoder, spec: TargetSpec, factors: FactorsByCategory
 ) -> list[FeatureSpec]:
     """Exactly those that a stored target lists, in its order."""
-    available = available_features(data, tokenizer, attributes, spec)
+    available = available_features(data, tokenizer, attributes, spec, factors)
     return [available[place] for place in select(available, spec)]
 
 
 def available_features(
-    data: DataConfig, tokenizer: Tokenizer, attributes: AttributeEncoder, spec: TargetSpec
+    data: DataConfig, tokenizer: Tokenizer, attributes: AttributeEncoder, spec: TargetSpec, factors: FactorsByCategory
 ) -> list[FeatureSpec]:
     """All that this release computes for a target, in the order in which `encode_cutoffs` does."""
     from_sql = [feature for feature, _ in _sql_features(lambda query: np.zeros(0), data, spec)]
     label_file = spec.columns.features("label file's ")
-    return [*cutoff_aggregates.declared(spec.plan, tokenizer), *from_sql, *attributes.features(), *label_file]
+    return [*cutoff_aggregates.declared(spec.plan, tokenizer, factors), *from_sql, *attributes.features(), *label_file]
 
 
 def _by_example(con: Connection, query: str) -> np.ndarray:
@@ -123,7 +126,8 @@ def _lags(by_example: _ByExample, spec: TargetSpec) -> list[np.ndarray]:
     horizon = spec.target.horizon
     if not horizon:
         return []
-    count = min(max(spec.plan.longest_window // microseconds(horizon), 1), _PERIODS_BACK)
+    history = spec.plan.typical_history or spec.plan.longest_window
+    count = min(max(history // microseconds(horizon), 1), _PERIODS_BACK)
     return [by_example(aggregate_sql(spec.target, back)) for back in range(1, count + 1)]
 
 

@@ -10,6 +10,7 @@ from txnflow.config import Config
 from txnflow.config.root import RuntimeConfig
 from txnflow.evaluation.policy import Policy
 from txnflow.features.cutoffs import TARGET_SPEC, TargetSpec
+from txnflow.features.item_factors import FactorsByCategory, read_item_factors
 from txnflow.features.metadata import FeatureMetadata
 from txnflow.inference.bundle.networks import load_for_scoring
 from txnflow.prediction.anchors import Inputs
@@ -39,6 +40,10 @@ class StoredTask:
         return TargetSpec.read(self.folder / TARGET_SPEC)
 
     @cached_property
+    def item_factors(self) -> FactorsByCategory:
+        return read_item_factors(self.folder)
+
+    @cached_property
     def candidates(self) -> "CandidateModels":
         from txnflow.evaluation.candidates import CandidateModels
 
@@ -65,6 +70,7 @@ class StoredTask:
         """Read all that scoring needs, so that no later call waits for a file or misses it."""
         if self.target is not None:
             _ = self.target_spec
+            _ = self.item_factors
         if self.uses_gbdt:
             _ = self.candidates.gbdt.booster
         if self.uses_network:

@@ -17,6 +17,7 @@ from txnflow.features.attributes import ATTRIBUTES, AttributeEncoder
 from txnflow.features.cutoffs import TARGET_SPEC, TargetSpec
 from txnflow.features.feature_groups import event_features, prepared_groups
 from txnflow.features.input_profile import INPUT_PROFILE
+from txnflow.features.item_factors import read_item_factors, write_item_factors
 from txnflow.features.metadata import FEATURE_METADATA, TYPICAL_SAMPLE_SIZE, FeatureMetadata
 from txnflow.features.prepared import JOINS, TOKENIZER
 from txnflow.features.spec import FeatureSpec
@@ -69,13 +70,15 @@ def complete_target(folder: Path, config: Config, stages: Stages, is_fresh: bool
     if is_fresh:
         spec.test_start = int(inputs.cutoffs.time.max()) + 1
     spec.write(folder / TARGET_SPEC)
+    factors = read_item_factors(stages["label"])
+    write_item_factors(factors, folder)
     _copy(stages["finetune"], folder, [NETWORK, WEIGHTS])
     if (stages["label"] / JOINS).exists():
         shutil.copytree(stages["label"] / JOINS, folder / JOINS)
     tokenizer = Tokenizer.read(stages["prepare"] / TOKENIZER)
     from txnflow.data.encoding.histories import cutoff_features  # loads DuckDB, which a GPU node may not have
 
-    features = cutoff_features(config.data, tokenizer, AttributeEncoder.of(stages["prepare"]), spec)
+    features = cutoff_features(config.data, tokenizer, AttributeEncoder.of(stages["prepare"]), spec, factors)
     _write_feature_metadata(folder, features, inputs, inputs.cutoffs.of_part("train"))
 
 

@@ -33,7 +33,7 @@ Answer = dict[str, Any]
 _RESPONSE_KEYS = ("score", "alert", "late", "reasons")
 _EXPIRY_BATCH = 200
 _MAX_EXPIRED_SHARE = 0.25
-"""A model's online features are rebuilt once this share of their events has expired from the state."""
+"""A model's online features are rebuilt once this share of their events is too old to matter."""
 
 
 class EventsToScore(NamedTuple):
@@ -112,7 +112,7 @@ class Engine:
                 )
         self._last_number = state.last_number()
         for served in self.models.values():
-            served.warm_up(state)
+            served.warm_up(state, self._clock.watermark)
             warnings += served.warnings
         if not self._last_number:
             warnings.append(
@@ -303,7 +303,7 @@ class Engine:
             for role, served in list(self.models.items()):
                 with self._surviving_errors(role):
                     folder, version = self._watchers[role].locate()
-                    is_bloated = served.expired_events > _MAX_EXPIRED_SHARE * len(served.features)
+                    is_bloated = served.expired_share(self._upkeep_state, self._clock.watermark) > _MAX_EXPIRED_SHARE
                     if version != served.version or served.side_tables_changed() or is_bloated:
                         self._replace_model(role, folder, version)
 
@@ -312,8 +312,6 @@ class Engine:
         while count == _EXPIRY_BATCH:
             with self._lock, self._state.transaction():
                 count = self._state.expire(self._clock.watermark, self._state.setting("reach"), _EXPIRY_BATCH)
-            for served in self.models.values():
-                served.expired_events += count
 
     def _replace_model(self, role: str, folder: Path, version: str) -> None:
         """The new model warms up while the old one serves, and then catches up with what it missed."""
@@ -325,7 +323,8 @@ class Engine:
                 with self._lock:
                     new.check_compatible(self._upkeep_state)  # The first read fixes what this transaction sees.
                     self._backlog = backlog
-                new.warm_up(self._upkeep_state)
+                    watermark = self._clock.watermark
+                new.warm_up(self._upkeep_state, watermark)
             while len(backlog) > 10:  # Requests wait only for the last few.
                 backlog.pop(0)(new)
             with self._lock:

@@ -15,7 +15,7 @@ from txnflow.features.prepared import Examples, Sequences
 from txnflow.features.tokenizer import Tokenizer
 from txnflow.features.windows import FORTNIGHT
 from txnflow.inference.server.label_revisions import label_times
-from txnflow.inference.server.state import EventBatch
+from txnflow.inference.server.state import Event, EventBatch
 
 _NO_ROWS = np.zeros(0, np.int64)
 
@@ -105,7 +105,7 @@ class OnlineFeatureState:
         """Return the new rows. `replaced` has the numbers of the events that these take the place of."""
         self._length_before_add = len(self)
         self._undo_log: dict[tuple[_RowIndex, int], np.ndarray] = {}
-        for row in self._rows_of(replaced).tolist():
+        for row in self._rows_of(list(filter(self._holds, replaced))).tolist():
             for index, key in zip(self._indexes, self.keys[row].tolist(), strict=True):
                 self._undo_log.setdefault((index, key), index[key])
                 index.changed[key] = index[key][index[key] != row]
@@ -126,7 +126,10 @@ class OnlineFeatureState:
             index.changed[key] = rows
 
     def relabel(self, events: EventBatch) -> None:
-        self._set_labels(self._rows_of(events.number), events)
+        held = [Event(*fields) for fields in zip(*events, strict=True) if self._holds(fields[0])]
+        if held:
+            batch = EventBatch.of(held)
+            self._set_labels(self._rows_of(batch.number), batch)
 
     def has_event_between(self, entity: str, after: int, until: int) -> bool:
         history = self._indexes[0][self._key_by_name[entity]] if entity in self._key_by_name else _NO_ROWS
@@ -237,6 +240,11 @@ class OnlineFeatureState:
         self.cleared_at[rows] = cleared_at
         self.fraud_at[rows] = fraud_at
         self.is_overdue[rows] = np.where(fraud_at < NEVER, fraud_at, cleared_at % NEVER) > time + self._label_delay
+
+    def _holds(self, number: int) -> bool:
+        """The stored state may also have older events, for targets."""
+        (row,) = self._rows_of([number])
+        return bool(row < len(self) and self.number[row] == number)
 
     def _rows_of(self, numbers: Sequence[int]) -> np.ndarray:
         return self.number[: len(self)].searchsorted(np.array(numbers, np.int64))

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -39,16 +40,18 @@ class ServedModel:
                 f"and to give it its label. Name the column: {override_argument('data.id=COLUMN')}"
             )
         for target in model.targets.values():  # A target whose features are gone is refused now, not on a request.
-            cutoff_features(self.config.data, model.tokenizer, model.attributes, target.target_spec)
-        self.look_back = max([0, *(target_reach(target.target_spec) for target in model.targets.values())])
+            cutoff_features(
+                self.config.data, model.tokenizer, model.attributes, target.target_spec, target.item_factors
+            )
         self._fraud = model.tasks.get(None) if model.targets else model.fraud()
         self._policy = self._fraud.policy(self.config) if self._fraud else None
         self._feature_groups = model.feature_groups if self._fraud else []
-        if self._fraud:
-            self.look_back = max(self.look_back, history_needed(self.config, self._feature_groups))
+        self._online_look_back = history_needed(self.config, self._feature_groups) if self._fraud else 0
+        """How far back the events in memory go. A target reads its entities' events from the stored state."""
+        self.look_back = max(
+            [self._online_look_back, *(target_reach(task.target_spec) for task in model.targets.values())]
+        )
         self.label_delay = microseconds(self.config.data.label_delay)
-        self.expired_events = 0
-        """How many events have left the stored state since the warm-up."""
         self._stack = ExitStack()
         con = self._stack.enter_context(connect(state_folder / "scratch", self.config.runtime.memory_bytes, 1))
         self.parser = RequestParser(con, model, self.config.data)
@@ -67,13 +70,15 @@ class ServedModel:
         except (TxnflowError, OSError):
             return []
 
-    def warm_up(self, state: ServerState) -> None:
+    def warm_up(self, state: ServerState, watermark: int) -> None:
         """Build the online features, and score once, so that no request waits for an import or a file."""
         default_label = 0 if self.config.data.label_file else state.setting("unlisted")
         self.features = OnlineFeatureState(self.config, self.model.tokenizer, self._feature_groups, default_label)
         incomplete: set[str] = set()
+        for oldest in islice(state.events(), 1):  # Only targets may still read these.
+            self.parser.columns(oldest.row, oldest.time, incomplete)
         batch = None
-        for batch in state.events():
+        for batch in state.events(since=state.oldest_needed(watermark, self._online_look_back)):
             self.features.append(batch, self.parser.columns(batch.row, batch.time, incomplete))
         self.features.build_indexes()
         if incomplete:
@@ -87,6 +92,12 @@ class ServedModel:
         if batch and self._fraud:
             last_columns = self.parser.columns(batch.row[-1:], batch.time[-1:], set())
             self.answers(np.array([len(self.features) - 1]), last_columns, [0])
+
+    def expired_share(self, state: ServerState, watermark: int) -> float:
+        """Of the events in memory, those that no score needs any more."""
+        times = self.features.time[: len(self.features)]
+        expired = np.count_nonzero(times < state.oldest_needed(watermark, self._online_look_back))
+        return int(expired) / max(len(times), 1)
 
     def add(self, events: EventBatch, replaced: Sequence[int]) -> tuple[np.ndarray, dict[str, list[Any]]]:
         """Return the events' rows in the online features, and their columns."""

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from pydantic_core import from_json, to_json
 
 from txnflow.errors import ConfigError, DamagedError, FormatError, TransientError, argument
+from txnflow.features.periods import NEVER
 from txnflow.inference.server.label_revisions import LabelReport, LabelRevision
 
 FORMAT = 1
@@ -189,11 +190,15 @@ class ServerState:
         query = "SELECT count(*), count(answer), min(iif(answer IS NULL, NULL, time)) FROM events"
         return self._sql.execute(query).fetchone()
 
-    def events(self, entities: list[str] | None = None) -> Iterator[EventBatch]:
-        """The events of `entities`, or of all entities, in order of arrival."""
-        condition = "" if entities is None else "WHERE entity IN (SELECT value FROM json_each(:entities))"
+    def events(self, entities: list[str] | None = None, since: int | None = None) -> Iterator[EventBatch]:
+        """In order of arrival: the events of `entities`, or else those from `since` on, or else all."""
+        condition = ""
+        if entities is not None:
+            condition = "WHERE entity IN (SELECT value FROM json_each(:entities))"
+        elif since is not None:
+            condition = "WHERE number IN (SELECT number FROM events WHERE time >= :since)"
         query = f"SELECT number, id, entity, time, label, known_at, row FROM events {condition} ORDER BY number"
-        cursor = self._sql.execute(query, {"entities": json.dumps(entities)})
+        cursor = self._sql.execute(query, {"entities": json.dumps(entities), "since": since})
         while rows := cursor.fetchmany(_BATCH_ROWS):
             batch = EventBatch.of(rows)
             yield batch._replace(row=from_json(f"[{','.join(map(str, batch.row))}]", cache_strings="keys"))
@@ -203,12 +208,14 @@ class ServerState:
         query = "SELECT coalesce(answer, '{}') FROM events WHERE number BETWEEN ? AND ? ORDER BY number"
         return [from_json(answer) for (answer,) in self._sql.execute(query, (events.number[0], events.number[-1]))]
 
-    def expire(self, watermark: int, look_back: int, limit: int) -> int:
-        """Delete what the last event before `watermark` does not look back to. Return the number of events."""
+    def oldest_needed(self, watermark: int, look_back: int) -> int:
+        """The time that the last event before `watermark` looks back to."""
         last_time = self._scalar("SELECT max(time) FROM events WHERE time <= ?", watermark)
-        if last_time is None:
-            return 0
-        oldest = last_time - look_back
+        return -NEVER if last_time is None else last_time - look_back
+
+    def expire(self, watermark: int, look_back: int, limit: int) -> int:
+        """Delete what is no longer needed. Return the number of events."""
+        oldest = self.oldest_needed(watermark, look_back)
         self._sql.execute("DELETE FROM listed WHERE known_at < ?", [oldest])
         self._sql.execute("DELETE FROM waiting WHERE since < ?", [oldest])
         query = "DELETE FROM events WHERE number IN (SELECT number FROM events WHERE time < ? LIMIT ?)"

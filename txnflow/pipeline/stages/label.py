@@ -19,12 +19,14 @@ from txnflow.features.attributes import AttributeEncoder
 from txnflow.features.cutoff_aggregates import (
     LONGEST_HISTORY,
     CutoffFeaturePlan,
-    Histories,
     Transition,
     significant_transitions,
 )
+from txnflow.features.cutoff_histories import Histories
 from txnflow.features.cutoffs import EXAMPLES, TARGET_SPEC, TargetSpec
-from txnflow.features.periods import DAY, Periods
+from txnflow.features.item_factors import fit_item_factors, write_item_factors
+from txnflow.features.lifetime import LifetimeModel
+from txnflow.features.periods import DAY, Periods, microseconds
 from txnflow.features.spec import formula_versions
 from txnflow.features.tokenizer import Tokenizer
 from txnflow.prediction.outputs import OutputType
@@ -33,6 +35,9 @@ from txnflow.store.job import Job, Outcome
 
 _MAX_TRANSITION_EXAMPLES = 50_000
 """Transition features are selected on at most this many training examples."""
+_MAX_FITTED_ENTITIES = 20_000
+_USUAL_HORIZON = 30 * DAY
+"""For the expected activity of a target that has no horizon of its own."""
 
 
 def run(job: Job) -> Outcome:
@@ -50,16 +55,23 @@ def run(job: Job) -> Outcome:
         builder = TargetExampleBuilder(con, config, job.target, periods, view.examples)
         if builder.problems:
             raise DataError(builder.problems[0])
-        last_cutoff, longest_gap = one(
+        histories = encode_histories(con, data, tokenizer, LONGEST_HISTORY, job.output)
+        entities = _latest_training_examples(con, histories)
+        horizon = microseconds(target.horizon) if target.horizon else _USUAL_HORIZON
+        median_cutoff, last_cutoff, first_test_cutoff = one(
             con,
-            """SELECT max(cutoff), coalesce(max(cutoff - time), 0)
-            FROM (SELECT DISTINCT cutoff FROM examples WHERE part < 2)
-            ASOF LEFT JOIN (SELECT DISTINCT time FROM events) ON cutoff > time""",
+            """SELECT quantile_disc(cutoff, 0.5) FILTER (part = 0), max(cutoff) FILTER (part < 2),
+                min(cutoff) FILTER (part = 2) FROM examples""",
         )
-        (first_test_cutoff,) = one(con, "SELECT min(cutoff) FROM examples WHERE part = 2")
-        plan = CutoffFeaturePlan(reach=LONGEST_HISTORY, fitted_history=max(last_cutoff - periods.start, DAY))
-        histories = encode_histories(con, data, tokenizer, plan.reach, job.output)
-        plan.transitions = _transitions(con, tokenizer, histories, builder.output)
+        plan = CutoffFeaturePlan(
+            reach=LONGEST_HISTORY,
+            fitted_history=max(last_cutoff - periods.start, DAY),
+            typical_history=max(median_cutoff - periods.start, DAY),
+            transitions=_transitions(con, tokenizer, histories, builder.output),
+            lifetime=LifetimeModel.fit(entities, horizon / DAY),
+        )
+        factors = fit_item_factors(tokenizer, entities)
+        write_item_factors(factors, job.output)
         training = Shards.of_table(con, "examples").select("FROM events WHERE part = 0")
         label_file = target.labels.model_copy(update={"path": "-"}) if target.labels else None
         spec = TargetSpec(
@@ -72,7 +84,7 @@ def run(job: Job) -> Outcome:
             counts=builder.counts,
             plan=plan,
             columns=fit_attributes(training, label_file_columns(job.target, target), config.features),
-            quiet=longest_gap,
+            quiet=_longest_silence(con),
             test_start=periods.test_start,
             tested_history=max(first_test_cutoff - periods.start, plan.longest_window),
             formats=view.formats,
@@ -85,14 +97,27 @@ def run(job: Job) -> Outcome:
             job.reporter.progress(0.5 + share / 2, 1, "summarising")
 
         attributes = AttributeEncoder.of(job.inputs["prepare"])
-        features = available_features(data, tokenizer, attributes, spec)
+        features = available_features(data, tokenizer, attributes, spec, factors)
         spec.context = [feature.name for feature in features]
         spec.formula_versions = formula_versions(features)
-        encode_cutoffs(con, data, tokenizer, attributes, spec, histories, job.output, on_progress)
+        encode_cutoffs(con, data, tokenizer, attributes, spec, factors, histories, job.output, on_progress)
         examples = con.sql("SELECT * EXCLUDE (number, who, part, label) FROM examples ORDER BY number").to_arrow_table()
         pq.write_table(examples.combine_chunks(), job.output / EXAMPLES)
     spec.write(job.output / TARGET_SPEC)
     return Outcome(fingerprints={"tokenizer": tokenizer.fingerprint()}, warnings=builder.warnings)
+
+
+def _longest_silence(con: Connection) -> int:
+    query = """SELECT coalesce(max(cutoff - time), 0) FROM (SELECT DISTINCT cutoff FROM examples WHERE part < 2)
+        ASOF LEFT JOIN (SELECT DISTINCT time FROM events) ON cutoff > time"""
+    return int(one(con, query)[0])
+
+
+def _latest_training_examples(con: Connection, histories: Histories) -> Histories:
+    """One for each of a sample of the entities."""
+    latest = con.sql("SELECT max(number) AS number FROM examples WHERE part = 0 GROUP BY who ORDER BY who")
+    numbers = latest.fetchnumpy()["number"]
+    return histories[numbers[:: 1 + len(numbers) // _MAX_FITTED_ENTITIES]]
 
 
 def _transitions(con: Connection, tokenizer: Tokenizer, histories: Histories, output: OutputType) -> list[Transition]:
