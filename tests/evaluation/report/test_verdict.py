@@ -79,7 +79,7 @@ def test_a_lead_that_may_come_from_the_rules_is_not_credited_to_the_network():
 @pytest.mark.parametrize("metric", ["mae", "tweedie_deviance"])
 def test_predicted_and_actual_totals_are_compared_and_a_median_is_explained(metric):
     task = target("spend", metric)
-    task.metrics.totals = {"test": Totals(actual=304, predicted={"fused": 83})}
+    task.metrics.totals = dict.fromkeys(("validation", "test"), Totals(actual=304, predicted={"fused": 83}))
     card = answers(task)[1]
     assert card.short == "27% of the actual total"
     assert ("medians" in card.text) == (metric == "mae")

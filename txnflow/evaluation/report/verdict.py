@@ -26,7 +26,7 @@ _MEANINGS = {
     "log_loss": "Log loss is the penalty for giving the true outcome a low probability; lower is better.",
     "accuracy": "Accuracy is how often the likeliest class is the true one.",
     "mae": "Mean absolute error is the average size of an error, in the label's unit.",
-    "tweedie_deviance": "Tweedie deviance is an error of expected amounts that a few large ones cannot dominate.",
+    "tweedie_deviance": "Tweedie deviance is the error of expected amounts that are skewed; lower is better.",
     "rmse": "Root mean squared error is the size of an error in the label's unit, with large ones counting most.",
     "r2": "R² is the share of the labels' variance that the model explains; 1 is best.",
 }
@@ -206,6 +206,10 @@ def totals(task: TaskReport) -> Answer:
     test = metrics.totals["test"]
     predicted = test.predicted[metrics.shipped]
     text = f"Over the test it predicts a total of {number(predicted)}, and the actual total is {number(test.actual)}."
+    validation = metrics.totals["validation"]
+    if validation.actual:
+        share = validation.predicted[metrics.shipped] / validation.actual
+        text += f" On validation it predicted {share:.0%} of the actual total."
     if metrics.metric == "mae":
         text += (
             " With metric: mae it predicts medians, which need not add up. For expected values, remove that setting."
@@ -246,8 +250,8 @@ def selection(task: TaskReport) -> str:
     selected = metrics.shipped
     sentences = [f"{capitalised(MODEL_NAMES[selected])} was selected {_SELECTION_RULES[metrics.selected_by]}."]
     leader = task.best_on_validation()
-    if leader != selected:
-        ahead, behind = (number(metrics.validation[model][metrics.metric]) for model in (leader, selected))
+    ahead, behind = (number(metrics.validation[model][metrics.metric]) for model in (leader, selected))
+    if ahead != behind:
         sentences.append(
             f"{capitalised(MODEL_NAMES[leader])} was ahead of it on validation, with {ahead} against {behind}. "
             "To select the best figure however small its lead, set evaluate.choice: best."
