@@ -298,6 +298,7 @@ def test_a_control_in_the_blend_scores_as_in_the_run_and_gives_reasons(run, fold
     model = txnflow.load_model(run.folder)
     choices = model._stored.targets["churn"].candidates.choices
     choices.blends[choices.shipped] = Blend(weights={"gbdt": 0, "frequency": 1})
+    choices.thresholds[choices.shipped] = 0  # only alerts get reasons
     found = model.score(folder / "sales.parquet", target="churn", at=AT, reasons=1).to_pandas()
     np.testing.assert_allclose(found["score"], predictions(run, "churn", AT)["score_frequency"])
     assert "active days in all" in found.nlargest(1, "score")["reasons"].item()[0]["text"]
