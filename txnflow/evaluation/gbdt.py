@@ -108,6 +108,8 @@ class TreeFitter:
     names: Sequence[str] = ()
     objective: Mapping[str, Any] = field(default_factory=dict)
     """The output type's parameters."""
+    _binned: dict[tuple[int | None, ...], lgb.Dataset] = field(default_factory=dict, init=False)
+    """All columns of `train`, by the number of bins and the categories, for the recipes that agree in those."""
 
     def fit_best(self, recipes: Sequence[Hyperparameters], so_far: FittedTrees | None = None) -> FittedTrees:
         """By the loss on validation, at the best number of trees. The earlier wins a tie."""
@@ -141,6 +143,8 @@ class TreeFitter:
             categorical_feature=list(recipe.categories),
             params=parameters,
         )
+        if features is self.train.features:  # LightGBM bins a dataset when it first trains on it
+            train_set = self._binned.setdefault((parameters.get("max_bin"), *recipe.categories), train_set)
         callbacks: list[Callable[..., None]] = [lambda _: self.on_tree()]
         if validation is None:
             return lgb.train(parameters, train_set, trees, callbacks=callbacks)

@@ -1,0 +1,18 @@
+import numpy as np
+
+from txnflow.evaluation.gbdt import Hyperparameters, TreeFitter, WeightedSample
+
+
+def test_a_recipe_gives_the_same_trees_whichever_were_fitted_before_it():
+    rng = np.random.default_rng(0)
+    features = rng.normal(size=(400, 5)).astype(np.float32)
+    sample = WeightedSample(features, features[:, 0] + rng.normal(size=400), np.ones(400))
+    shapes = ({"max_bin": 15}, {"min_data_in_leaf": 5}, {"min_data_in_leaf": 40, "extra_trees": True})
+    recipes = [Hyperparameters("all", shape) for shape in shapes]
+
+    def new_fitter():
+        return TreeFitter(sample, sample, max_trees=5, seed=0, threads=1)
+
+    shared = new_fitter()
+    for recipe in recipes:
+        assert shared.fit_best([recipe]).text == new_fitter().fit_best([recipe]).text
