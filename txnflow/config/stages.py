@@ -235,7 +235,7 @@ class GbdtConfig(Section):
     max_trees: int = Field(2000, ge=1)
     """The most trees. It stops sooner when validation stops improving."""
     search: Annotated[bool, Added(was=False)] = True
-    """For fraud: whether validation chooses its features, with the baseline `raw` among the candidates."""
+    """For fraud: whether it averages recipes on several feature sets, and the baseline `raw` is fitted."""
     refit: Annotated[bool, Added(was=False)] = True
     """Whether, once all is chosen, it is fitted again on training and validation together."""
 

@@ -71,6 +71,10 @@ class WeightedSample:
     label: np.ndarray
     weight: np.ndarray
 
+    def summed_log_loss(self, logits: np.ndarray) -> float:
+        """For a binary label."""
+        return float((self.weight * (np.logaddexp(0, logits) - self.label * logits)).sum())
+
 
 def sample_rows(rows: np.ndarray, is_rare: np.ndarray, limit: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
     """At most `limit` of the rows, in order, and the weights that make them stand for all."""
@@ -88,13 +92,15 @@ class Hyperparameters:
     """Those that it may use. The model still takes all, so that scoring need not know."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class FittedTrees:
     recipe: Hyperparameters
     text: str
     """In LightGBM's format."""
     trees: int
     loss: float
+    members: Sequence["FittedTrees"] = ()
+    """The models that it averages, if it is an average. Its recipe is then only a name."""
 
 
 @dataclass
@@ -116,8 +122,19 @@ class TreeFitter:
         models = [so_far] if so_far else []
         return min([*models, *map(self._fit, recipes)], key=lambda model: model.loss)
 
+    def average(self, name: str, members: Sequence[FittedTrees]) -> FittedTrees:
+        """For a binary label: one model whose logit is the mean of the members'."""
+        text = _averaged([member.text for member in members])
+        loss = self.validation.summed_log_loss(self.validation_logits(text)) / float(self.validation.weight.sum())
+        return FittedTrees(Hyperparameters(name, {}), text, sum(member.trees for member in members), loss, members)
+
+    def validation_logits(self, text: str) -> np.ndarray:
+        return BoostedTrees(text, self.threads).logits(self.validation.features)
+
     def refit(self, fitted: FittedTrees, sample: WeightedSample) -> str:
         """On other examples, with a few more trees if they are more."""
+        if fitted.members:
+            return _averaged([self.refit(member, sample) for member in fitted.members])
         trees = round(fitted.trees * (sample.weight.sum() / self.train.weight.sum()) ** 0.5)
         return _as_text(self._train(fitted.recipe, sample, min(trees, self.max_trees), None))
 
@@ -134,6 +151,7 @@ class TreeFitter:
         parameters: dict[str, Any] = {**_PARAMETERS, **self.objective, **recipe.parameters}
         parameters |= {"seed": self.seed, "num_threads": self.threads or 0}
         patience = parameters.pop("early_stopping_round", _PATIENCE)
+        min_delta = parameters.pop("early_stopping_min_delta", 0.0)
         features = sample.features if recipe.columns is None else np.where(recipe.columns, sample.features, 0)
         train_set = lgb.Dataset(
             features,
@@ -149,7 +167,7 @@ class TreeFitter:
         if validation is None:
             return lgb.train(parameters, train_set, trees, callbacks=callbacks)
         validation_set = train_set.create_valid(validation.features, validation.label, weight=validation.weight)
-        stopping = lgb.early_stopping(patience, verbose=False)
+        stopping = lgb.early_stopping(patience, verbose=False, min_delta=min_delta)
         return lgb.train(parameters, train_set, trees, valid_sets=[validation_set], callbacks=[stopping, *callbacks])
 
 
@@ -161,6 +179,22 @@ def _identifiers(names: Sequence[str]) -> list[str]:
 
 def _as_text(booster: lgb.Booster) -> str:
     return re.sub(r"\[num_threads: -?\d+\]", "[num_threads: 0]", booster.model_to_string())
+
+
+def _averaged(texts: Sequence[str]) -> str:
+    """One model with the trees of all, each with its values divided by the number of models."""
+
+    def divided(line: re.Match[str]) -> str:
+        return line[1] + " ".join(repr(float(value) / len(texts)) for value in line[2].split())
+
+    sections = [re.split(r"^(?:Tree=\d+|end of trees)\n", text, flags=re.MULTILINE) for text in texts]
+    header, *_, footer = sections[0]
+    trees = [tree for parts in sections for tree in parts[1:-1]]
+    body = "".join(f"Tree={number}\n{tree}" for number, tree in enumerate(trees))
+    body = re.sub(r"^(leaf_value=|internal_value=)(.*)$", divided, body, flags=re.MULTILINE)
+    header = re.sub(r"tree_sizes=.*\n", "", header)
+    # LightGBM writes it out again with the trees' sizes and the features' importances.
+    return _as_text(lgb.Booster(model_str=f"{header}{body}end of trees\n{footer}"))
 
 
 def tree_counter(on_progress: Callable[[float], None]) -> Callable[[], None]:

@@ -1,7 +1,7 @@
 """LightGBM's hyperparameter searches, judged on validation: one for tasks on events, and one for tasks on cutoffs."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from functools import cache
 
 import numpy as np
 
@@ -12,8 +12,15 @@ from txnflow.features.tokenizer import Tokenizer
 # Few frauds want small trees, and many reward larger ones.
 _SMALL = {"num_leaves": 7, "min_sum_hessian_in_leaf": 0.1}
 _LARGE = {"num_leaves": 31, "min_sum_hessian_in_leaf": 1.0}
-_QUICK = {"learning_rate": 0.1, "max_bin": 63, "early_stopping_round": 20}
+_UNTUNED = {"num_leaves": 31, "min_data_in_leaf": 20, "lambda_l2": 0.0, "feature_fraction": 1.0}
+"""LightGBM's own defaults. Only the cap on a leaf's step stays, without which they diverge on rare frauds."""
+_QUICK = {"learning_rate": 0.1, "early_stopping_round": 20}
 _FEW_FRAUDS = 300
+_NEGLIGIBLE_GAIN = 0.1
+_CLEAR_GAIN = 2.0
+"""Both are in the log loss summed over validation, so that fewer frauds need a larger relative gain."""
+_MAX_MEMBERS_TO_FIT_AGAIN = 3
+"""On a large table each member is fitted again on more rows, which is slow. Three give most of the gain."""
 _NAMES = {
     Tier.COLUMN: "the raw columns",
     Tier.SUMMARY: "the fields and summary point-in-time features",
@@ -32,30 +39,52 @@ def fit_on_all_features(fitter: TreeFitter, tokenizer: Tokenizer) -> FittedTrees
 def search_features(
     screener: TreeFitter, fitter: TreeFitter, tokenizer: Tokenizer, features: Sequence[FeatureSpec]
 ) -> tuple[FittedTrees, FittedTrees]:
-    """For events: the best model, and the baseline on the raw columns.
+    """For events: the best model, and the baseline on the raw columns. Each is the average of several recipes.
 
-    Point-in-time features can hurt, so validation also chooses which of them to use. `screener` has a smaller sample,
-    on which the recipes are compared.
+    Validation seldom has the frauds to tell which recipe is best, and those on different features make different
+    errors, so it only leaves out the ones that clearly hurt. They are compared on `screener`'s sample.
     """
     tiers = np.array([feature.tier for feature in features])
     likely_size, other_size = (_SMALL, _LARGE) if fitter.train.label.sum() < _FEW_FRAUDS else (_LARGE, _SMALL)
+    quick = _QUICK | {"early_stopping_min_delta": _NEGLIGIBLE_GAIN / float(screener.validation.weight.sum())}
+    has_more_rows = len(fitter.train.label) > len(screener.train.label)
 
-    def quick_recipe(tier: Tier, size: dict[str, float] = likely_size) -> Hyperparameters:
-        return Hyperparameters(_NAMES[tier], size | _QUICK, columns=tiers <= tier)
+    def screen(tier: Tier, size: dict[str, float], categories: Sequence[int] = ()) -> FittedTrees:
+        return screener.fit_best([Hyperparameters(_NAMES[tier], size | quick, categories, tiers <= tier)])
 
-    def full_recipe(recipe: Hyperparameters) -> Hyperparameters:
-        return replace(
-            recipe, parameters={name: value for name, value in recipe.parameters.items() if name not in _QUICK}
-        )
+    @cache
+    def on_all_rows(model: FittedTrees) -> FittedTrees:
+        return fitter.fit_best([model.recipe]) if has_more_rows else model
 
-    best = screener.fit_best([quick_recipe(tier) for tier in (Tier.SUMMARY, Tier.DETAIL, Tier.RECENT)])
-    best = screener.fit_best([replace(best.recipe, parameters=other_size | _QUICK)], best)
+    def average(models: list[FittedTrees]) -> FittedTrees:
+        members = _useful_members(models, screener, _MAX_MEMBERS_TO_FIT_AGAIN if has_more_rows else len(models))
+        widest_tier = Tier(max(tiers[member.recipe.columns].max() for member in members))
+        return fitter.average(_NAMES[widest_tier], [on_all_rows(member) for member in members])
+
+    on_raw_columns = [screen(Tier.COLUMN, size) for size in (likely_size, _UNTUNED)]
+    by_tier = {tier: screen(tier, likely_size) for tier in (Tier.SUMMARY, Tier.DETAIL, Tier.RECENT)}
+    best_tier = min(by_tier, key=lambda tier: by_tier[tier].loss)
+    variants = [screen(best_tier, size) for size in (other_size, _UNTUNED)]
     if categories := category_columns(tokenizer):  # else they are numbers, in the order of their frequency
-        name = f"{best.recipe.name}, with categories as sets"
-        best = screener.fit_best([replace(best.recipe, name=name, categories=categories)], best)
-    best_raw = screener.fit_best([quick_recipe(Tier.COLUMN, size) for size in (_SMALL, _LARGE | {"num_leaves": 63})])
-    raw = fitter.fit_best([full_recipe(best_raw.recipe)])
-    return fitter.fit_best([full_recipe(best.recipe)], raw), raw
+        variants.append(screen(best_tier, likely_size, categories))
+    raw = average(on_raw_columns)
+    best = average([*on_raw_columns, *by_tier.values(), *variants])
+    return best if best.loss < raw.loss else raw, raw
+
+
+def _useful_members(models: list[FittedTrees], screener: TreeFitter, limit: int) -> list[FittedTrees]:
+    """Backward elimination: drop a model while their average is clearly better without it, or they are too many."""
+    logits = {model: screener.validation_logits(model.text) for model in models}
+
+    def summed_loss(members: list[FittedTrees]) -> float:
+        return screener.validation.summed_log_loss(np.mean([logits[member] for member in members], axis=0))
+
+    while len(models) > 1:
+        fewer = min(([model for model in models if model is not dropped] for dropped in models), key=summed_loss)
+        if len(models) <= limit and summed_loss(models) - summed_loss(fewer) < _CLEAR_GAIN:
+            break
+        models = fewer
+    return models
 
 
 def search_tree_shapes(fitter: TreeFitter) -> FittedTrees:
