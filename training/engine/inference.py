@@ -14,7 +14,7 @@ from txnflow.features.periods import microseconds
 from txnflow.features.prepared import Examples, Sequences
 from txnflow.features.windows import ScoringWindows, positions
 from txnflow.training.engine.devices import World, is_out_of_memory
-from txnflow.training.model.networks import Batch, Network
+from txnflow.training.model.networks import Batch, FraudModel, Network
 from txnflow.training.model.shared_windows import plan_sharing
 from txnflow.training.model.targets import TargetModel
 
@@ -77,11 +77,12 @@ def scoring_windows(network: Network, sequences: Sequences, rows: np.ndarray) ->
 
 @torch.no_grad()
 def hidden_states(
-    network: Network, sequences: Sequences, rows: np.ndarray, world: World, back: int = 0
+    network: Network, sequences: Sequences, rows: np.ndarray, world: World, back: int = 0, surprise: bool = False
 ) -> Iterator[tuple[np.ndarray, Tensor]]:
     """This rank's share of the sorted `rows`, in batches: their indices in `rows`, and their states.
 
     With `back=1` it is the state of the event before, and rows that open their window are left out.
+    With `surprise`, each state is followed by the surprise of its event, which a fraud network may have.
     """
     device = network.device
     windows = scoring_windows(network, sequences, rows)
@@ -89,8 +90,18 @@ def hidden_states(
     indices = (rows - back >= windows.start[window_of]).nonzero()[0]
 
     def states(batch: np.ndarray) -> Tensor:
-        used, inverse = np.unique(window_of[batch], return_inverse=True)
-        input_rows, plan = plan_sharing(network.spec.model.blocks, windows.start[used], inverse, rows[batch] - back)
+        wanted = rows[batch] - back
+        if not surprise:
+            return states_at(window_of[batch], wanted)
+        assert isinstance(network, FraudModel)
+        previous = np.maximum(wanted - 1, windows.start[window_of[batch]])
+        pairs = states_at(window_of[batch].repeat(2), np.column_stack([previous, wanted]).ravel())
+        events = on_device({"has_previous": previous < wanted, "tokens": sequences.tokens[wanted]}, device)
+        return network.with_surprise(pairs[1::2], pairs[::2], **events)
+
+    def states_at(window: np.ndarray, wanted: np.ndarray) -> Tensor:
+        used, inverse = np.unique(window, return_inverse=True)
+        input_rows, plan = plan_sharing(network.spec.model.blocks, windows.start[used], inverse, wanted)
         events = network.embedding(on_device(sequences.inputs(input_rows), device))
         return network.backbone.forward_shared(events, plan.map(lambda array: torch.from_numpy(array).to(device)))
 
@@ -106,7 +117,8 @@ def fraud_logits(
 ) -> np.ndarray:
     """The head's logit for each of the chosen examples, which are sorted."""
     logits = np.zeros(len(chosen), np.float32)
-    for indices, states in hidden_states(network, sequences, examples.rows(chosen), world):
+    rows = examples.rows(chosen)
+    for indices, states in hidden_states(network, sequences, rows, world, surprise=network.spec.surprise):
         predict = functools.partial(_predict, network, states, event_inputs(sequences, examples, chosen[indices]))
         logits[indices] = within_memory(predict, np.arange(len(indices))).cpu().numpy()
     world.all_sum(logits)
@@ -180,6 +192,16 @@ def embed_rows(network: Network, sequences: Sequences, rows: np.ndarray, device:
     """[rows, width]: the backbone's state at each of the sorted rows, in fp32."""
     vectors = np.zeros((len(rows), network.spec.model.width), np.float32)
     for indices, states in hidden_states(_for_scoring(network, device), sequences, rows, World()):
+        vectors[indices] = states.cpu().numpy()
+    return vectors
+
+
+def head_states(network: Network, sequences: Sequences, rows: np.ndarray, device: torch.device = CPU) -> np.ndarray:
+    """What the fraud head reads of the history at each of the sorted rows: the state, and any surprise."""
+    assert isinstance(network, FraudModel)
+    vectors = np.zeros((len(rows), network.head_state_width), np.float32)
+    batches = hidden_states(_for_scoring(network, device), sequences, rows, World(), surprise=network.spec.surprise)
+    for indices, states in batches:
         vectors[indices] = states.cpu().numpy()
     return vectors
 

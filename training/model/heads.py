@@ -14,8 +14,6 @@ _BINS = 12
 _CHANNELS = 2
 _TAIL_QUANTILE = 0.002
 _MIN_GAIN = 0.1
-_STATE_GAIN = 0.3
-"""A state nearly identifies its entity, so it is the easiest input to overfit to."""
 
 
 class PlainHead(nn.Module):
@@ -59,11 +57,13 @@ class PiecewiseLinearEncoding(nn.Module):
         rising = 0.5 * torch.randn(features, 1, _CHANNELS)
         self.weight = nn.Parameter(rising + 0.1 * torch.randn(features, _BINS + 1, _CHANNELS))
 
-    def fit(self, features: np.ndarray, labels: np.ndarray, effective_size: int) -> None:
+    def fit(
+        self, features: np.ndarray, labels: np.ndarray, effective_size: int, priors: np.ndarray | float = 1.0
+    ) -> None:
         """Place the bins, and give a larger gain to a feature that correlates with the [examples, columns] labels.
 
         Such a feature is learnt sooner, which reduces overfitting to hundreds of irrelevant ones on a small table.
-        `effective_size` is the number of independent examples that the sample is worth.
+        `effective_size` is the number of independent examples that the sample is worth. `priors` multiplies the gains.
         """
         edges = np.stack([_bin_edges(column[~np.isnan(column)]) for column in features.T])
         widths = np.diff(edges)
@@ -77,7 +77,7 @@ class PiecewiseLinearEncoding(nn.Module):
         covariances = np.einsum("efp,ec->cfp", encoded - means, labels) / len(labels)
         squared_correlations = ((covariances / (encoded.std(axis=0) + 1e-3)) ** 2).max(axis=(0, 2))
         strength = np.sqrt((squared_correlations - 4 / effective_size).clip(0))
-        gains = _MIN_GAIN + strength / max(strength.max(), 1e-6)
+        gains = priors * (_MIN_GAIN + strength / max(strength.max(), 1e-6))
         self.gains.copy_(torch.from_numpy(gains / np.sqrt((gains**2).mean())))
 
     def _bin_fractions(self, features: Tensor) -> Tensor:
@@ -111,6 +111,7 @@ class EnsembleHead(nn.Module):
         super().__init__()
         inputs = states + _CHANNELS * features
         width = spec.head_width
+        self.state_gain = spec.state_gain
         self.pieces = PiecewiseLinearEncoding(features)
         # The signs are kept flat, so that weight decay leaves them alone.
         self.signs = nn.Parameter((2.0 * torch.randint(2, (spec.members, inputs)) - 1).flatten())
@@ -124,7 +125,7 @@ class EnsembleHead(nn.Module):
         """[windows, examples, members, outputs]."""
         members = len(self.output)
         weight = (self.signs.view(members, 1, -1) * self.input.weight).flatten(0, 1)
-        x = F.linear(torch.cat([_STATE_GAIN * states, self.pieces(features)], dim=-1), weight, self.offsets)
+        x = F.linear(torch.cat([self.state_gain * states, self.pieces(features)], dim=-1), weight, self.offsets)
         x = apply_dropout(F.silu(x), dropout_mask, 0).unflatten(-1, (members, -1))
         return torch.einsum("...mw,mwo->...mo", x + F.silu(self.hidden(x)), self.output) + self.bias
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from txnflow.features.history_windows import window_groups
 from txnflow.features.tokenizer import MISSING
 from txnflow.training.model.heads import EnsembleHead, new_head
-from txnflow.training.model.kernels import linear_cross_entropies, sum_of_bags, sum_of_embeddings
+from txnflow.training.model.kernels import cross_entropies, linear_cross_entropies, sum_of_bags, sum_of_embeddings
 from txnflow.training.model.lfm2 import Lfm2, Projections
 from txnflow.training.model.pooling import pool_by_age
 from txnflow.training.model.spec import HORIZONS, NetworkSpec
@@ -122,14 +122,31 @@ class PretrainedModel(Network):
 
 
 class FraudModel(Network):
-    head_prefix = ("head.",)
+    head_prefix = ("head.", "next_event.")
+    last_classes: Tensor
 
     def __init__(self, spec: NetworkSpec) -> None:
         super().__init__(spec)
+        fields = len(spec.field_sizes)
+        self.head_state_width = spec.model.width + (fields if spec.surprise else 0)
         if spec.members:
-            self.head = new_head(spec, spec.model.width, len(spec.field_sizes) + spec.context)
+            self.head = new_head(spec, self.head_state_width, fields + spec.context)
         else:
             self.head = new_head(spec, spec.model.width + spec.numbers, spec.context)
+        if spec.surprise:
+            self.next_event = PredictionHead(spec.model.width, spec.classes, bias=True).requires_grad_(False)
+            self.register_buffer("last_classes", torch.tensor(spec.classes) - 1, persistent=False)
+
+    def with_surprise(self, states: Tensor, previous_states: Tensor, has_previous: Tensor, tokens: Tensor) -> Tensor:
+        """Events' states, followed by how unexpected each of their fields was after the event before.
+
+        That is the loss of the pretrained next-event head, on a scale where 0 is usual, as it is without such an event.
+        No gradient flows through it, or labels would turn it into one more input to overfit to.
+        """
+        logits = [field.float() for field in self.next_event(previous_states.detach())]
+        losses = cross_entropies(logits, torch.minimum(tokens.long(), self.last_classes))
+        surprise = (losses.log1p() - 1) * has_previous[..., None]
+        return torch.cat([states, surprise / self.spec.state_gain], dim=-1)  # the head's gain is meant for states alone
 
     def features(self, events: Batch) -> Tensor:
         """An ensemble reads the event's own fields beside its context: a number's value, and a token's rank."""
@@ -141,7 +158,7 @@ class FraudModel(Network):
         return torch.cat([torch.where(tokens == MISSING, torch.nan, fields), events["context"]], dim=-1)
 
     def member_logits(self, states: Tensor, events: Batch, dropout_mask: Tensor | None = None) -> Tensor:
-        """[..., members]: the logit of each member of the ensemble."""
+        """[..., members]: the logit of each member of the ensemble. The states include any surprise."""
         states = states if self.spec.members else torch.cat([states, events["values"]], dim=-1)
         return self.head(states, self.features(events), dropout_mask).squeeze(-1).float()
 

@@ -32,6 +32,10 @@ class NetworkSpec(Document):
     head_width: int = 0
     outputs: Annotated[int, Added(was=1)] = 1
     members: Annotated[int, Added(was=0)] = 0
+    state_gain: Annotated[float, Added(was=0.3)] = 0.3
+    """Scales the states for an ensemble head. One nearly identifies its entity, so it is the easiest to overfit to."""
+    surprise: Annotated[bool, Added(was=False)] = False
+    """Whether a fraud network keeps the pretrained next-event head, to tell how unexpected each field is."""
     objectives: Annotated[list[str], Added(was=["next_event"])] = ["next_event"]
     withheld: Annotated[str, Added(was="")] = ""
     """The digest of the events before `seen_until` that were withheld from training."""

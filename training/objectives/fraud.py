@@ -1,13 +1,16 @@
 """The fine-tuning objective: is this event a fraud?"""
 
 import math
+from typing import Any
 
 import numpy as np
 import torch.nn.functional as F
 from torch import Tensor
 
+from txnflow.features.feature_groups import feature_specs, prepared_groups
 from txnflow.features.periods import Periods
 from txnflow.features.prepared import PERIODS_FILE, UNKNOWN, Examples, Sequences
+from txnflow.features.spec import Tier
 from txnflow.features.windows import PADDING, RandomStream, Sampler, Stream, first_row_from, window_uniforms
 from txnflow.prediction.calibration import fit_logistic
 from txnflow.prediction.outputs import Binary
@@ -23,9 +26,13 @@ from txnflow.training.engine.inference import (
 )
 from txnflow.training.engine.objective import SAMPLES, EvaluationSet, FineTuningObjective
 from txnflow.training.model.networks import Batch, FraudModel
+from txnflow.training.model.spec import NETWORK, NetworkSpec
 
 _EPOCHS = 20
 _MIN_STEPS = 500
+_STATE_GAIN = 0.1
+_DETAIL_GAIN = 0.1
+"""Detailed aggregates are most of the inputs, and together they nearly identify an event, so they are learnt slowly."""
 _NO_LABEL, _GENUINE, _FRAUD = range(3)
 _OUTPUT = Binary("average_precision")
 
@@ -52,7 +59,8 @@ class FraudObjective(FineTuningObjective):
         self._events_per_window = max(length // 4, 2)
         train = examples.to_fit(*split.bounds("train"))
         frauds = train[examples.target[train] == 1]
-        super().__init__(job, FraudModel, len(frauds), context=examples.context.shape[1])
+        head = {"context": examples.context.shape[1], "state_gain": _STATE_GAIN, **_surprise_spec(job)}
+        super().__init__(job, FraudModel, len(frauds), **head)
         self.evaluation_sets = {}
         for period, limit in self._evaluation_limits().items():
             rows = train if period == "train" else examples.to_fit(*split.bounds(period))
@@ -72,7 +80,10 @@ class FraudObjective(FineTuningObjective):
         sample = np.append(sample, _evenly_spaced(frauds, len(sample) // 2 + 1))
         features = self.network.features(on_device(event_inputs(sequences, examples, sample), CPU)).numpy()
         effective_size = min(4 * len(frauds), len(sample))
-        self.network.trainable_head.pieces.fit(features, examples.target[sample, None] == 1, effective_size)
+        context_tiers = [feature.tier for feature in feature_specs(prepared_groups(job.config, prepared))]
+        tiers = np.array([Tier.COLUMN] * sequences.tokens.shape[1] + context_tiers)
+        priors = np.where(tiers >= Tier.DETAIL, _DETAIL_GAIN, 1)
+        self.network.trainable_head.pieces.fit(features, examples.target[sample, None] == 1, effective_size, priors)
 
     def weights(self, rows: np.ndarray) -> np.ndarray:
         return ((self._examples.target[rows] != UNKNOWN) & (rows != PADDING)).astype(np.float32)
@@ -105,9 +116,17 @@ class FraudObjective(FineTuningObjective):
         return indices, weights
 
     def losses(self, batch: Batch) -> Tensor:
-        states = self.network.states(batch)
-        states = batch["asked"] @ states if "asked" in batch else states  # a product, whose gradient needs no scatter
+        def asked(vectors: Tensor) -> Tensor:
+            """A product, whose gradient needs no scatter."""
+            return batch["asked"] @ vectors if "asked" in batch else vectors
+
+        all_states = self.network.states(batch)
+        states = asked(all_states)
         events = {name: batch[f"asked_{name}"] for name in ("tokens", "values", "context")}
+        if self.network.spec.surprise:
+            previous_states = asked(all_states.detach().roll(1, dims=1))
+            has_previous = asked((batch["positions"][..., None] > 0).float()).squeeze(-1)
+            states = self.network.with_surprise(states, previous_states, has_previous, events["tokens"])
         logits = self.network.member_logits(states, events, batch.get("keep_head"))
         targets = batch["targets"][..., None].expand_as(logits)
         weights = batch["shares"][..., None] / logits.shape[-1]
@@ -142,6 +161,16 @@ class FraudObjective(FineTuningObjective):
     def baselines(self) -> dict[str, float]:
         chosen = self.evaluation_sets["validation"]
         return {"base_rate": float(np.average(self._examples.target[chosen.rows], weights=chosen.weights))}
+
+
+def _surprise_spec(job: Job) -> dict[str, Any]:
+    """The fields of the network's spec by which it keeps the backbone's next-event head, if there is one."""
+    if "pretrain" not in job.inputs:
+        return {}
+    parent = NetworkSpec.read(job.inputs["pretrain"] / NETWORK)
+    if "next_event" not in parent.objectives or parent.visits:  # for visits, that head predicts no single event
+        return {}
+    return {"surprise": True, "max_classes": parent.max_classes}
 
 
 def _evenly_spaced(rows: np.ndarray, count: int) -> np.ndarray:

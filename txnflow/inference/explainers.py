@@ -103,7 +103,7 @@ class EventExplainer(Explainer):
 
     def _states(self, chosen: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         from txnflow.training.engine.devices import scoring_device
-        from txnflow.training.engine.inference import embed_rows
+        from txnflow.training.engine.inference import head_states
 
         # The typical event is the first of its entity, so it has no gap.
         typical = self._as_events(self._typical[None])
@@ -111,7 +111,7 @@ class EventExplainer(Explainer):
         typical["tokens"][:, gap] = 0
         typical["values"][:, gap] = 0
         sequence = Sequences(np.zeros(1, np.int32), np.zeros(1, np.int64), typical["tokens"], typical["values"])
-        embed = partial(embed_rows, self._task.network, device=scoring_device(self._config.runtime))
+        embed = partial(head_states, self._task.network, device=scoring_device(self._config.runtime))
         return embed(self.inputs.sequences, self.inputs.examples.rows(chosen)), embed(sequence, np.zeros(1, np.int64))
 
     def _head_outputs(self, states: np.ndarray, features: np.ndarray) -> np.ndarray:

@@ -172,7 +172,7 @@ _STAGES = (
     ),
     Stage(
         name="finetune",
-        version=5,
+        version=6,
         description="Train the fraud head and the backbone on the labels.",
         run="txnflow.training.stages:finetune",
         settings=_settings_except("data", "split", "features", "pretrain", "evaluate"),
