@@ -1,6 +1,7 @@
 import numpy as np
 
 from txnflow.evaluation.gbdt import Hyperparameters, TreeFitter, WeightedSample
+from txnflow.evaluation.search import search_tree_shapes
 
 
 def test_a_recipe_gives_the_same_trees_whichever_were_fitted_before_it():
@@ -16,3 +17,16 @@ def test_a_recipe_gives_the_same_trees_whichever_were_fitted_before_it():
     shared = new_fitter()
     for recipe in recipes:
         assert shared.fit_best([recipe]).text == new_fitter().fit_best([recipe]).text
+
+
+def test_a_large_targets_best_shape_is_found_quickly_and_then_fitted_in_full():
+    rng = np.random.default_rng(0)
+
+    def sample(examples):
+        features = rng.normal(size=(examples, 10)).astype(np.float32)
+        needs_deep_trees = np.floor(2 * features[:, 0]) % 2 + 0.5 * features[:, 0] ** 2
+        return WeightedSample(features, needs_deep_trees, np.ones(examples))
+
+    fitted = search_tree_shapes(TreeFitter(sample(5000), sample(500), max_trees=30, seed=0, threads=1))
+    assert fitted.recipe.parameters["num_leaves"] > 4
+    assert fitted.recipe.parameters["learning_rate"] == 0.03

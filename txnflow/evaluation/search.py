@@ -27,6 +27,9 @@ _NAMES = {
     Tier.DETAIL: "the fields and all point-in-time features",
     Tier.RECENT: "the fields, all point-in-time features, the entity's recent behaviour and its previous event",
 }
+_SCREENING = {"learning_rate": 0.12, "early_stopping_round": 12}
+_EXAMPLES_TO_SCREEN = 5_000
+"""With this many, a target's tree shapes are compared by quick fits, and only the best is fitted in full."""
 
 
 def fit_on_all_features(fitter: TreeFitter, tokenizer: Tokenizer) -> FittedTrees:
@@ -95,4 +98,11 @@ def search_tree_shapes(fitter: TreeFitter) -> FittedTrees:
         {"num_leaves": 15, "min_data_in_leaf": 30},
         {"num_leaves": 31, "min_data_in_leaf": 20, "extra_trees": True},
     )
-    return fitter.fit_best([Hyperparameters("every feature", shared | shape) for shape in shapes])
+    recipes = [Hyperparameters("every feature", shared | shape) for shape in shapes]
+    if len(fitter.train.label) < _EXAMPLES_TO_SCREEN:
+        return fitter.fit_best(recipes)
+
+    def screening_loss(recipe: Hyperparameters) -> float:
+        return fitter.fit_best([replace(recipe, parameters=recipe.parameters | _SCREENING)]).loss
+
+    return fitter.fit_best([min(recipes, key=screening_loss)])

@@ -182,7 +182,7 @@ _STAGES = (
     ),
     Stage(
         name="evaluate",
-        version=6,
+        version=7,
         description="Fit LightGBM, select a model on validation, and score the test period.",
         run="txnflow.pipeline.stages.evaluate:run",
         settings=_settings_except(join_paths=True),
