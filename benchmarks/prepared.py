@@ -75,7 +75,6 @@ def write_prepared(folder: Path, events: int, entities: int) -> Path:
     examples |= {
         "part": (entity_ids % 3).astype(np.int8),
         "label": spend,
-        "last_period": spend,
         "context": features[first],
     }
     _write(folder / CUTOFFS, **examples)

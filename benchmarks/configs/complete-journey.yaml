@@ -10,7 +10,7 @@ data:
   joins: [{path: ../data/complete_journey/products.parquet, key: product_id}]
 targets:
   churn: {aggregate: count, at_most: 0, horizon: 28d, active_within: 84d}
-  spend: {aggregate: sum, column: sales_value, metric: mae, horizon: 28d, active_within: 84d}
+  spend: {aggregate: sum, column: sales_value, horizon: 28d, active_within: 84d}
   response:
     labels: {path: ../data/complete_journey/campaigns.parquet, label: redeemed, cutoff: start_date, part: part}
     categorical: campaign_type

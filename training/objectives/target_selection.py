@@ -5,7 +5,7 @@ the backbone is tried only if the head beats the probe, which shows that the lab
 """
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np

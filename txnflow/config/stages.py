@@ -188,7 +188,6 @@ class PretrainConfig(TrainingConfig):
     objectives: Annotated[list[Pretext], OneOrMore, Field(min_length=1), Added(was=["next_event"])] = [
         "next_event",
         "future",
-        "past",
         "next_items",
     ]
     """Any of `next_event`, `future`, `past`, `next_items`, `contrastive` and `masked`, whose losses have equal weight.

@@ -7,7 +7,7 @@ examples.parquet  the same rows as read: entity, cutoff, answer (the label as te
 item_factors.safetensors    the low-rank summary of each large category, if there is one
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Annotated
 
@@ -75,14 +75,13 @@ class Cutoffs:
     """[examples] int8: the place in PERIODS."""
     label: np.ndarray
     """[examples] float64: 0 or 1, a number, or the place in `classes`. NaN for a class that only the test has."""
-    last_period: np.ndarray
-    """[examples] float64: the aggregate over the horizon before the cutoff, or NaN."""
     context: np.ndarray
     """[examples, features] float32, of order one, NaN where there is nothing to know."""
 
     @classmethod
     def open(cls, folder: Path) -> "Cutoffs":
-        return cls(**open_columns(folder / CUTOFFS))
+        columns = open_columns(folder / CUTOFFS)
+        return cls(**{field.name: columns[field.name] for field in fields(cls)})
 
     def of_part(self, part: str) -> np.ndarray:
         return np.flatnonzero(self.part == PERIODS.index(part))

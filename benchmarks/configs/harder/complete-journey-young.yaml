@@ -10,6 +10,6 @@ data:
   joins: [{path: ../../data/complete_journey/products.parquet, key: product_id}]
 targets:
   churn: {aggregate: count, at_most: 0, horizon: 28d, active_within: 84d}
-  spend: {aggregate: sum, column: sales_value, metric: mae, horizon: 28d, active_within: 84d}
+  spend: {aggregate: sum, column: sales_value, horizon: 28d, active_within: 84d}
 split: {validation_start: 2017-10-08, test_start: 2017-11-05, test_end: 2017-12-04}
 study: {label_shares: 1, controls: []}

@@ -10,6 +10,6 @@ data:
   on_bad_rows: skip
 targets:
   churn: {aggregate: count, at_most: 0, horizon: 28d, active_within: 84d}
-  spend: {aggregate: sum, column: Amount, metric: mae, horizon: 28d, active_within: 84d}
+  spend: {aggregate: sum, column: Amount, horizon: 28d, active_within: 84d}
 split: {labels_from: 2011-08-19, validation_start: 2011-09-16, test_start: 2011-10-14, test_end: 2011-11-12}
 study: {label_shares: 1, controls: []}

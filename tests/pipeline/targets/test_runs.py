@@ -190,7 +190,9 @@ def test_a_history_as_long_as_in_the_test_is_enough_and_a_longer_one_counts(run,
 @pytest.mark.filterwarnings("ignore::txnflow.ScoringWarning")
 def test_embedding_at_a_time_sees_only_earlier_events(run, folder):
     model, sales = txnflow.load_model(run.folder), pd.read_parquet(folder / "sales.parquet")
-    assert model.embed(sales, at=AT) == model.embed(sales[sales["time"] < AT], per="entity")
+    earlier = sales[sales["time"] < AT]
+    assert model.embed(sales, at=AT) == model.embed(earlier, at=AT)
+    assert model.embed(sales, at=AT)["id"] == model.embed(earlier, per="entity")["id"]
 
 
 @pytest.mark.slow

@@ -86,7 +86,10 @@ def test_an_embedding_at_a_time_knows_rare_products_and_nothing_later(run, folde
 
 def test_targets_with_the_same_cutoffs_share_their_frozen_states(run, shared_home):
     stages = run_here(shared_home, run.config, "finetune")
-    files = [{file.stat().st_ino for file in stages[f"finetune.{name}"].path.glob(".shelf/*/states.arrow")} for name in ("churn", "spend")]
+    files = [
+        {file.stat().st_ino for file in stages[f"finetune.{name}"].path.glob(".shelf/*/states.arrow")}
+        for name in ("churn", "spend")
+    ]
     assert files[0] & files[1]
 
 

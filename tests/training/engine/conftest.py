@@ -28,7 +28,8 @@ def fit(stage, pretrained, tmp_path):
 
     def fit(*settings, folder=None, reporter=None):
         full = [text if text.startswith(("runtime.", "model.", "seed")) else f"{stage}.{text}" for text in settings]
-        config = small_config(table, f"{stage}.steps=6", f"{stage}.eval_batches=2", *full)
+        one_run_of_adamw = [f"{stage}.optimizer=adamw", "finetune.refit=false"]
+        config = small_config(table, f"{stage}.steps=6", f"{stage}.eval_batches=2", *one_run_of_adamw, *full)
         return train(stage, config, inputs, tmp_path / str(folder or next(numbers)), reporter)
 
     return fit

@@ -73,7 +73,6 @@ def encode_cutoffs(
     """Write cutoffs.arrow, with exactly the features that the target's spec lists."""
     selected = select(available_features(data, tokenizer, attributes, spec, factors), spec)
     by_example = cache(partial(_by_example, con))
-    lags = _lags(by_example, spec)
     others = [values for _, values in _sql_features(by_example, data, spec)]
     if attributes.names:
         others.append(_latest_attributes(con, data, attributes, spec.plan.reach))
@@ -85,7 +84,6 @@ def encode_cutoffs(
         FROM examples ORDER BY number"""
     ).fetchnumpy()
     examples |= {"time": histories.cutoff, "first": histories.first, "end": histories.end}
-    examples["last_period"] = lags[0] if lags else np.full(len(histories), np.nan)
     layout = {name: values.dtype for name, values in examples.items()} | {"context": ("f4", (len(selected),))}
     columns = create_columns(folder / CUTOFFS, len(histories), layout)
     for name, values in examples.items():
