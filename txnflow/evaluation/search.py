@@ -1,6 +1,7 @@
 """LightGBM's hyperparameter searches, judged on validation: one for tasks on events, and one for tasks on cutoffs."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
