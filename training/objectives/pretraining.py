@@ -34,7 +34,8 @@ PRETEXTS: dict[str, type[PretextTask]] = {
     "contrastive": ContrastiveSlices,
     "masked": MaskedFields,
 }
-_EPOCHS = 8
+_EPOCHS = {"muon": 8, "adamw": 20}
+"""For `steps: auto`. Muon reaches the same loss in about a third of the steps."""
 _CONTRASTIVE_GROUP = 32
 """The contrastive objective compares this many windows, which therefore always share a forward pass."""
 
@@ -98,7 +99,8 @@ class PretrainingObjective(Objective):
             self._time_limits[period] = bounds[1]
             self._pretext_windows[period] = sampler.rows(0, math.ceil(count / self.group_size) * self.group_size)
         self.sampler = samplers["train"]
-        self.auto_steps = self._steps_for(_EPOCHS * self.sampler.windows_per_epoch, len(self.sampler.stream))
+        epochs = _EPOCHS[config.optimizer]
+        self.auto_steps = self._steps_for(epochs * self.sampler.windows_per_epoch, len(self.sampler.stream))
 
         span = periods.validation_start - periods.start
         data = PretrainingData(self.network, sequences, tokenizer, seed, span, self.group_size, self.sampler)
