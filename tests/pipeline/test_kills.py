@@ -48,6 +48,7 @@ def test_a_run_that_is_killed_in_every_stage_resumes_to_identical_weights_and_pr
     config = small_config(project.folder, *HARD_TO_RESUME)
     calm = {stage: result.path for stage, result in run_here(Home(tmp_path / "calm"), config, "evaluate").items()}
     assert Trained(calm["finetune"]).progress.rate_cuts
+    shutil.rmtree(project.home.store / "ingest")
     run, chance = Run.create(project.home, config), random.Random(0)
 
     def has_begun(stage):

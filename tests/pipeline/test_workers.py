@@ -63,7 +63,7 @@ def ranks():
 def test_a_killed_rank_means_a_retry_and_the_checkpoint_goes_on_under_one_worker(alone, tmp_path):
     home = home_with(tmp_path, alone["ingest"], alone["prepare"])
     run = Run.create(home, small_config(tmp_path, *SETTINGS, "runtime.workers=2"), until="pretrain")
-    prepare, pretrain, *_ = graph(run.config)
+    ingest, prepare, pretrain, *_ = graph(run.config)
     killed, listening, stop = [], set(), threading.Event()
 
     def meddle(live):
@@ -78,6 +78,7 @@ def test_a_killed_rank_means_a_retry_and_the_checkpoint_goes_on_under_one_worker
 
     with run.working():
         with pytest.raises(Exception, match="pretrain lost a process") as failure:
+            ensure_stage(run, ingest)
             ensure_stage(run, prepare)
             ensure_stage(run, pretrain, meddle)
         assert failure.value.retryable

@@ -23,6 +23,8 @@ def assert_outcome_as_recorded(line, recorded, exit_code, answer):
     outcome = outcome_of(exit_code, answer)
     assert (outcome["exit_code"], outcome["kind"]) == (recorded["exit_code"], recorded["kind"]), (line, answer)
     lost_keys = set(recorded["keys"]) - set(outcome["keys"])
+    if answer.get("stages", {}).get("ingest", {}).get("status") == "failed":  # a bad row used to stop prepare
+        lost_keys = {key.replace(".stages.prepare.", ".stages.ingest.") for key in lost_keys} - set(outcome["keys"])
     # With other defaults, a key that was null may have a value.
     filled_keys = {
         key

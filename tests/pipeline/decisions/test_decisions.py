@@ -40,7 +40,8 @@ def events_of(run, table):
 def test_a_policy_trains_and_evaluates_nothing_again(plain, decided, train_bank, table):
     fixed, budget = train_bank("evaluate.threshold=0.05"), train_bank("evaluate.alert_rate=0.01")
     for run in (decided, fixed, budget):
-        assert plain.outputs().items() < run.outputs().items()
+        # Ingest runs again if the incumbent or a slice needs another column.
+        assert {(name, folder) for name, folder in plain.outputs().items() if name != "ingest"} < run.outputs().items()
         assert events_of(run, table)["score"].equals(events_of(plain, table)["score"])
     assert txnflow.load_model(fixed.folder).threshold == metrics(fixed)["threshold"] == 0.05
     found = metrics(fixed)["test"][metrics(fixed)["shipped"]]
