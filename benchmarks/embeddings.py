@@ -1,4 +1,4 @@
-"""Frozen embeddings under one LightGBM: txnflow's, and those of pytorch-lifestream's CoLES if it is installed.
+"""Frozen embeddings under a linear probe and under LightGBM: txnflow's, and those of pytorch-lifestream's CoLES if it is installed.
 
 CoLES gets the same fields, the same events and the seconds that txnflow's pretraining took.
 """
@@ -13,24 +13,32 @@ from pathlib import Path
 import numpy as np
 import torch
 from quality import run
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import roc_auc_score
+from sklearn.preprocessing import StandardScaler
 
 import txnflow
 from txnflow.config import Config
 from txnflow.evaluation.gbdt import BoostedTrees, TreeFitter, WeightedSample
 from txnflow.evaluation.search import search_tree_shapes
-from txnflow.features.cutoffs import TARGET_SPEC, Cutoffs, TargetSpec
+from txnflow.features.cutoffs import Cutoffs
 from txnflow.features.periods import Periods
 from txnflow.features.prepared import PERIODS_FILE, Sequences, WithheldEvents
 from txnflow.features.windows import first_row_from
 from txnflow.prediction.task import PredictionTask
 from txnflow.store.home import Home
-from txnflow.training.engine.inference import embed_rows
+from txnflow.training.engine.devices import set_threads
+from txnflow.training.engine.inference import pooled_histories
 from txnflow.training.model.loading import load_network
 from txnflow.training.model.spec import NetworkSpec
 
 Embed = Callable[[Sequences, Cutoffs], np.ndarray]
 # From the library's own demos.
-ENTITIES, SLICES, SHORTEST, LONGEST, WIDTH = 64, 5, 25, 200, 256
+ENTITIES = 64
+SLICES = 5
+SHORTEST = 25
+LONGEST = 200
+WIDTH = 256
 
 
 def ours(pretrained: Path) -> Embed:
@@ -38,8 +46,7 @@ def ours(pretrained: Path) -> Embed:
     network = load_network(pretrained)
 
     def embed(sequences: Sequences, cutoffs: Cutoffs) -> np.ndarray:
-        rows, place = np.unique((cutoffs.end - 1).clip(0), return_inverse=True)
-        return embed_rows(network, sequences, rows)[place]
+        return pooled_histories(network, sequences, cutoffs.first, cutoffs.end, cutoffs.time)
 
     return embed
 
@@ -55,12 +62,14 @@ def coles(prepared: Path, spec: NetworkSpec, seconds: float, seed: int) -> Embed
     fields = {f"field{index}": {"in": size, "out": 16} for index, size in enumerate(spec.field_sizes)}
     numbers = {f"number{index}": "identity" for index in range(spec.numbers)}
     encoder = RnnSeqEncoder(TrxEncoder(fields, numbers, embeddings_noise=0.003), hidden_size=WIDTH, type="gru")
-    module, optimizer = CoLESModule(encoder), torch.optim.Adam(encoder.parameters(), 1e-3)
+    module = CoLESModule(encoder)
+    optimizer = torch.optim.Adam(encoder.parameters(), 1e-3)
 
     def padded(sequences: Sequences, first: np.ndarray, end: np.ndarray) -> PaddedBatch:
         lengths = (end - first).clip(1)
         rows = np.minimum(first[:, None] + np.arange(lengths.max()), (first + lengths - 1)[:, None])
-        tokens, values = torch.from_numpy(sequences.tokens[rows]).long(), torch.from_numpy(sequences.values[rows])
+        tokens = torch.from_numpy(sequences.tokens[rows]).long()
+        values = torch.from_numpy(sequences.values[rows])
         columns = dict(zip([*fields, *numbers], [*tokens.unbind(-1), *values.unbind(-1)], strict=True))
         return PaddedBatch(columns, torch.from_numpy(lengths))
 
@@ -72,7 +81,9 @@ def coles(prepared: Path, spec: NetworkSpec, seconds: float, seed: int) -> Embed
         .clip(max=Periods.read(prepared / PERIODS_FILE).validation_start)
     )
     first, end = (first_row_from(sequences, entities, time) for time in (np.iinfo(np.int64).min, limits))
-    usable, rng, started = np.flatnonzero(end - first > 1), np.random.default_rng(seed), time.monotonic()
+    usable = np.flatnonzero(end - first > 1)
+    rng = np.random.default_rng(seed)
+    started = time.monotonic()
     typical = int(np.median((end - first)[usable]))
     splitter = SampleSlices(SLICES, min(SHORTEST, max(typical // 4, 1)), LONGEST)
     while time.monotonic() - started < seconds:
@@ -85,37 +96,49 @@ def coles(prepared: Path, spec: NetworkSpec, seconds: float, seed: int) -> Embed
 
     @torch.no_grad()
     def embed(sequences: Sequences, cutoffs: Cutoffs) -> np.ndarray:
-        first, found = np.maximum(cutoffs.first, cutoffs.end - LONGEST), np.zeros((len(cutoffs.end), WIDTH), "f4")
+        first = np.maximum(cutoffs.first, cutoffs.end - LONGEST)
+        vectors = np.zeros((len(cutoffs.end), WIDTH), "f4")
         order = np.argsort(cutoffs.end - first)
         for some in np.array_split(order, len(order) // 256 + 1):
-            found[some] = encoder.eval()(padded(sequences, first[some], cutoffs.end[some])).numpy()
-        return found
+            vectors[some] = encoder.eval()(padded(sequences, first[some], cutoffs.end[some])).numpy()
+        return vectors
 
     return embed
 
 
-def judge(config: Config, labelled: Path, embed: Embed, part: str) -> float | None:
-    question, cutoffs = TargetSpec.read(labelled / TARGET_SPEC), Cutoffs.open(labelled)
-    vectors = np.where((cutoffs.end > cutoffs.first)[:, None], embed(Sequences.open(labelled), cutoffs), np.nan)
-    output = PredictionTask.of_target(question).output
+def judge(config: Config, labelled: Path, embed: Embed, part: str) -> str:
+    """ROC AUC on one part. Each model is fitted on training alone, and validation sets its regularisation."""
+    cutoffs = Cutoffs.open(labelled)
+    vectors = embed(Sequences.open(labelled), cutoffs)
+    vectors = StandardScaler().fit(vectors[cutoffs.of_part("train")]).transform(vectors).clip(-4, 4)
 
     def sample(period: str) -> WeightedSample:
         chosen = cutoffs.of_part(period)
-        chosen = chosen[~np.isnan(cutoffs.label[chosen])]
         return WeightedSample(vectors[chosen], cutoffs.label[chosen], np.ones(len(chosen)))
 
-    trees = config.evaluate.gbdt.max_trees
+    train, validation, measured = map(sample, ("train", "validation", part))
+    penalties = 10.0 ** np.arange(0.5, -2.6, -0.5)
+    probes = [
+        LogisticRegression(C=1 / (penalty * len(train.label)), max_iter=300).fit(train.features, train.label)
+        for penalty in penalties
+    ]
+    probe = max(probes, key=lambda model: roc_auc_score(validation.label, model.decision_function(validation.features)))
     fitter = TreeFitter(
-        sample("train"), sample("validation"), trees, config.seed, objective=output.lightgbm_parameters()
+        train,
+        validation,
+        config.evaluate.gbdt.max_trees,
+        config.seed,
+        config.runtime.threads,
+        objective=PredictionTask.of(labelled).output.lightgbm_parameters(),
     )
-    model = BoostedTrees(search_tree_shapes(fitter).text)
-    measured = sample(part)
-    return output.figures(measured.label, output.link(model.logits(measured.features)))[output.metric]
+    trees = BoostedTrees(search_tree_shapes(fitter).text)
+    scores = {"linear": probe.decision_function(measured.features), "LightGBM": trees.logits(measured.features)}
+    return ", ".join(f"{name} {roc_auc_score(measured.label, score):.4f}" for name, score in scores.items())
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("configs", nargs="+", help="with targets")
+    parser.add_argument("configs", nargs="+", help="with binary targets")
     parser.add_argument("--set", action="append", default=[])
     parser.add_argument("--home")
     parser.add_argument("--test", action="store_true", help="never to choose by")
@@ -129,10 +152,13 @@ def main() -> None:
                 seconds = sum(float(row["step_time_ms"]) for row in csv.DictReader(file)) / 1000
             spec = NetworkSpec.read(folders["pretrain"] / "network.json")
             contenders["CoLES"] = coles(folders["prepare"], spec, seconds, config.seed)
+        set_threads(config.runtime.threads)
+        part = "test" if arguments.test else "validation"
         for name in config.targets:
-            labelled, part = folders[f"label.{name}"], "test" if arguments.test else "validation"
-            found = (f"{who} {judge(config, labelled, embed, part):.4f}" for who, embed in contenders.items())
-            print(f"{config.name} {name} ({TargetSpec.read(labelled / TARGET_SPEC).metric}):", *found, flush=True)
+            labelled = folders[f"label.{name}"]
+            if PredictionTask.of(labelled).output.has_alerts:
+                for contender, embed in contenders.items():
+                    print(f"{config.name} {name}, {contender}: {judge(config, labelled, embed, part)}", flush=True)
 
 
 if __name__ == "__main__":

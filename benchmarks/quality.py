@@ -1,4 +1,4 @@
-"""Every arm and control on every public table: on validation, to choose defaults by, or with --test for the docs.
+"""Every model and baseline on every public table: on validation, to choose defaults by, or with --test for the docs.
 
 Each config's `study` says which folds, seeds and label shares. Stages run in this process, and are kept in the home.
 """
@@ -26,7 +26,8 @@ from txnflow.store.home import Home
 def run(home: Home, config: Config, stages: list[str]) -> dict[str, Path]:
     folders: dict[str, Path] = {}
     for node in (node for node in graph(config) if node.stage.name in stages and not node.skipped):
-        started, result = time.monotonic(), execute(plan_stage(home, config, node.name, folders))
+        started = time.monotonic()
+        result = execute(plan_stage(home, config, node.name, folders))
         assert result
         folders[node.name] = result.path
         if result.status != "reused":
@@ -43,33 +44,42 @@ def measure(home: Home, config: Config, trial: Trial) -> dict[str, TaskEvaluatio
     except DataError as error:
         print(f"  left out: {error}", file=sys.stderr)
         return {}
-    found = {}
+    evaluations = {}
     for name, folder in folders.items():
         stage, _, target = name.partition(".")
         if stage == "evaluate":
             resampled = Details.read(folder / DETAILS).resampled
-            found[target or "fraud"] = TaskEvaluation(trial, "", Metrics.read(folder / METRICS), resampled)
-    return found
+            evaluations[target or "fraud"] = TaskEvaluation(trial, "", Metrics.read(folder / METRICS), resampled)
+    return evaluations
 
 
-def on_validation(runs: list[TaskEvaluation]) -> dict[float, str]:
+def on_validation(evaluations: list[TaskEvaluation]) -> dict[float, str]:
+    """A line for each share of the labels."""
     figures: dict[float, dict[str, list[float | None]]] = {}
-    for each in runs:
-        own = {"shipped": each.metrics.shipped} | {arm: arm for arm in each.metrics.validation}
-        for arm, name in (own if each.trial.variant == MAIN else {each.trial.variant: "finetuned"}).items():
-            value = each.metrics.validation[name][each.metrics.metric]
-            figures.setdefault(each.trial.label_share, {}).setdefault(arm, []).append(value)
+    for evaluation in evaluations:
+        metrics = evaluation.metrics
+        trial = evaluation.trial
+        models = {"selected": metrics.shipped} | {model: model for model in metrics.validation}
+        for title, model in (models if trial.variant == MAIN else {trial.variant: "finetuned"}).items():
+            value = metrics.validation[model][metrics.metric]
+            figures.setdefault(trial.label_share, {}).setdefault(title, []).append(value)
     return {
-        share: "  ".join(f"{arm} {np.mean(np.array(values, float)):.4f}" for arm, values in arms.items())
-        for share, arms in figures.items()
+        share: "  ".join(f"{title} {np.mean(np.array(values, float)):.4f}" for title, values in by_model.items())
+        for share, by_model in figures.items()
     }
 
 
-def on_test(runs: list[TaskEvaluation]) -> dict[float, str]:
-    metric, lines = runs[0].metrics.metric, {}
-    for budget in budget_results(runs):
-        means = (f"{arm} {own[metric].mean:.4f}" for arm, own in budget.arms.items() if own[metric].runs)
-        gains = (f"{g.arm}-{g.over} {g.value:+.4f} ({g.low:+.4f} {g.high:+.4f})" for g in budget.gains if g.interval)
+def on_test(evaluations: list[TaskEvaluation]) -> dict[float, str]:
+    metric = evaluations[0].metrics.metric
+    lines = {}
+    for budget in budget_results(evaluations):
+        figures = {model: by_metric[metric] for model, by_metric in budget.arms.items()}
+        means = (f"{model} {figure.mean:.4f}" for model, figure in figures.items() if figure.runs)
+        gains = (
+            f"{gain.arm}-{gain.over} {gain.value:+.4f} ({gain.low:+.4f} {gain.high:+.4f})"
+            for gain in budget.gains
+            if gain.interval
+        )
         lines[budget.label_share] = "  ".join(means) + "\n    " + "  ".join(gains)
     return lines
 
@@ -88,10 +98,11 @@ def main() -> None:
         trials = [
             measure(home, config, trial) for trial in evaluation_trials(config, rolling_folds(config, periods), {})
         ]
-        for question in dict.fromkeys(name for found in trials for name in found):
-            runs = [found[question] for found in trials if question in found]
-            for share, line in (on_test if arguments.test else on_validation)(runs).items():
-                print(f"{config.name} {question} ({runs[0].metrics.metric}, {share:.0%} of labels): {line}", flush=True)
+        for task in dict.fromkeys(name for by_task in trials for name in by_task):
+            evaluations = [by_task[task] for by_task in trials if task in by_task]
+            metric = evaluations[0].metrics.metric
+            for share, line in (on_test if arguments.test else on_validation)(evaluations).items():
+                print(f"{config.name} {task} ({metric}, {share:.0%} of labels): {line}", flush=True)
 
 
 if __name__ == "__main__":
