@@ -1,4 +1,4 @@
-"""Frozen embeddings under a linear probe and under LightGBM: txnflow's, and those of pytorch-lifestream's CoLES if it is installed.
+"""Frozen embeddings under a linear probe and LightGBM: txnflow's, and CoLES if pytorch-lifestream is installed.
 
 CoLES gets the same fields, the same events and the seconds that txnflow's pretraining took.
 """
