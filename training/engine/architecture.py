@@ -8,7 +8,7 @@ import torch
 
 from txnflow.config.stages import Architecture, ModelConfig
 from txnflow.features import prepared
-from txnflow.features.periods import Periods
+from txnflow.features.periods import Periods, microseconds
 from txnflow.features.prepared import Sequences, WithheldEvents
 from txnflow.features.tokenizer import Tokenizer
 from txnflow.features.visits import VisitEncoder, visit_starts
@@ -60,22 +60,36 @@ def new_network(job: Job, network_class: type[N], **head: Any) -> N:
 
 
 def fit_architecture(model: ModelConfig, events: Sequences, periods: Periods, withheld: WithheldEvents) -> Architecture:
-    """What is `auto` follows from the histories of the training period."""
+    """What is `auto` follows from the histories of the training period, if pretraining can be validated with it."""
     if model.position != "auto" and model.window != "auto":
         return _settled(model, model.position, model.window)
     entities = np.arange(events.entity[-1] + 1)
+    withheld_from = withheld.limits(len(entities))
     first = first_row_from(events, entities, periods.start)
-    end = first_row_from(events, entities, withheld.limits(len(entities)).clip(max=periods.validation_start))
+    end = first_row_from(events, entities, withheld_from.clip(max=periods.validation_start))
     starts = visit_starts(events)
     event_counts = (end - first)[end > first]
     visit_counts = (starts.searchsorted(end) - starts.searchsorted(first))[end > first]
     has_baskets = event_counts.sum() >= _EVENTS_PER_VISIT * visit_counts.sum()
     has_repeat_visits = visit_counts.sum() >= 1.2 * len(visit_counts)
-    position = "visit" if has_baskets and has_repeat_visits else "event"
+    suits_visits = has_baskets and has_repeat_visits
+    position = "visit" if suits_visits and _has_close_visits(model, events, starts, periods, withheld_from) else "event"
     lengths = visit_counts if (position if model.position == "auto" else model.position) == "visit" else event_counts
     covered = np.quantile(lengths, _COVERED_SHARE) if len(lengths) else 1
     window = 2 ** math.ceil(math.log2(covered))
     return _settled(model, position, min(max(window, _MIN_AUTO_WINDOW), model.max_window))
+
+
+def _has_close_visits(
+    model: ModelConfig, events: Sequences, starts: np.ndarray, periods: Periods, withheld_from: np.ndarray
+) -> bool:
+    """Whether training and validation each have a visit within the lookback of another, as pretraining needs."""
+    last_rows = starts[1:] - 1
+    entity = events.entity[last_rows]
+    time = events.time[last_rows]
+    is_close = (np.diff(entity) == 0) & (np.diff(time) <= microseconds(model.lookback))
+    times = time[1:][is_close & (time < withheld_from[entity])[1:]]
+    return all(((times >= start) & (times < end)).any() for start, end in map(periods.bounds, ("train", "validation")))
 
 
 def _settled(model: ModelConfig, position: str, window: int) -> Architecture:

@@ -114,8 +114,18 @@ def test_the_oldest_event_counts_however_many_windows_ago_it_was(position):
     ],
 )
 def test_auto_follows_the_histories(visits, lines, settings, expected):
+    assert settled(visits, lines, **settings) == expected
+
+
+def test_auto_reads_events_where_visits_are_too_far_apart_to_validate_pretraining():
+    assert settled(5, 3, lookback="1d") == ("event", 64)
+
+
+def settled(visits, lines, **settings):
+    """The position and the window for so many visits in training, and one more in validation."""
+    start = 2 * visits * DAY
     periods = Periods(
-        start=0, validation_start=900 * DAY, validation_end=901 * DAY, test_start=901 * DAY, test_end=902 * DAY
+        start=0, validation_start=start, validation_end=start + DAY, test_start=start + DAY, test_end=start + 2 * DAY
     )
-    model = fit_architecture(ModelConfig(**settings), baskets(3, visits, lines), periods, WithheldEvents())
-    assert (model.position, model.window) == expected
+    model = fit_architecture(ModelConfig(**settings), baskets(3, visits + 1, lines), periods, WithheldEvents())
+    return model.position, model.window
