@@ -48,8 +48,7 @@ def _finetune_fraud(job: Job) -> Outcome:
         objective = FraudObjective(job, periods=("train", "validation"))
         objective.network.load_state_dict(run.stepper.best_weights)
         objective.config = refit_settings(objective.config, run.best_step)
-        was_frozen = run.best_step <= objective.backbone_frozen_share * run.stepper.total_steps
-        objective.backbone_frozen_share = float(was_frozen)
+        objective.backbone_frozen_share = 1.0
         run.train_further("refit", objective)
         run.write_weights(REFIT_WEIGHTS, objective.network)
     return run.outcome

@@ -29,7 +29,6 @@ _EXAMPLES_FOR_DEFAULT_STEPS = 2_000_000
 DEFAULT_BATCH_SIZE = 32
 _MIN_BATCH_SIZE = 4
 _REFIT_STEP_SHARE = 0.5
-_REFIT_LR_SHARE = 0.3
 
 
 class Objective(ABC):
@@ -155,9 +154,8 @@ class FineTuningObjective(Objective):
             self.backbone_lr_ratio = float(config.backbone_lr_ratio)
 
 
-def refit_settings(config: FinetuneConfig, best_step: int) -> FinetuneConfig:
-    """For going on from the best weights, on training and validation together. Nothing is left to validate on."""
+def refit_settings(config: FinetuneConfig, best_step: int, lr_share: float = 1.0) -> FinetuneConfig:
+    """For going on with the best weights' head, on training and validation together. Nothing is left to validate on."""
     steps = math.ceil(best_step * _REFIT_STEP_SHARE)
-    rates = {"lr": config.lr * _REFIT_LR_SHARE, "muon_lr": config.muon_lr * _REFIT_LR_SHARE}
     only_at_the_end = {"eval_every": max(steps, 1), "eval_batches": 1, "train_eval_batches": 1}
-    return config.model_copy(update={"steps": steps, "epochs": None, **rates, **only_at_the_end})
+    return config.model_copy(update={"steps": steps, "epochs": None, "lr": config.lr * lr_share, **only_at_the_end})

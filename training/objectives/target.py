@@ -25,6 +25,10 @@ from txnflow.training.objectives.frozen_states import FrozenStates
 _ENCODING_SAMPLE_SIZE = 10_000
 _EPOCHS = 6
 _MAX_FROZEN_BATCH = 256
+_MAX_TUNED_WINDOWS = 2
+_MAX_TUNED_VISIT_EVENTS = 16
+"""A step that tunes the backbone reads at most two windows of an example's events, or 16 events for each position of
+a window of visits, which bounds its time and memory. Validation and scoring read the whole history."""
 _FROZEN_STEPS = 500
 """With a frozen backbone a step is cheap, so the batch grows until the epochs fit into about this many steps."""
 
@@ -91,7 +95,9 @@ class TargetObjective(FineTuningObjective):
             inputs = {"states": self.frozen_states.raw(chosen).numpy()}
         else:
             spec = self.network.spec
-            bounds = cutoffs.first[chosen], cutoffs.end[chosen], cutoffs.time[chosen]
+            end = cutoffs.end[chosen]
+            max_events = spec.model.window * (_MAX_TUNED_VISIT_EVENTS if spec.visits_to_read else _MAX_TUNED_WINDOWS)
+            bounds = np.maximum(cutoffs.first[chosen], end - max_events), end, cutoffs.time[chosen]
             inputs = history_inputs(self.sequences, *bounds, spec.model.window, spec.visits_to_read, share=False)
         targets = self.output.training_targets(cutoffs.label[chosen]).astype(np.float32)
         return inputs | {"context": cutoffs.context.take(chosen, axis=0), "targets": targets}

@@ -1,7 +1,7 @@
 """Choosing a target's network on validation: a linear probe, the ensemble head, or a head on a tuned backbone.
 
 The probe is fitted to the same frozen states as the head, and the two are averaged unless one is better alone. Tuning
-the backbone is tried only if the head beats the probe, which shows that the labels support more than a linear model.
+the backbone is tried only if the head alone is best, which shows that the labels support more than a linear model.
 """
 
 import re
@@ -24,7 +24,7 @@ TrainFurther = Callable[[str, Objective], Progress]
 
 _PROBE_SAMPLE_SIZE = 50_000
 _PROBE_SHARES = {"probe and head": 0.5, "probe": 1.0, "head": 0.0}
-_TUNING_LR_SHARE = 0.3
+_LATER_LR_SHARE = 0.3
 _TUNING_STEPS = 300
 _TUNING_VALIDATIONS = 6
 _TUNING_PATIENCE = 2
@@ -69,7 +69,7 @@ class TargetSelection:
         best = self._candidate("frozen" if is_frozen else "tuned")
         # Where the backbone took most of each step's time, the head of a large table has not seen enough examples.
         head_needs_more = not is_frozen
-        tuning_may_help = is_frozen and best.losses["head"] < best.losses["probe"] and self._backbone_may_train()
+        tuning_may_help = is_frozen and best.name == "head" and self._backbone_may_train()
         if self._progress.step and (head_needs_more or tuning_may_help):
             best = min(best, self._continue(freeze_backbone=head_needs_more), key=lambda candidate: candidate.loss)
         self._network.load_state_dict(best.weights)
@@ -81,7 +81,9 @@ class TargetSelection:
         objective = self._objective
         assert self._progress.best
         examples = np.union1d(self._train, objective.cutoffs.of_part("validation"))
-        objective.plan(refit_settings(self._config, self._progress.best.step), examples, freeze_backbone=True)
+        objective.plan(
+            refit_settings(self._config, self._progress.best.step, _LATER_LR_SHARE), examples, freeze_backbone=True
+        )
         if self._best.name != "probe":
             self._train_further("refit", objective)
         if self._best.name != "head":
@@ -99,8 +101,8 @@ class TargetSelection:
         changes = {
             "steps": steps,
             "epochs": None,
-            "lr": config.lr * _TUNING_LR_SHARE,
-            "muon_lr": config.muon_lr * _TUNING_LR_SHARE,
+            "lr": config.lr * _LATER_LR_SHARE,
+            "muon_lr": config.muon_lr * _LATER_LR_SHARE,
             "eval_every": max(steps // _TUNING_VALIDATIONS, 10),
             "plateau": config.plateau.model_copy(update={"action": "stop", "patience": _TUNING_PATIENCE}),
         }
@@ -167,8 +169,7 @@ class TargetSelection:
     def _validation_loss(self, raw: np.ndarray) -> float:
         """It is taken after calibration, as in evaluation, so that a shift of the base rate does not count."""
         objective = self._objective
-        validation = objective.evaluation_sets["validation"]
-        label = objective.cutoffs.label[validation.rows]
+        label = objective.cutoffs.label[objective.evaluation_sets["validation"].rows]
         slope, intercept = objective.output.calibration(raw, label)
-        loss = np.average(objective.output.losses(slope * raw + intercept, label), weights=validation.weights)
+        loss = objective.output.losses(slope * raw + intercept, label).mean()
         return World.current().broadcast(float(np.nan_to_num(loss, nan=np.inf)))  # so that all ranks choose alike
