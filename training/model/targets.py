@@ -1,6 +1,7 @@
 """The networks of targets, which pool an entity's states at a cutoff and read them beside its features."""
 
 from abc import ABC, abstractmethod
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -21,6 +22,8 @@ _AGE_BUMPS = 12
 
 
 class TargetModel(Network, ABC):
+    states_in_words: ClassVar[str]
+    """What a reason calls its pooled states."""
     level: Tensor
     """For regression, the centre, scale and limit of its link: see `OutputType.initial_state`. For classes, zeros."""
 
@@ -88,6 +91,7 @@ class HistoryModel(TargetModel):
     """It pools the whole history by age, and predicts with a linear probe, an ensemble head, or their average."""
 
     head_prefix = ("head.", "probe", "level", "standardizer.")
+    states_in_words = "the pattern of the whole history of events"
     probe_share: Tensor
 
     def __init__(self, spec: NetworkSpec) -> None:
@@ -133,6 +137,7 @@ class WindowModel(TargetModel):
     """
 
     head_prefix = ("head.", "ages", "level")
+    states_in_words = "the latest events, in their order"
 
     def __init__(self, spec: NetworkSpec) -> None:
         super().__init__(spec)

@@ -217,7 +217,7 @@ class CutoffExplainer(Explainer):
     def _describer(self, chosen: np.ndarray, features: np.ndarray) -> Callable[[int, str, list[int]], str]:
         def describe(example: int, group: str, influential: list[int]) -> str:
             if group == PREVIOUS:
-                return "the latest events, in their order"
+                return str(self._task.network.states_in_words)
             if influential:
                 return self._sentence(influential[0], features[example])
             # It is a category of an attribute or of the label file, which has a flag for each value.

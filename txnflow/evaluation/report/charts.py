@@ -187,17 +187,23 @@ def _by_day(task: TaskReport, time_unit: int | None) -> Iterator[Chart]:
     yield chart
 
 
+_PREDICTORS = {"probe": "a linear probe", "head": "this head", "probe and head": "its average with a linear probe"}
+
+
 def training_chart(title: str, history: TrainingHistory, metric: str = "loss") -> Chart:
     """It shows the loss if training did not record the metric."""
     summary = history.summary
     if not history.series(f"validation/{metric}"):
         metric = "loss"
     trained = "All" if summary.trainable_parameters == summary.parameters else f"{summary.trainable_parameters:,} of"
-    chart = Chart(
-        title,
-        f"The dashed line is step {summary.best_step:,} of {summary.steps:,}, whose weights were kept. "
-        f"{trained} {count(summary.parameters, 'parameter')} were trained.",
+    note = (
+        f"The dashed line is the best step, {summary.best_step:,} of {summary.steps:,}. "
+        f"{trained} {count(summary.parameters, 'parameter')} were trained."
     )
+    if summary.network:
+        backbone, _, predictor = summary.network.partition(" ")
+        note += f" Validation then chose {_PREDICTORS[predictor]} on the {backbone} backbone."
+    chart = Chart(title, note)
     with drawing(chart, "Step", metric_title(metric)) as axes:
         for prefix, name, colour in (
             ("train_eval", "training", GREY),
