@@ -61,3 +61,10 @@ def test_calibration_corrects_a_total_that_is_far_off_but_not_for_one_whale():
     with_whale = np.append(SPEND[1:], SPEND.sum())
     assert output.calibration(expected, with_whale)[0] < 1.25
     assert fitted(SPEND, "mae").calibration(expected / 3, SPEND) == (1, 0)
+
+
+def test_the_reported_deviance_does_not_depend_on_the_labels_that_were_fitted_on():
+    score = np.full(len(SPEND), SPEND.mean())
+    deviances = [fitted(label).figures(SPEND, score)["tweedie_deviance"] for label in (SPEND, 3 * SPEND)]
+    assert deviances[0] == pytest.approx(deviances[1])
+    assert deviances[0] == pytest.approx(fitted(SPEND).losses(score, SPEND).mean())

@@ -1,6 +1,7 @@
 """The regression output type: a label, a raw output and a score are all numbers in one unit."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
@@ -152,7 +153,10 @@ class TweedieRegression(Regression):
 
     def meter(self, label: np.ndarray, score: np.ndarray, entity: np.ndarray) -> Meter:
         errors = super().meter(label, score, entity)
-        deviance = mean_meter({DEVIANCE: self.losses(score, label)}, entity)
+        # It is in units of these labels' own mean, so that models that were fitted on different labels compare.
+        relative_mean = self.lightgbm_labels(label).mean() if len(label) else 0
+        measured = replace(self, one_signed_mean=self.one_signed_mean * (relative_mean or 1))
+        deviance = mean_meter({DEVIANCE: measured.losses(score, label)}, entity)
         return lambda weights: deviance(weights) | errors(weights)
 
     def losses(self, raw: np.ndarray, label: np.ndarray) -> np.ndarray:
