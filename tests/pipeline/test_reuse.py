@@ -143,7 +143,7 @@ def finetune_from(home, finished_run, tmp_path):
 def test_at_step_0_of_fine_tuning_the_backbone_equals_its_parent(finetune_from):
     inputs, finetune = finetune_from
     parent, start = load_file(inputs["pretrain"] / "model.safetensors"), finetune("finetune.steps=0").weights(0)
-    assert {name.partition(".")[0] for name in parent.keys() - start.keys()} == {"next_event", "pretext"}
+    assert {name.partition(".")[0] for name in parent.keys() - start.keys()} == {"pretext"}
     assert {name.partition(".")[0] for name in start.keys() - parent.keys()} == {"head"}
     assert all(torch.equal(parent[name], start[name]) for name in parent.keys() & start.keys())
 

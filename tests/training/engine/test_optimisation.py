@@ -16,6 +16,11 @@ NO_GAIN_COUNTS = ("eval_every=2", "plateau.patience=2", "plateau.min_delta=100")
 BUFFERS = {f"head.pieces.{name}" for name in ("starts", "slopes", "means", "gains")}
 
 
+def never_trained(stage):
+    """Fine-tuning keeps the pretrained next-event head as it is, to measure surprise."""
+    return BUFFERS | ({"next_event.weight", "next_event.bias"} if stage == "finetune" else set())
+
+
 def test_training_lowers_the_validation_loss(fit):
     losses = fit("steps=40", "eval_every=5", "lr=0.01", "plateau.action=none").metric("validation/loss")
     assert losses[40] < 0.95 * losses[5]
@@ -46,11 +51,13 @@ def test_the_scheduled_rate_is_the_one_that_is_applied(fit):
     assert moved == pytest.approx(0.0025, rel=1e-3)
 
 
-def test_decay_shrinks_matrices_and_spares_norms_and_biases(fit):
+def test_decay_shrinks_matrices_and_spares_norms_and_biases(fit, stage):
     start = fit("steps=0").weights()
     plain, decayed = (fit("steps=1", "lr=0.01", *FLAT, f"weight_decay={decay}").weights() for decay in (0, 0.1))
     for name, weight in start.items():
-        expected = 0.01 * 0.1 * weight if weight.ndim >= 2 and name not in BUFFERS else torch.zeros_like(weight)
+        expected = (
+            0.01 * 0.1 * weight if weight.ndim >= 2 and name not in never_trained(stage) else torch.zeros_like(weight)
+        )
         torch.testing.assert_close(plain[name] - decayed[name], expected, atol=3e-7, rtol=0)
 
 
@@ -62,13 +69,13 @@ def test_gradients_are_clipped_by_their_global_norm_before_adam_averages_them(fi
     assert (float(first), float(second)) == pytest.approx(((1 - betas[0]) * 1e-3, (1 - betas[1]) * 1e-6), rel=1e-3)
 
 
-def test_muon_takes_the_hidden_matrices_at_its_own_rate(fit):
+def test_muon_takes_the_hidden_matrices_at_its_own_rate(fit, stage):
     start = fit("steps=0").weights()
     slow, fast = (fit("steps=1", "optimizer=muon", *FLAT, f"muon_lr={rate}").weights() for rate in (0.01, 0.03))
     for name, weight in start.items():
         hidden = name.startswith("backbone.") and "_proj." in name
         torch.testing.assert_close(fast[name] - weight, (slow[name] - weight) * (3 if hidden else 1), atol=1e-6, rtol=0)
-        assert torch.equal(slow[name], weight) == (name in BUFFERS)
+        assert torch.equal(slow[name], weight) == (name in never_trained(stage))
 
 
 def test_muon_agrees_with_torchs():
@@ -148,11 +155,12 @@ def test_a_plateau_can_grow_the_batch_by_accumulation(fit):
     assert progress.environment["micro-batch"] == 8
 
 
-def test_frozen_parameters_stay_as_they_are_and_are_counted(fit):
+def test_frozen_parameters_stay_as_they_are_and_are_counted(fit, stage):
     start, trained = fit("steps=0").weights(), fit(r"freeze=['^embedding', 'blocks\.0\.']")
     start, end = {name: weight for name, weight in start.items() if name not in BUFFERS}, trained.weights()
     frozen = {name for name, weight in start.items() if torch.equal(weight, end[name])}
-    assert frozen == {name for name in start if name.startswith(("embedding.", "backbone.blocks.0."))}
+    matched = {name for name in start if name.startswith(("embedding.", "backbone.blocks.0."))}
+    assert frozen == matched | (never_trained(stage) - BUFFERS)
     summary = json.loads((trained.folder / "summary.json").read_text())
     assert summary["parameters"] == sum(weight.numel() for weight in start.values())
     assert summary["parameters"] - summary["trainable_parameters"] == sum(start[name].numel() for name in frozen)

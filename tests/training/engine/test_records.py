@@ -50,7 +50,7 @@ def test_a_stage_leaves_its_records(fit, stage):
 
 @pytest.mark.parametrize("stage", ["pretrain"])
 def test_the_objectives_count_alike_and_naive_predictors_are_measured_beside_it(fit):
-    trained = fit()
+    trained = fit("objectives=[next_event,future,past]")
     by_field = [trained.metric(f"train/loss/{field}")[6] for field in FIELDS]
     others = [trained.metric(f"train/loss/objective/{name}")[6] for name in ("future", "past")]
     assert trained.column("loss")[-1] == pytest.approx(np.mean([np.mean(by_field), *others]))

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from txnflow.config.stages import ModelConfig
+from txnflow.config.stages import Architecture
 from txnflow.training.model.heads import new_head
 from txnflow.training.model.spec import NetworkSpec
 
@@ -11,7 +11,13 @@ NAN = np.nan
 
 def adapted(features, members, answers=None):
     spec = NetworkSpec(
-        task="fraud", model=ModelConfig(), field_sizes=[2], numbers=1, seen_until=0, head_width=8, members=members
+        task="fraud",
+        model=Architecture(window=64),
+        field_sizes=[2],
+        numbers=1,
+        seen_until=0,
+        head_width=8,
+        members=members,
     )
     torch.manual_seed(0)
     head, features = new_head(spec, 4, 3), np.array(features, np.float32)
