@@ -94,6 +94,11 @@ def _reuse_or_run(run: Run, node: Node, on_live: ProgressCallback, stop_signal: 
     if previous_folder and previous_folder != plan.folder:
         changed = "the source" if stage == INGEST else "its input"
         warnings.append(f"The run's {stage} stage was incomplete and {changed} has changed, so it starts afresh.")
+    elif previous.key not in (None, plan.key) and not warnings:
+        warnings.append(
+            f"The {stage} stage or one before it has changed since this run began, as after an upgrade of txnflow, so "
+            "it starts afresh. Its earlier files are kept until txnflow clean."
+        )
     log = run.folder / "logs" / f"{stage}.log"
     result = stored_result(plan.folder) or run_in_child(plan, log, on_live, stop_signal)
     return result.model_copy(update={"warnings": warnings + result.warnings})

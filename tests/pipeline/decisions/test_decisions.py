@@ -142,9 +142,8 @@ def test_taking_away_the_top_reason_moves_the_score_more_than_a_random_one(plain
     whole = explaining.output(explaining.table, examples)
     expected = pd.read_parquet(plain.folder / "predictions.parquet")[f"score_{arm}"].nlargest(40)
     assert sorted(1 / (1 + np.exp(-whole))) == pytest.approx(sorted(expected), abs=1e-4)
-    groups = np.array([each.group for each in explaining.features] + ["previous event: "] * 16)[
-        : len(explaining.typical)
-    ]
+    state_width = len(explaining.typical) - len(explaining.features)
+    groups = np.array([each.group for each in explaining.features] + ["previous event: "] * state_width)
     top = [own[0]["text"] for own in replace(explaining, describe=lambda _, group, __: group).reasons(1)]
 
     def drop(names):
@@ -220,7 +219,9 @@ FAULTS = {
     "too few events on 2025-04-08": lambda week: week[week["time"].dt.day != 8],
     "Recall has fallen": lambda week: week.assign(is_fraud=week["is_fraud"] | (week.index % 5 == 0)),
     '"channel" has drifted': lambda week: week.assign(channel=week["channel"].replace("contactless", "chip")),
-    "The alert rate is": lambda week: week[week["is_fraud"] == 0],
+    "The alert rate is": lambda week: week[week.groupby("merchant")["is_fraud"].transform("mean") < 0.05].query(
+        "is_fraud == 0"
+    ),
     "no events": lambda week: week[:0],
 }
 

@@ -24,6 +24,7 @@ from txnflow.pipeline.study.state import Study
 from txnflow.pipeline.study.summary import summarise
 from txnflow.pipeline.study.trials import ensure_trial, evaluation_trials, plan_folds
 from txnflow.prediction.calibration import Blend
+from txnflow.prediction.outputs.regression import Regression
 from txnflow.store.home import Home
 
 AT = "2024-05-06"
@@ -217,14 +218,18 @@ def test_the_mlflow_model_takes_a_target_and_a_time(run, folder, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_challenger_must_gain_on_a_target_and_lose_or_drop_none(run, folder):
+def test_a_challenger_must_gain_on_a_target_and_lose_or_drop_none(run, folder, monkeypatch, capfd):
     def judged(*overrides, **targets):
         config = shop_config(folder, "promotion.enabled=true", *overrides, targets=targets)
         decision = decide(trained(run.home, config))
         return decision.promoted, {name: found.standing for name, found in decision.targets.items()}, decision
 
-    weak = ("finetune.steps=1", "evaluate.gbdt.max_trees=1")
-    assert judged(*weak, spend=SPEND)[0]
+    # Even one tree does well beside the probe and the controls, so the weak model is made to predict twice too much.
+    weak = ("evaluate.gbdt.max_trees=1",)
+    with monkeypatch.context() as patch:
+        patch.setattr(Regression, "calibration", lambda *_: (2.0, 0.0))
+        weak_run = trained(run.home, shop_config(folder, *weak, targets={"spend": SPEND}))
+    assert ask(capfd, "promote", weak_run.id, "--home", run.home.path)[0] == 0
     promoted, standings, decision = judged(spend=SPEND)
     assert (promoted, standings) == (True, {"spend": "better"})
     spend = predictions(run, "spend")

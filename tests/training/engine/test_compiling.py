@@ -71,7 +71,7 @@ def test_compare_trains_both_sides_afresh_and_reports_their_difference(finished_
         "--steps",
         20,
         "-b",
-        "pretrain.optimizer=muon",
+        "pretrain.optimizer=adamw",
     ]
     code, found = ask(capfd, "compare", *arguments)
     assert code == 0, found
