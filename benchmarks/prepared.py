@@ -7,12 +7,14 @@ import numpy as np
 
 from txnflow.config import Config
 from txnflow.config.targets import Target
+from txnflow.features.aggregate_plan import AGGREGATE_PLAN, AggregatePlan
 from txnflow.features.attributes import AttributeEncoder
 from txnflow.features.column_files import create_columns
 from txnflow.features.cutoff_aggregates import CutoffFeaturePlan
 from txnflow.features.cutoffs import CUTOFFS, TARGET_SPEC, TargetSpec
+from txnflow.features.feature_groups import feature_groups, feature_names
 from txnflow.features.periods import DAY, SECOND, Periods
-from txnflow.features.prepared import LABELS, PERIODS_FILE, SEQUENCES, TOKENIZER
+from txnflow.features.prepared import LABELS, PERIODS_FILE, SEQUENCES, SUMMARY, TOKENIZER, PreparedSummary
 from txnflow.features.tokenizer import CategoryField, NumberField, Tokenizer
 from txnflow.store.job import Job, ProgressReporter
 from txnflow.training.engine.devices import World, setup_torch
@@ -22,7 +24,14 @@ from txnflow.training.objectives.pretraining import PretrainingObjective
 from txnflow.training.objectives.target import TargetObjective
 
 CATEGORIES = {"category": 10, "channel": 3, "country": 8, "merchant": 1000}
-FEATURE_COUNT = 110
+DATA = {
+    "path": "payments.parquet",
+    "entity": "customer",
+    "time": "time",
+    "label": "is_fraud",
+    "amount": "amount",
+    "counterparties": ["merchant"],
+}
 OBJECTIVES = {"pretraining": PretrainingObjective, "fraud": FraudObjective, "target": TargetObjective}
 STAGES = {"pretraining": "pretrain", "fraud": "finetune", "target": "finetune.spend"}
 
@@ -56,7 +65,12 @@ def write_prepared(folder: Path, events: int, entities: int) -> Path:
     tokens = np.stack([*tokens, *(field.tokens(time) for field in tokenizer.calendar)], axis=1).astype(np.int32)
     values = np.stack([amount.values(amounts), tokenizer.gap.values(gaps)], axis=1).astype(np.float32)
     _write(folder / SEQUENCES, entity=entity, time=time, tokens=tokens, values=values)
-    features = rng.standard_normal((events, FEATURE_COUNT), np.float32)
+    plan = AggregatePlan(began=0, filled=37 * DAY, busy=10)
+    plan.write(folder / AGGREGATE_PLAN)
+    names = feature_names(feature_groups(Config.model_validate({"data": DATA}), tokenizer, None, plan))
+    counts = {"rows": events, "skipped": 0, "entities": entities, "as_of": 112 * DAY}
+    PreparedSummary(**counts, integer_ids=True, periods={}, context=names, sources={}).write(folder / SUMMARY)
+    features = rng.standard_normal((events, len(names)), np.float32)
     label = (features[:, 0] + values[:, 0] + rng.normal(0, 0.5, events) > 3.5).astype(np.int8)
     hashes = entity.astype(np.uint32)
     _write(folder / LABELS, label=label, target=label, reported=time, entity_hash=hashes, context=features)
@@ -86,7 +100,7 @@ def write_prepared(folder: Path, events: int, entities: int) -> Path:
         metric="mae",
         plan=CutoffFeaturePlan(reach=112 * DAY),
         columns=AttributeEncoder(),
-        context=list(map(str, range(FEATURE_COUNT))),
+        context=names,
         **{"counts": {}, "quiet": 0, "test_start": 0, "formats": {}, "file_formats": {}, "file": [], "warnings": []},
     ).write(folder / TARGET_SPEC)
     return folder
@@ -108,10 +122,9 @@ def new_stepper(
     runtime: dict[str, Any],
     reporter: ProgressReporter,
 ) -> Stepper:
-    data = {"path": "payments.parquet", "entity": "customer", "time": "time", "label": "is_fraud"}
     section = STAGES[objective].partition(".")[0]
     config = Config.model_validate(
-        {"name": "benchmark", "data": data, "model": model, section: training, "runtime": runtime}
+        {"name": "benchmark", "data": DATA, "model": model, section: training, "runtime": runtime}
     )
     output.mkdir(parents=True, exist_ok=True)
     job = Job(STAGES[objective], config, {"prepare": prepared, "label": prepared}, output, reporter=reporter)

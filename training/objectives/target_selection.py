@@ -1,7 +1,8 @@
 """Choosing a target's network on validation: a linear probe, the ensemble head, or a head on a tuned backbone.
 
 The probe is fitted to the same frozen states as the head, and the two are averaged unless one is better alone. Tuning
-the backbone is tried only if the head alone is best, which shows that the labels support more than a linear model.
+the backbone is tried only if the head alone is clearly best, which shows that the labels support more than a linear
+model.
 """
 
 import re
@@ -25,6 +26,8 @@ TrainFurther = Callable[[str, Objective], Progress]
 _PROBE_SAMPLE_SIZE = 50_000
 _PROBE_SHARES = {"probe and head": 0.5, "probe": 1.0, "head": 0.0}
 _LATER_LR_SHARE = 0.3
+_CLEAR_GAIN = 0.005
+"""As a share of the loss."""
 _TUNING_STEPS = 300
 _TUNING_VALIDATIONS = 6
 _TUNING_PATIENCE = 2
@@ -46,6 +49,10 @@ class _Candidate:
     @property
     def loss(self) -> float:
         return self.losses[self.name]
+
+    @property
+    def favours_the_head(self) -> bool:
+        return self.losses["head"] < (1 - _CLEAR_GAIN) * min(self.losses["probe"], self.losses["probe and head"])
 
 
 class TargetSelection:
@@ -69,7 +76,7 @@ class TargetSelection:
         best = self._candidate("frozen" if is_frozen else "tuned")
         # Where the backbone took most of each step's time, the head of a large table has not seen enough examples.
         head_needs_more = not is_frozen
-        tuning_may_help = is_frozen and best.name == "head" and self._backbone_may_train()
+        tuning_may_help = is_frozen and best.favours_the_head and self._backbone_may_train()
         if self._progress.step and (head_needs_more or tuning_may_help):
             best = min(best, self._continue(freeze_backbone=head_needs_more), key=lambda candidate: candidate.loss)
         self._network.load_state_dict(best.weights)

@@ -99,7 +99,7 @@ def test_validation_chooses_the_network_and_the_model_gets_the_refitted_one(run)
     losses = summary["network_losses"]
     assert losses[summary["network"]] == min(losses.values())
     assert ("tuned head" in losses) == (
-        losses["frozen head"] < min(losses["frozen probe"], losses["frozen probe and head"])
+        losses["frozen head"] < 0.995 * min(losses["frozen probe"], losses["frozen probe and head"])
     )
     stored = (run.folder / "model/targets/churn/model.safetensors").read_bytes()
     assert stored == (finetuned / "refit.safetensors").read_bytes() != (finetuned / "model.safetensors").read_bytes()
