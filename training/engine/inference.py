@@ -12,7 +12,7 @@ from txnflow.features.cutoffs import Cutoffs
 from txnflow.features.history_windows import history_batches, history_inputs, pooled_width
 from txnflow.features.periods import microseconds
 from txnflow.features.prepared import Examples, Sequences
-from txnflow.features.windows import ScoringWindows, positions
+from txnflow.features.windows import ScoringWindows, fill_padding, positions
 from txnflow.training.engine.devices import World, is_out_of_memory
 from txnflow.training.model.networks import Batch, FraudModel, Network
 from txnflow.training.model.shared_windows import plan_sharing
@@ -56,8 +56,7 @@ def backbone_inputs(
     sequences: Sequences, rows: np.ndarray, is_masked: np.ndarray | None = None
 ) -> dict[str, np.ndarray]:
     """What the backbone reads for [windows, length] rows. Padding is a history of its own, which nothing sees."""
-    present = np.where(rows < 0, rows[:, :1].clip(0), rows)
-    return sequences.inputs(present, is_masked) | {"positions": positions(sequences, rows)}
+    return sequences.inputs(fill_padding(rows), is_masked) | {"positions": positions(sequences, rows)}
 
 
 def event_inputs(sequences: Sequences, examples: Examples, chosen: np.ndarray) -> dict[str, np.ndarray]:

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from txnflow.features.windows import PADDING, RandomStream, Sampler, positions, window_uniforms
+from txnflow.features.windows import RandomStream, Sampler, fill_padding, positions, window_uniforms
 from txnflow.training.engine.devices import World
 from txnflow.training.engine.inference import hidden_states, scoring_windows
 from txnflow.training.engine.objective import SAMPLES, EvaluationSet
@@ -28,7 +28,7 @@ class NextEvent:
 
     def targets(self, rows: np.ndarray) -> np.ndarray:
         """[windows, length, draws, fields]. Of a visit, a few events are drawn."""
-        next_rows = np.roll(np.where(rows == PADDING, rows[:, :1].clip(0), rows), -1, axis=1)[..., None]
+        next_rows = np.roll(fill_padding(rows), -1, axis=1)[..., None]
         if not self._network.spec.visits:
             return self._classes_at(next_rows)
         count = rows.shape[1] * _VISIT_DRAWS

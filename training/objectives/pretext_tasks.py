@@ -12,7 +12,15 @@ from torch import Tensor
 
 from txnflow.features.prepared import Sequences
 from txnflow.features.tokenizer import MISSING, FieldEncoder, Tokenizer
-from txnflow.features.windows import PADDING, RandomStream, Sampler, first_row_from, positions, window_uniforms
+from txnflow.features.windows import (
+    PADDING,
+    RandomStream,
+    Sampler,
+    fill_padding,
+    first_row_from,
+    positions,
+    window_uniforms,
+)
 from txnflow.training.engine.inference import backbone_inputs
 from txnflow.training.model.kernels import cross_entropies, cross_entropy
 from txnflow.training.model.networks import Batch, PretrainedModel
@@ -134,7 +142,7 @@ class MaskedFields(PretextTask):
     reads_states = False
 
     def arrays(self, rows: np.ndarray, limits: np.ndarray) -> dict[str, np.ndarray]:
-        tokens = self.data.sequences.tokens[np.where(rows == PADDING, rows[:, :1].clip(0), rows)]
+        tokens = self.data.sequences.tokens[fill_padding(rows)]
         is_masked = self._uniforms(rows, tokens[0].size).reshape(tokens.shape) < _MASKED_SHARE
         return backbone_inputs(self.data.sequences, rows, is_masked) | {
             "targets": self.data.classes(tokens),

@@ -59,6 +59,11 @@ class Stream:
         return self.offsets[stretch] + rows - self.starts[stretch]
 
 
+def fill_padding(rows: np.ndarray) -> np.ndarray:
+    """[windows, length] rows that can all be read: padding points at its window's first row, or else at row 0."""
+    return np.where(rows == PADDING, rows[:, :1].clip(0), rows)
+
+
 def positions(sequences: Sequences, rows: np.ndarray) -> np.ndarray:
     """For [windows, length] rows, how many events of the same history precede each one in its window."""
     entity = sequences.entity[rows]
@@ -132,7 +137,7 @@ def generator(seed: int, purpose: RandomStream, *counters: int) -> np.random.Gen
 
 def window_uniforms(sequences: Sequences, rows: np.ndarray, count: int, seed: int, *purpose: int) -> np.ndarray:
     """[windows, count] uniform numbers that depend on a window's events alone, so on no batch and no row's number."""
-    present = np.where(rows == PADDING, rows[:, :1].clip(0), rows)[:, [0, -1]]
+    present = fill_padding(rows)[:, [0, -1]]
     signatures = np.concatenate([sequences.time[present], sequences.tokens[present].reshape(len(rows), -1)], axis=1)
     generators = [np.random.default_rng([seed, *purpose, crc32(signature.tobytes())]) for signature in signatures]
     return np.stack([random.random(count) for random in generators])
