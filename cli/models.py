@@ -32,6 +32,7 @@ LabelsOption = Annotated[
 ]
 SinceOption = Annotated[str | None, typer.Option(metavar="TIME", help="Treat the rows of DATA before TIME as history.")]
 AtOption = Annotated[str | None, typer.Option(metavar="TIME", help="Take each entity as it was just before TIME.")]
+ForceOption = Annotated[bool, typer.Option("--force", help="Go on although the input would give wrong results.")]
 ReadSettingOption = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="How to read files, as in data.on_bad_rows=skip. Repeatable."),
@@ -56,6 +57,7 @@ def score(
     top: Annotated[int | None, typer.Option(metavar="K", help="Write a ranked queue of the K highest scores.")] = None,
     by_entity: Annotated[bool, typer.Option("--by-entity", help="Queue only each entity's highest score.")] = False,
     columns: Annotated[list[str] | None, typer.Option(metavar="A,B", help="Input columns to add to the queue.")] = None,
+    force: ForceOption = False,
     overrides: ReadSettingOption = None,
 ) -> None:
     """Score events for fraud, or entities for a target."""
@@ -72,6 +74,7 @@ def score(
         top=top,
         by_entity=by_entity,
         columns=[name for line in columns or () for name in next(csv.reader([line], skipinitialspace=True), [])],
+        force=force,
     )
     _write_results(home, model, request, file, overrides or (), embed=False)
 
@@ -92,11 +95,14 @@ def embed(
     at: AtOption = None,
     history: HistoryOption = None,
     since: SinceOption = None,
+    force: ForceOption = False,
     overrides: ReadSettingOption = None,
 ) -> None:
     """Write an embedding for each event or entity."""
     per_entity = per is EmbeddingUnit.entity or (per is None and at is not None)
-    request = ScoreRequest(data, only_one("--history", history), since=since, at=at, last_event_only=per_entity)
+    request = ScoreRequest(
+        data, only_one("--history", history), since=since, at=at, last_event_only=per_entity, force=force
+    )
     _write_results(home, model, request, file, overrides or (), embed=True)
 
 

@@ -34,6 +34,7 @@ def score(
     by_entity: bool = False,
     columns: list[str] | None = None,
     overrides: list[str] | None = None,
+    force: bool = False,
 ) -> dict[str, Any]:
     """Score a file of events. {today} and {yesterday} in a path or a time become dates, such as 2025-03-31.
 
@@ -54,6 +55,7 @@ def score(
         by_entity: In the queue, only each entity's highest score.
         columns: Columns of the events, or of the entities' file, to add to the queue.
         overrides: Settings as KEY=VALUE that change how files are read, when to alert or where to compute.
+        force: Go on although the input would give wrong results, such as with too short a history.
     """
     data = _with_dates(data)
     request = ScoreRequest(
@@ -69,6 +71,7 @@ def score(
         top=top,
         by_entity=by_entity,
         columns=columns or (),
+        force=force,
     )
     name_flow_run(f"{Path(data).name} by {Path(model).name}")
     with supervised(Home.find(home)):

@@ -43,6 +43,11 @@ def argument(name: str, value: str = "") -> str:
     return f"{flag} {value}".strip()
 
 
+def switch_argument(name: str) -> str:
+    """How the user would turn a parameter on."""
+    return argument(name) if _ON_COMMAND_LINE.is_set() else argument(name, "True")
+
+
 def override_argument(setting: str) -> str:
     """How the user would override a setting, given as KEY=VALUE."""
     return f"--set {setting}" if _ON_COMMAND_LINE.is_set() else f'`overrides=["{setting}"]`'

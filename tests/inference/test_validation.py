@@ -10,6 +10,10 @@ from support.cases import slow_after
 from support.models import trained
 from support.tables import small_config
 from txnflow.features.input_profile import INPUT_PROFILE
+from txnflow.inference.api import as_source
+from txnflow.inference.bundle.model import StoredModel
+from txnflow.inference.validation.findings import refuse_errors
+from txnflow.inference.validation.history import validate_history
 from txnflow.onboarding.simulator import simulate
 from txnflow.store.home import Home
 from txnflow.store.manifest import files_under, read_manifest, seal
@@ -138,3 +142,15 @@ def test_what_is_no_table_is_refused_with_a_cure(model, data):
 def test_since_is_on_the_clocks_of_the_data_unless_it_names_a_zone(folder, table, since, hour):
     scores = txnflow.load_model(folder, overrides=["data.timezone=Asia/Tokyo"]).score(table, since=since)
     assert scores["id"].to_pylist() == table[ID][table["time"] >= CUT + timedelta(hours=hour)].tolist()
+
+
+def test_a_history_on_its_own_is_refused_if_it_is_empty_short_or_without_labels(folder, table):
+    stored = StoredModel(folder)
+
+    def findings(history):
+        return validate_history(stored, stored.info.config(), as_source("history", history))
+
+    assert findings(table) == []
+    for history in (table[:0], table[within(table, 5)], table.drop(columns=LABEL)):
+        with pytest.raises(txnflow.TxnflowError, match="force=True"):
+            refuse_errors(findings(history), force=False)

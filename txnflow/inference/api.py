@@ -30,7 +30,7 @@ class NotATable(ConfigError, TypeError):
 
 
 class ScoringWarning(UserWarning):
-    """Results were computed, but from too little history or from unusual input."""
+    """Results were computed, but from unusual input, or with `force` from input that makes them wrong."""
 
 
 class TargetInfo(NamedTuple):
@@ -78,10 +78,12 @@ class Model:
         top: int | None = None,
         by_entity: bool = False,
         columns: Sequence[str] = (),
+        force: bool = False,
     ) -> pa.Table:
         """`id` and `score` for each row of `data` from `since` on; or for a target, `entity` and `score` at `at`.
 
-        `reasons` adds `alert` and `reasons`. Any of the last four makes it a ranked queue.
+        `reasons` adds `alert` and `reasons`. `alerts`, `top`, `by_entity` or `columns` makes it a ranked queue.
+        Input that would give wrong results raises `TxnflowError`, or with `force` gets a `ScoringWarning`.
         """
         request = ScoreRequest(
             **_as_sources(data, history=history, labels=labels, entities=entities),
@@ -93,17 +95,24 @@ class Model:
             top=top,
             by_entity=by_entity,
             columns=[columns] if isinstance(columns, str) else columns,
+            force=force,
         )
         with run_model(self._stored, self.config, request, ProgressReporter()) as results:
             return _warn_and_return(output_rows(results, request, self._version).read_all(), results.warnings)
 
     def features(
-        self, data: Events, *, history: Events = None, labels: Events = None, since: TimeArgument | None = None
+        self,
+        data: Events,
+        *,
+        history: Events = None,
+        labels: Events = None,
+        since: TimeArgument | None = None,
+        force: bool = False,
     ) -> pa.Table:
         """`id`, and the features that fraud's models read of each row. A field's metadata has its `meaning`."""
         task = self._stored.fraud()
         features = task.metadata.features
-        request = ScoreRequest(**_as_sources(data, history=history, labels=labels), since=since)
+        request = ScoreRequest(**_as_sources(data, history=history, labels=labels), since=since, force=force)
         with run_model(self._stored, self.config, request, ProgressReporter()) as results:
             table = results.keys("id")
             values = np.zeros((0, len(features)))
@@ -122,6 +131,7 @@ class Model:
         since: TimeArgument | None = None,
         per: Literal["event", "entity"] = "event",
         at: TimeArgument | None = None,
+        force: bool = False,
     ) -> pa.Table:
         """`id` and `embedding` for each row of `data` from `since` on, or with `entity` for each one's last.
 
@@ -131,7 +141,7 @@ class Model:
             raise ConfigError(f'per is {per!r}, but it must be "event" or "entity".')
         last_event_only = per == "entity" or at is not None
         sources = _as_sources(data, history=history)
-        request = ScoreRequest(**sources, since=since, at=at, last_event_only=last_event_only)
+        request = ScoreRequest(**sources, since=since, at=at, last_event_only=last_event_only, force=force)
         with run_backbone(self._stored, self.config, request, ProgressReporter()) as results:
             return _warn_and_return(output_rows(results, request, self._version).read_all(), results.warnings)
 

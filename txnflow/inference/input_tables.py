@@ -9,7 +9,7 @@ duplicates  the pairs of a row in `given` and a row in `history` that are the sa
 merged      both, as far as they can matter; `position` is the place in the output, or -1
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from txnflow.config import Config
@@ -49,6 +49,7 @@ class InputReader:
         self._request = request
         self._data = data
         self._formats = formats
+        self.force = request.force
         self.since = parse_time("since", request.since, data)
         self.at = parse_time("at", request.at, data)
         if request.labels is not None and not data.id:
@@ -78,13 +79,10 @@ class InputReader:
 
         warnings = source.warnings + self._load_history(con, source)
         _merge(con, self._data, (first if earliest is None else min(first, earliest)) - reach, last)
-        labels = self.sources.get("labels")
-        if labels:
-            warnings += _apply_labels(con, self._data, labels, self._formats | source.formats)
-        return InputEvents(source, rows, first, last, warnings, Path(labels.name).name if labels else "")
+        return self._with_labels(con, InputEvents(source, rows, first, last, warnings))
 
     def read_before(
-        self, con: Connection, reach: int, earliest: int | None, latest: int | None
+        self, con: Connection, reach: int, earliest: int | None, latest: int | None, needs_cutoff: bool = True
     ) -> tuple[InputEvents, int]:
         """Merge the events from `reach` before the earliest cutoff until the latest, and return the latest.
 
@@ -92,7 +90,7 @@ class InputReader:
         validation has something to compare with training.
         """
         source = self._load_given(con)
-        if latest is None and not source.rows:
+        if latest is None and not source.rows and needs_cutoff:
             name = self.sources["data"].name
             raise DataError(f"{name} has no events, so there is no default cutoff. Give one: {argument('at', 'TIME')}")
         if latest is None:
@@ -102,7 +100,14 @@ class InputReader:
         _merge(con, self._data, (latest if earliest is None else earliest) - reach, latest - 1)
         con.execute(f"UPDATE merged SET position = 0 WHERE time > (SELECT max(time) FROM merged) - {DAY}")
         rows, first, last = one(con, "SELECT count(*), min(time), max(time) FROM merged WHERE position = 0")
-        return InputEvents(source, rows, first or 0, last or 0, warnings), latest
+        return self._with_labels(con, InputEvents(source, rows, first or 0, last or 0, warnings)), latest
+
+    def _with_labels(self, con: Connection, events: InputEvents) -> InputEvents:
+        labels = self.sources.get("labels")
+        if not labels:
+            return events
+        warnings = _apply_labels(con, self._data, labels, self._formats | events.table.formats)
+        return replace(events, warnings=events.warnings + warnings, labels=Path(labels.name).name)
 
     def _why_none_is_chosen(self, source: EventTable) -> str:
         if not source.rows:

@@ -53,6 +53,8 @@ class ScoreRequest:
     """Of each entity's events, only the last gets a result."""
     rejects: Path | None = None
     """Where to list the rows of `data` that are skipped."""
+    force: bool = False
+    """Whether to go on when input validation finds an error."""
 
     def __post_init__(self) -> None:
         check_reasons(self.reasons or 0)

@@ -31,7 +31,8 @@ from txnflow.inference.entity_embeddings import EntityEmbeddingBuilder, history_
 from txnflow.inference.event_examples import EventExampleBuilder
 from txnflow.inference.examples import Chunk, Columns, ExampleBuilder
 from txnflow.inference.request import ScoreRequest
-from txnflow.inference.validation import InputValidation
+from txnflow.inference.validation.checks import InputValidation
+from txnflow.inference.validation.findings import Finding, refuse_errors
 from txnflow.prediction.anchors import CutoffInputs, EventInputs
 from txnflow.prediction.outputs import score_column
 from txnflow.store.executors import Executor, executor
@@ -63,8 +64,8 @@ class Results:
     """It has the encoded examples, if there are any, for the task's `anchor.open`."""
     values: np.ndarray
     """The scores or the embeddings, in the order of the output."""
-    input_warnings: list[str]
-    """The warnings that say that the input is unlike training's."""
+    findings: list[Finding]
+    """Those of input validation. There are errors among them only if the request has `force`."""
 
     @property
     def task(self) -> StoredTask:
@@ -73,7 +74,7 @@ class Results:
 
     @property
     def warnings(self) -> list[str]:
-        return [*self.examples.warnings, *self.input_warnings]
+        return [*self.examples.warnings, *(finding.message for finding in self.findings)]
 
     @property
     def policy(self) -> Policy | None:
@@ -170,7 +171,9 @@ def run_examples(examples: ExampleBuilder, reporter: ProgressReporter) -> Iterat
             yield Results(examples, con, folder, np.zeros(0, _value_type(examples)), [])
             return
         validation = InputValidation(con, examples)
-        validation.check_history()
+        if examples.input_events.rows:
+            validation.check_tables()
+        refuse_errors([f for f in validation.findings if f.subject == "side table"], examples.reader.force)
 
         def on_progress(share: float) -> None:
             reporter.progress(_READ + (_ENCODED - _READ) * share, 1, "encoding")
@@ -180,7 +183,8 @@ def run_examples(examples: ExampleBuilder, reporter: ProgressReporter) -> Iterat
         values = _compute(examples, con, folder, pool, reporter)
         reporter.progress(1, 1, "writing", examples.count)
         validation.check_events(folder)
-        yield Results(examples, con, folder, values, validation.warnings + examples.staleness_warnings())
+        stale = [Finding("error", "history", message) for message in examples.staleness_warnings()]
+        yield Results(examples, con, folder, values, validation.findings + stale)
 
 
 def _value_type(examples: ExampleBuilder) -> np.dtype:

@@ -65,7 +65,7 @@ def _score_events(
     end = max(start, min(dataset.periods.test_end, summary.as_of - microseconds(config.data.label_delay)))
 
     sources = sources_of(config.data)
-    request = ScoreRequest(sources["data"], labels=sources.get("labels"), since=ExactTime(start))
+    request = ScoreRequest(sources["data"], labels=sources.get("labels"), since=ExactTime(start), force=True)
     with run_model(champion, _champion_config(config, champion), request, reporter) as results:
         scores = results.reader("id", "time").read_all()
         drift = champion.reference.field_drift(results.token_counts)
@@ -105,7 +105,7 @@ def _score_cutoffs(
 
     rows = pq.read_table(dataset.folder / EXAMPLES).take(test.numbers[is_new])
     entities = InMemory("the test examples", _as_entities_file(config, spec, champion_spec, rows))
-    request = ScoreRequest(Files.of(config.data), target=spec.name, entities=entities)
+    request = ScoreRequest(Files.of(config.data), target=spec.name, entities=entities, force=True)
     with run_model(champion, _champion_config(config, champion), request, reporter) as results:
         scores = np.array(results.values)
     warnings = [f"Scoring the champion's {spec.name}: {warning}" for warning in results.warnings]

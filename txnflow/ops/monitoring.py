@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -84,7 +85,7 @@ def monitor(
     unit = config.data.time_unit
     labels_time = round(time.time() * SECOND) if as_of is None else parse_time("as_of", as_of, config.data)
     assert labels_time is not None
-    examples = MONITORED_EXAMPLES[task.anchor](stored, task, config, request)
+    examples = MONITORED_EXAMPLES[task.anchor](stored, task, config, replace(request, force=True))
     with run_examples(examples, LiveReporter(None, on_live)) as results:
         period = _scored_examples(results, examples, labels_time)
         events_by_day = _events_by_day(results)
@@ -94,7 +95,7 @@ def monitor(
     test = stored.reference.tests.get(task.target)
     score_drift = test.score_drift(task.output.sort_keys(period.scores[MONITORED])) if test else None
 
-    findings = list(results.input_warnings)
+    findings = [finding.message for finding in results.findings]
     notes = list(examples.warnings)
     if not total.events:
         findings = ["The period has no events.", *notes]

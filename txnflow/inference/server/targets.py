@@ -68,7 +68,7 @@ def score_entities(
     if at is None and not query.has_cutoffs:
         at = ExactTime(now + (data.time_unit or 1))
     events = InMemory("the kept events", table)
-    request = ScoreRequest(events, target=query.target, at=at, entities=InMemory("entities", query.table))
+    request = ScoreRequest(events, target=query.target, at=at, entities=InMemory("entities", query.table), force=True)
     # A few entities are never worth a cluster.
     runtime = served.stored_config.runtime.model_copy(update={"engine": "local"})
     config = served.stored_config.model_copy(update={"runtime": runtime})

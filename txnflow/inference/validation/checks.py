@@ -20,6 +20,7 @@ from txnflow.features.prepared import Examples, Sequences
 from txnflow.features.spec import Trait
 from txnflow.features.tokenizer import CategoryField, NumberField
 from txnflow.inference.examples import ExampleBuilder
+from txnflow.inference.validation.findings import Finding, Severity, Subject
 from txnflow.text import normalized_ids
 
 # Fewer events or entities than these may be unusual in any way, so a small file is judged by its history alone.
@@ -59,7 +60,7 @@ def _field_warning(column: NumberField | CategoryField, shift: Shift) -> str | N
 
 
 class InputValidation:
-    """Call `check_history` while the table `merged` exists, and `check_events` once the events are encoded."""
+    """Call `check_tables` while the table `merged` exists, and `check_events` once the events are encoded."""
 
     def __init__(self, con: Connection, examples: ExampleBuilder) -> None:
         self.con = con
@@ -69,14 +70,22 @@ class InputValidation:
         self.profile = examples.model.reference.inputs
         self.table_start = examples.model.info.periods.start
         """When the training table began. There is no history to ask for before that."""
-        self.warnings: list[str] = []
+        self.findings: list[Finding] = []
         self._explained: set[str] = set()
         """The columns that a warning names, and `entity` if one explains why entities look new."""
 
-    def check_history(self) -> None:
+    def check_tables(self) -> None:
         events = self.examples.input_events
         if not events.rows:
+            self._error("history", f"There is no history. Pass the earlier events with {argument('history')}.")
             return
+        for join in events.table.joins:
+            if (
+                events.table.rows
+                and join.unmatched == events.table.rows
+                and (events.table.rows >= 100 or not join.rows)
+            ):
+                self._error("side table", f"No event has a row in {join.name}. Export it again, with the events' keys.")
         data = self.config.data
         self._check_spelling("entity", " and ".join(map(quoted, data.entity)), "entity")
         for index, party in enumerate(data.counterparties):
@@ -91,9 +100,10 @@ class InputValidation:
         entities, earlier_events = one(self.con, "SELECT count(DISTINCT entity), count_if(position < 0) FROM merged")
 
         if shortfall := self._event_shortfall(counts.pop("events"), days, scored_days, entities):
-            self._warn(self._too_few_events_warning(shortfall, days, scored_days), "entity")
+            report = self._warn if shortfall.count > shortfall.expected / 10 else self._error
+            report("history", self._too_few_events_warning(shortfall, days, scored_days), "entity")
         elif not earlier_events and events.first > self.table_start + DAY:
-            self._warn(self._short_history_warning(0, events.first), "entity")
+            self._error("history", self._short_history_warning(0, events.first), "entity")
 
         is_mature = days < (events.last - microseconds(data.label_delay)) // DAY
         for name, daily in counts.items():
@@ -104,7 +114,10 @@ class InputValidation:
             if name in LABEL_COUNTS:
                 expected[~is_mature] = 0
             if name == "labelled" and not daily.count.any() and expected.any():
-                self._warn(f"No earlier event has a label, so the scores know of no earlier fraud. {self._label_cure}")
+                self._error(
+                    "labels",
+                    f"No earlier event has a label, so the scores know of no earlier fraud. {self._label_cure}",
+                )
             elif shortfall := rate.shortfall(daily, expected):
                 self._explain_shortfall(name, shortfall, days, int(daily.total[shortfall.days].sum()), scored_days[0])
 
@@ -160,27 +173,34 @@ class InputValidation:
         subject = f"Only {shortfall.count:,} of the {total:,}" if shortfall.count else f"None of the {total:,}"
         expected = f"about {shortfall.expected:,} would be usual"
         if name == "distinct":
-            self._warn(
+            self._error(
+                "history",
                 f"{total - shortfall.count:,} of the {total:,} events {when} repeat another in entity, time and every "
-                "field. Some days may have been exported twice, which doubles their counts. Keep one copy."
+                "field. Some days may have been exported twice, which doubles their counts. Keep one copy.",
             )
         elif name == "labelled":
-            self._warn(
-                f"{subject} events {when} have a label, so the scores miss the frauds of those days. {self._label_cure}"
+            (self._warn if shortfall.count else self._error)(
+                "labels",
+                f"{subject} events {when} have a label, so the scores miss those days' frauds. {self._label_cure}",
             )
         elif name in LABEL_COUNTS:
             predicate = "are frauds" if name == "frauds" else "are not frauds"
-            self._warn(f"{subject} labelled events {when} {predicate}, where {expected}. {self._wrong_labels_cure()}")
+            self._warn(
+                "labels", f"{subject} labelled events {when} {predicate}, where {expected}. {self._wrong_labels_cure()}"
+            )
         elif days[shortfall.days][0] >= first_scored_day:
             return  # the check of the scored events reports it more precisely
         elif name.startswith(PRESENT):
             column = name.removeprefix(PRESENT)
             self._warn(
-                f"{subject} events {when} have a value in {quoted(column)}, where {expected}. Check the export.", column
+                "values",
+                f"{subject} events {when} have a value in {quoted(column)}, where {expected}. Check the export.",
+                column,
             )
         else:
             amount = str(self.config.data.amount)
-            self._warn(
+            self._error(
+                "values",
                 f"The values of {quoted(amount)} {when} are far {'larger' if name == 'not large' else 'smaller'} than "
                 "in training. They may be in another unit or currency, or have lost their decimal mark.",
                 amount,
@@ -206,7 +226,7 @@ class InputValidation:
         columns = {name: values[has_past] for name, values in columns.items()}
         ranges = {gap: self.profile.fields.get(gap, [])} | self.profile.context
         self._check_new_entities(find_shifts(ranges, columns, entity[has_past], {}), gap)
-        if not self.warnings:
+        if not self.findings:
             parties = self.profile.parties
             features = self.examples.event_features
             sources = {feature.name: parties[feature.subject] for feature in features if feature.subject in parties}
@@ -218,7 +238,7 @@ class InputValidation:
             is_unexplained = shift.column in columns and shift.column not in self._explained
             warning = _field_warning(columns[shift.column], shift) if is_unexplained else None
             if warning:
-                self._warn(warning, shift.column)
+                self._warn("values", warning, shift.column)
 
     def _check_new_entities(self, shifts: list[Shift], gap: str) -> None:
         """Entities and counterparties that are missing or have no past."""
@@ -226,11 +246,12 @@ class InputValidation:
         for party in self.config.data.counterparties:
             shift = missing.get(f"{party}: events in the last hour")
             if shift and party not in self._explained:
-                self._warn(f"{quoted(party)} is missing {shift}. Check the export.", party)
+                self._warn("values", f"{quoted(party)} is missing {shift}. Check the export.", party)
         recencies = {"entity": gap} | {party: f"{party}: recency of the last event" for party in self.profile.parties}
         for name, recency in recencies.items():
             if recency in missing and not self._explained & {name, "entity"}:
                 self._warn(
+                    "ids",
                     f"{'The entity' if recency == gap else quoted(name)} has no recent event before it "
                     f"{missing[recency]}. {argument('data')} and the history may name the same ones differently, or "
                     "the history may hold only some of them.",
@@ -255,8 +276,9 @@ class InputValidation:
         others = len({shift.column for shift in shifts}) - 1
         more = f", and so are {others} more features" if others else ""
         self._warn(
+            "values",
             f"The feature {quoted(worst.column)} {predicate} {worst}. That is unlike any day of training{more}. Check "
-            "that the history and its labels are complete. If they are, the business has changed: train again."
+            "that the history and its labels are complete. If they are, the business has changed: train again.",
         )
 
     def _check_spelling(self, column: str, shown_as: str, explains: str) -> None:
@@ -274,13 +296,20 @@ class InputValidation:
         )
         if respelt > new * _RESPELT_BY_CHANCE:
             self._warn(
+                "ids",
                 f"{respelt:,} ids in {shown_as} are spelt differently in the history, such as {quoted(example[0])} and "
                 f"{quoted(example[1])}, so they look new. Export both alike, with ids as text.",
                 explains,
             )
 
-    def _warn(self, message: str, explains: str = "") -> None:
-        self.warnings.append(message)
+    def _warn(self, subject: Subject, message: str, explains: str = "") -> None:
+        self._report("warning", subject, message, explains)
+
+    def _error(self, subject: Subject, message: str, explains: str = "") -> None:
+        self._report("error", subject, message, explains)
+
+    def _report(self, severity: Severity, subject: Subject, message: str, explains: str) -> None:
+        self.findings.append(Finding(severity, subject, message))
         self._explained.add(explains)
 
     def _describe_days(self, shortfall: Shortfall, days: np.ndarray) -> str:

@@ -1,0 +1,1 @@
+"""Input validation: whether some tables would give a model's right results."""

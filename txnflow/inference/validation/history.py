@@ -1,0 +1,64 @@
+"""Validating a history on its own, as a server does before the events to score arrive."""
+
+import tempfile
+from pathlib import Path
+
+from txnflow.config import Config
+from txnflow.data.database import Connection, connect
+from txnflow.data.sources.source import Source
+from txnflow.inference.bundle.model import StoredModel
+from txnflow.inference.cutoff_examples import CutoffExampleBuilder
+from txnflow.inference.event_examples import EventExampleBuilder
+from txnflow.inference.examples import ExampleBuilder
+from txnflow.inference.input_tables import InputEvents, InputReader
+from txnflow.inference.request import ScoreRequest, TimeArgument
+from txnflow.inference.validation.checks import InputValidation
+from txnflow.inference.validation.findings import Finding
+
+
+def validate_history(
+    model: StoredModel,
+    config: Config,
+    history: str | Source,
+    labels: str | Source | None = None,
+    at: TimeArgument | None = None,
+) -> list[Finding]:
+    """The findings for every task of the model, if it were to score at `at`: by default just after the last event.
+
+    It reads the side tables that `config` names, and runs no model. A history without rows is an error like any other
+    that is too short. What cannot be read at all raises, as it does in scoring. Pass the result to `refuse_errors`.
+    """
+    findings = []
+    for name, task in model.tasks.items():
+        if name is None:
+            examples: ExampleBuilder = _NextEvents(model, config, ScoreRequest(history, labels=labels, at=at))
+        else:
+            examples = _NextCutoff(model, task, config, ScoreRequest(history, at=at))
+        runtime = config.runtime
+        with (
+            tempfile.TemporaryDirectory(prefix="txnflow-") as scratch,
+            connect(Path(scratch), runtime.memory_bytes, runtime.threads) as con,
+        ):
+            examples.read(con)
+            validation = InputValidation(con, examples)
+            validation.check_tables()
+        findings += validation.findings
+    return list(dict.fromkeys(findings))
+
+
+class _NextEvents(EventExampleBuilder):
+    def __init__(self, model: StoredModel, config: Config, request: ScoreRequest) -> None:
+        super().__init__(model, model.fraud(), config, ScoreRequest(request.data))
+        self.reader = InputReader(request, self.config.data, model.info.formats)
+
+    def read(self, con: Connection) -> None:
+        self.input_events, self.cutoff = _read_all(con, self.reader, self.reach)
+
+
+class _NextCutoff(CutoffExampleBuilder):
+    def read(self, con: Connection) -> None:
+        self.input_events, self.cutoff = _read_all(con, self.reader, self.reach)
+
+
+def _read_all(con: Connection, reader: InputReader, reach: int) -> tuple[InputEvents, int]:
+    return reader.read_before(con, reach, reader.at, reader.at, needs_cutoff=False)
