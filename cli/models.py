@@ -4,7 +4,6 @@ import csv
 from collections.abc import Sequence
 from enum import StrEnum
 from functools import partial
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -22,7 +21,7 @@ _UNHEALTHY_EXIT_CODE = 3
 
 DataArgument = Annotated[str, typer.Argument(metavar="DATA", help="The events: a file, folder or glob.")]
 ModelOption = Annotated[str, typer.Option("--model", metavar="MODEL", help="A RUN, a model's folder, or NAME@ALIAS.")]
-OutputOption = Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="A .parquet or .csv file to write.")]
+OutputOption = Annotated[str, typer.Option("--output", "-o", metavar="FILE", help="A .parquet or .csv file to write.")]
 # These two are lists, so that a second value is refused and does not silently replace the first.
 HistoryOption = Annotated[
     list[str] | None, typer.Option(metavar="PATH", help="Earlier events. They are used for features and not written.")
@@ -113,7 +112,7 @@ def only_one(option: str, values: list[str] | None) -> str | None:
 
 
 def _write_results(
-    home: Home, model: str, request: ScoreRequest, file: Path, overrides: Sequence[str], embed: bool
+    home: Home, model: str, request: ScoreRequest, file: str, overrides: Sequence[str], embed: bool
 ) -> None:
     from txnflow.inference.batch import score_to_file
 
@@ -132,7 +131,7 @@ def monitor(
     home: Home,
     data: DataArgument,
     model: ModelOption,
-    file: Annotated[Path, typer.Option("--output", "-o", metavar="PAGE", help="The .html report to write.")],
+    file: Annotated[str, typer.Option("--output", "-o", metavar="PAGE", help="The .html report to write.")],
     history: HistoryOption = None,
     labels: Annotated[
         list[str] | None, typer.Option(metavar="PATH", help="The known frauds, or the target's label file.")

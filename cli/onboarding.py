@@ -10,6 +10,7 @@ import typer
 from txnflow.cli import output
 from txnflow.cli.options import ConfigArgument, SetOption
 from txnflow.config import load_config
+from txnflow.config.addresses import local_path
 from txnflow.config.data import DataConfig
 from txnflow.errors import ConfigError
 from txnflow.onboarding.draft import inline_yaml
@@ -36,7 +37,7 @@ def init(
     """Write a config for a table, guessing the role of each column."""
     from txnflow.onboarding.init import draft_config, table_name
 
-    path = path or Path(f"{table_name(data)}.yaml")
+    path = local_path(path or f"{table_name(data)}.yaml", "-o")
     _refuse_to_replace(path, force)
     draft = draft_config(data, path.parent, overrides or ())
     _refuse_to_replace(path, force)  # profiling a large table takes a while

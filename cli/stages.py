@@ -15,6 +15,7 @@ from txnflow.cli.options import ConfigArgument, SetOption, StageName, TargetOpti
 from txnflow.cli.progress import Display
 from txnflow.cli.status import link_rows
 from txnflow.config import load_config
+from txnflow.config.addresses import local_path
 from txnflow.errors import Stopped, TransientError
 from txnflow.ops.tracking.launcher import links, mirroring, stage_assignments
 from txnflow.pipeline import speed_comparison
@@ -57,7 +58,7 @@ def stage(
         with display, mirroring(assignments, display.warn):
             yield
 
-    folders = [folder.absolute() for folder in prepared or ()]
+    folders = [local_path(folder, "--prepared").absolute() for folder in prepared or ()]
     try:
         result = run_standalone(home, settings, node, partial(display.update, node), folders, around=tracking)
     except (Stopped, TransientError) as error:

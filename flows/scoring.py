@@ -75,7 +75,7 @@ def score(
     )
     name_flow_run(f"{Path(data).name} by {Path(model).name}")
     with supervised(Home.find(home)):
-        summary = production.score(Home.find(home), model, request, Path(_with_dates(output)), overrides or ())
+        summary = production.score(Home.find(home), model, request, _with_dates(output), overrides or ())
     return summary.as_json()
 
 
@@ -108,7 +108,7 @@ def monitor(
     """
     request = ScoreRequest(_with_dates(data), _with_dates(history), _with_dates(labels), _with_dates(since), target)
     name_flow_run(f"{Path(model).name} on {_with_dates('{today}')}")
-    page = Path(_with_dates(output))
+    page = _with_dates(output)
     with supervised(Home.find(home)):
         report = production.monitor(Home.find(home), model, request, page, _with_dates(as_of), overrides or ())
     return report.model_dump(mode="json")

@@ -45,7 +45,7 @@ def decide_promotion(run: Run) -> Decision:
     return run_task("judge", description, work, run.config.runtime.retries)
 
 
-def score(home: Home, model: str, request: ScoreRequest, output: Path, overrides: Sequence[str]) -> ScoringSummary:
+def score(home: Home, model: str, request: ScoreRequest, output: str, overrides: Sequence[str]) -> ScoringSummary:
     def work() -> ScoringSummary:
         with _reporting_progress("score") as on_live:
             summary = score_to_file(home, model, request, output, overrides=overrides, on_live=on_live)
@@ -58,14 +58,14 @@ def score(home: Home, model: str, request: ScoreRequest, output: Path, overrides
 
 
 def monitor(
-    home: Home, model: str, request: ScoreRequest, output: Path, as_of: str | None, overrides: Sequence[str]
+    home: Home, model: str, request: ScoreRequest, output: str, as_of: str | None, overrides: Sequence[str]
 ) -> monitoring.MonitoringReport:
     def work() -> monitoring.MonitoringReport:
         with _reporting_progress("monitor") as on_live:
             report = monitoring.monitor(home, model, request, output, as_of=as_of, overrides=overrides, on_live=on_live)
         warn(*report.findings, *report.notes)
         heading = "# Nothing looks wrong" if report.healthy else "# Findings"
-        markdown = "\n\n".join([heading, *map(escape_markdown, [*report.findings, str(report.output)])])
+        markdown = "\n\n".join([heading, *map(escape_markdown, [*report.findings, report.output])])
         publish_artifact(Path(model).name, "monitoring", f"{report.total.events:,} events were checked.", markdown)
         return report
 

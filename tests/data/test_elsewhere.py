@@ -231,16 +231,26 @@ def test_a_bucket_reads_as_a_folder_does_and_only_new_objects_are_fetched(local,
     assert len(events_of(tmp_path, "data.path=s3://cards/days/[23].*")["id"]) == len(table) - 1000
 
 
+def during_downloads(monkeypatch, action):
+    download = buckets.BucketTable._download
+    monkeypatch.setattr(buckets.BucketTable, "_download", lambda *arguments: (download(*arguments), action()))
+
+
+@networked
+def test_a_prefix_that_is_being_appended_to_is_copied_as_it_was_listed(local, s3, monkeypatch):
+    put(s3, "cards/growing/a #1 100%+é.parquet", local[0])
+    s3.create_dir("cards/growing/empty")
+    during_downloads(monkeypatch, lambda: put(s3, "cards/growing/2.parquet", local[0]))
+    assert [file.name for file in Files("s3://cards/growing").files()] == ["a #1 100%+é.parquet"]
+
+
 @networked
 def test_what_goes_wrong_with_a_bucket_is_said(local, s3, tmp_path, monkeypatch):
     put(s3, "cards/moving/1.parquet", local[0])
     with pytest.raises(DataError, match="s3://cards/nothing does not exist"):
         events_of(tmp_path, "data.path=s3://cards/nothing")
     with monkeypatch.context() as patched, pytest.raises(TransientError, match="changed while"):
-        copy = buckets.shutil.copyfileobj
-        patched.setattr(
-            buckets.shutil, "copyfileobj", lambda *own: (copy(*own), put(s3, "cards/moving/1.parquet", local[0][:9]))
-        )
+        during_downloads(patched, lambda: put(s3, "cards/moving/1.parquet", local[0][:9]))
         events_of(tmp_path, "data.path=s3://cards/moving")
     put(s3, "cards/iceberg/data/1.parquet", local[0])
     put(s3, "cards/iceberg/metadata/v1.metadata.json", local[0][:1])
@@ -272,3 +282,18 @@ def test_scores_are_read_from_a_bucket_and_written_to_one(finished_run, s3, tmp_
         code, answer = ask(capfd, "score", where[0], "--model", finished_run.folder, "-o", where[1])
         assert (code, answer["output"]) == (0, str(where[1]))
     assert pq.read_table("cards/out/scores.parquet", filesystem=s3).equals(pq.read_table(tmp_path / "own.parquet"))
+
+
+@networked
+def test_an_output_in_a_bucket_never_replaces_an_input(local, finished_run, s3, tmp_path, capfd, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    put(s3, "cards/kept/x.csv", local[0])
+    model = ("--model", finished_run.folder)
+    for data in ("s3://cards/kept/x.csv", "s3://cards/kept/", "S3://cards/k*/*.csv", "s3:/cards/kept"):
+        code, answer = ask(capfd, "score", data, *model, "-o", "s3://cards/kept/x.csv")
+        assert (code, "would be lost" in answer["error"]["message"]) == (2, True)
+    assert pyarrow.csv.read_csv(s3.open_input_stream("cards/kept/x.csv")).column_names == local[0].column_names
+    _, answer = ask(capfd, "monitor", "s3://cards/kept/", *model, "-o", "s3://cards/kept/page.html")
+    assert answer["output"] == "s3://cards/kept/page.html"
+    assert b"<html" in s3.open_input_stream("cards/kept/page.html").read()
+    assert not (tmp_path / "s3:").exists()

@@ -3,7 +3,6 @@
 import copy
 import glob
 import os
-import re
 import typing
 from collections.abc import Iterator, Sequence
 from difflib import SequenceMatcher
@@ -14,7 +13,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from txnflow.config.added_fields import with_added_fields
-from txnflow.config.addresses import address_problem, is_address
+from txnflow.config.addresses import is_address, is_query, local_path, resolve
 from txnflow.config.retired import migrated, outdated_stages, refusals
 from txnflow.config.root import Config
 from txnflow.config.stages import SIZES, ModelConfig
@@ -27,7 +26,7 @@ _WITH_PATHS = ("data", "data.label_file", "data.joins.*", "targets.*.labels")
 
 def load_config(path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> Config:
     """Read a YAML config and apply `KEY=VALUE` overrides. The paths in the result are absolute."""
-    path = Path(path)
+    path = local_path(path, "The config")
     return parse_config(_read(path), overrides, folder=path.absolute().parent, origin=str(path))
 
 
@@ -115,41 +114,31 @@ def _anchor_paths(settings: dict[str, Any], folder: Path) -> None:
     for key, section in chain.from_iterable(_values_at(settings, pattern.split(".")) for pattern in _WITH_PATHS):
         sql = section.get("sql") if isinstance(section, dict) else None
         if isinstance(sql, dict) and isinstance(sql.get("uri"), str):
-            sql["uri"] = _address(f"{key}.sql.uri", f"{sql['uri']}#", folder)[:-1]
+            if not is_query(f"{sql['uri']}#"):
+                raise ConfigError(
+                    f'{key}.sql.uri "{shortened(sql["uri"])}" is no URI. Write one like postgresql://reader@db/cards.'
+                )
+            sql["uri"] = _anchored(f"{key}.sql.uri", f"{sql['uri']}#", folder)[:-1]
         if isinstance(section, dict) and isinstance(section.get("path"), str | Path) and section["path"]:
-            if address_problem(str(section["path"])) or is_address(str(section["path"])):
-                section["path"] = _address(f"{key}.path", section["path"], folder)
-                continue
-            path = _local(f"{key}.path", str(section["path"]))
-            # In a glob, brackets in the name of the config's own folder must not act as a pattern.
-            is_glob = glob.has_magic(str(path)) and not os.path.exists(folder / path)  # noqa: PTH110 (may not raise)
-            section["path"] = os.path.normpath(Path(glob.escape(str(folder)) if is_glob else folder) / path)
+            section["path"] = _anchored(f"{key}.path", section["path"], folder)
     pretrain = settings.get("pretrain")
     if isinstance(pretrain, dict) and isinstance(pretrain.get("from"), str):
-        model = folder / _local("pretrain.from", pretrain["from"])
+        model = folder / local_path(pretrain["from"], "pretrain.from")
         if pretrain["from"] and os.path.isdir(model):  # noqa: PTH112 (may not raise)
             pretrain["from"] = os.path.normpath(model)
 
 
-def _address(key: str, address: str, folder: Path) -> str:
-    """A password is refused here, before a run could store it."""
-    problem = address_problem(address)
-    if problem or not is_address(address):
-        problem = problem or "is no URI. Write one like postgresql://reader@db/cards"
-        raise ConfigError(f'{key} "{shortened(address.rstrip("#"))}" {problem}.')
-    file, mark, query = address.removeprefix("sqlite:///").partition("#")
-    if not address.startswith("sqlite:///") or file.startswith("$"):
-        return address
-    return f"sqlite:///{os.path.normpath(folder / _local(key, file))}{mark}{query}"
-
-
-def _local(key: str, path: str) -> Path:
-    """A URL is refused here, before a run could store its password."""
-    if re.match(r"\s*[A-Za-z][\w+.-]+://", path):
-        raise ConfigError(
-            f'{key} is "{shortened(path)}": that cannot be a URL. Download or mount it, and give its path.'
-        )
-    return Path(os.path.expanduser(path))  # noqa: PTH111 (Path's raises for ~t.csv, which is a file's name)
+def _anchored(key: str, given: str | Path, folder: Path) -> str:
+    """Where a table is, whatever the current folder. A password is refused here, before a run could store it."""
+    path = resolve(given, key, queries=True)
+    if not is_address(path):
+        # In a glob, brackets in the name of the config's own folder must not act as a pattern.
+        is_glob = glob.has_magic(path) and not os.path.exists(folder / path)  # noqa: PTH110 (may not raise)
+        return os.path.normpath(Path(glob.escape(str(folder)) if is_glob else folder) / path)
+    file, mark, query = path.removeprefix("sqlite:///").partition("#")
+    if not path.startswith("sqlite:///") or file.startswith("$"):
+        return path
+    return f"sqlite:///{os.path.normpath(folder / local_path(file, key))}{mark}{query}"
 
 
 def _apply(settings: dict[str, Any], override: str) -> None:

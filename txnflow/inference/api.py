@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from txnflow.config import Config
+from txnflow.config.addresses import resolve
 from txnflow.data.sources.source import InMemory
 from txnflow.errors import ConfigError
 from txnflow.inference.bundle.model import StoredModel
@@ -172,7 +173,7 @@ def load_model(
 
 def as_source(name: str, table: Events) -> str | InMemory:
     if isinstance(table, str | os.PathLike):
-        return os.path.expanduser(table)  # noqa: PTH111 (a Path would spoil an address)
+        return resolve(table, name, queries=True)
     if hasattr(table, "iloc") and hasattr(table, "columns"):
         indexed = [level for level in table.index.names if level is not None and level not in table.columns]
         table = table.reset_index(indexed) if indexed else table

@@ -1,8 +1,11 @@
-"""Writing results to a Parquet or CSV file, atomically."""
+"""Writing an output file, on this machine or in a bucket: atomically, and never over an input."""
 
 import csv
 import io
 import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pyarrow as pa
@@ -10,43 +13,80 @@ import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet as pq
 
-from txnflow.data.sources.source import local_files
-from txnflow.errors import ConfigError, argument
+from txnflow.config.addresses import BucketAddress, is_address, resolve
+from txnflow.data.sources.source import Files
+from txnflow.errors import ConfigError, DataError, argument
 from txnflow.inference.ablation import REASONS
+from txnflow.store.buckets import open_store, translating_errors
 from txnflow.store.files import replacing
 from txnflow.text import escape_formula
 
 _PARQUET = (".parquet", ".parq", ".pq")
 
 
-def check_output(path: Path, *inputs: object, suffixes: tuple[str, ...] = (*_PARQUET, ".csv", ".csv.gz")) -> None:
-    """Refuse a path that cannot be written, or that is among the `inputs`."""
-    output = argument("output", str(path))
-    if not path.name.lower().endswith(suffixes):
+def check_output(given: str | Path, *inputs: object, suffixes: tuple[str, ...] = (*_PARQUET, ".csv", ".csv.gz")) -> str:
+    """The output's address or absolute path. One that cannot be written, or is a part of the `inputs`, is refused."""
+    location = resolve(given, argument("output"))
+    output = argument("output", location)
+    if not location.lower().endswith(suffixes):
         common = " or ".join(suffix for suffix in (".parquet", ".csv", ".html") if suffix in suffixes)
         raise ConfigError(f"{output}: the extension says which format to write. End it in {common}.")
-    if path.is_dir():
-        raise ConfigError(f"{output} is a folder. Name a file.")
+    if is_address(location):
+        if not BucketAddress.parse(location).key:
+            raise ConfigError(f"{output} is a bucket. Name a file in it.")
+    else:
+        path = Path(location).absolute()
+        if path.is_dir():
+            raise ConfigError(f"{output} is a folder. Name a file.")
+        folder = next(folder for folder in path.parents if folder.exists())
+        if not (folder.is_dir() and os.access(folder, os.W_OK)):
+            raise ConfigError(f"{output}: {folder} is not a folder that you may write to. Write elsewhere.")
+        location = str(path)
     for table in inputs:
-        if table and isinstance(table, str) and path.exists() and any(map(path.samefile, local_files(table))):
-            raise ConfigError(f"{output} is one of the files that are read, and would be lost. Write elsewhere.")
-    folder = next(folder for folder in path.absolute().parents if folder.exists())
-    if not (folder.is_dir() and os.access(folder, os.W_OK)):
-        raise ConfigError(f"{output}: {folder} is not a folder that you may write to. Write elsewhere.")
+        source = Files(table) if table and isinstance(table, str) else table
+        with suppress(DataError):  # a table that cannot be found is reported when it is read
+            if isinstance(source, Files) and source.includes(location):
+                raise ConfigError(f"{output} is one of the files that are read, and would be lost. Write elsewhere.")
+    return location
 
 
-def write_results(path: Path, results: pa.RecordBatchReader) -> list[str]:
-    """Returns warnings."""
-    path.parent.mkdir(parents=True, exist_ok=True)
+@contextmanager
+def writing_output(location: str) -> Iterator[Path]:
+    """A local file to write, which becomes the output when the block succeeds. `location` is from `check_output`."""
+    if not is_address(location):
+        Path(location).parent.mkdir(parents=True, exist_ok=True)
+        with replacing(Path(location)) as temporary:
+            yield temporary
+        return
+    with tempfile.TemporaryDirectory(prefix="txnflow-") as folder:
+        temporary = Path(folder, "output")
+        yield temporary
+        with translating_errors(location):
+            place = BucketAddress.parse(location)
+            open_store(place.root).put(place.key, temporary)
+
+
+def remove_output(location: str) -> None:
+    if not is_address(location):
+        Path(location).unlink(missing_ok=True)
+        return
+    # The right to write does not bring the right to delete, and most often there is nothing to delete.
+    with suppress(DataError), translating_errors(location):
+        place = BucketAddress.parse(location)
+        open_store(place.root).delete(place.key)
+
+
+def write_results(location: str, results: pa.RecordBatchReader) -> list[str]:
+    """Write Parquet or CSV, by the extension. Returns warnings."""
     escaped = 0
-    with replacing(path) as temporary:
-        if path.name.lower().endswith(_PARQUET):
+    with writing_output(location) as temporary:
+        if location.lower().endswith(_PARQUET):
             with pq.ParquetWriter(temporary, results.schema) as writer:
                 for batch in results:
                     writer.write_batch(batch)
             return []
         schema = _for_csv(pa.RecordBatch.from_pylist([], results.schema))[0].schema
-        compression = "gzip" if path.suffix.lower() == ".gz" else None
+        compression = "gzip" if location.lower().endswith(".gz") else None
         with pa.output_stream(temporary, compression) as file:
             header = io.StringIO()  # Arrow would quote every name
             csv.writer(header, lineterminator="\n").writerow(map(escape_formula, schema.names))

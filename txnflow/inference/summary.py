@@ -1,6 +1,5 @@
 """What `score` and `embed` report about a job, such as how much of its input was new or missing."""
 
-from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
@@ -20,7 +19,7 @@ _EARLIER = "(FROM history WHERE time < $first UNION ALL FROM given WHERE time < 
 class ScoringSummary(BaseModel):
     """Its JSON has only the fields that apply to the job."""
 
-    output: Path | str
+    output: str
     model: str
     model_key: str
     rows: int
@@ -89,7 +88,7 @@ class ScoringSummary(BaseModel):
         return [*facts, ("Missing values", _format_shares(self.missing))]
 
     def markdown(self) -> str:
-        rows = [("Model", self.model), ("Output", str(self.output)), *self.facts()]
+        rows = [("Model", self.model), ("Output", self.output), *self.facts()]
         table = markdown_table((self.noun.capitalize(), f"{self.rows:,}"), rows)
         warnings = [f"**Warning.** {escape_markdown(warning)}" for warning in self.warnings]
         return "\n\n".join(["# Scores", table, *warnings])

@@ -53,7 +53,7 @@ class MonitoringReport(BaseModel):
     findings: list[str]
     notes: list[str]
     """What could not be checked."""
-    output: Path
+    output: str
     model: str
     model_key: str
     target: str | None
@@ -71,17 +71,17 @@ def monitor(
     home: Home,
     model: str,
     request: ScoreRequest,
-    output: Path,
+    output: str | Path,
     *,
     as_of: TimeArgument | None = None,
     overrides: Sequence[str] = (),
     on_live: Callable[[LiveStatus], None] | None = None,
 ) -> MonitoringReport:
     """Check a period and write its page. `as_of` is when the labels were extracted, by default now."""
-    check_output(output, *request.tables.values(), suffixes=(".html", ".htm"))
     stored = StoredModel(locate_model(home, model))
     task = stored.task(request.target)
     config = stored.info.config(overrides)
+    output = check_output(output, *request.tables.values(), suffixes=(".html", ".htm"))
     unit = config.data.time_unit
     labels_time = round(time.time() * SECOND) if as_of is None else parse_time("as_of", as_of, config.data)
     assert labels_time is not None
@@ -116,7 +116,7 @@ def monitor(
         healthy=not findings,
         findings=findings,
         notes=notes,
-        output=output.absolute(),
+        output=output,
         model=model,
         model_key=stored.manifest.key,
         target=task.target,

@@ -1,6 +1,5 @@
 """Monitoring's page, which opens with its verdict."""
 
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -8,7 +7,7 @@ from matplotlib.ticker import PercentFormatter
 
 from txnflow.evaluation.report.page import COLOURS, GREY, Chart, drawing, render
 from txnflow.evaluation.report.wording import Answer, Verdict, count, figure, listed, metric_title, stamp
-from txnflow.store.files import write_text
+from txnflow.inference.output_file import writing_output
 
 if TYPE_CHECKING:
     from txnflow.ops.monitoring import MonitoringReport
@@ -16,7 +15,7 @@ if TYPE_CHECKING:
 _RATES = {"alert_rate": "Alert rate", "precision": "Precision", "recall": "Recall"}
 
 
-def write_page(report: "MonitoringReport", path: Path) -> None:
+def write_page(report: "MonitoringReport", output: str) -> None:
     counts = {"events": "Events"}
     if report.target:
         counts["examples"] = "Examples"
@@ -38,8 +37,8 @@ def write_page(report: "MonitoringReport", path: Path) -> None:
             _chart(report, name, title) for name, title in charted.items() if getattr(report.total, name) is not None
         ],
     )
-    path.parent.mkdir(parents=True, exist_ok=True)
-    write_text(path, stamp(html, report.model, f"monitoring {report.target or 'fraud'}"))
+    with writing_output(output) as file:
+        file.write_text(stamp(html, report.model, f"monitoring {report.target or 'fraud'}"), "utf-8")
 
 
 def _verdict(report: "MonitoringReport") -> Verdict:

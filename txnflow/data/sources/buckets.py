@@ -1,167 +1,149 @@
-"""Files in S3, Google Cloud Storage and Azure, through Arrow's file systems and each store's usual credentials."""
+"""A table in a bucket: which objects it is made of, and a local copy of them."""
 
 import glob
 import os
-import re
-import shutil
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
-from datetime import timedelta
+from contextlib import suppress
 from fnmatch import fnmatchcase
+from functools import cached_property
 from itertools import takewhile
 from pathlib import Path, PurePosixPath
-from urllib.parse import unquote
+from typing import TYPE_CHECKING
 
-from pyarrow import fs
+from obstore.exceptions import BaseError, PermissionDeniedError
 
-from txnflow.config.addresses import scheme_of
+from txnflow.config.addresses import BucketAddress
 from txnflow.data.file_listing import DELTA_LOG, LAKE_TABLES, lake_table, source_files
-from txnflow.data.sources.snapshots import LocalCopy, Snapshot, expanded
+from txnflow.data.sources.snapshots import LocalCopy, Snapshot
 from txnflow.errors import DataError, TransientError
-from txnflow.store.files import no_space_errno
+from txnflow.store.buckets import open_store, translating_errors
+
+if TYPE_CHECKING:
+    from obstore import ObjectMeta
+    from obstore.store import ObjectStore
 
 _DOWNLOADS_AT_ONCE = 8
-_REFUSED = re.compile("ACCESS_DENIED|NO_SUCH_BUCKET|RESOURCE_NOT_FOUND|PERMISSION_DENIED|SIGNATURE|INVALID_ACCESS")
 
 
-def parts_of(uri: str) -> tuple[str, str, str]:
-    """What stands before an `@`, the bucket or host, and the path. A path is taken as it is written."""
-    authority, _, path = uri.partition("://")[2].partition("/")
-    user, _, host = authority.rpartition("@")
-    return user, host, path.strip("/")
+class BucketTable:
+    """An object, a folder or a glob. In a copy, and in its marks, an object is named BUCKET/KEY."""
 
+    def __init__(self, address: str) -> None:
+        self._address = address
+        self._place = BucketAddress.parse(address)
+        self._key = self._place.key
 
-def _file_system(uri: str) -> tuple[fs.FileSystem, str]:
-    user, host, path = parts_of(uri)
-    if scheme_of(uri) == "gs":
-        return fs.GcsFileSystem(retry_time_limit=timedelta(seconds=60)), f"{host}/{path}".rstrip("/")
-    if scheme_of(uri) == "s3":
-        key, _, secret = map(unquote, user.partition(":"))
-        region = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION")
-        endpoint = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
-        store = fs.S3FileSystem(
-            access_key=key or None,
-            secret_key=secret or None,
-            region=region or ("us-east-1" if endpoint else fs.resolve_s3_region(host)),
-            endpoint_override=endpoint,
-            connect_timeout=10,
-            request_timeout=60,
-        )
-        return store, f"{host}/{path}".rstrip("/")
-    account = host.partition(".")[0] if user else os.environ.get("AZURE_STORAGE_ACCOUNT_NAME")
-    if not account:
-        raise DataError(f"{uri} names no account. Set AZURE_STORAGE_ACCOUNT_NAME, or write CONTAINER@ACCOUNT.dfs....")
-    token = os.environ.get("AZURE_STORAGE_SAS_TOKEN")
-    options = {"sas_token": token} if token else {}
-    store = fs.AzureFileSystem(account, account_key=os.environ.get("AZURE_STORAGE_ACCOUNT_KEY"), **options)
-    return store, f"{user or host}/{path}".rstrip("/")
-
-
-@contextmanager
-def _translating_errors(uri: str) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, ValueError) as error:
-        if no_space_errno(error):
-            raise
-        reason = str(error).splitlines()[0].rstrip(".")
-        message = f"Cannot use {uri}: {reason}."
-        if isinstance(error, ValueError | PermissionError) or _REFUSED.search(reason):
-            raise DataError(f"{message} Check the address, the credentials and their rights.") from None
-        raise TransientError(f"{message} Check the store and the network, then try again.") from None
-
-
-def is_delta(uri: str) -> bool:
-    """A part of such a table, or of another with a log, is refused: its folders also hold replaced and deleted rows."""
-    with _translating_errors(uri):
-        store, path = _file_system(uri)
-        table = PurePosixPath(path)
-        for folder in (folder for folder in (table, *table.parents[:-1]) if not glob.has_magic(str(folder))):
-            ignored = () if folder == table else (OSError,)  # the right to read may begin further down
-            for pattern, kind in LAKE_TABLES.items():
-                with suppress(*ignored):
-                    if not _has(store, f"{folder}/{pattern}"):
-                        continue
-                    if folder == table and pattern == DELTA_LOG:
-                        return True
-                    raise lake_table(f"{scheme_of(uri)}://{folder}", kind, pattern)
-    return False
-
-
-def _has(store: fs.FileSystem, pattern: str) -> bool:
-    folder = pattern.rpartition("/")[0] if glob.has_magic(pattern) else pattern
-    if store.get_file_info(folder).type != fs.FileType.Directory:
+    def is_delta(self) -> bool:
+        """A part of such a table, or of another with a log, is refused: it also holds replaced and deleted rows."""
+        with translating_errors(self._address):
+            if self._single_object():  # which needs no right to list
+                return False
+            table = PurePosixPath(self._key)
+            for folder in (folder for folder in (table, *table.parents) if not glob.has_magic(str(folder))):
+                ignored = () if folder == table else (BaseError,)  # the right to list may begin further down
+                for pattern, kind in LAKE_TABLES.items():
+                    with suppress(*ignored):
+                        if not self._has(str(folder / pattern)):
+                            continue
+                        if folder == table and pattern == DELTA_LOG:
+                            return True
+                        raise lake_table(f"{self._place.scheme}://{self._place.bucket / folder}", kind, pattern)
         return False
-    return folder == pattern or any(
-        fnmatchcase(entry.path, pattern) for entry in store.get_file_info(fs.FileSelector(folder))
-    )
 
+    def snapshot(self) -> Snapshot:
+        """The objects that are there now. One that is added during the copy belongs to the next snapshot."""
+        marks = self._marks()
+        if not marks:
+            raise DataError(f"{self._address} does not exist, or holds no file. Check the address.")
 
-def snapshot_of(uri: str) -> Snapshot:
-    with _translating_errors(uri):
-        store, path = _file_system(uri)
-        marks = _marks(store, path)
-    if not marks:
-        raise DataError(f"{uri} does not exist, or holds no file. Check the address.")
+        def write(folder: Path, last: LocalCopy | None) -> LocalCopy:
+            def fetch(name: str) -> None:
+                (folder / name).unlink()
+                if last and last.marks.get(name) == marks[name]:
+                    with suppress(OSError):
+                        os.link(last.folder / name, folder / name)
+                        return
+                self._download(name, folder / name)
 
-    def write(folder: Path, last: LocalCopy | None) -> LocalCopy:
-        # Empty files stand in for the objects, so that those that count are chosen as in a local folder.
+            chosen = self._choose(marks, folder)
+            with ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as pool:
+                list(pool.map(fetch, chosen))
+            marks_now = self._marks()
+            if changed := [name for name in chosen if marks_now.get(name) != marks[name]]:
+                raise self._changed(changed[0])
+            return self._copy.model_copy(update={"marks": {name: marks[name] for name in chosen}})
+
+        return Snapshot(marks, write)
+
+    def includes(self, place: BucketAddress, scratch: Path) -> bool:
+        """Whether that object is one of the table's."""
+        name = f"{place.bucket}/{place.key}"
+        if place.cloud != self._place.cloud or not self._may_name(name):
+            return False
+        if place.key == self._key or self.is_delta():
+            return True
+        marks = self._marks()
+        return name in marks and name in self._choose(marks, scratch)
+
+    @cached_property
+    def _store(self) -> "ObjectStore":
+        return open_store(self._place.root)
+
+    @property
+    def _copy(self) -> LocalCopy:
+        return LocalCopy(path=f"{self._place.bucket}/{self._key}".rstrip("/"))
+
+    def _may_name(self, name: str) -> bool:
+        """This matches more than a glob does, which then chooses among the files."""
+        path = self._copy.path
+        return name == path or any(fnmatchcase(name, path.replace("**/", "*") + below) for below in ("", "/*"))
+
+    def _has(self, pattern: str) -> bool:
+        if not glob.has_magic(pattern):
+            return any(self._store.list(pattern, chunk_size=1))
+        objects = self._store.list_with_delimiter(pattern.rpartition("/")[0])["objects"]
+        return any(fnmatchcase(entry["path"], pattern) for entry in objects)
+
+    def _single_object(self) -> list["ObjectMeta"]:
+        # S3 refuses to say that a key is missing to those who may not list the whole bucket.
+        with suppress(FileNotFoundError, PermissionDeniedError):
+            if self._key and (entry := self._store.head(self._key))["size"]:
+                return [entry]
+        return []
+
+    def _marks(self) -> dict[str, str]:
+        """For each object that the address may name, its size, time and tag."""
+        fixed = "/".join(takewhile(lambda part: not glob.has_magic(part), self._key.split("/")))
+        with translating_errors(self._address):
+            entries = self._single_object() or self._store.list(fixed or None).collect()
+        # Some tools write an empty object for each folder.
+        folders = {fixed} | {str(folder) for entry in entries for folder in PurePosixPath(entry["path"]).parents}
+        marks = {}
+        for entry in entries:
+            name = f"{self._place.bucket}/{entry['path']}"
+            is_folder = not entry["size"] and (entry["path"] in folders or not PurePosixPath(name).suffix)
+            if self._may_name(name) and not is_folder:
+                marks[name] = f"{entry['size']} {entry['last_modified']} {entry['e_tag']}"
+        return marks
+
+    def _choose(self, marks: dict[str, str], folder: Path) -> list[str]:
+        """Empty files stand in for the objects, so that those that count are chosen as in a local folder."""
         for name in marks:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
         for name in marks:
             (folder / name).touch()
-        copy = LocalCopy(path=path)
         try:
-            chosen = [file.relative_to(folder).as_posix() for file in source_files(copy.within(folder))]
+            return [file.relative_to(folder).as_posix() for file in source_files(self._copy.within(folder))]
         except DataError as error:
             shown = error.args[0].replace(glob.escape(f"{folder}/"), f"{folder}/")
-            raise DataError(shown.replace(f"{folder}/", f"{scheme_of(uri)}://")) from None
+            raise DataError(shown.replace(f"{folder}/", f"{self._place.scheme}://")) from None
 
-        def fetch(name: str) -> None:
-            (folder / name).unlink()
-            if last and last.marks.get(name) == marks[name]:
-                with suppress(OSError):
-                    os.link(last.folder / name, folder / name)
-                    return
-            with store.open_input_file(name) as source, (folder / name).open("wb") as target:
-                shutil.copyfileobj(source, target, 16 << 20)
-                if target.tell() != source.size():
-                    raise OSError(f"{name} ended after {target.tell():,} of {source.size():,} bytes")
+    def _download(self, name: str, target: Path) -> None:
+        with translating_errors(self._address), target.open("wb") as file:
+            try:
+                file.writelines(self._store.get(name.partition("/")[2]))
+            except FileNotFoundError:
+                raise self._changed(name) from None
 
-        with _translating_errors(uri), ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as pool:
-            list(pool.map(fetch, chosen))
-            now = _marks(store, path)
-        if changed := sorted(name for name in now | marks if now.get(name) != marks.get(name)):
-            raise TransientError(f"{changed[0]} changed while {uri} was read. Wait until the export has finished.")
-        return copy.model_copy(update={"marks": {name: marks[name] for name in chosen}})
-
-    return Snapshot(marks, write)
-
-
-def _marks(store: fs.FileSystem, path: str) -> dict[str, str]:
-    """For each object that the path may name, its size, time and tag."""
-    entries = [store.get_file_info(path)]
-    if not entries[0].is_file:
-        fixed = "/".join(takewhile(lambda part: not glob.has_magic(part), path.split("/")))
-        entries = store.get_file_info(fs.FileSelector(fixed, allow_not_found=True, recursive=True))
-        # These match more than the glob does, which then chooses among them.
-        patterns = [path.replace("**/", "*") + below for below in ("", "/*")]
-        entries = [entry for entry in entries if any(fnmatchcase(entry.path, pattern) for pattern in patterns)]
-    files = [entry for entry in entries if entry.is_file]
-    if illegal := [entry.path for entry in files if {"", ".", ".."} & set(entry.path.split("/"))]:
-        raise DataError(f"The object {illegal[0]} has a name that no file can have. Rename it.")
-
-    def mark(file: fs.FileInfo) -> str:
-        with store.open_input_file(file.path) as opened:  # a listing's times are in whole seconds
-            metadata = opened.metadata()
-        return f"{file.size} {file.mtime_ns} {metadata.get('ETag') or metadata.get('etag')!r}"
-
-    with ThreadPoolExecutor(4 * _DOWNLOADS_AT_ONCE) as pool:
-        return dict(zip((file.path for file in files), pool.map(mark, files), strict=True))
-
-
-def upload(file: Path, address: str) -> None:
-    with expanded(address, address) as uri, _translating_errors(uri):
-        store, path = _file_system(uri)
-        fs.copy_files(str(file), path, source_filesystem=fs.LocalFileSystem(), destination_filesystem=store)
+    def _changed(self, name: str) -> TransientError:
+        return TransientError(f"{name} changed while {self._address} was read. Wait until the export has finished.")

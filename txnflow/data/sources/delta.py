@@ -1,18 +1,16 @@
 """Delta tables, at their latest version."""
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from urllib.parse import unquote
 
 import pyarrow as pa
 
-from txnflow.config.addresses import scheme_of
-from txnflow.data.sources.buckets import parts_of
+from txnflow.config.addresses import BucketAddress, scheme_of, with_variables
 from txnflow.data.sources.snapshots import LocalCopy, Snapshot, import_extra
 from txnflow.data.sources.spool import batches_of, spool
 from txnflow.errors import DataError, TransientError
+from txnflow.store.buckets import s3_settings
 from txnflow.store.files import no_space_errno
 
 
@@ -20,14 +18,12 @@ def snapshot_of(uri: str) -> Snapshot:
     deltalake = import_extra("deltalake", "'txnflow[delta]'", f"The Delta table {uri}")
     location = uri
     options = {}
+    if scheme_of(uri):
+        location = with_variables(uri)
     if scheme_of(uri) == "s3":
-        user, bucket, path = parts_of(uri)
-        location = f"s3://{bucket}/{path}"
-        key, _, secret = map(unquote, user.partition(":"))
-        if key:
-            options = {"aws_access_key_id": key, "aws_secret_access_key": secret}
-        if os.environ.get("AWS_ENDPOINT_URL", "").startswith("http://"):
-            options["aws_allow_http"] = "true"
+        place = BucketAddress.parse(uri)
+        location = f"s3://{place.bucket}/{place.key}"
+        options = {f"aws_{name}": value for name, value in s3_settings(place).items()}
     with _reading(uri):
         table = deltalake.DeltaTable(location, storage_options=options)
         version = f"delta {table.metadata().id} version {table.version()}"

@@ -14,10 +14,10 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from txnflow.config.addresses import BUCKETS, address_problem, is_address, is_query, scheme_of
+from txnflow.config.addresses import is_address, is_query, with_variables, without_secrets_of
 from txnflow.data.file_listing import DELTA_LOG
-from txnflow.data.sources.snapshots import LocalCopy, Snapshot, expanded
-from txnflow.errors import ConfigError, shortened
+from txnflow.data.sources.snapshots import LocalCopy, Snapshot
+from txnflow.errors import TxnflowError, shortened
 from txnflow.store.files import digest, replacing_folder, sync
 
 FOLDER = "sources"
@@ -79,8 +79,6 @@ def copying_into(home: Path) -> AbstractContextManager[Copies]:
 
 
 def needs_a_copy(path: str) -> bool:
-    if fault := address_problem(path):
-        raise ConfigError(f'"{shortened(path)}" {fault}.')
     return is_address(path) or os.path.isdir(os.path.join(path, DELTA_LOG))  # noqa: PTH112, PTH118 (may not raise)
 
 
@@ -100,14 +98,19 @@ def _read(folder: Path) -> LocalCopy:
 
 @contextmanager
 def _snapshot_of(address: str) -> Iterator[Snapshot]:
+    """An error that leaves the block names a variable, and not its value."""
     from txnflow.data.sources import buckets, delta, sql  # they import DuckDB and Arrow
 
-    uri, _, query = address.partition("#") if is_query(address) else (address, "", "")
-    with expanded(uri, address) as full_uri:
+    try:
         if is_query(address):
-            with sql.snapshot_of(full_uri, query.strip(), shortened(address)) as snapshot:
+            uri, _, query = address.partition("#")
+            with sql.snapshot_of(with_variables(uri), query.strip(), shortened(address)) as snapshot:
                 yield snapshot
-        elif scheme_of(full_uri) in BUCKETS and not buckets.is_delta(full_uri):
-            yield buckets.snapshot_of(full_uri)
+        elif is_address(address) and not (table := buckets.BucketTable(address)).is_delta():
+            yield table.snapshot()
         else:
-            yield delta.snapshot_of(full_uri)
+            yield delta.snapshot_of(address)
+    except TxnflowError as error:
+        error.args = (without_secrets_of(address, error.args[0]),)
+        error.__cause__ = error.__context__ = None
+        raise error from None

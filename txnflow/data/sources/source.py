@@ -3,6 +3,7 @@
 Nothing here needs DuckDB until a source is opened.
 """
 
+import tempfile
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
 from txnflow.config import Config
+from txnflow.config.addresses import BucketAddress, is_address, is_query, resolve
 from txnflow.config.data import DataConfig
 from txnflow.data.file_listing import file_states, folder_warnings, source_files, unchanged
 from txnflow.data.headers import FormatOptions, WantedColumns
@@ -59,6 +61,9 @@ class Files:
     name: str
     options: FormatOptions = field(default_factory=FormatOptions)
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "name", resolve(self.name, queries=True))
+
     @classmethod
     def of(cls, data: DataConfig, path: str | None = None) -> "Files":
         """The config's table, or another that is saved as it is."""
@@ -66,6 +71,22 @@ class Files:
 
     def files(self) -> list[Path]:
         return source_files(self._local)
+
+    def includes(self, location: str) -> bool:
+        """Whether writing that file or object would replace a part of the table."""
+        if is_query(self.name) or is_address(self.name) != is_address(location):
+            return False
+        if is_address(location):
+            from txnflow.data.sources.buckets import BucketTable
+
+            with tempfile.TemporaryDirectory(prefix="txnflow-") as scratch:
+                return BucketTable(self.name).includes(BucketAddress.parse(location), Path(scratch))
+        file = Path(location)
+        if not file.exists():
+            return False
+        if needs_a_copy(self.name):  # a Delta table
+            return file.resolve().is_relative_to(Path(self.name).resolve())
+        return any(map(file.samefile, self.files()))
 
     @cached_property
     def _copy(self) -> LocalCopy | None:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from txnflow.config.added_fields import stable_dump
+from txnflow.config.addresses import local_path
 from txnflow.data.headers import quoted
 from txnflow.data.sources.source import Source
 from txnflow.errors import ConfigError, DataError, TxnflowError, argument
@@ -60,7 +61,7 @@ class Engine:
         warn: Callable[[str], None],
         inform: Callable[[str], None] = lambda message: None,
     ) -> None:
-        self.folder = (folder or watchers[MAIN].default_state_folder()).absolute()
+        self.folder = local_path(folder or watchers[MAIN].default_state_folder(), argument("state")).absolute()
         self.counts = Counter[str]()
         self.models: dict[str, ServedModel] = {}
         self.problems: dict[str, str] = {}

@@ -1,5 +1,6 @@
 """Stored events as Arrow tables: the log that `run` and `monitor` read, and the histories that a target reads."""
 
+import re
 from collections.abc import Iterable, Sequence
 from contextlib import closing
 from pathlib import Path
@@ -8,7 +9,9 @@ from typing import Any
 import pyarrow as pa
 from pydantic import BaseModel
 
+from txnflow.config.addresses import local_path
 from txnflow.config.data import DataConfig
+from txnflow.errors import argument
 from txnflow.features.periods import microseconds, show_time
 from txnflow.inference.output_file import check_output, write_results
 from txnflow.inference.server.label_revisions import AFTER_DELAY
@@ -25,12 +28,12 @@ _ANSWER_COLUMNS = {
 
 
 class LogExport(BaseModel):
-    output: Path
+    output: str
     rows: int = 0
     scored: int = 0
     since: int | float | str | None = None
     """The time of the earliest event that the server scored."""
-    labels: Path | None = None
+    labels: str | None = None
     """The list of frauds, if a label column cannot say when each became known."""
     warnings: list[str] = []
 
@@ -89,11 +92,11 @@ def example_event(data: DataConfig, required: list[str], now: int | None) -> dic
     return event
 
 
-def export_log(folder: Path, output: Path) -> LogExport:
+def export_log(folder: Path, output: str | Path) -> LogExport:
     """Write every stored event in order of arrival, with its label as known now and its answer."""
-    check_output(output)
-    export = LogExport(output=output.absolute())
-    with closing(ServerState(folder)) as state, state.transaction():
+    output = check_output(output)
+    export = LogExport(output=output)
+    with closing(ServerState(local_path(folder, argument("state")))) as state, state.transaction():
         data = DataConfig.model_validate(state.setting("data"))
         default_label = state.setting("unlisted")
         types = infer_types(batch.row for batch in state.events())
@@ -123,7 +126,6 @@ def export_log(folder: Path, output: Path) -> LogExport:
         ids = pa.array([id for id, _, _ in frauds], pa.string())
         times = [time + delay if known_at in undated else known_at for _, time, known_at in frauds]
         names = [data.label_file.id, data.label_file.known_at] if data.label_file else ["id", "known_at"]
-        labels_path = output.with_suffix(f".labels{output.suffix}")
-        write_results(labels_path, pa.table([ids, _time_column(times, data)], names).to_reader())
-        export.labels = labels_path.absolute()
+        export.labels = re.sub(r"(?i)(\.csv\.gz|\.\w+)$", r".labels\1", output)
+        write_results(export.labels, pa.table([ids, _time_column(times, data)], names).to_reader())
     return export
