@@ -124,7 +124,7 @@ def test_an_azure_signature_is_sent_and_never_shown(mark, monkeypatch):
 @pytest.mark.networked
 def test_a_conditional_write_has_one_winner(no_credentials, s3):
     store = open_store("s3://cards/a home/")
-    first = store.put("lease", b"1", mode="create")
+    first = {"e_tag": store.put("lease", b"1", mode="create")["e_tag"]}
     with pytest.raises(AlreadyExistsError):
         store.put("lease", b"2", mode="create")
     store.put("lease", b"3", mode=first)

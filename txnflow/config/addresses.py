@@ -44,7 +44,7 @@ def resolve(given: str | os.PathLike[str], name: str = "", *, buckets: bool = Tr
     if not all(map(_VARIABLE.fullmatch, secrets_in(uri))):
         raise ConfigError(
             f"{subject} holds a secret, which would be stored. "
- f"Put it in the environment, and write ${{NAME}} in its place."
+            f"Put it in the environment, and write ${{NAME}} in its place."
         )
     return text
 

@@ -123,7 +123,7 @@ def _anchor_paths(settings: dict[str, Any], folder: Path) -> None:
             section["path"] = _anchored(f"{key}.path", section["path"], folder)
     pretrain = settings.get("pretrain")
     if isinstance(pretrain, dict) and isinstance(pretrain.get("from"), str):
-        model = folder / local_path(pretrain["from"], "pretrain.from")
+        model = folder / local_path(pretrain["from"].removeprefix("models:/"), "pretrain.from")
         if pretrain["from"] and os.path.isdir(model):  # noqa: PTH112 (may not raise)
             pretrain["from"] = os.path.normpath(model)
 

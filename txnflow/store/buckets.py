@@ -31,7 +31,8 @@ _REFUSED = re.compile(r"status code: (?!408|409|429)[34]\d\d(?!.*RequestTimeout)
 def open_store(address: str, retry: "RetryConfig | None" = None) -> "ObjectStore":
     """A store whose root is the address's prefix. Call it, and use the store, within `translating_errors`.
 
-    `put` takes `mode="create"`, and `mode={"e_tag": ...}` to update. Google's store needs the `version` there too.
+    `put` takes `mode="create"`, and `mode={"e_tag": ...}` to update. Google's store needs the `version` there too,
+    and obstore refuses a `version` of None.
     """
     from obstore.store import AzureStore, GCSStore, S3Store
 
