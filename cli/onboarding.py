@@ -103,6 +103,10 @@ def _show_totals(result: "CheckResult", data: DataConfig, has_targets: bool) -> 
         ("entities", f"{result.entities:,} ({', '.join(data.entity)})"),
         ("time", f"{time}; {result.tied_share:.1%} tied within an entity"),
     ]
+    if data.where:
+        lines.append(("filtered", f"{result.filtered:,} rows, by data.where"))
+    if data.on_repeated_ids == "latest":
+        lines.append(("replaced", f"{result.superseded:,} rows, by a later one with the same id"))
     if data.labelled:
         share = result.positives / max(1, result.rows - result.unlabelled)
         lines.append(("positives", f"{result.positives:,} ({share:.2%}); {result.unlabelled:,} unlabelled"))
@@ -110,6 +114,8 @@ def _show_totals(result: "CheckResult", data: DataConfig, has_targets: bool) -> 
         lines.append(("labels", "none, so a run ends after pretraining"))
     if result.amount_sum is not None:
         lines.append(("amount", f"{result.amount_sum:,.2f} in all"))
+    elif data.amount:
+        lines.append(("amount", "in several currencies, so not added up"))
     formats = [
         f"{key.removeprefix('decimal:')} {_FORMATS[code]}" for key, code in result.formats.items() if code in _FORMATS
     ]

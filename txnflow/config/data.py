@@ -4,11 +4,11 @@ import zoneinfo
 from datetime import timedelta
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
-from pydantic import AfterValidator, Field, field_validator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
 from txnflow.config.added_fields import Added
 from txnflow.config.addresses import TableLocation, is_query
-from txnflow.config.values import Duration, Moment, Names, Section
+from txnflow.config.values import Duration, Moment, Names, Section, same_column
 
 MICROSECONDS_PER_UNIT = {
     "day": 86_400_000_000,
@@ -89,6 +89,21 @@ class AttributeColumns(Section):
     """Such as a customer's segment."""
 
 
+def _as_values(given: Any) -> Any:
+    """One value or a list. Null stands for a missing value, and true and false for their spellings."""
+    values = given if isinstance(given, list) else [given]
+    return ["" if value is None else str(value) if isinstance(value, bool) else value for value in values]
+
+
+Values = Annotated[list[str], BeforeValidator(_as_values), Field(min_length=1)]
+
+
+class Excluded(Section):
+    """The values that a row must not have."""
+
+    values: Values = Field(alias="not")
+
+
 class Column(NamedTuple):
     """A column that is read beside the id, entity, time and label."""
 
@@ -118,8 +133,21 @@ class DataConfig(TableLocation):
     `ns` (since 1970) or `excel` (a spreadsheet's serial date, which a clock column may follow)."""
     timezone: str | None = None
     """The zone of times in the table that name none, such as `Europe/Berlin`. By default UTC."""
+    where: Annotated[dict[str, Values | Excluded], Added(was={})] = {}
+    """Only the rows that meet all of these are events, in training, scoring and the server:
+    `{type: [sale, refund], status: {not: [failed]}, deleted_at: null}`. Null is a missing value."""
+    on_repeated_ids: Annotated[Literal["error", "latest"], Added(was="error")] = "error"
+    """`latest` keeps the latest row of each id, before `where` is applied."""
+    updated_at: Annotated[str | None, Added(was=None)] = None
+    """The column, of times or numbers, that says which row is the latest. By default it is the last in the files."""
     amount: str | None = None
     """A numeric field that also weighs the money caught."""
+    quantity: Annotated[str | None, Added(was=None)] = None
+    """If the amount is a price per unit: the column that it is multiplied by, wherever it is used."""
+    exchange_rate: Annotated[str | None, Added(was=None)] = None
+    """The column, of the events or a side table, that the amount is multiplied by to convert it to one currency."""
+    currency: Annotated[str | None, Added(was=None)] = None
+    """The column with the amount's currency. Without `exchange_rate`, a sum over several currencies is refused."""
     numeric: Names = []
     """Further numeric fields."""
     categorical: Names = []
@@ -149,6 +177,15 @@ class DataConfig(TableLocation):
     """The encoding of a text file, such as `cp1251`. By default UTF-8, UTF-16 or Windows-1252, detected."""
     sheet: str | None = None
     """The sheet of a workbook. By default the only one that has the columns."""
+
+    @field_validator("where", mode="before")
+    @classmethod
+    def _lists_of_values(cls, given: object) -> object:
+        conditions = given.values() if isinstance(given, dict) else []
+        is_misspelt = any(isinstance(condition, dict) and list(condition) != ["not"] for condition in conditions)
+        if is_misspelt or isinstance(given, str | list):
+            raise ValueError("it is not SQL; list each column's values, as in {type: [sale], status: {not: [failed]}}")
+        return given or {}
 
     @field_validator("decimal", mode="before")
     @classmethod
@@ -205,6 +242,21 @@ class DataConfig(TableLocation):
             raise ValueError(f'the entity "{self.entity[0]}" is never an input; take it out of the fields')
         return self
 
+    @model_validator(mode="after")
+    def _check_rows_and_amount(self) -> Self:
+        if self.updated_at and self.on_repeated_ids != "latest":
+            raise ValueError("updated_at says which row of an id is the latest; set data.on_repeated_ids: latest too")
+        for setting in ("quantity", "exchange_rate", "currency"):
+            column = getattr(self, setting)
+            if column and (not self.amount or same_column(column, self.amount)):
+                raise ValueError(f"{setting} describes the amount; set data.amount to another column")
+        for column in filter(None, [*self.where, self.quantity, self.exchange_rate]):
+            if same_column(column, self.label):
+                raise ValueError(f'the label "{self.label}" is not known at the event; name it only in data.label')
+        if self.on_repeated_ids == "latest" and not self.id and self.entity != [UNSET]:
+            raise ValueError("on_repeated_ids keeps a row per id; set data.id to the column that holds it")
+        return self
+
     @property
     def numbers(self) -> list[str]:
         """The numeric fields, the amount first."""
@@ -226,6 +278,23 @@ class DataConfig(TableLocation):
             for index, name in enumerate(names)
         ]
         return [columns[0]._replace(setting="data.amount"), *columns[1:]] if self.amount else columns
+
+    @property
+    def amount_factors(self) -> list[Column]:
+        """The columns whose product is the amount. There are none if it is taken as it stands."""
+        settings = {"price": "amount", "quantity": "quantity", "rate": "exchange_rate"}
+        factors = [Column(alias, getattr(self, key), f"data.{key}", True) for alias, key in settings.items()]
+        return [factor for factor in factors if factor.name] if self.quantity or self.exchange_rate else []
+
+    def is_product(self, column: Column) -> bool:
+        """Whether a column is the amount, and so is computed from `amount_factors`."""
+        return bool(self.amount_factors) and column.is_number and same_column(column.name, self.amount)
+
+    @property
+    def source_columns(self) -> list[Column]:
+        """What is read of the events and side tables to make `columns`."""
+        currency = [Column("currency", self.currency, "data.currency")] if self.currency else []
+        return [*(column for column in self.columns if not self.is_product(column)), *self.amount_factors, *currency]
 
     @property
     def attribute_columns(self) -> list[Column]:

@@ -2,30 +2,30 @@
 
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
 from txnflow.config.data import DataConfig
+from txnflow.data.amounts import CURRENCIES, find_currencies, foreign_currency, multiply_amount, refuse_undated_rates
 from txnflow.data.database import Connection, identifier, one
 from txnflow.data.fraud_labels import apply_label_file, open_label_file, read_label
 from txnflow.data.headers import match_columns, quoted
-from txnflow.data.parsing.columns import Columns
+from txnflow.data.parsing.columns import Columns, excuse_faults
 from txnflow.data.parsing.date_order import check_trained_order, date_order
 from txnflow.data.parsing.id_spellings import file_spelling_warnings
 from txnflow.data.parsing.text import read_key
 from txnflow.data.parsing.timestamps import TimeColumns, read_time
-from txnflow.data.shards import QueryRunner, Shard, Shards, local_queries
+from txnflow.data.repeated_ids import VersionColumn, refuse_repeated_ids, superseded_rows
+from txnflow.data.row_filter import RowFilter
+from txnflow.data.shards import QueryRunner, Shards, local_queries
 from txnflow.data.side_tables import Joiner, JoinSummary, SideTable, divide_columns, open_side_tables
 from txnflow.data.sources.source import Identity, Source, checksums_of, sources_of
 from txnflow.data.table import BadRows, RowParser, Table, parse_rows
 from txnflow.errors import ConfigError, DataError
 
-
-class RepeatedIds(DataError):
-    """Two events have the same id."""
-
-    kind = "repeatedids"
+# Their columns come from the events, never from a side table.
+_ROW_SETTINGS = ("id", "entity", "time", "where", "updated_at")
 
 
 @dataclass(frozen=True)
@@ -42,14 +42,20 @@ class TableFacts:
     """Of the files behind each source, in path order."""
     warnings: list[str]
     formats: dict[str, str]
-    """What was detected: `time` and `known_at` (dmy, mdy, ymd), `decimal:<column>` (point, comma), and
-    `text:<column>` (the spellings of missing that are values there, with spaces between)."""
+    """What was detected: `time` and `known_at` (dmy, mdy, ymd), `decimal:<column>` (point, comma),
+    `text:<column>` (the spellings of missing that are values there, with spaces between), and `currencies`."""
     joins: list[JoinSummary]
+    filtered: int = field(default=0, kw_only=True)
+    """The rows that `data.where` left out."""
+    superseded: int = field(default=0, kw_only=True)
+    """The rows that were left out for a later one with the same id."""
 
 
 @dataclass(frozen=True)
 class EventTable(TableFacts):
     events: Shards
+    filtered_rows: Shards | None = None
+    """The `id` of each row that `data.where` left out."""
 
 
 @dataclass(frozen=True)
@@ -88,7 +94,12 @@ def load_events(
             event_table = parse_events(tables, runner, data, bad_rows, scoring, formats, copies)
         rows = event_table.events.all_rows()
         con.execute(f"CREATE TABLE {identifier(table)} AS SELECT * EXCLUDE (fault) FROM {rows}")
-    return replace(event_table, events=Shards.of_table(con, identifier(table)))
+        filtered_rows = None
+        if event_table.filtered_rows:
+            ids = identifier(f"{table}_filtered")
+            con.execute(f"CREATE OR REPLACE TABLE {ids} AS SELECT id FROM {event_table.filtered_rows.all_rows()}")
+            filtered_rows = Shards.of_table(con, ids)
+    return replace(event_table, events=Shards.of_table(con, identifier(table)), filtered_rows=filtered_rows)
 
 
 @contextmanager
@@ -102,11 +113,13 @@ def open_tables(
     """`open_events` takes the wanted columns, and those of them that the table may lack."""
     with open_side_tables(con, data, sources) as sides:
         keys = {key.name: key.setting for side in sides for key in side.keys}
-        required = {name for setting in ("id", "entity", "time", "label") for name in _named(data, setting)}
+        required = {name for setting in (*_ROW_SETTINGS, "label") for name in _named(data, setting)}
         wanted = _wanted(data)
         wanted |= {name: setting for name, setting in keys.items() if name not in wanted}
         optional = {name for name in wanted if name in keys or any(side.has(name) for side in sides)} - required
-        optional |= {data.label} if scoring and data.label else set()
+        if scoring:
+            needed = {*data.time, *data.where, *(column.name for column in data.source_columns)}
+            optional |= {name for name in (data.label, data.updated_at) if name and name not in needed}
         with open_events(wanted, optional) as events:
             identities = {role: source.identity() for role, source in sources.items() if role != "labels"}
             yield OpenTables(events, sides, identities, sources.get("labels"))
@@ -130,6 +143,7 @@ def parse_events(
         c0, ... VARCHAR     data.categorical
         p0, ... VARCHAR     data.counterparties
         an0, ac0, ...       data.attributes, and any other of `data.columns`
+        price, ...          the rest of `data.source_columns`
         label TINYINT       as in the source; with a label file, 1 if listed and else 0
         known_at BIGINT     only for events in the label file
         fault SMALLINT      NULL. In a shard's file it marks the bad rows, which the shard's query leaves out.
@@ -141,7 +155,7 @@ def parse_events(
     _keep_the_label_out(tables.events, data)
     sides = [replace(side, supplies=[]) for side in tables.sides]
     keys = [*data.entity, *data.counterparties, *(key.name for side in sides for key in side.keys)]
-    event_columns = divide_columns(tables.events, sides, data.columns)
+    event_columns = divide_columns(tables.events, sides, data.source_columns)
     columns = Columns.survey(replace(tables.events, runner=runner), event_columns, keys, data.decimal, formats)
     table = columns.table
     warnings = table.warnings + columns.warnings
@@ -152,8 +166,12 @@ def parse_events(
         time, order_warnings = check_trained_order(table, time, trained_order)
         warnings += order_warnings
     order = date_order(table, time, trained_order)
+    version = VersionColumn.survey(table, data, order or trained_order, formats or {})
+    chooses_rows = bool(data.where) or data.on_repeated_ids == "latest"
 
     def select(parser: RowParser) -> list[str]:
+        is_kept = RowFilter.of(data).sql(parser) if chooses_rows else None
+        filter_faults = len(parser.faults)
         selected = [
             f"{read_key(parser, [data.id], 'id') if data.id else 'position'}::VARCHAR AS id",
             f"{read_key(parser, data.entity, 'entity')} AS entity",
@@ -163,6 +181,9 @@ def parse_events(
         label = "0" if data.label_file else "NULL"
         if data.label:
             label = read_label(parser, data.label, data.label_values)
+        if is_kept:
+            selected += [f"{is_kept} AS is_kept", f"{version.read(parser) if version else 0} AS version"]
+            excuse_faults(parser, filter_faults, f"NOT {is_kept}")
         return [*selected, f"{label}::TINYINT AS label", "NULL::BIGINT AS known_at"]
 
     events, skipped = parse_rows(table, select, bad_rows)
@@ -172,6 +193,14 @@ def parse_events(
     if skipped == table.rows and not scoring:
         cause = f"only bad rows. The first: {bad_rows.first} {bad_rows.cure}."
         raise DataError(f"{table.name} has {cause if skipped else 'no rows. Export it again.'}")
+    superseded = 0
+    if data.on_repeated_ids == "latest":  # before the filter, so that an event whose latest row is deleted is gone
+        events = events.select(f"FROM events ANTI JOIN {superseded_rows(events)} USING (position)")
+        superseded = table.rows - skipped - events.count()
+    filtered_rows = None
+    if chooses_rows:
+        filtered_rows = events.select("FROM events WHERE NOT is_kept")
+        events = events.persist("SELECT * EXCLUDE (is_kept, version) FROM events WHERE is_kept")
     is_integer = "coalesce(try_cast(id AS BIGINT)::VARCHAR = id, false)" if data.id else "true"
     by_shard = events.map(
         f"""SELECT count(*) AS n, min(time) AS earliest, max(time) AS latest, bool_and({is_integer}) AS is_integer,
@@ -179,11 +208,20 @@ def parse_events(
     )
     totals = f"SELECT sum(n), min(earliest), max(latest), bool_and(is_integer), sum(labelled) FROM {by_shard}"
     rows, first, last, integer_ids, labelled = one(table.con, totals)
-    if data.id:
-        _refuse_repeated_ids(table, events, data.id)
+    if not rows and not scoring:
+        raise DataError(f"data.where leaves none of the rows of {table.name}. Spell its values as the table does.")
 
     joiner = Joiner(events, data, bad_rows, formats if scoring else None, copies)
     joins = joiner.add_all(sides)
+    refuse_undated_rates(sides, joins)
+    joiner.events = multiply_amount(table, joiner.events, data)
+    if data.id and data.on_repeated_ids == "error":
+        refuse_repeated_ids(table, joiner.events, data)
+    amount_survey = columns.surveys.get(data.amount or "")
+    currencies = find_currencies(joiner.events, data, amount_survey.currencies if amount_survey else ())
+    for currency in currencies if scoring and data.currency else ():
+        if problem := foreign_currency(currency, formats or {}):
+            raise DataError(f"An event of {table.name} {problem}.")
     text_columns = {data.id: "id"} if data.id and not integer_ids else {}
     text_columns["|".join(data.entity)] = "entity"
     text_columns |= {column.name: column.alias for column in data.columns if not column.is_number}
@@ -193,6 +231,8 @@ def parse_events(
     warnings += tables.identities["data"].warnings
     checksums = checksums_of(tables.identities)
     detected = joiner.formats | ({"time": order} if order else {}) | columns.formats
+    detected |= {"updated_at": version.order} if version and version.order else {}
+    detected |= {CURRENCIES: "|".join(currencies)} if currencies else {}
 
     if data.label_file and tables.label_file:
         likely_order = (formats or {}).get("known_at") or order or trained_order
@@ -211,19 +251,22 @@ def parse_events(
         warnings=warnings,
         formats=detected,
         joins=joins,
+        filtered=filtered_rows.count() if filtered_rows else 0,
+        superseded=superseded,
         events=joiner.events,
+        filtered_rows=filtered_rows,
     )
 
 
 def _named(data: DataConfig, setting: str) -> list[str]:
     names = getattr(data, setting) or []
-    return [names] if isinstance(names, str) else names
+    return [names] if isinstance(names, str) else list(names)
 
 
 def _wanted(data: DataConfig) -> dict[str, str]:
     """Each column, with the first setting that names it."""
-    named = [(name, f"data.{setting}") for setting in ("id", "entity", "time") for name in _named(data, setting)]
-    named += [(column.name, column.setting) for column in data.columns]
+    named = [(name, f"data.{setting}") for setting in _ROW_SETTINGS for name in _named(data, setting)]
+    named += [(column.name, column.setting) for column in data.source_columns]
     named += [(name, "data.label") for name in _named(data, "label")]
     return dict(named) | dict(reversed(named))
 
@@ -238,38 +281,3 @@ def _keep_the_label_out(table: Table, data: DataConfig) -> None:
                 f"{quoted(inputs[others.index(label)])} is the label's column and would reach the model "
                 "as an input. Name it only in data.label."
             )
-
-
-def _have_disjoint_ids(events: Shards) -> bool:
-    """Whether no two shards' ranges of ids overlap, as when ids rise with time."""
-    if len(events.shards) == 1:
-        return True
-    ranges = events.map("SELECT min(id) AS low, max(id) AS high FROM (SELECT lpad(id, 40, ' ') AS id FROM events)")
-    overlaps = f"SELECT low <= lag(high) OVER (ORDER BY low) AS overlap FROM {ranges}"
-    return not one(events.con, f"SELECT bool_or(overlap) FROM ({overlaps})")[0]
-
-
-def _refuse_repeated_ids(table: Table, events: Shards, column: str) -> None:
-    # Counting hashes is several times faster than grouping text, and nearly always settles it.
-    repeated_hashes = "SELECT hashed FROM events GROUP BY hashed HAVING count(*) > 1"
-    hashes = "SELECT hash(id) AS hashed FROM events"
-    if _have_disjoint_ids(events):
-        suspects = events.map(Shard(hashes).apply(repeated_hashes))
-    else:
-        suspects = events.shuffle(hashes, repeated_hashes)
-    if not one(table.con, f"SELECT count(*) FROM {suspects}")[0]:
-        return
-    suspects = events.broadcast(f"FROM {suspects}")
-    candidates = events.map(f"SELECT id, position FROM events WHERE hash(id) IN (FROM {suspects})")
-    repeated = table.con.execute(
-        f"""SELECT id, count(*) OVER () FROM {candidates} GROUP BY id HAVING count(*) > 1
-        ORDER BY min(position) LIMIT 1"""
-    ).fetchall()
-    for value, count in repeated:
-        query = f"SELECT position FROM {candidates} WHERE id = ? ORDER BY 1 LIMIT 2"
-        first, second = (table.place(position) for (position,) in table.con.execute(query, [value]).fetchall())
-        others = f" {count:,} ids are repeated in all." if count > 1 else ""
-        raise RepeatedIds(
-            f"{second}: the id {quoted(value)} in column {quoted(column)} is a duplicate of {first}.{others} "
-            "Remove the repeated rows, or leave data.id out if it does not name single events."
-        )

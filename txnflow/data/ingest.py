@@ -10,6 +10,7 @@ from txnflow.config import Config
 from txnflow.config.data import Column, DataConfig, ExtendedDataConfig
 from txnflow.config.targets import aggregated_columns
 from txnflow.data import ingested
+from txnflow.data.amounts import refuse_sums_over_currencies
 from txnflow.data.database import Connection
 from txnflow.data.distributed_query import DistributedQuery, distributed_queries, store
 from txnflow.data.events import EventTable, OpenTables, TableFacts, open_tables, parse_events
@@ -56,6 +57,7 @@ def ingest(runner: DistributedQuery, config: Config, folder: Path) -> IngestResu
     table_sources = {role: sources[role] for role in sources_of(data)}
     with open_tables(runner.con, all_columns, table_sources, partial(table_files.open_for_tasks, runner)) as tables:
         event_table = parse_events(tables, runner, data, bad_rows, copies=folder / JOINS)
+        refuse_sums_over_currencies(config, event_table.formats)
         _write_events(event_table, tables, folder)
         scratch = folder / ".views"  # what a view's tasks make is as large as the table, and is not kept
         scratch.mkdir(exist_ok=True)

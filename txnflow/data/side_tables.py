@@ -61,7 +61,7 @@ def open_side_tables(con: Connection, data: DataConfig, sources: Mapping[str, So
             needed = dict.fromkeys(join.key.values(), f"data.joins.{number}.key")
             needed |= {join.valid_from: f"data.joins.{number}.valid_from"} if join.valid_from else {}
             later_keys = [name for other in data.joins[number + 1 :] for name in other.key]
-            offered = dict.fromkeys([*(column.name for column in data.columns), *later_keys], "data")
+            offered = dict.fromkeys([*(column.name for column in data.source_columns), *later_keys], "data")
             opened = sources[f"join {number}"].open(con, offered | needed, offered.keys() - needed.keys())
             sides.append(SideTable(number, join, stack.enter_context(opened)))
         yield sides

@@ -193,7 +193,7 @@ class CutoffExampleBuilder(ExampleBuilder):
             positions = last_events["position"][last_events["source"] == name]
             if name == "data" or len(positions):
                 source = self.reader.sources[name]
-                parts.append(read_input_columns(con, source, table, data.columns, positions, wanted))
+                parts.append(read_input_columns(con, source, table, data.source_columns, positions, wanted))
         index = np.full(len(places), -1)
         index[last_events["rank"]] = np.arange(len(last_events["rank"]))
         return {name: concatenate_column(parts, name).take(pa.array(index, mask=index < 0)) for name in wanted}

@@ -89,7 +89,7 @@ class EventExampleBuilder(ExampleBuilder):
         positions = con.sql("SELECT position FROM scored ORDER BY place").fetchnumpy()["position"][places]
         wanted = dict.fromkeys(filter(None, [data.id, *data.entity, *data.time, data.amount]), "data")
         wanted |= {name: argument("columns") for name in extra if name not in wanted}
-        columns = read_input_columns(con, self.reader.sources["data"], "given", data.columns, positions, wanted)
+        columns = read_input_columns(con, self.reader.sources["data"], "given", data.source_columns, positions, wanted)
         return {**columns} if data.id else {"id": positions, **columns}
 
 

@@ -111,7 +111,7 @@ class InputReader:
 
     def _why_none_is_chosen(self, source: EventTable) -> str:
         if not source.rows:
-            cause = "it has no events"
+            cause = "data.where leaves out all of its rows" if source.filtered else "it has no events"
         elif self.at is not None:
             cause = f"none is before {argument('at')}"
         else:
@@ -133,6 +133,8 @@ class InputReader:
         warnings = []
         if "history" in self.sources:
             warnings = self._load(con, "history", self.sources["history"], None).warnings
+            if self._data.id and given.filtered_rows:  # DATA's row wins here too, as when it marks a deletion.
+                con.execute(f"DELETE FROM history WHERE id IN (FROM {given.filtered_rows.all_rows()})")
         else:
             con.execute("CREATE TABLE history AS FROM given LIMIT 0")
         return [*(f"In the history: {warning}" for warning in warnings), *_find_duplicates(con, self._data, given)]

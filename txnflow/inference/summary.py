@@ -25,6 +25,9 @@ class ScoringSummary(BaseModel):
     rows: int
     skipped: int
     warnings: list[str]
+    filtered: int = 0
+    """The rows that `data.where` left out, and those that a later row with the same id replaced."""
+    superseded: int = 0
 
     # For scores.
     shipped: str | None = None
@@ -78,6 +81,10 @@ class ScoringSummary(BaseModel):
             facts.append(("Alerts", f"{self.alerts:,} {self.policy} ({self.shipped} model)"))
         if self.skipped:
             facts.append(("Skipped rows", f"{self.skipped:,}"))
+        if self.filtered:
+            facts.append(("Left out by data.where", f"{self.filtered:,}"))
+        if self.superseded:
+            facts.append(("Replaced by a later row", f"{self.superseded:,}"))
         if self.new_entities is None:
             return facts
         facts.append(("New entities", percent(self.new_entities) if self.new_entities else "none"))
@@ -98,6 +105,9 @@ def summarize(results: Results) -> dict[str, Any]:
     """The fields of `ScoringSummary` that come from the results."""
     examples = results.examples
     fields: dict[str, Any] = {"rows": examples.count}
+    table = examples.input_events.table
+    if table.filtered_rows:
+        fields |= {"filtered": table.filtered, "superseded": table.superseded}
     if examples.cutoff is None:
         fields |= _novelty(results)
     if examples.task is None:

@@ -10,6 +10,7 @@ from pydantic import BaseModel
 
 from txnflow.config import Config
 from txnflow.config.data import DataConfig
+from txnflow.data.amounts import currencies_of
 from txnflow.data.database import Connection, connect, one
 from txnflow.data.distributed_query import distributed_queries
 from txnflow.data.encoding.example_builder import TargetExampleBuilder
@@ -58,6 +59,8 @@ class PeriodCheck(BaseModel):
 class CheckResult(BaseModel):
     rows: int
     skipped: int
+    filtered: int
+    superseded: int
     entities: int
     positives: int
     unlabelled: int
@@ -110,12 +113,14 @@ def check_data(config: Config, rejects: Path | None = None) -> CheckResult:
         result = CheckResult(
             rows=event_table.rows,
             skipped=event_table.skipped,
+            filtered=event_table.filtered,
+            superseded=event_table.superseded,
             entities=entities,
             positives=positives,
             unlabelled=unlabelled,
             first_time=show_time(event_table.first_time, data.time_unit),
             last_time=show_time(event_table.last_time, data.time_unit),
-            amount_sum=(amount_sum or 0.0) if data.amount else None,
+            amount_sum=(amount_sum or 0.0) if data.amount and not currencies_of(event_table.formats)[1:] else None,
             tied_share=(tied or 0) / event_table.rows,
             formats=event_table.formats | _decide_formats(folder),
             columns=[_check_column(con, *field, periods) for field in _fields(data)],

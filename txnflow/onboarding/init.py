@@ -11,10 +11,11 @@ from txnflow.config.addresses import is_address, is_query
 from txnflow.config.data import UNSET
 from txnflow.config.loading import parse_config
 from txnflow.data.database import Connection, connect, one
-from txnflow.data.events import EventTable, RepeatedIds, load_events
+from txnflow.data.events import EventTable, load_events
 from txnflow.data.formats.columnar import SEVERAL_VALUES
 from txnflow.data.headers import match_columns, missing_column, quoted
 from txnflow.data.parsing.numbers import AmbiguousNumber
+from txnflow.data.repeated_ids import RepeatedIds
 from txnflow.data.sources.local_copies import copying_into
 from txnflow.data.sources.source import sources_of
 from txnflow.data.table import Table

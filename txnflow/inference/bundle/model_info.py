@@ -20,7 +20,8 @@ MODEL_INFO = "model.json"
 _FILE_SETTINGS = {"path", "as_of", "delimiter", "sheet", "decimal"}
 _READING_SETTINGS = (
     *("id", "entity", "time", "label", "label_values", "label_file"),
-    *("time_format", "timezone", "on_bad_rows", "decimal", "delimiter", "encoding", "sheet"),
+    *("time_format", "timezone", "on_bad_rows", "on_repeated_ids", "updated_at"),
+    *("decimal", "delimiter", "encoding", "sheet"),
 )
 _SCORING_SECTIONS = ("seed", "data", "features", "model")
 _OVERRIDABLE = {

@@ -52,15 +52,19 @@ def save_pyfunc(folder: Path, target: Path) -> None:
 def _input_columns(model: StoredModel) -> dict[str, bool]:
     """Whether each column is required. MLflow drops a column that is not listed."""
     data = model.info.config().data
-    identifying = [data.id, *data.entity, *data.time]
-    fields = [column.name for column in data.columns]
+    identifying = [data.id, *data.entity, *data.time, *data.where]
+    fields = [column.name for column in data.source_columns]
     join_keys = [name for join in data.joins for name in join.key]
     targets = [task.target_spec.target for task in model.targets.values()]
     aggregated = [name for target in targets for name in (target.column, *target.where)]
     label = data.label_file.known_at if data.label_file else data.label
     # With side tables, any field may come from one of them.
     required = identifying if data.joins else [*identifying, *fields]
-    return {name: name in required for name in [*identifying, *join_keys, *aggregated, *fields, label] if name}
+    return {
+        name: name in required
+        for name in [*identifying, *join_keys, *aggregated, *fields, label, data.updated_at]
+        if name
+    }
 
 
 def _zip_source(folder: Path) -> Path:

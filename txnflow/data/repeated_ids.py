@@ -1,0 +1,116 @@
+"""Rows that share an id: refusing them, or keeping the latest of each."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Self
+
+from txnflow.config.data import DataConfig
+from txnflow.data.database import one
+from txnflow.data.headers import quoted
+from txnflow.data.parsing.columns import read_time_or_null
+from txnflow.data.parsing.date_order import date_order
+from txnflow.data.parsing.numbers import read_number, survey_numbers
+from txnflow.data.parsing.timestamps import TimeColumns
+from txnflow.data.shards import Shard, Shards
+from txnflow.data.table import RowParser, Table
+from txnflow.errors import DataError
+from txnflow.features.periods import DAY
+
+# A payment settles within days. Equal amounts that are further apart, such as a subscription's, are different events.
+SETTLING_TIME = 6 * DAY
+
+
+class RepeatedIds(DataError):
+    """Two events have the same id."""
+
+    kind = "repeatedids"
+
+    def __init__(self, message: str, same_entity: bool = False, same_event: bool = False) -> None:
+        super().__init__(message)
+        self.same_entity = same_entity
+        """Whether each id belongs to one entity."""
+        self.same_event = same_event
+        """Whether, besides, nearly every id has one amount and about one time, unlike the lines of an order."""
+
+
+@dataclass(frozen=True)
+class VersionColumn:
+    """`data.updated_at`, which holds numbers or times."""
+
+    time: TimeColumns
+    is_number: bool
+    order: str | None
+
+    @classmethod
+    def survey(cls, table: Table, data: DataConfig, order: str | None, formats: Mapping[str, str]) -> Self | None:
+        """`order` is that of the events' dates."""
+        name = data.updated_at
+        if not name or name in table.absent:
+            return None
+        time = TimeColumns([name], data.time_format if [name] == data.time else None, data.timezone)
+        if survey_numbers(table, [name])[name].plain:
+            return cls(time, True, None)
+        return cls(time, False, date_order(table, time, formats.get("updated_at") or order))
+
+    def read(self, parser: RowParser) -> str:
+        if self.is_number:
+            return read_number(parser, self.time.names[0], "point", plain=True)
+        return f"{read_time_or_null(parser, self.time, self.order)}::BIGINT"
+
+
+def superseded_rows(rows: Shards) -> str:
+    """A relation for the shards' queries: the `position` of each row whose id has one with a later `version`."""
+    candidates = _candidates(rows, "id, position, version")
+    return rows.broadcast(
+        f"""SELECT position FROM {candidates}
+        QUALIFY row_number() OVER (PARTITION BY id ORDER BY version DESC NULLS LAST, position DESC) > 1 ORDER BY 1"""
+    )
+
+
+def refuse_repeated_ids(table: Table, events: Shards, data: DataConfig) -> None:
+    content = ", ".join(["entity", *data.field_columns[: 1 if data.amount else None]])
+    candidates = _candidates(events, f"id, position, entity, time, hash({content}) AS content")
+    count, value, positions, same_entity, same_share = one(
+        table.con,
+        f"""SELECT count(*), arg_min(id, positions[1]), min(positions), bool_and(same_entity), avg(same_event::INTEGER)
+        FROM (
+            SELECT id, min(position, 2) AS positions, min(entity) = max(entity) AS same_entity,
+                min(content) = max(content) AND max(time) - min(time) <= {SETTLING_TIME} AS same_event
+            FROM {candidates} GROUP BY id HAVING count(*) > 1
+        )""",
+    )
+    if not count:
+        return
+    same_event = same_entity and same_share >= 0.9
+    first, second = map(table.place, positions)
+    others = f" {count:,} ids are repeated in all." if count > 1 else ""
+    cure = "Remove the repeated rows, or leave data.id out if it does not name single events."
+    if same_entity:
+        cure += f" {'They look like' if same_event else 'If they are'} versions of one event"
+        cure += ": data.on_repeated_ids: latest keeps the last of each."
+    message = f"{second}: the id {quoted(value)} in column {quoted(data.id)} is a duplicate of {first}.{others} {cure}"
+    raise RepeatedIds(message, same_entity, same_event)
+
+
+def _candidates(rows: Shards, columns: str) -> str:
+    """A relation with the `columns` of the rows whose id may repeat."""
+    # Counting hashes is several times faster than grouping text, and nearly always settles it.
+    repeated_hashes = "SELECT hashed FROM events GROUP BY hashed HAVING count(*) > 1"
+    hashes = "SELECT hash(id) AS hashed FROM events WHERE id IS NOT NULL"
+    if _have_disjoint_ids(rows):
+        suspects = rows.map(Shard(hashes).apply(repeated_hashes))
+    else:
+        suspects = rows.shuffle(hashes, repeated_hashes)
+    if not one(rows.con, f"SELECT count(*) FROM {suspects}")[0]:
+        return f"({rows.shards[0].apply(f'SELECT {columns} FROM events LIMIT 0')})"
+    suspects = rows.broadcast(f"FROM {suspects}")
+    return rows.map(f"SELECT {columns} FROM events WHERE hash(id) IN (FROM {suspects})")
+
+
+def _have_disjoint_ids(events: Shards) -> bool:
+    """Whether no two shards' ranges of ids overlap, as when ids rise with time."""
+    if len(events.shards) == 1:
+        return True
+    ranges = events.map("SELECT min(id) AS low, max(id) AS high FROM (SELECT lpad(id, 40, ' ') AS id FROM events)")
+    overlaps = f"SELECT low <= lag(high) OVER (ORDER BY low) AS overlap FROM {ranges}"
+    return not one(events.con, f"SELECT bool_or(overlap) FROM ({overlaps})")[0]
