@@ -122,6 +122,7 @@ def main() -> None:
         with server.using() as url:
             server.wait_until_ready(url)
             os.environ |= {"PREFECT_API_URL": f"{url}/api", "MLFLOW_TRACKING_URI": f"sqlite:///{folder}/mlflow.db"}
+            os.environ["PREFECT_API_AUTH_STRING"] = server.secret
             while kills["in all"] < arguments.kills:
                 runs += 1
                 run = Run.create(Home(folder / f"home-{runs}"), config)

@@ -12,9 +12,10 @@ import typer
 
 from txnflow.cli import output
 from txnflow.cli.progress import Display
-from txnflow.deployments.dashboards import link_curves, mlflow_dashboard, tensorboard_dashboard
+from txnflow.deployments.dashboards import dashboard, link_curves, login_page
 from txnflow.errors import ConfigError
 from txnflow.flows.connection import connect
+from txnflow.flows.login import login_link, secret_file, using_secret
 from txnflow.masking import without_secrets
 from txnflow.ops.tracking.client import is_database, tracking_uri
 from txnflow.store.checkpoints import describe
@@ -62,43 +63,49 @@ def ui(
 ) -> None:
     """Open the Prefect, MLflow and TensorBoard dashboards.
 
-    They listen on 127.0.0.1 until you stop the command.
+    They listen on 127.0.0.1 until you stop the command, behind a login that it does for you.
     """
     if not home.path.is_dir():
         raise ConfigError(f"There is no home at {home.path}. Name one with --home DIR, or start one: txnflow run")
     output.announce("the dashboards", home)
     with ExitStack() as stack:
+        secret = stack.enter_context(using_secret(home))
         with Display("starting Prefect, MLflow and TensorBoard"):
-            dashboards = [stack.enter_context(tensorboard_dashboard(home))]
+            dashboards = [stack.enter_context(dashboard(home, "tensorboard"))]
             if is_database(tracking_uri(home)):
-                dashboards.append(stack.enter_context(mlflow_dashboard(home)))
+                dashboards.append(stack.enter_context(dashboard(home, "mlflow")))
             server = stack.enter_context(connect(home))
             from txnflow.flows.lifecycle import mark_dead_runs
 
             mark_dead_runs(home)
-            while not all(dashboard.is_ready() for dashboard in dashboards):
+            while not all(started.is_ready() for started in dashboards):
                 time.sleep(0.2)
         urls = {"prefect": server.ui_url, "mlflow": without_secrets(tracking_uri(home))}
-        urls |= {dashboard.name: dashboard.url for dashboard in dashboards}
-        output.emit(urls | {"api_url": server.api_url})
+        urls |= {started.name: started.url for started in dashboards}
+        output.emit(urls | {"api_url": server.api_url, "secret_file": secret_file(home)})
         urls["tensorboard"] += "/?tagFilter=loss"  # otherwise it opens on pages of diagnostics
+        if sys.stdout.isatty():  # anything else may be a log
+            protected = [started.name for started in dashboards] + (["prefect"] if server.is_embedded else [])
+            links = urls | {name: login_link(urls[name], secret) for name in protected}
+            # Without a desktop, `webbrowser` would start a text browser in this terminal.
+            has_desktop = sys.platform == "darwin" or os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY")
+            if browser and has_desktop:
+                for name, link in links.items():
+                    webbrowser.open(login_page(home, name, link).as_uri())
+            else:
+                urls = links
         rows = [
             ("Prefect", urls["prefect"], "runs, their logs, reports and schedules"),
             ("MLflow", urls["mlflow"], "settings, metrics and registered models"),
             ("TensorBoard", urls["tensorboard"], "training curves"),
         ]
         output.echo_table(rows)
-        output.echo("Ctrl-C stops them.")
-        # Without a desktop, `webbrowser` would start a text browser in this terminal.
-        has_desktop = sys.platform == "darwin" or os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY")
-        if browser and has_desktop and sys.stdout.isatty():
-            for url in urls.values():
-                webbrowser.open(url)
+        output.echo(f"If a page asks you to log in, the USER:PASSWORD is in {secret_file(home)}\nCtrl-C stops them.")
         while True:
             time.sleep(_REFRESH_SECONDS)
             link_curves(home)
-            for dashboard in dashboards:
-                dashboard.check()
+            for started in dashboards:
+                started.check()
 
 
 def clean(

@@ -95,7 +95,8 @@ def schedule(
             first_tick = next_tick(cron, timezone)
             output.emit({"deployment": deployment, "next_tick": first_tick, "url": url, "api_url": server.api_url})
             output.echo(f"Retraining {settings.name} on {cron!r}, next at {first_tick:%Y-%m-%d %H:%M %Z}.")
-            output.echo(f"Prefect: {url}\nLeave this running; Ctrl-C stops it.")
+            login = f"  (to log in: {output.command_line(home, 'ui')})" if server.is_embedded else ""
+            output.echo(f"Prefect: {url}{login}\nLeave this running; Ctrl-C stops it.")
 
         def on_tick(tick: "FlowRun") -> None:
             assert tick.state

@@ -1,30 +1,22 @@
 """The MLflow and TensorBoard servers of a home."""
 
+import html
 import os
 import re
 import signal
 import subprocess
 import sys
+import urllib.error
 import urllib.request
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from txnflow.errors import DamagedError, FormatError, TxnflowError
-from txnflow.ops.tracking.client import mlflow_folder, open_client, tracking_uri
+from txnflow.store.files import replacing
 from txnflow.store.home import HOST, Home, Service, default_port, listen
 from txnflow.store.runs import Run
-
-# Runs a server, and kills its process group once standard input closes, as it does even if the parent is killed.
-_SUPERVISOR_SCRIPT = """
-import os, signal, subprocess, sys, threading
-server = subprocess.Popen(sys.argv[1:], stdin=subprocess.DEVNULL)
-end = lambda: os.killpg(0, signal.SIGKILL)
-threading.Thread(target=lambda: (server.wait(), end()), daemon=True).start()
-sys.stdin.read()
-end()
-"""
 
 
 @dataclass(frozen=True)
@@ -43,28 +35,9 @@ class Dashboard:
         self.check()
         try:
             urllib.request.build_opener(urllib.request.ProxyHandler({})).open(self.url, timeout=2).close()
-        except OSError:
-            return False
+        except OSError as error:
+            return isinstance(error, urllib.error.HTTPError)  # it asks for the login
         return True
-
-
-def mlflow_dashboard(home: Home) -> AbstractContextManager[Dashboard]:
-    open_client(home)  # creates the database safely, if no run has yet
-    artifacts = (mlflow_folder(home) / "artifacts").as_uri()
-    command = ["mlflow", "server", "--workers", "1", "--no-serve-artifacts", "--default-artifact-root", artifacts]
-    # The URI is in the environment, because it may hold a password and any user can read a command line.
-    environment = {
-        "MLFLOW_BACKEND_STORE_URI": tracking_uri(home),
-        "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
-        "MLFLOW_ENABLE_AI_GATEWAY": "false",
-    }
-    return _serving(home, "mlflow", command, environment)
-
-
-def tensorboard_dashboard(home: Home) -> AbstractContextManager[Dashboard]:
-    curves = link_curves(home)
-    command = ["tensorboard.main", "--logdir", str(curves), "--load_fast", "false", "--reload_multifile", "true"]
-    return _serving(home, "tensorboard", command, {})
 
 
 def link_curves(home: Home) -> Path:
@@ -92,16 +65,16 @@ def link_curves(home: Home) -> Path:
 
 
 @contextmanager
-def _serving(home: Home, service: Service, command: list[str], environment: dict[str, str]) -> Iterator[Dashboard]:
-    with listen(default_port(home, service)) as probe:
-        port = probe.getsockname()[1]
+def dashboard(home: Home, service: Service) -> Iterator[Dashboard]:
+    """Start MLflow or TensorBoard. It ends with the block, or with this process."""
     log = home.path / "ui" / f"{service}.log"
     log.parent.mkdir(parents=True, exist_ok=True)
-    server = [sys.executable, "-P", "-m", *command, "--host", HOST, "--port", str(port)]
-    with log.open("wb") as file:
+    module = "txnflow.deployments.dashboard_server"
+    with listen(default_port(home, service)) as listener, log.open("wb") as file:
+        port = listener.getsockname()[1]
         process = subprocess.Popen(
-            [sys.executable, "-I", "-c", _SUPERVISOR_SCRIPT, *server],
-            env=os.environ | environment,
+            [sys.executable, "-P", "-m", module, service, home.path, str(listener.fileno())],
+            pass_fds=[listener.fileno()],
             stdin=subprocess.PIPE,
             stdout=file,
             stderr=file,
@@ -113,3 +86,12 @@ def _serving(home: Home, service: Service, command: list[str], environment: dict
         finally:
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(process.pid, signal.SIGKILL)
+
+
+def login_page(home: Home, service: str, link: str) -> Path:
+    """A private file that leads to `link`. A browser gets its first address on a command line, which is public."""
+    path = home.path / "ui" / f"{service}.html"
+    with replacing(path, durable=False) as temporary:
+        temporary.touch(mode=0o600)
+        temporary.write_text(f'<!doctype html><meta http-equiv="refresh" content="0; url={html.escape(link)}">')
+    return path

@@ -25,6 +25,7 @@ import psutil
 from filelock import FileLock
 
 from txnflow.errors import DamagedError, TxnflowError
+from txnflow.flows.login import secret_file, using_secret
 from txnflow.masking import without_secrets
 from txnflow.store.files import Document, Lock, NoSpaceError
 from txnflow.store.home import HOST, Home, default_port, listen
@@ -61,6 +62,11 @@ class EmbeddedServer:
     def users(self) -> Lock:
         return Lock(self.folder / ".users.lock")
 
+    @property
+    def secret(self) -> str:
+        """What a client needs as PREFECT_API_AUTH_STRING. It holds while the server is in use."""
+        return secret_file(self.home).read_text()
+
     def record(self) -> ServerRecord | None:
         """The server that runs, or else the last one that did."""
         try:
@@ -83,12 +89,13 @@ class EmbeddedServer:
         users = self.users
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
-            with FileLock(self.folder / ".start.lock"):
-                self._join(users)
-                record = self.record() if self.process() else self._start(default_port(self.home, "prefect"))
-            assert record
-            with self._restarting_if_killed(record.port):
-                yield f"http://{HOST}:{record.port}"
+            with using_secret(self.home):
+                with FileLock(self.folder / ".start.lock"):
+                    self._join(users)
+                    record = self.record() if self.process() else self._start(default_port(self.home, "prefect"))
+                assert record
+                with self._restarting_if_killed(record.port):
+                    yield f"http://{HOST}:{record.port}"
         finally:
             users.release()
             self._wait_if_ending()
@@ -192,6 +199,7 @@ class EmbeddedServer:
 class ServerUrls:
     ui_url: str
     api_url: str
+    is_embedded: bool = False
 
 
 @contextmanager
@@ -212,6 +220,7 @@ def connect(home: Home, configured: bool = False) -> Iterator[ServerUrls]:
         url = stack.enter_context(server.using())
         settings = {
             "PREFECT_API_URL": f"{url}/api",
+            "PREFECT_API_AUTH_STRING": server.secret,
             "PREFECT_UI_URL": url,
             "PREFECT_HOME": str(server.folder),
             **{name: os.environ[name] for name in TELEMETRY_OFF if name.startswith("PREFECT_") and name in os.environ},
@@ -226,7 +235,7 @@ def connect(home: Home, configured: bool = False) -> Iterator[ServerUrls]:
             stack.enter_context(prefect.settings.temporary_settings(updates))
         server.wait_until_ready(url)
         stack.callback(_flush)
-        yield ServerUrls(url, f"{url}/api")
+        yield ServerUrls(url, f"{url}/api", is_embedded=True)
 
 
 def quiet_prefect_logs() -> AbstractContextManager[None]:
@@ -258,8 +267,8 @@ def _configured_server() -> ServerUrls | None:
             reason = str(error).partition("\n")[0] or type(error).__name__
             raise TxnflowError(
                 without_secrets(f"Cannot use the Prefect server at {settings.api.url} ({reason}). ")
-                + "Start it, or unset PREFECT_API_URL (prefect config view shows where it is set) "
-                "and txnflow will run a server of its own."
+                + "Start it, and set PREFECT_API_AUTH_STRING or PREFECT_API_KEY if it has a login. Or unset "
+                "PREFECT_API_URL (prefect config view shows where it is set), and txnflow will run a server of its own."
             ) from None
     return ServerUrls(without_secrets(settings.ui_url or settings.api.url), without_secrets(settings.api.url))
 

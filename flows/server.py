@@ -18,19 +18,20 @@ from pathlib import Path
 from typing import Any
 
 from txnflow.flows.connection import EmbeddedServer
+from txnflow.flows.login import LOGIN_PATH, requiring_login, using_secret
 from txnflow.store.files import write_text
 from txnflow.store.home import HOST, Home
 
 
-def serve(folder: Path, listener: socket.socket) -> None:
-    home = Home(folder.parent)
+def serve(home: Home, listener: socket.socket, secret: str) -> None:
+    folder = EmbeddedServer(home).folder
     version_file = folder / "migrated-by.txt"
     installed = version("prefect")
     migrated_by = version_file.read_text() if version_file.exists() else None
     if migrated_by is None:  # a first migration that was interrupted cannot be continued
         for leftover in folder.glob("prefect.db*"):
             leftover.unlink()
-    os.environ.update(_settings(folder, listener.getsockname()[1], migrate=migrated_by != installed))
+    os.environ.update(_settings(folder, listener.getsockname()[1], secret, migrate=migrated_by != installed))
 
     server = None
 
@@ -44,7 +45,7 @@ def serve(folder: Path, listener: socket.socket) -> None:
     gc.disable()  # the imports make no garbage, and looking for it is a fifth of their time
     import uvicorn
 
-    server = uvicorn.Server(uvicorn.Config(_app(home), log_level="warning", timeout_graceful_shutdown=1))
+    server = uvicorn.Server(uvicorn.Config(_app(home, secret), log_level="warning", timeout_graceful_shutdown=1))
     gc.freeze()
     gc.enable()
 
@@ -60,7 +61,7 @@ def serve(folder: Path, listener: socket.socket) -> None:
     asyncio.run(run())
 
 
-def _settings(folder: Path, port: int, migrate: bool) -> dict[str, str]:
+def _settings(folder: Path, port: int, secret: str, migrate: bool) -> dict[str, str]:
     return {
         "PREFECT_HOME": str(folder),
         # Relative to the working folder, so that no character of the home's path needs escaping.
@@ -68,6 +69,7 @@ def _settings(folder: Path, port: int, migrate: bool) -> dict[str, str]:
         "PREFECT_SERVER_DATABASE_MIGRATE_ON_START": str(migrate),
         "PREFECT_SERVER_REGISTER_BLOCKS_ON_START": "false",
         "PREFECT_SERVER_API_PORT": str(port),
+        "PREFECT_SERVER_API_AUTH_STRING": secret,  # whoever can call the API can run code as the home's owner
         # By default any web page that the user opens may call the API.
         "PREFECT_SERVER_API_CORS_ALLOWED_ORIGINS": f"http://{HOST}:{port}",
         "PREFECT_SERVER_UI_ENABLED": "false",
@@ -77,8 +79,11 @@ def _settings(folder: Path, port: int, migrate: bool) -> dict[str, str]:
     }
 
 
-def _app(home: Home) -> Callable[..., Any]:
-    """The API and the UI. The UI is set up only when someone first opens it, since that copies its files."""
+def _app(home: Home, secret: str) -> Callable[..., Any]:
+    """The API, which checks the secret itself, the reports, and the UI, whose files hold no data.
+
+    The UI is set up only when someone first opens it, since that copies its files.
+    """
     from prefect.server.api.server import create_app, create_ui_app
     from prefect.settings import PREFECT_SERVER_UI_ENABLED, temporary_settings
     from starlette.responses import FileResponse, PlainTextResponse, RedirectResponse
@@ -101,7 +106,9 @@ def _app(home: Home) -> Callable[..., Any]:
         if scope["type"] != "http" or scope["path"].startswith("/api/"):
             await api(scope, receive, send)
         elif match := re.fullmatch(r"/reports/([\w-]+)", scope["path"]):
-            await report(match[1])(scope, receive, send)
+            await requiring_login(report(match[1]), secret)(scope, receive, send)
+        elif scope["path"] == LOGIN_PATH:
+            await requiring_login(api, secret)(scope, receive, send)
         elif _is_link_to_old_ui(scope["path"]):
             await RedirectResponse(f"/v2{scope['path']}")(scope, receive, send)
         else:
@@ -127,4 +134,6 @@ def _end_when_unused(embedded: EmbeddedServer, end: Callable[[], None]) -> None:
 
 
 if __name__ == "__main__":
-    serve(Path(sys.argv[1]), socket.socket(fileno=int(sys.argv[2])))
+    served_home = Home(Path(sys.argv[1]).parent)
+    with using_secret(served_home) as home_secret:
+        serve(served_home, socket.socket(fileno=int(sys.argv[2])), home_secret)

@@ -1,19 +1,42 @@
 import socket
+import stat
+import urllib.error
 import urllib.request
+from pathlib import Path
 
 import psutil
 import pytest
 
 from support.cases import slow_after
-from support.commands import api, started, wait_for
+from support.commands import api, login, started, wait_for
 from txnflow.errors import TxnflowError
 from txnflow.flows.connection import EmbeddedServer
+from txnflow.flows.login import LOGIN_PATH, secret_file, using_secret
+from txnflow.store.home import Home
 from txnflow.store.runs import Run
 
 
 def fetch(url, **headers):
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     return direct.open(urllib.request.Request(url, headers={"Accept": "text/html"} | headers), timeout=120)
+
+
+def status(url, **headers):
+    try:
+        return fetch(url, **headers).status
+    except urllib.error.HTTPError as error:
+        return error.code
+
+
+def test_a_secret_is_private_and_lasts_for_as_long_as_it_is_in_use(tmp_path):
+    home = Home(tmp_path)
+    with using_secret(home) as first:
+        assert stat.S_IMODE(secret_file(home).stat().st_mode) == 0o600
+        for _ in range(2):
+            with using_secret(home) as joined:
+                assert joined == first
+    with using_secret(home) as later:
+        assert later != first
 
 
 @pytest.mark.slow
@@ -31,18 +54,31 @@ def test_two_commands_share_one_server_and_all_three_uis_show_their_runs(project
     with started(project.folder, "ui", "--json") as ui:
         urls = ui.wait_for_answer()
         assert link.startswith(urls["mlflow"])
+        secret = Path(urls["secret_file"]).read_text()
+        owner = login(secret)
+        behind_our_login = [
+            f"{urls['prefect']}/reports/{min(run_ids)}",
+            f"{urls['prefect']}{LOGIN_PATH}",
+            f"{urls['mlflow']}/",
+            f"{urls['mlflow']}/api/2.0/mlflow/registered-models/search",
+            f"{urls['tensorboard']}/data/runs",
+        ]
+        for url in [f"{urls['api_url']}/admin/version", *behind_our_login]:
+            assert [status(url), status(url, **login("txnflow:wrong")), status(url, **owner)] == [401, 401, 200], url
+        for url in behind_our_login:
+            assert status(url, Origin="http://127.0.0.1:1", **owner) == 403
         flow_runs = api(urls["prefect"], "flow_runs/filter", {})
         assert {(found["name"], found["state_name"]) for found in flow_runs} == {
             (f"small {run_id}", "Completed") for run_id in run_ids
         }
         assert b"<html" in fetch(f"{urls['prefect']}/v2/runs").read().lower()
-        assert b"average precision" in fetch(f"{urls['prefect']}/reports/{min(run_ids)}").read().lower()
+        assert b"average precision" in fetch(f"{urls['prefect']}/reports/{min(run_ids)}", **owner).read().lower()
         elsewhere = fetch(f"{urls['prefect']}/api/health", Origin="http://127.0.0.1:1")
         assert "access-control-allow-origin" not in elsewhere.headers
-        tracked = fetch(f"{urls['mlflow']}/api/2.0/mlflow/runs/get?run_id={link.rpartition('/')[2]}")
+        tracked = fetch(f"{urls['mlflow']}/api/2.0/mlflow/runs/get?run_id={link.rpartition('/')[2]}", **owner)
         assert b"FINISHED" in tracked.read()
         curve = f"small {Run.all(project.home)[0].id} pretrain".encode()
-        wait_for(lambda: curve in fetch(f"{urls['tensorboard']}/data/runs").read(), "TensorBoard's curves")
+        wait_for(lambda: curve in fetch(f"{urls['tensorboard']}/data/runs", **owner).read(), "TensorBoard's curves")
         listening = [
             found.laddr.ip
             for process in ui.family()
@@ -55,6 +91,11 @@ def test_two_commands_share_one_server_and_all_three_uis_show_their_runs(project
         killed.kill()
         wait_for(lambda: embedded.process() not in (None, killed), "the server to be started again")
         assert len(api(urls["prefect"], "flow_runs/filter", {})) == 2
+
+        password = secret.partition(":")[2]
+        assert not any(password in " ".join(process.cmdline()) for process in ui.family())
+        files = [path for path in project.folder.rglob("*") if path.is_file()]
+        assert [path for path in files if password.encode() in path.read_bytes()] == [secret_file(project.home)]
 
         ui.process.kill()
         wait_for(lambda: not ui.family(), "the servers of a killed command to end")

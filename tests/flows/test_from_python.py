@@ -40,6 +40,7 @@ def test_with_no_server_configured_flows_use_their_homes_with_telemetry_off(proj
         answer = json.loads(program.out.read_text())
     assert answer["rows"] == 3000
     assert answer["environment"].items() >= TELEMETRY_OFF.items() and "PREFECT_API_URL" not in answer["environment"]
+    assert "PREFECT_API_AUTH_STRING" not in answer["environment"]
     assert not list(own.glob("*.db"))
     (flow_run,) = Run.all(project.home)[0].record().flow_runs
     with embedded.using() as url:
@@ -50,7 +51,7 @@ def test_with_no_server_configured_flows_use_their_homes_with_telemetry_off(proj
 
 
 @pytest.mark.slow
-def test_a_server_and_retries_that_were_set_in_code_are_kept(project, prefect_url):
+def test_a_server_and_retries_that_were_set_in_code_are_kept(project, prefect_url, shared_server):
     from prefect.settings import get_current_settings, temporary_settings
 
     from txnflow.flows.decorator import home_flow
@@ -61,7 +62,7 @@ def test_a_server_and_retries_that_were_set_in_code_are_kept(project, prefect_ur
         return current.api.url, current.client.max_retries, current.api.request_timeout
 
     assert "PREFECT_API_URL" not in os.environ
-    with temporary_settings({"api.url": f"{prefect_url}/api"}):
+    with temporary_settings({"api.url": f"{prefect_url}/api", "api.auth_string": shared_server.secret}):
         assert settings() == (f"{prefect_url}/api", 2, 20)
         with temporary_settings({"client.max_retries": 9, "api.request_timeout": 90}):
             assert settings()[1:] == (9, 90)
@@ -76,7 +77,8 @@ def test_a_run_whose_server_vanishes_finishes_its_work_and_says_so(project, embe
         users.acquire(shared=True)  # keeps the server, with nobody to start it again
     arguments = ["run", project.config, "--set=finetune.steps=21"]
     try:
-        with started(project.folder, *arguments, PREFECT_API_URL=f"{url}/api") as command:
+        server = {"PREFECT_API_URL": f"{url}/api", "PREFECT_API_AUTH_STRING": embedded.secret}
+        with started(project.folder, *arguments, **server) as command:
             command.wait_for(lambda: "finetune" in command.err.read_text(), "fine-tuning")
             embedded.process().kill()
             assert command.finish() == 1

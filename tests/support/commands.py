@@ -1,5 +1,6 @@
 """Running txnflow's commands, and looking at the processes and servers that they start."""
 
+import base64
 import json
 import os
 import subprocess
@@ -15,6 +16,8 @@ import psutil
 from txnflow.cli.main import execute
 
 MARK = "STARTED_BY_TEST"
+SERVERS = []
+"""The fixtures' embedded Prefect servers, whose secrets `api` logs in with."""
 
 
 def ask(capfd, *arguments):
@@ -103,10 +106,18 @@ def started(folder, *arguments, module="txnflow", **environment):
         command.kill_family()
 
 
+def login(secret):
+    return {"Authorization": f"Basic {base64.b64encode(secret.encode()).decode()}"}
+
+
 def api(url, path, body=None, method=None):
     """One call to a Prefect server, with no Prefect client and none of its settings."""
     data = None if body is None else json.dumps(body).encode()
-    request = urllib.request.Request(f"{url}/api/{path}", data, {"Content-Type": "application/json"}, method=method)
+    server = next(
+        server for server in reversed(SERVERS) if server.record() and url.endswith(f":{server.record().port}")
+    )
+    headers = {"Content-Type": "application/json"} | login(server.secret)
+    request = urllib.request.Request(f"{url}/api/{path}", data, headers, method=method)
     for attempts_left in reversed(range(20)):
         try:
             with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=240) as response:

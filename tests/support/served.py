@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from support.commands import SERVERS
 from support.tables import small_config_file
 from txnflow.flows.connection import EmbeddedServer
 from txnflow.ops.tracking.client import mlflow_folder, open_client
@@ -29,9 +30,15 @@ def empty_databases(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def prefect_url(tmp_path_factory, empty_databases):
-    """One real server for all tests, in the role of the user's own."""
-    server = EmbeddedServer(Home(tmp_path_factory.mktemp("server")))
+def shared_server(tmp_path_factory):
+    SERVERS.append(EmbeddedServer(Home(tmp_path_factory.mktemp("server"))))
+    return SERVERS[-1]
+
+
+@pytest.fixture(scope="session")
+def prefect_url(shared_server, empty_databases):
+    """One real server for all tests, in the role of the user's own. Its clients need `shared_server.secret`."""
+    server = shared_server
     with server.using() as url:
         server.wait_until_ready(url)
         (empty_databases / "prefect").mkdir()
@@ -70,14 +77,17 @@ def embedded(project, prefect_url, empty_databases):
     """The project's own server, not yet started."""
     server = EmbeddedServer(project.home)
     shutil.copytree(empty_databases / "prefect", server.folder)
-    return server
+    SERVERS.append(server)
+    yield server
+    SERVERS.remove(server)
 
 
 @pytest.fixture
-def own_server(prefect_url, monkeypatch):
+def own_server(prefect_url, shared_server, monkeypatch):
     """Points this process and its children at the shared server."""
-    from prefect.settings import PREFECT_API_URL, temporary_settings
+    from prefect.settings import temporary_settings
 
     monkeypatch.setenv("PREFECT_API_URL", f"{prefect_url}/api")
-    with temporary_settings({PREFECT_API_URL: f"{prefect_url}/api"}):
+    monkeypatch.setenv("PREFECT_API_AUTH_STRING", shared_server.secret)
+    with temporary_settings({"api.url": f"{prefect_url}/api", "api.auth_string": shared_server.secret}):
         yield prefect_url
