@@ -3,6 +3,9 @@
 import json
 import sqlite3
 import struct
+import subprocess
+import sys
+import time
 from contextlib import closing
 from datetime import UTC, datetime
 from urllib.parse import quote
@@ -18,11 +21,14 @@ import txnflow
 from support.commands import ask
 from support.models import trained
 from support.stages import run_here
-from support.stores import KEYS, PASSWORD
+from support.stores import KEYS, PASSWORD, free_ports
 from support.tables import small_config, small_config_file
 from txnflow.data.database import connect
 from txnflow.data.events import load_events
 from txnflow.data.sources import buckets
+from txnflow.data.sources import postgresql as postgresql_source
+from txnflow.data.sources import sqlite as sqlite_source
+from txnflow.data.sources.local_copies import copying_into
 from txnflow.data.sources import sql as sql_source
 from txnflow.data.sources.source import Files
 from txnflow.errors import ConfigError, DataError, TransientError
@@ -79,6 +85,43 @@ def test_sqlite_reads_as_the_file_does_whatever_its_first_rows_hold(local, tmp_p
     for query, message in [("select * from absent", "no such table"), ("delete from odd", "syntax")]:
         with pytest.raises(DataError, match=message):
             Files(f"{uri}#{query}").files()
+
+
+def rows_of(address, home):
+    with copying_into(home):
+        return pq.read_table(Files(str(address)).files()[0]).to_pylist()
+
+
+def test_a_copy_of_sqlite_is_reused_only_while_it_is_current(tmp_path):
+    (tmp_path / "volume").mkdir()
+    (tmp_path / "link.db").symlink_to("volume/real.db")
+    addresses = [tmp_path / "link.db", f"sqlite:///{tmp_path}/link.db#t"]
+    with closing(sqlite3.connect(tmp_path / "volume/real.db", isolation_level=None)) as writer:
+        writer.executescript("PRAGMA journal_mode = wal; CREATE TABLE t (n); INSERT INTO t VALUES (1)")
+        assert [rows_of(address, tmp_path) for address in addresses] == [[{"n": 1}]] * 2
+        assert rows_of(addresses[1], tmp_path) and len(list(tmp_path.glob("sources/*/*/table t"))) == 2
+        writer.execute("INSERT INTO t VALUES (2)")
+        assert [rows_of(address, tmp_path) for address in addresses] == [[{"n": 1}, {"n": 2}]] * 2
+        writer.executescript("CREATE VIEW clock AS SELECT strftime('%J'); CREATE VIEW so_far AS SELECT * FROM clock")
+        earlier = rows_of(f"sqlite:///{tmp_path}/link.db#so_far", tmp_path)
+        time.sleep(0.01)
+        assert rows_of(f"sqlite:///{tmp_path}/link.db#so_far", tmp_path) != earlier
+        writer.execute("CREATE TABLE u (n)")
+        with pytest.raises(DataError, match=r"has the tables t, u.*sqlite:///.*link.db#t"):
+            rows_of(addresses[0], tmp_path)
+
+
+def test_a_locked_sqlite_is_worth_another_attempt_and_a_damaged_one_is_not(tmp_path, monkeypatch):
+    monkeypatch.setattr(sqlite_source, "_LOCK_WAIT_MS", 10)
+    hold = "import sqlite3; c = sqlite3.connect('a.db'); c.executescript('CREATE TABLE t (n); BEGIN EXCLUSIVE'); input('!')"
+    with subprocess.Popen([sys.executable, "-c", hold], cwd=tmp_path, stdin=-1, stdout=-1) as writer:
+        writer.stdout.read(1)
+        with pytest.raises(TransientError, match="locked"):
+            rows_of(f"sqlite:///{tmp_path}/a.db#t", tmp_path)
+        writer.communicate(b"\n")
+    (tmp_path / "a.db").write_bytes((tmp_path / "a.db").read_bytes()[:4096] + b"junk" * 1024)
+    with pytest.raises(DataError, match="malformed"):
+        rows_of(f"sqlite:///{tmp_path}/a.db#t", tmp_path)
 
 
 def test_a_delta_table_is_read_at_a_recorded_version_without_its_deleted_and_replaced_rows(local, tmp_path):
@@ -175,6 +218,34 @@ def test_postgresqls_types_keep_their_values(sql, postgresql, tmp_path):
 
 
 @networked
+def test_postgresqls_other_types_read_as_it_shows_them(sql, postgresql, tmp_path):
+    sql.execute("CREATE TYPE fee AS (kind text, price money)")
+    sql.execute(
+        """CREATE TABLE payments AS SELECT 1234.56::money AS money, '10.0.0.7'::inet AS ip, NULL::inet AS no_ip,
+        '08:00:2b:01:02:03'::macaddr AS mac, B'101' AS bits, '10:00+02'::timetz AS clock, '33 min'::interval AS ride,
+        ARRAY[1.5, NULL] AS prices, ARRAY['1 day'::interval] AS waits, ('late', 2.5)::fee AS fee,
+        '-infinity'::date AS since, NULL::timestamptz AS until"""
+    )
+    [row] = rows_of(f"{postgresql}#payments", tmp_path)
+    assert {name: str(value) for name, value in row.items()} == {
+        **{"money": "1234.56", "ip": "10.0.0.7", "no_ip": "None", "mac": "08:00:2b:01:02:03", "bits": "101"},
+        **{"clock": "10:00:00+02", "ride": "1980.0", "prices": "['1.5', None]", "waits": "['1 day']"},
+        **{"fee.kind": "late", "fee.price": "2.50", "since": "0001-01-01", "until": "None"},
+    }
+
+
+@networked
+def test_only_postgresqls_passing_failures_are_worth_another_attempt(sql, postgresql, tmp_path):
+    impatient = f"{postgresql}?options=-c%20statement_timeout%3D200"
+    for address in (f"{impatient}#select pg_sleep(5)::text", f"postgresql://127.0.0.1:{free_ports(1)[0]}/db#t"):
+        with pytest.raises(TransientError):
+            rows_of(address, tmp_path)
+    for address in (f"{postgresql}#select 1 / 0", f"{postgresql}#timeout", f"{postgresql}?sslmode=require#t"):
+        with pytest.raises(DataError):
+            rows_of(address, tmp_path)
+
+
+@networked
 def test_a_connection_that_drops_in_mid_read_is_a_retry_and_leaves_no_copy(sql, postgresql, tmp_path, monkeypatch):
     def dropping(batches, scales):
         yield next(batches)
@@ -183,11 +254,11 @@ def test_a_connection_that_drops_in_mid_read_is_a_retry_and_leaves_no_copy(sql, 
         sql.fetchall()
         yield from batches
 
-    monkeypatch.setattr(sql_source, "_typed", dropping)
+    monkeypatch.setattr(postgresql_source, "_typed", dropping)
     config = small_config(tmp_path, f"data.path={postgresql}#select repeat('x', 100), generate_series(1, 600000)")
     with pytest.raises(TransientError):
         plan_stage(Home(tmp_path / "home"), config, "ingest", {})
-    assert not list((tmp_path / "home").rglob("*.parquet"))
+    assert not list((tmp_path / "home").rglob("the query*"))
 
 
 @networked
@@ -242,6 +313,22 @@ def test_a_prefix_that_is_being_appended_to_is_copied_as_it_was_listed(local, s3
     s3.create_dir("cards/growing/empty")
     during_downloads(monkeypatch, lambda: put(s3, "cards/growing/2.parquet", local[0]))
     assert [file.name for file in Files("s3://cards/growing").files()] == ["a #1 100%+é.parquet"]
+
+
+@networked
+def test_logs_and_manifests_in_a_bucket_say_which_objects_count(local, s3):
+    for name in ("stream/day=1/part-a.parquet", "stream/day=1/part-b.parquet", "unload/pay_000"):
+        put(s3, f"cards/{name}", local[0][:5])
+    logs = {
+        "stream/_spark_metadata/0": 'v1\n{"path": "s3a://cards/stream/day=1/part-a.parquet"}',
+        "unload/pay_manifest": '{"entries": [{"url": "s3://cards/unload/pay_000"}]}',
+    }
+    for name, text in logs.items():
+        with s3.open_output_stream(f"cards/{name}") as file:
+            file.write(text.encode())
+    for address in ("stream", "stream/day=1/", "stream/*/*.parquet"):
+        assert [file.name for file in Files(f"s3://cards/{address}").files()] == ["part-a.parquet"]
+    assert [file.name for file in Files("s3://cards/unload/pay_*").files()] == ["pay_000"]
 
 
 @networked

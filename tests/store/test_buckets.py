@@ -11,6 +11,8 @@ from obstore.exceptions import AlreadyExistsError, PreconditionError
 
 from support.stores import KEYS
 from txnflow.config.addresses import local_path, resolve
+from txnflow.data.sources import delta
+from txnflow.data.sources.source import Files
 from txnflow.errors import ConfigError, DataError, TransientError
 from txnflow.store.buckets import open_store, translating_errors
 
@@ -26,17 +28,21 @@ def no_credentials(monkeypatch, tmp_path):
 
 
 @contextmanager
-def answering(status):
-    """A server that answers every request alike, as a bucket in Ireland. Yields its URL and the requests."""
+def answering(status, objects=None):
+    """A server that answers all but `objects` alike, as a bucket in Ireland. Yields its URL and the requests."""
     requests = []
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             requests.append(self)
-            self.send_response(status)
+            body = (objects or {}).get(self.path, b"")
+            self.send_response(200 if body else status)
+            self.send_header("ETag", "1")
+            self.send_header("Last-Modified", "Mon, 01 Jan 2024 00:00:00 GMT")
             self.send_header("x-amz-bucket-region", "eu-west-1")
-            self.send_header("Content-Length", "0")
+            self.send_header("Content-Length", str(len(body)))
             self.end_headers()
+            self.wfile.write(body if self.command == "GET" else b"")
 
         do_HEAD = do_GET
 
@@ -93,6 +99,23 @@ def test_only_a_failure_that_may_pass_is_worth_another_attempt(status, failure, 
             monkeypatch.setenv(name, value)
         list_once("s3://cards/events")
     assert "/eu-west-1/s3/" in requests[-1].headers["Authorization"]  # the bucket's region, and not AWS_REGION
+
+
+@pytest.mark.parametrize(("status", "failure"), [(403, DataError), (503, TransientError)])
+def test_a_delta_table_is_asked_for_at_the_same_endpoint_and_fails_alike(status, failure, monkeypatch):
+    with answering(status) as (url, requests), answering(404) as (other_service, _), pytest.raises(failure):
+        for name, value in (KEYS | {"AWS_ENDPOINT_URL_S3": url, "AWS_ENDPOINT_URL": other_service}).items():
+            monkeypatch.setenv(name, value)
+        delta.snapshot_of("s3://cards/lake")
+    assert "_delta_log" in requests[-1].path
+
+
+def test_an_object_is_read_without_the_right_to_list(monkeypatch):
+    with answering(403, {"/cards/day/x.csv": b"card\n1\n"}) as (url, _):
+        for name, value in (KEYS | {"AWS_ENDPOINT_URL": url}).items():
+            monkeypatch.setenv(name, value)
+        source = Files("s3://cards/day/x.csv")
+        assert source.files()[0].read_bytes() == b"card\n1\n"
 
 
 def test_a_profile_gives_the_keys_and_without_any_a_request_is_anonymous(monkeypatch, tmp_path):

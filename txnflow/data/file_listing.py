@@ -8,15 +8,16 @@ from itertools import takewhile
 from pathlib import Path
 from urllib.parse import unquote
 
+from txnflow.data.commit_logs import committed, without_manifests
 from txnflow.errors import DataError
 
 DELTA_LOG = "_delta_log"
 TEXT_SUFFIXES = frozenset({".csv", ".tsv", ".tab", ".psv", ".jsonl", ".ndjson"})
-BINARY_SUFFIXES = frozenset({".parquet", ".parq", ".pq", ".arrow", ".arrows", ".feather", ".ipc", ".xlsx", ".xlsm"})
+BINARY_SUFFIXES = frozenset({".parquet", ".parq", ".pq", ".arrow", ".arrows", ".feather", ".ipc", ".xlsx", ".xlsm", ".xls"})
 # In a folder these count only if nothing else does: beside a table they are notes and manifests.
 _FALLBACK_SUFFIXES = frozenset({".txt", ".asc", ".dat", ".json", ""})
 # Tables that cannot be read are refused by name, since leaving them out would lose rows unnoticed.
-_UNREAD_SUFFIXES = frozenset({".xls", ".ods", ".orc", ".avro"})
+_UNREAD_SUFFIXES = frozenset({".ods", ".orc", ".avro"})
 _COMPRESSED_SUFFIXES = frozenset({".gz", ".gzip", ".zst", ".bz2", ".xz", ".zip"})
 # Smaller files may be equal only because they hold no rows.
 _HEADER_BYTES = 4096
@@ -32,26 +33,31 @@ _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 
 def source_files(path: str) -> list[Path]:
     """The table's files in path order. `path` is a file, a folder (searched to any depth) or a glob."""
-    if Path(path).exists():
-        files = _files_under(Path(path))
-    elif glob.has_magic(path):
-        files = []
-        fixed_parts = len(list(takewhile(lambda part: not glob.has_magic(part), Path(path).parts)))
-        for match in map(Path, glob.glob(path, recursive=True)):  # noqa: PTH207 (Path.glob needs a root)
-            if not any(map(_is_bookkeeping, match.parts[fixed_parts:])):
-                files += _files_under(match)
-    else:
-        raise DataError(f"{path} does not exist. Check the path; in a config it is relative to the config.")
-    if not files:
-        raise DataError(f"{path} holds no table. txnflow reads Parquet, Arrow, CSV, TSV, JSON Lines and xlsx.")
+    files = _named_files(path)
     if not Path(path).is_file():
         _refuse_lake_tables(files)
+        files = committed(files)
+    if not files:
+        raise DataError(f"{path} holds no table. txnflow reads Parquet, Arrow, CSV, TSV, JSON Lines and Excel.")
     for file in files:
         if not file.is_file():
             raise DataError(f"{file} is not a regular file. Save the data to a file first.")
         if not os.access(file, os.R_OK):
             raise DataError(f"{file} cannot be read: permission denied. Change its permissions.")
     return sorted(set(files), key=lambda file: file.parts)
+
+
+def _named_files(path: str) -> list[Path]:
+    if Path(path).exists():
+        return _files_under(Path(path))
+    if not glob.has_magic(path):
+        raise DataError(f"{path} does not exist. Check the path; in a config it is relative to the config.")
+    files = []
+    fixed_parts = len(list(takewhile(lambda part: not glob.has_magic(part), Path(path).parts)))
+    for match in map(Path, glob.glob(path, recursive=True)):  # noqa: PTH207 (Path.glob needs a root)
+        if not any(map(_is_bookkeeping, match.parts[fixed_parts:])):
+            files += _files_under(match)
+    return without_manifests(files)
 
 
 def _refuse_lake_tables(files: list[Path]) -> None:
@@ -76,6 +82,9 @@ def folder_warnings(path: str, files: list[Path], checksums: list[str]) -> list[
     tables, others = _list_folder(Path(path)) if Path(path).is_dir() else ([], [])
     if tables and others:
         warnings.append(f"{min(others).name} is not read. If it is part of the table, give data.path as a glob.")
+    if uncommitted := set(_named_files(path)) - set(files):
+        others_too = f", nor are {len(uncommitted) - 1:,} more files" if len(uncommitted) > 1 else ""
+        warnings.append(f"{min(uncommitted).name} is not read{others_too}: Spark's log does not list it as committed.")
     seen: dict[object, str] = {}
     for file, name, checksum in zip(files, short_names(files), checksums, strict=True):
         stem = file.parent, file.name.lower().rpartition(table_suffix(file) or "/")[0] or file.name
@@ -164,6 +173,7 @@ def _list_folder(folder: Path) -> tuple[list[Path], list[Path]]:
             name for name in folders if not _is_bookkeeping(name) and Path(parent, name).resolve() not in seen
         )
         files += [Path(parent, name) for name in names if not _is_bookkeeping(name)]
+    files = without_manifests(files)
     tables = [file for file in files if table_suffix(file) in TEXT_SUFFIXES | BINARY_SUFFIXES | _UNREAD_SUFFIXES]
     others = [file for file in files if table_suffix(file) in _FALLBACK_SUFFIXES]
     return tables, [file for file in others if file.stem.upper() not in ("README", "LICENSE", "MANIFEST")]

@@ -32,7 +32,6 @@ _NOT_READ = {
     rb"\xd0\xcf\x11\xe0": "an old .xls workbook, or one with a password",
     rb"Obj\x01": "an Avro file",
     rb"ORC[\x00-\x1f]": "an ORC file",
-    rb"SQLite format": "an SQLite database",
     rb"%PDF": "a PDF",
     rb"\x80[\x02-\x05]": "a Python pickle",
     rb"version https://git-lfs": "a Git LFS pointer (run git lfs pull)",
@@ -90,6 +89,8 @@ def unpack(file: Path, name: str, stem: Path, encoding: str | None) -> PlainFile
     for signature, kind in _SIGNATURES.items():
         if head.startswith(signature):
             return PlainFile(name, path, kind)
+    if head.startswith(b"SQLite format"):
+        raise DataError(f"{name} is an SQLite database. Give it by itself, as a local file: sqlite:///FILE#TABLE")
     for pattern, what in _NOT_READ.items():
         if re.match(pattern, head):
             raise DataError(f"{name} is {what}, which txnflow cannot read. Save it as Parquet, CSV or xlsx.")

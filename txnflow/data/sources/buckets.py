@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 from obstore.exceptions import BaseError, PermissionDeniedError
 
 from txnflow.config.addresses import BucketAddress
+from txnflow.data.commit_logs import STREAMING_LOG, is_log
 from txnflow.data.file_listing import DELTA_LOG, LAKE_TABLES, lake_table, source_files
 from txnflow.data.sources.snapshots import LocalCopy, Snapshot
 from txnflow.errors import DataError, TransientError
@@ -57,21 +58,13 @@ class BucketTable:
             raise DataError(f"{self._address} does not exist, or holds no file. Check the address.")
 
         def write(folder: Path, last: LocalCopy | None) -> LocalCopy:
-            def fetch(name: str) -> None:
-                (folder / name).unlink()
-                if last and last.marks.get(name) == marks[name]:
-                    with suppress(OSError):
-                        os.link(last.folder / name, folder / name)
-                        return
-                self._download(name, folder / name)
-
-            chosen = self._choose(marks, folder)
-            with ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as pool:
-                list(pool.map(fetch, chosen))
+            chosen = self._choose(marks, folder, last)
+            self._fetch([name for name in chosen if not is_log(PurePosixPath(name))], marks, folder, last)
             marks_now = self._marks()
             if changed := [name for name in chosen if marks_now.get(name) != marks[name]]:
                 raise self._changed(changed[0])
-            return self._copy.model_copy(update={"marks": {name: marks[name] for name in chosen}})
+            fetched = [*chosen, *_logs(marks)]
+            return self._copy.model_copy(update={"marks": {name: marks[name] for name in fetched}})
 
         return Snapshot(marks, write)
 
@@ -83,7 +76,7 @@ class BucketTable:
         if place.key == self._key or self.is_delta():
             return True
         marks = self._marks()
-        return name in marks and name in self._choose(marks, scratch)
+        return name in marks and name in self._choose(marks, scratch, None)
 
     @cached_property
     def _store(self) -> "ObjectStore":
@@ -112,31 +105,50 @@ class BucketTable:
         return []
 
     def _marks(self) -> dict[str, str]:
-        """For each object that the address may name, its size, time and tag."""
+        """For each object that the address may name, and each log of commits, its size, time and tag."""
         fixed = "/".join(takewhile(lambda part: not glob.has_magic(part), self._key.split("/")))
         with translating_errors(self._address):
-            entries = self._single_object() or self._store.list(fixed or None).collect()
+            entries = self._single_object()
+            if not entries:
+                entries = self._store.list(fixed or None).collect()
+                for above in PurePosixPath(fixed).parents:
+                    with suppress(BaseError):  # the right to list may begin further down
+                        entries += self._store.list(str(above / STREAMING_LOG)).collect()
         # Some tools write an empty object for each folder.
         folders = {fixed} | {str(folder) for entry in entries for folder in PurePosixPath(entry["path"]).parents}
         marks = {}
         for entry in entries:
             name = f"{self._place.bucket}/{entry['path']}"
-            is_folder = not entry["size"] and (entry["path"] in folders or not PurePosixPath(name).suffix)
-            if self._may_name(name) and not is_folder:
+            is_needed = is_log(PurePosixPath(name))
+            is_folder = not entry["size"] and (entry["path"] in folders or not (is_needed or PurePosixPath(name).suffix))
+            if (is_needed or self._may_name(name)) and not is_folder:
                 marks[name] = f"{entry['size']} {entry['last_modified']} {entry['e_tag']}"
         return marks
 
-    def _choose(self, marks: dict[str, str], folder: Path) -> list[str]:
+    def _choose(self, marks: dict[str, str], folder: Path, last: LocalCopy | None) -> list[str]:
         """Empty files stand in for the objects, so that those that count are chosen as in a local folder."""
         for name in marks:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
         for name in marks:
             (folder / name).touch()
+        self._fetch(_logs(marks), marks, folder, last)
         try:
             return [file.relative_to(folder).as_posix() for file in source_files(self._copy.within(folder))]
         except DataError as error:
             shown = error.args[0].replace(glob.escape(f"{folder}/"), f"{folder}/")
             raise DataError(shown.replace(f"{folder}/", f"{self._place.scheme}://")) from None
+
+    def _fetch(self, names: list[str], marks: dict[str, str], folder: Path, last: LocalCopy | None) -> None:
+        def fetch(name: str) -> None:
+            (folder / name).unlink()
+            if last and last.marks.get(name) == marks[name]:
+                with suppress(OSError):
+                    os.link(last.folder / name, folder / name)
+                    return
+            self._download(name, folder / name)
+
+        with ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as pool:
+            list(pool.map(fetch, names))
 
     def _download(self, name: str, target: Path) -> None:
         with translating_errors(self._address), target.open("wb") as file:
@@ -147,3 +159,7 @@ class BucketTable:
 
     def _changed(self, name: str) -> TransientError:
         return TransientError(f"{name} changed while {self._address} was read. Wait until the export has finished.")
+
+
+def _logs(marks: dict[str, str]) -> list[str]:
+    return [name for name in marks if is_log(PurePosixPath(name))]

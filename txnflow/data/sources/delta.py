@@ -1,5 +1,6 @@
 """Delta tables, at their latest version."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -8,22 +9,24 @@ import pyarrow as pa
 
 from txnflow.config.addresses import BucketAddress, scheme_of, with_variables
 from txnflow.data.sources.snapshots import LocalCopy, Snapshot, import_extra
-from txnflow.data.sources.spool import batches_of, spool
+from txnflow.data.sources.spool import batches_of, spool, table_title
 from txnflow.errors import DataError, TransientError
 from txnflow.store.buckets import s3_settings
 from txnflow.store.files import no_space_errno
+
+_MAY_PASS = re.compile(r"status code: (408|429|5\d\d)|HTTP error|error sending request|timed out")
 
 
 def snapshot_of(uri: str) -> Snapshot:
     deltalake = import_extra("deltalake", "'txnflow[delta]'", f"The Delta table {uri}")
     location = uri
-    options = {}
+    options = {"max_retries": "5"}
     if scheme_of(uri):
         location = with_variables(uri)
     if scheme_of(uri) == "s3":
         place = BucketAddress.parse(uri)
         location = f"s3://{place.bucket}/{place.key}"
-        options = {f"aws_{name}": value for name, value in s3_settings(place).items()}
+        options |= {f"aws_{name}": value for name, value in s3_settings(place).items()}
     with _reading(uri):
         table = deltalake.DeltaTable(location, storage_options=options)
         version = f"delta {table.metadata().id} version {table.version()}"
@@ -34,7 +37,7 @@ def snapshot_of(uri: str) -> Snapshot:
             query = deltalake.QueryBuilder().register("rows", table)
             query.execute("SET datafusion.execution.target_partitions = 1").read_all()
             reader = pa.RecordBatchReader.from_stream(query.execute("SELECT * FROM rows"))
-            spool(batches_of(reader), folder, Path(location).name.lstrip("._"))
+            spool(batches_of(reader), folder, table_title(Path(location).name))
         return LocalCopy(path=".", version=version)
 
     return Snapshot(version, write)
@@ -49,5 +52,4 @@ def _reading(uri: str) -> Iterator[None]:
             raise
         reason = " ".join(str(error).split()).rstrip(".")
         message = f"Cannot read the Delta table {uri}: {reason}. Check that it is whole, and can be reached."
-        is_transient = scheme_of(uri) and isinstance(error, OSError)
-        raise (TransientError if is_transient else DataError)(message) from None
+        raise (TransientError if _MAY_PASS.search(reason) else DataError)(message) from None

@@ -79,7 +79,15 @@ def copying_into(home: Path) -> AbstractContextManager[Copies]:
 
 
 def needs_a_copy(path: str) -> bool:
-    return is_address(path) or os.path.isdir(os.path.join(path, DELTA_LOG))  # noqa: PTH112, PTH118 (may not raise)
+    is_delta = os.path.isdir(os.path.join(path, DELTA_LOG))  # noqa: PTH112, PTH118 (may not raise)
+    return is_address(path) or is_delta or _is_sqlite(path)
+
+
+def _is_sqlite(path: str) -> bool:
+    if not (os.path.isfile(path) and os.access(path, os.R_OK)):  # noqa: PTH113 (may not raise)
+        return False
+    with Path(path).open("rb") as file:
+        return file.read(16) == b"SQLite format 3\0"
 
 
 def copy_of(address: str) -> LocalCopy:
@@ -105,6 +113,9 @@ def _snapshot_of(address: str) -> Iterator[Snapshot]:
         if is_query(address):
             uri, _, query = address.partition("#")
             with sql.snapshot_of(with_variables(uri), query.strip(), shortened(address)) as snapshot:
+                yield snapshot
+        elif _is_sqlite(address):
+            with sql.snapshot_of(f"sqlite:///{address}", None, address) as snapshot:
                 yield snapshot
         elif is_address(address) and not (table := buckets.BucketTable(address)).is_delta():
             yield table.snapshot()

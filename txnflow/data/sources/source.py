@@ -84,7 +84,7 @@ class Files:
         file = Path(location)
         if not file.exists():
             return False
-        if needs_a_copy(self.name):  # a Delta table
+        if needs_a_copy(self.name):  # a Delta table, or an SQLite database
             return file.resolve().is_relative_to(Path(self.name).resolve())
         return any(map(file.samefile, self.files()))
 

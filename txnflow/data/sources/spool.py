@@ -1,12 +1,15 @@
 """A stream of Arrow batches as Parquet files, in bounded memory."""
 
+import re
 from collections.abc import Iterable, Iterator
 from itertools import chain, groupby
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+Batches = Iterator[pa.RecordBatch]
 _ROWS_IN_A_GROUP = 1 << 17
 
 
@@ -16,13 +19,23 @@ def batches_of(reader: pa.RecordBatchReader) -> Iterator[pa.RecordBatch]:
     yield from reader
 
 
-def spool(batches: Iterator[pa.RecordBatch], folder: Path, name: str) -> int:
+def streamed(cursor: Any, query: str) -> Batches:
+    cursor.execute(query)
+    yield from batches_of(cursor.fetch_record_batch())
+
+
+def table_title(name: str) -> str:
+    """A name for a table's copy, by which messages then call it."""
+    return " ".join(["table", *re.findall(r"[\w-]+", name[:50])])
+
+
+def spool(batches: Batches, folder: Path, name: str) -> int:
     """Returns the number of rows. There must be a batch, if only an empty one. Another schema begins another file."""
     rows = 0
     first = next(batches)
     batches = chain([first if len(first) else next(batches, first)], batches)
     for number, (schema, alike) in enumerate(groupby(batches, lambda batch: batch.schema)):
-        file = folder / (f"{name}_{number:04}.parquet" if number else f"{name}.parquet")
+        file = folder / (f"{name}, part {number + 1:04}" if number else name)
         with pq.ParquetWriter(file, schema) as writer:
             for group in row_groups(alike, schema, _ROWS_IN_A_GROUP):
                 writer.write_table(group)
