@@ -17,7 +17,8 @@ from txnflow.store.job import LiveStatus
 from txnflow.tasks.observer import flow_run_status, observer, raise_if_stopping
 
 T = TypeVar("T")
-_RETRY_DELAY_SECONDS = 1
+_RETRY_DELAY_SECONDS = [1.0, 15.0, 60.0]
+"""A killed process can start again at once, and a database or a store needs time to come back. The last repeats."""
 _LOG_EVERY_SECONDS = 30
 
 

@@ -27,9 +27,9 @@ from txnflow.data.database import connect
 from txnflow.data.events import load_events
 from txnflow.data.sources import buckets
 from txnflow.data.sources import postgresql as postgresql_source
+from txnflow.data.sources import sql as sql_source
 from txnflow.data.sources import sqlite as sqlite_source
 from txnflow.data.sources.local_copies import copying_into
-from txnflow.data.sources import sql as sql_source
 from txnflow.data.sources.source import Files
 from txnflow.errors import ConfigError, DataError, TransientError
 from txnflow.features.prepared import PreparedSummary
@@ -113,8 +113,8 @@ def test_a_copy_of_sqlite_is_reused_only_while_it_is_current(tmp_path):
 
 def test_a_locked_sqlite_is_worth_another_attempt_and_a_damaged_one_is_not(tmp_path, monkeypatch):
     monkeypatch.setattr(sqlite_source, "_LOCK_WAIT_MS", 10)
-    hold = "import sqlite3; c = sqlite3.connect('a.db'); c.executescript('CREATE TABLE t (n); BEGIN EXCLUSIVE'); input('!')"
-    with subprocess.Popen([sys.executable, "-c", hold], cwd=tmp_path, stdin=-1, stdout=-1) as writer:
+    hold = "import sqlite3; held = sqlite3.connect('a.db').executescript('CREATE TABLE t (n); BEGIN EXCLUSIVE')"
+    with subprocess.Popen([sys.executable, "-c", f"{hold}; input('!')"], cwd=tmp_path, stdin=-1, stdout=-1) as writer:
         writer.stdout.read(1)
         with pytest.raises(TransientError, match="locked"):
             rows_of(f"sqlite:///{tmp_path}/a.db#t", tmp_path)

@@ -3,7 +3,9 @@
 import csv
 import gzip
 import json
-from datetime import datetime
+import re
+from datetime import UTC, datetime
+from pathlib import Path
 
 import openpyxl
 import pyarrow as pa
@@ -151,6 +153,27 @@ def test_a_workbook_with_two_tables_needs_its_sheet(tmp_path):
         read(tmp_path / "t.xlsx", sheet="April")
 
 
+def test_an_xls_workbook_is_read():
+    events = read(Path(__file__).with_name("payments.xls"), amount="amount")[1]
+    assert (column(events, "entity"), column(events, "n0")) == (["17850", "007"], [12.5, 3])
+    assert column(events, "time")[0] == datetime(2024, 3, 4, 13, 5, tzinfo=UTC).timestamp() * 10**6
+
+
+@pytest.mark.parametrize("cell", ["=1+1", "#DIV/0!"])
+def test_a_cell_without_a_result_is_a_bad_row_wherever_the_table_starts(tmp_path, cell):
+    book = openpyxl.Workbook()
+    for place, value in {"C3": "card", "D3": "time", "E3": "x", "C4": 7, "D4": DAY, "E4": cell}.items():
+        book.active[place] = value
+    book.create_sheet("Empty")
+    book.save(tmp_path / "t.xlsx")
+    with pytest.raises(DataError, match=f't.xlsx row 4: "{re.escape(cell)}" in column "x"'):
+        read(tmp_path / "t.xlsx", amount="x")
+    book.active["XFD9000"] = "stray"
+    book.save(tmp_path / "t.xlsx")
+    with pytest.raises(DataError, match="as far as row 9,000 and column 16,384"):
+        read(tmp_path / "t.xlsx")
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [
@@ -167,7 +190,7 @@ def test_a_workbook_with_two_tables_needs_its_sheet(tmp_path):
         (gzip.compress(b"card,time\n" + b"1,2024-01-01\n" * 50)[:-6], "cut off or damaged"),
         (b"PAR1" + bytes(100), "cut off or damaged"),
         (b"PK\x03\x04" + bytes(100), "cut off or damaged"),
-        (b"\xd0\xcf\x11\xe0" + bytes(100), "old .xls workbook"),
+        (b"\xd0\xcf\x11\xe0" + bytes(100), "not a readable workbook"),
         (bytes(range(256)) * 4, "is not a table"),
         (b"card,time\n1," + b"x" * 2_100_000, "line 2 is longer than the limit of 2,000,000"),
         (b"card,time" + b",x" * 5000, "5,002 columns, and the limit is 4,096"),

@@ -101,11 +101,24 @@ def test_dates_in_their_usual_spellings(tmp_path):
         ("s", {"1709557500.25": "2024-03-04T13:05:00.25", "1709557500000": BAD, "nan": BAD, "1,234": BAD}),
         ("ns", {"1709557500123456789": "2024-03-04T13:05:00.123456"}),
         ("day", {"1.5": "1970-01-02T12:00", "-1": "1969-12-31", "2024-03-04": BAD}),
+        ("day", {"0 03:27:34": "1970-01-01T03:27:34", "31 days 1:05 PM": "1970-02-01T13:05", "1 25:00": BAD}),
+        ("julian", {"2460345.914837963": "2024-02-05T09:57:22", "2440587.5": "1970-01-01", "45355": BAD}),
         ("excel", {"45355.5451388889": "2024-03-04T13:05", "45355,5": "2024-03-04T12:00", "1e30": BAD}),
     ],
 )
 def test_a_time_format_decides(tmp_path, time_format, spellings):
     assert readings(tmp_path, "time", spellings, "time", time_format=time_format) == times(spellings)
+
+
+def test_a_placeholder_in_valid_from_means_always_or_never(tmp_path):
+    starts = ["1900-01-01", "0001-01-01 00:00:00", "30/12/1899", "", "9999-12-31"]
+    path = write(tmp_path / "t.csv", "card,time,shop", *(f"a,2024-01-01,{shop}" for shop in range(5)))
+    side = write(tmp_path / "s.csv", "shop,size,since", *(f"{shop},{shop},{day}" for shop, day in enumerate(starts)))
+    settings = {"amount": "size", "joins": [{"path": str(side), "key": "shop", "valid_from": "since"}]}
+    assert column(read(path, **settings)[1], "n0") == [0, 1, 2, 3, None]
+    write(side, "shop,size,since", "0,0,0024-03-04")
+    with pytest.raises(DataError, match="not in the years"):
+        read(path, **settings)
 
 
 def test_the_time_zone_applies_only_to_times_that_name_none(tmp_path):

@@ -42,6 +42,22 @@ WHOLE = {
 }
 
 
+@pytest.mark.parametrize(
+    ("columns", "time_format"),
+    [
+        (lambda t: {"created_at": serial(t) + 2_415_018.5 + since_midnight(t) / 86400}, "julian"),
+        (lambda t: {"tr_datetime": f"{(t - moment(0)).days} {t - moment(0) + datetime.min:%H:%M:%S}"}, "day"),
+        (lambda t: {"day": (t - moment(0)).days, "time": f"{t - moment(0) + datetime.min:%H:%M:%S}"}, "day"),
+    ],
+)
+def test_a_count_of_days_keeps_its_time_of_day(tmp_path, columns, time_format):
+    draft = drafted(tmp_path, timed(columns))
+    assert (draft.columns("time"), draft.data["time_format"]) == (list(columns(moment(0))), time_format)
+    days = (moment(119) - moment(0)) / timedelta(days=1)
+    last_time = f"{moment(119).isoformat()}Z" if time_format == "julian" else pytest.approx(days)
+    assert checked(tmp_path, draft).last_time == last_time
+
+
 @pytest.mark.parametrize("columns", slow_after(4, WHOLE.values()), ids=WHOLE)
 def test_a_time_in_several_columns_is_read_whole(tmp_path, columns):
     draft = drafted(tmp_path, timed(columns))

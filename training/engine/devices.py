@@ -19,7 +19,7 @@ import torch.utils.deterministic
 
 from txnflow.config.root import RuntimeConfig
 from txnflow.errors import ConfigError
-from txnflow.store.executors import cores
+from txnflow.store.executors import cores, uses_ray_cluster
 from txnflow.store.job import RENDEZVOUS_VARIABLE
 from txnflow.training.engine.cpu_contention import yield_cores_when_contended
 
@@ -31,7 +31,8 @@ _OUT_OF_MEMORY = re.compile(r"out of memory|DefaultCPUAllocator|bad_alloc|_STATU
 def setup_torch(runtime: RuntimeConfig) -> torch.device:
     """Set the threads and determinism, and return this process's device."""
     workers = int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
-    set_threads(max(1, (runtime.threads or cores()) // workers) if workers > 1 else runtime.threads)
+    alone = runtime.threads or min(torch.get_num_threads(), cores())  # torch ignores a container's quota
+    set_threads(max(1, (runtime.threads or cores()) // workers) if workers > 1 else alone)
     # cuBLAS is repeatable only with a fixed workspace, which it reads when it starts.
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     # `torch.use_deterministic_algorithms` also tells the compiler, which takes seconds to import.
@@ -39,7 +40,7 @@ def setup_torch(runtime: RuntimeConfig) -> torch.device:
     # Nothing here reads memory that it has not written, and filling each new tensor costs a pass over it.
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
 
-    if runtime.device == "cpu" or (runtime.device == "auto" and not torch.cuda.is_available()):
+    if runtime.device == "cpu" or not (_needs_a_gpu(runtime) or torch.cuda.is_available()):
         _keep_freed_memory()
         if torch.get_num_threads() > 1:
             yield_cores_when_contended()
@@ -56,6 +57,11 @@ def setup_torch(runtime: RuntimeConfig) -> torch.device:
     return torch.device("cuda", index)
 
 
+def _needs_a_gpu(runtime: RuntimeConfig) -> bool:
+    """On a Ray cluster, `cuda` is for the workers. The machine that runs the command, and evaluates, may have none."""
+    return runtime.device == "cuda" and ("RANK" in os.environ or not uses_ray_cluster(runtime))
+
+
 def set_threads(count: int | None) -> None:
     """None leaves torch's choice. Beside LightGBM on macOS only one is safe: see `evaluation/gbdt.py`."""
     if sys.platform == "darwin" and "lightgbm" in sys.modules:
@@ -67,7 +73,7 @@ def set_threads(count: int | None) -> None:
 def scoring_device(runtime: RuntimeConfig) -> torch.device:
     """Unlike `setup_torch`, this changes only what the calling program has asked to change."""
     set_threads(runtime.threads)
-    if runtime.device == "cuda" and not torch.cuda.is_available():
+    if _needs_a_gpu(runtime) and not torch.cuda.is_available():
         raise ConfigError("runtime.device is cuda, and torch finds no GPU. Leave the setting out.")
     return torch.device("cuda" if runtime.device != "cpu" and torch.cuda.is_available() else "cpu")
 

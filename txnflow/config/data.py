@@ -18,8 +18,8 @@ MICROSECONDS_PER_UNIT = {
     "ms": 1_000,
     "us": 1,
 }
-# Numbers that stand for dates, and are shown as dates: nanoseconds since 1970, and spreadsheets' days.
-DATE_NUMBERS = ("ns", "excel")
+# Numbers that stand for dates, and are shown as dates: nanoseconds since 1970, spreadsheets' days and Julian days.
+DATE_NUMBERS = ("ns", "excel", "julian")
 UNSET = "\0"
 """Stands for a column that `txnflow init` has yet to guess."""
 MAX_FIELDS = 512
@@ -130,7 +130,7 @@ class DataConfig(TableLocation):
     """A column, or a list such as `[Year, Month, Day, Time]`."""
     time_format: TimeFormat | None = None
     """Detected, or a strftime pattern. A number needs its unit: `day`, `hour`, `minute`, `s`, `ms`, `us`,
-    `ns` (since 1970) or `excel` (a spreadsheet's serial date, which a clock column may follow)."""
+    `ns` (since 1970), `excel` (a spreadsheet's serial date) or `julian`. A clock may follow `day` and `excel`."""
     timezone: str | None = None
     """The zone of times in the table that name none, such as `Europe/Berlin`. By default UTC."""
     where: Annotated[dict[str, Values | Excluded], Added(was={})] = {}
@@ -219,7 +219,7 @@ class DataConfig(TableLocation):
 
     @model_validator(mode="after")
     def _check_roles(self) -> Self:
-        if len(self.time) > 1 and (self.time_unit or self.time_format == "ns"):
+        if len(self.time) > 1 and self.time_format in {*MICROSECONDS_PER_UNIT, *DATE_NUMBERS} - {"day", "excel"}:
             raise ValueError(f"time_format {self.time_format} reads one number; name one column in data.time")
         count = len({column.name for column in self.columns})
         if count > MAX_FIELDS:

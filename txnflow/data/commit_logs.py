@@ -85,5 +85,5 @@ def _reading(log: Path) -> Iterator[None]:
         yield
     except (OSError, ValueError, LookupError, TypeError):
         raise DataError(
-            f"{log} says which files Spark has committed, and cannot be read. Copy the folder again, with all its files."
+            f"{log} says which files Spark has committed, and cannot be read. Copy the folder again, whole."
         ) from None

@@ -13,7 +13,9 @@ from txnflow.errors import DataError
 
 DELTA_LOG = "_delta_log"
 TEXT_SUFFIXES = frozenset({".csv", ".tsv", ".tab", ".psv", ".jsonl", ".ndjson"})
-BINARY_SUFFIXES = frozenset({".parquet", ".parq", ".pq", ".arrow", ".arrows", ".feather", ".ipc", ".xlsx", ".xlsm", ".xls"})
+BINARY_SUFFIXES = frozenset(
+    {".parquet", ".parq", ".pq", ".arrow", ".arrows", ".feather", ".ipc", ".xlsx", ".xlsm", ".xls"}
+)
 # In a folder these count only if nothing else does: beside a table they are notes and manifests.
 _FALLBACK_SUFFIXES = frozenset({".txt", ".asc", ".dat", ".json", ""})
 # Tables that cannot be read are refused by name, since leaving them out would lose rows unnoticed.

@@ -12,7 +12,7 @@ from pydantic import BaseModel
 from txnflow.config.data import Column, DataConfig, Join
 from txnflow.data.database import Connection, identifier, one
 from txnflow.data.headers import missing_column, quoted
-from txnflow.data.parsing.columns import Columns, other_time, read_time_or_null
+from txnflow.data.parsing.columns import Columns, other_time, read_valid_from
 from txnflow.data.parsing.date_order import date_order
 from txnflow.data.shards import Shards
 from txnflow.data.sources.source import Source
@@ -157,7 +157,7 @@ class Joiner:
         order = date_order(columns.table, time, (self.model_formats or {}).get(format_key)) if time else None
 
         def select(parser: RowParser) -> list[str]:
-            since = read_time_or_null(parser, time, order) if time else "NULL"
+            since = read_valid_from(parser, time, order) if time else "NULL"
             return [*columns.select(parser), f"coalesce({since}::BIGINT, {-NEVER}) AS valid_from"]
 
         if skipped := parse_into(columns.table, "side_rows", select, self.bad_rows):

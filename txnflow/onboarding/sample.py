@@ -8,7 +8,7 @@ from functools import partial
 from txnflow.data.database import Connection, one
 from txnflow.data.parsing.numbers import NumberSurvey, read_number, survey_numbers
 from txnflow.data.parsing.text import LOST_DIGITS, read_text
-from txnflow.data.parsing.timestamps import COMPACT_DATE, ORDERS, TimeColumns, parse_time_text, read_time
+from txnflow.data.parsing.timestamps import COMPACT_DATE, DAY_AND_CLOCK, ORDERS, TimeColumns, parse_time_text, read_time
 from txnflow.data.table import Batch, RowParser, Table
 from txnflow.features.periods import DAY
 from txnflow.onboarding import names
@@ -24,6 +24,7 @@ _PATTERNS = {
     "money": r"\D{0,9}\d[\d, ]*\.\d\d\D{0,9}|\D{0,9}\d[\d. ]*,\d\d\D{0,9}",
     "measure": r"[-+]?\d[\d,.]* \D{1,9}",
     "clock": rf"(?i)\d\d?:\d\d(:\d\d([.,]\d+)?)? ?([ap]\.?m\.?)? ?(z|{_OFFSET}|[a-z]{{3,4}})?",
+    "day and clock": DAY_AND_CLOCK,
     "hhmmss": r"((1?\d|0\d|2[0-3])?[0-5]\d|\d)?[0-5]\d|\d",
     "timestamp": r".*\d.*\D\d\d?:\d\d.*",
     "zoned": r".*\d:\d\d.*(Z|[-+]\d\d?(:?\d\d)?| [A-Z]{3,4}| \pL+/\S+|\])",

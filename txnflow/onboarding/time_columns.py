@@ -17,6 +17,7 @@ from txnflow.onboarding.sample import ColumnProfile, create_table
 
 _TYPICAL_HISTORY = 120 * DAY
 _PART_MAXIMUMS = {"year": 2199, "month": 12, "day": 31, "minute": 59, "second": 60}
+_DATE_NUMBERS = {"excel": "a spreadsheet's serial dates", "julian": "Julian days"}
 _UNIT_WORDS = {
     "day": "day days",
     "hour": "hour hours",
@@ -50,6 +51,10 @@ def propose_time(draft: Draft, sample: Table, profiles: dict[str, ColumnProfile]
         draft.propose("time", [chosen.name], guess if several else None)
     elif len(calendar) == 3:
         draft.propose("time", [column.name for column in calendar])
+    elif counted := [
+        c for c in plausible if c.shares["day and clock"] > 0.9 and not names.mentions(c.name, names.SPAN)
+    ]:
+        draft.propose("time", [max(counted, key=lambda column: column.distinct).name])
     elif unreadable and not (numeric and _units(numeric[0])):
         column = min(unreadable, key=lambda column: (column not in named, -column.distinct))
         has_fixed_zone = "timezone" in draft.fixed_keys and column.shares["zoned"] > 0.5
@@ -124,6 +129,8 @@ def propose_time_format(draft: Draft, sample: Table, profiles: dict[str, ColumnP
             draft.propose("time_format", *_guess_format(first))
         elif not error.formats:
             raise
+        elif len(error.formats) == 1:
+            draft.propose("time_format", error.formats[0], "the number before the clock is read as a count of days")
         else:
             # Read the wrong way round, the days of one month spread over a year.
             spans = {pattern: read_times(sample, replace(time, format=pattern), None) for pattern in error.formats}
@@ -145,10 +152,8 @@ def _guess_format(column: ColumnProfile) -> tuple[str, str]:
     if _is_yymmdd(column):
         return "%y%m%d", "six digits, read as year, month and day"
     likely = _units(column)
-    if likely == ["excel"]:
-        return "excel", "the numbers look like a spreadsheet's serial dates"
     if likely:
-        return likely[0], "the numbers look like this unit since 1970"
+        return likely[0], f"the numbers look like {_DATE_NUMBERS.get(likely[0], 'this unit since 1970')}"
     guess = "a number's unit cannot be known; it is one of day, hour, minute, s and ms"
     for unit, spellings in _UNIT_WORDS.items():
         if names.mentions(column.name, spellings):

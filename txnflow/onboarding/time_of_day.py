@@ -147,7 +147,7 @@ def _may_be_zone(column: ColumnProfile) -> bool:
 def _extend(draft: Draft, sample: Table, columns: list[ColumnProfile], formats: Sequence[str | None]) -> bool:
     """Add columns to the time, with the first format that reads them, unless the user has fixed either."""
     time = time_columns(draft)
-    if "time" in draft.fixed_keys or time.is_counted:
+    if "time" in draft.fixed_keys or (time.is_counted and time.format != "day"):
         return False
     order = date_order(sample, time, None)
     for candidate in formats:

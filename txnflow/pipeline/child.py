@@ -20,7 +20,8 @@ from pathlib import Path
 from txnflow import errors
 from txnflow.errors import ConfigError, Stopped, TransientError, TxnflowError
 from txnflow.pipeline.plan import ProgressCallback, StagePlan, StageResult, execute
-from txnflow.pipeline.ray_train import train_on_ray_cluster, uses_ray_cluster
+from txnflow.pipeline.ray_train import train_on_ray_cluster
+from txnflow.store.executors import uses_ray_cluster
 from txnflow.store.files import Document, Lock, no_space_errno
 from txnflow.store.job import LAUNCHER_VARIABLES, RENDEZVOUS_VARIABLE, LiveStatus, launched_workers, read_live_status
 

@@ -9,14 +9,11 @@ from txnflow.errors import ConfigError, TransientError
 from txnflow.store.executors import ray_connection
 
 
-def uses_ray_cluster(runtime: RuntimeConfig) -> bool:
-    return runtime.engine == "ray" and runtime.workers > 1 and bool(os.environ.get("RAY_ADDRESS"))
-
-
 def train_on_ray_cluster(runtime: RuntimeConfig, work: Callable[[], int], folder: Path) -> None:
     """`work` finds its rank in the environment, and returns an exit code. Every node must see `folder`."""
     with ray_connection(runtime) as ray:
         from ray import train
+        from ray.train.v2.api.config import FailureConfig
         from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
         resources = ray.cluster_resources()
@@ -35,10 +32,12 @@ def train_on_ray_cluster(runtime: RuntimeConfig, work: Callable[[], int], folder
             if code := work():
                 raise RuntimeError(f"A worker ended with {code}.")
 
+        # Restarted workers would find the last ones' rendezvous file. The stage's next attempt has a new one.
+        no_restarts = FailureConfig(max_failures=0, max_preemption_failures=0)
         trainer = DataParallelTrainer(
             run_worker,
             scaling_config=train.ScalingConfig(num_workers=runtime.workers, use_gpu=device == "GPU"),
-            run_config=train.RunConfig(name="train", storage_path=str(folder)),
+            run_config=train.RunConfig(name="train", storage_path=str(folder), failure_config=no_restarts),
         )
         try:
             trainer.fit()

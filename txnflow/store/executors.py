@@ -1,13 +1,15 @@
 """A parallel map, on local threads or on Ray. Retries, scheduling and transport are left to Ray."""
 
 import logging
+import math
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from itertools import islice
+from pathlib import Path
 from types import ModuleType
 from typing import Any, TypeVar
 
@@ -17,10 +19,23 @@ from txnflow.errors import ConfigError, TransientError, TxnflowError
 T = TypeVar("T")
 R = TypeVar("R")
 _BYTES_PER_TASK = 1_000_000_000
+_CGROUP = Path("/sys/fs/cgroup")
 
 
 def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """Those that this process may run on, or a container's quota if that is less."""
+    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):  # cgroups 2 and 1
+        with suppress(OSError, ValueError):  # without a quota the first is "max" or -1
+            quota, period = map(int, " ".join((_CGROUP / file).read_text() for file in files).split())
+            if quota > 0:
+                return min(count, math.ceil(quota / period))
+    return count
+
+
+def uses_ray_cluster(runtime: RuntimeConfig) -> bool:
+    """Whether Ray Train places the training workers."""
+    return runtime.engine == "ray" and runtime.workers > 1 and bool(os.environ.get("RAY_ADDRESS"))
 
 
 @dataclass(frozen=True)
@@ -49,7 +64,7 @@ class Executor:
                 pool.shutdown(cancel_futures=True)
 
     def _on_ray(self, ray: ModuleType, function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
-        task = ray.remote(num_cpus=1)(_call)
+        task = ray.remote(num_cpus=1, memory=self.memory_bytes)(_call)
         function_reference = ray.put(function)
         try:
             yield from self._map_ahead(lambda item: task.remote(function_reference, item), ray.get, items)
@@ -85,7 +100,14 @@ def executor(runtime: RuntimeConfig) -> Iterator[Executor]:
         yield Executor(width, runtime.memory_bytes // (width + 1) if width > 1 else runtime.memory_bytes)
         return
     with ray_connection(runtime) as ray:
-        yield Executor(max(1, int(ray.cluster_resources().get("CPU", 1))), runtime.memory_bytes, ray)
+        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
+        memory = min(runtime.memory_bytes, min(map(_memory_per_task, nodes), default=_BYTES_PER_TASK))
+        yield Executor(max(1, int(ray.cluster_resources().get("CPU", 1))), memory, ray)
+
+
+def _memory_per_task(node: dict[str, float]) -> int:
+    """A core's share of the node's memory. Where that is too little, a task reserves more, and fewer run at once."""
+    return int(min(node["memory"], max(node["memory"] / node["CPU"], _BYTES_PER_TASK)))
 
 
 @contextmanager
@@ -105,6 +127,7 @@ def ray_connection(runtime: RuntimeConfig) -> Iterator[ModuleType]:
     options: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.ERROR}
     if not address:
         options |= {"num_cpus": runtime.threads or cores(), "object_store_memory": 500_000_000}
+        options["_memory"] = runtime.memory_bytes  # which its tasks share, as threads would
         options |= {"_node_ip_address": "127.0.0.1", "include_dashboard": False}
     try:
         ray.init(address or "local", **options)

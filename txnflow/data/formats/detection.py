@@ -27,9 +27,15 @@ _FREELY_UNPACKED = 100_000_000
 Kind = Literal["parquet", "arrow", "workbook", "json", "delimited", "empty"]
 
 _ZIP = b"PK\x03\x04"
-_SIGNATURES: dict[bytes, Kind] = {b"PAR1": "parquet", b"ARROW1": "arrow", b"\xff" * 4: "arrow", _ZIP: "workbook"}
+_XLS = b"\xd0\xcf\x11\xe0"
+_SIGNATURES: dict[bytes, Kind] = {
+    b"PAR1": "parquet",
+    b"ARROW1": "arrow",
+    b"\xff" * 4: "arrow",
+    _ZIP: "workbook",
+    _XLS: "workbook",
+}
 _NOT_READ = {
-    rb"\xd0\xcf\x11\xe0": "an old .xls workbook, or one with a password",
     rb"Obj\x01": "an Avro file",
     rb"ORC[\x00-\x1f]": "an ORC file",
     rb"%PDF": "a PDF",

@@ -19,8 +19,9 @@ from txnflow.data.distributed_query import scan
 from txnflow.data.file_listing import partition_values, short_names
 from txnflow.data.formats import columnar, delimited
 from txnflow.data.formats.detection import PlainFile, unpack
-from txnflow.data.formats.documents import open_json, open_workbook
+from txnflow.data.formats.json_files import open_json
 from txnflow.data.formats.staging_table import StagingTable, per_file
+from txnflow.data.formats.workbooks import open_workbook
 from txnflow.data.headers import (
     FormatOptions,
     RowFile,

@@ -8,7 +8,7 @@ from txnflow.config.data import Column, DataConfig
 from txnflow.data.headers import quoted
 from txnflow.data.parsing.numbers import NumberSurvey, decimal_mark, read_number, survey_numbers
 from txnflow.data.parsing.text import find_words, present, read_text, with_words
-from txnflow.data.parsing.timestamps import TimeColumns, read_time
+from txnflow.data.parsing.timestamps import TimeColumns, is_placeholder, read_time
 from txnflow.data.table import RowParser, Table
 
 
@@ -84,6 +84,14 @@ def read_time_or_null(parser: RowParser, time: TimeColumns, order: str | None) -
     value = read_time(parser, time, order)
     excuse_faults(parser, earlier_faults, f"{given} IS NULL")
     return value
+
+
+def read_valid_from(parser: RowParser, time: TimeColumns, order: str | None) -> str:
+    """A placeholder such as 1900-01-01 means always, as an empty value does, and one such as 9999-12-31 never."""
+    earlier_faults = len(parser.faults)
+    value = read_time_or_null(parser, time, order)
+    excuse_faults(parser, earlier_faults, is_placeholder(value))
+    return parser.let(f"CASE WHEN NOT ({is_placeholder(value)} AND {value} < 0) THEN {value} END")
 
 
 def excuse_faults(parser: RowParser, first: int, condition: str) -> None:

@@ -12,6 +12,7 @@ from txnflow.data.database import Connection, literal
 from txnflow.data.headers import named_columns, quoted
 from txnflow.data.parsing.timestamps import (
     COMPACT_DATE,
+    DAY_AND_CLOCK,
     NUMERIC_DATE,
     ORDERS,
     TimeColumns,
@@ -135,17 +136,25 @@ def _one_day_of_many_months(dates: dict[str, list[str]], order: str) -> bool:
 
 def likely_units(number: float) -> list[str]:
     """The formats that would make a number a recent date."""
-    ranges = {"excel": (3e4, 6e4), "s": (3e8, 4e9), "ms": (3e11, 4e12), "us": (3e14, 4e15), "ns": (3e17, 4e18)}
+    ranges = {
+        "excel": (3e4, 6e4),
+        "julian": (2.44e6, 2.48e6),
+        "s": (3e8, 4e9),
+        "ms": (3e11, 4e12),
+        "us": (3e14, 4e15),
+        "ns": (3e17, 4e18),
+    }
     return [unit for unit, (low, high) in ranges.items() if low <= number < high]
 
 
 def _needs_unit(table: Table, time: TimeColumns, position: int, text: str) -> AmbiguousTime:
-    likely = likely_units(float(text.replace(",", ".")))
+    day = re.fullmatch(DAY_AND_CLOCK, text)
+    likely = (likely_units(int(day[1])) or ["day"]) if day else likely_units(float(text.replace(",", ".")))
     hint = f" It looks like {likely[0]}." if likely else ""
     return AmbiguousTime(
         f"{table.place(position)}: {quoted(text)} in {named_columns(time.names)} is a number, whose unit cannot "
         f"be known. Set {time.setting} to day, hour, minute, s, ms, us or ns, to excel for a spreadsheet's "
-        f'serial dates, or to a pattern such as "%y%m%d".{hint}',
+        f'serial dates, to julian, or to a pattern such as "%y%m%d".{hint}',
         likely,
     )
 
@@ -164,6 +173,7 @@ def _shapes(parser: RowParser, time: TimeColumns) -> str:
             WHEN {text} LIKE '____-__-__%' AND {text}[3] >= '0' THEN 'other'
             WHEN regexp_full_match({text}, '-?\d+([.,]\d+)?([eE][-+]?\d+)?')
             THEN CASE WHEN regexp_full_match({text}, '{COMPACT_DATE}') THEN 'other' ELSE 'number' END
+            WHEN regexp_full_match({text}, '{DAY_AND_CLOCK}') THEN 'number'
             ELSE coalesce(nullif(regexp_extract({text}, '{NUMERIC_DATE}', 1), ''), 'other') END"""
     )
     query = parser.select(f"{shape} AS shape", "count(*)", f"min(position), arg_min({text}, position)")

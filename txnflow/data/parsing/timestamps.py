@@ -42,6 +42,8 @@ _DATE_AND_TIME = (
 )
 COMPACT_DATE = r"(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])(\d{4}|\d{6})?"
 NUMERIC_DATE = rf"(?i)^{_WEEKDAY}(\d\d?[-/. ]+\d\d?[-/. ]+(?:\d{{4}}|\d\d))(?:\D|$)"
+DAY_AND_CLOCK = r"(?i)(-?\d{1,5})(?: days?,?)?[ .]\+?(\d\d?):(\d\d)(?::(\d\d)(?:[.,](\d+))?)? ?(?:([ap])\.?m\.?)?"
+"""A count of days and a time of day, such as `12 03:27:34` or `12 days 03:27:34`."""
 _REWRITES = (
     (r"[\pZ\s]+", " "),
     (r"^(\d{4})(\d\d)(\d\d)[ T_]?(\d\d)(\d\d)(\d\d)", r"\1-\2-\3 \4:\5:\6"),
@@ -54,7 +56,7 @@ _DAY = MICROSECONDS_PER_UNIT["day"]
 # Outside 1901 to 2199 a date is a placeholder, such as 9999-12-31, or a misreading.
 _EARLIEST, _LATEST = ((date(year, 1, 1) - date(1970, 1, 1)).days * _DAY for year in (1901, 2200))
 _LARGEST_COUNT = 2 * 10**17
-_EXCEL_1970 = 25_569
+_DAY_OF_1970 = {"excel": 25_569, "julian": 2_440_587.5}
 ORDERS = {"dmy": "day first", "mdy": "month first", "ymd": "year first"}
 
 
@@ -149,7 +151,7 @@ class TimeColumns:
 
     @property
     def is_counted(self) -> bool:
-        """Whether the time is one number, which no other column can add to and which has no zone."""
+        """Whether the time is a count, which has no zone."""
         return self.format in (*MICROSECONDS_PER_UNIT, "ns")
 
 
@@ -171,9 +173,13 @@ def read_time(parser: RowParser, time: TimeColumns, order: str | None) -> str:
         has_zone = "ZONE" in column.type or "TZ" in column.type
         value = f"epoch_us({local})" if has_zone else from_local(local, time.timezone)
         value = parser.let(f"CASE WHEN isfinite({given}::TIMESTAMP) THEN {value} END")
-    elif len(names) == 1 and (unit or time.format in DATE_NUMBERS):
-        given = column.sql if is_numeric(column.type) else present(parser, names[0])
-        value = _parse_count(parser, given, time)
+    elif time.format == "day" or (len(names) == 1 and (unit or time.format in DATE_NUMBERS)):
+        if len(names) > 1:
+            given = time_text(parser, time)
+            value = _parse_day_and_clock(parser, given)
+        else:
+            given = column.sql if is_numeric(column.type) else present(parser, names[0])
+            value = _parse_count(parser, given, time)
         reason = f"is not a number that fits {time.setting}: {time.format}"
         cure = f"Fix the row, correct {time.setting}"
     else:
@@ -254,7 +260,9 @@ def time_text(parser: RowParser, time: TimeColumns) -> str:
 
 def _serial_as_text(parser: RowParser, day: str, clock: str) -> list[str]:
     """A spreadsheet's serial date as text, and its clock too if that is a fraction of a day."""
-    days = parser.let(rf"CASE WHEN regexp_full_match({day}, '\d{{1,6}}') THEN {day}::INTEGER - {_EXCEL_1970} END")
+    days = parser.let(
+        rf"CASE WHEN regexp_full_match({day}, '\d{{1,6}}') THEN {day}::INTEGER - {_DAY_OF_1970['excel']} END"
+    )
     share = parser.let(f"try_cast(replace({clock}, ',', '.') AS DOUBLE)")
     since_midnight = f"(TIME '00:00' + to_milliseconds(round({share} * {_DAY // 1000})::BIGINT))::VARCHAR"
     return [
@@ -282,18 +290,32 @@ def _parse_count(parser: RowParser, given: str, time: TimeColumns) -> str:
                 WHEN regexp_full_match({given}, '\d{{1,3}}(,\d{{3}}){{2,}}')
                 THEN replace({given}, ',', '') END"""
         )
-        if not unit or unit <= MICROSECONDS_PER_UNIT["s"]:  # counted from a known day, so dates compare
-            other = parser.let(f"CASE WHEN {source} IS NULL THEN {given} END")
-            as_date = parse_time_text(parser, other, None, time.timezone)
+        other = f"CASE WHEN {source} IS NULL THEN {given} END"
+        if time.format == "day":
+            as_date = _parse_day_and_clock(parser, parser.let(other))
+        elif not unit or unit <= MICROSECONDS_PER_UNIT["s"]:  # counted from a known day, so dates compare
+            as_date = parse_time_text(parser, parser.let(other), None, time.timezone)
     number = f"try_cast({source} AS DOUBLE)"
     if unit:
         value = f"CASE WHEN abs({number}) * {unit} < {_LARGEST_COUNT} THEN round({number} * {unit})::BIGINT END"
     elif time.format == "ns":
         value = f"try_cast({source} AS BIGINT) // 1000"
     else:
-        local = f"make_timestamp(round(({number} - {_EXCEL_1970}) * {_DAY // 1000})::BIGINT * 1000)"
+        local = f"make_timestamp(round(({number} - {_DAY_OF_1970[str(time.format)]}) * {_DAY // 1000})::BIGINT * 1000)"
         value = f"CASE WHEN abs({number}) < 3e6 THEN {from_local(local, time.timezone)} END"
     return parser.let(f"coalesce({value}, {as_date})")
+
+
+def _parse_day_and_clock(parser: RowParser, text: str) -> str:
+    parts = parser.let(f"regexp_extract({text}, '^{DAY_AND_CLOCK}$', {['day', *_PARTS[3:-1]]})")
+    return parser.let(f"try_cast({parts}.day AS BIGINT) * {_DAY} + epoch_us(try_cast({_clock(parts)} AS TIME))")
+
+
+def is_placeholder(time: str) -> str:
+    """SQL for whether a time is one like 1900-01-01 or 9999-12-31. The years 2 to 999 are misreadings instead."""
+    first, last = ((day - date(1970, 1, 1)).days * _DAY for day in (date(2, 1, 1), date(999, 12, 30)))
+    is_outside = f"{time} NOT BETWEEN {_EARLIEST} AND {_LATEST - 1}"
+    return f"coalesce({is_outside} AND {time} NOT BETWEEN {first} AND {last}, false)"
 
 
 def _parse_pattern(parser: RowParser, text: str, time: TimeColumns) -> str:

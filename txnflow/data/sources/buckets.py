@@ -110,7 +110,7 @@ class BucketTable:
         with translating_errors(self._address):
             entries = self._single_object()
             if not entries:
-                entries = self._store.list(fixed or None).collect()
+                entries = list(self._store.list(fixed or None).collect())
                 for above in PurePosixPath(fixed).parents:
                     with suppress(BaseError):  # the right to list may begin further down
                         entries += self._store.list(str(above / STREAMING_LOG)).collect()
@@ -120,7 +120,9 @@ class BucketTable:
         for entry in entries:
             name = f"{self._place.bucket}/{entry['path']}"
             is_needed = is_log(PurePosixPath(name))
-            is_folder = not entry["size"] and (entry["path"] in folders or not (is_needed or PurePosixPath(name).suffix))
+            is_folder = not entry["size"] and (
+                entry["path"] in folders or not (is_needed or PurePosixPath(name).suffix)
+            )
             if (is_needed or self._may_name(name)) and not is_folder:
                 marks[name] = f"{entry['size']} {entry['last_modified']} {entry['e_tag']}"
         return marks

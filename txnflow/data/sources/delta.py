@@ -50,6 +50,7 @@ def _reading(uri: str) -> Iterator[None]:
     except Exception as error:  # its errors share no class
         if no_space_errno(error):
             raise
-        reason = " ".join(str(error).split()).rstrip(".")
+        uncoloured = re.sub(r"\s*\x1b\[31m↳\x1b\[0m", ":", str(error))  # it breaks a line at each colon
+        reason = " ".join(uncoloured.split()).rstrip(".")
         message = f"Cannot read the Delta table {uri}: {reason}. Check that it is whole, and can be reached."
         raise (TransientError if _MAY_PASS.search(reason) else DataError)(message) from None

@@ -50,7 +50,9 @@ def _readable(cursor: Any, source: str, expression: str, field: pa.Field, name: 
     """SQL for a column in a type that the driver gets right, and its name. A composite gives one for each field."""
     if pa.types.is_struct(field.type) and field.type.num_fields:
         for inner in _schema(cursor, f"({expression}).*", source):
-            yield from _readable(cursor, source, f"({expression}).{identifier(inner.name)}", inner, f"{name}.{inner.name}")
+            yield from _readable(
+                cursor, source, f"({expression}).{identifier(inner.name)}", inner, f"{name}.{inner.name}"
+            )
     elif pa.types.is_list(field.type):
         yield f"{expression}::text[]", name
     elif isinstance(field.type, pa.OpaqueType) and pa.types.is_binary(field.type.storage_type):

@@ -13,7 +13,9 @@ _ROWS_AT_ONCE = 1 << 16
 _LOCK_WAIT_MS = 30_000
 _SAMPLES = {"TEXT": "''", "REAL": "0.5", "INTEGER": "0", "BLOB": "x'00'"}
 # Each function of dates reads the clock if it is given 'now', or no time at all.
-_MAY_VARY = re.compile(r"(?i)\bcurrent_(date|time)|\b(date|time|datetime|julianday|unixepoch|strftime|timediff|random|randomblob)\s*\(")
+_MAY_VARY = re.compile(
+    r"(?i)\bcurrent_(date|time)|\b(date|time|datetime|julianday|unixepoch|strftime|timediff|random|randomblob)\s*\("
+)
 
 
 def wait_for_writers(cursor: Any) -> None:
