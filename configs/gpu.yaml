@@ -36,4 +36,4 @@ runtime:
   device: cuda
   workers: 1                        # one per GPU
   memory_limit: 16GB
-  checkpoint_every: 5m
+  checkpoint_every: 5min

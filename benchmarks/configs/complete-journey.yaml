@@ -15,6 +15,6 @@ targets:
     labels: {path: ../data/complete_journey/campaigns.parquet, label: redeemed, cutoff: start_date, part: part}
     categorical: campaign_type
   age:
-    labels: {path: ../data/complete_journey/demographics.parquet, label: age}
+    labels: {path: ../data/complete_journey/demographics.parquet, label: age, static: true}
 split: {validation_start: 2017-10-08, test_start: 2017-11-05, test_end: 2017-12-04}
 study: {label_shares: [0.1, 1], controls: [scratch]}

@@ -78,7 +78,7 @@ def test_overriding_the_size_of_a_filled_in_config_changes_its_dimensions(load):
         (DATA + "pretrain: {freeze: '('}", "not a regular expression"),
         (DATA + "model: {width: 30}", "multiple of twice the 4 heads"),
         (DATA + "split: {test: 7}", "a number and a unit"),
-        (DATA + "split: {test: 2M}", "a number and a unit"),
+        (DATA + "split: {test: 2M}", "minutes or months"),
         (DATA + "split: {test_start: 03/04/2024}", "write a time as 2024-03-31"),
         (DATA + "runtime: {memory_limit: 2}", "such as 2GB"),
         ("data: {path: a, entity: e, time: t, label: y, numeric: [Y]}", "would reach the model as an input"),

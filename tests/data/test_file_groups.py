@@ -111,7 +111,13 @@ def test_formats_of_every_kind_with_folders_as_columns_a_side_table_and_a_label_
     settings = {
         "id": "id",
         "categorical": ["land", "tier"],
-        "joins": [{"path": str(write(tmp_path / "cards.csv", "card,tier", "c1,gold", "c2,tin")), "key": "card"}],
+        "joins": [
+            {
+                "path": str(write(tmp_path / "cards.csv", "card,tier", "c1,gold", "c2,tin")),
+                "key": "card",
+                "static": True,
+            }
+        ],
         "label_file": {"path": str(write(tmp_path / "frauds.csv", "id,known_at", "4,2024-01-09", "038,2024-01-09"))},
     }
     loaded, events, _ = found = outcome(in_file_groups, tmp_path / "table", **settings)

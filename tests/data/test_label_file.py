@@ -43,7 +43,15 @@ def test_a_list_of_other_ids_is_refused_except_when_scoring(tmp_path):
     assert with_labels(tmp_path, "id,known_at", "T-1,2024-04-01", scoring=True)[0].warnings == []
 
 
-def test_an_empty_list_is_a_warning(tmp_path):
-    loaded, events = with_labels(tmp_path, "id,known_at")
+@pytest.mark.parametrize("scoring", [False, True])
+def test_a_listed_event_that_is_marked_as_no_fraud_is_refused(tmp_path, scoring):
+    with pytest.raises(DataError, match=r'frauds.csv line 3: "No" in column "is_fraud" says .* \(1 in all\)'):
+        with_labels(tmp_path, "id,KnownAt,isFraud", "1,2024-04-01,Yes", "2,,No", scoring=scoring)
+
+
+def test_an_empty_list_is_refused_except_when_scoring(tmp_path):
+    with pytest.raises(DataError, match="lists no frauds, so there is nothing to learn from"):
+        with_labels(tmp_path, "id,known_at")
+    loaded, events = with_labels(tmp_path, "id,known_at", scoring=True)
     assert column(events, "label") == [0, 0, 0]
     assert "lists no frauds" in loaded.warnings[0]

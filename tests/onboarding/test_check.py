@@ -55,3 +55,15 @@ def test_a_field_that_gives_the_label_away_is_pointed_out(tmp_path):
     suspects = [warning for warning in check_data(config_for(tmp_path, lines)).warnings if "alone" in warning]
     assert len(suspects) == 1
     assert 'Column "kind" alone finds 100% of the frauds' in suspects[0]
+
+
+@pytest.mark.parametrize("reason", ["stolen", "case {day}"])
+def test_a_field_that_gives_the_label_away_for_many_cards_stops_check_and_run_unless_it_is_trusted(tmp_path, reason):
+    kinds = [f"{reason.format(day=day)},1" if day % 5 == 0 else ",0" for day in range(200)]
+    lines = [f"{day % 23},{day},{day % 7},{kind}" for day, kind in enumerate(kinds)]
+    config = config_for(tmp_path, lines)
+    with pytest.raises(DataError, match=r'"kind" alone gives the fraud label away.*data.categorical'):
+        check_data(config)
+    with pytest.raises(DataError, match="gives the fraud label away"):
+        run_here(Home(tmp_path / "home"), config, until="prepare")
+    assert check_data(config_for(tmp_path, lines, trusted_inputs="Kind")).positives == 40

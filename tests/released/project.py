@@ -64,7 +64,7 @@ targets:
     numeric: [size]
     categorical: [purpose]
   segment:
-    labels: {path: segments.csv, label: segment}
+    labels: {path: segments.csv, label: segment, static: true}
 evaluate: {resamples: 20, gbdt: {max_trees: 20}}
 """
 BAD_INPUTS = {

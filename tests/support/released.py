@@ -20,6 +20,8 @@ class Released:
     def unpack(cls, source, folder):
         with tarfile.open(source / "project.tar.xz") as archive:
             archive.extractall(folder, filter="data")
+        for config in folder.glob("shop.yaml"):  # the changelog's upgrade step; stored configs stay as they are
+            config.write_text(config.read_text().replace("label: segment}", "label: segment, static: true}"))
         return cls(folder, json.loads((source / "recorded.json").read_text()))
 
     @property

@@ -11,7 +11,7 @@ START = pd.Timestamp("2024-01-01")
 CHURN = {"aggregate": "count", "horizon": "14d", "at_most": 0}
 SPEND = {"aggregate": "sum", "column": "amount", "horizon": "14d", "metric": "mae"}
 LOAN = {"labels": {"path": "loans.csv", "label": "bad", "cutoff": "granted"}, "numeric": ["size"]}
-SEGMENT = {"labels": {"path": "people.csv", "label": "segment"}}
+SEGMENT = {"labels": {"path": "people.csv", "label": "segment", "static": True}}
 SHOP = {name: SMALL[name] for name in ("model", "pretrain", "finetune", "runtime")} | {
     "name": "shop",
     "data": {

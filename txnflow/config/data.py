@@ -70,6 +70,9 @@ class Join(TableLocation):
     """The column, or list of columns, that both tables have; or `{column of the events: column of the side table}`."""
     valid_from: str | None = None
     """The column with the time from which a row holds. Without one, a row has always held."""
+    static: Annotated[bool, Added(was=True)] = False
+    """Your word that its values do not depend on what happened later. A side table that is keyed by the entity needs
+    this or `valid_from`."""
     time_format: TimeFormat | None = None
     """The format of `valid_from`, where it differs from that of `data.time`."""
 
@@ -157,6 +160,9 @@ class DataConfig(TableLocation):
     attributes: Annotated[AttributeColumns, Added(was=AttributeColumns())] = AttributeColumns()
     joins: Annotated[list[Join], Added(was=[]), Field(max_length=MAX_JOINS)] = []
     """Side tables, each with the keys below. `--set data.joins.0.path=FILE` changes the first."""
+    trusted_inputs: Annotated[Names, Added(was=[])] = []
+    """Columns, here or in a target's label file, that are known when you predict, though each alone gives a label
+    away. Any other such column is refused as leakage."""
     label: str | None = None
     """A column of 0/1, yes/no or true/false; empty is unknown. Without labels or targets a run only pretrains."""
     label_values: LabelValues | None = None

@@ -17,7 +17,7 @@ from txnflow.config.addresses import is_address, is_query, local_path, resolve
 from txnflow.config.retired import migrated, outdated_stages, refusals
 from txnflow.config.root import Config
 from txnflow.config.stages import SIZES, ModelConfig
-from txnflow.config.values import Section
+from txnflow.config.values import WRITTEN_BY_USER, Section
 from txnflow.errors import ConfigError, shortened
 
 _MOST_PROBLEMS = 10
@@ -37,7 +37,7 @@ def load_stored_config(path: Path, overrides: Sequence[str] = ()) -> Config:
 
 def parse_stored_config(settings: Any, overrides: Sequence[str], *, folder: Path | None = None, origin: str) -> Config:
     """Settings that txnflow wrote. One that was added since keeps the old behaviour, and a retired one is dropped."""
-    return parse_config(migrated(with_added_fields(Config, settings)), overrides, folder=folder, origin=origin)
+    return _parse(migrated(with_added_fields(Config, settings)), overrides, folder, origin, context=None)
 
 
 def outdated_stages_of(path: Path) -> dict[str, str]:
@@ -61,6 +61,10 @@ def parse_config(
     settings: Any, overrides: Sequence[str] = (), *, folder: Path | None = None, origin: str = "config"
 ) -> Config:
     """Check a mapping of settings, whose relative paths start at `folder` (by default the current one)."""
+    return _parse(settings, overrides, folder, origin, WRITTEN_BY_USER)
+
+
+def _parse(settings: Any, overrides: Sequence[str], folder: Path | None, origin: str, context: str | None) -> Config:
     if not isinstance(settings, dict):
         raise ConfigError(f"{origin} is not a mapping of settings. To write one for a table: txnflow init DATA")
     settings = copy.deepcopy(settings)
@@ -71,7 +75,7 @@ def parse_config(
     if problems := refusals(settings):
         raise ConfigError("\n".join(f"{origin}: {problem}" for problem in problems))
     try:
-        return Config.model_validate(settings)
+        return Config.model_validate(settings, context=context)
     except ValidationError as error:
         problems = _explain(error)
         if len(problems) > _MOST_PROBLEMS:

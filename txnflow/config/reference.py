@@ -17,7 +17,7 @@ _INTRODUCTION = """\
 A config is a YAML file. `--set KEY=VALUE` overrides one setting, as in `--set finetune.lr=0.001` or
 `--set data.categorical=[mcc,country]`; where two settings are alternatives, overriding one drops the other.
 A value is read as the type of its setting, so `010` is ten steps but a column named `010`. A duration is a
-number and a unit (`s`, `m`, `h`, `d`, `w`). A time is ISO 8601, in UTC unless it has an offset, or a number
+number and a unit (`s`, `min`, `h`, `d`, `w`). A time is ISO 8601, in UTC unless it has an offset, or a number
 if `data.time` is one.
 
 A config may have 1 MB, 20,000 values and 20 levels of nesting, counting each YAML alias as what it stands for.

@@ -1,6 +1,8 @@
 """Settings that earlier releases had: stored configs are migrated past them, and a user's config is refused."""
 
 import copy
+import json
+import re
 from typing import Any
 
 _CURRENT_FEATURES = "3"
@@ -45,6 +47,8 @@ def migrated(stored: dict[str, Any]) -> dict[str, Any]:
         del finetune["members"]
     grid = _section(_section(stored, "study"), "grid")
     grid.pop("features.version", None)
+    for key in grid.keys() & {"features.context_windows", "model.lookback"}:  # a trial reads these as a user's
+        grid[key] = json.loads(re.sub(r'(\d)\s*m"', r'\1min"', json.dumps(grid[key])))
     if "finetune.members" in grid:
         grid["finetune.members"] = [count for count in grid["finetune.members"] if not _is_zero(count)]
         if not grid["finetune.members"]:

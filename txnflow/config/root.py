@@ -52,7 +52,7 @@ class RuntimeConfig(Section):
     compile: Literal["auto", "on", "off"] = "auto"
     """`auto` compiles a stage that is long enough to repay it. A GPU replays CUDA graphs unless it is `off`."""
     checkpoint_every: int | timedelta | None = 200
-    """Steps, or a duration such as `5m`."""
+    """Steps, or a duration such as `5min`."""
     checkpoints_per_epoch: int | None = Field(None, ge=1)
     """Instead of `checkpoint_every`."""
     keep_checkpoints: int = Field(3, ge=2)
@@ -69,7 +69,7 @@ class RuntimeConfig(Section):
     def _steps_or_duration(cls, value: Any) -> int | timedelta | None:
         if value is None:
             return None
-        interval = int(value) if str(value).strip().lstrip("-").isdigit() else parse_duration(value)
+        interval = int(value) if str(value).strip().lstrip("-").isdigit() else parse_duration(value, m_is_minutes=True)
         if (interval if isinstance(interval, int) else interval.total_seconds()) <= 0:
             raise ValueError("it must be above zero")
         return interval

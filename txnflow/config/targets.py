@@ -37,13 +37,26 @@ class Labels(TableLocation):
     label: str = "label"
     """The column with the label. A row without one is left out."""
     cutoff: str | None = None
-    """The column with the time of the prediction. Without one, an example sees all of its entity's events."""
+    """The column with the time of the prediction. By default `cutoff`, unless the file is `static`."""
+    static: Annotated[bool, Added(was=True)] = False
+    """Instead of a cutoff: your word that the labels do not depend on what happened later. An example then sees all of
+    its entity's events."""
     known_at: str | None = None
-    """The column with the time at which the label became known. By default the cutoff plus `data.label_delay`."""
+    """The column with the time at which the label became known. By default `known_at`, if the file has that. Without a
+    time, it is the cutoff plus `data.label_delay`."""
     part: str | None = None
     """A column of `train`, `validation` or `test`, which overrides the split."""
     time_format: TimeFormat | None = None
     """The format of `cutoff` and `known_at`, where it differs from that of `data.time`."""
+
+    @property
+    def cutoff_column(self) -> str | None:
+        return self.cutoff or (None if self.static else "cutoff")
+
+    @property
+    def known_at_column(self) -> str | None:
+        """The file may lack it, unless `known_at` names it."""
+        return (self.known_at or "known_at") if self.cutoff_column else None
 
 
 class Target(Section):
@@ -128,7 +141,7 @@ class Target(Section):
     def _check_file(self, labels: Labels) -> None:
         if given := [name for name in _OF_AGGREGATES if getattr(self, name) not in (None, {})]:
             raise ValueError(f"{given[0]} belongs to aggregate, and this target has a label file; remove it")
-        if labels.known_at and not labels.cutoff:
+        if labels.known_at and not labels.cutoff_column:
             raise ValueError("labels.known_at needs labels.cutoff")
         inputs = [*self.numeric, *self.categorical]
         for name in inputs:
@@ -160,12 +173,12 @@ class Target(Section):
 
     @property
     def has_cutoffs(self) -> bool:
-        return not self.labels or bool(self.labels.cutoff)
+        return not self.labels or bool(self.labels.cutoff_column)
 
     @property
     def has_own_test_cutoffs(self) -> bool:
         """Whether its label file chooses the test examples, whose cutoffs may then lie before the test period."""
-        return bool(self.labels and self.labels.part and self.labels.cutoff)
+        return bool(self.labels and self.labels.part and self.labels.cutoff_column)
 
     @property
     def is_split_by_time(self) -> bool:

@@ -5,38 +5,54 @@ import re
 from datetime import UTC, date, datetime, timedelta
 from typing import Annotated, Any, ClassVar
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, PlainSerializer, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    PlainSerializer,
+    ValidationInfo,
+    model_validator,
+)
 
-_SECONDS = {"w": 604_800, "d": 86_400, "h": 3_600, "m": 60, "s": 1}
+WRITTEN_BY_USER = "written by a user"
+"""The context in which a user's settings are validated. In stored files, `3m` is three minutes."""
+_SECONDS = {"w": 604_800, "d": 86_400, "h": 3_600, "min": 60, "s": 1}
 _UNIT_WORDS = {
     **dict.fromkeys(["w", "week", "weeks"], "w"),
     **dict.fromkeys(["d", "day", "days"], "d"),
     **dict.fromkeys(["h", "hour", "hours"], "h"),
-    **dict.fromkeys(["m", "min", "minute", "minutes"], "m"),
+    **dict.fromkeys(["m", "min", "mins", "minute", "minutes"], "min"),
     **dict.fromkeys(["s", "sec", "second", "seconds"], "s"),
 }
 _LONGEST = timedelta(days=36_500)
 
 
-def parse_duration(value: Any) -> timedelta:
+def parse_duration(value: Any, m_is_minutes: bool = False) -> timedelta:
+    """A bare `m` is refused unless nobody could mean months by it."""
     if isinstance(value, timedelta):
         return value
     text = str(value).strip()
     if text == "0":
         return timedelta(0)
     match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*([a-zA-Z]+)", text)
-    # A capital M could be months, which have no fixed length.
-    if not match or match[2] == "M" or match[2].lower() not in _UNIT_WORDS:
-        raise ValueError("write a duration as a number and a unit (s, m, h, d or w), such as 7d")
+    if not match or match[2].lower() not in _UNIT_WORDS:
+        raise ValueError("write a duration as a number and a unit (s, min, h, d or w), such as 7d")
+    if match[2] == "M" or (match[2] == "m" and not m_is_minutes):
+        raise ValueError(f"that could be minutes or months; write {match[1]}min or {float(match[1]) * 30:g}d")
     seconds = float(match[1]) * _SECONDS[_UNIT_WORDS[match[2].lower()]]
     if seconds > _LONGEST.total_seconds():
         raise ValueError("a duration can be at most 100 years")
     return timedelta(seconds=seconds)
 
 
+def _validate_duration(value: Any, info: ValidationInfo) -> timedelta:
+    return parse_duration(value, m_is_minutes=info.context != WRITTEN_BY_USER)
+
+
 def format_duration(value: timedelta) -> str:
     seconds = value.total_seconds()
-    for unit in "dhms":
+    for unit in ("d", "h", "min", "s"):
         if seconds % _SECONDS[unit] == 0:
             return f"{int(seconds // _SECONDS[unit])}{unit}"
     return f"{seconds:f}".rstrip("0") + "s"
@@ -89,7 +105,7 @@ def _check_pattern(pattern: str) -> str:
     return pattern
 
 
-Duration = Annotated[timedelta, BeforeValidator(parse_duration), PlainSerializer(format_duration)]
+Duration = Annotated[timedelta, BeforeValidator(_validate_duration), PlainSerializer(format_duration)]
 Moment = Annotated[int | float | str, BeforeValidator(parse_moment)]
 Names = Annotated[list[str], BeforeValidator(_as_list)]
 Patterns = Annotated[list[Annotated[str, AfterValidator(_check_pattern)]], BeforeValidator(_as_list)]

@@ -19,6 +19,8 @@ from txnflow.features.periods import DAY, microseconds, show_time
 
 POSITIVE = ("1", "yes", "y", "true", "t")
 NEGATIVE = ("0", "no", "n", "false", "f")
+_NOT_FRAUD = (*NEGATIVE, "legit", "legitimate", "genuine", "not fraud")
+_LABEL_NAMES = ("label", "fraud", "fraud?", "is_fraud", "is_fraud?", "target", "class", "outcome", "verdict")
 
 
 def read_label(parser: RowParser, name: str, values: LabelValues | None, setting: str = "data.label_values") -> str:
@@ -48,7 +50,9 @@ def read_label(parser: RowParser, name: str, values: LabelValues | None, setting
 
 
 def open_label_file(con: Connection, source: Source, label_file: LabelFile) -> AbstractContextManager[Table]:
-    return source.open(con, {label_file.id: "data.label_file.id", label_file.known_at: "data.label_file.known_at"})
+    needed = {label_file.id: "data.label_file.id", label_file.known_at: "data.label_file.known_at"}
+    labels = [name for name in _LABEL_NAMES if loose(name) not in map(loose, needed)]
+    return source.open(con, needed | dict.fromkeys(labels, "data.label_file"), labels)
 
 
 def read_label_file(
@@ -57,6 +61,9 @@ def read_label_file(
     """Create `listed_frauds`. Returns warnings and the order of the file's dates; `order` is its fallback."""
     label_file = data.label_file
     assert label_file
+    if not table.rows and not scoring:
+        raise DataError(f"{table.name} lists no frauds, so there is nothing to learn from. Export it again.")
+    _refuse_listed_negatives(table)
     time = other_time(label_file.known_at, label_file.time_format, "data.label_file.time_format", data)
     time, order_warnings = check_trained_order(table, time, None) if scoring else (time, [])
     order = date_order(table, time, order)
@@ -73,9 +80,27 @@ def read_label_file(
     return warnings, order
 
 
+def _refuse_listed_negatives(table: Table) -> None:
+    """Every listed event counts as a fraud, so a column of the file must not say otherwise."""
+    for name in table.columns:
+        if name not in _LABEL_NAMES or name in table.absent or not table.rows:
+            continue
+        queries = []
+        for parser in map(RowParser, table.batches):
+            queries.append(parser.select("position", f"lower({read_text(parser, name)}) AS label"))
+        negatives = f"FILTER (label IN ({', '.join(map(literal, _NOT_FRAUD))}))"
+        rows = " UNION ALL ".join(queries)
+        count, first = one(table.con, f"SELECT count(*) {negatives}, min(position) {negatives} FROM ({rows})")
+        if count:
+            raise DataError(
+                f"{table.place(first)}: {quoted(table.value(name, first))} in column {quoted(name)} says that the "
+                f"event is no fraud, but every row of a label file counts as one. Remove such rows ({count:,} in all), "
+                "or rename the column if it means something else."
+            )
+
+
 def unread_label_warnings(table: Table) -> list[str]:
-    label_names = {"label", "fraud", "isfraud", "target", "class", "outcome", "verdict"}
-    names = (name for name in table.all_columns if table.rows and loose(name).rstrip("?") in label_names)
+    names = (name for name in table.all_columns if table.rows and loose(name) in map(loose, _LABEL_NAMES))
     return [f"Every row of {table.name} counts as a fraud: its column {quoted(name)} is not read." for name in names]
 
 

@@ -2,7 +2,7 @@
 
 import shutil
 from collections.abc import Iterable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import partial
 from pathlib import Path
 
@@ -16,7 +16,8 @@ from txnflow.data.distributed_query import DistributedQuery, distributed_queries
 from txnflow.data.events import EventTable, OpenTables, TableFacts, open_tables, parse_events
 from txnflow.data.ingested import EarlyTests, IngestRecord, View, shared_columns, view_folder
 from txnflow.data.label_files import load_examples
-from txnflow.data.side_tables import JoinSummary
+from txnflow.data.leakage import refuse_leaking_fields
+from txnflow.data.side_tables import JoinSummary, require_dates_or_static
 from txnflow.data.sources.source import (
     Files,
     Identity,
@@ -27,6 +28,7 @@ from txnflow.data.sources.source import (
     sources_read,
 )
 from txnflow.data.table import BadRows
+from txnflow.data.time_line import TimeLine
 from txnflow.features.periods import NEVER, time_of
 from txnflow.features.prepared import JOINS
 from txnflow.store.graph import INGEST, STAGE_DEFINITIONS, Node, graph
@@ -56,13 +58,17 @@ def ingest(runner: DistributedQuery, config: Config, folder: Path) -> IngestResu
     all_columns = ExtendedDataConfig.of(data, further_columns)
     table_sources = {role: sources[role] for role in sources_of(data)}
     with open_tables(runner.con, all_columns, table_sources, partial(table_files.open_for_tasks, runner)) as tables:
+        require_dates_or_static(tables.sides, data)
         event_table = parse_events(tables, runner, data, bad_rows, copies=folder / JOINS)
         refuse_sums_over_currencies(config, event_table.formats)
+        refuse_leaking_fields(event_table.events, event_table.rows, data)
+        time_line = TimeLine.of(event_table.events)
+        event_table = replace(event_table, warnings=event_table.warnings + time_line.hole_warnings(data.time_unit))
         _write_events(event_table, tables, folder)
         scratch = folder / ".views"  # what a view's tasks make is as large as the table, and is not kept
         scratch.mkdir(exist_ok=True)
         with distributed_queries(runner.con, runner.executor, scratch) as view_runner:
-            writer = _ViewWriter(config, sources, tables, event_table, view_runner, folder)
+            writer = _ViewWriter(config, sources, tables, event_table, time_line, view_runner, folder)
             results: list[TableFacts] = [event_table, *map(writer.write, nodes)]
         shutil.rmtree(scratch)
     _write_early_tests(runner.con, config, folder)
@@ -106,6 +112,7 @@ class _ViewWriter:
     sources: dict[str, Source]
     tables: OpenTables
     event_table: EventTable
+    time_line: TimeLine
     runner: DistributedQuery
     folder: Path
 
@@ -128,8 +135,16 @@ class _ViewWriter:
             bad_rows = BadRows(self.config.data.on_bad_rows == "skip", folder / ingested.BAD_ROWS)
             target = self.config.targets[node.target]
             extra_columns = self.config.columns_to_decide(node.target)[1] if node.stage.name == "decide" else []
+            time_line = self.time_line if node.stage.name == "label" else None
             examples = load_examples(
-                self.runner.con, source, self.config.data, node.target, target, bad_rows, extra_columns=extra_columns
+                self.runner.con,
+                source,
+                self.config.data,
+                node.target,
+                target,
+                bad_rows,
+                extra_columns=extra_columns,
+                time_line=time_line,
             )
             store(self.runner.con, "FROM listed", folder / ingested.EXAMPLES)
             self.runner.con.execute("DROP TABLE listed")

@@ -1,23 +1,24 @@
 """A target's label file: a row per example, with its entity, its cutoff and what was known then."""
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
 from txnflow.config.data import Column, DataConfig
-from txnflow.config.targets import METRICS, Kind, Target
+from txnflow.config.targets import Kind, Labels, Target
 from txnflow.data.database import Connection
-from txnflow.data.fraud_labels import NEGATIVE, POSITIVE, read_label
-from txnflow.data.headers import quoted
+from txnflow.data.fraud_labels import read_label
+from txnflow.data.headers import loose, quoted
+from txnflow.data.label_kinds import infer_output_type
+from txnflow.data.label_rows import LabelRowCheck
 from txnflow.data.parsing.columns import Columns, excuse_faults, other_time, read_time_or_null
 from txnflow.data.parsing.date_order import date_order
 from txnflow.data.parsing.text import read_key, read_text
 from txnflow.data.parsing.timestamps import read_time
 from txnflow.data.sources.source import Source
 from txnflow.data.table import BadRows, RowParser, Table, parse_into
+from txnflow.data.time_line import TimeLine
 from txnflow.errors import DataError
-from txnflow.prediction.outputs import OUTPUT_TYPES, Binary, Multiclass, OutputType, Regression
 
 _PARTS = {
     **dict.fromkeys(("train", "training"), 0),
@@ -25,10 +26,6 @@ _PARTS = {
     **dict.fromkeys(("test", "testing"), 2),
 }
 _TIME_READERS = {"cutoff": read_time, "known_at": read_time_or_null}
-_FEW_VALUES = 10
-_LIKE_A_NUMBER = re.compile(
-    r"(?i)[-+(\s]*([^\w\s]|[a-z]{3})?\s*[-+]?[\d.,]*\d[\d.,'\s]*(e[-+]?\d+)?\s*([^\w+]|[a-z]{3})?\)?"
-)
 
 
 @dataclass(frozen=True)
@@ -59,6 +56,7 @@ def load_examples(
     model_formats: Mapping[str, str] | None = None,
     extra_columns: Sequence[Column] = (),
     with_labels: bool = False,
+    time_line: TimeLine | None = None,
 ) -> LabelFileFacts:
     """Create the table `listed`, without the bad rows:
 
@@ -66,26 +64,32 @@ def load_examples(
         known_at BIGINT, part TINYINT, answer VARCHAR, label DOUBLE      the label is NULL for a class
 
     With `model_formats`, the file only says which entities to score: it may lack cutoffs, and its labels are read
-    only `with_labels`. A number among the `extra_columns` is an incumbent's score.
+    only `with_labels`. A number among the `extra_columns` is an incumbent's score. Training gives the events'
+    `time_line`, and then rows that clash with it or with each other are bad too.
     """
     file = target.labels
     labelled_file = file if model_formats is None or with_labels else None
     setting = f"targets.{name}.labels"
     entity = file.entity if file and file.entity else data.entity
-    cutoff = file.cutoff if file else "cutoff"
+    cutoff = file.cutoff_column if file else "cutoff"
     feature_columns = label_file_columns(name, target)
     wanted = dict.fromkeys(entity, f"{setting}.entity" if file else "data.entity")
     wanted |= {column.name: column.setting for column in [*feature_columns, *extra_columns]}
     named = {"cutoff": cutoff}
     if labelled_file:
-        named |= {key: getattr(labelled_file, key) for key in ("label", "known_at", "part")}
+        named |= {"label": labelled_file.label, "known_at": labelled_file.known_at_column, "part": labelled_file.part}
     wanted |= {column: f"{setting}.{key}" for key, column in named.items() if column}
+    # A column that has its default name may be absent, and so may the cutoff of entities to score.
+    optional = [named[key] for key in _TIME_READERS if named.get(key) and not getattr(labelled_file, key, None)]
 
-    with source.open(con, wanted, [cutoff] if cutoff and not labelled_file else []) as table:
+    with source.open(con, wanted, list(filter(None, optional))) as table:
+        if not table.rows and model_formats is None:
+            raise DataError(f"{table.name} has no rows, so the target {name} has no examples. Export it again.")
         output = None
         warnings: list[str] = []
         if labelled_file:
-            output, warnings = _infer_output_type(table, labelled_file.label, name, target)
+            _require_cutoffs(table, labelled_file, setting)
+            output, warnings = infer_output_type(table, labelled_file.label, name, target)
             label = Column("label", labelled_file.label, f"{setting}.label")
             extra_columns = output.columns_to_parse(label, list(extra_columns))
         columns = Columns.survey(table, [*feature_columns, *extra_columns], entity, data.decimal, model_formats)
@@ -120,14 +124,44 @@ def load_examples(
             ]
             return [*selected, *(f"{expression} AS {alias}" for alias, expression in sql.items())]
 
-        if skipped := parse_into(columns.table, "listed", select, bad_rows):
-            con.execute("DELETE FROM listed WHERE fault IS NOT NULL")
-            warnings.append(f"Skipped {skipped:,} bad rows of {table.name}.")
-        if not table.rows and model_formats is None:
-            raise DataError(f"{table.name} has no rows, so the target {name} has no examples. Export it again.")
+        earlier_bad_rows = bad_rows.count
+        parse_into(columns.table, "listed", select, bad_rows)
+        con.execute("DELETE FROM listed WHERE fault IS NOT NULL")
+        if labelled_file and time_line:
+            warnings += LabelRowCheck(table, labelled_file, data, bad_rows).run(feature_columns, time_line)
+            warnings += _unread_column_warnings(table, labelled_file, setting)
+        if skipped := bad_rows.count - earlier_bad_rows:
+            warnings.append(f"Skipped {skipped:,} bad rows of {table.name}. The first: {bad_rows.first}")
     formats = columns.formats | {key: order for key, order in orders.items() if order}
     warnings = table.warnings + columns.warnings + warnings
     return LabelFileFacts(table.name, output.kind if output else None, formats, warnings)
+
+
+def _require_cutoffs(table: Table, labels: Labels, setting: str) -> None:
+    if labels.cutoff_column in table.absent:
+        columns = ", ".join(map(quoted, table.all_columns[:30]))
+        raise DataError(
+            f'{table.name} has no column "cutoff", so its examples would see events that came after their outcome. '
+            f"It has {columns}. Name the column with the time of each prediction in {setting}.cutoff. If the labels do "
+            f"not depend on what happened later, as an age group does not, set {setting}.static: true."
+        )
+
+
+def _unread_column_warnings(table: Table, labels: Labels, setting: str) -> list[str]:
+    """Of columns whose names suggest a role that they do not have."""
+    warnings = []
+    for column in table.all_columns:
+        name = loose(column)
+        if name == "part" and not labels.part:
+            cure = f"To split by it, set {setting}.part."
+        elif name in ("cutoff", "knownat") and not labels.cutoff_column:
+            cure = f"Each example sees all of its entity's events, since {setting}.static is set."
+        elif "known" in name and "unknown" not in name and labels.known_at_column in table.absent:
+            cure = f"If it says when the label became known, name it in {setting}.known_at."
+        else:
+            continue
+        warnings.append(f"Column {quoted(column)} of {table.name} is not read. {cure}")
+    return warnings
 
 
 def _read_part(parser: RowParser, column: str | None) -> str:
@@ -137,28 +171,3 @@ def _read_part(parser: RowParser, column: str | None) -> str:
     part = parser.let(f"CASE lower({read_text(parser, column)}) {cases} END")
     parser.refuse(f"{part} IS NULL", column, "is not train, validation or test")
     return part
-
-
-def _infer_output_type(table: Table, column: str, name: str, target: Target) -> tuple[type[OutputType], list[str]]:
-    """From the target's settings, or else from its labels. Also returns a warning if that was a guess."""
-    if kind := target.kind or target.implied_kind:
-        return OUTPUT_TYPES[kind], []
-    if target.metric in METRICS["regression"]:
-        return Regression, []
-    parse_into(table, "answers", lambda parser: [f"{read_text(parser, column)} AS answer"], BadRows(True, None))
-    query = "SELECT answer FROM answers WHERE answer IS NOT NULL GROUP BY answer ORDER BY count(*) DESC, 1 LIMIT 1000"
-    values = [value for (value,) in table.con.execute(query).fetchall()]
-    table.con.execute("DROP TABLE answers")
-    if target.metric in ("roc_auc", "average_precision") or set(map(str.lower, values)) <= {*POSITIVE, *NEGATIVE}:
-        return (Multiclass if target.metric == "accuracy" else Binary), []
-    numbers = sum(bool(_LIKE_A_NUMBER.fullmatch(value)) for value in values)
-    are_codes = len(values) <= _FEW_VALUES and all(value.lstrip("-").isdigit() for value in values)
-    if numbers > 0.9 * len(values) and not are_codes and not target.metric:
-        return Regression, []
-    examples = ", ".join(map(quoted, sorted(values[:_FEW_VALUES])))
-    guess = f"Column {quoted(column)} of {table.name} has the values {examples}, which are taken as classes."
-    if len(values) == 2:
-        return Multiclass, [f"{guess} For a yes or no, set targets.{name}.label_values."]
-    if are_codes:
-        return Multiclass, [f"{guess} If they are amounts, set targets.{name}.kind: regression."]
-    return Multiclass, []

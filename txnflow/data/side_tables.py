@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 from pydantic import BaseModel
 
 from txnflow.config.data import Column, DataConfig, Join
+from txnflow.config.values import same_column
 from txnflow.data.database import Connection, identifier, one
 from txnflow.data.headers import missing_column, quoted
 from txnflow.data.parsing.columns import Columns, other_time, read_valid_from
@@ -67,6 +68,25 @@ def open_side_tables(con: Connection, data: DataConfig, sources: Mapping[str, So
         yield sides
 
 
+def require_dates_or_static(sides: list[SideTable], data: DataConfig) -> None:
+    """For training. An export of today's values would tell every past example what became of its entity."""
+    for side in sides:
+        if side.join.valid_from or side.join.static:
+            continue
+        setting = f"data.joins.{side.number}"
+        if any(same_column(name, "valid_from") for name in side.table.all_columns):
+            cause = f"has a column valid_from, which {setting} does not name"
+        elif any(same_column(key, name) for key in side.join.key for name in data.entity):
+            cause = "is keyed by the entity and has no valid_from"
+        else:
+            continue
+        raise DataError(
+            f"{side.table.name} {cause}, so past events could get values that were set later, such as today's status. "
+            f"Name the column with the time from which each row holds in {setting}.valid_from. If the values do not "
+            f"depend on what happened later, as a year of birth does not, set {setting}.static: true."
+        )
+
+
 def divide_columns(events: Table, sides: list[SideTable], columns: list[Column]) -> list[Column]:
     """Give each side the columns that it supplies. Those that are left come from the events, keys among them."""
     event_columns = []
@@ -113,6 +133,8 @@ class Joiner:
     def _add(self, side: SideTable) -> JoinSummary:
         con = side.table.con
         name = side.table.name
+        if not side.table.rows and self.model_formats is None:
+            raise DataError(f"{name} has no rows, so no event would get its columns. Export it again.")
         keys = [key.alias for key in side.keys]
         key_list = ", ".join(keys)
         self._load(side)

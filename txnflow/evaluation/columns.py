@@ -65,7 +65,7 @@ def _in_the_label_file(con: Connection, job: Job, columns: list[Column]) -> Valu
     target = job.config.targets[job.target]
     assert target.labels
     keys = ["entity", "answer", *(column.alias for column in label_file_columns(job.target, target))]
-    if target.labels.cutoff:
+    if target.has_cutoffs:
         keys.append("cutoff")
     numbered = f"SELECT *, row_number() OVER (PARTITION BY {', '.join(keys)} ORDER BY {{}}) AS copy"
     same = " AND ".join(f"example.{key} IS NOT DISTINCT FROM file.{key}" for key in [*keys, "copy"])

@@ -115,7 +115,10 @@ def _selected(groups: list[FeatureGroup], stored: StoredFeatures) -> Iterator[Fe
 def _aggregate_groups(config: Config, plan: AggregatePlan | None) -> Iterator[FeatureGroup]:
     """The features by entity, by counterparty, and by the two together. A model of format 1 has no plan."""
     data = config.data
-    windows = {format_duration(window): microseconds(window) for window in config.features.context_windows}
+    # Models find their features by name, and there minutes are `m`.
+    windows = {
+        format_duration(window).replace("min", "m"): microseconds(window) for window in config.features.context_windows
+    }
     longest = max(windows.values())
     settings = AggregateSettings(windows, longest, microseconds(data.label_delay), data.amount is not None)
     group = partial(_aggregate_group, settings)

@@ -5,7 +5,6 @@ Weekends, holidays and the ordinary gaps of a monthly or sparse table are not ho
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from datetime import date, timedelta
 
 import numpy as np
 
@@ -18,6 +17,7 @@ _NEARLY_EMPTY = 0.1
 _FEWEST_EXPECTED = 30
 """Fewer events than this may be absent by chance."""
 _WEEK = 7
+_CENTURY = 36_500
 _COMPARED_WEEKS = 8
 _NEARBY_GAPS = 60
 _LONGEST_CHRISTMAS = 21
@@ -60,8 +60,9 @@ def find_holes(days: np.ndarray, counts: np.ndarray, shortest: int = SHORTEST_HO
     """
     if len(days) < 2:
         return []
-    first_day = int(days.min())
-    daily = np.bincount(days - first_day, counts)
+    is_near = np.abs(days - np.quantile(days, 0.5, method="lower")) <= _CENTURY  # a stray time may be aeons away
+    first_day = int(days[is_near].min())
+    daily = np.bincount(days[is_near] - first_day, counts[is_near])
     stretches = list(_nearly_empty_stretches(daily, first_day, shortest))
     return [stretch for stretch in stretches if not _is_christmas(stretch) and not _is_yearly(stretch, stretches)]
 
@@ -118,8 +119,8 @@ def _length_below(daily: np.ndarray, rate: float) -> int:
 def _is_christmas(stretch: Hole) -> bool:
     if stretch.days > _LONGEST_CHRISTMAS:
         return False
-    dates = (date(1970, 1, 1) + timedelta(days=day) for day in range(stretch.first_day, stretch.end_day))
-    return any((day.month, day.day) in ((12, 25), (1, 1)) for day in dates)
+    dates = np.arange(stretch.first_day, stretch.end_day).astype("datetime64[D]")
+    return any(str(date).endswith(("-12-25", "-01-01")) for date in dates)
 
 
 def _is_yearly(stretch: Hole, stretches: list[Hole]) -> bool:

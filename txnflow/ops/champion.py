@@ -124,7 +124,7 @@ def _as_entities_file(config: Config, spec: TargetSpec, champion_spec: TargetSpe
     names = file.entity if file and file.entity else config.data.entity
     keys = [_entity_parts(entity) if len(names) > 1 else [entity] for entity in rows["entity"].to_pylist()]
     columns = {name: pa.array([key[index] for key in keys]) for index, name in enumerate(names)}
-    cutoff = file.cutoff if file else "cutoff"
+    cutoff = file.cutoff_column if file else "cutoff"
     if cutoff:
         times = rows["cutoff"].to_numpy()
         columns[cutoff] = pa.array(times / unit) if unit else pa.array(times, pa.timestamp("us", "UTC"))

@@ -153,7 +153,7 @@ _STAGES = (
     ),
     Stage(
         name="label",
-        version=3,
+        version=4,
         description="Build a target's examples, with their labels and features.",
         run="txnflow.pipeline.stages.label:run",
         settings=_preparation_settings,

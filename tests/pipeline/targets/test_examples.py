@@ -176,7 +176,7 @@ def test_the_split_that_an_error_proposes_works_and_check_only_warns(labelled, t
 @pytest.mark.parametrize(
     ("change", "said"),
     [
-        ({"customer": "nobody"}, 'entities with no event, such as "nobody"; events have entities such as "c'),
+        ({"customer": range(400)}, 'entities with no event, such as "0"; events have entities such as "c'),
         ({"granted": "soon"}, 'loans.csv line 2: "soon" in column "granted" is not a date'),
         ({"size": "large"}, 'loans.csv line 2: "large" in column "size" is not a number'),
         ({"bad": None}, "No row of loans.csv has a label"),

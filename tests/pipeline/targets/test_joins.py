@@ -69,7 +69,7 @@ def test_a_joined_attribute_reaches_a_fraud_model_with_a_pinned_backbone_and_its
     home = Home(tmp_path / "home")
     plain = trained_once(home, small_config(tmp_path))
     added = [
-        f"data.joins=[{{path: {tmp_path / 'risk.csv'}, key: customer}}]",
+        f"data.joins=[{{path: {tmp_path / 'risk.csv'}, key: customer, static: true}}]",
         "data.attributes.categorical=risk",
     ]
     assert (

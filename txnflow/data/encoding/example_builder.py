@@ -11,18 +11,34 @@ import numpy as np
 
 from txnflow.config import Config
 from txnflow.config.targets import Kind, Target
-from txnflow.config.values import format_duration
+from txnflow.config.values import format_duration, same_column
 from txnflow.data.database import Connection, literal, one
 from txnflow.data.encoding.label_times import hash_sql, keeps_labels
 from txnflow.data.headers import quoted
 from txnflow.data.label_files import LabelFileFacts, label_file_columns
+from txnflow.data.leakage import refuse_leaking_inputs, suspects
+from txnflow.data.shards import Shards
+from txnflow.data.time_line import TimeLine
 from txnflow.errors import DataError
-from txnflow.features.periods import DAY, NEVER, PERIODS, PartCounts, Periods, microseconds, show_time, time_of
+from txnflow.features.holes import SHORTEST_HOLE
+from txnflow.features.periods import (
+    DAY,
+    NEVER,
+    PERIODS,
+    PartCounts,
+    Periods,
+    microseconds,
+    show_day,
+    show_time,
+    time_of,
+)
 from txnflow.prediction.outputs import OUTPUT_TYPES
 
 MOST_EXAMPLES = 5_000_000
 MOST_CLASSES = 100
 _FEW_EXAMPLES = 20
+_MISSING_FROM_HORIZON = 0.05
+"""A horizon falls into a hole if more than this share of it lies there."""
 _PART_NAMES = ("training", "validation", "test")
 _TOTAL = "coalesce(sum(value::DECIMAL(38, 8)), 0)::VARCHAR::DOUBLE"  # exact, in whatever order it is added up
 _CLASS_NUMBER = "list_position($classes::VARCHAR[], answer) - 1"
@@ -96,6 +112,7 @@ class TargetExampleBuilder:
     def __post_init__(self) -> None:
         self.target = self.config.targets[self.name]
         self.last_time: int = one(self.con, "SELECT max(time) FROM events")[0]
+        self._parts_in_holes: set[int] = set()
         kind = self._from_file() if self.target.labels else self._from_later_events()
         labels_from = self.config.split.labels_from
         first = -NEVER if labels_from is None else self._time(labels_from, "split.labels_from")
@@ -112,6 +129,22 @@ class TargetExampleBuilder:
         self.con.execute(
             f"UPDATE examples SET label = {_CLASS_NUMBER} WHERE label IS NULL", {"classes": self.output.classes}
         )
+        if self.target.labels:
+            self._refuse_leaking_inputs()
+
+    def _refuse_leaking_inputs(self) -> None:
+        """An event's own fields were known at a later cutoff, but attributes describe the entity."""
+        data = self.config.data
+        of_events = suspects(data.attribute_columns if self.target.has_cutoffs else data.columns, data)
+        inputs = [*suspects(label_file_columns(self.name, self.target), data), *of_events]
+        selected = "".join(f", {column.alias}" for column in inputs)
+        last_events = """ASOF LEFT JOIN (
+            FROM events QUALIFY row_number() OVER (PARTITION BY entity, time ORDER BY position DESC) = 1
+        ) event ON examples.entity = event.entity AND cutoff > time"""
+        query = f"SELECT number AS position, examples.entity, examples.label{selected} FROM examples"
+        examples = Shards.of_table(self.con, f"({query} {last_events if of_events else ''})")
+        rows = sum(count.examples for count in self.counts.values())
+        refuse_leaking_inputs(examples, rows, inputs, f"the label of {self.name}", self.output.correlates)
 
     def _training_labels(self) -> np.ndarray:
         return self.con.sql("SELECT label FROM examples WHERE part = 0 ORDER BY number").fetchnumpy()["label"]
@@ -143,6 +176,7 @@ class TargetExampleBuilder:
         assert target.horizon and target.implied_kind
         horizon, step, active = map(microseconds, (target.horizon, target.step, target.activity))
         self._check_where()
+        self._refuse_codes()
         last = (min(self.periods.test_end - 1, self._known_until - horizon) - origin) // step
 
         def step_of(time: str) -> str:
@@ -159,19 +193,51 @@ class TargetExampleBuilder:
         cutoffs = f"SELECT entity, {origin} + {step} * unnest(range(opens, closes)) AS cutoff FROM runs"
         part = self._part_by_time(f"cutoff + {horizon}")
         number_examples(con, f"SELECT *, {part} AS part FROM ({cutoffs}) WHERE part IS NOT NULL")
+        self._drop_horizons_without_events(horizon)
         con.execute(
             f"""CREATE TABLE unfiltered AS SELECT entity, cutoff, part, NULL::VARCHAR AS answer,
                 {label_sql(target)} AS label
             FROM examples JOIN ({aggregate_sql(target, 0)}) USING (number) WHERE label IS NOT NULL; DROP TABLE runs"""
         )
-        last_horizon_end = last * step + origin + horizon
-        if last_horizon_end > self.last_time + max(horizon // 4, DAY) and last >= 0:
-            self.warnings.append(
-                f"The events end at {self._show(self.last_time)}, long before the last horizon of the target "
-                f"{self.name} does, at {self._show(last_horizon_end)}. Its entities count as idle in "
-                "between. If the table is only cut off there, set data.as_of to its end."
-            )
         return target.implied_kind
+
+    def _drop_horizons_without_events(self, horizon: int) -> None:
+        """Where the table has a hole or has ended, every entity would look idle."""
+        time_line = TimeLine.of(Shards.of_table(self.con))
+        # A week or more is a hole if it is most of a horizon, since it then decides the label.
+        shortest = int(np.clip(np.ceil(2 / 3 * horizon / DAY), 7, SHORTEST_HOLE))
+        for hole in time_line.holes(shortest):
+            overlap = f"least(cutoff + {horizon}, {hole.end}) - greatest(cutoff, {hole.start})"
+            first, last = (show_day(day, self.config.data.time_unit) for day in (hole.first_day, hole.end_day - 1))
+            cause = f"falls into a hole in the table, from {first} to {last}"
+            self._drop_cutoffs(f"{overlap} > {int(_MISSING_FROM_HORIZON * horizon)}", cause)
+        covered = self.last_time + max(horizon // 4, time_line.usual_gap)
+        self._drop_cutoffs(
+            f"cutoff + {horizon} > {covered}", f"ends long after the events do, at {self._show(self.last_time)}"
+        )
+
+    def _drop_cutoffs(self, condition: str, cause: str) -> None:
+        query = f"SELECT count(*), count(DISTINCT cutoff), list(DISTINCT part) FROM examples WHERE {condition}"
+        examples, cutoffs, parts = one(self.con, query)
+        if examples:
+            self.con.execute(f"DELETE FROM examples WHERE {condition}")
+            self._parts_in_holes.update(parts)
+            self.warnings.append(
+                f"The target {self.name} leaves out {cutoffs:,} cutoff{'s' * (cutoffs > 1)} ({examples:,} examples) "
+                f"whose horizon {cause}."
+            )
+
+    def _refuse_codes(self) -> None:
+        data = self.config.data
+        target = self.target
+        codes = [data.id, *data.entity, *data.categorical, *data.counterparties, *data.attributes.categorical]
+        is_arithmetic = target.aggregate != "distinct" and target.at_least is None and target.at_most is None
+        if target.column and is_arithmetic and not target.kind and any(same_column(target.column, c) for c in codes):
+            raise DataError(
+                f"The target {self.name} is the {target.aggregate} of column {quoted(target.column)}, which the config "
+                f"reads as codes. To predict a code's events, count them with targets.{self.name}.where. If its values "
+                f"are amounts, set targets.{self.name}.kind: regression."
+            )
 
     def _check_where(self) -> None:
         for index, (column, values) in enumerate(self.target.where.items()):
@@ -198,12 +264,12 @@ class TargetExampleBuilder:
         file = self.target.labels
         facts = self.label_file
         assert file and facts and facts.kind
-        self.warnings += facts.warnings
         self._check_entities(facts.name)
+        self.warnings += facts.warnings
         known_at = f"coalesce(known_at, cutoff + {microseconds(data.label_delay)})"
         if file.part:
             part = "part"
-        elif file.cutoff:
+        elif file.cutoff_column:
             known = "true" if data.as_of is None else f"{known_at} <= {self._known_until}"
             part = f"CASE WHEN {known} THEN {self._part_by_time(known_at)} END"
         else:
@@ -215,7 +281,7 @@ class TargetExampleBuilder:
             f"""CREATE TABLE unfiltered AS SELECT * REPLACE ({part} AS part, coalesce(cutoff, {after_all}) AS cutoff)
             FROM listed WHERE answer IS NOT NULL AND ({part}) IS NOT NULL; DROP TABLE listed"""
         )
-        if file.part and file.cutoff:
+        if file.part and file.cutoff_column:
             self._drop_leaking_examples(facts.name)
         return facts.kind
 
@@ -310,6 +376,10 @@ class TargetExampleBuilder:
         file = target.labels
         if file and file.part:
             return f"No row with a label has {part} in column {quoted(file.part)}. Give it some, or remove labels.part."
+        if PERIODS.index(part) in self._parts_in_holes:
+            return (
+                "Its horizons fall where the table has a hole or has ended. Export the missing events, or move split."
+            )
         if not target.has_cutoffs:
             return "Its entities are split 70/15/15 by a hash, and there are too few. Bring more labels."
         start, end = {

@@ -149,7 +149,8 @@ def describe_task(target: Target | None) -> str:
     if target is None:
         return "It predicts whether an event is fraud."
     if target.labels:
-        when = f'as of its "{target.labels.cutoff}"' if target.labels.cutoff else "from all of its events"
+        cutoff = target.labels.cutoff_column
+        when = f'as of its "{cutoff}"' if cutoff else "from all of its events"
         return f'It predicts an entity\'s "{target.labels.label}", {when}.'
     assert target.horizon
     conditions = " and ".join(f'"{column}" {" or ".join(values)}' for column, values in target.where.items())

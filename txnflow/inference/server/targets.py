@@ -41,7 +41,7 @@ def parse_entities(served: ServedModel, name: str, entities: Sequence[object]) -
                 raise DataError(f"entities[{index}] needs {needed}. Send an object with those keys.")
             entity = dict(zip(keys, parts, strict=True))
         rows.append(flatten(f"entities[{index}]", entity))
-    cutoff = target.labels.cutoff if target.labels else "cutoff"
+    cutoff = target.labels.cutoff_column if target.labels else "cutoff"
     required = [*keys, *(column.name for column in label_file_columns(name, target))]
     allowed = [*required, cutoff] if cutoff else required
     for index, row in enumerate(rows):
