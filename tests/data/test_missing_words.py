@@ -42,6 +42,6 @@ def test_a_model_of_the_first_release_still_reads_na_as_missing():
     event = {"transaction_id": 1, "time": DAY, "customer": "a", "merchant": "m", "amount": 5.0}
 
     def embedded(country):
-        return model.embed(event | {"category": "home", "channel": "chip", "country": country})["embedding"]
+        return model.embed(event | {"category": "home", "channel": "chip", "country": country}, force=True)["embedding"]
 
     assert embedded("NA") == embedded(None) != embedded("ZW")

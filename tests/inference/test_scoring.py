@@ -6,6 +6,7 @@ import pandas as pd
 import pytest
 
 import txnflow
+from support.commands import ask
 from support.models import shipping, trained
 from support.tables import small_config
 from txnflow.cli.main import execute
@@ -110,7 +111,8 @@ def test_a_label_file_gives_evaluations_scores_even_for_single_events(tmp_path, 
         found = model.score(one, history=folder / "payments.parquet", labels=world.frauds)
         assert found["score"].to_numpy() == world.expected([event])
 
-    unlabelled = score(today, history=history, model=world.model)
+    assert "Pass --labels." in score(today, history=history, model=world.model, code=2)
+    unlabelled = score(today, "--force", history=history, model=world.model)
     assert unlabelled["warnings"] == [
         "No earlier event has a label, so the scores know of no earlier fraud. Pass --labels."
     ]
@@ -196,9 +198,9 @@ def test_a_days_ambiguous_dates_are_read_as_in_training(tmp_path, score):
     written.to_parquet(folder / "payments.parquet")
     model = trained(Home(folder / "home"), small_config(folder)).folder / "model"
     day = written["time"].str.startswith("03/04/2025")
-    found = score(written[day], "--since", "2025-04-03", model=model)["scores"]
+    found = score(written[day], "--since", "2025-04-03", history=table, model=model)["scores"]
     assert len(found) == day.sum() > 0
-    assert found.equals(score(table[day], model=model)["scores"])
+    assert found.equals(score(table[day], history=table, model=model)["scores"])
 
 
 def test_bad_rows_stop_it_unless_they_may_be_skipped(world, score, tmp_path):
@@ -228,6 +230,19 @@ def test_a_refusal_leaves_the_earlier_output_alone(world, score, tmp_path, optio
     assert said in score(world.table.head(3).drop(columns="merchant"), *options, code=2)
     assert (tmp_path / "scores.parquet").read_text() == "yesterday's"
     assert sorted(path.name for path in tmp_path.iterdir()) == ["data.parquet", "scores.parquet"]
+
+
+@pytest.mark.parametrize("command", ["score", "embed"])
+def test_a_day_without_its_history_writes_nothing_unless_forced(world, tmp_path, capfd, command):
+    world.split()[0].to_parquet(tmp_path / "today.parquet")
+    output = tmp_path / "out.csv"
+    arguments = [command, tmp_path / "today.parquet", "--model", world.model, "-o", output]
+    code, answer = ask(capfd, *arguments)
+    assert (code, output.exists()) == (2, False)
+    assert all(words in answer["error"]["message"] for words in ("There is no history", "--history", "--force"))
+    code, answer = ask(capfd, *arguments, "--force")
+    assert (code, output.exists()) == (0, True)
+    assert "There is no history" in answer["warnings"][0]
 
 
 def test_a_message_names_an_argument_as_its_caller_spells_it(world, score):
@@ -262,8 +277,10 @@ def test_python_scores_paths_frames_and_arrow_tables_alike(world):
         for past in (history, world.folder / "payments.parquet"):
             found = model.score(data, history=past)
             assert found["score"].to_numpy() == world.expected(today["transaction_id"], model.shipped)
-    with pytest.warns(txnflow.ScoringWarning, match="no history"):
+    with pytest.raises(txnflow.TxnflowError, match="no history"):
         model.score(today)
+    with pytest.warns(txnflow.ScoringWarning, match="no history"):
+        assert len(model.score(today, force=True)) == len(today)
     with pytest.raises(txnflow.TxnflowError, match='no column "amount"'):
         model.score(today.drop(columns="amount"))
 

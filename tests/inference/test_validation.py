@@ -43,10 +43,17 @@ def model(folder):
 
 
 def warnings_of(model, data, history, labels=None):
+    """It raises if there is an error."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", txnflow.ScoringWarning)
         model.score(data, history=history, labels=labels)
     return [str(warning.message) for warning in caught]
+
+
+def errors_of(model, data, history, labels=None):
+    with pytest.raises(txnflow.TxnflowError, match="force=True") as refusal:
+        model.score(data, history=history, labels=labels)
+    return str(refusal.value).splitlines()[:-1]
 
 
 def within(events, days):
@@ -63,40 +70,80 @@ def listing_other_ids(data, history):
     return data.drop(columns=LABEL), history.drop(columns=LABEL), listed
 
 
-FAULTS = {
+def in_cents(events, days=1000):
+    return events.assign(amount=events["amount"].mask(within(events, days), events["amount"] * 100))
+
+
+ERRORS = {
     'in "customer" are spelt differently': lambda d, h: (d.astype({"customer": int}), h),
     'in "merchant" are spelt differently': lambda d, h: (d.head(3), h.astype({"merchant": int})),
-    "The entity has no recent event": lambda d, h: (d.assign(customer="C-" + d["customer"]), h),
-    '"merchant" has no recent event': lambda d, h: (d.assign(merchant="M-" + d["merchant"]), h),
-    '"merchant" is missing in 100%': lambda d, h: (d.assign(merchant=None), h),
-    'have a value in "merchant"': lambda d, h: (d, h.assign(merchant=None)),
+    'ids in "customer" from 2025-05-24': lambda d, h: (d.assign(customer="C-" + d["customer"]), h),
+    'ids in "merchant" from 2025-05-24': lambda d, h: (d.assign(merchant="M-" + d["merchant"]), h),
     '"amount" is missing in 100%': lambda d, h: (d.assign(amount=None), h),
-    '"category" has a rare or new value': lambda d, h: (d.assign(category=d["category"].str.upper()), h),
-    '"category" is other than': lambda d, h: (d.assign(category=h["category"].mode()[0]), h),
-    "such as cents": lambda d, h: (d.assign(amount=d["amount"] * 100), h),
-    "are far larger than in training": lambda d, h: (d, h.assign(amount=h["amount"] * 100)),
+    "2025-05-24 and 2025-05-30 are far larger": lambda d, h: (in_cents(d), h),
+    "2025-05-14 and 2025-05-23 are far larger": lambda d, h: (d, in_cents(h, 10)),
+    "are far smaller": lambda d, h: (d, h.assign(amount=h["amount"] / 100)),
+    "or more in 100% of the events": lambda d, h: (in_cents(d.head(20)), h),
+    "another sign": lambda d, h: (d.assign(amount=-d["amount"]), h),
     "No earlier event has a label": lambda d, h: (d.drop(columns=LABEL), h.drop(columns=LABEL)),
-    "have a label, so the scores miss": lambda d, h: (d, h.assign(**{LABEL: h[LABEL].mask(within(h, 45))})),
+    "have a label, so the scores miss": lambda d, h: (d, h.drop(columns=LABEL)),
     "are frauds, where about": lambda d, h: (d, h.assign(**{LABEL: 0})),
     "are not frauds, where about": lambda d, h: (d, h.assign(**{LABEL: 1})),
     "spells ids as the events do": listing_other_ids,
-    "no event between 2025-03-24 and 2025-05-22": lambda d, h: (d, h[within(h, 1) | ~within(h, 61)]),
+    "no events in the 60 days from 2025-03-24": lambda d, h: (d, h[within(h, 1) | ~within(h, 61)]),
+    "no events in the 20 days from 2025-05-04": lambda d, h: (d.head(1), h[~within(h, 20)]),
+    "no event between 2025-03-25 and 2025-03-29": lambda d, h: (d, h[within(h, 55) | ~within(h, 60)]),
+    "only 90 days of history": lambda d, h: (d, h[within(h, 90)]),
     "only 3 days of history": lambda d, h: (d, pd.concat([one_row(h, 110), h[within(h, 3)]])),
-    "no event between 2025-04-09 and 2025-05-23": lambda d, h: (
+    "no events in the 45 days from 2025-04-09": lambda d, h: (
         pd.concat([one_row(h, 60).assign(**{ID: 10**7}), d]),
         h[~within(h, 45)],
     ),
-    "There is no history": lambda d, h: (pd.concat([one_row(h, 1).assign(time=datetime(1970, 1, 1)), d]), None),
+    "There is no history before 2025-05-24": lambda d, h: (
+        pd.concat([one_row(h, 1).assign(time=datetime(1970, 1, 1)), d]),
+        None,
+    ),
+    "There is no history before 2025-05-30": lambda d, h: (d.tail(1), None),
+    "There is no history before 2020": lambda d, h: (d.tail(1).assign(time=datetime(2020, 1, 1)), None),
     "exported twice": lambda d, h: (d, pd.concat([h, h[within(h, 5)].assign(**{ID: h[ID] + 10**7})]).dropna()),
-    "of 1 entities": lambda d, h: (d, h[h["customer"] == "00003"]),
+    "of 1 entities": lambda d, h: (pd.concat([h, d]).query("customer == '00003'"), None),
+    "of 60 entities": lambda d, h: (d, h[h["customer"] < "00060"]),
+}
+WARNINGS = {
+    '"merchant" is missing in 100%': lambda d, h: (d.assign(merchant=None), h),
+    'have a value in "merchant"': lambda d, h: (d, h.assign(merchant=None)),
+    '"category" has a rare or new value': lambda d, h: (d.assign(category=d["category"].str.upper()), h),
+    '"category" is other than': lambda d, h: (d.assign(category=h["category"].mode()[0]), h),
+    "the business has changed": lambda d, h: (d.assign(amount=d["amount"] * 4), h),
+    "have a label, so the scores miss": lambda d, h: (d, h.assign(**{LABEL: h[LABEL].mask(within(h, 45))})),
+    "no event between 2025-05-14 and 2025-05-23": lambda d, h: (d, h[~within(h, 10)]),
 }
 
 
-@pytest.mark.parametrize("cause", FAULTS)
-def test_broken_context_gets_one_warning_that_names_its_cause(model, table, cause):
-    later = table["time"] >= CUT
-    [warning] = warnings_of(model, *FAULTS[cause](table[later], table[~later]))
+@pytest.fixture(scope="module")
+def parts(table):
+    """The events to score, and their history."""
+    return table[within(table, 0)], table[~within(table, 0)]
+
+
+@pytest.mark.parametrize("cause", ERRORS)
+def test_input_that_gives_wrong_scores_is_refused_for_one_cause(model, parts, cause):
+    [error] = errors_of(model, *ERRORS[cause](*parts))
+    assert cause in error
+
+
+@pytest.mark.parametrize("cause", WARNINGS)
+def test_drift_a_holiday_or_late_labels_get_one_warning(model, parts, cause):
+    [warning] = warnings_of(model, *WARNINGS[cause](*parts))
     assert cause in warning
+
+
+@pytest.mark.parametrize("year", [1970, 2030])
+def test_one_wrong_date_does_not_stop_the_other_events(model, parts, year):
+    data, history = parts
+    stray = data.tail(1).assign(**{ID: 10**7, "time": datetime(year, 1, 1)})
+    with warnings.catch_warnings(action="ignore"):
+        assert len(model.score(pd.concat([data, stray]), history=history)) == len(data) + 1
 
 
 @pytest.mark.parametrize("rows", slow_after(2, [1, None, 10, 30]))
@@ -112,14 +159,21 @@ def test_one_customers_events_with_everyones_history_get_no_warning(model, table
     assert warnings_of(model, own, table) == []
 
 
-def test_a_model_without_its_input_profile_still_knows_its_fields_and_volume(folder, table, tmp_path):
+def test_a_model_without_its_input_profile_is_refused_wrong_input_too(folder, table, tmp_path):
     shutil.copytree(folder, earlier := tmp_path / "model")
     (earlier / INPUT_PROFILE).unlink()
     seal(earlier, read_manifest(earlier), files_under(earlier))
     model, later = txnflow.load_model(earlier), table["time"] >= CUT
     assert warnings_of(model, table[later], table[~later]) == []
-    for cause in ("such as cents", "no event between 2025-03-24 and 2025-05-22", "No earlier event has a label"):
-        assert cause in " ".join(warnings_of(model, *FAULTS[cause](table[later], table[~later])))
+    for cause in (
+        "2025-05-14 and 2025-05-23 are far larger",
+        "no events in the 60 days from 2025-03-24",
+        "only 90 days of history",
+        "No earlier event has a label",
+        'ids in "customer" from 2025-05-24',
+        "spells ids as the events do",
+    ):
+        assert cause in " ".join(errors_of(model, *ERRORS[cause](table[later], table[~later])))
 
 
 def test_one_event_may_be_a_dict_a_series_or_in_a_list(model, table):

@@ -112,15 +112,16 @@ def test_the_format_1_model_is_served_with_the_scores_of_batch_scoring(tmp_path)
     live = events[-20:]
     with txnflow.Scorer(model_folder, history=history, state=tmp_path) as scorer:
         served = [scorer.score(event)["scores"][0]["score"] for event in live]
-    batch = txnflow.load_model(model_folder).score(events)["score"].to_pylist()
+    batch = txnflow.load_model(model_folder).score(events, force=True)["score"].to_pylist()
     assert served == pytest.approx(batch[-20:], abs=1e-5)
 
 
 def test_the_first_releases_model_folder_scores_and_embeds_on_its_own():
+    """The recorded events are only the table's last days."""
     [model_folder] = FORMATS[0].glob("runs/*/model")
     expected = json.loads((FORMATS[0] / "expected.json").read_text())
     model = txnflow.load_model(model_folder)
-    scores = model.score(FORMATS[0] / "events.csv")["score"].to_pylist()
+    scores = model.score(FORMATS[0] / "events.csv", force=True)["score"].to_pylist()
     assert scores[-len(expected["scores"]) :] == pytest.approx(expected["scores"], abs=1e-5)
-    embeddings = model.embed(FORMATS[0] / "events.csv")["embedding"].to_pylist()
+    embeddings = model.embed(FORMATS[0] / "events.csv", force=True)["embedding"].to_pylist()
     assert embeddings[-1] == pytest.approx(expected["embedding"], abs=1e-4)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from txnflow.config.data import Column, DataConfig, Join
 from txnflow.config.values import same_column
@@ -35,6 +35,8 @@ class JoinSummary(BaseModel):
     """Rows that were left out, because an earlier one has the same key and `valid_from`."""
     unmatched: int
     """Events that found no row."""
+    mismatch: str = Field("", exclude=True)
+    """If they are many, a clause that counts them and shows a key."""
 
 
 @dataclass
@@ -162,11 +164,13 @@ class Joiner:
             join = f"ASOF {join} AND event.time >= side.valid_from"
         joined = f"SELECT event.*, {added}, side.position IS NOT NULL AS matched FROM events event {join}"
         self.events = self.events.persist(joined)
-        unmatched = self._count_unmatched(side, key_list)
+        unmatched, mismatch = self._count_unmatched(side, key_list)
         self.events = self.events.select(f"SELECT * EXCLUDE ({key_list}, matched) FROM events")
         con.execute("DROP TABLE side; DROP TABLE side_rows")
         supplied = list(dict.fromkeys(column.name for column in side.supplies))
-        return JoinSummary(name=name, columns=supplied, rows=side.table.rows, repeated=repeated, unmatched=unmatched)
+        return JoinSummary(
+            name=name, columns=supplied, rows=side.table.rows, repeated=repeated, unmatched=unmatched, mismatch=mismatch
+        )
 
     def _load(self, side: SideTable) -> None:
         join = side.join
@@ -187,7 +191,7 @@ class Joiner:
         self.formats |= columns.formats | ({format_key: order} if order else {})
         self.warnings += [*side.table.warnings, *columns.warnings]
 
-    def _count_unmatched(self, side: SideTable, keys: str) -> int:
+    def _count_unmatched(self, side: SideTable, keys: str) -> tuple[int, str]:
         """Counts the events that have no row in the side table, and warns of them."""
         con = side.table.con
         key = f"concat_ws('|', {keys})"
@@ -199,7 +203,7 @@ class Joiner:
         totals = f"SELECT sum(total), sum(unmatched), arg_min(example, position) FROM {counted}"
         events, unmatched, example = one(con, totals)
         if not unmatched or (self.model_formats is not None and unmatched < _MANY_UNMATCHED * events):
-            return unmatched
+            return unmatched, ""
         side_keys = con.sql(f"SELECT {key} FROM side ORDER BY position").to_arrow_table()[0].combine_chunks()
         message = f"{unmatched:,} of {events:,} events have no row in {side.table.name}"
         if example is None:
@@ -216,7 +220,7 @@ class Joiner:
         if unmatched == events and self.model_formats is None:
             raise DataError(f"{message}. Check data.joins.{side.number}, and export the keys alike.")
         self.warnings.append(f"{message}. Its columns are missing for them.")
-        return unmatched
+        return unmatched, message
 
     def _copy(self, side: SideTable) -> None:
         join = side.join

@@ -20,6 +20,8 @@ INPUT_PROFILE = "usual.json"
 MAX_SAMPLE = 100_000
 """Shares are measured on an even sample of this many events."""
 CUT_QUANTILES = (0.1, 0.5, 0.9)
+AMOUNT_FACTOR = 5
+"""An amount is large or small from this many times the typical one."""
 _TYPICAL_DAYS = 56
 _LACKING_BY_CHANCE = 20
 _STANDARD_ERRORS = 4

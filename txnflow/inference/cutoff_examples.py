@@ -16,7 +16,7 @@ from txnflow.data.label_files import label_file_columns, load_examples
 from txnflow.data.table import BadRows
 from txnflow.errors import ConfigError, argument
 from txnflow.features.cutoffs import TargetSpec
-from txnflow.features.periods import DAY, microseconds, show_time
+from txnflow.features.periods import microseconds, show_time
 from txnflow.features.prepared import Sequences
 from txnflow.features.tokenizer import LONGEST_GAP
 from txnflow.inference.bundle.model import StoredModel
@@ -25,6 +25,7 @@ from txnflow.inference.examples import Chunk, Columns, ExampleBuilder
 from txnflow.inference.input_columns import concatenate_column, read_input_columns
 from txnflow.inference.input_tables import InputReader
 from txnflow.inference.request import ScoreRequest
+from txnflow.inference.validation.findings import Finding
 from txnflow.prediction.anchors import CutoffInputs
 from txnflow.store.executors import Executor
 
@@ -59,6 +60,7 @@ class CutoffExampleBuilder(ExampleBuilder):
         self.config = config.model_copy(update={"data": data_for(config.data, spec.name, spec.target)})
         self.reach = spec.plan.reach
         self.history_needed = spec.history_needed
+        self.usual_silence = spec.quiet
         self.reader = InputReader(request, self.config.data, spec.formats)
         self._entities = self.reader.sources.get("entities")
 
@@ -88,10 +90,11 @@ class CutoffExampleBuilder(ExampleBuilder):
         if not self._entities:
             if self._label_file_columns:
                 names = ", ".join(quoted(column.name) for column in self._label_file_columns)
-                self.warnings.append(
+                message = (
                     f"The target {spec.name} was trained with {names} of its label file, which are now missing. "
                     f"Give a file with the entities and those columns: {argument('entities', 'FILE')}"
                 )
+                self.findings = [Finding("error", "values", message)]
             return at, at
         bad_rows = BadRows(False, None, may_skip=False)  # each row must get its prediction
         self.warnings += load_examples(
@@ -140,22 +143,6 @@ class CutoffExampleBuilder(ExampleBuilder):
     def current_rows(self, folder: Path) -> Iterator[np.ndarray]:
         times = Sequences.open(folder).time[:-1]  # the last row is padding
         yield np.flatnonzero(times >= self.input_events.first)
-
-    def staleness_warnings(self) -> list[str]:
-        assert self.cutoff is not None
-        events = self.input_events
-        if not events.rows:
-            return [
-                f"There is no event before {self._show_time(self.cutoff)}, so every history is empty. "
-                f"Check {argument('at')} and {argument('data')}."
-            ]
-        gap = self.cutoff - events.last
-        if gap <= 2 * self._spec.quiet + DAY:
-            return []
-        return [
-            f"The last event is at {self._show_time(events.last)}, {gap // DAY:,} days before the cutoff, so every "
-            f"entity looks idle. Pass the events since, or choose an earlier cutoff with {argument('at')}."
-        ]
 
     def queue_columns(self, con: Connection, places: np.ndarray, extra: list[str]) -> Columns:
         """An extra column comes from `entities` if that has it, and else from the entity's last event."""

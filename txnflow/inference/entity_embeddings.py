@@ -11,6 +11,7 @@ from txnflow.data.encoding.example_builder import number_examples
 from txnflow.data.encoding.histories import encode_histories
 from txnflow.features.column_files import create_columns, open_columns
 from txnflow.features.cutoff_aggregates import LONGEST_HISTORY
+from txnflow.features.periods import DAY
 from txnflow.features.tokenizer import LONGEST_GAP
 from txnflow.inference.bundle.model import StoredModel
 from txnflow.inference.event_examples import EventExampleBuilder
@@ -30,6 +31,10 @@ class EntityEmbeddingBuilder(EventExampleBuilder):
         periods = model.info.periods
         self.reach = LONGEST_HISTORY + LONGEST_GAP
         self.history_needed = min(periods.test_start - periods.start, LONGEST_HISTORY)
+
+    def results_by_day(self, con: Connection) -> tuple[np.ndarray, np.ndarray]:
+        assert self.reader.at is not None
+        return np.array([self.reader.at // DAY]), np.ones(1)
 
     def encode(self, con: Connection, tasks: Executor, folder: Path, on_progress: Callable[[float], None]) -> None:
         number_examples(con, f"SELECT entity, {self.reader.at}::BIGINT AS cutoff, place FROM scored")

@@ -17,6 +17,7 @@ from txnflow.data.encoding.segments import EventSelection, sort_into_segments
 from txnflow.data.shards import Shard, Shards
 from txnflow.errors import ConfigError, argument
 from txnflow.features.feature_groups import feature_groups, feature_specs, history_needed
+from txnflow.features.periods import DAY
 from txnflow.features.prepared import EVENTS
 from txnflow.inference.bundle.model import StoredModel
 from txnflow.inference.bundle.task import StoredTask
@@ -49,7 +50,8 @@ class EventExampleBuilder(ExampleBuilder):
         else:
             self._groups = feature_groups(self.config, model.tokenizer, None, model.aggregate_plan)
         self.reach = history_needed(self.config, self._groups)
-        self.history_needed = self.reach
+        periods = model.info.periods
+        self.history_needed = min(self.reach, periods.test_start - periods.start)
         self.reader = InputReader(request, self.config.data, model.info.formats)
 
     def read(self, con: Connection) -> None:
@@ -64,6 +66,11 @@ class EventExampleBuilder(ExampleBuilder):
                 {"id::BIGINT" if has_integer_ids else "id"} AS id
             FROM given JOIN chosen USING (position)"""
         )
+
+    def results_by_day(self, con: Connection) -> tuple[np.ndarray, np.ndarray]:
+        if self.reader.last_event_only:  # An entity that left early had no longer a history in training either.
+            return np.array([self.input_events.last // DAY]), np.ones(1)
+        return super().results_by_day(con)
 
     def encode(self, con: Connection, tasks: Executor, folder: Path, on_progress: Callable[[float], None]) -> None:
         config = self.config

@@ -19,10 +19,13 @@ import pyarrow as pa
 
 from txnflow.config import Config
 from txnflow.data.database import Connection
+from txnflow.data.encoding.label_times import DAY_OF_TIME
+from txnflow.features.periods import DAY
 from txnflow.features.spec import FeatureSpec
 from txnflow.inference.bundle.model import StoredModel
 from txnflow.inference.bundle.task import StoredTask
 from txnflow.inference.input_tables import InputEvents, InputReader
+from txnflow.inference.validation.findings import Finding
 from txnflow.store.executors import Executor
 
 Chunk = tuple[np.ndarray, np.ndarray]
@@ -45,7 +48,11 @@ class ExampleBuilder(ABC):
     """How far back the features look."""
     history_needed: int
     """How far back input validation expects events."""
+    usual_silence = 0
+    """For how long the training table had no event before a cutoff."""
     warnings: list[str]
+    findings: Sequence[Finding] = ()
+    """What input validation cannot see in the tables."""
     input_events: InputEvents
     count: int
     """The number of examples."""
@@ -73,6 +80,10 @@ class ExampleBuilder(ABC):
     def queue_columns(self, con: Connection, places: np.ndarray, extra: list[str]) -> Columns:
         """The input's columns for some results: those that identify a result, and then the `extra` ones."""
 
-    def staleness_warnings(self) -> list[str]:
-        """Warnings that the events end too long before what is predicted."""
-        return []
+    def results_by_day(self, con: Connection) -> tuple[np.ndarray, np.ndarray]:
+        """The sorted days that need a history before them, and how many results each has."""
+        if not self.count and self.cutoff is not None:
+            return np.array([self.cutoff // DAY]), np.ones(1)
+        query = f"SELECT {DAY_OF_TIME} AS day, count(*) AS results FROM scored GROUP BY day ORDER BY day"
+        by_day = con.sql(query).fetchnumpy()
+        return by_day["day"], by_day["results"]

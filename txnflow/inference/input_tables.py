@@ -17,9 +17,10 @@ from txnflow.config.data import DataConfig, LabelFile
 from txnflow.data.database import Connection, one
 from txnflow.data.events import EventTable, load_events
 from txnflow.data.file_listing import table_suffix
-from txnflow.data.fraud_labels import apply_label_file, open_label_file
+from txnflow.data.fraud_labels import apply_label_file, open_label_file, read_label_file
 from txnflow.data.headers import match_columns, quoted
 from txnflow.data.shards import Shard, Shards, local_queries
+from txnflow.data.side_tables import JoinSummary
 from txnflow.data.sources.source import Source
 from txnflow.data.table import BadRows
 from txnflow.errors import ConfigError, DataError, argument, override_argument
@@ -27,6 +28,12 @@ from txnflow.features.feature_groups import FeatureGroup
 from txnflow.features.periods import DAY, NEVER, show_time
 from txnflow.features.windows import FORTNIGHT
 from txnflow.inference.request import ScoreRequest, parse_time
+
+ALL_EVENTS = """(
+    SELECT entity, time FROM given
+    UNION ALL SELECT entity, time FROM history ANTI JOIN duplicates ON in_history = position
+)"""
+"""SQL for every event that was read, whether or not it can matter."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +47,9 @@ class InputEvents:
     warnings: list[str] = field(default_factory=list)
     labels: str = ""
     """The name of the list of frauds, if one was given."""
+    unmatched_frauds: int = 0
+    """If that list names none of the events, how many of its frauds were reported in the later half of their time."""
+    history_joins: list[JoinSummary] = field(default_factory=list)
 
 
 class InputReader:
@@ -50,6 +60,7 @@ class InputReader:
         self._data = data
         self._formats = formats
         self.force = request.force
+        self.last_event_only = request.last_event_only
         self.since = parse_time("since", request.since, data)
         self.at = parse_time("at", request.at, data)
         if request.labels is not None and not data.id:
@@ -69,7 +80,7 @@ class InputReader:
         con.execute(
             f"""CREATE TABLE chosen AS SELECT position, time, row_number() OVER (ORDER BY position) - 1 AS place FROM (
                 SELECT position, time FROM given WHERE time >= ? AND time < ?
-                {latest if self._request.last_event_only else ""}
+                {latest if self.last_event_only else ""}
             )""",
             [source.first_time if self.since is None else self.since, NEVER if self.at is None else self.at],
         )
@@ -77,12 +88,12 @@ class InputReader:
         if not rows:
             return InputEvents(source, warnings=[*source.warnings, self._why_none_is_chosen(source)])
 
-        warnings = source.warnings + self._load_history(con, source)
+        events = self._load_history(con, source)
         _merge(con, self._data, (first if earliest is None else min(first, earliest)) - reach, last)
-        return self._with_labels(con, InputEvents(source, rows, first, last, warnings))
+        return self._with_labels(con, replace(events, rows=rows, first=first, last=last))
 
     def read_before(
-        self, con: Connection, reach: int, earliest: int | None, latest: int | None, needs_cutoff: bool = True
+        self, con: Connection, reach: int, earliest: int | None, latest: int | None, may_be_empty: bool = False
     ) -> tuple[InputEvents, int]:
         """Merge the events from `reach` before the earliest cutoff until the latest, and return the latest.
 
@@ -90,24 +101,25 @@ class InputReader:
         validation has something to compare with training.
         """
         source = self._load_given(con)
-        if latest is None and not source.rows and needs_cutoff:
+        if latest is None and not source.rows and not may_be_empty:
             name = self.sources["data"].name
             raise DataError(f"{name} has no events, so there is no default cutoff. Give one: {argument('at', 'TIME')}")
         if latest is None:
             latest = source.last_time + (self._data.time_unit or 1)
-        warnings = source.warnings + self._load_history(con, source)
+        events = self._load_history(con, source)
         con.execute("CREATE TABLE chosen AS SELECT position, position AS place FROM given LIMIT 0")
         _merge(con, self._data, (latest if earliest is None else earliest) - reach, latest - 1)
         con.execute(f"UPDATE merged SET position = 0 WHERE time > (SELECT max(time) FROM merged) - {DAY}")
         rows, first, last = one(con, "SELECT count(*), min(time), max(time) FROM merged WHERE position = 0")
-        return self._with_labels(con, InputEvents(source, rows, first or 0, last or 0, warnings)), latest
+        return self._with_labels(con, replace(events, rows=rows, first=first or 0, last=last or 0)), latest
 
     def _with_labels(self, con: Connection, events: InputEvents) -> InputEvents:
         labels = self.sources.get("labels")
         if not labels:
             return events
-        warnings = _apply_labels(con, self._data, labels, self._formats | events.table.formats)
-        return replace(events, warnings=events.warnings + warnings, labels=Path(labels.name).name)
+        warnings, unmatched = _apply_labels(con, self._data, labels, self._formats | events.table.formats)
+        name = Path(labels.name).name
+        return replace(events, warnings=events.warnings + warnings, labels=name, unmatched_frauds=unmatched)
 
     def _why_none_is_chosen(self, source: EventTable) -> str:
         if not source.rows:
@@ -129,15 +141,20 @@ class InputReader:
             _refuse_blank_files(self.sources["data"].files())
         return source
 
-    def _load_history(self, con: Connection, given: EventTable) -> list[str]:
-        warnings = []
+    def _load_history(self, con: Connection, given: EventTable) -> InputEvents:
+        """The result has no chosen rows yet."""
+        warnings = list(given.warnings)
+        joins = []
         if "history" in self.sources:
-            warnings = self._load(con, "history", self.sources["history"], None).warnings
+            history = self._load(con, "history", self.sources["history"], None)
+            warnings += [f"In the history: {warning}" for warning in history.warnings]
+            joins = history.joins
             if self._data.id and given.filtered_rows:  # DATA's row wins here too, as when it marks a deletion.
                 con.execute(f"DELETE FROM history WHERE id IN (FROM {given.filtered_rows.all_rows()})")
         else:
             con.execute("CREATE TABLE history AS FROM given LIMIT 0")
-        return [*(f"In the history: {warning}" for warning in warnings), *_find_duplicates(con, self._data, given)]
+        warnings += _find_duplicates(con, self._data, given)
+        return InputEvents(given, warnings=warnings, history_joins=joins)
 
 
 def _refuse_blank_files(files: list[Path]) -> None:
@@ -191,8 +208,11 @@ def _merge(con: Connection, data: DataConfig, start: int, end: int) -> None:
     )
 
 
-def _apply_labels(con: Connection, data: DataConfig, source: Source, formats: dict[str, str]) -> list[str]:
-    """A listed event is a fraud from its `known_at`. The others are not, unless a label column says so."""
+def _apply_labels(con: Connection, data: DataConfig, source: Source, formats: dict[str, str]) -> tuple[list[str], int]:
+    """A listed event is a fraud from its `known_at`. The others are not, unless a label column says so.
+
+    Returns warnings and `InputEvents.unmatched_frauds`.
+    """
     con.execute("UPDATE merged SET label = 0 WHERE label IS NULL")
     listing = label_file_settings(con, data, source)
     with open_label_file(con, source, listing) as table, local_queries(con) as runner:
@@ -201,10 +221,19 @@ def _apply_labels(con: Connection, data: DataConfig, source: Source, formats: di
         listed = data.model_copy(update={"label_file": listing})
         events = Shards(con, [Shard("FROM merged")], runner)
         warnings, _ = apply_label_file(table, events, listed, bad_rows, order, scoring=True)
-        if events.reports:
-            marked = f"SET label = 1, known_at = reported FROM {events.reports} frauds WHERE frauds.id = merged.id"
-            con.execute(f"UPDATE merged {marked}")
-    return warnings
+        if not events.reports:
+            return warnings, 0
+        marked = f"SET label = 1, known_at = reported FROM {events.reports} frauds WHERE frauds.id = merged.id"
+        (matched,) = one(con, f"UPDATE merged {marked}")
+        if matched:
+            return warnings, 0
+        read_label_file(table, listed, BadRows(True, None), order, scoring=True)
+    (unmatched,) = one(
+        con,
+        """SELECT count(*) FROM listed_frauds, (SELECT min(time) AS first, max(time) AS last FROM merged)
+        WHERE known_at BETWEEN (first + last) // 2 AND last""",
+    )
+    return warnings, unmatched
 
 
 def label_file_settings(con: Connection, data: DataConfig, source: Source) -> LabelFile:

@@ -1,4 +1,4 @@
-"""One pass of a model over a table, in bounded memory: read, encode, compute, and validate the input.
+"""One pass of a model over a table, in bounded memory: read, validate, encode and compute.
 
 A task's anchor is the class that reads its examples: `EventInputs` for fraud, and `CutoffInputs` for a target.
 """
@@ -31,7 +31,8 @@ from txnflow.inference.entity_embeddings import EntityEmbeddingBuilder, history_
 from txnflow.inference.event_examples import EventExampleBuilder
 from txnflow.inference.examples import Chunk, Columns, ExampleBuilder
 from txnflow.inference.request import ScoreRequest
-from txnflow.inference.validation.checks import InputValidation
+from txnflow.inference.validation.checks import check_tables
+from txnflow.inference.validation.fields import check_drift
 from txnflow.inference.validation.findings import Finding, refuse_errors
 from txnflow.prediction.anchors import CutoffInputs, EventInputs
 from txnflow.prediction.outputs import score_column
@@ -131,9 +132,13 @@ def run_model(
     model: StoredModel, config: Config, request: ScoreRequest, reporter: ProgressReporter
 ) -> AbstractContextManager[Results]:
     """Score the task that the request names. The results lie in temporary files until the block ends."""
+    return run_examples(task_examples(model, config, request), reporter)
+
+
+def task_examples(model: StoredModel, config: Config, request: ScoreRequest) -> ExampleBuilder:
     task = model.task(request.target)
     _check_queue(task, request)
-    return run_examples(_EXAMPLE_BUILDERS[task.anchor](model, task, config, request), reporter)
+    return _EXAMPLE_BUILDERS[task.anchor](model, task, config, request)
 
 
 def run_backbone(
@@ -167,13 +172,13 @@ def run_examples(examples: ExampleBuilder, reporter: ProgressReporter) -> Iterat
     ):
         folder = Path(scratch)
         examples.read(con)
-        if not examples.count:
-            yield Results(examples, con, folder, np.zeros(0, _value_type(examples)), [])
+        # A cutoff without examples may have none because its history is wrong.
+        validation = check_tables(con, examples) if examples.count or examples.cutoff is not None else None
+        findings = validation.findings if validation else []
+        refuse_errors(findings, examples.reader.force)
+        if not examples.count or not validation:
+            yield Results(examples, con, folder, np.zeros(0, _value_type(examples)), findings)
             return
-        validation = InputValidation(con, examples)
-        if examples.input_events.rows:
-            validation.check_tables()
-        refuse_errors([f for f in validation.findings if f.subject == "side table"], examples.reader.force)
 
         def on_progress(share: float) -> None:
             reporter.progress(_READ + (_ENCODED - _READ) * share, 1, "encoding")
@@ -182,9 +187,8 @@ def run_examples(examples: ExampleBuilder, reporter: ProgressReporter) -> Iterat
         examples.encode(con, pool, folder, on_progress)
         values = _compute(examples, con, folder, pool, reporter)
         reporter.progress(1, 1, "writing", examples.count)
-        validation.check_events(folder)
-        stale = [Finding("error", "history", message) for message in examples.staleness_warnings()]
-        yield Results(examples, con, folder, values, validation.findings + stale)
+        check_drift(validation, folder)
+        yield Results(examples, con, folder, values, validation.findings)
 
 
 def _value_type(examples: ExampleBuilder) -> np.dtype:

@@ -8,12 +8,13 @@ from pydantic import BaseModel
 
 from txnflow.data.database import one
 from txnflow.evaluation.report.wording import number, percent
-from txnflow.features.periods import show_time
+from txnflow.features.periods import DAY, show_time
 from txnflow.features.tokenizer import MISSING
 from txnflow.inference.scorer import SCORE, Results
 from txnflow.text import escape_markdown
 
 _EARLIER = "(FROM history WHERE time < $first UNION ALL FROM given WHERE time < $first)"
+_NEW_FOR = 30 * DAY
 
 
 class ScoringSummary(BaseModel):
@@ -42,7 +43,7 @@ class ScoringSummary(BaseModel):
 
     # For events, as shares of those that got a result.
     new_entities: float | None = None
-    """Whose entity has no event before the first of them."""
+    """Whose entity has no event before the first of them; or with a result for each entity, before the last 30 days."""
     new_counterparties: dict[str, float] = {}
     new_categories: dict[str, float] = {}
     """With a value that was absent or rare in training."""
@@ -140,13 +141,18 @@ def _novelty(results: Results) -> dict[str, Any]:
     if not events.rows:
         return {"new_entities": 0.0, "new_counterparties": {}, "new_categories": {}, "missing": {}}
 
+    reader = results.examples.reader
+    start = events.first
+    if reader.last_event_only and reader.since is None:  # The first of the last events may be years old.
+        start = (events.last if reader.at is None else reader.at) - _NEW_FOR
+
     def new_and_missing(column: str) -> tuple[float, float]:
         scored = f"SELECT {column} FROM given SEMI JOIN chosen USING (position)"
         seen, present = one(
             results.con,
             f"""SELECT (SELECT count(*) FROM ({scored}) SEMI JOIN {_EARLIER} USING ({column})),
                 (SELECT count({column}) FROM ({scored}))""",
-            {"first": events.first},
+            {"first": start},
         )
         return (present - seen) / events.rows, (events.rows - present) / events.rows
 

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sysconfig
+import urllib.error
 import urllib.request
 import venv
 from importlib.metadata import version
@@ -71,6 +72,9 @@ def test_mlflow_serves_it_on_csv_and_on_json(folder, expected):
         events = pd.read_csv(folder / "events.csv", dtype={"transaction_id": str, "customer": str})
         split = events.to_json(orient="split", index=False)
         assert post(f'{{"dataframe_split": {split}}}', "application/json") == expected
+        with pytest.raises(urllib.error.HTTPError) as refusal:
+            post(events.tail(1).to_csv(index=False), "text/csv")
+        assert refusal.value.code == 400 and "There is no history" in refusal.value.read().decode()
 
 
 @pytest.mark.slow

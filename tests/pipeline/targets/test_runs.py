@@ -131,7 +131,7 @@ def test_in_python_a_label_files_targets_are_scored_as_in_the_run(run, folder):
     found = model.score(sales, target="loan", entities=loans).to_pandas()
     assert found["entity"].tolist() == loans["customer"].tolist()
     np.testing.assert_allclose(sorted(found["score"]), sorted(predictions(run, "loan")["score"]), atol=1e-5)
-    with pytest.warns(txnflow.ScoringWarning, match='"size" of its label file'):
+    with pytest.raises(txnflow.TxnflowError, match='"size" of its label file'):
         model.score(sales, target="loan")
 
 
@@ -146,7 +146,7 @@ def test_the_network_copes_with_no_event_one_and_thousands(run, tmp_path):
     )
 
     def scores(sales, at):
-        return model.score(sales, target="churn", at=at, entities={"customer": ["new", "one", "many"]})[
+        return model.score(sales, target="churn", at=at, entities={"customer": ["new", "one", "many"]}, force=True)[
             "score"
         ].to_numpy()
 
@@ -162,19 +162,15 @@ def test_the_network_copes_with_no_event_one_and_thousands(run, tmp_path):
         ([], 2, "Name one of its targets: --target churn|loan|segment|spend"),
         (["--target", "chrun"], 2, 'no target "chrun". Did you mean'),
         (["--target", "churn", "--since", AT], 2, "--at TIME"),
-        (["--target", "churn", "--at", "2024-06-20"], 0, "21 days before the cutoff, so every entity looks idle"),
-        (["--target", "churn", "--at", "2020-01-01"], 0, "No entity was asked about"),
+        (["--target", "churn", "--at", "2024-06-20"], 2, "21 days before the cutoff, so every entity looks idle"),
+        (["--target", "churn", "--at", "2020-01-01"], 2, "There is no event in the"),
+        (["--target", "churn", "--at", "2020-01-01", "--force"], 0, "No entity was asked about"),
         (["--target", "churn", "--at", "2024-01-03"], 0, "Wrote"),
     ],
 )
 def test_score_says_what_is_wrong(run, folder, tmp_path, capfd, options, code, said):
     found = read(capfd, "score", folder / "sales.parquet", "--model", run.folder, "-o", tmp_path / "out.csv", *options)
     assert found[0] == code and said in found[1], found[1]
-
-
-def test_a_short_history_is_doubted(run, folder):
-    with pytest.warns(txnflow.ScoringWarning, match="history has only"):
-        txnflow.load_model(run.folder).score(pd.read_parquet(folder / "sales.parquet")[-400:], target="churn")
 
 
 @pytest.mark.filterwarnings("error::txnflow.ScoringWarning")
@@ -184,7 +180,7 @@ def test_a_history_as_long_as_in_the_test_is_enough_and_a_longer_one_counts(run,
     as_tested = sales[sales["time"] >= "2024-01-15"]  # AT is 14 days after the first test cutoff
     scores = model.score(as_tested, target="spend", at=AT)["score"]
     assert scores != model.score(sales, target="spend", at=AT)["score"]
-    with pytest.warns(txnflow.ScoringWarning, match="was tested with 112 days"):
+    with pytest.raises(txnflow.TxnflowError, match="was tested with 112 days"):
         model.score(sales[sales["time"] >= "2024-03-01"], target="spend", at=AT)
 
 
@@ -215,6 +211,11 @@ def test_the_mlflow_model_takes_a_target_and_a_time(run, folder, tmp_path):
     model = mlflow.pyfunc.load_model(str(tmp_path / "model"))
     found = model.predict(pd.read_parquet(folder / "sales.parquet"), params={"target": "spend", "at": AT})
     np.testing.assert_allclose(found["score"], predictions(run, "spend", AT)["score"], rtol=1e-5)
+
+    last_weeks = pd.read_parquet(folder / "sales.parquet").query("time >= '2024-04-15'")
+    with pytest.raises(txnflow.TxnflowError, match=r"(?s)only 21 days of history.*in the same table"):
+        model.predict(last_weeks, params={"target": "spend", "at": AT})
+    assert len(model.predict(last_weeks, params={"target": "spend", "at": AT, "force": True})) > 100
 
 
 @pytest.mark.slow

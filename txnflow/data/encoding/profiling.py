@@ -13,15 +13,21 @@ from txnflow.data.encoding.partition_tasks import EncodingSpec
 from txnflow.data.encoding.segments import Segment
 from txnflow.data.shards import Shard, Shards
 from txnflow.features.feature_groups import feature_names, history_needed
-from txnflow.features.input_profile import MAX_SAMPLE, DailyCounts, DailyRate, InputProfile, field_columns, fit_ranges
+from txnflow.features.input_profile import (
+    AMOUNT_FACTOR,
+    MAX_SAMPLE,
+    DailyCounts,
+    DailyRate,
+    InputProfile,
+    field_columns,
+    fit_ranges,
+)
 from txnflow.features.periods import DAY, Periods
 from txnflow.features.prepared import EVENTS, Examples, Sequences
 from txnflow.features.tokenizer import Tokenizer
 
 PRESENT = "present: "
 LABEL_COUNTS = ("labelled", "frauds", "genuine")
-_AMOUNT_FACTOR = 5
-"""An amount is large or small from this many times the typical one."""
 _TOLERANCE = 0.3
 _FRAUD_TOLERANCE = 0.1
 """A run of days is suspect below this share of its usual count."""
@@ -57,8 +63,8 @@ def count_by_day(
     }
     if data.amount:
         typical = f"'{tokenizer.amount_unit!r}'::DOUBLE"
-        counts["not large"] = _Count(f"count_if(abs(n0) <= {typical} * {_AMOUNT_FACTOR})", PRESENT + data.amount)
-        counts["not small"] = _Count(f"count_if(abs(n0) >= {typical} / {_AMOUNT_FACTOR})", PRESENT + data.amount)
+        counts["not large"] = _Count(f"count_if(abs(n0) <= {typical} * {AMOUNT_FACTOR})", PRESENT + data.amount)
+        counts["not small"] = _Count(f"count_if(abs(n0) >= {typical} / {AMOUNT_FACTOR})", PRESENT + data.amount)
     daily = _by_day(whole_days or events, counts, days) | {"days": np.ones(len(days))}
     if data.labelled:
         known = f"CASE WHEN {keeps_labels(config)} THEN {label} END"

@@ -18,10 +18,18 @@ import pyarrow.parquet as pq
 from txnflow.config.added_fields import Added
 from txnflow.evaluation.results import Estimate, Metrics
 from txnflow.features.drift import Drift, TokenCounts, count_tokens, field_drift, stability_index
-from txnflow.features.input_profile import CUT_QUANTILES, INPUT_PROFILE, DailyRate, InputProfile, ShareRange, cuts_of
+from txnflow.features.input_profile import (
+    AMOUNT_FACTOR,
+    CUT_QUANTILES,
+    INPUT_PROFILE,
+    DailyRate,
+    InputProfile,
+    ShareRange,
+    cuts_of,
+)
 from txnflow.features.periods import DAY, Periods
 from txnflow.features.prepared import PERIODS_FILE, TOKENIZER, Sequences, places_between
-from txnflow.features.tokenizer import MISSING, Tokenizer
+from txnflow.features.tokenizer import MISSING, NumberField, Tokenizer
 from txnflow.prediction.outputs import OutputType, score_array
 from txnflow.store.files import Document
 from txnflow.store.graph import METRICS, PREDICTIONS, TARGETS
@@ -124,6 +132,21 @@ def _inputs_of_format_1(tokenizer: Tokenizer, token_counts: TokenCounts, periods
             for cut, share in shares.items()
         ]
     daily = counts.sum() * DAY / (periods.validation_start - periods.start)
-    # How many events had a label is not known, so only a history without any gets a warning.
+    # How many events had a label is not known, so only a history without any is found.
     rates = {"events": DailyRate(typical=daily, worst=2 * daily), "labelled": DailyRate(typical=1, worst=np.inf)}
+    if tokenizer.amount_unit:
+        amount = tokenizer.numbers[0]
+        rates |= _amount_rates(amount, np.array(token_counts[amount.name]), tokenizer.amount_unit, daily)
     return InputProfile(first_day=periods.start // DAY + 1, counts=rates, since=periods.validation_start, fields=fields)
+
+
+def _amount_rates(field: NumberField, counts: np.ndarray, unit: float, daily: float) -> dict[str, DailyRate]:
+    """The least shares of amounts that were not large and not small, from the bins that hold only such amounts."""
+    shares = counts[1:] / max(1, counts[1:].sum())
+    lower = np.array([-np.inf, *field.edges])
+    upper = np.array([*field.edges, np.inf])
+    bins = {
+        "not large": np.maximum(-lower, upper) <= unit * AMOUNT_FACTOR,
+        "not small": np.maximum(lower, -upper) >= unit / AMOUNT_FACTOR,
+    }
+    return {name: DailyRate(typical=shares[chosen].sum(), worst=2 * daily) for name, chosen in bins.items()}

@@ -1,18 +1,15 @@
 """Validating a history on its own, as a server does before the events to score arrive."""
 
-import tempfile
-from pathlib import Path
-
 from txnflow.config import Config
-from txnflow.data.database import Connection, connect
+from txnflow.data.database import Connection
 from txnflow.data.sources.source import Source
 from txnflow.inference.bundle.model import StoredModel
 from txnflow.inference.cutoff_examples import CutoffExampleBuilder
 from txnflow.inference.event_examples import EventExampleBuilder
 from txnflow.inference.examples import ExampleBuilder
-from txnflow.inference.input_tables import InputEvents, InputReader
+from txnflow.inference.input_tables import InputReader
 from txnflow.inference.request import ScoreRequest, TimeArgument
-from txnflow.inference.validation.checks import InputValidation
+from txnflow.inference.validation.checks import validate
 from txnflow.inference.validation.findings import Finding
 
 
@@ -34,31 +31,27 @@ def validate_history(
             examples: ExampleBuilder = _NextEvents(model, config, ScoreRequest(history, labels=labels, at=at))
         else:
             examples = _NextCutoff(model, task, config, ScoreRequest(history, at=at))
-        runtime = config.runtime
-        with (
-            tempfile.TemporaryDirectory(prefix="txnflow-") as scratch,
-            connect(Path(scratch), runtime.memory_bytes, runtime.threads) as con,
-        ):
-            examples.read(con)
-            validation = InputValidation(con, examples)
-            validation.check_tables()
-        findings += validation.findings
+        findings += validate(examples)
     return list(dict.fromkeys(findings))
 
 
 class _NextEvents(EventExampleBuilder):
+    """The events that will follow the history. There is none yet."""
+
+    count = 0
+
     def __init__(self, model: StoredModel, config: Config, request: ScoreRequest) -> None:
         super().__init__(model, model.fraud(), config, ScoreRequest(request.data))
         self.reader = InputReader(request, self.config.data, model.info.formats)
 
     def read(self, con: Connection) -> None:
-        self.input_events, self.cutoff = _read_all(con, self.reader, self.reach)
+        self.input_events, self.cutoff = self.reader.read_before(con, self.reach, None, self.reader.at, True)
 
 
 class _NextCutoff(CutoffExampleBuilder):
+    """A target's cutoff, for which no entity has been asked yet."""
+
+    count = 0
+
     def read(self, con: Connection) -> None:
-        self.input_events, self.cutoff = _read_all(con, self.reader, self.reach)
-
-
-def _read_all(con: Connection, reader: InputReader, reach: int) -> tuple[InputEvents, int]:
-    return reader.read_before(con, reach, reader.at, reader.at, needs_cutoff=False)
+        self.input_events, self.cutoff = self.reader.read_before(con, self.reach, None, self.reader.at, True)

@@ -8,6 +8,11 @@ from mlflow.models import set_model
 from mlflow.pyfunc import PythonModel
 from mlflow.types.schema import AnyType, Schema
 
+HOW_TO_SEND_HISTORY = (
+    "An MLflow model takes the history in the same table as the events to score, and `since` and `force` as params. "
+    "To send only new events, use txnflow serve."
+)
+
 
 def read_csv_requests_as_text() -> None:
     """On CSV, MLflow's `serve` fails if a column takes any type, and its `predict` reads the id 0742 as 742."""
@@ -36,19 +41,30 @@ class TxnflowModel(PythonModel):
         """Score the events from `params["since"]` on. The earlier ones are their history.
 
         With `params["target"]`, score the entities as they are at `params["at"]` instead.
+        Input that would give wrong results, such as an event without its history, fails unless `params["force"]`.
         """
-        params = params or {}
+        import txnflow
+
+        try:
+            return self._score(model_input, params or {}).to_pandas()
+        except txnflow.TxnflowError as error:
+            if "`history=`" not in str(error):
+                raise
+            raise type(error)(f"{error}\n{HOW_TO_SEND_HISTORY}") from None
+
+    def _score(self, events: pd.DataFrame, params: dict[str, Any]) -> Any:
         target = params.get("target") or None
         at = params.get("at") or None
+        force = bool(params.get("force"))
         if target or at or (self.model.shipped is None and self.model.targets):
-            return self.model.score(model_input, target=target, at=at).to_pandas()
+            return self.model.score(events, target=target, at=at, force=force)
         labels = None
         label_file = self.model.config.data.label_file
-        if label_file and label_file.known_at in model_input:
-            frauds = model_input[model_input[label_file.known_at].notna()]
+        if label_file and label_file.known_at in events:
+            frauds = events[events[label_file.known_at].notna()]
             ids = frauds[self.model.config.data.id]
             labels = {label_file.id: ids, label_file.known_at: frauds[label_file.known_at]}
-        return self.model.score(model_input, labels=labels, since=params.get("since") or None).to_pandas()
+        return self.model.score(events, labels=labels, since=params.get("since") or None, force=force)
 
 
 set_model(TxnflowModel())

@@ -37,6 +37,7 @@ def save_pyfunc(folder: Path, target: Path) -> None:
         outputs = [ColSpec("string", "entity"), ColSpec(AnyType(), "score")]
     parameter_names = ["since", "target", "at"] if model.targets else ["since"]
     parameters = [ParamSpec(name, "string", "") for name in parameter_names]
+    parameters.append(ParamSpec("force", "boolean", False))
     with warnings.catch_warnings(), tempfile.TemporaryDirectory() as scratch:
         # An example would put real transactions into the registry.
         warnings.filterwarnings("ignore", ".*input example", UserWarning)
