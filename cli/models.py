@@ -72,7 +72,7 @@ def score(
         alerts=alerts,
         top=top,
         by_entity=by_entity,
-        columns=[name for line in columns or () for name in next(csv.reader([line], skipinitialspace=True), [])],
+        columns=column_names(columns),
         force=force,
     )
     _write_results(home, model, request, file, overrides or (), embed=False)
@@ -103,6 +103,11 @@ def embed(
         data, only_one("--history", history), since=since, at=at, last_event_only=per_entity, force=force
     )
     _write_results(home, model, request, file, overrides or (), embed=True)
+
+
+def column_names(lines: list[str] | None) -> list[str]:
+    """Each use of `--columns` is a line of CSV."""
+    return [name for line in lines or () for name in next(csv.reader([line], skipinitialspace=True), [])]
 
 
 def only_one(option: str, values: list[str] | None) -> str | None:

@@ -8,7 +8,15 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from txnflow.cli import output
-from txnflow.cli.models import LabelsOption, ModelOption, OutputOption, ReadSettingOption, only_one
+from txnflow.cli.models import (
+    ForceOption,
+    LabelsOption,
+    ModelOption,
+    OutputOption,
+    ReadSettingOption,
+    column_names,
+    only_one,
+)
 from txnflow.errors import ConfigError
 from txnflow.store.home import HOST, Home
 
@@ -24,11 +32,22 @@ def serve(
     home: Home,
     model: ModelOption,
     history: Annotated[
-        list[str] | None, typer.Option(metavar="PATH", help="Earlier events to start from. Needed only the first time.")
+        list[str] | None,
+        typer.Option(metavar="PATH", help="Earlier events. Needed only the first time, or to correct them."),
     ] = None,
     labels: LabelsOption = None,
     state: StateOption = None,
     shadow: Annotated[str | None, typer.Option(metavar="MODEL", help="A model whose scores are only logged.")] = None,
+    columns: Annotated[
+        list[str] | None, typer.Option(metavar="A,B", help="Columns to store beside those that the model reads.")
+    ] = None,
+    archive: Annotated[
+        str | None,
+        typer.Option(
+            metavar="DURATION", help="How long to keep events, scores and labels for the log. At first 1825d."
+        ),
+    ] = None,
+    force: ForceOption = False,
     host: Annotated[str, typer.Option(help="Where to listen. Beyond this machine, set TXNFLOW_TOKEN.")] = HOST,
     port: Annotated[int, typer.Option(min=0, max=65535, metavar="N", help="The port. 0 picks a free one.")] = 8700,
     overrides: ReadSettingOption = None,
@@ -36,13 +55,22 @@ def serve(
     """Score events over HTTP as they happen."""
     from txnflow.inference.server import process
     from txnflow.inference.server.engine import Engine, watchers_by_role
+    from txnflow.inference.server.options import ServerOptions, parse_archive
 
     models = watchers_by_role(home, model, shadow)
-    sources = only_one("--history", history), only_one("--labels", labels)
+    options = ServerOptions(
+        state=state,
+        history=only_one("--history", history),
+        labels=only_one("--labels", labels),
+        columns=column_names(columns),
+        archive=parse_archive(archive),
+        force=force,
+        overrides=["runtime.threads=1", *(overrides or ())],
+    )
 
     def start() -> Engine:
         output.note("Loading the model and its history")
-        return Engine(models, state, ["runtime.threads=1", *(overrides or ())], *sources, output.warn, output.note)
+        return Engine(models, options, output.warn, output.note)
 
     process.serve(host, port, start, _announce)
 
@@ -65,17 +93,20 @@ def log(
     file: OutputOption,
     model: Annotated[str | None, typer.Option(metavar="MODEL", help="The model that the server runs.")] = None,
     state: StateOption = None,
+    since: Annotated[str | None, typer.Option(metavar="TIME", help="Leave out the events before TIME.")] = None,
 ) -> None:
     """Export a server's events, labels and scores."""
+    from txnflow.inference.server.log import export_log
     from txnflow.inference.server.model_watcher import ModelWatcher
-    from txnflow.inference.server.tables import export_log
 
     if state is None and model is None:
         raise ConfigError("Say which server's log: give its --model, or its --state if it has one.")
-    export = export_log(state or ModelWatcher(home, str(model)).default_state_folder(), file)
+    export = export_log(state or ModelWatcher(home, str(model)).default_state_folder(), file, since)
     output.warn(*export.warnings)
     output.emit(export.model_dump())
-    since = f" from {export.since} on" if export.scored else ""
-    output.echo(f"Wrote {export.rows:,} events to {export.output}, of which the server scored {export.scored:,}{since}")
+    period = f" from {export.since} on" if export.scored else ""
+    output.echo(
+        f"Wrote {export.rows:,} events to {export.output}, of which the server scored {export.scored:,}{period}"
+    )
     if export.labels:
         output.echo(f"Wrote when each fraud became known to {export.labels}")

@@ -110,7 +110,7 @@ def test_the_format_1_model_is_served_with_the_scores_of_batch_scoring(tmp_path)
     events = pd.read_csv(FORMATS[0] / "events.csv", dtype=str).to_dict("records")
     history = events[:-20]
     live = events[-20:]
-    with txnflow.Scorer(model_folder, history=history, state=tmp_path) as scorer:
+    with txnflow.Scorer(model_folder, history=history, state=tmp_path, force=True) as scorer:
         served = [scorer.score(event)["scores"][0]["score"] for event in live]
     batch = txnflow.load_model(model_folder).score(events, force=True)["score"].to_pylist()
     assert served == pytest.approx(batch[-20:], abs=1e-5)

@@ -115,22 +115,21 @@ def apply_label_file(
             warnings += _mark_frauds(table, events, data, bad_rows, scoring)
     finally:
         table.con.execute("DROP TABLE IF EXISTS listed_frauds; DROP TABLE IF EXISTS listed_events")
-    if bad := bad_rows.count - before:
-        warnings.append(
-            f"{table.name} has {bad:,} bad rows. Those with an id still count as frauds, known after data.label_delay."
-        )
+    warnings += bad_report_warnings(table, bad_rows.count - before)
     return warnings + unread_label_warnings(table), order
 
 
-def _mark_frauds(table: Table, events: Shards, data: DataConfig, bad_rows: BadRows, scoring: bool) -> list[str]:
-    con = table.con
+def bad_report_warnings(table: Table, count: int) -> list[str]:
+    fate = "Those with an id still count as frauds, known after data.label_delay."
+    return [f"{table.name} has {count:,} bad rows. {fate}"] if count else []
+
+
+def refuse_early_reports(table: Table, data: DataConfig, bad_rows: BadRows) -> None:
+    """A row of `listed_frauds` is bad if it is known before its event. `listed_events` has their `id` and `time`."""
     assert data.label_file
-    ids = events.broadcast("SELECT id FROM listed_frauds ORDER BY id")
-    matches = events.map(f"SELECT id, time FROM events SEMI JOIN {ids} USING (id)")
-    con.execute(f"CREATE TABLE listed_events AS FROM {matches}")
     # A date without a time of day is midnight, which is before the events of that very day.
     # So a time up to a day early counts from a day later, and only an earlier one is bad.
-    early = con.execute(
+    early = table.con.execute(
         f"""SELECT listed.position, listed.known_at, time FROM listed_frauds listed JOIN listed_events USING (id)
         WHERE fault IS NULL AND listed.known_at <= time - {DAY} ORDER BY 1"""
     ).fetchall()
@@ -141,6 +140,14 @@ def _mark_frauds(table: Table, events: Shards, data: DataConfig, bad_rows: BadRo
         for position, known_at, time in early
     )
     bad_rows.add(table, len(early), early_rows)
+
+
+def _mark_frauds(table: Table, events: Shards, data: DataConfig, bad_rows: BadRows, scoring: bool) -> list[str]:
+    con = table.con
+    ids = events.broadcast("SELECT id FROM listed_frauds ORDER BY id")
+    matches = events.map(f"SELECT id, time FROM events SEMI JOIN {ids} USING (id)")
+    con.execute(f"CREATE TABLE listed_events AS FROM {matches}")
+    refuse_early_reports(table, data, bad_rows)
     listed, distinct, absent, example = one(
         con,
         """SELECT count(*), count(DISTINCT id), count(DISTINCT id) FILTER (event.id IS NULL),

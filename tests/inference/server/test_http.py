@@ -14,7 +14,7 @@ import pytest
 
 import txnflow
 from support.commands import ask, started
-from txnflow.inference.server.messages import MAX_BODY_BYTES, MAX_EVENTS
+from txnflow.inference.server.messages import HEADER_SECONDS, MAX_BODY_BYTES, MAX_EVENTS, MAX_HEADER_BYTES
 
 pytestmark = pytest.mark.filterwarnings("ignore::txnflow.ScoringWarning")
 
@@ -67,6 +67,10 @@ def test_each_route_answers_as_its_description_says(server, model, table):
     described = call("/openapi.json")[1]
     assert set(described["paths"]) == {"/score", "/labels", "/targets/{name}", "/health", "/ready", "/metrics"}
     assert set(described["components"]["schemas"]["EventScore"]["properties"]) == set(answer["scores"][0])
+    assert described["paths"]["/score"]["post"]["security"] == [{"HTTPBearer": []}]
+    assert set(described["paths"]["/ready"]["get"]["responses"]) == {"200", "503"}
+    status, conflict = call("/score", {"events": [event | {"card": "other"}]})
+    assert (status, conflict["error"]["kind"]) == (409, "conflict")
 
 
 @pytest.mark.parametrize(
@@ -85,6 +89,7 @@ def test_each_route_answers_as_its_description_says(server, model, table):
         ("/targets/spent", {"entities": []}, 404, "Its targets are spend"),
         ("/targets/spend", {"entities": ["a"], "at": "soon"}, 400, "soon"),
         ("/targets/spend", {"entities": [""]}, 400, "entities[0]"),
+        ("/targets/spend", {"entities": [{"card": [1]}]}, 400, "not a single value"),
         ("/score", None, 405, "There is no GET /score"),
         ("/docs", None, 404, "The routes are"),
     ],
@@ -101,6 +106,29 @@ def test_a_long_body_is_refused_before_it_is_sent_and_a_web_page_is_refused(serv
     assert call("/score", b"", **{"Content-Length": str(10**10)})[0] == 413
     assert call("/score", iter([b" " * (MAX_BODY_BYTES + 1)]))[0] == 413
     assert call("/score", {"events": []}, Origin="http://127.0.0.1:1")[0] == 403
+
+
+def connect(server):
+    return socket.create_connection(("127.0.0.1", int(server[0].answer()["url"].rpartition(":")[2])), timeout=100)
+
+
+def test_long_headers_are_refused(server):
+    assert server[1]("/health", Padding="x" * (MAX_HEADER_BYTES - 1000))[0] == 200
+    with connect(server) as connection:
+        connection.sendall(b"GET /health HTTP/1.1\r\nPadding: ".ljust(MAX_HEADER_BYTES, b"x"))
+        assert connection.recv(1000).startswith(b"HTTP/1.1 431")
+
+
+@pytest.mark.slow
+def test_headers_that_never_end_are_given_up_on_and_an_idle_caller_is_not(server):
+    request = b"GET /metrics HTTP/1.1\r\nHost: here\r\n"
+    with connect(server) as stalled, connect(server) as silent, connect(server) as idle:
+        idle.sendall(request + b"\r\n")
+        stalled.sendall(request)
+        for connection in (stalled, silent):
+            assert f"within {HEADER_SECONDS} seconds" in connection.makefile().read()
+        idle.sendall(request + b"Connection: close\r\n\r\n")
+        assert idle.makefile().read().count("HTTP/1.1 200") == 2
 
 
 def test_another_address_needs_a_token_and_a_taken_port_is_named(model, tmp_path, capfd):

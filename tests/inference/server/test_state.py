@@ -1,6 +1,5 @@
 """What the engine keeps, forgets and refuses."""
 
-import shutil
 import sqlite3
 import threading
 from contextlib import closing
@@ -8,57 +7,50 @@ from datetime import datetime, timedelta
 
 import pyarrow as pa
 import pyarrow.csv
-import pyarrow.parquet as pq
 import pytest
 
 import txnflow
-from support.commands import ask, wait_for
+from support.commands import wait_for
 from support.models import shipping, trained
+from support.scorers import kept, moved, scores
 from support.tables import SMALL
 from support.transfers import START, transfers_config
-from txnflow.config import dump_config, parse_config
+from txnflow.config import parse_config
 from txnflow.errors import ConfigError, DamagedError, DataError, FormatError, TransientError
-from txnflow.inference.server.tables import export_log
+from txnflow.inference.server.engine import EventsToScore
+from txnflow.inference.server.log import export_log
 from txnflow.ops.tracking.model_references import roll_back, set_alias
 from txnflow.store.home import Home
 
 pytestmark = pytest.mark.filterwarnings("ignore::txnflow.ScoringWarning")
 
 
-def scores(answer):
-    return [own["score"] for own in answer["scores"]]
-
-
-def kept(folder):
-    with closing(sqlite3.connect(folder / "state.sqlite")) as sql:
-        return sql.execute("SELECT count(*) FROM events").fetchone()[0]
-
-
-@pytest.fixture(scope="module")
-def warm(model, table, tmp_path_factory):
-    """A state with the history, and the batch's scores of what follows."""
-    folder = tmp_path_factory.mktemp("warm")
-    txnflow.Scorer(model, history=table[0], state=folder).close()
-    return folder, txnflow.load_model(model).score(table[1], history=table[0])["score"].to_pylist()
-
-
-@pytest.fixture
-def state(warm, tmp_path):
-    return shutil.copytree(warm[0], tmp_path / "state")
-
-
-@pytest.fixture
-def scorer(model, state):
-    with txnflow.Scorer(model, state=state) as scorer:
-        yield scorer
-
-
 def test_a_repeated_id_gets_its_first_answer_and_counts_once(scorer, table, warm):
     live = table[1]
-    first = scorer.score([live[0], live[1], live[0] | {"amount": 9e9}], reasons=2)["scores"]
-    assert first[0] == first[2] == scorer.score(live[0] | {"amount": 1})["scores"][0]
+    first = scorer.score([live[0], live[1], live[0] | {"shop": "other"}], reasons=2)["scores"]
+    assert first[0] == first[2] == scorer.score(live[0] | {"amount": str(live[0]["amount"])})["scores"][0]
     assert scorer.score(live[1] | {"id": f"{live[1]['id']}.0"})["scores"][0]["score"] == first[1]["score"]
     assert scores(scorer.score(live)) == pytest.approx(warm[1], abs=1e-5)
+
+
+def test_a_known_id_with_another_entity_time_or_amount_is_refused(scorer, table, state):
+    history, live, _ = table
+    scorer.score(live[0])
+    changes = [("entity", {"card": "x"}), ("time", {"time": "2024-06-01"}), ("amount", {"amount": 0.01})]
+    for known in (live[0], history[-1], live[1]):  # It was scored, is in the history, or is in the same request.
+        for name, change in changes:
+            with pytest.raises(DataError, match=rf'events\[1\]: the id "{known["id"]}" .* another {name}\.') as raised:
+                scorer.score([live[1], known | change])
+            assert raised.value.kind == "conflict"
+    assert kept(state) == len(history) + 1
+
+
+def test_a_conflict_fails_only_its_own_request_of_a_micro_batch(scorer, table, warm):
+    live = table[1]
+    requests = [live[:1], [live[1] | {"card": "x"}, live[0] | {"card": "x"}], live[:2]]
+    first, conflict, last = scorer._engine.score([EventsToScore(events, 0) for events in requests])
+    assert conflict.kind == "conflict"
+    assert scores(first) + scores(last) == pytest.approx(warm[1][:1] + warm[1][:2], abs=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -69,6 +61,7 @@ def test_a_repeated_id_gets_its_first_answer_and_counts_once(scorer, table, warm
         ({"card": None}, r'events\[1\]: null in "card" leaves it without an entity'),
         ({"id": 1.5e19}, r'events\[1\]: "1.5e\+19" in "id" has lost digits'),
         ({"shop": ["a", "b"]}, r'events\[1\]: .* in "shop" is not a single value'),
+        ({"shop": {"name": "a"}}, r'events\[1\]: .* in "shop" is not a single value'),
         ({"shop": "x" * 70_000}, "longer than the limit"),
         ({"fraud": "perhaps"}, r'events\[1\]: "perhaps" in "fraud" is not a label'),
         ({"amount": ..., "amout": 3}, r'events\[1\] has no "amount". Did you mean "amout"\?'),
@@ -108,16 +101,22 @@ def test_labels_are_counted_checked_and_wait_for_their_event(scorer, table, warm
 
 def test_a_write_that_fails_leaves_no_trace(scorer, table, warm):
     live, sql = table[1], scorer._engine._state._sql
+    keys = scorer._engine.models["main"].features._key_by_name
+    keys_before = dict(keys)
     sql.execute(f"PRAGMA max_page_count = {sql.execute('PRAGMA page_count').fetchone()[0]}")
     with pytest.raises(TransientError, match=r"disk is full\. Nothing was changed"):
-        scorer.score([event | {"id": f"lost{event['id']}"} for event in live] + table[0][-50:])
+        scorer.score([event | dict.fromkeys(["id", "payee"], f"lost{event['id']}") for event in live] + table[0][-50:])
+    assert keys == keys_before
     sql.execute("PRAGMA max_page_count = 1000000")
     assert scores(scorer.score(live)) == pytest.approx(warm[1], abs=1e-5)
 
 
-def test_an_event_years_ahead_expires_nothing_and_makes_nothing_late(scorer, table, warm):
+@pytest.mark.parametrize("days", [29, 2400])
+def test_events_dated_ahead_expire_nothing_move_no_target_and_make_nothing_late(scorer, table, warm, days):
     live = table[1]
-    scorer.score(live[0] | {"id": "ahead", "time": "2031-01-01"})
+    spend = scorer.target("spend", ["card1"])
+    scorer.score([moved(event, days) for event in live[:3]])
+    assert scorer.target("spend", ["card1"]) == spend
     scorer._engine.upkeep()
     found = [scorer.score(events) for events in (live[:50], live[50:])]
     assert scores(found[0]) + scores(found[1]) == pytest.approx(warm[1], abs=1e-5)
@@ -125,10 +124,6 @@ def test_an_event_years_ahead_expires_nothing_and_makes_nothing_late(scorer, tab
 
 
 def test_memory_is_bounded_by_frauds_reach_and_the_state_by_a_targets(scorer, table, state):
-    def moved(event, days):
-        time = datetime.fromisoformat(event["time"]) + timedelta(days=days)
-        return event | {"id": f"{days}:{event['id']}", "time": time.isoformat()}
-
     history = table[0]
     scorer.score([moved(history[0], -4000)])
     scorer.score([moved(event, 500) for event in history[:1000]])
@@ -159,34 +154,6 @@ def test_a_state_has_one_owner_one_version_and_one_kind_of_entity(model, scorer,
         txnflow.Scorer(model, state=state)
 
 
-def test_a_side_table_that_is_written_again_is_read_again(run, model, table, state, tmp_path):
-    limits, live = pq.read_table(run.config.data.joins[0].path), table[1]
-    pq.write_table(limits.slice(0, 3), tmp_path / "limits.parquet")
-    with txnflow.Scorer(model, state=state, overrides=[f"data.joins.0.path={tmp_path / 'limits.parquet'}"]) as scorer:
-        pq.write_table(limits, tmp_path / "limits.parquet")
-        scorer._engine.upkeep()
-        batch = txnflow.load_model(model).score(live, history=table[0])["score"].to_pylist()
-        assert scores(scorer.score(live)) == pytest.approx(batch, abs=1e-5)
-
-
-@pytest.mark.parametrize("suffix", ["parquet", "csv"])
-def test_the_log_is_a_table_that_gives_the_same_scores_again(model, table, state, tmp_path, capfd, suffix):
-    history, live, _ = table
-    with txnflow.Scorer(model, state=state, shadow=model) as scorer:
-        scorer.label({"id": history[-9]["id"], "label": 1, "known_at": live[30]["time"]})
-        served = scores(scorer.score(live))
-        code, log = ask(capfd, "log", "--state", state, "-o", tmp_path / f"log.{suffix}")
-    assert (code, log["scored"], log["rows"]) == (0, len(live), kept(state))
-    again = txnflow.load_model(model).score(log["output"], labels=log["labels"], since=log["since"])
-    assert again["score"].to_pylist() == pytest.approx(served, abs=1e-5)
-    if suffix == "parquet":
-        logged = pq.read_table(log["output"]).slice(log["rows"] - len(live))
-        assert logged["served_score"].to_pylist() == logged["shadow_score"].to_pylist() == served
-        assert logged["note"].to_pylist() == [event["note"] for event in live]
-        (tmp_path / "log.yaml").write_text(dump_config(transfers_config(tmp_path, f"data.path={log['output']}")))
-        assert ask(capfd, "check", tmp_path / "log.yaml")[0] == 0
-
-
 @pytest.mark.slow
 def test_a_promotion_and_a_rollback_take_effect_while_events_come(run, table, tmp_path):
     history, live, _ = table
@@ -203,11 +170,23 @@ def test_a_promotion_and_a_rollback_take_effect_while_events_come(run, table, tm
             if is_over.wait(0.04):
                 return
 
-    with txnflow.Scorer("transfers@champion", history=pa.Table.from_pylist(history), home=run.home.path) as scorer:
-        first, second = models
+    first, second = models
+    given = {"history": pa.Table.from_pylist(history), "home": run.home.path}
+    with txnflow.Scorer("transfers@champion", **given) as scorer:
+        set_alias(run.home, other.id, None, None)
+        wait_for(lambda: scorer._engine.troubles, "the refusal", 60)
+        assert 'reads "note", which the server has not kept' in scorer._engine.troubles[0]
+        assert scorer._engine.models["main"].key == first
+        roll_back(run.home, "transfers", None)
+        wait_for(lambda: not scorer._engine.troubles, "the end of the trouble", 60)
+
+    with txnflow.Scorer("transfers@champion", **given, columns=["note"]) as scorer:
         (sender := threading.Thread(target=send, args=(scorer,))).start()
         set_alias(run.home, other.id, None, None)
         wait_for(lambda: answers and answers[-1]["model_key"] == second, "the promotion", 60)
+        assert scorer.score(live[0]) == answers[0]
+        mixed = scorer.score([live[0], moved(live[-1], 1)])
+        assert [score["model_key"] for score in mixed["scores"]] == [first, second]
         roll_back(run.home, "transfers", None)
         wait_for(lambda: answers[-1]["model_key"] == first, "the rollback", 60)
         is_over.set()
@@ -241,7 +220,7 @@ def test_a_whole_batch_with_a_wrong_year_expires_nothing(scorer, table, state):
 
 def test_the_time_is_that_of_the_last_event_of_a_sparse_history_and_of_a_longer_one_given_later(model, table, tmp_path):
     for history in (table[0][::-10], table[0]):
-        with txnflow.Scorer(model, history=history, state=tmp_path) as scorer:
+        with txnflow.Scorer(model, history=history, state=tmp_path, force=True) as scorer:
             assert scorer.target("spend", ["card1"]) == scorer.target(
                 "spend", ["card1"], at=f"{table[0][-1]['time']}.000001"
             )
@@ -257,6 +236,8 @@ def test_an_entity_may_have_its_own_cutoff(scorer):
     )
     with pytest.raises(DataError, match=r'entities\[0\] has "cut_off"'):
         scorer.target("spend", [{"card": "card1", "cut_off": "2024-05-20"}])
+    with pytest.raises(DataError, match=r"entities\[0\]: .* is not a single value"):
+        scorer.target("spend", [{"card": "card1", "cutoff": [1]}])
     with pytest.raises(ConfigError, match='"at" is "0001'):
         scorer.target("spend", ["card1"], at="0001-01-01")
 

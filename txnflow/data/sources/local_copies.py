@@ -100,6 +100,12 @@ def copy_of(address: str) -> LocalCopy:
     return copy
 
 
+def version_of(address: str) -> object:
+    """The `Snapshot.mark` of the source as it is now."""
+    with _snapshot_of(address) as snapshot:
+        return snapshot.mark
+
+
 def _read(folder: Path) -> LocalCopy:
     return LocalCopy.read(folder / _RECORD).model_copy(update={"folder": folder})
 

@@ -4,6 +4,7 @@ import os
 import threading
 import warnings
 from collections.abc import Mapping, Sequence
+from datetime import timedelta
 from pathlib import Path
 from typing import Any, Self
 
@@ -11,6 +12,7 @@ from txnflow.errors import ConfigError, TxnflowError
 from txnflow.inference.api import Events, ScoringWarning, as_source
 from txnflow.inference.request import TimeArgument, check_reasons
 from txnflow.inference.server.engine import UPKEEP_SECONDS, Engine, EventsToScore, watchers_by_role
+from txnflow.inference.server.options import ServerOptions, parse_archive
 from txnflow.store.home import Home
 
 PathArgument = str | os.PathLike[str]
@@ -31,15 +33,24 @@ class Scorer:
         labels: Events = None,
         state: PathArgument | None = None,
         shadow: PathArgument | None = None,
+        columns: Sequence[str] = (),
+        archive: str | timedelta | None = None,
+        force: bool = False,
         home: PathArgument | None = None,
         overrides: Sequence[str] = (),
     ) -> None:
+        options = ServerOptions(
+            state=None if state is None else Path(state),
+            history=None if history is None else as_source("history", history),
+            labels=None if labels is None else as_source("labels", labels),
+            columns=[columns] if isinstance(columns, str) else columns,
+            archive=parse_archive(archive),
+            force=force,
+            overrides=overrides,
+        )
         self._engine = Engine(
             watchers_by_role(Home.find(home), model, shadow),
-            None if state is None else Path(state).expanduser(),
-            overrides,
-            None if history is None else as_source("history", history),
-            None if labels is None else as_source("labels", labels),
+            options,
             lambda message: warnings.warn(message, ScoringWarning, stacklevel=2),
         )
         self._closed = threading.Event()

@@ -1,46 +1,53 @@
 """The server without HTTP. It scores events, stores them with their answers, and replaces models while it serves."""
 
-import json
-import shutil
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from txnflow.config.added_fields import stable_dump
 from txnflow.config.addresses import local_path
 from txnflow.data.headers import quoted
-from txnflow.data.sources.source import Source
-from txnflow.errors import ConfigError, DataError, TxnflowError, argument
+from txnflow.errors import DataError, TxnflowError, argument
 from txnflow.features.periods import NEVER, show_time
 from txnflow.inference.request import TimeArgument
 from txnflow.inference.server.clock import CLOCK_EVENTS, Clock
 from txnflow.inference.server.label_revisions import AFTER_DELAY, LabelReport, LabelRevision, is_too_early, revise
 from txnflow.inference.server.model_watcher import ModelWatcher
+from txnflow.inference.server.options import DEFAULT_ARCHIVE, ServerOptions
+from txnflow.inference.server.reloading import Reloader
+from txnflow.inference.server.repeats import refuse_conflict
 from txnflow.inference.server.served_model import ServedModel
-from txnflow.inference.server.state import Event, EventBatch, ServerState
+from txnflow.inference.server.state import SIDE_TABLES, Event, EventBatch, ServerState, StoredEvent
+from txnflow.inference.server.state_folder import owned_state
+from txnflow.inference.server.state_validation import validate_side_tables, validate_state
 from txnflow.inference.server.targets import parse_entities, score_entities
 from txnflow.inference.server.warm_up import import_fraud_reports, import_history
+from txnflow.inference.validation.findings import Severity, refuse_errors
 from txnflow.ops.tracking.model_references import Reference
-from txnflow.store.files import Lock
 from txnflow.store.home import Home
 
 MAIN = "main"
 SHADOW = "shadow"
 UPKEEP_SECONDS = 1.0
 Answer = dict[str, Any]
-_RESPONSE_KEYS = ("score", "alert", "late", "reasons")
+_RESPONSE_KEYS = ("score", "alert", "late", "reasons", "model_key")
 _EXPIRY_BATCH = 200
-_MAX_EXPIRED_SHARE = 0.25
-"""A model's online features are rebuilt once this share of their events is too old to matter."""
 
 
 class EventsToScore(NamedTuple):
     events: Sequence[Any]
     reason_count: int
     """How many reasons an alert gets."""
+
+
+class _Requested(NamedTuple):
+    event: Event
+    stored: StoredEvent | None
+    reason_count: int
 
 
 def watchers_by_role(home: Home, model: Reference, shadow: Reference | None) -> dict[str, ModelWatcher]:
@@ -54,20 +61,17 @@ class Engine:
     def __init__(
         self,
         watchers: dict[str, ModelWatcher],
-        folder: Path | None,
-        overrides: Sequence[str],
-        history: str | Source | None,
-        labels: str | Source | None,
+        options: ServerOptions,
         warn: Callable[[str], None],
         inform: Callable[[str], None] = lambda message: None,
     ) -> None:
-        self.folder = local_path(folder or watchers[MAIN].default_state_folder(), argument("state")).absolute()
+        self.folder = local_path(options.state or watchers[MAIN].default_state_folder(), argument("state")).absolute()
         self.counts = Counter[str]()
         self.models: dict[str, ServedModel] = {}
-        self.problems: dict[str, str] = {}
+        self._problems: dict[str, str] = {}
         """The last error of each background activity that is failing."""
         self._watchers = watchers
-        self._overrides = ["runtime.device=cpu", *overrides]
+        self._options = options
         self._warn = warn
         self._inform = inform
         self._lock = threading.RLock()
@@ -76,51 +80,73 @@ class Engine:
         """The changes since a replacement model began to read the state."""
         self._shadow_queue: list[tuple[EventBatch, list[int]]] = []
         with ExitStack() as stack:
-            stack.callback(self._close_models)
-            folder_lock = Lock(self.folder / ".lock")
-            if not folder_lock.acquire():
-                raise ConfigError(
-                    f"Another server keeps its state in {self.folder}. Stop it, or give this one a {argument('state')}."
-                )
-            stack.callback(folder_lock.release)
-            shutil.rmtree(self.folder / "scratch", ignore_errors=True)
-            self._state = stack.enter_context(closing(ServerState(self.folder, create=True)))
+            self._state = stack.enter_context(owned_state(self.folder))
             self._upkeep_state = stack.enter_context(closing(ServerState(self.folder)))
-            self._start(history, labels)
+            stack.callback(self._close_models)
+            self._start()
+            self._reloaders = {
+                role: Reloader(watcher, self._upkeep_state, self._clock, partial(self._replace_model, role))
+                for role, watcher in watchers.items()
+            }
             self._stack = stack.pop_all()
 
-    def _start(self, history: str | Source | None, labels: str | Source | None) -> None:
+    def _start(self) -> None:
+        """A start that fails leaves the state as it was."""
         state = self._state
-        warnings = []
+        warnings: list[str] = []
         with state.transaction():
-            for role in self._watchers:
-                self.models[role] = ServedModel(*self._locate_at_start(role), self._overrides, self.folder)
-                self._record_model(role, self.models[role])
-            main = self.models[MAIN]
-            if history is not None:
-                columns = sorted({name for served in self.models.values() for name in served.parser.known_columns})
-                warnings += import_history(main, state, history, columns)
-            self._clock = Clock(state.latest_times(CLOCK_EVENTS), main.config.data)
-            self._apply_labels(state.pop_matched_labels())
-            if labels is not None:
-                reports, label_warnings = import_fraud_reports(main, state, labels)
-                self._apply_labels(reports)
-                warnings += label_warnings
-                state.set("unlisted", 0)
-            elif main.config.data.label_file and history is not None and not state.has_fraud():
-                warnings.append(
-                    f"No fraud is known, so all of the history counts as genuine. List them with {argument('labels')}."
-                )
-        self._last_number = state.last_number()
+            state.upgrade()
+            if self._options.archive is not None:
+                state.set("archive", self._options.archive)
+            has_new_model = self._open_models()
+            has_new_data = self._import_tables(warnings)
+            self._last_number = state.last_number()
+            # After a crash the same command must start quickly, even if an outage has left a hole in the history.
+            is_validated = self._last_number and not (has_new_model or has_new_data or state.setting("forced"))
+            for served in self.models.values():
+                if not is_validated:
+                    served.findings = validate_state(served, state, self._clock)
+                elif not served.side_tables.are_saved_in(self.folder / SIDE_TABLES):
+                    served.findings = validate_side_tables(served, state, self._clock)
+            findings = list(dict.fromkeys(finding for served in self.models.values() for finding in served.findings))
+            refuse_errors(findings, self._options.force)
+            state.set("forced", any(finding.is_error for finding in findings))
+        self._save_side_tables()
         for served in self.models.values():
             served.warm_up(state, self._clock.watermark)
             warnings += served.warnings
-        if not self._last_number:
-            warnings.append(
-                f"No event is kept yet, so every entity looks new. Give the recent events with {argument('history')}."
-            )
-        for warning in warnings:
+        for warning in [*warnings, *(finding.message for finding in findings)]:
             self._warn(warning)
+
+    def _open_models(self) -> bool:
+        """Return whether any is not the one that last had its role."""
+        overrides = ["runtime.device=cpu", *self._options.overrides]
+        has_new_model = False
+        for role in self._watchers:
+            self.models[role] = served = ServedModel(*self._locate_at_start(role), overrides, self.folder)
+            has_new_model |= served.version != self._state.setting(role, [""])[-1]
+            self._record_model(role, served)
+        self.models[MAIN].parser.keep(self._kept_columns())
+        return has_new_model
+
+    def _kept_columns(self) -> list[str]:
+        return list(dict.fromkeys([*self._state.setting("columns"), *self._options.columns]))
+
+    def _import_tables(self, warnings: list[str]) -> bool:
+        """Return whether the history or the labels brought anything new."""
+        state = self._state
+        main = self.models[MAIN]
+        history = self._options.history
+        has_new_events = history is not None and import_history(main, state, history, self._kept_columns(), warnings)
+        self._clock = Clock(state.latest_times(CLOCK_EVENTS), main.config.data)
+        self._apply_labels(state.pop_matched_labels())
+        if self._options.labels is None:
+            return has_new_events
+        reports, label_warnings = import_fraud_reports(main, state, self._options.labels)
+        self._apply_labels(reports)
+        warnings += label_warnings
+        state.set("unlisted", 0)
+        return has_new_events or bool(reports)
 
     def _locate_at_start(self, role: str) -> tuple[Path, str]:
         """If the registry is down, the model that served last serves again."""
@@ -137,11 +163,28 @@ class Engine:
         state = self._state
         served.check_compatible(state)
         state.set(role, [str(self._watchers[role].reference), str(served.model.folder), served.version])
-        state.set("reach", max(served.look_back, state.setting("reach", 0)))  # A rollback may need the longer one.
+        # A rollback may need an earlier model's reach and columns.
+        state.set("reach", max(served.look_back, state.setting("reach", 0)))
+        state.set("columns", list(dict.fromkeys([*state.setting("columns", []), *served.parser.known_columns])))
         if role == MAIN:
             state.set("data", stable_dump(served.config.data))
+            state.set("formats", served.parser.formats)
             if served.config.data.label_file:
                 state.set("unlisted", 0)
+
+    def _save_side_tables(self) -> None:
+        """The log fills in joined columns from them."""
+        if self.models[MAIN].side_tables.tables:
+            self.models[MAIN].side_tables.save(self.folder / SIDE_TABLES)
+
+    def messages(self, severity: Severity) -> list[str]:
+        """What input validation has found for the models that serve."""
+        findings = (finding for served in list(self.models.values()) for finding in served.findings)
+        return list(dict.fromkeys(finding.message for finding in findings if finding.severity == severity))
+
+    @property
+    def troubles(self) -> list[str]:
+        return [*self._problems.values(), *self.messages("error")]
 
     @property
     def now(self) -> int | None:
@@ -159,28 +202,42 @@ class Engine:
     def score(self, requests: Sequence[EventsToScore]) -> list[Answer | TxnflowError]:
         """Score several requests in one pass and one write. Call `score_shadow` once the answers are sent."""
         parsed: list[list[tuple[Event, str | int]] | TxnflowError] = []
-        distinct: dict[str, tuple[Event, int]] = {}
+        distinct: dict[str, _Requested] = {}
         with self._lock:
             self.score_shadow()
             main = self.models[MAIN]
-            for request in requests:
-                try:
-                    events = main.parser.events(request.events)
-                except DataError as error:
-                    parsed.append(error)
-                    continue
-                parsed.append(events)
-                for event, _ in events:
-                    distinct.setdefault(event.id, (event, request.reason_count))
+            with self._state.transaction():
+                for request in requests:
+                    try:
+                        parsed.append(self._accept(main, request, distinct))
+                    except DataError as error:
+                        parsed.append(error)
             answers = self._score_and_store(main, list(distinct.values()))
 
         def response(events: list[tuple[Event, str | int]]) -> Answer:
             scores = [{"id": id} | {key: answers[event.id][key] for key in _RESPONSE_KEYS} for event, id in events]
-            return {"model_key": main.key, "scores": scores}
+            keys = {score["model_key"] for score in scores}
+            return {"model_key": keys.pop() if len(keys) == 1 else main.key, "scores": scores}
 
         return [events if isinstance(events, TxnflowError) else response(events) for events in parsed]
 
-    def _score_and_store(self, main: ServedModel, requested: list[tuple[Event, int]]) -> dict[str, Answer]:
+    def _accept(
+        self, main: ServedModel, request: EventsToScore, distinct: dict[str, _Requested]
+    ) -> list[tuple[Event, str | int]]:
+        """Parse a request. Its events are added to `distinct`, by id, only if all of them are good."""
+        events = main.parser.events(request.events)
+        accepted: dict[str, _Requested] = {}
+        for index, (event, _) in enumerate(events):
+            earlier = distinct.get(event.id) or accepted.get(event.id)
+            stored = earlier.stored if earlier else self._state.find(event.id)
+            if known := stored or (earlier and earlier.event):
+                refuse_conflict(main.parser, index, event, known)
+            if not earlier:
+                accepted[event.id] = _Requested(event, stored, request.reason_count)
+        distinct |= accepted
+        return events
+
+    def _score_and_store(self, main: ServedModel, requested: list[_Requested]) -> dict[str, Answer]:
         """The answers by id. An event that was scored before gets its first answer again."""
         state = self._state
         repeated_answers = {}
@@ -189,10 +246,11 @@ class Engine:
         replaced = []
         with ExitStack() as rollback:
             with state.transaction():
-                for event, reason_count in requested:
-                    stored = state.find(event.id)
+                for event, stored, reason_count in requested:
                     if stored and stored.answer:
-                        repeated_answers[event.id] = json.loads(stored.answer)
+                        # An answer of format 1 names its model only by the version.
+                        key = main.key if stored.answer["model"] == main.version else stored.answer["model"]
+                        repeated_answers[event.id] = {"model_key": key} | stored.answer
                         self.counts["repeated_events"] += 1
                         continue
                     revision = LabelRevision(event.label)
@@ -213,7 +271,7 @@ class Engine:
                 rollback.callback(main.features.undo_add)
                 answers = main.answers(rows, columns, reason_counts)
                 for answer, is_late in zip(answers, late, strict=True):
-                    answer.update(late=is_late, model=main.version)
+                    answer.update(late=is_late, model=main.version, model_key=main.key)
                 state.add(new_events, answers)
             rollback.pop_all()
         self._last_number += len(new_events)
@@ -292,8 +350,9 @@ class Engine:
             query = parse_entities(main, name, entities)
         if at is None and now is None:
             raise DataError('No event is kept yet, so there is no time to ask at. Give one in "at".')
-        scores = score_entities(main, self.folder, query, at, now or 0) if entities else []
-        return {"model_key": main.key, "scores": scores}
+        scores, warnings = score_entities(main, self.folder, query, at, now or 0) if entities else ([], [])
+        warnings += [finding.message for finding in main.findings]
+        return {"model_key": main.key, "scores": scores, "warnings": warnings}
 
     def upkeep(self) -> None:
         """Expire old events, and reload a model whose alias has moved or whose side tables have changed."""
@@ -301,23 +360,25 @@ class Engine:
             with self._surviving_errors("state"):
                 self._expire()
                 self._upkeep_state.checkpoint()
-            for role, served in list(self.models.items()):
-                with self._surviving_errors(role):
-                    folder, version = self._watchers[role].locate()
-                    is_bloated = served.expired_share(self._upkeep_state, self._clock.watermark) > _MAX_EXPIRED_SHARE
-                    if version != served.version or served.side_tables_changed() or is_bloated:
-                        self._replace_model(role, folder, version)
+            known_errors = self.messages("error")
+            for role, reloader in self._reloaders.items():
+                for follow in (reloader.follow_alias, reloader.follow_side_tables, reloader.follow_clock):
+                    with self._surviving_errors(f"{role} {follow.__name__}"):
+                        follow(self.models[role])
+            for message in self.messages("error"):
+                if message not in known_errors:
+                    self._warn(message)
 
     def _expire(self) -> None:
+        retention = max(self._upkeep_state.setting("reach"), self._upkeep_state.setting("archive", DEFAULT_ARCHIVE))
         count = _EXPIRY_BATCH
         while count == _EXPIRY_BATCH:
             with self._lock, self._state.transaction():
-                count = self._state.expire(self._clock.watermark, self._state.setting("reach"), _EXPIRY_BATCH)
+                count = self._state.expire(self._clock.watermark, retention, _EXPIRY_BATCH)
 
-    def _replace_model(self, role: str, folder: Path, version: str) -> None:
+    def _replace_model(self, role: str, new: ServedModel) -> None:
         """The new model warms up while the old one serves, and then catches up with what it missed."""
         old = self.models[role]
-        new = ServedModel(folder, version, self._overrides, self.folder)
         backlog: list[Callable[[ServedModel], object]] = []
         try:
             with self._upkeep_state.transaction():
@@ -335,11 +396,14 @@ class Engine:
                 with self._state.transaction():
                     self._record_model(role, new)
                 self.models[role] = new
+                self.models[MAIN].parser.keep(self._kept_columns())
         finally:
             with self._lock:
                 self._backlog = None
             unused = old if self.models[role] is new else new
             unused.close()
+        if role == MAIN:
+            self._save_side_tables()
         if old.version != new.version:
             self._inform(f"{new.version} has taken over from {old.version}.")
         for warning in new.warnings:
@@ -347,13 +411,13 @@ class Engine:
 
     @contextmanager
     def _surviving_errors(self, activity: str) -> Iterator[None]:
-        """An error is reported once, and stays in `problems` until the activity succeeds."""
+        """An error is reported once, and stays in `troubles` until the activity succeeds."""
         try:
             yield
         except Exception as error:
             message = f"{error} Scoring goes on with {self.models[MAIN].version}."
-            if self.problems.get(activity) != message:
+            if self._problems.get(activity) != message:
                 self._warn(message)
-            self.problems[activity] = message
+            self._problems[activity] = message
         else:
-            self.problems.pop(activity, None)
+            self._problems.pop(activity, None)

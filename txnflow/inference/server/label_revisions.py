@@ -10,6 +10,7 @@ from txnflow.features.periods import DAY, NEVER
 
 AFTER_DELAY = NEVER
 """The `known_at` of a label that was reported without a time. It counts after the label delay."""
+UNDATED = (None, AFTER_DELAY)
 
 
 class LabelRevision(NamedTuple):
@@ -47,6 +48,6 @@ def label_times(
     known = due = time + delay
     if known_at.count(None) < len(known_at):
         pairs = zip(known_at, due.tolist(), strict=True)
-        known = np.array([due_at if reported in (None, AFTER_DELAY) else reported for reported, due_at in pairs])
+        known = np.array([due_at if reported in UNDATED else reported for reported, due_at in pairs])
     cleared = np.where((label == 0) & (known <= due + LATEST_REPORT), known, NEVER)
     return np.where((label == 1) & (known > due), due, cleared), np.where(label == 1, known, NEVER)

@@ -7,7 +7,10 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from txnflow.errors import DataError, shortened
 from txnflow.inference.request import MAX_REASONS
 
+MAX_HEADER_BYTES = 65_536
+HEADER_SECONDS = 10
 MAX_BODY_BYTES = 2_000_000
+BODY_SECONDS = 30
 MAX_EVENTS = 1_000
 MAX_LABELS = 10_000
 
@@ -66,6 +69,7 @@ class EventScore(BaseModel):
     alert: bool
     late: bool
     reasons: list[Reason]
+    model_key: str
 
 
 class ScoreAnswer(BaseModel):
@@ -86,6 +90,7 @@ class EntityScore(BaseModel):
 class TargetAnswer(BaseModel):
     model_key: str
     scores: list[EntityScore]
+    warnings: list[str]
 
 
 class Problem(BaseModel):

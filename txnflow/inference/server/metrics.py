@@ -43,7 +43,7 @@ class ServerMetrics:
             yield CounterMetricFamily(f"txnflow_{name}", description, engine.counts[name])
         yield GaugeMetricFamily("txnflow_waiting_events", "Events in the queue.", batcher.queued_events)
         yield GaugeMetricFamily("txnflow_events_in_memory", "Events of history.", len(engine.models[MAIN].features))
-        yield GaugeMetricFamily("txnflow_troubles", "Problems that /ready lists.", len(engine.problems))
+        yield GaugeMetricFamily("txnflow_troubles", "Problems that /ready lists.", len(engine.troubles))
         models = GaugeMetricFamily("txnflow_model", "The models that serve.", labels=["role", "version", "key"])
         for role, served in list(engine.models.items()):
             models.add_metric([role, served.version, served.key], 1)

@@ -104,7 +104,15 @@ class OnlineFeatureState:
     def add(self, events: EventBatch, columns: dict[str, list[Any]], replaced: Sequence[int]) -> np.ndarray:
         """Return the new rows. `replaced` has the numbers of the events that these take the place of."""
         self._length_before_add = len(self)
+        self._key_count_before_add = len(self._key_by_name)
         self._undo_log: dict[tuple[_RowIndex, int], np.ndarray] = {}
+        try:
+            return self._add(events, columns, replaced)
+        except Exception:
+            self.undo_add()
+            raise
+
+    def _add(self, events: EventBatch, columns: dict[str, list[Any]], replaced: Sequence[int]) -> np.ndarray:
         for row in self._rows_of(list(filter(self._holds, replaced))).tolist():
             for index, key in zip(self._indexes, self.keys[row].tolist(), strict=True):
                 self._undo_log.setdefault((index, key), index[key])
@@ -122,8 +130,13 @@ class OnlineFeatureState:
     def undo_add(self) -> None:
         """Take back the last `add`."""
         del self._ids[self._length_before_add :]
+        while len(self._key_by_name) > self._key_count_before_add:
+            self._key_by_name.popitem()
         for (index, key), rows in self._undo_log.items():
-            index.changed[key] = rows
+            if key < self._key_count_before_add:
+                index.changed[key] = rows
+            else:
+                index.changed.pop(key, None)
 
     def relabel(self, events: EventBatch) -> None:
         held = [Event(*fields) for fields in zip(*events, strict=True) if self._holds(fields[0])]

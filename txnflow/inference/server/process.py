@@ -13,6 +13,7 @@ from typing import NoReturn
 import uvicorn
 
 from txnflow.errors import ConfigError
+from txnflow.inference.server.connections import LimitedConnection
 from txnflow.inference.server.engine import UPKEEP_SECONDS, Engine
 from txnflow.inference.server.micro_batcher import MicroBatcher
 from txnflow.inference.server.routes import TOKEN_ENV, Application
@@ -30,6 +31,7 @@ def serve(host: str, port: int, start: Callable[[], Engine], on_ready: Callable[
         log_level="warning",
         access_log=False,
         lifespan="off",
+        http=LimitedConnection,
         ws="none",
         interface="asgi3",
         proxy_headers=False,

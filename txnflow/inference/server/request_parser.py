@@ -1,6 +1,6 @@
 """Parsing a request into events and labels, and stored events into a model's columns."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from datetime import date, time
 from decimal import Decimal
 from functools import lru_cache
@@ -9,7 +9,6 @@ from numbers import Integral, Real
 from typing import Any
 
 from txnflow.config.data import DataConfig
-from txnflow.config.targets import data_for
 from txnflow.data.database import Connection
 from txnflow.data.headers import loose, match_columns, quoted
 from txnflow.data.parsing.columns import other_time
@@ -17,7 +16,7 @@ from txnflow.data.parsing.timestamps import TimeColumns
 from txnflow.errors import DataError, did_you_mean
 from txnflow.inference.bundle.model import StoredModel
 from txnflow.inference.server.label_revisions import AFTER_DELAY, LabelReport, LabelRevision
-from txnflow.inference.server.side_tables import columns_by_join, load_side_tables
+from txnflow.inference.server.side_tables import SideTables, columns_by_join, with_target_columns
 from txnflow.inference.server.state import Event
 from txnflow.inference.server.values import (
     InvalidValue,
@@ -30,7 +29,7 @@ from txnflow.inference.server.values import (
 )
 
 Row = dict[str, Value]
-_MAX_NESTING = 20
+_LONGEST_PARENT = 200
 
 
 class RequestParser:
@@ -39,33 +38,36 @@ class RequestParser:
         self._data = data
         self._id = data.id
         formats = model.info.formats
-        supplied = columns_by_join(data, model.folder)
+        for target in model.targets.values():
+            formats = target.target_spec.formats | formats
+        self.formats = formats
+        supplied = columns_by_join(model, data)
         keys = [name for join, columns in zip(data.joins, supplied, strict=True) if columns for name in join.key]
         self._joined = [name for columns in supplied for name in columns]
-        columns = list(data.columns)
-        optional = set(self._joined)
-        for name, target in model.targets.items():
-            columns += data_for(data, name, target.target_spec.target).columns
-            formats = target.target_spec.formats | formats
-            optional.update(*columns_by_join(data, target.folder))
+        columns = with_target_columns(model, data).columns
         texts = [data.id, *data.entity, *keys, *(column.name for column in columns if not column.is_number)]
         numbers = [column.name for column in columns if column.is_number]
         self._texts = {name: text_parser(con, name, formats) for name in texts}
         self._numbers = {name: number_parser(con, name, data.decimal, formats) for name in numbers}
-        self.required_columns = [name for name in dict.fromkeys([*texts, *data.time, *numbers]) if name not in optional]
-        self.known_columns = list(dict.fromkeys([*self.required_columns, *self._joined, *texts, *numbers]))
+        names = dict.fromkeys([*texts, *data.time, *numbers])
+        self.required_columns = [name for name in names if name not in self._joined]
+        self.known_columns = list(dict.fromkeys([*self.required_columns, *self._joined]))
         """The columns that the model and its targets read, whether required or not."""
-        self._matched = list(dict.fromkeys([*self.required_columns, *self._joined, *filter(None, [data.label])]))
-        """The columns that a request may spell loosely."""
-        self._inputs = list(dict.fromkeys([*(column.name for column in data.columns), *keys]))
+        self._matched = list(dict.fromkeys([*self.known_columns, *filter(None, [data.label])]))
+        self._inputs = list(dict.fromkeys([*(column.name for column in data.columns), *keys, *self._joined]))
         self._time = time_parser(con, TimeColumns(data.time, data.time_format, data.timezone), formats.get("time"))
         self._configured_labels = label_parser(con, "label", data.label_values)
         self._standard_labels = label_parser(con, "label", None)
         time_format = data.label_file.time_format if data.label_file else None
         known_at = other_time("known_at", time_format, "data.label_file.time_format", data)
         self._known_at = time_parser(con, known_at, formats.get("known_at") or formats.get("time"))
-        self._side_tables = load_side_tables(con, data, formats, self.required_columns, supplied)
-        self._cached_column_names = lru_cache(64)(self._column_names)
+        self.keep([])
+
+    def keep(self, columns: Sequence[str]) -> None:
+        """From now on an event's row has these columns beside the model's. All others are dropped."""
+        self._kept = list(dict.fromkeys([*self._matched, *columns]))
+        self._parents = parents_of(self._kept)
+        self._cached_keys_by_column = lru_cache(64)(self._keys_by_column)
 
     def events(self, objects: Sequence[object]) -> list[tuple[Event, str | int]]:
         """Each event with its id as it was sent. Its `row` is normalised, so that it always parses the same way."""
@@ -94,6 +96,11 @@ class RequestParser:
         events = map(Event, repeat(0), ids, entities, times, labels, repeat(None), rows)
         return list(zip(events, echoed_ids, strict=True))
 
+    def amount(self, row: Row) -> float | None:
+        name = self._data.amount
+        [amount] = self._numbers[name]([row.get(name)]) if name else [None]
+        return None if type(amount) is InvalidValue else amount
+
     def labels(self, objects: Sequence[object]) -> list[LabelReport]:
         rows = [flatten(f"labels[{index}]", label) for index, label in enumerate(objects)]
         for index, row in enumerate(rows):
@@ -110,14 +117,19 @@ class RequestParser:
         return list(zip(ids, map(LabelRevision, labels, times), strict=True))
 
     def entities(self, rows: list[Row], keys: list[str]) -> list[str]:
-        """`keys` are what the rows call the columns of `data.entity`."""
+        """`keys` are what the rows call the columns of `data.entity`. Their other columns must hold single values."""
+        for key in set().union(*rows):
+            raw = [row.get(key) for row in rows]
+            _validated("entities", [key], raw, raw)
         columns = []
         for name, key in zip(self._data.entity, keys, strict=True):
             raw = [row.get(key) for row in rows]
             columns.append(_validated("entities", [key], raw, self._texts[name](raw), "an entity"))
         return _entity_names(columns)
 
-    def columns(self, rows: Sequence[Row], times: Sequence[int], incomplete: set[str]) -> dict[str, list[Any]]:
+    def columns(
+        self, rows: Sequence[Row], times: Sequence[int], side_tables: SideTables, incomplete: set[str]
+    ) -> dict[str, list[Any]]:
         """The model's columns by alias. One that is absent or has invalid values is added to `incomplete`."""
         keys = set().union(*rows)
         raw = {}
@@ -138,23 +150,22 @@ class RequestParser:
             incomplete.add(name)
             return [None if type(value) is InvalidValue else value for value in values]
 
-        for side_table in self._side_tables:
-            side_table.fill(raw, times, parse)
+        side_tables.fill(raw, times, parse)
         return {column.alias: parse(column.name, column.is_number) for column in self._data.columns}
 
     def _row(self, location: str, event: object) -> Row:
-        row = flatten(location, event)
+        row = flatten(location, event, self._parents)
         try:
-            return dict(zip(self._cached_column_names(tuple(row)), row.values(), strict=True))
+            return {name: row[key] for name, key in self._cached_keys_by_column(tuple(row)).items()}
         except DataError as error:
             raise DataError(f"{location}{error}") from None
 
-    def _column_names(self, keys: tuple[str, ...]) -> list[str]:
-        """The keys, with the model's columns spelt as in its config."""
-        names = list(keys)
-        for name, position in zip(self._matched, match_columns(keys, self._matched, ""), strict=True):
+    def _keys_by_column(self, keys: tuple[str, ...]) -> dict[str, str]:
+        """For each column that is kept, the key that holds it. A key may spell its name loosely."""
+        keys_by_column = {}
+        for name, position in zip(self._kept, match_columns(keys, self._kept, ""), strict=True):
             if position is not None:
-                names[position] = name
+                keys_by_column[name] = keys[position]
             elif name in self.required_columns:
                 suggestion = did_you_mean(name, map(quoted, set(keys) - set(self._matched)), 0.6)
                 required = ", ".join(map(quoted, self.required_columns))
@@ -162,7 +173,7 @@ class RequestParser:
                     f" has no {quoted(name)}.{suggestion} Send each of {required}, "
                     "with null for a value that is missing."
                 )
-        return names
+        return keys_by_column
 
 
 def _entity_names(columns: list[list[str]]) -> list[str]:
@@ -172,21 +183,29 @@ def _entity_names(columns: list[list[str]]) -> list[str]:
     return list(map("|".join, zip(*escaped, strict=True)))
 
 
-def flatten(location: str, event: object, prefix: str = "") -> Row:
-    """A nested key becomes the column `outer.inner`."""
-    if not isinstance(event, Mapping) or prefix.count(".") > _MAX_NESTING:
+def parents_of(columns: Iterable[str]) -> set[str]:
+    """The nested objects that may hold these columns, such as `outer` for `outer.inner`, spelt loosely."""
+    return {loose(name[:end]) for name in columns for end, character in enumerate(name) if character == "."}
+
+
+def flatten(location: str, event: object, parents: Collection[str] = (), prefix: str = "") -> Row:
+    """A nested key becomes the column `outer.inner`. Only `parents` are opened, so no row outgrows its request."""
+    if not isinstance(event, Mapping):
         raise DataError(f'{location} is not a plain object. Send each as {{"column": value, ...}}.')
     row: Row = {}
     for key, value in event.items():
-        if isinstance(value, Mapping):
-            row |= flatten(location, value, f"{prefix}{key}.")
+        name = f"{prefix}{key}"
+        if value is None or type(value) in (str, int, float):
+            row[name] = value
+        elif isinstance(value, Mapping) and len(name) <= _LONGEST_PARENT and loose(name) in parents:
+            row |= flatten(location, value, parents, f"{name}.")
         else:
-            row[f"{prefix}{key}"] = value if value is None or type(value) in (str, int, float) else _scalar(value)
+            row[name] = _scalar(value)
     return row
 
 
 class _ListAsText(str):
-    """It is stored with its event, but no model may read it."""
+    """A list or an object. It may be stored with its event, but no model may read it."""
 
 
 def _scalar(value: Any) -> Value:

@@ -7,7 +7,8 @@ import traceback
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from fastapi import FastAPI, Request, Response
+from fastapi import Depends, FastAPI, Request, Response
+from fastapi.security import HTTPBearer
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic import BaseModel
 from pydantic_core import to_json
@@ -19,16 +20,19 @@ from txnflow import __version__
 from txnflow.errors import TxnflowError, shortened
 from txnflow.inference.server import messages
 from txnflow.inference.server.engine import MAIN, Answer
-from txnflow.inference.server.messages import MAX_BODY_BYTES, TooLargeError
+from txnflow.inference.server.messages import BODY_SECONDS, MAX_BODY_BYTES, TooLargeError
 from txnflow.inference.server.metrics import ServerMetrics
 from txnflow.inference.server.micro_batcher import MicroBatcher, OverloadedError
+from txnflow.inference.server.repeats import ConflictError
 
 TOKEN_ENV = "TXNFLOW_TOKEN"
 MAX_OPEN_REQUESTS = 1_000
-_BODY_SECONDS = 30
 _PUBLIC_PATHS = ("/health", "/ready")
 _ROUTES = "POST /score, /labels and /targets/NAME, and GET /health, /ready, /metrics and /openapi.json"
 _TOO_LARGE = f"The body is longer than the limit of {MAX_BODY_BYTES:,} bytes. Send fewer at a time."
+_FAILURE = {"model": messages.ErrorAnswer}
+_BEARER = Depends(HTTPBearer(auto_error=False, description=f"The server's {TOKEN_ENV}, if it has one."))
+"""It only describes the token in OpenAPI. `Application.__call__` checks it."""
 
 
 class HttpError(TxnflowError):
@@ -56,8 +60,9 @@ class Application:
         self._add_post_route("/score", messages.EventsRequest, messages.ScoreAnswer, self.score)
         self._add_post_route("/labels", messages.LabelsRequest, messages.LabelsAnswer, self.labels)
         self._add_post_route("/targets/{name}", messages.TargetRequest, messages.TargetAnswer, self.target)
-        for route in (self.health, self.ready, self.metrics):
-            app.get(f"/{route.__name__}", operation_id=route.__name__)(route)
+        app.get("/health", operation_id="health")(self.health)
+        app.get("/ready", operation_id="ready", responses={503: _FAILURE})(self.ready)
+        app.get("/metrics", operation_id="metrics", dependencies=[_BEARER])(self.metrics)
 
     async def score(self, batcher: MicroBatcher, body: messages.EventsRequest) -> Answer:
         """Score events and add them to the history. They are on the disk before the answer is sent."""
@@ -83,7 +88,8 @@ class Application:
         """503 until it can score. To a caller with the token it also names the models, and any problem."""
         engine = self._ready_batcher().engine
         models = {role: {"version": model.version, "key": model.key} for role, model in list(engine.models.items())}
-        details = {"model_key": models[MAIN]["key"], "models": models, "troubles": list(engine.problems.values())}
+        details = {"model_key": models[MAIN]["key"], "models": models}
+        details |= {"troubles": engine.troubles, "warnings": engine.messages("warning")}
         return _json_response({"ready": True} | (details if self._is_authorized(request.scope) else {}))
 
     async def metrics(self) -> Response:
@@ -145,13 +151,13 @@ class Application:
         else:
             self._post_routes[path] = route
         content = {"application/json": {"schema": body.model_json_schema()}}
-        failure = {"model": messages.ErrorAnswer}
         self._app.post(
             path,
             name=handle.__name__,
             operation_id=handle.__name__,
             description=handle.__doc__,
-            responses={200: {"model": answer}, "4XX": failure, "503": failure},
+            responses={200: {"model": answer}, "4XX": _FAILURE, "503": _FAILURE},
+            dependencies=[_BEARER],
             openapi_extra={"requestBody": {"required": True, "content": content}, "parameters": parameters},
         )(route)
 
@@ -161,13 +167,13 @@ async def _read_body(request: Request) -> bytes:
         raise TooLargeError(_TOO_LARGE)
     body = bytearray()
     try:
-        async with asyncio.timeout(_BODY_SECONDS):
+        async with asyncio.timeout(BODY_SECONDS):
             async for part in request.stream():
                 if len(body) + len(part) > MAX_BODY_BYTES:
                     raise TooLargeError(_TOO_LARGE)
                 body += part
     except (TimeoutError, ClientDisconnect):
-        message = f"The body did not arrive within {_BODY_SECONDS} seconds. Send it again."
+        message = f"The body did not arrive within {BODY_SECONDS} seconds. Send it again."
         raise HttpError(408, "timeout", message) from None
     return bytes(body)
 
@@ -189,6 +195,8 @@ def _error_response(error: Exception) -> Response:
 def _status(error: TxnflowError) -> int:
     if isinstance(error, HttpError):
         return error.status
+    if isinstance(error, ConflictError):
+        return 409
     if error.exit_code == 2:
         return 413 if isinstance(error, TooLargeError) else 400
     return 503 if error.retryable else 500

@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from txnflow.config import Config
+from txnflow.config.data import DataConfig
 from txnflow.data.database import connect
 from txnflow.data.encoding.histories import cutoff_features
 from txnflow.data.headers import loose, quoted
-from txnflow.data.sources.source import local_files
-from txnflow.errors import ConfigError, TxnflowError, argument, override_argument
+from txnflow.errors import ConfigError, argument, override_argument
 from txnflow.features.feature_groups import history_needed
 from txnflow.features.periods import microseconds
 from txnflow.inference.bundle.model import StoredModel
@@ -21,14 +22,27 @@ from txnflow.inference.cutoff_examples import target_reach
 from txnflow.inference.explainers import EventExplainer
 from txnflow.inference.server.online_features import OnlineFeatureState
 from txnflow.inference.server.request_parser import RequestParser
-from txnflow.inference.server.state import EventBatch, ServerState
+from txnflow.inference.server.side_tables import SideTables, read_side_tables, source_versions, with_target_columns
+from txnflow.inference.server.state import SCRATCH, EventBatch, ServerState
+from txnflow.inference.validation.findings import Finding
 from txnflow.prediction.anchors import EventInputs
 
 
 class ServedModel:
     """It can score once `warm_up` has run. By then it is all in memory, so it outlives its folder."""
 
-    def __init__(self, folder: Path, version: str, overrides: Sequence[str], state_folder: Path) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        version: str,
+        overrides: Sequence[str],
+        state_folder: Path,
+        side_tables: SideTables | None = None,
+    ) -> None:
+        self._overrides = overrides
+        self._state_folder = state_folder
+        self.findings: list[Finding] = []
+        """What input validation last found."""
         self.model = model = StoredModel(folder)
         self.version = version
         self.key = model.manifest.key
@@ -52,34 +66,69 @@ class ServedModel:
             [self._online_look_back, *(target_reach(task.target_spec) for task in model.targets.values())]
         )
         self.label_delay = microseconds(self.config.data.label_delay)
-        self._stack = ExitStack()
-        con = self._stack.enter_context(connect(state_folder / "scratch", self.config.runtime.memory_bytes, 1))
-        self.parser = RequestParser(con, model, self.config.data)
-        self._side_table_times = self._read_side_table_times()
+        with ExitStack() as stack:
+            con = stack.enter_context(connect(state_folder / SCRATCH, self.config.runtime.memory_bytes, 1))
+            self.parser = RequestParser(con, model, self.config.data)
+            self.source_versions = [] if side_tables else source_versions(self.stored_config.data.joins)
+            """Those of the side tables' sources, from just before they were read."""
+            self.side_tables = side_tables or self.read_side_tables(self.config.data)
+            self._stack = stack.pop_all()
 
     def close(self) -> None:
         self._stack.close()
 
-    def side_tables_changed(self) -> bool:
-        return self._read_side_table_times() != self._side_table_times
+    def reopened(self, folder: Path, version: str) -> "ServedModel":
+        """Another model, with the same settings."""
+        return ServedModel(folder, version, self._overrides, self._state_folder)
 
-    def _read_side_table_times(self) -> list[tuple[Path, int]]:
-        joins = self.stored_config.data.joins
-        try:
-            return [(file, file.stat().st_mtime_ns) for join in joins for file in local_files(join.path)]
-        except (TxnflowError, OSError):
-            return []
+    def with_side_tables(self, side_tables: SideTables, versions: list[object]) -> "ServedModel":
+        """The same model, not yet warmed up."""
+        served = ServedModel(self.model.folder, self.version, self._overrides, self._state_folder, side_tables)
+        served.source_versions = versions
+        served.warnings.clear()  # They have been given.
+        return served
+
+    def read_side_tables(self, data: DataConfig) -> SideTables:
+        if not data.joins:
+            return SideTables(data, [])
+        with connect(self._state_folder / SCRATCH, self.config.runtime.memory_bytes, 1) as con:
+            extended = with_target_columns(self.model, data)
+            return SideTables(data, read_side_tables(con, extended, self.parser.formats, self.parser.required_columns))
+
+    def config_with_copies(self, folder: Path) -> Config:
+        """A config for batch scoring in this process, with the side tables that serve. They are written to `folder`."""
+        data = self.config.data
+        paths = self.side_tables.save(folder)
+        copies = zip(data.joins, paths, strict=True)
+        joins = [join.model_copy(update={"path": str(path), "time_format": None}) for join, path in copies]
+        runtime = self.config.runtime.model_copy(update={"engine": "local"})
+        return self.config.model_copy(update={"data": data.model_copy(update={"joins": joins}), "runtime": runtime})
+
+    def stored_types(self, types: dict[str, pa.DataType], columns: list[str]) -> dict[str, pa.DataType]:
+        """Of the stored events' `types`, those of `columns`. A required column that no event has is text."""
+        wanted = set(map(loose, columns))
+        types = {name: dtype for name, dtype in types.items() if loose(name) in wanted}
+        present = set(map(loose, types))
+        return {name: pa.string() for name in self.parser.required_columns if loose(name) not in present} | types
+
+    def default_label(self, state: ServerState) -> int | None:
+        """The label of an event that has none."""
+        return 0 if self.config.data.label_file else state.setting("unlisted")
+
+    def columns(self, events: EventBatch, incomplete: set[str]) -> dict[str, list[Any]]:
+        return self.parser.columns(events.row, events.time, self.side_tables, incomplete)
 
     def warm_up(self, state: ServerState, watermark: int) -> None:
         """Build the online features, and score once, so that no request waits for an import or a file."""
-        default_label = 0 if self.config.data.label_file else state.setting("unlisted")
+        default_label = self.default_label(state)
         self.features = OnlineFeatureState(self.config, self.model.tokenizer, self._feature_groups, default_label)
         incomplete: set[str] = set()
-        for oldest in islice(state.events(), 1):  # Only targets may still read these.
-            self.parser.columns(oldest.row, oldest.time, incomplete)
+        if self.look_back > self._online_look_back:
+            for oldest in islice(state.events(), 1):  # Only targets may still read these.
+                self.columns(oldest, incomplete)
         batch = None
         for batch in state.events(since=state.oldest_needed(watermark, self._online_look_back)):
-            self.features.append(batch, self.parser.columns(batch.row, batch.time, incomplete))
+            self.features.append(batch, self.columns(batch, incomplete))
         self.features.build_indexes()
         if incomplete:
             self.warnings.append(
@@ -90,7 +139,7 @@ class ServedModel:
         for task in self.model.tasks.values():
             task.load()
         if batch and self._fraud:
-            last_columns = self.parser.columns(batch.row[-1:], batch.time[-1:], set())
+            last_columns = self.columns(EventBatch(row=batch.row[-1:], time=batch.time[-1:]), set())
             self.answers(np.array([len(self.features) - 1]), last_columns, [0])
 
     def expired_share(self, state: ServerState, watermark: int) -> float:
@@ -101,7 +150,7 @@ class ServedModel:
 
     def add(self, events: EventBatch, replaced: Sequence[int]) -> tuple[np.ndarray, dict[str, list[Any]]]:
         """Return the events' rows in the online features, and their columns."""
-        columns = self.parser.columns(events.row, events.time, set())
+        columns = self.columns(events, set())
         return self.features.add(events, columns, replaced), columns
 
     def answers(

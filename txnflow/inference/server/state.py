@@ -13,8 +13,12 @@ from txnflow.errors import ConfigError, DamagedError, FormatError, TransientErro
 from txnflow.features.periods import NEVER
 from txnflow.inference.server.label_revisions import LabelReport, LabelRevision
 
-FORMAT = 1
+FORMAT = 2
+"""Format 1 has the same tables, but its releases would delete the archive."""
 FILE = "state.sqlite"
+SIDE_TABLES = "side-tables"
+"""The folder with the side tables that the main model serves with."""
+SCRATCH = "scratch"
 _BATCH_ROWS = 20_000
 _TABLES = f"""
     BEGIN;
@@ -22,7 +26,7 @@ _TABLES = f"""
     CREATE TABLE events (
         number INTEGER PRIMARY KEY,  -- in order of arrival
         id TEXT NOT NULL UNIQUE, entity TEXT NOT NULL, time INTEGER NOT NULL, label INTEGER, known_at INTEGER,
-        row TEXT NOT NULL,  -- JSON: every column that it came with
+        row TEXT NOT NULL,  -- JSON: the columns that are kept
         answer TEXT  -- JSON; null for an event of the history
     );
     CREATE INDEX by_entity ON events (entity);
@@ -54,7 +58,13 @@ class StoredEvent(NamedTuple):
     entity: str
     time: int
     revision: LabelRevision
-    answer: str | None
+    row: dict[str, Any]
+    answer: dict[str, Any] | None
+
+    @property
+    def as_sent(self) -> "StoredEvent | None":
+        """The event as it was scored, if a history has corrected it since."""
+        return self._replace(**self.answer["sent"]) if self.answer and "sent" in self.answer else None
 
 
 class EventBatch(NamedTuple):
@@ -84,6 +94,8 @@ class ServerState:
                 f"{folder} holds no server's state. Give the {argument('state')} or the {argument('model')} that it "
                 "served with."
             )
+        if not path.exists():
+            path.touch(0o600)  # SQLite gives its other files the same permissions.
         with self._translating_errors():
             self._sql = sqlite3.connect(path, isolation_level=None, check_same_thread=False, timeout=30)
             stored = self._scalar("PRAGMA user_version")
@@ -95,8 +107,16 @@ class ServerState:
             for setting in ("journal_mode = WAL", "synchronous = FULL", "wal_autocheckpoint = 20000"):
                 self._sql.execute(f"PRAGMA {setting}")
             self._sql.execute("PRAGMA journal_size_limit = 16000000")
+            self._sql.execute("PRAGMA fullfsync = ON")  # On macOS, a plain fsync leaves the data in the disk's cache.
             if not stored:
                 self._sql.executescript(_TABLES)
+
+    def upgrade(self) -> None:
+        """Bring the state to today's format, as a part of the open transaction."""
+        if self._scalar("PRAGMA user_version") < FORMAT:
+            for file in self.folder.glob(f"{FILE}*"):
+                file.chmod(0o600)
+            self._sql.execute(f"PRAGMA user_version = {FORMAT}")
 
     def close(self) -> None:
         self._sql.close()
@@ -126,13 +146,21 @@ class ServerState:
         newest_first = [time for (time,) in self._sql.execute(query, [last_imported, count])]
         return [*imported_times, *reversed(newest_first)][-count:]
 
+    def record_latest_times(self, count: int) -> None:
+        """Call it after importing a history, whose events count as having arrived in order of time."""
+        query = """SELECT * FROM (SELECT time FROM events WHERE answer IS NULL ORDER BY time DESC LIMIT :count)
+            UNION ALL SELECT * FROM (SELECT time FROM events WHERE answer NOT NULL ORDER BY number DESC LIMIT :count)"""
+        times = sorted(time for (time,) in self._sql.execute(query, {"count": count}))
+        self.set("times with the history", [self.last_number(), times[-count:]])
+
     def find(self, id: str) -> StoredEvent | None:
-        query = "SELECT number, entity, time, label, known_at, answer FROM events WHERE id = ?"
-        row = self._sql.execute(query, [id]).fetchone()
-        if row is None:
+        query = "SELECT number, entity, time, label, known_at, row, answer FROM events WHERE id = ?"
+        found = self._sql.execute(query, [id]).fetchone()
+        if found is None:
             return None
-        number, entity, time, label, known_at, answer = row
-        return StoredEvent(number, entity, time, LabelRevision(label, known_at), answer)
+        number, entity, time, label, known_at, row, answer = found
+        revision = LabelRevision(label, known_at)
+        return StoredEvent(number, entity, time, revision, from_json(row), from_json(answer) if answer else None)
 
     def add(self, events: Iterable[Event], answers: Iterable[dict[str, Any]]) -> None:
         """An event replaces the event of the history that has its id."""
@@ -141,15 +169,31 @@ class ServerState:
         self._sql.executemany("REPLACE INTO events VALUES (?, ?, ?, ?, ?, ?, ?, ?)", rows)
 
     def add_history(self, events: Iterable[tuple[str, str, int, int | None, str]]) -> None:
-        """An event that is already stored gains the columns that it lacked, and the label unless one was reported."""
+        """An event that is already stored takes these values. It keeps its answer, and any label that was reported."""
         self._sql.execute("PRAGMA cache_size = -200000")
         self._sql.executemany(
             """INSERT INTO events (id, entity, time, label, row) VALUES (?, ?, ?, ?, ?) ON CONFLICT (id) DO UPDATE
-            SET label = iif(known_at IS NULL, coalesce(excluded.label, label), label),
-                row = json_patch(excluded.row, row)""",
+            SET entity = excluded.entity, time = excluded.time, row = json_patch(row, excluded.row),
+                label = iif(known_at IS NULL, coalesce(excluded.label, label), label)""",
             events,
         )
         self._sql.execute("PRAGMA cache_size = -20000")
+
+    def ids_between(self, after: int, until: int) -> list[str]:
+        """Those of the events of a history that the server has not scored."""
+        query = "SELECT id FROM events WHERE time > ? AND time <= ? AND answer IS NULL"
+        return [id for (id,) in self._sql.execute(query, [after, until])]
+
+    def scored_among(self, ids: list[str]) -> list[str]:
+        query = "SELECT id FROM events WHERE id IN (SELECT value FROM json_each(?)) AND answer NOT NULL"
+        return [id for (id,) in self._sql.execute(query, [json.dumps(ids)])]
+
+    def remove(self, ids: list[str]) -> None:
+        """A label that was reported for one of these events waits for it again."""
+        chosen = "id IN (SELECT value FROM json_each(?))"
+        reported = f"SELECT id, label, known_at, time FROM events WHERE {chosen} AND known_at NOT NULL"
+        self._sql.execute(f"REPLACE INTO waiting {reported}", [json.dumps(ids)])
+        self._sql.execute(f"DELETE FROM events WHERE {chosen}", [json.dumps(ids)])
 
     def patch_answers(self, patches: Iterable[tuple[int, dict[str, Any]]]) -> None:
         query = "UPDATE events SET answer = json_patch(answer, ?) WHERE number = ?"
@@ -179,23 +223,21 @@ class ServerState:
         """Note a row of a list of frauds, and return whether it is new."""
         return bool(self._sql.execute("INSERT OR IGNORE INTO listed VALUES (?, ?)", (known_at, id)).rowcount)
 
-    def has_fraud(self) -> bool:
-        return bool(self._scalar("SELECT 1 FROM events WHERE label = 1 LIMIT 1"))
+    def frauds(self, since: int) -> list[tuple[str, int, Any]]:
+        query = "SELECT id, time, known_at FROM events WHERE label = 1 AND time >= ? ORDER BY number"
+        return self._sql.execute(query, [since]).fetchall()
 
-    def frauds(self) -> list[tuple[str, int, Any]]:
-        return self._sql.execute("SELECT id, time, known_at FROM events WHERE label = 1 ORDER BY number").fetchall()
-
-    def event_counts(self) -> tuple[int, int, int]:
+    def event_counts(self, since: int) -> tuple[int, int, int]:
         """How many events are stored, how many of them the server scored, and the earliest time of those."""
-        query = "SELECT count(*), count(answer), min(iif(answer IS NULL, NULL, time)) FROM events"
-        return self._sql.execute(query).fetchone()
+        query = "SELECT count(*), count(answer), min(iif(answer IS NULL, NULL, time)) FROM events WHERE time >= ?"
+        return self._sql.execute(query, [since]).fetchone()
 
-    def events(self, entities: list[str] | None = None, since: int | None = None) -> Iterator[EventBatch]:
-        """In order of arrival: the events of `entities`, or else those from `since` on, or else all."""
+    def events(self, since: int = -NEVER, entities: list[str] | None = None) -> Iterator[EventBatch]:
+        """In order of arrival: the events from `since` on, or else all those of `entities`."""
         condition = ""
         if entities is not None:
             condition = "WHERE entity IN (SELECT value FROM json_each(:entities))"
-        elif since is not None:
+        elif since > -NEVER:
             condition = "WHERE number IN (SELECT number FROM events WHERE time >= :since)"
         query = f"SELECT number, id, entity, time, label, known_at, row FROM events {condition} ORDER BY number"
         cursor = self._sql.execute(query, {"entities": json.dumps(entities), "since": since})
@@ -204,17 +246,23 @@ class ServerState:
             yield batch._replace(row=from_json(f"[{','.join(map(str, batch.row))}]", cache_strings="keys"))
 
     def answers(self, events: EventBatch) -> list[dict[str, Any]]:
-        """The events must be consecutive. The answer of an event of the history is empty."""
-        query = "SELECT coalesce(answer, '{}') FROM events WHERE number BETWEEN ? AND ? ORDER BY number"
-        return [from_json(answer) for (answer,) in self._sql.execute(query, (events.number[0], events.number[-1]))]
+        """The answer of an event of the history is empty."""
+        query = "SELECT coalesce(answer, '{}') FROM json_each(?) chosen JOIN events ON number = value ORDER BY key"
+        return [from_json(answer) for (answer,) in self._sql.execute(query, [json.dumps(events.number)])]
 
     def oldest_needed(self, watermark: int, look_back: int) -> int:
         """The time that the last event before `watermark` looks back to."""
         last_time = self._scalar("SELECT max(time) FROM events WHERE time <= ?", watermark)
         return -NEVER if last_time is None else last_time - look_back
 
+    def start_of_latest(self, count: int, now: int) -> int:
+        """The earliest time among the last `count` events until `now`."""
+        query = "SELECT time FROM events WHERE time <= ? ORDER BY time DESC LIMIT 1 OFFSET ?"
+        start = self._scalar(query, now, count - 1)
+        return -NEVER if start is None else start
+
     def expire(self, watermark: int, look_back: int, limit: int) -> int:
-        """Delete what is no longer needed. Return the number of events."""
+        """Delete what is older than `look_back`. Return the number of events."""
         oldest = self.oldest_needed(watermark, look_back)
         self._sql.execute("DELETE FROM listed WHERE known_at < ?", [oldest])
         self._sql.execute("DELETE FROM waiting WHERE since < ?", [oldest])

@@ -1,41 +1,29 @@
-"""Stored events as Arrow tables: the log that `run` and `monitor` read, and the histories that a target reads."""
+"""Stored events as Arrow tables: for the log, for input validation, and as the histories that a target reads."""
 
-import re
-from collections.abc import Iterable, Sequence
-from contextlib import closing
-from pathlib import Path
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
-from pydantic import BaseModel
 
-from txnflow.config.addresses import local_path
 from txnflow.config.data import DataConfig
-from txnflow.errors import argument
 from txnflow.features.periods import microseconds, show_time
-from txnflow.inference.output_file import check_output, write_results
-from txnflow.inference.server.label_revisions import AFTER_DELAY
-from txnflow.inference.server.state import EventBatch, ServerState
-
-_ANSWER_COLUMNS = {
-    "served_score": ("score", pa.float64()),
-    "served_alert": ("alert", pa.bool_()),
-    "served_late": ("late", pa.bool_()),
-    "served_by": ("model", pa.string()),
-    "shadow_score": ("shadow_score", pa.float64()),
-    "shadow_by": ("shadow_model", pa.string()),
-}
+from txnflow.inference.server.label_revisions import UNDATED
+from txnflow.inference.server.side_tables import SideTables
+from txnflow.inference.server.state import EventBatch
 
 
-class LogExport(BaseModel):
-    output: str
-    rows: int = 0
-    scored: int = 0
-    since: int | float | str | None = None
-    """The time of the earliest event that the server scored."""
-    labels: str | None = None
-    """The list of frauds, if a label column cannot say when each became known."""
-    warnings: list[str] = []
+def typed_batches(
+    read: Callable[[], Iterable[EventBatch]], side_tables: SideTables, formats: Mapping[str, str]
+) -> tuple[dict[str, pa.DataType], Iterable[EventBatch]]:
+    """The types of the events' columns, and the events.
+
+    A table's own column hides that of a side table. So if any event brought a joined value, all get theirs.
+    """
+    types = infer_types(batch.row for batch in read())
+    if types.keys().isdisjoint(side_tables.columns):
+        return types, read()
+    types = infer_types(batch.row for batch in side_tables.filled(read(), formats))
+    return types, side_tables.filled(read(), formats)
 
 
 def infer_types(batches: Iterable[Sequence[dict[str, Any]]]) -> dict[str, pa.DataType]:
@@ -76,6 +64,26 @@ def event_columns(events: EventBatch, data: DataConfig, types: dict[str, pa.Data
     return columns
 
 
+def label_columns(events: EventBatch, data: DataConfig, default_label: int | None) -> dict[str, pa.Array]:
+    """The label column, if the model has one, with the labels as known now."""
+    if not data.label:
+        return {}
+    spellings: dict[int | None, object] = {0: 0, 1: 1}
+    if data.label_values:
+        spellings = {0: data.label_values.negative[0], 1: data.label_values.positive[0]}
+    labels = [spellings.get(default_label if label is None else label) for label in events.label]
+    return {data.label: pa.array(labels, pa.string() if data.label_values else pa.int8())}
+
+
+def fraud_list(frauds: list[tuple[str, int, Any]], data: DataConfig) -> pa.Table:
+    """A label file, from the id, the time and the `known_at` of each fraud."""
+    delay = microseconds(data.label_delay)
+    ids = pa.array([id for id, _, _ in frauds], pa.string())
+    times = [time + delay if known_at in UNDATED else known_at for _, time, known_at in frauds]
+    names = [data.label_file.id, data.label_file.known_at] if data.label_file else ["id", "known_at"]
+    return pa.table([ids, _time_column(times, data)], names)
+
+
 def _time_column(times: Sequence[int], data: DataConfig) -> pa.Array:
     if unit := data.time_unit:
         return pa.array([time / unit for time in times], pa.float64())
@@ -90,42 +98,3 @@ def example_event(data: DataConfig, required: list[str], now: int | None) -> dic
     if len(data.time) == 1:
         event[data.time[0]] = show_time(now or 0, data.time_unit)
     return event
-
-
-def export_log(folder: Path, output: str | Path) -> LogExport:
-    """Write every stored event in order of arrival, with its label as known now and its answer."""
-    output = check_output(output)
-    export = LogExport(output=output)
-    with closing(ServerState(local_path(folder, argument("state")))) as state, state.transaction():
-        data = DataConfig.model_validate(state.setting("data"))
-        default_label = state.setting("unlisted")
-        types = infer_types(batch.row for batch in state.events())
-        spellings: dict[int | None, object] = {0: 0, 1: 1}
-        if data.label_values:
-            spellings = {0: data.label_values.negative[0], 1: data.label_values.positive[0]}
-
-        def record_batch(events: EventBatch, answers: list[dict[str, Any]]) -> pa.RecordBatch:
-            columns = event_columns(events, data, types)
-            if data.label:
-                labels = [spellings.get(default_label if label is None else label) for label in events.label]
-                columns[data.label] = pa.array(labels, pa.string() if data.label_values else pa.int8())
-            for name, (key, dtype) in _ANSWER_COLUMNS.items():
-                columns[name] = pa.array([answer.get(key) for answer in answers], dtype)
-            return pa.record_batch(columns)
-
-        schema = record_batch(EventBatch(), []).schema
-        batches = (record_batch(events, state.answers(events)) for events in state.events())
-        export.warnings = write_results(output, pa.RecordBatchReader.from_batches(schema, batches))
-        export.rows, export.scored, first_scored = state.event_counts()
-        frauds = state.frauds()
-    if export.scored:
-        export.since = show_time(first_scored, data.time_unit)
-    undated = (None, AFTER_DELAY)
-    if data.label_file or any(known_at not in undated for _, _, known_at in frauds):
-        delay = microseconds(data.label_delay)
-        ids = pa.array([id for id, _, _ in frauds], pa.string())
-        times = [time + delay if known_at in undated else known_at for _, time, known_at in frauds]
-        names = [data.label_file.id, data.label_file.known_at] if data.label_file else ["id", "known_at"]
-        export.labels = re.sub(r"(?i)(\.csv\.gz|\.\w+)$", r".labels\1", output)
-        write_results(export.labels, pa.table([ids, _time_column(times, data)], names).to_reader())
-    return export

@@ -26,6 +26,7 @@ from txnflow.features.periods import microseconds
 Value = str | int | float | None
 _NOT_PLAIN = object()
 _CACHE_SIZE = 20_000
+_LONGEST_CACHED = 200
 _STATEMENT_NUMBERS = count()
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _PLAIN_TEXT = re.compile(r"[0-9A-Za-z]([ -*\-/-~]{0,200}[0-9A-Za-z])?")
@@ -93,7 +94,8 @@ class ValueParser:
                 self._cache = {}
             if uncached := [value for value in unusual if value not in self._cache]:
                 self._cache.update(zip(uncached, self.parse_with_sql(uncached), strict=True))
-            parsed.update((value, self._cache[value]) for value in unusual)
+            for value in unusual:
+                parsed[value] = self._cache[value] if len(str(value)) <= _LONGEST_CACHED else self._cache.pop(value)
         return list(map(parsed.__getitem__, values))
 
     def parse_with_sql(self, values: list[Any]) -> list[Any]:

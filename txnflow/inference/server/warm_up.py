@@ -2,13 +2,23 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import chain
+from typing import Any
 
+import pyarrow as pa
+from pydantic_core import from_json
+
+from txnflow.config.added_fields import stable_dump
 from txnflow.config.data import DataConfig
 from txnflow.data.database import Connection, connect, literal, one
 from txnflow.data.events import load_events
-from txnflow.data.fraud_labels import open_label_file, read_label_file, unread_label_warnings
-from txnflow.data.headers import match_columns
+from txnflow.data.fraud_labels import (
+    bad_report_warnings,
+    open_label_file,
+    read_label_file,
+    refuse_early_reports,
+    unread_label_warnings,
+)
+from txnflow.data.headers import quoted
 from txnflow.data.sources.source import Files, Source
 from txnflow.data.table import BadRows, SourceColumn, is_numeric
 from txnflow.features.periods import NEVER
@@ -16,47 +26,101 @@ from txnflow.inference.input_tables import label_file_settings
 from txnflow.inference.server.clock import CLOCK_EVENTS, Clock
 from txnflow.inference.server.label_revisions import AFTER_DELAY, LabelReport, LabelRevision
 from txnflow.inference.server.served_model import ServedModel
-from txnflow.inference.server.state import ServerState
+from txnflow.inference.server.state import SCRATCH, EventBatch, ServerState
+from txnflow.store.files import digest
 
-MAX_COLUMNS = 64
-"""Of a wider history, only the models' columns are stored."""
 _BATCH_ROWS = 50_000
+_HistoryRow = tuple[str, str, int, int | None, str]
+"""An event's id, entity, time and label, and its row as JSON."""
 
 
-def import_history(served: ServedModel, state: ServerState, history: str | Source, columns: list[str]) -> list[str]:
-    """Return warnings. `columns` are those that any model reads. Files that were imported before are skipped."""
+def import_history(
+    served: ServedModel, state: ServerState, history: str | Source, columns: list[str], warnings: list[str]
+) -> bool:
+    """Store its events with their `columns`, in place of those with the same ids.
+
+    Returns False, having done nothing, if it is the history that was imported last.
+    """
     source = Files.of(served.config.data, history) if isinstance(history, str) else history
     data = served.config.data.model_copy(update={"label_file": None})
     look_back = state.setting("reach")
     checksums = source.identity().checksums
-    fingerprint = [checksums, look_back, columns]
+    fingerprint = digest([checksums, look_back, sorted(columns), stable_dump(data)])
     if checksums and fingerprint == state.setting("history"):
-        return []
-    with connect(state.folder / "scratch", served.config.runtime.memory_bytes, None) as con:
+        return False
+    with connect(state.folder / SCRATCH, served.config.runtime.memory_bytes, None) as con:
         loaded = load_events(con, data, None, given=source, scoring=True, formats=served.model.info.formats)
+        warnings += [f"In the history: {warning}" for warning in loaded.warnings]
         query = f"SELECT time FROM events ORDER BY time DESC LIMIT {CLOCK_EVENTS}"
-        newest = sorted(time for (time,) in con.execute(query).fetchall())
-        clock_times = sorted([*newest, *state.latest_times(CLOCK_EVENTS)])[-CLOCK_EVENTS:]
-        (last_time,) = one(con, "SELECT max(time) FROM events WHERE time <= ?", [Clock(newest, data).watermark])
+        clock = Clock(sorted(time for (time,) in con.execute(query).fetchall()), data)
+        (last_time,) = one(con, "SELECT max(time) FROM events WHERE time <= ?", [clock.watermark])
         since = -NEVER if last_time is None else last_time - look_back
+        warnings += _remove_withdrawn(con, state, max(since, loaded.first_time), clock.now)
+        corrected = []
         with _events_query(con, data, source, served.parser.required_columns, columns) as query:
             cursor = con.execute(f"{query} WHERE time >= ? ORDER BY time, length(id), id", [since])
-            state.add_history(chain.from_iterable(iter(lambda: cursor.fetchmany(_BATCH_ROWS), [])))
+            while rows := cursor.fetchmany(_BATCH_ROWS):
+                corrected += _keep_as_sent(served, state, rows)
+                state.add_history(rows)
+    if corrected:
+        warnings.append(
+            f"The history corrects {len(corrected):,} events that the server has scored, such as "
+            f"{quoted(corrected[0])}. They keep their answers, and the log has what was sent in served_as."
+        )
     state.set("history", fingerprint)
-    state.set("times with the history", [state.last_number(), clock_times])
-    return [f"In the history: {warning}" for warning in loaded.warnings]
+    state.record_latest_times(CLOCK_EVENTS)
+    return True
+
+
+def _remove_withdrawn(con: Connection, state: ServerState, after: int, until: int) -> list[str]:
+    """Remove the events of earlier histories that the table `events` lacks, if it exports their period again.
+
+    It does so if it has at least half of them. Otherwise it only adds to them, or corrects a few. Returns warnings.
+    """
+    stored = pa.table({"id": pa.array(state.ids_between(after, until), pa.string())})
+    con.register("stored", stored)
+    withdrawn = [
+        id for (id,) in con.execute("SELECT id FROM stored ANTI JOIN events USING (id) ORDER BY id").fetchall()
+    ]
+    if not withdrawn or 2 * len(withdrawn) > len(stored):
+        return []
+    state.remove(withdrawn)
+    return [
+        f"The history lacks {len(withdrawn):,} events that an earlier one had for the same period, such as "
+        f"{quoted(withdrawn[0])}. They no longer count."
+    ]
+
+
+def _keep_as_sent(served: ServedModel, state: ServerState, rows: list[_HistoryRow]) -> list[str]:
+    """Copy into its answer each scored event that `rows` are about to change. Returns their ids."""
+    scored = set(state.scored_among([id for id, *_ in rows]))
+    pairs = [(stored, row) for row in rows if row[0] in scored and (stored := state.find(row[0]))]
+
+    def inputs(events: list[tuple[str, int, dict[str, Any]]]) -> list[tuple[Any, ...]]:
+        entities, times, sent_rows = zip(*events, strict=True)
+        columns = served.columns(EventBatch(time=times, row=sent_rows), set())
+        return list(zip(entities, times, *columns.values(), strict=True))
+
+    if not pairs:
+        return []
+    # A column that the server had not kept is no correction.
+    before = inputs([(stored.entity, stored.time, from_json(row[4]) | stored.row) for stored, row in pairs])
+    after = inputs([(row[1], row[2], stored.row | from_json(row[4])) for stored, row in pairs])
+    changed = [pair for pair, old, new in zip(pairs, before, after, strict=True) if old != new]
+    state.patch_answers(
+        (stored.number, {"sent": {"entity": stored.entity, "time": stored.time, "row": stored.row}})
+        for stored, _ in changed
+        if not stored.as_sent
+    )
+    return [row[0] for _, row in changed]
 
 
 @contextmanager
 def _events_query(
-    con: Connection, data: DataConfig, history: Source, required: list[str], model_columns: list[str]
+    con: Connection, data: DataConfig, history: Source, required: list[str], columns: list[str]
 ) -> Iterator[str]:
     """A query for what the state stores of each event: the model's columns as parsed, and the others as they came."""
-    with history.open(con, None) as table:
-        candidates = table.columns if len(table.columns) <= MAX_COLUMNS else model_columns
-    names = list(dict.fromkeys([*required, *(column.name for column in data.columns)]))
-    matched = match_columns(candidates, names, history.name)
-    names += [name for position, name in enumerate(candidates) if position not in matched]
+    names = list(dict.fromkeys([*required, *columns]))
     texts = {column.name for column in data.columns if not column.is_number}
     numbers = {column.name for column in data.columns if column.is_number}
     parsed_twice = (numbers & texts) | set(data.time)
@@ -92,13 +156,19 @@ def import_fraud_reports(
     """Return the reports that were not imported before, and warnings."""
     source = Files(labels) if isinstance(labels, str) else labels
     formats = served.model.info.formats
-    with connect(state.folder / "scratch", served.config.runtime.memory_bytes, None) as con:
+    with connect(state.folder / SCRATCH, served.config.runtime.memory_bytes, None) as con:
         listing = label_file_settings(con, served.config.data, source)
         data = served.config.data.model_copy(update={"label_file": listing})
         with open_label_file(con, source, listing) as table:
             bad_rows = BadRows(data.on_bad_rows == "skip", None)
             warnings, _ = read_label_file(table, data, bad_rows, formats.get("known_at") or formats.get("time"), True)
             warnings += unread_label_warnings(table)
+            listed = con.execute("SELECT DISTINCT id FROM listed_frauds WHERE id IS NOT NULL").fetchall()
+            times = {id: stored.time for (id,) in listed if (stored := state.find(id))}
+            known = {"id": pa.array(times, pa.string()), "time": pa.array(times.values(), pa.int64())}
+            con.register("listed_events", pa.table(known))
+            refuse_early_reports(table, data, bad_rows)
+            warnings += bad_report_warnings(table, bad_rows.count)
         query = f"SELECT id, if(fault IS NULL, known_at, {AFTER_DELAY}) FROM listed_frauds WHERE id IS NOT NULL"
         reports = []
         for id, known_at in con.execute(query).fetchall():
