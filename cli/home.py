@@ -12,16 +12,18 @@ import typer
 
 from txnflow.cli import output
 from txnflow.cli.progress import Display
+from txnflow.config.addresses import is_address
 from txnflow.deployments.dashboards import dashboard, link_curves, login_page
 from txnflow.errors import ConfigError
 from txnflow.flows.connection import connect
 from txnflow.flows.login import login_link, secret_file, using_secret
 from txnflow.masking import without_secrets
-from txnflow.ops.tracking.client import is_database, tracking_uri
+from txnflow.ops.tracking.client import has_mlflow, is_database, tracking_uri
 from txnflow.store.checkpoints import describe
 from txnflow.store.home import Home
 
 _REFRESH_SECONDS = 5
+_BUCKET_REFRESH_SECONDS = 60
 _KEEP = 5
 
 
@@ -32,7 +34,7 @@ def inspect(
     ],
 ) -> None:
     """Show a checkpoint's step, fingerprints and parent stages."""
-    if "@" in target and not os.path.exists(target):  # noqa: PTH110 (Path.exists raises for a long name)
+    if "@" in target and not is_address(target) and not os.path.exists(target):  # noqa: PTH110 (Path.exists raises for a long name)
         from txnflow.ops.tracking.model_references import locate_model
 
         target = str(locate_model(home, target))
@@ -72,7 +74,7 @@ def ui(
         secret = stack.enter_context(using_secret(home))
         with Display("starting Prefect, MLflow and TensorBoard"):
             dashboards = [stack.enter_context(dashboard(home, "tensorboard"))]
-            if is_database(tracking_uri(home)):
+            if has_mlflow(home, None) and is_database(tracking_uri(home)):
                 dashboards.append(stack.enter_context(dashboard(home, "mlflow")))
             server = stack.enter_context(connect(home))
             from txnflow.flows.lifecycle import mark_dead_runs
@@ -80,7 +82,9 @@ def ui(
             mark_dead_runs(home)
             while not all(started.is_ready() for started in dashboards):
                 time.sleep(0.2)
-        urls = {"prefect": server.ui_url, "mlflow": without_secrets(tracking_uri(home))}
+        urls = {"prefect": server.ui_url}
+        if has_mlflow(home, None):
+            urls["mlflow"] = without_secrets(tracking_uri(home))
         urls |= {started.name: started.url for started in dashboards}
         output.emit(urls | {"api_url": server.api_url, "secret_file": secret_file(home)})
         urls["tensorboard"] += "/?tagFilter=loss"  # otherwise it opens on pages of diagnostics
@@ -96,13 +100,13 @@ def ui(
                 urls = links
         rows = [
             ("Prefect", urls["prefect"], "runs, their logs, reports and schedules"),
-            ("MLflow", urls["mlflow"], "settings, metrics and registered models"),
+            ("MLflow", urls.get("mlflow", "none: set MLFLOW_TRACKING_URI"), "settings, metrics and registered models"),
             ("TensorBoard", urls["tensorboard"], "training curves"),
         ]
         output.echo_table(rows)
         output.echo(f"If a page asks you to log in, the USER:PASSWORD is in {secret_file(home)}\nCtrl-C stops them.")
         while True:
-            time.sleep(_REFRESH_SECONDS)
+            time.sleep(_BUCKET_REFRESH_SECONDS if home.uri else _REFRESH_SECONDS)
             link_curves(home)
             for started in dashboards:
                 started.check()
@@ -128,9 +132,9 @@ def clean(
     if yes:
         items = free(home, items)
     total = sum(item.bytes for item in items)
-    output.emit({"deleted": yes, "bytes": total, "items": [asdict(item) for item in items]})
+    output.emit({"deleted": yes, "bytes": total, "items": [asdict(item) for item in items]}, home)
     if not items:
-        output.echo(f"Nothing to free in {home.path}." + (" To keep fewer runs: --keep N" if keep > 1 else ""))
+        output.echo(f"Nothing to free in {home}." + (" To keep fewer runs: --keep N" if keep > 1 else ""))
         return
     output.echo_table(
         [(item.kind, item.path.relative_to(home.path), output.size(item.bytes)) for item in items], right=[2]

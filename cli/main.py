@@ -4,7 +4,6 @@ import sys
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from inspect import Signature, signature
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -25,7 +24,10 @@ from txnflow.store.home import Home
 from txnflow.telemetry import turn_off_telemetry
 
 HomeOption = Annotated[
-    Path | None, typer.Option(metavar="DIR", help="Where runs are stored. By default TXNFLOW_HOME, else ./.txnflow.")
+    str | None,
+    typer.Option(
+        metavar="DIR", help="A folder or s3://, gs:// or abfs:// prefix. By default TXNFLOW_HOME, else ./.txnflow."
+    ),
 ]
 # `execute` acts on this flag before the arguments are parsed, so that a usage error is JSON too.
 JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]

@@ -86,7 +86,8 @@ def check(home: Home, config: ConfigArgument, overrides: SetOption = None) -> No
     settings = load_config(config, overrides or ())
     from txnflow.onboarding.check import check_data
 
-    result = check_data(settings, home.path / "checks" / f"{config.stem}.bad_rows.csv")
+    home.create()
+    result = check_data(settings, home.durable_path / "checks" / f"{config.stem}.bad_rows.csv")
     output.emit(result.model_dump(mode="json"))
     _show_totals(result, settings.data, bool(settings.targets))
     _show_columns(result)

@@ -10,6 +10,7 @@ from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass, field
 from datetime import date
+from pathlib import Path
 from typing import Any, TextIO
 
 from rich.cells import cell_len
@@ -46,11 +47,11 @@ def json_only() -> Iterator[None]:
             os.dup2(stream.fileno(), 1)
 
 
-def emit(result: Mapping[str, Any]) -> None:
-    """Print the command's JSON object. Paths and times become text, and NaN becomes null."""
+def emit(result: Mapping[str, Any], home: Home | None = None) -> None:
+    """Print the command's JSON object. Times become text, paths text or the home's addresses, and NaN null."""
     if _json_output and not _json_output.sent:
         _json_output.sent = True
-        print(json.dumps(_json_value(result), indent=2), file=_json_output.stream, flush=True)
+        print(json.dumps(_json_value(result, home), indent=2), file=_json_output.stream, flush=True)
 
 
 def emit_on_failure(fields: Mapping[str, Any]) -> None:
@@ -79,8 +80,8 @@ def note(text: str) -> None:
 
 def announce(what: str, home: Home) -> None:
     """Print a long command's first line, before it imports anything slow."""
-    hint = "" if home.runs.exists() else " The first start sets up its databases, which can take a minute."
-    note(f"Starting {what} in {home.path}.{hint}")
+    hint = "" if home.uri or home.runs.exists() else " The first start sets up its databases, which can take a minute."
+    note(f"Starting {what} in {home}.{hint}")
 
 
 def warn(*messages: str) -> None:
@@ -113,7 +114,7 @@ def printable(text: str) -> str:
 
 def command_line(home: Home, *words: object) -> str:
     """A command to paste, with `--home` if it needs one."""
-    home_option = [] if home == Home.find() else ["--home", home.path]
+    home_option = [] if home == Home.find() else ["--home", home]
     return shlex.join(["txnflow", *map(str, [*words, *home_option])])
 
 
@@ -137,11 +138,13 @@ def _print(text: Text, stderr: bool = False) -> None:
     Console(stderr=stderr, highlight=False, soft_wrap=True).print(text)
 
 
-def _json_value(value: Any) -> Any:
+def _json_value(value: Any, home: Home | None) -> Any:
     if isinstance(value, Mapping):
-        return {str(key): _json_value(inner) for key, inner in value.items()}
+        return {str(key): _json_value(inner, home) for key, inner in value.items()}
     if isinstance(value, list | tuple):
-        return [_json_value(inner) for inner in value]
+        return [_json_value(inner, home) for inner in value]
+    if isinstance(value, Path) and home:
+        return home.address(value)
     if isinstance(value, float):
         return value if math.isfinite(value) else None
     if isinstance(value, date):

@@ -152,7 +152,7 @@ def describe_stage(record: StageRecord) -> str:
 
 def run_flow(home: Home, flow: str, **parameters: object) -> Any:
     """`flow` is `module:function`, so that Prefect is imported only while its server starts."""
-    return run_with_server(home, lambda *_: pkgutil.resolve_name(flow)(home=str(home.path), **parameters))
+    return run_with_server(home, lambda *_: pkgutil.resolve_name(flow)(home=str(home), **parameters))
 
 
 def run_with_server(home: Home, work: Callable[[ServerUrls, Display], T]) -> T:

@@ -106,6 +106,7 @@ def schedule(
         serve(Schedule(home, settings.name, config.absolute(), overrides or [], cron, timezone), on_ready, on_tick)
 
     retraining = Retraining(home, settings.name)
+    home.create()
     lock = retraining.schedule_lock
     if not lock.acquire():
         raise TxnflowError(

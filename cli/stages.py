@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import StrEnum
 from functools import partial
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -15,13 +14,12 @@ from txnflow.cli.options import ConfigArgument, SetOption, StageName, TargetOpti
 from txnflow.cli.progress import Display
 from txnflow.cli.status import link_rows
 from txnflow.config import load_config
-from txnflow.config.addresses import local_path
 from txnflow.errors import Stopped, TransientError
 from txnflow.ops.tracking.launcher import links, mirroring, stage_assignments
 from txnflow.pipeline import speed_comparison
 from txnflow.store.files import writing
 from txnflow.store.graph import STAGE_DEFINITIONS, node_name
-from txnflow.store.home import Home
+from txnflow.store.home import Home, local_copy_of_folder
 from txnflow.store.runs import StageRecord
 
 
@@ -34,7 +32,7 @@ def stage(
     config: ConfigArgument,
     overrides: SetOption = None,
     prepared: Annotated[
-        list[Path] | None,
+        list[str] | None,
         typer.Option(metavar="DIR", help="A prepare or label stage's folder, to use in place of the data. Repeatable."),
     ] = None,
     target: TargetOption = None,
@@ -58,7 +56,7 @@ def stage(
         with display, mirroring(assignments, display.warn):
             yield
 
-    folders = [local_path(folder, "--prepared").absolute() for folder in prepared or ()]
+    folders = list(map(local_copy_of_folder, prepared or ()))
     try:
         result = run_standalone(home, settings, node, partial(display.update, node), folders, around=tracking)
     except (Stopped, TransientError) as error:
@@ -69,8 +67,9 @@ def stage(
     display.warn(*result.warnings)
     display.ended(node, StageRecord(status=result.status, seconds=time.monotonic() - started))
     urls = links(assignments)
-    output.emit({"stage": node, **result.model_dump(exclude={"format"}), "links": urls})
-    output.echo_table([("Folder", result.path), *link_rows(home, urls)])
+    address = home.address(result.path)
+    output.emit({"stage": node, **result.model_dump(exclude={"format"}), "path": address, "links": urls})
+    output.echo_table([("Folder", address), *link_rows(home, urls)])
 
 
 class TrainingStage(StrEnum):
@@ -100,7 +99,7 @@ def compare(
     with Display() as display, writing(home.path):
         result = speed_comparison.compare(home, settings, node, steps, {"a": a or [], "b": b or []}, display.update)
         display.warn(*result.warnings)
-    output.emit(result.model_dump(exclude={"format"}))
+    output.emit(result.model_dump(exclude={"format"}), home)
     rows = []
     for name, side in (("a", result.a), ("b", result.b)):
         measurements = [f"{side.step_time_ms:.1f}", f"{side.compile_seconds:.0f}", f"{side.final_loss:.4f}"]
@@ -108,4 +107,4 @@ def compare(
     output.echo_table(rows, ["", "settings", "ms a step", "compiling (s)", "final loss"], right=[2, 3, 4])
     output.echo(f"b runs at {result.speedup:.2f} times a's speed.")
     output.echo(f"Their losses differ by at most {result.largest_loss_difference:.2g}.")
-    output.echo(f"Plot, summary and steps: {result.plot.parent}")
+    output.echo(f"Plot, summary and steps: {home.address(result.plot.parent)}")

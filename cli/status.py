@@ -1,5 +1,6 @@
 """`txnflow status`, and how the outcome of a run or a study is shown."""
 
+from concurrent.futures import ThreadPoolExecutor
 from typing import Annotated, Any
 
 import typer
@@ -37,16 +38,17 @@ def status(
 
 def _list_runs(home: Home) -> None:
     runs = Run.all(home)
-    outlines = [_outline_if_readable(run) for run in runs]
+    with ThreadPoolExecutor(16) as pool:  # each may ask a bucket
+        outlines = list(pool.map(_outline_if_readable, runs))
     studies = [
         {"run": study.id, "name": study.record().name, "state": study.record().state} for study in all_studies(home)
     ]
-    output.emit({"home": home.path, "runs": outlines[::-1], "studies": studies[::-1]})
+    output.emit({"home": home, "runs": outlines[::-1], "studies": studies[::-1]})
     if studies:
         output.echo_table([list(study.values()) for study in studies[-_MAX_LISTED:]], ["study", "name", "state"])
         output.echo()
     if not runs:
-        output.echo(f"There are no runs in {home.path}. Start one: txnflow run CONFIG, or for the demo: txnflow run")
+        output.echo(f"There are no runs in {home}. Start one: txnflow run CONFIG, or for the demo: txnflow run")
         return
     if len(runs) > _MAX_LISTED:
         output.echo(f"The newest {_MAX_LISTED} of {len(runs)} runs; --json lists them all.")
@@ -63,12 +65,14 @@ def _outline_if_readable(run: Run) -> dict[str, Any]:
     try:
         return outline(run)
     except (DamagedError, FormatError) as error:
-        return {"run": run.id, "run_dir": run.folder, "state": "unreadable", "reason": str(error), "stages": {}}
+        run_dir = run.home.address(run.folder)
+        return {"run": run.id, "run_dir": run_dir, "state": "unreadable", "reason": str(error), "stages": {}}
 
 
 def _run_row(run: Run, summary: dict[str, Any]) -> list[str]:
     stages = summary["stages"]
-    unfinished = [name for name in stages if stages[name]["status"] in ("running", "failed", "stopped")]
+    statuses = ("failed", "running", "stopped")  # a failure stops the stages beside it
+    unfinished = [name for status in statuses for name in stages if stages[name]["status"] == status]
     state = f"{summary['state']} in {unfinished[0]}" if unfinished else summary["state"]
     by_task = run_metrics(run)
     scores = [task_score(task, metrics.metric, metrics.selected_figure.value) for task, metrics in by_task.items()]

@@ -1,5 +1,6 @@
 """`txnflow run`, `study` and `resume`: the commands that start or continue a training flow."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -11,9 +12,9 @@ from txnflow.cli.progress import run_flow
 from txnflow.cli.status import resume_hint, run_json, show_results, show_study
 from txnflow.config import load_config
 from txnflow.data.sources.source import local_files
-from txnflow.errors import ConfigError, DataError, DivergedError, MismatchError
+from txnflow.errors import ConfigError, DataError, DivergedError, MismatchError, TransientError
 from txnflow.onboarding.demo import demo_config
-from txnflow.ops.tracking.launcher import mirroring, run_assignments, unsent
+from txnflow.ops.tracking.launcher import mirroring, publish_receipts, run_assignments, unsent
 from txnflow.ops.tracking.run_summary import outline
 from txnflow.pipeline.study.state import Study, describe_study, study_to_resume
 from txnflow.store.home import Home
@@ -67,6 +68,8 @@ def resume(
 
     It keeps its id, its config and its prepared data.
     """
+    if home.uri:
+        output.note(f"Looking into {home}. A run whose worker was lost is taken over when its lease has expired.")
     if study := study_to_resume(home, run):
         _resume_study(study, overrides or [])
     elif run:
@@ -75,7 +78,7 @@ def resume(
         _resume_run(unfinished, overrides or [])
     else:
         output.emit({"run": None, "run_dir": None, "stages": {}})
-        output.echo(f"Nothing to resume: no run in {home.path} was left unfinished.")
+        output.echo(f"Nothing to resume: no run in {home} was left unfinished.")
 
 
 def _resume_run(run: Run, overrides: list[str]) -> None:
@@ -86,6 +89,7 @@ def _resume_run(run: Run, overrides: list[str]) -> None:
     assignments = run_assignments(run)
     with mirroring(assignments if overrides else unsent(assignments), output.warn):
         output.echo(f"Nothing to resume: run {run.id} is complete.")
+    publish_receipts(run)
     output.emit(run_json(run))
     show_results(run)
 
@@ -115,7 +119,8 @@ def _run_resumable_flow(flow: str, run: Run) -> None:
         # Only the id is a parameter, because Prefect stores parameters and a config may hold a secret.
         run_flow(run.home, flow, run=run.id)
     except BaseException as error:
-        if not isinstance(error, _PERMANENT_ERRORS) and not run.lock.is_held():
-            error.add_note(resume_hint(run))
-        output.emit_on_failure(describe_study(run) if isinstance(run, Study) else outline(run))
+        with suppress(TransientError):  # the home's bucket is away
+            if not isinstance(error, _PERMANENT_ERRORS) and not run.lock.may_be_held():
+                error.add_note(resume_hint(run))
+            output.emit_on_failure(describe_study(run) if isinstance(run, Study) else outline(run))
         raise

@@ -44,6 +44,11 @@ def link_curves(home: Home) -> Path:
     """A folder of links, so that TensorBoard names a curve by the run that trained it and not by a key."""
     folder = home.path / "ui" / "curves"
     folder.mkdir(parents=True, exist_ok=True)
+    for stage_folder in home.stage_folders():
+        is_trained = stage_folder.parent.name.startswith(("pretrain", "finetune"))
+        if is_trained and not (stage_folder / "tensorboard").exists():
+            with suppress(DamagedError, FormatError):
+                home.storage.fetch_sealed(stage_folder, ())
     names = {
         path.parent: f"{path.parent.parent.name} {path.parent.name}" for path in home.store.glob("*/*/tensorboard")
     }

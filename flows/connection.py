@@ -88,6 +88,7 @@ class EmbeddedServer:
         """Start or join the server and yield its URL at once. Early requests wait until it is ready."""
         users = self.users
         try:
+            self.home.create()
             self.folder.mkdir(parents=True, exist_ok=True)
             with using_secret(self.home):
                 with FileLock(self.folder / ".start.lock"):

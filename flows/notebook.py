@@ -15,6 +15,7 @@ from txnflow.config.loading import parse_config
 from txnflow.errors import ConfigError
 from txnflow.flows.connection import quiet_prefect_logs
 from txnflow.inference.api import Events, Model, as_source, load_model
+from txnflow.store import cache
 from txnflow.store.files import checksum
 from txnflow.store.graph import METRICS, REPORT
 from txnflow.store.home import Home
@@ -25,14 +26,16 @@ class TrainedRun:
     """A finished run. As a cell's last value it shows its report."""
 
     def __init__(self, run: Run) -> None:
+        cache.use(run.folder)
         self.id = run.id
+        self._address = run.home.address(run.folder)
         self.folder = run.folder
         self.report = run.folder / REPORT if (run.folder / REPORT).exists() else None
         self.metrics: dict[str, Any] = json.loads((run.folder / METRICS).read_bytes()) if self.report else {}
 
     @property
     def model(self) -> Model:
-        return load_model(self.folder)
+        return load_model(self._address)
 
     def __repr__(self) -> str:
         return f"TrainedRun(id={self.id!r}, report={str(self.report) if self.report else None!r})"
@@ -66,7 +69,7 @@ def train(
         from txnflow.flows.training import train as flow
 
     run = Run.create(Home.find(home), settings)
-    flow(run=run.id, home=str(run.home.path))
+    flow(run=run.id, home=str(run.home))
     return TrainedRun(run)
 
 
@@ -75,9 +78,11 @@ def _data_path(home: Home, data: Events) -> str:
     source = as_source("data", data)
     if isinstance(source, str):
         return source
+    home.create()
     folder = home.path / "tables"
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         draft = Path(scratch, "table.parquet")
         pq.write_table(source.table, draft)
-        return str(draft.replace(folder / f"{checksum(draft)[:20]}.parquet"))
+        table = draft.replace(folder / f"{checksum(draft)[:20]}.parquet")
+    return home.add_table(table)

@@ -10,12 +10,12 @@ from txnflow.flows.lifecycle import name_flow_run, supervised
 from txnflow.flows.training import working_on
 from txnflow.ops.promotion import Decision
 from txnflow.ops.retraining import Retraining, check_rolling_split, run_inputs_digest, shaping_settings
+from txnflow.ops.tracking.client import has_mlflow, require_mlflow
 from txnflow.ops.tracking.run_summary import outline
-from txnflow.store.graph import graph
 from txnflow.store.home import Home
 from txnflow.store.runs import Run, reopen_with
 from txnflow.tasks import production
-from txnflow.tasks.stages import run_stage
+from txnflow.tasks.stages import run_all_stages
 
 
 @home_flow("txnflow-retrain")
@@ -25,11 +25,14 @@ def retrain(config: str, overrides: list[str] | None = None, home: str | None = 
     Args:
         config: The path of a YAML config whose split is given as lengths.
         overrides: Settings as KEY=VALUE. Prefect stores them, so put no secret here.
-        home: Where state lives. By default TXNFLOW_HOME, else ./.txnflow.
+        home: A folder or a bucket's prefix. By default TXNFLOW_HOME, else ./.txnflow.
     """
     settings = load_config(config, overrides or [])
     check_rolling_split(settings)
-    retraining = Retraining(Home.find(home), settings.name)
+    retraining = Retraining(Home.find(home), settings.name, settings.runtime.lease)
+    if settings.promotion.enabled:
+        require_mlflow(retraining.home, settings.tracking)
+    retraining.home.create()
     name_flow_run(f"{settings.name} retraining")
     lock = retraining.tick_lock
     if not lock.acquire():
@@ -58,6 +61,8 @@ def _retrain_if_changed(retraining: Retraining, config: Config) -> dict[str, Any
 
     if run is None:
         return _finish("unchanged", f"Data and settings are the same as in run {retraining.last().run}.")
+    if decision is None and config.tasks:
+        return _finish("trained", "It was not compared with a champion, which needs MLFLOW_TRACKING_URI.", run)
     if decision is None:
         return _finish("trained", "There are no labels, so only a backbone was trained.", run)
     outcome = "promoted" if decision.promoted else "trained"
@@ -70,9 +75,9 @@ def _train_and_promote(retraining: Retraining, run: Run) -> Decision | None:
         last.inputs = None
         last.pinned = run.config.pretrain.pinned
     with working_on(run):
-        for node in graph(run.config):
-            run_stage(run, node)
-        decision = production.decide_promotion(run) if run.config.tasks else None
+        run_all_stages(run)
+        can_be_judged = run.config.tasks and has_mlflow(run.home, run.config.tracking)
+        decision = production.decide_promotion(run) if can_be_judged else None
     with retraining.editing() as last:
         last.inputs = run_inputs_digest(run)
     return decision

@@ -69,7 +69,7 @@ def _train(progress: LiveStatus, run: Run) -> None:
     observer().update("study", progress)
     raise_if_stopping()
     try:
-        train(run=run.id, home=str(run.home.path), register_model=False)
+        train(run=run.id, home=str(run.home), register_model=False)
     except CancelledRun:
         raise Stopped(stop_signal() or signal.SIGTERM) from None
 

@@ -1,5 +1,7 @@
 """The training flow. Each stage is a Prefect task, which reuses a stored result if its inputs are unchanged.
 
+Stages that do not depend on each other, such as those of two targets, run side by side.
+
 1. ingest    reads the user's files into typed shards.
 2. prepare   splits the events by time, and computes tokens and point-in-time features.
 3. label     builds the examples of each target, such as churn. The examples for fraud are built by prepare.
@@ -22,17 +24,17 @@ from prefect import get_run_logger
 from prefect.runtime import flow_run
 
 from txnflow.config import load_config
-from txnflow.errors import ConfigError, TxnflowError
+from txnflow.errors import ConfigError, LeaseLostError
 from txnflow.flows.decorator import home_flow
 from txnflow.flows.lifecycle import name_flow_run, supervised
-from txnflow.ops.tracking.launcher import mirroring, run_assignments
+from txnflow.ops.tracking.launcher import mirroring, publish_receipts, run_assignments
 from txnflow.ops.tracking.run_summary import outline, record_summary
-from txnflow.store.graph import graph
 from txnflow.store.home import Home
 from txnflow.store.runs import Run
+from txnflow.tasks.artifacts import publish_report
 from txnflow.tasks.attempts import warn
 from txnflow.tasks.observer import observer, stop_signal
-from txnflow.tasks.stages import run_stage
+from txnflow.tasks.stages import run_all_stages
 
 
 @home_flow("txnflow-train")
@@ -51,13 +53,12 @@ def train(
         overrides: Settings as KEY=VALUE. Prefect stores them, so put no secret here.
         until: The last stage to run, if not all of them.
         run: Instead of a config: the id of a run to continue.
-        home: Where state lives. By default TXNFLOW_HOME, else ./.txnflow.
+        home: A folder or a bucket's prefix. By default TXNFLOW_HOME, else ./.txnflow.
         register_model: Whether the model becomes a version in MLflow's registry.
     """
     training_run = _find_or_create(Home.find(home), config, overrides or [], until, run)
     with supervised(training_run.home), working_on(training_run, register_model):
-        for node in graph(training_run.config):
-            run_stage(training_run, node)
+        run_all_stages(training_run)
     return outline(training_run)
 
 
@@ -65,20 +66,27 @@ def train(
 def working_on(run: Run, register: bool = True) -> Iterator[None]:
     """Lock the run, link it to this flow run, and keep its records up to date however the work ends."""
     if run.lock.is_held():  # checked first, or our tracker would wait for that process's tracker
-        raise TxnflowError(f"Run {run.id} is running in another process. Wait for it, or stop that one.")
+        raise run.busy_error()
     context = copy_context()  # the trackers warn from threads, which would not know of this flow run
-    with mirroring(run_assignments(run, register), lambda text: context.copy().run(warn, text), stop_signal):
-        try:
-            with run.working():
-                with run.editing() as record:
-                    if flow_run.id not in record.flow_runs:
-                        record.flow_runs.append(flow_run.id)
-                name_flow_run(f"{run.config.name} {run.id}")
-                get_run_logger().info("Run %s is in %s", run.id, run.folder)
-                observer().began(run)
-                yield
-        finally:
+    assignments = run_assignments(run, register, flow_run.ui_url)
+    is_ours = True
+    try:
+        with mirroring(assignments, lambda text: context.copy().run(warn, text), stop_signal), run.working():
+            with run.editing() as record:
+                if flow_run.id not in record.flow_runs:
+                    record.flow_runs.append(flow_run.id)
+            name_flow_run(f"{run.config.name} {run.id}")
+            get_run_logger().info("Run %s is in %s", run.id, run.home.address(run.folder))
+            observer().began(run)
+            yield
+    except LeaseLostError:
+        is_ours = False
+        raise
+    finally:
+        if is_ours:
             record_summary(run)
+            publish_receipts(run)
+    publish_report(run)
 
 
 def _find_or_create(home: Home, config: str | None, overrides: list[str], until: str | None, run: str | None) -> Run:

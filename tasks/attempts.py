@@ -2,7 +2,8 @@
 
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from itertools import chain, repeat
 from typing import Any, TypeVar
 from uuid import UUID
 
@@ -12,13 +13,13 @@ from prefect.cache_policies import NO_CACHE
 from prefect.runtime import task_run
 from prefect.states import Cancelled, Completed
 
-from txnflow.errors import Stopped
+from txnflow.errors import Stopped, TransientError
 from txnflow.store.job import LiveStatus
 from txnflow.tasks.observer import flow_run_status, observer, raise_if_stopping
 
 T = TypeVar("T")
-_RETRY_DELAY_SECONDS = [1.0, 15.0, 60.0]
-"""A killed process can start again at once, and a database or a store needs time to come back. The last repeats."""
+_BACK_OFF_SECONDS = (15, 75, 300)
+"""The first two, which are the default number of retries, outlast a database's restart or failover."""
 _LOG_EVERY_SECONDS = 30
 
 
@@ -28,9 +29,26 @@ def run_task(
     work: Callable[[], T],
     retries: int,
     state_name: Callable[[T], str] = lambda _: "Completed",
+    after: Sequence[State] = (),
+    on_completion: Callable[[State], None] = lambda _: None,
 ) -> T:
-    """Run `work` as a Prefect task. Only a retryable failure is tried again, and a stop shows as Cancelled."""
+    """Run `work` as a Prefect task. Only a retryable failure is tried again, and a stop shows as Cancelled.
+
+    `after` has the final states of the tasks that it depends on, as `on_completion` received them.
+    """
     outcome: list[T | Stopped] = []
+    back_offs = chain(_BACK_OFF_SECONDS, repeat(_BACK_OFF_SECONDS[-1]))
+    retry_at = 0.0
+
+    def is_retryable(task: Any, task_run: Any, state: State) -> bool:
+        nonlocal retry_at
+        error = state.data
+        if not isinstance(error, TransientError):
+            return False
+        pause = next(back_offs) if error.backs_off else 0
+        retry_at = time.monotonic() + pause
+        observer().warn(f"{error} Trying {name} again{f' in {pause} seconds' if pause else ''}.")
+        return True
 
     # The store decides what is reused: a cached result could name files that are gone.
     @task(
@@ -40,14 +58,17 @@ def run_task(
         cache_policy=NO_CACHE,
         persist_result=False,
         retries=retries,
-        retry_delay_seconds=_RETRY_DELAY_SECONDS,
-        retry_condition_fn=_is_retryable,
+        retry_delay_seconds=1,
+        retry_condition_fn=is_retryable,
     )
     def attempt() -> State:
         if status := flow_run_status.get():
             status.last_task_id = UUID(task_run.id)
         try:
             raise_if_stopping()
+            while time.monotonic() < retry_at:  # Prefect's own delay is fixed beforehand, and a stop cannot end it
+                time.sleep(0.1)
+                raise_if_stopping()
             result = work()
         except Stopped as stop:
             outcome.append(stop)
@@ -55,19 +76,13 @@ def run_task(
         outcome.append(result)
         return Completed(name=state_name(result))
 
-    state = attempt(return_state=True)
+    state = attempt(return_state=True, wait_for=list(after))
     if not outcome:
         state.result()  # raises what the last attempt raised
     if isinstance(outcome[0], Stopped):
         raise outcome[0]
+    on_completion(state)
     return outcome[0]
-
-
-def _is_retryable(task: Any, task_run: Any, state: State) -> bool:
-    if not getattr(state.data, "retryable", False):
-        return False
-    observer().warn(f"{state.data} Trying {task.name} again.")
-    return True
 
 
 def progress_callback(name: str) -> Callable[[LiveStatus], None]:

@@ -2,7 +2,7 @@
 
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -42,6 +42,7 @@ class FlowRunStatus:
 
 _observer: ContextVar[Observer | None] = ContextVar("observer", default=None)
 flow_run_status: ContextVar[FlowRunStatus | None] = ContextVar("flow_run_status", default=None)
+_other_stop_signal: ContextVar[Callable[[], int | None]] = ContextVar("other_stop_signal", default=lambda: None)
 
 
 @contextmanager
@@ -53,6 +54,15 @@ def observing(new_observer: Observer) -> Iterator[None]:
         _observer.reset(token)
 
 
+@contextmanager
+def also_stopping_on(other_signal: Callable[[], int | None]) -> Iterator[None]:
+    token = _other_stop_signal.set(other_signal)
+    try:
+        yield
+    finally:
+        _other_stop_signal.reset(token)
+
+
 def observer() -> Observer:
     return _observer.get() or Observer()
 
@@ -60,7 +70,8 @@ def observer() -> Observer:
 def stop_signal() -> int | None:
     """The signal that the command received. A cancellation in Prefect counts as SIGTERM."""
     status = flow_run_status.get()
-    return observer().stop_signal or (signal.SIGTERM if status and status.is_cancelled() else None)
+    cancellation = signal.SIGTERM if status and status.is_cancelled() else None
+    return observer().stop_signal or cancellation or _other_stop_signal.get()()
 
 
 def raise_if_stopping() -> None:

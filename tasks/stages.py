@@ -1,78 +1,73 @@
-"""One task per stage: reuse it from the store or run it, then publish its artifacts."""
+"""One task per stage: reuse it from the store or run it. Prefect is told which tasks each one depends on."""
 
-from pathlib import Path
-from textwrap import indent
+from prefect import State, get_run_logger
+from prefect.events import emit_event
+from prefect.runtime import flow_run
 
-from prefect import get_run_logger
-from prefect.settings import get_current_settings
-
-from txnflow.evaluation.report.task import TaskReport
-from txnflow.evaluation.report.wording import metric_name
-from txnflow.evaluation.results import Metrics
+from txnflow.pipeline.child import StopSignal
 from txnflow.pipeline.runner import ensure_stage
-from txnflow.store.graph import METRICS, REPORT, Node, node_name
-from txnflow.store.manifest import read_manifest
+from txnflow.pipeline.scheduler import run_graph
+from txnflow.store.graph import Node
 from txnflow.store.runs import Run, StageRecord
-from txnflow.tasks.attempts import format_score, progress_callback, publish_artifact, run_task, warn
-from txnflow.tasks.observer import observer, stop_signal
+from txnflow.tasks.artifacts import publish_stage
+from txnflow.tasks.attempts import progress_callback, run_task, warn
+from txnflow.tasks.observer import also_stopping_on, observer, stop_signal
 
 
-def run_stage(run: Run, node: Node) -> StageRecord:
+def run_all_stages(run: Run) -> None:
+    states: dict[str, State] = {}
+
+    def run_node(node: Node, sibling_failed: StopSignal) -> None:
+        with also_stopping_on(sibling_failed):
+            run_stage(run, node, states)
+
+    run_graph(run, run_node)
+
+
+def run_stage(run: Run, node: Node, states: dict[str, State] | None = None) -> StageRecord:
+    """`states` has the final state of each earlier stage's task, and gets this one's."""
+    states = {} if states is None else states
+
     def work() -> StageRecord:
+        previous = run.record().stages.get(node.name, StageRecord())
         record = ensure_stage(run, node, on_live=progress_callback(node.name), stop_signal=stop_signal)
         warn(*record.warnings)
         observer().ended(node.name, record)
-        _publish(run, node, record)
+        _announce(run, node, record, was_begun=previous.status in ("failed", "stopped"))
         return record
 
     def state_name(record: StageRecord) -> str:
         return "Completed" if record.status == "computed" else record.status.capitalize()
 
-    return run_task(node.name, node.stage.description, work, run.config.runtime.retries, state_name)
+    return run_task(
+        node.name,
+        node.stage.description,
+        work,
+        run.config.runtime.retries,
+        state_name,
+        after=[states[name] for name in node.after.values() if name in states],
+        on_completion=lambda state: states.update({node.name: state}),
+    )
 
 
-def _publish(run: Run, node: Node, record: StageRecord) -> None:
+def _announce(run: Run, node: Node, record: StageRecord, was_begun: bool) -> None:
+    logger = get_run_logger()
     folder = run.outputs().get(node.name)
     if folder is None:
-        get_run_logger().info("Skipped: %s", record.reason)
+        logger.info("Skipped: %s", record.reason)
         return
-    get_run_logger().info("%s: %s", record.status.capitalize(), folder)
-    if node.stage.name in ("evaluate", "decide"):
-        _publish_metrics(run, node, folder)
-    elif REPORT in node.publishes:
-        _publish_report(run)
-    else:
-        titles = {"ingest": "Ingested events", "prepare": "Prepared events", "label": f"The examples of {node.target}"}
-        title = titles.get(node.stage.name, f"The final checkpoint of {node.name}")
-        rows = [{"item": item, "value": str(value)} for item, value in _stage_facts(folder, record).items()]
-        publish_artifact(run.config.name, node.name, f"{title}, in run {run.id}.", rows)
-
-
-def _stage_facts(folder: Path, record: StageRecord) -> dict[str, object]:
-    manifest = read_manifest(folder)
-    facts: dict[str, object] = {"status": record.status, "key": manifest.key, "folder": folder}
-    if "model.safetensors" in manifest.files:
-        facts["weights"] = folder / "model.safetensors"
-        facts["weights' SHA-256"] = manifest.files["model.safetensors"]
-        facts["step"] = manifest.step
-    facts |= {f"{name} fingerprint": fingerprint.digest for name, fingerprint in manifest.fingerprints.items()}
-    return facts | {f"made from {parent.stage}": parent.key for parent in manifest.parents}
-
-
-def _publish_metrics(run: Run, node: Node, folder: Path) -> None:
-    task = TaskReport(node.target, Metrics.read(folder / METRICS))
-    rows = [
-        {"model": f"{model} (selected)" if model == task.metrics.shipped else model}
-        | {metric_name(metric): format_score(scores[metric]) for metric in task.main_metrics}
-        for model, scores in task.metrics.test.items()
-    ]
-    description = f"Run {run.id} on its test of {task.name}: {task.sample()}."
-    publish_artifact(run.config.name, node_name("metrics", node.target), description, rows)
-
-
-def _publish_report(run: Run) -> None:
-    code_block = indent(str(run.folder / REPORT), "    ")
-    markdown = f"The report of run {run.id} is the file\n\n{code_block}"
-    if get_current_settings().home == run.home.path / "prefect":  # the embedded server serves reports
-        markdown = f"[Open the report]({get_current_settings().ui_url}/reports/{run.id})\n\n{markdown}"
-    publish_artifact(run.config.name, "report", f"The report of run {run.id}.", markdown)
+    if was_begun and record.status == "computed":
+        logger.warning("An earlier attempt left no checkpoint, so its work was lost and %s began again.", node.name)
+    address = run.home.address(folder)
+    logger.info("%s: %s", record.status.capitalize(), address)
+    publish_stage(run, node, record, folder)
+    emit_event(
+        "txnflow.stage.completed",
+        resource={
+            "prefect.resource.id": f"txnflow.run.{run.id}",
+            "prefect.resource.name": run.config.name,
+            "txnflow.stage": node.name,
+            "txnflow.status": record.status,
+        },
+        payload={"run": run.id, "stage": node.name, "key": record.key, "path": address, "flow_run": flow_run.id},
+    )

@@ -9,11 +9,11 @@ from typing import Any, Generic, TypeVar
 from txnflow.config.loading import dump_config
 from txnflow.features.prepared import TOKENIZER
 from txnflow.features.tokenizer import Tokenizer
-from txnflow.store.checkpoints import CHECKPOINTS
+from txnflow.store.graph import CHECKPOINTS, DUMP
 from txnflow.store.job import Job, Outcome
 from txnflow.store.progress import PROGRESS, SUMMARY, Progress, TrainingSummary
 from txnflow.text import escape_formula
-from txnflow.training.engine.checkpoints import DUMP, snapshot
+from txnflow.training.engine.checkpoints import snapshot
 from txnflow.training.engine.devices import World, setup_torch
 from txnflow.training.engine.loop import evaluating, train
 from txnflow.training.engine.objective import Objective, refit_settings

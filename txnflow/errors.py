@@ -98,6 +98,10 @@ class DamagedError(TxnflowError):
     kind = "damaged"
 
 
+class DamagedInputError(DamagedError):
+    """An earlier stage's file was found damaged when it was fetched. That stage now counts as incomplete."""
+
+
 class DivergedError(TxnflowError):
     """A loss or a gradient is not finite. The same steps would fail again."""
 
@@ -109,6 +113,18 @@ class TransientError(TxnflowError):
 
     kind = "transient"
     retryable = True
+    backs_off = True
+    """Whether the next attempt waits, so that a server that is away has time to return."""
+
+
+class LocalFaultError(TransientError):
+    """A killed process or a full disk. Waiting does not help, so the next attempt starts at once."""
+
+    backs_off = False
+
+
+class LeaseLostError(TxnflowError):
+    """Another worker has taken over the work, so this one must not go on with it."""
 
 
 class Stopped(TxnflowError):

@@ -7,7 +7,6 @@ from support.tables import SMALL
 from txnflow.config.loading import parse_config
 from txnflow.ops.cleaning import free, unneeded_items
 from txnflow.ops.retraining import Retraining
-from txnflow.store.files import Lock
 from txnflow.store.home import Home
 from txnflow.store.runs import Run, StageRecord
 
@@ -77,7 +76,7 @@ def test_a_stage_run_on_its_own_stays_for_a_week_and_keeps_its_inputs_while_it_r
     stage(home, "prepare", "input", is_old=True)
     stage(home, "pretrain", "training", is_old=True)
     stage(home, "finetune", "recent")
-    lock = Lock(home.stage_lock("pretrain", "training"))
+    lock = home.lock_beside(home.stage_folder("pretrain", "training"))
     assert lock.acquire()
     assert doomed(home, keep=0) == set()
     lock.release()

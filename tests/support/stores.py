@@ -6,6 +6,7 @@ import shutil
 import socket
 import subprocess
 import tempfile
+import uuid
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -13,6 +14,7 @@ import pytest
 from pyarrow import fs
 
 from support.commands import wait_for
+from txnflow.store.home import Home
 
 PASSWORD = "s3cr@t/word"
 KEYS = {"AWS_ACCESS_KEY_ID": "tester", "AWS_SECRET_ACCESS_KEY": "very-secret-key", "AWS_REGION": "us-east-1"}
@@ -111,3 +113,23 @@ def s3(s3_server, monkeypatch):
     for name, value in (KEYS | {"AWS_ENDPOINT_URL": s3_server[0]}).items():
         monkeypatch.setenv(name, value)
     return s3_server[1]
+
+
+@pytest.fixture
+def worker(s3, tmp_path, monkeypatch):
+    """Each call moves this process to an empty disk, and gives the test's home in the bucket as seen from there."""
+    uri = f"s3://cards/homes/{uuid.uuid4().hex}"
+
+    def worker():
+        monkeypatch.setenv("TXNFLOW_CACHE", tempfile.mkdtemp(prefix="cache-", dir=tmp_path))
+        return Home.find(uri)
+
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    return worker
+
+
+def objects_of(s3, home):
+    """Each object's content, by its path in the home."""
+    root = home.uri.removeprefix("s3://")
+    files = [entry.path for entry in s3.get_file_info(fs.FileSelector(root, recursive=True)) if entry.is_file]
+    return {path.removeprefix(f"{root}/"): s3.open_input_stream(path).read() for path in files}

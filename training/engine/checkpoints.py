@@ -15,8 +15,9 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from txnflow.errors import DamagedError, DivergedError, MismatchError
-from txnflow.store.checkpoints import CHECKPOINTS, checkpoints_in, step_of
+from txnflow.store.checkpoints import checkpoints_in, step_of
 from txnflow.store.files import Document, sync
+from txnflow.store.graph import CHECKPOINTS, DUMP
 from txnflow.store.manifest import Fingerprint, Manifest, Parent, check_fingerprints, files_under, seal, verify
 from txnflow.store.progress import PROGRESS, Progress
 from txnflow.training.engine.devices import device_name
@@ -28,7 +29,6 @@ from txnflow.training.model.spec import WEIGHTS
 OPTIMIZERS = "optimizers.safetensors"
 BEST = "best.safetensors"
 AVERAGE = "average.safetensors"
-DUMP = "dump"
 
 
 def snapshot(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

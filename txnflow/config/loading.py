@@ -126,7 +126,7 @@ def _anchor_paths(settings: dict[str, Any], folder: Path) -> None:
         if isinstance(section, dict) and isinstance(section.get("path"), str | Path) and section["path"]:
             section["path"] = _anchored(f"{key}.path", section["path"], folder)
     pretrain = settings.get("pretrain")
-    if isinstance(pretrain, dict) and isinstance(pretrain.get("from"), str):
+    if isinstance(pretrain, dict) and isinstance(pretrain.get("from"), str) and not is_address(pretrain["from"]):
         model = folder / local_path(pretrain["from"].removeprefix("models:/"), "pretrain.from")
         if pretrain["from"] and os.path.isdir(model):  # noqa: PTH112 (may not raise)
             pretrain["from"] = os.path.normpath(model)

@@ -26,6 +26,9 @@ _MAY_VARY = (
 )
 
 
+STAGES = ("ingest", "prepare", "label", "pretrain", "finetune", "evaluate", "decide", "report")
+
+
 class RuntimeConfig(Section):
     """Processes, memory and checkpoints."""
 
@@ -62,7 +65,15 @@ class RuntimeConfig(Section):
     diagnostics_every: int = Field(250, ge=0)
     """Steps between per-module diagnostics; 0 turns them off."""
     retries: int = Field(2, ge=0)
-    """Further attempts at a stage after a killed process or an I/O fault."""
+    """Further attempts at a stage after a killed process, or after an I/O fault and a pause of 15, 75 or 300 s."""
+    parallel: Annotated[Literal["auto"] | Annotated[int, Field(ge=1, le=256)], Added(was="auto")] = "auto"
+    """How many stages may run at once on this machine. `auto` goes by its cores and memory. No result depends on it."""
+    work_pools: Annotated[dict[str, Annotated[str, Field(min_length=1)]], Added(was={})] = {}
+    """Prefect work pools by stage, such as `{pretrain: gpu, finetune.churn: gpu}`. Others run with the flow."""
+    lease: Annotated[Duration, Field(ge=timedelta(seconds=2)), Added(was=timedelta(seconds=60))] = timedelta(seconds=60)
+    """A worker that is silent for this long has lost its stage or run to the next one."""
+    recoveries: Annotated[int, Field(ge=0), Added(was=25)] = 25
+    """How often a deployed run, or a stage on a work pool, goes on after it has lost its worker."""
 
     @field_validator("checkpoint_every", mode="before")
     @classmethod
@@ -84,6 +95,17 @@ class RuntimeConfig(Section):
         if parse_bytes(value) < 200_000_000:
             raise ValueError("it must be at least 200MB")
         return value
+
+    @field_validator("work_pools")
+    @classmethod
+    def _known_stages(cls, pools: dict[str, str]) -> dict[str, str]:
+        for name in pools:
+            if name.partition(".")[0] not in STAGES:
+                raise ValueError(f'"{name}" is no stage. The stages are {", ".join(STAGES)}')
+        return pools
+
+    def work_pool_of(self, node: str) -> str | None:
+        return self.work_pools.get(node) or self.work_pools.get(node.partition(".")[0])
 
     @property
     def memory_bytes(self) -> int:

@@ -1,5 +1,6 @@
 """The demo: a simulated table, and an ordinary config for it."""
 
+import json
 from collections.abc import Sequence
 from importlib.resources import files
 
@@ -18,13 +19,16 @@ def demo_config(home: Home, overrides: Sequence[str] = ()) -> Config:
     """The demo's config. Its table is written into the home the first time."""
     folder = home.path / _FOLDER
     text = files("txnflow.configs").joinpath("demo.yaml").read_bytes()
-    config = parse_config(read_yaml(text, "demo.yaml"), overrides, folder=folder, origin="demo")
     table = folder / "payments.parquet"
-    if not table.exists():
+    source = f"data.path={json.dumps(home.address(table), ensure_ascii=False)}"
+    config = parse_config(read_yaml(text, "demo.yaml"), [source, *overrides], folder=folder, origin="demo")
+    if not home.storage.exists(table):
         # Imported late, so that a mistake in the overrides is reported before numpy and Arrow load.
         from txnflow.onboarding.simulator import simulate
 
-        folder.mkdir(parents=True, exist_ok=True)
+        home.create()
+        folder.mkdir(exist_ok=True)
         write_text(folder / "demo.yaml", text.decode())
         simulate(table, _EVENTS, turnover=0.15)
+        home.add_table(table)
     return config

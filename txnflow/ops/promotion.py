@@ -17,7 +17,7 @@ from txnflow.ops.tracking.model_references import model_of_run
 from txnflow.ops.tracking.registry import CHAMPION, Registry, Version
 from txnflow.ops.tracking.sinks import clean_name
 from txnflow.store.files import Document, write_text
-from txnflow.store.graph import METRICS, final_result_folders
+from txnflow.store.graph import METRICS, REPORT, final_result_folders
 from txnflow.store.job import LiveReporter, LiveStatus, ProgressReporter
 from txnflow.store.runs import Run
 from txnflow.text import escape_markdown
@@ -114,11 +114,13 @@ def decide(run: Run, on_live: Callable[[LiveStatus], None] | None = None) -> Dec
         if not (draft.exists() and champion == challenger):
             decision = _judge(run, registry, challenger, champion, LiveReporter(None, on_live))
             decision.write(draft)
+            run.publish(draft.name)
             if decision.promoted:
                 registry.move(CHAMPION, challenger, only_from=[champion.number if champion else None])
         draft.replace(path)
     decision = Decision.read(path)
     _add_to_report(run, decision)
+    run.publish(PROMOTION, REPORT)
     tags = {"promotion": "promoted" if decision.promoted else "not promoted", "promotion.reason": decision.reason}
     # A model that was registered before keeps the decision of its own run.
     version = decision.challenger if decision.promoted or decision.challenger.run == run.id else None
@@ -208,7 +210,7 @@ def _check_controls(decision: Decision, run: Run) -> None:
 
 
 def _add_to_report(run: Run, decision: Decision) -> None:
-    report = run.folder / "report.html"
+    report = run.folder / REPORT
     if not report.exists():
         return
     html = report.read_text("utf-8")

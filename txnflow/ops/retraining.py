@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from datetime import timedelta
 from pathlib import Path
 
 from txnflow.config import Config
@@ -15,8 +16,9 @@ from txnflow.store.graph import INGEST, PINNED, graph
 from txnflow.store.home import Home
 from txnflow.store.manifest import read_manifest
 from txnflow.store.runs import Run
+from txnflow.store.storage import DEFAULT_LEASE
 
-FOLDER = "retraining"
+_FOLDER = "retraining"
 
 
 class LastTick(Document):
@@ -31,20 +33,22 @@ class LastTick(Document):
 class Retraining:
     home: Home
     name: str
+    lease: timedelta = DEFAULT_LEASE
 
     @property
     def tick_lock(self) -> Lock:
-        return Lock(self._path.with_suffix(".tick.lock"))
+        return self.home.storage.lock(self._path.with_suffix(".tick.lock"), self.lease)
 
     @property
     def schedule_lock(self) -> Lock:
-        return Lock(self._path.with_suffix(".schedule.lock"))
+        return self.home.storage.lock(self._path.with_suffix(".schedule.lock"), self.lease)
 
     @property
     def _path(self) -> Path:
-        return self.home.path / FOLDER / f"{digest(self.name)[:16]}.json"
+        return self.home.path / _FOLDER / f"{digest(self.name)[:16]}.json"
 
     def last(self) -> LastTick:
+        self.home.storage.fetch_file(self._path)
         try:
             return LastTick.read(self._path)
         except DamagedError:
@@ -56,6 +60,7 @@ class Retraining:
         last = self.last()
         yield last
         last.write(self._path)
+        self.home.storage.publish([self._path], self.tick_lock)
 
     def remember_pin(self, pinned: str | None) -> None:
         """So that cleaning spares it before the first tick. A tick in progress has already recorded its pin."""
@@ -75,6 +80,16 @@ class Retraining:
                 run = Run.open(self.home, last.run)
                 return None if run.record().state == "failed" else run
         return None
+
+
+def last_ticks(home: Home) -> list[LastTick]:
+    """Those of every name."""
+    home.storage.fetch(home.path / _FOLDER, lambda name: name.endswith(".json"))
+    ticks = []
+    for path in (home.path / _FOLDER).glob("*.json"):
+        with suppress(DamagedError):
+            ticks.append(LastTick.read(path))
+    return ticks
 
 
 def shaping_settings(config: Config) -> dict[str, object]:

@@ -18,7 +18,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from txnflow import errors
-from txnflow.errors import ConfigError, Stopped, TransientError, TxnflowError
+from txnflow.errors import ConfigError, LocalFaultError, Stopped, TransientError, TxnflowError
 from txnflow.pipeline.plan import ProgressCallback, StagePlan, StageResult, execute
 from txnflow.pipeline.ray_train import train_on_ray_cluster
 from txnflow.store.executors import uses_ray_cluster
@@ -38,7 +38,7 @@ PARENT_LOCK = "parent.lock"
 
 
 def _disk_full_error(folder: Path) -> TransientError:
-    return TransientError(
+    return LocalFaultError(
         f"The disk is full: there is no room to write in {folder}. The last checkpoint is intact. "
         "Free some space (txnflow clean shows what can go), then resume."
     )
@@ -64,7 +64,7 @@ def as_txnflow_error(error: Exception, stage: str, folder: Path) -> TxnflowError
     return None
 
 
-class LostWorkerError(TransientError):
+class LostWorkerError(LocalFaultError):
     """Raised in the ranks that remain. The lost rank's own error, if it has one, is more informative."""
 
     kind = "lostworker"
@@ -177,7 +177,7 @@ def _failure(plan: StagePlan, attempt: Path, code: int, log: Path) -> TxnflowErr
         return _disk_full_error(plan.folder)
     cause = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"lost a process (exit code {code})"
     hint = " If memory ran out, lower runtime.memory_limit." if code == -signal.SIGKILL else ""
-    return TransientError(f"{plan.stage} {cause}; see {log}.{hint}")
+    return LocalFaultError(f"{plan.stage} {cause}; see {log}.{hint}")
 
 
 def main(attempt: Path) -> int:

@@ -7,16 +7,28 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext, supp
 from pathlib import Path
 
 from txnflow.config import Config
-from txnflow.errors import ConfigError, Stopped, TxnflowError
+from txnflow.errors import ConfigError, LocalFaultError, Stopped, TransientError, TxnflowError
 from txnflow.ops.tracking.run_summary import record_summary
 from txnflow.pipeline.child import StopSignal, as_txnflow_error, run_in_child
-from txnflow.pipeline.plan import ProgressCallback, StageResult, execute, plan_stage, stored_result
-from txnflow.pipeline.run_outputs import publish
+from txnflow.pipeline.plan import (
+    ProgressCallback,
+    StagePlan,
+    StageResult,
+    execute,
+    fetch_stage,
+    plan_stage,
+    stored_result,
+)
+from txnflow.pipeline.run_outputs import publish_model, publish_result
+from txnflow.pipeline.scheduler import run_graph
 from txnflow.store.graph import INGEST, Node, ancestors, graph, node_of, stages_up_to
 from txnflow.store.home import Home
 from txnflow.store.job import adopt_slurm_ranks, is_lead_worker, launched_workers
 from txnflow.store.manifest import MANIFEST, read_manifest
 from txnflow.store.runs import Run, StageRecord
+
+Launcher = Callable[[StagePlan, Path, ProgressCallback, StopSignal], StageResult]
+"""It runs a planned stage somewhere, and waits for it. The path is for its log."""
 
 
 def _ignore(*_: object) -> None:
@@ -25,42 +37,62 @@ def _ignore(*_: object) -> None:
 
 def run_stages(run: Run, on_live: ProgressCallback = _ignore) -> None:
     """Run every stage, with retries and without Prefect."""
+
+    def run_node(node: Node, stop_signal: StopSignal) -> None:
+        for retries_left in reversed(range(run.config.runtime.retries + 1)):
+            try:
+                ensure_stage(run, node, on_live, stop_signal)
+                return
+            except TxnflowError as error:
+                if not (error.retryable and retries_left):
+                    raise
+
     try:
         with run.working():
-            for node in graph(run.config):
-                for retries_left in reversed(range(run.config.runtime.retries + 1)):
-                    try:
-                        ensure_stage(run, node, on_live)
-                        break
-                    except TxnflowError as error:
-                        if not (error.retryable and retries_left):
-                            raise
+            run_graph(run, run_node)
     finally:
         record_summary(run)
 
 
 def ensure_stage(
-    run: Run, node: Node, on_live: ProgressCallback = _ignore, stop_signal: StopSignal = _ignore
+    run: Run,
+    node: Node,
+    on_live: ProgressCallback = _ignore,
+    stop_signal: StopSignal = _ignore,
+    launch: Launcher = run_in_child,
 ) -> StageRecord:
     """Make one attempt at a stage. Call it inside `run.working()`."""
     started = time.monotonic()
     stage = node.name
-    if node not in _nodes_to_run(run):
-        reason = node.skipped or f"the run was asked to end after {run.record().until}"
-        return _record(run, stage, status="skipped", reason=reason)
-    if stage == INGEST and _can_do_without_ingest(run):
-        return _record(run, stage, status="skipped", reason="the stages that read the table are complete")
     try:
-        with _explaining(stage, run.home.path):
-            result = _reuse_or_run(run, node, on_live, stop_signal)
-            publish(run, node, result.path, _nodes_to_run(run))
+        with _explaining(run.home, stage, run.home.path):
+            if stage == "report":  # it comes after all others
+                publish_model(run)
+            if reason := _reason_to_skip(run, node):
+                return _record(run, stage, status="skipped", reason=reason)
+            result = _reuse_or_run(run, node, on_live, stop_signal, launch)
+            publish_result(run, node, result.path)
     except BaseException as error:
         stopped = isinstance(error, Stopped) or not isinstance(error, Exception)
-        with suppress(OSError):  # on a full disk, this must not replace the first error
+        with suppress(OSError, TransientError):  # a full disk or a lost bucket must not replace the first error
             _record(run, stage, status="stopped" if stopped else "failed", reason=str(error) or None)
+            run.publish(_log_of(stage))
         raise
     seconds = round(time.monotonic() - started, 3)
+    run.publish(_log_of(stage))
     return _record(run, stage, status=result.status, key=result.key, seconds=seconds, warnings=result.warnings)
+
+
+def _log_of(stage: str) -> str:
+    return f"logs/{stage}.log"
+
+
+def _reason_to_skip(run: Run, node: Node) -> str | None:
+    if node not in _nodes_to_run(run):
+        return node.skipped or f"the run was asked to end after {run.record().until}"
+    if node.name == INGEST and _can_do_without_ingest(run):
+        return "the stages that read the table are complete"
+    return None
 
 
 def _nodes_to_run(run: Run) -> list[Node]:
@@ -71,13 +103,15 @@ def _nodes_to_run(run: Run) -> list[Node]:
 def _can_do_without_ingest(run: Run) -> bool:
     """Whether the run has no shards (they were cleaned, or it is from format 2), and no stage still needs them."""
     shards = run.stage_folder(INGEST)
-    if shards and (shards / MANIFEST).exists():
+    if shards and run.home.storage.exists(shards / MANIFEST):
         return False
     folders = [run.stage_folder(node.name) for node in _nodes_to_run(run) if INGEST in node.after]
-    return bool(folders) and all(folder and stored_result(folder) for folder in folders)
+    return bool(folders) and all(folder and stored_result(run.home, folder) for folder in folders)
 
 
-def _reuse_or_run(run: Run, node: Node, on_live: ProgressCallback, stop_signal: StopSignal) -> StageResult:
+def _reuse_or_run(
+    run: Run, node: Node, on_live: ProgressCallback, stop_signal: StopSignal, launch: Launcher
+) -> StageResult:
     if signal_number := stop_signal():
         raise Stopped(signal_number)
     # A run keeps the data that it read, whatever has become of the source or of a pinned backbone since,
@@ -85,7 +119,7 @@ def _reuse_or_run(run: Run, node: Node, on_live: ProgressCallback, stop_signal: 
     stage = node.name
     is_kept = stage == INGEST or INGEST in node.after or (run.is_evaluated() and stage in run.outputs())
     previous_folder = run.stage_folder(stage) if is_kept else None
-    if previous_folder and (result := stored_result(previous_folder)):
+    if previous_folder and (result := stored_result(run.home, previous_folder)):
         return result
     plan = plan_stage(run.home, run.config, stage, run.outputs())
     previous = run.record().stages.get(stage, StageRecord())
@@ -99,8 +133,10 @@ def _reuse_or_run(run: Run, node: Node, on_live: ProgressCallback, stop_signal: 
             f"The {stage} stage or one before it has changed since this run began, as after an upgrade of txnflow, so "
             "it starts afresh. Its earlier files are kept until txnflow clean."
         )
-    log = run.folder / "logs" / f"{stage}.log"
-    result = stored_result(plan.folder) or run_in_child(plan, log, on_live, stop_signal)
+    result = stored_result(run.home, plan.folder)
+    if result is None:
+        result = launch(plan, run.folder / _log_of(stage), on_live, stop_signal)
+        fetch_stage(run.home, plan.folder, ())  # another machine may have computed it
     return result.model_copy(update={"warnings": warnings + result.warnings})
 
 
@@ -125,6 +161,7 @@ def run_standalone(
     With `prepared` (a prepare folder and any label folder), the source is not read.
     """
     adopt_slurm_ranks()
+    home.create()
     node = node_of(config, stage)
     if node.skipped:
         raise ConfigError(f"There is no {stage} stage with this config: {node.skipped}.")
@@ -137,28 +174,31 @@ def run_standalone(
             plan = plan_stage(home, config, name, upstream)
             upstream[name] = plan.folder
             if name == INGEST and not node.stage.trains:  # the only earlier stage that is run on demand
-                with _explaining(name, plan.folder):
+                with _explaining(home, name, plan.folder):
                     execute(plan, on_live)
                 continue
         # A stage that trains reads no shard, so the manifest is all that it needs of ingest.
-        is_usable = (upstream[name] / MANIFEST).exists() if name == INGEST else stored_result(upstream[name])
+        folder = upstream[name]
+        is_usable = home.storage.exists(folder / MANIFEST) if name == INGEST else stored_result(home, folder)
         if not is_usable:
             missing = "prepare" if name == INGEST else name
             words = missing.replace(".", " CONFIG --target ", 1) if "." in missing else f"{missing} CONFIG"
-            raise ConfigError(f"{stage} needs a complete {missing} stage in {home.path}. First: txnflow stage {words}")
+            raise ConfigError(f"{stage} needs a complete {missing} stage in {home}. First: txnflow stage {words}")
     plan = plan_stage(home, config, stage, upstream)
-    with _explaining(stage, plan.folder), around(plan.key) if is_lead_worker() else nullcontext():
+    with _explaining(home, stage, plan.folder), around(plan.key) if is_lead_worker() else nullcontext():
         if plan.workers > 1 and launched_workers() == 1:
             return run_in_child(plan, home.path / "logs" / f"{stage}-{os.getpid()}.log", on_live)
         return execute(plan, on_live)
 
 
 @contextmanager
-def _explaining(stage: str, folder: Path) -> Iterator[None]:
+def _explaining(home: Home, stage: str, folder: Path) -> Iterator[None]:
     try:
         yield
     except Exception as error:
         explained = as_txnflow_error(error, stage, folder)
+        if explained and not isinstance(explained, Stopped | LocalFaultError):  # a full disk is the cache's
+            explained.args = (home.with_addresses(str(explained)),)
         if explained and explained is not error:
             raise explained from error
         raise

@@ -15,7 +15,7 @@ from txnflow.config import Config
 from txnflow.config.loading import parse_config
 from txnflow.errors import ConfigError
 from txnflow.pipeline.child import run_in_child
-from txnflow.pipeline.plan import StagePlan, StageResult, plan_stage, stored_result
+from txnflow.pipeline.plan import StagePlan, StageResult, fetch_inputs, plan_stage, stored_result
 from txnflow.store.files import Document
 from txnflow.store.graph import ancestors, node_of
 from txnflow.store.home import Home
@@ -66,11 +66,12 @@ def compare(
     for side in SIDES:
         if reason := node_of(configs[side], stage).skipped:
             raise ConfigError(f"There is no {stage} stage to compare: {reason}.")
+    home.create()
     folder = home.path / "comparisons" / f"{datetime.now(UTC):%Y%m%d-%H%M%S}-{token_hex(2)}"
 
     def ensure(plan: StagePlan, name: str) -> StageResult:
         log = folder / "logs" / f"{name.replace(' ', '-')}.log"
-        return stored_result(plan.folder) or run_in_child(plan, log, partial(on_live, name))
+        return stored_result(plan.home, plan.folder) or run_in_child(plan, log, partial(on_live, name))
 
     warnings = []
     sides = {}
@@ -81,8 +82,9 @@ def compare(
         for name in ancestors(configs[side], stage):
             upstream[name] = ensure(plan_stage(home, configs[side], name, upstream), name).path
         scratch = folder / f".{side}"
-        lock = scratch.with_suffix(".lock")
-        plan = plan_stage(home, configs[side], stage, upstream).model_copy(update={"folder": scratch, "lock": lock})
+        plan = plan_stage(home, configs[side], stage, upstream)
+        fetch_inputs(plan)
+        plan = plan.model_copy(update={"folder": scratch, "home": Home(home.path)})  # nothing of it is published
         result = ensure(plan, f"{stage} {side}")
         warnings += [f"{side}: {warning}" for warning in result.warnings]
         steps_csv = Path(shutil.copyfile(scratch / STEPS, folder / f"steps-{side}.csv"))
@@ -97,7 +99,7 @@ def compare(
             steps_csv=steps_csv,
         )
         shutil.rmtree(scratch)
-        lock.unlink()
+        plan.home.lock_beside(scratch).path.unlink()
 
     comparison = SpeedComparison(
         stage=stage,
@@ -111,6 +113,7 @@ def compare(
     )
     _plot(comparison, {"Loss": losses, "Step time (ms)": step_times})
     comparison.write(folder / "summary.json")
+    home.storage.publish(filter(Path.is_file, folder.iterdir()), lock=None)
     return comparison
 
 

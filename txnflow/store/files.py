@@ -6,6 +6,7 @@ import hashlib
 import json
 import os
 import tempfile
+import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -91,25 +92,38 @@ class Document(BaseModel):
     FORMAT: ClassVar[int] = 1
     format: int = 0
 
-    def write(self, path: Path, durable: bool = True) -> None:
+    def as_bytes(self) -> bytes:
         """Later stages' keys hash these bytes, so an added field is written only when it is used."""
         stamped = self.model_copy(update={"format": self.FORMAT})
-        write_text(path, stamped.model_dump_json(indent=2, exclude=unused_added_fields(self)) + "\n", durable)
+        return (stamped.model_dump_json(indent=2, exclude=unused_added_fields(self)) + "\n").encode()
+
+    def write(self, path: Path, durable: bool = True) -> None:
+        with replacing(path, durable) as temporary:
+            temporary.write_bytes(self.as_bytes())
 
     @classmethod
     def read(cls, path: Path) -> Self:
+        return cls.parse(read_stored(path), path)
+
+    @classmethod
+    def parse(cls, stored: bytes, origin: Path | str) -> Self:
         try:
-            content = json.loads(path.read_bytes())
+            content = json.loads(stored)
             if content["format"] > cls.FORMAT:
                 raise FormatError(
-                    f"{path} has format {content['format']}, and this txnflow reads up to format {cls.FORMAT}. "
+                    f"{origin} has format {content['format']}, and this txnflow reads up to format {cls.FORMAT}. "
                     "Upgrade txnflow to open it."
                 )
             return cls.model_validate(with_added_fields(cls, content))
-        except (FileNotFoundError, NotADirectoryError):
-            raise DamagedError(f"{path} is missing.") from None
         except (ValueError, KeyError, TypeError, ValidationError):
-            raise DamagedError(f"{path} is damaged.") from None
+            raise DamagedError(f"{origin} is damaged.") from None
+
+
+def read_stored(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except (FileNotFoundError, NotADirectoryError):
+        raise DamagedError(f"{path} is missing.") from None
 
 
 class Lock:
@@ -146,6 +160,23 @@ class Lock:
         except BlockingIOError:
             return True
         return False
+
+    def may_be_held(self) -> bool:
+        """As `is_held`, without waiting to see whether a holder on another machine is still alive."""
+        return self.is_held()
+
+    def raise_if_lost(self) -> None:
+        """Only a lease can be taken from its holder."""
+
+    @contextmanager
+    def waiting(self) -> Iterator[Self]:
+        """Hold the lock for the block, however long it takes to get it."""
+        while not self.acquire():
+            time.sleep(0.05)
+        try:
+            yield self
+        finally:
+            self.release()
 
 
 @contextmanager

@@ -1,12 +1,13 @@
 """The stages as data, and the graph that a config makes of them. Nothing here imports a stage's code."""
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from txnflow.config import Config
 from txnflow.config.added_fields import stable_dump
+from txnflow.config.root import STAGES
 from txnflow.config.targets import aggregated_columns
 from txnflow.errors import ConfigError
 
@@ -16,6 +17,9 @@ TARGETS = "targets"
 INGEST = "ingest"
 PINNED = "pinned"
 """The subfolder of the prepare stage that holds its copy of a pinned backbone."""
+CHECKPOINTS = "checkpoints"
+DUMP = "dump"
+"""The subfolder of a training stage that holds its state when it diverged."""
 TASK_OUTPUTS = ".partitions"
 """The subfolder of an unfinished stage that holds what its tasks have done so far."""
 _UNHASHED_SECTIONS = {"name", "runtime", "tracking", "promotion", "study"}
@@ -36,6 +40,7 @@ _PREPARED_FILES = (
 _FILES_FOR_TARGETS = ("tokenizer.json", "periods.json", "attributes.json", "withheld.json")
 _INGESTED_FILES = ("events.json", "early_tests.json")
 _VIEW_FILES = ("views/{node}/view.json",)
+_SHARDS_AND_VIEW = ("shards/", "views/{node}/")
 _TRAINED_FILES = ("model.safetensors", "refit.safetensors", "network.json", "tokenizer.json", "summary.json")
 SettingsSelector = Callable[[Config, str | None], dict[str, Any]]
 
@@ -52,6 +57,8 @@ class Stage:
     """Returns the part of the config that its key hashes, given the node's target."""
     reads: dict[str, tuple[str, ...]]
     """For each input, the prefixes of the files that its key hashes. `{node}` stands for the node's name."""
+    opens: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    """For an input, the prefixes of the tables and weights that it opens, where those are not the ones in `reads`."""
     trains: bool = False
     """Whether it keeps checkpoints, and may have several workers."""
     cites_parents: bool = True
@@ -68,12 +75,21 @@ class Node:
     """For each input that it has, the node that makes it."""
     skipped: str | None
     """Why this config does not need it."""
-    publishes: tuple[str, ...] = ()
-    """The files that appear in the run's folder once this node is done."""
+    publishes: str | None = None
+    """The file that appears in the run's folder once this node is done."""
 
     @property
     def target(self) -> str | None:
         return target_of(self.name)
+
+    def hashed_files(self, role: str) -> tuple[str, ...]:
+        """The prefixes of the files of an input that the node's key hashes."""
+        return tuple(prefix.format(node=self.name) for prefix in self.stage.reads[role.partition(".")[0]])
+
+    def opened_files(self, role: str) -> tuple[str, ...]:
+        """The prefixes of the tables and weights of an input that a worker must have. It gets all other files too."""
+        prefixes = self.stage.opens.get(role.partition(".")[0])
+        return self.hashed_files(role) if prefixes is None else tuple(name.format(node=self.name) for name in prefixes)
 
 
 def node_name(stage: str, target: str | None) -> str:
@@ -150,6 +166,7 @@ _STAGES = (
         run="txnflow.pipeline.stages.prepare:run",
         settings=_preparation_settings,
         reads={INGEST: _INGESTED_FILES, PINNED: _TRAINED_FILES},
+        opens={INGEST: ("shards/", "frauds.parquet", "joins/")},
     ),
     Stage(
         name="label",
@@ -158,6 +175,7 @@ _STAGES = (
         run="txnflow.pipeline.stages.label:run",
         settings=_preparation_settings,
         reads={INGEST: _VIEW_FILES, "prepare": _FILES_FOR_TARGETS},
+        opens={INGEST: _SHARDS_AND_VIEW},
         cites_parents=False,
     ),
     Stage(
@@ -195,6 +213,7 @@ _STAGES = (
         run="txnflow.pipeline.stages.decide:run",
         settings=_settings_except(join_paths=True, deciding=True),
         reads={"prepare": _PREPARED_FILES, "evaluate": _EVERY_FILE},
+        opens={INGEST: _SHARDS_AND_VIEW},
     ),
     Stage(
         name="report",
@@ -210,6 +229,7 @@ _STAGES = (
             "evaluate": _EVERY_FILE,
             "decide": _EVERY_FILE,
         },
+        opens=dict.fromkeys(STAGES, ()),
     ),
 )
 STAGE_DEFINITIONS = {stage.name: stage for stage in _STAGES}
@@ -250,15 +270,15 @@ def graph(config: Config) -> list[Node]:
             after = {node.stage.name: node.name for node in earlier if node.target == target or node.name in shared}
         nodes.append(Node(node_name(name, target), stage, after, skipped))
 
-    def publish(*files: str) -> None:
-        nodes[-1] = replace(nodes[-1], publishes=(*files, *nodes[-1].publishes))
+    def publish(file: str) -> None:
+        nodes[-1] = replace(nodes[-1], publishes=file)
 
     add(INGEST)
     add("prepare")
     for target in config.targets:  # before pretraining, so that a fault in one is found early
         add("label", target)
     if config.pretrain.pinned:
-        add("pretrain", run="txnflow.pipeline.stages.pinned_backbone:run", trains=False)
+        add("pretrain", run="txnflow.pipeline.stages.pinned_backbone:run", trains=False, opens={"prepare": (PINNED,)})
     else:
         from_scratch = "pretrain.steps is 0, so fine-tuning starts from scratch"
         add("pretrain", skipped=from_scratch if config.pretrain.steps == 0 else None)
@@ -271,7 +291,6 @@ def graph(config: Config) -> list[Node]:
             reads = (_TARGET_STAGES if task else STAGE_DEFINITIONS)["decide"].reads
             add("decide", task, reads={INGEST: _VIEW_FILES, **reads} if any(config.columns_to_decide(task)) else reads)
         publish(predictions_file(task))
-    publish(MODEL, METRICS)
     add("report", skipped=skipped)
     publish(REPORT)
     return nodes
@@ -284,7 +303,7 @@ def predictions_file(task: str | None) -> str:
 
 def stages_up_to(until: str | None) -> list[str]:
     """The stages of a run that ends after `until`. Evaluate is not complete without decide."""
-    names = list(STAGE_DEFINITIONS)
+    names = list(STAGES)
     last = "decide" if until == "evaluate" else until
     return names[: names.index(last) + 1] if last else names
 

@@ -12,7 +12,7 @@ from pydantic import BaseModel
 from txnflow import __version__
 from txnflow.config.added_fields import stable_dump
 from txnflow.errors import DamagedError, MismatchError
-from txnflow.store.files import Document, checksum, digest, sync
+from txnflow.store.files import Document, checksum, digest, read_stored, sync
 
 MANIFEST = "manifest.json"
 
@@ -72,9 +72,15 @@ def seal(folder: Path, manifest: Manifest, files: Iterable[str], known: Mapping[
 
 def read_manifest(folder: Path) -> Manifest:
     """The manifest, without looking at the files it lists."""
-    manifest = Manifest.read(folder / MANIFEST)
-    if manifest.checksum != _manifest_checksum(json.loads((folder / MANIFEST).read_bytes())):
-        raise DamagedError(f"{folder / MANIFEST} fails its checksum.")
+    return parse_manifest(read_stored(folder / MANIFEST), folder / MANIFEST)
+
+
+def parse_manifest(content: bytes, origin: Path | str) -> Manifest:
+    manifest = Manifest.parse(content, origin)
+    if manifest.checksum != _manifest_checksum(json.loads(content)):
+        raise DamagedError(f"{origin} fails its checksum.")
+    if any(name.startswith("/") or ".." in name.split("/") for name in manifest.files):
+        raise DamagedError(f"{origin} names a file outside its folder.")
     return manifest
 
 

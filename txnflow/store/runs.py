@@ -3,12 +3,15 @@
 import os
 import secrets
 import shutil
+import threading
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import cached_property
+from itertools import compress
 from pathlib import Path
 from typing import ClassVar, Literal, Self
 
@@ -16,16 +19,33 @@ from pydantic import BaseModel
 
 from txnflow.config import Config
 from txnflow.config.loading import dump_config, load_stored_config, outdated_stages_of
-from txnflow.errors import ConfigError, DamagedError, FormatError, Stopped, TxnflowError, did_you_mean
+from txnflow.errors import (
+    ConfigError,
+    DamagedError,
+    FormatError,
+    LeaseLostError,
+    Stopped,
+    TransientError,
+    TxnflowError,
+    did_you_mean,
+)
 from txnflow.masking import may_hold_a_secret, without_secrets
+from txnflow.store import cache
 from txnflow.store.files import Document, Lock, write_text
-from txnflow.store.graph import INGEST, graph, node_of
+from txnflow.store.graph import INGEST, METRICS, MODEL, graph, node_of
 from txnflow.store.home import Home
-from txnflow.store.manifest import verify
+from txnflow.store.manifest import MANIFEST
 
 RunState = Literal["created", "running", "completed", "failed", "stopped", "crashed"]
 StageStatus = Literal["pending", "running", "computed", "resumed", "reused", "skipped", "failed", "stopped"]
 HAS_OUTPUT = ("computed", "resumed", "reused")
+CONFIG = "config.yaml"
+RECORD = "run.json"
+_ORIGINAL_CONFIG = "config.original.yaml"
+_KILLED = "Its process was killed."
+_FETCHES_AT_ONCE = 16
+_editing = threading.RLock()
+"""Stages that run side by side edit one record."""
 _unmasked_uris: dict[str, str] = {}
 """The secret in a tracking URI is never written. This process remembers it here, by the masked URI."""
 
@@ -60,6 +80,7 @@ class RunRecord(Document):
 @dataclass(frozen=True)
 class Run:
     PREFIX: ClassVar[str] = ""
+    FOLDER: ClassVar[str] = "runs"
     home: Home
     id: str
 
@@ -67,18 +88,22 @@ class Run:
     def create(cls, home: Home, config: Config, until: str | None = None) -> Self:
         now = datetime.now(UTC)
         run = cls(home, f"{cls.PREFIX}{now:%Y%m%d-%H%M%S}-{secrets.token_hex(2)}")
+        home.create()
         run.folder.mkdir(parents=True)
-        _write_config(run.folder / "config.yaml", config)
+        _write_config(run.folder / CONFIG, config)
         stages = {node.name: StageRecord() for node in graph(config)}
-        RunRecord(id=run.id, name=config.name, created=now, until=until, stages=stages).write(run.folder / "run.json")
+        with run.lock.waiting():
+            run.publish(CONFIG)
+            RunRecord(id=run.id, name=config.name, created=now, until=until, stages=stages).write(run.folder / RECORD)
+            run.publish(RECORD)
         return run
 
     @classmethod
     def open(cls, home: Home, run_id: str) -> Self:
         run = cls(home, run_id)
-        if Path(run_id).name != run_id or not os.path.isfile(run.folder / "run.json"):  # noqa: PTH113 (may not raise)
+        if Path(run_id).name != run_id or not run.exists():
             raise ConfigError(
-                f'There is no {cls.__name__.lower()} "{run_id}" in {home.path}.{cls.suggestion(home, run_id)} '
+                f'There is no {cls.__name__.lower()} "{run_id}" in {home}.{cls.suggestion(home, run_id)} '
                 "List them with: txnflow status"
             )
         return run
@@ -86,51 +111,76 @@ class Run:
     @classmethod
     def suggestion(cls, home: Home, run_id: str) -> str:
         """Any two ids of one day are similar, so only a typo of a character or two earns a suggestion."""
-        records = cls(home, "any").folder.parent.glob("*/run.json")
-        return did_you_mean(run_id, (path.parent.name for path in records), 0.88)
+        return did_you_mean(run_id, (folder.name for folder in home.storage.folders(home.path / cls.FOLDER)), 0.88)
 
     @classmethod
-    def all(cls, home: Home) -> list["Run"]:
-        """Oldest first. Ids resolve to a second, so the time of the config, written once, breaks ties."""
+    def all(cls, home: Home) -> list[Self]:
+        """Oldest first. Ids resolve to a second, so the records' times break ties."""
 
-        def age(folder: Path) -> tuple[str, int]:
-            config = folder / "config.yaml"
-            return folder.name[:15], config.stat().st_mtime_ns if config.exists() else 0
+        def age(run: Run) -> tuple[str, float]:
+            with suppress(DamagedError, FormatError):
+                return run.id[:-5], RunRecord.read(run.folder / RECORD).created.timestamp()
+            return run.id[:-5], 0
 
-        folders = (path.parent for path in home.runs.glob("*/run.json"))
-        return [cls(home, folder.name) for folder in sorted(folders, key=age)]
+        runs = [cls(home, folder.name) for folder in home.storage.folders(home.path / cls.FOLDER)]
+        with ThreadPoolExecutor(_FETCHES_AT_ONCE) as pool:
+            return sorted(compress(runs, pool.map(cls.exists, runs)), key=age)
 
     @property
     def folder(self) -> Path:
-        return self.home.runs / self.id
+        return self.home.path / self.FOLDER / self.id
 
     @property
     def lock(self) -> Lock:
-        return Lock(self.folder / ".lock")
+        return self.home.storage.lock(self.folder / ".lock")
 
     @cached_property
     def config(self) -> Config:
-        return _with_secret_restored(load_stored_config(self.folder / "config.yaml"))
+        return _with_secret_restored(load_stored_config(self.folder / CONFIG))
+
+    def exists(self) -> bool:
+        """Whether the home has the run. Its records can then be read."""
+        self.fetch()
+        return os.path.isfile(self.folder / RECORD)  # noqa: PTH113 (Path.is_file raises for a long name)
+
+    def fetch(self) -> None:
+        """Bring the run's records up to date."""
+        self.home.storage.fetch(self.folder, _is_record, guard=self.lock)
+
+    def has_model(self) -> bool:
+        return self.home.storage.exists(self.folder / MODEL / MANIFEST)
+
+    def publish(self, *names: str) -> None:
+        """Add files of the run's folder to the home, if they exist. Only the holder of the run's lock may."""
+        self.home.storage.publish(filter(Path.is_file, (self.folder / name for name in names)), self.lock)
 
     def record(self) -> RunRecord:
         """The stored record, except that a run whose process died while running reads as crashed."""
-        was_alive = self.lock.is_held()
-        record = RunRecord.read(self.folder / "run.json")
-        if record.state == "running" and not was_alive and not self.lock.is_held():
+        if not (self.folder / RECORD).exists():  # the cache may have dropped it
+            self.fetch()
+        record = RunRecord.read(self.folder / RECORD)
+        if record.state != "running" or self.lock.may_be_held():
+            return record
+        self.fetch()  # it may have ended just now
+        record = RunRecord.read(self.folder / RECORD)
+        if record.state == "running" and not self.lock.may_be_held():
             record.state = "crashed"
-            record.error = "Its process was killed."
-            for stage in record.stages.values():
-                if stage.status == "running":
-                    stage.status = "failed"
-                    stage.reason = record.error
+            record.error = _KILLED
+            _fail_running_stages(record)
         return record
 
     @contextmanager
     def editing(self) -> Iterator[RunRecord]:
-        """Change the record. Only the process inside `working` may."""
-        record = RunRecord.read(self.folder / "run.json")
-        yield record
-        record.write(self.folder / "run.json")
+        """Change the record. Only the holder of the run's lock may."""
+        with _editing:
+            record = RunRecord.read(self.folder / RECORD)
+            yield record
+            record.write(self.folder / RECORD)
+            try:
+                self.publish(RECORD)
+            except LeaseLostError:
+                self.home.storage.fetch(self.folder, _is_record)  # the trackers must not mirror what we wrote
+                raise
 
     def stage_folder(self, stage: str) -> Path | None:
         """Where the run's output of a stage is or will be, once its key is known."""
@@ -150,17 +200,24 @@ class Run:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        lock = self.lock
-        for _ in range(20):  # a process that only asks whether the lock is held has it for a moment
-            if lock.acquire():
-                break
-            time.sleep(0.05)
-        else:
-            raise TxnflowError(f"Run {self.id} is running in another process. Wait for it, or stop that one.")
-        try:
-            yield
-        finally:
-            lock.release()
+        lock = self.home.storage.lock(self.lock.path, self.config.runtime.lease)
+        with cache.using():
+            cache.use(self.folder)
+            for _ in range(20):  # a process that only asks whether the lock is held has it for a moment
+                is_taken = lock.acquire()
+                if is_taken or lock.may_be_held():
+                    break
+                time.sleep(0.05)
+            if not is_taken:
+                raise self.busy_error()
+            try:
+                self.home.storage.fetch(self.folder, _is_record)
+                yield
+            finally:
+                lock.release()
+
+    def busy_error(self) -> TxnflowError:
+        return TxnflowError(f"Run {self.id} is running in another process. Wait for it, or stop that one.")
 
     @contextmanager
     def working(self) -> Iterator[None]:
@@ -183,11 +240,11 @@ class Run:
 
     def migrate(self) -> bool:
         """If the run began with settings that are gone, forget the stages that used them. Call it under the lock."""
-        path = self.folder / "config.yaml"
+        path = self.folder / CONFIG
         outdated = outdated_stages_of(path)
         if not outdated or self.is_evaluated():
             return False
-        shutil.copyfile(path, self.folder / "config.original.yaml")
+        shutil.copyfile(path, self.folder / _ORIGINAL_CONFIG)
         with self.editing() as record:
             for node in graph(self.config):
                 if node.stage.name in outdated and not node.skipped:
@@ -198,19 +255,31 @@ class Run:
         return True
 
     def store_config(self, config: Config) -> None:
-        path = self.folder / "config.yaml"
-        original = path.stat()
-        _write_config(path, config)
-        os.utime(path, ns=(original.st_atime_ns, original.st_mtime_ns))  # runs are ordered by this time
+        _write_config(self.folder / CONFIG, config)
+        self.publish(CONFIG, _ORIGINAL_CONFIG)
 
     def _set_state(self, state: RunState, error: str | None = None) -> None:
         try:
             with self.editing() as record:
                 record.state = state
                 record.error = error
-        except OSError:
-            if error is None:  # else a full disk would hide the failure that it caused
+                _fail_running_stages(record)
+        except (OSError, TransientError):
+            if error is None:  # else a full disk or a lost bucket would hide the failure that it caused
                 raise
+
+
+def _is_record(name: str) -> bool:
+    """Whether a file of a run's folder is one of the small ones, which are always fetched."""
+    return name.endswith((".json", ".yaml")) and not name.startswith((f"{MODEL}/", "logs/", "tracking/wandb/"))
+
+
+def _fail_running_stages(record: RunRecord) -> None:
+    """For a record that nobody is working on."""
+    for stage in record.stages.values():
+        if stage.status == "running":
+            stage.status = "failed"
+            stage.reason = _KILLED
 
 
 def _write_config(path: Path, config: Config) -> None:
@@ -245,14 +314,16 @@ def is_finished(run: Run) -> bool:
     """Whether every stage is done, and its output is still intact."""
     if not run.record().ran_every_stage:
         return False
+    outputs = run.outputs()
     try:
-        for stage, folder in run.outputs().items():
-            verify(folder)
-            if not all((run.folder / name).exists() for name in node_of(run.config, stage).publishes):
-                return False
+        for folder in outputs.values():
+            run.home.storage.verify(folder)
     except DamagedError:
         return False
-    return True
+    published = [node_of(run.config, stage).publishes for stage in outputs]
+    if run.config.tasks:
+        published += [METRICS, f"{MODEL}/{MANIFEST}"]
+    return all(run.home.storage.exists(run.folder / name) for name in published if name)
 
 
 def reopen(run: Run, overrides: Sequence[str] = ()) -> Run:
@@ -264,7 +335,7 @@ def reopen(run: Run, overrides: Sequence[str] = ()) -> Run:
                 "tracking.* can change. For other settings start a new run, which reuses the stages that "
                 "they do not affect."
             )
-    return reopen_with(run, load_stored_config(run.folder / "config.yaml", overrides))
+    return reopen_with(run, load_stored_config(run.folder / CONFIG, overrides))
 
 
 def reopen_with(run: Run, config: Config) -> Run:

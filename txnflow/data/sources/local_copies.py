@@ -18,6 +18,7 @@ from txnflow.config.addresses import is_address, is_query, with_variables, witho
 from txnflow.data.file_listing import DELTA_LOG
 from txnflow.data.sources.snapshots import LocalCopy, Snapshot
 from txnflow.errors import TxnflowError, shortened
+from txnflow.store import cache
 from txnflow.store.files import digest, replacing_folder, sync
 
 FOLDER = "sources"
@@ -44,6 +45,7 @@ class Copies:
 
         parent.mkdir(parents=True, exist_ok=True)
         folder = parent / digest(time.time_ns() if snapshot.mark is None else snapshot.mark)[:16]
+        cache.use(folder)
         with FileLock(parent / ".lock"):
             for leftover in parent.glob(".*.tmp"):
                 shutil.rmtree(leftover, ignore_errors=True)

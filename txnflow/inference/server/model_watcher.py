@@ -31,4 +31,4 @@ class ModelWatcher:
     def default_state_folder(self) -> Path:
         name_and_alias = alias_in(self.home, self.reference)
         name = "@".join(name_and_alias) if name_and_alias else read_manifest(self.locate()[0]).key
-        return self.home.path / "serving" / quote(name, safe="@")[-200:]
+        return self.home.durable_path / "serving" / quote(name, safe="@")[-200:]

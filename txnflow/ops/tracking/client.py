@@ -55,12 +55,26 @@ def tracking_uri(home: Home, tracking: TrackingConfig | None = None) -> str:
     return os.environ.get("MLFLOW_TRACKING_URI") or home_uri(home)
 
 
+def has_mlflow(home: Home, tracking: TrackingConfig | None) -> bool:
+    """A home in a bucket has none of its own, since a database in its cache would be lost with the worker."""
+    return not home.uri or tracking_uri(home, tracking) != home_uri(home)
+
+
+def require_mlflow(home: Home, tracking: TrackingConfig | None) -> None:
+    if not has_mlflow(home, tracking):
+        raise ConfigError(
+            f"Aliases and promotion need an MLflow server, because the home {home} is in a bucket. "
+            "Set MLFLOW_TRACKING_URI or tracking.uri. Without one, name a model by its RUN."
+        )
+
+
 def is_database(uri: str) -> bool:
     return re.match(r"(sqlite|postgresql|mysql|mssql)[+:]", uri) is not None
 
 
 def open_client(home: Home, tracking: TrackingConfig | None = None) -> "MlflowClient":
     """A client for runs and for the model registry. It imports MLflow, which takes seconds."""
+    require_mlflow(home, tracking)
     turn_off_telemetry()
     for name, value in _ENVIRONMENT.items():
         os.environ.setdefault(name, value)
@@ -130,7 +144,8 @@ def experiment_id(client: "MlflowClient", home: Home, name: str) -> str:
     experiment = client.get_experiment_by_name(name)
     if experiment is None:
         # A database has no place of its own for artifacts, and MLflow would use the working folder.
-        artifacts = (mlflow_folder(home) / database.ARTIFACTS).as_uri() if is_database(client.tracking_uri) else None
+        folder = home.durable_path / mlflow_folder(home).name / database.ARTIFACTS
+        artifacts = folder.as_uri() if is_database(client.tracking_uri) else None
         try:
             return client.create_experiment(name, artifacts, _TRAINING_EXPERIMENT)
         except MlflowException:

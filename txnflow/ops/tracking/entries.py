@@ -11,11 +11,14 @@ from txnflow import __version__
 from txnflow.config import Config
 from txnflow.masking import without_secrets
 from txnflow.ops.tracking.run_summary import run_metrics
+from txnflow.store.home import Home
 from txnflow.store.manifest import MANIFEST
 from txnflow.store.progress import JOURNAL, read_journal
 from txnflow.store.runs import HAS_OUTPUT, Run
 
 ERROR_TAG = "txnflow.error"
+FOLDER_TAG = "txnflow.folder"
+RUN_TAG = "txnflow.run"
 SinkStatus = Literal["RUNNING", "FINISHED", "FAILED", "KILLED"]
 
 # Weights and data are not uploaded, since they are large and the store keeps them.
@@ -31,7 +34,7 @@ _STAGE_FILES = (
     "stage.log",
 )
 _RUN_FILES = ("config.yaml", "metrics.json", "report.html", "promotion.json")
-_STATUS: dict[str, SinkStatus] = {
+SINK_STATUS: dict[str, SinkStatus] = {
     **dict.fromkeys(("created", "running"), "RUNNING"),
     **dict.fromkeys(("completed", *HAS_OUTPUT), "FINISHED"),
     **dict.fromkeys(("stopped", "crashed"), "KILLED"),
@@ -60,16 +63,18 @@ class Entry:
     """The files to upload, with their modification times."""
 
 
-def entries_of_run(run: Run, config: Config) -> list[Entry]:
+def entries_of_run(run: Run, config: Config, flow_run_url: str | None = None) -> list[Entry]:
     """The run, then each stage that has begun."""
     record = run.record()
-    status = _STATUS[record.state]
+    status = SINK_STATUS[record.state]
     by_task = run_metrics(run)
     fraud = by_task.get(None)
     tags = {
-        "txnflow.run": run.id,
+        RUN_TAG: run.id,
         "txnflow.version": __version__,
-        "txnflow.folder": str(run.folder),
+        FOLDER_TAG: run.home.address(run.folder),
+        "txnflow.flow_run": without_secrets(flow_run_url or ""),
+        "mlflow.note.content": flow_run_url and f"[Open the flow run in Prefect](<{without_secrets(flow_run_url)}>)",
         ERROR_TAG: record.error or "",
         "txnflow.shipped": fraud.shipped if fraud else "",
         "txnflow.metric": fraud.metric if fraud else "",
@@ -89,16 +94,16 @@ def entries_of_run(run: Run, config: Config) -> list[Entry]:
         files=_modification_times(run.folder, _RUN_FILES) if status != "RUNNING" else {},
     )
     return [parent] + [
-        entry_of_stage(config, name, run.home.stage_folder(name, stage.key), stage.status, run.id)
+        entry_of_stage(run.home, config, name, run.home.stage_folder(name, stage.key), stage.status, run.id)
         for name, stage in record.stages.items()
-        if stage.key and stage.status in _STATUS
+        if stage.key and stage.status in SINK_STATUS
     ]
 
 
-def entry_of_stage(config: Config, stage: str, folder: Path, status: str, run_id: str | None) -> Entry:
-    tags = {"txnflow.stage": stage, "txnflow.key": folder.name, "txnflow.folder": str(folder)}
+def entry_of_stage(home: Home, config: Config, stage: str, folder: Path, status: str, run_id: str | None) -> Entry:
+    tags = {"txnflow.stage": stage, "txnflow.key": folder.name, FOLDER_TAG: home.address(folder)}
     if run_id:
-        tags["txnflow.run"] = run_id
+        tags[RUN_TAG] = run_id
     summary = {}
     if status in HAS_OUTPUT:
         with suppress(OSError, ValueError):
@@ -107,7 +112,7 @@ def entry_of_stage(config: Config, stage: str, folder: Path, status: str, run_id
         identity="-".join(filter(None, [run_id, stage, folder.name])),
         name=stage if run_id else config.tracking.run_name or f"{stage} {folder.name}",
         kind=stage,
-        status=_STATUS[status],
+        status=SINK_STATUS[status],
         parameters=_parameters(config),
         tags=tags | {"txnflow.status": status},
         parent=run_id,

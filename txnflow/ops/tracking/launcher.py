@@ -13,8 +13,8 @@ from contextlib import contextmanager, suppress
 import psutil
 
 from txnflow.config import Config
-from txnflow.errors import Stopped
-from txnflow.ops.tracking.client import UPLOAD_SECONDS, tracking_uri
+from txnflow.errors import Stopped, TxnflowError
+from txnflow.ops.tracking.client import UPLOAD_SECONDS, has_mlflow, tracking_uri
 from txnflow.ops.tracking.tracker import Assignment, SinkName
 from txnflow.store.home import Home
 from txnflow.store.runs import Run
@@ -28,20 +28,37 @@ _STOPPING_SECONDS = 4
 _MAX_SECONDS = 3600
 
 
-def active_sinks() -> list[SinkName]:
-    sinks: list[SinkName] = ["mlflow", "wandb"] if os.environ.get("WANDB_API_KEY") else ["mlflow"]
+def active_sinks(home: Home, config: Config) -> list[SinkName]:
+    sinks: list[SinkName] = ["mlflow"] if has_mlflow(home, config.tracking) else []
+    if os.environ.get("WANDB_API_KEY"):
+        sinks.append("wandb")
     return [sink for sink in sinks if importlib.util.find_spec(sink)]
 
 
-def run_assignments(run: Run, register: bool = True) -> list[Assignment]:
+def run_assignments(run: Run, register: bool = True, flow_run_url: str | None = None) -> list[Assignment]:
     return [
-        Assignment(sink=sink, home=run.home.path, config=run.config, run=run.id, registers=register)
-        for sink in active_sinks()
+        Assignment(
+            sink=sink, home=run.home, config=run.config, run=run.id, registers=register, flow_run_url=flow_run_url
+        )
+        for sink in active_sinks(run.home, run.config)
     ]
 
 
 def stage_assignments(home: Home, config: Config, stage: str, key: str) -> list[Assignment]:
-    return [Assignment(sink=sink, home=home.path, config=config, stage=stage, key=key) for sink in active_sinks()]
+    sinks = active_sinks(home, config)
+    return [Assignment(sink=sink, home=home, config=config, stage=stage, key=key) for sink in sinks]
+
+
+def publish_receipts(run: Run) -> None:
+    """The trackers end after the work on a run. Their receipts give other machines its links and model version."""
+    receipts = [path.relative_to(run.folder).as_posix() for path in run.folder.glob("tracking/*.json")]
+    lock = run.lock
+    with suppress(TxnflowError):
+        if receipts and run.home.uri and lock.acquire():
+            try:
+                run.publish(*receipts)
+            finally:
+                lock.release()
 
 
 def links(assignments: list[Assignment]) -> dict[str, str]:
@@ -150,7 +167,7 @@ class _TrackerProcess:
             return _WANDB_SECONDS
         if self.assignment.upload_marker.exists():
             return UPLOAD_SECONDS
-        uri = tracking_uri(Home(self.assignment.home), self.assignment.config.tracking)
+        uri = tracking_uri(self.assignment.home, self.assignment.config.tracking)
         return _LOCAL_SILENT_SECONDS if uri.startswith("sqlite:") else _SILENT_SECONDS
 
     def _write(self, text: str) -> None:

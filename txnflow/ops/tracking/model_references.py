@@ -1,19 +1,21 @@
 """Resolving MODEL (a folder, a RUN or NAME@ALIAS), and moving aliases. MLflow is imported only for an alias."""
 
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from txnflow.config.addresses import is_address, resolve
 from txnflow.config.root import TrackingConfig
 from txnflow.errors import ConfigError
 from txnflow.features.cutoffs import TARGET_SPEC
 from txnflow.inference.bundle.model import BACKBONE
 from txnflow.inference.bundle.model_info import MODEL_INFO
-from txnflow.ops.tracking.client import home_uri, mlflow_folder, tracking_uri
+from txnflow.ops.tracking.client import has_mlflow, home_uri, mlflow_folder, tracking_uri
 from txnflow.ops.tracking.registry import CHAMPION, Registry, Version, check_alias, tracking_of
 from txnflow.store.graph import MODEL
-from txnflow.store.home import Home
+from txnflow.store.home import Home, local_copy_of_folder
 from txnflow.store.manifest import MANIFEST, read_manifest
 from txnflow.store.runs import Run
 
@@ -29,7 +31,7 @@ def locate_version(home: Home, reference: Reference, tracking: TrackingConfig | 
     """The folder, and a name that always means this model: NAME@v3, the id of its run, or else its key."""
     if run := find_run(home, reference):
         return model_of_run(run), run.id
-    path = _path(reference)
+    path = local_copy_of_folder(reference) if _in_a_bucket(reference) else _path(reference)
     if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises for a long name)
         # The others are an evaluate stage's folder, and a model as MLflow stores it.
         for folder in (path, path / MODEL, path / "artifacts" / MODEL):
@@ -43,7 +45,7 @@ def locate_version(home: Home, reference: Reference, tracking: TrackingConfig | 
         version = registry.resolve(alias)
         return registry.fetch(version), str(version)
     raise ConfigError(
-        f'There is no model "{reference}": it is neither a folder nor a run in {home.path}.'
+        f'There is no model "{reference}": it is neither a folder nor a run in {home}.'
         f"{Run.suggestion(home, str(reference))} Give a RUN (txnflow status lists them), a model's folder, "
         "or NAME@ALIAS."
     )
@@ -52,11 +54,12 @@ def locate_version(home: Home, reference: Reference, tracking: TrackingConfig | 
 def locate_backbone(home: Home, reference: Reference, tracking: TrackingConfig | None = None) -> Path:
     """For `pretrain.from`: a folder with a pretraining stage's files and manifest."""
     run = find_run(home, reference)
-    if run and not (run.folder / MODEL).exists():
+    if run and not run.has_model():
         stage = run.outputs().get("pretrain")
-        if stage and (stage / MANIFEST).exists():
+        if stage and run.home.storage.exists(stage / MANIFEST):
+            run.home.storage.fetch_sealed(stage)
             return stage
-    path = _path(reference)
+    path = local_copy_of_folder(reference) if _in_a_bucket(reference) and not run else _path(reference)
     if os.path.isfile(path / MANIFEST) and read_manifest(path).stage == "pretrain":  # noqa: PTH113
         return path
     try:
@@ -72,11 +75,16 @@ def locate_backbone(home: Home, reference: Reference, tracking: TrackingConfig |
 
 
 def find_run(home: Home, reference: Reference) -> Run | None:
-    """The run that an id, or the path of its folder, names."""
-    for folder in (_path(reference), home.runs / reference):
-        if os.path.isfile(folder / "run.json") and folder.parent.name == home.runs.name:  # noqa: PTH113
-            return Run(Home(folder.parent.parent), folder.name)
-    return None
+    """The run that an id, or the path or address of its folder, names."""
+    if _in_a_bucket(reference):
+        places = [Home.around(resolve(reference))]
+    else:
+        folder = _path(reference)
+        places = [(Home(folder.parent.parent), folder)]
+        if re.fullmatch(r"[\w-]{1,100}/?", os.fspath(reference)):
+            places.append((home, home.runs / reference))
+    runs = (Run(its_home, folder.name) for its_home, folder in places if folder.parent == its_home.runs)
+    return next(filter(Run.exists, runs), None)
 
 
 def split_alias(reference: Reference) -> tuple[str, str] | None:
@@ -94,11 +102,16 @@ def model_of_run(run: Run) -> Path:
     is_changed_after_evaluation = run.config.targets or run.config.evaluate.left_to_decide
     stage_folders = [] if is_changed_after_evaluation else run.outputs().values()
     for folder in (run.folder, *stage_folders):
-        if (folder / MODEL).exists():
+        if run.home.storage.exists(folder / MODEL / MANIFEST):
+            run.home.storage.fetch_sealed(folder / MODEL)
             return folder / MODEL
     cures = {"running": "Wait for it to finish.", "completed": f"Run its other stages: txnflow resume {run.id}"}
     cure = cures.get(record.state, f"Finish it with: txnflow resume {run.id}")
     raise ConfigError(f"Run {run.id} ({record.state}) has no model yet. {cure}")
+
+
+def _in_a_bucket(reference: Reference) -> bool:
+    return not str(reference).startswith("models:/") and is_address(resolve(reference, "MODEL"))
 
 
 def _path(reference: Reference) -> Path:
@@ -146,7 +159,7 @@ def runs_with_aliases(home: Home) -> set[str]:
     """Query every registry that a run with a model has used, and raise if one does not answer."""
     registries = {}
     for run in Run.all(home):
-        if (run.folder / MODEL).exists():
+        if run.has_model() and has_mlflow(home, run.config.tracking):
             registries[tracking_uri(home, run.config.tracking), run.config.name] = run.config.tracking
     return {
         version.run
@@ -159,7 +172,7 @@ def runs_with_aliases(home: Home) -> set[str]:
 
 def list_models(home: Home, name: str | None) -> list[dict[str, Any]]:
     """The versions of one name, or of all names of the home's runs, newest first."""
-    names = [name] if name else sorted({run.record().name for run in Run.all(home) if (run.folder / MODEL).exists()})
+    names = [name] if name else sorted({run.record().name for run in Run.all(home) if run.has_model()})
     versions = []
     for model_name in names:
         versions += Registry(home, tracking_of(home, model_name), model_name, create=not name).versions()

@@ -6,7 +6,7 @@ import re
 import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,7 @@ from txnflow.ops.tracking import client
 from txnflow.ops.tracking.client import MAX_VALUE_LENGTH
 from txnflow.ops.tracking.packaging import save_pyfunc
 from txnflow.ops.tracking.run_summary import run_metrics
+from txnflow.store import cache
 from txnflow.store.files import replacing_folder
 from txnflow.store.graph import MODEL
 from txnflow.store.home import Home
@@ -76,6 +77,7 @@ class Registry:
         self._experiment = tracking.experiment if tracking and tracking.experiment else name
         self._uri = client.tracking_uri(home, tracking)
         self._location = f"MLflow at {without_secrets(self._uri)}"
+        client.require_mlflow(home, tracking)
         if not create and self._uri == client.home_uri(home) and not client.mlflow_folder(home).exists():
             raise ConfigError(
                 f'No model "{name}" is registered in {home.path}. Give the home with --home, set '
@@ -189,10 +191,12 @@ class Registry:
         """The version's folder: the run's own copy if this home has it, and otherwise a cached download."""
         cached = self.home.path / "models" / version.checksum[:20]
         for folder in (Run(self.home, version.run or "-").folder / MODEL, cached):
+            cache.use(folder)
             if _is_intact(folder, version):
                 return folder
         from mlflow.artifacts import download_artifacts
 
+        self.home.create()
         cached.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(cached.with_name(f".{cached.name}.lock")):
             if _is_intact(cached, version):  # Another command was faster.
@@ -301,9 +305,9 @@ class Registry:
         value = json.dumps(numbers[-_MAX_ROLLBACKS:])
         self.client.set_registered_model_tag(self.name, f"{_TAG}earlier.{alias}", value)
 
-    def _lock(self) -> FileLock:
+    def _lock(self) -> AbstractContextManager[object]:
         """MLflow has no transactions, so the commands of one home take turns."""
-        return FileLock(client.mlflow_folder(self.home) / ".registry.lock")
+        return self.home.storage.lock(client.mlflow_folder(self.home) / ".registry.lock").waiting()
 
     @contextmanager
     def _mlflow_errors(self) -> Iterator[None]:

@@ -2,11 +2,10 @@
 
 import csv
 from contextlib import suppress
+from datetime import timedelta
 from typing import Any
 
-from filelock import FileLock
-
-from txnflow.errors import DamagedError, FormatError
+from txnflow.errors import DamagedError, FormatError, LeaseLostError, TransientError
 from txnflow.evaluation.results import CANDIDATES, Metrics, read_metrics
 from txnflow.store.files import replacing
 from txnflow.store.graph import METRICS, REPORT
@@ -15,6 +14,7 @@ from txnflow.store.runs import Run
 from txnflow.text import escape_formula
 
 SUMMARY_CSV = "summary.csv"
+_SUMMARY_LEASE = timedelta(seconds=10)
 _FRAUD_COLUMNS = ("average_precision", "roc_auc")
 """The metrics that summary.csv always has columns for."""
 
@@ -34,11 +34,11 @@ def outline(run: Run) -> dict[str, Any]:
     fraud = by_task.get(None)
     stages = {}
     for name, stage in record.stages.items():
-        path = str(run.home.stage_folder(name, stage.key)) if stage.key else None
+        path = run.home.address(run.home.stage_folder(name, stage.key)) if stage.key else None
         stages[name] = stage.model_dump(mode="json") | {"path": path}
     return {
         "run": run.id,
-        "run_dir": str(run.folder),
+        "run_dir": run.home.address(run.folder),
         "name": record.name,
         "created": record.created.isoformat(),
         "state": record.state,
@@ -52,14 +52,17 @@ def outline(run: Run) -> dict[str, Any]:
             for target, metrics in by_task.items()
             if target
         },
-        "report": str(report) if report.exists() else None,
+        "report": run.home.address(report) if run.home.storage.exists(report) else None,
     }
 
 
 def record_summary(run: Run) -> None:
     """Add the run's row, or replace it. The file is a convenience, so failing to write it fails nothing."""
     path = run.home.path / SUMMARY_CSV
-    with suppress(OSError), FileLock(run.home.path / ".summary.lock"):
+    storage = run.home.storage
+    lock = storage.lock(run.home.path / ".summary.lock", _SUMMARY_LEASE)
+    with suppress(OSError, TransientError, LeaseLostError), lock.waiting():
+        storage.fetch_file(path)
         rows: dict[str, dict[str, Any]] = {}
         if path.exists():
             with path.open(newline="", encoding="utf-8-sig", errors="replace") as file:
@@ -70,6 +73,7 @@ def record_summary(run: Run) -> None:
             writer = csv.DictWriter(file, columns, extrasaction="ignore")
             writer.writeheader()
             writer.writerows(rows.values())
+        storage.publish([path], lock)
 
 
 def _row(run: Run) -> dict[str, object]:

@@ -6,7 +6,7 @@ import re
 import tempfile
 import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from functools import cache
 from itertools import groupby
@@ -16,12 +16,13 @@ from typing import Any
 from pydantic import Field
 
 from txnflow.config import Config
-from txnflow.errors import DamagedError
+from txnflow.errors import DamagedError, TxnflowError
 from txnflow.masking import without_secrets
 from txnflow.ops.tracking.client import IDENTITY_TAG, MAX_VALUE_LENGTH, experiment_id, open_client, run_url, search_run
-from txnflow.ops.tracking.entries import ERROR_TAG, Entry, JournalCursor, MetricPoint
+from txnflow.ops.tracking.entries import ERROR_TAG, FOLDER_TAG, RUN_TAG, SINK_STATUS, Entry, JournalCursor, MetricPoint
 from txnflow.store.files import Document, digest
 from txnflow.store.home import Home
+from txnflow.store.runs import Run
 
 _METRICS_PER_CALL = 900
 
@@ -42,6 +43,7 @@ class MlflowSink:
         self._client = open_client(home, config.tracking)
         self._experiment = experiment_id(self._client, home, config.tracking.experiment or config.name)
         self._runs: dict[str, _MlflowRun] = {}
+        self._end_abandoned_runs()
 
     def send(self, entry: Entry) -> None:
         if entry.identity not in self._runs:
@@ -65,6 +67,17 @@ class MlflowSink:
 
     def close(self) -> None:
         """Every call was synchronous, so nothing is left to send."""
+
+    def _end_abandoned_runs(self) -> None:
+        """A worker that was destroyed took its tracker along, so MLflow would show its run as running for ever."""
+        for mirror in self._client.search_runs([self._experiment], "attributes.status = 'RUNNING'"):
+            tags = mirror.data.tags
+            if RUN_TAG in tags and tags.get(FOLDER_TAG, "").startswith(f"{self._home}/"):
+                run = Run(self._home, tags[RUN_TAG])
+                with suppress(TxnflowError):
+                    status = SINK_STATUS[run.record().state] if run.exists() else "KILLED"
+                    if status != "RUNNING":
+                        self._client.set_terminated(mirror.info.run_id, status)
 
     def _find_or_create(self, entry: Entry) -> _MlflowRun:
         run = search_run(self._client, self._experiment, entry.identity)

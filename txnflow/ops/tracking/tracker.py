@@ -26,7 +26,7 @@ from txnflow.ops.tracking.client import tracking_uri, upload_timeout
 from txnflow.ops.tracking.entries import Entry, entries_of_run, entry_of_stage
 from txnflow.ops.tracking.sinks import MlflowSink, WandbSink
 from txnflow.store.files import Document
-from txnflow.store.graph import MODEL, graph
+from txnflow.store.graph import MODEL
 from txnflow.store.home import Home
 from txnflow.store.manifest import MANIFEST
 from txnflow.store.runs import Run
@@ -58,18 +58,19 @@ class Assignment(BaseModel):
     """What one tracker mirrors to its sink: a run, or else one stage on its own."""
 
     sink: SinkName
-    home: Path
+    home: Home
     config: Config
     run: str | None = None
     stage: str = ""
     key: str = ""
     registers: bool = False
+    flow_run_url: str | None = None
 
     @property
     def folder(self) -> Path:
         if self.run:
-            return Run(Home(self.home), self.run).folder / "tracking"
-        return self.home / "tracking" / f"{self.stage}-{self.key}"
+            return Run(self.home, self.run).folder / "tracking"
+        return self.home.path / "tracking" / f"{self.stage}-{self.key}"
 
     @property
     def receipt_path(self) -> Path:
@@ -99,16 +100,15 @@ class Assignment(BaseModel):
     def destination(self) -> str:
         if self.sink == "wandb":
             return "Weights & Biases"
-        return f"MLflow at {without_secrets(tracking_uri(Home(self.home), self.config.tracking))}"
+        return f"MLflow at {without_secrets(tracking_uri(self.home, self.config.tracking))}"
 
     def entries(self, outcome: str | None) -> list[Entry]:
-        home = Home(self.home)
         if self.run:
-            return entries_of_run(Run(home, self.run), self.config)
-        folder = home.stage_folder(self.stage, self.key)
+            return entries_of_run(Run(self.home, self.run), self.config, self.flow_run_url)
+        folder = self.home.stage_folder(self.stage, self.key)
         if outcome and (folder / MANIFEST).exists():
             outcome = "computed"
-        return [entry_of_stage(self.config, self.stage, folder, outcome or "running", None)]
+        return [entry_of_stage(self.home, self.config, self.stage, folder, outcome or "running", None)]
 
     def register_model(self) -> str | None:
         """The tracker does this because it has MLflow loaded, and a server that is down delays nothing here."""
@@ -116,16 +116,17 @@ class Assignment(BaseModel):
             return None
         from txnflow.ops.tracking.registry import Registry  # It imports numpy, which delays every command.
 
-        run = Run(Home(self.home), self.run)
-        if not any(MODEL in node.publishes and node.name in run.outputs() for node in graph(run.config)):
+        run = Run(self.home, self.run)
+        if not run.is_evaluated():
             return None
+        run.home.storage.fetch_sealed(run.folder / MODEL)
         with self.uploading():
             return str(Registry(run.home, self.config.tracking, self.config.name).register(run.folder / MODEL, run.id))
 
     def open_sink(self) -> Sink:
         if self.sink == "wandb":
             return WandbSink(self.folder, self.config)
-        return MlflowSink(Home(self.home), self.config, self.uploading)
+        return MlflowSink(self.home, self.config, self.uploading)
 
 
 class Tracker:

@@ -61,6 +61,8 @@ def write_results(study: Study, results: StudyResults) -> None:
     )
     results.write(study.folder / RESULTS)
     write_text(study.folder / REPORT, stamp(html, study.config.name, study.id))
+    study.publish(RESULTS)
+    study.publish(REPORT)
 
 
 def study_verdict(name: str, task: TaskSummary) -> Verdict:

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Self
 
 from pydantic import AliasChoices, BaseModel, Field
@@ -15,7 +14,7 @@ from txnflow.features.periods import PartCounts, Periods
 from txnflow.store.files import Document
 from txnflow.store.graph import REPORT
 from txnflow.store.home import Home
-from txnflow.store.runs import Run, RunRecord, newest_unfinished, reopen
+from txnflow.store.runs import Run, newest_unfinished, reopen
 
 STATE = "study.json"
 RESULTS = "results.json"
@@ -37,16 +36,15 @@ class StudyState(Document):
 @dataclass(frozen=True)
 class Study(Run):
     PREFIX = "study-"
+    FOLDER = "studies"
 
     @classmethod
     def create(cls, home: Home, config: Config, until: str | None = None) -> Self:
         study = super().create(home, config, until)
-        StudyState().write(study.folder / STATE)
+        with study.lock.waiting():
+            StudyState().write(study.folder / STATE)
+            study.publish(STATE)
         return study
-
-    @property
-    def folder(self) -> Path:
-        return self.home.path / "studies" / self.id
 
     def state(self) -> StudyState:
         return StudyState.read(self.folder / STATE)
@@ -56,11 +54,12 @@ class Study(Run):
         state = self.state()
         yield state
         state.write(self.folder / STATE)
+        self.publish(STATE)
 
     def runs(self) -> dict[str, Run]:
         """The runs of its trials, by title, except those that have been deleted."""
         runs = {title: Run(self.home, run) for title, run in self.state().trials.items()}
-        return {title: run for title, run in runs.items() if (run.folder / "run.json").exists()}
+        return {title: run for title, run in runs.items() if run.exists()}
 
     def migrate(self) -> bool:
         """Trials that used removed settings could not be compared with the rest, so all are run again."""
@@ -82,20 +81,21 @@ class Study(Run):
 
 def all_studies(home: Home) -> list[Study]:
     """The studies that can be read, oldest first."""
-    created = {}
-    for path in (home.path / "studies").glob("*/run.json"):
+    studies = []
+    for study in Study.all(home):
         with suppress(DamagedError, FormatError):
-            StudyState.read(path.with_name(STATE))
-            created[path.parent.name] = RunRecord.read(path).created
-    return [Study(home, name) for name in sorted(created, key=created.__getitem__)]
+            study.state()
+            study.record()
+            studies.append(study)
+    return studies
 
 
 def study_to_resume(home: Home, run_id: str | None) -> Study | None:
     """The study that `txnflow resume [RUN]` means, or None if it means a run."""
     if run_id:
         return Study.open(home, run_id) if run_id.startswith(Study.PREFIX) else None
-    idle = [study for study in all_studies(home) if not study.lock.is_held()]
-    unfinished = [study for study in idle if study.record().state != "completed"]
+    unfinished = [study for study in all_studies(home) if study.record().state != "completed"]
+    unfinished = [study for study in unfinished if not study.lock.is_held()]
     if not unfinished:
         return None
     study = unfinished[-1]
@@ -107,17 +107,18 @@ def study_to_resume(home: Home, run_id: str | None) -> Study | None:
 def describe_study(study: Study) -> dict[str, Any]:
     """A study as plain data: what `--json` prints and what the study flow returns."""
     record = study.record()
-    is_done = (study.folder / REPORT).exists()
+    address = study.home.address
+    is_done = study.home.storage.exists(study.folder / REPORT)
     return {
         "run": study.id,
-        "run_dir": str(study.folder),
+        "run_dir": address(study.folder),
         "name": record.name,
         "created": record.created.isoformat(),
         "state": record.state,
         "reason": record.error,
         "trials": {title: {"run": run.id, "state": run.record().state} for title, run in study.runs().items()},
-        "results": str(study.folder / RESULTS) if is_done else None,
-        "report": str(study.folder / REPORT) if is_done else None,
+        "results": address(study.folder / RESULTS) if is_done else None,
+        "report": address(study.folder / REPORT) if is_done else None,
     }
 
 

@@ -214,6 +214,7 @@ def _read_results(trial: Trial, run: Run) -> CompletedTrial | None:
     by_task = {}
     for task in run.config.tasks:
         try:
+            run.home.storage.fetch_sealed(folders[task], ())
             resampled = Details.read(folders[task] / DETAILS).resampled
             by_task[task] = TaskEvaluation(trial, run.id, Metrics.read(folders[task] / METRICS), resampled)
         except DamagedError:

@@ -1,0 +1,78 @@
+import threading
+
+import pytest
+
+from support.commands import wait_for
+from support.shop import CHURN, SPEND, shop_config
+from txnflow.config.root import RuntimeConfig
+from txnflow.errors import DataError
+from txnflow.pipeline import scheduler
+from txnflow.pipeline.scheduler import run_graph, stages_at_once
+from txnflow.store.home import Home
+from txnflow.store.runs import Run
+
+
+@pytest.fixture(scope="module")
+def new_run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("graph")
+    targets = {"churn": CHURN, "spend": SPEND}
+    return lambda *overrides: Run.create(Home(folder / "home"), shop_config(folder, *overrides, targets=targets))
+
+
+@pytest.mark.parametrize(
+    ("overrides", "together"),
+    [
+        (["runtime.parallel=3"], ["label.churn", "label.spend", "pretrain"]),
+        (["runtime.parallel=2"], ["finetune.churn", "finetune.spend"]),
+        (["runtime.parallel=1", "runtime.work_pools={pretrain: gpu}"], ["label.spend", "pretrain"]),
+    ],
+)
+def test_independent_stages_run_side_by_side_and_each_after_its_inputs(new_run, overrides, together):
+    run = new_run(*overrides)
+    meeting = threading.Barrier(len(together), timeout=30)
+    running = set()
+    done = []
+
+    def run_node(node, _):
+        assert set(node.after.values()) <= set(done)
+        running.add(node.name)
+        assert len(running - set(run.config.runtime.work_pools)) <= run.config.runtime.parallel
+        if node.name in together:
+            meeting.wait()
+        running.remove(node.name)
+        done.append(node.name)
+
+    run_graph(run, run_node)
+    assert sorted(done) == sorted(run.record().stages) and done[-1] == "report"
+
+
+def test_a_failure_stops_the_stages_beside_it_and_starts_no_more(new_run):
+    ended = []
+
+    def run_node(node, stop_signal):
+        if node.name == "label.churn":
+            raise DataError("no examples")
+        if node.name == "label.spend":
+            wait_for(stop_signal, "the request to stop", 30)
+        ended.append(node.name)
+
+    with pytest.raises(DataError, match="no examples"):
+        run_graph(new_run("runtime.parallel=2"), run_node)
+    assert ended == ["ingest", "prepare", "label.spend"]
+
+
+@pytest.mark.parametrize(
+    ("cores", "gigabytes", "settings", "expected"),
+    [
+        (16, 64, {}, 2),
+        (1, 64, {}, 1),
+        (16, 64, {"threads": 4}, 4),
+        (16, 13, {"threads": 1}, 3),
+        (16, 2, {}, 1),
+        (16, 64, {"workers": 2}, 1),
+    ],
+)
+def test_auto_keeps_within_the_cores_and_the_memory(monkeypatch, cores, gigabytes, settings, expected):
+    monkeypatch.setattr(scheduler, "cores", lambda: cores)
+    monkeypatch.setattr(scheduler, "_free_memory", lambda: gigabytes * 10**9)
+    assert stages_at_once(RuntimeConfig(device="cpu", **settings)) == expected
