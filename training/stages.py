@@ -111,7 +111,8 @@ class _TrainingStage(Generic[AnObjective]):
         with evaluating(stepper):
             samples = stepper.objective.samples()
         with (folder / "samples.csv").open("w", newline="", encoding="utf-8") as file:
-            csv.writer(file).writerows([*samples[:1], *(map(escape_formula, sample.values()) for sample in samples)])
+            rows = [*samples[:1], *(sample.values() for sample in samples)]
+            csv.writer(file).writerows(map(escape_formula, row) for row in rows)
 
         at_best = next(entry.metrics for entry in progress.history if entry.step == self.best_step)
         trainable, total = self._parameter_counts

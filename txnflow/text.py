@@ -9,6 +9,12 @@ if TYPE_CHECKING:
 _ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 ID_NORMALIZATIONS = ((r"(\d)\.0+($|\|)", r"\1\2"), (r"(^|\|)([^\d|]*)0+(\d)", r"\1\2\3"))
 """What `normalized_ids` replaces. An entity of several columns has a `|` between its parts."""
+# Both `re` and Arrow read these. A spreadsheet may skip white space, control and invisible characters before a formula.
+_SKIPPED = "[\\x00-\\x20\\x7f-\\xa0\xad\u1680\u180e\u2000-\u200f\u2028-\u202f\u205f-\u206f\u3000\ufeff]*"
+_SIGNED = f"^{_SKIPPED}[-+\uff0d\uff0b]"
+_ALWAYS_ESCAPED = f"^{_SKIPPED}[=@\uff1d\uff20\t\r\n]"
+FORMULA_THAT_CAN_CALL = f"{_ALWAYS_ESCAPED}|{_SIGNED}.*[^0-9A-Za-z_.-]"
+"""It spares ids such as -xY_3 and +4917, for files whose ids must still join."""
 
 
 def encoding_of(sample: bytes, fallback: str = "utf-8") -> str:
@@ -31,7 +37,7 @@ def normalized_ids(ids: "pa.Array") -> "pa.Array":
 
 def escape_formula(value: object) -> object:
     """A spreadsheet runs a cell that starts like a formula, so such text gets an apostrophe. Numbers stay."""
-    return f"'{value}" if isinstance(value, str) and re.match(r"\s*[=+\-@]| *[\t\r]", value) else value
+    return f"'{value}" if isinstance(value, str) and re.match(f"{_ALWAYS_ESCAPED}|{_SIGNED}", value) else value
 
 
 def escape_markdown(text: str) -> str:

@@ -19,9 +19,10 @@ from txnflow.errors import ConfigError, DataError, argument
 from txnflow.inference.ablation import REASONS
 from txnflow.store.buckets import open_store, translating_errors
 from txnflow.store.files import replacing
-from txnflow.text import escape_formula
+from txnflow.text import FORMULA_THAT_CAN_CALL, escape_formula
 
 _PARQUET = (".parquet", ".parq", ".pq")
+_TEXT_TYPES = (pa.string(), pa.large_string(), pa.string_view(), pa.binary(), pa.large_binary())
 
 
 def check_output(given: str | Path, *inputs: object, suffixes: tuple[str, ...] = (*_PARQUET, ".csv", ".csv.gz")) -> str:
@@ -112,9 +113,9 @@ def _for_csv(batch: pa.RecordBatch) -> tuple[pa.RecordBatch, int]:
         if pa.types.is_fixed_size_list(column.type):
             matrix = column.flatten().to_numpy().reshape(-1, column.type.list_size)
             columns |= {f"{name}_{index}": pa.array(values) for index, values in enumerate(matrix.T)}
-        elif pa.types.is_string(column.type):
-            # Ids must still join, so those such as -xY_3 or +4917 stay: they can call nothing.
-            is_formula = pc.match_substring_regex(column, r"^[=@]|^[-+].*[^\w.-]")
+        elif column.type in _TEXT_TYPES or pa.types.is_dictionary(column.type):
+            column = column.cast(pa.string())
+            is_formula = pc.match_substring_regex(column, FORMULA_THAT_CAN_CALL)
             columns[name] = pc.if_else(is_formula, pc.binary_join_element_wise("'", column, ""), column)
             escaped += is_formula.true_count
         else:

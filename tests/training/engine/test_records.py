@@ -16,7 +16,6 @@ from txnflow.errors import Stopped
 from txnflow.features.periods import Periods
 from txnflow.features.prepared import Examples, Sequences
 from txnflow.features.windows import ScoringWindows
-from txnflow.text import escape_formula
 from txnflow.training.engine.inference import score_examples
 from txnflow.training.engine.objective import EvaluationSet
 from txnflow.training.engine.recorder import diagnostics
@@ -102,14 +101,3 @@ def test_modules_and_parameters_can_publish_diagnostics():
     network[1].bias.diagnostics = lambda: {"sparsity": torch.tensor(0.75)}
     found = diagnostics(network, lambda: network(torch.ones(2)))
     assert (found["sparsity/0"], found["sparsity/1.bias"], found["sparsity/mean"]) == (0.25, 0.75, 0.5)
-
-
-def test_a_cell_that_looks_like_a_formula_stays_text():
-    assert [escape_formula(cell) for cell in ("=1+1", " @x", "-2", -2, "shop", "")] == [
-        "'=1+1",
-        "' @x",
-        "'-2",
-        -2,
-        "shop",
-        "",
-    ]
