@@ -36,6 +36,7 @@ class Explainer(ABC):
         self._config = config
         self._typical = task.metadata.typical
         self._entity = " and ".join(config.data.entity)
+        self._column_names = [column.name for column in config.data.columns]
 
     def ablation(self, chosen: np.ndarray) -> Ablation:
         """For the chosen examples, which are sorted."""
@@ -51,7 +52,7 @@ class Explainer(ABC):
         def output(rows: np.ndarray, examples: np.ndarray) -> np.ndarray:
             return self._task.output.explained(self._raw_outputs(rows), raw_of_examples[examples])
 
-        return Ablation(output, table, typical, self.features, self._describer(chosen, features))
+        return Ablation(output, table, typical, self.features, self._describer(chosen, features), self._column_names)
 
     def _raw_outputs(self, rows: np.ndarray) -> np.ndarray:
         task = self._task
@@ -200,6 +201,7 @@ class CutoffExplainer(Explainer):
         self.features = cutoff_features(
             config.data, model.tokenizer, model.attributes, task.target_spec, task.item_factors
         )
+        self._column_names += [*task.target_spec.target.numeric, *task.target_spec.target.categorical]
 
     def _states(self, chosen: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         from txnflow.training.engine.devices import scoring_device

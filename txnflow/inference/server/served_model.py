@@ -172,9 +172,9 @@ class ServedModel:
             positions = order[explained].tolist()
             raw_values = {alias: [values[position] for position in positions] for alias, values in columns.items()}
             explainer = EventExplainer(self.model, self._fraud, self.config, inputs, lambda _: raw_values)
-            all_reasons = explainer.ablation(explained).reasons(max(reason_counts))
+            all_reasons = explainer.ablation(explained).reasons([reason_counts[position] for position in positions])
             for position, reasons in zip(positions, all_reasons, strict=True):
-                answers[position]["reasons"] = reasons[: reason_counts[position]]
+                answers[position]["reasons"] = reasons
         return answers
 
     def _encode_attributes(self, columns: dict[str, list[Any]]) -> np.ndarray:
