@@ -112,6 +112,29 @@ def divide_columns(events: Table, sides: list[SideTable], columns: list[Column])
     return event_columns
 
 
+def _refuse_contradictions(side: SideTable, keys: str, present: str) -> None:
+    """For training. Which of such rows comes first in an export is chance."""
+    values = ", ".join(column.alias for column in side.supplies)
+    count, example = one(
+        side.table.con,
+        f"""SELECT count(*), arg_min(key, position) FROM (
+            SELECT concat_ws('|', {keys}) AS key, min(position) AS position FROM side_rows
+            WHERE fault IS NULL AND {present} GROUP BY {keys}, valid_from HAVING count(DISTINCT row({values})) > 1
+        )""",
+    )
+    if count:
+        setting = f"data.joins.{side.number}.valid_from"
+        cure = (
+            "give each its own valid_from"
+            if side.join.valid_from
+            else f"if they held at different times, set {setting}"
+        )
+        raise DataError(
+            f"{side.table.name} has rows with one key and different values, such as {quoted(example)} "
+            f"({count:,} in all). Keep the right row of each, or {cure}."
+        )
+
+
 @dataclass
 class Joiner:
     """Adds the side tables' columns to `events`, one table after another."""
@@ -150,6 +173,8 @@ class Joiner:
             f"""SELECT count(*), arg_min(concat_ws('|', {key_list}), position)
             FROM side_rows ANTI JOIN side USING (position) WHERE fault IS NULL AND {present}""",
         )
+        if repeated and self.model_formats is None:
+            _refuse_contradictions(side, key_list, present)
         if repeated:
             cure = "Remove them." if side.join.valid_from else "If they held at different times, set valid_from."
             self.warnings.append(

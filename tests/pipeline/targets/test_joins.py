@@ -25,11 +25,18 @@ def joined(folder, files, **data):
 
 
 def test_repeated_and_unmatched_keys_are_reported_and_no_event_is_doubled(tmp_path):
-    files = {"shops.csv": "Shop;Kind\n1.0;food\n2;toys\n2;tools\n;nothing\n"}
+    files = {"shops.csv": "Shop;Kind\n1.0;food\n2;toys\n2;toys\n;nothing\n"}
     loaded, rows = joined(tmp_path, files, categorical=["kind"], joins=[{"path": "shops.csv", "key": "shop"}])
     assert rows == [("food",), ("toys",), (None,), (None,)]
     assert [(each.repeated, each.unmatched) for each in loaded.joins] == [(1, 2)]
     assert 'repeat a key, such as "2"' in loaded.warnings[0] and 'such as the key "9"' in loaded.warnings[1]
+
+
+@pytest.mark.parametrize("other", ["tools", ""])
+def test_a_key_with_two_values_is_refused(tmp_path, other):
+    files = {"shops.csv": f"shop,kind\n1,food\n2,toys\n2,{other}\n"}
+    with pytest.raises(DataError, match='different values, such as "2"'):
+        joined(tmp_path, files, categorical=["kind"], joins=[{"path": "shops.csv", "key": "shop"}])
 
 
 def test_an_event_gets_the_row_that_held_at_its_time(tmp_path):
