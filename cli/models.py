@@ -13,7 +13,7 @@ from txnflow.cli.options import TargetOption
 from txnflow.cli.progress import Display
 from txnflow.cli.status import task_score
 from txnflow.errors import ConfigError
-from txnflow.evaluation.report.wording import count
+from txnflow.evaluation.report.wording import NOTHING, count, short_time
 from txnflow.inference.request import ScoreRequest
 from txnflow.store.home import Home
 
@@ -169,7 +169,7 @@ def monitor(
 def models(
     home: Home, name: Annotated[str | None, typer.Argument(metavar="[NAME]", help="List only this model.")] = None
 ) -> None:
-    """List the registered models, with their aliases and test metrics."""
+    """List the registered models, with their aliases, test metrics and test periods."""
     from txnflow.ops.tracking.model_references import list_models
 
     versions = list_models(home, name)
@@ -180,12 +180,23 @@ def models(
     rows = []
     for version in versions:
         metric = version["metric"]
-        scores = [task_score(None, metric, version["test"].get(metric))] if metric else []
+        tests = [(None, metric, version["test"].get(metric), version["test_period"])] if metric else []
         for target, by_metric in version["targets"].items():
-            scores += [task_score(target, metric, value) for metric, value in by_metric.items()]
-        model = f"{version['name']}@v{version['version']}"
-        rows.append((model, ", ".join(version["aliases"]), version["run"] or "", ", ".join(scores)))
-    output.echo_table(rows, ["model", "aliases", "run", "test figures"])
+            period = version["target_test_periods"].get(target)
+            tests += [(target, metric, value, period) for metric, value in by_metric.items()]
+        cells = [(task_score(task, metric, value), _show_period(period)) for task, metric, value, period in tests]
+        model = (f"{version['name']}@v{version['version']}", ", ".join(version["aliases"]), version["run"] or "")
+        for line, figure_and_period in enumerate(cells or [("", "")]):
+            rows.append((*(("", "", "") if line else model), *figure_and_period))
+    output.echo_table(rows, ["model", "aliases", "run", "test figure", "test period"])
+    if len({row[-1] for row in rows} - {"", NOTHING}) > 1:
+        output.echo(
+            "Compare figures only within one test period. `txnflow retrain` compares models on the same examples."
+        )
+
+
+def _show_period(period: dict[str, int | float | str] | None) -> str:
+    return f"{short_time(period['start'])} to {short_time(period['end'])}" if period else NOTHING
 
 
 def promote(

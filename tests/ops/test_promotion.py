@@ -145,7 +145,7 @@ def test_a_champion_that_cannot_read_the_new_table_stays_and_says_why(train, fol
     decide(train(ON, EARLIER))
     pd.read_parquet(folder / "payments.parquet").drop(columns="merchant").to_parquet(tmp_path / "new.parquet")
     decision = decide(train(ON, *BLIND, f"data.path={tmp_path / 'new.parquet'}"))
-    assert not decision.promoted and 'no column "merchant"' in decision.reason
+    assert not decision.promoted and 'no column "merchant"' in decision.warnings[0]
 
 
 def test_a_kill_after_the_alias_has_moved_loses_no_evidence(train, monkeypatch):
@@ -213,6 +213,8 @@ def test_aliases_are_set_and_rolled_back_by_hand(train, promote):
         "run": runs[2].id,
         "previous_version": 1,
     }
+    open_client(runs[0].home).set_registered_model_alias(name, "champion", "2")  # as MLflow's UI does
+    assert promote(name, "--rollback")["version"] == 3
     assert "Its aliases are champion, shadow" in promote(f"{name}@best", code=2)
     assert 'has no "v9"' in promote(f"{name}@v9", code=2)
     assert 'has no model "other"' in promote("other@champion", code=2)

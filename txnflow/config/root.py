@@ -123,6 +123,10 @@ class TrackingConfig(Section):
     """By default the run's id."""
     wandb_project: str = "txnflow"
     """The Weights & Biases project, used when `wandb` is installed and `WANDB_API_KEY` is set."""
+    # A run that was stored without this setting does not send them either.
+    send_events: Annotated[bool, Added(was=False)] = False
+    """Whether MLflow gets single events' ids and values: the report's examples, `samples.csv`, and the warnings and
+    errors that may quote a row."""
 
 
 class PromotionConfig(Section):

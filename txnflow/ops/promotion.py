@@ -150,7 +150,10 @@ def _judge(
             _compare_tasks(decision, run, StoredModel(registry.fetch(champion)), reporter)
         except (DataError, ConfigError, MismatchError) as error:
             cure = f"To replace it without a comparison: txnflow promote {run.id}"
-            decision.reason = f"The champion cannot score the data: {error} {cure}"
+            decision.reason = f"The champion cannot score the data. {cure}"
+            decision.warnings.append(
+                f"Scoring the champion: {error}"
+            )  # It may quote a row, and MLflow gets the reason.
     if champion != challenger:
         _check_controls(decision, run)
     decision.promoted = decision.qualifies and settings.enabled

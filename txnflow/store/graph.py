@@ -200,7 +200,7 @@ _STAGES = (
     ),
     Stage(
         name="evaluate",
-        version=7,
+        version=8,
         description="Fit LightGBM, select a model on validation, and score the test period.",
         run="txnflow.pipeline.stages.evaluate:run",
         settings=_settings_except(join_paths=True),
@@ -217,7 +217,7 @@ _STAGES = (
     ),
     Stage(
         name="report",
-        version=3,
+        version=4,
         description="Write the HTML report.",
         run="txnflow.pipeline.stages.report:run",
         settings=_settings_except(deciding=True),

@@ -16,6 +16,7 @@ from support.registry import register_model
 from support.tables import small_config
 from txnflow.errors import ConfigError
 from txnflow.evaluation.report.wording import pace
+from txnflow.features.periods import show_time
 from txnflow.inference.bundle.model import StoredModel
 from txnflow.inference.explainers import explainer_for
 
@@ -251,6 +252,11 @@ def test_models_lists_versions_and_inspect_takes_an_alias(plain, decided, capfd)
         zip(versions, (["champion"], []), strict=True)
     )
     assert older["test"] == metrics(plain)["test"][older["shipped"]]
+    periods = StoredModel(plain.folder / "model").info.periods
+    assert older["test_period"] == {
+        "start": show_time(periods.test_start, None),
+        "end": show_time(periods.test_end, None),
+    }
     assert ask(capfd, "inspect", "small@champion", *home)[1]["key"] == older["key"] != newer["key"]
     assert ask(capfd, "models", "smal", *home)[0] == 2
 

@@ -18,6 +18,7 @@ from support.training import Onlooker, train
 from txnflow.errors import Stopped
 from txnflow.ops.promotion import decide
 from txnflow.ops.tracking.packaging import save_pyfunc
+from txnflow.ops.tracking.registry import Registry
 from txnflow.pipeline.runner import ensure_stage
 from txnflow.pipeline.study.report import write_results
 from txnflow.pipeline.study.state import Study
@@ -60,6 +61,25 @@ def test_the_figures_are_those_of_the_predictions(run):
     for name, own in found.items():
         assert set(own["validation"]) == set(own["test"])
         assert np.array_equal(*(np.stack(predictions(run, name)[c]) for c in ("score", f"score_{own['shipped']}")))
+
+
+@pytest.mark.slow
+def test_models_shows_each_targets_figure_and_period_even_where_the_run_is_not(run, tracked_home, capfd):
+    Registry(tracked_home, None, "shop").register(run.folder / "model", None)
+    (version,) = ask(capfd, "models", "shop", "--home", tracked_home.path)[1]["models"]
+    churn = json.loads((run.folder / "metrics.json").read_text())["targets"]["churn"]
+    assert version["targets"]["churn"] == {"roc_auc": churn["test"][churn["shipped"]]["roc_auc"]}
+    periods = version["target_test_periods"]
+    cutoffs = predictions(run, "churn")["cutoff"]
+    assert (
+        pd.Timestamp(periods["churn"]["start"])
+        == cutoffs.min()
+        <= cutoffs.max()
+        < pd.Timestamp(periods["churn"]["end"])
+    )
+    assert periods["segment"] is None
+    text = read(capfd, "models", "shop", "--home", tracked_home.path)[1]
+    assert f"{cutoffs.min():%Y-%m-%d} to " in next(line for line in text.splitlines() if "churn: ROC AUC" in line)
 
 
 def test_each_kind_is_learnt(run):

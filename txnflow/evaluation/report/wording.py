@@ -66,6 +66,8 @@ _METRIC_TITLES = {
 # Users' text is escaped everywhere in a report, so it can never look like one of these marks.
 _SECTIONS = "<!--sections-->"
 _RUN = re.compile(r"<!--run-->.*?<!--/run-->", re.DOTALL)
+_EVENTS = re.compile(r"<!--events-->.*?<!--/events-->", re.DOTALL)
+_EVENTS_ARE_MARKED = "<!--events are marked-->"
 _TITLE = re.compile(r"<title>.*?</title>", re.DOTALL)
 
 
@@ -119,7 +121,11 @@ def pace(alerts: int, days: float) -> str:
 
 
 def moment(time: int, unit: int | None) -> str:
-    shown = show_time(time, unit)
+    return short_time(show_time(time, unit))
+
+
+def short_time(shown: int | float | str) -> str:
+    """To the minute, from what `show_time` gives."""
     if isinstance(shown, str):
         return shown[:16].replace("T", " ").removesuffix(" 00:00")
     return str(round(shown, 2))
@@ -189,6 +195,12 @@ def stamp(html: str, name: str, run_id: str) -> str:
     run_id = escape(run_id)
     html = _TITLE.sub(lambda _: f"<title>{name} · {run_id} · txnflow</title>", html, count=1)
     return _RUN.sub(lambda _: f"<!--run--><b>{name}</b> <code>{run_id}</code><!--/run-->", html, count=1)
+
+
+def without_events(html: str) -> str:
+    """The report without what shows or may quote single events. Nothing is left of one that does not mark those."""
+    note = "<i>This may show single events, so it is only in the report in the run's folder.</i>"
+    return _EVENTS.sub(note, html) if _EVENTS_ARE_MARKED in html else ""
 
 
 def add_section(html: str, section_html: str) -> str:

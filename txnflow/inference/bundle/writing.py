@@ -69,6 +69,7 @@ def complete_target(folder: Path, config: Config, stages: Stages, is_fresh: bool
     inputs = CutoffInputs.open(stages["label"])
     if is_fresh:
         spec.test_start = int(inputs.cutoffs.time.max()) + 1
+    spec.warnings = []  # they may quote a row, and the model is shared
     spec.write(folder / TARGET_SPEC)
     _copy_network(stages["finetune"], folder)
     factors = read_item_factors(stages["label"])

@@ -69,13 +69,16 @@ def entries_of_run(run: Run, config: Config, flow_run_url: str | None = None) ->
     status = SINK_STATUS[record.state]
     by_task = run_metrics(run)
     fraud = by_task.get(None)
+    error = record.error
+    if record.state == "failed" and not config.tracking.send_events:  # The error may quote a row.
+        error = f"To see why it failed: txnflow status {run.id}"
     tags = {
         RUN_TAG: run.id,
         "txnflow.version": __version__,
         FOLDER_TAG: run.home.address(run.folder),
         "txnflow.flow_run": without_secrets(flow_run_url or ""),
         "mlflow.note.content": flow_run_url and f"[Open the flow run in Prefect](<{without_secrets(flow_run_url)}>)",
-        ERROR_TAG: record.error or "",
+        ERROR_TAG: error or "",
         "txnflow.shipped": fraud.shipped if fraud else "",
         "txnflow.metric": fraud.metric if fraud else "",
     }

@@ -20,7 +20,9 @@ from txnflow.inference.bundle.model_info import MODEL_INFO, ModelInfo
 from txnflow.masking import without_secrets
 from txnflow.ops.tracking import client
 from txnflow.ops.tracking.client import MAX_VALUE_LENGTH
+from txnflow.ops.tracking.model_tests import TaskTest, task_tests
 from txnflow.ops.tracking.packaging import save_pyfunc
+from txnflow.ops.tracking.redaction import upload
 from txnflow.ops.tracking.run_summary import run_metrics
 from txnflow.store import cache
 from txnflow.store.files import replacing_folder
@@ -93,6 +95,7 @@ class Registry:
         sources = json.dumps(info.sources)
         tags = {"run": run_id, "key": manifest.key, "checksum": manifest.checksum, "prepare_key": info.prepare_key}
         tags["sources"] = sources if len(sources) <= MAX_VALUE_LENGTH else None
+        tags |= {f"test.{number:02}": test.model_dump_json() for number, test in enumerate(task_tests(folder))}
         with self._mlflow_errors(), self._lock(), tempfile.TemporaryDirectory() as scratch:
             # The search is by the tag alone, since MLflow's filters cannot quote every name.
             for match in self.client.search_model_versions(f"tags.`{_TAG}checksum` = '{manifest.checksum}'"):
@@ -151,7 +154,7 @@ class Registry:
             return list(filter(None, map(self._find_version, (self._aliases() or {}).values())))
 
     def versions(self) -> list[dict[str, Any]]:
-        """The newest first, each with its aliases and the test metrics of the selected models."""
+        """The newest first, each with its aliases and the test metrics and test periods of the selected models."""
         with self._mlflow_errors():
             aliases = self._aliases()
             if aliases is None:
@@ -161,9 +164,16 @@ class Registry:
 
     def _describe(self, version: Version, aliases: dict[str, int]) -> dict[str, Any]:
         """The metrics are those of the run if this home has it, and otherwise those that were logged to MLflow."""
-        created = self.client.get_model_version(self.name, str(version.number)).creation_timestamp
-        by_task = run_metrics(Run(self.home, version.run or "-"))
+        stored = self.client.get_model_version(self.name, str(version.number))
+        run = Run(self.home, version.run or "-")
+        by_task = run_metrics(run)
+        tests = _stored_tests(stored.tags, run)
+        figures = {test.target: test.figure for test in tests}
+        figures |= {target: {metrics.metric: metrics.selected_figure.value} for target, metrics in by_task.items()}
+        periods = {test.target: test.period.model_dump() if test.period else None for test in tests}
         fraud: dict[str, Any] = dict.fromkeys(("shipped", "metric", "test"))
+        if figure := figures.get(None):
+            fraud |= {"metric": next(iter(figure)), "test": figure}
         if metrics := by_task.get(None):
             fraud = {"shipped": metrics.shipped, "metric": metrics.metric, "test": metrics.test[metrics.shipped]}
         elif not by_task and version.mlflow_run:
@@ -178,13 +188,13 @@ class Registry:
             "name": self.name,
             "version": version.number,
             "aliases": sorted(alias for alias, number in aliases.items() if number == version.number),
-            "created": datetime.fromtimestamp(created // 1000, UTC).isoformat(),
+            "created": datetime.fromtimestamp(stored.creation_timestamp // 1000, UTC).isoformat(),
             "run": version.run,
             "key": version.key,
             **fraud,
-            "targets": {
-                target: {metrics.metric: metrics.selected_figure.value} for target, metrics in by_task.items() if target
-            },
+            "test_period": periods.get(None),
+            "targets": {target: figure for target, figure in figures.items() if target},
+            "target_test_periods": {target: period for target, period in periods.items() if target},
         }
 
     def fetch(self, version: Version) -> Path:
@@ -223,9 +233,12 @@ class Registry:
                 return previous
             if only_from is not None and previous_number not in only_from:
                 raise TransientError(f"{self.name}@{alias} was moved during the comparison. Compare again.")
-            if previous:
-                self._write_alias_history(alias, [*self._alias_history(alias), previous.number])
+            history = self._alias_history(alias)
+            if previous and history[-1:] != [previous.number]:
+                history.append(previous.number)
+                self._write_alias_history(alias, history)
             self.client.set_registered_model_alias(self.name, alias, str(version.number))
+            self._write_alias_history(alias, [*history, version.number])
         return previous
 
     def roll_back(self, alias: str) -> tuple[Version, Version]:
@@ -238,7 +251,7 @@ class Registry:
                 version = self._find_version(history.pop())
                 if version and version.number != current.number:
                     self.client.set_registered_model_alias(self.name, alias, str(version.number))
-                    self._write_alias_history(alias, history)
+                    self._write_alias_history(alias, [*history, version.number])
                     return version, current
         raise ConfigError(
             f"No earlier version has been {self.name}@{alias}, so there is nothing to roll back to. "
@@ -260,7 +273,7 @@ class Registry:
             for name, number in metrics.items():
                 if name not in logged:
                     self.client.log_metric(mlflow_run, name, number)
-            self.client.log_artifact(mlflow_run, str(file))
+            upload(self.client, mlflow_run, file, run.config.tracking.send_events)
 
     def _aliases(self) -> dict[str, int] | None:
         with _suppress_mlflow_error("RESOURCE_DOES_NOT_EXIST"):
@@ -297,7 +310,10 @@ class Registry:
         )
 
     def _alias_history(self, alias: str) -> list[int]:
-        """The versions that had the alias, oldest first. The list is in MLflow, so any machine can roll back."""
+        """The versions that had the alias, oldest first. The list is in MLflow, so any machine can roll back.
+
+        It ends with the last one that txnflow chose, so that a move made in MLflow's UI can be undone too.
+        """
         tags = self.client.get_registered_model(self.name).tags
         return [int(number) for number in re.findall("[0-9]+", tags.get(f"{_TAG}earlier.{alias}", ""))]
 
@@ -331,6 +347,16 @@ def _suppress_mlflow_error(code: str) -> Iterator[None]:
     except MlflowException as error:
         if error.error_code != code:
             raise
+
+
+def _stored_tests(tags: Mapping[str, str], run: Run) -> list[TaskTest]:
+    """From a version's tags or, for one that was registered without them, from its run's model."""
+    names = sorted(name for name in tags if name.startswith(f"{_TAG}test."))
+    if names:
+        return [TaskTest.model_validate_json(tags[name]) for name in names]
+    with suppress(TxnflowError):
+        return task_tests(run.folder / MODEL)
+    return []
 
 
 def _is_intact(folder: Path, version: Version) -> bool:

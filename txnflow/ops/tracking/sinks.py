@@ -3,7 +3,6 @@
 import hashlib
 import os
 import re
-import tempfile
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
@@ -17,9 +16,9 @@ from pydantic import Field
 
 from txnflow.config import Config
 from txnflow.errors import DamagedError, TxnflowError
-from txnflow.masking import without_secrets
 from txnflow.ops.tracking.client import IDENTITY_TAG, MAX_VALUE_LENGTH, experiment_id, open_client, run_url, search_run
 from txnflow.ops.tracking.entries import ERROR_TAG, FOLDER_TAG, RUN_TAG, SINK_STATUS, Entry, JournalCursor, MetricPoint
+from txnflow.ops.tracking.redaction import upload
 from txnflow.store.files import Document, digest
 from txnflow.store.home import Home
 from txnflow.store.runs import Run
@@ -55,7 +54,7 @@ class MlflowSink:
             self._send_description(mirror, entry)
             for path in entry.files:
                 with self._uploading():
-                    self._send_file(mirror, path)
+                    upload(self._client, mirror.run_id, path, self._tracking.send_events)
             if entry.status == "RUNNING":
                 self._client.update_run(mirror.run_id, entry.status)
             else:
@@ -120,15 +119,6 @@ class MlflowSink:
         run_tags = [RunTag(name, value[:MAX_VALUE_LENGTH]) for name, value in tags.items()]
         self._client.log_batch(mirror.run_id, params=new_parameters, tags=run_tags, synchronous=True)
         mirror.parameters |= {parameter.key: parameter.value for parameter in new_parameters}
-
-    def _send_file(self, mirror: _MlflowRun, path: Path) -> None:
-        if path.stem != "config":
-            self._client.log_artifact(mirror.run_id, str(path))
-            return
-        with tempfile.TemporaryDirectory() as folder:
-            copy = Path(folder) / path.name
-            copy.write_text(without_secrets(path.read_text(encoding="utf-8")), encoding="utf-8")
-            self._client.log_artifact(mirror.run_id, str(copy))
 
 
 @cache

@@ -43,9 +43,9 @@ def run(job: Job) -> Outcome:
         training_charts.append(training_chart(f"Fine-tuning for {task.name}", history, task.metrics.metric))
 
     warnings = [warning for task in tasks for warning in task.metrics.warnings]
-    warnings += summary.warnings
+    data_warnings = list(summary.warnings)
     for target in sorted(config.targets):
-        warnings += TargetSpec.read(inputs[node_name("label", target)] / TARGET_SPEC).warnings
+        data_warnings += TargetSpec.read(inputs[node_name("label", target)] / TARGET_SPEC).warnings
     warnings += sensitive_inputs(config)
     if config.refreshes:
         warnings.append(REFRESH_WARNING)
@@ -56,6 +56,7 @@ def run(job: Job) -> Outcome:
         verdict=overall_verdict,
         answers=overall_answers,
         warnings=list(dict.fromkeys(warnings)),
+        data_warnings=list(dict.fromkeys(data_warnings)),
         sections=[_section(config, task) for task in tasks],
         card=model_card(config, inputs["prepare"], folders, []),
         training=training_charts,
