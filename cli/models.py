@@ -142,9 +142,10 @@ def monitor(
         list[str] | None, typer.Option(metavar="PATH", help="The known frauds, or the target's label file.")
     ] = None,
     since: SinceOption = None,
+    until: Annotated[str | None, typer.Option(metavar="TIME", help="When the period ends, if not at --as-of.")] = None,
     target: TargetOption = None,
     as_of: Annotated[
-        str | None, typer.Option(metavar="TIME", help="When the labels were exported, if not now.")
+        str | None, typer.Option(metavar="TIME", help="When the events and labels were exported, if not now.")
     ] = None,
     overrides: ReadSettingOption = None,
 ) -> None:
@@ -154,7 +155,9 @@ def monitor(
     """
     from txnflow.ops import monitoring
 
-    request = ScoreRequest(data, only_one("--history", history), only_one("--labels", labels), since, target)
+    request = ScoreRequest(
+        data, only_one("--history", history), only_one("--labels", labels), since, target, until=until
+    )
     with Display("Loading the model") as display:
         on_live = partial(display.update, "monitor")
         report = monitoring.monitor(home, model, request, file, as_of=as_of, overrides=overrides or (), on_live=on_live)

@@ -24,13 +24,13 @@ deployments:
 
   - name: daily
     entrypoint: txnflow.flows.scoring.score
-    description: Scores yesterday's events with the champion.
+    description: Scores each event once with the champion, up to the end of yesterday.
     work_pool: {name: txnflow}
     schedules:
       - {cron: "0 6 * * *", timezone: UTC}
     parameters:
       data: events                        # the folder that the config reads, with a new file every day
-      since: "{yesterday}"                # earlier events are history
+      since: "{yesterday}"                # where the first run begins; later runs make up for what was missed
       model: txnflow@champion             # the config's name, then an alias
       output: scores/{yesterday}.parquet
       home: .txnflow

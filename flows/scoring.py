@@ -1,19 +1,19 @@
 """The flows that use a model: batch scoring, and monitoring."""
 
-import re
-from datetime import UTC, timedelta
+from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, cast
 
 from prefect.runtime import flow_run
+from prefect.states import Completed
 
 from txnflow.flows.decorator import home_flow
 from txnflow.flows.lifecycle import name_flow_run, supervised
 from txnflow.inference.request import ScoreRequest
+from txnflow.ops.relative_dates import has_dates, with_dates
+from txnflow.ops.scheduled_scoring import request_of_day
 from txnflow.store.home import Home
 from txnflow.tasks import production
-
-Text = TypeVar("Text", str, str | None)
 
 
 @home_flow("txnflow-score")
@@ -41,10 +41,10 @@ def score(
     Args:
         data: The events to score: a file, a folder or a glob.
         model: NAME@ALIAS, the id of a run, or a model's folder.
-        output: The Parquet or CSV file to write.
+        output: The Parquet or CSV file to write. With a date in its name, each event is scored exactly once.
         history: Earlier events, which inform the scores and are not written.
-        labels: A file of labels with the times at which they became known.
-        since: Score only the events from this time on.
+        labels: A file of frauds with the times at which they became known. By default the one of training.
+        since: Score only the events from this time on. With a dated output, the first run's time holds.
         home: Where state lives. By default TXNFLOW_HOME, else ./.txnflow.
         target: Score entities for this target, instead of events for fraud.
         at: The cutoff time for the target. By default just after the last event.
@@ -57,15 +57,14 @@ def score(
         overrides: Settings as KEY=VALUE that change how files are read, when to alert or where to compute.
         force: Go on although the input would give wrong results, such as with too short a history.
     """
-    data = _with_dates(data)
     request = ScoreRequest(
         data,
-        history=_with_dates(history),
-        labels=_with_dates(labels),
-        since=_with_dates(since),
+        history=history,
+        labels=labels,
+        since=since,
         target=target,
-        at=_with_dates(at),
-        entities=_with_dates(entities),
+        at=at,
+        entities=entities,
         reasons=reasons,
         alerts=alerts,
         top=top,
@@ -73,9 +72,10 @@ def score(
         columns=columns or (),
         force=force,
     )
-    name_flow_run(f"{Path(data).name} by {Path(model).name}")
+    today = _scheduled_time().date()
+    name_flow_run(f"{Path(with_dates(data, today)).name} by {Path(model).name}")
     with supervised(Home.find(home)):
-        summary = production.score(Home.find(home), model, request, _with_dates(output), overrides or ())
+        summary = production.score(Home.find(home), model, request, output, today, overrides or ())
     return summary.as_json()
 
 
@@ -91,6 +91,7 @@ def monitor(
     home: str | None = None,
     target: str | None = None,
     overrides: list[str] | None = None,
+    until: str | None = None,
 ) -> dict[str, Any]:
     """Check new data for drift and performance. {today}, {yesterday} and {30 days ago} become dates.
 
@@ -99,25 +100,30 @@ def monitor(
         model: NAME@ALIAS, the id of a run, or a model's folder.
         output: The HTML page to write.
         history: Earlier events, which inform the scores.
-        labels: A file of labels with the times at which they became known, or a target's label file.
+        labels: A file of known frauds, or a target's label file. By default the one of training.
         since: The period begins at this time. Earlier events are history.
-        as_of: When the labels were extracted. By default now.
+        as_of: When the events and labels were exported. By default the scheduled time for a relative period, else now.
         home: Where state lives. By default TXNFLOW_HOME, else ./.txnflow.
         target: The target to check. By default fraud, or the model's only target.
         overrides: Settings as KEY=VALUE that change how files are read, when to alert or where to compute.
+        until: The period ends at this time. By default it runs until as_of.
     """
-    request = ScoreRequest(_with_dates(data), _with_dates(history), _with_dates(labels), _with_dates(since), target)
-    name_flow_run(f"{Path(model).name} on {_with_dates('{today}')}")
-    page = _with_dates(output)
+    scheduled = _scheduled_time()
+    today = scheduled.date()
+    if as_of is None and (has_dates(since) or has_dates(data)):
+        as_of = scheduled.isoformat()
+    request = request_of_day(ScoreRequest(data, history, labels, since, target, until=until), today)
+    name_flow_run(f"{Path(model).name} on {today}")
+    page = with_dates(output, today)
     with supervised(Home.find(home)):
-        report = production.monitor(Home.find(home), model, request, page, _with_dates(as_of), overrides or ())
-    return report.model_dump(mode="json")
+        report = production.monitor(Home.find(home), model, request, page, with_dates(as_of, today), overrides or ())
+    result = report.model_dump(mode="json")
+    if report.healthy:
+        return result
+    # As for retraining, the caller gets the data, and Prefect shows the outcome as the name of the state.
+    return cast(dict[str, Any], Completed(name="Unhealthy", message=" ".join(report.findings), data=result))
 
 
-def _with_dates(text: Text) -> Text:
-    """Today is the day for which the run was scheduled, so that a late or a retried run takes the same files."""
-    if text is None:
-        return text
-    today = flow_run.scheduled_start_time.astimezone(UTC).date()
-    relative = text.replace("{today}", "{0 days ago}").replace("{yesterday}", "{1 days ago}")
-    return re.sub(r"\{(\d{1,4}) days ago\}", lambda match: str(today - timedelta(days=int(match[1]))), relative)
+def _scheduled_time() -> datetime:
+    """Dates count from here and not from now, so that a late or a retried run takes the same files."""
+    return flow_run.scheduled_start_time.astimezone(UTC)

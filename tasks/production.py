@@ -3,17 +3,22 @@
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from datetime import date
 from pathlib import Path
+
+from prefect.events import emit_event
 
 from txnflow.config import Config
 from txnflow.config.root import RuntimeConfig
 from txnflow.data.sources.local_copies import copying_into
-from txnflow.inference.batch import score_to_file
+from txnflow.inference.bundle.model import StoredModel
 from txnflow.inference.request import ScoreRequest
 from txnflow.inference.summary import ScoringSummary
 from txnflow.ops import monitoring
 from txnflow.ops.promotion import Decision, decide
 from txnflow.ops.retraining import current_inputs_digest
+from txnflow.ops.scheduled_scoring import ScheduledScoring, with_trained_labels
+from txnflow.ops.tracking.model_references import alias_in, locate_model, training_run
 from txnflow.pipeline.plan import ProgressCallback
 from txnflow.store.home import Home
 from txnflow.store.job import LiveStatus
@@ -45,10 +50,12 @@ def decide_promotion(run: Run) -> Decision:
     return run_task("judge", description, work, run.config.runtime.retries)
 
 
-def score(home: Home, model: str, request: ScoreRequest, output: str, overrides: Sequence[str]) -> ScoringSummary:
+def score(
+    home: Home, model: str, request: ScoreRequest, output: str, day: date, overrides: Sequence[str]
+) -> ScoringSummary:
     def work() -> ScoringSummary:
         with _reporting_progress("score") as on_live:
-            summary = score_to_file(home, model, request, output, overrides=overrides, on_live=on_live)
+            summary = ScheduledScoring(home, model, request, output, overrides, on_live).run(day)
         warn(*summary.warnings)
         description = f"{summary.rows:,} {summary.noun} were scored."
         publish_artifact(Path(model).name, "scores", description, summary.markdown())
@@ -61,15 +68,35 @@ def monitor(
     home: Home, model: str, request: ScoreRequest, output: str, as_of: str | None, overrides: Sequence[str]
 ) -> monitoring.MonitoringReport:
     def work() -> monitoring.MonitoringReport:
+        target = StoredModel(locate_model(home, model)).task(request.target).target
+        labelled = with_trained_labels(home, model, request, target)
         with _reporting_progress("monitor") as on_live:
-            report = monitoring.monitor(home, model, request, output, as_of=as_of, overrides=overrides, on_live=on_live)
+            report = monitoring.monitor(
+                home, model, labelled, output, as_of=as_of, overrides=overrides, on_live=on_live
+            )
         warn(*report.findings, *report.notes)
         heading = "# Nothing looks wrong" if report.healthy else "# Findings"
         markdown = "\n\n".join([heading, *map(escape_markdown, [*report.findings, report.output])])
         publish_artifact(Path(model).name, "monitoring", f"{report.total.events:,} events were checked.", markdown)
+        if not report.healthy:
+            _announce_unhealthy(home, report)
         return report
 
     return run_task("monitor", "Compare a period with the model's test.", work, RuntimeConfig().retries)
+
+
+def _announce_unhealthy(home: Home, report: monitoring.MonitoringReport) -> None:
+    if name_and_alias := alias_in(home, report.model):
+        name = name_and_alias[0]
+    elif run := training_run(home, report.model):
+        name = run.config.name
+    else:
+        name = Path(report.model).name
+    emit_event(
+        "txnflow.monitor.unhealthy",
+        {"prefect.resource.id": f"txnflow.model.{name}", "prefect.resource.name": name},
+        payload=report.model_dump(include={"model", "target", "findings", "output"}),
+    )
 
 
 @contextmanager

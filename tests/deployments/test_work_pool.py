@@ -51,4 +51,4 @@ def test_a_process_worker_runs_both_deployments_of_prefect_yaml(project, own_ser
         )
 
     scores = pq.read_table(project.folder / "scores" / "2025-04-20.parquet")
-    assert scores.num_rows == sum(time.date() >= date(2025, 4, 20) for time in events["time"].to_pylist()) > 0
+    assert scores.num_rows == sum(time.date() == date(2025, 4, 20) for time in events["time"].to_pylist()) > 0

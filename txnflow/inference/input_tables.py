@@ -62,6 +62,7 @@ class InputReader:
         self.force = request.force
         self.last_event_only = request.last_event_only
         self.since = parse_time("since", request.since, data)
+        self.until = parse_time("until", request.until, data)
         self.at = parse_time("at", request.at, data)
         if request.labels is not None and not data.id:
             raise ConfigError(
@@ -76,13 +77,17 @@ class InputReader:
         If an `earliest` cutoff lies before them, `reach` counts from that.
         """
         source = self._load_given(con)
+        start = source.first_time if self.since is None else self.since
+        end = min(time for time in (self.at, self.until, NEVER) if time is not None)
+        is_chosen = f"time >= {start} AND time < {end}"
+        if self._request.event_filter:
+            is_chosen = self._request.event_filter(con, self._data, is_chosen)
         latest = "QUALIFY row_number() OVER (PARTITION BY entity ORDER BY time DESC, length(id) DESC, id DESC) = 1"
         con.execute(
             f"""CREATE TABLE chosen AS SELECT position, time, row_number() OVER (ORDER BY position) - 1 AS place FROM (
-                SELECT position, time FROM given WHERE time >= ? AND time < ?
+                SELECT position, time FROM given WHERE {is_chosen}
                 {latest if self.last_event_only else ""}
-            )""",
-            [source.first_time if self.since is None else self.since, NEVER if self.at is None else self.at],
+            )"""
         )
         rows, first, last = one(con, "SELECT count(*), min(time), max(time) FROM chosen")
         if not rows:
@@ -126,6 +131,8 @@ class InputReader:
             cause = "data.where leaves out all of its rows" if source.filtered else "it has no events"
         elif self.at is not None:
             cause = f"none is before {argument('at')}"
+        elif self.since is None or source.last_time >= self.since:
+            cause = "the period has no new events"
         else:
             last_time = show_time(source.last_time, self._data.time_unit)
             cause = f"its last event, at {last_time}, is before {argument('since')}"

@@ -1,9 +1,10 @@
 """What a user asks of a model. The command line, the flow, the server and the Python API all build a `ScoreRequest`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import date, datetime
 from pathlib import Path
+from typing import TYPE_CHECKING
 from zoneinfo import ZoneInfo
 
 from txnflow.config.data import DataConfig
@@ -12,6 +13,9 @@ from txnflow.data.headers import quoted
 from txnflow.data.sources.source import Files, Source
 from txnflow.errors import ConfigError, argument
 from txnflow.features.periods import time_of
+
+if TYPE_CHECKING:
+    from txnflow.data.database import Connection
 
 MAX_REASONS = 20
 
@@ -51,6 +55,10 @@ class ScoreRequest:
     columns: Sequence[str] = ()
     last_event_only: bool = False
     """Of each entity's events, only the last gets a result."""
+    until: TimeArgument | None = None
+    """The rows of `data` from this time on get no result."""
+    event_filter: "Callable[[Connection, DataConfig, str], str] | None" = None
+    """Takes the SQL condition by which the rows of the table `given` would get a result, and returns a narrower one."""
     rejects: Path | None = None
     """Where to list the rows of `data` that are skipped."""
     force: bool = False

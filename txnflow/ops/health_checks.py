@@ -141,10 +141,14 @@ def check_drift(
     daily_events: dict[str, int],
     examples: int,
     score_drift: float | None,
+    compared_events: int,
     drifts: list[Drift],
     test: TaskProfile | None,
 ) -> Iterator[str]:
-    """Report a field that has drifted much further than in the test. One or two days vary more, so allow more."""
+    """Report a field that has drifted much further than in the test. One or two days vary more, so allow more.
+
+    The `drifts` are of `compared_events`, which for a target are only the events of its examples' entities.
+    """
     if sum(daily_events.values()) < _MIN_EVENTS_FOR_DRIFT:
         return
     bound = LARGE_PSI * (1 if len(daily_events) > 2 else 4)
@@ -153,6 +157,8 @@ def check_drift(
         noise = 4 * len(test.score_counts) * (1 / examples + 1 / sum(test.score_counts))
         if score_drift >= max(2 * bound, noise):  # most scores may lie where a shift changes no decision
             yield f"The scores have drifted since the test (a stability index of {score_drift:.2f})."
+    if compared_events < _MIN_EVENTS_FOR_DRIFT:
+        return
     for drift in drifts:
         if drift.psi >= bound + 2 * (test.drift.get(drift.field, 0) if test else bound):
             yield (

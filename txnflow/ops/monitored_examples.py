@@ -1,5 +1,6 @@
 """The examples of a monitored period and their mature labels, for each of the two anchors."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -12,7 +13,8 @@ from txnflow.data.label_files import load_examples
 from txnflow.data.sources.source import Source
 from txnflow.data.table import BadRows
 from txnflow.errors import ConfigError, argument
-from txnflow.features.periods import NEVER, microseconds
+from txnflow.evaluation.dataset import ScoredExamples
+from txnflow.features.periods import DAY, NEVER, microseconds, show_day
 from txnflow.features.prepared import UNKNOWN, Examples
 from txnflow.inference.bundle.model import StoredModel
 from txnflow.inference.bundle.task import StoredTask
@@ -21,7 +23,11 @@ from txnflow.inference.event_examples import EventExampleBuilder
 from txnflow.inference.input_tables import InputReader
 from txnflow.inference.request import ScoreRequest
 from txnflow.inference.scorer import Results
+from txnflow.ops.freshness import EXPORT_LAG, check_labels, check_positives, is_overdue
 from txnflow.prediction.anchors import CutoffInputs, EventInputs
+
+_MIN_CUTOFF_DAYS = 3
+"""Fewer do not show how often a label file gets rows."""
 
 
 class MonitoredEvents(EventExampleBuilder):
@@ -31,6 +37,14 @@ class MonitoredEvents(EventExampleBuilder):
         label = examples.label[results.numbers]
         is_mature = examples.time[results.numbers] <= as_of - microseconds(self.config.data.label_delay)
         return np.where(is_mature & (label != UNKNOWN), label, np.nan)
+
+    def check_freshness(self, period: ScoredExamples, as_of: int) -> Iterator[str]:
+        """Findings that the labels have stopped."""
+        data = self.config.data
+        due = as_of - microseconds(data.label_delay) - EXPORT_LAG
+        labelled = self.model.reference.inputs.counts.get("labelled")
+        yield from check_labels(period, due, labelled.typical if labelled else 0, data.time_unit)
+        yield from check_positives(period, due, "a fraud", data.time_unit)
 
 
 class MonitoredCutoffs(CutoffExampleBuilder):
@@ -48,6 +62,10 @@ class MonitoredCutoffs(CutoffExampleBuilder):
             raise ConfigError(
                 f"The target {task.target} takes its labels from the events. Leave out {argument('labels')}."
             )
+        self._cutoff_days = np.zeros(0, int)
+        """Of the whole label file, even before the period."""
+        self._label_wait = microseconds(self._target.horizon or self.config.data.label_delay)
+        """How long after its cutoff a label may take."""
         self._label_file = request.sources(self.config.data).get("labels")
         self.reader = InputReader(replace(request, labels=None), self.config.data, task.target_spec.formats)
 
@@ -82,8 +100,15 @@ class MonitoredCutoffs(CutoffExampleBuilder):
         # A row without a label is read even if its entity or its cutoff is not.
         con.execute("DELETE FROM listed WHERE entity IS NULL")
         if target.has_cutoffs:
+            query = (
+                f"SELECT DISTINCT floor(cutoff / {DAY})::BIGINT AS day FROM listed WHERE cutoff NOT NULL ORDER BY day"
+            )
+            self._cutoff_days = con.sql(query).fetchnumpy()["day"]
+            (longest_wait,) = one(con, "SELECT max(known_at - cutoff) FROM listed")
+            self._label_wait = max(self._label_wait, longest_wait or 0)
             since = -NEVER if self.reader.since is None else self.reader.since
-            con.execute("DELETE FROM listed WHERE cutoff IS NULL OR cutoff < ?", [since])
+            until = NEVER if self.reader.until is None else self.reader.until
+            con.execute("DELETE FROM listed WHERE cutoff IS NULL OR cutoff < ? OR cutoff >= ?", [since, until])
         if spec.classes:
             con.execute("UPDATE listed SET label = list_position(?::VARCHAR[], answer) - 1", [spec.classes])
         unknown, example = one(con, "SELECT count(answer), min(answer) FROM listed WHERE label IS NULL")
@@ -113,6 +138,22 @@ class MonitoredCutoffs(CutoffExampleBuilder):
             labels = f"SELECT number, label FROM examples WHERE {is_mature}"
         query = f"SELECT coalesce(label, 'nan') AS label FROM scored LEFT JOIN ({labels}) USING (number) ORDER BY place"
         return results.con.sql(query).fetchnumpy()["label"]
+
+    def check_freshness(self, period: ScoredExamples, as_of: int) -> Iterator[str]:
+        """As for events. A label file may also have stopped getting rows, which it may get only with their labels."""
+        unit = self.config.data.time_unit
+        due = as_of - self._label_wait - EXPORT_LAG
+        days = self._cutoff_days
+        now = min(as_of, self._end)
+        if len(days) >= _MIN_CUTOFF_DAYS and is_overdue(days[-1] * DAY + self._label_wait, now, days):
+            yield (
+                f"The labels have stopped: their last cutoff is on {show_day(int(days[-1]), unit)}, and the events go "
+                f"on until {show_day(now // DAY, unit)}. Check the export of the labels, and data.label_delay."
+            )
+        if self._label_file:
+            yield from check_labels(period, due, 1, unit)
+        if self.task and self.task.output.has_alerts:
+            yield from check_positives(period, due, "positive", unit)
 
 
 MONITORED_EXAMPLES: dict[type, type[MonitoredEvents | MonitoredCutoffs]] = {

@@ -8,7 +8,9 @@ from pathlib import Path
 import numpy as np
 from pydantic import BaseModel
 
+from txnflow.data.database import one
 from txnflow.data.encoding.label_times import DAY_OF_TIME
+from txnflow.errors import argument
 from txnflow.evaluation.dataset import ScoredExamples
 from txnflow.features.drift import Drift
 from txnflow.features.periods import DAY, SECOND, show_day
@@ -18,6 +20,7 @@ from txnflow.inference.bundle.task import StoredTask
 from txnflow.inference.output_file import check_output
 from txnflow.inference.request import ScoreRequest, TimeArgument, parse_time
 from txnflow.inference.scorer import Results, run_examples
+from txnflow.ops.freshness import days_with_events, is_overdue
 from txnflow.ops.health_checks import MONITORED, check_drift, check_predictions, check_volume
 from txnflow.ops.monitored_examples import MONITORED_EXAMPLES, MonitoredCutoffs, MonitoredEvents
 from txnflow.ops.tracking.model_references import locate_model
@@ -26,6 +29,8 @@ from txnflow.store.job import LiveReporter, LiveStatus
 
 _ALERT_FIGURES = ("alert_rate", "precision", "recall")
 _MAX_DAYS = 3_660
+_ARCHIVE_AGE = 90 * DAY
+"""Without `as_of` and `until`, events that ended longer ago are taken for a past period and not for a stopped feed."""
 
 
 class PeriodFigures(BaseModel):
@@ -77,7 +82,7 @@ def monitor(
     overrides: Sequence[str] = (),
     on_live: Callable[[LiveStatus], None] | None = None,
 ) -> MonitoringReport:
-    """Check a period and write its page. `as_of` is when the labels were extracted, by default now."""
+    """Check a period and write its page. `as_of` is when the events and labels were exported, by default now."""
     stored = StoredModel(locate_model(home, model))
     task = stored.task(request.target)
     config = stored.info.config(overrides)
@@ -89,7 +94,9 @@ def monitor(
     with run_examples(examples, LiveReporter(None, on_live)) as results:
         period = _scored_examples(results, examples, labels_time)
         events_by_day = _events_by_day(results)
+        feed_findings, feed_notes = _check_feed(results, labels_time, is_now=as_of is None)
         drifts = stored.reference.field_drift(results.token_counts)
+        compared_events = max(map(sum, results.token_counts.values()), default=0)
     daily_events = {show_day(day, unit): events for day, events in events_by_day.items()}
     total = _figures(task, sum(daily_events.values()), period)
     test = stored.reference.tests.get(task.target)
@@ -100,6 +107,8 @@ def monitor(
     if not total.events:
         findings = ["The period has no events.", *notes]
         notes = []
+    else:
+        findings += [*feed_findings, *examples.check_freshness(period, labels_time)]
     if test:
         findings += check_volume(daily_events, test)
     else:
@@ -109,7 +118,8 @@ def monitor(
         prediction_findings, unchecked = check_predictions(task, period, test, uses_stored_policy)
         findings += prediction_findings
         notes += unchecked
-    findings += check_drift(daily_events, total.examples, score_drift, drifts, test)
+    findings += check_drift(daily_events, total.examples, score_drift, compared_events, drifts, test)
+    notes += feed_notes
 
     example_days = period.time // DAY
     report = MonitoringReport(
@@ -135,6 +145,26 @@ def monitor(
 
     write_page(report, output)
     return report
+
+
+def _check_feed(results: Results, as_of: int, is_now: bool) -> tuple[list[str], list[str]]:
+    """Returns the finding that the events have stopped, or a note that this was not checked."""
+    examples = results.examples
+    until = examples.reader.until
+    end = as_of if until is None else min(until, as_of)
+    (last,) = one(results.con, "SELECT max(time) FROM chosen WHERE time <= ?", [end])  # a later date may be wrong
+    if last is None or not is_overdue(last, end, days_with_events(examples.model.reference.inputs)):
+        return [], []
+    last_day = show_day(last // DAY, examples.config.data.time_unit)
+    if is_now and until is None and end - last > _ARCHIVE_AGE:
+        return [], [
+            f"The events end on {last_day}, so they are taken for a past period. To check that they did not stop "
+            f"early, say when they were exported: {argument('as_of', 'TIME')}"
+        ]
+    return [
+        f"The events have stopped: the last is of {last_day}, {(end - last) // DAY:,} days before the period ends. "
+        f"Check the export. If the period is meant to end earlier, say when: {argument('until', 'TIME')}"
+    ], []
 
 
 def _scored_examples(results: Results, examples: MonitoredEvents | MonitoredCutoffs, as_of: int) -> ScoredExamples:

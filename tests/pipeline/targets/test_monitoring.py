@@ -97,6 +97,28 @@ def test_a_label_files_rows_count_once_the_label_delay_has_passed(monitor, folde
     assert (total["ripe"], total["positives"]) == (len(mature), (mature["bad"] == "yes").sum())
 
 
+def test_a_target_is_unhealthy_when_its_events_have_stopped(monitor):
+    [finding] = monitor("churn", "--as-of", "2024-06-20")["findings"]
+    assert finding.startswith("The events have stopped: the last is of 2024-05-29")
+
+
+STOPPED_LABELS = {
+    "their last cutoff is on 2024-04-23": lambda loans, is_late: loans[~is_late],
+    "has one, although they are due": lambda loans, is_late: loans.assign(bad=loans["bad"].mask(is_late)),
+    "is positive, where the model expects": lambda loans, is_late: loans.assign(bad=loans["bad"].mask(is_late, "no")),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("finding", STOPPED_LABELS)
+def test_a_target_is_unhealthy_when_its_label_file_has_stopped(monitor, folder, finding):
+    loans = pd.read_csv(folder / "loans.csv")
+    stopped = STOPPED_LABELS[finding](loans, loans["granted"] > "2024-04-24")
+    findings = " ".join(monitor("loan", "--as-of", "2024-05-30", labels=stopped)["findings"])
+    assert finding in findings and "drifted" not in findings
+    assert monitor("loan", "--as-of", "2024-05-30", labels=loans)["findings"] == []
+
+
 def test_a_target_without_its_test_figures_is_checked_as_far_as_it_can_be(monitor, run, sales, tmp_path):
     model = shutil.copytree(run.folder / "model", tmp_path / "model")
     (model / "targets" / "spend" / "tested.json").unlink()

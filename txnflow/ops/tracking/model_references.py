@@ -87,6 +87,15 @@ def find_run(home: Home, reference: Reference) -> Run | None:
     return next(filter(Run.exists, runs), None)
 
 
+def training_run(home: Home, reference: Reference) -> Run | None:
+    """The run that made a model. It is not known for a folder that was copied, or if the run is in another home."""
+    if name_and_alias := alias_in(home, reference):
+        name, alias = name_and_alias
+        run_id = Registry(home, tracking_of(home, name), name, create=False).resolve(alias).run
+        return find_run(home, run_id) if run_id else None
+    return find_run(home, reference) or find_run(home, str(reference).rstrip("/").removesuffix(f"/{MODEL}"))
+
+
 def split_alias(reference: Reference) -> tuple[str, str] | None:
     name, _, alias = str(reference).removeprefix("models:/").rpartition("@")
     return (name, alias) if name and alias and "/" not in alias else None

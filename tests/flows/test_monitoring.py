@@ -1,0 +1,22 @@
+"""What Prefect shows of monitoring."""
+
+import pytest
+
+from support.commands import api, wait_for
+from txnflow.flows.scoring import monitor
+
+
+@pytest.mark.slow
+def test_an_unhealthy_model_names_the_state_emits_an_event_and_returns_its_report(project, own_server, finished_run):
+    arguments = [str(project.folder / "payments.parquet"), str(finished_run.folder), str(project.folder / "page.html")]
+    assert monitor(*arguments, since="2025-04-10", as_of="2025-05-01", return_state=True).name == "Completed"
+
+    report = monitor(*arguments, since="2025-04-10", as_of="2025-05-21")
+    assert report["healthy"] is False
+    [flow_run] = api(own_server, "flow_runs/filter", {"sort": "START_TIME_DESC", "limit": 1})
+    assert (flow_run["state_type"], flow_run["state_name"]) == ("COMPLETED", "Unhealthy")
+    assert "The events have stopped" in flow_run["state"]["message"]
+    query = {"filter": {"event": {"name": ["txnflow.monitor.unhealthy"]}}}
+    [event] = wait_for(lambda: api(own_server, "events/filter", query)["events"], "the event", 60)
+    assert event["resource"] == {"prefect.resource.id": "txnflow.model.small", "prefect.resource.name": "small"}
+    assert event["payload"]["findings"] == report["findings"]
