@@ -66,11 +66,11 @@ def target_cases(con: Connection, config: Config, periods: Periods, name: str) -
             yield "cutoffs", show_day(cutoff // DAY, config.data.time_unit), replace(request, at=ExactTime(cutoff))
         return
     yield "lists", "all rows", replace(request, entities=labels.path)
-    if labels.cutoff:
+    if labels.cutoff_column:
         rows = read_file(con, labels.path)
         tested = rows.filter(pc.field(labels.part) == "test") if labels.part else rows
-        for cutoff in tested[labels.cutoff].unique().sort():
-            entities = InMemory("entities", tested.filter(pc.field(labels.cutoff) == cutoff))
+        for cutoff in tested[labels.cutoff_column].unique().sort():
+            entities = InMemory("entities", tested.filter(pc.field(labels.cutoff_column) == cutoff))
             yield "lists", str(cutoff), replace(request, entities=entities)
 
 

@@ -1,3 +1,4 @@
+import re
 from datetime import timedelta
 
 import pytest
@@ -5,6 +6,7 @@ import yaml
 
 from txnflow.config.loading import dump_config, parse_config, parse_stored_config
 from txnflow.errors import ConfigError
+from txnflow.features.feature_groups import _aggregate_groups, feature_names
 
 DATA = {"path": "t.csv", "entity": "card", "time": "time"}
 
@@ -23,3 +25,10 @@ def test_stored_minutes_stay_minutes_and_are_written_so_that_a_user_can_load_the
     assert config.data.label_delay == timedelta(minutes=3)
     assert config.study.grid == {"features.context_windows": [["5min", "1d"]]}
     assert parse_config(yaml.safe_load(dump_config(config))) == config
+
+
+def test_features_over_minutes_keep_the_names_that_stored_models_know_them_by():
+    config = parse_config({"data": DATA}, ["features.context_windows=[30min]"])
+    names = feature_names(list(_aggregate_groups(config, None)))
+    assert any(re.search(r"\b30m\b", name) for name in names)
+    assert not any("30min" in name for name in names)
