@@ -25,8 +25,8 @@ def test_an_amount_that_cannot_be_read_is_quoted(tmp_path, name, spelling):
     value = f'"{spelling.format(money(0))}"'
     assert "amount" not in draft.data
     assert draft.left_out[name].startswith(f"{value} cannot be read as a number")
-    assert value in draft.warnings[1]
-    assert "data.amount" in draft.warnings[1]
+    assert value in draft.warnings[0]
+    assert "data.amount" in draft.warnings[0]
 
 
 def test_an_amount_in_any_current_currency_is_read(tmp_path):
@@ -38,7 +38,7 @@ def test_an_amount_in_any_current_currency_is_read(tmp_path):
     ("columns", "chosen", "doubt"),
     [
         (lambda i: {"Gross": money(i), "Fee": money(i + 1)}, "Gross", ""),
-        (lambda i: {"kwota": money(i), "items": i % 30}, "kwota", "two decimals"),
+        (lambda i: {"kwota": money(i), "items": i % 30}, "kwota", "looks like money"),
         (lambda i: {"total_items": i % 30}, "total_items", "may mean something else"),
         (lambda i: {"amount": f"{money(i)} CR", "price": money(i)}, "price", '"amount" could be the amount too'),
         (lambda i: {"amount_in": money(i) * (i % 2), "amount_out": money(i) * (1 - i % 2)}, "amount_in", "50% of"),
@@ -124,9 +124,9 @@ def test_another_models_score_is_an_input_only_on_request(tmp_path, name):
     assert drafted(tmp_path, rows, f"data.numeric={name}").data["numeric"] == [name]
 
 
-def test_a_label_that_cannot_be_read_is_quoted(tmp_path):
+def test_a_label_that_cannot_be_read_is_named(tmp_path):
     draft = drafted(tmp_path, payments(lambda index, _: {"fraud_code": f"F{index % 9}"}))
-    assert '"fraud_code" could be one, if data.label_values says what "F0"' in draft.warnings[0]
+    assert '"fraud_code" could be one, with data.label_values' in draft.warnings[0]
 
 
 def test_what_only_a_sample_shows_is_said_of_the_sample(tmp_path, monkeypatch):

@@ -25,8 +25,10 @@ class RepeatedIds(DataError):
 
     kind = "repeatedids"
 
-    def __init__(self, message: str, same_entity: bool = False, same_event: bool = False) -> None:
+    def __init__(self, message: str, extent: str = "", same_entity: bool = False, same_event: bool = False) -> None:
         super().__init__(message)
+        self.extent = extent
+        """How many ids repeat, and with how much of the amount."""
         self.same_entity = same_entity
         """Whether each id belongs to one entity."""
         self.same_event = same_event
@@ -69,13 +71,17 @@ def superseded_rows(rows: Shards) -> str:
 
 def refuse_repeated_ids(table: Table, events: Shards, data: DataConfig) -> None:
     content = ", ".join(["entity", *data.field_columns[: 1 if data.amount else None]])
-    candidates = _candidates(events, f"id, position, entity, time, hash({content}) AS content")
-    count, value, positions, same_entity, same_share = one(
+    amount = "abs(n0)" if data.amount else "0"
+    longest_gap = SETTLING_TIME if data.amount else 0
+    candidates = _candidates(events, f"id, position, entity, time, hash({content}) AS content, {amount} AS amount")
+    count, value, positions, same_entity, same_share, extra_amount = one(
         table.con,
-        f"""SELECT count(*), arg_min(id, positions[1]), min(positions), bool_and(same_entity), avg(same_event::INTEGER)
+        f"""SELECT count(*), arg_min(id, positions[1]), min(positions), bool_and(same_entity), avg(same_event::INTEGER),
+            sum(extra_amount)
         FROM (
             SELECT id, min(position, 2) AS positions, min(entity) = max(entity) AS same_entity,
-                min(content) = max(content) AND max(time) - min(time) <= {SETTLING_TIME} AS same_event
+                min(content) = max(content) AND max(time) - min(time) <= {longest_gap} AS same_event,
+                sum(amount) - avg(amount) AS extra_amount
             FROM {candidates} GROUP BY id HAVING count(*) > 1
         )""",
     )
@@ -83,13 +89,20 @@ def refuse_repeated_ids(table: Table, events: Shards, data: DataConfig) -> None:
         return
     same_event = same_entity and same_share >= 0.9
     first, second = map(table.place, positions)
-    others = f" {count:,} ids are repeated in all." if count > 1 else ""
+    extent = f"{count:,} ids are repeated in all" if count > 1 else "1 id is repeated"
+    if extra_amount:
+        (total,) = one(
+            table.con, f"SELECT sum(amount) FROM {events.map(f'SELECT sum({amount}) AS amount FROM events')}"
+        )
+        extent += f", with {extra_amount / total:.1%} of the amount in their extra rows"
     cure = "Remove the repeated rows, or leave data.id out if it does not name single events."
     if same_entity:
         cure += f" {'They look like' if same_event else 'If they are'} versions of one event"
         cure += ": data.on_repeated_ids: latest keeps the last of each."
-    message = f"{second}: the id {quoted(value)} in column {quoted(data.id)} is a duplicate of {first}.{others} {cure}"
-    raise RepeatedIds(message, same_entity, same_event)
+    message = (
+        f"{second}: the id {quoted(value)} in column {quoted(data.id)} is a duplicate of {first}. {extent}. {cure}"
+    )
+    raise RepeatedIds(message, extent, same_entity, same_event)
 
 
 def _candidates(rows: Shards, columns: str) -> str:

@@ -1,25 +1,20 @@
 """The config that `init` proposes: its settings, the reasons for them, and its text."""
 
-import re
 import textwrap
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import yaml
 
+from txnflow.config.data import DataConfig
 from txnflow.data.headers import quoted
 
 if TYPE_CHECKING:
     from txnflow.onboarding.sample import ColumnProfile
 
-KEY_ROLES = ("id", "entity", "time", "amount", "label")
+KEY_ROLES = ("id", "entity", "time", "amount", "label", "updated_at")
 FIELD_ROLES = ("numeric", "categorical", "counterparties")
 _COMMENT_COLUMN = 36
-_ORDER = (
-    *("path", "sheet", "delimiter", "encoding", "decimal", "id", "entity", "time", "time_format", "timezone"),
-    *("amount", "numeric", "categorical", "counterparties", "label", "label_values", "label_file"),
-    *("label_delay", "as_of", "on_bad_rows"),
-)
 _COMMENTS = {
     "path": "relative to this file",
     "id": "unique per event",
@@ -54,6 +49,23 @@ class Draft:
             if guess:
                 self.mark_guess(key, guess)
 
+    def choose(self, key: str, candidates: list["ColumnProfile"], guess: str | None = None) -> None:
+        """Propose the first of the columns. If there are others, that is a guess which names them."""
+        if candidates and key not in self.data:
+            self.propose(key, candidates[0].name, guess)
+            if others := ", ".join(quoted(column.name) for column in candidates[1:4]):
+                self.mark_guess(key, f"{others} could be the {key} too")
+
+    def assign(self, key: str, name: str) -> None:
+        """Give a role to a column that was taken for a field, or was left out."""
+        self.propose(key, name)
+        self.left_out.pop(name, None)
+        self.drop_field(name)
+
+    def drop_field(self, name: str) -> None:
+        for role in set(FIELD_ROLES) - self.fixed_keys:
+            self.propose(role, [field for field in self.data.pop(role, []) if field != name])
+
     def mark_guess(self, key: str, reason: str) -> None:
         if key in self.data and key not in self.fixed_keys:
             self.guesses[key] = f"{self.guesses[key]}; {reason}" if key in self.guesses else reason
@@ -63,13 +75,13 @@ class Draft:
         settings = (self.data.get(key) or [] for key in keys or (*KEY_ROLES, *FIELD_ROLES))
         return [name for names in settings for name in ([names] if isinstance(names, str) else names)]
 
-    def unassigned(self, profiles: dict[str, "ColumnProfile"]) -> dict[str, "ColumnProfile"]:
+    def unassigned(self, profiles: dict[str, "ColumnProfile"]) -> list["ColumnProfile"]:
         """The columns that have no role yet, and are not left out."""
         assigned = {*self.columns(), *self.left_out}
-        return {name: column for name, column in profiles.items() if name not in assigned}
+        return [column for name, column in profiles.items() if name not in assigned]
 
     def ordered(self) -> dict[str, Any]:
-        return {key: self.data[key] for key in sorted(self.data, key=[*_ORDER, *self.data].index)}
+        return {key: self.data[key] for key in sorted(self.data, key=[*DataConfig.model_fields].index)}
 
     def text(self) -> str:
         lines = ["# Written by `txnflow init`. Look over the lines marked GUESS, then run `txnflow check` on it."]
@@ -98,20 +110,10 @@ class Draft:
 
 def inline_yaml(value: Any) -> str:
     """YAML on one line. Text is quoted unless every YAML reader would take it for the same text."""
-    if isinstance(value, dict):
-        return "{" + ", ".join(f"{key}: {inline_yaml(inner)}" for key, inner in value.items()) + "}"
-    if isinstance(value, list):
-        return "[" + ", ".join(map(inline_yaml, value)) + "]"
-    if not isinstance(value, str):
-        return "null" if value is None else str(value)
-    is_plain = re.fullmatch(r"[\w./]([\w./ -]*\w)?", value) and _yaml_tag(value) == _yaml_tag("text")
-    if is_plain or re.fullmatch(r"(19|2[01])\d\d-(0\d|1[0-2])-\d\d", value):
-        return value
-    return yaml.safe_dump(value, default_style='"', allow_unicode=True, width=2**31).strip()
-
-
-def _yaml_tag(text: str) -> str:
-    return yaml.resolver.Resolver().resolve(yaml.ScalarNode, text, (True, False))
+    options: dict[str, Any] = {"default_flow_style": True, "sort_keys": False, "allow_unicode": True, "width": 2**31}
+    text = yaml.safe_dump([value], **options).strip()
+    # Only double quotes keep a line break on the line.
+    return (text if text.isprintable() else yaml.safe_dump([value], default_style='"', **options).strip())[1:-1]
 
 
 def _comment(text: str, indent: str = "") -> list[str]:

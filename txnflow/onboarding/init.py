@@ -21,10 +21,12 @@ from txnflow.data.sources.source import sources_of
 from txnflow.data.table import Table
 from txnflow.errors import ConfigError, DataError
 from txnflow.onboarding import names
+from txnflow.onboarding.amounts import propose_amount
 from txnflow.onboarding.draft import FIELD_ROLES, KEY_ROLES, Draft
 from txnflow.onboarding.fields import propose_fields
-from txnflow.onboarding.roles import propose_keys
-from txnflow.onboarding.sample import profile_columns, take_sample
+from txnflow.onboarding.roles import id_candidates, propose_entity, propose_label, propose_latest, warn_of_no_label
+from txnflow.onboarding.rows import propose_filter
+from txnflow.onboarding.sample import ColumnProfile, profile_columns, take_sample
 from txnflow.onboarding.split import propose_delay, propose_split
 from txnflow.onboarding.targets import propose_targets
 from txnflow.onboarding.time_columns import propose_time, propose_time_format
@@ -48,12 +50,13 @@ def draft_config(path: str, folder: Path, overrides: Sequence[str] = ()) -> Draf
         connect(Path(scratch), config.runtime.memory_bytes, config.runtime.threads) as con,
     ):
         with sources_of(config.data)["data"].open(con, None) as table:
-            _propose_roles(draft, table)
-        event_table = _load_and_correct(draft, con)
+            profiles = _propose_roles(draft, table)
+        event_table = _load_and_correct(draft, con, profiles)
         if draft.data.get("label") or draft.data.get("label_file"):
             propose_delay(draft, event_table)
         else:
             propose_targets(draft, con, event_table)
+            warn_of_no_label(draft, profiles)
         propose_split(draft, con, parse_config({"data": draft.data}).data, event_table)
 
     for key in ("entity", "time"):
@@ -74,7 +77,7 @@ def table_name(path: str) -> str:
     return re.sub(r"[^\w-]+", "-", location.name.lstrip(".").partition(".")[0]).strip("-")[:50] or "txnflow"
 
 
-def _propose_roles(draft: Draft, table: Table) -> None:
+def _propose_roles(draft: Draft, table: Table) -> dict[str, ColumnProfile]:
     if not table.rows or not (table.columns or table.unread):
         raise DataError(f"{table.name} has no rows. Export it again.")
     sample = take_sample(table)
@@ -91,13 +94,16 @@ def _propose_roles(draft: Draft, table: Table) -> None:
     _require(draft, "time", "when an event happened", table, unread)
     propose_time_format(draft, sample, profiles)
     complete_time(draft, sample, profiles)
-    propose_keys(draft, profiles)
+    propose_label(draft, profiles)
+    propose_entity(draft, profiles)
     _require(draft, "entity", "whose history an event belongs to", table, unread)
+    propose_amount(draft, table.con, profiles)
     propose_fields(draft, sample, profiles)
     draft.left_out |= unread
     for name, reason in unread.items():
         if names.mentions(name, _IMPORTANT_WORDS):
             draft.warnings.append(f"Column {quoted(name)} {reason}, so it is left out. {_cure(reason)}")
+    return profiles
 
 
 def _match_fixed_columns(draft: Draft, table: Table, unread: dict[str, str]) -> None:
@@ -137,21 +143,34 @@ def _cure(reason: str) -> str:
     return "A config can name a column only if every file has it, once."
 
 
-def _load_and_correct(draft: Draft, con: Connection) -> EventTable:
-    """Read every row with the draft, which so far rests on a sample, and correct the draft where that fails."""
-    while True:
-        data = parse_config({"data": draft.data | {"on_bad_rows": "skip"}}).data
-        con.execute("DROP TABLE IF EXISTS events")
+def _load(draft: Draft, con: Connection, **trial: str) -> EventTable:
+    con.execute("DROP TABLE IF EXISTS events")
+    try:
+        return load_events(con, parse_config({"data": draft.data | {"on_bad_rows": "skip"} | trial}).data, None)
+    except AmbiguousNumber as error:
+        draft.propose("decimal", error.likely, "the numbers fit both point (1,234.5) and comma (1.234,5)")
+        return _load(draft, con, **trial)
+
+
+def _load_with_id(draft: Draft, con: Connection, profiles: dict[str, ColumnProfile]) -> EventTable:
+    for column in id_candidates(draft, profiles):
         try:
-            event_table = load_events(con, data, None)
-        except RepeatedIds:
-            if data.label_file or "id" in draft.fixed_keys:
-                raise
-            draft.left_out[draft.data.pop("id")] = "named like an id, but some of its values repeat"
-        except AmbiguousNumber as error:
-            draft.propose("decimal", error.likely, "the numbers fit both point (1,234.5) and comma (1.234,5)")
+            event_table = _load(draft, con, id=column.name)
+        except RepeatedIds as error:
+            if propose_latest(draft, con, profiles, column.name, error):
+                break
         else:
-            break
+            draft.assign("id", column.name)
+            return event_table
+    return _load(draft, con)
+
+
+def _load_and_correct(draft: Draft, con: Connection, profiles: dict[str, ColumnProfile]) -> EventTable:
+    """Read every row with the draft, which so far rests on a sample, and correct the draft where that fails."""
+    event_table = _load_with_id(draft, con, profiles)
+    propose_filter(draft, con, parse_config({"data": draft.data}).data, profiles)
+    if "where" in draft.guesses:
+        event_table = _load(draft, con)
     if event_table.skipped:
         draft.propose("on_bad_rows", "skip", f"bad rows: {event_table.skipped:,}; `txnflow check` lists them")
     (entities,) = one(con, "SELECT count(DISTINCT entity) FROM events")

@@ -5,6 +5,7 @@ from typing import Any
 from txnflow.config import Config
 from txnflow.config.loading import parse_config
 from txnflow.config.values import parse_duration
+from txnflow.data.amounts import currencies_of
 from txnflow.data.database import Connection, one
 from txnflow.data.encoding.example_builder import TargetExampleBuilder
 from txnflow.data.events import EventTable
@@ -24,7 +25,9 @@ def propose_targets(draft: Draft, con: Connection, event_table: EventTable) -> N
         draft.target_notes.append("There are no labels, and the history is too short to predict churn or spend.")
         return
     targets: dict[str, dict[str, Any]] = {"churn": {"aggregate": "count", "horizon": horizon, "at_most": 0}}
-    if amount := draft.data.get("amount"):
+    if currencies_of(event_table.formats)[1:]:
+        draft.target_notes.append("No spend target is proposed, since it would add up several currencies.")
+    elif amount := draft.data.get("amount"):
         targets["spend"] = {"aggregate": "sum", "column": amount, "horizon": horizon}
         con.execute("ALTER TABLE events ADD COLUMN value DOUBLE; UPDATE events SET value = n0")
     split = {"validation": horizon, "test": horizon}

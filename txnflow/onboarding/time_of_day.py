@@ -21,7 +21,7 @@ _MIN_READABLE_SHARE = 0.95
 
 def complete_time(draft: Draft, sample: Table, profiles: dict[str, ColumnProfile]) -> None:
     """Add a clock and a zone to the time, or say which column may hold one. Needs and updates the table `times`."""
-    unassigned = [column for column in draft.unassigned(profiles).values() if column.present]
+    unassigned = [column for column in draft.unassigned(profiles) if column.present]
     # Local midnights are two times of day in UTC.
     if one(sample.con, f"SELECT count(DISTINCT (time % {DAY} + {DAY}) % {DAY}) <= 2 FROM times")[0]:
         plausible = [column for column in unassigned if not names.mentions(column.name, names.OTHER_TIME)]
