@@ -13,13 +13,14 @@ from txnflow.data.encoding.label_times import DAY_OF_TIME
 from txnflow.errors import argument
 from txnflow.evaluation.dataset import ScoredExamples
 from txnflow.features.drift import Drift
-from txnflow.features.periods import DAY, SECOND, show_day
+from txnflow.features.periods import DAY, SECOND, microseconds, show_day
 from txnflow.inference.bundle.model import StoredModel
 from txnflow.inference.bundle.reference_profile import TaskProfile
 from txnflow.inference.bundle.task import StoredTask
 from txnflow.inference.output_file import check_output
 from txnflow.inference.request import ScoreRequest, TimeArgument, parse_time
 from txnflow.inference.scorer import Results, run_examples
+from txnflow.inference.validation.findings import Finding
 from txnflow.ops.freshness import days_with_events, is_overdue
 from txnflow.ops.health_checks import MONITORED, check_drift, check_predictions, check_volume
 from txnflow.ops.monitored_examples import MONITORED_EXAMPLES, MonitoredCutoffs, MonitoredEvents
@@ -29,6 +30,7 @@ from txnflow.store.job import LiveReporter, LiveStatus
 
 _ALERT_FIGURES = ("alert_rate", "precision", "recall")
 _MAX_DAYS = 3_660
+_ODD_DAYS = 3
 _ARCHIVE_AGE = 90 * DAY
 """Without `as_of` and `until`, events that ended longer ago are taken for a past period and not for a stopped feed."""
 
@@ -57,7 +59,7 @@ class MonitoringReport(BaseModel):
     healthy: bool
     findings: list[str]
     notes: list[str]
-    """What could not be checked."""
+    """What could not be checked, and what was odd before the period."""
     output: str
     model: str
     model_key: str
@@ -102,13 +104,15 @@ def monitor(
     test = stored.reference.tests.get(task.target)
     score_drift = test.score_drift(task.output.sort_keys(period.scores[MONITORED])) if test else None
 
-    findings = [finding.message for finding in results.findings]
+    input_findings = [finding for finding in results.findings if _spoils_the_period(finding, examples)]
+    findings = [finding.message for finding in input_findings] + feed_findings
     notes = list(examples.warnings)
+    notes += [f"Before the period: {finding.message}" for finding in results.findings if finding not in input_findings]
     if not total.events:
         findings = ["The period has no events.", *notes]
         notes = []
-    else:
-        findings += [*feed_findings, *examples.check_freshness(period, labels_time)]
+    elif not any(finding.subject == "labels" for finding in input_findings):
+        findings += examples.check_freshness(period, labels_time)
     if test:
         findings += check_volume(daily_events, test)
     else:
@@ -145,6 +149,22 @@ def monitor(
 
     write_page(report, output)
     return report
+
+
+def _spoils_the_period(finding: Finding, examples: MonitoredEvents | MonitoredCutoffs) -> bool:
+    """A finding about earlier days does so only if it is an error, which makes the period's scores wrong.
+
+    The reference profile ends with validation. So a few odd days between that and the end of the training table may
+    look like an error, although the model was tested with them.
+    """
+    days = finding.days
+    since = examples.reader.since
+    if days is None or days.stop > (examples.input_events.first if since is None else since) // DAY:
+        return True
+    periods = examples.model.info.periods
+    table_end = periods.test_end + microseconds(examples.config.data.label_delay)
+    was_tested_with = periods.validation_end // DAY <= days.start and days.stop - 1 <= table_end // DAY
+    return finding.is_error and not (was_tested_with and len(days) <= _ODD_DAYS)
 
 
 def _check_feed(results: Results, as_of: int, is_now: bool) -> tuple[list[str], list[str]]:

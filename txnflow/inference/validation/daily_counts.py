@@ -70,7 +70,7 @@ def _check_events(context: ValidationContext, events: DailyCounts, days: np.ndar
     if severity == "warning" and any(finding.subject == "history" for finding in context.findings):
         return
     message = too_few_events_message(context, run, shortfall.count, shortfall.expected)
-    context.report(severity, "history", message, "entity")
+    context.report(severity, "history", message, "entity", run)
 
 
 def _check_listed_frauds(context: ValidationContext) -> None:
@@ -105,7 +105,7 @@ def _check_labels(
         predicate = "are frauds" if name == "frauds" else "are not frauds"
         usual = f"where about {shortfall.expected:,} would be usual"
         message = f"{subject} labelled events {when} {predicate}, {usual}. {_wrong_labels_cure(context)}"
-    context.report(severity, "labels", message)
+    context.report(severity, "labels", message, days=days[shortfall.days])
 
 
 def _report_values(context: ValidationContext, name: str, shortfall: Shortfall, days: np.ndarray, total: int) -> None:
@@ -117,6 +117,7 @@ def _report_values(context: ValidationContext, name: str, shortfall: Shortfall, 
             "history",
             f"{total - shortfall.count:,} of the {total:,} events {when} repeat another in entity, time and every "
             "field. Some days may have been exported twice, which doubles their counts. Keep one copy.",
+            days=days,
         )
     elif name.startswith(PRESENT):
         column = name.removeprefix(PRESENT)
@@ -128,6 +129,7 @@ def _report_values(context: ValidationContext, name: str, shortfall: Shortfall, 
                 f"{_count_of(shortfall, total)} events {when} have a value in {quoted(column)}, where about "
                 f"{shortfall.expected:,} would be usual. Check the export.",
                 column,
+                days,
             )
     elif amount:
         context.report(
@@ -137,6 +139,7 @@ def _report_values(context: ValidationContext, name: str, shortfall: Shortfall, 
             "training. They may be in another unit or currency, such as cents, or have lost their decimal mark. "
             "Export them as they were for training.",
             amount,
+            days,
         )
 
 

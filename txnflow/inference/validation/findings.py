@@ -17,6 +17,8 @@ class Finding:
     subject: Subject
     message: str
     """It names the cause and the cure."""
+    days: range | None = None
+    """If it concerns only a run of days, those. They count from 1970."""
 
     @property
     def is_error(self) -> bool:

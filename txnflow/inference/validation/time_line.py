@@ -80,7 +80,8 @@ class _TimeLine:
             return
         for hole in self._holes(SHORTEST_HOLE):
             # A hole that the training table had too cannot be filled, and the model was tested with it.
-            in_training = self._usual_events(np.arange(hole.first_day, hole.end_day)).sum()
+            days = np.arange(hole.first_day, hole.end_day)
+            in_training = self._usual_events(days).sum()
             if hole.end_day <= self.needed_from or hole.first_day > context.last_day:
                 continue
             context.report(
@@ -89,6 +90,7 @@ class _TimeLine:
                 f"The history has {hole.describe(context.data.time_unit)}. So entities look idle. Pass those days' "
                 f"events, of all entities, with {argument('history')}.",
                 "entity",
+                days,
             )
 
     def check_thin_start(self) -> None:

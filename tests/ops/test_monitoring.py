@@ -1,4 +1,4 @@
-"""Monitoring notices when fraud's events or labels stop. Targets' tests are with their other ones."""
+"""Monitoring fraud: events or labels that stop, and what lies before the period."""
 
 from datetime import UTC, datetime, timedelta
 
@@ -83,3 +83,22 @@ def test_labels_that_have_stopped_are_unhealthy(monitor, table, label):
 def test_labels_that_are_not_yet_due_may_be_missing(monitor, table, label):
     recent = table.assign(is_fraud=table["is_fraud"].astype("Int8").mask(table["time"] > "2025-04-23", label))
     assert monitor(recent, "--as-of", "2025-05-01")["findings"] == []
+
+
+def days_of(table, first, last):
+    return table["time"].dt.floor("D").between(first, last)
+
+
+def test_odd_days_before_the_period_are_a_note(monitor, table):
+    without_labels = table["is_fraud"].astype("Int8").mask(days_of(table, "2025-04-01", "2025-04-08"))
+    in_cents = table["amount"].mask(days_of(table, "2025-04-09", "2025-04-11"), 100 * table["amount"])
+    events = table.assign(is_fraud=without_labels, amount=in_cents)
+    report = monitor(events, "--since", "2025-04-12", "--as-of", "2025-05-01")
+    assert report["findings"] == []
+    assert [note.startswith("Before the period: ") for note in report["notes"]].count(True) == 2
+
+
+@pytest.mark.slow
+def test_an_error_before_the_period_is_unhealthy_because_its_scores_are_wrong(monitor, table):
+    report = monitor(table[~days_of(table, "2025-03-20", "2025-04-10")], "--since", "2025-04-12", "--as-of", "2025-05-01")
+    assert "no events in the 22 days from 2025-03-20" in report["findings"][0]
