@@ -10,7 +10,6 @@ import socket
 import sys
 import threading
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import uvicorn
@@ -40,7 +39,7 @@ def _serve_mlflow(home: Home, serve: Callable[[ASGIApp], None]) -> None:
 
     os.environ[constants.BACKEND_STORE_URI_ENV_VAR] = tracking_uri(home)
     os.environ[constants.REGISTRY_STORE_URI_ENV_VAR] = tracking_uri(home)
-    os.environ[constants.ARTIFACT_ROOT_ENV_VAR] = (mlflow_folder(home) / "artifacts").as_uri()
+    os.environ[constants.ARTIFACT_ROOT_ENV_VAR] = (home.durable_path / mlflow_folder(home).name / "artifacts").as_uri()
     serve(app)
 
 
@@ -63,4 +62,4 @@ def _end_with_parent() -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], Home(Path(sys.argv[2])), socket.socket(fileno=int(sys.argv[3])))
+    main(sys.argv[1], Home.find(sys.argv[2]), socket.socket(fileno=int(sys.argv[3])))

@@ -78,7 +78,7 @@ def dashboard(home: Home, service: Service) -> Iterator[Dashboard]:
     with listen(default_port(home, service)) as listener, log.open("wb") as file:
         port = listener.getsockname()[1]
         process = subprocess.Popen(
-            [sys.executable, "-P", "-m", module, service, home.path, str(listener.fileno())],
+            [sys.executable, "-P", "-m", module, service, str(home), str(listener.fileno())],
             pass_fds=[listener.fileno()],
             stdin=subprocess.PIPE,
             stdout=file,

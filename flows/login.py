@@ -6,6 +6,7 @@ that asked for it, whereas a cookie would go to every port.
 
 import base64
 import hmac
+import os
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,6 +18,7 @@ from starlette.datastructures import Headers
 from starlette.responses import HTMLResponse, PlainTextResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from txnflow.errors import TxnflowError
 from txnflow.store.files import Lock, replacing
 from txnflow.store.home import Home
 
@@ -51,6 +53,11 @@ def using_secret(home: Home) -> Iterator[str]:
                     temporary.write_text(f"txnflow:{secrets.token_urlsafe(32)}")
                 users.release()
             users.acquire(shared=True)
+        if not os.access(path, os.R_OK):
+            raise TxnflowError(
+                f"Another user is running the servers of the home {home}, and their login is private. "
+                "To share a home, set PREFECT_API_URL to a server that all of you use."
+            )
         yield path.read_text()
     finally:
         users.release()
