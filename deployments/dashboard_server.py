@@ -18,7 +18,7 @@ from uvicorn.middleware.wsgi import WSGIMiddleware
 
 from txnflow.deployments.dashboards import link_curves
 from txnflow.flows.login import requiring_login, using_secret
-from txnflow.ops.tracking.client import mlflow_folder, open_client, tracking_uri
+from txnflow.ops.tracking.client import server_app
 from txnflow.store.home import Home
 
 
@@ -28,19 +28,10 @@ def main(service: str, home: Home, listener: socket.socket) -> None:
             uvicorn.Server(uvicorn.Config(requiring_login(app, secret), log_level="warning")).run([listener])
 
     threading.Thread(target=_end_with_parent, daemon=True).start()
-    {"mlflow": _serve_mlflow, "tensorboard": _serve_tensorboard}[service](home, serve)
-
-
-def _serve_mlflow(home: Home, serve: Callable[[ASGIApp], None]) -> None:
-    os.environ.update(MLFLOW_SERVER_ENABLE_JOB_EXECUTION="false", MLFLOW_ENABLE_AI_GATEWAY="false")
-    open_client(home)  # creates the database safely, if no run has yet
-    from mlflow.server import constants
-    from mlflow.server.fastapi_app import app
-
-    os.environ[constants.BACKEND_STORE_URI_ENV_VAR] = tracking_uri(home)
-    os.environ[constants.REGISTRY_STORE_URI_ENV_VAR] = tracking_uri(home)
-    os.environ[constants.ARTIFACT_ROOT_ENV_VAR] = (home.durable_path / mlflow_folder(home).name / "artifacts").as_uri()
-    serve(app)
+    if service == "mlflow":
+        serve(server_app(home))
+    else:
+        _serve_tensorboard(home, serve)
 
 
 def _serve_tensorboard(home: Home, serve: Callable[[ASGIApp], None]) -> None:

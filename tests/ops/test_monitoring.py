@@ -100,5 +100,7 @@ def test_odd_days_before_the_period_are_a_note(monitor, table):
 
 @pytest.mark.slow
 def test_an_error_before_the_period_is_unhealthy_because_its_scores_are_wrong(monitor, table):
-    report = monitor(table[~days_of(table, "2025-03-20", "2025-04-10")], "--since", "2025-04-12", "--as-of", "2025-05-01")
+    report = monitor(
+        table[~days_of(table, "2025-03-20", "2025-04-10")], "--since", "2025-04-12", "--as-of", "2025-05-01"
+    )
     assert "no events in the 22 days from 2025-03-20" in report["findings"][0]

@@ -54,7 +54,9 @@ class ValidationContext:
     def has_error(self, *subjects: Subject) -> bool:
         return any(finding.is_error and finding.subject in subjects for finding in self.findings)
 
-    def report(self, severity: Severity, subject: Subject, message: str, explains: str = "", days: np.ndarray | None = None) -> None:
+    def report(
+        self, severity: Severity, subject: Subject, message: str, explains: str = "", days: np.ndarray | None = None
+    ) -> None:
         """One fault moves many features, so later checks leave out what could follow from the one that it explains."""
         run = None if days is None else range(days[0], days[-1] + 1)
         self.findings.append(Finding(severity, subject, message, run))

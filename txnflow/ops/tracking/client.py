@@ -22,6 +22,7 @@ from txnflow.telemetry import turn_off_telemetry
 if TYPE_CHECKING:
     from mlflow import MlflowClient
     from mlflow.entities import Run
+    from starlette.types import ASGIApp
 
 _TIMEOUT = "MLFLOW_HTTP_REQUEST_TIMEOUT"
 # With MLflow's own retries and timeout, one call to a server that is down takes four minutes.
@@ -98,6 +99,23 @@ def open_client(home: Home, tracking: TrackingConfig | None = None) -> "MlflowCl
         return MlflowClient(uri, registry)
 
 
+def server_app(home: Home) -> "ASGIApp":
+    """The app that `mlflow server` runs, for the home's database. Call it in a process of its own."""
+    os.environ.update(MLFLOW_SERVER_ENABLE_JOB_EXECUTION="false", MLFLOW_ENABLE_AI_GATEWAY="false")
+    open_client(home)  # It creates the database safely, if no run has yet.
+    from mlflow.server import constants
+    from mlflow.server.fastapi_app import app
+
+    os.environ[constants.BACKEND_STORE_URI_ENV_VAR] = tracking_uri(home)
+    os.environ[constants.REGISTRY_STORE_URI_ENV_VAR] = tracking_uri(home)
+    os.environ[constants.ARTIFACT_ROOT_ENV_VAR] = _artifacts_uri(home)
+    return app
+
+
+def _artifacts_uri(home: Home) -> str:
+    return (home.durable_path / mlflow_folder(home).name / database.ARTIFACTS).as_uri()
+
+
 def _check_credentials(uri: str) -> None:
     scheme, _, rest = uri.partition("://")
     if "***" in uri and without_secrets(uri) == uri:
@@ -144,8 +162,7 @@ def experiment_id(client: "MlflowClient", home: Home, name: str) -> str:
     experiment = client.get_experiment_by_name(name)
     if experiment is None:
         # A database has no place of its own for artifacts, and MLflow would use the working folder.
-        folder = home.durable_path / mlflow_folder(home).name / database.ARTIFACTS
-        artifacts = folder.as_uri() if is_database(client.tracking_uri) else None
+        artifacts = _artifacts_uri(home) if is_database(client.tracking_uri) else None
         try:
             return client.create_experiment(name, artifacts, _TRAINING_EXPERIMENT)
         except MlflowException:
