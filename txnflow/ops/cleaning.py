@@ -63,6 +63,7 @@ def free(home: Home, items: list[CleanupItem]) -> list[CleanupItem]:
             if item.kind == "stage" and any(item.path in _stages_of(run) for run in _readable_runs(home)):
                 continue
             home.storage.delete(item.path, lock)
+            lock.forget()
             freed.append(item)
         finally:
             lock.release()

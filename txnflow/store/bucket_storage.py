@@ -128,9 +128,9 @@ class BucketStorage(Storage):
 
         files = [path] if self.exists(path) else self.files(path)
         first = [file for file in files if file.name == MANIFEST]
-        last = [file for file in files if file.name == "run.json"] + [file for file in files if file == lock.path]
+        last = [file for file in files if file.name == "run.json"]
         _in_parallel(delete_object, first)
-        _in_parallel(delete_object, set(files) - {*first, *last})
+        _in_parallel(delete_object, set(files) - {*first, *last, lock.path})
         for file in last:
             delete_object(file)
 

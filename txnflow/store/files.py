@@ -165,6 +165,9 @@ class Lock:
         """As `is_held`, without waiting to see whether a holder on another machine is still alive."""
         return self.is_held()
 
+    def forget(self) -> None:
+        """For the holder, once what it guards is deleted. An OS lock's file must stay, or two could hold it."""
+
     def raise_if_lost(self) -> None:
         """Only a lease can be taken from its holder."""
 

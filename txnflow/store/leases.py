@@ -84,6 +84,12 @@ class Lease(Lock):
                 self._write(holder=None)
         super().release()
 
+    def forget(self) -> None:
+        with self._writing:
+            if self.is_certain():
+                self._objects.patiently(lambda: self._objects.delete(self._key))
+            self._version = None
+
     def is_held(self) -> bool:
         if super().is_held():
             return True

@@ -168,12 +168,13 @@ def runs_with_aliases(home: Home) -> set[str]:
     """Query every registry that a run with a model has used, and raise if one does not answer."""
     registries = {}
     for run in Run.all(home):
-        if run.has_model() and has_mlflow(home, run.config.tracking):
+        was_tracked = (run.folder / "tracking" / "mlflow.json").exists()
+        if run.has_model() and (was_tracked or has_mlflow(home, run.config.tracking)):
             registries[tracking_uri(home, run.config.tracking), run.config.name] = run.config.tracking
     return {
         version.run
         for (uri, name), tracking in registries.items()
-        if uri != home_uri(home) or mlflow_folder(home).exists()
+        if home.uri or uri != home_uri(home) or mlflow_folder(home).exists()
         for version in Registry(home, tracking, name).aliased_versions()
         if version.run
     }
