@@ -62,7 +62,22 @@ def test_a_hole_after_an_outage_is_a_trouble_and_does_not_stop_a_restart(model, 
         scorer.score([moved(event, 30) for event in table[1]])
         scorer._engine.upkeep()
         assert "history" in scorer._engine.troubles[0]
-    txnflow.Scorer(model, state=state).close()
+    with txnflow.Scorer(model, state=state) as scorer:
+        assert "history" in scorer._engine.troubles[0]
+
+
+@pytest.mark.slow
+def test_a_server_that_was_forced_to_start_without_history_heals(model, table, tmp_path):
+    with txnflow.Scorer(model, state=tmp_path, force=True) as scorer:
+        assert "no history" in scorer._engine.troubles[0]
+        scorer.score(table[0])
+        wait_until(scorer, lambda: not scorer._engine.troubles, "the end of the trouble")
+
+
+def test_a_targets_answer_warns_of_unknown_entities_and_of_a_cutoff_long_after_the_events(scorer):
+    unknown, stale = scorer.target("spend", ["card1", "CARD2"], at="2024-08-01")["warnings"]
+    assert '1 of the 2 entities, such as "CARD2"' in unknown
+    assert "63 days before the cutoff" in stale
 
 
 def test_a_listed_fraud_that_is_known_before_its_event_is_refused(model, table, state):

@@ -126,7 +126,7 @@ def test_scores_and_labels_stay_in_the_log_until_the_archive_ends(finished_run, 
     *history, served = events
     later = [moved(event, 400) for event in history[-1100:]]
     state = tmp_path / "state"
-    with txnflow.Scorer(finished_run.folder, history=history, state=state, force=True) as scorer:
+    with txnflow.Scorer(finished_run.folder, history=history, state=state) as scorer:
         [score] = scores(scorer.score(served))
         scorer.score([event | {"transaction_id": event["id"]} for event in later])
         scorer._engine.upkeep()
@@ -137,7 +137,7 @@ def test_scores_and_labels_stay_in_the_log_until_the_archive_ends(finished_run, 
 
     with pytest.raises(ConfigError, match="minutes or months"):
         txnflow.Scorer(finished_run.folder, state=state, archive="6m")
-    txnflow.Scorer(finished_run.folder, state=state, archive="200d", force=True).close()
-    with txnflow.Scorer(finished_run.folder, state=state, force=True) as scorer:
+    txnflow.Scorer(finished_run.folder, state=state, archive="200d").close()
+    with txnflow.Scorer(finished_run.folder, state=state) as scorer:
         scorer._engine.upkeep()
     assert logged(state).num_rows == len(later)

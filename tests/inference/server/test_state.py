@@ -210,6 +210,20 @@ def test_files_that_are_given_again_add_their_news_and_undo_no_label(model, tabl
     assert [label_of(state, own["id"]) for own in (corrected, withdrawn)] == [1 - corrected["fraud"], 0]
 
 
+@pytest.mark.slow
+def test_a_corrected_list_of_frauds_takes_the_place_of_the_earlier_one(model, table, state):
+    history, live, reports = table
+    history = [event | {"fraud": None} for event in history]
+    listed = [{"id": id, "known_at": time} for id, time in reports.items()]
+    genuine = [event for event in history[-150:] if event["id"] not in reports]
+    wrong = [{"id": event["id"], "known_at": datetime.fromisoformat(event["time"])} for event in genuine]
+    early = [row | {"known_at": datetime.fromisoformat(history[row["id"]]["time"])} for row in listed[150:190]]
+    txnflow.Scorer(model, history=history, labels=listed + wrong + early, state=state / "new", force=True).close()
+    batch = txnflow.load_model(model).score(live, history=history, labels=listed)["score"].to_pylist()
+    with txnflow.Scorer(model, labels=listed, state=state / "new") as scorer:
+        assert scores(scorer.score(live)) == pytest.approx(batch, abs=1e-5)
+
+
 def test_a_whole_batch_with_a_wrong_year_expires_nothing(scorer, table, state):
     scorer._engine.upkeep()
     before = kept(state)

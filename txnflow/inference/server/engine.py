@@ -15,7 +15,9 @@ from txnflow.errors import DataError, TxnflowError, argument
 from txnflow.features.periods import NEVER, show_time
 from txnflow.inference.request import TimeArgument
 from txnflow.inference.server.clock import CLOCK_EVENTS, Clock
-from txnflow.inference.server.label_revisions import AFTER_DELAY, LabelReport, LabelRevision, is_too_early, revise
+from txnflow.inference.server.history_import import import_history
+from txnflow.inference.server.label_reports import import_fraud_list, store_labels
+from txnflow.inference.server.label_revisions import LabelRevision, is_too_early, revise
 from txnflow.inference.server.model_watcher import ModelWatcher
 from txnflow.inference.server.options import DEFAULT_ARCHIVE, ServerOptions
 from txnflow.inference.server.reloading import Reloader
@@ -25,7 +27,6 @@ from txnflow.inference.server.state import SIDE_TABLES, Event, EventBatch, Serve
 from txnflow.inference.server.state_folder import owned_state
 from txnflow.inference.server.state_validation import validate_side_tables, validate_state
 from txnflow.inference.server.targets import parse_entities, score_entities
-from txnflow.inference.server.warm_up import import_fraud_reports, import_history
 from txnflow.inference.validation.findings import Severity, refuse_errors
 from txnflow.ops.tracking.model_references import Reference
 from txnflow.store.home import Home
@@ -101,22 +102,27 @@ class Engine:
             has_new_model = self._open_models()
             has_new_data = self._import_tables(warnings)
             self._last_number = state.last_number()
-            # After a crash the same command must start quickly, even if an outage has left a hole in the history.
-            is_validated = self._last_number and not (has_new_model or has_new_data or state.setting("forced"))
-            for served in self.models.values():
-                if not is_validated:
-                    served.findings = validate_state(served, state, self._clock)
-                elif not served.side_tables.are_saved_in(self.folder / SIDE_TABLES):
-                    served.findings = validate_side_tables(served, state, self._clock)
-            findings = list(dict.fromkeys(finding for served in self.models.values() for finding in served.findings))
-            refuse_errors(findings, self._options.force)
-            state.set("forced", any(finding.is_error for finding in findings))
+            self._validate_at_start(has_new_model or has_new_data or not self._last_number or state.setting("forced"))
         self._save_side_tables()
         for served in self.models.values():
             served.warm_up(state, self._clock.watermark)
             warnings += served.warnings
-        for warning in [*warnings, *(finding.message for finding in findings)]:
+        for warning in [*warnings, *self.messages("error"), *self.messages("warning")]:
             self._warn(warning)
+
+    def _validate_at_start(self, is_new: bool) -> None:
+        """What has served before starts again, even if an outage has left a hole in it. Its side tables may be new."""
+        state = self._state
+        findings = []
+        for served in self.models.values():
+            if is_new or state.setting("troubled"):
+                served.findings = validate_state(served, state, self._clock)
+            elif not served.side_tables.are_saved_in(self.folder / SIDE_TABLES):
+                served.findings = validate_side_tables(served, state, self._clock)
+            findings += [finding for finding in served.findings if is_new or finding.subject == "side table"]
+        refuse_errors(list(dict.fromkeys(findings)), self._options.force)
+        state.set("forced", any(finding.is_error for finding in findings))
+        state.set("troubled", bool(self.messages("error")))
 
     def _open_models(self) -> bool:
         """Return whether any is not the one that last had its role."""
@@ -139,14 +145,11 @@ class Engine:
         history = self._options.history
         has_new_events = history is not None and import_history(main, state, history, self._kept_columns(), warnings)
         self._clock = Clock(state.latest_times(CLOCK_EVENTS), main.config.data)
-        self._apply_labels(state.pop_matched_labels())
+        store_labels(state, state.pop_matched_labels(), main.label_delay, self.now)
         if self._options.labels is None:
             return has_new_events
-        reports, label_warnings = import_fraud_reports(main, state, self._options.labels)
-        self._apply_labels(reports)
-        warnings += label_warnings
         state.set("unlisted", 0)
-        return has_new_events or bool(reports)
+        return import_fraud_list(main, state, self._options.labels, self.now, warnings) or has_new_events
 
     def _locate_at_start(self, role: str) -> tuple[Path, str]:
         """If the registry is down, the model that served last serves again."""
@@ -314,7 +317,7 @@ class Engine:
                             f'labels[{index}]: "known_at" is before the event {quoted(id)}, which is at '
                             f"{show_time(stored.time, main.config.data.time_unit)}. Correct it, or leave it out."
                         )
-                relabelled = self._apply_labels(reports)
+                relabelled = store_labels(self._state, reports, main.label_delay, self.now)
             if relabelled:
                 batch = EventBatch.of({event.number: event for event in relabelled}.values())
                 for served in self.models.values():
@@ -323,24 +326,6 @@ class Engine:
                     self._backlog.append(lambda served: served.features.relabel(batch))
             self.counts.update(labels=len(relabelled), unknown_labels=len(reports) - len(relabelled))
         return {"accepted": len(relabelled), "unknown": len(reports) - len(relabelled)}
-
-    def _apply_labels(self, reports: list[LabelReport]) -> list[Event]:
-        """Return the events that got a label. A label whose event is unknown is stored until the event arrives."""
-        state = self._state
-        delay = self.models[MAIN].label_delay
-        relabelled = []
-        for id, reported in reports:
-            if stored := state.find(id):
-                revision = revise(stored.revision, reported, stored.time, delay)
-                state.relabel(stored.number, revision)
-                relabelled.append(Event(stored.number, id, stored.entity, stored.time, *revision, {}))
-            else:
-                since = NEVER if self.now is None else self.now
-                if reported.known_at is not None and reported.known_at != AFTER_DELAY:
-                    since = max(since, reported.known_at)
-                earlier = state.pop_pending_label(id) or LabelRevision()
-                state.add_pending_label(id, revise(earlier, reported, None, delay), since)
-        return relabelled
 
     def target(self, name: str, entities: Sequence[Any], at: TimeArgument | None) -> Answer:
         """This takes a good part of a second, during which events go on being scored."""
@@ -368,6 +353,8 @@ class Engine:
             for message in self.messages("error"):
                 if message not in known_errors:
                     self._warn(message)
+                    with self._surviving_errors("state"), self._lock, self._state.transaction():
+                        self._state.set("troubled", True)
 
     def _expire(self) -> None:
         retention = max(self._upkeep_state.setting("reach"), self._upkeep_state.setting("archive", DEFAULT_ARCHIVE))

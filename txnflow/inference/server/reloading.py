@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from typing import NamedTuple
 
+from txnflow.features.periods import DAY
 from txnflow.inference.server.clock import Clock
 from txnflow.inference.server.model_watcher import ModelWatcher
 from txnflow.inference.server.served_model import ServedModel
@@ -18,6 +19,8 @@ _MAX_EXPIRED_SHARE = 0.25
 _PAUSE_FACTOR = 4
 """The pause after a look at the side tables is this many times as long as the look, so that scoring keeps its core."""
 _RETRY_SECONDS = 600
+_REVALIDATE_AFTER = 7 * DAY
+"""By the events' times. A history that was too short, or had a hole, heals as events arrive."""
 Validate = Callable[[ServedModel, ServerState, Clock], list[Finding]]
 
 
@@ -38,7 +41,7 @@ class Reloader:
         self._clock = clock
         self._swap = swap
         self._refusals: dict[str, _Refusal] = {}
-        self._validated_pause = clock.resumed_at
+        self._validated_at = clock.now
         self._side_tables_due = 0.0
         self._side_table_error: Exception | None = None
 
@@ -76,9 +79,11 @@ class Reloader:
             self._replace(served, new, validate_side_tables)
 
     def follow_clock(self, served: ServedModel) -> None:
-        """Free the memory of old events, and look for a hole in the history when events resume after a pause."""
-        if self._clock.resumed_at > self._validated_pause:
-            self._validated_pause = self._clock.resumed_at
+        """Validate again after a pause, which may be a hole, and while there is an error. Free old events' memory."""
+        has_error = any(finding.is_error for finding in served.findings)
+        is_due = has_error and self._clock.now > self._validated_at + _REVALIDATE_AFTER
+        if is_due or self._clock.resumed_at > self._validated_at:
+            self._validated_at = max(self._clock.now, self._clock.resumed_at)
             served.findings = self._findings(served, validate_state)
         if served.expired_share(self._state, self._clock.watermark) > _MAX_EXPIRED_SHARE:
             new = served.with_side_tables(served.side_tables, served.source_versions)

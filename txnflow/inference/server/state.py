@@ -223,6 +223,12 @@ class ServerState:
         """Note a row of a list of frauds, and return whether it is new."""
         return bool(self._sql.execute("INSERT OR IGNORE INTO listed VALUES (?, ?)", (known_at, id)).rowcount)
 
+    def imported_frauds(self) -> list[tuple[str, int]]:
+        return self._sql.execute("SELECT id, known_at FROM listed").fetchall()
+
+    def forget_imports(self, ids: list[str]) -> None:
+        self._sql.execute("DELETE FROM listed WHERE id IN (SELECT value FROM json_each(?))", [json.dumps(ids)])
+
     def frauds(self, since: int) -> list[tuple[str, int, Any]]:
         query = "SELECT id, time, known_at FROM events WHERE label = 1 AND time >= ? ORDER BY number"
         return self._sql.execute(query, [since]).fetchall()

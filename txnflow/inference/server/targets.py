@@ -12,6 +12,7 @@ from txnflow.data.headers import quoted
 from txnflow.data.label_files import label_file_columns
 from txnflow.data.sources.source import InMemory
 from txnflow.errors import ConfigError, DataError, argument
+from txnflow.features.periods import DAY, show_time
 from txnflow.inference.request import ExactTime, ScoreRequest, TimeArgument
 from txnflow.inference.scorer import run_model
 from txnflow.inference.server.request_parser import Row, flatten, parents_of
@@ -79,9 +80,17 @@ def score_entities(
             run_model(served.model, served.config_with_copies(Path(scratch)), request, ProgressReporter()) as results,
         ):
             scores = results.reader("entity").read_all().to_pylist()
+            cutoff = results.examples.cutoff
+            usual_silence = results.examples.usual_silence
     except ConfigError as error:
         raise ConfigError(str(error).replace(argument("at"), '"at"')) from None
-    return scores, _unknown_entity_warnings(query.entities, stored)
+    warnings = _unknown_entity_warnings(query.entities, stored)
+    if cutoff is not None and cutoff - now > 2 * usual_silence + DAY:
+        warnings.append(
+            f"The last event is at {show_time(now, data.time_unit)}, {(cutoff - now) // DAY:,} days before the cutoff, "
+            'so every entity looks idle. Send the events since, or leave out "at".'
+        )
+    return scores, warnings
 
 
 def _unknown_entity_warnings(entities: list[str], stored: list[EventBatch]) -> list[str]:

@@ -1,4 +1,4 @@
-"""Importing a history and a list of frauds into the state. They are read as `txnflow score` reads them."""
+"""Importing a history into the state, which it adds to or corrects. It is read as `txnflow score` reads it."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,20 +11,11 @@ from txnflow.config.added_fields import stable_dump
 from txnflow.config.data import DataConfig
 from txnflow.data.database import Connection, connect, literal, one
 from txnflow.data.events import load_events
-from txnflow.data.fraud_labels import (
-    bad_report_warnings,
-    open_label_file,
-    read_label_file,
-    refuse_early_reports,
-    unread_label_warnings,
-)
 from txnflow.data.headers import quoted
 from txnflow.data.sources.source import Files, Source
-from txnflow.data.table import BadRows, SourceColumn, is_numeric
+from txnflow.data.table import SourceColumn, is_numeric
 from txnflow.features.periods import NEVER
-from txnflow.inference.input_tables import label_file_settings
 from txnflow.inference.server.clock import CLOCK_EVENTS, Clock
-from txnflow.inference.server.label_revisions import AFTER_DELAY, LabelReport, LabelRevision
 from txnflow.inference.server.served_model import ServedModel
 from txnflow.inference.server.state import SCRATCH, EventBatch, ServerState
 from txnflow.store.files import digest
@@ -148,30 +139,3 @@ def _as_sent(column: SourceColumn) -> str:
     if column.type in ("FLOAT", "DOUBLE"):
         return f"CASE WHEN isfinite({column.sql}) THEN {column.sql}::VARCHAR::DOUBLE END"
     return column.sql if is_numeric(column.type) and "DECIMAL" not in column.type else f"{column.sql}::VARCHAR"
-
-
-def import_fraud_reports(
-    served: ServedModel, state: ServerState, labels: str | Source
-) -> tuple[list[LabelReport], list[str]]:
-    """Return the reports that were not imported before, and warnings."""
-    source = Files(labels) if isinstance(labels, str) else labels
-    formats = served.model.info.formats
-    with connect(state.folder / SCRATCH, served.config.runtime.memory_bytes, None) as con:
-        listing = label_file_settings(con, served.config.data, source)
-        data = served.config.data.model_copy(update={"label_file": listing})
-        with open_label_file(con, source, listing) as table:
-            bad_rows = BadRows(data.on_bad_rows == "skip", None)
-            warnings, _ = read_label_file(table, data, bad_rows, formats.get("known_at") or formats.get("time"), True)
-            warnings += unread_label_warnings(table)
-            listed = con.execute("SELECT DISTINCT id FROM listed_frauds WHERE id IS NOT NULL").fetchall()
-            times = {id: stored.time for (id,) in listed if (stored := state.find(id))}
-            known = {"id": pa.array(times, pa.string()), "time": pa.array(times.values(), pa.int64())}
-            con.register("listed_events", pa.table(known))
-            refuse_early_reports(table, data, bad_rows)
-            warnings += bad_report_warnings(table, bad_rows.count)
-        query = f"SELECT id, if(fault IS NULL, known_at, {AFTER_DELAY}) FROM listed_frauds WHERE id IS NOT NULL"
-        reports = []
-        for id, known_at in con.execute(query).fetchall():
-            if state.record_import(id, known_at):
-                reports.append((id, LabelRevision(1, known_at)))
-    return reports, warnings
