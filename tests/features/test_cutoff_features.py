@@ -26,8 +26,8 @@ PLAN = CutoffFeaturePlan(reach=LONGEST_HISTORY, fitted_history=100 * DAY, typica
 def histories(entity, day, cutoff_days, item=0, amount=1.0):
     """Of each entity at each cutoff. The events are sorted by entity and day."""
     entity, time, item, amount = np.broadcast_arrays(entity, (np.asarray(day) * DAY).astype(np.int64), item, amount)
-    tokens, values = TOKENIZER.encode({"time": time, "n0": amount, "c0": list(map(str, item))})
-    sequences = Sequences(entity=entity.astype(np.int32), time=time, tokens=tokens, values=values)
+    encoded = TOKENIZER.encode({"time": time, "n0": amount, "c0": list(map(str, item))})
+    sequences = Sequences(entity=entity.astype(np.int32), time=time, **encoded)
     who = np.repeat(np.arange(entity.max() + 1), len(cutoff_days))
     cutoff = (np.resize(cutoff_days, len(who)) * DAY).astype(np.int64)
     return Histories(sequences, first_row_from(sequences, who, 0), first_row_from(sequences, who, cutoff), cutoff)

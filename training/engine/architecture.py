@@ -47,6 +47,7 @@ def new_network(job: Job, network_class: type[N], **head: Any) -> N:
         model=architecture,
         field_sizes=[field.size for field in tokenizer.fields],
         numbers=len(tokenizer.numbers),
+        ngram_buckets=tokenizer.ngram_buckets,
         seen_until=periods.validation_end,
         withheld=withheld.digest,
         visits=visits,

@@ -11,7 +11,7 @@ from txnflow.errors import ConfigError
 from txnflow.features.cutoffs import Cutoffs
 from txnflow.features.history_windows import history_batches, history_inputs, pooled_width
 from txnflow.features.periods import microseconds
-from txnflow.features.prepared import Examples, Sequences
+from txnflow.features.prepared import Examples, Mask, Sequences
 from txnflow.features.windows import ScoringWindows, fill_padding, positions
 from txnflow.training.engine.devices import World, is_out_of_memory
 from txnflow.training.model.networks import Batch, FraudModel, Network
@@ -52,11 +52,9 @@ def within_memory(compute: Callable[[np.ndarray], Tensor], windows: np.ndarray) 
     return torch.cat([within_memory(compute, half) for half in np.array_split(windows, 2)])
 
 
-def backbone_inputs(
-    sequences: Sequences, rows: np.ndarray, is_masked: np.ndarray | None = None
-) -> dict[str, np.ndarray]:
+def backbone_inputs(sequences: Sequences, rows: np.ndarray, mask: Mask | None = None) -> dict[str, np.ndarray]:
     """What the backbone reads for [windows, length] rows. Padding is a history of its own, which nothing sees."""
-    return sequences.inputs(fill_padding(rows), is_masked) | {"positions": positions(sequences, rows)}
+    return sequences.inputs(fill_padding(rows), mask) | {"positions": positions(sequences, rows)}
 
 
 def event_inputs(sequences: Sequences, examples: Examples, chosen: np.ndarray) -> dict[str, np.ndarray]:

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from txnflow.features.history_windows import window_groups
+from txnflow.features.ngrams import NO_NGRAM
 from txnflow.features.tokenizer import MISSING
 from txnflow.training.model.heads import EnsembleHead, new_head
 from txnflow.training.model.kernels import cross_entropies, linear_cross_entropies, sum_of_bags, sum_of_embeddings
@@ -16,14 +17,28 @@ from txnflow.training.model.pooling import pool_by_age
 from txnflow.training.model.spec import HORIZONS, NetworkSpec
 
 Batch = dict[str, Tensor]
-"""tokens [B, L, fields], values [B, L, numbers], positions [B, L], and what an objective adds for its head.
+"""tokens [B, L, fields], values [B, L, numbers], any ngrams [B, L, slots], positions [B, L], and a head's inputs.
 
 In training it may also hold the dropout masks `keep_backbone` and `keep_head`.
 """
 
 
+class NgramBag(nn.Module):
+    """A linear map of hashed n-grams: the sum of their vectors, over the root of their number."""
+
+    def __init__(self, buckets: int, width: int, std: float = 0.0) -> None:
+        super().__init__()
+        self.table = nn.Parameter(std * torch.randn(buckets, width))
+
+    def forward(self, ngrams: Tensor) -> Tensor:
+        """[..., width] from [..., slots] int64 rows of `Sequences.ngrams`."""
+        padding = (ngrams == NO_NGRAM).sum(-1, keepdim=True)
+        sums = sum_of_embeddings(self.table, ngrams) - padding * self.table[NO_NGRAM]
+        return sums * (ngrams.shape[-1] - padding).clamp(min=1).rsqrt()
+
+
 class EventEmbedding(nn.Module):
-    """A position's vector: the sum of its fields' embeddings, from one table."""
+    """A position's vector: the sum of its fields' embeddings, from one table, and of its pooled n-grams."""
 
     offsets: Tensor
 
@@ -32,16 +47,20 @@ class EventEmbedding(nn.Module):
         self.table = nn.Parameter(0.1 * torch.randn(sum(spec.token_counts), spec.model.width))
         self.numbers = nn.Linear(spec.numbers, spec.model.width, bias=False)
         nn.init.normal_(self.numbers.weight, std=0.1)
+        self.ngrams = NgramBag(spec.ngram_buckets, spec.model.width, std=0.1) if spec.ngram_buckets else None
         offsets = torch.tensor([0, *accumulate(spec.field_sizes[:-1])])
         self.register_buffer("offsets", offsets, persistent=False)
 
     def forward(self, batch: Batch) -> Tensor:
         """`batch` has what `Sequences.inputs` or `Visits.inputs` gives. A network for visits can read events too."""
         if "bag_tokens" not in batch:
-            return sum_of_embeddings(self.table, batch["tokens"] + self.offsets) + self.numbers(batch["values"])
+            events = sum_of_embeddings(self.table, batch["tokens"] + self.offsets) + self.numbers(batch["values"])
+            return events if self.ngrams is None else events + self.ngrams(batch["ngrams"])
         visits = sum_of_embeddings(self.table, batch["tokens"]) + self.numbers(batch["values"])
-        items = sum_of_bags(self.table, batch["bag_tokens"], batch["bag_offsets"]) * batch["bag_scales"][:, None]
-        return visits + items.view_as(visits)
+        items = sum_of_bags(self.table, batch["bag_tokens"], batch["bag_offsets"])
+        if self.ngrams is not None:
+            items = items + sum_of_bags(self.ngrams(batch["ngrams"]), batch["bag_texts"], batch["text_offsets"])
+        return visits + (items * batch["bag_scales"][:, None]).view_as(visits)
 
 
 class Network(nn.Module):

@@ -43,6 +43,8 @@ class NetworkSpec(Document):
     """Only if its backbone was made for visits."""
     item_columns: Annotated[list[int], Added(was=[])] = []
     """The fields that the objective `next_items` predicts."""
+    ngram_buckets: Annotated[int, Added(was=0)] = 0
+    """It is 0 without a text field."""
     link: Annotated[Literal["identity", "sinh", "exp"], Added(was="identity")] = "identity"
     """How a target's head turns its output into the label's units."""
 

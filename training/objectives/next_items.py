@@ -17,7 +17,7 @@ _NEGATIVE_POOL = 1 << 18
 
 
 def large_category_columns(tokenizer: Tokenizer) -> list[int]:
-    return [tokenizer.place(field) for field in tokenizer.categories if len(field.values) > _MIN_VALUES]
+    return [tokenizer.place(field) for field in tokenizer.categorical_fields if len(field.values) > _MIN_VALUES]
 
 
 class NextItems(PretextTask):

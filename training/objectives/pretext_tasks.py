@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from txnflow.features.prepared import Sequences
+from txnflow.features.prepared import Mask, Sequences
 from txnflow.features.tokenizer import MISSING, FieldEncoder, Tokenizer
 from txnflow.features.windows import (
     PADDING,
@@ -144,7 +144,8 @@ class MaskedFields(PretextTask):
     def arrays(self, rows: np.ndarray, limits: np.ndarray) -> dict[str, np.ndarray]:
         tokens = self.data.sequences.tokens[fill_padding(rows)]
         is_masked = self._uniforms(rows, tokens[0].size).reshape(tokens.shape) < _MASKED_SHARE
-        return backbone_inputs(self.data.sequences, rows, is_masked) | {
+        mask = Mask(is_masked, is_masked[..., self.data.tokenizer.ngram_fields])
+        return backbone_inputs(self.data.sequences, rows, mask) | {
             "targets": self.data.classes(tokens),
             "hidden": (is_masked & (rows != PADDING)[..., None]).astype(np.float32),
         }

@@ -155,8 +155,10 @@ class DataConfig(TableLocation):
     """Further numeric fields."""
     categorical: Names = []
     """Fields that are categories."""
+    text: Annotated[Names, Added(was=[])] = []
+    """Fields of free text in any script, such as a payment's description. The first 500 characters are read."""
     counterparties: Names = []
-    """Columns such as a merchant, which get point-in-time features. List one as categorical to make it a field too."""
+    """Columns such as a merchant, which get point-in-time features. One that is categorical or text is a field too."""
     attributes: Annotated[AttributeColumns, Added(was=AttributeColumns())] = AttributeColumns()
     joins: Annotated[list[Join], Added(was=[]), Field(max_length=MAX_JOINS)] = []
     """Side tables, each with the keys below. `--set data.joins.0.path=FILE` changes the first."""
@@ -236,7 +238,7 @@ class DataConfig(TableLocation):
             raise ValueError("label_file lists events by id; set data.id to the column that holds it")
         if self.label_values and not self.label:
             raise ValueError("label_values spells the values of a label column; set data.label too")
-        inputs = [*self.numbers, *self.categorical, *self.attributes.numeric, *self.attributes.categorical]
+        inputs = [*self.numbers, *self.categorical, *self.text, *self.attributes.numeric, *self.attributes.categorical]
         for names in (inputs, self.counterparties):
             folded = [name.strip().casefold() for name in names]
             if twice := [name for name, key in zip(names, folded, strict=True) if folded.count(key) > 1]:
@@ -270,10 +272,11 @@ class DataConfig(TableLocation):
 
     @property
     def columns(self) -> list[Column]:
-        """Numbers (n0, ...), categories (c0, ...), counterparties (p0, ...), then attributes (an0, ..., ac0, ...)."""
+        """Numbers (n0, ...), categories (c0), texts (x0), counterparties (p0), then attributes (an0, ac0)."""
         kinds = (
             ("n", self.numbers, "numeric"),
             ("c", self.categorical, "categorical"),
+            ("x", self.text, "text"),
             ("p", self.counterparties, "counterparties"),
             ("an", self.attributes.numeric, "attributes.numeric"),
             ("ac", self.attributes.categorical, "attributes.categorical"),
@@ -367,6 +370,8 @@ class FeaturesConfig(Section):
     """A value seen less often than this in training is hashed."""
     hash_buckets: int = Field(64, ge=1)
     """Tokens per category that its rare and unseen values share."""
+    text_buckets: Annotated[int, Added(was=16_384)] = Field(16_384, ge=256, le=65_536)
+    """Hash buckets that the n-grams of all text fields share. The network has a vector for each."""
     context_windows: list[Duration] = Field([timedelta(days=days) for days in (1, 7, 30)], min_length=1)
     """The windows over which point-in-time features count events, amounts and known frauds."""
 

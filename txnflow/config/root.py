@@ -21,6 +21,7 @@ _MAY_VARY = (
     "evaluate.gbdt.",
     "data.numeric",
     "data.categorical",
+    "data.text",
     "data.counterparties",
     "data.attributes.",
 )

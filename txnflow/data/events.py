@@ -141,6 +141,7 @@ def parse_events(
         time BIGINT         microseconds since 1970 in UTC; a numeric time is the number times its unit
         n0, ... DOUBLE      data.numbers
         c0, ... VARCHAR     data.categorical
+        x0, ... VARCHAR     data.text
         p0, ... VARCHAR     data.counterparties
         an0, ac0, ...       data.attributes, and any other of `data.columns`
         price, ...          the rest of `data.source_columns`

@@ -65,6 +65,8 @@ def permutation_importance(
 ) -> PermutationImportance:
     random = np.random.default_rng(seed)
     groups = _context_groups(context)
+    # A text's factors are replaced along with it.
+    of_fields = {field.name: groups.pop(field.name, []) for field in tokenizer.fields}
     affordable = _EVENT_BUDGET // (len(tokenizer.fields) + len(groups) + 1) // (history + _ROWS_PER_ENTITY)
     entities = int(np.clip(affordable, _FEWEST_ENTITIES, _MOST_ENTITIES))
     sequences, examples = _excerpt(random, inputs.sequences, inputs.examples, validation, entities, history)
@@ -81,9 +83,13 @@ def permutation_importance(
         tokens[:, column] = inputs.sequences.tokens[donors, column]
         if tokenizer.fields[column].has_value:
             values[:, column] = inputs.sequences.values[donors, column]
-        return precision(replace(sequences, tokens=tokens, values=values), examples)
+        ngrams = sequences.ngrams
+        if ngrams is not None and inputs.sequences.ngrams is not None:
+            ngrams = np.where(tokenizer.ngram_fields == column, inputs.sequences.ngrams[donors], ngrams)
+        permuted = replace(sequences, tokens=tokens, values=values, ngrams=ngrams)
+        return without_features(of_fields[tokenizer.fields[column].name], permuted)
 
-    def without_features(columns: list[int]) -> float:
+    def without_features(columns: list[int], sequences: Sequences = sequences) -> float:
         features = examples.context[numbers]
         features[:, columns] = donated_features[:, columns]
         return precision(sequences, replace(examples, context=features))
@@ -138,5 +144,5 @@ def _excerpt(
     source = np.concatenate(stretches)
     rows = np.flatnonzero(np.concatenate(is_example))
     entity = np.repeat(np.arange(len(stretches), dtype=np.int32), [len(stretch) for stretch in stretches])
-    events = Sequences(entity, sequences.time[source], sequences.tokens[source], sequences.values[source])
+    events = sequences.take(source, entity)
     return events, examples.take(chosen[np.searchsorted(validation, source[rows])], rows)

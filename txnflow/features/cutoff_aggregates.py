@@ -27,6 +27,7 @@ _ALL_SHARES = 96
 _MOST_SHARES = 24
 """How many values get shares, over all categories and of one."""
 _TRANSITIONS = 24
+_RECENT_TEXT_FACTORS = 8
 _SIGNIFICANT = 3.5
 """In standard errors. Of a thousand pairs that mean nothing, less than one passes."""
 _DAYS = Unit("number", np.expm1)
@@ -40,7 +41,7 @@ _Totals = dict[str, dict[int | None, np.ndarray]]
 
 class Transition(BaseModel):
     field: int
-    """Among the tokenizer's categories."""
+    """Among the tokenizer's `categorical_fields`."""
     before: int
     after: int
 
@@ -118,7 +119,7 @@ def _features(
         yield from _lifetime(plan.lifetime, Activity.of(history), day_amounts)
     for field, values in zip(tokenizer.number_columns, numbers, strict=True):
         yield from _number_features(history, field, values, recent)
-    for index, category in enumerate(tokenizer.categories):
+    for index, category in enumerate(tokenizer.categorical_fields):
         tokens = _tokens(tokenizer, history, category)
         seen = history.distinct(tokens)
         top = _share_count(tokenizer, category)
@@ -129,8 +130,9 @@ def _features(
             yield from _days_since_each_value(category, seen)
         if index in factors:
             yield from _factor_features(category, factors[index], seen)
+    yield from _text_features(tokenizer, history, recent)
     for index in sorted({transition.field for transition in plan.transitions}):
-        category = tokenizer.categories[index]
+        category = tokenizer.categorical_fields[index]
         counts = _transitions(tokenizer, history, category)
         for transition in (transition for transition in plan.transitions if transition.field == index):
             before = category.describe(transition.before)
@@ -153,7 +155,7 @@ def _tokens(tokenizer: Tokenizer, history: Histories, field: FieldEncoder) -> np
 
 
 def _share_count(tokenizer: Tokenizer, category: CategoryField) -> int:
-    allowed = min(max(_ALL_SHARES // len(tokenizer.categories), 2), _MOST_SHARES)
+    allowed = min(max(_ALL_SHARES // len(tokenizer.categorical_fields), 2), _MOST_SHARES)
     return min(len(category.values), allowed)
 
 
@@ -351,6 +353,22 @@ def _factor_features(field: CategoryField, factors: ItemFactors, seen: DistinctV
         yield cutoff_feature(field.name, f"factor {number}", None, description), values
 
 
+def _text_features(tokenizer: Tokenizer, history: Histories, recent: list[int]) -> Features:
+    """The mean factors of the events' texts, and the leading ones of recent events."""
+    if history.sequences.ngrams is None:
+        return
+    for field, factors in tokenizer.text_factors(history.sequences.ngrams.take(history.rows, axis=0)):
+        is_present = ~np.isnan(factors[:, 0])
+        present_factors = factors[is_present]
+        for days in (None, *recent[:1]):
+            events = (history.within(days) if days else history.events).where(is_present)
+            sums = events.total(present_factors[:, :_RECENT_TEXT_FACTORS] if days else present_factors)
+            window = f" in {days}d" if days else ""
+            for number, values in enumerate(divide(sums, events.count[:, None]).T, 1):
+                description = f"the wording of {field.name}{window}, as factor {number}"
+                yield cutoff_feature(field.name, f"text factor {number}{window}", None, description, days), values
+
+
 def _transitions(tokenizer: Tokenizer, history: Histories, category: CategoryField) -> np.ndarray:
     """[examples, before, after]: how often one of the most frequent values came right after another."""
     top = _share_count(tokenizer, category)
@@ -366,7 +384,7 @@ def significant_transitions(tokenizer: Tokenizer, train: Histories, correlates: 
     centred = correlates - correlates.mean(axis=0)
     centred /= centred.std(axis=0).clip(1e-9)
     significant: list[tuple[float, Transition]] = []
-    for index, category in enumerate(tokenizer.categories):
+    for index, category in enumerate(tokenizer.categorical_fields):
         top = _share_count(tokenizer, category)
         if top < 2:
             continue

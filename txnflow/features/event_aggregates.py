@@ -309,7 +309,8 @@ def compare_with_recent_events(sequences: Sequences, rows: np.ndarray) -> Iterat
     """[rows, features] in chunks: each of the sorted rows beside its entity's last strictly earlier events."""
     for start in range(0, len(rows), _ROWS_AT_ONCE):
         lagged_rows = rows[start : start + _ROWS_AT_ONCE] - np.arange(RECENT_EVENTS + 1)[:, None]
-        entity, time, tokens, values = (_lagged(column, lagged_rows) for column in vars(sequences).values())
+        columns = sequences.entity, sequences.time, sequences.tokens, sequences.values
+        entity, time, tokens, values = (_lagged(column, lagged_rows) for column in columns)
         age = time[0] - time[1:]
         is_recent = (lagged_rows[1:] >= 0) & (entity[1:] == entity[0]) & (age > 0) & (age <= _RECENT_SPAN)
         shares = _similar_shares(is_recent, age, values, tokens[len(values) :])

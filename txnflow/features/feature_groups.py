@@ -16,12 +16,13 @@ from txnflow.features.aggregate_plan import AggregatePlan
 from txnflow.features.attributes import AttributeEncoder
 from txnflow.features.event_aggregates import LATEST_REPORT, AggregateSettings, GroupedEvents, GroupHistory
 from txnflow.features.periods import microseconds
-from txnflow.features.prepared import SUMMARY, TOKENIZER, PreparedSummary
+from txnflow.features.prepared import SUMMARY, TOKENIZER, PreparedSummary, Sequences
 from txnflow.features.spec import ENTITY, Features, FeatureSpec, StoredFeatures, Tier, in_words, select
 from txnflow.features.tokenizer import LONGEST_GAP, Tokenizer
 from txnflow.features.windows import FORTNIGHT
 
 BY_ENTITY = ("entity",)
+_TEXTS_AT_ONCE = 1 << 16
 PREVIOUS = "previous event: "
 """The group of the fields of the entity's event before, and what their names start with."""
 
@@ -42,7 +43,7 @@ class Part(NamedTuple):
 
 @dataclass(frozen=True)
 class FeatureGroup:
-    """Features that are computed together: aggregates by group, comparisons with recent events, or attributes."""
+    """Features that are computed together: aggregates, comparisons with recent events, texts, or attributes."""
 
     by: tuple[str, ...]
     """The columns that make a group: `entity`, and `p0`, `p1`, ... for the counterparties."""
@@ -64,6 +65,8 @@ class FeatureGroup:
     """For aggregates, the functions that it applies to a group's history."""
     counted: Sequence[int] = ()
     """The columns of `keys` whose distinct values it counts."""
+    from_sequences: Callable[[Sequences, np.ndarray], Iterator[np.ndarray]] | None = None
+    """For a group that needs only the encoded events: from some sorted rows to their features, in chunks."""
 
     @cached_property
     def reach(self) -> int:
@@ -87,10 +90,21 @@ def feature_groups(
     groups = list(_aggregate_groups(config, plan))
     recent = event_aggregates.recent_event_features(tokenizer)
     # The earliest of the recent events has a gap, which is measured to one more.
-    groups.append(FeatureGroup(BY_ENTITY, recent, margin=LONGEST_GAP, depth=event_aggregates.RECENT_EVENTS + 1))
+    depth = event_aggregates.RECENT_EVENTS + 1
+    compare = event_aggregates.compare_with_recent_events
+    groups.append(FeatureGroup(BY_ENTITY, recent, margin=LONGEST_GAP, depth=depth, from_sequences=compare))
+    if factors := [feature for field in tokenizer.texts for feature in field.factor_features]:
+        groups.append(FeatureGroup(BY_ENTITY, factors, depth=0, from_sequences=partial(_text_factors, tokenizer)))
     if attributes and attributes.names:
         groups.append(FeatureGroup(BY_ENTITY, attributes.features(), depth=0, attributes=attributes))
     return list(_selected(groups, stored)) if stored else groups
+
+
+def _text_factors(tokenizer: Tokenizer, sequences: Sequences, rows: np.ndarray) -> Iterator[np.ndarray]:
+    assert sequences.ngrams is not None
+    for start in range(0, len(rows), _TEXTS_AT_ONCE):
+        ngrams = sequences.ngrams.take(rows[start : start + _TEXTS_AT_ONCE], axis=0)
+        yield np.concatenate([factors for _, factors in tokenizer.text_factors(ngrams)], axis=1)
 
 
 def prepared_groups(config: Config, folder: Path) -> list[FeatureGroup]:

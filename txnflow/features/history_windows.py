@@ -60,7 +60,7 @@ def history_inputs(
     lengths = np.append(history_end, 1) - history_first
     rows = concatenated_ranges(history_first, history_first + lengths)
     history_numbers = np.repeat(np.arange(len(lengths)), lengths)
-    positions = Sequences(history_numbers, events.time[rows], events.tokens[rows], events.values[rows])
+    positions = events.take(rows, history_numbers)
     bounds = np.append(0, np.cumsum(lengths))
     example_ends = bounds[history] + end - first
     if visits:

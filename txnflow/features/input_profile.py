@@ -153,7 +153,7 @@ class InputProfile(Document):
 
 def field_columns(tokenizer: Tokenizer, tokens: np.ndarray) -> Columns:
     """From tokens [events, fields]. The calendar is left out, because any file is of some hours or days."""
-    fields = [*tokenizer.numbers, *tokenizer.categories]
+    fields = [*tokenizer.numbers, *tokenizer.categorical_fields]
     columns = np.where(tokens == MISSING, np.nan, tokens).T
     return {field.name: column for field, column in zip(fields, columns, strict=False)}
 

@@ -1,7 +1,7 @@
 """A low-rank summary of each large category, such as the products that an entity has bought.
 
 It is latent semantic analysis: the TF-IDF of an example's counts of the values, projected on the leading singular
-vectors of the training examples. Nothing here calls BLAS, whose results may depend on the number of threads.
+vectors of the training examples.
 """
 
 from dataclasses import dataclass
@@ -13,6 +13,7 @@ from safetensors.numpy import load_file, save_file
 from scipy.sparse import csr_array, vstack
 
 from txnflow.features.cutoff_histories import DistinctValues, Histories, divide
+from txnflow.features.lsa import singular_vectors
 from txnflow.features.tokenizer import CategoryField, Tokenizer
 
 ITEM_FACTORS = "item_factors.safetensors"
@@ -22,7 +23,6 @@ _FEWEST_VALUES = 48
 _MOST_CATEGORIES = 4
 _MOST_EVENTS = 2_000_000
 """The factors are fitted on a sample of about this many events."""
-_ITERATIONS = 10
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class ItemFactors:
         weights = np.where(examples_with_token > 1, weights, 0).astype(np.float32)
         weights[category.first_rare_token :] = 0
         matrix = vstack([_tf_idf(chunk, weights) for chunk in chunks], "csr")
-        vectors = _singular_vectors(matrix, _RANK)
+        vectors = singular_vectors(matrix, _RANK)
         size = np.sqrt(((matrix @ vectors) ** 2).mean(axis=0))
         return cls(weights, (vectors / size.clip(1e-6)).astype(np.float32))
 
@@ -52,13 +52,13 @@ class ItemFactors:
 
 
 FactorsByCategory = dict[int, ItemFactors]
-"""By a category's place among the tokenizer's."""
+"""By a category's place among the tokenizer's `categorical_fields`."""
 
 
 def fit_item_factors(tokenizer: Tokenizer, train: Histories) -> FactorsByCategory:
     """For the largest categories, from one training example of each entity."""
     sample = train[:: 1 + int((train.end - train.first).sum()) // _MOST_EVENTS]
-    by_size = sorted(enumerate(tokenizer.categories), key=lambda pair: -len(pair[1].values))
+    by_size = sorted(enumerate(tokenizer.categorical_fields), key=lambda pair: -len(pair[1].values))
     return {
         index: ItemFactors.fit(category, tokenizer.place(category), sample)
         for index, category in by_size[:_MOST_CATEGORIES]
@@ -85,17 +85,3 @@ def _tf_idf(seen: DistinctValues, weights: np.ndarray) -> csr_array:
     length = np.sqrt(seen.ranges.total(entries**2))
     entries = np.nan_to_num(divide(entries, seen.ranges.repeat(length)))
     return csr_array((entries, seen.token, np.append(0, seen.ranges.stop)), (len(length), len(weights)))
-
-
-def _singular_vectors(matrix: csr_array, rank: int) -> np.ndarray:
-    """[columns, rank]: the leading right singular vectors, by orthogonal iteration. Any beyond its rank are 0."""
-    vectors = np.random.default_rng(0).normal(size=(matrix.shape[1], rank))
-    for _ in range(_ITERATIONS):
-        basis = np.ascontiguousarray((matrix.T @ (matrix @ vectors)).T)
-        for place, vector in enumerate(basis):  # Gram-Schmidt
-            earlier = basis[:place]
-            vector -= np.einsum("kt,k->t", earlier, np.einsum("kt,t->k", earlier, vector))
-            length = np.sqrt((vector**2).sum())
-            vector *= 1 / length if length > 1e-6 else 0
-        vectors = np.ascontiguousarray(basis.T)
-    return vectors

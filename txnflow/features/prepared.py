@@ -2,9 +2,9 @@
 
 tokenizer.json    the fields, fitted on the training period
 periods.json      the split
-sequences.arrow   entity, time, tokens, values: all that pretraining reads, and free of labels
+sequences.arrow   entity, time, tokens, values, any ngrams: all that pretraining reads, and free of labels
 labels.arrow      label, target, reported, entity_hash, and the point-in-time features as `context`
-events.parquet    id, entity, time, and each named column as it was read (n0.., c0.., p0..)
+events.parquet    id, entity, time, and each named column as it was read (n0.., c0.., x0.., p0..)
 summary.json      counts per period, and the source's checksums
 usual.json        what the events usually look like, for scoring to compare with
 context.json      what the point-in-time features take from the training period
@@ -22,10 +22,10 @@ Within a segment the order is that of all files. In labels.arrow, `place` counts
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import numpy as np
 from pydantic import BaseModel
@@ -51,6 +51,15 @@ UNKNOWN = -1
 _CHUNK = 1 << 20
 
 
+class Mask(NamedTuple):
+    """Which inputs of some rows are hidden from the network, as if they were missing."""
+
+    fields: np.ndarray
+    """[..., fields] bool."""
+    ngrams: np.ndarray
+    """[..., slots] bool."""
+
+
 @dataclass(frozen=True)
 class Sequences:
     entity: np.ndarray
@@ -61,6 +70,8 @@ class Sequences:
     """[events, fields] int32, each field counted from its own 0, which is missing."""
     values: np.ndarray
     """[events, numeric fields] float32, scaled. The numeric fields come first among the fields."""
+    ngrams: np.ndarray | None = field(default=None, kw_only=True)
+    """[events, slots] uint16: the hashed n-grams of each text field in turn, padded with 0. None without text."""
 
     @classmethod
     def open(cls, folder: Path) -> "Sequences":
@@ -69,7 +80,13 @@ class Sequences:
     @staticmethod
     def layout(tokenizer: Tokenizer) -> Layout:
         fields = len(tokenizer.fields)
-        return {"entity": "i4", "time": "i8", "tokens": ("i4", (fields,)), "values": ("f4", (len(tokenizer.numbers),))}
+        layout = {
+            "entity": "i4",
+            "time": "i8",
+            "tokens": ("i4", (fields,)),
+            "values": ("f4", (len(tokenizer.numbers),)),
+        }
+        return layout | ({"ngrams": ("u2", tokenizer.ngram_fields.shape)} if tokenizer.texts else {})
 
     def __len__(self) -> int:
         return len(self.time)
@@ -77,13 +94,22 @@ class Sequences:
     def rows_between(self, start: int, end: int) -> np.ndarray:
         return _between(self.time, start, end)
 
-    def inputs(self, rows: np.ndarray, is_masked: np.ndarray | None = None) -> dict[str, np.ndarray]:
-        """What the network's embedding reads for some rows. The fields in [..., fields] `is_masked` are missing."""
+    def take(self, rows: np.ndarray, entity: np.ndarray) -> "Sequences":
+        """A copy of some rows, as the histories of the given entities."""
+        ngrams = None if self.ngrams is None else self.ngrams.take(rows, axis=0)
+        return Sequences(entity, self.time[rows], self.tokens[rows], self.values[rows], ngrams=ngrams)
+
+    def inputs(self, rows: np.ndarray, mask: Mask | None = None) -> dict[str, np.ndarray]:
+        """What the network's embedding reads for some rows."""
         tokens = self.tokens.take(rows, axis=0).astype(np.int64)
         values = self.values.take(rows, axis=0)
-        if is_masked is None:
+        if mask is not None:
+            tokens = np.where(mask.fields, MISSING, tokens)
+            values = values * ~mask.fields[..., : values.shape[-1]]
+        if self.ngrams is None:
             return {"tokens": tokens, "values": values}
-        return {"tokens": np.where(is_masked, MISSING, tokens), "values": values * ~is_masked[..., : values.shape[-1]]}
+        ngrams = self.ngrams.take(rows, axis=0).astype(np.int64)
+        return {"tokens": tokens, "values": values, "ngrams": ngrams if mask is None else ngrams * ~mask.ngrams}
 
     def draw_tokens(self, rows: np.ndarray, uniforms: np.ndarray) -> np.ndarray:
         """The tokens of one event at each row. Where a row holds several, its uniform number picks one."""

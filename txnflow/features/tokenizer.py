@@ -1,8 +1,11 @@
 """The tokenizer and its field encoders: how each field of an event is fitted, and becomes a token and a value."""
 
+import base64
 import hashlib
+import math
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Protocol, Self, TypeAlias
 
@@ -13,6 +16,7 @@ from pydantic import BaseModel
 
 from txnflow.config.added_fields import Added, stable_dump
 from txnflow.config.data import FeaturesConfig
+from txnflow.features.ngrams import MAX_NGRAMS, hashed_ngrams, pooled_vectors, words
 from txnflow.features.periods import DAY, HOUR, SECOND
 from txnflow.features.spec import ENTITY, FeatureSpec, Tier
 from txnflow.store.files import Document, digest
@@ -23,6 +27,14 @@ MISSING = 0
 LONGEST_GAP = 30 * DAY
 """A longer gap looks like none at all, so that a token depends on a bounded past."""
 _TAIL_BINS = 5
+_TEXT_SAMPLE = 100_000
+"""A text field is fitted on this many training events."""
+_MOST_KEYWORDS = 4_096
+_TEXT_FACTORS = 32
+_FEWEST_NGRAMS = 32
+_COVERED_TEXTS = 0.99
+"""An event has room for all the n-grams of this share of the training texts."""
+_QUOTED_CHARACTERS = 80
 
 EventColumns: TypeAlias = pa.RecordBatch | Mapping[str, Any]
 """Events by column alias: a batch from a file, or the server's lists."""
@@ -42,14 +54,19 @@ class ColumnStatistics(Protocol):
 
     def most_frequent(self, count: int, min_count: int) -> list[str]: ...
 
+    def sample(self, count: int) -> dict[str, int]:
+        """The values of up to so many events, which are drawn evenly, each with its number of those events."""
+
 
 class EncodedColumn(NamedTuple):
     tokens: np.ndarray
     values: np.ndarray | None = None
+    ngrams: np.ndarray | None = None
 
 
 class FieldEncoder(BaseModel):
-    """The embedding has a vector for each of a field's `size` tokens, and a linear input if it has a value."""
+    """The embedding has a vector for each of a field's `size` tokens, a linear input if it has a value, and the
+    pooled vectors of any n-grams."""
 
     kind: str
     """It tells the classes apart in tokenizer.json."""
@@ -77,6 +94,15 @@ class FieldEncoder(BaseModel):
     def first_rare_token(self) -> int:
         """The tokens from this one on are shared by rare and unseen values."""
         return self.size
+
+    @property
+    def ngram_width(self) -> int:
+        """Its number of columns in `Sequences.ngrams`."""
+        return 0
+
+    def quote(self, value: Any) -> Any:
+        """A value as it was read, in the form in which a reason shows it."""
+        return value
 
     def counts_for_drift(self, counts: np.ndarray) -> np.ndarray:
         """The events with each token, with 0 where two periods would differ even without drift."""
@@ -177,6 +203,8 @@ class CategoryField(FieldEncoder):
     buckets: int
 
     is_ordered: ClassVar[bool] = False
+    subject: ClassVar[str] = "{}"
+    """What has one of `values`, given the column's name."""
 
     @classmethod
     def fit(cls, name: str, column: ColumnStatistics, settings: FeaturesConfig) -> Self:
@@ -223,7 +251,111 @@ class CategoryField(FieldEncoder):
 
     @property
     def feature(self) -> FeatureSpec:
-        return super().feature._replace(description=f"{self.name}, by its rank in frequency")
+        return super().feature._replace(description=f"{self.subject.format(self.name)}, by its rank in frequency")
+
+
+class TextField(CategoryField):
+    """Free text, as hashed n-grams. Its token is its keyword: the rarest of its words that are common in training.
+
+    So it is also a category, of keywords, and drifts, is predicted and is counted in a history as one is.
+    """
+
+    kind: Literal["text"] = "text"  # type: ignore[assignment]
+    word_counts: list[int]
+    """For each keyword, the sampled training events that have the word."""
+    width: int
+    ngram_buckets: int
+    vectors: str
+    """Those of `ngram_vectors`, as float16 in base64."""
+
+    subject: ClassVar[str] = "the keyword of {}"
+
+    @classmethod
+    def fit(cls, name: str, column: ColumnStatistics, settings: FeaturesConfig) -> Self:
+        from txnflow.features.lsa import ngram_vectors  # scipy is slow to import, and only fitting needs it
+
+        sample = column.sample(_TEXT_SAMPLE)
+        texts = list(map(words, sample))
+        events = np.array(list(sample.values()), np.int64)
+        keywords = _fit_keywords(texts, events.tolist(), settings)
+        ngrams = hashed_ngrams(texts, MAX_NGRAMS, settings.text_buckets, text_hash(name))
+        counts = np.count_nonzero(ngrams, axis=1).repeat(events)
+        covered = np.quantile(counts, _COVERED_TEXTS) if len(counts) else 0
+        width = max(16 * math.ceil(covered / 16), _FEWEST_NGRAMS)
+        vectors = ngram_vectors(ngrams[:, :width], events, settings.text_buckets, _TEXT_FACTORS)
+        return cls(
+            name=name,
+            values=list(keywords),
+            word_counts=list(keywords.values()),
+            buckets=settings.hash_buckets,
+            width=width,
+            ngram_buckets=settings.text_buckets,
+            vectors=base64.b64encode(vectors.astype("<f2").tobytes()).decode(),
+        )
+
+    @property
+    def ngram_width(self) -> int:
+        return self.width
+
+    def encode(self, events: EventColumns, alias: str) -> EncodedColumn:
+        """Each distinct text is encoded once."""
+        column = events[alias] if isinstance(events, pa.RecordBatch) else pa.array(events[alias], pa.string())
+        distinct = column.dictionary_encode(null_encoding="encode")
+        places = distinct.indices.to_numpy()
+        texts = distinct.dictionary.to_pylist()
+        split_texts = [words(text or "") for text in texts]
+        # A text without a keyword is hashed, as a rare value is.
+        keywords = [
+            None if text is None else _keyword(split, self._word_counts) or " ".join(split)
+            for text, split in zip(texts, split_texts, strict=True)
+        ]
+        ngrams = hashed_ngrams(split_texts, self.width, self.ngram_buckets, text_hash(self.name))
+        return EncodedColumn(self.tokens(keywords)[places], ngrams=ngrams[places])
+
+    def factors(self, ngrams: np.ndarray) -> np.ndarray:
+        """[events, factors] float32 from this field's n-grams: the compact form, for LightGBM and the heads."""
+        vectors = np.frombuffer(self._vector_bytes, np.float32).reshape(self.ngram_buckets, -1)
+        return pooled_vectors(vectors, ngrams)
+
+    @property
+    def factor_features(self) -> list[FeatureSpec]:
+        """The columns of `factors`."""
+        description = f"the wording of {self.name}, as factor"
+        return [
+            self.feature._replace(name=f"{self.name}: text factor {number}", description=f"{description} {number}")
+            for number in range(1, _TEXT_FACTORS + 1)
+        ]
+
+    @cached_property
+    def _vector_bytes(self) -> bytes:
+        """An array among a model's attributes would break its comparison with another."""
+        return np.frombuffer(base64.b64decode(self.vectors), "<f2").astype(np.float32).tobytes()
+
+    @cached_property
+    def _word_counts(self) -> dict[str, int]:
+        return dict(zip(self.values, self.word_counts, strict=True))
+
+    def quote(self, value: Any) -> str:
+        line = " ".join(value.split())
+        return f'"{line}"' if len(line) <= _QUOTED_CHARACTERS else f'"{line[:_QUOTED_CHARACTERS]}..."'
+
+
+def _fit_keywords(texts: list[list[str]], events: list[int], settings: FeaturesConfig) -> dict[str, int]:
+    """Each keyword, the most frequent first, with the events that have the word. One with a digit is a reference."""
+    word_counts: Counter[str] = Counter()
+    for text, count in zip(texts, events, strict=True):
+        word_counts.update({word: count for word in text if not any(map(str.isdigit, word))})
+    most_common = word_counts.most_common(min(settings.max_categories, _MOST_KEYWORDS))
+    candidates = {word: count for word, count in most_common if count >= settings.min_count}
+    keyword_counts: Counter[str] = Counter()
+    for text, count in zip(texts, events, strict=True):
+        if keyword := _keyword(text, candidates):
+            keyword_counts[keyword] += count
+    return {keyword: candidates[keyword] for keyword, _ in keyword_counts.most_common()}
+
+
+def _keyword(text: list[str], word_counts: Mapping[str, int]) -> str | None:
+    return min((word for word in text if word in word_counts), key=word_counts.__getitem__, default=None)
 
 
 class CalendarField(FieldEncoder):
@@ -265,6 +397,7 @@ class Tokenizer(Document):
     numbers: list[NumberField | GapField]
     """The fields that have a value: `number_columns`, then `gap`."""
     categories: list[CategoryField]
+    texts: Annotated[list[TextField], Added(was=[])] = []
     calendar: list[CalendarField]
     amount_unit: float | None
     """A typical size of the amount, which is its unit in point-in-time features. None without an amount."""
@@ -276,9 +409,10 @@ class Tokenizer(Document):
         categories: list[CategoryField],
         amount_unit: float | None,
         timezone: str | None = None,
+        texts: Sequence[TextField] = (),
     ) -> Self:
         """The table's fields with the time fields, which get names that none of its columns has."""
-        taken = {field.name for field in (*numbers, *categories)}
+        taken = {field.name for field in (*numbers, *categories, *texts)}
 
         def unused(name: str) -> str:
             return unused(f"{name}_") if name in taken else name
@@ -288,12 +422,18 @@ class Tokenizer(Document):
             CalendarField(kind="weekday", name=unused("weekday"), timezone=timezone),
         ]
         gap = GapField.named(unused("gap"))
-        return cls(numbers=[*numbers, gap], categories=categories, calendar=calendar, amount_unit=amount_unit)
+        return cls(
+            numbers=[*numbers, gap],
+            categories=categories,
+            texts=list(texts),
+            calendar=calendar,
+            amount_unit=amount_unit,
+        )
 
     @property
     def fields(self) -> list[FieldEncoder]:
         """In the order of the columns of `Sequences.tokens`. Those with a value come first, as in `values`."""
-        return [*self.numbers, *self.categories, *self.calendar]
+        return [*self.numbers, *self.categorical_fields, *self.calendar]
 
     @property
     def number_columns(self) -> list[NumberField]:
@@ -303,7 +443,29 @@ class Tokenizer(Document):
     @property
     def columns(self) -> list[NumberField | CategoryField]:
         """The fields that are columns of the user's table."""
-        return [*self.number_columns, *self.categories]
+        return [*self.number_columns, *self.categorical_fields]
+
+    @property
+    def categorical_fields(self) -> list[CategoryField]:
+        """The columns whose token is one of a list of values."""
+        return [*self.categories, *self.texts]
+
+    @property
+    def ngram_buckets(self) -> int:
+        """Every hashed n-gram is below this. The text fields share the buckets. It is 0 without any."""
+        return max((field.ngram_buckets for field in self.texts), default=0)
+
+    @property
+    def ngram_fields(self) -> np.ndarray:
+        """For each column of `Sequences.ngrams`, the `place` of its field."""
+        return np.repeat(np.arange(len(self.fields)), [field.ngram_width for field in self.fields])
+
+    def text_factors(self, ngrams: np.ndarray) -> Iterator[tuple[TextField, np.ndarray]]:
+        """Each text field with its `factors`, from some rows of `Sequences.ngrams`."""
+        start = 0
+        for field in self.texts:
+            yield field, field.factors(ngrams[:, start : start + field.width])
+            start += field.width
 
     @property
     def gap(self) -> GapField:
@@ -321,21 +483,25 @@ class Tokenizer(Document):
         """A field's column in `Sequences.tokens` and, if it has a value, in `Sequences.values`."""
         return next(place for place, other in enumerate(self.fields) if other is field)
 
-    def encode(self, events: EventColumns) -> tuple[np.ndarray, np.ndarray]:
-        """[events, fields] tokens and [events, numbers] values. The gap needs other events: see `encode_gaps`."""
+    def encode(self, events: EventColumns) -> dict[str, np.ndarray]:
+        """The `tokens`, `values` and any `ngrams` of `Sequences`. The gap needs other events: see `encode_gaps`."""
         count = len(events["time"])
         tokens = np.zeros((count, len(self.fields)), np.int32)
         values = np.zeros((count, len(self.numbers)), np.float32)
         inputs: list[tuple[str, FieldEncoder]] = [("time", field) for field in self.calendar]
         inputs += [(f"n{index}", field) for index, field in enumerate(self.number_columns)]
         inputs += [(f"c{index}", field) for index, field in enumerate(self.categories)]
+        inputs += [(f"x{index}", field) for index, field in enumerate(self.texts)]
+        ngrams = []
         for alias, field in inputs:
             place = self.place(field)
             encoded = field.encode(events, alias)
             tokens[:, place] = encoded.tokens
             if field.has_value:
                 values[:, place] = encoded.values
-        return tokens, values
+            if encoded.ngrams is not None:
+                ngrams.append(encoded.ngrams)
+        return {"tokens": tokens, "values": values} | ({"ngrams": np.concatenate(ngrams, axis=1)} if ngrams else {})
 
     def encode_gaps(self, tokens: np.ndarray, values: np.ndarray, elapsed: np.ndarray, is_first: np.ndarray) -> None:
         """Fill in the gap, from the time since the row before and whether a row is its entity's first."""

@@ -6,8 +6,9 @@ from typing import Self
 import numpy as np
 from pydantic import BaseModel
 
+from txnflow.features.ngrams import NO_NGRAM, distinct_texts
 from txnflow.features.periods import DAY, SECOND
-from txnflow.features.prepared import Sequences
+from txnflow.features.prepared import Mask, Sequences
 from txnflow.features.tokenizer import MISSING, NumberField, Tokenizer
 from txnflow.features.windows import concatenated_ranges
 
@@ -96,8 +97,8 @@ class Visits(Sequences):
         tokens[..., columns] = self.events.tokens[drawn][..., columns]
         return tokens
 
-    def inputs(self, rows: np.ndarray, is_masked: np.ndarray | None = None) -> dict[str, np.ndarray]:
-        """A visit is a bag of tokens: those of all its events, over the root of their number, and its own."""
+    def inputs(self, rows: np.ndarray, mask: Mask | None = None) -> dict[str, np.ndarray]:
+        """A visit is a bag: the tokens and texts of its events, over the root of their number, and its own tokens."""
         flat_rows = rows.ravel()
         encoder = self.encoder
         field_offsets = np.cumsum([0, *encoder.field_sizes[:-1]])
@@ -106,18 +107,26 @@ class Visits(Sequences):
         first = self.starts[flat_rows]
         end = self.starts[flat_rows + 1]
         sizes = end - first
-        item_tokens = self.events.tokens.take(concatenated_ranges(first, end), axis=0)[:, item_columns]
+        event_rows = concatenated_ranges(first, end)
+        item_tokens = self.events.tokens.take(event_rows, axis=0)[:, item_columns]
         other_tokens = self.tokens.take(flat_rows, axis=0)[:, other_columns]
         values = self.values.take(rows, axis=0)
-        if is_masked is not None:
-            masked_fields = is_masked.reshape(len(flat_rows), -1)
+        if mask is not None:
+            masked_fields = mask.fields.reshape(len(flat_rows), -1)
             item_tokens[masked_fields[:, item_columns].repeat(sizes, axis=0)] = MISSING
             other_tokens[masked_fields[:, other_columns]] = MISSING
-            values = values * ~is_masked[..., : values.shape[-1]]
-        return {
+            values = values * ~mask.fields[..., : values.shape[-1]]
+        inputs = {
             "tokens": (other_tokens + field_offsets[other_columns]).reshape(*rows.shape, -1),
             "values": values,
             "bag_tokens": (item_tokens + field_offsets[item_columns]).ravel(),
             "bag_offsets": (np.cumsum(sizes) - sizes) * len(item_columns),
             "bag_scales": (sizes**-0.5).astype(np.float32),
         }
+        if self.events.ngrams is not None:  # the same texts recur, so each is embedded once
+            ngrams = self.events.ngrams.take(event_rows, axis=0)
+            if mask is not None:
+                ngrams[mask.ngrams.reshape(len(flat_rows), -1).repeat(sizes, axis=0)] = NO_NGRAM
+            texts, places = distinct_texts(ngrams)
+            inputs |= {"ngrams": texts.astype(np.int64), "bag_texts": places, "text_offsets": np.cumsum(sizes) - sizes}
+        return inputs

@@ -111,7 +111,8 @@ class EventExplainer(Explainer):
         gap = self._model.tokenizer.place(self._model.tokenizer.gap)
         typical["tokens"][:, gap] = 0
         typical["values"][:, gap] = 0
-        sequence = Sequences(np.zeros(1, np.int32), np.zeros(1, np.int64), typical["tokens"], typical["values"])
+        blank = {name: np.zeros(1, dtype) for name, dtype in Sequences.layout(self._model.tokenizer).items()}
+        sequence = Sequences(**blank | {"tokens": typical["tokens"], "values": typical["values"]})
         embed = partial(head_states, self._task.network, device=scoring_device(self._config.runtime))
         return embed(self.inputs.sequences, self.inputs.examples.rows(chosen)), embed(sequence, np.zeros(1, np.int64))
 
@@ -157,6 +158,8 @@ class EventExplainer(Explainer):
             value = field.describe(int(row[self._columns[name]]))
         if value is None:
             value = "missing"
+        elif field:
+            value = field.quote(value)
         text = f"{name} is {value:,.15g}" if isinstance(value, float) else f"{name} is {value}"
 
         similarity = self._columns.get(similarity_name(TIME_OF_DAY if field is tokenizer.hour else name))

@@ -164,7 +164,8 @@ def _novelty(results: Results) -> dict[str, Any]:
         "new_entities": new_and_missing("entity")[0],
         "new_counterparties": {name: new for name, (new, _) in parties.items()},
         "new_categories": {
-            field.name: sum(counts[field.name][1 + len(field.values) :]) / events.rows for field in tokenizer.categories
+            field.name: sum(counts[field.name][field.first_rare_token :]) / events.rows
+            for field in tokenizer.categorical_fields
         },
         "missing": {field.name: counts[field.name][MISSING] / events.rows for field in tokenizer.columns}
         | {name: missing for name, (_, missing) in parties.items()},

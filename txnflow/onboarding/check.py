@@ -35,7 +35,7 @@ _FEW_POSITIVES = 20
 
 class ColumnCheck(BaseModel):
     name: str
-    role: Literal["amount", "numeric", "categorical", "counterparty", "attribute"]
+    role: Literal["amount", "numeric", "categorical", "text", "counterparty", "attribute"]
     missing: int
     distinct: int
     min: float | None = None
@@ -166,6 +166,7 @@ def _fields(data: DataConfig) -> list[tuple[str, str, str]]:
     return [
         *((name, "amount" if name == data.amount else "numeric", f"n{i}") for i, name in enumerate(data.numbers)),
         *((name, "categorical", f"c{i}") for i, name in enumerate(data.categorical)),
+        *((name, "text", f"x{i}") for i, name in enumerate(data.text)),
         *((name, "counterparty", f"p{i}") for i, name in enumerate(data.counterparties)),
         *((column.name, "attribute", column.alias) for column in data.attribute_columns),
     ]
@@ -257,5 +258,5 @@ def _likely_mistakes(result: CheckResult, data: DataConfig) -> Iterator[str]:
         elif column.role == "categorical" and (column.unseen_share or 0) > 0.5:
             yield (
                 f"{column.unseen_share:.0%} of the later values of column {quoted(column.name)} never occur in "
-                "training. If it names single events or is free text, take it out of data.categorical."
+                "training. If it is free text, move it to data.text. If it names single events, leave it out."
             )

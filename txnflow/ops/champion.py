@@ -50,7 +50,7 @@ def score_champion(
 def _champion_config(config: Config, champion: StoredModel) -> Config:
     """The champion's fields and features, read from the source in the way that today's config reads it."""
     trained = champion.info.config()
-    fields = ("entity", "amount", "numeric", "categorical", "counterparties", "attributes", "label_delay")
+    fields = ("entity", "amount", "numeric", "categorical", "text", "counterparties", "attributes", "label_delay")
     data = config.data.model_copy(update={name: getattr(trained.data, name) for name in fields})
     return trained.model_copy(update={"data": data, "runtime": config.runtime})
 

@@ -30,9 +30,9 @@ def events_at(entity, time, seed=0):
         "n0": random.uniform(1, 30, len(time)),
         "c0": list(random.choice(list("abcdef"), len(time))),
     }
-    tokens, values = TOKENIZER.encode(columns)
-    TOKENIZER.encode_gaps(tokens, values, np.diff(time, prepend=0), np.diff(entity, prepend=-1) != 0)
-    return Sequences(np.asarray(entity, np.int32), np.asarray(time), tokens, values)
+    encoded = TOKENIZER.encode(columns)
+    TOKENIZER.encode_gaps(*encoded.values(), np.diff(time, prepend=0), np.diff(entity, prepend=-1) != 0)
+    return Sequences(np.asarray(entity, np.int32), np.asarray(time), **encoded)
 
 
 def baskets(entities, visits, lines):
@@ -80,7 +80,7 @@ def test_an_example_is_the_same_alone_as_among_others_and_sees_nothing_later(pos
     cutoff = events.time[(end - 1).clip(0)] + SECOND
     together = pooled(network, events, first, end, cutoff)
     for index in range(1, 6):
-        known = Sequences(**{name: column[: end[index]] for name, column in vars(events).items()})
+        known = events.take(np.arange(end[index]), events.entity[: end[index]])
         alone = pooled(network, known, 0, end[index], cutoff[index])
         np.testing.assert_allclose(together[index], alone[0], atol=1e-5)
     assert np.isfinite(together).all()

@@ -230,7 +230,14 @@ class TargetExampleBuilder:
     def _refuse_codes(self) -> None:
         data = self.config.data
         target = self.target
-        codes = [data.id, *data.entity, *data.categorical, *data.counterparties, *data.attributes.categorical]
+        codes = [
+            data.id,
+            *data.entity,
+            *data.categorical,
+            *data.text,
+            *data.counterparties,
+            *data.attributes.categorical,
+        ]
         is_arithmetic = target.aggregate != "distinct" and target.at_least is None and target.at_most is None
         if target.column and is_arithmetic and not target.kind and any(same_column(target.column, c) for c in codes):
             raise DataError(

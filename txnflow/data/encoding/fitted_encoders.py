@@ -8,11 +8,12 @@ import numpy as np
 from txnflow.config import Config
 from txnflow.config.data import Column, DataConfig, FeaturesConfig
 from txnflow.data.database import one
+from txnflow.data.encoding.label_times import hash_sql
 from txnflow.data.shards import Shards
 from txnflow.features.aggregate_plan import AggregatePlan
 from txnflow.features.attributes import AttributeEncoder
 from txnflow.features.periods import DAY, Periods
-from txnflow.features.tokenizer import CategoryField, NumberField, Tokenizer
+from txnflow.features.tokenizer import CategoryField, NumberField, TextField, Tokenizer
 
 _BUSY_EVENTS = 10
 _BUSY_SHARE = 0.002
@@ -27,10 +28,11 @@ def fit_tokenizer(events: Shards, data: DataConfig, settings: FeaturesConfig) ->
     categories = [
         CategoryField.fit(name, _Column(events, f"c{i}"), settings) for i, name in enumerate(data.categorical)
     ]
+    texts = [TextField.fit(name, _Column(events, f"x{i}"), settings) for i, name in enumerate(data.text)]
     unit = None
     if data.amount:
         [unit] = quantiles(events, "nullif(abs(n0), 0)", [0.5]) or [1.0]
-    return Tokenizer.of(numbers, categories, unit, data.timezone)
+    return Tokenizer.of(numbers, categories, unit, data.timezone, texts)
 
 
 def fit_aggregate_plan(events: Shards, config: Config, periods: Periods) -> AggregatePlan:
@@ -83,6 +85,15 @@ class _Column:
             f"SELECT value, sum(size) AS n FROM events GROUP BY value HAVING n >= {min_count} {top}",
         )
         return [value for (value,) in self.rows.con.sql(f"SELECT value FROM {counted} {top}").fetchall()]
+
+    def sample(self, count: int) -> dict[str, int]:
+        first = f"ORDER BY draw, value LIMIT {count}"
+        draw = hash_sql(f"concat_ws(' ', entity, time, {self.alias})")
+        by_shard = self.rows.map(
+            f"SELECT {self.alias} AS value, {draw} AS draw FROM events WHERE {self.alias} IS NOT NULL {first}"
+        )
+        counts = f"SELECT value, count(*) FROM (FROM {by_shard} {first}) GROUP BY value ORDER BY value"
+        return dict(self.rows.con.sql(counts).fetchall())
 
 
 def quantiles(rows: Shards, value: str, shares: list[float]) -> list[float]:

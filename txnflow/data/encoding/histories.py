@@ -47,10 +47,11 @@ def encode_histories(con: Connection, data: DataConfig, tokenizer: Tokenizer, re
     for batch in con.sql(f"SELECT {selected} {visible} ORDER BY who, time, length(id), id").to_arrow_reader(BATCH_ROWS):
         entity = batch["who"].to_numpy()
         time = batch["time"].to_numpy()
-        tokens, values = tokenizer.encode(batch)
+        encoded = tokenizer.encode(batch)
         is_first = np.diff(entity, prepend=columns["entity"][start - 1]) != 0  # the extra row precedes the first
-        tokenizer.encode_gaps(tokens, values, np.diff(time, prepend=columns["time"][start - 1]), is_first)
-        for name, column in {"entity": entity, "time": time, "tokens": tokens, "values": values}.items():
+        elapsed = np.diff(time, prepend=columns["time"][start - 1])
+        tokenizer.encode_gaps(encoded["tokens"], encoded["values"], elapsed, is_first)
+        for name, column in {"entity": entity, "time": time, **encoded}.items():
             columns[name][start : start + len(batch)] = column
         start += len(batch)
     sequences = Sequences(**columns)

@@ -23,7 +23,6 @@ from txnflow.data.encoding.label_times import cleared_at, fraud_at
 from txnflow.data.encoding.segments import BATCH_ROWS, FIELDS, EventSelection, Segment
 from txnflow.features.aggregate_plan import AggregatePlan
 from txnflow.features.column_files import FORMAT, Layout, create_columns, open_columns, write_rows
-from txnflow.features.event_aggregates import compare_with_recent_events
 from txnflow.features.event_encoding import Columns, compute_group, event_records
 from txnflow.features.feature_groups import FeatureGroup, feature_names
 from txnflow.features.periods import NEVER, microseconds
@@ -167,7 +166,7 @@ class PartitionTasks:
             return np.concatenate(parts).take(order, axis=0)
 
         entity = entity[order]
-        inputs = {name: merged(name) for name in ("time", "tokens", "values")}
+        inputs = {name: merged(name) for name in Sequences.layout(self.spec.tokenizer) if name != "entity"}
         is_first = np.diff(entity, prepend=-1) > 0
         elapsed = np.diff(inputs["time"], prepend=0)
         self.spec.tokenizer.encode_gaps(inputs["tokens"], inputs["values"], elapsed, is_first)
@@ -201,10 +200,10 @@ class PartitionTasks:
         for number, (group, block) in enumerate(zip(self._groups, blocks, strict=True)):
             if group.attributes:
                 block[columns["row"]] = columns[ATTRIBUTE_FEATURES]
-            elif not group.parts:
+            elif group.from_sequences:
                 wanted = np.flatnonzero(columns["wanted"])
                 rows = columns["row"][wanted]
-                for values in compare_with_recent_events(sequences, wanted):
+                for values in group.from_sequences(sequences, wanted):
                     block[rows[: len(values)]] = values[:, group.columns]
                     rows = rows[len(values) :]
             elif "entity" in group.by:

@@ -181,11 +181,9 @@ def _fields(batch: pa.RecordBatch, keys: int, tokenizer: Tokenizer) -> dict[str,
     with np.errstate(over="ignore"):
         unit = tokenizer.amount_unit
         amount = batch["n0"].to_numpy(zero_copy_only=False) / unit if unit else np.full(len(batch), np.nan)
-    tokens, values = tokenizer.encode(batch)
     return {
         "time": batch["time"].to_numpy(),
-        "tokens": tokens,
-        "values": values,
+        **tokenizer.encode(batch),
         "amount": amount,
         "keys": np.stack([batch[f"key{index}"] for index in range(keys)], axis=1),
         "label": batch["label"].fill_null(UNKNOWN).to_numpy(),

@@ -52,7 +52,8 @@ def model_card(config: Config, prepare: Path, results: Mapping[str | None, Path]
     """`results` has the folder with each task's metrics: by target, and fraud's under None."""
     summary = PreparedSummary.read(prepare / prepared.SUMMARY)
     data = config.data
-    roles = {"Numbers": data.numbers, "Categories": data.categorical, "Counterparties": data.counterparties}
+    roles = {"Numbers": data.numbers, "Categories": data.categorical, "Free text": data.text}
+    roles["Counterparties"] = data.counterparties
     roles["Attributes"] = [column.name for column in data.attribute_columns]
     purpose = []
     limits = [

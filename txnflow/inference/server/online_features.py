@@ -8,7 +8,7 @@ import numpy as np
 
 from txnflow.config import Config
 from txnflow.data.encoding.label_times import is_keeping_labels
-from txnflow.features.event_aggregates import RECENT_EVENTS, GroupedEvents, GroupHistory, compare_with_recent_events
+from txnflow.features.event_aggregates import RECENT_EVENTS, GroupedEvents, GroupHistory
 from txnflow.features.feature_groups import FeatureGroup, compute_parts, distinct_parts
 from txnflow.features.periods import NEVER, microseconds
 from txnflow.features.prepared import Examples, Sequences
@@ -58,6 +58,7 @@ class OnlineFeatureState:
         """Whether the label came after the label delay, and so matters for longer."""
         self.tokens = np.zeros((0, len(tokenizer.fields)), np.int32)
         self.values = np.zeros((0, len(tokenizer.numbers)), np.float32)
+        self.ngrams = np.zeros((0, len(tokenizer.ngram_fields)), np.uint16)
 
     def __len__(self) -> int:
         return len(self._ids)
@@ -75,7 +76,8 @@ class OnlineFeatureState:
             for name in dict.fromkeys(names):
                 self._key_by_name.setdefault(name, len(self._key_by_name))
             self.keys[rows, column] = list(map(self._key_by_name.__getitem__, names))
-        self.tokens[rows], self.values[rows] = self._tokenizer.encode(columns | {"time": time})
+        for name, encoded in self._tokenizer.encode(columns | {"time": time}).items():
+            getattr(self, name)[rows] = encoded
         unit = self._tokenizer.amount_unit
         with np.errstate(over="ignore"):
             self.amount[rows] = np.array(columns["n0"], np.float64) / unit if unit else np.nan
@@ -157,10 +159,10 @@ class OnlineFeatureState:
         sequences, positions = self._sequences(rows)
         blocks = self._aggregates(rows)
         for group in self._feature_groups[len(blocks) :]:
-            if group.attributes:
-                values = attributes[order]
+            if group.from_sequences:
+                values = np.concatenate(list(group.from_sequences(sequences, positions)))
             else:
-                values = np.concatenate(list(compare_with_recent_events(sequences, positions)))
+                values = attributes[order]
             blocks.append(values[:, group.columns])
         features = np.concatenate(blocks, axis=1)
         return sequences, Examples(self.time[rows], _NO_ROWS, _NO_ROWS, _NO_ROWS, _NO_ROWS, features, positions), order
@@ -190,7 +192,8 @@ class OnlineFeatureState:
         values = self.values.take(recent, axis=0)
         time = self.time[recent]
         self._tokenizer.encode_gaps(tokens, values, np.diff(time, prepend=0), np.diff(entities, prepend=-1) != 0)
-        return Sequences(entities, time, tokens, values), np.array(positions)
+        ngrams = self.ngrams.take(recent, axis=0) if self._tokenizer.texts else None
+        return Sequences(entities, time, tokens, values, ngrams=ngrams), np.array(positions)
 
     def _aggregates(self, rows: np.ndarray) -> list[np.ndarray]:
         """The columns of each feature group that aggregates a past. Calls cost the time, so one computes them all."""

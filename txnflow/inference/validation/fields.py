@@ -95,6 +95,8 @@ def _field_message(column: NumberField | CategoryField, shift: Shift) -> str | N
             f"{name} is {edge:g} or more {shift}. It may be in another unit or currency, such as cents, or have "
             "another sign or decimal mark. Check the export."
         )
+    name = column.subject.format(name)
+    name = name[0].upper() + name[1:]
     if cut != len(column.values):
         common = quoted(column.values[0]) + (" and the next most common values" if cut > 1 else "")
         return f"{name} is other than {common} {shift}. The export may be filtered, or fill it with one value."

@@ -28,6 +28,7 @@ def adopt_pinned(pinned: Path, config: Config, periods: Periods, prepared: Path)
         ("data.amount", numbers[:amount_columns], [data.amount] if data.amount else []),
         ("data.numeric", numbers[amount_columns:], data.numeric),
         ("data.categorical", [field.name for field in tokenizer.categories], data.categorical),
+        ("data.text", [field.name for field in tokenizer.texts], data.text),
     ):
         if [name.strip().casefold() for name in pinned_names] != [name.strip().casefold() for name in configured]:
             raise MismatchError(
