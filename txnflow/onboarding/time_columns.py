@@ -44,6 +44,9 @@ def propose_time(draft: Draft, sample: Table, profiles: dict[str, ColumnProfile]
         key=lambda column: (not _units(column) and not _is_yymmdd(column), not column.is_complete, -column.distinct)
     )
     unreadable = [column for column in plausible if looks_like_time(column) and not column.is_date]
+    counted = [column for column in plausible if column.shares["day and clock"] > 0.9]
+    counted = [column for column in counted if not names.mentions(column.name, names.SPAN)]
+    is_epoch = numeric and _units(numeric[0])
     if dates := _dates(plausible):
         chosen = _with_clock(sample, dates[0], [*dates[1:], *numeric])
         several = len(dates) > 1 or chosen != dates[0] or any(column.shares["timestamp"] > 0.5 for column in unreadable)
@@ -51,11 +54,9 @@ def propose_time(draft: Draft, sample: Table, profiles: dict[str, ColumnProfile]
         draft.propose("time", [chosen.name], guess if several else None)
     elif len(calendar) == 3:
         draft.propose("time", [column.name for column in calendar])
-    elif counted := [
-        c for c in plausible if c.shares["day and clock"] > 0.9 and not names.mentions(c.name, names.SPAN)
-    ]:
-        draft.propose("time", [max(counted, key=lambda column: column.distinct).name])
-    elif unreadable and not (numeric and _units(numeric[0])):
+    elif counted and not is_epoch:
+        draft.propose("time", [max(counted, key=lambda column: (column in named, column.distinct)).name])
+    elif unreadable and not is_epoch:
         column = min(unreadable, key=lambda column: (column not in named, -column.distinct))
         has_fixed_zone = "timezone" in draft.fixed_keys and column.shares["zoned"] > 0.5
         if "time_format" not in draft.fixed_keys and not has_fixed_zone:

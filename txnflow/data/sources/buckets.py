@@ -114,17 +114,16 @@ class BucketTable:
                 for above in PurePosixPath(fixed).parents:
                     with suppress(BaseError):  # the right to list may begin further down
                         entries += self._store.list(str(above / STREAMING_LOG)).collect()
-        # Some tools write an empty object for each folder.
-        folders = {fixed} | {str(folder) for entry in entries for folder in PurePosixPath(entry["path"]).parents}
+        objects = {PurePosixPath(self._place.bucket, entry["path"]): entry for entry in entries}
+        folders = {folder for name in objects for folder in name.parents} | {PurePosixPath(self._place.bucket, fixed)}
+        table_folders = {folder for name in objects if self._may_name(str(name)) for folder in name.parents}
         marks = {}
-        for entry in entries:
-            name = f"{self._place.bucket}/{entry['path']}"
-            is_needed = is_log(PurePosixPath(name))
-            is_folder = not entry["size"] and (
-                entry["path"] in folders or not (is_needed or PurePosixPath(name).suffix)
-            )
-            if (is_needed or self._may_name(name)) and not is_folder:
-                marks[name] = f"{entry['size']} {entry['last_modified']} {entry['e_tag']}"
+        for name, entry in objects.items():
+            # Some tools write an empty object for each folder.
+            is_folder = not entry["size"] and (name in folders or not (name.suffix or is_log(name)))
+            logged_folder = name.parent.parent if name.parent.name == STREAMING_LOG else name.parent
+            if not is_folder and (self._may_name(str(name)) or (is_log(name) and logged_folder in table_folders)):
+                marks[str(name)] = f"{entry['size']} {entry['last_modified']} {entry['e_tag']}"
         return marks
 
     def _choose(self, marks: dict[str, str], folder: Path, last: LocalCopy | None) -> list[str]:
