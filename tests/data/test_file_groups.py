@@ -142,3 +142,13 @@ def test_quantiles_over_pieces_are_exact(tmp_path, kind):
         shards = [Shard(f"FROM {runner.broadcast(f'FROM given WHERE part = {part}')}") for part in range(4)]
         found = quantiles(Shards(con, shards, runner), "n", shares)
     assert found == np.sort(values)[[min(int(share * 3000), 2999) for share in shares]].tolist()
+
+
+def test_the_latest_row_of_an_id_may_be_in_any_file_and_a_filter_may_empty_one(tmp_path, monkeypatch):
+    cut_small(monkeypatch, 1)
+    files = csvs(["1;a;2024-01-01;1", "2;a;2024-01-02;2"], ["2;guest;2024-01-02;2"], ["1;a;2024-01-01;5"])
+    for name, lines in files.items():
+        write(tmp_path / "table" / name, *lines)
+    settings = {"id": "id", "amount": "amount", "on_repeated_ids": "latest", "where": {"card": {"not": "guest"}}}
+    loaded, events = in_file_groups(tmp_path / "table", None, **settings)
+    assert ([event["n0"] for event in events], loaded.superseded, loaded.filtered) == ([5], 2, 1)

@@ -68,7 +68,7 @@ def test_an_amount_is_converted_at_the_rate_that_held_at_its_event(tmp_path):
     path, join, settings = sales(tmp_path, "EUR,,1", "JPY,2024-01-02,0.5", "JPY,2024-01-04,0.25", "JPY,2024-01-05,9")
     _, events = read(path, joins=[join | {"valid_from": "day"}], **settings)
     assert column(events, "n0") == [10, 100, 75, None]
-    with pytest.raises(DataError, match=r"several exchange rates for one key. Set data.joins.0.valid_from"):
+    with pytest.raises(DataError, match=r"one key and different values.* set data.joins.0.valid_from"):
         read(path, joins=[join], **settings)
 
 

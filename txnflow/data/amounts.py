@@ -1,6 +1,8 @@
 """The amount as a product of a price, a quantity and an exchange rate, and the currencies that it is in."""
 
+import math
 from collections.abc import Collection, Mapping
+from typing import Any
 
 from babel.numbers import get_currency_symbol
 
@@ -11,13 +13,13 @@ from txnflow.data.database import one
 from txnflow.data.headers import quoted
 from txnflow.data.parsing.numbers import LARGEST
 from txnflow.data.shards import Shards
-from txnflow.data.side_tables import JoinSummary, SideTable
 from txnflow.data.table import Table
 from txnflow.errors import DataError
 
 CURRENCIES = "currencies"
 """The key in a table's formats of the currencies that its amounts are in, with `|` between, unless it converts them."""
 CONVERT = "Convert them with data.exchange_rate, or keep one with data.where."
+_TOO_LARGE = f"has an amount beyond {LARGEST:g}. Correct it"
 
 
 def multiply_amount(table: Table, events: Shards, data: DataConfig) -> Shards:
@@ -26,29 +28,32 @@ def multiply_amount(table: Table, events: Shards, data: DataConfig) -> Shards:
         return events
     product = " * ".join(factor.alias for factor in data.amount_factors)
     if data.exchange_rate:
-        _refuse_rows(table, events, "price IS NOT NULL AND NOT coalesce(rate > 0, false)", missing_rate(data))
-    _refuse_rows(table, events, f"abs({product}) >= {LARGEST}", f"has an amount beyond {LARGEST:g}. Correct it")
+        _refuse_rows(table, events, "price IS NOT NULL AND NOT coalesce(rate > 0, false)", _missing_rate(data))
+    _refuse_rows(table, events, f"abs({product}) >= {LARGEST}", _TOO_LARGE)
     amounts = ", ".join(f"{product} + 0.0 AS {column.alias}" for column in data.columns if data.is_product(column))
     return events.persist(f"SELECT *, {amounts} FROM events")
 
 
-def missing_rate(data: DataConfig) -> str:
-    """Completes a sentence about an event."""
+def product_of(data: DataConfig, values: Mapping[str, Any]) -> float | None:
+    """`multiply_amount` for one event of a request, given its `source_columns` by alias."""
+    factors = [values[factor.alias] for factor in data.amount_factors]
+    return None if None in factors else math.prod(factors) + 0.0
+
+
+def amount_problem(data: DataConfig, values: Mapping[str, Any], model_formats: Mapping[str, str]) -> str | None:
+    """What would refuse that event in a file. It completes a sentence about the event."""
+    if data.exchange_rate and values["price"] is not None and (values["rate"] or 0) <= 0:
+        return _missing_rate(data)
+    if abs(product_of(data, values) or 0) >= LARGEST:
+        return _TOO_LARGE
+    return foreign_currency(values.get("currency"), model_formats)
+
+
+def _missing_rate(data: DataConfig) -> str:
     return (
         f"has no exchange rate above zero in column {quoted(data.exchange_rate)}. Give each currency a rate from its "
         "first event on, and the currency that they are converted to the rate 1"
     )
-
-
-def refuse_undated_rates(sides: list[SideTable], joins: list[JoinSummary]) -> None:
-    for side in sides:
-        if side.join.valid_from or "rate" not in (column.alias for column in side.supplies):
-            continue
-        if any(summary.repeated for summary in joins if summary.name == side.table.name):
-            raise DataError(
-                f"{side.table.name} has several exchange rates for one key. Set data.joins.{side.number}.valid_from to "
-                "the column that says from when each held."
-            )
 
 
 def _refuse_rows(table: Table, events: Shards, condition: str, problem: str) -> None:

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from txnflow.config.data import DataConfig
-from txnflow.data.amounts import CURRENCIES, find_currencies, foreign_currency, multiply_amount, refuse_undated_rates
+from txnflow.data.amounts import CURRENCIES, find_currencies, foreign_currency, multiply_amount
 from txnflow.data.database import Connection, identifier, one
 from txnflow.data.fraud_labels import apply_label_file, open_label_file, read_label
 from txnflow.data.headers import match_columns, quoted
@@ -213,7 +213,6 @@ def parse_events(
 
     joiner = Joiner(events, data, bad_rows, formats if scoring else None, copies)
     joins = joiner.add_all(sides)
-    refuse_undated_rates(sides, joins)
     joiner.events = multiply_amount(table, joiner.events, data)
     if data.id and data.on_repeated_ids == "error":
         refuse_repeated_ids(table, joiner.events, data)

@@ -1,7 +1,7 @@
 """`data.where`: which rows are events. A filter is lists of values, so users' text is only ever compared."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Self
 
@@ -23,30 +23,30 @@ class _Condition:
 class RowFilter:
     """It judges a file's rows in SQL and a request's in Python, both by their values as `read_text` gives them."""
 
-    conditions: frozenset[_Condition]
+    conditions: list[_Condition]
 
     @classmethod
     def of(cls, data: DataConfig) -> Self:
-        conditions = set()
+        conditions = []
         for column, listed in data.where.items():
             spellings = listed.values if isinstance(listed, Excluded) else listed
             values = {re.sub(r"^(-?\d+)\.0+$", r"\1", spelling.strip().lower()) for spelling in spellings}
             if not values.isdisjoint(MISSING):
                 values.add("")
-            conditions.add(_Condition(column, tuple(sorted(values)), not isinstance(listed, Excluded)))
-        return cls(frozenset(conditions))
+            conditions.append(_Condition(column, tuple(sorted(values)), not isinstance(listed, Excluded)))
+        return cls(conditions)
 
     def sql(self, parser: RowParser) -> str:
         """True for a row that is kept."""
         tests = []
-        for condition in sorted(self.conditions, key=lambda condition: condition.column):
+        for condition in self.conditions:
             value = f"lower(coalesce({read_text(parser, condition.column)}, ''))"
             operator = "IN" if condition.keeps_listed else "NOT IN"
             tests.append(f"{value} {operator} ({', '.join(map(literal, condition.values))})")
         return parser.let(" AND ".join(tests) or "true")
 
-    def keeps(self, columns: Mapping[str, Sequence[str | None]], row: int) -> bool:
+    def keeps(self, row: Mapping[str, str | None]) -> bool:
         return all(
-            ((columns[condition.column][row] or "").lower() in condition.values) == condition.keeps_listed
+            ((row[condition.column] or "").lower() in condition.values) == condition.keeps_listed
             for condition in self.conditions
         )

@@ -1,5 +1,7 @@
 """Which column is the amount, whether it is a price per unit, and whether it is in one currency."""
 
+from itertools import product
+
 import numpy as np
 from babel.numbers import is_currency
 
@@ -76,11 +78,9 @@ def _with_quantity(draft: Draft, money: list[ColumnProfile], counts: list[Column
     """The first of `money`, or the column that has it times a count. Without one, the count is `data.quantity`."""
     price = money[0]
     counts = [count for count in counts if count != price and not count.is_code and count.maximum > 1]
-    for count in counts:
-        several = count.numbers > 1
-        for total in money[1:]:
-            if np.isclose(price.numbers * count.numbers, total.numbers, rtol=0.01)[several].mean() > 0.9:
-                return total
+    for total, factor in product(money[1:], counts):
+        if np.isclose(price.numbers * factor.numbers, total.numbers, rtol=0.01)[factor.numbers > 1].mean() > 0.9:
+            return total
     is_price = names.mentions(price.name, f"{names.PRICE} unit")
     count = min(counts, key=lambda count: (count.rank(names.QUANTITY)[0], count.minimum != 1), default=None)
     if not count or "quantity" in draft.fixed_keys or names.mentions(price.name, "total"):

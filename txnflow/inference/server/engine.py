@@ -22,6 +22,7 @@ from txnflow.inference.server.model_watcher import ModelWatcher
 from txnflow.inference.server.options import DEFAULT_ARCHIVE, ServerOptions
 from txnflow.inference.server.reloading import Reloader
 from txnflow.inference.server.repeats import refuse_conflict
+from txnflow.inference.server.request_parser import ParsedEvent
 from txnflow.inference.server.served_model import ServedModel
 from txnflow.inference.server.state import SIDE_TABLES, Event, EventBatch, ServerState, StoredEvent
 from txnflow.inference.server.state_folder import owned_state
@@ -36,6 +37,7 @@ SHADOW = "shadow"
 UPKEEP_SECONDS = 1.0
 Answer = dict[str, Any]
 _RESPONSE_KEYS = ("score", "alert", "late", "reasons", "model_key")
+_NO_SCORE: Answer = {"score": None, "alert": False, "late": False}
 _EXPIRY_BATCH = 200
 
 
@@ -204,7 +206,7 @@ class Engine:
 
     def score(self, requests: Sequence[EventsToScore]) -> list[Answer | TxnflowError]:
         """Score several requests in one pass and one write. Call `score_shadow` once the answers are sent."""
-        parsed: list[list[tuple[Event, str | int]] | TxnflowError] = []
+        parsed: list[list[ParsedEvent] | TxnflowError] = []
         distinct: dict[str, _Requested] = {}
         with self._lock:
             self.score_shadow()
@@ -217,20 +219,24 @@ class Engine:
                         parsed.append(error)
             answers = self._score_and_store(main, list(distinct.values()))
 
-        def response(events: list[tuple[Event, str | int]]) -> Answer:
-            scores = [{"id": id} | {key: answers[event.id][key] for key in _RESPONSE_KEYS} for event, id in events]
+        def answer_to(event: Event | None) -> Answer:
+            answer = answers[event.id] if event else _NO_SCORE | {"reasons": [], "model_key": main.key}
+            return {key: answer[key] for key in _RESPONSE_KEYS} | {"filtered": event is None}
+
+        def response(events: list[ParsedEvent]) -> Answer:
+            scores = [{"id": id} | answer_to(event) for event, id in events]
             keys = {score["model_key"] for score in scores}
             return {"model_key": keys.pop() if len(keys) == 1 else main.key, "scores": scores}
 
         return [events if isinstance(events, TxnflowError) else response(events) for events in parsed]
 
-    def _accept(
-        self, main: ServedModel, request: EventsToScore, distinct: dict[str, _Requested]
-    ) -> list[tuple[Event, str | int]]:
+    def _accept(self, main: ServedModel, request: EventsToScore, distinct: dict[str, _Requested]) -> list[ParsedEvent]:
         """Parse a request. Its events are added to `distinct`, by id, only if all of them are good."""
-        events = main.parser.events(request.events)
+        events = main.parser.events(request.events, main.side_tables)
         accepted: dict[str, _Requested] = {}
         for index, (event, _) in enumerate(events):
+            if event is None:
+                continue
             earlier = distinct.get(event.id) or accepted.get(event.id)
             stored = earlier.stored if earlier else self._state.find(event.id)
             if known := stored or (earlier and earlier.event):
@@ -238,6 +244,7 @@ class Engine:
             if not earlier:
                 accepted[event.id] = _Requested(event, stored, request.reason_count)
         distinct |= accepted
+        self.counts["filtered_events"] += sum(event is None for event, _ in events)
         return events
 
     def _score_and_store(self, main: ServedModel, requested: list[_Requested]) -> dict[str, Answer]:

@@ -112,10 +112,10 @@ def _events_query(
 ) -> Iterator[str]:
     """A query for what the state stores of each event: the model's columns as parsed, and the others as they came."""
     names = list(dict.fromkeys([*required, *columns]))
-    texts = {column.name for column in data.columns if not column.is_number}
-    numbers = {column.name for column in data.columns if column.is_number}
+    texts = {column.name for column in data.source_columns if not column.is_number}
+    numbers = {column.name for column in data.source_columns if column.is_number}
     parsed_twice = (numbers & texts) | set(data.time)
-    aliases = {column.name: column.alias for column in data.columns if column.name not in parsed_twice}
+    aliases = {column.name: column.alias for column in data.source_columns if column.name not in parsed_twice}
     with history.open(con, dict.fromkeys(names, "the model"), set(names) - set(required)) as table:
         names = [name for name in names if name not in table.absent]
         queries = []

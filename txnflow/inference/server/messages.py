@@ -68,6 +68,7 @@ class EventScore(BaseModel):
     score: float | None
     alert: bool
     late: bool
+    filtered: bool
     reasons: list[Reason]
     model_key: str
 

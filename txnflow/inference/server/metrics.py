@@ -14,6 +14,7 @@ _ENGINE_COUNTERS = {
     "alerts": "Events that were alerts.",
     "late_events": "Events that came late.",
     "repeated_events": "Events that got their first answer again.",
+    "filtered_events": "Events that data.where left out.",
     "labels": "Labels whose event was known.",
     "unknown_labels": "Labels whose event was unknown.",
 }

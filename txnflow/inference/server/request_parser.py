@@ -1,18 +1,21 @@
 """Parsing a request into events and labels, and stored events into a model's columns."""
 
+import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from datetime import date, time
 from decimal import Decimal
 from functools import lru_cache
-from itertools import repeat
+from itertools import compress, repeat
 from numbers import Integral, Real
 from typing import Any
 
 from txnflow.config.data import DataConfig
+from txnflow.data.amounts import amount_problem, product_of
 from txnflow.data.database import Connection
 from txnflow.data.headers import loose, match_columns, quoted
 from txnflow.data.parsing.columns import other_time
 from txnflow.data.parsing.timestamps import TimeColumns
+from txnflow.data.row_filter import RowFilter
 from txnflow.errors import DataError, did_you_mean
 from txnflow.inference.bundle.model import StoredModel
 from txnflow.inference.server.label_revisions import AFTER_DELAY, LabelReport, LabelRevision
@@ -29,6 +32,8 @@ from txnflow.inference.server.values import (
 )
 
 Row = dict[str, Value]
+ParsedEvent = tuple[Event | None, str | int]
+"""An event, or None if `data.where` leaves it out, and its id as it was sent."""
 _LONGEST_PARENT = 200
 
 
@@ -44,8 +49,14 @@ class RequestParser:
         supplied = columns_by_join(model, data)
         keys = [name for join, columns in zip(data.joins, supplied, strict=True) if columns for name in join.key]
         self._joined = [name for columns in supplied for name in columns]
-        columns = with_target_columns(model, data).columns
-        texts = [data.id, *data.entity, *keys, *(column.name for column in columns if not column.is_number)]
+        columns = with_target_columns(model, data).source_columns
+        texts = [
+            data.id,
+            *data.entity,
+            *data.where,
+            *keys,
+            *(column.name for column in columns if not column.is_number),
+        ]
         numbers = [column.name for column in columns if column.is_number]
         self._texts = {name: text_parser(con, name, formats) for name in texts}
         self._numbers = {name: number_parser(con, name, data.decimal, formats) for name in numbers}
@@ -54,7 +65,8 @@ class RequestParser:
         self.known_columns = list(dict.fromkeys([*self.required_columns, *self._joined]))
         """The columns that the model and its targets read, whether required or not."""
         self._matched = list(dict.fromkeys([*self.known_columns, *filter(None, [data.label])]))
-        self._inputs = list(dict.fromkeys([*(column.name for column in data.columns), *keys, *self._joined]))
+        self._inputs = list(dict.fromkeys([*(column.name for column in data.source_columns), *keys, *self._joined]))
+        self._row_filter = RowFilter.of(data)
         self._time = time_parser(con, TimeColumns(data.time, data.time_format, data.timezone), formats.get("time"))
         self._configured_labels = label_parser(con, "label", data.label_values)
         self._standard_labels = label_parser(con, "label", None)
@@ -69,18 +81,25 @@ class RequestParser:
         self._parents = parents_of(self._kept)
         self._cached_keys_by_column = lru_cache(64)(self._keys_by_column)
 
-    def events(self, objects: Sequence[object]) -> list[tuple[Event, str | int]]:
-        """Each event with its id as it was sent. Its `row` is normalised, so that it always parses the same way."""
+    def events(self, objects: Sequence[object], side_tables: SideTables) -> list[ParsedEvent]:
+        """An event's `row` is normalised, so that it always parses the same way."""
         data = self._data
         rows = [self._row(f"events[{index}]", event) for index, event in enumerate(objects)]
+        indices = list(range(len(rows)))
 
         def parse(names: list[str], parser: ValueParser, required: str = "") -> list[Any]:
             raw = [row.get(names[0]) if len(names) == 1 else tuple(row[name] for name in names) for row in rows]
-            return _validated("events", names, raw, parser(raw), required)
+            return _validated("events", names, raw, parser(raw), required, indices)
 
         ids = parse([self._id], self._texts[self._id], "an id")
         sent_ids = [row[self._id] for row in rows]
         echoed_ids = [sent if isinstance(sent, str | int) else id for sent, id in zip(sent_ids, ids, strict=True)]
+        if data.where:  # As in a file, the other values of a filtered row need not be valid.
+            filter_values = zip(*(parse([name], self._texts[name]) for name in data.where), strict=True)
+            is_kept = [self._row_filter.keeps(dict(zip(data.where, values, strict=True))) for values in filter_values]
+            indices = list(compress(indices, is_kept))
+            rows = list(compress(rows, is_kept))
+            ids = list(compress(ids, is_kept))
         entities = _entity_names([parse([name], self._texts[name], "an entity") for name in data.entity])
         times = parse(data.time, self._time, "a time")
         labels = parse([data.label], self._configured_labels) if data.label else [None] * len(rows)
@@ -93,13 +112,21 @@ class RequestParser:
             for row, value in zip(rows, normalised[name], strict=True):
                 if name in row and not (type(row[name]) is str and str(row[name]).isdigit()):  # 01234 may be a code.
                     row[name] = value
-        events = map(Event, repeat(0), ids, entities, times, labels, repeat(None), rows)
-        return list(zip(events, echoed_ids, strict=True))
+        if data.amount_factors or data.currency:
+            columns = self._source_columns(rows, times, side_tables, set())
+            for index, values in zip(indices, _by_row(columns), strict=True):
+                if problem := amount_problem(data, values, self.formats):
+                    raise DataError(f"events[{index}] {problem}.")
+        events = dict(
+            zip(indices, map(Event, repeat(0), ids, entities, times, labels, repeat(None), rows), strict=True)
+        )
+        return [(events.get(index), id) for index, id in enumerate(echoed_ids)]
 
     def amount(self, row: Row) -> float | None:
-        name = self._data.amount
-        [amount] = self._numbers[name]([row.get(name)]) if name else [None]
-        return None if type(amount) is InvalidValue else amount
+        """In the event's own currency, so that a retry has the same whatever has become of the rates."""
+        names = filter(None, [self._data.amount, self._data.quantity])
+        factors = [self._numbers[name]([row.get(name)])[0] for name in names]
+        return math.prod(factors) if factors and all(type(factor) is float for factor in factors) else None
 
     def labels(self, objects: Sequence[object]) -> list[LabelReport]:
         rows = [flatten(f"labels[{index}]", label) for index, label in enumerate(objects)]
@@ -131,6 +158,14 @@ class RequestParser:
         self, rows: Sequence[Row], times: Sequence[int], side_tables: SideTables, incomplete: set[str]
     ) -> dict[str, list[Any]]:
         """The model's columns by alias. One that is absent or has invalid values is added to `incomplete`."""
+        data = self._data
+        columns = self._source_columns(rows, times, side_tables, incomplete)
+        products = [product_of(data, values) for values in _by_row(columns)] if data.amount_factors else []
+        return {column.alias: products if data.is_product(column) else columns[column.alias] for column in data.columns}
+
+    def _source_columns(
+        self, rows: Sequence[Row], times: Sequence[int], side_tables: SideTables, incomplete: set[str]
+    ) -> dict[str, list[Any]]:
         keys = set().union(*rows)
         raw = {}
         for name in self._inputs:
@@ -151,7 +186,7 @@ class RequestParser:
             return [None if type(value) is InvalidValue else value for value in values]
 
         side_tables.fill(raw, times, parse)
-        return {column.alias: parse(column.name, column.is_number) for column in self._data.columns}
+        return {column.alias: parse(column.name, column.is_number) for column in self._data.source_columns}
 
     def _row(self, location: str, event: object) -> Row:
         row = flatten(location, event, self._parents)
@@ -174,6 +209,10 @@ class RequestParser:
                     "with null for a value that is missing."
                 )
         return keys_by_column
+
+
+def _by_row(columns: dict[str, list[Any]]) -> list[dict[str, Any]]:
+    return [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
 
 
 def _entity_names(columns: list[list[str]]) -> list[str]:
@@ -219,9 +258,14 @@ def _scalar(value: Any) -> Value:
     return str(value) if is_text else _ListAsText(value)
 
 
-def _validated(location: str, names: list[str], raw: list[Any], parsed: list[Any], required: str = "") -> list[Any]:
-    """Return `parsed`, or raise for its first invalid value. `required` names a value that may not be missing."""
-    for index, (value, result) in enumerate(zip(raw, parsed, strict=True)):
+def _validated(
+    location: str, names: list[str], raw: list[Any], parsed: list[Any], required: str = "", indices: Sequence[int] = ()
+) -> list[Any]:
+    """Return `parsed`, or raise for its first invalid value. `required` names a value that may not be missing.
+
+    `indices` are the values' places in the request, if some were left out.
+    """
+    for index, value, result in zip(indices or range(len(raw)), raw, parsed, strict=True):
         if type(value) is _ListAsText or (type(value) is str and "\0" in value.strip("\0")):
             result = InvalidValue("is not a single value", "Send text, a number or null")
         elif required and (result is None or value is None):

@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from txnflow.config import Config
+from txnflow.config.added_fields import stable_dump
 from txnflow.config.data import DataConfig
 from txnflow.data.database import connect
 from txnflow.data.encoding.histories import cutoff_features
@@ -185,8 +186,13 @@ class ServedModel:
         return self.model.attributes.encode(pa.table(arrays)) if arrays else np.zeros(0)
 
     def check_compatible(self, state: ServerState) -> None:
-        """The id, the entity and the time of a stored event are never read again, so their columns cannot change."""
+        """The id, the entity and the time of a stored event are never read again, nor are filtered events kept."""
         stored_data = state.setting("data")
+        if stored_data and stored_data.get("where") != stable_dump(self.config.data).get("where"):
+            raise ConfigError(
+                f"{self.version} has another data.where than chose the events in {state.folder}, so they are not the "
+                f"history that it expects. Serve it with a {argument('state')} of its own."
+            )
         for name in ("id", "entity", "time"):
             columns = getattr(self.config.data, name)
             if stored_data and loose(str(columns)) != loose(str(stored_data[name])):
