@@ -95,7 +95,9 @@ def measure(con: Connection, config: Config, model: StoredModel, with_drift: boo
     for at in (periods.test_start, periods.test_end):
         findings = validate_history(model, scoring, config.data.path, at=ExactTime(at))
         record("server starts", show_day(at // DAY, config.data.time_unit), findings)
-    for name in model.tasks:
+    # Targets that take their examples from the same table are validated alike, so one stands for them all.
+    targets = {target.labels and target.labels.path: name for name, target in config.targets.items()}
+    for name in [None] * (None in model.tasks) + list(targets.values()):
         cases = target_cases(con, config, periods, name) if name else fraud_cases(con, config, periods)
         for kind, when, request in cases:
             record(f"{name or 'fraud'} {kind}", when, findings_of(model, scoring, request, with_drift))

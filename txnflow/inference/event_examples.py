@@ -68,7 +68,7 @@ class EventExampleBuilder(ExampleBuilder):
         )
 
     def results_by_day(self, con: Connection) -> tuple[np.ndarray, np.ndarray]:
-        if self.reader.last_event_only:  # An entity that left early had no longer a history in training either.
+        if self.reader.last_event_only:  # The earliest last events may lie at the very start of the table.
             return np.array([self.input_events.last // DAY]), np.ones(1)
         return super().results_by_day(con)
 

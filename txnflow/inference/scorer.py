@@ -172,13 +172,14 @@ def run_examples(examples: ExampleBuilder, reporter: ProgressReporter) -> Iterat
     ):
         folder = Path(scratch)
         examples.read(con)
-        # A cutoff without examples may have none because its history is wrong.
-        validation = check_tables(con, examples) if examples.count or examples.cutoff is not None else None
-        findings = validation.findings if validation else []
-        refuse_errors(findings, examples.reader.force)
-        if not examples.count or not validation:
+        if not examples.count:
+            # A cutoff may have no examples because its history is wrong.
+            findings = [] if examples.cutoff is None else check_tables(con, examples).findings
+            refuse_errors(findings, examples.reader.force)
             yield Results(examples, con, folder, np.zeros(0, _value_type(examples)), findings)
             return
+        validation = check_tables(con, examples)
+        refuse_errors(validation.findings, examples.reader.force)
 
         def on_progress(share: float) -> None:
             reporter.progress(_READ + (_ENCODED - _READ) * share, 1, "encoding")

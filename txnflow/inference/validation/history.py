@@ -7,7 +7,7 @@ from txnflow.inference.bundle.model import StoredModel
 from txnflow.inference.cutoff_examples import CutoffExampleBuilder
 from txnflow.inference.event_examples import EventExampleBuilder
 from txnflow.inference.examples import ExampleBuilder
-from txnflow.inference.input_tables import InputReader
+from txnflow.inference.input_tables import InputEvents, InputReader
 from txnflow.inference.request import ScoreRequest, TimeArgument
 from txnflow.inference.validation.checks import validate
 from txnflow.inference.validation.findings import Finding
@@ -41,11 +41,11 @@ class _NextEvents(EventExampleBuilder):
     count = 0
 
     def __init__(self, model: StoredModel, config: Config, request: ScoreRequest) -> None:
-        super().__init__(model, model.fraud(), config, ScoreRequest(request.data))
+        super().__init__(model, model.fraud(), config, ScoreRequest(request.data))  # fraud's own takes no `at`
         self.reader = InputReader(request, self.config.data, model.info.formats)
 
     def read(self, con: Connection) -> None:
-        self.input_events, self.cutoff = self.reader.read_before(con, self.reach, None, self.reader.at, True)
+        self.input_events, self.cutoff = _read_history(con, self)
 
 
 class _NextCutoff(CutoffExampleBuilder):
@@ -54,4 +54,9 @@ class _NextCutoff(CutoffExampleBuilder):
     count = 0
 
     def read(self, con: Connection) -> None:
-        self.input_events, self.cutoff = self.reader.read_before(con, self.reach, None, self.reader.at, True)
+        self.input_events, self.cutoff = _read_history(con, self)
+
+
+def _read_history(con: Connection, examples: ExampleBuilder) -> tuple[InputEvents, int]:
+    reader = examples.reader
+    return reader.read_before(con, examples.reach, earliest=None, latest=reader.at, may_be_empty=True)

@@ -46,10 +46,11 @@ class _TimeLine:
 
     def check_start(self) -> None:
         context = self.context
-        longest_closure = self.rate.worst / self.rate.typical if self.rate.typical else 0
         first_day = int(self.days[0])
         has_history = first_day < context.first_day
-        tolerance = max(2 * self.longest_gap if has_history or self.may_be_idle else 1, longest_closure)
+        tolerance: float = 2 * self.longest_gap if has_history or self.may_be_idle else 1
+        if has_history and self.rate.typical:  # the export may begin in a holiday, as long as training's longest
+            tolerance = max(tolerance, min(self.rate.worst / self.rate.typical, SHORTEST_HOLE))
         if first_day - self.needed_from <= tolerance:
             return
         severity: Severity = "warning" if self.may_be_idle and has_history else "error"
@@ -79,11 +80,11 @@ class _TimeLine:
         if self.may_be_idle:
             return
         for hole in self._holes(SHORTEST_HOLE):
+            if hole.end_day <= self.needed_from or hole.first_day > context.last_day:
+                continue
             # A hole that the training table had too cannot be filled, and the model was tested with it.
             days = np.arange(hole.first_day, hole.end_day)
             in_training = self._usual_events(days).sum()
-            if hole.end_day <= self.needed_from or hole.first_day > context.last_day:
-                continue
             context.report(
                 "error" if in_training > 2 * NEARLY_EMPTY * hole.expected else "warning",
                 "history",
