@@ -106,7 +106,7 @@ ERRORS = {
     "There is no history before 2025-05-30": lambda d, h: (d.tail(1), None),
     "There is no history before 2020": lambda d, h: (d.tail(1).assign(time=datetime(2020, 1, 1)), None),
     "exported twice": lambda d, h: (d, pd.concat([h, h[within(h, 5)].assign(**{ID: h[ID] + 10**7})]).dropna()),
-    "of 1 entities": lambda d, h: (pd.concat([h, d]).query("customer == '00003'"), None),
+    "of 1 entity,": lambda d, h: (pd.concat([h, d]).query("customer == '00003'"), None),
     "of 60 entities": lambda d, h: (d, h[h["customer"] < "00060"]),
 }
 WARNINGS = {

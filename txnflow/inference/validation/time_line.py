@@ -5,6 +5,7 @@ import numpy as np
 from txnflow.data.database import one
 from txnflow.data.encoding.label_times import DAY_OF_TIME
 from txnflow.errors import argument
+from txnflow.evaluation.report.wording import count
 from txnflow.features.holes import SHORTEST_HOLE, Hole, find_holes
 from txnflow.features.input_profile import DailyCounts
 from txnflow.features.periods import DAY, show_day
@@ -127,7 +128,7 @@ class _TimeLine:
     def _report_short(self, severity: Severity, days: int) -> None:
         context = self.context
         examples = context.examples
-        contents = f"only {days:,} days of history" if days else "no history"
+        contents = f"only {count(days, 'day')} of history" if days else "no history"
         need = "looks back" if examples.history_needed == examples.reach else "was tested with"
         cure = f"Pass the earlier events with {argument('history')}"
         if examples.cutoff is None and context.last_day > context.first_day:
@@ -144,7 +145,7 @@ class _TimeLine:
 def too_few_events_message(context: ValidationContext, days: np.ndarray, events: int, expected: int) -> str:
     query = "SELECT count(DISTINCT entity) FROM merged WHERE time >= ? AND time < ?"
     (entities,) = one(context.con, query, [int(days[0]) * DAY, int(days[-1] + 1) * DAY])
-    contents = f"only {events:,} events, of {entities:,} entities," if events else "no event"
+    contents = f"only {count(events, 'event')}, of {count(entities, 'entity', 'entities')}," if events else "no event"
     return (
         f"The history has {contents} {context.show_days(days)}, where about {expected:,} are usual. So entities and "
         f"counterparties look idle. Pass those days' events, of all entities, with {argument('history')}."
