@@ -5,6 +5,7 @@ import numpy as np
 from txnflow.data.database import one
 from txnflow.data.encoding.label_times import DAY_OF_TIME
 from txnflow.errors import argument
+from txnflow.evaluation.report.wording import count
 from txnflow.features.holes import SHORTEST_HOLE, Hole, find_holes
 from txnflow.features.input_profile import DailyCounts
 from txnflow.features.periods import DAY, show_day
@@ -46,10 +47,11 @@ class _TimeLine:
 
     def check_start(self) -> None:
         context = self.context
-        longest_closure = self.rate.worst / self.rate.typical if self.rate.typical else 0
         first_day = int(self.days[0])
         has_history = first_day < context.first_day
-        tolerance = max(2 * self.longest_gap if has_history or self.may_be_idle else 1, longest_closure)
+        tolerance: float = 2 * self.longest_gap if has_history or self.may_be_idle else 1
+        if has_history and self.rate.typical:  # the export may begin in a holiday, as long as training's longest
+            tolerance = max(tolerance, min(self.rate.worst / self.rate.typical, SHORTEST_HOLE))
         if first_day - self.needed_from <= tolerance:
             return
         severity: Severity = "warning" if self.may_be_idle and has_history else "error"
@@ -79,11 +81,11 @@ class _TimeLine:
         if self.may_be_idle:
             return
         for hole in self._holes(SHORTEST_HOLE):
+            if hole.end_day <= self.needed_from or hole.first_day > context.last_day:
+                continue
             # A hole that the training table had too cannot be filled, and the model was tested with it.
             days = np.arange(hole.first_day, hole.end_day)
             in_training = self._usual_events(days).sum()
-            if hole.end_day <= self.needed_from or hole.first_day > context.last_day:
-                continue
             context.report(
                 "error" if in_training > 2 * NEARLY_EMPTY * hole.expected else "warning",
                 "history",
@@ -126,7 +128,7 @@ class _TimeLine:
     def _report_short(self, severity: Severity, days: int) -> None:
         context = self.context
         examples = context.examples
-        contents = f"only {days:,} days of history" if days else "no history"
+        contents = f"only {count(days, 'day')} of history" if days else "no history"
         need = "looks back" if examples.history_needed == examples.reach else "was tested with"
         cure = f"Pass the earlier events with {argument('history')}"
         if examples.cutoff is None and context.last_day > context.first_day:
@@ -143,7 +145,7 @@ class _TimeLine:
 def too_few_events_message(context: ValidationContext, days: np.ndarray, events: int, expected: int) -> str:
     query = "SELECT count(DISTINCT entity) FROM merged WHERE time >= ? AND time < ?"
     (entities,) = one(context.con, query, [int(days[0]) * DAY, int(days[-1] + 1) * DAY])
-    contents = f"only {events:,} events, of {entities:,} entities," if events else "no event"
+    contents = f"only {count(events, 'event')}, of {count(entities, 'entity', 'entities')}," if events else "no event"
     return (
         f"The history has {contents} {context.show_days(days)}, where about {expected:,} are usual. So entities and "
         f"counterparties look idle. Pass those days' events, of all entities, with {argument('history')}."
