@@ -138,3 +138,22 @@ def test_what_only_a_sample_shows_is_said_of_the_sample(tmp_path, monkeypatch):
 def test_an_id_that_the_user_named_is_not_dropped_for_repeating(tmp_path):
     with pytest.raises(DataError, match="is a duplicate of"):
         drafted(tmp_path, payments(lambda index, _: {"ref": index // 2}), "data.id=ref")
+
+
+def test_free_text_is_recognised_in_any_script_and_ids_and_people_are_not(tmp_path):
+    def columns(index, draw):
+        return {
+            "details": f"Card payment {draw.choice(['fuel', 'rent'])} ref {index * 7919}",
+            "摘要": f"{draw.choice(['星巴克咖啡', '中国石油'])}{draw.randrange(999)}",
+            "memo": f"AMZN*{draw.randrange(99)}",
+            "payee": f"Corner Shop {draw.randrange(70)}",
+            "channel": draw.choice(["point of sale", "cash machine"]),
+            "session": f"{draw.getrandbits(128):x}",
+            "other side": f"GB29 NWBK 6016 1331 {draw.randrange(1000, 9999)} 19",
+            "holder_name": f"Ann Lee{draw.randrange(99)}",
+        }
+
+    draft = drafted(tmp_path, payments(columns))
+    assert draft.data["text"] == ["details", "摘要", "memo", "payee"]
+    assert (draft.data["counterparties"], draft.data["categorical"]) == (["payee"], ["channel"])
+    assert {column.name for column in checked(tmp_path, draft).columns if column.role == "text"} == {*draft.data["text"]}

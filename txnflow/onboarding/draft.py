@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from txnflow.onboarding.sample import ColumnProfile
 
 KEY_ROLES = ("id", "entity", "time", "amount", "label", "updated_at")
-FIELD_ROLES = ("numeric", "categorical", "counterparties")
+FIELD_ROLES = ("numeric", "categorical", "text", "counterparties")
 _COMMENT_COLUMN = 36
 _COMMENTS = {
     "path": "relative to this file",

@@ -12,7 +12,7 @@ from txnflow.onboarding.roles import suggests_outcome
 from txnflow.onboarding.sample import ColumnProfile, create_table, single_rule_recall
 from txnflow.onboarding.time_columns import looks_like_time
 
-# A counterparty with more values than this is too sparse to be an input as well.
+# A counterparty with more values than this is too sparse to be a category as well.
 _MAX_CATEGORIES = 1000
 _CALENDAR_PARTS = ("year", "quarter", "month", "week", "day", "dayofweek", "dayofyear", "hour", "minute", "second")
 _COPY = "a copy of the time"
@@ -51,8 +51,13 @@ def propose_fields(draft: Draft, sample: Table, profiles: dict[str, ColumnProfil
 
 
 def _roles(column: ColumnProfile) -> list[str]:
+    is_wordy = column.shares["words"] > 0.5 and column.distinct > min(_MAX_CATEGORIES, column.present / 10)
+    is_text = column.distinct > 50 and not column.is_numeric and (is_wordy or names.mentions(column.name, names.TEXT))
     if names.identifies(column.name, names.COUNTERPARTY) and not column.is_fractional and column.distinct > 2:
-        return ["counterparties", "categorical"] if column.distinct <= _MAX_CATEGORIES else ["counterparties"]
+        is_small = column.distinct <= _MAX_CATEGORIES
+        return ["counterparties", *(["text"] if is_text else ["categorical"] if is_small else [])]
+    if is_text and not names.identifies(column.name, names.OWNER):
+        return ["text"]
     is_number = column.number_share == 1 or (column.number_share > 0.95 and column.distinct > 50)
     is_quantity = is_number and not column.is_code and (column.distinct > 2 or not column.is_integer)
     return ["numeric"] if is_quantity else ["categorical"]
@@ -97,14 +102,14 @@ def _why_id_like(column: ColumnProfile, roles: list[str]) -> str | None:
     )
     if is_sparse and column.number_share < 0.9 and max(column.shares["money"], column.shares["measure"]) > 0.5:
         return f"{quoted(column.unreadable_example)} cannot be read as a number; export it as plain numbers"
-    if column.is_unique and column.rows >= 20 and roles != ["numeric"]:
+    if column.is_unique and column.rows >= 20 and roles not in (["numeric"], ["text"]):
         return f"no two rows share a value{column.sample_note}"
     if column.is_unique and column.is_integer and 20 <= column.maximum - column.minimum < 1.1 * column.table_rows:
         return f"a row id: no two rows share a value{column.sample_note}"
     if roles != ["numeric"] and column.lost_digits:
         return "its values have lost digits by being stored as floating-point numbers; export it as text"
     if is_sparse:
-        return f"few rows share a value{column.sample_note}, as with free text or an id"
+        return f"few rows share a value{column.sample_note}, as with an id; if it is free text, list it under text"
     if is_category and column.distinct > _MAX_CATEGORIES and names.identifies(column.name, names.OWNER):
         return "names a customer or an account; if that is the other side, list it under counterparties"
     return None

@@ -36,7 +36,8 @@ _PATTERNS = {
     "certain zone": r"(Africa|America|Asia|Australia|Europe|Pacific|Etc|US)/\S+|((UTC|GMT) ?[-+].*|[-+]\d\d:\d\d)",
     "code": r"0\d+|-?\d{12,}|\d{8,}\.\d{9,}|[\pL#]+[-_]?\d[-\w]*",
     "date": rf"{COMPACT_DATE}(\D.*)?|.*(\d[-/., \pL]+[\d\pL]+[-/., \pL]+\d\d|\pL\.? \d+\pL*,? \d\d).*",
-    "personal": r"[^@ ]+@[^@ ]+\.\w+|\d{4,6}[*xX#]{4,}\d{4}|\d{3}-\d\d-\d{4}|[A-Z]{2}\d\d[A-Z0-9]{4}\d{7}[A-Z0-9]*",
+    "personal": r"[^@ ]+@[^@ ]+\.\w+|\d{4,6}[*xX#]{4,}\d{4}|\d{3}-\d\d-\d{4}|[A-Z]{2}\d\d ?\w{4}( ?\d){7}[A-Z0-9 ]*",
+    "words": r"(?s).*(\pL[\pL\pM].*\s.*\pL[\pL\pM]|[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}]{3}).*",
     "yymmdd": r"\d?\d?(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])",
 }
 _MIN_FRAUDS = 5

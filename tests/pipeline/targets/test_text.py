@@ -108,6 +108,7 @@ def test_a_pinned_backbone_needs_its_text_columns(run, tmp_path):
         run_here(Home(tmp_path / "home"), config, "prepare")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("position", ["event", "visit"])
 def test_every_pretraining_objective_trains_the_ngrams_that_occur_and_no_others(position, tmp_path):
     settings = [f"model.position={position}", "pretrain.objectives=[next_event,future,past,masked,contrastive]"]
