@@ -60,8 +60,9 @@ class Reloader:
             except Exception as error:
                 self._side_table_error = error
             finished = time.monotonic()
-            pause = max(poll_seconds(served.stored_config.data.joins), _PAUSE_FACTOR * (finished - started))
-            self._side_tables_due = finished + pause
+            is_refused = isinstance(self._side_table_error, InvalidInput)  # Its correction should not have to wait.
+            pause = 0 if is_refused else _PAUSE_FACTOR * (finished - started)
+            self._side_tables_due = finished + max(pause, poll_seconds(served.stored_config.data.joins))
         if self._side_table_error:
             raise self._side_table_error.with_traceback(None)
 
