@@ -36,7 +36,7 @@ def test_a_feature_that_is_gone_or_has_another_formula_is_refused(model, table, 
     with pytest.raises(MismatchError, match=f'"entity: events in the last hour".* {cause}.* train it again'):
         txnflow.load_model(model).score(history)
     with pytest.raises(MismatchError, match=f'"timing: days since the last event".* {cause}'):
-        txnflow.load_model(model).score(history, target="spend")
+        txnflow.load_model(model).score(history, target="spend", force=True)
     with pytest.raises(MismatchError, match=cause):
         txnflow.Scorer(model, state=tmp_path)
 
