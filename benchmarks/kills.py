@@ -3,6 +3,8 @@
 Kills fall at random moments once a stage's process is working, or during a save, and hit the stage's child or
 the whole command. A stage that has been killed `--per-stage` times may finish. The runs use dropout, Muon, fp16
 with overflows, and both plateau actions.
+
+With `--deployed`, whole workers of a deployed run are destroyed instead. That needs SeaweedFS's `weed` on the PATH.
 """
 
 import argparse
@@ -10,6 +12,7 @@ import json
 import math
 import os
 import random
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -19,6 +22,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
+from deployed_kills import run_campaign
 from simulated import simulated_config
 
 from txnflow.config import load_config
@@ -94,12 +98,34 @@ def run_with_kills(run: Run, rng: random.Random, kills_allowed: Counter[str], ki
         sys.exit(f"A run failed: {run.record().error}")
 
 
+def run_deployed(is_short: bool, seed: int) -> None:
+    """Training goes on while a worker is away, so it needs more steps to last through all the disturbances."""
+    settings = [*SETTINGS, "runtime.retries=2", "runtime.checkpoint_every=20"]
+    if is_short:
+        settings += ["pretrain.steps=200", "finetune.steps=20", "evaluate={gbdt: {max_trees: 20}, resamples: 20}"]
+    else:
+        settings += ["pretrain.steps=1500", "finetune.steps=1500"]
+    folder = Path(tempfile.mkdtemp(prefix="txnflow-kills-"))
+    print(f"The workers' logs are in {folder}, which is kept if anything goes wrong.", file=sys.stderr)
+    config = simulated_config(folder, 10_000)
+    undisturbed = Run.create(Home(folder / "undisturbed"), load_config(config, settings))
+    run_stages(undisturbed)
+    result = run_campaign(folder, config, settings, undisturbed, COMPARED, is_short, seed)
+    print(json.dumps(result, indent=2))
+    if not result["faults"]:
+        shutil.rmtree(folder)
+    sys.exit(bool(result["faults"]))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=100)
     parser.add_argument("--per-stage", type=int, default=12)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--deployed", nargs="?", const="full", choices=["full", "short"])
     arguments = parser.parse_args()
+    if arguments.deployed:
+        run_deployed(arguments.deployed == "short", arguments.seed)
     rng = random.Random(arguments.seed)
     kills = Counter[str]()
     runs = 0

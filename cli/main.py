@@ -10,6 +10,7 @@ import typer
 
 from txnflow import __version__
 from txnflow.cli import output
+from txnflow.cli.deploy import deploy
 from txnflow.cli.exit_handling import describe_failure, raising_on_signals
 from txnflow.cli.home import clean, inspect, ui
 from txnflow.cli.models import embed, models, monitor, promote, score
@@ -49,7 +50,7 @@ def _add_command(command: Callable[..., None]) -> None:
 # In the order of --help.
 _GETTING_STARTED = (init, check, run, resume, status)
 _USING_MODELS = (score, serve, log, embed, monitor, models, promote)
-_ADVANCED = (study, compare, retrain, schedule, inspect, stage, ui, clean)
+_ADVANCED = (study, compare, retrain, schedule, deploy, inspect, stage, ui, clean)
 for function in (*_GETTING_STARTED, *_USING_MODELS, *_ADVANCED):
     _add_command(function)
 

@@ -3,12 +3,11 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 from uuid import UUID
-from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 import typer
 
 from txnflow.cli import output
-from txnflow.cli.options import ConfigArgument, SetOption
+from txnflow.cli.options import ConfigArgument, SetOption, TimezoneOption, time_zone
 from txnflow.cli.progress import Display, run_flow, run_with_server
 from txnflow.cli.status import run_json, show_results
 from txnflow.config import Config, load_config
@@ -67,19 +66,14 @@ def schedule(
     home: Home,
     config: ConfigArgument,
     cron: Annotated[str, typer.Option(metavar="EXPR", help='When to retrain, such as "0 2 * * *" for 02:00 daily.')],
-    timezone: Annotated[str, typer.Option(metavar="TZ", help="The time zone of --cron, such as Europe/Paris.")] = "UTC",
+    timezone: TimezoneOption = "UTC",
     overrides: SetOption = None,
 ) -> None:
     """Retrain on a schedule until you stop the command.
 
     Each scheduled run is a `txnflow retrain CONFIG`, and reads CONFIG again.
     """
-    try:
-        zone = ZoneInfo(timezone)
-    except (ZoneInfoNotFoundError, ValueError, OSError):
-        raise ConfigError(
-            f'--timezone "{timezone}" is not a known zone. Write one such as UTC or Europe/Paris.'
-        ) from None
+    zone = time_zone(timezone)
     output.announce("a schedule", home)
     with quiet_prefect_logs():
         from txnflow.deployments.schedule import Schedule, next_tick, serve

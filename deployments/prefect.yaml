@@ -1,9 +1,11 @@
 # Retraining and batch scoring on a work pool of your own Prefect server. See docs/guides/retrain-every-night.md.
 #
 #   export TXNFLOW_PROJECT=/srv/fraud     # an absolute path on the worker, with config.yaml and the data
+#   mkdir $TXNFLOW_PROJECT/.txnflow       # there too: a deployed flow refuses a home that is not there
 #   prefect deploy --prefect-file deployments/prefect.yaml --all
 #
 # The worker needs txnflow installed: no code is uploaded. Relative paths below start at TXNFLOW_PROJECT.
+# For workers whose disks do not last, use `txnflow deploy` instead.
 name: txnflow
 
 pull:

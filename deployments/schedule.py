@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
@@ -30,6 +29,7 @@ from txnflow.flows.retraining import retrain
 from txnflow.ops.retraining import Retraining
 from txnflow.store.home import Home
 from txnflow.tasks.observer import raise_if_stopping, stop_signal
+from txnflow.tasks.work_pools import deployment_name
 
 _POLL_SECONDS = 3
 
@@ -44,7 +44,7 @@ class Schedule:
     timezone: str
 
 
-def next_tick(cron: str, timezone: str, after: datetime | None = None) -> datetime:
+def next_tick(cron: str, timezone: str, after: datetime | None = None, option: str = "--cron") -> datetime:
     """Prefect's scheduler computes it, since cron parsers disagree, above all on days of the month with weekdays."""
     try:
         if len(cron.split()) != 5:
@@ -57,7 +57,7 @@ def next_tick(cron: str, timezone: str, after: datetime | None = None) -> dateti
     except (ValueError, IndexError):
         reason = "it never falls due"
     raise ConfigError(
-        f'--cron "{cron}": {reason}. Write minute, hour, day of the month, month and weekday, in quotes: '
+        f'{option} "{cron}": {reason}. Write minute, hour, day of the month, month and weekday, in quotes: '
         '"0 2 * * *" is 02:00 every day, "0 2 L * *" on the last day of a month, and "0 2 * * L5" on its last Friday.'
     )
 
@@ -91,7 +91,7 @@ def serve(schedule: Schedule, on_ready: Callable[[UUID, str], None], on_tick: Ca
 def _deployment(schedule: Schedule) -> RunnerDeployment:
     return RunnerDeployment.from_flow(
         retrain,
-        name=re.sub(r"[/%&<>.]", "-", schedule.name),
+        name=deployment_name(schedule.name),
         description="Served by `txnflow schedule`, and paused while that command is not running.",
         schedules=[Cron(schedule.cron, timezone=schedule.timezone)],
         parameters={"config": str(schedule.config), "overrides": schedule.overrides, "home": str(schedule.home.path)},

@@ -2,107 +2,165 @@
 
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import copy_context
+from datetime import timedelta
 from pathlib import Path
 from uuid import UUID
 
+import httpx
 from prefect import get_client
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.filters import FlowRunFilter
-from prefect.client.schemas.objects import StateType
+from prefect.client.schemas.objects import FlowRun, StateType
+from prefect.context import FlowRunContext
 from prefect.exceptions import ObjectNotFound
-from prefect.runtime import flow_run
 from prefect.states import Crashed
 
-from txnflow.store.files import Lock
+from txnflow.errors import TxnflowError
+from txnflow.flows.automations import is_recovered
 from txnflow.store.home import Home
-from txnflow.tasks.observer import FlowRunStatus, flow_run_status, observer
+from txnflow.store.storage import DEFAULT_LEASE
+from txnflow.tasks.observer import FlowRunStatus, flow_run_status, observer, raise_if_stopping
+from txnflow.tasks.server_calls import ask_server
 
+CANCELLED = (StateType.CANCELLING, StateType.CANCELLED)
 _KILLED = "Its process was killed, or ended while this server was away."
 _POLL_SECONDS = 2
 _SETTLE_SECONDS = 3
 
 
+def current_flow_run() -> FlowRun:
+    """As it was when this attempt at it began."""
+    context = FlowRunContext.get()
+    assert context and context.flow_run
+    return context.flow_run
+
+
 @contextmanager
-def supervised(home: Home) -> Iterator[None]:
-    """Around a flow's work: hold a lock that shows it is alive, and poll for a cancellation."""
-    flow_run_id = UUID(flow_run.id)
+def watching() -> Iterator[FlowRunStatus]:
+    """Around a whole flow: poll the server for a reason to stop."""
     status = FlowRunStatus(parent=flow_run_status.get())
     done = threading.Event()
     token = flow_run_status.set(status)
     try:
-        with _holding_lock(_lock_folder(home) / str(flow_run_id), status):
-            mark_dead_runs(home)
-            threading.Thread(target=copy_context().run, args=(_poll, flow_run_id, status, done), daemon=True).start()
-            try:
-                yield
-            finally:
-                _wait_for_last_task(status)
+        in_background(lambda: _poll(status, done))
+        yield status
     finally:
         done.set()
         flow_run_status.reset(token)
 
 
+@contextmanager
+def supervised(home: Home, lease: timedelta = DEFAULT_LEASE) -> Iterator[None]:
+    """Around a flow's work: hold a lock that shows it is alive, and clear up after flow runs that are not."""
+    attempt = current_flow_run()
+    status = flow_run_status.get()
+    assert status
+    home.create()
+    lock = home.storage.lock(_lock_folder(home) / str(attempt.id), lease)
+    while not lock.acquire():  # an earlier attempt is still saving its work
+        raise_if_stopping()
+        time.sleep(0.2)
+    try:
+        status.has_reached_home = True
+        if attempt.run_count > 1:
+            ask_server(lambda client: _crash_task_runs(client, attempt.id))
+        in_background(lambda: _try_marking_dead_runs(home))  # in a bucket, it waits for a sign from each lease
+        yield
+    finally:
+        _wait_for_last_task(status)
+        # Otherwise the server misses the end, and `mark_dead_runs` must find this run. Or a successor needs the lock.
+        if status.server_is_reachable and not status.is_handing_over():
+            with suppress(TxnflowError, OSError):
+                home.storage.delete(lock.path, lock)
+        lock.release()
+
+
+def in_background(work: Callable[[], None]) -> None:
+    threading.Thread(target=copy_context().run, args=(work,), daemon=True).start()
+
+
 def name_flow_run(name: str) -> None:
-    with get_client(sync_client=True) as client:
-        client.set_flow_run_name(UUID(flow_run.id), name)
+    with suppress(httpx.HTTPError), get_client(sync_client=True) as client:  # a name is not worth a failed run
+        client.set_flow_run_name(current_flow_run().id, name)
 
 
 def mark_dead_runs(home: Home) -> None:
-    """A flow run that was killed, or lost its server, would stay Running for ever."""
-    for path in _lock_folder(home).glob("[0-9a-f]*"):
-        if Lock(path).is_held() or not path.exists():
+    """A flow run that was killed, or lost its server, would stay Running for ever, and so would its task runs."""
+    for path in home.storage.files(_lock_folder(home)):
+        if path.name.startswith("."):
             continue
-        with get_client(sync_client=True) as client, suppress(ObjectNotFound):
-            state = client.read_flow_run(UUID(path.name)).state
-            if state and state.type in (StateType.RUNNING, StateType.CANCELLING):
-                mark_crashed(client, UUID(path.name))
-        path.unlink(missing_ok=True)
+        flow_run_id = UUID(path.name)
+        lock = home.storage.lock(path)
+        with get_client(sync_client=True) as client:
+            flow_run = _read_if_known(client, flow_run_id)
+            if flow_run and is_recovered(flow_run) and not flow_run.end_time:
+                continue  # the server watches it
+            if lock.is_held() or not home.storage.exists(path):
+                continue
+            if flow_run := _read_if_known(client, flow_run_id):  # it may have ended since
+                if flow_run.state_type in (StateType.RUNNING, StateType.CANCELLING):
+                    mark_crashed(client, flow_run_id)
+                else:
+                    _crash_task_runs(client, flow_run_id)
+        if lock.acquire():
+            try:
+                home.storage.delete(path, lock)
+            finally:
+                lock.release()
+
+
+def _try_marking_dead_runs(home: Home) -> None:
+    with suppress(httpx.HTTPError, TxnflowError, OSError):  # the next flow tries again
+        mark_dead_runs(home)
 
 
 def is_alive(home: Home, flow_run_id: UUID) -> bool:
-    return Lock(_lock_folder(home) / str(flow_run_id)).is_held()
+    return home.storage.lock(_lock_folder(home) / str(flow_run_id)).is_held()
 
 
 def mark_crashed(client: SyncPrefectClient, flow_run_id: UUID) -> None:
-    for task_run in client.read_task_runs(flow_run_filter=FlowRunFilter(id={"any_": [flow_run_id]})):
-        if not (task_run.state and task_run.state.is_final()):
-            client.set_task_run_state(task_run.id, Crashed(message=_KILLED), force=True)
+    _crash_task_runs(client, flow_run_id)
     client.set_flow_run_state(flow_run_id, Crashed(message=_KILLED), force=True)
+
+
+def _crash_task_runs(client: SyncPrefectClient, flow_run_id: UUID) -> None:
+    """But for those that stand for a subflow on another worker, which the server keeps in that subflow's state."""
+    for task_run in client.read_task_runs(flow_run_filter=FlowRunFilter(id={"any_": [flow_run_id]})):
+        state = task_run.state
+        if not (state and (state.is_final() or state.state_details.child_flow_run_id)):
+            client.set_task_run_state(task_run.id, Crashed(message=_KILLED), force=True)
+
+
+def _read_if_known(client: SyncPrefectClient, flow_run_id: UUID) -> FlowRun | None:
+    try:
+        return client.read_flow_run(flow_run_id)
+    except ObjectNotFound:
+        return None
 
 
 def _lock_folder(home: Home) -> Path:
     return home.path / "flow-runs"
 
 
-@contextmanager
-def _holding_lock(path: Path, status: FlowRunStatus) -> Iterator[None]:
-    lock = Lock(path.with_name(f".{path.name}"))
-    lock.acquire()
-    try:
-        lock.path.replace(path)  # so that nobody sees the file before it is locked
-        yield
-    finally:
-        if status.server_is_reachable:  # otherwise it misses the end, and `mark_dead_runs` must find this run
-            path.unlink(missing_ok=True)
-        lock.release()
-
-
-def _poll(flow_run_id: UUID, status: FlowRunStatus, done: threading.Event) -> None:
-    """Only a worker turns a cancellation into a signal. A flow that a command started has to poll for it."""
+def _poll(status: FlowRunStatus, done: threading.Event) -> None:
+    """Only a worker turns a cancellation into a signal, and nothing tells an attempt that it has a successor."""
+    attempt = current_flow_run()
     while not done.wait(_POLL_SECONDS):
         try:
             with get_client(sync_client=True) as client:
-                state = client.read_flow_run(flow_run_id).state
+                latest = client.read_flow_run(attempt.id)
         except Exception:
             status.server_is_reachable = False
             observer().warn("The Prefect server does not answer. The work goes on without it.")
             continue
         status.server_is_reachable = True
-        if state and state.type in (StateType.CANCELLING, StateType.CANCELLED):
+        if latest.state_type in CANCELLED:
             status.cancelled.set()
+        elif latest.run_count > attempt.run_count:
+            status.handing_over.set()
 
 
 def _wait_for_last_task(status: FlowRunStatus) -> None:

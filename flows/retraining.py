@@ -4,10 +4,11 @@ from typing import Any, cast
 
 from prefect.states import Completed
 
-from txnflow.config import Config, load_config
+from txnflow.config import Config
 from txnflow.flows.decorator import home_flow
 from txnflow.flows.lifecycle import name_flow_run, supervised
 from txnflow.flows.training import working_on
+from txnflow.ops.deployed_configs import load_flow_config
 from txnflow.ops.promotion import Decision
 from txnflow.ops.retraining import Retraining, check_rolling_split, run_inputs_digest, shaping_settings
 from txnflow.ops.tracking.client import has_mlflow, require_mlflow
@@ -23,25 +24,24 @@ def retrain(config: str, overrides: list[str] | None = None, home: str | None = 
     """Train a new model if the data or the settings have changed, and compare it with the champion.
 
     Args:
-        config: The path of a YAML config whose split is given as lengths.
+        config: The path of a YAML config whose split is given as lengths, or the address of a deployed one.
         overrides: Settings as KEY=VALUE. Prefect stores them, so put no secret here.
         home: A folder or a bucket's prefix. By default TXNFLOW_HOME, else ./.txnflow.
     """
-    settings = load_config(config, overrides or [])
+    settings = load_flow_config(Home.find(home), config, overrides or [])
     check_rolling_split(settings)
     retraining = Retraining(Home.find(home), settings.name, settings.runtime.lease)
     if settings.promotion.enabled:
         require_mlflow(retraining.home, settings.tracking)
-    retraining.home.create()
     name_flow_run(f"{settings.name} retraining")
-    lock = retraining.tick_lock
-    if not lock.acquire():
-        return _finish("busy", "Another retraining of this name is in progress.")
-    try:
-        with supervised(retraining.home):
+    with supervised(retraining.home, retraining.lease):  # first, so that an earlier attempt is not taken for a rival
+        lock = retraining.tick_lock
+        if not lock.acquire():
+            return _finish("busy", "Another retraining of this name is in progress.")
+        try:
             return _retrain_if_changed(retraining, settings)
-    finally:
-        lock.release()
+        finally:
+            lock.release()
 
 
 def _retrain_if_changed(retraining: Retraining, config: Config) -> dict[str, Any]:

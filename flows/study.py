@@ -11,6 +11,7 @@ from txnflow.errors import ConfigError, Stopped
 from txnflow.evaluation.report.wording import metric_name
 from txnflow.flows.decorator import home_flow
 from txnflow.flows.lifecycle import name_flow_run, supervised
+from txnflow.flows.placement import prepare_pools
 from txnflow.flows.training import train
 from txnflow.pipeline.study import trials
 from txnflow.pipeline.study.report import write_results
@@ -40,7 +41,8 @@ def study(
         home: Where state lives. By default TXNFLOW_HOME, else ./.txnflow.
     """
     study = _find_or_create(Home.find(home), config, overrides or [], run)
-    with supervised(study.home), study.working():
+    prepare_pools(study.home, study.config)
+    with supervised(study.home, study.config.runtime.lease), study.working():
         name_flow_run(f"{study.config.name} {study.id}")
         folds = trials.plan_folds(study, run_stage)
         grid_outcomes = _run_trials(study, "grid trial", trials.grid_trials(study.config, folds))

@@ -27,13 +27,14 @@ from txnflow.config import load_config
 from txnflow.errors import ConfigError, LeaseLostError
 from txnflow.flows.decorator import home_flow
 from txnflow.flows.lifecycle import name_flow_run, supervised
+from txnflow.flows.placement import prepare_pools
 from txnflow.ops.tracking.launcher import mirroring, publish_receipts, run_assignments
 from txnflow.ops.tracking.run_summary import outline, record_summary
 from txnflow.store.home import Home
 from txnflow.store.runs import Run
 from txnflow.tasks.artifacts import publish_report
 from txnflow.tasks.attempts import warn
-from txnflow.tasks.observer import observer, stop_signal
+from txnflow.tasks.observer import flow_run_status, observer, stop_signal
 from txnflow.tasks.stages import run_all_stages
 
 
@@ -57,7 +58,7 @@ def train(
         register_model: Whether the model becomes a version in MLflow's registry.
     """
     training_run = _find_or_create(Home.find(home), config, overrides or [], until, run)
-    with supervised(training_run.home), working_on(training_run, register_model):
+    with supervised(training_run.home, training_run.config.runtime.lease), working_on(training_run, register_model):
         run_all_stages(training_run)
     return outline(training_run)
 
@@ -65,6 +66,10 @@ def train(
 @contextmanager
 def working_on(run: Run, register: bool = True) -> Iterator[None]:
     """Lock the run, link it to this flow run, and keep its records up to date however the work ends."""
+    status = flow_run_status.get()
+    assert status
+    status.run = run
+    prepare_pools(run.home, run.config)
     if run.lock.is_held():  # checked first, or our tracker would wait for that process's tracker
         raise run.busy_error()
     context = copy_context()  # the trackers warn from threads, which would not know of this flow run
@@ -87,6 +92,7 @@ def working_on(run: Run, register: bool = True) -> Iterator[None]:
             record_summary(run)
             publish_receipts(run)
     publish_report(run)
+    status.run = None
 
 
 def _find_or_create(home: Home, config: str | None, overrides: list[str], until: str | None, run: str | None) -> Run:

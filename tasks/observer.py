@@ -33,11 +33,19 @@ class FlowRunStatus:
 
     parent: "FlowRunStatus | None"
     cancelled: threading.Event = field(default_factory=threading.Event)
+    handing_over: threading.Event = field(default_factory=threading.Event)
+    """Set when this attempt must save and end, so that another worker can go on with the flow run."""
     server_is_reachable: bool = True
+    has_reached_home: bool = False
     last_task_id: UUID | None = None
+    run: Run | None = None
+    """The run that it is working on."""
 
     def is_cancelled(self) -> bool:
         return self.cancelled.is_set() or bool(self.parent and self.parent.is_cancelled())
+
+    def is_handing_over(self) -> bool:
+        return self.handing_over.is_set() or bool(self.parent and self.parent.is_handing_over())
 
 
 _observer: ContextVar[Observer | None] = ContextVar("observer", default=None)
@@ -68,9 +76,9 @@ def observer() -> Observer:
 
 
 def stop_signal() -> int | None:
-    """The signal that the command received. A cancellation in Prefect counts as SIGTERM."""
+    """The signal that the command received. A cancellation in Prefect, or a handover, counts as SIGTERM."""
     status = flow_run_status.get()
-    cancellation = signal.SIGTERM if status and status.is_cancelled() else None
+    cancellation = signal.SIGTERM if status and (status.is_cancelled() or status.is_handing_over()) else None
     return observer().stop_signal or cancellation or _other_stop_signal.get()()
 
 

@@ -44,10 +44,26 @@ def decide_promotion(run: Run) -> Decision:
             decision = decide(run, on_live)
         warn(*decision.warnings)
         publish_artifact(run.config.name, "promotion", f"The decision on run {run.id}.", decision.markdown())
+        if decision.promoted:
+            _announce_promotion(run, decision)
         return decision
 
     description = "Register the model, compare it with the champion, and move the alias if it is better."
     return run_task("judge", description, work, run.config.runtime.retries)
+
+
+def _announce_promotion(run: Run, decision: Decision) -> None:
+    name = run.config.name
+    emit_event(
+        "txnflow.model.promoted",
+        {"prefect.resource.id": f"txnflow.model.{name}", "prefect.resource.name": name},
+        payload={
+            "run": run.id,
+            "model": str(decision.challenger),
+            "previous": str(decision.champion) if decision.champion else None,
+            "reason": decision.reason,
+        },
+    )
 
 
 def score(

@@ -1,10 +1,12 @@
 """One task per stage: reuse it from the store or run it. Prefect is told which tasks each one depends on."""
 
+from functools import partial
+
 from prefect import State, get_run_logger
 from prefect.events import emit_event
 from prefect.runtime import flow_run
 
-from txnflow.pipeline.child import StopSignal
+from txnflow.pipeline.child import StopSignal, run_in_child
 from txnflow.pipeline.runner import ensure_stage
 from txnflow.pipeline.scheduler import run_graph
 from txnflow.store.graph import Node
@@ -12,6 +14,7 @@ from txnflow.store.runs import Run, StageRecord
 from txnflow.tasks.artifacts import publish_stage
 from txnflow.tasks.attempts import progress_callback, run_task, warn
 from txnflow.tasks.observer import also_stopping_on, observer, stop_signal
+from txnflow.tasks.work_pools import run_on_pool
 
 
 def run_all_stages(run: Run) -> None:
@@ -27,10 +30,12 @@ def run_all_stages(run: Run) -> None:
 def run_stage(run: Run, node: Node, states: dict[str, State] | None = None) -> StageRecord:
     """`states` has the final state of each earlier stage's task, and gets this one's."""
     states = {} if states is None else states
+    pool = run.config.runtime.work_pool_of(node.name)
+    launch = partial(run_on_pool, run, pool) if pool else run_in_child
 
     def work() -> StageRecord:
         previous = run.record().stages.get(node.name, StageRecord())
-        record = ensure_stage(run, node, on_live=progress_callback(node.name), stop_signal=stop_signal)
+        record = ensure_stage(run, node, progress_callback(node.name), stop_signal, launch)
         warn(*record.warnings)
         observer().ended(node.name, record)
         _announce(run, node, record, was_begun=previous.status in ("failed", "stopped"))

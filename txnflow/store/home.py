@@ -23,7 +23,7 @@ HOST = "127.0.0.1"
 Service = Literal["prefect", "mlflow", "tensorboard"]
 _OWN_ENTRIES = re.compile(
     r"runs|store|studies|retraining|comparisons|deployments|tables|sources|serving|mlflow|prefect|models|ui|flow-runs"
-    r"|tracking|checks|logs|demo-\d+|secret|summary\.csv|\.(summary|secret|secret-users)\.lock|\.trash"
+    r"|tracking|scores|monitoring|checks|logs|demo-\d+|secret|summary\.csv|\.(summary|secret|secret-users)\.lock|\.trash"
 )
 
 

@@ -90,7 +90,7 @@ class Run:
         run = cls(home, f"{cls.PREFIX}{now:%Y%m%d-%H%M%S}-{secrets.token_hex(2)}")
         home.create()
         run.folder.mkdir(parents=True)
-        _write_config(run.folder / CONFIG, config)
+        write_config(run.folder / CONFIG, config)
         stages = {node.name: StageRecord() for node in graph(config)}
         with run.lock.waiting():
             run.publish(CONFIG)
@@ -136,7 +136,7 @@ class Run:
 
     @cached_property
     def config(self) -> Config:
-        return _with_secret_restored(load_stored_config(self.folder / CONFIG))
+        return read_config(self.folder / CONFIG)
 
     def exists(self) -> bool:
         """Whether the home has the run. Its records can then be read."""
@@ -255,7 +255,7 @@ class Run:
         return True
 
     def store_config(self, config: Config) -> None:
-        _write_config(self.folder / CONFIG, config)
+        write_config(self.folder / CONFIG, config)
         self.publish(CONFIG, _ORIGINAL_CONFIG)
 
     def _set_state(self, state: RunState, error: str | None = None) -> None:
@@ -282,7 +282,7 @@ def _fail_running_stages(record: RunRecord) -> None:
             stage.reason = _KILLED
 
 
-def _write_config(path: Path, config: Config) -> None:
+def write_config(path: Path, config: Config) -> None:
     """Store a config, with `***` for the secret in its tracking URI."""
     uri = config.tracking.uri
     if uri and may_hold_a_secret(uri):
@@ -291,8 +291,9 @@ def _write_config(path: Path, config: Config) -> None:
     write_text(path, dump_config(config))
 
 
-def _with_secret_restored(config: Config) -> Config:
+def read_config(path: Path, overrides: Sequence[str] = ()) -> Config:
     """A stored config with its secret back, if this process has seen it or MLFLOW_TRACKING_URI holds it."""
+    config = load_stored_config(path, overrides)
     masked_uri = config.tracking.uri or ""
     uri = _unmasked_uris.get(masked_uri, os.environ.get("MLFLOW_TRACKING_URI", ""))
     return config.tracking_at(uri) if uri and without_secrets(uri) == masked_uri else config
