@@ -102,7 +102,7 @@ def monitor(
         history: Earlier events, which inform the scores.
         labels: A file of known frauds, or a target's label file. By default the one of training.
         since: The period begins at this time. Earlier events are history.
-        as_of: When the events and labels were exported. By default the scheduled time for a relative period, else now.
+        as_of: When the events and labels were exported. By default the scheduled time if since is relative, else now.
         home: Where state lives. By default TXNFLOW_HOME, else ./.txnflow.
         target: The target to check. By default fraud, or the model's only target.
         overrides: Settings as KEY=VALUE that change how files are read, when to alert or where to compute.
@@ -110,7 +110,7 @@ def monitor(
     """
     scheduled = _scheduled_time()
     today = scheduled.date()
-    if as_of is None and (has_dates(since) or has_dates(data)):
+    if as_of is None and has_dates(since):
         as_of = scheduled.isoformat()
     request = request_of_day(ScoreRequest(data, history, labels, since, target, until=until), today)
     name_flow_run(f"{Path(model).name} on {today}")

@@ -49,6 +49,8 @@ def with_trained_labels(home: Home, model: str, request: ScoreRequest, target: s
     run = None if request.labels else training_run(home, model)
     if run is None:
         return request
+    if target and not run.config.targets[target].has_cutoffs:  # that file has no new period, only training's rows
+        return request
     label_file = run.config.targets[target].labels if target else run.config.data.label_file
     return replace(request, labels=label_file.path) if label_file else request
 

@@ -87,13 +87,13 @@ class ScoringLog:
                     self._settle(file)
 
     def _fetch_batch(self, number: int) -> Batch:
-        batch = Batch.read(self._download(f"{number:06}.json"))
-        self._download(f"{batch.stem}.keys")
+        name = f"{number:06}.json"
+        batch = Batch.parse(self._read(name), f"{self.root}/{self._folder}/{name}")
+        (self._scratch / f"{batch.stem}.keys").write_bytes(self._read(f"{batch.stem}.keys"))
         return batch
 
-    def _download(self, name: str) -> Path:
-        (self._scratch / name).write_bytes(self._store.get(f"{self._folder}/{name}").bytes())
-        return self._scratch / name
+    def _read(self, name: str) -> bytes:
+        return bytes(self._store.get(f"{self._folder}/{name}").bytes())
 
     def _settle(self, file: Path) -> None:
         batch = self.batches.get(int(file.stem.partition("-")[0]))
@@ -117,16 +117,15 @@ class ScoringLog:
         """Add a batch, unless another run has added one since `refresh`. Returns whether it was added."""
         number = max(self.batches, default=0) + 1
         batch = Batch(stem=f"{number:06}-{secrets.token_hex(8)}", day=day, output=output, key_settings=key_settings)
-        batch.write(self._scratch / "commit")
         with translating_errors(self.root):
             self._write(f"{batch.stem}.pending", scores)
             self._write(f"{batch.stem}.keys", keys)
             with suppress(AlreadyExistsError):
-                self._write(f"{number:06}.json", self._scratch / "commit", mode="create")
+                self._write(f"{number:06}.json", batch.as_bytes(), mode="create")
         self.refresh()
         return self.batches[number].stem == batch.stem
 
-    def _write(self, name: str, content: Path, **options: Any) -> None:
+    def _write(self, name: str, content: Path | bytes, **options: Any) -> None:
         self._store.put(f"{self._folder}/{name}", content, **options)
         if not is_address(self.root):  # obstore does not flush to the disk
             with suppress(FileNotFoundError):  # another run has settled it

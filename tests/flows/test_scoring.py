@@ -1,9 +1,20 @@
-"""What Prefect shows of monitoring."""
+"""The flows that score and monitor on a schedule."""
 
+import pandas as pd
 import pytest
 
 from support.commands import api, wait_for
-from txnflow.flows.scoring import monitor
+from txnflow.flows.scoring import monitor, score
+
+
+@pytest.mark.slow
+def test_a_repeated_flow_run_scores_nothing_twice(project, own_server, finished_run):
+    output = str(project.folder / "scores" / "{yesterday}.parquet")
+    arguments = [str(project.folder / "payments.parquet"), str(finished_run.folder), output]
+    first = score(*arguments, since="2025-04-20")
+    assert len(pd.read_parquet(project.folder / "scores")) == first["rows"] > 0
+    assert score(*arguments, since="2025-04-20")["rows"] == 0
+    assert len(pd.read_parquet(project.folder / "scores")) == first["rows"]
 
 
 @pytest.mark.slow
