@@ -29,17 +29,31 @@ def test_a_second_run_reuses_every_stage_and_publishes_what_it_made(project, pre
     (flow_run,) = run.record().flow_runs
     assert api(prefect_url, f"flow_runs/{flow_run}")["state_name"] == "Completed"
     assert task_states(prefect_url, flow_run) == dict.fromkeys(STAGES, "Reused")
+    tasks = api(prefect_url, "task_runs/filter", {"flow_runs": {"id": {"any_": [flow_run]}}})
+    names = {task["id"]: task["name"] for task in tasks}
+    edges = {
+        task["name"]: {names[earlier["id"]] for earlier in task["task_inputs"]["wait_for"]}
+        for task in tasks
+        if task["name"] != "ingest"
+    }
+    assert edges["finetune"] == {"prepare", "pretrain"} and edges["prepare"] == {"ingest"}
+    of_this_run = {
+        "filter": {"resource": {"id": [f"txnflow.run.{run.id}"]}, "event": {"name": ["txnflow.stage.completed"]}}
+    }
+    wait_for(
+        lambda: api(prefect_url, "events/filter", of_this_run)["total"] == len(STAGES), "an event of each stage", 30
+    )
     found = api(prefect_url, "artifacts/filter", {"artifacts": {"flow_run_id": {"any_": [flow_run]}}})
     artifacts = {artifact["key"].removeprefix("cards-b-eu-"): artifact["data"] for artifact in found}
     assert set(artifacts) == {"ingest", "prepare", "pretrain", "finetune", "metrics", "report"}
     _, inspected = ask(capfd, "inspect", run.id)
     assert inspected["fingerprints"]["tokenizer"]["digest"] in artifacts["finetune"]
     assert f"{answer['test']['gbdt']['average_precision']:.4f}" in artifacts["metrics"]
-    assert answer["report"] in artifacts["report"]
+    assert answer["report"] in artifacts["report"] and answer["links"]["mlflow"] in artifacts["report"]
 
     client = open_client(project.home)
     parent = client.get_run(answer["links"]["mlflow"].rpartition("/")[2])
-    assert parent.info.status == "FINISHED"
+    assert parent.info.status == "FINISHED" and parent.data.tags["txnflow.flow_run"].endswith(flow_run)
     (version,) = client.search_model_versions()
     assert (answer["model"], version.run_id) == (f"{version.name}@v1", parent.info.run_id)
     assert parent.data.metrics["test/gbdt/average_precision"] == answer["test"]["gbdt"]["average_precision"]
