@@ -29,5 +29,13 @@ def test_churn_is_not_proposed_where_nobody_leaves(tmp_path):
     assert "only one class" in draft.target_notes[0]
 
 
+@pytest.mark.slow
+def test_validation_is_lengthened_to_reach_past_a_hole(tmp_path):
+    rows = sales(400)
+    end = max(row["time"] for row in rows)
+    draft = drafted(tmp_path, [row for row in rows if not 30 <= (end - row["time"]).days < 60])
+    assert (list(draft.targets), draft.split["validation"]) == (["churn", "spend"], "112d")
+
+
 def test_a_table_with_labels_gets_no_target(tmp_path):
     assert not drafted(tmp_path, sales(200, is_fraud=lambda table: (table.index % 9 == 0).astype(int))).targets

@@ -82,7 +82,8 @@ def propose_entity(draft: Draft, profiles: dict[str, ColumnProfile]) -> None:
     repeating = [column for column in repeating if not names.mentions(column.name, other_roles)]
     repeating.sort(key=lambda column: (not names.mentions(column.name, names.IDENTIFIER), -column.distinct))
     guess = "no name suggests a customer, account or card; this column's values repeat"
-    draft.choose("entity", repeating[:1] + [column for column in repeating[1:] if column.is_code], guess)
+    rivals = [column for column in repeating[1:] if column.is_code and not column.value_counts]
+    draft.choose("entity", repeating[:1] + rivals, guess)
     for column in (profiles[name] for name in draft.columns("entity") if not profiles[name].is_complete):
         draft.mark_guess("entity", f"{1 - column.present / column.rows:.0%} of the rows have none, and are skipped")
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from txnflow.config import Config
 from txnflow.config.loading import parse_config
-from txnflow.config.values import parse_duration
+from txnflow.config.values import format_duration, parse_duration
 from txnflow.data.amounts import currencies_of
 from txnflow.data.database import Connection, one
 from txnflow.data.encoding.example_builder import TargetExampleBuilder
@@ -19,7 +19,7 @@ _MIN_HORIZONS_IN_TABLE = 6
 
 
 def propose_targets(draft: Draft, con: Connection, event_table: EventTable) -> None:
-    """Propose those that a run could train, with a split that gives validation and the test a horizon each."""
+    """Propose those that a run could train, with a split whose periods are whole horizons."""
     horizon = _horizon(con, event_table)
     if not horizon:
         draft.target_notes.append("There are no labels, and the history is too short to predict churn or spend.")
@@ -30,13 +30,14 @@ def propose_targets(draft: Draft, con: Connection, event_table: EventTable) -> N
     elif amount := draft.data.get("amount"):
         targets["spend"] = {"aggregate": "sum", "column": amount, "horizon": horizon}
         con.execute("ALTER TABLE events ADD COLUMN value DOUBLE; UPDATE events SET value = n0")
-    split = {"validation": horizon, "test": horizon}
-    config = parse_config({"data": draft.data, "split": split, "targets": targets})
-    for name, target in targets.items():
-        if problem := _problem(con, config, name, event_table):
-            draft.target_notes.append(f"No {name} target is proposed. {problem}")
-        else:
-            draft.targets[name] = target
+    for horizons in (1, 4):  # A longer validation period reaches past a hole in the table.
+        split = {"validation": format_duration(horizons * parse_duration(horizon)), "test": horizon}
+        config = parse_config({"data": draft.data, "split": split, "targets": targets})
+        problems = {name: _problem(con, config, name, event_table) for name in targets}
+        if not all(problems.values()):
+            break
+    draft.targets = {name: target for name, target in targets.items() if not problems[name]}
+    draft.target_notes += [f"No {name} target is proposed. {problem}" for name, problem in problems.items() if problem]
     if draft.targets:
         draft.split = split
         meanings = {"churn": "churn is an entity with no event", "spend": "spend is the sum of its amounts"}
