@@ -61,7 +61,7 @@ class Campaign:
         self._replace("during an upload", pool)
 
     def destroy_while_registering(self) -> None:
-        self._wait_for_upload("/report.html$")
+        self._wait_for_upload(r"/runs/.*/report\.html$")
         self._replace("after the report", "cpu")
 
     def preempt(self, stage: str, pool: str) -> None:
