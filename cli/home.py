@@ -21,6 +21,7 @@ from txnflow.masking import without_secrets
 from txnflow.ops.tracking.client import has_mlflow, is_database, tracking_uri
 from txnflow.store.checkpoints import describe
 from txnflow.store.home import Home
+from txnflow.store.manifest import MANIFEST
 
 _REFRESH_SECONDS = 5
 _BUCKET_REFRESH_SECONDS = 60
@@ -37,7 +38,8 @@ def inspect(
     if "@" in target and not is_address(target) and not os.path.exists(target):  # noqa: PTH110 (Path.exists raises for a long name)
         from txnflow.ops.tracking.model_references import locate_model
 
-        target = str(locate_model(home, target))
+        folder = locate_model(home, target)
+        target = home.address(folder) if home.storage.exists(folder / MANIFEST) else str(folder)
     details = describe(home, target)
     output.emit(details)
     rows = [

@@ -17,6 +17,7 @@ from txnflow.onboarding.demo import demo_config
 from txnflow.ops.tracking.launcher import mirroring, publish_receipts, run_assignments, unsent
 from txnflow.ops.tracking.run_summary import outline
 from txnflow.pipeline.study.state import Study, describe_study, study_to_resume
+from txnflow.store.graph import REPORT
 from txnflow.store.home import Home
 from txnflow.store.runs import Run, is_finished, newest_unfinished, reopen
 
@@ -86,6 +87,7 @@ def _resume_run(run: Run, overrides: list[str]) -> None:
         _train(reopen(run, overrides))
         return
     run = reopen(run, overrides)
+    run.home.storage.fetch_file(run.folder / REPORT)
     assignments = run_assignments(run)
     with mirroring(assignments if overrides else unsent(assignments), output.warn):
         output.echo(f"Nothing to resume: run {run.id} is complete.")

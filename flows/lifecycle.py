@@ -22,7 +22,7 @@ from txnflow.errors import TxnflowError
 from txnflow.flows.automations import is_recovered
 from txnflow.store.home import Home
 from txnflow.store.storage import DEFAULT_LEASE
-from txnflow.tasks.observer import FlowRunStatus, flow_run_status, observer, raise_if_stopping
+from txnflow.tasks.observer import FlowRunStatus, flow_run_status, observer, raise_if_stopping, stop_signal
 from txnflow.tasks.server_calls import ask_server
 
 CANCELLED = (StateType.CANCELLING, StateType.CANCELLED)
@@ -68,7 +68,9 @@ def supervised(home: Home, lease: timedelta = DEFAULT_LEASE) -> Iterator[None]:
         if attempt.run_count > 1:
             ask_server(lambda client: _crash_task_runs(client, attempt.id))
         in_background(lambda: _try_marking_dead_runs(home))  # in a bucket, it waits for a sign from each lease
-        yield
+        context = copy_context()  # the storage asks from threads of its own
+        with home.storage.giving_up_when(lambda: context.copy().run(stop_signal)):
+            yield
     finally:
         _wait_for_last_task(status)
         # Otherwise the server misses the end, and `mark_dead_runs` must find this run. Or a successor needs the lock.

@@ -22,6 +22,7 @@ from txnflow.flows.decorator import home_flow
 from txnflow.flows.lifecycle import supervised
 from txnflow.pipeline.child import run_in_child
 from txnflow.pipeline.plan import StageResult, plan_stage
+from txnflow.store import cache
 from txnflow.store.graph import graph
 from txnflow.store.home import Home
 from txnflow.store.runs import Run
@@ -44,6 +45,7 @@ def stage(home: str, run: str, stage: str, key: str) -> State:
         key: The stage's cache key, as the run's own flow computed it.
     """
     training_run = Run.open(Home.find(home), run)
+    cache.use(training_run.folder)  # the stage's process reports to this one through it
     with supervised(training_run.home, training_run.config.runtime.lease):
         try:
             return state_of(_compute(training_run, stage, key))

@@ -78,8 +78,9 @@ def _train_and_promote(retraining: Retraining, run: Run) -> Decision | None:
         run_all_stages(run)
         can_be_judged = run.config.tasks and has_mlflow(run.home, run.config.tracking)
         decision = production.decide_promotion(run) if can_be_judged else None
+        inputs = run_inputs_digest(run)
     with retraining.editing() as last:
-        last.inputs = run_inputs_digest(run)
+        last.inputs = inputs
     return decision
 
 

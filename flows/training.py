@@ -30,6 +30,7 @@ from txnflow.flows.lifecycle import name_flow_run, supervised
 from txnflow.flows.placement import prepare_pools
 from txnflow.ops.tracking.launcher import mirroring, publish_receipts, run_assignments
 from txnflow.ops.tracking.run_summary import outline, record_summary
+from txnflow.store import cache
 from txnflow.store.home import Home
 from txnflow.store.runs import Run
 from txnflow.tasks.artifacts import publish_report
@@ -74,8 +75,7 @@ def working_on(run: Run, register: bool = True) -> Iterator[None]:
         raise run.busy_error()
     context = copy_context()  # the trackers warn from threads, which would not know of this flow run
     assignments = run_assignments(run, register, flow_run.ui_url)
-    is_ours = True
-    try:
+    with cache.using(), _summarising(run):
         with mirroring(assignments, lambda text: context.copy().run(warn, text), stop_signal), run.working():
             with run.editing() as record:
                 if flow_run.id not in record.flow_runs:
@@ -84,15 +84,23 @@ def working_on(run: Run, register: bool = True) -> Iterator[None]:
             get_run_logger().info("Run %s is in %s", run.id, run.home.address(run.folder))
             observer().began(run)
             yield
+        publish_report(run)
+    status.run = None
+
+
+@contextmanager
+def _summarising(run: Run) -> Iterator[None]:
+    """However the work ends, unless another worker has taken the run over."""
+    is_ours = True
+    try:
+        yield
     except LeaseLostError:
         is_ours = False
         raise
     finally:
         if is_ours:
-            record_summary(run)
             publish_receipts(run)
-    publish_report(run)
-    status.run = None
+            record_summary(run)
 
 
 def _find_or_create(home: Home, config: str | None, overrides: list[str], until: str | None, run: str | None) -> Run:

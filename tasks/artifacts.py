@@ -30,7 +30,8 @@ def publish_report(run: Run) -> None:
     """Call it once the trackers have ended. A run without a report still gets its other links."""
     has_report = "report" in run.outputs()
     parts = []
-    if has_report and get_current_settings().home == run.home.path / "prefect":  # the embedded server serves reports
+    # The embedded server serves the reports on its disk.
+    if has_report and not run.home.uri and get_current_settings().home == run.home.path / "prefect":
         parts.append(f"[Open the report]({get_current_settings().ui_url}/reports/{run.id})")
     if link := _mlflow_link(run):
         parts.append(f"[Open the run in MLflow](<{link}>)")

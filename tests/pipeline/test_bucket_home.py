@@ -142,6 +142,9 @@ def test_a_backbone_is_registered_and_pinned_from_other_machines(worker, tracked
 
     code, answer = ask(capfd, "promote", backbone.id, "--alias", "backbone", "--home", worker())
     assert code == 0, answer
+    shutil.rmtree(os.environ["XDG_STATE_HOME"])  # MLflow's copy was on that worker's disk
+    details = ask(capfd, "inspect", f"{backbone.config.name}@backbone", "--home", worker())[1]
+    assert details["path"] == backbone.home.address(backbone.folder / "model")
     for pin in (f"{backbone.config.name}@backbone", backbone.id, backbone.home.address(backbone.folder)):
         results = run_here(worker(), small_config(tmp_path, f"pretrain.from={pin}"), "pretrain")
         home = worker()
@@ -224,7 +227,7 @@ def test_a_run_outlasts_a_destroyed_worker_a_sigterm_and_an_outage(
 
     with (
         switchable_route_to(s3_server[0]) as (route, is_up),
-        on_a_new_worker("resume", AWS_ENDPOINT_URL=route) as command,
+        on_a_new_worker("resume", AWS_ENDPOINT_URL=route, TXNFLOW_CACHE_LIMIT="1KB") as command,
     ):
         command.wait_for(lambda: "training" in command.err.read_text(), "training")
         is_up.clear()
@@ -237,6 +240,7 @@ def test_a_run_outlasts_a_destroyed_worker_a_sigterm_and_an_outage(
     assert stage["status"] == "resumed"
     stored = s3.open_input_stream(f"{stage['path'].removeprefix('s3://')}/model.safetensors").read()
     assert stored == (local.path / "model.safetensors").read_bytes()
+    assert len(home.storage.files(home.path / "flow-runs")) <= 1  # the destroyed worker's may be left
     flow_run = Run.open(home, answer["run"]).record().flow_runs[-1]
     artifacts = api(prefect_url, "artifacts/filter", {"artifacts": {"flow_run_id": {"any_": [flow_run]}}})
     assert stage["path"] in json.dumps(artifacts) and answer["links"].get("mlflow", "") in json.dumps(artifacts)

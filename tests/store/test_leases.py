@@ -97,13 +97,13 @@ def test_a_worker_that_is_frozen_between_its_check_and_its_write_replaces_nothin
     write = objects.write
     successor = worker()
 
-    def write_after_a_takeover(key, content, replaces):
+    def write_after_a_takeover(key, content, replaces, *timeout):
         if key == "record" and replaces:
             monkeypatch.setattr(objects, "write", write)
             with lock._writing, lock_of(successor).waiting() as taken:  # no renewal gets through meanwhile
                 (successor.path / "record").write_text("the successor's")
                 successor.storage.publish([successor.path / "record"], taken)
-        return write(key, content, replaces)
+        return write(key, content, replaces, *timeout)
 
     monkeypatch.setattr(objects, "write", write_after_a_takeover)
     (home.path / "record").write_text("stale")

@@ -69,8 +69,6 @@ def compare(
     stages = {"prepare": folders["prepare"]}
     if task:
         stages["label"] = folders[node_name("label", task)]
-    for folder in (*stages.values(), result_folder):
-        run.home.storage.fetch_sealed(folder)
     dataset = open_dataset(config, task, stages)
     test = read_predictions(result_folder / PREDICTIONS, dataset, "test")
     test = test.only(dataset.measurable(test)[0])

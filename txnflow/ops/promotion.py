@@ -16,6 +16,7 @@ from txnflow.ops.comparison import Comparison, EventComparison, compare
 from txnflow.ops.tracking.model_references import model_of_run
 from txnflow.ops.tracking.registry import CHAMPION, Registry, Version
 from txnflow.ops.tracking.sinks import clean_name
+from txnflow.pipeline.plan import fetch_stage
 from txnflow.store.files import Document, write_text
 from txnflow.store.graph import METRICS, REPORT, final_result_folders
 from txnflow.store.job import LiveReporter, LiveStatus, ProgressReporter
@@ -146,14 +147,17 @@ def _judge(
     if champion == challenger:
         decision.reason = "This run made the very model that is the champion."
     elif champion:
+        champion_folder = registry.fetch(champion)
+        for stage, folder in run.outputs().items():
+            if stage.startswith(("prepare", "label", "evaluate", "decide")):
+                fetch_stage(run.home, folder)
         try:
-            _compare_tasks(decision, run, StoredModel(registry.fetch(champion)), reporter)
+            _compare_tasks(decision, run, StoredModel(champion_folder), reporter)
         except (DataError, ConfigError, MismatchError) as error:
             cure = f"To replace it without a comparison: txnflow promote {run.id}"
             decision.reason = f"The champion cannot score the data. {cure}"
-            decision.warnings.append(
-                f"Scoring the champion: {error}"
-            )  # It may quote a row, and MLflow gets the reason.
+            # The error may quote a row, and MLflow gets the reason.
+            decision.warnings.append(f"Scoring the champion: {error}")
     if champion != challenger:
         _check_controls(decision, run)
     decision.promoted = decision.qualifies and settings.enabled

@@ -21,6 +21,7 @@ from txnflow import errors
 from txnflow.errors import ConfigError, LocalFaultError, Stopped, TransientError, TxnflowError
 from txnflow.pipeline.plan import ProgressCallback, StagePlan, StageResult, execute
 from txnflow.pipeline.ray_train import train_on_ray_cluster
+from txnflow.store import cache
 from txnflow.store.executors import uses_ray_cluster
 from txnflow.store.files import Document, Lock, no_space_errno
 from txnflow.store.job import LAUNCHER_VARIABLES, RENDEZVOUS_VARIABLE, LiveStatus, launched_workers, read_live_status
@@ -38,9 +39,11 @@ PARENT_LOCK = "parent.lock"
 
 
 def _disk_full_error(folder: Path) -> TransientError:
+    cure = "Free some space (txnflow clean shows what can go)"
+    if cache.holds(folder):
+        cure = "Lower TXNFLOW_CACHE_LIMIT, or set TXNFLOW_CACHE to a larger disk"
     return LocalFaultError(
-        f"The disk is full: there is no room to write in {folder}. The last checkpoint is intact. "
-        "Free some space (txnflow clean shows what can go), then resume."
+        f"The disk is full: there is no room to write in {folder}. The last checkpoint is intact. {cure}, then resume."
     )
 
 

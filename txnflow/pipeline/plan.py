@@ -159,6 +159,7 @@ def execute(plan: StagePlan, on_live: ProgressCallback | None = None) -> StageRe
     is_lead = is_lead_worker()
     if not is_distributed and not is_lead:
         return None
+    plan.home.storage.expect_outages()
     with cache.using(), ExitStack() as stack:
         cache.use(plan.folder)
         fetch_inputs(plan)

@@ -21,6 +21,7 @@ from txnflow.pipeline.plan import (
 )
 from txnflow.pipeline.run_outputs import publish_model, publish_result
 from txnflow.pipeline.scheduler import run_graph
+from txnflow.store import cache
 from txnflow.store.graph import INGEST, Node, ancestors, graph, node_of, stages_up_to
 from txnflow.store.home import Home
 from txnflow.store.job import adopt_slurm_ranks, is_lead_worker, launched_workers
@@ -47,11 +48,12 @@ def run_stages(run: Run, on_live: ProgressCallback = _ignore) -> None:
                 if not (error.retryable and retries_left):
                     raise
 
-    try:
-        with run.working():
-            run_graph(run, run_node)
-    finally:
-        record_summary(run)
+    with cache.using():
+        try:
+            with run.working():
+                run_graph(run, run_node)
+        finally:
+            record_summary(run)
 
 
 def ensure_stage(

@@ -16,6 +16,7 @@ from txnflow.config.loading import parse_config
 from txnflow.errors import ConfigError
 from txnflow.pipeline.child import run_in_child
 from txnflow.pipeline.plan import StagePlan, StageResult, fetch_inputs, plan_stage, stored_result
+from txnflow.store import cache
 from txnflow.store.files import Document
 from txnflow.store.graph import ancestors, node_of
 from txnflow.store.home import Home
@@ -68,6 +69,7 @@ def compare(
             raise ConfigError(f"There is no {stage} stage to compare: {reason}.")
     home.create()
     folder = home.path / "comparisons" / f"{datetime.now(UTC):%Y%m%d-%H%M%S}-{token_hex(2)}"
+    cache.use(folder)
 
     def ensure(plan: StagePlan, name: str) -> StageResult:
         log = folder / "logs" / f"{name.replace(' ', '-')}.log"

@@ -5,9 +5,10 @@ what a later holder wrote, however long its worker was frozen in between.
 """
 
 import secrets
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
@@ -20,14 +21,15 @@ from txnflow.store.files import Lock, checksum, writing
 from txnflow.store.graph import CHECKPOINTS
 from txnflow.store.leases import Lease
 from txnflow.store.manifest import MANIFEST, Manifest, files_under, parse_manifest, read_manifest
-from txnflow.store.objects import Objects
+from txnflow.store.objects import LARGE_BYTES, Objects
 from txnflow.store.storage import DEFAULT_LEASE, EVERY_FILE, Storage, Usage
 
 T = TypeVar("T")
 _LARGE_SUFFIXES = (".arrow", ".parquet", ".safetensors")
 _REQUESTS_AT_ONCE = 8
-_MAX_CONDITIONAL_BYTES = 64 << 20
+_MAX_CONDITIONAL_BYTES = 1 << 30
 """A conditional write is one request, held in memory. A larger file goes in parts, each after a look at the lease."""
+_LARGE_WRITES_AT_ONCE = 2
 _PART_BYTES = 8 << 20
 
 
@@ -36,6 +38,7 @@ class BucketStorage(Storage):
         super().__init__(root)
         cache.evict_at_exit()
         self._objects = Objects(uri)
+        self._large_writes = threading.Semaphore(_LARGE_WRITES_AT_ONCE)
         self._held: dict[Path, Lease] = {}
         self._fetched: dict[Path, tuple[str | None, int]] = {}
         """The ETag of each file that this process has fetched, and the time of its copy."""
@@ -47,6 +50,18 @@ class BucketStorage(Storage):
 
     def lock(self, path: Path, lease: timedelta = DEFAULT_LEASE) -> Lock:
         return Lease(path, self._objects, self._key(path), lease, self._held)
+
+    def expect_outages(self) -> None:
+        self._objects.waits_out_outages = True
+
+    @contextmanager
+    def giving_up_when(self, is_stopping: Callable[[], object]) -> Iterator[None]:
+        before = self._objects.is_stopping
+        self._objects.is_stopping = is_stopping
+        try:
+            yield
+        finally:
+            self._objects.is_stopping = before
 
     def exists(self, path: Path) -> bool:
         if not path.is_relative_to(self.root):
@@ -102,6 +117,8 @@ class BucketStorage(Storage):
     def publish_sealed(self, folder: Path, lock: Lock, copy: Path | None = None) -> None:
         """`copy` holds the folder's files, if the folder itself may vanish meanwhile."""
         source = copy or folder
+        if self.exists(folder / MANIFEST):  # it would not fit the files for as long as they are being replaced
+            self.withdraw(folder / MANIFEST, lock)
         self._upload({folder / name: source / name for name in read_manifest(source).files}, lock)
         self._upload({folder / MANIFEST: source / MANIFEST}, lock)
 
@@ -121,6 +138,9 @@ class BucketStorage(Storage):
         """
         lease = self._held[lock.path]
         self._objects.patiently(lease.renew)
+        if path == lock.path:
+            lease.forget()
+            return
 
         def delete_object(file: Path) -> None:
             self._objects.patiently(lease.renew_if_late)
@@ -201,21 +221,25 @@ class BucketStorage(Storage):
 
     def _put(self, path: Path, source: Path, lease: Lease | None) -> None:
         key = self._key(path)
-        with source.open("rb") as file:
+        size = source.stat().st_size
+        with source.open("rb") as file, self._large_writes if size > LARGE_BYTES else nullcontext():
             if lease is None:
                 self._objects.overwrite(key, file)
-                return
-            lease.renew_if_late()
-            if source.stat().st_size > _MAX_CONDITIONAL_BYTES:
+            elif size > _MAX_CONDITIONAL_BYTES:
+                lease.renew()
                 self._objects.overwrite(key, _parts(file, lease))
-                return
-            content = file.read()
+                lease.renew()
+            else:
+                self._put_conditionally(key, file.read(), lease)
+
+    def _put_conditionally(self, key: str, content: bytes, lease: Lease) -> None:
+        lease.renew_if_late()
         if self._objects.write(key, content, replaces=None):
             return
         version = self._objects.version(key)
         lease.renew()
         if not self._objects.write(key, content, version):
-            raise TransientError(f"{self.address(path)} was written by two workers at once.")
+            raise TransientError(f"{self._objects.uri}/{key} was written by two workers at once.")
 
 
 def _parts(file: BinaryIO, lease: Lease) -> Iterator[bytes]:

@@ -23,22 +23,24 @@ if TYPE_CHECKING:
 
 _RETRY: "RetryConfig" = {"max_retries": 5, "retry_timeout": timedelta(minutes=2)}
 # obstore's default is 30 seconds for a whole request, which a large object exceeds. A stalled one still ends soon.
-_TIMEOUTS: "ClientConfig" = {"timeout": "12h", "connect_timeout": "10s", "read_timeout": "60s"}
+_TIMEOUTS: "ClientConfig" = {"timeout": "12h", "connect_timeout": "10s"}
 # obstore has no class of error for a listing that is refused, or for a redirect. 408, 409 and 429 ask for another try.
 _REFUSED = re.compile(r"status code: (?!408|409|429)[34]\d\d(?!.*RequestTimeout)|redirect|builder error")
 
 
-def open_store(address: str, retry: "RetryConfig | None" = None) -> "ObjectStore":
+def open_store(address: str, retry: "RetryConfig | None" = None, silent_seconds: float = 60) -> "ObjectStore":
     """A store whose root is the address's prefix. Call it, and use the store, within `translating_errors`.
 
     `put` takes `mode="create"`, and `mode={"e_tag": ...}` to update. Google's store needs the `version` there too,
-    and obstore refuses a `version` of None.
+    and obstore refuses a `version` of None. A request fails after `silent_seconds` without an answer, and the time
+    that it takes to send counts toward that.
     """
     from obstore.store import AzureStore, GCSStore, S3Store
 
     place = BucketAddress.parse(address)
     options: dict[str, Any] = {"prefix": place.key or None, "retry_config": retry or _RETRY}
     client = _TIMEOUTS.copy()
+    client["read_timeout"] = timedelta(seconds=silent_seconds)
     if place.scheme == "gs":
         return GCSStore(place.bucket, client_options=client, credential_provider=_google_credentials(), **options)
     if place.scheme != "s3":

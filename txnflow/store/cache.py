@@ -101,6 +101,10 @@ def _limit() -> int:
         raise ConfigError(f'TXNFLOW_CACHE_LIMIT is "{given}". Write a size, such as {_DEFAULT_LIMIT}.') from None
 
 
+def holds(path: Path) -> bool:
+    return _HOMES in path.parts
+
+
 def _is_evictable(path: Path) -> bool:
     return any(path.match(f"{_HOMES}/*/{pattern}") for pattern in _EVICTABLE)
 

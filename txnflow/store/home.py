@@ -91,6 +91,8 @@ class Home:
         """Publish a table whose name stands for its content, and return the address from which runs read it."""
         if not self.storage.exists(file):
             self.storage.publish([file], lock=None)
+        if self.uri:
+            file.unlink()
         return self.address(file)
 
     def with_addresses(self, text: str) -> str:

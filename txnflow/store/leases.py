@@ -62,9 +62,7 @@ class Lease(Lock):
                 return False
             time.sleep(0.05)  # a reader is refreshing the files that it guards
         try:
-            if not self._objects.waits_out_outages:
-                self._objects.patiently(self._objects.require_conditional_writes)
-                self._objects.waits_out_outages = True
+            self._objects.patiently(self._objects.require_conditional_writes)
             if self._take():
                 self._held[self.path] = self
                 self._released = threading.Event()
@@ -151,7 +149,8 @@ class Lease(Lock):
             holder=holder, host=socket.gethostname(), seconds=self._seconds, renewal=secrets.token_hex(8)
         )
         started = time.monotonic(), time.time()
-        if written := self._objects.write(self._key, record.as_bytes(), version):
+        # A connection that hangs must be given up while there is still time for another.
+        if written := self._objects.write(self._key, record.as_bytes(), version, max(self._seconds / 4, 2)):
             self._renewed_at = started
             return written
         # A write of ours may have arrived without its answer.

@@ -201,20 +201,19 @@ class Run:
     @contextmanager
     def locked(self) -> Iterator[None]:
         lock = self.home.storage.lock(self.lock.path, self.config.runtime.lease)
-        with cache.using():
-            cache.use(self.folder)
-            for _ in range(20):  # a process that only asks whether the lock is held has it for a moment
-                is_taken = lock.acquire()
-                if is_taken or lock.may_be_held():
-                    break
-                time.sleep(0.05)
-            if not is_taken:
-                raise self.busy_error()
-            try:
-                self.home.storage.fetch(self.folder, _is_record)
-                yield
-            finally:
-                lock.release()
+        cache.use(self.folder)
+        for _ in range(20):  # a process that only asks whether the lock is held has it for a moment
+            is_taken = lock.acquire()
+            if is_taken or lock.may_be_held():
+                break
+            time.sleep(0.05)
+        if not is_taken:
+            raise self.busy_error()
+        try:
+            self.home.storage.fetch(self.folder, _is_record)
+            yield
+        finally:
+            lock.release()
 
     def busy_error(self) -> TxnflowError:
         return TxnflowError(f"Run {self.id} is running in another process. Wait for it, or stop that one.")

@@ -43,6 +43,13 @@ class Storage:
         """A lock that excludes every other user of the home. One on another machine ends after `lease` of silence."""
         return Lock(path)
 
+    def expect_outages(self) -> None:
+        """From now on, wait for a store that is away. That is also so once a lock has been taken."""
+
+    def giving_up_when(self, is_stopping: Callable[[], object]) -> AbstractContextManager[None]:
+        """Within the block, a request to stop ends the wait for a store that is away."""
+        return nullcontext()
+
     def exists(self, path: Path) -> bool:
         return os.path.exists(path)  # noqa: PTH110 (Path.exists raises for a long name)
 

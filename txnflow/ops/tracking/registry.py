@@ -200,8 +200,11 @@ class Registry:
     def fetch(self, version: Version) -> Path:
         """The version's folder: the run's own copy if this home has it, and otherwise a cached download."""
         cached = self.home.path / "models" / version.checksum[:20]
-        for folder in (Run(self.home, version.run or "-").folder / MODEL, cached):
-            cache.use(folder)
+        cache.use(cached)
+        in_run = Run(self.home, version.run or "-").folder / MODEL
+        with suppress(DamagedError):
+            self.home.storage.fetch_sealed(in_run)
+        for folder in (in_run, cached):
             if _is_intact(folder, version):
                 return folder
         from mlflow.artifacts import download_artifacts

@@ -133,7 +133,6 @@ class Tracker:
     def __init__(self, assignment: Assignment) -> None:
         self.assignment = assignment
         self.sink: Sink | None = None
-        self.receipt = Receipt()
 
     def send_all(self, outcome: str | None) -> None:
         """After an error, such as a deleted run, start over by asking the sink what it has."""
@@ -154,9 +153,8 @@ class Tracker:
             sink.close()
         model = self.assignment.register_model() if outcome and entries[0].status == "FINISHED" else None
         receipt = Receipt(link=sink.link(entries[0]), model=model, complete=bool(outcome))
-        if receipt != self.receipt:
+        if receipt != self.assignment.read_receipt():
             receipt.write(self.assignment.receipt_path, durable=False)
-            self.receipt = receipt
 
 
 def track(assignment: Assignment, warn: Callable[[str], None]) -> None:
