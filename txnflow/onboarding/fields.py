@@ -54,8 +54,9 @@ def _roles(column: ColumnProfile) -> list[str]:
     is_wordy = column.shares["words"] > 0.5 and column.distinct > min(_MAX_CATEGORIES, column.present / 10)
     is_text = column.distinct > 50 and not column.is_numeric and (is_wordy or names.mentions(column.name, names.TEXT))
     if names.identifies(column.name, names.COUNTERPARTY) and not column.is_fractional and column.distinct > 2:
-        is_small = column.distinct <= _MAX_CATEGORIES
-        return ["counterparties", *(["text"] if is_text else ["categorical"] if is_small else [])]
+        if is_text:
+            return ["counterparties", "text"]
+        return ["counterparties", "categorical"] if column.distinct <= _MAX_CATEGORIES else ["counterparties"]
     if is_text and not names.identifies(column.name, names.OWNER):
         return ["text"]
     is_number = column.number_share == 1 or (column.number_share > 0.95 and column.distinct > 50)
