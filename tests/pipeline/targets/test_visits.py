@@ -81,7 +81,7 @@ def test_an_embedding_at_a_time_knows_rare_products_and_nothing_later(run, folde
     is_odd = embedded.index.astype(int) % 2 == 1
     direction = vectors[:100][is_odd[:100], :-4].mean(0) - vectors[:100][~is_odd[:100], :-4].mean(0)
     assert roc_auc_score(is_odd[100:], vectors[100:, :-4] @ direction) > 0.9
-    assert len(model.embed(sales.head(5))["embedding"][0]) == SMALL["model"]["width"]
+    assert len(model.embed(sales.head(5), history=sales)["embedding"][0]) == SMALL["model"]["width"]
 
 
 def test_targets_with_the_same_cutoffs_share_their_frozen_states(run, shared_home):
