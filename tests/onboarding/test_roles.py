@@ -156,4 +156,6 @@ def test_free_text_is_recognised_in_any_script_and_ids_and_people_are_not(tmp_pa
     draft = drafted(tmp_path, payments(columns))
     assert draft.data["text"] == ["details", "摘要", "memo", "payee"]
     assert (draft.data["counterparties"], draft.data["categorical"]) == (["payee"], ["channel"])
-    assert {column.name for column in checked(tmp_path, draft).columns if column.role == "text"} == {*draft.data["text"]}
+    assert {column.name for column in checked(tmp_path, draft).columns if column.role == "text"} == {
+        *draft.data["text"]
+    }
