@@ -32,6 +32,8 @@ def run_on_worker(work: Callable[[], Any], status: FlowRunStatus) -> Any:
         error = termination or outcome.exception()
         is_interrupted = bool(termination) or (is_recovered(attempt) and _is_interruption(error, status))
         latest = _read_again(attempt)
+    if latest.state_type == StateType.PAUSED:  # no state follows the last heartbeat, which would look like a loss
+        emit_event("prefect.flow-run.heartbeats-ended", _as_resource(attempt))
 
     # With Abort, Prefect's engine exits without setting a state.
     if latest.run_count > attempt.run_count:
@@ -78,15 +80,18 @@ def _read_again(attempt: FlowRun) -> FlowRun:
 @contextmanager
 def _sending_heartbeats(attempt: FlowRun) -> Iterator[None]:
     """Prefect's own heartbeats are three minutes apart, and cannot be set below 30 seconds."""
-    resource = {"prefect.resource.id": f"prefect.flow-run.{attempt.id}", "prefect.resource.name": attempt.name}
     done = threading.Event()
 
     def send() -> None:
         while is_recovered(attempt) and not done.wait(HEARTBEAT_SECONDS):
-            emit_event(HEARTBEAT, resource)
+            emit_event(HEARTBEAT, _as_resource(attempt))
 
     in_background(send)
     try:
         yield
     finally:
         done.set()
+
+
+def _as_resource(attempt: FlowRun) -> dict[str, str]:
+    return {"prefect.resource.id": f"prefect.flow-run.{attempt.id}", "prefect.resource.name": attempt.name}

@@ -13,6 +13,7 @@ from prefect import State, Task
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.filters import FlowRunFilter
 from prefect.client.schemas.objects import StateType, TaskRunResult
+from prefect.exceptions import ObjectNotFound
 from prefect.runtime import flow_run, task_run
 from prefect.states import Cancelled, Cancelling, Completed, Failed
 
@@ -49,21 +50,22 @@ def run_on_pool(
     run: Run, pool: str, plan: StagePlan, log: Path, on_live: ProgressCallback, stop_signal: StopSignal
 ) -> StageResult:
     """With its first two arguments bound, this takes the place of `run_in_child`."""
-    subflow_id = ask_server(partial(_adopt_or_start, run=run, pool=pool, plan=plan))
     try:
+        subflow_id = ask_server(partial(_adopt_or_start, run=run, pool=pool, plan=plan))
         state = _wait_for(subflow_id, pool, on_live, stop_signal)
-    except Stopped:
-        with suppress(httpx.HTTPError):
-            ask_server(partial(_cancel, subflow_id=subflow_id))
-        raise
+    except ObjectNotFound:
+        raise TxnflowError(
+            f"The deployment or the flow run of {plan.stage} on the work pool {pool} was deleted in Prefect. "
+            "Resume the run, which registers what is missing."
+        ) from None
     if state.is_cancelled():
         if status := flow_run_status.get():
             status.cancelled.set()
         raise Stopped(signal.SIGTERM)
     if not state.is_completed():
-        message = f"{plan.stage} failed on the work pool {pool}. {state.message}"
-        is_ours = str(state.name).endswith("Error")
-        raise SerializedError(kind=state.name, message=state.message).error() if is_ours else TxnflowError(message)
+        if str(state.name).endswith("Error"):  # as `state_of` names it
+            raise SerializedError(kind=state.name, message=state.message).error()
+        raise TxnflowError(f"{plan.stage} failed on the work pool {pool}. {state.message}")
     result = stored_result(run.home, plan.folder)
     if result is None:
         raise TransientError(f"{plan.stage} ended on the work pool {pool}, but its output is not in {run.home}.")
@@ -110,6 +112,8 @@ def _wait_for(subflow_id: UUID, pool: str, on_live: ProgressCallback, stop_signa
         doing = "running on" if state.is_running() else "waiting for a worker of"
         on_live(LiveStatus(total=0, doing=f"{doing} the work pool {pool}"))
         time.sleep(_POLL_SECONDS)
+    with suppress(httpx.HTTPError):
+        ask_server(partial(_cancel, subflow_id=subflow_id))
     raise Stopped(signal_number)
 
 
