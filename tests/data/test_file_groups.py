@@ -46,7 +46,8 @@ def outcome(reader, path, **settings):
         loaded, events = reader(path, rejects=rejects, **settings)
     except DataError as error:
         return str(error)
-    return replace(loaded, events=None), events, rejects.exists() and rejects.read_text()
+    joins = [join.model_dump() for join in loaded.joins]  # as they are stored
+    return replace(loaded, events=None, joins=joins), events, rejects.exists() and rejects.read_text()
 
 
 def csvs(*files):

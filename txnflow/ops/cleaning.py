@@ -41,7 +41,7 @@ def unneeded_items(home: Home, keep: int, aliased: set[str]) -> list[CleanupItem
     for folder in stored:
         if folder not in needed and not any(pin.is_relative_to(folder) for pin in pins):
             usage = storage.usage(folder)
-            if usage.modified and (folder in claimed or usage.modified < recent):
+            if usage.exists and (folder in claimed or usage.modified < recent):
                 items.append(CleanupItem("stage", folder, usage.bytes))
     for parent in (home.path / "models", *storage.folders(home.path / COPIES)):
         for folder in storage.folders(parent):
@@ -56,7 +56,7 @@ def free(home: Home, items: list[CleanupItem]) -> list[CleanupItem]:
     freed = []
     for item in items:
         lock = Run(home, item.path.name).lock if item.kind == "run" else home.lock_beside(item.path)
-        if not home.storage.usage(item.path).modified or not lock.acquire():
+        if not home.storage.usage(item.path).exists or not lock.acquire():
             continue
         try:
             # A run writes a stage's key down before it looks into the folder.

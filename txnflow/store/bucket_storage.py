@@ -79,7 +79,7 @@ class BucketStorage(Storage):
     def usage(self, folder: Path) -> Usage:
         objects = self._list(folder).values()
         modified = max((meta["last_modified"].timestamp() for meta in objects), default=0)
-        return Usage(sum(meta["size"] for meta in objects), modified)
+        return Usage(sum(meta["size"] for meta in objects), modified, exists=bool(objects))
 
     def fetch(self, folder: Path, wanted: Callable[[str], bool], guard: Lock | None = None) -> None:
         reading = Lock(guard.path) if guard else None

@@ -120,7 +120,7 @@ class Run:
         def age(run: Run) -> tuple[str, float]:
             with suppress(DamagedError, FormatError):
                 return run.id[:-5], RunRecord.read(run.folder / RECORD).created.timestamp()
-            return run.id[:-5], 0
+            return run.id[:-5], run.home.storage.usage(run.folder).modified
 
         runs = [cls(home, folder.name) for folder in home.storage.folders(home.path / cls.FOLDER)]
         with ThreadPoolExecutor(_FETCHES_AT_ONCE) as pool:

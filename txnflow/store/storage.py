@@ -26,7 +26,7 @@ TRASH = ".trash"
 class Usage:
     bytes: int
     modified: float
-    """It is 0 for a folder that is not there."""
+    exists: bool = True
 
 
 class Storage:
@@ -69,7 +69,7 @@ class Storage:
                 total += status.st_size // max(status.st_nlink, 1)  # stages share files by hard links
         with suppress(FileNotFoundError):
             return Usage(total, folder.stat().st_mtime)
-        return Usage(0, 0)
+        return Usage(0, 0, exists=False)
 
     def fetch(self, folder: Path, wanted: Callable[[str], bool], guard: Lock | None = None) -> None:
         """Make the wanted files of a folder, by their paths in it, the same as the home's.

@@ -159,7 +159,7 @@ def test_an_entity_is_not_left_out_before_its_fraud_is_reported(plain, evaluate,
 def test_field_that_gives_the_label_away_is_named(plain, evaluate):
     leaky = evaluate(
         lambda table: table.assign(status=np.where(table.is_fraud, "disputed", "settled")),
-        ["data.categorical=[category,status]"],
+        ["data.categorical=[category,status]", "data.trusted_inputs=[status]"],
     )
     assert 'leak: the field "status" alone' in leaky.metrics.warnings[0]
     assert max(leaky.details.reliance.fields.items(), key=lambda item: item[1])[0] == "status"

@@ -63,7 +63,7 @@ def test_columns_named_cutoff_and_known_at_are_read_without_being_named(configur
     assert unnamed.targets == named.targets
     is_known_in_training = rows["KnownAt"] <= "2024-03-25"
     assert unnamed.targets["it"]["train"]["examples"] == is_known_in_training.sum()
-    assert 'Column "part" of it.csv is not read' in unnamed.warnings[0]
+    assert 'Column "part" of it.csv is not read' in "\n".join(unnamed.warnings)
 
 
 PEOPLE = LOANS.drop_duplicates("customer").drop(columns="cutoff")
@@ -132,8 +132,8 @@ def test_contradictory_rows_can_be_skipped_and_a_few_different_loans_are_kept(co
     skipped = check_data(configured({"labels": FILE}, rows, on_bad_rows="skip"))
     kept = check_data(configured({"labels": FILE}, rows.assign(loan=range(len(rows)))))
     assert kept.targets["it"]["train"]["examples"] == skipped.targets["it"]["train"]["examples"] + 2
-    assert "Skipped 2 bad rows of it.csv" in skipped.warnings[0]
-    assert "2 rows of it.csv share their entity and cutoff" in kept.warnings[0]
+    assert "Skipped 2 bad rows of it.csv" in "\n".join(skipped.warnings)
+    assert "2 rows of it.csv share their entity and cutoff" in "\n".join(kept.warnings)
 
 
 def test_a_joined_attribute_may_not_be_the_label(configured):

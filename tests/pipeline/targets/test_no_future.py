@@ -37,7 +37,7 @@ def test_events_side_tables_and_labels_from_the_first_test_cutoff_on_change_noth
     unknown = loans["granted"] + pd.Timedelta(days=7) > TEST
     future = {
         "sales.parquet": altered(sales, sales["time"] >= TEST),
-        "limits.csv": pd.concat([limits.iloc[:200].assign(since=TEST, limit=1000), limits]),
+        "limits.csv": pd.concat([limits.iloc[:200].assign(since=TEST, limit=1000), limits[limits["since"] != TEST]]),
         "loans.csv": loans.assign(bad=loans["bad"].mask(unknown, loans["bad"].map({"yes": "no", "no": "yes"}))),
     }
     (fitted, before), (fitted_again, after) = results(tmp_path / "a", {}), results(tmp_path / "b", future)
