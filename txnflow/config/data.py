@@ -292,6 +292,11 @@ class DataConfig(TableLocation):
         factors = [Column(alias, getattr(self, key), f"data.{key}", True) for alias, key in settings.items()]
         return [factor for factor in factors if factor.name] if self.quantity or self.exchange_rate else []
 
+    @property
+    def amount_multipliers(self) -> list[str]:
+        """The names of the factors other than the amount's own column."""
+        return [factor.name for factor in self.amount_factors[1:]]
+
     def is_product(self, column: Column) -> bool:
         """Whether a column is the amount, and so is computed from `amount_factors`."""
         return bool(self.amount_factors) and column.is_number and same_column(column.name, self.amount)

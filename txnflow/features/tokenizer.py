@@ -95,6 +95,8 @@ class NumberField(FieldEncoder):
     edges: list[float]
     centre: float = 0.0
     spread: float = 1.0
+    factors: Annotated[list[str], Added(was=[])] = []
+    """For the amount: the columns that it is multiplied by."""
 
     has_value: ClassVar[bool] = True
 

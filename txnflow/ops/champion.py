@@ -11,6 +11,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from txnflow.config import Config
+from txnflow.config.data import DataConfig
+from txnflow.config.values import same_column
 from txnflow.data.label_files import label_file_columns
 from txnflow.data.sources.source import Files, InMemory, sources_of
 from txnflow.evaluation.cutoff_dataset import CutoffDataset
@@ -52,7 +54,9 @@ def _champion_config(config: Config, champion: StoredModel) -> Config:
     trained = champion.info.config()
     fields = ("entity", "amount", "numeric", "categorical", "counterparties", "attributes", "label_delay")
     data = config.data.model_copy(update={name: getattr(trained.data, name) for name in fields})
-    return trained.model_copy(update={"data": data, "runtime": config.runtime})
+    # The filter and the amount's factors are part of a model too.
+    meaning = {name: getattr(trained.data, name) for name in ("where", "quantity", "exchange_rate", "currency")}
+    return trained.model_copy(update={"data": data.model_copy(update=meaning), "runtime": config.runtime})
 
 
 def _score_events(
@@ -95,7 +99,7 @@ def _score_cutoffs(
     config = dataset.config
     spec = dataset.spec
     champion_spec = champion.task(spec.name).target_spec
-    if _definition(spec) != _definition(champion_spec):
+    if _definition(spec, config.data) != _definition(champion_spec, champion.info.config().data):
         return None
     is_new = np.ones(len(test), bool)
     if spec.target.is_split_by_time or champion_spec.target.is_split_by_time:
@@ -112,9 +116,10 @@ def _score_cutoffs(
     return ChampionScores(is_new, scores, warnings)
 
 
-def _definition(spec: TargetSpec) -> tuple[object, ...]:
+def _definition(spec: TargetSpec, data: DataConfig) -> tuple[object, ...]:
     settings = {"aggregate", "column", "horizon", "at_most", "at_least", "where", "label_values"}
-    return spec.target.model_dump(include=settings), spec.kind, spec.classes, spec.target.has_cutoffs
+    multipliers = data.amount_multipliers if same_column(spec.target.column or "", data.amount) else []
+    return spec.target.model_dump(include=settings), spec.kind, spec.classes, spec.target.has_cutoffs, multipliers
 
 
 def _as_entities_file(config: Config, spec: TargetSpec, champion_spec: TargetSpec, rows: pa.Table) -> pa.Table:

@@ -24,6 +24,8 @@ _CELLS_BETWEEN_QUARTILES = 1024
 
 def fit_tokenizer(events: Shards, data: DataConfig, settings: FeaturesConfig) -> Tokenizer:
     numbers = [NumberField.fit(name, _Column(events, f"n{i}"), settings.bins) for i, name in enumerate(data.numbers)]
+    if data.amount_multipliers:
+        numbers[0] = numbers[0].model_copy(update={"factors": data.amount_multipliers})
     categories = [
         CategoryField.fit(name, _Column(events, f"c{i}"), settings) for i, name in enumerate(data.categorical)
     ]

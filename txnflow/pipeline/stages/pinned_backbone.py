@@ -26,6 +26,7 @@ def adopt_pinned(pinned: Path, config: Config, periods: Periods, prepared: Path)
     amount_columns = 0 if tokenizer.amount_unit is None else 1
     for setting, pinned_names, configured in (
         ("data.amount", numbers[:amount_columns], [data.amount] if data.amount else []),
+        ("data.quantity with data.exchange_rate", tokenizer.numbers[0].factors, data.amount_multipliers),
         ("data.numeric", numbers[amount_columns:], data.numeric),
         ("data.categorical", [field.name for field in tokenizer.categories], data.categorical),
     ):
