@@ -1,5 +1,6 @@
 """`NA` is Namibia in a file that has nulls of its own, and missing in one that has not."""
 
+import duckdb
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -7,6 +8,7 @@ import pytest
 import txnflow
 from support.reading import column, read, write
 from support.released import FORMATS
+from txnflow.inference.server.values import text_parser
 
 DAY = "2024-01-01"
 
@@ -45,3 +47,17 @@ def test_a_model_of_the_first_release_still_reads_na_as_missing():
         return model.embed(event | {"category": "home", "channel": "chip", "country": country}, force=True)["embedding"]
 
     assert embedded("NA") == embedded(None) != embedded("ZW")
+
+
+def test_a_no_break_space_is_a_space_but_not_in_an_id_or_for_an_older_model(tmp_path):
+    odd = "a\u00a0b\u202fc"
+    path = write(tmp_path / "t.csv", "id,card,time,shop", f"{odd},{odd},{DAY},{odd}")
+    settings = {"id": "id", "categorical": "shop"}
+    trained, events = read(path, where={"shop": odd}, **settings)
+    assert [column(events, name) for name in ("id", "entity", "c0")] == [[odd], ["a b c"], ["a b c"]]
+    for formats, value in ((trained.formats, "a b c"), ({}, odd)):
+        events = read(path, scoring=True, formats=formats, **settings)[1]
+        assert column(events, "entity") == column(events, "c0") == [value]
+        with duckdb.connect() as con:
+            assert text_parser(con, "shop", formats)([odd]) == [value]
+            assert text_parser(con, "id", formats, is_id=True)([odd]) == [odd]

@@ -55,7 +55,7 @@ def test_another_column_settles_the_decimal_mark(tmp_path):
     path = write(tmp_path / "t.csv", "card;time;x;fee", "a;2024-01-01;1.234;0,5")
     loaded, events = read(path, amount="x", numeric=["fee"])
     assert (events[0]["n0"], events[0]["n1"]) == (1234, 0.5)
-    assert loaded.formats == {"decimal:x": "comma", "decimal:fee": "comma"}
+    assert loaded.formats == {"spaces": "folded", "decimal:x": "comma", "decimal:fee": "comma"}
 
 
 def test_mixed_decimal_marks_are_refused_even_when_bad_rows_are_skipped(tmp_path):

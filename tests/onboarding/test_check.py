@@ -67,3 +67,9 @@ def test_a_field_that_gives_the_label_away_for_many_cards_stops_check_and_run_un
     with pytest.raises(DataError, match="gives the fraud label away"):
         run_here(Home(tmp_path / "home"), config, until="prepare")
     assert check_data(config_for(tmp_path, lines, trusted_inputs="Kind")).positives == 40
+
+
+def test_a_filter_that_takes_far_more_than_its_share_of_the_frauds_is_pointed_out(tmp_path):
+    lines = [f"a,{day},{day % 7},{'x' if day % 10 else 'void'},{int(day % 5 == 0)}" for day in range(100)]
+    warnings = check_data(config_for(tmp_path, lines, where={"kind": "x"})).warnings
+    assert warnings[0].startswith("data.where leaves out 10% of the rows, but 50% of the frauds.")

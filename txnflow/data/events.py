@@ -17,7 +17,7 @@ from txnflow.data.parsing.id_spellings import file_spelling_warnings
 from txnflow.data.parsing.text import read_key
 from txnflow.data.parsing.timestamps import TimeColumns, read_time
 from txnflow.data.repeated_ids import VersionColumn, refuse_repeated_ids, superseded_rows
-from txnflow.data.row_filter import RowFilter
+from txnflow.data.row_filter import RowFilter, filtered_fraud_warnings
 from txnflow.data.shards import QueryRunner, Shards, local_queries
 from txnflow.data.side_tables import Joiner, JoinSummary, SideTable, divide_columns, open_side_tables
 from txnflow.data.sources.source import Identity, Source, checksums_of, sources_of
@@ -43,7 +43,7 @@ class TableFacts:
     warnings: list[str]
     formats: dict[str, str]
     """What was detected: `time` and `known_at` (dmy, mdy, ymd), `decimal:<column>` (point, comma),
-    `text:<column>` (the spellings of missing that are values there, with spaces between), and `currencies`."""
+    `text:<column>` (the spellings of missing that are values there, with spaces between), `spaces` and `currencies`."""
     joins: list[JoinSummary]
     filtered: int = field(default=0, kw_only=True)
     """The rows that `data.where` left out."""
@@ -200,6 +200,7 @@ def parse_events(
     filtered_rows = None
     if chooses_rows:
         filtered_rows = events.select("FROM events WHERE NOT is_kept")
+        warnings += filtered_fraud_warnings(events) if data.label and data.where and not scoring else []
         events = events.persist("SELECT * EXCLUDE (is_kept, version) FROM events WHERE is_kept")
     is_integer = "coalesce(try_cast(id AS BIGINT)::VARCHAR = id, false)" if data.id else "true"
     by_shard = events.map(

@@ -9,7 +9,7 @@ from txnflow.data.headers import loose, quoted
 from txnflow.data.parsing.columns import other_time
 from txnflow.data.parsing.date_order import check_trained_order, date_order
 from txnflow.data.parsing.id_spellings import label_spelling_warnings
-from txnflow.data.parsing.text import read_key, read_text, trimmed
+from txnflow.data.parsing.text import fold_spaces, read_key, read_text, trimmed
 from txnflow.data.parsing.timestamps import read_time
 from txnflow.data.shards import Shards
 from txnflow.data.sources.source import Source
@@ -33,8 +33,9 @@ def read_label(parser: RowParser, name: str, values: LabelValues | None, setting
         text = read_text(parser, name)
         # A listed value may be one that otherwise means missing, such as "none" or the empty text.
         spelling = parser.let(f"lower(coalesce({text}, {trimmed(parser, name)}, ''))")
+        spell = fold_spaces if column.folds_spaces else str
         positive, negative = (
-            ", ".join(rf"lower(regexp_replace(trim({literal(v)}), '^(-?\d+)\.0+$', '\1'))" for v in words)
+            ", ".join(rf"lower(regexp_replace(trim({literal(spell(v))}), '^(-?\d+)\.0+$', '\1'))" for v in words)
             for words in ((values.positive, values.negative) if values else (POSITIVE, NEGATIVE))
         )
         label = f"CASE WHEN {spelling} IN ({positive}) THEN 1 WHEN {spelling} IN ({negative}) THEN 0 END"

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from typing import Self
 
 from txnflow.config.data import DataConfig, Excluded
-from txnflow.data.database import literal
-from txnflow.data.parsing.text import MISSING, read_text
+from txnflow.data.database import literal, one
+from txnflow.data.parsing.text import MISSING, fold_spaces, read_text
+from txnflow.data.shards import Shards
 from txnflow.data.table import RowParser
 
 
@@ -30,7 +31,7 @@ class RowFilter:
         conditions = []
         for column, listed in data.where.items():
             spellings = listed.values if isinstance(listed, Excluded) else listed
-            values = {re.sub(r"^(-?\d+)\.0+$", r"\1", spelling.strip().lower()) for spelling in spellings}
+            values = {re.sub(r"^(-?\d+)\.0+$", r"\1", fold_spaces(spelling).strip().lower()) for spelling in spellings}
             if not values.isdisjoint(MISSING):
                 values.add("")
             conditions.append(_Condition(column, tuple(sorted(values)), not isinstance(listed, Excluded)))
@@ -50,3 +51,16 @@ class RowFilter:
             ((row[condition.column] or "").lower() in condition.values) == condition.keeps_listed
             for condition in self.conditions
         )
+
+
+def filtered_fraud_warnings(rows: Shards) -> list[str]:
+    """`rows` have `is_kept` and `label`. A column that changes once a fraud is found takes far more than its share."""
+    by_shard = rows.map("SELECT is_kept, count(*) AS n, count(*) FILTER (label = 1) AS frauds FROM events GROUP BY 1")
+    shares = "sum(n) FILTER (NOT is_kept) / sum(n), sum(frauds) FILTER (NOT is_kept) / nullif(sum(frauds), 0)"
+    row_share, fraud_share = one(rows.con, f"SELECT {shares} FROM {by_shard}")
+    if not fraud_share or fraud_share <= 2 * row_share:
+        return []
+    return [
+        f"data.where leaves out {row_share:.0%} of the rows, but {fraud_share:.0%} of the frauds. If a column changes "
+        "once a fraud is found, take it out of data.where: the model would never learn from those frauds."
+    ]

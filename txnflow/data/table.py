@@ -28,6 +28,8 @@ class SourceColumn:
     """SQL that is true where text is the plain spelling of a number or a time that the file stored as one."""
     words: tuple[str, ...] = ()
     """Spellings of missing that are values in this column, such as Namibia's `NA`."""
+    folds_spaces: bool = True
+    """Whether a no-break space, or the like, inside a text is read as an ordinary one."""
 
 
 @dataclass(frozen=True)

@@ -153,7 +153,7 @@ def _ingest_settings(config: Config, _: str | None) -> dict[str, Any]:
 _STAGES = (
     Stage(
         name=INGEST,
-        version=2,
+        version=3,
         description="Read the table, its side tables and the label files into typed shards.",
         run="txnflow.pipeline.stages.ingest:run",
         settings=_ingest_settings,

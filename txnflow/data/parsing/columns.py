@@ -7,7 +7,7 @@ from typing import Self
 from txnflow.config.data import Column, DataConfig
 from txnflow.data.headers import quoted
 from txnflow.data.parsing.numbers import NumberSurvey, decimal_mark, read_number, survey_numbers
-from txnflow.data.parsing.text import find_words, present, read_text, with_words
+from txnflow.data.parsing.text import find_words, present, read_text, space_format, with_spellings
 from txnflow.data.parsing.timestamps import TimeColumns, is_placeholder, read_time
 from txnflow.data.table import RowParser, Table
 
@@ -35,9 +35,9 @@ class Columns:
     ) -> Self:
         """`keys` are the columns that identify a row. A model's `formats` settle what the table leaves open."""
         words = _words(table, [*keys, *(column.name for column in columns if not column.is_number)], keys, formats)
-        table = with_words(table, words)
+        table = with_spellings(table, words, folds_spaces=bool(space_format(formats)))
         surveys = survey_numbers(table, list(dict.fromkeys(column.name for column in columns if column.is_number)))
-        detected = {}
+        detected = dict(space_format(formats))
         warnings = []
         for name, survey in surveys.items():
             key = f"decimal:{name}"

@@ -20,7 +20,7 @@ _CURRENT_CODES = {
     if is_tender and (until is None or until >= (2020,))
 }
 _CODES = "|".join(sorted({"RMB", *_CURRENT_CODES}))
-_CURRENCY = rf"(?:[a-z]{{0,2}}\p{{Sc}}|{_CODES}|(?:kr|fr|rs|rp|руб)\.?|rm|zł|kč|ft|lei|tl|円|元|원)"
+CURRENCY_SIGN = rf"(?:[a-z]{{0,2}}\p{{Sc}}|{_CODES}|(?:kr|fr|rs|rp|руб)\.?|rm|zł|kč|ft|lei|tl|円|元|원)"
 _LOOK_ALIKES = "０１２３４５６７８９．，－＋（）−–‒\xa0\u202f\u2009’'", "0123456789.,-+()---     "
 
 
@@ -133,7 +133,7 @@ def _detailed_query(batch: Batch, names: list[str]) -> str:
         )
         sign = parser.let(
             f"""CASE WHEN NOT {_plain(parser, name)}
-                THEN nullif(upper(regexp_extract({text}, '(?i){_CURRENCY}')), '') END"""
+                THEN nullif(upper(regexp_extract({text}, '(?i){CURRENCY_SIGN}')), '') END"""
         )
         firsts = (f"min(CASE {shows} WHEN '{way}' THEN position END)" for way in _WAYS)
         aggregates.append(f"[{', '.join(firsts)}], [min({sign}), max({sign})]")
@@ -216,8 +216,8 @@ def _bare(parser: RowParser, name: str) -> str:
     text = present(parser, name)
     bare = f"translate({text}, {literal(_LOOK_ALIKES[0])}, {literal(_LOOK_ALIKES[1])})"
     for pattern, replacement in (
-        (rf"(?i)^([-+(]?) *{_CURRENCY} *", r"\1"),
-        (rf"(?i) *{_CURRENCY} *([-)]?)$", r"\1"),
+        (rf"(?i)^([-+(]?) *{CURRENCY_SIGN} *", r"\1"),
+        (rf"(?i) *{CURRENCY_SIGN} *([-)]?)$", r"\1"),
         (r"^-$", "0"),  # "$ -" is the accountant's zero
         (r"(\d)[.,]--?$", r"\1"),
         (r"^\( *(.*?) *\)$|^(.*\d) ?-$", r"-\1\2"),

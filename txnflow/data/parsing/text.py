@@ -1,13 +1,16 @@
 """Values as text. An id or a category has one spelling, however its file stored it."""
 
+import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from txnflow.data.database import literal
-from txnflow.data.table import INTEGER_TYPES, RowParser, Table
+from txnflow.data.table import INTEGER_TYPES, RowParser, SourceColumn, Table, is_numeric
 
 MAX_VALUE_BYTES = 65_536
 MISSING = ("", "-", "--", "?", "na", "n/a", "n.a.", "#n/a", "<na>", "nan", "nat", "null", "(null)", "none", "\\n")
+FOLDED_SPACES = {"spaces": "folded"}
+"""Among the formats of a model that reads every kind of space as an ordinary one. Older models tell them apart."""
 
 _LONGEST = max(map(len, MISSING))
 _FIRST_LETTERS = tuple(sorted({ord(letter) for word in MISSING for letter in word[:1] + word[:1].upper()}))
@@ -69,16 +72,39 @@ def find_words(table: Table, names: Sequence[str]) -> dict[str, list[str]]:
     return {name: sorted(words[name]) for name in words}
 
 
-def with_words(table: Table, words: Mapping[str, Sequence[str]]) -> Table:
+def space_format(formats: Mapping[str, str] | None) -> dict[str, str]:
+    """What a model's formats say of spaces. Without a model, they are folded."""
+    return FOLDED_SPACES if formats is None or FOLDED_SPACES.keys() <= formats.keys() else {}
+
+
+def with_spellings(table: Table, words: Mapping[str, Sequence[str]], folds_spaces: bool) -> Table:
     """The table, with these spellings of missing as values of their columns."""
+
+    def spelt(name: str, column: SourceColumn) -> SourceColumn:
+        return replace(column, words=tuple(words.get(name, ())), folds_spaces=folds_spaces)
+
     batches = [
-        replace(batch, columns={n: replace(c, words=tuple(words.get(n, ()))) for n, c in batch.columns.items()})
+        replace(batch, columns={name: spelt(name, column) for name, column in batch.columns.items()})
         for batch in table.batches
     ]
     return replace(table, batches=batches)
 
 
+def fold_spaces(text: str) -> str:
+    """What `read_text` makes of the spaces in a text, for a value in the config that is compared with it."""
+    return "".join(" " if unicodedata.category(character) == "Zs" else character for character in text)
+
+
 def read_text(parser: RowParser, name: str) -> str:
+    """`_read_spelling`, with a no-break space or the like as an ordinary one."""
+    text = _read_spelling(parser, name)
+    column = parser.column(name)
+    if not column.folds_spaces or is_numeric(column.type):
+        return text
+    return parser.let(rf"if(strlen({text}) = length({text}), {text}, regexp_replace({text}, '\p{{Zs}}', ' ', 'g'))")
+
+
+def _read_spelling(parser: RowParser, name: str) -> str:
     """17850, "17850", 17850.0 and 1.785E+04 are all `17850`. Zeros in front stay."""
     column = parser.column(name)
     value = column.sql
@@ -114,7 +140,8 @@ def read_text(parser: RowParser, name: str) -> str:
 
 def read_key(parser: RowParser, names: list[str], role: str) -> str:
     """An id or an entity, which no row may lack. Several columns are joined by `|`."""
-    parts = [read_text(parser, name) for name in names]
+    read = _read_spelling if role == "id" else read_text  # Other systems look an event up by its id as it is.
+    parts = [read(parser, name) for name in names]
     for name, part in zip(names, parts, strict=True):
         parser.refuse(f"{part} IS NULL", name, f"leaves the event without an {role}")
     if len(parts) == 1:

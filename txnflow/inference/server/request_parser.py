@@ -58,7 +58,7 @@ class RequestParser:
             *(column.name for column in columns if not column.is_number),
         ]
         numbers = [column.name for column in columns if column.is_number]
-        self._texts = {name: text_parser(con, name, formats) for name in texts}
+        self._texts = {name: text_parser(con, name, formats, is_id=name == data.id) for name in texts}
         self._numbers = {name: number_parser(con, name, data.decimal, formats) for name in numbers}
         names = dict.fromkeys([*texts, *data.time, *numbers])
         self.required_columns = [name for name in names if name not in self._joined]

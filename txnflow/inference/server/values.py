@@ -17,7 +17,7 @@ from txnflow.config.data import MICROSECONDS_PER_UNIT, LabelValues
 from txnflow.data.database import Connection, literal
 from txnflow.data.fraud_labels import read_label
 from txnflow.data.parsing.numbers import LARGEST, read_number
-from txnflow.data.parsing.text import MISSING, read_text
+from txnflow.data.parsing.text import MISSING, read_text, space_format
 from txnflow.data.parsing.timestamps import ORDERS, TimeColumns, read_time
 from txnflow.data.table import Batch, RowParser, SourceColumn
 from txnflow.errors import override_argument
@@ -46,10 +46,9 @@ class InvalidValue:
 class _SqlParser:
     """A prepared statement that parses lists of values in one way."""
 
-    def __init__(
-        self, con: Connection, names: list[str], words: Sequence[str], sql: Callable[[RowParser], str]
-    ) -> None:
-        columns = {name: SourceColumn(f"v{i}", typed=f"t{i}", words=tuple(words)) for i, name in enumerate(names)}
+    def __init__(self, con: Connection, names: list[str], sql: Callable[[RowParser], str], **spellings: Any) -> None:
+        """`spellings` are further fields of `SourceColumn`."""
+        columns = {name: SourceColumn(f"v{i}", typed=f"t{i}", **spellings) for i, name in enumerate(names)}
         parameters = (
             f"unnest(${2 * i + 1}::VARCHAR[]) AS v{i}, unnest(${2 * i + 2}::BOOLEAN[]) AS t{i}"
             for i in range(len(names))
@@ -111,15 +110,17 @@ class ValueParser:
         return parsed
 
 
-def text_parser(con: Connection, name: str, formats: Mapping[str, str]) -> ValueParser:
+def text_parser(con: Connection, name: str, formats: Mapping[str, str], is_id: bool = False) -> ValueParser:
     def fast_path(value: Value) -> object:
         if value is None or type(value) is int:
             return value if value is None else str(value)
         is_plain = type(value) is str and _PLAIN_TEXT.fullmatch(value)
         return value if is_plain and str(value).lower() not in (*MISSING, "true", "false") else _NOT_PLAIN
 
-    words = formats.get(f"text:{name}", "").split()
-    return ValueParser(fast_path, {"": _SqlParser(con, [name], words, lambda row: read_text(row, name))})
+    words = tuple(formats.get(f"text:{name}", "").split())
+    folds_spaces = bool(space_format(formats)) and not is_id
+    sql_parser = _SqlParser(con, [name], lambda row: read_text(row, name), words=words, folds_spaces=folds_spaces)
+    return ValueParser(fast_path, {"": sql_parser})
 
 
 def number_parser(con: Connection, name: str, decimal: str | None, formats: Mapping[str, str]) -> ValueParser:
@@ -140,7 +141,7 @@ def number_parser(con: Connection, name: str, decimal: str | None, formats: Mapp
         return by_mark.get(formats.get(f"decimal:{name}", "" if "," in value else "point"), ambiguous)
 
     def sql_parser(mark: str) -> _SqlParser:
-        return _SqlParser(con, [name], (), lambda row: read_number(row, name, mark, False))
+        return _SqlParser(con, [name], lambda row: read_number(row, name, mark, False))
 
     marks = [decimal] if decimal else ["point", "comma"]
     return ValueParser(fast_path, {mark: sql_parser(mark) for mark in marks}, resolve_ambiguity)
@@ -150,7 +151,7 @@ def label_parser(con: Connection, name: str, spellings: LabelValues | None) -> V
     def fast_path(value: Value) -> object:
         return value if not spellings and value in (None, 0, 1) and type(value) is not float else _NOT_PLAIN
 
-    sql_parser = _SqlParser(con, [name], (), lambda row: read_label(row, name, spellings))
+    sql_parser = _SqlParser(con, [name], lambda row: read_label(row, name, spellings))
     return ValueParser(fast_path, {"": sql_parser})
 
 
@@ -186,7 +187,7 @@ def time_parser(con: Connection, time: TimeColumns, trained_order: str | None) -
         )
 
     def sql_parser(order: str) -> _SqlParser:
-        return _SqlParser(con, time.names, (), lambda row: read_time(row, time, order or None))
+        return _SqlParser(con, time.names, lambda row: read_time(row, time, order or None))
 
     if time.format:
         return ValueParser(fast_path, {"": sql_parser("")})

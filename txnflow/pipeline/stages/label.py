@@ -12,6 +12,7 @@ from txnflow.data.encoding.fitted_encoders import fit_attributes
 from txnflow.data.encoding.histories import available_features, encode_cutoffs, encode_histories
 from txnflow.data.ingested import copy_side_tables_and_bad_rows, load_view, view_folder
 from txnflow.data.label_files import label_file_columns
+from txnflow.data.parsing.text import space_format
 from txnflow.data.shards import Shards
 from txnflow.errors import DataError
 from txnflow.features import prepared
@@ -88,7 +89,7 @@ def run(job: Job) -> Outcome:
             test_start=periods.test_start,
             tested_history=max(first_test_cutoff - periods.start, plan.longest_window),
             formats=view.formats,
-            file_formats=view.examples.formats if view.examples else {},
+            file_formats=view.examples.formats if view.examples else space_format(view.formats),
             file=view.checksums.get("examples", []),
             warnings=builder.warnings,
         )
