@@ -6,6 +6,7 @@ import pytest
 
 from support.cases import slow_after
 from support.drafts import checked, drafted, moment, payments
+from txnflow.onboarding import sample
 
 
 def sales(columns=lambda index, draw: {}, without=()):
@@ -31,6 +32,8 @@ def total(rows, name="amount"):
             ("IsDeleted", 1, 0),
             ("_sdc_deleted_at", "2025-06-01 10:00:00", ""),
             ("gelöscht", "true", "false"),
+            ("deleted_at", 1_750_000_000, 0),
+            ("deleted_on", "2025-06-01 10:00:00", "0000-00-00 00:00:00"),
         ],
     ),
 )
@@ -49,6 +52,9 @@ def test_failed_and_deleted_rows_are_filtered(tmp_path, name, dropped, kept):
         [
             (every(5, "cvc_check", "fail", "pass"), "cvc_check"),
             (every(5, "status", "KO", "OK"), "status"),
+            (every(5, "approved", 0, 1), "approved"),
+            (sales(lambda i, _: {"response_code": ["51", "05", "00", "00", "00"][i % 5]}), "response_code"),
+            (sales(lambda i, _: {"is_deleted": int(i % 18 == 0), "fraud": int(i % 9 == 0)}), "is_deleted"),
             (every(5, "free_cancellation", 1, 0), "free_cancellation"),
             (every(5, "card_deleted", 1, 0), "card_deleted"),
             (every(5, "pending", "true", "false"), "pending"),
@@ -91,6 +97,12 @@ def test_a_clean_table_is_taken_as_it_is(tmp_path, columns):
 
 
 @pytest.mark.slow
+def test_failed_rows_are_filtered_even_if_they_are_most_rows(tmp_path):
+    draft = drafted(tmp_path, every(3, "status", "succeeded", "failed"))
+    assert (draft.data["where"], draft.warnings) == ({"status": {"not": ["failed"]}}, [])
+
+
+@pytest.mark.slow
 def test_the_clicks_of_a_session_are_not_taken_for_copies(tmp_path):
     rows = payments(lambda index, _: {"customer": index * 2 // 3 % 7, "session": f"S{index * 2 // 3}"})
     assert checked(tmp_path, drafted(tmp_path, rows)).rows == 120
@@ -129,6 +141,15 @@ def test_a_change_log_gives_the_latest_row_of_each_id(tmp_path):
     later[:10] = [row | {"is_deleted": True} for row in later[:10]]
     draft = drafted(tmp_path, later + first)
     assert checked(tmp_path, draft).amount_sum == total(later[10:] + first[60:])
+
+
+@pytest.mark.slow
+def test_a_field_that_a_later_row_changes_is_left_out(tmp_path):
+    first = sales(lambda i, draw: {"txn_id": f"T{i}", "version": 1, "queue": draw.choice("ab"), "channel": "xy"[i % 2]})
+    later = [row | {"version": 2, "queue": "b"} for row in first[::4]]
+    draft = drafted(tmp_path, first + later)
+    assert draft.data["categorical"] == ["channel"]
+    assert draft.left_out["queue"].startswith("changes after the event")
 
 
 def order(_, draw):
@@ -189,6 +210,25 @@ def test_amounts_in_several_currencies_are_converted_or_not_added_up(tmp_path, f
     draft = drafted(tmp_path, payments(columns))
     assert (draft.data["amount"], draft.data.get("currency")) == (amount, None if converted else "divisa")
     assert ("spend" in draft.targets) == bool(converted)
+
+
+@pytest.mark.parametrize("sample_rows", slow_after(1, [120, 15]))
+def test_a_few_foreign_rows_are_left_out_even_if_the_sample_has_none(tmp_path, monkeypatch, sample_rows):
+    monkeypatch.setattr(sample, "_ROWS", sample_rows)
+    rows = sales(lambda index, _: {"cur": "Ft" if index == 51 else "€"})
+    draft = drafted(tmp_path, rows)
+    assert "spend" in draft.targets
+    assert checked(tmp_path, draft).amount_sum == total(row for row in rows if row["cur"] == "€")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("fx", "is_converted"), [(0.0025, True), (400.5, False)])
+def test_a_column_of_rates_is_used_if_it_makes_the_amounts_alike(tmp_path, fx, is_converted):
+    euros = sales(lambda *_: {"ccy": "EUR", "fx": 1})
+    rows = euros[::2] + [row | {"ccy": "HUF", "fx": fx, "amount": round(row["amount"] * 400)} for row in euros[1::2]]
+    draft = drafted(tmp_path, rows)
+    assert checked(tmp_path, draft).amount_sum == (total(euros) if is_converted else None)
+    assert is_converted or 'times "fx"' in draft.guesses["currency"]
 
 
 @pytest.mark.parametrize(

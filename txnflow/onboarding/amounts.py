@@ -5,7 +5,6 @@ from itertools import product
 import numpy as np
 from babel.numbers import is_currency
 
-from txnflow.data.amounts import CONVERT
 from txnflow.data.database import Connection, one
 from txnflow.data.headers import quoted
 from txnflow.onboarding import names
@@ -30,8 +29,7 @@ def propose_amount(draft: Draft, con: Connection, profiles: dict[str, ColumnProf
     elif money[1:] and not _is_named(money[0]):
         money = [column for column in money if column.number_format.currencies]
     if money:
-        counts = [column for column in profiles.values() if column.is_integer and column.is_numeric]
-        amount = _with_quantity(draft, money, counts)
+        amount = _with_quantity(draft, money, [column for column in profiles.values() if _may_be_quantity(column)])
         _propose_currency(draft, con, amount, all_money, list(profiles.values()))
         rivals = [column for column in money if column != amount and (_is_named(column) or not _is_plain(amount))]
         doubt = "its name may mean something else" if _is_named(amount) else "no name says so; it looks like money"
@@ -74,10 +72,15 @@ def _is_side_charge(part: ColumnProfile, whole: ColumnProfile) -> bool:
     return _is_named(whole) or bool(part.value_counts) or np.mean(small == 0) > 0.25 or part.growth_with(whole) > 0.5
 
 
+def _may_be_quantity(column: ColumnProfile) -> bool:
+    is_count = column.is_integer or names.mentions(column.name, names.QUANTITY)
+    return is_count and column.is_numeric and not column.is_code and column.maximum > 1
+
+
 def _with_quantity(draft: Draft, money: list[ColumnProfile], counts: list[ColumnProfile]) -> ColumnProfile:
     """The first of `money`, or the column that has it times a count. Without one, the count is `data.quantity`."""
     price = money[0]
-    counts = [count for count in counts if count != price and not count.is_code and count.maximum > 1]
+    counts = [count for count in counts if count != price]
     for total, factor in product(money[1:], counts):
         if np.isclose(price.numbers * factor.numbers, total.numbers, rtol=0.01)[factor.numbers > 1].mean() > 0.9:
             return total
@@ -99,45 +102,53 @@ def _with_quantity(draft: Draft, money: list[ColumnProfile], counts: list[Column
 def _propose_currency(
     draft: Draft, con: Connection, amount: ColumnProfile, money: list[ColumnProfile], columns: list[ColumnProfile]
 ) -> None:
-    """Propose the column that has the amount converted, or else `currency`. Of a few foreign rows it only warns."""
+    """Propose the column that has the amount converted, or its rate, or else `currency`."""
     words = set(names.words(amount.name))
     currencies = [column for column in columns if _holds_currencies(column)]
-    is_converted = any(is_currency(word.upper()) for word in words) or "exchange_rate" in draft.fixed_keys
+    currencies = [column for column in currencies if column.distinct > 1] or currencies
+    is_converted = any(is_currency(word.upper()) for word in words) or draft.data.get("exchange_rate")
     if not currencies or is_converted or "currency" in draft.fixed_keys:
         return
     currency = min(currencies, key=lambda column: len(words ^ set(names.words(column.name))))
     for other in money if len(currencies) == 1 else ():
-        # A converted column is the amount times a rate that is steady within a currency, and differs between them.
-        is_conversion, gain = one(
-            con,
-            f"""SELECT max(wobble) < 0.1 AND max(rate) - min(rate) > 0.01, max(a) - min(a) - max(b) + min(b) FROM (
-                SELECT median(a - b) AS rate, mad(a - b) AS wobble, median(a) AS a, median(b) AS b FROM (
-                    SELECT currency.value, ln(abs(nullif(a.number, 0))) AS a, ln(abs(nullif(b.number, 0))) AS b
-                    FROM {currency.table} currency JOIN {amount.table} a USING (position)
-                    JOIN {other.table} b USING (position)
-                ) GROUP BY value)""",
-        )
-        if is_conversion:
+        if (gain := _conversion_gain(con, currency, amount, other, "other.number")) is not None:
             marks = {*names.words(currency.name), "original", "local", "foreign"} - words
             is_original = not marks.isdisjoint(names.words(other.name))
             if gain > _CLEAR_RATE or (gain > -_CLEAR_RATE and not is_original):
                 guess = f"{quoted(amount.name)} is in several currencies, and this seems to be it converted"
                 draft.propose("amount", other.name, guess)
             return
-    query = f"""SELECT sum(share) FILTER (value <> usual), sum(amount) FILTER (value <> usual) / sum(amount) FROM (
-        SELECT upper(currency.value) AS value, count(*) / {currency.rows} AS share, sum(abs(amount.number)) AS amount,
-            arg_max(upper(currency.value), count(currency.value)) OVER () AS usual
-        FROM {currency.table} currency JOIN {amount.table} amount USING (position) GROUP BY 1)"""
-    share, amount_share = one(con, query)
-    if share and share >= 0.01:
-        draft.propose("currency", currency.name, "remove it if the amounts are all converted already")
-    if amount_share:
-        stake = f"{quoted(currency.name)} has other than the usual one for {amount_share:.0%} of their sum"
-        draft.warnings.append(f"The amounts are in several currencies: {stake}. {CONVERT}")
+    guess = "remove it if the amounts are all converted already"
+    for rate in (column for column in columns if column.is_fractional and column.minimum > 0):
+        gain = _conversion_gain(con, currency, amount, rate, "amount.number * other.number")
+        if (gain or 0) > _CLEAR_RATE and rate.present == rate.rows and "exchange_rate" not in draft.fixed_keys:
+            draft.propose("exchange_rate", rate.name, "times this, the amounts are alike in all currencies")
+            draft.drop_field(rate.name, "only data.exchange_rate reads it")
+            return
+        if gain is not None:  # It may be the inverse, and near parity the amounts cannot show that.
+            guess += f"; if the amount times {quoted(rate.name)} converts it, name that in exchange_rate"
+    draft.propose("currency", currency.name, guess)
+
+
+def _conversion_gain(
+    con: Connection, currency: ColumnProfile, amount: ColumnProfile, other: ColumnProfile, converted: str
+) -> float | None:
+    """How much closer together the currencies' typical amounts are once `converted`, as a logarithm.
+
+    None unless that multiplies them by a rate that is steady within a currency, and differs between them.
+    """
+    is_conversion, gain = one(
+        con,
+        f"""SELECT max(wobble) < 0.1 AND max(rate) - min(rate) > 0.01, max(a) - min(a) - max(b) + min(b) FROM (
+            SELECT median(a - b) AS rate, mad(a - b) AS wobble, median(a) AS a, median(b) AS b FROM (
+                SELECT currency.value, ln(abs(nullif(amount.number, 0))) AS a, ln(abs(nullif({converted}, 0))) AS b
+                FROM {currency.table} currency JOIN {amount.table} amount USING (position)
+                JOIN {other.table} other USING (position)
+            ) GROUP BY value)""",
+    )
+    return gain if is_conversion else None
 
 
 def _holds_currencies(column: ColumnProfile) -> bool:
-    values = {value.upper() for value in column.value_counts or [column.example]}
     is_named = names.mentions(column.name, names.CURRENCY) and column.is_key and not column.is_flag
-    has_several = len(values) > 1 or 12 < column.distinct < 200
-    return has_several and (is_named or all(map(is_currency, values)))
+    return column.shares["currency"] == 1 or (is_named and 0 < column.distinct < 200)

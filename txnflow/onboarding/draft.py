@@ -59,12 +59,14 @@ class Draft:
     def assign(self, key: str, name: str) -> None:
         """Give a role to a column that was taken for a field, or was left out."""
         self.propose(key, name)
+        self.drop_field(name, "")
         self.left_out.pop(name, None)
-        self.drop_field(name)
 
-    def drop_field(self, name: str) -> None:
+    def drop_field(self, name: str, reason: str) -> None:
         for role in set(FIELD_ROLES) - self.fixed_keys:
             self.propose(role, [field for field in self.data.pop(role, []) if field != name])
+        if name not in self.columns():
+            self.left_out[name] = reason
 
     def mark_guess(self, key: str, reason: str) -> None:
         if key in self.data and key not in self.fixed_keys:

@@ -12,7 +12,7 @@ EVENT = "transaction transactions trans txn tx trx tran payment event auth order
 TIME = "timestamp datetime time ts date dt datum zeit fecha data epoch unix step created at day days hour seconds"
 OTHER_TIME = (
     "birth dob born open opened signup registered expiry expires expiration report reported known updated "
-    "modified settled settlement posted posting loaded last first since fraud chargeback dispute"
+    "modified deleted settled settlement posted posting loaded last first since fraud chargeback dispute"
 )
 CALENDAR = "year month day hour minute second week weekday dow quarter date time"
 CLOCK = "time clock hour hours hr hh hhmm hhmmss tm tod zeit uhrzeit hora heure ora tijd"
@@ -41,8 +41,8 @@ NAMING = f"{IDENTIFIER} name code address fingerprint from to source"
 KIND = "type category kind status country region branch segment group"
 CODE = f"{IDENTIFIER} {KIND} code mcc zip zipcode postcode postal plz bin"
 VERSION = "updated modified changed synced loaded version revision"
-STATUS = "status state result outcome estado statut stato success paid"
-MARKER = "is was at on date flag soft row record charge financial code zahlungs buchungs"
+STATUS = "status state result outcome estado statut stato success paid approved active response error"
+MARKER = "is was at on date flag soft row record charge financial code reason zahlungs buchungs"
 # These are the beginnings of words, in values or in the names of flags.
 DELETED = "delet removed gelöscht geloescht eliminad borrad supprim excluíd verwijder"
 FAILED = "fail declin reject denied cancel void fehlge abgelehnt storn fallid rechaz anul annul échou refus recusad"

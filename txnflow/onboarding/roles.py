@@ -6,7 +6,7 @@ from txnflow.data.headers import quoted
 from txnflow.data.repeated_ids import RepeatedIds
 from txnflow.errors import DataError
 from txnflow.onboarding import names
-from txnflow.onboarding.draft import KEY_ROLES, Draft
+from txnflow.onboarding.draft import FIELD_ROLES, KEY_ROLES, Draft
 from txnflow.onboarding.sample import ColumnProfile
 
 
@@ -104,13 +104,11 @@ def id_candidates(draft: Draft, profiles: dict[str, ColumnProfile]) -> list[Colu
         return [profiles[name] for name in draft.columns("id")]
     taken = draft.columns(*KEY_ROLES, "counterparties")
     keys = [column for name, column in profiles.items() if name not in taken and column.is_key]
-    keys = [column for column in keys if column.present == column.rows and not column.lost_digits]
-    named = [
-        column for column in keys if names.has_only(column.name, names.ROW_ID) and column.distinct > column.rows / 5
-    ]
+    keys = [column for column in keys if column.present == column.rows < 5 * column.distinct and not column.lost_digits]
+    named = [column for column in keys if names.has_only(column.name, names.ROW_ID)]
+    others = [column for column in keys if column.is_code and not column.is_unique and column not in named]
     named.sort(key=lambda column: column.rank(names.ROW_ID))
-    others = [column for column in keys if column.is_code and column.rows / 2 < column.distinct < column.rows]
-    return named + [column for column in others if column not in named][:1]
+    return named + sorted(others, key=lambda column: -column.distinct)[:1]
 
 
 def propose_latest(
@@ -118,23 +116,30 @@ def propose_latest(
 ) -> bool:
     """Keep the latest row of each `key` if its rows are copies, or if a column such as `updated_at` orders them."""
     is_named = names.has_only(key, names.ROW_ID) and not names.mentions(key, "order")  # which may have several lines
+    if not error.same_entity:
+        return False
+    changes = {name: _change_share(con, column, profiles[key]) for name, column in profiles.items()}
     versions = [column for name, column in profiles.items() if names.mentions(name, names.VERSION)]
+    # It differs within most repeated keys, unlike the version of an app. But a sample may have no key twice.
     versions = [
-        column for column in versions if (column.is_date or column.is_integer) and _orders(con, column, profiles[key])
+        column for column in versions if changes[column.name] > 0.5 or (profiles[key].is_unique and column.is_date)
     ]
+    versions = [column for column in versions if column.is_date or column.is_integer]
     version = min(versions, key=lambda column: column.rank(names.VERSION), default=None)
-    if "on_repeated_ids" in draft.fixed_keys or not (error.same_event or (error.same_entity and is_named and version)):
-        draft.warnings += [str(error)] if error.same_entity and is_named else []
+    if "on_repeated_ids" in draft.fixed_keys or not (error.same_event or (is_named and version)):
+        draft.warnings += [str(error)] if is_named else []
         return False
     draft.assign("id", key)
     draft.propose("on_repeated_ids", "latest", f"rows are duplicated: {error.extent}")
     if version:
         draft.assign("updated_at", version.name)
+    for name in (name for name in draft.columns(*FIELD_ROLES) if changes.get(name, 0) > 0.05):
+        draft.drop_field(name, "changes after the event: it differs between the rows of one id")
     return True
 
 
-def _orders(con: Connection, version: ColumnProfile, key: ColumnProfile) -> bool:
-    """Whether it differs within most repeated keys, unlike the version of an app."""
-    query = f"""SELECT count(DISTINCT (a.value, b.value)) > (count(*) + count(DISTINCT a.value)) / 2
-        FROM {key.table} a JOIN {version.table} b USING (position)"""
-    return one(con, query)[0] or (key.is_unique and version.is_date)  # A sample may have no key twice.
+def _change_share(con: Connection, column: ColumnProfile, key: ColumnProfile) -> float:
+    """The share of the further rows of a key that bring a new value."""
+    query = f"""SELECT (count(DISTINCT (a.value, b.value)) - {key.distinct}) / {max(1, key.rows - key.distinct)}
+        FROM {key.table} a JOIN {column.table} b USING (position)"""
+    return one(con, query)[0]

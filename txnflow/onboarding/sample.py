@@ -9,7 +9,7 @@ import numpy as np
 
 from txnflow.data.database import Connection, one
 from txnflow.data.fraud_labels import NEGATIVE, POSITIVE
-from txnflow.data.parsing.numbers import LARGEST, NumberSurvey, read_number, survey_numbers
+from txnflow.data.parsing.numbers import CURRENCY_SIGN, LARGEST, NumberSurvey, read_number, survey_numbers
 from txnflow.data.parsing.text import LOST_DIGITS, read_text
 from txnflow.data.parsing.timestamps import COMPACT_DATE, DAY_AND_CLOCK, ORDERS, TimeColumns, parse_time_text, read_time
 from txnflow.data.table import Batch, RowParser, Table
@@ -26,6 +26,7 @@ _PATTERNS = {
     "list": r"(?s)\[.*\]",
     "cents": r"\D*\d[\d,. ]*[.,]\d\d?\D*|\D*\d+\D*",
     "money": r"\D{0,9}\d[\d, ]*\.\d\d\D{0,9}|\D{0,9}\d[\d. ]*,\d\d\D{0,9}",
+    "currency": f"(?i){CURRENCY_SIGN}",
     "measure": r"[-+]?\d[\d,.]* \D{1,9}",
     "clock": rf"(?i)\d\d?:\d\d(:\d\d([.,]\d+)?)? ?([ap]\.?m\.?)? ?(z|{_OFFSET}|[a-z]{{3,4}})?",
     "day and clock": DAY_AND_CLOCK,
