@@ -59,7 +59,7 @@ def score(
     force: ForceOption = False,
     overrides: ReadSettingOption = None,
 ) -> None:
-    """Score events for fraud, or entities for a target."""
+    """Score events for fraud, or events or entities for a target."""
     request = ScoreRequest(
         data,
         history=only_one("--history", history),

@@ -9,7 +9,7 @@ from txnflow.cli import output
 from txnflow.cli.progress import describe_progress, describe_stage
 from txnflow.errors import DamagedError, FormatError, TxnflowError
 from txnflow.evaluation.report.task import TaskReport
-from txnflow.evaluation.report.verdict import totals, verdict
+from txnflow.evaluation.report.verdict import automation, totals, verdict
 from txnflow.evaluation.report.wording import MODEL_NAMES, metric_name
 from txnflow.ops.tracking.launcher import links, registered_as, run_assignments
 from txnflow.ops.tracking.run_summary import outline, run_metrics
@@ -150,6 +150,9 @@ def _show_task(task: TaskReport) -> None:
     output.echo_table(rows, header, right=range(1, len(header) - 1))
     if metrics.totals:
         output.echo(totals(task).text)
+    if "automatic_share" in metrics.test[metrics.shipped]:
+        answer = automation(task)
+        output.echo(f"{answer.question} {answer.short}. {answer.text}")
 
 
 def task_score(target: str | None, metric: str, value: float | None) -> str:

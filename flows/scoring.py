@@ -46,7 +46,7 @@ def score(
         labels: A file of frauds with the times at which they became known. By default the one of training.
         since: Score only the events from this time on. With a dated output, the first run's time holds.
         home: Where state lives. By default TXNFLOW_HOME, else ./.txnflow.
-        target: Score entities for this target, instead of events for fraud.
+        target: Score this target, instead of fraud.
         at: The cutoff time for the target. By default just after the last event.
         entities: A file of the entities to score.
         reasons: Mark the alerts, and give each up to this many reasons.

@@ -6,6 +6,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Generic, TypeVar
 
+import numpy as np
+
 from txnflow.config.loading import dump_config
 from txnflow.features.prepared import TOKENIZER
 from txnflow.features.tokenizer import Tokenizer
@@ -21,12 +23,14 @@ from txnflow.training.engine.stepper import Stepper
 from txnflow.training.model.loading import write_tensors
 from txnflow.training.model.networks import Network
 from txnflow.training.model.spec import NETWORK, REFIT_WEIGHTS, WEIGHTS, fingerprints
+from txnflow.training.objectives.event_target import EventTargetObjective
 from txnflow.training.objectives.fraud import FraudObjective
 from txnflow.training.objectives.pretraining import PretrainingObjective
 from txnflow.training.objectives.target import TargetObjective
 from txnflow.training.objectives.target_selection import TargetSelection
 
 AnObjective = TypeVar("AnObjective", bound=Objective)
+_REFIT_LR_SHARE = 0.3
 
 
 def pretrain(job: Job) -> Outcome:
@@ -38,7 +42,9 @@ def pretrain(job: Job) -> Outcome:
 
 def finetune(job: Job) -> Outcome:
     """Put a new head on the pretrained backbone, and train it on the labels."""
-    return _finetune_target(job) if job.target else _finetune_fraud(job)
+    if job.target is None:
+        return _finetune_fraud(job)
+    return _finetune_event_target(job) if job.config.targets[job.target].event_label else _finetune_target(job)
 
 
 def _finetune_fraud(job: Job) -> Outcome:
@@ -61,6 +67,24 @@ def _finetune_target(job: Job) -> Outcome:
     if job.config.finetune.refit:
         selection.refit()
         run.write_weights(REFIT_WEIGHTS, run.objective.network)
+    return run.outcome
+
+
+def _finetune_event_target(job: Job) -> Outcome:
+    run = _TrainingStage(job, EventTargetObjective)
+    objective = run.objective
+    config = job.config.finetune
+    best_step = run.best_step
+    if not objective.is_frozen:  # the backbone took most of each step's time, so the head has seen few examples
+        objective.plan(config, objective.labelled.of_part("train"), freeze_backbone=True)
+        best = run.train_further("head", objective).best
+        best_step = best.step if best else 0
+    run.write_outputs()
+    if config.refit:
+        examples = np.flatnonzero(objective.labelled.part < 2)
+        objective.plan(refit_settings(config, best_step, _REFIT_LR_SHARE), examples, freeze_backbone=True)
+        run.train_further("refit", objective)
+        run.write_weights(REFIT_WEIGHTS, objective.network)
     return run.outcome
 
 

@@ -14,7 +14,7 @@ from txnflow.features.periods import microseconds
 from txnflow.features.prepared import Examples, Mask, Sequences
 from txnflow.features.windows import ScoringWindows, fill_padding, positions
 from txnflow.training.engine.devices import World, is_out_of_memory
-from txnflow.training.model.networks import Batch, FraudModel, Network
+from txnflow.training.model.networks import Batch, EventModel, FraudModel, Network
 from txnflow.training.model.shared_windows import plan_sharing
 from txnflow.training.model.targets import TargetModel
 
@@ -57,14 +57,19 @@ def backbone_inputs(sequences: Sequences, rows: np.ndarray, mask: Mask | None = 
     return sequences.inputs(fill_padding(rows), mask) | {"positions": positions(sequences, rows)}
 
 
-def event_inputs(sequences: Sequences, examples: Examples, chosen: np.ndarray) -> dict[str, np.ndarray]:
-    """What the fraud head reads of each chosen example."""
+def event_inputs(
+    sequences: Sequences, examples: Examples, chosen: np.ndarray, with_ngrams: bool = False
+) -> dict[str, np.ndarray]:
+    """What a head on events reads of each chosen example."""
     rows = examples.rows(chosen)
-    return {
+    inputs = {
         "tokens": sequences.tokens.take(rows, axis=0),
         "values": sequences.values.take(rows, axis=0),
         "context": examples.context[chosen],
     }
+    if with_ngrams and sequences.ngrams is not None:
+        inputs["ngrams"] = sequences.ngrams.take(rows, axis=0).astype(np.int64)
+    return inputs
 
 
 def scoring_windows(network: Network, sequences: Sequences, rows: np.ndarray) -> ScoringWindows:
@@ -109,20 +114,22 @@ def hidden_states(
 
 
 @torch.inference_mode()
-def fraud_logits(
+def event_outputs(
     network: Network, sequences: Sequences, examples: Examples, chosen: np.ndarray, world: World
 ) -> np.ndarray:
-    """The head's logit for each of the chosen examples, which are sorted."""
-    logits = np.zeros(len(chosen), np.float32)
+    """The head's raw output for each of the chosen examples, which are sorted."""
+    assert isinstance(network, EventModel)
+    logits = np.zeros((len(chosen), network.spec.outputs) if network.spec.outputs > 1 else len(chosen), np.float32)
     rows = examples.rows(chosen)
     for indices, states in hidden_states(network, sequences, rows, world, surprise=network.spec.surprise):
-        predict = functools.partial(_predict, network, states, event_inputs(sequences, examples, chosen[indices]))
+        events = event_inputs(sequences, examples, chosen[indices], network.reads_ngrams)
+        predict = functools.partial(_predict, network, states, events)
         logits[indices] = within_memory(predict, np.arange(len(indices))).cpu().numpy()
     world.all_sum(logits)
     return logits
 
 
-def _predict(network: Network, states: Tensor, events: dict[str, np.ndarray], consecutive: np.ndarray) -> Tensor:
+def _predict(network: EventModel, states: Tensor, events: dict[str, np.ndarray], consecutive: np.ndarray) -> Tensor:
     part = slice(consecutive[0], consecutive[-1] + 1)
     batch = on_device({name: array[part] for name, array in events.items()}, states.device)
     return network.predict(states[part], batch)
@@ -136,8 +143,8 @@ def _for_scoring(network: Network, device: torch.device) -> Network:
 def score_examples(
     network: Network, sequences: Sequences, examples: Examples, chosen: np.ndarray, device: torch.device = CPU
 ) -> np.ndarray:
-    """`fraud_logits` in this process alone, in fp32."""
-    return fraud_logits(_for_scoring(network, device), sequences, examples, chosen, World())
+    """`event_outputs` in this process alone, in fp32."""
+    return event_outputs(_for_scoring(network, device), sequences, examples, chosen, World())
 
 
 def _history_batches(network: Network, first: np.ndarray, end: np.ndarray) -> list[np.ndarray]:
@@ -194,8 +201,8 @@ def embed_rows(network: Network, sequences: Sequences, rows: np.ndarray, device:
 
 
 def head_states(network: Network, sequences: Sequences, rows: np.ndarray, device: torch.device = CPU) -> np.ndarray:
-    """What the fraud head reads of the history at each of the sorted rows: the state, and any surprise."""
-    assert isinstance(network, FraudModel)
+    """What a head on events reads of the history at each of the sorted rows: the state, and any surprise."""
+    assert isinstance(network, EventModel)
     vectors = np.zeros((len(rows), network.head_state_width), np.float32)
     batches = hidden_states(_for_scoring(network, device), sequences, rows, World(), surprise=network.spec.surprise)
     for indices, states in batches:
@@ -205,7 +212,8 @@ def head_states(network: Network, sequences: Sequences, rows: np.ndarray, device
 
 @torch.no_grad()
 def head_logits(network: Network, states: np.ndarray, events: dict[str, np.ndarray]) -> np.ndarray:
-    """The fraud head alone, on states and inputs that need not be any real event's."""
+    """A head on events alone, on states and inputs that need not be any real event's."""
+    assert isinstance(network, EventModel)
     batch = on_device({"states": states, **events}, network.device)
     return network.predict(batch["states"], batch).cpu().numpy().astype(np.float64)
 

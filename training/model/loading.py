@@ -7,6 +7,7 @@ from torch import Tensor
 
 from txnflow.errors import FormatError, MismatchError
 from txnflow.store.manifest import Fingerprint, check_fingerprints, verify
+from txnflow.training.model.event_targets import EventTargetModel
 from txnflow.training.model.networks import FraudModel, Network, PretrainedModel
 from txnflow.training.model.spec import NETWORK, WEIGHTS, NetworkSpec
 from txnflow.training.model.targets import HistoryModel, WindowModel
@@ -15,6 +16,7 @@ HEADS: dict[str, type[Network]] = {
     "next_event": PretrainedModel,
     "fraud": FraudModel,
     "history": HistoryModel,
+    "event_target": EventTargetModel,
     "target": WindowModel,
 }
 """The network's class for each `NetworkSpec.task`."""

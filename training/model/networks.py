@@ -1,5 +1,6 @@
 """The networks, which put different heads on the same embedding and backbone. Those of targets are in targets.py."""
 
+from abc import ABC, abstractmethod
 from itertools import accumulate
 from typing import ClassVar
 
@@ -98,9 +99,25 @@ class Network(nn.Module):
             outputs.append(self.backbone(windows, positions, None if masks is None else masks[owners]).flatten(0, 1))
         return pool_by_age(inputs, torch.cat(outputs).index_select(0, batch["state_rows"]), batch)
 
+
+class EventModel(Network, ABC):
+    """A network whose head scores single events."""
+
+    reads_ngrams: ClassVar[bool] = False
+    """Whether its head reads an event's n-grams too, and not only the backbone."""
+    head_state_width: int
+
+    @abstractmethod
     def predict(self, states: Tensor, events: Batch) -> Tensor:
-        """A logit for each event, from its state, fields and context. Only a head that scores events has this."""
-        raise NotImplementedError
+        """Each event's raw output, from its state, fields and context: [events], or [events, classes]."""
+
+
+def field_features(events: Batch) -> Tensor:
+    """The events' own fields, as a number's value and a token's rank, followed by their context."""
+    tokens = events["tokens"]
+    values = events["values"]
+    fields = torch.cat([values, tokens[..., values.shape[-1] :].float().log()], dim=-1)
+    return torch.cat([torch.where(tokens == MISSING, torch.nan, fields), events["context"]], dim=-1)
 
 
 class PredictionHead(Projections):
@@ -140,7 +157,7 @@ class PretrainedModel(Network):
         return tuple(part.float() for part in head(states))
 
 
-class FraudModel(Network):
+class FraudModel(EventModel):
     head_prefix = ("head.", "next_event.")
     last_classes: Tensor
 
@@ -168,13 +185,7 @@ class FraudModel(Network):
         return torch.cat([states, surprise / self.spec.state_gain], dim=-1)  # the head's gain is meant for states alone
 
     def features(self, events: Batch) -> Tensor:
-        """An ensemble reads the event's own fields beside its context: a number's value, and a token's rank."""
-        if not self.spec.members:
-            return events["context"]
-        tokens = events["tokens"]
-        values = events["values"]
-        fields = torch.cat([values, tokens[..., values.shape[-1] :].float().log()], dim=-1)
-        return torch.cat([torch.where(tokens == MISSING, torch.nan, fields), events["context"]], dim=-1)
+        return field_features(events) if self.spec.members else events["context"]
 
     def member_logits(self, states: Tensor, events: Batch, dropout_mask: Tensor | None = None) -> Tensor:
         """[..., members]: the logit of each member of the ensemble. The states include any surprise."""

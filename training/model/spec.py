@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 from txnflow.config.added_fields import Added, stable_dump
 from txnflow.config.stages import Architecture, ModelConfig
+from txnflow.features.short_list import ShortList
 from txnflow.features.tokenizer import Tokenizer
 from txnflow.features.visits import VisitEncoder
 from txnflow.store.files import Document
@@ -47,6 +48,8 @@ class NetworkSpec(Document):
     """It is 0 without a text field."""
     link: Annotated[Literal["identity", "sinh", "exp"], Added(was="identity")] = "identity"
     """How a target's head turns its output into the label's units."""
+    short_list: Annotated[ShortList | None, Added(was=None)] = None
+    """If the context ends with candidate classes."""
 
     @property
     def visits_to_read(self) -> VisitEncoder | None:

@@ -43,11 +43,16 @@ class TargetModel(Network, ABC):
     def head_outputs(self, states: Tensor, context: Tensor) -> Tensor:
         """[examples, outputs] from the pooled states and the features: logits, or for regression the prediction."""
 
-    def _sinh_link(self, outputs: Tensor) -> Tensor:
-        """Amounts have long tails, which the sinh reaches with an output of order one."""
-        median, spread, max_deviation = self.level
-        limit = torch.asinh(max_deviation / spread.clamp(min=1e-30))
-        return median + spread * torch.sinh(outputs.clamp(-limit, limit))
+
+def linked(link: str, level: Tensor, outputs: Tensor) -> Tensor:
+    """A head's outputs in the label's units, by a `HeadLink`. Amounts have long tails, which it reaches from near 1."""
+    centre, unit, largest = level
+    if link == "exp":
+        return unit * outputs.clamp(min=-20).minimum((largest / unit).abs().log()).exp()
+    if link == "sinh":
+        limit = torch.asinh(largest / unit.clamp(min=1e-30))
+        return centre + unit * torch.sinh(outputs.clamp(-limit, limit))
+    return outputs
 
 
 class Standardizer(nn.Module):
@@ -115,10 +120,7 @@ class HistoryModel(TargetModel):
         return self.standardizer(self.pooled_history(batch))
 
     def link(self, outputs: Tensor) -> Tensor:
-        if self.spec.link == "exp":
-            _, mean, largest = self.level
-            return mean * outputs.clamp(min=-20).minimum((largest / mean).abs().log()).exp()
-        return self._sinh_link(outputs) if self.spec.link == "sinh" else outputs
+        return linked(self.spec.link, self.level, outputs)
 
     def member_outputs(self, states: Tensor, context: Tensor, dropout_mask: Tensor | None = None) -> Tensor:
         """[examples, members, outputs]: those of each member of the ensemble head."""
@@ -172,4 +174,4 @@ class WindowModel(TargetModel):
 
     def head_outputs(self, states: Tensor, context: Tensor) -> Tensor:
         outputs = self.head(states[:, None], context[:, None])[:, 0].float()
-        return torch.where(self.level[1] > 0, self._sinh_link(outputs), outputs).mean(1)
+        return torch.where(self.level[1] > 0, linked("sinh", self.level, outputs), outputs).mean(1)

@@ -20,7 +20,7 @@ from txnflow.training.engine.inference import (
     CPU,
     backbone_inputs,
     event_inputs,
-    fraud_logits,
+    event_outputs,
     on_device,
     scoring_windows,
 )
@@ -134,7 +134,7 @@ class FraudObjective(FineTuningObjective):
 
     def evaluate(self, period: str, world: World) -> dict[str, float]:
         chosen = self.evaluation_sets[period]
-        logits = fraud_logits(self.network, self._sequences, self._examples, chosen.rows, world)
+        logits = event_outputs(self.network, self._sequences, self._examples, chosen.rows, world)
         if not np.isfinite(logits).all():
             return dict.fromkeys(["loss", "accuracy", "average_precision", self.monitor], math.nan)
         truth = self._examples.target[chosen.rows] == 1
@@ -152,7 +152,7 @@ class FraudObjective(FineTuningObjective):
         target = self._examples.target
         halves = [rows[target[rows] == label] for label in (0, 1)]
         rows = np.sort(np.concatenate([half[:: max(1, 2 * len(half) // SAMPLES)][: SAMPLES // 2] for half in halves]))
-        logits = fraud_logits(self.network, self._sequences, self._examples, rows, World())
+        logits = event_outputs(self.network, self._sequences, self._examples, rows, World())
         return [
             {"row": row, "truth": int(target[row]), "prediction": round((1 + math.tanh(logit / 2)) / 2, 4)}
             for row, logit in zip(rows.tolist(), logits.tolist(), strict=True)

@@ -24,6 +24,7 @@ TrainFurther = Callable[[str, Objective], Progress]
 """It runs the loop once more under a name, and leaves the best weights of that run in the objective's network."""
 
 _PROBE_SAMPLE_SIZE = 50_000
+_PROBE_OUTPUTS = 5_000_000
 _PROBE_SHARES = {"probe and head": 0.5, "probe": 1.0, "head": 0.0}
 _LATER_LR_SHARE = 0.3
 _CLEAR_GAIN = 0.005
@@ -67,6 +68,7 @@ class TargetSelection:
         self._progress = progress
         self._train_further = train_further
         self._train = objective.cutoffs.of_part("train")
+        self._probe_sample_size = min(_PROBE_SAMPLE_SIZE, _PROBE_OUTPUTS // objective.output.width)
         self.losses: dict[str, float] = {}
         """The validation loss of each network that was tried."""
 
@@ -124,7 +126,7 @@ class TargetSelection:
         objective.plan(self._config, self._train, freeze_backbone=True)
         objective.job.reporter.progress(self._progress.step, self._progress.step, "fitting the probe")
         validation = objective.evaluation_sets["validation"].rows
-        inputs = self._probe_inputs(self._train[:: 1 + len(self._train) // _PROBE_SAMPLE_SIZE])
+        inputs = self._probe_inputs(self._train[:: 1 + len(self._train) // self._probe_sample_size])
         self._network.probe.standardizer.fit(inputs)
         validation_inputs = self._standardized(self._probe_inputs(validation))
 
@@ -158,7 +160,7 @@ class TargetSelection:
     def _probe_fitter(self, examples: np.ndarray) -> ProbeFitter:
         objective = self._objective
         output = objective.output
-        sample = examples[:: 1 + len(examples) // _PROBE_SAMPLE_SIZE]
+        sample = examples[:: 1 + len(examples) // self._probe_sample_size]
         label = objective.cutoffs.label[sample]
         targets = torch.from_numpy(output.training_targets(label).astype(np.float32))
 

@@ -8,7 +8,7 @@ from pydantic import Field, ValidationInfo, field_serializer, field_validator, m
 from txnflow.config.added_fields import Added
 from txnflow.config.data import Column, DataConfig, FeaturesConfig, SplitConfig
 from txnflow.config.stages import EvaluateConfig, FinetuneConfig, ModelConfig, OneOrMore, PretrainConfig
-from txnflow.config.targets import Targets
+from txnflow.config.targets import Targets, target_columns
 from txnflow.config.values import Duration, Section, format_duration, parse_bytes, parse_duration, same_column
 
 Control = Literal["scratch", "frozen"]
@@ -194,7 +194,7 @@ class Config(Section):
     """Seeds every random choice."""
     data: DataConfig
     targets: Annotated[Targets, Added(was={})] = {}
-    """What to predict about entities, by name."""
+    """What to predict about entities or events, by name."""
     split: SplitConfig = SplitConfig()
     features: FeaturesConfig = FeaturesConfig()
     model: ModelConfig = Field(ModelConfig.model_validate({}), validate_default=True)
@@ -216,10 +216,11 @@ class Config(Section):
 
     @field_validator("model")
     @classmethod
-    def _settle_model_for_fraud(cls, model: ModelConfig, info: ValidationInfo) -> ModelConfig:
+    def _settle_model_for_events(cls, model: ModelConfig, info: ValidationInfo) -> ModelConfig:
         """It is settled here, because pretraining's key has these settings and knows nothing of labels."""
         data = info.data.get("data")
-        return model.for_fraud() if data and data.labelled else model
+        has_event_labels = any(target.event_label for target in info.data.get("targets", {}).values())
+        return model.for_events() if has_event_labels or (data and data.labelled) else model
 
     @model_validator(mode="after")
     def _check_targets(self) -> Self:
@@ -231,7 +232,24 @@ class Config(Section):
                 )
             if target.labels and len(target.labels.entity) not in (0, len(self.data.entity)):
                 raise ValueError(f"targets.{name}.labels.entity must name as many columns as data.entity")
+            if target.event_label:
+                self._keep_event_label_out(name, target.event_label)
         return self
+
+    def _keep_event_label_out(self, name: str, label: str) -> None:
+        data = self.data
+        readers = [(column.name, column.setting) for column in [*data.columns, *data.amount_factors]]
+        readers += [(column, f"data.{key}") for key in ("entity", "time", "where") for column in getattr(data, key)]
+        readers += [(key, "data.joins") for join in data.joins for key in join.key]
+        for other, target in self.targets.items():
+            if target.aggregate:
+                readers += [(column.name, column.setting) for column in target_columns(other, target)]
+        for column, setting in readers:
+            if same_column(column, label):
+                raise ValueError(
+                    f'"{label}" is the label of targets.{name}, which is known only some time after its event; take it '
+                    f"out of {setting}"
+                )
 
     @model_validator(mode="after")
     def _check_decisions(self) -> Self:
@@ -256,7 +274,7 @@ class Config(Section):
             return
         target = self.targets[task] if task else None
         inputs = [column.name for column in self.data.columns]
-        label = self.data.label
+        label = target.event_label if target and target.event_label else self.data.label
         if target and target.labels:
             inputs = [*target.numeric, *target.categorical]
             label = target.labels.label
@@ -276,10 +294,12 @@ class Config(Section):
 
     def incumbent_of(self, task: str | None) -> Column | None:
         alias = self._alias(task, "incumbent")
-        if task and self.targets[task].incumbent:
-            return Column(alias, str(self.targets[task].incumbent), f"targets.{task}.incumbent", is_number=True)
+        target = self.targets[task] if task else None
+        may_be_a_class = target and target.event_label and (target.kind or target.implied_kind) in (None, "multiclass")
+        if target and target.incumbent:
+            return Column(alias, target.incumbent, f"targets.{task}.incumbent", is_number=not may_be_a_class)
         if self.evaluate.incumbent and task == self.tasks[0]:
-            return Column(alias, self.evaluate.incumbent, "evaluate.incumbent", is_number=True)
+            return Column(alias, self.evaluate.incumbent, "evaluate.incumbent", is_number=not may_be_a_class)
         return None
 
     def columns_to_decide(self, task: str | None) -> tuple[list[Column], list[Column]]:

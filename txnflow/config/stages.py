@@ -53,10 +53,10 @@ class ModelConfig(Section):
     """The hidden width of each block's MLP."""
     position: Annotated[Literal["auto", "event", "visit"], Added(was="event")] = "auto"
     """What one position of the sequence is. A visit is an entity's events on one day with no pause of over 30 minutes.
-    `auto` is `visit` if visits average two events or more, and there are no fraud labels."""
+    `auto` is `visit` if visits average two events or more, and events have no labels."""
     window: Literal["auto"] | Annotated[int, Field(ge=2)] = "auto"
     """The most positions that the network attends to at once. `auto` covers the training histories of 95% of the
-    entities, from 64 up to 256 (512 for `base`). With fraud labels it is 64, 128 or 512, by `size`."""
+    entities, from 64 up to 256 (512 for `base`). If events have labels it is 64, 128 or 512, by `size`."""
     lookback: Duration = timedelta(days=60)
     """How far before the current fortnight the window of a scored event may reach. It does not limit targets."""
 
@@ -81,8 +81,8 @@ class ModelConfig(Section):
             raise ValueError(f"heads ({self.heads}) must be a multiple of kv_heads ({self.kv_heads})")
         return self
 
-    def for_fraud(self) -> Self:
-        """Fraud is scored event by event and in real time, so `auto` means events and a short window."""
+    def for_events(self) -> Self:
+        """Labelled events are scored one by one and in real time, so `auto` means events and a short window."""
         position = "event" if self.position == "auto" else self.position
         window = SIZES[self.size]["window"] if self.window == "auto" else self.window
         return self.model_copy(update={"position": position, "window": window})

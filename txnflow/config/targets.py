@@ -1,4 +1,4 @@
-"""Settings of a target: something to predict for an entity at a cutoff."""
+"""Settings of a target: something to predict for an entity at a cutoff, or for each event."""
 
 import re
 from datetime import timedelta
@@ -60,7 +60,7 @@ class Labels(TableLocation):
 
 
 class Target(Section):
-    """Its labels come from the table's own future (`aggregate`) or from a file (`labels`)."""
+    """Its labels come from the table's own future (`aggregate`), a file (`labels`) or a column (`event_label`)."""
 
     aggregate: Literal["count", "sum", "mean", "max", "distinct"] | None = None
     """What is worked out from an entity's events in the horizon."""
@@ -80,10 +80,14 @@ class Target(Section):
     """An entity is an example if it has an event this long before the cutoff. By default twice the horizon."""
     labels: Labels | None = None
     """Instead of `aggregate`."""
+    event_label: Annotated[str | None, Added(was=None)] = None
+    """Instead of either: a column with a label for each event, such as its category. An empty label is unknown."""
+    label_delay: Annotated[Duration | None, Added(was=None)] = None
+    """How long after its event an `event_label` is known, and may be an input. By default `data.label_delay`."""
     kind: Kind | None = None
     """`binary`, `multiclass` or `regression`. By default it follows from the labels."""
     label_values: LabelValues | None = None
-    """How a file spells a binary label."""
+    """How a file or a column spells a binary label."""
     numeric: Names = []
     """Numbers in the label file that were known at the cutoff, such as a loan's size."""
     categorical: Names = []
@@ -96,7 +100,8 @@ class Target(Section):
     the mean."""
     incumbent: Annotated[str | None, Added(was=None)] = None
     """A column with today's prediction (a score, a number or a class), to measure beside the candidate models. It is
-    in the label file if there is one, and otherwise in the table, at the entity's last event before the cutoff."""
+    in the label file if there is one, and otherwise in the table: at the labelled event, or at the entity's last
+    event before the cutoff."""
     slices: Annotated[Names, Field(max_length=20), Added(was=[])] = []
     """Columns, from the same place, by whose values the test figures are broken down."""
 
@@ -111,9 +116,16 @@ class Target(Section):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if (self.aggregate is None) == (self.labels is None):
-            raise ValueError("it needs either aggregate, for labels from the table's own future, or labels, a file")
-        if self.labels:
+        if sum(map(bool, (self.aggregate, self.labels, self.event_label))) != 1:
+            raise ValueError(
+                "it needs either aggregate, for labels from the table's own future, or labels, a file, or event_label, "
+                "a column"
+            )
+        if self.label_delay is not None and not self.event_label:
+            raise ValueError("label_delay belongs to event_label; remove it")
+        if self.event_label:
+            self._check_event_label()
+        elif self.labels:
             self._check_file(self.labels)
         else:
             self._check_aggregate()
@@ -136,6 +148,12 @@ class Target(Section):
         if self.at_most is not None and self.at_least is not None and self.at_least > self.at_most:
             raise ValueError("at_least is above at_most, so no label could be positive")
         if given := [name for name in ("label_values", "numeric", "categorical") if getattr(self, name)]:
+            raise ValueError(f"{given[0]} belongs to a label file; the table's own columns go under data")
+
+    def _check_event_label(self) -> None:
+        if given := [name for name in _OF_AGGREGATES if getattr(self, name) not in (None, {})]:
+            raise ValueError(f"{given[0]} belongs to aggregate, and this target has an event_label; remove it")
+        if given := [name for name in ("numeric", "categorical") if getattr(self, name)]:
             raise ValueError(f"{given[0]} belongs to a label file; the table's own columns go under data")
 
     def _check_file(self, labels: Labels) -> None:
@@ -200,8 +218,10 @@ def _check_names(targets: dict[str, Target]) -> dict[str, Target]:
 Targets = Annotated[dict[str, Target], AfterValidator(_check_names)]
 
 
-def aggregated_columns(name: str, target: Target) -> list[Column]:
-    """The table's columns that a target's `where` and `column` name."""
+def target_columns(name: str, target: Target) -> list[Column]:
+    """The table's columns that a target's `where`, `column` and `event_label` name."""
+    if target.event_label:
+        return [Column("value", target.event_label, f"targets.{name}.event_label", target.kind == "regression")]
     columns = [Column(f"w{index}", column, f"targets.{name}.where") for index, column in enumerate(target.where)]
     if target.column:
         columns.append(Column("value", target.column, f"targets.{name}.column", target.aggregate != "distinct"))
@@ -209,5 +229,5 @@ def aggregated_columns(name: str, target: Target) -> list[Column]:
 
 
 def data_for(data: DataConfig, name: str, target: Target) -> DataConfig:
-    """How a target reads the table: without fraud labels, and with the columns that it aggregates."""
-    return ExtendedDataConfig.of(data, aggregated_columns(name, target), label=None, label_values=None, label_file=None)
+    """How a target reads the table: without fraud labels, and with its own columns."""
+    return ExtendedDataConfig.of(data, target_columns(name, target), label=None, label_values=None, label_file=None)

@@ -17,7 +17,7 @@ from txnflow.data.parsing.id_spellings import file_spelling_warnings
 from txnflow.data.parsing.text import read_key
 from txnflow.data.parsing.timestamps import TimeColumns, read_time
 from txnflow.data.repeated_ids import VersionColumn, refuse_repeated_ids, superseded_rows
-from txnflow.data.row_filter import RowFilter
+from txnflow.data.row_filter import RowFilter, filtered_fraud_warnings
 from txnflow.data.shards import QueryRunner, Shards, local_queries
 from txnflow.data.side_tables import Joiner, JoinSummary, SideTable, divide_columns, open_side_tables
 from txnflow.data.sources.source import Identity, Source, checksums_of, sources_of
@@ -43,7 +43,7 @@ class TableFacts:
     warnings: list[str]
     formats: dict[str, str]
     """What was detected: `time` and `known_at` (dmy, mdy, ymd), `decimal:<column>` (point, comma),
-    `text:<column>` (the spellings of missing that are values there, with spaces between), and `currencies`."""
+    `text:<column>` (the spellings of missing that are values there, with spaces between), `spaces` and `currencies`."""
     joins: list[JoinSummary]
     filtered: int = field(default=0, kw_only=True)
     """The rows that `data.where` left out."""
@@ -120,6 +120,7 @@ def open_tables(
         if scoring:
             needed = {*data.time, *data.where, *(column.name for column in data.source_columns)}
             optional |= {name for name in (data.label, data.updated_at) if name and name not in needed}
+            optional |= {column.name for column in data.event_label_columns}
         with open_events(wanted, optional) as events:
             identities = {role: source.identity() for role, source in sources.items() if role != "labels"}
             yield OpenTables(events, sides, identities, sources.get("labels"))
@@ -156,7 +157,13 @@ def parse_events(
     _keep_the_label_out(tables.events, data)
     sides = [replace(side, supplies=[]) for side in tables.sides]
     keys = [*data.entity, *data.counterparties, *(key.name for side in sides for key in side.keys)]
-    event_columns = divide_columns(tables.events, sides, data.source_columns)
+    unlabelled = [  # as events that are being scored may be
+        column
+        for column in data.event_label_columns
+        if scoring and column.name in tables.events.absent and not any(side.has(column.name) for side in sides)
+    ]
+    present = [column for column in data.source_columns if column not in unlabelled]
+    event_columns = divide_columns(tables.events, sides, present)
     columns = Columns.survey(replace(tables.events, runner=runner), event_columns, keys, data.decimal, formats)
     table = columns.table
     warnings = table.warnings + columns.warnings
@@ -178,6 +185,7 @@ def parse_events(
             f"{read_key(parser, data.entity, 'entity')} AS entity",
             f"{read_time(parser, time, order)}::BIGINT AS time",
             *columns.select(parser),
+            *(f"NULL::{'DOUBLE' if column.is_number else 'VARCHAR'} AS {column.alias}" for column in unlabelled),
         ]
         label = "0" if data.label_file else "NULL"
         if data.label:
@@ -201,6 +209,7 @@ def parse_events(
     filtered_rows = None
     if chooses_rows:
         filtered_rows = events.select("FROM events WHERE NOT is_kept")
+        warnings += filtered_fraud_warnings(events) if data.label and data.where and not scoring else []
         events = events.persist("SELECT * EXCLUDE (is_kept, version) FROM events WHERE is_kept")
     is_integer = "coalesce(try_cast(id AS BIGINT)::VARCHAR = id, false)" if data.id else "true"
     by_shard = events.map(
@@ -273,11 +282,14 @@ def _wanted(data: DataConfig) -> dict[str, str]:
 
 def _keep_the_label_out(table: Table, data: DataConfig) -> None:
     """Two spellings in the config can name one column, which the config alone cannot show."""
-    inputs = [*(column.name for column in data.columns), *data.entity]
+    inputs = [*(column.name for column in data.columns if column not in data.event_label_columns), *data.entity]
+    labels = {column.name: column.setting for column in data.event_label_columns}
     if data.label:
-        label, *others = match_columns(table.all_columns, [data.label, *inputs], table.name)
+        labels[data.label] = "data.label"
+    for name, setting in labels.items():
+        label, *others = match_columns(table.all_columns, [name, *inputs], table.name)
         if label is not None and label in others:
             raise ConfigError(
                 f"{quoted(inputs[others.index(label)])} is the label's column and would reach the model "
-                "as an input. Name it only in data.label."
+                f"as an input. Name it only in {setting}."
             )

@@ -8,14 +8,16 @@ from pathlib import Path
 
 from txnflow.config import Config
 from txnflow.config.data import Column, DataConfig, ExtendedDataConfig
-from txnflow.config.targets import aggregated_columns
+from txnflow.config.targets import data_for, target_columns
 from txnflow.data import ingested
 from txnflow.data.amounts import refuse_sums_over_currencies
 from txnflow.data.database import Connection
 from txnflow.data.distributed_query import DistributedQuery, distributed_queries, store
+from txnflow.data.event_labels import refuse_missing_spellings
 from txnflow.data.events import EventTable, OpenTables, TableFacts, open_tables, parse_events
 from txnflow.data.ingested import EarlyTests, IngestRecord, View, shared_columns, view_folder
-from txnflow.data.label_files import load_examples
+from txnflow.data.label_files import LabelFileFacts, load_examples
+from txnflow.data.label_kinds import infer_output_type
 from txnflow.data.leakage import refuse_leaking_fields
 from txnflow.data.side_tables import JoinSummary, require_dates_or_static
 from txnflow.data.sources.source import (
@@ -82,7 +84,7 @@ def _table_columns(config: Config, node: Node) -> list[Column]:
     if node.stage.name == "decide":
         return config.columns_to_decide(node.target)[0]
     assert node.target
-    return aggregated_columns(node.target, config.targets[node.target])
+    return target_columns(node.target, config.targets[node.target])
 
 
 def _partitions(identities: Iterable[Identity]) -> list[list[str]]:
@@ -120,6 +122,11 @@ class _ViewWriter:
         folder = view_folder(self.folder, node.name)
         folder.mkdir(parents=True)
         columns = _table_columns(self.config, node)
+        event_labels = None
+        if node.stage.name == "label" and node.target and self.config.targets[node.target].event_label:
+            event_labels = self._survey_event_labels(node.target)
+            target = self.config.targets[node.target].model_copy(update={"kind": event_labels.kind})
+            columns = target_columns(node.target, target)
         aliases = self._aliases(columns)
         if aliases is None:
             event_table = self._write_difference(columns, folder)
@@ -156,8 +163,23 @@ class _ViewWriter:
             formats={name: value for name, value in event_table.formats.items() if name != "known_at"},
             aliases=aliases,
             examples=examples,
+            event_labels=event_labels,
         ).write(folder / ingested.VIEW)
         return event_table
+
+    def _survey_event_labels(self, name: str) -> LabelFileFacts:
+        target = self.config.targets[name]
+        table = self.tables.events
+        assert target.event_label
+        refuse_missing_spellings(name, target)
+
+        def read_answers() -> str:
+            data = data_for(self.config.data, name, target)
+            events = parse_events(self.tables, self.runner, data, BadRows(True, None)).events
+            return f"(SELECT value AS answer FROM {events.all_rows()})"
+
+        output, warnings = infer_output_type(table, target.event_label, name, target, read_answers)
+        return LabelFileFacts(table.name, output.kind, {}, warnings)
 
     def _aliases(self, columns: list[Column]) -> dict[str, str] | None:
         """The shards' names for the columns. None if they lack one, or may lack a row whose only fault is its label."""

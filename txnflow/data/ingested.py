@@ -18,7 +18,9 @@ A later stage's key hashes the JSON files and not the shards, whose bytes also d
 
 import shutil
 from pathlib import Path
+from typing import Annotated
 
+from txnflow.config.added_fields import Added
 from txnflow.config.data import DataConfig
 from txnflow.data.database import Connection
 from txnflow.data.distributed_query import scan
@@ -57,6 +59,8 @@ class View(_Origin):
     aliases: dict[str, str] | None
     """If the shards hold all that it reads: the shards' name for each of its further columns."""
     examples: LabelFileFacts | None = None
+    event_labels: Annotated[LabelFileFacts | None, Added(was=None)] = None
+    """What reading a target's `event_label` showed."""
 
 
 class EarlyTests(Document):

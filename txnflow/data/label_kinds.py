@@ -1,10 +1,12 @@
-"""Whether a label file's labels are a yes or no, classes or amounts, where the target does not say."""
+"""Whether a target's labels are a yes or no, classes or amounts, where the target does not say."""
 
 import re
+from collections.abc import Callable
 
 import numpy as np
 
 from txnflow.config.targets import METRICS, Target
+from txnflow.data.database import Connection
 from txnflow.data.fraud_labels import NEGATIVE, POSITIVE
 from txnflow.data.headers import quoted
 from txnflow.data.parsing.text import read_text
@@ -23,13 +25,18 @@ _CODE_WORDS = "code id sku mcc ean upc zip postcode product item category class 
 _AMOUNT_WORDS = "amount amt spend revenue sales value ltv price cost loss income total sum count days months years age"
 
 
-def infer_output_type(table: Table, column: str, name: str, target: Target) -> tuple[type[OutputType], list[str]]:
-    """From the target's settings, or else from its labels. Also returns a warning if that was a guess."""
+def infer_output_type(
+    table: Table, column: str, name: str, target: Target, read_answers: Callable[[], str] | None = None
+) -> tuple[type[OutputType], list[str]]:
+    """From the target's settings, or else from its labels. Also returns a warning if that was a guess.
+
+    `read_answers` gives SQL for a table with the labels as text in `answer`. By default they are read from `table`.
+    """
     if kind := target.kind or target.implied_kind:
         return OUTPUT_TYPES[kind], []
     if target.metric in METRICS["regression"]:
         return Regression, []
-    counts = _value_counts(table, column)
+    counts = _value_counts(table.con, read_answers() if read_answers else _parsed_answers(table, column))
     values = list(counts)
     if target.metric in ("roc_auc", "average_precision") or set(map(str.lower, values)) <= {*POSITIVE, *NEGATIVE}:
         return (Multiclass if target.metric == "accuracy" else Binary), []
@@ -51,12 +58,16 @@ def infer_output_type(table: Table, column: str, name: str, target: Target) -> t
     return Multiclass, []
 
 
-def _value_counts(table: Table, column: str) -> dict[str, int]:
-    """The most common first. Of very many, those that are equally common are sampled."""
+def _parsed_answers(table: Table, column: str) -> str:
     parse_into(table, "answers", lambda parser: [f"{read_text(parser, column)} AS answer"], BadRows(True, None))
-    query = "SELECT answer, count(*) FROM answers WHERE answer IS NOT NULL GROUP BY 1 ORDER BY 2 DESC, md5(answer)"
-    counts = dict(table.con.sql(query).limit(_MOST_SURVEYED).fetchall())
-    table.con.execute("DROP TABLE answers")
+    return "answers"
+
+
+def _value_counts(con: Connection, answers: str) -> dict[str, int]:
+    """The most common first. Of very many, those that are equally common are sampled."""
+    query = f"SELECT answer, count(*) FROM {answers} WHERE answer IS NOT NULL GROUP BY 1 ORDER BY 2 DESC, md5(answer)"
+    counts = dict(con.sql(query).limit(_MOST_SURVEYED).fetchall())
+    con.execute("DROP TABLE IF EXISTS answers")
     return counts
 
 

@@ -31,6 +31,7 @@ _FAR_BEHIND = 0.05
 _USELESS_BELOW = 0.05
 """Nor if it helps in less than this share of the resamples."""
 _MAX_CONTROL_EXAMPLES = 50_000
+_MAX_CONTROL_SCORES = 5_000_000
 
 
 def calibrate(output: OutputType, name: str, raw: np.ndarray, label: np.ndarray) -> Blend:
@@ -93,7 +94,7 @@ def _control_shares(
 
     They are judged by the task's own metric, in which the blend is to be no worse than any control.
     """
-    is_sampled = entity % (1 + len(label) // _MAX_CONTROL_EXAMPLES) == 0
+    is_sampled = entity % (1 + len(label) // min(_MAX_CONTROL_EXAMPLES, _MAX_CONTROL_SCORES // output.width)) == 0
     parts = parts[is_sampled]
     label = label[is_sampled]
     entity = number_entities(entity[is_sampled])

@@ -10,6 +10,7 @@ from txnflow.errors import DamagedError
 from txnflow.evaluation.controls import Control
 from txnflow.evaluation.gbdt import BoostedTrees
 from txnflow.evaluation.policy import Policy
+from txnflow.features.short_list import ShortList
 from txnflow.prediction.calibration import Blend
 from txnflow.store.files import Document, write_text
 
@@ -27,6 +28,8 @@ class ModelSelection(Document):
     costs: Annotated[Costs | None, Added(was=None)] = None
     controls: Annotated[dict[str, Control], Added(was={})] = {}
     """Those that a blend may weigh, beside the network and LightGBM."""
+    short_list: Annotated[ShortList | None, Added(was=None)] = None
+    """If LightGBM scores candidate classes."""
 
     def policy(self, model: str) -> Policy:
         return Policy(self.thresholds[model], self.costs)
@@ -68,4 +71,4 @@ class CandidateModels:
         # LightGBM may end the process on a file that is cut off, instead of raising.
         if "end of parameters" not in text:
             raise DamagedError(f"{folder / GBDT_FILE} is damaged.")
-        return cls(BoostedTrees(text, threads), choices)
+        return cls(BoostedTrees(text, threads, choices.short_list), choices)

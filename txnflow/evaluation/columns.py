@@ -29,7 +29,11 @@ def read_columns(job: Job, dataset: Dataset, parts: Sequence[ScoredExamples]) ->
         load_view(con, job.inputs[INGEST], job.stage, config.data)
         if job.target:
             _register(con, pq.read_table(dataset.folder / EXAMPLES))
-            of_all = _at_the_last_event(con, in_table) | _in_the_label_file(con, job, in_label_file)
+            if config.targets[job.target].event_label:
+                scores = config.incumbent_of(job.target) if dataset.task.output.is_scalar else None
+                of_all = _at_the_event(con, in_table, scores)
+            else:
+                of_all = _at_the_last_event(con, in_table) | _in_the_label_file(con, job, in_label_file)
             return [{column: of_all[column].take(part.numbers) for column in of_all} for part in parts]
         values = []
         for part in parts:
@@ -45,6 +49,13 @@ def _register(con: Connection, examples: pa.Table) -> None:
 def _select(con: Connection, columns: list[Column], rows: str) -> Values:
     table = con.sql(f"SELECT {', '.join(column.alias for column in columns)} {rows} ORDER BY place").to_arrow_table()
     return {column: table[column.alias] for column in columns}
+
+
+def _at_the_event(con: Connection, columns: list[Column], scores: Column | None) -> Values:
+    """The incumbent's `scores` were read as text if only the labels told their kind."""
+    as_number = f"REPLACE (try_cast({scores.alias} AS DOUBLE) AS {scores.alias})" if scores else ""
+    events = f"(SELECT * {as_number} FROM events)"
+    return _select(con, columns, f"FROM wanted LEFT JOIN {events} event ON wanted.id::VARCHAR = event.id")
 
 
 def _at_the_last_event(con: Connection, columns: list[Column]) -> Values:

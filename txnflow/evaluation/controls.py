@@ -6,20 +6,27 @@ import numpy as np
 from pydantic import BaseModel
 
 from txnflow.features.cutoff_aggregates import FREQUENCY, RECENCY
+from txnflow.features.event_targets import USUAL_LABEL
+from txnflow.features.short_list import ShortList
 from txnflow.prediction.outputs import OutputType
 from txnflow.prediction.rules import Rule
 
 _LAST_PERIOD = "own past: 1 horizons back"
 """The arcsinh of the target's own aggregate over the horizon before the cutoff. A target from a file has none."""
 _ENOUGH_MISSING = 10
+USUAL = "usual_label"
+"""For events: the commonest class or the mean label of the pair, else the counterparty, else the entity."""
 
 
 class Control(BaseModel):
     column: int
     """Of its feature, among the task's."""
-    rule: Rule
+    rule: Rule | ShortList
+    """With a short list, the feature is the first candidate's log probability, and the other slots have theirs."""
 
     def raw_outputs(self, features: np.ndarray) -> np.ndarray:
+        if isinstance(self.rule, ShortList):
+            return self.rule.spread(features, features[:, self.column :: 1 + self.rule.statistics].astype(np.float64))
         return self.rule.raw_outputs(features[:, self.column])
 
 
@@ -32,6 +39,7 @@ def fit_controls(
         "recency": (RECENCY.name, output.rule, np.max),
         "frequency": (FREQUENCY.name, output.rule, np.min),
         "last_period": (_LAST_PERIOD, output.persistence, np.median),
+        USUAL: (USUAL_LABEL, output.rule, np.median),
     }
     controls = {}
     for name, (feature_name, fit, nearest_to_missing) in recipes.items():

@@ -13,6 +13,7 @@ from txnflow.config import Config
 from txnflow.evaluation.controls import Control
 from txnflow.evaluation.results import INCUMBENT, Counts, Metrics, Slice
 from txnflow.features.periods import PartCounts
+from txnflow.features.short_list import ShortList
 from txnflow.prediction.metrics import NEED_PROBABILITIES, Figures, Meter
 from txnflow.prediction.task import PredictionTask
 from txnflow.store.executors import Executor
@@ -73,6 +74,8 @@ class Dataset(ABC):
     """For each example, from the entity's name alone, so that other entities cannot disturb a resample."""
     fit_label: np.ndarray
     """For each example, the label as it was known when the test started."""
+    short_list: ShortList | None = None
+    """If the last of the features are candidate classes, which LightGBM scores one by one."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A task on another machine maps the files again, instead of being sent them."""
@@ -89,6 +92,10 @@ class Dataset(ABC):
     @abstractmethod
     def key_columns(self, scored: ScoredExamples) -> dict[str, pa.Array]:
         """What names each example in predictions.parquet, and then its `label`."""
+
+    def prediction_columns(self, score: np.ndarray) -> dict[str, pa.Array]:
+        """What predictions.parquet has of the selected model beside its scores."""
+        return {}
 
     # Fitting
 

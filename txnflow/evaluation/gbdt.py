@@ -4,15 +4,17 @@ import itertools
 import math
 import re
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 import lightgbm as lgb
 import numpy as np
+from scipy.special import log_expit
 
 from txnflow.features.sampling import stratified_weights
+from txnflow.features.short_list import ShortList
 from txnflow.features.tokenizer import Tokenizer
 
 # On macOS torch and LightGBM each bring an OpenMP runtime, and in one process the worker threads of either may crash.
@@ -36,6 +38,7 @@ _PARAMETERS = {
     "verbosity": -1,
 }
 _PATIENCE = 50
+_LEAST_KEPT_SHARE = 0.05
 _LISTED_FEATURES = 10
 
 
@@ -43,6 +46,8 @@ _LISTED_FEATURES = 10
 class BoostedTrees:
     text: str
     threads: int | None = None
+    short_list: ShortList | None = None
+    """If the trees say of one candidate at a time whether it is the true class."""
 
     @cached_property
     def booster(self) -> lgb.Booster:
@@ -51,7 +56,11 @@ class BoostedTrees:
     def logits(self, features: np.ndarray, threads: int | None = None) -> np.ndarray:
         if not len(features):
             return np.empty(0)
-        return np.asarray(self.booster.predict(features, raw_score=True, num_threads=threads or self.threads or 0))
+        rows = self.short_list.rows(features) if self.short_list else features
+        logits = np.asarray(self.booster.predict(rows, raw_score=True, num_threads=threads or self.threads or 0))
+        if not self.short_list:
+            return logits
+        return self.short_list.spread(features, log_expit(logits).reshape(len(features), -1))
 
     def largest_gains(self, names: Sequence[str]) -> dict[str, float]:
         """The features whose splits gained most, with their shares of all gain."""
@@ -74,6 +83,21 @@ class WeightedSample:
     def summed_log_loss(self, logits: np.ndarray) -> float:
         """For a binary label."""
         return float((self.weight * (np.logaddexp(0, logits) - self.label * logits)).sum())
+
+
+def candidate_sample(short_list: ShortList, sample: WeightedSample, seed: Sequence[int]) -> WeightedSample:
+    """A row for each slot, labelled by whether it has the true class. Unlikely wrong ones are sampled and weighted."""
+    is_true = short_list.is_true(sample.features, sample.label).ravel()
+    likelihood = np.exp(short_list.split(sample.features)[1][..., 1]).ravel()
+    kept_share = np.where(is_true, 1, np.clip(2 * np.sqrt(likelihood), _LEAST_KEPT_SHARE, 1))
+    is_kept = np.random.default_rng(seed).random(len(kept_share)) < kept_share
+    weight = (sample.weight.repeat(short_list.slots) / kept_share).astype(np.float32)
+    return WeightedSample(short_list.rows(sample.features)[is_kept], 1.0 * is_true[is_kept], weight[is_kept])
+
+
+def concatenated(samples: Iterable[WeightedSample]) -> WeightedSample:
+    parts = [(sample.features, sample.label, sample.weight) for sample in samples]
+    return WeightedSample(*map(np.concatenate, zip(*parts, strict=True)))
 
 
 def sample_rows(rows: np.ndarray, is_rare: np.ndarray, limit: int, seed: int) -> tuple[np.ndarray, np.ndarray]:

@@ -17,6 +17,7 @@ from txnflow.evaluation.candidates import ModelSelection
 from txnflow.evaluation.cutoff_dataset import CutoffDataset
 from txnflow.evaluation.dataset import Dataset, Group, ScoredExamples, model_figures
 from txnflow.evaluation.event_dataset import EventDataset
+from txnflow.evaluation.event_target_dataset import EventTargetDataset
 from txnflow.evaluation.results import (
     CANDIDATES,
     DETAILS,
@@ -29,20 +30,24 @@ from txnflow.evaluation.results import (
     SelectionRule,
     Totals,
 )
-from txnflow.prediction.metrics import NEED_PROBABILITIES, Meter, MetricDraws, alert_meter, defined
-from txnflow.prediction.outputs import score_array, score_column
+from txnflow.evaluation.selection import confidence_threshold
+from txnflow.prediction.metrics import NEED_PROBABILITIES, Meter, MetricDraws, alert_meter, automation_meter, defined
+from txnflow.prediction.outputs import OutputType, score_array, score_column
 from txnflow.store.executors import SEQUENTIAL, Executor
 from txnflow.store.graph import METRICS, PREDICTIONS
 
 
 def open_dataset(config: Config, target: str | None, folders: Mapping[str, Path]) -> Dataset:
     """`folders` has the task's own stages, by the stage's name."""
-    return CutoffDataset(config, folders["label"]) if target else EventDataset(config, folders["prepare"])
+    if target is None:
+        return EventDataset(config, folders["prepare"])
+    return (EventTargetDataset if config.targets[target].event_label else CutoffDataset)(config, folders["label"])
 
 
 def write_predictions(path: Path, dataset: Dataset, scored: ScoredExamples, selected: str) -> None:
     scores = {"score": scored.scores[selected]} | {f"score_{model}": score for model, score in scored.scores.items()}
-    table = pa.table(dataset.key_columns(scored) | {name: score_column(score) for name, score in scores.items()})
+    columns = dataset.key_columns(scored) | dataset.prediction_columns(scores["score"])
+    table = pa.table(columns | {name: score_column(score) for name, score in scores.items()})
     pq.write_table(table.take(scored.by_time).combine_chunks(), path)
 
 
@@ -86,7 +91,8 @@ def measure(
     if output.has_alerts:
         counted = replace(counted, alerts=_alerts(counted, choices))
 
-    draws = _resample(dataset, counted, pool)
+    confidence_thresholds = _confidence_thresholds(output, selection.validation)
+    draws = _resample(dataset, counted, confidence_thresholds, pool)
     estimates = {model: {name: estimate(values) for name, values in draws[model].items()} for model in draws}
     differences: dict[str, dict[str, dict[str, Estimate]]] = {model: {} for model in draws}
     for model, other in permutations(draws, 2):
@@ -115,6 +121,7 @@ def measure(
         overlap=_overlap(counted, selected) if INCUMBENT in counted.alerts else None,
         totals={"validation": _totals(validation), "test": _totals(counted)} if output.has_totals else {},
         shares=selection.shares,
+        automatic_from=confidence_thresholds.get(selected),
     )
     metrics.warnings = list(dict.fromkeys([*selection.warnings, *dataset.cautions(metrics)]))
     metrics.write(folder / METRICS)
@@ -141,9 +148,23 @@ def _alerts(test: ScoredExamples, choices: ModelSelection) -> dict[str, np.ndarr
     return alerts
 
 
-def _resample(dataset: Dataset, test: ScoredExamples, pool: Executor) -> dict[str, MetricDraws]:
+def _confidence_thresholds(output: OutputType, validation: ScoredExamples) -> dict[str, float | None]:
+    """By model, if it predicts a class."""
+    confidences = {model: output.confidence(validation.label, score) for model, score in validation.scores.items()}
+    return {model: confidence_threshold(*confidence) for model, confidence in confidences.items() if confidence}
+
+
+def _resample(
+    dataset: Dataset, test: ScoredExamples, confidence_thresholds: dict[str, float | None], pool: Executor
+) -> dict[str, MetricDraws]:
     entity = number_entities(test.entity)
     meters = dict(zip(test.scores, pool.map(partial(_meters, dataset, test, entity), test.scores), strict=True))
+    for model, score in test.scores.items():
+        if confidence := dataset.task.output.confidence(test.label, score):
+            probability, is_right = confidence
+            meters[model].append(
+                automation_meter(probability >= (confidence_thresholds[model] or np.inf), is_right, entity)
+            )
     informative = dataset.task.output.informative(test.label)
     # The seed is not the run's: every run on the same test gets the same resamples, so that a study can pair them.
     draws = resample(meters, informative, entity, dataset.config.evaluate.resamples, 0, pool)

@@ -16,7 +16,7 @@ from txnflow.config.added_fields import Added
 from txnflow.config.stages import Costs
 from txnflow.config.targets import Kind, direction
 from txnflow.features.periods import PartCounts
-from txnflow.prediction.chart_data import CalibrationBin, Curve, Decile
+from txnflow.prediction.chart_data import CalibrationBin, Confusion, Curve, Decile
 from txnflow.store.files import Document
 
 VALIDATION = "validation.parquet"
@@ -30,6 +30,8 @@ CANDIDATES = ("finetuned", "gbdt", "fused")
 FEW_EXAMPLES = 50
 FEW_ENTITIES = 10
 """With fewer positives than these, or positives in fewer entities, even an interval may be too narrow."""
+AUTOMATIC_PRECISION = 0.95
+"""The share of the classes that must be right where they are assigned without a person."""
 LEAKAGE = "This looks like a leak:"
 """How every warning of leakage begins."""
 SelectionRule = Literal["default", "weight", "significance", "best"]
@@ -144,6 +146,8 @@ class Metrics(Document):
     """For regression, by period."""
     shares: Annotated[dict[str, float], Added(was={})] = {}
     """What the network, LightGBM and each control contribute to the blend. They add up to 1."""
+    automatic_from: Annotated[float | None, Added(was=None)] = None
+    """For classes: the probability from which the selected model had `AUTOMATIC_PRECISION` on validation, if it did."""
 
     @property
     def better_controls(self) -> list[str]:
@@ -222,14 +226,16 @@ class Details(Document):
     confidence: Annotated[dict[str, list[Decile]], Added(was={}, always_written=True)] = {}
     """Deciles by the probability of the likeliest class, with whether it was right as the label."""
     confusion: Annotated[list[list[int]], Added(was=[], always_written=True)] = []
-    """For each true class, how often the selected model chose each class."""
+    """For each true class, how often the selected model chose each class. It is empty for over 100."""
+    confusions: Annotated[list[Confusion], Added(was=[])] = []
+    """The commonest."""
 
     # Only for a task on events.
     days: float | None = None
     """The length of the test period, up to its last measured event."""
     by_day: dict[int, EventSlice] = {}
     """By the time at which each span starts. A long test period has spans of several days."""
-    slices: list[EventSlice] = []
+    slices: list[EventSlice | Slice] = []
     """Those that every run has: by amount, and for new entities and counterparties."""
     highest: list[Case] = []
     missed: list[Case] = []

@@ -1,4 +1,4 @@
-"""LightGBM's hyperparameter searches, judged on validation: one for tasks on events, and one for tasks on cutoffs."""
+"""LightGBM's hyperparameter searches, judged on validation: for fraud, for targets, and for short lists of classes."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -43,7 +43,7 @@ def fit_on_all_features(fitter: TreeFitter, tokenizer: Tokenizer) -> FittedTrees
 def search_features(
     screener: TreeFitter, fitter: TreeFitter, tokenizer: Tokenizer, features: Sequence[FeatureSpec]
 ) -> tuple[FittedTrees, FittedTrees]:
-    """For events: the best model, and the baseline on the raw columns. Each is the average of several recipes.
+    """For fraud: the best model, and the baseline on the raw columns. Each is the average of several recipes.
 
     Validation seldom has the frauds to tell which recipe is best, and those on different features make different
     errors, so it only leaves out the ones that clearly hurt. They are compared on `screener`'s sample.
@@ -92,7 +92,7 @@ def _useful_members(models: list[FittedTrees], screener: TreeFitter, limit: int)
 
 
 def search_tree_shapes(fitter: TreeFitter) -> FittedTrees:
-    """For cutoffs. Many of their features say much the same and most say little, which suits small or random trees."""
+    """For targets. Many of their features say much the same and most say little, which suits small or random trees."""
     shared = {"learning_rate": 0.03, "feature_fraction": 0.3, "bagging_fraction": 0.8, "bagging_freq": 1, "max_bin": 63}
     shapes = (
         {"num_leaves": 4, "min_data_in_leaf": 10},
@@ -107,3 +107,12 @@ def search_tree_shapes(fitter: TreeFitter) -> FittedTrees:
         return fitter.fit_best([replace(recipe, parameters=recipe.parameters | _SCREENING)]).loss
 
     return fitter.fit_best([min(recipes, key=screening_loss)])
+
+
+def fit_on_candidates(fitter: TreeFitter) -> FittedTrees:
+    """For a short list. Its rows are many, so there is one recipe, whose trees grow with their number."""
+    leaves = int(np.clip(np.sqrt(fitter.train.label.sum()) / 5, 7, 63))
+    shape = {"num_leaves": leaves, "min_data_in_leaf": 30, "feature_fraction": 0.4, "max_bin": 63}
+    quick = {"learning_rate": 0.08, "early_stopping_round": 25}
+    classes = [list(fitter.names).index("candidate: class")]
+    return fitter.fit_best([Hyperparameters("a short list of classes", shape | quick, classes)])

@@ -1,4 +1,4 @@
-"""Model selection: choosing among the three candidates, and the alert threshold. Only validation is seen here."""
+"""Model selection: choosing among the three candidates, and the thresholds. Only validation is seen here."""
 
 from collections.abc import Mapping
 
@@ -6,12 +6,13 @@ import numpy as np
 
 from txnflow.config.targets import direction
 from txnflow.evaluation.bootstrap import estimate, number_entities, resample
-from txnflow.evaluation.results import CANDIDATES, SelectionRule
+from txnflow.evaluation.results import AUTOMATIC_PRECISION, CANDIDATES, SelectionRule
 from txnflow.prediction.outputs import OutputType
 from txnflow.store.executors import SEQUENTIAL, Executor
 
 _RESAMPLES = 200
 _NEGLIGIBLE_SHARE = 0.1
+_FEWEST_AUTOMATIC = 20
 
 
 def select_cautiously(
@@ -67,3 +68,12 @@ def choose_threshold(label: np.ndarray, score: np.ndarray, alert_rate: float | N
     # Halfway to the next score, so that rounding on another machine flips no alert.
     edges = np.concatenate([[1.0], -negated_scores, [0.0]])
     return float(edges[levels] + edges[levels + 1]) / 2
+
+
+def confidence_threshold(probability: np.ndarray, is_right: np.ndarray) -> float | None:
+    """The lowest probability from which predicted classes have `AUTOMATIC_PRECISION`, if enough of them ever do."""
+    negated, level = np.unique(-probability, return_inverse=True)
+    predictions = np.cumsum(np.bincount(level))
+    precision = np.cumsum(np.bincount(level, is_right)) / predictions
+    [levels] = np.nonzero((precision >= AUTOMATIC_PRECISION) & (predictions >= _FEWEST_AUTOMATIC))
+    return float(-negated[levels[-1]]) if len(levels) else None

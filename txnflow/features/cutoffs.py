@@ -5,6 +5,7 @@ sequences.arrow   the events that its examples see, as prepare's file has them
 cutoffs.arrow     a row per example, ordered by entity, then cutoff
 examples.parquet  the same rows as read: entity, cutoff, answer (the label as text), and the label file's columns
 item_factors.safetensors    the low-rank summary of each large category, if there is one
+candidates.arrow, linear.safetensors    with many classes: each example's short list, and the model that chose it
 """
 
 from dataclasses import dataclass, fields
@@ -19,6 +20,7 @@ from txnflow.features.attributes import AttributeEncoder
 from txnflow.features.column_files import open_columns
 from txnflow.features.cutoff_aggregates import CutoffFeaturePlan
 from txnflow.features.periods import PERIODS, PartCounts
+from txnflow.features.short_list import ShortList
 from txnflow.store.files import Document
 
 TARGET_SPEC = "question.json"
@@ -26,7 +28,9 @@ CUTOFFS = "cutoffs.arrow"
 EXAMPLES = "examples.parquet"
 
 
-class TargetSpec(Document):
+class BaseTargetSpec(Document):
+    """What question.json has for any target."""
+
     name: str
     target: Target
     """Its settings, with a label file's path left blank."""
@@ -36,24 +40,31 @@ class TargetSpec(Document):
     one_signed_mean: Annotated[float, Added(was=0.0)] = 0.0
     """As in `OutputType`."""
     counts: dict[str, PartCounts]
-    plan: CutoffFeaturePlan
-    columns: AttributeEncoder
-    """It encodes the label file's own columns."""
     context: list[str] = []
     """The name of each feature."""
     formula_versions: Annotated[dict[str, int], Added(was={})] = {}
     """Those of the features whose formula is not at version 1."""
-    quiet: int
-    """The longest time that the whole table had no event before a cutoff that was fitted on."""
+    short_list: Annotated[ShortList | None, Added(was=None)] = None
+    """If LightGBM scores candidate classes."""
     test_start: int
-    tested_history: Annotated[int | None, Added(was=None)] = None
-    """From the table's start to the first test cutoff."""
     formats: dict[str, str]
     """How the table spells what the target reads, as in `PreparedSummary`."""
+    warnings: list[str]
+
+
+class TargetSpec(BaseTargetSpec):
+    """That of a target on entities at cutoffs."""
+
+    plan: CutoffFeaturePlan
+    columns: AttributeEncoder
+    """It encodes the label file's own columns."""
+    quiet: int
+    """The longest time that the whole table had no event before a cutoff that was fitted on."""
+    tested_history: Annotated[int | None, Added(was=None)] = None
+    """From the table's start to the first test cutoff."""
     file_formats: dict[str, str]
     file: list[str]
     """The checksums of the label file, if it has one."""
-    warnings: list[str]
 
     @property
     def history_needed(self) -> int:

@@ -172,14 +172,17 @@ class _Amounts:
         return _mean(self._timeline.total(sums, span), self._timeline.total(self._counts, span)) / _FIXED_POINT
 
 
-def _feature(group: str, name: str, text: str = "", unit: Unit | None = None, span: int | None = None) -> FeatureSpec:
+def _feature(
+    group: str, name: str, text: str = "", unit: Unit | None = None, span: int | None = None, reads_frauds: bool = False
+) -> FeatureSpec:
     """`text` describes it. There {at} stands for whose past is meant ("at this terminal"), {window} for the span."""
-    return FeatureSpec(name, group, text or f"the {name} {{at}}", unit, span)
+    return FeatureSpec(name, group, text or f"the {name} {{at}}", unit, span, reads_frauds=reads_frauds)
 
 
 activity_feature = partial(_feature, "activity")
-label_feature = partial(_feature, "known labels")
+label_feature = partial(_feature, "known labels", reads_frauds=True)
 amount_feature = partial(_feature, "amounts")
+_cleared_feature = partial(amount_feature, reads_frauds=True)
 
 
 def recency(history: GroupHistory) -> tuple[FeatureSpec, np.ndarray]:
@@ -266,13 +269,15 @@ def _labelled_amounts(history: GroupHistory) -> Features:
     yield label_feature("mean amount of known frauds"), fraud_mean - 2
     yield label_feature("amount over that of known frauds"), history.log_amount - fraud_mean
     yield label_feature("amount of known frauds over that of cleared events"), fraud_mean - cleared_mean
-    feature = amount_feature("amount over that of cleared events", "the amount beside the genuine ones {at}", LOG_RATIO)
+    feature = _cleared_feature(
+        "amount over that of cleared events", "the amount beside the genuine ones {at}", LOG_RATIO
+    )
     yield feature.having(Trait.ROUNDED_WHEN_BUSY), history.log_amount - cleared_mean
     description = "deviations of the amount from genuine ones {at}"
-    feature = amount_feature("amount in deviations from cleared events", description)
+    feature = _cleared_feature("amount in deviations from cleared events", description)
     yield feature.having(Trait.ROUNDED_WHEN_BUSY), cleared.z_scores(history.amount, longest)
     description = "the recent amount beside the genuine ones {at}"
-    feature = amount_feature("recent amounts over those of cleared events", description, LOG_RATIO)
+    feature = _cleared_feature("recent amounts over those of cleared events", description, LOG_RATIO)
     yield feature, history.amounts.log_mean(min(7 * DAY, longest)) - cleared_mean
 
 

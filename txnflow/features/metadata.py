@@ -10,6 +10,7 @@ import numpy as np
 from pydantic import BaseModel
 
 from txnflow.config.values import format_duration
+from txnflow.features.short_list import CLASS
 from txnflow.features.spec import FeatureSpec, Unit
 from txnflow.store.files import Document
 
@@ -45,7 +46,7 @@ class FeatureMetadata(Document):
         features = [
             Feature(
                 name=spec.name,
-                meaning=spec.describe(),
+                meaning=spec.describe().replace(CLASS, "the candidate class"),
                 typical=median if is_present else None,
                 group=spec.group,
                 look_back=None if spec.look_back is None else format_duration(timedelta(microseconds=spec.look_back)),

@@ -41,6 +41,8 @@ class Trait(Enum):
     """It is missing exactly where its group is busy or absent."""
     FRAUD_COUNT = auto()
     ONE_HOT = auto()
+    CANDIDATE_CLASS = auto()
+    """It says which class the next columns of a short list are about."""
 
 
 class Unit(NamedTuple):
@@ -74,6 +76,8 @@ class FeatureSpec(NamedTuple):
     traits: tuple[Trait, ...] = ()
     subject: str = ""
     """Whose past an event's feature aggregates: "entity", a counterparty, or the two together."""
+    reads_frauds: bool = False
+    """Whether it depends on fraud labels, which a target does without."""
 
     def having(self, *traits: Trait) -> "FeatureSpec":
         return self._replace(traits=traits)

@@ -13,7 +13,6 @@ from itertools import islice
 import numpy as np
 import pyarrow as pa
 
-from txnflow.features.feature_groups import PREVIOUS
 from txnflow.features.spec import FeatureSpec
 
 REASONS = pa.list_(pa.struct({"text": pa.string(), "contribution": pa.float64()}))
@@ -62,6 +61,7 @@ class Ablation:
     """[examples, columns]: the features, then any state."""
     typical: np.ndarray
     features: list[FeatureSpec]
+    """One for each column of `table`."""
     describe: Callable[[int, str, list[int]], str]
     """From an example, a group, and its columns with the most influential first, to words."""
     column_names: list[str]
@@ -73,8 +73,7 @@ class Ablation:
         `count` may be a list, with a number for each example.
         """
         counts = np.broadcast_to(count, len(self.table)).tolist()
-        state_width = len(self.typical) - len(self.features)
-        group_of_column = [feature.group for feature in self.features] + [PREVIOUS] * state_width
+        group_of_column = [feature.group for feature in self.features]
         names = list(dict.fromkeys(group_of_column))
         groups = np.array(group_of_column) == np.array(names)[:, None]
         contributions = self._contributions(groups)
@@ -97,7 +96,7 @@ class Ablation:
     def _influential_columns(self, chosen: list[tuple[int, int]], groups: np.ndarray) -> Iterator[list[int]]:
         """For each example and group, the features that can be quoted, by the effect of each one's value alone."""
         readable = np.array([feature.unit is not None for feature in self.features])
-        quotable = [np.flatnonzero(group[: len(readable)] & readable) for group in groups]
+        quotable = [np.flatnonzero(group & readable) for group in groups]
         pairs = [(example, column) for example, group in chosen for column in quotable[group]]
         examples, columns = np.array(pairs, np.int64).reshape(-1, 2).T
         effects = self._masked_outputs(examples, np.eye(len(self.typical), dtype=bool), columns)

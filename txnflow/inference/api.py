@@ -83,6 +83,8 @@ class Model:
     ) -> pa.Table:
         """`id` and `score` for each row of `data` from `since` on; or for a target, `entity` and `score` at `at`.
 
+        A target with an `event_label` is scored by row, and for classes has `prediction` and `probability`.
+
         `reasons` adds `alert` and `reasons`. `alerts`, `top`, `by_entity` or `columns` makes it a ranked queue.
         Input that would give wrong results raises `TxnflowError`, or with `force` gets a `ScoringWarning`.
         """

@@ -15,6 +15,7 @@ from txnflow.data.headers import quoted
 from txnflow.data.label_files import label_file_columns, load_examples
 from txnflow.data.table import BadRows
 from txnflow.errors import ConfigError, argument
+from txnflow.features.cutoff_candidates import write_candidates
 from txnflow.features.cutoffs import TargetSpec
 from txnflow.features.periods import microseconds, show_time
 from txnflow.features.prepared import Sequences
@@ -133,6 +134,8 @@ class CutoffExampleBuilder(ExampleBuilder):
         encode_cutoffs(
             con, data, model.tokenizer, model.attributes, self._spec, self._factors, histories, folder, on_progress
         )
+        if self.task and self._spec.short_list:
+            write_candidates(folder, model.tokenizer, self._spec.short_list, self.task.linear_model)
 
     def chunks(self, con: Connection, folder: Path) -> Iterator[Chunk]:
         places = con.sql("SELECT place FROM scored ORDER BY number").fetchnumpy()["place"]

@@ -36,14 +36,17 @@ class EventExampleBuilder(ExampleBuilder):
     def __init__(self, model: StoredModel, task: StoredTask | None, config: Config, request: ScoreRequest) -> None:
         """Without a task the events are for the backbone, which reads neither labels nor point-in-time features."""
         if task and (request.at is not None or request.entities is not None):
-            names = "|".join(model.targets)
+            names = "|".join(name for name in model.targets if name not in model.event_targets)
             cure = f"Name one: {argument('target', names)}" if names else "This model has none."
             raise ConfigError(
-                f"{argument('at')} and {argument('entities')} are for a target; fraud is scored event by event. {cure}"
+                f"{argument('at')} and {argument('entities')} are for a target on entities; {task.target or 'fraud'} "
+                f"is scored event by event. {cure}"
             )
         self.model = model
         self.task = task
-        self.config, self.warnings = model.with_side_tables(config if task else _for_backbone(config), model.folder)
+        self.config, self.warnings = model.with_side_tables(
+            config if task else _for_backbone(config), task.folder if task else model.folder
+        )
         if task:
             self._groups = model.feature_groups
             self.event_features = feature_specs(self._groups)

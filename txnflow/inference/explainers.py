@@ -11,10 +11,14 @@ import numpy as np
 from txnflow.config import Config
 from txnflow.data.encoding.histories import cutoff_features
 from txnflow.evaluation.events import read_rows
+from txnflow.features.cutoff_candidates import LINEAR_MODEL_GROUP
 from txnflow.features.event_aggregates import TIME_OF_DAY, similarity_name
+from txnflow.features.event_targets import TOKENS
 from txnflow.features.feature_groups import PREVIOUS
 from txnflow.features.metadata import describe_value, format_number
+from txnflow.features.ngrams import NO_NGRAM
 from txnflow.features.prepared import Sequences
+from txnflow.features.short_list import CLASS
 from txnflow.features.spec import FeatureSpec, Trait
 from txnflow.inference.ablation import Ablation
 from txnflow.inference.bundle.model import StoredModel
@@ -23,6 +27,7 @@ from txnflow.prediction.anchors import CutoffInputs, EventInputs, Inputs
 
 RawValues = Callable[[np.ndarray], Mapping[str, list[Any]]]
 """From some examples to their columns as they were read, by alias."""
+Describe = Callable[[int, str, list[int]], str]
 _SECONDS = {"days": 86_400, "hours": 3_600, "minutes": 60}
 
 
@@ -48,11 +53,18 @@ class Explainer(ABC):
             table = np.column_stack([features, states])
             typical = np.append(typical, typical_state)
         raw_of_examples = self._raw_outputs(table)
+        classes = [column for column, feature in enumerate(self.features) if Trait.CANDIDATE_CLASS in feature.traits]
 
         def output(rows: np.ndarray, examples: np.ndarray) -> np.ndarray:
+            rows[:, classes] = features[:, classes][examples]  # a short list keeps its candidates, and loses evidence
             return self._task.output.explained(self._raw_outputs(rows), raw_of_examples[examples])
 
-        return Ablation(output, table, typical, self.features, self._describer(chosen, features), self._column_names)
+        describe = self._describer(chosen, features, raw_of_examples)
+        columns = [*self.features, *self._state_columns(len(typical) - len(self.features))]
+        return Ablation(output, table, typical, columns, describe, self._column_names)
+
+    def _state_columns(self, count: int) -> list[FeatureSpec]:
+        return [FeatureSpec("state", PREVIOUS, "")] * count
 
     def _raw_outputs(self, rows: np.ndarray) -> np.ndarray:
         task = self._task
@@ -75,8 +87,8 @@ class Explainer(ABC):
         """The prediction head alone, on inputs that need not be any real example's."""
 
     @abstractmethod
-    def _describer(self, chosen: np.ndarray, features: np.ndarray) -> Callable[[int, str, list[int]], str]:
-        """`Ablation.describe` for these examples."""
+    def _describer(self, chosen: np.ndarray, features: np.ndarray, raw: np.ndarray) -> Describe:
+        """`Ablation.describe` for these examples, which have these `raw` outputs."""
 
 
 def explainer_for(model: StoredModel, task: StoredTask, config: Config, folder: Path) -> Explainer:
@@ -86,7 +98,10 @@ def explainer_for(model: StoredModel, task: StoredTask, config: Config, folder: 
         return CutoffExplainer(model, task, config, inputs)
     assert isinstance(inputs, EventInputs)
     columns = config.data.field_columns
-    return EventExplainer(model, task, config, inputs, lambda rows: read_rows(folder, rows, columns).to_pydict())
+    explainer = EventTargetExplainer if task.target else EventExplainer
+    return explainer(
+        model, task, config, inputs, lambda chosen: read_rows(folder, inputs.examples.rows(chosen), columns).to_pydict()
+    )
 
 
 class EventExplainer(Explainer):
@@ -97,7 +112,7 @@ class EventExplainer(Explainer):
     ) -> None:
         super().__init__(model, task, config, inputs)
         self._raw_values = raw_values
-        self.features = model.event_features
+        self.features = model.encoders[task.target].table if task.target else model.event_features
         self._fields = {field.name: field for field in reversed(model.tokenizer.fields)}
         self._aliases = {column.name: column.alias for column in reversed(config.data.columns)}
         self._columns = {feature.name: column for column, feature in reversed(list(enumerate(self.features)))}
@@ -134,7 +149,7 @@ class EventExplainer(Explainer):
         tokens = np.column_stack([*bins, np.nan_to_num(features[:, numbers:fields])]).astype(np.int32)
         return {"tokens": tokens, "values": values, "context": features[:, 2 * fields :]}
 
-    def _describer(self, chosen: np.ndarray, features: np.ndarray) -> Callable[[int, str, list[int]], str]:
+    def _describer(self, chosen: np.ndarray, features: np.ndarray, raw: np.ndarray) -> Describe:
         raw_values = self._raw_values(chosen)
 
         def describe(example: int, group: str, influential: list[int]) -> str:
@@ -189,6 +204,53 @@ class EventExplainer(Explainer):
         return self._sentence(min(columns, key=preference), row)
 
 
+class EventTargetExplainer(EventExplainer):
+    """Its head reads an event's n-grams too. They follow the state in the table, in the group of their text."""
+
+    def _states(self, chosen: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        states, typical = super()._states(chosen)
+        if self.inputs.sequences.ngrams is None:
+            return states, typical
+        ngrams = self.inputs.sequences.ngrams[self.inputs.examples.rows(chosen)].astype(np.float32)
+        return np.column_stack([states, ngrams]), np.append(typical, np.full_like(ngrams[0], NO_NGRAM))
+
+    def _state_columns(self, count: int) -> list[FeatureSpec]:
+        tokenizer = self._model.tokenizer
+        texts = [tokenizer.fields[place].feature for place in tokenizer.ngram_fields] if count else []
+        return [*super()._state_columns(count - len(texts)), *texts]
+
+    def _head_outputs(self, states: np.ndarray, features: np.ndarray) -> np.ndarray:
+        from txnflow.training.engine.inference import head_logits
+
+        network = self._task.network
+        states, ngrams = np.split(states, [network.spec.model.width], axis=1)
+        return head_logits(network, states, self._as_events(features) | {"ngrams": ngrams})
+
+    def _describer(self, chosen: np.ndarray, features: np.ndarray, raw: np.ndarray) -> Describe:
+        describe_event = super()._describer(chosen, features, raw)
+        short_list = self._task.spec.short_list
+        classes = self._task.output.classes
+
+        def describe(example: int, group: str, influential: list[int]) -> str:
+            row = features[example]
+            if group == TOKENS:
+                return "what other events with such values were labelled"
+            if not short_list or not classes or not influential:
+                return describe_event(example, group, influential)
+            # Of a short list, only the predicted class's own share is worth quoting.
+            predicted = raw[example].argmax()
+            columns = short_list.split(np.arange(len(row))[None])[1][0]
+            of_class = columns[row[columns[:, 0]] == predicted]
+            for column in np.intersect1d(of_class, influential).tolist():
+                if row[column] > 0:
+                    feature = self.features[column]
+                    sentence = describe_value(feature, row[column], np.nan, self._entity, 1)
+                    return sentence.replace(CLASS, classes[predicted])
+            return describe_event(example, group, [column for column in influential if column < columns.min()])
+
+        return describe
+
+
 def _time_since(seconds: float, entity: str) -> str:
     if np.isnan(seconds):
         return f"this {entity} has had no event for 30 days or more"
@@ -217,12 +279,15 @@ class CutoffExplainer(Explainer):
     def _head_outputs(self, states: np.ndarray, features: np.ndarray) -> np.ndarray:
         from txnflow.training.engine.inference import target_head_outputs
 
-        return target_head_outputs(self._task.network, states, features)
+        network = self._task.network
+        return target_head_outputs(network, states, features[:, : network.spec.context])
 
-    def _describer(self, chosen: np.ndarray, features: np.ndarray) -> Callable[[int, str, list[int]], str]:
+    def _describer(self, chosen: np.ndarray, features: np.ndarray, raw: np.ndarray) -> Describe:
         def describe(example: int, group: str, influential: list[int]) -> str:
             if group == PREVIOUS:
                 return str(self._task.network.states_in_words)
+            if group == LINEAR_MODEL_GROUP:
+                return "what entities with such a history were labelled"
             if influential:
                 return self._sentence(influential[0], features[example])
             # It is a category of an attribute or of the label file, which has a flag for each value.

@@ -173,6 +173,8 @@ def _refuse_blank_files(files: list[Path]) -> None:
 def _find_duplicates(con: Connection, data: DataConfig, source: EventTable) -> list[str]:
     """Pair the rows of `given` with those of `history` that are the same event."""
     columns = "newer.position AS in_given, older.position AS in_history, older.label"
+    event_labels = [column.alias for column in data.event_label_columns]
+    columns += "".join(f", older.{alias} AS older_{alias}" for alias in event_labels)
     if data.id:
         con.execute(
             f"""CREATE TABLE duplicates AS SELECT {columns}, id, newer.entity <> older.entity AS clashes
@@ -185,7 +187,7 @@ def _find_duplicates(con: Connection, data: DataConfig, source: EventTable) -> l
         )
         return [clash] if count else []
     # Without ids, equal rows are paired off one to one: two equal payments in one file stay two.
-    content = ["entity", "time", *data.field_columns]
+    content = ["entity", "time", *(alias for alias in data.field_columns if alias not in event_labels)]
     numbered = f"SELECT *, row_number() OVER (PARTITION BY {', '.join(content)} ORDER BY position) AS copy"
     equal = " AND ".join(f"newer.{name} IS NOT DISTINCT FROM older.{name}" for name in [*content, "copy"])
     con.execute(
@@ -202,10 +204,14 @@ def _merge(con: Connection, data: DataConfig, start: int, end: int) -> None:
     after = "(SELECT coalesce(max(position), -1) + 1 FROM history)"
     given_id = "given.id" if data.id else f"coalesce(in_history, given.position + {after})::VARCHAR"
     fields = "".join(f", {name}" for name in data.field_columns)
+    labels = [column.alias for column in data.event_label_columns]
+    given_fields = "".join(
+        f", coalesce({name}, older_{name}) AS {name}" if name in labels else f", {name}" for name in data.field_columns
+    )
     con.execute(
         f"""CREATE TABLE merged AS
         SELECT coalesce(place, -1) AS position, {given_id} AS id, entity, given.time,
-            coalesce(given.label, duplicates.label) AS label, known_at{fields}
+            coalesce(given.label, duplicates.label) AS label, known_at{given_fields}
         FROM given LEFT JOIN chosen USING (position) LEFT JOIN duplicates ON in_given = given.position
         WHERE given.time BETWEEN $start AND $end
         UNION ALL

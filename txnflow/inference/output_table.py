@@ -7,8 +7,7 @@ from txnflow.inference.ablation import REASONS, Reasons
 from txnflow.inference.examples import Columns
 from txnflow.inference.explainers import explainer_for
 from txnflow.inference.request import ScoreRequest
-from txnflow.inference.scorer import SCORE, Results
-from txnflow.prediction.outputs import score_column
+from txnflow.inference.scorer import Results
 
 _EXPLANATION_BATCH = 1 << 12
 
@@ -46,7 +45,7 @@ def _queue(results: Results, request: ScoreRequest, version: str) -> pa.Table:
         places = places[np.sort(first_by_entity)]
     places = places[: request.top]
 
-    computed = {SCORE: score_column(results.values[places])}
+    computed = results.value_columns(places)
     if alerts is not None:
         computed["alert"] = alerts[places]
         if request.by_entity:

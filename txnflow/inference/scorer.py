@@ -1,6 +1,6 @@
 """One pass of a model over a table, in bounded memory: read, validate, encode and compute.
 
-A task's anchor is the class that reads its examples: `EventInputs` for fraud, and `CutoffInputs` for a target.
+A task's anchor is the class that reads its examples: events, or entities at cutoffs.
 """
 
 import tempfile
@@ -29,12 +29,13 @@ from txnflow.inference.bundle.task import StoredTask
 from txnflow.inference.cutoff_examples import CutoffExampleBuilder
 from txnflow.inference.entity_embeddings import EntityEmbeddingBuilder, history_bounds
 from txnflow.inference.event_examples import EventExampleBuilder
+from txnflow.inference.event_target_examples import EventTargetExampleBuilder
 from txnflow.inference.examples import Chunk, Columns, ExampleBuilder
 from txnflow.inference.request import ScoreRequest
 from txnflow.inference.validation.checks import check_tables
 from txnflow.inference.validation.fields import check_drift
 from txnflow.inference.validation.findings import Finding, refuse_errors
-from txnflow.prediction.anchors import CutoffInputs, EventInputs
+from txnflow.prediction.anchors import CutoffInputs, EventInputs, EventTargetInputs
 from txnflow.prediction.outputs import score_column
 from txnflow.store.executors import Executor, executor
 from txnflow.store.job import ProgressReporter
@@ -50,6 +51,7 @@ _READ = 0.1
 _ENCODED = 0.5
 _EXAMPLE_BUILDERS: dict[type, Callable[..., ExampleBuilder]] = {
     EventInputs: EventExampleBuilder,
+    EventTargetInputs: EventTargetExampleBuilder,
     CutoffInputs: CutoffExampleBuilder,
 }
 
@@ -91,7 +93,7 @@ class Results:
 
     @cached_property
     def numbers(self) -> np.ndarray:
-        """For each row of the output, the index of its encoded example. For an event that is its row."""
+        """For each row of the output, the index of its encoded example. For fraud that is the event's row."""
         numbers = np.zeros(len(self.values), np.int64)
         if len(numbers):
             for chosen, output_rows in self.examples.chunks(self.con, self.folder):
@@ -109,13 +111,20 @@ class Results:
         """Some columns of `scored`, such as `entity` and `time`, in the order of the output."""
         return self.con.sql(_in_order(columns)).to_arrow_table()
 
+    def value_columns(self, output_rows: np.ndarray) -> Columns:
+        """An event gets its likeliest class, where an entity gets the probability of each."""
+        values = self.values[output_rows]
+        if self.examples.task and self.task.anchor is EventTargetInputs:
+            return {**self.task.output.prediction_columns(values)}
+        return {SCORE if self.examples.task else EMBEDDING: score_column(values)}
+
     def reader(self, *columns: str, extra: Callable[[np.ndarray], Columns] = lambda _: {}) -> pa.RecordBatchReader:
         """The same in batches, followed by the values and by the columns that `extra` makes of their output rows."""
         keys = self.con.sql(_in_order(columns)).to_arrow_reader(_BATCH_ROWS)
 
         def with_values(batch: pa.RecordBatch, start: int) -> pa.RecordBatch:
             output_rows = np.arange(start, start + len(batch))
-            values = {SCORE if self.examples.task else EMBEDDING: score_column(self.values[output_rows])}
+            values = self.value_columns(output_rows)
             return pa.record_batch(dict(zip(columns, batch.columns, strict=True)) | values | extra(output_rows))
 
         def batches() -> Iterator[pa.RecordBatch]:

@@ -64,7 +64,7 @@ class ScoringSummary(BaseModel):
 
     @property
     def noun(self) -> str:
-        return "entities" if self.target else "events"
+        return "events" if self.at is None else "entities"
 
     def as_json(self) -> dict[str, Any]:
         return self.model_dump(mode="json", exclude_unset=True)
@@ -73,8 +73,9 @@ class ScoringSummary(BaseModel):
         facts = []
         if self.target:
             facts.append(("Target", f"{self.target} ({self.shipped} model)"))
+        if self.at is not None:
             facts.append(("Cutoff", str(self.at)))
-        if self.classes:
+        if self.classes and self.at is not None:  # they are the order of an entity's probabilities
             facts.append(("Classes", ", ".join(self.classes)))
         if self.mean is not None:
             facts.append(("Mean score", number(self.mean)))
@@ -114,6 +115,9 @@ def summarize(results: Results) -> dict[str, Any]:
     if examples.task is None:
         return fields | {"width": results.values.shape[1], "pretrained": examples.model.is_pretrained}
     fields |= {"shipped": examples.task.candidates.shipped, "written": examples.count}
+    if examples.task.target:
+        output = examples.task.output
+        fields |= {"target": examples.task.target, "kind": output.kind, "classes": output.classes}
     if results.policy and results.alerts is not None:
         policy = results.policy
         fields |= {"threshold": policy.threshold, "policy": policy.describe(), "alerts": int(results.alerts.sum())}
@@ -126,9 +130,6 @@ def summarize_output(results: Results, output: pa.Table) -> dict[str, Any]:
         return {"written": len(output)}
     task = results.task
     return {
-        "target": task.target,
-        "kind": task.output.kind,
-        "classes": task.output.classes,
         "at": show_time(results.examples.cutoff, results.examples.config.data.time_unit),
         "rows": len(output),
         "written": len(output),

@@ -154,7 +154,7 @@ def _check_target(
     con: Connection, config: Config, name: str, periods: Periods, ingested: Path, result: CheckResult
 ) -> None:
     view = load_view(con, ingested, f"label.{name}", config.data)
-    builder = TargetExampleBuilder(con, config, name, periods, view.examples)
+    builder = TargetExampleBuilder(con, config, name, periods, view.examples or view.event_labels)
     counts = {part: count.model_dump() for part, count in builder.counts.items()}
     output = builder.output
     result.targets[name] = {"kind": output.kind, "classes": output.classes, "metric": output.metric, **counts}

@@ -11,18 +11,21 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from txnflow.config import Config
+from txnflow.config.data import DataConfig
+from txnflow.config.values import same_column
 from txnflow.data.label_files import label_file_columns
 from txnflow.data.sources.source import Files, InMemory, sources_of
 from txnflow.evaluation.cutoff_dataset import CutoffDataset
 from txnflow.evaluation.dataset import Dataset, ScoredExamples
 from txnflow.evaluation.event_dataset import EventDataset
+from txnflow.evaluation.event_target_dataset import EventTargetDataset
 from txnflow.evaluation.events import read_rows
 from txnflow.features.cutoffs import EXAMPLES, TargetSpec
 from txnflow.features.drift import Drift
 from txnflow.features.periods import microseconds
 from txnflow.inference.bundle.model import StoredModel
 from txnflow.inference.request import ExactTime, ScoreRequest
-from txnflow.inference.scorer import SCORE, run_model
+from txnflow.inference.scorer import run_model
 from txnflow.store.job import ProgressReporter
 
 
@@ -31,6 +34,7 @@ class ChampionScores:
     is_compared: np.ndarray
     """Which of the test examples are new to the champion too, and were scored by it."""
     scores: np.ndarray
+    """Those of classes are in the challenger's order, and then come any that only the champion has."""
     warnings: list[str] = field(default_factory=list)
     drift: list[Drift] = field(default_factory=list)
     period: tuple[int, int] | None = None
@@ -41,6 +45,10 @@ def score_champion(
     dataset: Dataset, test: ScoredExamples, champion: StoredModel, reporter: ProgressReporter
 ) -> ChampionScores | None:
     """None if the champion's task of that name has another definition."""
+    if champion.tasks[dataset.task.target].anchor is not dataset.task.anchor:
+        return None
+    if isinstance(dataset, EventTargetDataset):
+        return _score_target_events(dataset, test, champion, reporter)
     if isinstance(dataset, CutoffDataset):
         return _score_cutoffs(dataset, test, champion, reporter)
     assert isinstance(dataset, EventDataset)
@@ -52,7 +60,9 @@ def _champion_config(config: Config, champion: StoredModel) -> Config:
     trained = champion.info.config()
     fields = ("entity", "amount", "numeric", "categorical", "text", "counterparties", "attributes", "label_delay")
     data = config.data.model_copy(update={name: getattr(trained.data, name) for name in fields})
-    return trained.model_copy(update={"data": data, "runtime": config.runtime})
+    # The filter and the amount's factors are part of a model too.
+    meaning = {name: getattr(trained.data, name) for name in ("where", "quantity", "exchange_rate", "currency")}
+    return trained.model_copy(update={"data": data.model_copy(update=meaning), "runtime": config.runtime})
 
 
 def _score_events(
@@ -67,7 +77,8 @@ def _score_events(
     sources = sources_of(config.data)
     request = ScoreRequest(sources["data"], labels=sources.get("labels"), since=ExactTime(start), force=True)
     with run_model(champion, _champion_config(config, champion), request, reporter) as results:
-        scores = results.reader("id", "time").read_all()
+        keys = results.keys("id", "time")
+        scores = np.array(results.values)
         drift = champion.reference.field_drift(results.token_counts)
     warnings = [f"In the data of the comparison: {warning}" for warning in summary.warnings]
     if results.examples.count:
@@ -75,18 +86,44 @@ def _score_events(
     if results.examples.input_events.table.checksums["data"] != summary.sources["data"]:
         warnings.append("The source has changed since the challenger read it. Only events in both are compared.")
 
-    ids = read_rows(dataset.folder, test.numbers, ["id"])["id"].cast(pa.string())
-    events = pa.table({"id": ids, "time": test.time, "place": np.arange(len(test))}).filter(test.time < end)
-    scores = scores.set_column(0, "id", scores["id"].cast(pa.string()))
+    ids = read_rows(dataset.folder, test.numbers, ["id"])["id"]
+    is_compared, output_rows = _pair(ids, test, test.time < end, keys)
+    return ChampionScores(is_compared, scores[output_rows], warnings, drift, (start, end))
+
+
+def _pair(
+    ids: pa.ChunkedArray, test: ScoredExamples, is_new: np.ndarray, keys: pa.Table
+) -> tuple[np.ndarray, np.ndarray]:
+    """Which of the new test events the champion has scored, and their rows among the `keys` of its output."""
+    events = pa.table({"id": ids.cast(pa.string()), "time": test.time, "place": np.arange(len(test))}).filter(is_new)
+    scored = pa.table({"id": keys["id"].cast(pa.string()), "time": keys["time"], "row": np.arange(len(keys))})
     # The time must match too: where ids are positions, a changed source gives them to other events.
-    paired = events.join(scores, ["id", "time"], join_type="inner").sort_by("place")
-    return ChampionScores(
-        is_compared=np.isin(np.arange(len(test)), paired["place"].to_numpy()),
-        scores=paired[SCORE].to_numpy(),
-        warnings=warnings,
-        drift=drift,
-        period=(start, end),
-    )
+    paired = events.join(scored, ["id", "time"], join_type="inner").sort_by("place")
+    return np.isin(np.arange(len(test)), paired["place"].to_numpy()), paired["row"].to_numpy()
+
+
+def _score_target_events(
+    dataset: EventTargetDataset, test: ScoredExamples, champion: StoredModel, reporter: ProgressReporter
+) -> ChampionScores | None:
+    """The classes may differ, since new ones appear all the time."""
+    spec = dataset.spec
+    champion_spec = champion.task(spec.name).event_spec
+    settings = {"event_label", "label_delay", "label_values", "kind"}
+    if spec.target.model_dump(include=settings) != champion_spec.target.model_dump(include=settings):
+        return None
+    start = ExactTime(max(spec.test_start, champion_spec.test_start))
+    request = ScoreRequest(Files.of(dataset.config.data), target=spec.name, since=start, force=True)
+    with run_model(champion, _champion_config(dataset.config, champion), request, reporter) as results:
+        ids = pq.read_table(dataset.folder / EXAMPLES, columns=["id"])["id"].take(test.numbers)
+        is_compared, output_rows = _pair(ids, test, np.ones(len(test), bool), results.keys("id", "time"))
+        scores = results.values[output_rows]
+    warnings = [f"Scoring the champion's {spec.name}: {text}" for text in results.warnings if results.examples.count]
+    if spec.classes and champion_spec.classes:
+        places = {name: place for place, name in enumerate(dict.fromkeys(spec.classes + champion_spec.classes))}
+        aligned = np.zeros((len(scores), len(places)))
+        aligned[:, [places[name] for name in champion_spec.classes]] = scores
+        scores = aligned
+    return ChampionScores(is_compared, scores, warnings)
 
 
 def _score_cutoffs(
@@ -95,7 +132,7 @@ def _score_cutoffs(
     config = dataset.config
     spec = dataset.spec
     champion_spec = champion.task(spec.name).target_spec
-    if _definition(spec) != _definition(champion_spec):
+    if _definition(spec, config.data) != _definition(champion_spec, champion.info.config().data):
         return None
     is_new = np.ones(len(test), bool)
     if spec.target.is_split_by_time or champion_spec.target.is_split_by_time:
@@ -112,9 +149,10 @@ def _score_cutoffs(
     return ChampionScores(is_new, scores, warnings)
 
 
-def _definition(spec: TargetSpec) -> tuple[object, ...]:
+def _definition(spec: TargetSpec, data: DataConfig) -> tuple[object, ...]:
     settings = {"aggregate", "column", "horizon", "at_most", "at_least", "where", "label_values"}
-    return spec.target.model_dump(include=settings), spec.kind, spec.classes, spec.target.has_cutoffs
+    multipliers = data.amount_multipliers if same_column(spec.target.column or "", data.amount) else []
+    return spec.target.model_dump(include=settings), spec.kind, spec.classes, spec.target.has_cutoffs, multipliers
 
 
 def _as_entities_file(config: Config, spec: TargetSpec, champion_spec: TargetSpec, rows: pa.Table) -> pa.Table:

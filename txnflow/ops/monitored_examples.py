@@ -8,6 +8,7 @@ import numpy as np
 from txnflow.config import Config
 from txnflow.data.database import Connection, one
 from txnflow.data.encoding.example_builder import aggregate_sql, label_sql, number_examples
+from txnflow.data.event_labels import with_numbered_labels
 from txnflow.data.headers import quoted
 from txnflow.data.label_files import load_examples
 from txnflow.data.sources.source import Source
@@ -20,11 +21,12 @@ from txnflow.inference.bundle.model import StoredModel
 from txnflow.inference.bundle.task import StoredTask
 from txnflow.inference.cutoff_examples import CutoffExampleBuilder, target_reach
 from txnflow.inference.event_examples import EventExampleBuilder
+from txnflow.inference.event_target_examples import EventTargetExampleBuilder
 from txnflow.inference.input_tables import InputReader
 from txnflow.inference.request import ScoreRequest
 from txnflow.inference.scorer import Results
 from txnflow.ops.freshness import EXPORT_LAG, check_labels, check_positives, is_overdue
-from txnflow.prediction.anchors import CutoffInputs, EventInputs
+from txnflow.prediction.anchors import CutoffInputs, EventInputs, EventTargetInputs
 
 _MIN_CUTOFF_DAYS = 3
 """Fewer do not show how often a label file gets rows."""
@@ -45,6 +47,26 @@ class MonitoredEvents(EventExampleBuilder):
         labelled = self.model.reference.inputs.counts.get("labelled")
         yield from check_labels(period, due, labelled.typical if labelled else 0, data.time_unit)
         yield from check_positives(period, due, "a fraud", data.time_unit)
+
+
+class MonitoredTargetEvents(EventTargetExampleBuilder):
+    def read(self, con: Connection) -> None:
+        super().read(con)
+        if self.count:
+            events = with_numbered_labels("merged", self.spec.target)
+            query = f"SELECT time, coalesce(label, 'nan') AS label FROM {events} WHERE position >= 0 ORDER BY position"
+            self._labels = con.execute(query, {"classes": self.spec.classes}).fetchnumpy()
+
+    def mature_labels(self, results: Results, as_of: int) -> np.ndarray:
+        """As for fraud."""
+        return np.where(self._labels["time"] <= as_of - self.spec.delay, self._labels["label"], np.nan)
+
+    def check_freshness(self, period: ScoredExamples, as_of: int) -> Iterator[str]:
+        unit = self.config.data.time_unit
+        due = as_of - self.spec.delay - EXPORT_LAG
+        yield from check_labels(period, due, self.spec.labelled_share, unit)
+        if self.task.output.has_alerts:
+            yield from check_positives(period, due, "positive", unit)
 
 
 class MonitoredCutoffs(CutoffExampleBuilder):
@@ -156,7 +178,9 @@ class MonitoredCutoffs(CutoffExampleBuilder):
             yield from check_positives(period, due, "positive", unit)
 
 
-MONITORED_EXAMPLES: dict[type, type[MonitoredEvents | MonitoredCutoffs]] = {
+MonitoredExamples = MonitoredEvents | MonitoredTargetEvents | MonitoredCutoffs
+MONITORED_EXAMPLES: dict[type, type[MonitoredExamples]] = {
     EventInputs: MonitoredEvents,
+    EventTargetInputs: MonitoredTargetEvents,
     CutoffInputs: MonitoredCutoffs,
 }

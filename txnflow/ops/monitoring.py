@@ -23,7 +23,7 @@ from txnflow.inference.scorer import Results, run_examples
 from txnflow.inference.validation.findings import Finding
 from txnflow.ops.freshness import days_with_events, is_overdue
 from txnflow.ops.health_checks import MONITORED, check_drift, check_predictions, check_volume
-from txnflow.ops.monitored_examples import MONITORED_EXAMPLES, MonitoredCutoffs, MonitoredEvents
+from txnflow.ops.monitored_examples import MONITORED_EXAMPLES, MonitoredExamples
 from txnflow.ops.tracking.model_references import locate_model
 from txnflow.store.home import Home
 from txnflow.store.job import LiveReporter, LiveStatus
@@ -151,7 +151,7 @@ def monitor(
     return report
 
 
-def _spoils_the_period(finding: Finding, examples: MonitoredEvents | MonitoredCutoffs) -> bool:
+def _spoils_the_period(finding: Finding, examples: MonitoredExamples) -> bool:
     """A finding about earlier days does so only if it is an error, which makes the period's scores wrong.
 
     The reference profile ends with validation. So a few odd days between that and the end of the training table may
@@ -187,7 +187,7 @@ def _check_feed(results: Results, as_of: int, is_now: bool) -> tuple[list[str], 
     ], []
 
 
-def _scored_examples(results: Results, examples: MonitoredEvents | MonitoredCutoffs, as_of: int) -> ScoredExamples:
+def _scored_examples(results: Results, examples: MonitoredExamples, as_of: int) -> ScoredExamples:
     """An example counts as labelled if its label is mature."""
     scores = {MONITORED: np.array(results.values)}
     if not examples.count:

@@ -76,7 +76,7 @@ class ScheduledScoring:
             request = self.request
             if task.target is None:
                 request = with_trained_labels(self.home, self.model, request, None)
-            if log is None or task.anchor is not EventInputs:
+            if log is None or not issubclass(task.anchor, EventInputs):
                 return self._score(_ending_at_midnight(request, day), with_dates(self.output, day))
             log.refresh()
             warnings = self._score_missed_files(log, request, day) if has_dates(request.data) else []

@@ -11,7 +11,9 @@ from typing import TYPE_CHECKING, ClassVar, Protocol, Self
 import numpy as np
 
 from txnflow.config.root import RuntimeConfig
+from txnflow.features.cutoff_candidates import open_candidates
 from txnflow.features.cutoffs import Cutoffs
+from txnflow.features.event_targets import LabelledEvents
 from txnflow.features.prepared import Examples, Sequences
 from txnflow.features.tokenizer import LONGEST_GAP, MISSING
 
@@ -82,20 +84,36 @@ class EventInputs:
         return score_examples(network, self.sequences, self.examples, chosen, device).astype(np.float64)
 
 
+class EventTargetInputs(EventInputs):
+    """The same for a target, whose examples are some of the events, with features of its own."""
+
+    chunk_size: ClassVar[int] = 1 << 12
+
+    @classmethod
+    def open(cls, folder: Path) -> Self:
+        events = LabelledEvents.open(folder)
+        unused = np.zeros(0, np.int8)
+        examples = Examples(events.time, unused, unused, unused, events.entity_hash, events.context, events.row)
+        return cls(Sequences.open(folder), examples)
+
+
 @dataclass(frozen=True)
 class CutoffInputs:
     """Each example is an entity at a cutoff, which sees the entity's events before that time."""
 
     sequences: Sequences
     cutoffs: Cutoffs
+    candidates: np.ndarray | None = None
+    """With many classes, the short list that LightGBM scores."""
     chunk_size: ClassVar[int] = 1 << 12
 
     @classmethod
     def open(cls, folder: Path) -> Self:
-        return cls(Sequences.open(folder), Cutoffs.open(folder))
+        return cls(Sequences.open(folder), Cutoffs.open(folder), open_candidates(folder))
 
     def features(self, chosen: np.ndarray) -> np.ndarray:
-        return self.cutoffs.context[chosen]
+        context = self.cutoffs.context[chosen]
+        return context if self.candidates is None else np.column_stack([context, self.candidates[chosen]])
 
     def network_outputs(self, network: "Network", chosen: np.ndarray, device: "torch.device") -> np.ndarray:
         from txnflow.training.engine.devices import World

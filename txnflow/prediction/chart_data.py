@@ -28,3 +28,13 @@ class Decile(BaseModel):
     label: float
     residuals: tuple[float, float, float]
     """The quartiles of the label minus the score."""
+
+
+class Confusion(BaseModel):
+    """Test examples of one class that were taken for another."""
+
+    label: str
+    prediction: str
+    examples: int
+    of: int
+    """All test examples of the true class."""

@@ -2,10 +2,11 @@
 
 import numpy as np
 
-from txnflow.prediction.chart_data import CalibrationBin, Curve, Decile
+from txnflow.prediction.chart_data import CalibrationBin, Confusion, Curve, Decile
 
 _CALIBRATION_EDGES = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 0.6, 0.9)
 _CURVE_POINTS = 150
+_CONFUSIONS = 10
 
 
 def curve(label: np.ndarray, score: np.ndarray, amount: np.ndarray | None) -> Curve:
@@ -51,7 +52,15 @@ def deciles(label: np.ndarray, score: np.ndarray) -> list[Decile]:
     ]
 
 
-def confusion_matrix(label: np.ndarray, probabilities: np.ndarray) -> list[list[int]]:
-    classes = probabilities.shape[1]
-    cells = np.bincount(label.astype(int) * classes + probabilities.argmax(axis=1), minlength=classes**2)
-    return cells.reshape(classes, classes).tolist()
+def confusion_matrix(label: np.ndarray, prediction: np.ndarray, classes: int) -> np.ndarray:
+    return np.bincount(label.astype(int) * classes + prediction, minlength=classes**2).reshape(classes, classes)
+
+
+def commonest_confusions(matrix: np.ndarray, names: list[str]) -> list[Confusion]:
+    errors = matrix * ~np.eye(len(matrix), dtype=bool)
+    cells = (divmod(cell, len(matrix)) for cell in np.argsort(-errors, axis=None, kind="stable")[:_CONFUSIONS])
+    return [
+        Confusion(label=names[row], prediction=names[column], examples=errors[row, column], of=matrix[row].sum())
+        for row, column in cells
+        if errors[row, column]
+    ]

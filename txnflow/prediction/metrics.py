@@ -14,7 +14,8 @@ MetricDraws = dict[str, np.ndarray]
 Meter = Callable[[np.ndarray], MetricDraws]
 """From weights [entities, resamples] to each metric [resamples]."""
 
-NEED_PROBABILITIES = {"log_loss", "brier", "expected_per_fraud"}
+NEED_PROBABILITIES = {"log_loss", "brier", "expected_per_fraud", "top_3_accuracy"}
+NEED_PROBABILITIES |= {"automatic_share", "automatic_precision"}
 _TINY = 1e-15
 
 
@@ -132,6 +133,30 @@ def review_meter(label: np.ndarray, score: np.ndarray, entity: np.ndarray, day: 
             reviews += reviewed.sum(0)
             finds += blocked.sum(0)
         return {f"entity_precision_at_{k}": ratio(finds, reviews * has_fraud.any())}
+
+    return measure
+
+
+def macro_f1_meter(label: np.ndarray, prediction: np.ndarray, is_right: np.ndarray, entity: np.ndarray) -> Meter:
+    """The mean F1 of the classes that occur or are predicted. A place below 0 counts as one more class."""
+    classes = int(max(label.max(initial=0), prediction.max(initial=0))) + 2
+    hits = _by_entity(label + 1, classes, entity, is_right)
+    mentions = _by_entity(label + 1, classes, entity) + _by_entity(prediction + 1, classes, entity)
+
+    def measure(weights: np.ndarray) -> MetricDraws:
+        f1 = ratio(2 * (hits @ weights), mentions @ weights)
+        return {"macro_f1": ratio(np.nansum(f1, axis=0), np.isfinite(f1).sum(axis=0))}
+
+    return measure
+
+
+def automation_meter(is_automatic: np.ndarray, is_right: np.ndarray, entity: np.ndarray) -> Meter:
+    """The share of the examples that are labelled without a person, and the share of those that are right."""
+    mean_of_terms = mean_meter({"automatic": is_automatic, "right": is_automatic & is_right}, entity)
+
+    def measure(weights: np.ndarray) -> MetricDraws:
+        means = mean_of_terms(weights)
+        return {"automatic_share": means["automatic"], "automatic_precision": ratio(means["right"], means["automatic"])}
 
     return measure
 

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from txnflow.features.cutoffs import TARGET_SPEC, TargetSpec
-from txnflow.prediction.anchors import CutoffInputs, EventInputs, Inputs
+from txnflow.features.cutoffs import TARGET_SPEC, BaseTargetSpec
+from txnflow.prediction.anchors import CutoffInputs, EventInputs, EventTargetInputs, Inputs
 from txnflow.prediction.outputs import OUTPUT_TYPES, Binary, OutputType
 
 
@@ -25,13 +25,13 @@ class PredictionTask:
         return cls(None, EventInputs, Binary(metric))
 
     @classmethod
-    def of_target(cls, spec: TargetSpec) -> Self:
+    def of_target(cls, spec: BaseTargetSpec) -> Self:
         output = OUTPUT_TYPES[spec.kind].of(spec.metric, spec.classes, spec.one_signed_mean)
-        return cls(spec.name, CutoffInputs, output)
+        return cls(spec.name, EventTargetInputs if spec.target.event_label else CutoffInputs, output)
 
     @classmethod
     def of(cls, folder: Path) -> Self:
         """The task of a stage's or a model's folder. Only a target's folder has a question.json."""
         if (folder / TARGET_SPEC).exists():
-            return cls.of_target(TargetSpec.read(folder / TARGET_SPEC))
+            return cls.of_target(BaseTargetSpec.read(folder / TARGET_SPEC))
         return cls.fraud()

@@ -8,7 +8,7 @@ from typing import Any
 from txnflow.config import Config
 from txnflow.config.added_fields import stable_dump
 from txnflow.config.root import STAGES
-from txnflow.config.targets import aggregated_columns
+from txnflow.config.targets import target_columns
 from txnflow.errors import ConfigError
 
 MODEL, PREDICTIONS, METRICS, REPORT = "model", "predictions.parquet", "metrics.json", "report.html"
@@ -140,8 +140,8 @@ def _ingest_settings(config: Config, _: str | None) -> dict[str, Any]:
     settings = {"data": _settings_except()(config, None)["data"]}
     del settings["data"]["as_of"]
     for name, target in config.targets.items():
-        with_label_file = _settings_except()(config, name)[TARGETS][name] if target.labels else None
-        settings[node_name("label", name)] = [aggregated_columns(name, target), with_label_file]
+        of_labels = None if target.aggregate else _settings_except()(config, name)[TARGETS][name]
+        settings[node_name("label", name)] = [target_columns(name, target), of_labels]
         if target.has_own_test_cutoffs:
             settings["test_start"] = stable_dump(config.split)["test_start"]
     for task in config.tasks:
@@ -153,7 +153,7 @@ def _ingest_settings(config: Config, _: str | None) -> dict[str, Any]:
 _STAGES = (
     Stage(
         name=INGEST,
-        version=2,
+        version=3,
         description="Read the table, its side tables and the label files into typed shards.",
         run="txnflow.pipeline.stages.ingest:run",
         settings=_ingest_settings,
@@ -200,7 +200,7 @@ _STAGES = (
     ),
     Stage(
         name="evaluate",
-        version=8,
+        version=9,
         description="Fit LightGBM, select a model on validation, and score the test period.",
         run="txnflow.pipeline.stages.evaluate:run",
         settings=_settings_except(join_paths=True),
@@ -208,7 +208,7 @@ _STAGES = (
     ),
     Stage(
         name="decide",
-        version=3,
+        version=4,
         description="Apply the alert policy, and measure the incumbent and the slices.",
         run="txnflow.pipeline.stages.decide:run",
         settings=_settings_except(join_paths=True, deciding=True),
@@ -217,7 +217,7 @@ _STAGES = (
     ),
     Stage(
         name="report",
-        version=4,
+        version=5,
         description="Write the HTML report.",
         run="txnflow.pipeline.stages.report:run",
         settings=_settings_except(deciding=True),
@@ -254,6 +254,26 @@ _TARGET_STAGES = {
     "decide": replace(STAGE_DEFINITIONS["decide"], reads={"label": _EVERY_FILE, "evaluate": _EVERY_FILE}),
 }
 """A target's examples come from its label stage, where fraud's come from prepare."""
+_EVENT_TARGET_STAGES = _TARGET_STAGES | {
+    "label": replace(
+        STAGE_DEFINITIONS["label"],
+        version=1,
+        run="txnflow.pipeline.stages.label_events:run",
+        reads={INGEST: _VIEW_FILES, "prepare": _PREPARED_FILES},
+    ),
+    "finetune": replace(
+        _TARGET_STAGES["finetune"],
+        version=1,
+        description="Train a target's head on its labelled events.",
+        reads=_TARGET_STAGES["finetune"].reads | {"label": ("sequences.arrow", "event_examples.arrow")},
+    ),
+}
+
+
+def _stages_of(config: Config, target: str | None) -> dict[str, Stage]:
+    if target is None:
+        return STAGE_DEFINITIONS
+    return _EVENT_TARGET_STAGES if config.targets[target].event_label else _TARGET_STAGES
 
 
 def graph(config: Config) -> list[Node]:
@@ -261,7 +281,7 @@ def graph(config: Config) -> list[Node]:
     nodes: list[Node] = []
 
     def add(name: str, target: str | None = None, skipped: str | None = None, **changes: Any) -> None:
-        stage = replace((_TARGET_STAGES if target else STAGE_DEFINITIONS)[name], **changes)
+        stage = replace(_stages_of(config, target)[name], **changes)
         earlier = [node for node in nodes if node.stage.name in stage.reads and not node.skipped]
         if name == "report":
             after = {node.name: node.name for node in earlier}
@@ -288,7 +308,7 @@ def graph(config: Config) -> list[Node]:
     for task in config.tasks or [None]:
         add("evaluate", task, skipped)
         if config.tasks and config.needs_deciding(task):
-            reads = (_TARGET_STAGES if task else STAGE_DEFINITIONS)["decide"].reads
+            reads = _stages_of(config, task)["decide"].reads
             add("decide", task, reads={INGEST: _VIEW_FILES, **reads} if any(config.columns_to_decide(task)) else reads)
         publish(predictions_file(task))
     add("report", skipped=skipped)

@@ -74,7 +74,9 @@ def test_a_label_files_columns_are_those_of_each_examples_own_row(run, tables):
 def test_an_incumbent_that_names_classes_misses_where_it_names_none(run, tables):
     figures, test = results(run, "segment")
     guesses = tables["people.csv"].set_index("customer")["guess"][test["entity"]]
-    assert figures["test"]["incumbent"] == {"accuracy": pytest.approx(guesses.notna().mean()), "log_loss": None}
+    incumbent = figures["test"]["incumbent"]
+    assert incumbent["accuracy"] == pytest.approx(guesses.notna().mean())
+    assert [incumbent[name] for name in ("log_loss", "top_3_accuracy", "automatic_share")] == [None] * 3
     assert any("count as misses" in warning for warning in figures["warnings"])
 
 

@@ -1,7 +1,7 @@
 """A target's examples, as SQL over the `events` table: each one's entity, cutoff, label and part.
 
 They end up in `examples`: number, who (the entity's number), entity, cutoff, part, answer (the label as text), label,
-and the label file's columns fn0.. and fc0..
+and the label file's columns fn0.. and fc0.. An example that is an event has its `id`, and its time as the cutoff.
 """
 
 from dataclasses import dataclass, field
@@ -14,6 +14,7 @@ from txnflow.config.targets import Kind, Target
 from txnflow.config.values import format_duration, same_column
 from txnflow.data.database import Connection, literal, one
 from txnflow.data.encoding.label_times import hash_sql, keeps_labels
+from txnflow.data.event_labels import refuse_unknown_spellings, with_labels
 from txnflow.data.headers import quoted
 from txnflow.data.label_files import LabelFileFacts, label_file_columns
 from txnflow.data.leakage import refuse_leaking_inputs, suspects
@@ -27,15 +28,18 @@ from txnflow.features.periods import (
     PERIODS,
     PartCounts,
     Periods,
+    labels_as_of,
     microseconds,
     show_day,
     show_time,
     time_of,
 )
-from txnflow.prediction.outputs import OUTPUT_TYPES
+from txnflow.prediction.outputs import OUTPUT_TYPES, UNSEEN
 
 MOST_EXAMPLES = 5_000_000
-MOST_CLASSES = 100
+MOST_CLASSES = 1_000
+_MOST_SCORES = 100_000_000
+"""Validation and the test hold each model's probability of every class for every example in memory."""
 _FEW_EXAMPLES = 20
 _MISSING_FROM_HORIZON = 0.05
 """A horizon falls into a hole if more than this share of it lies there."""
@@ -105,7 +109,7 @@ class TargetExampleBuilder:
     name: str
     periods: Periods
     label_file: LabelFileFacts | None = None
-    """For a target with a label file, whose rows are in the table `listed`."""
+    """For a target with an `event_label`, or with a label file, whose rows are then in the table `listed`."""
     warnings: list[str] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
 
@@ -113,15 +117,22 @@ class TargetExampleBuilder:
         self.target = self.config.targets[self.name]
         self.last_time: int = one(self.con, "SELECT max(time) FROM events")[0]
         self._parts_in_holes: set[int] = set()
-        kind = self._from_file() if self.target.labels else self._from_later_events()
+        if self.target.event_label:
+            kind = self._from_event_labels()
+        else:
+            kind = self._from_file() if self.target.labels else self._from_later_events()
         labels_from = self.config.split.labels_from
         first = -NEVER if labels_from is None else self._time(labels_from, "split.labels_from")
         is_kept = f"part = 2 OR (cutoff >= {first} AND {keeps_labels(self.config)})"
         columns = "".join(f", {column.alias}" for column in label_file_columns(self.name, self.target))
+        order = f"{columns}, answer, part"
+        if self.target.event_label:
+            columns = ", id"
+            order = ", length(id), id"
         query = f"SELECT entity, cutoff, part, answer, label{columns} FROM unfiltered WHERE {is_kept}"
-        number_examples(self.con, query, f"{columns}, answer, part")
+        number_examples(self.con, query, order)
         self.con.execute("DROP TABLE unfiltered")
-        self.output = OUTPUT_TYPES[kind].fitted(self.target.metric, self._find_classes, self._training_labels)
+        self.output = OUTPUT_TYPES[kind].fitted(self.target.metric, self._find_classes, self.training_labels)
         self.counts = {part: self._count(number) for number, part in enumerate(PERIODS)}
         if self.output.problem:
             self.problems.append(f"targets.{self.name}: {self.output.problem}")
@@ -131,6 +142,19 @@ class TargetExampleBuilder:
         )
         if self.target.labels:
             self._refuse_leaking_inputs()
+        if self.target.event_label:
+            self._refuse_leaking_fields()
+            self.con.execute(f"UPDATE examples SET label = {UNSEEN} WHERE label IS NULL")
+
+    def _refuse_leaking_fields(self) -> None:
+        """A text may well decide the label, as a keyword decides a category."""
+        data = self.config.data
+        inputs = [column for column in suspects(data.columns, data) if column.setting != "data.text"]
+        selected = "".join(f", {column.alias}" for column in inputs)
+        query = f"SELECT number AS position, examples.entity, label{selected} FROM examples JOIN events USING (id)"
+        rows = sum(count.examples for count in self.counts.values())
+        examples = Shards.of_table(self.con, f"({query})")
+        refuse_leaking_inputs(examples, rows, inputs, f"the label of {self.name}", self.output.correlates)
 
     def _refuse_leaking_inputs(self) -> None:
         """An event's own fields were known at a later cutoff, but attributes describe the entity."""
@@ -146,7 +170,7 @@ class TargetExampleBuilder:
         rows = sum(count.examples for count in self.counts.values())
         refuse_leaking_inputs(examples, rows, inputs, f"the label of {self.name}", self.output.correlates)
 
-    def _training_labels(self) -> np.ndarray:
+    def training_labels(self) -> np.ndarray:
         return self.con.sql("SELECT label FROM examples WHERE part = 0 ORDER BY number").fetchnumpy()["label"]
 
     def _time(self, moment: int | float | str, setting: str) -> int:
@@ -168,6 +192,32 @@ class TargetExampleBuilder:
         # A test period that is counted back from the end of the data has its last event in it.
         is_rolling = self.config.split.test_start is None and self.config.split.test_end is None
         return max(self.last_time, self.periods.test_end) if is_rolling else self.last_time
+
+    @property
+    def label_delay(self) -> timedelta:
+        return self.config.data.label_delay if self.target.label_delay is None else self.target.label_delay
+
+    def _from_event_labels(self) -> Kind:
+        """As for fraud, all is fitted on the labels that were known when the test began."""
+        facts = self.label_file
+        assert facts and facts.kind
+        self.warnings += facts.warnings
+        target = self.target.model_copy(update={"kind": facts.kind})
+        refuse_unknown_spellings(self.con, "events", self.name, target)
+        periods = self.periods
+        known_at = f"time + {microseconds(self.label_delay)}"
+        part = f"""CASE WHEN time >= {periods.test_start} THEN CASE WHEN time < {periods.test_end} THEN 2 END
+            WHEN {known_at} < {periods.test_start} THEN (time >= {periods.validation_start})::TINYINT END::TINYINT"""
+        self.con.execute(
+            f"""CREATE TABLE unfiltered AS FROM (
+                SELECT id, entity, time AS cutoff, {part} AS part, answer, label FROM {with_labels("events", target)}
+                WHERE {known_at} <= {labels_as_of(self.config.data, self.last_time)}
+            ) WHERE part IS NOT NULL AND answer IS NOT NULL"""
+        )
+        labels_from = self.config.split.labels_from
+        first = -NEVER if labels_from is None else self._time(labels_from, "split.labels_from")
+        self._refuse_too_many(one(self.con, f"SELECT count(*) FROM unfiltered WHERE cutoff >= {first}")[0])
+        return facts.kind
 
     def _from_later_events(self) -> Kind:
         con = self.con
@@ -263,6 +313,7 @@ class TargetExampleBuilder:
     def _refuse_too_many(self, count: int) -> None:
         if count > MOST_EXAMPLES:
             cure = "Take a sample of its label file" if self.target.labels else f"Raise targets.{self.name}.every"
+            cure = "Set split.labels_from, to fit on the latest labels" if self.target.event_label else cure
             problem = f"The target {self.name} has {count:,} examples, and the limit is {MOST_EXAMPLES:,}"
             raise DataError(f"{problem}. {cure}.")
 
@@ -338,15 +389,16 @@ class TargetExampleBuilder:
         classes = [answer for (answer,) in self.con.sql(query).limit(MOST_CLASSES + 1).fetchall()]
         if len(classes) > MOST_CLASSES:
             raise DataError(
-                f"The target {self.name} has more than the limit of {MOST_CLASSES} classes, such as "
+                f"The target {self.name} has more than the limit of {MOST_CLASSES:,} classes, such as "
                 f"{quoted(classes[-1])}. Merge some, or for amounts set targets.{self.name}.kind: regression."
             )
         query = f"SELECT count(*), min(answer) FROM examples WHERE {_CLASS_NUMBER} IS NULL"
         unseen, example = one(self.con, query, {"classes": classes})
         if unseen and classes:
+            effect = "count as misses" if self.target.event_label else "are scored, and left out of the metrics"
             self.warnings.append(
                 f"{unseen:,} test examples of {self.name} have a class that no other example has, such as "
-                f"{quoted(example)}. They are scored, and left out of the metrics."
+                f"{quoted(example)}. They {effect}."
             )
         return classes
 
@@ -364,9 +416,15 @@ class TargetExampleBuilder:
         subject = f"The target {self.name} has"
         if not examples:
             self.problems.append(f"{subject} no {_PART_NAMES[part]} examples. {self._why_empty(PERIODS[part])}")
+        elif part and examples * self.output.width > _MOST_SCORES:
+            self.problems.append(
+                f"{subject} {examples:,} {_PART_NAMES[part]} examples, and with {self.output.width:,} classes the "
+                f"limit is {_MOST_SCORES // self.output.width:,}. Shorten split.{PERIODS[part]}."
+            )
         elif distinct_labels < 2:
             only = self.output.label_in_words(mean, quoted(as_read))
             settings = "label_values or the label file" if self.target.labels else "horizon, where, at_most or at_least"
+            settings = "event_label or label_values" if self.target.event_label else settings
             findings = self.warnings if PERIODS[part] == "test" else self.problems
             findings.append(
                 f"{subject} only one class in {_PART_NAMES[part]}: all {examples:,} labels are {only}. "
@@ -395,6 +453,13 @@ class TargetExampleBuilder:
             "test": (periods.test_start, periods.test_end if file else self._known_until),
         }[part]
         span = f"{self._show(start)} to {self._show(end)}"
+        if target.event_label:
+            known = "data.as_of, or else the last event" if part == "test" else "the start of the test"
+            return (
+                f"No event from {span} has a value in column {quoted(target.event_label)} that is known, "
+                f"{format_duration(self.label_delay)} later, by {known}. Move split, or check "
+                f"targets.{self.name}.label_delay."
+            )
         if file:
             known = "" if part == "test" else " and is known by then, by labels.known_at or else data.label_delay"
             return f"No cutoff lies in {span}{known}. Move split, or give the file a part column."

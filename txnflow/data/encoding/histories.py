@@ -15,6 +15,7 @@ from txnflow.features import cutoff_aggregates
 from txnflow.features.attributes import AttributeEncoder
 from txnflow.features.column_files import create_columns
 from txnflow.features.cutoff_aggregates import cutoff_feature
+from txnflow.features.cutoff_candidates import candidate_features
 from txnflow.features.cutoff_histories import Histories
 from txnflow.features.cutoffs import CUTOFFS, TargetSpec
 from txnflow.features.item_factors import FactorsByCategory
@@ -101,9 +102,9 @@ def encode_cutoffs(
 def cutoff_features(
     data: DataConfig, tokenizer: Tokenizer, attributes: AttributeEncoder, spec: TargetSpec, factors: FactorsByCategory
 ) -> list[FeatureSpec]:
-    """Exactly those that a stored target lists, in its order."""
+    """The columns of LightGBM's table: exactly those that a stored target lists, and any short list."""
     available = available_features(data, tokenizer, attributes, spec, factors)
-    return [available[place] for place in select(available, spec)]
+    return [*(available[place] for place in select(available, spec)), *candidate_features(spec)]
 
 
 def available_features(

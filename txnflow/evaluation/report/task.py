@@ -35,6 +35,8 @@ class TaskReport:
     metrics: Metrics
     details: Details = field(default_factory=lambda: Details(resampled={}, fusion={}, gbdt_trees=0))
     """Only the page needs them. A verdict does not."""
+    is_on_events: bool = False
+    """Whether a target's examples are events, as fraud's are."""
 
     @property
     def name(self) -> str:
@@ -42,7 +44,7 @@ class TaskReport:
 
     @property
     def example_noun(self) -> str:
-        return "example" if self.target else "event"
+        return "example" if self.target and not self.is_on_events else "event"
 
     @property
     def positive_noun(self) -> str:
@@ -148,6 +150,8 @@ def _oriented(estimate: Estimate, metric: str, origin: float = 0) -> Estimate:
 def describe_task(target: Target | None) -> str:
     if target is None:
         return "It predicts whether an event is fraud."
+    if target.event_label:
+        return f'It predicts each event\'s "{target.event_label}".'
     if target.labels:
         cutoff = target.labels.cutoff_column
         when = f'as of its "{cutoff}"' if cutoff else "from all of its events"

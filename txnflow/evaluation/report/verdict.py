@@ -17,7 +17,7 @@ from txnflow.evaluation.report.wording import (
     percent,
     tone_of,
 )
-from txnflow.evaluation.results import BASELINE, FEW_ENTITIES, FEW_EXAMPLES, LEAKAGE, Counts
+from txnflow.evaluation.results import AUTOMATIC_PRECISION, BASELINE, FEW_ENTITIES, FEW_EXAMPLES, LEAKAGE, Counts
 
 _USE = "Can I use it?"
 _MEANINGS = {
@@ -57,6 +57,8 @@ def answers(task: TaskReport) -> list[Answer]:
     cards = [_usability(task)[2]]
     if "precision" in task.metrics.test[task.metrics.shipped]:
         cards.append(_alerts(task))
+    if "automatic_share" in task.metrics.test[task.metrics.shipped]:
+        cards.append(automation(task))
     if task.metrics.totals:
         cards.append(totals(task))
     if task.incumbent:
@@ -198,6 +200,24 @@ def _alerts(task: TaskReport) -> Answer:
         return Answer(question, "Not measured", text)
     caught = round(figures["recall"] * task.positives())
     return Answer(question, f"{caught:,} of {count(task.positives(), task.positive_noun)}", text)
+
+
+def automation(task: TaskReport) -> Answer:
+    """For a task that predicts a class."""
+    metrics = task.metrics
+    figures = metrics.test[metrics.shipped]
+    question = f"What can be labelled automatically, at {AUTOMATIC_PRECISION:.0%} precision?"
+    if metrics.automatic_from is None:
+        text = (
+            f"On validation, not even its most confident predictions were right {AUTOMATIC_PRECISION:.0%} of the time."
+        )
+        return Answer(question, "Nothing", text)
+    text = (
+        f"Validation reached that precision with the predictions of probability {metrics.automatic_from:.3f} or more."
+    )
+    if figures["automatic_precision"] is not None:
+        text += f" On the test, {percent(figures['automatic_precision'])} of those are right."
+    return Answer(question, f"{percent(figures['automatic_share'])} of the {task.example_noun}s", text)
 
 
 def totals(task: TaskReport) -> Answer:

@@ -22,6 +22,7 @@ MODEL_TITLES = {
     "recency": "Recency rule",
     "frequency": "Frequency rule",
     "last_period": "Last-period rule",
+    "usual_label": "Usual label",
     "constant": "Constant",
     "zero": "Always 0",
     "scratch": "Network, not pretrained",
@@ -38,6 +39,7 @@ MODEL_NAMES = {
     "recency": "a rule on the time since the last event",
     "frequency": "a rule on the number of active days",
     "last_period": "a rule on the last period's value",
+    "usual_label": "the usual label among earlier events",
     "constant": "the same prediction for all",
     "zero": "always predicting 0",
     "scratch": "the network without pretraining",
@@ -52,6 +54,10 @@ _METRIC_TITLES = {
     "loss": "Loss",
     "log_loss": "Log loss",
     "accuracy": "Accuracy",
+    "macro_f1": "Macro F1",
+    "top_3_accuracy": "Top-3 accuracy",
+    "automatic_share": "Labelled automatically",
+    "automatic_precision": "Precision of the automatic labels",
     "mae": "Mean absolute error",
     "rmse": "Root mean squared error",
     "tweedie_deviance": "Tweedie deviance",
@@ -156,7 +162,7 @@ def metric_name(metric: str) -> str:
 
 
 def figure(value: float | None, metric: str) -> str:
-    if metric.startswith(("precision", "recall", "alert_rate", "money_at", "entity_precision")):
+    if metric.startswith(("precision", "recall", "alert_rate", "money_at", "entity_precision", "automatic")):
         return percent(value)
     return number(value, {"brier": 5, "cost": 0}.get(metric))
 

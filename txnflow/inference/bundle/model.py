@@ -25,7 +25,8 @@ from txnflow.config.addresses import is_address
 from txnflow.errors import ConfigError, DamagedError, argument, did_you_mean, override_argument
 from txnflow.features.aggregate_plan import AggregatePlan
 from txnflow.features.attributes import AttributeEncoder
-from txnflow.features.feature_groups import FeatureGroup, event_features, feature_groups
+from txnflow.features.event_targets import EventTargetEncoder
+from txnflow.features.feature_groups import FeatureGroup, event_features, feature_groups, feature_specs
 from txnflow.features.metadata import FEATURE_METADATA, FeatureMetadata
 from txnflow.features.prepared import JOINS, TOKENIZER
 from txnflow.features.spec import FeatureSpec
@@ -34,6 +35,7 @@ from txnflow.inference.bundle.model_info import MODEL_INFO, ModelInfo
 from txnflow.inference.bundle.networks import load_for_scoring
 from txnflow.inference.bundle.reference_profile import ReferenceProfile
 from txnflow.inference.bundle.task import StoredTask
+from txnflow.prediction.anchors import EventTargetInputs
 from txnflow.store.graph import TARGETS
 from txnflow.store.manifest import verify
 from txnflow.training.model.spec import WEIGHTS
@@ -65,6 +67,8 @@ class StoredModel:
             name: StoredTask(folder / TARGETS / name, FeatureMetadata.read(folder / TARGETS / name / FEATURE_METADATA))
             for name in target_names
         }
+        self.event_targets = {name: task for name, task in self.targets.items() if task.anchor is EventTargetInputs}
+        """Those of `targets` that label each event. The others are on entities."""
         self.tasks: dict[str | None, StoredTask] = {}
         """Fraud under None, if the model had fraud labels, and then each of `targets`."""
         if WEIGHTS in self.manifest.files:
@@ -80,6 +84,16 @@ class StoredModel:
     def event_features(self) -> list[FeatureSpec]:
         """The columns of fraud's feature table."""
         return event_features(self.tokenizer, self.feature_groups)
+
+    @cached_property
+    def encoders(self) -> dict[str, EventTargetEncoder]:
+        """What computes the features of each of `event_targets`."""
+        data = self.info.config().data
+        shared = feature_specs(self.feature_groups) if self.event_targets else []
+        return {
+            name: EventTargetEncoder(task.event_spec, data, self.tokenizer, shared)
+            for name, task in self.event_targets.items()
+        }
 
     def _fraud_metadata(self) -> FeatureMetadata:
         """A model of format 1 lacks features.json, but has its token counts, and its features' means in its head."""

@@ -67,7 +67,7 @@ def model_card(config: Config, prepare: Path, results: Mapping[str | None, Path]
         )
     for task in sorted(results, key=lambda task: task or ""):
         metrics = Metrics.read(results[task] / METRICS)
-        purpose.append(" ".join(_describe_task(task, metrics)))
+        purpose.append(" ".join(_describe_task(config, task, metrics)))
         limits += metrics.warnings
     if config.refreshes:
         limits.append(REFRESH_WARNING)
@@ -92,9 +92,10 @@ def _describe_lineage(lineage: list[Parent], summary: PreparedSummary) -> Iterat
             yield f"SHA-256 of the {role}: {checksums[0]}{others}."
 
 
-def _describe_task(target: str | None, metrics: Metrics) -> Iterator[str]:
+def _describe_task(config: Config, target: str | None, metrics: Metrics) -> Iterator[str]:
     if target:
-        yield f"It predicts {target} for an entity at a cutoff."
+        example = "each event" if config.targets[target].event_label else "an entity at a cutoff"
+        yield f"It predicts {target} for {example}."
     else:
         yield "It gives each event its chance of fraud, to choose events for review."
     yield f"The selected model is {metrics.shipped}."

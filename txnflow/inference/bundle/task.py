@@ -9,11 +9,13 @@ import numpy as np
 from txnflow.config import Config
 from txnflow.config.root import RuntimeConfig
 from txnflow.evaluation.policy import Policy
-from txnflow.features.cutoffs import TARGET_SPEC, TargetSpec
+from txnflow.features.cutoffs import TARGET_SPEC, BaseTargetSpec, TargetSpec
+from txnflow.features.event_targets import EventTargetSpec
 from txnflow.features.item_factors import FactorsByCategory, read_item_factors
+from txnflow.features.linear_model import LinearModel
 from txnflow.features.metadata import FeatureMetadata
 from txnflow.inference.bundle.networks import load_for_scoring
-from txnflow.prediction.anchors import Inputs
+from txnflow.prediction.anchors import EventTargetInputs, Inputs
 from txnflow.prediction.calibration import Blend
 from txnflow.prediction.task import PredictionTask
 
@@ -36,8 +38,23 @@ class StoredTask:
 
     @cached_property
     def target_spec(self) -> TargetSpec:
-        """How a target's examples are made. Fraud has none."""
+        """How the examples of a target on entities are made."""
         return TargetSpec.read(self.folder / TARGET_SPEC)
+
+    @cached_property
+    def event_spec(self) -> EventTargetSpec:
+        """The same for a target on events."""
+        return EventTargetSpec.read(self.folder / TARGET_SPEC)
+
+    @property
+    def spec(self) -> BaseTargetSpec:
+        """Either of them. Fraud has none."""
+        return self.event_spec if self.anchor is EventTargetInputs else self.target_spec
+
+    @cached_property
+    def linear_model(self) -> LinearModel:
+        """That of a target on events, or of one with a short list."""
+        return LinearModel.read(self.folder)
 
     @cached_property
     def item_factors(self) -> FactorsByCategory:
@@ -69,8 +86,9 @@ class StoredTask:
     def load(self) -> None:
         """Read all that scoring needs, so that no later call waits for a file or misses it."""
         if self.target is not None:
-            _ = self.target_spec
             _ = self.item_factors
+            if self.spec.target.event_label or self.spec.short_list:
+                _ = self.linear_model
         if self.uses_gbdt:
             _ = self.candidates.gbdt.booster
         if self.uses_network:

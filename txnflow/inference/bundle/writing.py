@@ -14,19 +14,22 @@ from txnflow.config import Config
 from txnflow.errors import DamagedError
 from txnflow.features.aggregate_plan import AGGREGATE_PLAN
 from txnflow.features.attributes import ATTRIBUTES, AttributeEncoder
-from txnflow.features.cutoffs import TARGET_SPEC, TargetSpec
+from txnflow.features.cutoffs import TARGET_SPEC, Cutoffs, TargetSpec
+from txnflow.features.event_targets import EventTargetSpec, LabelledEvents
 from txnflow.features.feature_groups import event_features, prepared_groups
 from txnflow.features.input_profile import INPUT_PROFILE
 from txnflow.features.item_factors import read_item_factors, write_item_factors
+from txnflow.features.linear_model import LINEAR_MODEL
 from txnflow.features.metadata import FEATURE_METADATA, TYPICAL_SAMPLE_SIZE, FeatureMetadata
 from txnflow.features.prepared import JOINS, TOKENIZER
+from txnflow.features.short_list import ShortList
 from txnflow.features.spec import FeatureSpec
 from txnflow.features.tokenizer import Tokenizer
 from txnflow.inference.bundle.model import BACKBONE
 from txnflow.inference.bundle.model_card import MODEL_CARD, as_markdown, model_card
 from txnflow.inference.bundle.model_info import MODEL_INFO, ModelInfo
 from txnflow.inference.bundle.reference_profile import FIELD_PROFILE, TASK_PROFILE, FieldProfile, TaskProfile
-from txnflow.prediction.anchors import CutoffInputs, EventInputs, Inputs
+from txnflow.prediction.anchors import CutoffInputs, EventInputs, EventTargetInputs, Inputs
 from txnflow.prediction.task import PredictionTask
 from txnflow.store.files import digest, replacing_folder, write_text
 from txnflow.store.graph import MODEL, TARGETS
@@ -65,27 +68,34 @@ def complete_model(folder: Path, config: Config, stages: Stages, key: str) -> No
 
 def complete_target(folder: Path, config: Config, stages: Stages, is_fresh: bool) -> None:
     """Add what the target's label and finetune stages made. A fresh model has been fitted on the test's labels too."""
-    spec = TargetSpec.read(stages["label"] / TARGET_SPEC)
-    inputs = CutoffInputs.open(stages["label"])
+    label = stages["label"]
+    is_on_events = PredictionTask.of(label).anchor is EventTargetInputs
+    spec = (EventTargetSpec if is_on_events else TargetSpec).read(label / TARGET_SPEC)
+    examples = (LabelledEvents if is_on_events else Cutoffs).open(label)
     if is_fresh:
-        spec.test_start = int(inputs.cutoffs.time.max()) + 1
+        spec.test_start = int(examples.time.max()) + 1
     spec.warnings = []  # they may quote a row, and the model is shared
     spec.write(folder / TARGET_SPEC)
     _copy_network(stages["finetune"], folder)
-    factors = read_item_factors(stages["label"])
+    _copy(label, folder, [name for name in (LINEAR_MODEL, FEATURE_METADATA) if (label / name).exists()])
+    if (label / JOINS).exists():
+        shutil.copytree(label / JOINS, folder / JOINS)
+    if not isinstance(spec, TargetSpec):
+        return
+    factors = read_item_factors(label)
     write_item_factors(factors, folder)
-    if (stages["label"] / JOINS).exists():
-        shutil.copytree(stages["label"] / JOINS, folder / JOINS)
     tokenizer = Tokenizer.read(stages["prepare"] / TOKENIZER)
     from txnflow.data.encoding.histories import cutoff_features  # loads DuckDB, which a GPU node may not have
 
     features = cutoff_features(config.data, tokenizer, AttributeEncoder.of(stages["prepare"]), spec, factors)
-    _write_feature_metadata(folder, features, inputs, inputs.cutoffs.of_part("train"))
+    _write_feature_metadata(folder, features, CutoffInputs.open(label), examples.of_part("train"), spec.short_list)
 
 
-def _write_feature_metadata(folder: Path, features: list[FeatureSpec], inputs: Inputs, typical: np.ndarray) -> None:
+def _write_feature_metadata(
+    folder: Path, features: list[FeatureSpec], inputs: Inputs, typical: np.ndarray, short_list: ShortList | None = None
+) -> None:
     sample = inputs.features(typical[:: 1 + len(typical) // TYPICAL_SAMPLE_SIZE])
-    FeatureMetadata.of(features, sample).write(folder / FEATURE_METADATA)
+    FeatureMetadata.of(features, short_list.levelled(sample) if short_list else sample).write(folder / FEATURE_METADATA)
 
 
 def reseal_model(folder: Path, config: Config, stages: Stages, key: str) -> None:

@@ -57,18 +57,18 @@ class Scorer:
         self._upkeep_thread = threading.Thread(target=self._run_upkeep, name="txnflow-upkeep", daemon=True)
         self._upkeep_thread.start()
 
-    def score(self, events: Rows, *, reasons: int = 0) -> dict[str, Any]:
-        """Score one event, or a list of them."""
+    def score(self, events: Rows, *, reasons: int = 0, targets: Sequence[str] = ()) -> dict[str, Any]:
+        """Score one event, or a list of them, and predict the `targets` that have a label for each event."""
         check_reasons(reasons or 0)
-        [answer] = self._open_engine().score([EventsToScore(_as_list(events), reasons or 0)])
+        [answer] = self._open_engine().score([EventsToScore(_as_list(events), reasons or 0, _as_list(targets))])
         self._engine.score_shadow()
         if isinstance(answer, TxnflowError):
             raise answer
         return answer
 
-    def label(self, labels: Rows) -> dict[str, Any]:
-        """Report labels. Each has `id`, `label` and, optionally, `known_at`."""
-        return self._open_engine().label(_as_list(labels))
+    def label(self, labels: Rows, *, target: str | None = None) -> dict[str, Any]:
+        """Report labels of fraud, or of a `target`. Each has `id`, `label` and, optionally, `known_at`."""
+        return self._open_engine().label(_as_list(labels), target)
 
     def target(self, name: str, entities: Sequence[Any], *, at: TimeArgument | None = None) -> dict[str, Any]:
         return self._open_engine().target(name, _as_list(entities), at)

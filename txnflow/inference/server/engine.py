@@ -16,7 +16,7 @@ from txnflow.features.periods import NEVER, show_time
 from txnflow.inference.request import TimeArgument
 from txnflow.inference.server.clock import CLOCK_EVENTS, Clock
 from txnflow.inference.server.history_import import import_history
-from txnflow.inference.server.label_reports import import_fraud_list, store_labels
+from txnflow.inference.server.label_reports import import_fraud_list, store_labels, store_target_labels
 from txnflow.inference.server.label_revisions import LabelRevision, is_too_early, revise
 from txnflow.inference.server.model_watcher import ModelWatcher
 from txnflow.inference.server.options import DEFAULT_ARCHIVE, ServerOptions
@@ -27,6 +27,7 @@ from txnflow.inference.server.served_model import ServedModel
 from txnflow.inference.server.state import SIDE_TABLES, Event, EventBatch, ServerState, StoredEvent
 from txnflow.inference.server.state_folder import owned_state
 from txnflow.inference.server.state_validation import validate_side_tables, validate_state
+from txnflow.inference.server.target_labels import patched
 from txnflow.inference.server.targets import parse_entities, score_entities
 from txnflow.inference.validation.findings import Severity, refuse_errors
 from txnflow.ops.tracking.model_references import Reference
@@ -45,12 +46,15 @@ class EventsToScore(NamedTuple):
     events: Sequence[Any]
     reason_count: int
     """How many reasons an alert gets."""
+    targets: Sequence[str] = ()
+    """Those with a label for each event that are wanted too."""
 
 
 class _Requested(NamedTuple):
     event: Event
     stored: StoredEvent | None
     reason_count: int
+    targets: set[str]
 
 
 def watchers_by_role(home: Home, model: Reference, shadow: Reference | None) -> dict[str, ModelWatcher]:
@@ -148,6 +152,7 @@ class Engine:
         has_new_events = history is not None and import_history(main, state, history, self._kept_columns(), warnings)
         self._clock = Clock(state.latest_times(CLOCK_EVENTS), main.config.data)
         store_labels(state, state.pop_matched_labels(), main.label_delay, self.now)
+        store_target_labels(state, state.pop_matched_patches(), self.now)
         if self._options.labels is None:
             return has_new_events
         state.set("unlisted", 0)
@@ -219,30 +224,37 @@ class Engine:
                         parsed.append(error)
             answers = self._score_and_store(main, list(distinct.values()))
 
-        def answer_to(event: Event | None) -> Answer:
+        def answer_to(event: Event | None, targets: Sequence[str]) -> Answer:
             answer = answers[event.id] if event else _NO_SCORE | {"reasons": [], "model_key": main.key}
-            return {key: answer[key] for key in _RESPONSE_KEYS} | {"filtered": event is None}
+            predictions = {name: answers[event.id]["targets"][name] if event else None for name in targets}
+            of_targets = {"targets": predictions} if targets else {}
+            return {key: answer[key] for key in _RESPONSE_KEYS} | {"filtered": event is None} | of_targets
 
-        def response(events: list[ParsedEvent]) -> Answer:
-            scores = [{"id": id} | answer_to(event) for event, id in events]
+        def response(events: list[ParsedEvent], request: EventsToScore) -> Answer:
+            scores = [{"id": id} | answer_to(event, request.targets) for event, id in events]
             keys = {score["model_key"] for score in scores}
             return {"model_key": keys.pop() if len(keys) == 1 else main.key, "scores": scores}
 
-        return [events if isinstance(events, TxnflowError) else response(events) for events in parsed]
+        pairs = zip(parsed, requests, strict=True)
+        return [events if isinstance(events, TxnflowError) else response(events, request) for events, request in pairs]
 
     def _accept(self, main: ServedModel, request: EventsToScore, distinct: dict[str, _Requested]) -> list[ParsedEvent]:
         """Parse a request. Its events are added to `distinct`, by id, only if all of them are good."""
+        targets = set(map(main.parser.event_target, request.targets))
         events = main.parser.events(request.events, main.side_tables)
         accepted: dict[str, _Requested] = {}
         for index, (event, _) in enumerate(events):
             if event is None:
                 continue
-            earlier = distinct.get(event.id) or accepted.get(event.id)
+            earlier = accepted.get(event.id) or distinct.get(event.id)
             stored = earlier.stored if earlier else self._state.find(event.id)
             if known := stored or (earlier and earlier.event):
                 refuse_conflict(main.parser, index, event, known)
-            if not earlier:
-                accepted[event.id] = _Requested(event, stored, request.reason_count)
+            is_unanswered = stored and stored.answer and targets.difference(stored.answer.get("targets", ()))
+            if stored and is_unanswered and not main.features.holds(stored.number):
+                raise DataError(f"events[{index}] is too old for a new target's prediction. Use txnflow score.")
+            first = earlier or _Requested(event, stored, request.reason_count, set())
+            accepted[event.id] = first._replace(targets=first.targets | targets)
         distinct |= accepted
         self.counts["filtered_events"] += sum(event is None for event, _ in events)
         return events
@@ -256,7 +268,7 @@ class Engine:
         replaced = []
         with ExitStack() as rollback:
             with state.transaction():
-                for event, stored, reason_count in requested:
+                for event, stored, reason_count, _ in requested:
                     if stored and stored.answer:
                         # An answer of format 1 names its model only by the version.
                         key = main.key if stored.answer["model"] == main.version else stored.answer["model"]
@@ -271,9 +283,19 @@ class Engine:
                     if pending := state.pop_pending_label(event.id):
                         revision = revise(revision, pending, event.time, main.label_delay)
                     number = self._last_number + 1 + len(new_events)
-                    new_events.append(Event(number, event.id, event.entity, event.time, *revision, event.row))
+                    new_events.append(
+                        Event(
+                            number,
+                            event.id,
+                            event.entity,
+                            event.time,
+                            *revision,
+                            self._labelled_row(main, event, stored),
+                        )
+                    )
                     reason_counts.append(reason_count)
                 if not new_events:
+                    self._answer_targets(main, requested, repeated_answers)
                     return repeated_answers
                 batch = EventBatch.of(new_events)
                 late = [self._is_late(main, event) for event in new_events]
@@ -283,6 +305,8 @@ class Engine:
                 for answer, is_late in zip(answers, late, strict=True):
                     answer.update(late=is_late, model=main.version, model_key=main.key)
                 state.add(new_events, answers)
+                answers_by_id = repeated_answers | dict(zip(batch.id, answers, strict=True))
+                self._answer_targets(main, requested, answers_by_id)
             rollback.pop_all()
         self._last_number += len(new_events)
         alerts = sum(answer["alert"] for answer in answers)
@@ -292,7 +316,30 @@ class Engine:
             self._shadow_queue.append((batch, replaced))
         if self._backlog is not None:
             self._backlog.append(lambda served: served.add(batch, replaced))
-        return repeated_answers | dict(zip(batch.id, answers, strict=True))
+        return answers_by_id
+
+    def _labelled_row(self, main: ServedModel, event: Event, stored: StoredEvent | None) -> dict[str, Any]:
+        """A new event's row, with the targets' labels that a history had for it, or that were reported before it."""
+        row = event.row
+        for parser in main.parser.target_labels.values():
+            if stored and not parser.of_row(row):
+                row = patched(row, parser.of_row(stored.row))
+        return patched(row, self._state.pop_pending_patch(event.id)) if main.parser.target_labels else row
+
+    def _answer_targets(self, main: ServedModel, requested: list[_Requested], answers: dict[str, Answer]) -> None:
+        """Add to the stored events' answers what they lack of the targets that are wanted."""
+        for name in main.model.event_targets:
+            events = []
+            reason_counts = []
+            for event, _, reason_count, targets in requested:
+                is_lacking = name in targets and name not in answers[event.id].get("targets", ())
+                if is_lacking and (stored := self._state.find(event.id)):
+                    events.append(Event(stored.number, event.id, stored.entity, stored.time, None, None, stored.row))
+                    reason_counts.append(reason_count)
+            predictions = main.target_answers(name, EventBatch.of(events), reason_counts) if events else []
+            for event, prediction in zip(events, predictions, strict=True):
+                answers[event.id].setdefault("targets", {})[name] = prediction
+                self._state.patch_answers([(event.number, {"targets": {name: prediction}})])
 
     def _is_late(self, main: ServedModel, event: Event) -> bool:
         clock = self._clock
@@ -311,11 +358,11 @@ class Engine:
                     with self._state.transaction():
                         self._state.patch_answers(zip(batch.number, patches, strict=True))
 
-    def label(self, labels: Sequence[Any]) -> Answer:
+    def label(self, labels: Sequence[Any], target: str | None = None) -> Answer:
         with self._lock:
             self.score_shadow()
             main = self.models[MAIN]
-            reports = main.parser.labels(labels)
+            reports, patches = main.parser.labels(labels, target)
             with self._state.transaction():
                 for index, (id, revision) in enumerate(reports):
                     stored = self._state.find(id)
@@ -325,14 +372,22 @@ class Engine:
                             f"{show_time(stored.time, main.config.data.time_unit)}. Correct it, or leave it out."
                         )
                 relabelled = store_labels(self._state, reports, main.label_delay, self.now)
+                of_targets = store_target_labels(self._state, patches, self.now)
+            if of_targets:
+                latest = list({event.number: event for event in of_targets}.values())
+                for served in self.models.values():
+                    served.relabel_targets(latest)
+                if self._backlog is not None:
+                    self._backlog.append(lambda served: served.relabel_targets(latest))
             if relabelled:
                 batch = EventBatch.of({event.number: event for event in relabelled}.values())
                 for served in self.models.values():
                     served.features.relabel(batch)
                 if self._backlog is not None:
                     self._backlog.append(lambda served: served.features.relabel(batch))
-            self.counts.update(labels=len(relabelled), unknown_labels=len(reports) - len(relabelled))
-        return {"accepted": len(relabelled), "unknown": len(reports) - len(relabelled)}
+            accepted = len(relabelled) + len(of_targets)
+            self.counts.update(labels=accepted, unknown_labels=len(labels) - accepted)
+        return {"accepted": accepted, "unknown": len(labels) - accepted}
 
     def target(self, name: str, entities: Sequence[Any], at: TimeArgument | None) -> Answer:
         """This takes a good part of a second, during which events go on being scored."""

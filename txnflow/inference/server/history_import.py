@@ -16,6 +16,7 @@ from txnflow.data.sources.source import Files, Source
 from txnflow.data.table import SourceColumn, is_numeric
 from txnflow.features.periods import NEVER
 from txnflow.inference.server.clock import CLOCK_EVENTS, Clock
+from txnflow.inference.server.request_parser import RequestParser
 from txnflow.inference.server.served_model import ServedModel
 from txnflow.inference.server.state import SCRATCH, EventBatch, ServerState
 from txnflow.store.files import digest
@@ -48,7 +49,7 @@ def import_history(
         since = -NEVER if last_time is None else last_time - look_back
         warnings += _remove_withdrawn(con, state, max(since, loaded.first_time), clock.now)
         corrected = []
-        with _events_query(con, data, source, served.parser.required_columns, columns) as query:
+        with _events_query(con, data, source, served.parser, columns) as query:
             cursor = con.execute(f"{query} WHERE time >= ? ORDER BY time, length(id), id", [since])
             while rows := cursor.fetchmany(_BATCH_ROWS):
                 corrected += _keep_as_sent(served, state, rows)
@@ -108,9 +109,10 @@ def _keep_as_sent(served: ServedModel, state: ServerState, rows: list[_HistoryRo
 
 @contextmanager
 def _events_query(
-    con: Connection, data: DataConfig, history: Source, required: list[str], columns: list[str]
+    con: Connection, data: DataConfig, history: Source, parser: RequestParser, columns: list[str]
 ) -> Iterator[str]:
     """A query for what the state stores of each event: the model's columns as parsed, and the others as they came."""
+    required = parser.required_columns
     names = list(dict.fromkeys([*required, *columns]))
     texts = {column.name for column in data.source_columns if not column.is_number}
     numbers = {column.name for column in data.source_columns if column.is_number}
@@ -121,15 +123,19 @@ def _events_query(
         queries = []
         for batch in table.batches:
             sent = "".join(f", {_as_sent(batch.columns[name])} AS sent{index}" for index, name in enumerate(names))
-            pairs = []
+            pairs: list[str] = []
+            labels: list[str] = []
             for index, name in enumerate(names):
                 value = aliases.get(name, f"sent{index}")
                 if name in numbers and name in aliases and batch.columns[name].type == "VARCHAR":
                     is_code = f"regexp_full_match(sent{index}, '0[0-9]+')"  # 01234 may be a code to another model.
                     value = f"CASE WHEN {is_code} THEN to_json(sent{index}) ELSE to_json({value}) END"
-                pairs.append(f"{literal(name)}, {value}")
+                (labels if name in parser.label_columns else pairs).append(f"{literal(name)}, {value}")
+            row = f"json_object({', '.join(pairs)})"
+            if labels:  # An empty one is left out, so that it undoes no label that was reported.
+                row = f"json_merge_patch({row}, json_object({', '.join(labels)}))"
             queries.append(
-                f"""SELECT id, entity, time, label, json_object({", ".join(pairs)})::VARCHAR
+                f"""SELECT id, entity, time, label, {row}::VARCHAR
                 FROM events JOIN (SELECT position {sent} FROM ({batch.query})) USING (position)"""
             )
         yield f"FROM ({' UNION ALL '.join(queries)})"

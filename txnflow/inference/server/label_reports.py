@@ -18,6 +18,7 @@ from txnflow.inference.input_tables import label_file_settings
 from txnflow.inference.server.label_revisions import AFTER_DELAY, LabelReport, LabelRevision, revise
 from txnflow.inference.server.served_model import ServedModel
 from txnflow.inference.server.state import SCRATCH, Event, ServerState
+from txnflow.inference.server.target_labels import PatchedEvent, patched
 
 _ListedFraud = tuple[str, int]
 """An id and its `known_at`."""
@@ -37,6 +38,19 @@ def store_labels(state: ServerState, reports: list[LabelReport], delay: int, now
                 since = max(since, reported.known_at)
             earlier = state.pop_pending_label(id) or LabelRevision()
             state.add_pending_label(id, revise(earlier, reported, None, delay), since)
+    return relabelled
+
+
+def store_target_labels(state: ServerState, patches: list[PatchedEvent], now: int | None) -> list[Event]:
+    """The same for the labels of targets. The events come with their new rows."""
+    relabelled = []
+    for id, patch in patches:
+        if stored := state.find(id):
+            row = patched(stored.row, patch)
+            state.set_row(stored.number, row)
+            relabelled.append(Event(stored.number, id, stored.entity, stored.time, *stored.revision, row))
+        else:
+            state.add_pending_patch(id, patch, NEVER if now is None else now)
     return relabelled
 
 

@@ -4,6 +4,7 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from txnflow.config.targets import MOST_TARGETS
 from txnflow.errors import DataError, shortened
 from txnflow.inference.request import MAX_REASONS
 
@@ -37,18 +38,20 @@ class RequestBody(BaseModel):
 
 
 class EventsRequest(RequestBody):
-    """{"events": [{COLUMN: VALUE, ...}], "reasons": 3}, where reasons is optional."""
+    """{"events": [{COLUMN: VALUE, ...}], "reasons": 3, "targets": [NAME]}, where only events is required."""
 
     model_config = ConfigDict(title="ScoreRequest")
 
     events: list[dict[str, Any]] = Field(max_length=MAX_EVENTS)
     reasons: int | None = Field(None, ge=0, le=MAX_REASONS)
+    targets: list[str] | None = Field(None, max_length=MOST_TARGETS)
 
 
 class LabelsRequest(RequestBody):
-    """{"labels": [{"id": ID, "label": 1, "known_at": TIME}]}, where known_at is optional."""
+    """{"labels": [{"id": ID, "label": 1, "known_at": TIME}], "target": NAME}, where the last two are optional."""
 
     labels: list[dict[str, Any]] = Field(max_length=MAX_LABELS)
+    target: str | None = None
 
 
 class TargetRequest(RequestBody):
@@ -63,6 +66,15 @@ class Reason(BaseModel):
     contribution: float
 
 
+class TargetScore(BaseModel):
+    """It has a `score`, or for classes a `prediction` and its `probability`."""
+
+    score: float | None = None
+    prediction: str | None = None
+    probability: float | None = None
+    reasons: list[Reason] = []
+
+
 class EventScore(BaseModel):
     id: str | int
     score: float | None
@@ -71,6 +83,7 @@ class EventScore(BaseModel):
     filtered: bool
     reasons: list[Reason]
     model_key: str
+    targets: dict[str, TargetScore | None] = {}
 
 
 class ScoreAnswer(BaseModel):

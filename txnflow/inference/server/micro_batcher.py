@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -44,11 +44,11 @@ class MicroBatcher:
         self._target_thread = ThreadPoolExecutor(1, "targets")
         self._target_requests = 0
 
-    async def score(self, events: list[dict[str, Any]], reason_count: int) -> Answer:
-        return await self._submit(EventsToScore(events, reason_count), max(1, len(events)))
+    async def score(self, events: list[dict[str, Any]], reason_count: int, targets: Sequence[str] = ()) -> Answer:
+        return await self._submit(EventsToScore(events, reason_count, targets), max(1, len(events)))
 
-    async def label(self, labels: list[dict[str, Any]]) -> Answer:
-        return await self._submit(lambda: self.engine.label(labels), min(MAX_EVENTS, 1 + len(labels) // 10))
+    async def label(self, labels: list[dict[str, Any]], target: str | None = None) -> Answer:
+        return await self._submit(lambda: self.engine.label(labels, target), min(MAX_EVENTS, 1 + len(labels) // 10))
 
     async def target(self, name: str, entities: list[Any], at: str | float | None) -> Answer:
         if self._target_requests >= MAX_TARGET_REQUESTS:

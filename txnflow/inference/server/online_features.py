@@ -1,7 +1,7 @@
 """The online feature state: the stored events as one model encodes them, in memory, and the inputs of new events."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,9 +10,10 @@ from txnflow.config import Config
 from txnflow.data.encoding.label_times import is_keeping_labels
 from txnflow.features.event_aggregates import RECENT_EVENTS, GroupedEvents, GroupHistory
 from txnflow.features.feature_groups import FeatureGroup, compute_parts, distinct_parts
+from txnflow.features.label_history import MOST_LABELS, KeyedEvents, KnownLabels
 from txnflow.features.periods import NEVER, microseconds
 from txnflow.features.prepared import Examples, Sequences
-from txnflow.features.tokenizer import Tokenizer
+from txnflow.features.tokenizer import Tokenizer, text_hash
 from txnflow.features.windows import FORTNIGHT
 from txnflow.inference.server.label_revisions import label_times
 from txnflow.inference.server.state import Event, EventBatch
@@ -38,8 +39,14 @@ class OnlineFeatureState:
     """Rows are in order of arrival. Warm it up with `append` and `build_indexes`, and from then on use `add`."""
 
     def __init__(
-        self, config: Config, tokenizer: Tokenizer, feature_groups: list[FeatureGroup], default_label: int | None
+        self,
+        config: Config,
+        tokenizer: Tokenizer,
+        feature_groups: list[FeatureGroup],
+        default_label: int | None,
+        targets: int = 0,
     ) -> None:
+        """`targets` is the number of those with a label for each event."""
         self._config = config
         self._tokenizer = tokenizer
         self._feature_groups = feature_groups
@@ -56,6 +63,11 @@ class OnlineFeatureState:
         """The key of the entity, then those of the counterparties. Each column has an index."""
         self.is_overdue = np.zeros(0, bool)
         """Whether the label came after the label delay, and so matters for longer."""
+        self.target_labels = np.zeros((0, targets))
+        """NaN where unknown."""
+        self.reported_at = np.zeros((0, targets), np.int64)
+        self.entity_hash = np.zeros(0, np.uint32)
+        """Only for targets."""
         self.tokens = np.zeros((0, len(tokenizer.fields)), np.int32)
         self.values = np.zeros((0, len(tokenizer.numbers)), np.float32)
         self.ngrams = np.zeros((0, len(tokenizer.ngram_fields)), np.uint16)
@@ -115,7 +127,7 @@ class OnlineFeatureState:
             raise
 
     def _add(self, events: EventBatch, columns: dict[str, list[Any]], replaced: Sequence[int]) -> np.ndarray:
-        for row in self._rows_of(list(filter(self._holds, replaced))).tolist():
+        for row in self.rows_of(list(filter(self.holds, replaced))).tolist():
             for index, key in zip(self._indexes, self.keys[row].tolist(), strict=True):
                 self._undo_log.setdefault((index, key), index[key])
                 index.changed[key] = index[key][index[key] != row]
@@ -141,10 +153,41 @@ class OnlineFeatureState:
                 index.changed.pop(key, None)
 
     def relabel(self, events: EventBatch) -> None:
-        held = [Event(*fields) for fields in zip(*events, strict=True) if self._holds(fields[0])]
+        held = [Event(*fields) for fields in zip(*events, strict=True) if self.holds(fields[0])]
         if held:
             batch = EventBatch.of(held)
-            self._set_labels(self._rows_of(batch.number), batch)
+            self._set_labels(self.rows_of(batch.number), batch)
+
+    def set_target_labels(self, events: EventBatch, labels: Iterable[tuple[np.ndarray, list[int]]]) -> None:
+        """For events that it holds: each target's labels, and the times at which they were reported."""
+        rows = self.rows_of(events.number)
+        hashes = {name: text_hash(name) for name in set(events.entity)}
+        has_labels = {name: is_keeping_labels(self._config, name) for name in hashes}
+        self.entity_hash[rows] = list(map(hashes.__getitem__, events.entity))
+        is_kept = list(map(has_labels.__getitem__, events.entity))
+        for target, (label, reported_at) in enumerate(labels):
+            self.target_labels[rows, target] = np.where(is_kept, label, np.nan)
+            self.reported_at[rows, target] = reported_at
+
+    def keyed_events(self, rows: np.ndarray) -> KeyedEvents:
+        return KeyedEvents(self.keys[rows].astype(np.uint64), self.time[rows], self.amount[rows])
+
+    def known_labels(self, rows: np.ndarray, target: int, delay: int) -> KnownLabels:
+        """All of a target's labels that the features of `rows` may read."""
+        until = self.time[rows] - delay
+        pasts = [_NO_ROWS]
+        for column, index in enumerate(self._indexes):
+            for key in set(self.keys[rows, column].tolist()) - {0}:
+                times = until[self.keys[rows, column] == key]
+                history = index[key]
+                history = history[~np.isnan(self.target_labels[history, target])]
+                first, end = self.time[history].searchsorted([times.min(), times.max()])
+                # A busy counterparty's older labels do not count. An entity's may, with one of its counterparties.
+                since = self.time[history[first - MOST_LABELS]] if column and first > MOST_LABELS else -NEVER
+                pasts.append(history[self.time[history].searchsorted(since) : end])
+        past = np.unique(np.concatenate(pasts))
+        label = self.target_labels[past, target]
+        return KnownLabels(self.keyed_events(past), label, self.entity_hash[past], self.reported_at[past, target])
 
     def has_event_between(self, entity: str, after: int, until: int) -> bool:
         history = self._indexes[0][self._key_by_name[entity]] if entity in self._key_by_name else _NO_ROWS
@@ -257,12 +300,12 @@ class OnlineFeatureState:
         self.fraud_at[rows] = fraud_at
         self.is_overdue[rows] = np.where(fraud_at < NEVER, fraud_at, cleared_at % NEVER) > time + self._label_delay
 
-    def _holds(self, number: int) -> bool:
+    def holds(self, number: int) -> bool:
         """The stored state may also have older events, for targets."""
-        (row,) = self._rows_of([number])
+        (row,) = self.rows_of([number])
         return bool(row < len(self) and self.number[row] == number)
 
-    def _rows_of(self, numbers: Sequence[int]) -> np.ndarray:
+    def rows_of(self, numbers: Sequence[int]) -> np.ndarray:
         return self.number[: len(self)].searchsorted(np.array(numbers, np.int64))
 
     def _sort_key(self, row: int) -> tuple[int, int, str]:

@@ -1,7 +1,7 @@
 """Parsing a request into events and labels, and stored events into a model's columns."""
 
 import math
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from datetime import date, time
 from decimal import Decimal
 from functools import lru_cache
@@ -9,7 +9,9 @@ from itertools import compress, repeat
 from numbers import Integral, Real
 from typing import Any
 
-from txnflow.config.data import DataConfig
+import numpy as np
+
+from txnflow.config.data import Column, DataConfig
 from txnflow.data.amounts import amount_problem, product_of
 from txnflow.data.database import Connection
 from txnflow.data.headers import loose, match_columns, quoted
@@ -17,10 +19,12 @@ from txnflow.data.parsing.columns import other_time
 from txnflow.data.parsing.timestamps import TimeColumns
 from txnflow.data.row_filter import RowFilter
 from txnflow.errors import DataError, did_you_mean
+from txnflow.features.periods import NEVER
 from txnflow.inference.bundle.model import StoredModel
 from txnflow.inference.server.label_revisions import AFTER_DELAY, LabelReport, LabelRevision
 from txnflow.inference.server.side_tables import SideTables, columns_by_join, with_target_columns
 from txnflow.inference.server.state import Event
+from txnflow.inference.server.target_labels import PatchedEvent, TargetLabelParser
 from txnflow.inference.server.values import (
     InvalidValue,
     Value,
@@ -44,7 +48,7 @@ class RequestParser:
         self._id = data.id
         formats = model.info.formats
         for target in model.targets.values():
-            formats = target.target_spec.formats | formats
+            formats = target.spec.formats | formats
         self.formats = formats
         supplied = columns_by_join(model, data)
         keys = [name for join, columns in zip(data.joins, supplied, strict=True) if columns for name in join.key]
@@ -58,11 +62,13 @@ class RequestParser:
             *(column.name for column in columns if not column.is_number),
         ]
         numbers = [column.name for column in columns if column.is_number]
-        self._texts = {name: text_parser(con, name, formats) for name in texts}
+        self._texts = {name: text_parser(con, name, formats, is_id=name == data.id) for name in texts}
         self._numbers = {name: number_parser(con, name, data.decimal, formats) for name in numbers}
         names = dict.fromkeys([*texts, *data.time, *numbers])
-        self.required_columns = [name for name in names if name not in self._joined]
-        self.known_columns = list(dict.fromkeys([*self.required_columns, *self._joined]))
+        self.target_labels = {name: TargetLabelParser(con, task) for name, task in model.event_targets.items()}
+        self.label_columns = [parser.column for parser in self.target_labels.values()]
+        self.required_columns = [name for name in names if name not in (*self._joined, *self.label_columns)]
+        self.known_columns = list(dict.fromkeys([*self.required_columns, *self._joined, *self.label_columns]))
         """The columns that the model and its targets read, whether required or not."""
         self._matched = list(dict.fromkeys([*self.known_columns, *filter(None, [data.label])]))
         self._inputs = list(dict.fromkeys([*(column.name for column in data.source_columns), *keys, *self._joined]))
@@ -104,6 +110,10 @@ class RequestParser:
         times = parse(data.time, self._time, "a time")
         labels = parse([data.label], self._configured_labels) if data.label else [None] * len(rows)
         normalised = {name: parse([name], parser) for name, parser in self._texts.items()}
+        for of_target in self.target_labels.values():
+            if not of_target.is_number:
+                spellings = normalised[of_target.column]
+                _validated("events", [of_target.column], spellings, of_target.checked(spellings), "", indices)
         for name, parser in self._numbers.items():
             normalised[name] = parse([name], parser)
             if name in self._texts:  # Only the original spelling gives both the text and the number.
@@ -128,20 +138,68 @@ class RequestParser:
         factors = [self._numbers[name]([row.get(name)])[0] for name in names]
         return math.prod(factors) if factors and all(type(factor) is float for factor in factors) else None
 
-    def labels(self, objects: Sequence[object]) -> list[LabelReport]:
+    def labels(self, objects: Sequence[object], target: str | None) -> tuple[list[LabelReport], list[PatchedEvent]]:
+        """Those of fraud, and those of targets. `target` is that of a label that names none."""
         rows = [flatten(f"labels[{index}]", label) for index, label in enumerate(objects)]
+        indices_by_target: dict[Value, list[int]] = {}
         for index, row in enumerate(rows):
-            for key in row.keys() - {"id", "label", "known_at"}:
-                raise DataError(f"labels[{index}] has {quoted(key)}. A label has id, label and, if you like, known_at.")
+            for key in row.keys() - {"id", "label", "known_at", "target"}:
+                raise DataError(
+                    f"labels[{index}] has {quoted(key)}. A label has id, label and, if you like, known_at and target."
+                )
+            indices_by_target.setdefault(row.get("target") or target, []).append(index)
         raw_ids, raw_labels, raw_times = ([row.get(key) for row in rows] for key in ("id", "label", "known_at"))
         ids = _validated("labels", ["id"], raw_ids, self._texts[self._id](raw_ids), "an id")
-        readings = zip(self._configured_labels(raw_labels), self._standard_labels(raw_labels), strict=True)
-        labels = [standard if configured is None else configured for configured, standard in readings]
-        _validated("labels", ["label"], raw_labels, labels, "a label")
         parsed_times = zip(raw_times, self._known_at(raw_times), strict=True)
         times = [AFTER_DELAY if raw is None else time for raw, time in parsed_times]
         _validated("labels", ["known_at"], raw_times, times)
-        return list(zip(ids, map(LabelRevision, labels, times), strict=True))
+
+        reports = []
+        patches: dict[int, PatchedEvent] = {}
+        for name, indices in indices_by_target.items():
+            raw = [raw_labels[index] for index in indices]
+            if name is None:
+                for index, label in zip(indices, self._fraud_labels(raw, indices), strict=True):
+                    reports.append((ids[index], LabelRevision(label, times[index])))
+                continue
+            parser = self.target_labels[self.event_target(str(name))]
+            values = _validated("labels", ["label"], raw, self._parser_of(parser)(raw), "a label", indices)
+            labels = _validated("labels", ["label"], raw, parser.as_stored(values), "a label", indices)
+            for index, label in zip(indices, labels, strict=True):
+                patches[index] = ids[index], {parser.column: label, parser.known_at_column: raw_times[index]}
+        return reports, [patches[index] for index in sorted(patches)]
+
+    def _fraud_labels(self, raw: list[Value], indices: list[int]) -> list[int]:
+        if self.target_labels and not self._data.labelled:
+            names = " or ".join(map(quoted, self.target_labels))
+            raise DataError(f'The model has no fraud labels. Say whose labels these are, with "target": {names}.')
+        readings = zip(self._configured_labels(raw), self._standard_labels(raw), strict=True)
+        labels = [standard if configured is None else configured for configured, standard in readings]
+        return _validated("labels", ["label"], raw, labels, "a label", indices)
+
+    def event_target(self, name: str) -> str:
+        """The name, if it is that of a target with a label for each event."""
+        if name not in self.target_labels:
+            known = f"Those are {', '.join(self.target_labels)}." if self.target_labels else "It has none."
+            raise DataError(
+                f"{quoted(name)} is none of the model's targets with an event_label. {known} "
+                "For a target on entities, use POST /targets/NAME."
+            )
+        return name
+
+    def _parser_of(self, labels: TargetLabelParser) -> ValueParser:
+        return (self._numbers if labels.is_number else self._texts)[labels.column]
+
+    def stored_labels(
+        self, rows: Sequence[Row], times: Sequence[int], side_tables: SideTables
+    ) -> Iterator[tuple[np.ndarray, list[int]]]:
+        """For each target on events: the rows' labels as numbers, and when each was reported, if that was said."""
+        for parser in self.target_labels.values():
+            column = Column("label", parser.column, "", parser.is_number)
+            values = self._source_columns(rows, times, side_tables, set(), [column])["label"]
+            raw_times = [row.get(parser.known_at_column) for row in rows]
+            reported = zip(raw_times, self._known_at(raw_times) if any(raw_times) else raw_times, strict=True)
+            yield parser.numbers(values), [time if raw and type(time) is int else -NEVER for raw, time in reported]
 
     def entities(self, rows: list[Row], keys: list[str]) -> list[str]:
         """`keys` are what the rows call the columns of `data.entity`. Their other columns must hold single values."""
@@ -164,11 +222,17 @@ class RequestParser:
         return {column.alias: products if data.is_product(column) else columns[column.alias] for column in data.columns}
 
     def _source_columns(
-        self, rows: Sequence[Row], times: Sequence[int], side_tables: SideTables, incomplete: set[str]
+        self,
+        rows: Sequence[Row],
+        times: Sequence[int],
+        side_tables: SideTables,
+        incomplete: set[str],
+        labels: Sequence[Column] = (),
     ) -> dict[str, list[Any]]:
+        """Those of the model, or else the `labels`."""
         keys = set().union(*rows)
         raw = {}
-        for name in self._inputs:
+        for name in [*self._inputs, *(column.name for column in labels)]:
             raw[name] = [row.get(name) for row in rows]
             for key in keys.difference(self._matched):
                 if loose(key) == loose(name):  # It was stored under its sent name, before any model read it.
@@ -186,7 +250,7 @@ class RequestParser:
             return [None if type(value) is InvalidValue else value for value in values]
 
         side_tables.fill(raw, times, parse)
-        return {column.alias: parse(column.name, column.is_number) for column in self._data.source_columns}
+        return {column.alias: parse(column.name, column.is_number) for column in labels or self._data.source_columns}
 
     def _row(self, location: str, event: object) -> Row:
         row = flatten(location, event, self._parents)

@@ -66,11 +66,11 @@ class Application:
 
     async def score(self, batcher: MicroBatcher, body: messages.EventsRequest) -> Answer:
         """Score events and add them to the history. They are on the disk before the answer is sent."""
-        return await batcher.score(body.events, body.reasons or 0)
+        return await batcher.score(body.events, body.reasons or 0, body.targets or ())
 
     async def labels(self, batcher: MicroBatcher, body: messages.LabelsRequest) -> Answer:
         """Give events their labels."""
-        return await batcher.label(body.labels)
+        return await batcher.label(body.labels, body.target)
 
     async def target(self, batcher: MicroBatcher, body: messages.TargetRequest, name: str) -> Answer:
         """Score some entities for one of the model's targets."""

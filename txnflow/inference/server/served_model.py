@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -18,13 +19,14 @@ from txnflow.data.headers import loose, quoted
 from txnflow.errors import ConfigError, argument, override_argument
 from txnflow.features.feature_groups import history_needed
 from txnflow.features.periods import microseconds
+from txnflow.features.token_bags import token_bags
 from txnflow.inference.bundle.model import StoredModel
 from txnflow.inference.cutoff_examples import target_reach
-from txnflow.inference.explainers import EventExplainer
+from txnflow.inference.explainers import EventExplainer, EventTargetExplainer
 from txnflow.inference.server.online_features import OnlineFeatureState
 from txnflow.inference.server.request_parser import RequestParser
 from txnflow.inference.server.side_tables import SideTables, read_side_tables, source_versions, with_target_columns
-from txnflow.inference.server.state import SCRATCH, EventBatch, ServerState
+from txnflow.inference.server.state import SCRATCH, Event, EventBatch, ServerState
 from txnflow.inference.validation.findings import Finding
 from txnflow.prediction.anchors import EventInputs
 
@@ -54,18 +56,21 @@ class ServedModel:
                 f"The model {version} was trained without data.id, and a server needs an id to count an event once "
                 f"and to give it its label. Name the column: {override_argument('data.id=COLUMN')}"
             )
-        for target in model.targets.values():  # A target whose features are gone is refused now, not on a request.
+        entity_targets = [task for name, task in model.targets.items() if name not in model.event_targets]
+        for target in entity_targets:  # A target whose features are gone is refused now, not on a request.
             cutoff_features(
                 self.config.data, model.tokenizer, model.attributes, target.target_spec, target.item_factors
             )
+        for encoder in model.encoders.values():
+            _ = encoder.context
+        label_reaches = [task.event_spec.reach for task in model.event_targets.values()]
         self._fraud = model.tasks.get(None) if model.targets else model.fraud()
         self._policy = self._fraud.policy(self.config) if self._fraud else None
-        self._feature_groups = model.feature_groups if self._fraud else []
-        self._online_look_back = history_needed(self.config, self._feature_groups) if self._fraud else 0
-        """How far back the events in memory go. A target reads its entities' events from the stored state."""
-        self.look_back = max(
-            [self._online_look_back, *(target_reach(task.target_spec) for task in model.targets.values())]
-        )
+        self._feature_groups = model.feature_groups if self._fraud or model.event_targets else []
+        feature_reach = history_needed(self.config, self._feature_groups) if self._feature_groups else 0
+        self._online_look_back = max([feature_reach, *label_reaches])
+        """How far back the events in memory go. A target on entities reads their events from the stored state."""
+        self.look_back = max([self._online_look_back, *(target_reach(task.target_spec) for task in entity_targets)])
         self.label_delay = microseconds(self.config.data.label_delay)
         with ExitStack() as stack:
             con = stack.enter_context(connect(state_folder / SCRATCH, self.config.runtime.memory_bytes, 1))
@@ -122,7 +127,9 @@ class ServedModel:
     def warm_up(self, state: ServerState, watermark: int) -> None:
         """Build the online features, and score once, so that no request waits for an import or a file."""
         default_label = self.default_label(state)
-        self.features = OnlineFeatureState(self.config, self.model.tokenizer, self._feature_groups, default_label)
+        self.features = OnlineFeatureState(
+            self.config, self.model.tokenizer, self._feature_groups, default_label, len(self.model.event_targets)
+        )
         incomplete: set[str] = set()
         if self.look_back > self._online_look_back:
             for oldest in islice(state.events(), 1):  # Only targets may still read these.
@@ -130,6 +137,7 @@ class ServedModel:
         batch = None
         for batch in state.events(since=state.oldest_needed(watermark, self._online_look_back)):
             self.features.append(batch, self.columns(batch, incomplete))
+            self._set_target_labels(batch)
         self.features.build_indexes()
         if incomplete:
             self.warnings.append(
@@ -142,6 +150,10 @@ class ServedModel:
         if batch and self._fraud:
             last_columns = self.columns(EventBatch(row=batch.row[-1:], time=batch.time[-1:]), set())
             self.answers(np.array([len(self.features) - 1]), last_columns, [0])
+        if batch:
+            last_event = EventBatch(number=batch.number[-1:], time=batch.time[-1:], row=batch.row[-1:])
+            for name in self.model.event_targets:
+                self.target_answers(name, last_event, [0])
 
     def expired_share(self, state: ServerState, watermark: int) -> float:
         """Of the events in memory, those that no score needs any more."""
@@ -152,7 +164,20 @@ class ServedModel:
     def add(self, events: EventBatch, replaced: Sequence[int]) -> tuple[np.ndarray, dict[str, list[Any]]]:
         """Return the events' rows in the online features, and their columns."""
         columns = self.columns(events, set())
-        return self.features.add(events, columns, replaced), columns
+        rows = self.features.add(events, columns, replaced)
+        self._set_target_labels(events)
+        return rows, columns
+
+    def relabel_targets(self, events: list[Event]) -> None:
+        """The events' rows have new labels."""
+        if held := [event for event in events if self.features.holds(event.number)]:
+            self._set_target_labels(EventBatch.of(held))
+
+    def _set_target_labels(self, events: EventBatch) -> None:
+        if self.model.event_targets:
+            self.features.set_target_labels(
+                events, self.parser.stored_labels(events.row, events.time, self.side_tables)
+            )
 
     def answers(
         self, rows: np.ndarray, columns: dict[str, list[Any]], reason_counts: Sequence[int]
@@ -177,6 +202,33 @@ class ServedModel:
             for position, reasons in zip(positions, all_reasons, strict=True):
                 answers[position]["reasons"] = reasons
         return answers
+
+    def target_answers(self, name: str, events: EventBatch, reason_counts: Sequence[int]) -> list[dict[str, Any]]:
+        """For each of some events that are in the online features, a target's prediction and any reasons."""
+        task = self.model.event_targets[name]
+        encoder = self.model.encoders[name]
+        features = self.features
+        columns = self.columns(events, set())
+        rows = features.rows_of(events.number)
+        sequences, examples, order = features.inputs(rows, self._encode_attributes(columns))
+        numbers = np.arange(len(rows))
+        labels = features.known_labels(rows, list(self.model.event_targets).index(name), encoder.spec.delay)
+        predicted = task.linear_model.predict(token_bags(self.model.tokenizer, sequences, examples.rows(numbers)))
+        keyed = features.keyed_events(rows[order])
+        context = encoder.encode(examples.context[numbers], encoder.histories(labels), keyed, predicted)
+        inputs = EventInputs(sequences, replace(examples, context=context))
+        answers = pa.table(
+            task.output.prediction_columns(task.scores(inputs, numbers, self.config.runtime))
+        ).to_pylist()
+
+        counts = np.array(reason_counts)[order]
+        if len(explained := np.flatnonzero(counts)):
+            raw_values = {alias: [values[index] for index in order[explained]] for alias, values in columns.items()}
+            explainer = EventTargetExplainer(self.model, task, self.config, inputs, lambda _: raw_values)
+            all_reasons = explainer.ablation(explained).reasons(counts[explained].tolist())
+            for number, reasons in zip(explained.tolist(), all_reasons, strict=True):
+                answers[number]["reasons"] = reasons
+        return [answers[number] for number in order.argsort().tolist()]
 
     def _encode_attributes(self, columns: dict[str, list[Any]]) -> np.ndarray:
         arrays = {

@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 
 from txnflow.config.addresses import is_address, scheme_of
 from txnflow.config.data import DataConfig, ExtendedDataConfig, Join
-from txnflow.config.targets import aggregated_columns
+from txnflow.config.targets import target_columns
 from txnflow.data.database import Connection, connect, scratch_folder
 from txnflow.data.events import load_events
 from txnflow.data.file_listing import file_states, source_files
@@ -48,7 +48,7 @@ def with_target_columns(model: StoredModel, data: DataConfig) -> DataConfig:
     """How the table is read for all of the model's tasks at once."""
     columns = []
     for name, task in model.targets.items():
-        columns += aggregated_columns(name, task.target_spec.target)
+        columns += target_columns(name, task.spec.target)
     return ExtendedDataConfig.of(data, [column._replace(alias=f"t{index}") for index, column in enumerate(columns)])
 
 

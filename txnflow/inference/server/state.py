@@ -14,7 +14,7 @@ from txnflow.features.periods import NEVER
 from txnflow.inference.server.label_revisions import LabelReport, LabelRevision
 
 FORMAT = 2
-"""Format 1 has the same tables, but its releases would delete the archive."""
+"""Format 1 lacks `waiting_patches`, and its releases would delete the archive."""
 FILE = "state.sqlite"
 SIDE_TABLES = "side-tables"
 """The folder with the side tables that the main model serves with."""
@@ -41,6 +41,9 @@ _TABLES = f"""
     PRAGMA user_version = {FORMAT};
     COMMIT;
 """
+_WAITING_PATCHES = """CREATE TABLE IF NOT EXISTS waiting_patches (  -- targets' labels whose events have not come
+    id TEXT PRIMARY KEY, patch TEXT NOT NULL, since INTEGER NOT NULL
+) WITHOUT ROWID"""
 
 
 class Event(NamedTuple):
@@ -117,6 +120,7 @@ class ServerState:
             for file in self.folder.glob(f"{FILE}*"):
                 file.chmod(0o600)
             self._sql.execute(f"PRAGMA user_version = {FORMAT}")
+        self._sql.execute(_WAITING_PATCHES)
 
     def close(self) -> None:
         self._sql.close()
@@ -219,6 +223,25 @@ class ServerState:
         self._sql.executemany("DELETE FROM waiting WHERE id = ?", ([id] for id, _ in reports))
         return reports
 
+    def set_row(self, number: int, row: dict[str, Any]) -> None:
+        self._sql.execute("UPDATE events SET row = ? WHERE number = ?", (_as_json(row), number))
+
+    def add_pending_patch(self, id: str, patch: dict[str, Any], since: int) -> None:
+        patch = self.pop_pending_patch(id) | patch
+        self._sql.execute("INSERT INTO waiting_patches VALUES (?, ?, ?)", (id, _as_json(patch), since))
+
+    def pop_pending_patch(self, id: str) -> dict[str, Any]:
+        patch = self._scalar("SELECT patch FROM waiting_patches WHERE id = ?", id)
+        if patch is None:
+            return {}
+        self._sql.execute("DELETE FROM waiting_patches WHERE id = ?", [id])
+        return from_json(patch)
+
+    def pop_matched_patches(self) -> list[tuple[str, dict[str, Any]]]:
+        """The pending ones whose events have since come with a history."""
+        ids = self._sql.execute("SELECT id FROM waiting_patches JOIN events USING (id)").fetchall()
+        return [(id, self.pop_pending_patch(id)) for (id,) in ids]
+
     def record_import(self, id: str, known_at: int | None) -> bool:
         """Note a row of a list of frauds, and return whether it is new."""
         return bool(self._sql.execute("INSERT OR IGNORE INTO listed VALUES (?, ?)", (known_at, id)).rowcount)
@@ -272,6 +295,7 @@ class ServerState:
         oldest = self.oldest_needed(watermark, look_back)
         self._sql.execute("DELETE FROM listed WHERE known_at < ?", [oldest])
         self._sql.execute("DELETE FROM waiting WHERE since < ?", [oldest])
+        self._sql.execute("DELETE FROM waiting_patches WHERE since < ?", [oldest])
         query = "DELETE FROM events WHERE number IN (SELECT number FROM events WHERE time < ? LIMIT ?)"
         return self._sql.execute(query, (oldest, limit)).rowcount
 

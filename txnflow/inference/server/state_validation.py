@@ -46,7 +46,7 @@ def _validate(served: ServedModel, state: ServerState, since: int, now: int) -> 
         )
         return [Finding("error", "values", message)]
     # Without the events' own values of joined columns, so that the side tables are tried on every event.
-    types = served.stored_types(stored_types, required)
+    types = served.stored_types(stored_types, [*required, *served.parser.label_columns])
     default_label = served.default_label(state)
 
     def record_batch(events: EventBatch) -> pa.RecordBatch:

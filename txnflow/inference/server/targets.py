@@ -32,6 +32,8 @@ class TargetQuery(NamedTuple):
 
 def parse_entities(served: ServedModel, name: str, entities: Sequence[object]) -> TargetQuery:
     """Each entity is a value, or a row of a file of entities."""
+    if name in served.model.event_targets:
+        raise DataError(f'The target {name} labels events. Ask for it when you score them, with "targets": ["{name}"].')
     target = served.model.task(name).target_spec.target
     keys = target.labels.entity if target.labels and target.labels.entity else served.config.data.entity
     cutoff = target.labels.cutoff_column if target.labels else "cutoff"

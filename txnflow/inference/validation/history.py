@@ -4,8 +4,10 @@ from txnflow.config import Config
 from txnflow.data.database import Connection
 from txnflow.data.sources.source import Source
 from txnflow.inference.bundle.model import StoredModel
+from txnflow.inference.bundle.task import StoredTask
 from txnflow.inference.cutoff_examples import CutoffExampleBuilder
 from txnflow.inference.event_examples import EventExampleBuilder
+from txnflow.inference.event_target_examples import EventTargetExampleBuilder
 from txnflow.inference.examples import ExampleBuilder
 from txnflow.inference.input_tables import InputEvents, InputReader
 from txnflow.inference.request import ScoreRequest, TimeArgument
@@ -29,6 +31,8 @@ def validate_history(
     for name, task in model.tasks.items():
         if name is None:
             examples: ExampleBuilder = _NextEvents(model, config, ScoreRequest(history, labels=labels, at=at))
+        elif name in model.event_targets:
+            examples = _NextTargetEvents(model, task, config, ScoreRequest(history, at=at))
         else:
             examples = _NextCutoff(model, task, config, ScoreRequest(history, at=at))
         findings += validate(examples)
@@ -46,6 +50,20 @@ class _NextEvents(EventExampleBuilder):
 
     def read(self, con: Connection) -> None:
         self.input_events, self.cutoff = _read_history(con, self)
+
+
+class _NextTargetEvents(EventTargetExampleBuilder):
+    """The same for a target."""
+
+    count = 0
+
+    def __init__(self, model: StoredModel, task: StoredTask, config: Config, request: ScoreRequest) -> None:
+        super().__init__(model, task, config, ScoreRequest(request.data))
+        self.reader = InputReader(request, self.config.data, self.spec.formats)
+
+    def read(self, con: Connection) -> None:
+        self.input_events, self.cutoff = self.reader.read_before(con, self.reach, None, self.reader.at, True)
+        self.check_labels(con)
 
 
 class _NextCutoff(CutoffExampleBuilder):

@@ -96,7 +96,7 @@ def check_recurrence(context: ValidationContext) -> None:
 def check_listed_entities(context: ValidationContext) -> None:
     """The entities that a table lists for a target. Some are always new or inactive, so a few are no finding."""
     examples = context.examples
-    if not examples.task or not examples.task.target or not examples.count:
+    if not examples.task or examples.cutoff is None or not examples.count:
         return
     con = context.con
     (listed,) = one(con, "SELECT count(DISTINCT entity) FROM scored")

@@ -40,7 +40,7 @@ class TxnflowModel(PythonModel):
     def predict(self, context: Any, model_input: pd.DataFrame, params: dict[str, Any] | None = None) -> pd.DataFrame:
         """Score the events from `params["since"]` on. The earlier ones are their history.
 
-        With `params["target"]`, score the entities as they are at `params["at"]` instead.
+        With `params["target"]`, score that target instead: for events, or for the entities at `params["at"]`.
         Input that would give wrong results, such as an event without its history, fails unless `params["force"]`.
         """
         import txnflow
@@ -57,7 +57,7 @@ class TxnflowModel(PythonModel):
         at = params.get("at") or None
         force = bool(params.get("force"))
         if target or at or (self.model.shipped is None and self.model.targets):
-            return self.model.score(events, target=target, at=at, force=force)
+            return self.model.score(events, target=target, at=at, since=params.get("since") or None, force=force)
         labels = None
         label_file = self.model.config.data.label_file
         if label_file and label_file.known_at in events:

@@ -28,7 +28,7 @@ def task_tests(folder: Path) -> list[TaskTest]:
     tests = []
     for target, task in model.tasks.items():
         profile = model.reference.tests.get(target)
-        labels = task.target_spec.target.labels if target else None
+        labels = task.spec.target.labels if target else None
         is_split_by_time = labels is None or (labels.cutoff and not labels.part)
         figure = {profile.metric: profile.figures[profile.metric].value} if profile and profile.metric else {}
         period = Period(start=start, end=end) if is_split_by_time else None

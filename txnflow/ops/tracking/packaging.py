@@ -9,6 +9,7 @@ from importlib.resources import files
 from pathlib import Path
 
 from txnflow.inference.bundle.model import StoredModel
+from txnflow.prediction.anchors import CutoffInputs
 from txnflow.store.graph import MODEL
 
 _NOT_FOR_SCORING = {"prefect", "rich", "tensorboard", "typer"}
@@ -33,8 +34,11 @@ def save_pyfunc(folder: Path, target: Path) -> None:
     # Any type, since MLflow would refuse an id as a number or an amount as "$5", both of which txnflow reads.
     inputs = [ColSpec(AnyType(), name, required=is_required) for name, is_required in _input_columns(model).items()]
     outputs = [ColSpec("long" if model.info.integer_ids else "string", "id"), ColSpec("double", "score")]
-    if model.targets and None not in model.tasks:
+    first_task = next(iter(model.tasks.values()), None)
+    if first_task and first_task.anchor is CutoffInputs:
         outputs = [ColSpec("string", "entity"), ColSpec(AnyType(), "score")]
+    elif first_task and first_task.output.classes:
+        outputs[1:] = [ColSpec("string", "prediction"), ColSpec("double", "probability")]
     parameter_names = ["since", "target", "at"] if model.targets else ["since"]
     parameters = [ParamSpec(name, "string", "") for name in parameter_names]
     parameters.append(ParamSpec("force", "boolean", False))
@@ -56,8 +60,8 @@ def _input_columns(model: StoredModel) -> dict[str, bool]:
     identifying = [data.id, *data.entity, *data.time, *data.where]
     fields = [column.name for column in data.source_columns]
     join_keys = [name for join in data.joins for name in join.key]
-    targets = [task.target_spec.target for task in model.targets.values()]
-    aggregated = [name for target in targets for name in (target.column, *target.where)]
+    targets = [task.spec.target for task in model.targets.values()]
+    aggregated = [name for target in targets for name in (target.column, *target.where, target.event_label)]
     label = data.label_file.known_at if data.label_file else data.label
     # With side tables, any field may come from one of them.
     required = identifying if data.joins else [*identifying, *fields]

@@ -10,7 +10,15 @@ import numpy as np
 from txnflow.evaluation.blending import calibrate, fit_blends
 from txnflow.evaluation.candidates import CandidateModels, ModelSelection
 from txnflow.evaluation.dataset import Dataset, ScoredExamples
-from txnflow.evaluation.gbdt import BoostedTrees, TreeFitter, WeightedSample, sample_rows, tree_counter
+from txnflow.evaluation.gbdt import (
+    BoostedTrees,
+    TreeFitter,
+    WeightedSample,
+    candidate_sample,
+    concatenated,
+    sample_rows,
+    tree_counter,
+)
 from txnflow.evaluation.measurement import ValidationResults, measure, open_dataset, write_predictions
 from txnflow.evaluation.results import VALIDATION
 from txnflow.evaluation.selection import choose_threshold, select_best, select_cautiously
@@ -18,6 +26,7 @@ from txnflow.inference.bundle.networks import network_tasks
 from txnflow.inference.bundle.writing import complete_model, complete_target
 from txnflow.prediction.anchors import Inputs, raw_outputs
 from txnflow.prediction.calibration import Blend
+from txnflow.prediction.outputs import Binary
 from txnflow.store.executors import Executor, executor
 from txnflow.store.graph import MODEL
 from txnflow.store.job import Job, Outcome
@@ -33,6 +42,8 @@ _PHASES = {
     "scoring the test": (0.65, 0.8),
     "measuring": (0.8, 1.0),
 }
+_ROWS_OF_A_SHORT_LIST = 2
+"""An example with a short list counts as so many of `evaluate.gbdt.max_rows`."""
 
 
 def run(job: Job) -> Outcome:
@@ -57,12 +68,12 @@ class _Evaluation:
         job = self.job
         dataset = self.dataset
         settings = self.config.evaluate.gbdt
-        threads = self.config.runtime.threads
+        trees = partial(BoostedTrees, threads=self.config.runtime.threads, short_list=dataset.short_list)
 
         self._progress("fitting LightGBM", 0)
         fitter_for = cache(self._fitter)
         fitted = dataset.fit_lightgbm(lambda limit: fitter_for(min(limit, settings.max_rows)))
-        boosters = {name: BoostedTrees(model.text, threads) for name, model in fitted.items()}
+        boosters = {name: trees(model.text) for name, model in fitted.items()}
         selection, blends = self._select(boosters)
         if settings.refit:
             # Validation has made its choices, and its labels are the latest. So the trees that are tested and stored
@@ -70,7 +81,7 @@ class _Evaluation:
             chosen = np.sort(np.concatenate([dataset.examples("train"), dataset.examples("validation")]))
             both = self._sample(chosen, dataset.fit_label, settings.max_rows)
             refit = fitter_for(settings.max_rows).refit
-            boosters = {name: BoostedTrees(refit(model, both), threads) for name, model in fitted.items()}
+            boosters = {name: trees(refit(model, both)) for name, model in fitted.items()}
         finetuned = job.inputs["finetune"]
         self.network = load_network(finetuned, final_weights(finetuned))  # finetune has refitted it in the same way
         choices = selection.choices.of_candidates()
@@ -79,7 +90,7 @@ class _Evaluation:
             fusion=choices.blends["fused"].weights,
             gbdt_trees=boosters["gbdt"].booster.num_trees(),
             gbdt_choice=fitted["gbdt"].recipe.name,
-            features=boosters["gbdt"].largest_gains(dataset.feature_names),
+            features=boosters["gbdt"].largest_gains(self._lightgbm_names),
         )
 
         # Everything is chosen and saved by now. Only from here on are the test's labels read.
@@ -93,7 +104,7 @@ class _Evaluation:
         mature = dataset.mature_examples() if self.config.refreshes else None
         if mature:
             text = fitter_for(settings.max_rows).refit(fitted["gbdt"], self._sample(*mature, settings.max_rows))
-            CandidateModels(BoostedTrees(text, threads), choices).save(job.output / MODEL)
+            CandidateModels(trees(text), choices).save(job.output / MODEL)
         if job.target:
             complete_target(job.output / MODEL, self.config, job.inputs, is_fresh=bool(mature))
         else:
@@ -122,6 +133,7 @@ class _Evaluation:
         if output.has_alerts:
             thresholds = {name: choose_threshold(label, score) for name, score in validation.scores.items()}
         choices = ModelSelection(shipped=selected, blends=candidates, thresholds=thresholds, controls=self.controls)
+        choices.short_list = self.dataset.short_list
         write_predictions(self.job.output / VALIDATION, self.dataset, validation, selected)
         warnings, details = self.dataset.inspect(self.network, CandidateModels(boosters["gbdt"], choices))
         return ValidationResults(choices, rule, shares, validation, warnings, details), candidates | baselines
@@ -155,9 +167,14 @@ class _Evaluation:
             seed=self.config.seed,
             threads=self.config.runtime.threads,
             on_tree=self._on_tree,
-            names=dataset.feature_names,
-            objective=self.output.lightgbm_parameters(),
+            names=self._lightgbm_names,
+            objective=(Binary("log_loss") if dataset.short_list else self.output).lightgbm_parameters(),
         )
+
+    @property
+    def _lightgbm_names(self) -> list[str]:
+        dataset = self.dataset
+        return dataset.short_list.row_names(dataset.feature_names) if dataset.short_list else dataset.feature_names
 
     @cached_property
     def _on_tree(self) -> Callable[[], None]:
@@ -165,10 +182,19 @@ class _Evaluation:
 
     def _sample(self, chosen: np.ndarray, label: np.ndarray, limit: int) -> WeightedSample:
         anchor = self.dataset.task.anchor
-        chosen, weight = sample_rows(chosen, self.output.informative(label[chosen]), limit, self.config.seed)
-        chunks = np.array_split(chosen, 1 + len(chosen) // anchor.chunk_size)
-        features = self.pool.map(partial(_features, anchor, self.dataset.folder), chunks)
-        return WeightedSample(np.concatenate(list(features)), self.output.lightgbm_labels(label[chosen]), weight)
+        short_list = self.dataset.short_list
+        seed = self.config.seed
+        limit = limit // _ROWS_OF_A_SHORT_LIST if short_list else limit
+        chosen, weight = sample_rows(chosen, self.output.informative(label[chosen]), limit, seed)
+        chunks = np.array_split(np.arange(len(chosen)), 1 + len(chosen) // anchor.chunk_size)
+        features = self.pool.map(partial(_features, anchor, self.dataset.folder), [chosen[chunk] for chunk in chunks])
+        label = self.output.lightgbm_labels(label[chosen])
+        if not short_list:
+            return WeightedSample(np.concatenate(list(features)), label, weight)
+        return concatenated(
+            candidate_sample(short_list, WeightedSample(table, label[chunk], weight[chunk]), [seed, chunk[0]])
+            for table, chunk in zip(features, chunks, strict=True)
+        )
 
     def _progress(self, phase: str, share: float) -> None:
         start, end = _PHASES[phase]

@@ -12,6 +12,7 @@ from txnflow.data.encoding.fitted_encoders import fit_attributes
 from txnflow.data.encoding.histories import available_features, encode_cutoffs, encode_histories
 from txnflow.data.ingested import copy_side_tables_and_bad_rows, load_view, view_folder
 from txnflow.data.label_files import label_file_columns
+from txnflow.data.parsing.text import space_format
 from txnflow.data.shards import Shards
 from txnflow.errors import DataError
 from txnflow.features import prepared
@@ -22,6 +23,7 @@ from txnflow.features.cutoff_aggregates import (
     Transition,
     significant_transitions,
 )
+from txnflow.features.cutoff_candidates import MOST_CLASSES_WITH_OWN_TREES, fit_candidates
 from txnflow.features.cutoff_histories import Histories
 from txnflow.features.cutoffs import EXAMPLES, TARGET_SPEC, TargetSpec
 from txnflow.features.item_factors import fit_item_factors, write_item_factors
@@ -88,7 +90,7 @@ def run(job: Job) -> Outcome:
             test_start=periods.test_start,
             tested_history=max(first_test_cutoff - periods.start, plan.longest_window),
             formats=view.formats,
-            file_formats=view.examples.formats if view.examples else {},
+            file_formats=view.examples.formats if view.examples else space_format(view.formats),
             file=view.checksums.get("examples", []),
             warnings=builder.warnings,
         )
@@ -101,6 +103,9 @@ def run(job: Job) -> Outcome:
         spec.context = [feature.name for feature in features]
         spec.formula_versions = formula_versions(features)
         encode_cutoffs(con, data, tokenizer, attributes, spec, factors, histories, job.output, on_progress)
+        if builder.output.width > MOST_CLASSES_WITH_OWN_TREES:
+            prior = builder.output.typical(builder.training_labels())
+            spec.short_list = fit_candidates(job.output, tokenizer, prior)
         examples = con.sql("SELECT * EXCLUDE (number, who, part, label) FROM examples ORDER BY number").to_arrow_table()
         pq.write_table(examples.combine_chunks(), job.output / EXAMPLES)
     spec.write(job.output / TARGET_SPEC)

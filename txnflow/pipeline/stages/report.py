@@ -10,7 +10,7 @@ from txnflow.evaluation.report.task import TaskReport, describe_task
 from txnflow.evaluation.report.verdict import answers, run_verdict, selection, verdict
 from txnflow.evaluation.results import DETAILS, Details, Metrics
 from txnflow.features import prepared
-from txnflow.features.cutoffs import TARGET_SPEC, TargetSpec
+from txnflow.features.cutoffs import TARGET_SPEC, BaseTargetSpec
 from txnflow.features.periods import Periods
 from txnflow.features.tokenizer import Tokenizer
 from txnflow.inference.bundle.model_card import REFRESH_WARNING, model_card, sensitive_inputs
@@ -37,7 +37,8 @@ def run(job: Job) -> Outcome:
     tasks = []
     folders = final_result_folders(inputs)
     for target in sorted(folders, key=lambda target: target or ""):  # the cache key ignores the config's order
-        task = TaskReport(target, Metrics.read(folders[target] / METRICS), Details.read(folders[target] / DETAILS))
+        results = Metrics.read(folders[target] / METRICS), Details.read(folders[target] / DETAILS)
+        task = TaskReport(target, *results, is_on_events=bool(target and config.targets[target].event_label))
         tasks.append(task)
         history = TrainingHistory.read(inputs[node_name("finetune", target)])
         training_charts.append(training_chart(f"Fine-tuning for {task.name}", history, task.metrics.metric))
@@ -45,7 +46,7 @@ def run(job: Job) -> Outcome:
     warnings = [warning for task in tasks for warning in task.metrics.warnings]
     data_warnings = list(summary.warnings)
     for target in sorted(config.targets):
-        data_warnings += TargetSpec.read(inputs[node_name("label", target)] / TARGET_SPEC).warnings
+        data_warnings += BaseTargetSpec.read(inputs[node_name("label", target)] / TARGET_SPEC).warnings
     warnings += sensitive_inputs(config)
     if config.refreshes:
         warnings.append(REFRESH_WARNING)

@@ -9,11 +9,12 @@ import pyarrow as pa
 
 from txnflow.prediction.outputs.base import HeadLink, OutputType
 from txnflow.prediction.outputs.binary import Binary
-from txnflow.prediction.outputs.multiclass import Multiclass
+from txnflow.prediction.outputs.multiclass import UNSEEN, Multiclass
 from txnflow.prediction.outputs.regression import Regression
 
 __all__ = [
     "OUTPUT_TYPES",
+    "UNSEEN",
     "Binary",
     "HeadLink",
     "Multiclass",

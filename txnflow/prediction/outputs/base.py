@@ -99,6 +99,10 @@ class OutputType(ABC):
         """Labels or scores as a person would read them."""
         return values.round(4)
 
+    def prediction_columns(self, score: np.ndarray) -> dict[str, pa.Array]:
+        """What an event is told: its score, or its likeliest class and the probability of that."""
+        return {"score": pa.array(score)}
+
     def label_column(self, label: np.ndarray, as_read: pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
         """The labels as predictions.parquet has them."""
         return pa.array(label)
@@ -117,6 +121,10 @@ class OutputType(ABC):
         entity = np.zeros(len(label), np.int32) if weights is None else np.arange(len(label))
         measured = self.meter(label, score, entity)(np.ones((1, 1)) if weights is None else weights[:, None])
         return {name: defined(values[0]) for name, values in measured.items()}
+
+    def confidence(self, label: np.ndarray, score: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
+        """If it predicts a class: each prediction's probability, and whether it is right."""
+        return None
 
     def informative(self, label: np.ndarray) -> np.ndarray:
         """Which examples carry the evidence. Samples keep them first, and uncertainty depends on their number."""

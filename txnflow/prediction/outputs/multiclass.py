@@ -11,11 +11,16 @@ from scipy.special import log_softmax, softmax
 from txnflow.config.data import Column
 from txnflow.config.targets import METRICS
 from txnflow.prediction import diagnostics
-from txnflow.prediction.metrics import Meter, mean_meter
+from txnflow.prediction.metrics import Meter, MetricDraws, macro_f1_meter, mean_meter, ratio
 from txnflow.prediction.outputs.base import OutputType, Scores, log_losses, smoothed_counts
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+UNSEEN = -1
+"""The label of an event whose class training did not see. It counts as a miss."""
+_COMMON_CLASSES = 100
+"""Features are correlated with so many classes at most, and a confusion matrix is stored for no more."""
 
 
 class Multiclass(OutputType):
@@ -58,13 +63,33 @@ class Multiclass(OutputType):
     def readable(self, values: np.ndarray) -> np.ndarray:
         return np.array(self.classes)[values.argmax(axis=1) if values.ndim > 1 else values.astype(int)]
 
+    def prediction_columns(self, score: np.ndarray) -> dict[str, pa.Array]:
+        prediction = pa.array(self.classes, pa.string()).take(score.argmax(axis=1))
+        return {"prediction": prediction, "probability": pa.array(score.max(axis=1))}
+
     def label_column(self, label: np.ndarray, as_read: pa.ChunkedArray) -> pa.ChunkedArray:
         return as_read
 
     def meter(self, label: np.ndarray, score: np.ndarray, entity: np.ndarray) -> Meter:
-        log_loss = log_losses(score[np.arange(len(label)), label.astype(int)])
-        is_right = (score.argmax(axis=1) == label) & score.any(axis=1)
-        return mean_meter({"accuracy": is_right, "log_loss": log_loss}, entity)
+        """The log loss leaves out unseen classes, for which it would be infinite."""
+        is_seen = label != UNSEEN
+        likelihood = score[np.arange(len(label)), label.astype(int)] * is_seen
+        prediction = np.where(score.any(axis=1), score.argmax(axis=1), UNSEEN)
+        is_right = (prediction == label) & is_seen
+        is_in_top_3 = is_right | ((likelihood > 0) & ((score >= likelihood[:, None]).sum(axis=1) <= 3))
+        terms = {"accuracy": is_right, "top_3": is_in_top_3, "loss": log_losses(likelihood) * is_seen, "seen": is_seen}
+        mean_of_terms = mean_meter(terms, entity)
+        macro_f1 = macro_f1_meter(label, prediction, is_right, entity)
+
+        def measure(weights: np.ndarray) -> MetricDraws:
+            means = mean_of_terms(weights)
+            figures = {"accuracy": means["accuracy"], "log_loss": ratio(means["loss"], means["seen"])}
+            return figures | macro_f1(weights) | {"top_3_accuracy": means["top_3"]}
+
+        return measure
+
+    def confidence(self, label: np.ndarray, score: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return score.max(axis=1), score.argmax(axis=1) == label
 
     def diagnostics(
         self, label: np.ndarray, scores: Scores, selected: str, amount: np.ndarray | None
@@ -73,7 +98,13 @@ class Multiclass(OutputType):
             name: diagnostics.deciles(1.0 * (score.argmax(axis=1) == label), score.max(axis=1))
             for name, score in scores.items()
         }
-        return {"confidence": confidence, "confusion": diagnostics.confusion_matrix(label, scores[selected])}
+        is_seen = label != UNSEEN
+        matrix = diagnostics.confusion_matrix(label[is_seen], scores[selected].argmax(axis=1)[is_seen], self.width)
+        return {
+            "confidence": confidence,
+            "confusion": matrix.tolist() if self.width <= _COMMON_CLASSES else [],
+            "confusions": diagnostics.commonest_confusions(matrix, self.classes or []),
+        }
 
     def incumbent_scores(self, column: pa.ChunkedArray) -> np.ndarray:
         """The column names a class. A missing or unknown one counts as a miss."""
@@ -90,7 +121,8 @@ class Multiclass(OutputType):
         return label[..., None] == np.arange(self.width)
 
     def correlates(self, label: np.ndarray) -> np.ndarray:
-        return 1.0 * self.training_targets(label)
+        commonest = np.argsort(-smoothed_counts(label, self.width), kind="stable")[:_COMMON_CLASSES]
+        return 1.0 * (label[..., None] == np.sort(commonest))
 
     def initial_state(self, label: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         log_counts = np.log(smoothed_counts(label, self.width))
