@@ -4,6 +4,7 @@ import pandas as pd
 import pytest
 
 from support.commands import api, wait_for
+from txnflow.errors import DataError
 from txnflow.flows.scoring import monitor, score
 
 
@@ -15,6 +16,18 @@ def test_a_repeated_flow_run_scores_nothing_twice(project, own_server, finished_
     assert len(pd.read_parquet(project.folder / "scores")) == first["rows"] > 0
     assert score(*arguments, since="2025-04-20")["rows"] == 0
     assert len(pd.read_parquet(project.folder / "scores")) == first["rows"]
+
+
+@pytest.mark.slow
+def test_events_without_their_history_fail_the_flow_unless_it_is_forced(project, own_server, finished_run):
+    output = project.folder / "scores.parquet"
+    pd.read_parquet(project.folder / "payments.parquet").tail(30).to_parquet(project.folder / "new.parquet")
+    arguments = [str(project.folder / "new.parquet"), str(finished_run.folder), str(output)]
+    with pytest.raises(DataError, match="history"):
+        score(*arguments)
+    assert not output.exists()
+    assert "history" in score(*arguments, force=True)["warnings"][0]
+    assert len(pd.read_parquet(output)) == 30
 
 
 @pytest.mark.slow

@@ -96,6 +96,11 @@ def test_a_first_run_that_failed_is_made_up_for(feed):
     assert scored() == feed.ids(20, 21)
 
 
+def test_a_days_events_are_not_written_over_those_of_the_day_before(feed):
+    with pytest.raises(ConfigError, match="has no date"):
+        feed.run(20, output="scores/latest.parquet")
+
+
 def test_of_two_runs_at_once_only_one_scores_an_event(feed):
     feed.export("20", feed.days(20, 21))
     rivals = [21]
@@ -115,15 +120,15 @@ def test_of_two_runs_at_once_only_one_scores_an_event(feed):
 @pytest.mark.parametrize("next_day", [21, 22])
 def test_a_run_that_dies_after_any_write_loses_and_doubles_nothing(feed, monkeypatch, writes, next_day):
     feed.export("20", feed.days(20, 21))
-    write = ScoringLog._write
+    flush = ScoringLog._flush
     counter = count(1)
 
-    def write_and_die(*arguments, **options):
-        write(*arguments, **options)
+    def write_and_die(*arguments):
+        flush(*arguments)
         if next(counter) == writes:
             raise SystemExit
 
-    monkeypatch.setattr(ScoringLog, "_write", write_and_die)
+    monkeypatch.setattr(ScoringLog, "_flush", write_and_die)
     with pytest.raises(SystemExit):
         feed.run(21)
     assert scored() == []

@@ -1,4 +1,4 @@
-"""Scoring on a schedule. If the output is named by date, each event is scored exactly once.
+"""Scoring on a schedule. The output is named by date, and each event is scored exactly once.
 
 A run scores every event, from the first run's `since` on, that is not in the log of `scoring_log.py`. No output is
 ever rewritten, so a program that loads each new file sees each score once.
@@ -70,9 +70,15 @@ class ScheduledScoring:
         """Do the work of the run that was scheduled for `day`."""
         with tempfile.TemporaryDirectory(prefix="txnflow-") as scratch:
             log = ScoringLog(check_output(self.output), day, Path(scratch)) if has_dates(self.output) else None
-            if log and (has_dates(self.request.since) or has_dates(self.request.data)):
+            moves_with_the_day = has_dates(self.request.since) or has_dates(self.request.data)
+            if log and moves_with_the_day:
                 log.start()  # before the model and the data, either of which may be out of reach today
             task = StoredModel(locate_model(self.home, self.model)).task(self.request.target)
+            if log is None and moves_with_the_day and task.anchor is EventInputs:
+                raise ConfigError(
+                    f"{argument('output')} has no date, so each run would replace the scores of the one before, and a "
+                    "failed day would never be scored. Put one in its name, as in scores/{yesterday}.parquet."
+                )
             request = self.request
             if task.target is None:
                 request = with_trained_labels(self.home, self.model, request, None)

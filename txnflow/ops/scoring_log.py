@@ -14,20 +14,15 @@ import secrets
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from datetime import date
-from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
-
-from obstore.exceptions import AlreadyExistsError
-from obstore.store import LocalStore
+from typing import Any
 
 from txnflow.config.addresses import is_address
+from txnflow.errors import DataError
 from txnflow.ops.relative_dates import RELATIVE_DATE
-from txnflow.store.buckets import open_store, translating_errors
+from txnflow.store.buckets import translating_errors
 from txnflow.store.files import Document, digest, sync
-
-if TYPE_CHECKING:
-    from obstore.store import ObjectStore
+from txnflow.store.objects import Objects
 
 _DOWNLOADS_AT_ONCE = 16
 
@@ -55,15 +50,12 @@ class ScoringLog:
         """The folder that holds all of the outputs."""
         self.pattern = output.removeprefix(f"{self.root}/")
         self._folder = f".scored/{digest(RELATIVE_DATE.sub('{date}', self.pattern))[:12]}"
+        self._objects = Objects(self.root)
         self._day = day
         self._scratch = scratch
         self.first_day = day
         """Of the runs that have started."""
         self.batches: dict[int, Batch] = {}
-
-    @cached_property
-    def _store(self) -> "ObjectStore":
-        return open_store(self.root) if is_address(self.root) else LocalStore(self.root or "/", mkdir=True)
 
     @property
     def key_files(self) -> list[Path]:
@@ -72,12 +64,12 @@ class ScoringLog:
     def start(self) -> None:
         """Record that this run's day is due, so that a later run makes up for this one if it fails."""
         with translating_errors(self.root):
-            self._store.put(f"{self._folder}/{self._day}.started", b"")
+            self._objects.overwrite(f"{self._folder}/{self._day}.started", b"")
 
     def refresh(self) -> None:
         """Read the log. Give committed outputs their names, and delete the files of batches that lost their number."""
         with translating_errors(self.root), ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as pool:
-            files = [Path(entry["path"]) for entry in self._store.list(self._folder).collect()]
+            files = [Path(key) for key in self._objects.list(self._folder)]
             days = (date.fromisoformat(file.stem) for file in files if file.suffix == ".started")
             self.first_day = min([self.first_day, *days])
             numbers = sorted({int(file.stem) for file in files if file.suffix == ".json"} - self.batches.keys())
@@ -93,40 +85,46 @@ class ScoringLog:
         return batch
 
     def _read(self, name: str) -> bytes:
-        return bytes(self._store.get(f"{self._folder}/{name}").bytes())
+        stored = self._objects.read(f"{self._folder}/{name}")
+        if stored is None:
+            raise DataError(f"{self.root}/{self._folder}/{name} is gone. Restore it, or start with another output.")
+        return stored[0]
 
     def _settle(self, file: Path) -> None:
         batch = self.batches.get(int(file.stem.partition("-")[0]))
         if batch is None:  # its run may be about to commit it
             return
-        with suppress(FileNotFoundError):  # another run has just done the same
-            if batch.stem != file.stem:
-                self._store.delete(str(file))
-            elif file.suffix == ".pending":
-                self._store.rename(str(file), batch.output)
+        if batch.stem != file.stem:
+            self._objects.delete(str(file))
+        elif file.suffix == ".pending":
+            self._objects.rename(str(file), batch.output)
 
     def is_taken(self, output: str) -> bool:
         """Whether a file has that name, or had it until its reader moved it away."""
         if any(batch.output == output for batch in self.batches.values()):
             return True
-        with translating_errors(self.root), suppress(FileNotFoundError):
-            return bool(self._store.head(output))
-        return False
+        with translating_errors(self.root):
+            return self._objects.version(output) is not None
 
     def commit(self, day: date, output: str, key_settings: dict[str, Any], scores: Path, keys: Path) -> bool:
         """Add a batch, unless another run has added one since `refresh`. Returns whether it was added."""
         number = max(self.batches, default=0) + 1
         batch = Batch(stem=f"{number:06}-{secrets.token_hex(8)}", day=day, output=output, key_settings=key_settings)
         with translating_errors(self.root):
+            if is_address(self.root):
+                self._objects.require_conditional_writes(f"{self._folder}/")
             self._write(f"{batch.stem}.pending", scores)
             self._write(f"{batch.stem}.keys", keys)
-            with suppress(AlreadyExistsError):
-                self._write(f"{number:06}.json", batch.as_bytes(), mode="create")
+            self._objects.write(f"{self._folder}/{number:06}.json", batch.as_bytes(), replaces=None)
+            self._flush(f"{number:06}.json")
         self.refresh()
         return self.batches[number].stem == batch.stem
 
-    def _write(self, name: str, content: Path | bytes, **options: Any) -> None:
-        self._store.put(f"{self._folder}/{name}", content, **options)
+    def _write(self, name: str, file: Path) -> None:
+        self._objects.overwrite(f"{self._folder}/{name}", file)
+        self._flush(name)
+
+    def _flush(self, name: str) -> None:
         if not is_address(self.root):  # obstore does not flush to the disk
             with suppress(FileNotFoundError):  # another run has settled it
                 sync(Path(self.root, self._folder, name))

@@ -1,4 +1,4 @@
-"""The objects under a bucket home's prefix: requests that wait out an outage, and writes that are conditional."""
+"""The objects under a prefix, such as a home: requests that wait out an outage, and writes that are conditional."""
 
 import secrets
 import time
@@ -9,7 +9,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO, TypeVar
 
 from obstore.exceptions import AlreadyExistsError, BaseError, NotSupportedError, PreconditionError
+from obstore.store import LocalStore
 
+from txnflow.config.addresses import is_address
 from txnflow.errors import ConfigError, TransientError
 from txnflow.store.buckets import open_store, translating_errors
 
@@ -30,6 +32,7 @@ _CLOCK = ".clock"
 
 class Objects:
     def __init__(self, uri: str) -> None:
+        """`uri` may be a local folder. There a conditional write can create an object, but not replace one."""
         self.uri = uri
         self.waits_out_outages = False
         """Set once there is work to lose. Until then a store that does not answer is reported at once."""
@@ -38,6 +41,8 @@ class Objects:
         self._stores: dict[float, ObjectStore] = {}
 
     def _store(self, silent_seconds: float = _SILENT_SECONDS) -> "ObjectStore":
+        if not is_address(self.uri):
+            return LocalStore(self.uri or "/", mkdir=True)
         if silent_seconds not in self._stores:
             self._stores[silent_seconds] = open_store(self.uri, _RETRY, silent_seconds)
         return self._stores[silent_seconds]
@@ -93,8 +98,12 @@ class Objects:
             return version_of(store.put(key, content, mode=mode))
         return None
 
-    def overwrite(self, key: str, content: bytes | BinaryIO | Iterable[bytes]) -> None:
+    def overwrite(self, key: str, content: bytes | Path | BinaryIO | Iterable[bytes]) -> None:
         self._store(_LONG_UPLOAD_SECONDS).put(key, content)
+
+    def rename(self, key: str, new_key: str) -> None:
+        with suppress(FileNotFoundError):
+            self._store().rename(key, new_key)
 
     def delete(self, key: str) -> None:
         with suppress(FileNotFoundError):
@@ -105,11 +114,11 @@ class Objects:
         self._store().put(_CLOCK, secrets.token_hex(8).encode())
         return self._store().head(_CLOCK)["last_modified"]
 
-    def require_conditional_writes(self) -> None:
+    def require_conditional_writes(self, prefix: str = "") -> None:
         """Some stores reject the conditions, and others accept and ignore them."""
         if self._has_conditional_writes:
             return
-        key = f".probe-{secrets.token_hex(8)}"
+        key = f"{prefix}.probe-{secrets.token_hex(8)}"
         try:
             first = self.write(key, b"1", None)
             updates = first and not self.write(key, b"2", None) and self.write(key, b"3", first)
@@ -123,7 +132,7 @@ class Objects:
         if not is_supported:
             raise ConfigError(
                 f"The store of {self.uri} has no conditional writes (If-None-Match and If-Match), without which two "
-                "workers could overwrite each other. Use a store or a version that has them, or a local home."
+                "workers could overwrite each other. Use a store or a version that has them, or a local folder."
             )
         self._has_conditional_writes = True
         self.waits_out_outages = True
