@@ -88,6 +88,7 @@ def test_each_route_answers_as_its_description_says(server, model, table):
         ("/labels", {"labels": [{"id": 1, "label": 7}]}, 400, '"7" in "label" is not a label'),
         ("/targets/spent", {"entities": []}, 404, "Its targets are spend"),
         ("/targets/spend", {"entities": ["a"], "at": "soon"}, 400, "soon"),
+        ("/targets/spend", {"entities": ["nobody"]}, 400, '"force"'),
         ("/targets/spend", {"entities": [""]}, 400, "entities[0]"),
         ("/targets/spend", {"entities": [{"card": [1]}]}, 400, "not a single value"),
         ("/score", None, 405, "There is no GET /score"),

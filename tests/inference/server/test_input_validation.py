@@ -74,10 +74,13 @@ def test_a_server_that_was_forced_to_start_without_history_heals(model, table, t
         wait_until(scorer, lambda: not scorer._engine.troubles, "the end of the trouble")
 
 
-def test_a_targets_answer_warns_of_unknown_entities_and_of_a_cutoff_long_after_the_events(scorer):
-    unknown, stale = scorer.target("spend", ["card1", "CARD2"], at="2024-08-01")["warnings"]
-    assert '1 of the 2 entities, such as "CARD2"' in unknown
-    assert "63 days before the cutoff" in stale
+def test_a_target_is_refused_for_ids_that_match_nothing_or_a_cutoff_long_after_the_events(scorer):
+    with pytest.raises(DataError, match=r'(?s)"CARD2", which the events spell "card2".*63 days before the cutoff'):
+        scorer.target("spend", ["card1", "CARD2"], at="2024-08-01")
+    [unknown] = scorer.target("spend", ["nobody"], force=True)["warnings"]
+    assert "1 of the 1 listed entities have no event" in unknown
+    [new] = scorer.target("spend", ["card1", "newcomer"])["warnings"]
+    assert "They are scored as new ones" in new
 
 
 def test_a_listed_fraud_that_is_known_before_its_event_is_refused(model, table, state):

@@ -126,4 +126,5 @@ def test_a_targets_answers_are_the_batchs(model, table, tmp_path):
             found = scorer.target("spend", cards, at=at)["scores"]
             assert [own["entity"] for own in found] == cards
             assert [own["score"] for own in found] == pytest.approx(batch["score"].to_pylist(), rel=1e-5)
-        assert scorer.target("spend", ["nobody"])["scores"][0]["score"] == pytest.approx(found[1]["score"], rel=1e-5)
+        [alone] = scorer.target("spend", ["nobody"], force=True)["scores"]
+        assert alone["score"] == pytest.approx(found[1]["score"], rel=1e-5)

@@ -273,7 +273,7 @@ def test_a_model_with_a_list_of_frauds_a_counted_time_and_a_twofold_entity_is_se
     for name, rows in {"history": history, "frauds": frauds}.items():
         pyarrow.csv.write_csv(pa.Table.from_pylist(rows), tmp_path / f"{name}.csv")
     data = {"path": "history.csv", "id": "id", "entity": ["bank", "card"], "time": "hour", "time_format": "hour"}
-    data |= {"categorical": ["shop"], "label_file": {"path": "frauds.csv"}}
+    data |= {"categorical": ["shop"], "label_file": {"path": "frauds.csv"}, "as_of": 240 * 24}
     run = trained(Home(tmp_path / "home"), parse_config(SMALL | {"data": data}, folder=tmp_path))
     model, given = (
         shipping(run, "fused", tmp_path / "model"),

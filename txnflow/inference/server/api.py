@@ -70,8 +70,10 @@ class Scorer:
         """Report labels. Each has `id`, `label` and, optionally, `known_at`."""
         return self._open_engine().label(_as_list(labels))
 
-    def target(self, name: str, entities: Sequence[Any], *, at: TimeArgument | None = None) -> dict[str, Any]:
-        return self._open_engine().target(name, _as_list(entities), at)
+    def target(
+        self, name: str, entities: Sequence[Any], *, at: TimeArgument | None = None, force: bool = False
+    ) -> dict[str, Any]:
+        return self._open_engine().target(name, _as_list(entities), at, force)
 
     def close(self) -> None:
         """Release the state for another Scorer. Nothing is lost if this is never called."""

@@ -334,7 +334,7 @@ class Engine:
             self.counts.update(labels=len(relabelled), unknown_labels=len(reports) - len(relabelled))
         return {"accepted": len(relabelled), "unknown": len(reports) - len(relabelled)}
 
-    def target(self, name: str, entities: Sequence[Any], at: TimeArgument | None) -> Answer:
+    def target(self, name: str, entities: Sequence[Any], at: TimeArgument | None, force: bool) -> Answer:
         """This takes a good part of a second, during which events go on being scored."""
         with self._lock:
             main = self.models[MAIN]
@@ -342,8 +342,9 @@ class Engine:
             query = parse_entities(main, name, entities)
         if at is None and now is None:
             raise DataError('No event is kept yet, so there is no time to ask at. Give one in "at".')
-        scores, warnings = score_entities(main, self.folder, query, at, now or 0) if entities else ([], [])
-        warnings += [finding.message for finding in main.findings]
+        scores, findings = score_entities(main, self.folder, query, at, now or 0) if entities else ([], [])
+        refuse_errors(findings, force, how_to_force='set "force" to true in the request.')
+        warnings = [finding.message for finding in [*findings, *main.findings]]
         return {"model_key": main.key, "scores": scores, "warnings": warnings}
 
     def upkeep(self) -> None:

@@ -52,10 +52,11 @@ class LabelsRequest(RequestBody):
 
 
 class TargetRequest(RequestBody):
-    """{"entities": [ENTITY, ...], "at": TIME}, where at is optional."""
+    """{"entities": [ENTITY, ...], "at": TIME, "force": false}, where at and force are optional."""
 
     entities: list[str | int | float | dict[str, Any]] = Field(max_length=MAX_EVENTS)
     at: str | int | float | None = None
+    force: bool = False
 
 
 class Reason(BaseModel):

@@ -50,12 +50,12 @@ class MicroBatcher:
     async def label(self, labels: list[dict[str, Any]]) -> Answer:
         return await self._submit(lambda: self.engine.label(labels), min(MAX_EVENTS, 1 + len(labels) // 10))
 
-    async def target(self, name: str, entities: list[Any], at: str | float | None) -> Answer:
+    async def target(self, name: str, entities: list[Any], at: str | float | None, force: bool) -> Answer:
         if self._target_requests >= MAX_TARGET_REQUESTS:
             raise OverloadedError("requests for targets")
         self._target_requests += 1
         try:
-            return await asyncio.wrap_future(self._target_thread.submit(self.engine.target, name, entities, at))
+            return await asyncio.wrap_future(self._target_thread.submit(self.engine.target, name, entities, at, force))
         finally:
             self._target_requests -= 1
 

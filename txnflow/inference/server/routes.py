@@ -78,7 +78,7 @@ class Application:
         if name not in targets:
             cure = f"Its targets are {', '.join(targets)}." if targets else "Add it under targets, and train."
             raise HttpError(404, "config", f'The model has no target "{shortened(name)}". {cure}')
-        return await batcher.target(name, body.entities, body.at)
+        return await batcher.target(name, body.entities, body.at, body.force)
 
     async def health(self) -> dict[str, bool]:
         """Whether the process answers, which it does while it warms up too."""

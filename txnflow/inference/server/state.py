@@ -251,6 +251,9 @@ class ServerState:
             batch = EventBatch.of(rows)
             yield batch._replace(row=from_json(f"[{','.join(map(str, batch.row))}]", cache_strings="keys"))
 
+    def entities(self) -> list[str]:
+        return [entity for (entity,) in self._sql.execute("SELECT DISTINCT entity FROM events ORDER BY entity")]
+
     def answers(self, events: EventBatch) -> list[dict[str, Any]]:
         """The answer of an event of the history is empty."""
         query = "SELECT coalesce(answer, '{}') FROM json_each(?) chosen JOIN events ON number = value ORDER BY key"

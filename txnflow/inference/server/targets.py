@@ -19,6 +19,9 @@ from txnflow.inference.server.request_parser import Row, flatten, parents_of
 from txnflow.inference.server.served_model import ServedModel
 from txnflow.inference.server.state import SCRATCH, EventBatch, ServerState
 from txnflow.inference.server.tables import event_columns, infer_types, typed_batches, typed_columns
+from txnflow.inference.validation.findings import Finding
+from txnflow.inference.validation.ids import judge_unknown_entities
+from txnflow.inference.validation.time_line import SHORTEST_FINAL_HOLE
 from txnflow.store.job import ProgressReporter
 
 
@@ -60,11 +63,12 @@ def parse_entities(served: ServedModel, name: str, entities: Sequence[object]) -
 
 def score_entities(
     served: ServedModel, state_folder: Path, query: TargetQuery, at: TimeArgument | None, now: int
-) -> tuple[list[dict[str, Any]], list[str]]:
-    """The scores, and warnings about this request. By default, the cutoff is just after `now`."""
+) -> tuple[list[dict[str, Any]], list[Finding]]:
+    """The scores, and the findings about this request. By default, the cutoff is just after `now`."""
     data = served.config.data
     with closing(ServerState(state_folder)) as state:
         stored = list(state.events(entities=query.entities)) or [EventBatch()]
+        findings = _check_entities(state, query.entities, stored)
     types, batches = typed_batches(lambda: stored, served.side_tables, served.parser.formats)
     types = served.stored_types(types, served.parser.known_columns)
     events = InMemory(
@@ -84,21 +88,18 @@ def score_entities(
             usual_silence = results.examples.usual_silence
     except ConfigError as error:
         raise ConfigError(str(error).replace(argument("at"), '"at"')) from None
-    warnings = _unknown_entity_warnings(query.entities, stored)
     if cutoff is not None and cutoff - now > 2 * usual_silence + DAY:
-        warnings.append(
+        message = (
             f"The last event is at {show_time(now, data.time_unit)}, {(cutoff - now) // DAY:,} days before the cutoff, "
             'so every entity looks idle. Send the events since, or leave out "at".'
         )
-    return scores, warnings
+        findings.append(Finding("error" if cutoff - now > SHORTEST_FINAL_HOLE * DAY else "warning", "history", message))
+    return scores, findings
 
 
-def _unknown_entity_warnings(entities: list[str], stored: list[EventBatch]) -> list[str]:
-    known = {entity for batch in stored for entity in batch.entity}
-    unknown = [entity for entity in entities if entity not in known]
+def _check_entities(state: ServerState, entities: list[str], stored: list[EventBatch]) -> list[Finding]:
+    unknown = set(entities).difference(*(batch.entity for batch in stored))
     if not unknown:
         return []
-    return [
-        f"{len(unknown):,} of the {len(entities):,} entities, such as {quoted(unknown[0])}, have no event, and are "
-        "scored as new ones. Spell them as the events do."
-    ]
+    unknown_ids, known_ids = (pa.table({"id": pa.array(ids, pa.string())}) for ids in (unknown, state.entities()))
+    return [judge_unknown_entities(unknown_ids, known_ids, len(set(entities)))]

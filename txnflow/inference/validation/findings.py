@@ -29,8 +29,9 @@ class InvalidInput(DataError):
     """The tables can be read, but would give wrong results."""
 
 
-def refuse_errors(findings: Sequence[Finding], force: bool) -> None:
+def refuse_errors(findings: Sequence[Finding], force: bool, how_to_force: str = "") -> None:
     """Raise if any finding is an error. With `force` the caller goes on, and shows them all as warnings."""
     errors = [finding.message for finding in findings if finding.is_error]
     if errors and not force:
-        raise InvalidInput("\n".join([*errors, f"To accept wrong results and go on: {switch_argument('force')}"]))
+        how_to_force = how_to_force or switch_argument("force")
+        raise InvalidInput("\n".join([*errors, f"To accept wrong results and go on: {how_to_force}"]))

@@ -9,6 +9,7 @@ from txnflow.errors import argument
 from txnflow.features.periods import DAY, microseconds
 from txnflow.inference.input_tables import ALL_EVENTS
 from txnflow.inference.validation.context import MIN_ENTITIES, ValidationContext
+from txnflow.inference.validation.findings import Finding
 from txnflow.text import normalized_ids
 
 _BY_CHANCE = 0.1
@@ -104,7 +105,12 @@ def check_listed_entities(context: ValidationContext) -> None:
         f"SELECT DISTINCT entity AS id FROM scored ANTI JOIN {ALL_EVENTS} USING (entity)"
     ).to_arrow_table()
     if len(unknown):
-        _report_unknown(context, unknown, listed)
+        known = con.sql(f"SELECT DISTINCT entity AS id FROM {ALL_EVENTS} ORDER BY id").to_arrow_table()
+        finding = judge_unknown_entities(unknown, known, listed)
+        if finding.is_error:
+            context.findings.append(finding)
+        else:
+            examples.warnings.append(finding.message)
     target = examples.task.target_spec.target
     if not target.aggregate or context.has_error("history", "ids"):
         return
@@ -121,8 +127,8 @@ def check_listed_entities(context: ValidationContext) -> None:
         )
 
 
-def _report_unknown(context: ValidationContext, unknown: pa.Table, listed: int) -> None:
-    known = context.con.sql(f"SELECT DISTINCT entity AS id FROM {ALL_EVENTS} ORDER BY id").to_arrow_table()
+def judge_unknown_entities(unknown: pa.Table, known: pa.Table, listed: int) -> Finding:
+    """Of `listed` entities, those in `unknown` have no event. Both tables have the one column `id`."""
     spellings = (
         _with_normalized(unknown).join(_with_normalized(known), "normalized", right_suffix="_known").sort_by("id")
     )
@@ -130,10 +136,10 @@ def _report_unknown(context: ValidationContext, unknown: pa.Table, listed: int) 
     if len(respelt):
         example = f"{quoted(respelt['id'][0])}, which the events spell {quoted(respelt['id_known'][0])}"
     else:
-        example = f"{quoted(spellings['id'][0])}; the events have ids such as {quoted(known['id'][0])}"
+        example = quoted(spellings["id"][0])
+        example += f"; the events have ids such as {quoted(known['id'][0])}" if len(known) else ""
     message = f"{len(unknown):,} of the {listed:,} listed entities have no event, such as {example}."
     if len(unknown) > (1 - _BY_CHANCE) * listed or len(respelt) > len(unknown) / 2:
         cure = "List them as the events name them, with ids as text."
-        context.report("error", "ids", f"{message} So they would be scored as new ones. {cure}")
-    else:
-        context.examples.warnings.append(f"{message} They are scored as new ones.")
+        return Finding("error", "ids", f"{message} So they would be scored as new ones. {cure}")
+    return Finding("warning", "ids", f"{message} They are scored as new ones.")

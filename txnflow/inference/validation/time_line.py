@@ -11,11 +11,10 @@ from txnflow.features.input_profile import DailyCounts
 from txnflow.features.periods import DAY, show_day
 from txnflow.inference.input_tables import ALL_EVENTS
 from txnflow.inference.validation.context import ValidationContext
-from txnflow.inference.validation.findings import Severity
 
 NEARLY_EMPTY = 0.1
 """Days are nearly empty if they have less than this share of their usual events."""
-_SHORTEST_FINAL_HOLE = 7
+SHORTEST_FINAL_HOLE = 7
 """In days. Just before a cutoff, even a short hole makes every entity look idle."""
 
 
@@ -43,7 +42,7 @@ class _TimeLine:
         self.longest_gap = int(np.diff(needed).max(initial=1))
         """In days, from one day with events to the next."""
         self.may_be_idle = not context.needs_all_entities and context.are_few(context.entities)
-        """A few entities may all be new, or all be away."""
+        """A few entities may all be away."""
 
     def check_start(self) -> None:
         context = self.context
@@ -52,10 +51,8 @@ class _TimeLine:
         tolerance: float = 2 * self.longest_gap if has_history or self.may_be_idle else 1
         if has_history and self.rate.typical:  # the export may begin in a holiday, as long as training's longest
             tolerance = max(tolerance, min(self.rate.worst / self.rate.typical, SHORTEST_HOLE))
-        if first_day - self.needed_from <= tolerance:
-            return
-        severity: Severity = "warning" if self.may_be_idle and has_history else "error"
-        self._report_short(severity, max(0, context.first_day - first_day))
+        if first_day - self.needed_from > tolerance:
+            self._report_short(max(0, context.first_day - first_day))
 
     def check_end(self) -> None:
         context = self.context
@@ -63,9 +60,7 @@ class _TimeLine:
         last = context.examples.input_events.last
         if cutoff is None or self.may_be_idle:
             return
-        is_hole = any(
-            hole.start > last - DAY and hole.end >= cutoff - DAY for hole in self._holes(_SHORTEST_FINAL_HOLE)
-        )
+        is_hole = any(hole.start > last - DAY and hole.end >= cutoff - DAY for hole in self._holes(SHORTEST_FINAL_HOLE))
         if is_hole or cutoff - last > 2 * max(context.examples.usual_silence, (self.longest_gap - 1) * DAY) + DAY:
             context.report(
                 "error" if is_hole else "warning",
@@ -109,7 +104,7 @@ class _TimeLine:
             return
         is_late = not context.are_few(context.entities) or present[end] == present[0]
         if is_late and days[end] < context.first_day:
-            self._report_short("error", context.first_day - int(days[end]) - 1)
+            self._report_short(context.first_day - int(days[end]) - 1)
             return
         message = too_few_events_message(context, days[: end + 1], int(present[end]), round(usual[end]))
         context.report("error", "history", message, "entity")
@@ -125,7 +120,7 @@ class _TimeLine:
         usual = np.full(len(days), np.median(self.counts))
         return find_holes(np.append(self.days, days), np.append(self.counts, usual), shortest)
 
-    def _report_short(self, severity: Severity, days: int) -> None:
+    def _report_short(self, days: int) -> None:
         context = self.context
         examples = context.examples
         contents = f"only {count(days, 'day')} of history" if days else "no history"
@@ -133,8 +128,10 @@ class _TimeLine:
         cure = f"Pass the earlier events with {argument('history')}"
         if examples.cutoff is None and context.last_day > context.first_day:
             cure += f", or score only the later ones with {argument('since')}"
+        if self.may_be_idle:
+            cure += ". If these entities are new, add the events of others, to show how far back the table goes"
         context.report(
-            severity,
+            "error",
             "history",
             f"There is {contents} before {show_day(context.first_day, context.data.time_unit)}, and the model {need} "
             f"{-(-examples.history_needed // DAY):,} days, so entities look newer than they are. {cure}.",
