@@ -23,7 +23,7 @@ def holes_of(rates, basket=1, **options):
     "missing",
     [
         [("2023-03-01", "2023-03-31")],
-        [("2023-06-05", "2023-06-18")],
+        [("2023-06-05", "2023-06-25")],
         [("2023-12-01", "2024-01-31")],
         [("2022-01-06", "2022-08-31")],
         [("2023-03-01", "2023-03-31"), ("2023-04-08", "2023-05-31")],
@@ -42,6 +42,10 @@ def test_a_nearly_empty_end_is_a_hole():
 def test_a_monthly_table_has_a_hole_where_a_month_is_missing():
     rates = 500 * (DAY_OF_MONTH == 1) * ~between("2023-03-01", "2023-03-31")
     assert holes_of(rates) == [("2023-02-02", "2023-03-31")]
+
+
+def test_a_shop_that_once_closes_for_two_weeks_and_a_public_holiday_has_no_hole():
+    assert holes_of(200 * IS_WEEKDAY * ~between("2023-03-27", "2023-04-10")) == []
 
 
 def test_a_week_is_a_hole_only_if_asked_for():

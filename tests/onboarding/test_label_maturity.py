@@ -49,7 +49,12 @@ def list_frauds(table, path):
 
 def test_a_delay_that_the_label_file_contradicts_is_named_with_one_that_fits(table, warned, tmp_path):
     listed = "data.label=null", list_frauds(table, tmp_path / "frauds.parquet")
-    [warning] = warned(table.drop(columns="is_fraud"), "reported later", *listed)
+    table.drop(columns="is_fraud").to_parquet(tmp_path / "payments.parquet")
+    immature = small_config(tmp_path, *listed)
+    for refuse in (check_data, lambda config: run_here(Home(tmp_path / "home"), config, "prepare")):
+        with pytest.raises(DataError, match=r"About 5\d% of the test period's frauds.*label_delay: 38d"):
+            refuse(immature)
+    [warning] = warned(table.drop(columns="is_fraud"), "reported later", *listed, "data.label_delay=28d")
     assert "Set data.label_delay: 38d, which covers 95%" in warning
     assert warned(table.drop(columns="is_fraud"), "reported later", *listed, "data.label_delay=38d") == []
 

@@ -21,7 +21,13 @@ from txnflow.features.prepared import Examples, Segments
 from txnflow.store.home import Home
 from txnflow.store.manifest import read_manifest, verify
 
-EVENTS, REPORTS = transfers()
+EVENTS, ALL_REPORTS = transfers()
+# Only some of the late reports are kept. With all of them, the test period would be refused as immature.
+REPORTS = {
+    id: when
+    for id, when in ALL_REPORTS.items()
+    if id % 8 == 0 or when - datetime.fromisoformat(EVENTS[id]["time"]) <= timedelta(days=3)
+}
 FEATURES = "compare_with_recent_events"
 
 

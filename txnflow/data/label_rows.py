@@ -8,9 +8,10 @@ from txnflow.data.database import one
 from txnflow.data.headers import quoted
 from txnflow.data.table import BadRow, BadRows, Table
 from txnflow.data.time_line import TimeLine
-from txnflow.features.holes import SHORTEST_HOLE
 from txnflow.features.periods import DAY, show_day
 
+_CUTOFF_MARGIN = 14 * DAY
+"""A cutoff may lie this far outside the events."""
 _FEW_CLASHES = 0.02
 """Up to this share of the rows, those of one entity and cutoff may well be different examples, such as two loans."""
 
@@ -48,7 +49,7 @@ class LabelRowCheck:
         return warnings
 
     def _check_cutoffs(self, column: str, time_line: TimeLine) -> None:
-        margin = max(SHORTEST_HOLE * DAY, 2 * time_line.usual_gap)
+        margin = max(_CUTOFF_MARGIN, 2 * time_line.usual_gap)
         first, last = (show_day(day, self.data.time_unit) for day in time_line.days[[0, -1]].tolist())
         self._refuse(
             f"AND cutoff NOT BETWEEN {time_line.start - margin} AND {time_line.end + margin}",

@@ -37,6 +37,8 @@ class JoinSummary(BaseModel):
     """Events that found no row."""
     mismatch: str = Field("", exclude=True)
     """If they are many, a clause that counts them and shows a key."""
+    has_values: bool = Field(True, exclude=True)
+    """Whether any row has a value in any of its `columns`."""
 
 
 @dataclass
@@ -48,6 +50,9 @@ class SideTable:
 
     def has(self, name: str) -> bool:
         return name in self.table.columns and name not in self.table.absent
+
+    def is_keyed_by_entity(self, data: DataConfig) -> bool:
+        return any(same_column(key, name) for key in self.join.key for name in data.entity)
 
     @property
     def keys(self) -> list[Column]:
@@ -75,18 +80,19 @@ def require_dates_or_static(sides: list[SideTable], data: DataConfig) -> None:
     for side in sides:
         if side.join.valid_from or side.join.static:
             continue
-        setting = f"data.joins.{side.number}"
         if any(same_column(name, "valid_from") for name in side.table.all_columns):
-            cause = f"has a column valid_from, which {setting} does not name"
-        elif any(same_column(key, name) for key in side.join.key for name in data.entity):
-            cause = "is keyed by the entity and has no valid_from"
-        else:
-            continue
-        raise DataError(
-            f"{side.table.name} {cause}, so past events could get values that were set later, such as today's status. "
-            f"Name the column with the time from which each row holds in {setting}.valid_from. If the values do not "
-            f"depend on what happened later, as a year of birth does not, set {setting}.static: true."
-        )
+            raise _undated(side, f"has a column valid_from, which data.joins.{side.number} does not name")
+        if side.is_keyed_by_entity(data):
+            raise _undated(side, "is keyed by the entity and has no valid_from")
+
+
+def _undated(side: SideTable, cause: str) -> DataError:
+    setting = f"data.joins.{side.number}"
+    return DataError(
+        f"{side.table.name} {cause}, so past events could get values that were set later, such as today's status. "
+        f"Name the column with the time from which each row holds in {setting}.valid_from. If the values do not "
+        f"depend on what happened later, as a year of birth does not, set {setting}.static: true."
+    )
 
 
 def divide_columns(events: Table, sides: list[SideTable], columns: list[Column]) -> list[Column]:
@@ -168,6 +174,8 @@ class Joiner:
             f"""CREATE TABLE side AS FROM side_rows WHERE fault IS NULL AND {present}
             QUALIFY row_number() OVER (PARTITION BY {key_list}, valid_from ORDER BY position) = 1"""
         )
+        if self.model_formats is None:
+            self._refuse_empty_dates(side)
         repeated, example = one(
             con,
             f"""SELECT count(*), arg_min(concat_ws('|', {key_list}), position)
@@ -191,11 +199,27 @@ class Joiner:
         self.events = self.events.persist(joined)
         unmatched, mismatch = self._count_unmatched(side, key_list)
         self.events = self.events.select(f"SELECT * EXCLUDE ({key_list}, matched) FROM events")
+        value_counts = one(con, f"SELECT {', '.join(f'count({column.alias})' for column in side.supplies)} FROM side")
         con.execute("DROP TABLE side; DROP TABLE side_rows")
         supplied = list(dict.fromkeys(column.name for column in side.supplies))
         return JoinSummary(
-            name=name, columns=supplied, rows=side.table.rows, repeated=repeated, unmatched=unmatched, mismatch=mismatch
+            name=name,
+            columns=supplied,
+            rows=side.table.rows,
+            repeated=repeated,
+            unmatched=unmatched,
+            mismatch=mismatch,
+            has_values=any(value_counts),
         )
+
+    def _refuse_empty_dates(self, side: SideTable) -> None:
+        """If every row has always held, naming `valid_from` has told nothing."""
+        column = side.join.valid_from
+        if not column or side.join.static or not side.is_keyed_by_entity(self.data):
+            return
+        (is_undated,) = one(side.table.con, f"SELECT max(valid_from) = {-NEVER} FROM side")
+        if is_undated:
+            raise _undated(side, f"is keyed by the entity and has no real date in {quoted(column)}")
 
     def _load(self, side: SideTable) -> None:
         join = side.join

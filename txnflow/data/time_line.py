@@ -11,6 +11,9 @@ from txnflow.features.holes import SHORTEST_HOLE, Hole, find_holes
 from txnflow.features.periods import DAY
 
 _NAMED_HOLES = 3
+_STRAY_SHARE = 0.1
+"""Stray events at the end are together at most this share of a usual day's."""
+_RECENT_DAYS = 90
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,16 @@ class TimeLine:
     def usual_gap(self) -> int:
         """From one day with events to the next: a day for most tables, and a month for a monthly one."""
         return int(np.median(np.diff(self.days))) * DAY if len(self.days) > 1 else DAY
+
+    @property
+    def end_before_strays(self) -> int:
+        """The end of the last day but for a few events that follow an unusual pause, as those with wrong dates do."""
+        pauses = np.diff(self.days)
+        later = self.counts.sum() - np.cumsum(self.counts)[:-1]
+        for place in np.flatnonzero(later <= _STRAY_SHARE * np.median(self.counts[-_RECENT_DAYS:])):
+            if place and pauses[place] > 2 * pauses[:place][-_RECENT_DAYS:].max():
+                return int(self.days[place] + 1) * DAY
+        return self.end
 
     def holes(self, shortest: int = SHORTEST_HOLE) -> list[Hole]:
         return find_holes(self.days, self.counts, shortest)

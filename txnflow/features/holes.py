@@ -10,8 +10,8 @@ import numpy as np
 
 from txnflow.features.periods import DAY, show_day
 
-SHORTEST_HOLE = 14
-"""In days. A shorter closure may be a holiday."""
+SHORTEST_HOLE = 18
+"""In days. A shorter closure may be a holiday: two weeks, the weekend before them, and a public holiday."""
 _NEARLY_EMPTY = 0.1
 """A hole has at most this share of the events that the weeks before and after it would suggest."""
 _FEWEST_EXPECTED = 30

@@ -15,6 +15,7 @@ from pathlib import Path
 from txnflow.config import Config
 from txnflow.config.data import DataConfig, LabelFile
 from txnflow.data.database import Connection, one
+from txnflow.data.encoding.label_times import DAY_OF_TIME
 from txnflow.data.events import EventTable, load_events
 from txnflow.data.file_listing import table_suffix
 from txnflow.data.fraud_labels import apply_label_file, open_label_file, read_label_file
@@ -23,6 +24,7 @@ from txnflow.data.shards import Shard, Shards, local_queries
 from txnflow.data.side_tables import JoinSummary
 from txnflow.data.sources.source import Source
 from txnflow.data.table import BadRows
+from txnflow.data.time_line import TimeLine
 from txnflow.errors import ConfigError, DataError, argument, override_argument
 from txnflow.features.feature_groups import FeatureGroup
 from txnflow.features.periods import DAY, NEVER, show_time
@@ -110,6 +112,7 @@ class InputReader:
             name = self.sources["data"].name
             raise DataError(f"{name} has no events, so there is no default cutoff. Give one: {argument('at', 'TIME')}")
         if latest is None:
+            source = self._without_strays(con, source)
             latest = source.last_time + (self._data.time_unit or 1)
         events = self._load_history(con, source)
         con.execute("CREATE TABLE chosen AS SELECT position, position AS place FROM given LIMIT 0")
@@ -117,6 +120,24 @@ class InputReader:
         con.execute(f"UPDATE merged SET position = 0 WHERE time > (SELECT max(time) FROM merged) - {DAY}")
         rows, first, last = one(con, "SELECT count(*), min(time), max(time) FROM merged WHERE position = 0")
         return self._with_labels(con, replace(events, rows=rows, first=first or 0, last=last or 0)), latest
+
+    def _without_strays(self, con: Connection, source: EventTable) -> EventTable:
+        """With the `last_time` of the ordinary events. One wrong date would otherwise make every entity look idle."""
+        if not source.rows:
+            return source
+        # Entities are counted and not events, so that a table of a few entities has no strays.
+        query = f"SELECT {DAY_OF_TIME} AS day, count(DISTINCT entity) AS entities FROM given GROUP BY day ORDER BY day"
+        daily = con.sql(query).fetchnumpy()
+        end = TimeLine(daily["day"], daily["entities"]).end_before_strays
+        if source.last_time < end:
+            return source
+        (last_time,) = one(con, "SELECT max(time) FROM given WHERE time < ?", [end])
+        last, stray = (show_time(time, self._data.time_unit) for time in (last_time, source.last_time))
+        warning = (
+            f"The events end at {last}, but for a few that are dated until {stray}. The cutoff is before those. "
+            f"If their dates are right, give a later one: {argument('at', 'TIME')}"
+        )
+        return replace(source, last_time=last_time, warnings=[*source.warnings, warning])
 
     def _with_labels(self, con: Connection, events: InputEvents) -> InputEvents:
         labels = self.sources.get("labels")

@@ -14,7 +14,7 @@ from txnflow.data.amounts import currencies_of
 from txnflow.data.database import Connection, connect, one
 from txnflow.data.distributed_query import distributed_queries
 from txnflow.data.encoding.example_builder import TargetExampleBuilder
-from txnflow.data.encoding.label_maturity import label_warnings, stray_event_warnings
+from txnflow.data.encoding.label_maturity import label_warnings, refuse_immature_test, stray_event_warnings
 from txnflow.data.encoding.label_times import count_periods, period_problems
 from txnflow.data.events import EventTable
 from txnflow.data.headers import quoted
@@ -180,6 +180,7 @@ def _check_periods(
         periods = plan_periods(data, config.split, event_table.first_time, event_table.last_time)
     except DataError as error:
         return None, {}, [str(error)]
+    refuse_immature_test(event_table.events, data, periods, as_of)
     counts = count_periods(event_table.events, config, periods, as_of)
     checks = {}
     for name, count in counts.items():

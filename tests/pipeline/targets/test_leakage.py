@@ -168,6 +168,8 @@ def test_whole_numbers_are_amounts_only_if_they_look_it(configured, column, valu
     [
         ({"key": "customer"}, PEOPLE, "keyed by the entity.*data.joins.0.static: true"),
         ({"key": "product"}, pd.DataFrame({"product": [1], "label": "a", "Valid From": "2024-01-01"}), "does not name"),
+        ({"key": "customer", "valid_from": "since"}, PEOPLE.assign(since=None), "no real date.*static: true"),
+        ({"key": "customer", "valid_from": "since"}, PEOPLE.assign(since="1900-01-01"), "no real date"),
         ({"key": "customer", "static": True}, PEOPLE[:0], "it.csv has no rows"),
     ],
 )

@@ -72,16 +72,29 @@ def test_a_feed_that_stopped_ten_days_ago_is_refused_and_a_holiday_is_not(model,
     assert "no event between 2024-05-10 and 2024-05-19" in warning
 
 
+def test_one_event_dated_days_ahead_moves_nobodys_score(model, sales):
+    stray = sales.tail(1).assign(sale=10**7, time=sales["time"].max() + pd.Timedelta(days=5))
+    with pytest.warns(txnflow.ScoringWarning, match="The cutoff is before those"):
+        scores = model.score(pd.concat([sales, stray]), target="churn")
+    assert scores.equals(model.score(sales, target="churn"))
+
+
 def test_one_entitys_own_events_are_enough(model, sales):
     customer = sales["customer"].mode()[0]
     options = {"target": "churn", "at": "2024-05-20", "entities": {"customer": [customer]}}
     own = model.score(sales[sales["customer"] == customer], **options)["score"].to_pylist()
     assert own == pytest.approx(model.score(sales, **options)["score"].to_pylist())
+    with pytest.raises(txnflow.TxnflowError, match=r"days of history.*If these entities are new"):
+        model.score(sales[(sales["customer"] == customer) & (sales["time"] > "2024-05-01")], **options)
 
 
 @pytest.mark.parametrize(
     ("text", "said"),
-    [("product,aisle\n", "side.csv has no rows"), ("product,aisle\n01,food\n02,food\n", "have no row in")],
+    [
+        ("product,aisle\n", "side.csv has no rows"),
+        ("product,aisle\n1,\n2,\n", 'no values in "aisle"'),
+        ("product,aisle\n01,food\n02,food\n", "have no row in"),
+    ],
 )
 def test_a_side_table_that_is_empty_or_matches_nothing_is_refused(run, sales, tmp_path, text, said):
     (tmp_path / "side.csv").write_text(text)

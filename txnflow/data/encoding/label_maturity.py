@@ -1,4 +1,4 @@
-"""Warnings about immature or missing labels and wrong dates, which no single row shows."""
+"""Immature or missing labels and wrong dates, which no single row shows."""
 
 from datetime import timedelta
 
@@ -12,10 +12,13 @@ from txnflow.data.encoding.label_times import DAY_OF_TIME
 from txnflow.data.events import EventTable
 from txnflow.data.headers import quoted
 from txnflow.data.shards import Shards
-from txnflow.features.periods import DAY, HOUR, labels_as_of, microseconds, show_day, show_time
+from txnflow.errors import DataError
+from txnflow.features.periods import DAY, HOUR, Periods, labels_as_of, microseconds, show_day, show_time
 
 _COVERED = 0.95
 """The label delay should cover this share of the fraud reports."""
+_MOST_UNREPORTED = 0.25
+"""If a larger share of the test's frauds cannot have been reported yet, its metrics mean nothing."""
 _FEW_LATE = 5
 """Fewer late reports than this get no warning."""
 _FEW_LAGS = 20
@@ -33,6 +36,24 @@ def label_warnings(data: DataConfig, table: EventTable) -> list[str]:
     events = table.events
     as_of = labels_as_of(data, table.last_time)
     return [*_too_short_a_delay(events, data), *_late_reports(events, data, as_of), *_empty_months(events, data, as_of)]
+
+
+def refuse_immature_test(events: Shards, data: DataConfig, periods: Periods, as_of: int) -> None:
+    """The label file's earlier reports show how many of the test's frauds are still to come at `as_of`."""
+    lags = reporting_lags(events) if data.label_file else np.zeros(0)
+    delay = covering_delay(lags)
+    if len(lags) < _FEW_LAGS or delay is None:
+        return
+    # For each lag, the share of the test period whose frauds it would keep unreported.
+    unreported = np.clip((periods.test_end + lags - as_of) / (periods.test_end - periods.test_start), 0, 1).mean()
+    if unreported > _MOST_UNREPORTED:
+        raise DataError(
+            f"About {unreported:.0%} of the test period's frauds are not reported by "
+            f"{show_time(as_of, data.time_unit)}, going by how long earlier reports took. They would count as genuine, "
+            f"so the metrics and any promotion would be wrong. Set data.label_delay: {format_duration(delay)}, which "
+            f"covers {_COVERED:.0%}, and let split.test_end follow from it. If the labels were extracted later, set "
+            "data.as_of."
+        )
 
 
 def reporting_lags(events: Shards) -> np.ndarray:
@@ -65,7 +86,7 @@ def _too_short_a_delay(events: Shards, data: DataConfig) -> list[str]:
     return [
         f"{late / len(lags):.0%} of the listed frauds were reported later than data.label_delay "
         f"({format_duration(data.label_delay)}) after their event. Recent frauds that are not reported yet count as "
-        "genuine, so the metrics and any promotion that rests on them are wrong. "
+        "genuine, which lowers the metrics. "
         f"Set data.label_delay: {format_duration(delay)}, which covers {_COVERED:.0%}."
     ]
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from txnflow.data.database import Connection, connect, one
 from txnflow.data.encoding.profiling import PRESENT
+from txnflow.data.headers import quoted
 from txnflow.data.side_tables import JoinSummary
 from txnflow.errors import argument
 from txnflow.features.periods import DAY
@@ -62,13 +63,19 @@ def _no_events_message(context: ValidationContext) -> str:
 
 def _check_side_table(context: ValidationContext, join: JoinSummary, table: str) -> None:
     """`table` has the events that it was joined to."""
-    if context.explained.issuperset(join.columns) or (join.rows and not join.unmatched):
+    if context.explained.issuperset(join.columns) or (join.has_values and not join.unmatched):
         return
-    cause = f"{join.name} has no rows"
-    if join.rows:
+    rates = [context.profile.counts.get(PRESENT + column) for column in join.columns]
+    share_in_training = max(rate.typical if rate else 1 for rate in rates)
+    if not join.rows:
+        cause = f"{join.name} has no rows"
+    elif not join.has_values:
+        if not share_in_training:
+            return
+        cause = f"{join.name} has no values in {', '.join(map(quoted, join.columns))}"
+    else:
         events, entities = one(context.con, f"SELECT count(*), count(DISTINCT entity) FROM {table}")
-        rates = [context.profile.counts.get(PRESENT + column) for column in join.columns]
-        expected = events * max(rate.typical if rate else 1 for rate in rates)
+        expected = events * share_in_training
         if expected < MIN_ENTITIES or context.are_few(entities) or events - join.unmatched >= _HARDLY_ANY * expected:
             return
         cause = join.mismatch

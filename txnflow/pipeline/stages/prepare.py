@@ -3,7 +3,7 @@
 from txnflow.data.database import connect
 from txnflow.data.distributed_query import DistributedQuery, distributed_queries
 from txnflow.data.encoding.fitted_encoders import fit_aggregate_plan, fit_attributes, fit_tokenizer
-from txnflow.data.encoding.label_maturity import label_warnings, stray_event_warnings
+from txnflow.data.encoding.label_maturity import label_warnings, refuse_immature_test, stray_event_warnings
 from txnflow.data.encoding.label_times import count_periods, keeps_labels, label_columns, period_problems
 from txnflow.data.encoding.partition_tasks import EncodingSpec
 from txnflow.data.encoding.partitions import encode_events
@@ -52,6 +52,7 @@ def _prepare(job: Job, runner: DistributedQuery) -> Outcome:
     except DataError as error:
         raise DataError(" ".join([*stray_warnings, str(error)])) from None
     as_of = labels_as_of(data, source.last_time)
+    refuse_immature_test(events, data, periods, as_of)
     counts = count_periods(events, config, periods, as_of)
     if problems := period_problems(counts, data.labelled):
         raise DataError(" ".join([*stray_warnings, *problems]))
