@@ -19,6 +19,8 @@ from txnflow.tasks.work_pools import deployment_name
 
 HEARTBEAT = "prefect.flow-run.heartbeat"
 HEARTBEAT_SECONDS = 5
+ATTEMPT_ENDED = "txnflow.attempt.ended"
+"""Follows the last heartbeat where no new state will, as when the run was rescheduled or suspended while it saved."""
 _TAG_PREFIX = "txnflow:"
 _SHORTEST_SILENCE = timedelta(seconds=3 * HEARTBEAT_SECONDS)
 # The time from a worker taking a flow run to the flow's first heartbeat. A container's image may have to be pulled.
@@ -75,19 +77,19 @@ def _automations(config: Config) -> list[AutomationCore]:
             actions=[action],
         )
 
-    def crash_if_silent(purpose: str, after: set[str], within: timedelta, pool_type: str = "") -> AutomationCore:
-        crash = ChangeFlowRunState(
-            state=StateType.CRASHED, message=f"Its worker was silent for {format_duration(within)}."
-        )
-        expect = {"prefect.flow-run.*"}
-        return automation(
-            purpose, crash, pool_type, posture=Posture.Proactive, after=after, expect=expect, within=within
-        )
+    def crash_unless(purpose: str, within: timedelta, pool_type: str, **events: set[str]) -> AutomationCore:
+        message = f"Its worker was silent for {format_duration(within)}."
+        crash = ChangeFlowRunState(state=StateType.CRASHED, message=message)
+        return automation(purpose, crash, pool_type, posture=Posture.Proactive, within=within, **events)
 
-    # Not InfrastructurePending: that is a pod that waits for a node, whose failure Prefect's worker reports.
-    taken = {"prefect.flow-run.Pending", "prefect.flow-run.Submitting"}
+    running = {"after": _state_events("Running") | {HEARTBEAT}, "expect": {"prefect.flow-run.*", ATTEMPT_ENDED}}
+    # InfrastructurePending is a pod that waits for a node. That may take any time, and Prefect reports its failure.
+    # A heartbeat does not count here, since it is an earlier attempt's.
+    taken = _state_events("Pending", "Submitting")
+    moved_on = _state_events("InfrastructurePending", "Running", "Crashed", "AwaitingRetry")
+    starting = {"after": taken, "expect": taken | moved_on}
     # Prefect gives this name to a run whose pod was evicted, so those count too.
-    retried = {"prefect.flow-run.AwaitingRetry"}
+    retried = _state_events("AwaitingRetry")
     retry = ChangeFlowRunState(state=StateType.SCHEDULED, name="AwaitingRetry", message="It goes to another worker.")
     give_up = ChangeFlowRunState(
         state=StateType.FAILED,
@@ -96,10 +98,14 @@ def _automations(config: Config) -> list[AutomationCore]:
         "Its earlier states and its log say why.",
     )
     return [
-        crash_if_silent("notice a lost worker", {"prefect.flow-run.Running", HEARTBEAT}, silence),
-        crash_if_silent("notice a process that never starts", taken, silence + _PROCESS_START, "process"),
-        crash_if_silent("notice a container that never starts", taken, silence + _CONTAINER_START, "!process"),
-        automation("retry a crashed run", retry, expect={"prefect.flow-run.Crashed"}),
+        crash_unless("notice a lost worker", silence, "", **running),
+        crash_unless("notice a process that never starts", silence + _PROCESS_START, "process", **starting),
+        crash_unless("notice a container that never starts", silence + _CONTAINER_START, "!process", **starting),
+        automation("retry a crashed run", retry, expect=_state_events("Crashed")),
         # The event that opens the window is not counted, so this fires at the one after the last that is allowed.
         automation("give up", give_up, after=retried, expect=retried, threshold=recoveries, within=_LONGEST_RUN),
     ]
+
+
+def _state_events(*names: str) -> set[str]:
+    return {f"prefect.flow-run.{name}" for name in names}

@@ -18,7 +18,7 @@ from prefect.exceptions import Abort, CancelledRun, TerminationSignal
 from prefect.states import Crashed
 
 from txnflow.errors import LeaseLostError, Stopped, TransientError
-from txnflow.flows.automations import HEARTBEAT, HEARTBEAT_SECONDS, is_recovered
+from txnflow.flows.automations import ATTEMPT_ENDED, HEARTBEAT, HEARTBEAT_SECONDS, is_recovered
 from txnflow.flows.lifecycle import CANCELLED, current_flow_run, in_background
 from txnflow.tasks.observer import FlowRunStatus
 from txnflow.tasks.server_calls import ask_server
@@ -32,8 +32,8 @@ def run_on_worker(work: Callable[[], Any], status: FlowRunStatus) -> Any:
         error = termination or outcome.exception()
         is_interrupted = bool(termination) or (is_recovered(attempt) and _is_interruption(error, status))
         latest = _read_again(attempt)
-    if latest.state_type == StateType.PAUSED:  # no state follows the last heartbeat, which would look like a loss
-        emit_event("prefect.flow-run.heartbeats-ended", _as_resource(attempt))
+    if latest.state_type != StateType.RUNNING:
+        emit_event(ATTEMPT_ENDED, _as_resource(attempt))
 
     # With Abort, Prefect's engine exits without setting a state.
     if latest.run_count > attempt.run_count:

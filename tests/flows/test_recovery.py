@@ -1,5 +1,6 @@
 """A deployed flow run in this process, as a worker's would run it, while the test plays the server's other clients."""
 
+import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
@@ -9,7 +10,7 @@ import pytest
 from support.commands import api, task_states, wait_for
 from support.pools import new_name, new_pool, set_state, start_deployment, state_names
 from support.tables import small_config
-from txnflow.errors import ConfigError, DataError, LeaseLostError, TransientError
+from txnflow.errors import ConfigError, DataError, LeaseLostError, Stopped, TransientError
 from txnflow.store.home import Home
 
 
@@ -91,19 +92,32 @@ def test_an_attempt_gives_way_to_its_successor_and_sets_no_state(attempt, own_se
 
 
 @pytest.mark.slow
-def test_the_server_retries_a_silent_flow_run_and_leaves_a_live_one_alone(attempt, own_server):
+def test_the_server_retries_silent_flow_runs_and_leaves_the_others_alone(attempt, own_server):
     from prefect import get_client
+    from prefect.exceptions import Abort
 
-    from txnflow.flows.automations import register_automations
+    from txnflow.flows.automations import HEARTBEAT_SECONDS, register_automations
 
     with get_client(sync_client=True) as client:
         register_automations(client, attempt.config)
-    silent = start_deployment(own_server, f"recovered/{attempt.config.name}", home="elsewhere")
 
-    def outlast_the_silent_one(home):
-        time.sleep(6)
-        set_state(own_server, silent, "RUNNING")
-        wait_for(lambda: state_names(own_server, silent) == ["Running", "Crashed", "AwaitingRetry"], "a retry", 90)
+    def another_flow_run(state_type):
+        flow_run = start_deployment(own_server, f"recovered/{attempt.config.name}", home="elsewhere")
+        set_state(own_server, flow_run, state_type)
+        return flow_run
 
-    attempt(outlast_the_silent_one).result()
-    assert state_names(own_server, attempt.id) == ["Running", "Completed"]
+    def wait_for_retry(flow_run):
+        wait_for(lambda: state_names(own_server, flow_run)[-2:] == ["Crashed", "AwaitingRetry"], "a retry", 120)
+
+    def outlast_a_silent_one_and_be_evicted(home):
+        wait_for_retry(another_flow_run("RUNNING"))
+        set_state(own_server, attempt.id, "SCHEDULED")  # as Prefect does before it passes a pod's SIGTERM on
+        time.sleep(HEARTBEAT_SECONDS + 1)
+        raise Stopped(signal.SIGTERM)
+
+    never_started = another_flow_run("PENDING")
+    with pytest.raises(Abort):
+        attempt(outlast_a_silent_one_and_be_evicted)
+    wait_for_retry(another_flow_run("RUNNING"))
+    wait_for_retry(never_started)
+    assert state_names(own_server, attempt.id) == ["Running"]
