@@ -112,3 +112,17 @@ def test_amounts_in_several_currencies_are_never_added_up(tmp_path):
         check_data(spend_config(tmp_path, lambda index: "$€"[index % 2] + "2"))
     assert check_data(spend_config(tmp_path, lambda index: ["$2", "2 USD"][index % 2])).amount_sum == 336
     assert check_data(spend_config(tmp_path, lambda _: 2, {"currency": "EUR"}, currency="currency")).amount_sum is None
+
+
+@pytest.mark.parametrize("order", [1, -1], ids=["oldest first", "newest first"])
+def test_the_posted_row_of_an_id_counts_whichever_way_the_statement_runs(tmp_path, order):
+    lines = [
+        "1,a,2024-01-01,5,posted",
+        "2,a,2024-01-02,7,pending",
+        "2,a,2024-01-02,8,posted",
+        "3,a,2024-01-04,9,posted",
+    ]
+    (tmp_path / "statement.csv").write_text("\n".join(["id,card,time,amount,status", *lines[::order]]))
+    settings = {"id": "id", "amount": "amount", "on_repeated_ids": "latest", "where": {"status": {"not": "pending"}}}
+    _, events = read(tmp_path / "statement.csv", **settings)
+    assert sorted(event["n0"] for event in events) == [5, 8, 9]

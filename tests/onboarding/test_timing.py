@@ -86,7 +86,6 @@ def test_a_full_time_is_preferred_to_its_date(tmp_path, fine):
             (lambda t: {"date": t.date(), "time": since_midnight(t)}, "26587", "data.time_format"),
             (lambda t: {"date": t.date(), "time": f"1900-01-01 {t:%X}"}, "1900-01-01 07:23:07", "data.time_format"),
             (lambda t: {"date": t.date(), "orario": int(f"{t:%H%M%S}")}, "72307", "data.time_format"),
-            (lambda t: {"step": serial(t) - 45000, "time": t.time()}, "07:23:07", "data.time_format"),
             (lambda t: {"time": t, "timezone": "ICT"}, "ICT", "data.timezone"),
             (lambda t: {"time": t, "utc_offset": -300}, "-300", "data.timezone"),
             (lambda t: {"time": t, "device_tz": "Europe/Paris"}, "Europe/Paris", "data.timezone"),

@@ -142,7 +142,7 @@ class DataConfig(TableLocation):
     on_repeated_ids: Annotated[Literal["error", "latest"], Added(was="error")] = "error"
     """`latest` keeps the latest row of each id, before `where` is applied."""
     updated_at: Annotated[str | None, Added(was=None)] = None
-    """The column, of times or numbers, that says which row is the latest. By default it is the last in the files."""
+    """The column, of times or numbers, that says which row is the latest. By default the rows' order says."""
     amount: str | None = None
     """A numeric field that also weighs the money caught."""
     quantity: Annotated[str | None, Added(was=None)] = None

@@ -63,10 +63,21 @@ class VersionColumn:
 def superseded_rows(rows: Shards) -> str:
     """A relation for the shards' queries: the `position` of each row whose id has one with a later `version`."""
     candidates = _candidates(rows, "id, position, version")
+    place = "position" if _is_newest_first(rows) else "position DESC"
     return rows.broadcast(
         f"""SELECT position FROM {candidates}
-        QUALIFY row_number() OVER (PARTITION BY id ORDER BY version DESC NULLS LAST, position DESC) > 1 ORDER BY 1"""
+        QUALIFY row_number() OVER (PARTITION BY id ORDER BY version DESC NULLS LAST, {place}) > 1 ORDER BY 1"""
     )
+
+
+def _is_newest_first(rows: Shards) -> bool:
+    """Whether the table begins with its latest time and ends with its earliest, as many statements do."""
+    ends = rows.map(
+        """SELECT min(position) AS start, arg_min(time, position) AS opens, arg_max(time, position) AS closes,
+            min(time) AS earliest, max(time) AS latest FROM events"""
+    )
+    is_reversed = "arg_min(opens, start) = max(latest) AND arg_max(closes, start) = min(earliest)"
+    return bool(one(rows.con, f"SELECT {is_reversed} AND min(earliest) < max(latest) FROM {ends}")[0])
 
 
 def refuse_repeated_ids(table: Table, events: Shards, data: DataConfig) -> None:
