@@ -54,7 +54,8 @@ def test_the_figures_are_those_of_the_predictions(run):
     for arm, figures in found["segment"]["test"].items():
         chances = np.stack(segment[f"score_{arm}"])
         right = np.array(found["segment"]["classes"])[chances.argmax(axis=1)] == segment["label"]
-        assert tuple(figures.values()) == pytest.approx((right.mean(), metrics.log_loss(segment["label"], chances)))
+        assert figures["accuracy"] == pytest.approx(right.mean())
+        assert figures["log_loss"] == pytest.approx(metrics.log_loss(segment["label"], chances))
     totals = found["spend"]["totals"]["test"]
     assert (totals["actual"], totals["predicted"]["gbdt"]) == pytest.approx(spend[["label", "score_gbdt"]].sum())
     assert spend.filter(like="score").min().min() >= 0
