@@ -60,6 +60,8 @@ class Model:
             name: TargetInfo(task.output.kind, task.output.classes, task.candidates.shipped)
             for name, task in stored.targets.items()
         }
+        self.event_targets = list(stored.event_targets)
+        """The names of the targets that have an `event_label`."""
 
     def __repr__(self) -> str:
         return f"Model(key={self.key!r}, shipped={self.shipped!r}, threshold={self.threshold!r})"

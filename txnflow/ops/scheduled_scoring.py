@@ -74,7 +74,7 @@ class ScheduledScoring:
             if log and moves_with_the_day:
                 log.start()  # before the model and the data, either of which may be out of reach today
             task = StoredModel(locate_model(self.home, self.model)).task(self.request.target)
-            if log is None and moves_with_the_day and task.anchor is EventInputs:
+            if log is None and moves_with_the_day and issubclass(task.anchor, EventInputs):
                 raise ConfigError(
                     f"{argument('output')} has no date, so each run would replace the scores of the one before, and a "
                     "failed day would never be scored. Put one in its name, as in scores/{yesterday}.parquet."

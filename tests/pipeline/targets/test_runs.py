@@ -230,7 +230,8 @@ def test_the_mlflow_model_takes_a_target_and_a_time(run, folder, tmp_path):
 
     save_pyfunc(run.folder / "model", tmp_path / "model")
     model = mlflow.pyfunc.load_model(str(tmp_path / "model"))
-    found = model.predict(pd.read_parquet(folder / "sales.parquet"), params={"target": "spend", "at": AT})
+    params = {"target": "spend", "at": AT, "since": AT}  # one set of params may serve fraud and targets
+    found = model.predict(pd.read_parquet(folder / "sales.parquet"), params=params)
     np.testing.assert_allclose(found["score"], predictions(run, "spend", AT)["score"], rtol=1e-5)
 
     last_weeks = pd.read_parquet(folder / "sales.parquet").query("time >= '2024-04-15'")

@@ -40,7 +40,8 @@ class TxnflowModel(PythonModel):
     def predict(self, context: Any, model_input: pd.DataFrame, params: dict[str, Any] | None = None) -> pd.DataFrame:
         """Score the events from `params["since"]` on. The earlier ones are their history.
 
-        With `params["target"]`, score that target instead: for events, or for the entities at `params["at"]`.
+        With `params["target"]`, score that target instead: for those events, or for the entities at `params["at"]`,
+        whatever `since` says.
         Input that would give wrong results, such as an event without its history, fails unless `params["force"]`.
         """
         import txnflow
@@ -55,16 +56,18 @@ class TxnflowModel(PythonModel):
     def _score(self, events: pd.DataFrame, params: dict[str, Any]) -> Any:
         target = params.get("target") or None
         at = params.get("at") or None
+        since = params.get("since") or None
         force = bool(params.get("force"))
         if target or at or (self.model.shipped is None and self.model.targets):
-            return self.model.score(events, target=target, at=at, since=params.get("since") or None, force=force)
+            labels_events = (target or next(iter(self.model.targets), None)) in self.model.event_targets
+            return self.model.score(events, target=target, at=at, since=since if labels_events else None, force=force)
         labels = None
         label_file = self.model.config.data.label_file
         if label_file and label_file.known_at in events:
             frauds = events[events[label_file.known_at].notna()]
             ids = frauds[self.model.config.data.id]
             labels = {label_file.id: ids, label_file.known_at: frauds[label_file.known_at]}
-        return self.model.score(events, labels=labels, since=params.get("since") or None, force=force)
+        return self.model.score(events, labels=labels, since=since, force=force)
 
 
 set_model(TxnflowModel())
