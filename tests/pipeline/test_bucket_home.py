@@ -16,6 +16,7 @@ import pytest
 
 import txnflow
 from support.commands import api, ask, started, wait_for
+from support.ledger import ledger_config
 from support.models import trained
 from support.shop import CHURN, LOAN, shop_config
 from support.stages import own_signal_handlers, run_here
@@ -58,10 +59,12 @@ def published(worker, tmp_path):
     return Run.open(worker(), run.id)
 
 
-@pytest.mark.parametrize("table", ["fraud", "shop"])
+@pytest.mark.parametrize("table", ["fraud", "shop", "ledger"])
 def test_each_stage_on_an_empty_disk_gives_the_files_of_a_local_run(worker, s3, tmp_path, table):
     if table == "fraud":
         config = small_config(tmp_path, "evaluate.slices=[channel, transaction_id]")
+    elif table == "ledger":
+        config = ledger_config(tmp_path, "targets.category.slices=[card]")
     else:
         config = shop_config(tmp_path, targets={"churn": CHURN | {"slices": ["aisle"]}, "loan": LOAN})
     local = trained(Home(tmp_path / "local"), config, "report")

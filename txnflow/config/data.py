@@ -115,6 +115,8 @@ class Column(NamedTuple):
     name: str
     setting: str
     is_number: bool = False
+    listed: tuple[str, ...] = ()
+    """Values that the config lists for it. They are values even if they otherwise mean missing, as "none" does."""
 
 
 class DataConfig(TableLocation):

@@ -289,6 +289,19 @@ class Config(Section):
         """What is predicted: None for fraud, if there are fraud labels, and then each target's name."""
         return [None, *self.targets] if self.data.labelled else [*self.targets]
 
+    def label_delay_of(self, target: str) -> timedelta:
+        own = self.targets[target].label_delay
+        return self.data.label_delay if own is None else own
+
+    @property
+    def target_delay_in_split(self) -> timedelta | None:
+        """The longest delay of an `event_label`, where it moves the periods: it exceeds fraud's, and they roll."""
+        if self.split.validation_start is not None and self.split.test_start is not None:
+            return None
+        of_fraud = self.data.label_delay if self.data.labelled else timedelta(0)
+        delays = [self.label_delay_of(name) for name, target in self.targets.items() if target.event_label]
+        return max((delay for delay in delays if delay > of_fraud), default=None)
+
     def _alias(self, task: str | None, name: str) -> str:
         return f"t{sorted(self.targets).index(task)}_{name}" if task else name
 

@@ -155,6 +155,8 @@ class Target(Section):
             raise ValueError(f"{given[0]} belongs to aggregate, and this target has an event_label; remove it")
         if given := [name for name in ("numeric", "categorical") if getattr(self, name)]:
             raise ValueError(f"{given[0]} belongs to a label file; the table's own columns go under data")
+        if self.label_values and not all(map(str.strip, [*self.label_values.positive, *self.label_values.negative])):
+            raise ValueError("label_values lists the empty text, but an empty label is unknown; export a word for it")
 
     def _check_file(self, labels: Labels) -> None:
         if given := [name for name in _OF_AGGREGATES if getattr(self, name) not in (None, {})]:
@@ -221,7 +223,8 @@ Targets = Annotated[dict[str, Target], AfterValidator(_check_names)]
 def target_columns(name: str, target: Target) -> list[Column]:
     """The table's columns that a target's `where`, `column` and `event_label` name."""
     if target.event_label:
-        return [Column("value", target.event_label, f"targets.{name}.event_label", target.kind == "regression")]
+        listed = (*target.label_values.positive, *target.label_values.negative) if target.label_values else ()
+        return [Column("value", target.event_label, f"targets.{name}.event_label", target.kind == "regression", listed)]
     columns = [Column(f"w{index}", column, f"targets.{name}.where") for index, column in enumerate(target.where)]
     if target.column:
         columns.append(Column("value", target.column, f"targets.{name}.column", target.aggregate != "distinct"))

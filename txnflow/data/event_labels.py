@@ -8,8 +8,7 @@ from txnflow.data.database import Connection, one
 from txnflow.data.encoding.label_times import hash_sql, keeps_labels
 from txnflow.data.fraud_labels import yes_or_no_sql
 from txnflow.data.headers import quoted
-from txnflow.data.parsing.text import MISSING
-from txnflow.errors import ConfigError, DataError
+from txnflow.errors import DataError
 from txnflow.features.label_history import KeyedEvents, KnownLabels
 from txnflow.features.tokenizer import Tokenizer
 from txnflow.prediction.outputs import OUTPUT_TYPES, UNSEEN
@@ -29,16 +28,6 @@ def with_numbered_labels(table: str, target: Target) -> str:
     """The same with a number for each class, given `$classes`. The label is NULL only where it is unknown."""
     number = f"CASE WHEN answer NOT NULL THEN coalesce(list_position($classes::VARCHAR[], answer) - 1, {UNSEEN}) END"
     return f"(SELECT * REPLACE (coalesce(label, {number}) AS label) FROM {with_labels(table, target)})"
-
-
-def refuse_missing_spellings(name: str, target: Target) -> None:
-    spellings = [*target.label_values.positive, *target.label_values.negative] if target.label_values else []
-    for spelling in spellings:
-        if spelling.strip().lower() in MISSING:
-            raise ConfigError(
-                f"targets.{name}.label_values lists {quoted(spelling)}, which means that a label is unknown. Export "
-                "the column with another word for it."
-            )
 
 
 def refuse_unknown_spellings(con: Connection, table: str, name: str, target: Target) -> None:

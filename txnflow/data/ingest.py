@@ -13,7 +13,6 @@ from txnflow.data import ingested
 from txnflow.data.amounts import refuse_sums_over_currencies
 from txnflow.data.database import Connection
 from txnflow.data.distributed_query import DistributedQuery, distributed_queries, store
-from txnflow.data.event_labels import refuse_missing_spellings
 from txnflow.data.events import EventTable, OpenTables, TableFacts, open_tables, parse_events
 from txnflow.data.ingested import EarlyTests, IngestRecord, View, shared_columns, view_folder
 from txnflow.data.label_files import LabelFileFacts, load_examples
@@ -171,7 +170,6 @@ class _ViewWriter:
         target = self.config.targets[name]
         table = self.tables.events
         assert target.event_label
-        refuse_missing_spellings(name, target)
 
         def read_answers() -> str:
             data = data_for(self.config.data, name, target)

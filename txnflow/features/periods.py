@@ -5,7 +5,8 @@ from functools import partial
 
 from pydantic import BaseModel
 
-from txnflow.config.data import DataConfig, SplitConfig
+from txnflow.config import Config
+from txnflow.config.data import DataConfig
 from txnflow.config.values import format_duration
 from txnflow.errors import ConfigError, DataError
 from txnflow.store.files import Document
@@ -76,10 +77,13 @@ def labels_as_of(data: DataConfig, last_time: int) -> int:
     return last_time if data.as_of is None else time_of(data.as_of, data.time_unit, "data.as_of")
 
 
-def plan_periods(data: DataConfig, split: SplitConfig, first_time: int, last_time: int) -> Periods:
+def plan_periods(config: Config, first_time: int, last_time: int) -> Periods:
     """Place the periods. DataError means that the data is too short for them, ConfigError that they clash."""
+    data = config.data
+    split = config.split
     unit = data.time_unit
     delay = microseconds(data.label_delay) if data.labelled else 0
+    longest_delay = microseconds(config.target_delay_in_split or timedelta(0)) or delay
 
     def setting(name: str) -> int | None:
         moment = getattr(split, name)
@@ -102,17 +106,22 @@ def plan_periods(data: DataConfig, split: SplitConfig, first_time: int, last_tim
         test_end = last_time + (unit or 1)
         if data.labelled:
             test_end = min(test_end, labels_as_of(data, last_time) - delay)
+    # A period's length counts the time whose labels are known to every task. Those with earlier labels get more.
+    mature_end = test_end
+    if longest_delay > delay:
+        mature_end = min(test_end, labels_as_of(data, last_time) - longest_delay)
     if test_start is None:
         if split.test is not None:
-            test_start = test_end - microseconds(split.test)
+            test_start = mature_end - microseconds(split.test)
         elif validation_start is not None:
-            test_start = test_end - (test_end - delay - validation_start) // 2
+            test_start = mature_end - (mature_end - longest_delay - validation_start) // 2
         else:
-            test_start = test_end - (test_end - delay - first_time) * 15 // 100
+            test_start = mature_end - (mature_end - longest_delay - first_time) * 15 // 100
     validation_end = test_start - delay
     if validation_start is None:
-        length = (validation_end - first_time) * 15 // 85
-        validation_start = validation_end - (length if split.validation is None else microseconds(split.validation))
+        known_end = test_start - longest_delay
+        length = (known_end - first_time) * 15 // 85
+        validation_start = known_end - (length if split.validation is None else microseconds(split.validation))
 
     if not first_time < validation_start < validation_end or test_end <= test_start:
         empty = "test"
@@ -120,10 +129,12 @@ def plan_periods(data: DataConfig, split: SplitConfig, first_time: int, last_tim
             empty = "training"
         elif validation_end <= validation_start:
             empty = "validation"
-        wait = f", and labels take {format_duration(data.label_delay)} to be known" if delay else ""
+        longest = format_duration(timedelta(microseconds=longest_delay))
+        wait = f", and labels take {longest} to be known" if longest_delay else ""
+        delay_setting = "the targets' label_delay" if longest_delay > delay else "data.label_delay"
         raise DataError(
             f"The split leaves no {empty} period: the events run from {show(first_time)} to {show(last_time)}{wait}. "
-            "Bring a longer history, or change split, data.label_delay or data.as_of."
+            f"Bring a longer history, or change split, {delay_setting} or data.as_of."
         )
     return Periods(
         start=first_time,

@@ -178,7 +178,7 @@ def _check_periods(
     data = config.data
     as_of = labels_as_of(data, event_table.last_time)
     try:
-        periods = plan_periods(data, config.split, event_table.first_time, event_table.last_time)
+        periods = plan_periods(config, event_table.first_time, event_table.last_time)
     except DataError as error:
         return None, {}, [str(error)]
     refuse_immature_test(event_table.events, data, periods, as_of)

@@ -43,7 +43,7 @@ def propose_split(draft: Draft, con: Connection, data: DataConfig, event_table: 
     for split in [draft.split] if draft.split else _candidates(con, data, event_table):
         config = Config(data=data, split=SplitConfig(**split))
         try:
-            periods = plan_periods(data, config.split, event_table.first_time, event_table.last_time)
+            periods = plan_periods(config, event_table.first_time, event_table.last_time)
         except (DataError, ConfigError) as error:
             reasons.append(str(error))
             continue

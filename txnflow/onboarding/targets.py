@@ -66,7 +66,7 @@ def _horizon(con: Connection, event_table: EventTable) -> str | None:
 
 def _problem(con: Connection, config: Config, name: str, event_table: EventTable) -> str | None:
     try:
-        periods = plan_periods(config.data, config.split, event_table.first_time, event_table.last_time)
+        periods = plan_periods(config, event_table.first_time, event_table.last_time)
         return next(iter(TargetExampleBuilder(con, config, name, periods).problems), None)
     except DataError as error:
         return str(error)

@@ -9,6 +9,7 @@ from txnflow.config import Config
 from txnflow.config.added_fields import stable_dump
 from txnflow.config.root import STAGES
 from txnflow.config.targets import target_columns
+from txnflow.config.values import format_duration
 from txnflow.errors import ConfigError
 
 MODEL, PREDICTIONS, METRICS, REPORT = "model", "predictions.parquet", "metrics.json", "report.html"
@@ -132,7 +133,10 @@ def _settings_except(*sections: str, join_paths: bool = False, deciding: bool = 
 
 def _preparation_settings(config: Config, target: str | None) -> dict[str, Any]:
     unused = ["seed"] if config.split.label_share == 1 else []
-    return _settings_except("model", "pretrain", "finetune", "evaluate", *unused)(config, target)
+    settings = _settings_except("model", "pretrain", "finetune", "evaluate", *unused)(config, target)
+    if delay := config.target_delay_in_split:
+        settings["split"]["target_delay"] = format_duration(delay)
+    return settings
 
 
 def _ingest_settings(config: Config, _: str | None) -> dict[str, Any]:

@@ -3,6 +3,8 @@
 import json
 import shutil
 from contextlib import closing
+from dataclasses import replace
+from datetime import date
 from http.client import HTTPConnection
 
 import numpy as np
@@ -16,10 +18,13 @@ from support.ledger import CATEGORY, DISPUTED, FEE, TEST_START, TRADES, ledger_c
 from support.models import train_trial, trained
 from support.stages import run_here
 from support.training import Onlooker, train
-from txnflow.errors import DataError, Stopped
+from txnflow.errors import ConfigError, DataError, Stopped
 from txnflow.inference.bundle.model import StoredModel
+from txnflow.inference.request import ScoreRequest
 from txnflow.inference.server.log import export_log
 from txnflow.ops.comparison import compare
+from txnflow.ops.scheduled_scoring import ScheduledScoring
+from txnflow.ops.tracking.packaging import save_pyfunc
 from txnflow.pipeline.runner import ensure_stage
 from txnflow.pipeline.study.report import write_results
 from txnflow.pipeline.study.state import Study
@@ -307,3 +312,47 @@ def test_a_challenger_is_compared_with_a_champion_that_has_other_classes(run, tm
     assert comparison.champion == pytest.approx(
         (champion["prediction"][tested["id"]].to_numpy() == tested["label"]).mean()
     )
+
+
+@pytest.mark.slow
+def test_a_schedule_labels_each_event_once_and_needs_a_dated_output(run, tmp_path):
+    request = ScoreRequest(run.config.data.path, since="{yesterday}", target="category")
+    daily = ScheduledScoring(run.home, run.id, request, f"{tmp_path}/scores/{{yesterday}}.csv")
+    summaries = [daily.run(date(2024, 6, day)) for day in (9, 12, 12)]
+    scored = pd.concat([pd.read_csv(file) for file in sorted(tmp_path.glob("scores/*.csv"))], ignore_index=True)
+    events = LIVE[LIVE["date"] < "2024-06-12"]
+    expected = txnflow.load_model(run.folder).score(events, history=HISTORY).to_pandas()
+    pd.testing.assert_frame_equal(scored, expected, rtol=1e-4)
+    assert summaries[-1].rows == 0
+    with pytest.raises(ConfigError, match="has no date"):
+        replace(daily, output=f"{tmp_path}/latest.csv").run(date(2024, 6, 9))
+
+
+@pytest.mark.slow
+def test_the_mlflow_model_labels_the_events_from_a_time_on(run, tmp_path):
+    import mlflow.pyfunc
+
+    save_pyfunc(run.folder / "model", tmp_path / "model")
+    model = mlflow.pyfunc.load_model(str(tmp_path / "model"))
+    expected = txnflow.load_model(run.folder).score(LIVE, history=HISTORY).to_pandas()
+    for params in ({}, {"target": "category"}):
+        pd.testing.assert_frame_equal(model.predict(TABLE, params=params | {"since": "2024-06-08"}), expected)
+
+
+@pytest.mark.slow
+def test_a_listed_label_may_be_a_word_that_otherwise_means_missing(tmp_path):
+    table = TABLE.assign(outcome=TABLE["outcome"].replace({"paid": "None"}))
+    table.to_csv(tmp_path / "payments.csv", index=False)
+    target = {"event_label": "outcome", "label_values": {"positive": ["disputed"], "negative": ["none"]}}
+    config = ledger_config(tmp_path, f"data.path={tmp_path}/payments.csv", targets={"disputed": target})
+    run = trained(Home(tmp_path / "home"), config)
+    tested = predictions(run, "disputed").merge(TABLE, on="id").sort_values("id")
+    assert len(tested) == TABLE["outcome"][TABLE["date"] >= TEST_START].count()
+    assert list(tested["label"]) == list(tested["outcome"] == "disputed")
+
+    live = table[len(HISTORY) :]
+    batch = txnflow.load_model(run.folder).score(config.data.path, since="2024-06-08")["score"].to_numpy()
+    np.testing.assert_allclose(batch[live["outcome"].notna()], tested["score"][tested["id"].isin(live["id"])], 1e-4)
+    with txnflow.Scorer(run.folder, history=table[: len(HISTORY)], state=tmp_path / "state") as scorer:
+        answers = scorer.score(records(live), targets=["disputed"])["scores"]
+    np.testing.assert_allclose([answer["targets"]["disputed"]["score"] for answer in answers], batch, 1e-4)

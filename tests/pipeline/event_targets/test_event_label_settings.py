@@ -6,6 +6,7 @@ import pytest
 from support.ledger import CATEGORY, DISPUTED, FEE, LEDGER, TEST_START, TRADES, ledger_config, ledger_table
 from txnflow.errors import ConfigError, DataError
 from txnflow.onboarding.check import check_data
+from txnflow.store.graph import STAGE_DEFINITIONS
 
 TABLE = ledger_table()
 
@@ -23,6 +24,16 @@ def test_check_tells_the_kinds_and_counts_the_labels_that_are_known_in_time(tmp_
     assert counts == [part.sum() for part in expected]
 
 
+def test_the_default_split_has_labels_in_every_period_and_follows_the_delay(tmp_path):
+    def config(delay):
+        return ledger_config(tmp_path, "data.as_of=null", f"targets.category.label_delay={delay}", split={})
+
+    checked = check_data(config("40d")).targets["category"]
+    assert min(checked[part]["examples"] for part in ("train", "validation", "test")) > 100
+    settings = STAGE_DEFINITIONS["prepare"].settings
+    assert settings(config("40d"), None) != settings(config("30d"), None)
+
+
 @pytest.mark.parametrize(
     ("override", "message"),
     [
@@ -32,6 +43,7 @@ def test_check_tells_the_kinds_and_counts_the_labels_that_are_known_in_time(tmp_
         ("data.where={category: [vet]}", "take it out of data.where"),
         ("targets.vet={aggregate: count, horizon: 7d, where: {category: vet}}", "take it out of targets.vet.where"),
         ("targets.category.incumbent=category", "is the label"),
+        ("targets.category.label_values={positive: [vet], negative: ['']}", "an empty label is unknown"),
         ("targets.category.horizon=7d", "horizon belongs to aggregate"),
         ("targets.churn={aggregate: count, horizon: 7d, label_delay: 1d}", "label_delay belongs to event_label"),
     ],

@@ -70,7 +70,7 @@ def test_folds_roll_back_by_a_test_period_and_take_labels_from_along(tmp_path, t
     assert [fold.periods.test_start // DAY for fold in folds] == [39, 53, 67]
     assert folds[-1].overrides == ()
     moved = with_overrides(config, list(folds[0].overrides))
-    assert plan_periods(moved.data, moved.split, 0, 100 * DAY) == folds[0].periods
+    assert plan_periods(moved, 0, 100 * DAY) == folds[0].periods
     assert moved.split.labels_from == ("1970-01-18" if time_format == "null" else 17)
 
 

@@ -5,12 +5,16 @@ import pandas as pd
 import pytest
 
 import txnflow
+from support.commands import ask
 from support.models import shipping, trained
 from support.shop import SEGMENT, shop_config, shop_tables
 from support.stages import run_here
 from txnflow.errors import MismatchError
 from txnflow.features.prepared import Sequences
+from txnflow.inference.bundle.model import StoredModel
+from txnflow.ops.comparison import compare
 from txnflow.store.home import Home
+from txnflow.store.job import ProgressReporter
 from txnflow.training.engine.inference import embed_rows
 from txnflow.training.model.loading import load_network
 
@@ -125,3 +129,29 @@ def test_every_pretraining_objective_trains_the_ngrams_that_occur_and_no_others(
     assert has_moved[1:][counts[1:] > 500].all()
     assert not has_moved[counts == 0].any()
     assert np.isfinite(embed_rows(network, sequences, np.arange(50))).all()
+
+
+@pytest.mark.slow
+def test_monitor_finds_a_text_that_has_changed(run, tmp_path, capfd):
+    def findings(sales):
+        sales.to_parquet(tmp_path / "sales.parquet")
+        arguments = ["--model", run.folder, "--since", "2024-04-22", "--as-of", sales["time"].max().isoformat()]
+        return ask(capfd, "monitor", tmp_path / "sales.parquet", *arguments, "-o", tmp_path / "page.html")[1][
+            "findings"
+        ]
+
+    sales = text_tables()["sales.parquet"]
+    assert not [finding for finding in findings(sales) if "memo" in finding]
+    redacted = sales.assign(memo=sales["memo"].mask(sales["time"] >= "2024-04-22", "<b>redacted"))
+    assert [finding for finding in findings(redacted) if "memo" in finding]
+    assert "<b>redacted" not in (tmp_path / "page.html").read_text()
+
+
+@pytest.mark.slow
+def test_a_champion_reads_its_texts_although_the_challenger_has_none(run, tmp_path):
+    config = shop_config(tmp_path, tables=text_tables(), data=DATA | {"text": []}, targets={})
+    challenger = trained(Home(tmp_path / "home"), config)
+    champion = StoredModel(run.folder / "model")
+    comparison, _ = compare(challenger, None, champion, ProgressReporter())
+    assert comparison.standing == "worse"
+    assert comparison.champion > 0.6

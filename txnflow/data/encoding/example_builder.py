@@ -195,7 +195,7 @@ class TargetExampleBuilder:
 
     @property
     def label_delay(self) -> timedelta:
-        return self.config.data.label_delay if self.target.label_delay is None else self.target.label_delay
+        return self.config.label_delay_of(self.name)
 
     def _from_event_labels(self) -> Kind:
         """As for fraud, all is fitted on the labels that were known when the test began."""

@@ -7,7 +7,7 @@ from typing import Self
 from txnflow.config.data import Column, DataConfig
 from txnflow.data.headers import quoted
 from txnflow.data.parsing.numbers import NumberSurvey, decimal_mark, read_number, survey_numbers
-from txnflow.data.parsing.text import find_words, present, read_text, space_format, with_spellings
+from txnflow.data.parsing.text import MISSING, find_words, present, read_text, space_format, with_spellings
 from txnflow.data.parsing.timestamps import TimeColumns, is_placeholder, read_time
 from txnflow.data.table import RowParser, Table
 
@@ -35,6 +35,9 @@ class Columns:
     ) -> Self:
         """`keys` are the columns that identify a row. A model's `formats` settle what the table leaves open."""
         words = _words(table, [*keys, *(column.name for column in columns if not column.is_number)], keys, formats)
+        for column in columns if formats is None else ():
+            if listed := _listed_words(column):
+                words[column.name] = sorted(listed.union(words[column.name]))
         table = with_spellings(table, words, folds_spaces=bool(space_format(formats)))
         surveys = survey_numbers(table, list(dict.fromkeys(column.name for column in columns if column.is_number)))
         detected = dict(space_format(formats))
@@ -70,6 +73,12 @@ def _words(
     # "nan" and "None" are also what a careless cast leaves, and as keys they would give strangers one history.
     words = find_words(table, names)
     return {name: [word for word in words[name] if word == "NA" or name not in keys] for name in names}
+
+
+def _listed_words(column: Column) -> set[str]:
+    """The spellings of missing that the config lists for a column, in the usual letter cases."""
+    listed = [word for word in map(str.strip, column.listed) if word and word.lower() in MISSING]
+    return {spelling for word in listed for spelling in (word, word.lower(), word.upper(), word.capitalize())}
 
 
 def other_time(name: str, time_format: str | None, setting: str, data: DataConfig) -> TimeColumns:

@@ -48,7 +48,7 @@ def _prepare(job: Job, runner: DistributedQuery) -> Outcome:
     unlabelled = events.unlabelled()
     stray_warnings = stray_event_warnings(unlabelled, data)
     try:
-        periods = plan_periods(data, config.split, source.first_time, source.last_time)
+        periods = plan_periods(config, source.first_time, source.last_time)
     except DataError as error:
         raise DataError(" ".join([*stray_warnings, str(error)])) from None
     as_of = labels_as_of(data, source.last_time)
