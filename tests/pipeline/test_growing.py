@@ -13,10 +13,11 @@ from support.cutting import cut_small
 from support.stages import run_here
 from support.tables import small_config
 from support.transfers import transfers, transfers_config
-from txnflow.data.encoding import partition_tasks, segments
+from txnflow.data.encoding import segments
 from txnflow.data.formats import file_groups
 from txnflow.errors import DataError
 from txnflow.evaluation.events import read_rows
+from txnflow.features import event_aggregates
 from txnflow.features.prepared import Examples, Segments
 from txnflow.store.home import Home
 from txnflow.store.manifest import read_manifest, verify
@@ -70,7 +71,11 @@ class Nightly:
             folder, *own, "runtime.partitions=3", f"data.label_file.path={folder / 'frauds.parquet'}"
         )
         cut_small(monkeypatch, 700, 500)
-        for owner, name in ((file_groups._FileGroup, "write_values"), (segments, "_sort"), (partition_tasks, FEATURES)):
+        for owner, name in (
+            (file_groups._FileGroup, "write_values"),
+            (segments, "_sort"),
+            (event_aggregates, FEATURES),
+        ):
             monkeypatch.setattr(owner, name, self.counting(name, getattr(owner, name)))
         for start in range(0, 3900, 975):
             self.export(start, start + 975)

@@ -66,7 +66,7 @@ def test_each_route_answers_as_its_description_says(server, model, table):
     assert "txnflow_events_total 1.0" in call("/metrics")[1]
     described = call("/openapi.json")[1]
     assert set(described["paths"]) == {"/score", "/labels", "/targets/{name}", "/health", "/ready", "/metrics"}
-    assert set(described["components"]["schemas"]["EventScore"]["properties"]) == set(answer["scores"][0])
+    assert set(described["components"]["schemas"]["EventScore"]["required"]) == set(answer["scores"][0])
     assert described["paths"]["/score"]["post"]["security"] == [{"HTTPBearer": []}]
     assert set(described["paths"]["/ready"]["get"]["responses"]) == {"200", "503"}
     status, conflict = call("/score", {"events": [event | {"card": "other"}]})
