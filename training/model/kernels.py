@@ -14,9 +14,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
+from txnflow.training.model.dense_embedding import MAX_DENSE_TABLE_ROWS, dense_sum_of_embeddings
+
 NORM_EPSILON = 1e-5
 _EPSILON = torch.tensor(NORM_EPSILON, dtype=torch.float32, device="cpu")
-_MAX_DENSE_TABLE_ROWS = 8_192
 _BLOCK = 128
 
 
@@ -107,7 +108,7 @@ def history_blocks(positions: Tensor) -> BlockMask:
 
 def sum_of_embeddings(table: Tensor, tokens: Tensor) -> Tensor:
     """[..., D] from [..., fields] rows of the table."""
-    if tokens.is_cuda and len(table) <= _MAX_DENSE_TABLE_ROWS and torch.is_grad_enabled():
+    if tokens.is_cuda and len(table) <= MAX_DENSE_TABLE_ROWS and torch.is_grad_enabled():
         return dense_sum_of_embeddings(table, tokens)
     if eager_on_cpu(tokens):
         add_up = _SumOfRows.apply if torch.is_grad_enabled() else _sum_of_rows
@@ -118,15 +119,6 @@ def sum_of_embeddings(table: Tensor, tokens: Tensor) -> Tensor:
 def sum_of_bags(table: Tensor, tokens: Tensor, offsets: Tensor) -> Tensor:
     """[bags, D]: the sum of the table's rows `tokens`, from each offset to the next."""
     return F.embedding_bag(tokens, table, offsets, mode="sum")
-
-
-def dense_sum_of_embeddings(table: Tensor, tokens: Tensor) -> Tensor:
-    """As a matrix product, whose gradient needs no scatter: a deterministic one is slow on a GPU."""
-    rows = torch.arange(len(table), device=table.device)
-    counts = (tokens[..., 0, None] == rows).to(table.dtype)
-    for field in range(1, tokens.shape[-1]):
-        counts = counts + (tokens[..., field, None] == rows)
-    return (counts @ table).float()  # the residual stream stays in fp32 under autocast
 
 
 def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
