@@ -21,6 +21,7 @@ from typing import Any
 import psutil
 import pyarrow.dataset
 import pyarrow.parquet as pq
+from releases import add_against_option, versions
 from simulated import simulated_config
 
 # The cost of training depends on the steps, not on the rows.
@@ -72,14 +73,14 @@ class Bench:
         return {name: round(value, 1) for name, value in figures.items()}
 
     def run_all(self) -> Figures:
-        """The figures of prepare include the ingest stage, which it runs first."""
+        """The figures of prepare include the ingest stage, and those of evaluate the baseline stage."""
         figures = {stage: self.run(stage) for stage in ("prepare", "pretrain", "finetune", "evaluate")}
         sizes = {file.stat().st_ino: file.stat().st_size for file in self.home.rglob("*") if file.is_file()}
         return {stage: figures[stage] for stage in MEASURED} | {"home_gb": round(sum(sizes.values()) / 1e9, 1)}
 
     def rerun(self) -> Figures:
         """Run the measured stages from scratch. They give the same bytes, so training is reused."""
-        for stage in ("ingest", *MEASURED):
+        for stage in ("ingest", "baseline", *MEASURED):
             shutil.rmtree(self.home / "store" / stage)
         return {stage: self.run(stage) for stage in MEASURED}
 
@@ -163,6 +164,11 @@ def summarise(by_size: dict[int, Figures]) -> Figures:
         return at_min + (at_max - at_min) * (BILLION - min_events) / (max_events - min_events)
 
     summary = {"the largest table against the smallest": time_ratios(large["local"], small["local"])}
+    for events, figures in by_size.items():
+        if "earlier commit" in figures:
+            summary[f"times as fast as the earlier commit, at {events}"] = time_ratios(
+                figures["earlier commit"], figures["local"]
+            )
     if "nights" in large:
         shares = [night["seconds"] / large["local"]["prepare"]["seconds"] for night in large["nights"]]
         summary["a night, as a share of a full prepare"] = [round(share, 2) for share in shares]
@@ -178,7 +184,11 @@ def summarise(by_size: dict[int, Figures]) -> Figures:
     return summary
 
 
-def measure(bench: Bench, is_largest: bool, without: list[str]) -> Iterator[tuple[str, Any]]:
+def measure(bench: Bench, is_largest: bool, without: list[str], against: str | None) -> Iterator[tuple[str, Any]]:
+    if against:
+        with versions(against) as environments:
+            yield "earlier commit", Bench(bench.config, bench.settings, environments[against]).run_all()
+        shutil.rmtree(bench.home)
     yield "local", bench.run_all()
     if is_largest and "nights" not in without:
         yield "nights", nights(bench)
@@ -193,12 +203,14 @@ def main() -> None:
     parser.add_argument("--events", type=int, nargs="+", default=[2_000_000, 20_000_000])
     parser.add_argument("--without", nargs="+", choices=["nights", "ray"], default=[])
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
+    add_against_option(parser)
     arguments = parser.parse_args()
     by_size: dict[int, Figures] = {}
     for events in sorted(arguments.events):
         with tempfile.TemporaryDirectory() as folder:
             bench = Bench(write_table(Path(folder), events), arguments.set)
-            for name, figures in measure(bench, events == max(arguments.events), arguments.without):
+            is_largest = events == max(arguments.events)
+            for name, figures in measure(bench, is_largest, arguments.without, arguments.against):
                 by_size.setdefault(events, {})[name] = figures
                 print(json.dumps({"events": events, name: figures}), flush=True)
     print(json.dumps(summarise(by_size), indent=2))
