@@ -42,6 +42,7 @@ def pretrain(job: Job) -> Outcome:
 
 def finetune(job: Job) -> Outcome:
     """Put a new head on the pretrained backbone, and train it on the labels."""
+    job = replace(job, config=job.config.for_finetuning(job.target))
     if job.target is None:
         return _finetune_fraud(job)
     return _finetune_event_target(job) if job.config.targets[job.target].event_label else _finetune_target(job)

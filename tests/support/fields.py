@@ -31,7 +31,7 @@ _HASHED = {
     "profile": FieldProfile,
     "manifest": Manifest,
 }
-IN_NO_HASH = ("config.runtime.", "config.tracking.", "config.study.")
+IN_NO_HASH = ("config.runtime.", "config.tracking.", "config.study.", "config.tune")
 
 
 def fields_of(kind, path):

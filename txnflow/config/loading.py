@@ -16,7 +16,8 @@ from txnflow.config.added_fields import with_added_fields
 from txnflow.config.addresses import is_address, is_query, local_path, resolve
 from txnflow.config.retired import migrated, outdated_stages, refusals
 from txnflow.config.root import Config
-from txnflow.config.stages import SIZES, ModelConfig
+from txnflow.config.stages import SIZES, FinetuneConfig, ModelConfig
+from txnflow.config.targets import Target
 from txnflow.config.values import WRITTEN_BY_USER, Section
 from txnflow.errors import ConfigError, shortened
 
@@ -104,6 +105,11 @@ def is_collection(section: type[Section], key: str) -> bool:
     return bool(subsection(section, key)) and typing.get_origin(section.model_fields[key].annotation) in (list, dict)
 
 
+def _settings_under(section: type[Section], key: str) -> type[Section] | None:
+    """As `subsection`, but also for a target's `finetune`, which holds only the settings that were given."""
+    return FinetuneConfig if (section, key) == (Target, "finetune") else subsection(section, key)
+
+
 def _values_at(settings: Any, pattern: list[str], key: str = "") -> Iterator[tuple[str, Any]]:
     """The values at a path in which `*` is any name or position, with their keys."""
     if not pattern:
@@ -173,7 +179,7 @@ def _merge(settings: dict[str, Any], section: type[Section] | None, parts: list[
     if not rest:
         settings[key] = value
         return
-    inner = subsection(section, key) if section else None
+    inner = _settings_under(section, key) if section else None
     items = settings.get(key)
     if inner and isinstance(items, list) and rest[1:]:
         if rest[0] not in map(str, range(len(items))):
@@ -183,14 +189,19 @@ def _merge(settings: dict[str, Any], section: type[Section] | None, parts: list[
         return
     if not isinstance(settings.get(key), dict):
         settings[key] = {}
-    _merge(settings[key], None if section and is_collection(section, key) else inner, rest, value)
+    if not (section and is_collection(section, key)):
+        _merge(settings[key], inner, rest, value)
+    elif rest[1:] and isinstance(settings[key].get(rest[0]), dict):
+        _merge(settings[key][rest[0]], inner, rest[1:], value)
+    else:
+        _merge(settings[key], None, rest, value)
 
 
 def _known_keys(section: type[Section], place: list[str], prefix: str = "") -> Iterator[str]:
     """Among joins and targets, only those of the one that `place` lies in."""
     for name, field in section.model_fields.items():
         yield prefix + (field.alias or name)
-        inner = subsection(section, name)
+        inner = _settings_under(section, name)
         below = place[1:] if place[:1] == [name] else []
         if inner and not is_collection(section, name):
             yield from _known_keys(inner, below, f"{prefix}{name}.")

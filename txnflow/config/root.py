@@ -3,30 +3,16 @@
 from datetime import timedelta
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, ValidationInfo, field_serializer, field_validator, model_validator
+from pydantic import Field, ValidationError, ValidationInfo, field_serializer, field_validator, model_validator
 
 from txnflow.config.added_fields import Added
 from txnflow.config.data import Column, DataConfig, FeaturesConfig, SplitConfig
 from txnflow.config.stages import EvaluateConfig, FinetuneConfig, ModelConfig, OneOrMore, PretrainConfig
 from txnflow.config.targets import Targets, target_columns
+from txnflow.config.tuning import MAY_VARY, TuneConfig, flattened
 from txnflow.config.values import Duration, Section, format_duration, parse_bytes, parse_duration, same_column
 
 Control = Literal["scratch", "frozen"]
-# Anything else would change the events or labels that validation compares the candidates on.
-_MAY_VARY = (
-    "features.",
-    "model.",
-    "pretrain.",
-    "finetune.",
-    "evaluate.gbdt.",
-    "data.numeric",
-    "data.categorical",
-    "data.text",
-    "data.counterparties",
-    "data.attributes.",
-)
-
-
 STAGES = ("ingest", "prepare", "label", "pretrain", "finetune", "evaluate", "decide", "report")
 
 
@@ -167,22 +153,14 @@ class StudyConfig(Section):
     def _dotted(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return {} if given is None else given
-        grid = _flattened(given, "")
+        grid = flattened(given)
         for key, values in grid.items():
-            if not key.startswith(_MAY_VARY):
-                allowed = ", ".join(name.rstrip(".") for name in _MAY_VARY)
+            if not key.startswith(MAY_VARY):
+                allowed = ", ".join(name.rstrip(".") for name in MAY_VARY)
                 raise ValueError(f"{key} cannot be chosen on validation; a grid may vary {allowed}")
             if not isinstance(values, list) or not values:
                 raise ValueError(f"{key} needs a list of candidates, such as [0.001, 0.003]")
         return grid
-
-
-def _flattened(settings: dict[Any, Any], prefix: str) -> dict[str, Any]:
-    """`{finetune: {lr: [...]}}`, which is also what `--set` makes, means `{finetune.lr: [...]}`."""
-    flat: dict[str, Any] = {}
-    for key, value in settings.items():
-        flat |= _flattened(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
-    return flat
 
 
 class Config(Section):
@@ -203,6 +181,7 @@ class Config(Section):
     evaluate: EvaluateConfig = EvaluateConfig()
     promotion: PromotionConfig = PromotionConfig()
     study: StudyConfig = StudyConfig()
+    tune: TuneConfig = TuneConfig()
     runtime: RuntimeConfig = RuntimeConfig()
     tracking: TrackingConfig = TrackingConfig()
 
@@ -234,6 +213,10 @@ class Config(Section):
                 raise ValueError(f"targets.{name}.labels.entity must name as many columns as data.entity")
             if target.event_label:
                 self._keep_event_label_out(name, target.event_label)
+            try:
+                self.for_task(name)
+            except ValidationError:
+                raise ValueError(f"targets.{name}.finetune leaves it no length; set steps or epochs there") from None
         return self
 
     def _keep_event_label_out(self, name: str, label: str) -> None:
@@ -288,6 +271,21 @@ class Config(Section):
     def tasks(self) -> list[str | None]:
         """What is predicted: None for fraud, if there are fraud labels, and then each target's name."""
         return [None, *self.targets] if self.data.labelled else [*self.targets]
+
+    def for_task(self, task: str | None) -> Self:
+        """With a target's own fine-tuning settings moved into `finetune`."""
+        if task is None or not self.targets[task].finetune:
+            return self
+        own = self.targets[task].finetune
+        shared = self.finetune.model_dump()
+        finetune = FinetuneConfig.model_validate(shared | own | {"plateau": shared["plateau"] | own.get("plateau", {})})
+        targets = self.targets | {task: self.targets[task].model_copy(update={"finetune": {}})}
+        return self.model_copy(update={"finetune": finetune, "targets": targets})
+
+    def for_finetuning(self, task: str | None) -> Self:
+        """As the task's finetune stage reads it."""
+        config = self.for_task(task)
+        return config if config.finetune.seed is None else config.model_copy(update={"seed": config.finetune.seed})
 
     def label_delay_of(self, target: str) -> timedelta:
         own = self.targets[target].label_delay

@@ -224,6 +224,8 @@ class FinetuneConfig(TrainingConfig):
     """The small networks, with shared weights, whose mean is the head."""
     refit: Annotated[bool, Added(was=False)] = True
     """Whether, once all is chosen, the network is trained a little further on training and validation together."""
+    seed: Annotated[Annotated[int, Field(ge=0, lt=2**31)] | None, Added(was=None)] = None
+    """Seeds fine-tuning alone, which then repeats on the same backbone. By default the config's `seed`."""
 
 
 class GbdtConfig(Section):

@@ -4,11 +4,12 @@ import re
 from datetime import timedelta
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, Field, field_validator, model_validator
 
 from txnflow.config.added_fields import Added
 from txnflow.config.addresses import TableLocation
 from txnflow.config.data import Column, DataConfig, ExtendedDataConfig, LabelValues, TimeFormat
+from txnflow.config.stages import FinetuneConfig
 from txnflow.config.values import Duration, Names, Section, same_column
 
 Kind = Literal["binary", "multiclass", "regression"]
@@ -104,6 +105,13 @@ class Target(Section):
     event before the cutoff."""
     slices: Annotated[Names, Field(max_length=20), Added(was=[])] = []
     """Columns, from the same place, by whose values the test figures are broken down."""
+    finetune: Annotated[dict[str, Any], Added(was={})] = {}
+    """Any settings of `finetune`, for this target alone, such as `{lr: 0.001}`. The others stay as they are there."""
+
+    @field_validator("finetune", mode="before")
+    @classmethod
+    def _keep_only_given_settings(cls, given: Any) -> dict[str, Any]:
+        return FinetuneConfig.model_validate(given).model_dump(mode="json", exclude_unset=True)
 
     @model_validator(mode="before")
     @classmethod
@@ -171,8 +179,8 @@ class Target(Section):
                 raise ValueError(f'column "{name}" is named twice; keep it in one place')
 
     def before_deciding(self) -> Self:
-        """Without the incumbent and the slices, which only the decide stage reads."""
-        return self.model_copy(update={"incumbent": None, "slices": []})
+        """Without the incumbent and the slices, which only the decide stage reads, and without its own `finetune`."""
+        return self.model_copy(update={"incumbent": None, "slices": [], "finetune": {}})
 
     @property
     def implied_kind(self) -> Kind | None:

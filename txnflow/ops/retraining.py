@@ -94,7 +94,11 @@ def last_ticks(home: Home) -> list[LastTick]:
 
 def shaping_settings(config: Config) -> dict[str, object]:
     """The settings whose change is a reason to train, or to judge, again."""
-    return {name: value for name, value in stable_dump(config).items() if name not in ("runtime", "tracking", "study")}
+    return {
+        name: value
+        for name, value in stable_dump(config).items()
+        if name not in ("runtime", "tracking", "study", "tune")
+    }
 
 
 def check_rolling_split(config: Config) -> None:

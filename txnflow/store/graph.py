@@ -23,7 +23,7 @@ DUMP = "dump"
 """The subfolder of a training stage that holds its state when it diverged."""
 TASK_OUTPUTS = ".partitions"
 """The subfolder of an unfinished stage that holds what its tasks have done so far."""
-_UNHASHED_SECTIONS = {"name", "runtime", "tracking", "promotion", "study"}
+_UNHASHED_SECTIONS = {"name", "runtime", "tracking", "promotion", "study", "tune"}
 _EVERY_FILE = ("",)
 _UNLABELLED_FILES = ("tokenizer.json", "periods.json", "sequences.arrow", "pinned/", "withheld.json")
 _LABELLED_FILES = (*_UNLABELLED_FILES, "labels.arrow", "segments.json", "context/")
@@ -110,6 +110,7 @@ def _settings_except(*sections: str, join_paths: bool = False, deciding: bool = 
     """
 
     def settings(config: Config, target: str | None) -> dict[str, Any]:
+        config = config.for_task(target)
         targets = {target: config.targets[target]} if target else {}
         evaluate = config.evaluate
         if not deciding:
