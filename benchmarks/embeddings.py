@@ -19,7 +19,7 @@ from sklearn.preprocessing import StandardScaler
 
 import txnflow
 from txnflow.config import Config
-from txnflow.evaluation.gbdt import BoostedTrees, TreeFitter, WeightedSample
+from txnflow.evaluation.gbdt import BoostedTrees, TreeFitter, TreeSettings, WeightedSample
 from txnflow.evaluation.search import search_tree_shapes
 from txnflow.features.cutoffs import Cutoffs
 from txnflow.features.periods import Periods
@@ -123,15 +123,13 @@ def judge(config: Config, labelled: Path, embed: Embed, part: str) -> str:
         for penalty in penalties
     ]
     probe = max(probes, key=lambda model: roc_auc_score(validation.label, model.decision_function(validation.features)))
-    fitter = TreeFitter(
-        train,
-        validation,
+    settings = TreeSettings(
         config.evaluate.gbdt.max_trees,
         config.seed,
         config.runtime.threads,
         objective=PredictionTask.of(labelled).output.lightgbm_parameters(),
     )
-    trees = BoostedTrees(search_tree_shapes(fitter).text)
+    trees = BoostedTrees(search_tree_shapes(TreeFitter(train, validation, settings)).text)
     scores = {"linear": probe.decision_function(measured.features), "LightGBM": trees.logits(measured.features)}
     return ", ".join(f"{name} {roc_auc_score(measured.label, score):.4f}" for name, score in scores.items())
 

@@ -27,7 +27,9 @@ def stage(
     home: Home,
     name: Annotated[
         StageName,
-        typer.Argument(metavar="STAGE", help="ingest, prepare, label, pretrain, finetune, evaluate, decide or report."),
+        typer.Argument(
+            metavar="STAGE", help="ingest, prepare, label, pretrain, finetune, baseline, evaluate, decide or report."
+        ),
     ],
     config: ConfigArgument,
     overrides: SetOption = None,
@@ -39,7 +41,7 @@ def stage(
 ) -> None:
     """Run one stage without Prefect, as under torchrun or Slurm.
 
-    The earlier stages must be complete, except ingest. A later `txnflow run` reuses the result.
+    The earlier stages must be complete, except ingest and baseline. A later `txnflow run` reuses the result.
     """
     from txnflow.pipeline.runner import run_standalone
 

@@ -7,9 +7,10 @@ Stages that do not depend on each other, such as those of two targets, run side 
 3. label     builds the examples of each target, such as churn. The examples for fraud are built by prepare.
 4. pretrain  trains the backbone on the events, without labels.
 5. finetune  trains a prediction head and the backbone for each task.
-6. evaluate  fits LightGBM and the baselines, selects a model on validation, and tests it.
-7. decide    applies the alert policy, compares with today's system, and splits the metrics by group, if configured.
-8. report    writes the HTML report.
+6. baseline  fits LightGBM for each task. It needs no network, so it runs beside the two stages above.
+7. evaluate  selects a model on validation, and tests it beside the baselines.
+8. decide    applies the alert policy, compares with today's system, and splits the metrics by group, if configured.
+9. report    writes the HTML report.
 
 `txnflow.store.graph` defines the stages, and names the function that runs each one. The top-level folders
 flows/ and tasks/ are imported as `txnflow.flows` and `txnflow.tasks`.
@@ -43,7 +44,7 @@ from txnflow.tasks.stages import run_all_stages
 def train(
     config: str | None = None,
     overrides: list[str] | None = None,
-    until: Literal["ingest", "prepare", "label", "pretrain", "finetune", "evaluate"] | None = None,
+    until: Literal["ingest", "prepare", "label", "pretrain", "finetune", "baseline", "evaluate"] | None = None,
     run: str | None = None,
     home: str | None = None,
     register_model: bool = True,

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from scipy.special import expit
 
-from txnflow.evaluation.gbdt import BoostedTrees, Hyperparameters, TreeFitter, WeightedSample
+from txnflow.evaluation.gbdt import BoostedTrees, Hyperparameters, TreeFitter, TreeSettings, WeightedSample, refit
 from txnflow.evaluation.search import search_features
 from txnflow.features.spec import FeatureSpec, Tier
 from txnflow.prediction.outputs import Binary
@@ -25,7 +25,9 @@ def events(seed, count, aggregate_effect=0.0):
 
 
 def fitter(train, validation, threads=1):
-    return TreeFitter(train, validation, 40, 0, threads, objective=Binary("average_precision").lightgbm_parameters())
+    return TreeFitter(
+        train, validation, TreeSettings(40, 0, threads, objective=Binary("average_precision").lightgbm_parameters())
+    )
 
 
 def search(screener, on_all_rows=None):
@@ -43,29 +45,30 @@ def test_an_average_is_one_model_with_the_mean_of_its_members_logits_before_and_
         return BoostedTrees(text).logits(more.features, threads=1)
 
     assert logits(average.text) == pytest.approx(np.mean([logits(member.text) for member in members], axis=0))
-    refitted = [logits(trees.refit(member, more)) for member in members]
-    assert logits(trees.refit(average, more)) == pytest.approx(np.mean(refitted, axis=0))
+    recipes = {"first": members[0].recipe, "second": members[1].recipe, "both": average.recipe}
+    first, second, both = map(logits, refit(recipes, more, trees.settings).values())
+    assert both == pytest.approx((first + second) / 2)
 
 
 def test_a_handful_of_frauds_leaves_every_recipe_in_the_average_at_any_thread_count():
     best, raw = search(fitter(events(0, 1500, 1), events(1, 60, 1)))
-    assert (len(best.members), len(raw.members)) == (7, 2)
+    assert (len(best.recipe.members), len(raw.recipe.members)) == (7, 2)
     assert search(fitter(events(0, 1500, 1), events(1, 60, 1), threads=2))[0].text == best.text
 
 
 def test_recipes_that_lack_a_decisive_feature_are_left_out():
     best, raw = search(fitter(events(0, 1500, 4), events(1, 1500, 4)))
-    assert all(member.recipe.columns[3] for member in best.members)
+    assert all(3 in member.hyperparameters.columns for member in best.recipe.members)
     assert best.loss < 0.7 * raw.loss
 
 
 def test_features_that_mislead_on_validation_give_way_to_the_raw_columns():
     best, _ = search(fitter(events(0, 1500, 2), events(1, 1500, -2)))
-    assert not any(member.recipe.columns[3] for member in best.members)
+    assert not any(3 in member.hyperparameters.columns for member in best.recipe.members)
 
 
 def test_on_a_large_table_a_few_recipes_are_fitted_again_on_all_rows():
     screener = fitter(events(0, 300), events(1, 1000))
     best, _ = search(screener, fitter(events(2, 3000), events(1, 1000)))
-    assert len(best.members) <= 3
+    assert len(best.recipe.members) <= 3
     assert best.loss < search(screener)[0].loss

@@ -6,7 +6,7 @@ from sklearn.metrics import f1_score
 from txnflow.errors import DamagedError
 from txnflow.evaluation.blending import calibrate, fit_blends
 from txnflow.evaluation.candidates import CandidateModels, ModelSelection
-from txnflow.evaluation.gbdt import BoostedTrees, Hyperparameters, TreeFitter, WeightedSample, sample_rows
+from txnflow.evaluation.gbdt import BoostedTrees, Hyperparameters, TreeFitter, TreeSettings, WeightedSample, sample_rows
 from txnflow.evaluation.selection import choose_threshold, select_best, select_cautiously
 from txnflow.prediction.outputs import Binary
 
@@ -46,7 +46,9 @@ def examples(seed, count=4000):
 
 
 def fitted(trees, threads=1, columns=None):
-    fitter = TreeFitter(examples(0)[0], examples(1)[0], trees, 0, threads, objective=BINARY.lightgbm_parameters())
+    fitter = TreeFitter(
+        examples(0)[0], examples(1)[0], TreeSettings(trees, 0, threads, objective=BINARY.lightgbm_parameters())
+    )
     return fitter.fit_best([Hyperparameters("", {"num_leaves": 7}, [4], columns)]).text
 
 
@@ -56,7 +58,7 @@ def model():
 
 
 def test_a_column_that_is_left_out_has_no_say():
-    model, features = BoostedTrees(fitted(20, columns=np.arange(5) > 0)), examples(2)[0].features
+    model, features = BoostedTrees(fitted(20, columns=[1, 2, 3, 4])), examples(2)[0].features
     assert np.array_equal(model.logits(features), model.logits(features * [-1, 1, 1, 1, 1]))
     assert not np.array_equal(model.logits(features), model.logits(features * [1, 1, 1, 1, 0]))
 

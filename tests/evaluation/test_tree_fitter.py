@@ -1,6 +1,6 @@
 import numpy as np
 
-from txnflow.evaluation.gbdt import Hyperparameters, TreeFitter, WeightedSample
+from txnflow.evaluation.gbdt import Hyperparameters, TreeFitter, TreeSettings, WeightedSample
 from txnflow.evaluation.search import search_tree_shapes
 
 
@@ -12,7 +12,7 @@ def test_a_recipe_gives_the_same_trees_whichever_were_fitted_before_it():
     recipes = [Hyperparameters("all", shape) for shape in shapes]
 
     def new_fitter():
-        return TreeFitter(sample, sample, max_trees=5, seed=0, threads=1)
+        return TreeFitter(sample, sample, TreeSettings(max_trees=5, seed=0, threads=1))
 
     shared = new_fitter()
     for recipe in recipes:
@@ -27,6 +27,6 @@ def test_a_large_targets_best_shape_is_found_quickly_and_then_fitted_in_full():
         needs_deep_trees = np.floor(2 * features[:, 0]) % 2 + 0.5 * features[:, 0] ** 2
         return WeightedSample(features, needs_deep_trees, np.ones(examples))
 
-    fitted = search_tree_shapes(TreeFitter(sample(5000), sample(500), max_trees=30, seed=0, threads=1))
-    assert fitted.recipe.parameters["num_leaves"] > 4
-    assert fitted.recipe.parameters["learning_rate"] == 0.03
+    fitted = search_tree_shapes(TreeFitter(sample(5000), sample(500), TreeSettings(max_trees=30, seed=0, threads=1)))
+    assert fitted.recipe.members[0].hyperparameters.parameters["num_leaves"] > 4
+    assert fitted.recipe.members[0].hyperparameters.parameters["learning_rate"] == 0.03

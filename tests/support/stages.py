@@ -7,7 +7,7 @@ from txnflow.pipeline.plan import execute, plan_stage
 from txnflow.store.graph import graph, stages_up_to
 from txnflow.store.job import STOP_SIGNALS
 
-STAGES = ("ingest", "prepare", "pretrain", "finetune", "evaluate", "report")
+STAGES = ("ingest", "prepare", "pretrain", "finetune", "baseline", "evaluate", "report")
 
 
 @contextmanager

@@ -13,7 +13,9 @@ from txnflow.config.tuning import MAY_VARY, TuneConfig, flattened
 from txnflow.config.values import Duration, Section, format_duration, parse_bytes, parse_duration, same_column
 
 Control = Literal["scratch", "frozen"]
-STAGES = ("ingest", "prepare", "label", "pretrain", "finetune", "evaluate", "decide", "report")
+
+
+STAGES = ("ingest", "prepare", "label", "pretrain", "finetune", "baseline", "evaluate", "decide", "report")
 
 
 class RuntimeConfig(Section):
@@ -56,7 +58,8 @@ class RuntimeConfig(Section):
     parallel: Annotated[Literal["auto"] | Annotated[int, Field(ge=1, le=256)], Added(was="auto")] = "auto"
     """How many stages may run at once on this machine. `auto` goes by its cores and memory. No result depends on it."""
     work_pools: Annotated[dict[str, Annotated[str, Field(min_length=1)]], Added(was={})] = {}
-    """Prefect work pools by stage, such as `{pretrain: gpu, finetune.churn: gpu}`. Others run with the flow."""
+    """Prefect work pools by stage, such as `{pretrain: gpu, finetune.churn: gpu}`. `baseline` goes with `evaluate`
+    unless it is named. Others run with the flow."""
     lease: Annotated[Duration, Field(ge=timedelta(seconds=2)), Added(was=timedelta(seconds=60))] = timedelta(seconds=60)
     """A worker that is silent for this long has lost its stage or run to the next one."""
     recoveries: Annotated[int, Field(ge=0), Added(was=25)] = 25
@@ -92,7 +95,11 @@ class RuntimeConfig(Section):
         return pools
 
     def work_pool_of(self, node: str) -> str | None:
-        return self.work_pools.get(node) or self.work_pools.get(node.partition(".")[0])
+        stage, dot, target = node.partition(".")
+        pool = self.work_pools.get(node) or self.work_pools.get(stage)
+        if pool is None and stage == "baseline":
+            return self.work_pool_of(f"evaluate{dot}{target}")
+        return pool
 
     @property
     def memory_bytes(self) -> int:

@@ -112,25 +112,40 @@ class Hyperparameters:
     parameters: dict[str, Any]
     categories: Sequence[int] = ()
     """The columns that are split as sets of values."""
-    columns: np.ndarray | None = None
+    columns: Sequence[int] | None = None
     """Those that it may use. The model still takes all, so that scoring need not know."""
+
+
+@dataclass(frozen=True)
+class Member:
+    hyperparameters: Hyperparameters
+    trees: int
+    """The best number on validation."""
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How a model was fitted, which is all that it takes to fit it again on other examples."""
+
+    name: str
+    members: list[Member]
+    """The model is their average."""
+    train_weight: float
+    """How many examples its sample stood for."""
 
 
 @dataclass(frozen=True, eq=False)
 class FittedTrees:
-    recipe: Hyperparameters
+    recipe: Recipe
     text: str
     """In LightGBM's format."""
-    trees: int
     loss: float
-    members: Sequence["FittedTrees"] = ()
-    """The models that it averages, if it is an average. Its recipe is then only a name."""
 
 
-@dataclass
-class TreeFitter:
-    train: WeightedSample
-    validation: WeightedSample
+@dataclass(frozen=True)
+class TreeSettings:
+    """What all fits of a task share."""
+
     max_trees: int
     seed: int
     threads: int | None = None
@@ -138,61 +153,96 @@ class TreeFitter:
     names: Sequence[str] = ()
     objective: Mapping[str, Any] = field(default_factory=dict)
     """The output type's parameters."""
+
+
+@dataclass
+class TreeFitter:
+    train: WeightedSample
+    validation: WeightedSample
+    settings: TreeSettings
     _binned: dict[tuple[int | None, ...], lgb.Dataset] = field(default_factory=dict, init=False)
-    """All columns of `train`, by the number of bins and the categories, for the recipes that agree in those."""
+    """All columns of `train`, by the number of bins and the categories, for the fits that agree in those."""
 
-    def fit_best(self, recipes: Sequence[Hyperparameters], so_far: FittedTrees | None = None) -> FittedTrees:
+    def fit_best(self, candidates: Sequence[Hyperparameters]) -> FittedTrees:
         """By the loss on validation, at the best number of trees. The earlier wins a tie."""
-        models = [so_far] if so_far else []
-        return min([*models, *map(self._fit, recipes)], key=lambda model: model.loss)
+        return min(map(self.fit, candidates), key=lambda model: model.loss)
 
-    def average(self, name: str, members: Sequence[FittedTrees]) -> FittedTrees:
-        """For a binary label: one model whose logit is the mean of the members'."""
-        text = _averaged([member.text for member in members])
-        loss = self.validation.summed_log_loss(self.validation_logits(text)) / float(self.validation.weight.sum())
-        return FittedTrees(Hyperparameters(name, {}), text, sum(member.trees for member in members), loss, members)
-
-    def validation_logits(self, text: str) -> np.ndarray:
-        return BoostedTrees(text, self.threads).logits(self.validation.features)
-
-    def refit(self, fitted: FittedTrees, sample: WeightedSample) -> str:
-        """On other examples, with a few more trees if they are more."""
-        if fitted.members:
-            return _averaged([self.refit(member, sample) for member in fitted.members])
-        trees = round(fitted.trees * (sample.weight.sum() / self.train.weight.sum()) ** 0.5)
-        return _as_text(self._train(fitted.recipe, sample, min(trees, self.max_trees), None))
-
-    def _fit(self, recipe: Hyperparameters) -> FittedTrees:
-        booster = self._train(recipe, self.train, self.max_trees, self.validation)
+    def fit(self, hyperparameters: Hyperparameters) -> FittedTrees:
+        booster = _boost(
+            hyperparameters, self.settings.max_trees, self.train, self.validation, self.settings, self._binned
+        )
         # The loss is summed in parallel, so its last bits depend on the number of threads.
         [loss] = booster.best_score["valid_0"].values()
         rounded = float(f"{loss:.10g}" if loss > 1 else f"{loss:.10f}")
-        return FittedTrees(recipe, _as_text(booster), max(booster.best_iteration, 1), rounded)
+        member = Member(hyperparameters, max(booster.best_iteration, 1))
+        recipe = Recipe(hyperparameters.name, [member], float(self.train.weight.sum()))
+        return FittedTrees(recipe, _as_text(booster), rounded)
 
-    def _train(
-        self, recipe: Hyperparameters, sample: WeightedSample, trees: int, validation: WeightedSample | None
-    ) -> lgb.Booster:
-        parameters: dict[str, Any] = {**_PARAMETERS, **self.objective, **recipe.parameters}
-        parameters |= {"seed": self.seed, "num_threads": self.threads or 0}
-        patience = parameters.pop("early_stopping_round", _PATIENCE)
-        min_delta = parameters.pop("early_stopping_min_delta", 0.0)
-        features = sample.features if recipe.columns is None else np.where(recipe.columns, sample.features, 0)
-        train_set = lgb.Dataset(
-            features,
-            sample.label,
-            weight=sample.weight,
-            feature_name=_identifiers(self.names) or "auto",
-            categorical_feature=list(recipe.categories),
-            params=parameters,
-        )
-        if features is self.train.features:  # LightGBM bins a dataset when it first trains on it
-            train_set = self._binned.setdefault((parameters.get("max_bin"), *recipe.categories), train_set)
-        callbacks: list[Callable[..., None]] = [lambda _: self.on_tree()]
-        if validation is None:
-            return lgb.train(parameters, train_set, trees, callbacks=callbacks)
-        validation_set = train_set.create_valid(validation.features, validation.label, weight=validation.weight)
-        stopping = lgb.early_stopping(patience, verbose=False, min_delta=min_delta)
-        return lgb.train(parameters, train_set, trees, valid_sets=[validation_set], callbacks=[stopping, *callbacks])
+    def average(self, name: str, models: Sequence[FittedTrees]) -> FittedTrees:
+        """For a binary label: one model whose logit is the mean of theirs."""
+        text = _averaged([model.text for model in models])
+        loss = self.validation.summed_log_loss(self.validation_logits(text)) / float(self.validation.weight.sum())
+        members = [member for model in models for member in model.recipe.members]
+        return FittedTrees(Recipe(name, members, float(self.train.weight.sum())), text, loss)
+
+    def validation_logits(self, text: str) -> np.ndarray:
+        return BoostedTrees(text, self.settings.threads).logits(self.validation.features)
+
+
+def _boost(
+    hyperparameters: Hyperparameters,
+    trees: int,
+    sample: WeightedSample,
+    validation: WeightedSample | None,
+    settings: TreeSettings,
+    binned: dict[tuple[int | None, ...], lgb.Dataset],
+) -> lgb.Booster:
+    parameters: dict[str, Any] = {**_PARAMETERS, **settings.objective, **hyperparameters.parameters}
+    parameters |= {"seed": settings.seed, "num_threads": settings.threads or 0}
+    patience = parameters.pop("early_stopping_round", _PATIENCE)
+    min_delta = parameters.pop("early_stopping_min_delta", 0.0)
+    features = sample.features
+    if hyperparameters.columns is not None:
+        features = np.where(np.isin(range(features.shape[1]), hyperparameters.columns), features, 0)
+    train_set = lgb.Dataset(
+        features,
+        sample.label,
+        weight=sample.weight,
+        feature_name=_identifiers(settings.names) or "auto",
+        categorical_feature=list(hyperparameters.categories),
+        params=parameters,
+    )
+    if features is sample.features:  # LightGBM bins a dataset when it first trains on it
+        train_set = binned.setdefault((parameters.get("max_bin"), *hyperparameters.categories), train_set)
+    callbacks: list[Callable[..., None]] = [lambda _: settings.on_tree()]
+    if validation is None:
+        return lgb.train(parameters, train_set, trees, callbacks=callbacks)
+    validation_set = train_set.create_valid(validation.features, validation.label, weight=validation.weight)
+    stopping = lgb.early_stopping(patience, verbose=False, min_delta=min_delta)
+    return lgb.train(parameters, train_set, trees, valid_sets=[validation_set], callbacks=[stopping, *callbacks])
+
+
+def refit(recipes: Mapping[str, Recipe], sample: WeightedSample, settings: TreeSettings) -> dict[str, str]:
+    """The text of each model on other examples, with a few more trees if they are more."""
+
+    def refit_model(recipe: Recipe) -> str:
+        growth = (sample.weight.sum() / recipe.train_weight) ** 0.5
+        texts = [
+            _as_text(
+                _boost(
+                    member.hyperparameters,
+                    min(round(member.trees * growth), settings.max_trees),
+                    sample,
+                    None,
+                    settings,
+                    {},
+                )
+            )
+            for member in recipe.members
+        ]
+        return _averaged(texts)
+
+    return {name: refit_model(recipe) for name, recipe in recipes.items()}
 
 
 def _identifiers(names: Sequence[str]) -> list[str]:
@@ -207,6 +257,8 @@ def _as_text(booster: lgb.Booster) -> str:
 
 def _averaged(texts: Sequence[str]) -> str:
     """One model with the trees of all, each with its values divided by the number of models."""
+    if len(texts) == 1:
+        return texts[0]
 
     def divided(line: re.Match[str]) -> str:
         return line[1] + " ".join(repr(float(value) / len(texts)) for value in line[2].split())

@@ -54,15 +54,16 @@ def search_features(
     has_more_rows = len(fitter.train.label) > len(screener.train.label)
 
     def screen(tier: Tier, size: dict[str, float], categories: Sequence[int] = ()) -> FittedTrees:
-        return screener.fit_best([Hyperparameters(_NAMES[tier], size | quick, categories, tiers <= tier)])
+        columns = np.flatnonzero(tiers <= tier).tolist()
+        return screener.fit(Hyperparameters(_NAMES[tier], size | quick, categories, columns))
 
     @cache
     def on_all_rows(model: FittedTrees) -> FittedTrees:
-        return fitter.fit_best([model.recipe]) if has_more_rows else model
+        return fitter.fit(model.recipe.members[0].hyperparameters) if has_more_rows else model
 
     def average(models: list[FittedTrees]) -> FittedTrees:
         members = _useful_members(models, screener, _MAX_MEMBERS_TO_FIT_AGAIN if has_more_rows else len(models))
-        widest_tier = Tier(max(tiers[member.recipe.columns].max() for member in members))
+        widest_tier = Tier(max(tiers[member.recipe.members[0].hyperparameters.columns].max() for member in members))
         return fitter.average(_NAMES[widest_tier], [on_all_rows(member) for member in members])
 
     on_raw_columns = [screen(Tier.COLUMN, size) for size in (likely_size, _UNTUNED)]
@@ -114,5 +115,5 @@ def fit_on_candidates(fitter: TreeFitter) -> FittedTrees:
     leaves = int(np.clip(np.sqrt(fitter.train.label.sum()) / 5, 7, 63))
     shape = {"num_leaves": leaves, "min_data_in_leaf": 30, "feature_fraction": 0.4, "max_bin": 63}
     quick = {"learning_rate": 0.08, "early_stopping_round": 25}
-    classes = [list(fitter.names).index("candidate: class")]
+    classes = [list(fitter.settings.names).index("candidate: class")]
     return fitter.fit_best([Hyperparameters("a short list of classes", shape | quick, classes)])

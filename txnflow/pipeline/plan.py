@@ -78,7 +78,8 @@ def plan_stage(home: Home, config: Config, name: str, upstream: Mapping[str, Pat
     """`upstream` has the output folders of the nodes before this one."""
     node = node_of(config, name)
     stage = node.stage
-    inputs = {role: upstream[producer] for role, producer in node.after.items()}
+    # The report of a run that an earlier release evaluated has no baseline stage to list.
+    inputs = {role: upstream[producer] for role, producer in node.after.items() if producer in upstream}
     read: dict[str, Any] = {}
     with copying_into(home.path) as copies:
         if name == INGEST:

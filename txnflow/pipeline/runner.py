@@ -22,7 +22,7 @@ from txnflow.pipeline.plan import (
 from txnflow.pipeline.run_outputs import publish_model, publish_result
 from txnflow.pipeline.scheduler import run_graph
 from txnflow.store import cache
-from txnflow.store.graph import INGEST, Node, ancestors, graph, node_of, stages_up_to
+from txnflow.store.graph import BASELINE, INGEST, Node, ancestors, graph, node_name, node_of, stages_up_to
 from txnflow.store.home import Home
 from txnflow.store.job import adopt_slurm_ranks, is_lead_worker, launched_workers
 from txnflow.store.manifest import MANIFEST, read_manifest
@@ -94,6 +94,8 @@ def _reason_to_skip(run: Run, node: Node) -> str | None:
         return node.skipped or f"the run was asked to end after {run.record().until}"
     if node.name == INGEST and _can_do_without_ingest(run):
         return "the stages that read the table are complete"
+    if node.stage.name == BASELINE and _can_do_without_baseline(run, node):
+        return "the run's evaluate stage already has its trees"
     return None
 
 
@@ -109,6 +111,13 @@ def _can_do_without_ingest(run: Run) -> bool:
         return False
     folders = [run.stage_folder(node.name) for node in _nodes_to_run(run) if INGEST in node.after]
     return bool(folders) and all(folder and stored_result(run.home, folder) for folder in folders)
+
+
+def _can_do_without_baseline(run: Run, node: Node) -> bool:
+    """Whether the run has its models from a release in which evaluate fitted the trees."""
+    if not run.is_evaluated() or run.stage_folder(node.name):
+        return False
+    return bool(stored_result(run.home, run.outputs()[node_name("evaluate", node.target)]))
 
 
 def _reuse_or_run(
@@ -175,7 +184,8 @@ def run_standalone(
         if name not in provided:
             plan = plan_stage(home, config, name, upstream)
             upstream[name] = plan.folder
-            if name == INGEST and not node.stage.trains:  # the only earlier stage that is run on demand
+            is_run_on_demand = name == node.after.get(BASELINE) or (name == INGEST and not node.stage.trains)
+            if is_run_on_demand:
                 with _explaining(home, name, plan.folder):
                     execute(plan, on_live)
                 continue

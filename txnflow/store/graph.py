@@ -16,6 +16,7 @@ MODEL, PREDICTIONS, METRICS, REPORT = "model", "predictions.parquet", "metrics.j
 TARGETS = "targets"
 """The folder, in a run and in a model, with a folder for each target."""
 INGEST = "ingest"
+BASELINE = "baseline"
 PINNED = "pinned"
 """The subfolder of the prepare stage that holds its copy of a pinned backbone."""
 CHECKPOINTS = "checkpoints"
@@ -37,6 +38,12 @@ _PREPARED_FILES = (
     "attributes.json",
     "context.json",
     "joins/",
+)
+_FILES_FOR_TREES = (
+    *(prefix for prefix in _LABELLED_FILES if prefix != "pinned/"),
+    "summary.json",
+    "attributes.json",
+    "context.json",
 )
 _FILES_FOR_TARGETS = ("tokenizer.json", "periods.json", "attributes.json", "withheld.json")
 _INGESTED_FILES = ("events.json", "early_tests.json")
@@ -140,6 +147,13 @@ def _preparation_settings(config: Config, target: str | None) -> dict[str, Any]:
     return settings
 
 
+def _baseline_settings(config: Config, _: str | None) -> dict[str, Any]:
+    """A target's own settings count through the files of its label stage."""
+    settings = _settings_except("split", "pretrain", "finetune")(config, None)
+    del settings["model"]  # here, since a pinned backbone would bring it back
+    return settings | {"evaluate": settings["evaluate"]["gbdt"]}
+
+
 def _ingest_settings(config: Config, _: str | None) -> dict[str, Any]:
     """The settings of `data`, and the further columns and label files of each label and decide node."""
     settings = {"data": _settings_except()(config, None)["data"]}
@@ -204,12 +218,26 @@ _STAGES = (
         cites_parents=False,
     ),
     Stage(
+        name=BASELINE,
+        version=1,
+        description="Fit LightGBM: search on validation, and refit with validation's labels.",
+        run="txnflow.pipeline.stages.baseline:run",
+        settings=_baseline_settings,
+        reads={"prepare": _FILES_FOR_TREES},
+        cites_parents=False,
+    ),
+    Stage(
         name="evaluate",
         version=9,
-        description="Fit LightGBM, select a model on validation, and score the test period.",
+        description="Select a model on validation, and score the test period.",
         run="txnflow.pipeline.stages.evaluate:run",
         settings=_settings_except(join_paths=True),
-        reads={"prepare": _PREPARED_FILES, "pretrain": _TRAINED_FILES, "finetune": _TRAINED_FILES},
+        reads={
+            "prepare": _PREPARED_FILES,
+            "pretrain": _TRAINED_FILES,
+            "finetune": _TRAINED_FILES,
+            BASELINE: _EVERY_FILE,
+        },
     ),
     Stage(
         name="decide",
@@ -231,6 +259,7 @@ _STAGES = (
             "label": ("question.json",),
             "pretrain": _TRAINED_FILES,
             "finetune": _TRAINED_FILES,
+            BASELINE: (),
             "evaluate": _EVERY_FILE,
             "decide": _EVERY_FILE,
         },
@@ -252,9 +281,10 @@ _TARGET_STAGES = {
             "pretrain": ("model.safetensors",),
         },
     ),
+    BASELINE: replace(STAGE_DEFINITIONS[BASELINE], reads={"label": _EVERY_FILE}),
     "evaluate": replace(
         STAGE_DEFINITIONS["evaluate"],
-        reads={"prepare": _FILES_FOR_TARGETS, "label": _EVERY_FILE, "finetune": _TRAINED_FILES},
+        reads={"prepare": _FILES_FOR_TARGETS, "label": _EVERY_FILE, "finetune": _TRAINED_FILES, BASELINE: _EVERY_FILE},
     ),
     "decide": replace(STAGE_DEFINITIONS["decide"], reads={"label": _EVERY_FILE, "evaluate": _EVERY_FILE}),
 }
@@ -310,6 +340,8 @@ def graph(config: Config) -> list[Node]:
     skipped = None if config.tasks else "there are no labels"
     for task in config.tasks or [None]:
         add("finetune", task, skipped)
+    for task in config.tasks or [None]:  # stages start in this order, so these take the slots that training leaves free
+        add(BASELINE, task, skipped)
     for task in config.tasks or [None]:
         add("evaluate", task, skipped)
         if config.tasks and config.needs_deciding(task):

@@ -39,7 +39,7 @@ def test_a_model_is_sealed_data_with_its_lineage_and_no_path(run, folder):
     assert not any(str(folder).encode() in (model / name).read_bytes() for name in manifest.files)
     stages = run.record().stages
     assert {parent.stage: parent.key for parent in manifest.parents} == {
-        stage: stages[stage].key for stage in ("prepare", "pretrain", "finetune")
+        stage: stages[stage].key for stage in ("prepare", "pretrain", "finetune", "baseline")
     }
 
 

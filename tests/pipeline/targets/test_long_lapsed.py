@@ -6,7 +6,7 @@ from sklearn.metrics import roc_auc_score
 
 from support.shop import START, shop_config
 from support.stages import run_here
-from txnflow.evaluation.gbdt import BoostedTrees, TreeFitter, WeightedSample
+from txnflow.evaluation.gbdt import BoostedTrees, TreeFitter, TreeSettings, WeightedSample
 from txnflow.evaluation.search import search_tree_shapes
 from txnflow.features.cutoff_aggregates import RECENCY
 from txnflow.features.cutoffs import TARGET_SPEC, Cutoffs, TargetSpec
@@ -40,7 +40,7 @@ def test_lightgbm_ranks_long_lapsed_customers_at_least_as_well_as_recency(tmp_pa
         for chosen in map(cutoffs.of_part, ("train", "validation", "test"))
     )
     fitted = search_tree_shapes(
-        TreeFitter(train, validation, 150, seed=0, threads=1, objective={"objective": "binary"})
+        TreeFitter(train, validation, TreeSettings(150, seed=0, threads=1, objective={"objective": "binary"}))
     )
     scores = BoostedTrees(fitted.text, 1).logits(test.features)
     recency = test.features[:, TargetSpec.read(folder / TARGET_SPEC).context.index(RECENCY.name)]

@@ -112,7 +112,7 @@ def test_the_report_speaks_of_targets_and_not_of_fraud(run):
 def test_adding_or_changing_a_target_computes_only_its_own_stages(run, folder):
     config = shop_config(folder, "targets.visits={aggregate: count, horizon: 7d}", "targets.loan=null")
     computed = [name for name, found in run_here(run.home, config, "evaluate").items() if found.status == "computed"]
-    assert computed == ["ingest", "label.visits", "finetune.visits", "evaluate.visits"]
+    assert computed == ["ingest", "label.visits", "finetune.visits", "baseline.visits", "evaluate.visits"]
 
 
 def test_a_stopped_target_resumes_to_identical_bits(run, tmp_path):
