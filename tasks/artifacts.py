@@ -20,7 +20,12 @@ def publish_stage(run: Run, node: Node, record: StageRecord, folder: Path) -> No
     if node.stage.name in ("evaluate", "decide"):
         _publish_metrics(run, node, folder)
     elif node.publishes != REPORT:  # that one waits for the link to MLflow
-        titles = {"ingest": "Ingested events", "prepare": "Prepared events", "label": f"The examples of {node.target}"}
+        titles = {
+            "ingest": "Ingested events",
+            "prepare": "Prepared events",
+            "label": f"The examples of {node.target}",
+            "baseline": f"LightGBM's trees for {node.target or 'fraud'}",
+        }
         title = titles.get(node.stage.name, f"The final checkpoint of {node.name}")
         rows = [{"item": item, "value": str(value)} for item, value in _stage_facts(run, folder, record).items()]
         publish_artifact(run.config.name, node.name, f"{title}, in run {run.id}.", rows)

@@ -21,7 +21,7 @@ def test_a_second_run_reuses_every_stage_and_publishes_what_it_made(project, pre
     code, answer = ask(capfd, "run", project.config, "--set", "name=Cards <b>/EU")
 
     assert code == 0
-    assert statuses(answer) == ["reused"] * 6
+    assert statuses(answer) == ["reused"] * 7
     run = Run.open(project.home, answer["run"])
     assert answer["run_dir"] == str(run.folder)
     assert answer["stages"]["finetune"]["path"] == str(run.stage_folder("finetune"))
@@ -45,7 +45,7 @@ def test_a_second_run_reuses_every_stage_and_publishes_what_it_made(project, pre
     )
     found = api(prefect_url, "artifacts/filter", {"artifacts": {"flow_run_id": {"any_": [flow_run]}}})
     artifacts = {artifact["key"].removeprefix("cards-b-eu-"): artifact["data"] for artifact in found}
-    assert set(artifacts) == {"ingest", "prepare", "pretrain", "finetune", "metrics", "report"}
+    assert set(artifacts) == {"ingest", "prepare", "pretrain", "finetune", "baseline", "metrics", "report"}
     _, inspected = ask(capfd, "inspect", run.id)
     assert inspected["fingerprints"]["tokenizer"]["digest"] in artifacts["finetune"]
     assert f"{answer['test']['gbdt']['average_precision']:.4f}" in artifacts["metrics"]
@@ -74,7 +74,7 @@ def test_a_run_ended_by_until_resumes_with_its_own_data(project, capfd):
 
     (project.folder / "payments.parquet").unlink()
     code, answer = ask(capfd, "resume", "--set", "runtime.retries=0")
-    assert (code, answer["run"], statuses(answer)) == (0, run.id, ["reused"] * 6)
+    assert (code, answer["run"], statuses(answer)) == (0, run.id, ["reused"] * 7)
     assert Run.open(project.home, run.id).config.runtime.retries == 0
 
 
@@ -142,4 +142,4 @@ def test_a_subflow_that_is_retried_from_prefect_continues_its_run(project, prefe
     answer = run_flow(train, flow_run=retried, parameters=retried.parameters)
 
     assert Run.all(project.home) == [run]
-    assert statuses(answer) == ["reused"] * 5 + ["computed"]
+    assert statuses(answer) == ["reused"] * 6 + ["computed"]

@@ -99,7 +99,7 @@ def test_a_run_from_before_ingest_goes_on_without_its_source(finished_run, tmp_p
     with run.editing() as record:
         del record.stages["ingest"]
     run_stages(run)
-    assert [stage.status for stage in run.record().stages.values()] == ["skipped"] + ["reused"] * 5
+    assert [stage.status for stage in run.record().stages.values()] == ["skipped"] + ["reused"] * 6
 
 
 def test_retraining_sees_nothing_new_until_the_table_changes(finished_run, tmp_path):

@@ -43,7 +43,7 @@ def test_a_second_run_reuses_every_stage_wherever_and_however_it_runs(home):
     )
     run = Run.create(home, small_config(home.path.parent, *overrides))
     run_stages(run)
-    assert [stage.status for stage in run.record().stages.values()] == ["reused"] * 6
+    assert [stage.status for stage in run.record().stages.values()] == ["reused"] * 7
     assert "other" in (run.folder / "report.html").read_text()
     assert (home.path / "summary.csv").read_text().count("completed") == 2
 
@@ -125,7 +125,7 @@ def test_without_labels_a_run_ends_after_pretraining(home):
     run_here(home, config)
     run = Run.create(home, config)
     run_stages(run)
-    assert [stage.status for stage in run.record().stages.values()] == ["reused"] * 3 + ["skipped"] * 3
+    assert [stage.status for stage in run.record().stages.values()] == ["reused"] * 3 + ["skipped"] * 4
 
 
 def test_no_positives_to_train_on_is_refused(home):
