@@ -52,6 +52,11 @@ class Baseline(nn.Module):
         return torch.stack(losses).mean()
 
 
+def _next_classes(spec: NetworkSpec, batch: dict[str, Tensor]) -> Tensor:
+    tokens = batch["tokens"]
+    return torch.minimum(tokens.roll(-1, dims=1), torch.tensor(spec.classes, device=tokens.device) - 1)
+
+
 def _step(spec: NetworkSpec, batch: dict[str, Tensor], is_tuned: bool, bf16: bool) -> Callable[[], Tensor]:
     device = batch["tokens"].device
     torch.use_deterministic_algorithms(not is_tuned)
@@ -60,11 +65,12 @@ def _step(spec: NetworkSpec, batch: dict[str, Tensor], is_tuned: bool, bf16: boo
     graphed = is_tuned and device.type == "cuda"
     optimizer = torch.optim.AdamW(network.parameters(), 1e-3, fused=is_tuned or None, capturable=graphed)
     forward = torch.compile(network, fullgraph=True) if is_tuned else network
+    targets = _next_classes(spec, batch)
 
     def step() -> Tensor:
         optimizer.zero_grad()
         with torch.autocast(device.type, torch.bfloat16, enabled=bf16, cache_enabled=False):
-            loss = forward(batch["tokens"], batch["values"], batch["targets"])
+            loss = forward(batch["tokens"], batch["values"], targets)
         loss.backward()
         nn.utils.clip_grad_norm_(network.parameters(), 1.0)
         optimizer.step()
@@ -100,7 +106,7 @@ def lifestream(spec: NetworkSpec, batch: dict[str, Tensor]) -> StepAndPath:
     from ptls.nn import GptEncoder, TrxEncoder
 
     model = spec.model
-    tokens = batch["targets"]
+    tokens = _next_classes(spec, batch)
     torch.use_deterministic_algorithms(False)
     fields = {f"field{index}": {"in": classes, "out": 16} for index, classes in enumerate(spec.classes)}
     events = TrxEncoder(embeddings=fields, linear_projection_size=model.width, use_batch_norm=False)

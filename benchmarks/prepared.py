@@ -23,7 +23,9 @@ from txnflow.training.objectives.fraud import FraudObjective
 from txnflow.training.objectives.pretraining import PretrainingObjective
 from txnflow.training.objectives.target import TargetObjective
 
-CATEGORIES = {"category": 10, "channel": 3, "country": 8, "merchant": 1000}
+CATEGORIES = {"category": 10, "channel": 3, "country": 8}
+MANY_MERCHANTS = 20_000
+"""With so many, the default objectives include `next_items`, and a GPU looks embeddings up by index."""
 DATA = {
     "path": "payments.parquet",
     "entity": "customer",
@@ -36,7 +38,7 @@ OBJECTIVES = {"pretraining": PretrainingObjective, "fraud": FraudObjective, "tar
 STAGES = {"pretraining": "pretrain", "fraud": "finetune", "target": "finetune.spend"}
 
 
-def write_prepared(folder: Path, events: int, entities: int) -> Path:
+def write_prepared(folder: Path, events: int, entities: int, merchants: int = 1_000) -> Path:
     """Each entity has a typical amount and typical categories, so there is something to learn."""
     folder.mkdir(parents=True)
     rng = np.random.default_rng(0)
@@ -50,8 +52,9 @@ def write_prepared(folder: Path, events: int, entities: int) -> Path:
 
     edges = np.quantile(amounts, np.linspace(0, 1, 38)[1:-1]).tolist()
     amount = NumberField(name="amount", edges=edges, centre=20, spread=20)
+    sizes = CATEGORIES | {"merchant": merchants}
     categories = [
-        CategoryField(name=name, values=list(map(str, range(size))), buckets=64) for name, size in CATEGORIES.items()
+        CategoryField(name=name, values=list(map(str, range(size))), buckets=64) for name, size in sizes.items()
     ]
     tokenizer = Tokenizer.of([amount], categories, amount_unit=20)
     tokenizer.write(folder / TOKENIZER)
@@ -61,7 +64,7 @@ def write_prepared(folder: Path, events: int, entities: int) -> Path:
     def category_tokens(count: int) -> np.ndarray:
         return 1 + (rng.zipf(1.3, entities)[entity] + rng.geometric(0.5, events)) % count
 
-    tokens = [amount.tokens(amounts), tokenizer.gap.tokens(gaps), *map(category_tokens, CATEGORIES.values())]
+    tokens = [amount.tokens(amounts), tokenizer.gap.tokens(gaps), *map(category_tokens, sizes.values())]
     tokens = np.stack([*tokens, *(field.tokens(time) for field in tokenizer.calendar)], axis=1).astype(np.int32)
     values = np.stack([amount.values(amounts), tokenizer.gap.values(gaps)], axis=1).astype(np.float32)
     _write(folder / SEQUENCES, entity=entity, time=time, tokens=tokens, values=values)

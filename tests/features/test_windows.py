@@ -1,9 +1,19 @@
+from zlib import crc32
+
 import numpy as np
 import pytest
 
 from txnflow.features.periods import DAY
 from txnflow.features.prepared import Sequences
-from txnflow.features.windows import FORTNIGHT, Sampler, ScoringWindows, Stream, positions
+from txnflow.features.windows import (
+    FORTNIGHT,
+    Sampler,
+    ScoringWindows,
+    Stream,
+    first_row_from,
+    positions,
+    window_uniforms,
+)
 
 
 def sequences(entity, time):
@@ -42,7 +52,34 @@ def test_positions_start_again_at_each_entity_gap_and_padding():
     assert positions(histories, np.array([[1, 2, 3, 4, 6, -1, -1, 0]])).tolist() == [[0, 1, 0, 1, 0, 0, 0, 0]]
 
 
+def test_a_search_finds_each_entitys_first_row_from_a_time_among_ties():
+    histories = random_histories(0)
+    entities, times = np.arange(9), np.arange(-1, 202)[:, None] * DAY
+    is_before = (histories.entity < entities[:, None]) | (
+        (histories.entity == entities[:, None]) & (histories.time < times[..., None])
+    )
+    assert (first_row_from(histories, entities, times) == is_before.sum(axis=-1)).all()
+
+
+@pytest.mark.parametrize("seed", [(0, 5), (7, 6, 4), (2**31 - 1, 6, 0)])
+def test_a_windows_random_numbers_are_numpys_for_a_seed_of_its_first_and_last_event(seed):
+    histories = random_histories(1)
+    tokens = np.arange(1800, dtype=np.int32).reshape(-1, 2)
+    histories = Sequences(histories.entity, histories.time, tokens, histories.values)
+    rows = np.arange(900).reshape(-1, 9)
+    for ends, uniforms in zip(rows[:, [0, -1]], window_uniforms(histories, rows, 5, *seed), strict=True):
+        signature = crc32(np.append(histories.time[ends], tokens[ends]).tobytes())
+        assert (uniforms == np.random.default_rng([*seed, signature]).random(5)).all()
+
+
 STREAM = Stream.of(np.array([0, 50, 70, 200]), np.array([30, 50, 120, 280]))
+
+
+@pytest.mark.parametrize("length", [1, 8, 160, 400])
+def test_a_window_is_a_slice_of_the_stream_that_wraps_around_either_end(length):
+    stream_rows = np.r_[0:30, 70:120, 200:280]
+    places = np.arange(-170, 330)
+    assert (STREAM.windows(places, length) == stream_rows[(places[:, None] + np.arange(length)) % 160]).all()
 
 
 def test_an_epoch_covers_each_event_once_without_padding_in_an_order_of_its_own():

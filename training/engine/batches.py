@@ -69,4 +69,6 @@ class BatchLoader:
         padded = np.concatenate([local_rows, np.full((-len(local_rows) % micro_batch, rows.shape[1]), PADDING)])
         offsets = range(0, len(local_rows), micro_batch)
         micro_batches = [self.build(padded[at : at + micro_batch], cursor + start + at) for at in offsets]
-        return GlobalBatch(rows, max(1.0, float(self.objective.weights(rows).sum())), micro_batches)
+        is_whole = self.world.size == len(micro_batches) == 1
+        weights = micro_batches[0]["weights"].numpy() if is_whole else self.objective.weights(rows)
+        return GlobalBatch(rows, max(1.0, float(weights.sum())), micro_batches)

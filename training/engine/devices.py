@@ -39,9 +39,9 @@ def setup_torch(runtime: RuntimeConfig) -> torch.device:
     torch._C._set_deterministic_algorithms(runtime.deterministic != "off", warn_only=runtime.deterministic == "warn")
     # Nothing here reads memory that it has not written, and filling each new tensor costs a pass over it.
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    _keep_freed_memory()
 
     if runtime.device == "cpu" or not (_needs_a_gpu(runtime) or torch.cuda.is_available()):
-        _keep_freed_memory()
         if torch.get_num_threads() > 1:
             yield_cores_when_contended()
         return torch.device("cpu")
@@ -99,7 +99,7 @@ def free_memory() -> None:
 
 
 def _keep_freed_memory() -> None:
-    """Otherwise glibc hands each step's activations back to the kernel, and the next step faults them in again."""
+    """Otherwise glibc hands each step's batch and activations back to the kernel, and the next faults them in again."""
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
         libc.mallopt(-3, 32 << 20)  # M_MMAP_THRESHOLD

@@ -32,7 +32,7 @@ class NgramBag(nn.Module):
         self.table = nn.Parameter(std * torch.randn(buckets, width))
 
     def forward(self, ngrams: Tensor) -> Tensor:
-        """[..., width] from [..., slots] int64 rows of `Sequences.ngrams`."""
+        """[..., width] from [..., slots] integer rows of `Sequences.ngrams`."""
         padding = (ngrams == NO_NGRAM).sum(-1, keepdim=True)
         sums = sum_of_embeddings(self.table, ngrams) - padding * self.table[NO_NGRAM]
         return sums * (ngrams.shape[-1] - padding).clamp(min=1).rsqrt()
@@ -139,6 +139,7 @@ class PretrainedModel(Network):
     """It has a head for each of `pretrain.objectives`."""
 
     head_prefix = ("next_event.", "pretext.")
+    last_classes: Tensor
 
     def __init__(self, spec: NetworkSpec) -> None:
         super().__init__(spec)
@@ -151,6 +152,11 @@ class PretrainedModel(Network):
         self.pretext = nn.ModuleDict(
             {name: PredictionHead(spec.model.width, widths[name], bias=True) for name in names}
         )
+        self.register_buffer("last_classes", torch.tensor(spec.classes) - 1, persistent=False)
+
+    def classes_of(self, tokens: Tensor) -> Tensor:
+        """A field's last class stands for all its tokens beyond `max_classes`."""
+        return torch.minimum(tokens, self.last_classes)
 
     def logits(self, states: Tensor, objective: str = "next_event") -> tuple[Tensor, ...]:
         head = self.next_event if objective == "next_event" else self.pretext[objective]

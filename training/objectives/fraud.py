@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 import numpy as np
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -86,7 +87,7 @@ class FraudObjective(FineTuningObjective):
         self.network.trainable_head.pieces.fit(features, examples.target[sample, None] == 1, effective_size, priors)
 
     def weights(self, rows: np.ndarray) -> np.ndarray:
-        return ((self._examples.target[rows] != UNKNOWN) & (rows != PADDING)).astype(np.float32)
+        return ((self._examples.target.take(rows) != UNKNOWN) & (rows != PADDING)).astype(np.float32)
 
     def arrays(self, rows: np.ndarray) -> dict[str, np.ndarray]:
         head_rows = np.where(rows == PADDING, self.sampler.stream.starts[0], rows)
@@ -94,7 +95,7 @@ class FraudObjective(FineTuningObjective):
         weights = self.weights(rows)
         if self._events_per_window < rows.shape[1]:
             indices, weights = self._subsample(rows, weights * (1 + (self._examples.target[head_rows] == 1)))
-            arrays["asked"] = (indices[..., None] == np.arange(rows.shape[1])).astype(np.float32)
+            arrays["asked"] = indices
             head_rows = np.take_along_axis(head_rows, indices, axis=1)
         for name, values in event_inputs(self._sequences, self._examples, head_rows).items():
             arrays[f"asked_{name}"] = values
@@ -104,8 +105,10 @@ class FraudObjective(FineTuningObjective):
         """A stratified sample of indices in each window, and the weights by which they stand for the whole window."""
         count = self._events_per_window
         uniforms = window_uniforms(self._sequences, rows, rows.shape[1], self._seed, RandomStream.ASKED)
-        ranks = np.argsort(np.argsort(uniforms - (strata == _FRAUD), axis=1), axis=1)  # frauds have the first ranks
-        has_priority = (strata == _FRAUD) & (ranks < count // 2)
+        has_priority = strata == _FRAUD
+        crowded = np.flatnonzero(has_priority.sum(axis=1) > count // 2)
+        ranks = (uniforms[crowded] - has_priority[crowded]).argsort(axis=1).argsort(axis=1)  # frauds come first
+        has_priority[crowded] &= ranks < count // 2
         sort_keys = uniforms + 2 * (strata != _GENUINE) + (strata == _NO_LABEL) - 4 * has_priority
         indices = np.argsort(sort_keys, axis=1)[:, :count]
         sampled = np.take_along_axis(strata, indices, axis=1)
@@ -118,7 +121,10 @@ class FraudObjective(FineTuningObjective):
     def losses(self, batch: Batch) -> Tensor:
         def asked(vectors: Tensor) -> Tensor:
             """A product, whose gradient needs no scatter."""
-            return batch["asked"] @ vectors if "asked" in batch else vectors
+            if "asked" not in batch:
+                return vectors
+            is_asked = batch["asked"][..., None] == torch.arange(vectors.shape[1], device=vectors.device)
+            return is_asked.float() @ vectors
 
         all_states = self.network.states(batch)
         states = asked(all_states)

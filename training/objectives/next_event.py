@@ -26,18 +26,20 @@ class NextEvent:
         self._evaluation_sets = evaluation_sets
         self.field_names = [field.name for field in data.fields]
 
-    def targets(self, rows: np.ndarray) -> np.ndarray:
-        """[windows, length, draws, fields]. Of a visit, a few events are drawn."""
-        next_rows = np.roll(fill_padding(rows), -1, axis=1)[..., None]
+    def arrays(self, rows: np.ndarray) -> dict[str, np.ndarray]:
+        """[windows, length, draws, fields] tokens of a few events of each next visit. Next events are in the inputs."""
         if not self._network.spec.visits:
-            return self._classes_at(next_rows)
+            return {}
+        next_rows = np.roll(fill_padding(rows), -1, axis=1)[..., None]
         count = rows.shape[1] * _VISIT_DRAWS
         uniforms = window_uniforms(self._sequences, rows, count, self._data.seed, RandomStream.NEXT_EVENT)
-        return self._data.classes(self._sequences.draw_tokens(next_rows, uniforms.reshape(*rows.shape, _VISIT_DRAWS)))
+        return {"targets": self._sequences.draw_tokens(next_rows, uniforms.reshape(*rows.shape, _VISIT_DRAWS))}
 
     def losses(self, states: Tensor, batch: Batch) -> Tensor:
         """A loss for each field."""
-        return self._network.next_event(states, batch["targets"], batch["weights"])[0]
+        network = self._network
+        tokens = batch["targets"] if network.spec.visits else batch["tokens"].roll(-1, dims=1)[:, :, None]
+        return network.next_event(states, network.classes_of(tokens), batch["weights"])[0]
 
     def evaluate(self, period: str, world: World) -> dict[str, float]:
         rows = self._evaluation_sets[period].rows
@@ -105,7 +107,7 @@ class NextEvent:
         return np.setdiff1d(rows, windows.first[windows.first == windows.start])
 
     def _classes_at(self, rows: np.ndarray) -> np.ndarray:
-        return self._data.classes(self._sequences.tokens[rows])
+        return np.minimum(self._sequences.tokens.take(rows, axis=0), np.array(self._network.spec.classes) - 1)
 
     def _describe(self, index: int, token: int) -> str:
         field = self._data.fields[index]

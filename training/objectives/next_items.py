@@ -5,9 +5,9 @@ import torch
 from torch import Tensor
 
 from txnflow.features.tokenizer import MISSING, Tokenizer
-from txnflow.features.windows import PADDING, RandomStream, generator, positions
+from txnflow.features.windows import RandomStream, generator, positions
 from txnflow.training.model.networks import Batch
-from txnflow.training.objectives.pretext_tasks import PretextTask, PretrainingData
+from txnflow.training.objectives.pretext_tasks import Limits, PretextTask, PretrainingData
 
 _MIN_VALUES = 1_024
 _DRAWS = 4
@@ -34,23 +34,32 @@ class NextItems(PretextTask):
         uniforms = generator(data.seed, RandomStream.PRETEXT).random(len(rows))
         self._negative_pool = data.sequences.draw_tokens(rows, uniforms)[:, data.network.spec.item_columns]
 
-    def arrays(self, rows: np.ndarray, limits: np.ndarray) -> dict[str, np.ndarray]:
+    def arrays(self, rows: np.ndarray, limits: Limits) -> dict[str, np.ndarray]:
         sequences = self.data.sequences
         spec = self.data.network.spec
         columns = spec.item_columns
         length = rows.shape[1]
-        uniforms = self._uniforms(rows, 2 * length * _DRAWS + _NEGATIVES)
-        ahead_draws, event_draws = uniforms[:, _NEGATIVES:].reshape(len(rows), 2, length, _DRAWS).transpose(1, 0, 2, 3)
-        ahead = 1 + (ahead_draws**2 * _POSITIONS_AHEAD).astype(np.int64)
-        places = np.arange(length)[:, None] + ahead
-        window = np.arange(len(rows))[:, None, None]
-        later = places.clip(max=length - 1)
-        is_same_history = (places < length) & (positions(sequences, rows)[window, later] >= ahead)
-        tokens = sequences.draw_tokens(rows[window, later].clip(0), event_draws)[..., columns]
-        is_known = (is_same_history & (rows != PADDING)[..., None])[..., None] & (tokens != MISSING)
-        negatives = self._negative_pool[(uniforms[:, :_NEGATIVES] * len(self._negative_pool)).astype(np.int64)]
-        offsets = np.cumsum([0, *spec.field_sizes])[columns]
-        return {"positives": tokens + offsets, "negatives": negatives + offsets, "known": is_known.astype(np.float32)}
+        draws = length * _DRAWS
+        uniforms = self._uniforms(rows, _NEGATIVES + (2 * draws if spec.visits else draws))
+        negative_draws, ahead_draws, event_draws = np.split(uniforms, [_NEGATIVES, _NEGATIVES + draws], axis=1)
+        ahead = (ahead_draws**2 * _POSITIONS_AHEAD).astype(np.int32) + 1
+        places = np.arange(length, dtype=np.int32).repeat(_DRAWS) + ahead
+        later = np.minimum(places, length - 1) + length * np.arange(len(rows))[:, None]  # among all the batch's rows
+        is_same_history = (places < length) & (positions(sequences, rows).take(later) >= ahead)
+        readable_rows = rows.ravel().clip(0)
+        if spec.visits:
+            tokens = sequences.draw_tokens(readable_rows.take(later), event_draws)[..., columns]
+        else:
+            tokens = sequences.tokens.take(readable_rows, axis=0)[:, columns].take(later, axis=0)
+        is_known = is_same_history[..., None] & (tokens != MISSING)
+        negatives = self._negative_pool.take((negative_draws * len(self._negative_pool)).astype(np.int64), axis=0)
+        offsets = np.cumsum([0, *spec.field_sizes], dtype=np.int32)[columns]
+        shape = *rows.shape, _DRAWS, len(columns)
+        return {
+            "positives": (tokens + offsets).reshape(shape),
+            "negatives": negatives + offsets,
+            "known": is_known.reshape(shape),
+        }
 
     def loss(self, states: Tensor | None, batch: Batch) -> Tensor:
         assert states is not None

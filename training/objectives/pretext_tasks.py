@@ -2,8 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from functools import partial
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -19,6 +18,7 @@ from txnflow.features.windows import (
     fill_padding,
     first_row_from,
     positions,
+    search_times,
     window_uniforms,
 )
 from txnflow.training.engine.inference import backbone_inputs
@@ -35,6 +35,13 @@ _TEMPERATURE = 0.1
 _RANDOM_STREAMS = ("future", "past", "contrastive", "masked", "next_items")
 
 
+class Limits(NamedTuple):
+    """For each entity, the time from which nothing may be read, and its first row from then on."""
+
+    time: np.ndarray
+    row: np.ndarray
+
+
 @dataclass(frozen=True)
 class PretrainingData:
     network: PretrainedModel
@@ -46,10 +53,6 @@ class PretrainingData:
     """The length of the training period."""
     group_size: int
     train_sampler: Sampler
-
-    def classes(self, tokens: np.ndarray) -> np.ndarray:
-        """The class of each token. A field's last class stands for all tokens beyond `max_classes`."""
-        return np.minimum(tokens, np.array(self.network.spec.classes) - 1)
 
     @property
     def fields(self) -> list[FieldEncoder]:
@@ -64,8 +67,8 @@ class PretextTask(ABC):
     reads_states: ClassVar[bool] = True
 
     @abstractmethod
-    def arrays(self, rows: np.ndarray, limits: np.ndarray) -> dict[str, np.ndarray]:
-        """The arrays for [windows, length] rows. `limits` has each entity's time from which nothing may be read."""
+    def arrays(self, rows: np.ndarray, limits: Limits) -> dict[str, np.ndarray]:
+        """The arrays for [windows, length] rows."""
 
     @abstractmethod
     def loss(self, states: Tensor | None, batch: Batch) -> Tensor:
@@ -85,7 +88,7 @@ class SpanSummary(PretextTask):
 
     def __init__(self, data: PretrainingData, name: str) -> None:
         super().__init__(data, name)
-        self._spans = data.span // 4 ** np.arange(HORIZONS, 0, -1)
+        self._spans = data.span // 4 ** np.arange(HORIZONS, 0, -1)[:, None, None]
         self._totals = np.zeros(len(data.sequences) + 1, np.int64)
         if unit := data.tokenizer.amount_unit:
             field = data.tokenizer.number_columns[0]
@@ -96,39 +99,55 @@ class SpanSummary(PretextTask):
                 totals[chunk] = amounts.clip(-1e3, 1e3) * _FIXED_POINT * (data.sequences.tokens[chunk, 0] != MISSING)
             np.cumsum(totals, out=totals)  # in fixed point, so that a difference does not depend on other events
 
-    def arrays(self, rows: np.ndarray, limits: np.ndarray) -> dict[str, np.ndarray]:
+    def arrays(self, rows: np.ndarray, limits: Limits) -> dict[str, np.ndarray]:
         sequences = self.data.sequences
         strided = _strided(rows.shape[1])
-        anchors = rows[:, strided, None].clip(0)
-        is_present = rows[:, strided, None] != PADDING
-        entity = sequences.entity[anchors]
-        time = sequences.time[anchors]
-        first_from = partial(first_row_from, sequences, entity)
+        anchors = rows[:, strided].clip(0)
+        is_present = rows[:, strided] != PADDING
+        entity = sequences.entity.take(anchors)
+        time = sequences.time.take(anchors)
+        # The spans are the first axis of what follows, and of the arrays, because numpy is slow along a short last one.
         if self.name == "future":
-            edges = first_from(np.minimum(time + 1 + np.append(0, self._spans), limits[entity]))
-            first, end = np.split(edges, [1], axis=-1)
-            is_complete = time + self._spans < limits[entity]
+            limit = limits.row.take(entity)
+            end = search_times(sequences, np.minimum(anchors + 1, limit), limit, time + 1 + self._spans)
+            first = self._after_ties(anchors, time, end[0])[None]
+            is_complete = time + self._spans < limits.time.take(entity)
         else:
-            first = np.maximum(first_from(time - self._spans), anchors - positions(sequences, rows)[:, strided, None])
+            first = search_times(
+                sequences, anchors - positions(sequences, rows)[:, strided], anchors, time - self._spans
+            )
             end = anchors + 1
             is_complete = self._spans > 0
         counts = end - first
-        sums = (self._totals[end] - self._totals[first]) / _FIXED_POINT
-        longest_count = counts[..., -1:]
-        uniforms = self._uniforms(rows, anchors.shape[1] * _STRIDE).reshape(*anchors.shape[:2], _STRIDE)
-        sampled = np.where(longest_count > 0, first[..., -1:] + (uniforms * longest_count).astype(np.int64), anchors)
+        has_events = counts[-1] > 0
+        uniforms = self._uniforms(rows, anchors.shape[1] * _STRIDE).reshape(*anchors.shape, _STRIDE)
+        places = uniforms * counts[-1, ..., None]
+        offsets = places.astype(np.int64)
+        sampled = np.where(has_events, first[-1], anchors)[..., None] + offsets
         return {
-            "volumes": (np.concatenate([np.log1p(counts), np.arcsinh(sums)], axis=-1) - 1).astype(np.float32),
-            "known": np.tile(is_complete & is_present, 2).astype(np.float32),
-            "drawn": self.data.classes(sequences.draw_tokens(sampled, uniforms * longest_count % 1)),
-            "some": ((longest_count > 0) & is_present).astype(np.float32),
+            "counts": counts,
+            "sums": self._totals.take(end) - self._totals.take(first),
+            "known": is_complete & is_present,
+            "drawn": sequences.draw_tokens(sampled, places - offsets),
+            "some": (has_events & is_present).astype(np.float32)[..., None],
         }
+
+    def _after_ties(self, anchors: np.ndarray, time: np.ndarray, end: np.ndarray) -> np.ndarray:
+        """The first row that is later than each anchor, or `end`. Without a tie it needs no search."""
+        sequences = self.data.sequences
+        following = np.minimum(anchors + 1, end)
+        is_tied = sequences.time.take(following, mode="clip") == time
+        return search_times(sequences, following, np.where(is_tied, end, following), time + 1)
 
     def loss(self, states: Tensor | None, batch: Batch) -> Tensor:
         assert states is not None
         states = states[:, _strided(states.shape[1])]
-        field_losses, volumes = self.data.network.pretext[self.name](states, batch["drawn"], batch["some"])
-        errors = F.smooth_l1_loss(volumes, batch["volumes"], reduction="none") * batch["known"]
+        network = self.data.network
+        field_losses, volumes = network.pretext[self.name](states, network.classes_of(batch["drawn"]), batch["some"])
+        targets = torch.cat([batch["counts"].double().log1p(), (batch["sums"].double() / _FIXED_POINT).asinh()]) - 1
+        targets = targets.float().movedim(0, -1).contiguous()
+        known = batch["known"].repeat(2, 1, 1).movedim(0, -1).contiguous()
+        errors = F.smooth_l1_loss(volumes, targets, reduction="none") * known
         return _STRIDE * (errors.mean(-1).sum() + field_losses.mean())
 
 
@@ -141,18 +160,20 @@ class MaskedFields(PretextTask):
 
     reads_states = False
 
-    def arrays(self, rows: np.ndarray, limits: np.ndarray) -> dict[str, np.ndarray]:
-        tokens = self.data.sequences.tokens[fill_padding(rows)]
+    def arrays(self, rows: np.ndarray, limits: Limits) -> dict[str, np.ndarray]:
+        tokens = self.data.sequences.tokens.take(fill_padding(rows), axis=0)
         is_masked = self._uniforms(rows, tokens[0].size).reshape(tokens.shape) < _MASKED_SHARE
         mask = Mask(is_masked, is_masked[..., self.data.tokenizer.ngram_fields])
         return backbone_inputs(self.data.sequences, rows, mask) | {
-            "targets": self.data.classes(tokens),
+            "targets": tokens,
             "hidden": (is_masked & (rows != PADDING)[..., None]).astype(np.float32),
         }
 
     def loss(self, states: Tensor | None, batch: Batch) -> Tensor:
-        logits = self.data.network.logits(self.data.network.states(batch), "masked")
-        return (cross_entropies(logits, batch["targets"]) * batch["hidden"]).sum() / (_MASKED_SHARE * len(logits))
+        network = self.data.network
+        logits = network.logits(network.states(batch), "masked")
+        losses = cross_entropies(logits, network.classes_of(batch["targets"]))
+        return (losses * batch["hidden"]).sum() / (_MASKED_SHARE * len(logits))
 
 
 class ContrastiveSlices(PretextTask):
@@ -160,12 +181,12 @@ class ContrastiveSlices(PretextTask):
 
     reads_states = False
 
-    def arrays(self, rows: np.ndarray, limits: np.ndarray) -> dict[str, np.ndarray]:
+    def arrays(self, rows: np.ndarray, limits: Limits) -> dict[str, np.ndarray]:
         sequences = self.data.sequences
         longest = max(rows.shape[1] // 2, 1)
         entity = sequences.entity[rows[:, 0].clip(0)]
         first = first_row_from(sequences, entity, np.iinfo(np.int64).min)[:, None]
-        end = first_row_from(sequences, entity, limits[entity])[:, None]
+        end = limits.row[entity, None]
         size_draws, start_draws = np.split(self._uniforms(rows, 4), 2, axis=1)
         size = np.ceil(np.minimum(longest, (end - first) * 0.8) * (0.25 + 0.75 * size_draws)).astype(np.int64)
         start = first + (start_draws * (end - first - size + 1)).astype(np.int64)

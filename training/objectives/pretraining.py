@@ -10,7 +10,7 @@ from txnflow.errors import ConfigError, DataError
 from txnflow.features.periods import Periods
 from txnflow.features.prepared import PERIODS_FILE, TOKENIZER, Sequences, WithheldEvents
 from txnflow.features.tokenizer import Tokenizer
-from txnflow.features.windows import Sampler, Stream, first_row_from, positions
+from txnflow.features.windows import Sampler, Stream, first_row_from, has_next
 from txnflow.store.job import Job
 from txnflow.training.engine.architecture import new_network
 from txnflow.training.engine.devices import World
@@ -21,6 +21,7 @@ from txnflow.training.objectives.next_event import NextEvent
 from txnflow.training.objectives.next_items import NextItems, large_category_columns
 from txnflow.training.objectives.pretext_tasks import (
     ContrastiveSlices,
+    Limits,
     MaskedFields,
     PretextTask,
     PretrainingData,
@@ -76,7 +77,7 @@ class PretrainingObjective(Objective):
             self.has_fixed_shapes = False
         self._sequences = sequences
         self.evaluation_sets = {}
-        self._time_limits = {}
+        self._limits = {}
         self._pretext_windows = {}
         samplers = {}
         for period, limit in self._evaluation_limits().items():
@@ -96,7 +97,7 @@ class PretrainingObjective(Objective):
             stream = Stream.of(starts[is_long_enough], ends[is_long_enough])
             samplers[period] = sampler = Sampler(stream, self.network.spec.model.window, seed)
             count = min(sampler.windows_per_epoch, limit or sampler.windows_per_epoch)
-            self._time_limits[period] = bounds[1]
+            self._limits[period] = Limits(bounds[1], ends)
             self._pretext_windows[period] = sampler.rows(0, math.ceil(count / self.group_size) * self.group_size)
         self.sampler = samplers["train"]
         epochs = _EPOCHS[config.optimizer]
@@ -112,14 +113,14 @@ class PretrainingObjective(Objective):
         self.loss_shares = np.array([share / len(fields) for _ in fields] + [share for _ in self._pretexts])
 
     def weights(self, rows: np.ndarray) -> np.ndarray:
-        return (np.roll(positions(self._sequences, rows), -1, axis=1) > 0).astype(np.float32)
+        return has_next(self._sequences, rows).astype(np.float32)
 
     def arrays(self, rows: np.ndarray, period: str = "train") -> dict[str, np.ndarray]:
         arrays = backbone_inputs(self._sequences, rows)
         for name, pretext in self._pretexts.items():
-            arrays |= {f"{name}_{key}": array for key, array in pretext.arrays(rows, self._time_limits[period]).items()}
+            arrays |= {f"{name}_{key}": array for key, array in pretext.arrays(rows, self._limits[period]).items()}
         if self._next_event:
-            arrays["targets"] = self._next_event.targets(rows)
+            arrays |= self._next_event.arrays(rows)
         return arrays
 
     def losses(self, batch: Batch) -> Tensor:

@@ -101,19 +101,19 @@ class Sequences:
 
     def inputs(self, rows: np.ndarray, mask: Mask | None = None) -> dict[str, np.ndarray]:
         """What the network's embedding reads for some rows."""
-        tokens = self.tokens.take(rows, axis=0).astype(np.int64)
+        tokens = self.tokens.take(rows, axis=0)
         values = self.values.take(rows, axis=0)
         if mask is not None:
             tokens = np.where(mask.fields, MISSING, tokens)
             values = values * ~mask.fields[..., : values.shape[-1]]
         if self.ngrams is None:
             return {"tokens": tokens, "values": values}
-        ngrams = self.ngrams.take(rows, axis=0).astype(np.int64)
+        ngrams = self.ngrams.take(rows, axis=0).astype(np.int32)
         return {"tokens": tokens, "values": values, "ngrams": ngrams if mask is None else ngrams * ~mask.ngrams}
 
     def draw_tokens(self, rows: np.ndarray, uniforms: np.ndarray) -> np.ndarray:
         """The tokens of one event at each row. Where a row holds several, its uniform number picks one."""
-        return self.tokens[np.broadcast_to(rows, uniforms.shape)]
+        return self.tokens.take(np.broadcast_to(rows, uniforms.shape), axis=0)
 
 
 class Segments(Document):

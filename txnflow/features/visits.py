@@ -90,36 +90,40 @@ class Visits(Sequences):
     encoder: VisitEncoder
 
     def draw_tokens(self, rows: np.ndarray, uniforms: np.ndarray) -> np.ndarray:
-        sizes = self.starts[rows + 1] - self.starts[rows]
-        drawn = self.starts[rows] + (uniforms * sizes).astype(np.int64)
-        columns = self.encoder.item_columns
-        tokens = self.tokens[np.broadcast_to(rows, drawn.shape)]
-        tokens[..., columns] = self.events.tokens[drawn][..., columns]
+        first = self.starts.take(rows)
+        drawn = first + (uniforms * (self.starts.take(rows + 1) - first)).astype(np.int64)
+        tokens = self.tokens.take(np.broadcast_to(rows, drawn.shape), axis=0)
+        event_tokens = self.events.tokens.take(drawn, axis=0)
+        for column in self.encoder.item_columns:
+            tokens[..., column] = event_tokens[..., column]
         return tokens
 
     def inputs(self, rows: np.ndarray, mask: Mask | None = None) -> dict[str, np.ndarray]:
         """A visit is a bag: the tokens and texts of its events, over the root of their number, and its own tokens."""
         flat_rows = rows.ravel()
         encoder = self.encoder
-        field_offsets = np.cumsum([0, *encoder.field_sizes[:-1]])
+        field_offsets = np.cumsum([0, *encoder.field_sizes[:-1]], dtype=np.int32)
         item_columns = np.array(encoder.item_columns, np.int64)
         other_columns = np.setdiff1d(np.arange(len(field_offsets)), item_columns)
         first = self.starts[flat_rows]
         end = self.starts[flat_rows + 1]
         sizes = end - first
         event_rows = concatenated_ranges(first, end)
-        item_tokens = self.events.tokens.take(event_rows, axis=0)[:, item_columns]
+        event_tokens = self.events.tokens.take(event_rows, axis=0)
         other_tokens = self.tokens.take(flat_rows, axis=0)[:, other_columns]
         values = self.values.take(rows, axis=0)
         if mask is not None:
             masked_fields = mask.fields.reshape(len(flat_rows), -1)
-            item_tokens[masked_fields[:, item_columns].repeat(sizes, axis=0)] = MISSING
+            event_tokens[masked_fields[:, : event_tokens.shape[1]].repeat(sizes, axis=0)] = MISSING
             other_tokens[masked_fields[:, other_columns]] = MISSING
             values = values * ~mask.fields[..., : values.shape[-1]]
+        bag_tokens = np.empty((len(event_rows), len(item_columns)), np.int32)
+        for place, column in enumerate(item_columns):  # numpy is slow along a short last axis
+            np.add(event_tokens[:, column], field_offsets[column], out=bag_tokens[:, place])
         inputs = {
             "tokens": (other_tokens + field_offsets[other_columns]).reshape(*rows.shape, -1),
             "values": values,
-            "bag_tokens": (item_tokens + field_offsets[item_columns]).ravel(),
+            "bag_tokens": bag_tokens.ravel(),
             "bag_offsets": (np.cumsum(sizes) - sizes) * len(item_columns),
             "bag_scales": (sizes**-0.5).astype(np.float32),
         }

@@ -10,6 +10,7 @@ import numpy as np
 
 from txnflow.features.periods import DAY
 from txnflow.features.prepared import Sequences
+from txnflow.features.seeding import SEED_WORDS, seeded_uniforms
 
 PADDING = -1
 FORTNIGHT = 14 * DAY
@@ -22,13 +23,20 @@ def first_row_from(sequences: Sequences, entity: np.ndarray, time: np.ndarray | 
     Entities and times are broadcast against each other.
     """
     entity = entity.astype(sequences.entity.dtype)  # else numpy would convert the whole column
-    low = sequences.entity.searchsorted(entity)
-    high = sequences.entity.searchsorted(entity, "right")
-    low = low + np.zeros(np.shape(time), np.int64)
-    for bit in reversed(range(int((high - low).max(initial=0)).bit_length())):
-        probe = low + ((1 << bit) - 1)
-        low = low + (((probe < high) & (sequences.time.take(probe, mode="clip") < time)) << bit)
-    return low
+    first = sequences.entity.searchsorted(entity)
+    end = sequences.entity.searchsorted(entity, "right")
+    return search_times(sequences, first, end, time)
+
+
+def search_times(sequences: Sequences, first: np.ndarray, end: np.ndarray, time: np.ndarray | int) -> np.ndarray:
+    """Among the rows [first, end) of one entity, the first at or after a time, or else `end`. All are broadcast."""
+    rows = first + np.zeros(np.shape(time), np.int64)
+    undecided = end - first
+    for _ in range(int(undecided.max(initial=0)).bit_length()):
+        step = (undecided + 1) >> 1
+        rows += (sequences.time.take(rows + (step - 1)) < time) * step
+        undecided = undecided >> 1
+    return rows
 
 
 @dataclass(frozen=True)
@@ -50,9 +58,18 @@ class Stream:
 
     def windows(self, places: np.ndarray, length: int) -> np.ndarray:
         """[windows, length] rows from each place on, wrapping around at the end."""
-        place = (places[:, None] + np.arange(length)) % len(self)
-        stretch = np.searchsorted(self.offsets, place, side="right") - 1
-        return self.starts[stretch] + place - self.offsets[stretch]
+        first_stretch, last_stretch = self._stretch_at(np.stack([places, places + length - 1]))
+        laps, stretch = np.divmod(concatenated_ranges(first_stretch, last_stretch + 1), len(self.starts))
+        window_start = np.repeat(places, last_stretch + 1 - first_stretch) - laps * len(self)
+        first = np.maximum(self.offsets[stretch], window_start)
+        end = np.minimum(self.offsets[stretch + 1], window_start + length)
+        to_rows = self.starts[stretch] - self.offsets[stretch]
+        return concatenated_ranges(first + to_rows, end + to_rows).reshape(len(places), length)
+
+    def _stretch_at(self, places: np.ndarray) -> np.ndarray:
+        """Stretches are counted on through each lap of the stream."""
+        laps, places = np.divmod(places, len(self))
+        return laps * len(self.starts) + self.offsets.searchsorted(places, "right") - 1
 
     def places_of(self, rows: np.ndarray) -> np.ndarray:
         stretch = np.searchsorted(self.starts, rows, side="right") - 1
@@ -61,16 +78,25 @@ class Stream:
 
 def fill_padding(rows: np.ndarray) -> np.ndarray:
     """[windows, length] rows that can all be read: padding points at its window's first row, or else at row 0."""
-    return np.where(rows == PADDING, rows[:, :1].clip(0), rows)
+    is_padding = rows == PADDING
+    return np.where(is_padding, rows[:, :1].clip(0), rows) if is_padding.any() else rows
+
+
+def has_next(sequences: Sequences, rows: np.ndarray) -> np.ndarray:
+    """For [windows, length] rows, whether each is followed in its window by the next event of the same history."""
+    flat_rows = rows.ravel()
+    entity = sequences.entity.take(flat_rows)
+    is_followed = flat_rows != PADDING
+    is_followed[:-1] &= (flat_rows[1:] == flat_rows[:-1] + 1) & (entity[1:] == entity[:-1])
+    is_followed = is_followed.reshape(rows.shape)
+    is_followed[:, -1] = False
+    return is_followed
 
 
 def positions(sequences: Sequences, rows: np.ndarray) -> np.ndarray:
     """For [windows, length] rows, how many events of the same history precede each one in its window."""
-    entity = sequences.entity[rows]
-    continues = np.zeros(rows.shape, bool)
-    continues[:, 1:] = (np.diff(rows) == 1) & (entity[:, 1:] == entity[:, :-1]) & (rows[:, :-1] != PADDING)
-    index = np.arange(rows.shape[1])
-    return index - np.maximum.accumulate(np.where(continues, 0, index), axis=1)
+    bounds = np.append(0, np.flatnonzero(~has_next(sequences, rows)) + 1)
+    return (np.arange(rows.size) - bounds[:-1].repeat(bounds[1:] - bounds[:-1])).reshape(rows.shape)
 
 
 def concatenated_ranges(first: np.ndarray, end: np.ndarray) -> np.ndarray:
@@ -137,10 +163,13 @@ def generator(seed: int, purpose: RandomStream, *counters: int) -> np.random.Gen
 
 def window_uniforms(sequences: Sequences, rows: np.ndarray, count: int, seed: int, *purpose: int) -> np.ndarray:
     """[windows, count] uniform numbers that depend on a window's events alone, so on no batch and no row's number."""
-    present = fill_padding(rows)[:, [0, -1]]
-    signatures = np.concatenate([sequences.time[present], sequences.tokens[present].reshape(len(rows), -1)], axis=1)
-    generators = [np.random.default_rng([seed, *purpose, crc32(signature.tobytes())]) for signature in signatures]
-    return np.stack([random.random(count) for random in generators])
+    present = fill_padding(rows[:, [0, -1]])
+    tokens = sequences.tokens.take(present, axis=0).reshape(len(rows), -1)
+    signatures = np.concatenate([sequences.time.take(present), tokens], axis=1)
+    seeds = np.zeros((len(rows), SEED_WORDS), np.uint32)
+    seeds[:, : len(purpose) + 1] = seed, *purpose
+    seeds[:, len(purpose) + 1] = [crc32(signature) for signature in signatures]
+    return seeded_uniforms(seeds, count)
 
 
 def _from_epochs(order: Callable[[int], np.ndarray], per_epoch: int, index: np.ndarray) -> np.ndarray:

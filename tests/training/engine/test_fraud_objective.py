@@ -66,7 +66,7 @@ def test_training_and_scoring_give_events_the_same_logits(pretrained, finetuned,
     outputs = []
     with finetuned.head.register_forward_hook(lambda _, __, output: outputs.append(output)), torch.no_grad():
         objective.losses(batch)
-    assert outputs[0].mean(dim=(-2, -1))[0].numpy() == pytest.approx(scored[batch["asked"][0].argmax(-1)], abs=1e-4)
+    assert outputs[0].mean(dim=(-2, -1))[0].numpy() == pytest.approx(scored[batch["asked"][0]], abs=1e-4)
 
 
 def test_without_a_pretrained_next_event_head_there_is_no_surprise(pretrained, tmp_path):

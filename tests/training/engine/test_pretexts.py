@@ -45,17 +45,26 @@ def test_a_backbone_without_the_next_event_is_fine_tuned_and_reported(pretrained
     assert "Did pretraining help?" in report.read_text()
 
 
-def test_the_future_is_the_coming_events_of_training_and_no_later_ones(pretrained, tmp_path):
+@pytest.mark.parametrize("name", ["future", "past"])
+def test_a_summary_is_of_the_spans_events_in_training_and_of_no_later_ones(pretrained, tmp_path, name):
     table, inputs = pretrained
     objective = PretrainingObjective(
-        Job("pretrain", small_config(table, "pretrain.objectives=future"), inputs, tmp_path)
+        Job("pretrain", small_config(table, f"pretrain.objectives={name}"), inputs, tmp_path)
     )
     sequences, periods = Sequences.open(inputs["prepare"]), Periods.read(inputs["prepare"] / "periods.json")
     rows, span = objective.sampler.rows(0, 30), (periods.validation_start - periods.start) // 4
     arrays = objective.arrays(rows)
-    volumes, known = (arrays[f"future_{name}"][..., 2].ravel() for name in ("volumes", "known"))
-    assert 0 < known.mean() < 1
-    for row, volume, is_known in zip(rows[:, 3::4].ravel(), volumes, known, strict=True):
-        ahead = sequences.time[sequences.entity == sequences.entity[row]] - sequences.time[row]
-        assert is_known == (sequences.time[row] + span < periods.validation_start)
-        assert not is_known or volume + 1 == pytest.approx(np.log1p(((ahead > 0) & (ahead <= span)).sum()), abs=1e-6)
+    counts, known = (arrays[f"{name}_{key}"][2].ravel() for key in ("counts", "known"))
+    drawn = arrays[f"{name}_drawn"].reshape(len(counts), 4, -1)
+    shown = arrays["positions"][:, 3::4].ravel()
+    assert 0 < known.mean() < 1 or name == "past"
+    for index, row in enumerate(rows[:, 3::4].ravel()):
+        own = np.flatnonzero((sequences.entity == sequences.entity[row]) & (sequences.time < periods.validation_start))
+        ahead = sequences.time[own] - sequences.time[row]
+        if name == "future":
+            assert known[index] == (sequences.time[row] + span < periods.validation_start)
+            in_span = own[(ahead > 0) & (ahead <= span)]
+        else:
+            in_span = own[(ahead >= -span) & (own <= row) & (own >= row - shown[index])]
+        assert counts[index] == len(in_span)
+        assert not len(in_span) or {*map(tuple, drawn[index])} <= {*map(tuple, sequences.tokens[in_span])}
