@@ -1,13 +1,16 @@
 """Numbers, times, ids and labels as people write them. A value that is None here must be refused."""
 
 import csv
+import re
 from datetime import date, datetime, time
+from itertools import product
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 from support.reading import column, micros, read, write
+from txnflow.data.parsing import text as text_parsing
 from txnflow.errors import ConfigError, DataError
 
 BAD = object()
@@ -205,3 +208,14 @@ def test_label_values_are_compared_as_text(tmp_path):
     expected = {"b ": 1, "2.0": 1, "A": 0, "None": 0, "": 0, "C": None, "1": None, "null": None}
     values = {"positive": ["B", 2], "negative": ["A", "none", ""]}
     assert readings(tmp_path, "x", expected, "label", label="x", label_values=values) == expected
+
+
+def test_a_text_is_read_alike_whether_or_not_its_column_needs_cleaning(tmp_path):
+    texts = ["".join(letters) for size in range(1, 6) for letters in product('10.,-+E ="', repeat=size)][::3]
+    texts += [spell(word) for word in (*text_parsing.MISSING, "true", "false") for spell in (str.upper, str.title)]
+    texts += ["1.5E+03", "1E+03", "-12,00", "a\tb", "e\u0301", "amazon.com", "007", "nano"]
+    clean = [text for text in texts if not re.search(text_parsing._NEEDS_CLEANING, text)]
+    assert {"", "amazon.com", "007", "nano"} <= set(clean)
+    as_spelt = {text: text or None for text in clean}
+    assert readings(tmp_path, "x", clean, "c0", categorical="x") == as_spelt
+    assert readings(tmp_path, "x", [*clean, " a"], "c0", categorical="x") == as_spelt | {" a": "a"}

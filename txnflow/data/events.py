@@ -14,7 +14,7 @@ from txnflow.data.headers import match_columns, quoted
 from txnflow.data.parsing.columns import Columns, excuse_faults
 from txnflow.data.parsing.date_order import check_trained_order, date_order
 from txnflow.data.parsing.id_spellings import file_spelling_warnings
-from txnflow.data.parsing.text import read_key
+from txnflow.data.parsing.text import mark_clean_columns, read_key
 from txnflow.data.parsing.timestamps import TimeColumns, read_time
 from txnflow.data.repeated_ids import VersionColumn, refuse_repeated_ids, superseded_rows
 from txnflow.data.row_filter import RowFilter, filtered_fraud_warnings
@@ -164,7 +164,8 @@ def parse_events(
     ]
     present = [column for column in data.source_columns if column not in unlabelled]
     event_columns = divide_columns(tables.events, sides, present)
-    columns = Columns.survey(replace(tables.events, runner=runner), event_columns, keys, data.decimal, formats)
+    table = mark_clean_columns(replace(tables.events, runner=runner), _named(data, "id"))
+    columns = Columns.survey(table, event_columns, keys, data.decimal, formats)
     table = columns.table
     warnings = table.warnings + columns.warnings
 

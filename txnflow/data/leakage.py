@@ -44,7 +44,7 @@ def refuse_leaking_inputs(
     stride = 1 + rows // min(_MOST_ROWS, _MOST_CELLS // len(inputs))
     sampled = examples.map(
         f"""SELECT position, entity, label::DOUBLE AS label, {", ".join(column.alias for column in inputs)}
-        FROM events WHERE label IS NOT NULL AND (position::HUGEINT * 2654435761 >> 12) % {stride} = 0"""
+        FROM events WHERE label IS NOT NULL AND ((position % {2**32})::UBIGINT * 2654435761 >> 12) % {stride} = 0"""
     )
     sample = examples.con.sql(f"FROM {sampled} ORDER BY md5(position::VARCHAR)").to_arrow_table()
     if len(sample) < _FEWEST_DIFFERENCES:

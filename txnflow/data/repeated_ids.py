@@ -132,9 +132,9 @@ def _candidates(rows: Shards, columns: str) -> str:
 
 
 def _have_disjoint_ids(events: Shards) -> bool:
-    """Whether no two shards' ranges of ids overlap, as when ids rise with time."""
+    """Whether no two shards' ranges of equally long ids overlap, as when ids rise with time."""
     if len(events.shards) == 1:
         return True
-    ranges = events.map("SELECT min(id) AS low, max(id) AS high FROM (SELECT lpad(id, 40, ' ') AS id FROM events)")
-    overlaps = f"SELECT low <= lag(high) OVER (ORDER BY low) AS overlap FROM {ranges}"
+    ranges = events.map("SELECT strlen(id) AS size, min(id) AS low, max(id) AS high FROM events GROUP BY size")
+    overlaps = f"SELECT low <= lag(high) OVER (PARTITION BY size ORDER BY low) AS overlap FROM {ranges}"
     return not one(events.con, f"SELECT bool_or(overlap) FROM ({overlaps})")[0]

@@ -30,6 +30,8 @@ class SourceColumn:
     """Spellings of missing that are values in this column, such as Namibia's `NA`."""
     folds_spaces: bool = True
     """Whether a no-break space, or the like, inside a text is read as an ordinary one."""
+    is_clean: bool = False
+    """Whether every text in it is empty or is read just as it is spelt, which saves most of the time of parsing."""
 
 
 @dataclass(frozen=True)

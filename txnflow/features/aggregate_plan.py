@@ -12,7 +12,7 @@ from typing import Self
 import numpy as np
 
 from txnflow.features import event_aggregates
-from txnflow.features.event_aggregates import GroupHistory, Timeline, activity_feature, label_feature, sort_keys
+from txnflow.features.event_aggregates import GroupHistory, activity_feature, label_feature, sort_keys, stable_order
 from txnflow.features.periods import DAY, NEVER
 from txnflow.features.spec import LOG_COUNT, LOG_RATIO, Features, Tier, Trait, Unit, in_words
 from txnflow.store.files import Document
@@ -125,19 +125,19 @@ def _distinct_counts(history: GroupHistory, column: int, is_quiet: np.ndarray) -
 
     An event counts while it is in the window and the previous one with its key is not.
     """
-    queries = history.queries[is_quiet]
     is_counted = history.events.counted_keys[:, column] != 0
     if not is_quiet.all():
-        is_counted &= np.isin(history.events.group, queries.group)
+        is_counted &= np.isin(history.events.group, history.queries.group[is_quiet])
     group = history.events.group[is_counted]
     time = history.events.time[is_counted]
     keys = history.events.counted_keys[is_counted, column]
-    order = np.lexsort((keys, group))
+    order = stable_order(keys)
     repeats = (np.diff(group[order]) == 0) & (np.diff(keys[order]) == 0)
     previous_time = np.full(len(time), -NEVER)
     previous_time[order[1:][repeats]] = time[order[:-1][repeats]]
-    timeline = Timeline(group, time, queries, history.stride)
+    query_keys = history.timeline.query_keys[is_quiet]
+    counted_before = np.append(0, is_counted.cumsum())
     for span in history.settings.windows.values():
         counts_from = sort_keys(group, np.maximum(time, previous_time + span), history.stride)
         counts_from.sort(kind="quicksort" if history.stride else "stable")
-        yield counts_from.searchsorted(timeline.query_keys) - timeline.start(span)
+        yield counts_from.searchsorted(query_keys) - counted_before[history.timeline.start(span)[is_quiet]]

@@ -26,7 +26,8 @@ _RECENT_SPAN = 30 * DAY
 """An event is compared with up to `RECENT_EVENTS` earlier ones of its entity, from within this span."""
 _DEPTHS = (3, RECENT_EVENTS)
 _LATEST_EVENTS = 8
-_ROWS_AT_ONCE = 1 << 11
+_ROWS_AT_ONCE = 2_000
+"""Not a power of two, at which the rows of a matrix compete for the CPU's cache and transposing it is slow."""
 _FIXED_POINT = 2.0**16
 _LARGEST_AMOUNT = 1e3
 _HOURLY_COUNT = Unit("count", lambda value: np.expm1(2 * value))
@@ -45,9 +46,6 @@ class GroupedEvents:
     """When the event was labelled genuine, and when as a fraud, or else NEVER."""
     counted_keys: np.ndarray
     """[events, columns]: hashes of the values whose distinct ones are counted."""
-
-    def __getitem__(self, rows: np.ndarray) -> "GroupedEvents":
-        return GroupedEvents(*(column[rows] for column in vars(self).values()))
 
 
 class AggregateSettings(NamedTuple):
@@ -130,6 +128,11 @@ def sort_keys(group: np.ndarray, time: np.ndarray, stride: int = 0) -> np.ndarra
     return keys
 
 
+def stable_order(hashes: np.ndarray) -> np.ndarray:
+    """A stable argsort of uint64, 16 bits at a time: for those numpy has a radix sort, which is three times as fast."""
+    return np.lexsort(np.ascontiguousarray(hashes, "<u8").view("<u2").reshape(-1, 4).T)
+
+
 def _cumulative(values: np.ndarray) -> np.ndarray:
     """Sums of the first 0, 1, 2... values. They may wrap around, which cancels in a difference."""
     sums = np.zeros(len(values) + 1, np.int64)
@@ -158,9 +161,12 @@ class _Amounts:
         self._amounts = _clipped(np.where(is_present, amounts, 0))
         self._counts = _cumulative(is_present)
         self._sums = _cumulative(np.rint(self._amounts * _FIXED_POINT))
+        self._log_means: dict[int, np.ndarray] = {}
 
     def log_mean(self, span: int) -> np.ndarray:
-        return _log_amount(self._average(self._sums, span))
+        if span not in self._log_means:
+            self._log_means[span] = _log_amount(self._average(self._sums, span))
+        return self._log_means[span]
 
     def z_scores(self, amounts: np.ndarray, span: int) -> np.ndarray:
         """How far `amounts` lie from the mean, in standard deviations, with the large distances compressed."""

@@ -4,12 +4,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from txnflow.features.event_aggregates import LATEST_REPORT, GroupedEvents, GroupHistory, sort_keys
+from txnflow.features.event_aggregates import LATEST_REPORT, GroupedEvents, GroupHistory, sort_keys, stable_order
 from txnflow.features.feature_groups import FeatureGroup, compute_parts
 from txnflow.features.periods import DAY, NEVER
 from txnflow.features.windows import concatenated_ranges
 
-_QUERIES_AT_ONCE = 1 << 15
+_QUERIES_AT_ONCE = 30_000
+"""With a power of two, turning a chunk's columns into rows takes five times as long, for conflicts in the CPU's cache."""
 _RECORD = {"row": "i8", "time": "i8", "amount": "f8", "cleared_at": "i8", "fraud_at": "i8", "wanted": "u8"}
 Columns = dict[str, np.ndarray]
 
@@ -82,6 +83,6 @@ def _sort_by_group(records: np.ndarray, columns: list[int]) -> tuple[np.ndarray,
     rows = np.flatnonzero(keys.all(axis=1))
     if 0 not in columns:
         rows = rows[np.argsort(records["time"][rows])]
-    rows = rows[np.argsort(keys[rows, 0], kind="stable")]  # each entity's events come together, and in order
+    rows = rows[stable_order(keys[rows, 0])]  # each entity's events come together, and in order
     keys = keys[rows]
     return rows, keys[:, 0], np.append(0, (keys[1:] != keys[:-1]).any(axis=1).cumsum())[: len(rows)]

@@ -1,6 +1,6 @@
 """The feature groups of an event: what each groups by, what it computes, and how far back it looks."""
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import groupby
@@ -183,9 +183,12 @@ def _aggregate_group(
     return FeatureGroup(by, features, margin, LATEST_REPORT, settings=settings, parts=parts, counted=counted)
 
 
-def compute_parts(parts: Iterable[Part], history: GroupHistory) -> np.ndarray:
+def compute_parts(parts: Sequence[Part], history: GroupHistory) -> np.ndarray:
     """[query events, all features of the parts]."""
-    return np.array([values.astype(np.float32) for part in parts for _, values in part.compute(history)]).T
+    features = np.empty((sum(part.width for part in parts), len(history.queries.time)), np.float32)
+    for place, values in enumerate(values for part in parts for _, values in part.compute(history)):
+        features[place] = values
+    return features.T
 
 
 def distinct_parts(groups: list[FeatureGroup]) -> tuple[list[Part], list[np.ndarray]]:

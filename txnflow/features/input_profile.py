@@ -102,12 +102,13 @@ class ShareRange(BaseModel):
 
     @classmethod
     def fit(cls, values: np.ndarray, cut: float | None, groupings: list[np.ndarray]) -> Self:
+        """Each grouping cuts the values into runs, and holds the place at which each begins."""
         counted, matches = _counted_and_matching(values, cut)
         share = matches.sum() / max(1, counted.sum())
         low = high = _arcsine(share)
-        for group in groupings:
-            sizes = np.bincount(group, counted)
-            shares = _arcsine(np.bincount(group, matches) / sizes.clip(1))
+        for starts in groupings:
+            sizes = np.add.reduceat(counted, starts)
+            shares = _arcsine(np.add.reduceat(matches, starts) / sizes.clip(1))
             noise = np.where(sizes > 0, 3 / np.sqrt(sizes.clip(1)), np.inf)
             low = min(low, (shares + noise).min())
             high = max(high, (shares - noise).max())
@@ -168,14 +169,16 @@ def cuts_of(field: FieldEncoder | None, quantiles: list) -> list:
 def fit_ranges(columns: Columns, time: np.ndarray, fields: list[FieldEncoder]) -> ShareRanges:
     if not len(time):
         return {}
-    days_and_hours = [np.unique(time // span, return_inverse=True)[1] for span in (DAY, HOUR)]
+    order = time.argsort(kind="stable")
+    days_and_hours = [np.unique(time[order] // span, return_index=True)[1] for span in (DAY, HOUR)]
     fields_by_name = {field.name: field for field in fields}
     ranges = {}
     for name, values in columns.items():
         present = values[~np.isnan(values)]
         quantiles = np.quantile(present, CUT_QUANTILES, method="lower").tolist() if len(present) else []
         cuts = cuts_of(fields_by_name.get(name), quantiles)
-        ranges[name] = [ShareRange.fit(values, cut, days_and_hours) for cut in (None, *cuts)]
+        in_order = values[order]
+        ranges[name] = [ShareRange.fit(in_order, cut, days_and_hours) for cut in (None, *cuts)]
     return ranges
 
 

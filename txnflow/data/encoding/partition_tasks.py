@@ -4,9 +4,10 @@
 2. By bucket: compute the counterparties' features.
 3. By range of entities: merge the segments, compute the other features, and write a slice of each file.
 
-A task that has finished leaves a marker file, and is not run again.
+A task yields the files that it writes. Once they are on the disk it gets a marker file, and is not run again.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -109,19 +110,27 @@ class PartitionTasks:
         ]
 
     def run(self, task: Task) -> None:
+        self.finish(task, self.compute(task))
+
+    def compute(self, task: Task) -> list[Path]:
         name, *arguments = task
-        getattr(self, name)(*arguments)
+        return list(getattr(self, name)(*arguments))
+
+    def finish(self, task: Task, files: list[Path]) -> None:
+        if self.is_durable:
+            for path in (*files, self.folder):
+                sync(path)
         self.marker(task).touch()
 
     def marker(self, task: Task) -> Path:
         return self.folder / f"{'-'.join(map(str, task))}.done"
 
-    def by_time(self, number: int, start: int) -> None:
+    def by_time(self, number: int, start: int) -> Iterator[Path]:
         segment = self.segments[number]
         rows = np.arange(start, min(start + _ROW_GROUPS_AT_ONCE * BATCH_ROWS, segment.rows))
         fields = {name: values[start : rows[-1] + 1] for name, values in open_columns(segment.folder / FIELDS).items()}
         labels = self._labels_of(segment, rows, fields)
-        self._write(_LABEL_TIMES, segment.start + start, labels)
+        yield self._write(_LABEL_TIMES, segment.start + start, labels)
         if not self._shuffle_columns:
             return
         columns = fields | labels | {"row": self.ranges.numbers(number, rows)}
@@ -132,25 +141,26 @@ class PartitionTasks:
             present = np.flatnonzero(is_in_reach & (fields["keys"][:, column] != 0))
             bucket = (fields["keys"][present, column] % buckets).astype(np.int16)
             records = event_records(columns, present[bucket.argsort(kind="stable")])
-            self._save(f"dealt-{column}-{number}-{start}", records)
-            self._save(f"ends-{column}-{number}-{start}", np.append(0, np.bincount(bucket, minlength=buckets).cumsum()))
+            yield self._save(f"dealt-{column}-{number}-{start}", records)
+            ends = np.append(0, np.bincount(bucket, minlength=buckets).cumsum())
+            yield self._save(f"ends-{column}-{number}-{start}", ends)
 
-    def by_counterparty(self, column: int, bucket: int) -> None:
+    def by_counterparty(self, column: int, bucket: int) -> Iterator[Path]:
         events = self._read_bucket(column, bucket)
         wanted = np.flatnonzero(events["wanted"])
         wanted = wanted[events["row"][wanted].argsort()]
         slots = np.empty(len(events), np.int64)
         slots[wanted] = np.arange(len(wanted))
-        self._save(f"rows-{column}-{bucket}", events["row"][wanted])
+        yield self._save(f"rows-{column}-{bucket}", events["row"][wanted])
         for number, group in enumerate(self.spec.groups):
             if group.key_columns == [column]:
                 values = np.empty((len(wanted), len(group.features)), np.float32)
                 past = self._read_bucket(0, bucket) if group.as_entity else events
                 for rows, chunk in compute_group(group, past, events):
                     values[slots[rows]] = chunk
-                self._save(f"values-{number}-{bucket}", values)
+                yield self._save(f"values-{number}-{bucket}", values)
 
-    def by_entity(self, number: int) -> None:
+    def by_entity(self, number: int) -> Iterator[Path]:
         """The range's rows are read one segment after another, and `order` merges them."""
         starts = self.ranges.cuts[:, number]
         ends = self.ranges.cuts[:, number + 1]
@@ -170,7 +180,7 @@ class PartitionTasks:
         is_first = np.diff(entity, prepend=-1) > 0
         elapsed = np.diff(inputs["time"], prepend=0)
         self.spec.tokenizer.encode_gaps(inputs["tokens"], inputs["values"], elapsed, is_first)
-        self._write(SEQUENCES, first_row, inputs | {"entity": entity + self.ranges.first_entities[number]})
+        yield self._write(SEQUENCES, first_row, inputs | {"entity": entity + self.ranges.first_entities[number]})
 
         label_times = open_columns(self.folder / _LABEL_TIMES)
         columns = {name: values.take(place, axis=0) for name, values in label_times.items()}
@@ -180,7 +190,7 @@ class PartitionTasks:
             labels[PLACE] = place
             if ATTRIBUTE_FEATURES in columns:
                 labels[ATTRIBUTE_FEATURES] = columns[ATTRIBUTE_FEATURES]
-        self._write(LABELS, first_row, labels)
+        yield self._write(LABELS, first_row, labels)
         if self.cached_segments == len(self.segments):
             return
 
@@ -190,7 +200,8 @@ class PartitionTasks:
         features = self._features(Sequences(entity, **inputs), columns, first_row + skipped, len(order) - skipped)
         for index in range(self.cached_segments, len(self.segments)):
             of_segment, features = np.split(features, [ends[index] - starts[index]])
-            self._write(features_file(index) if self.is_segmented else LABELS, starts[index], {"context": of_segment})
+            name = features_file(index) if self.is_segmented else LABELS
+            yield self._write(name, starts[index], {"context": of_segment})
 
     def _features(self, sequences: Sequences, columns: Columns, first_row: int, count: int) -> np.ndarray:
         """Of a range's last `count` rows before they were merged. `row` is an event's place among those."""
@@ -274,15 +285,15 @@ class PartitionTasks:
             chunks.append(self._load(f"dealt-{column}-{number}-{start}")[first:end])
         return np.concatenate(chunks)
 
-    def _write(self, name: str, start: int, columns: Columns) -> None:
+    def _write(self, name: str, start: int, columns: Columns) -> Path:
         write_rows(self.folder / name, start, columns)
-        if self.is_durable:
-            sync(self.folder / name)
+        return self.folder / name
 
-    def _save(self, name: str, array: np.ndarray) -> None:
-        with replacing(self.folder / name, self.is_durable) as temporary, temporary.open("wb") as file:
+    def _save(self, name: str, array: np.ndarray) -> Path:
+        with replacing(self.folder / name, durable=False) as temporary, temporary.open("wb") as file:
             np.lib.format.write_array_header_2_0(file, np.lib.format.header_data_from_array_1_0(array))
             file.write(array.ravel().view(np.uint8).data)  # numpy's own writing does not say that a disk is full
+        return self.folder / name
 
     def _load(self, name: str) -> np.ndarray:
         return np.asarray(np.load(self.folder / name, mmap_mode="r"))

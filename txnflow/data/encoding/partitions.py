@@ -2,7 +2,9 @@
 
 import math
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import partial
 from itertools import takewhile
 from pathlib import Path
@@ -10,7 +12,7 @@ from pathlib import Path
 from txnflow.data.database import one
 from txnflow.data.distributed_query import DistributedQuery
 from txnflow.data.encoding.entity_ranges import EntityRanges
-from txnflow.data.encoding.partition_tasks import EncodingSpec, PartitionTasks
+from txnflow.data.encoding.partition_tasks import EncodingSpec, PartitionTasks, Task
 from txnflow.data.encoding.segments import Segment
 from txnflow.data.shards import Shard, Shards
 from txnflow.features.feature_groups import feature_specs
@@ -64,20 +66,32 @@ def encode_events(
     rounds = tasks.rounds()
     total = sum(map(len, rounds))
     done = 0
-    for task_round in rounds:
-        unfinished = [task for task in task_round if not tasks.marker(task).exists()]
-        done += len(task_round) - len(unfinished)
-        for _ in executor.map(tasks.run, unfinished):
-            done += 1
-            on_progress(done / total)
-    list(executor.map(partial(_cache_features, runner.cache, scratch), list(enumerate(keys))[cached:]))
     names = (SEQUENCES, LABELS)
-    checksums = dict(zip(names, executor.map(checksum, [scratch / name for name in names]), strict=True))
+    with _finishing_in_background(tasks) as run_here:
+        for task_round in rounds:
+            unfinished = [task for task in task_round if not tasks.marker(task).exists()]
+            done += len(task_round) - len(unfinished)
+            # On a cluster, only the node that wrote a file can sync it.
+            for _ in executor.map(tasks.run if executor.ray else run_here, unfinished):
+                done += 1
+                on_progress(done / total)
+        list(executor.map(partial(_cache_features, runner.cache, scratch), list(enumerate(keys))[cached:]))
+        checksums = dict(zip(names, executor.map(checksum, [scratch / name for name in names]), strict=True))
     created.unlink()
     for name in names:
         (scratch / name).replace(folder / name)
     shutil.rmtree(folder / TASK_OUTPUTS, ignore_errors=True)
     return checksums | _link_from_cache(runner.cache, segments, keys, folder)
+
+
+@contextmanager
+def _finishing_in_background(tasks: PartitionTasks) -> Iterator[Callable[[Task], None]]:
+    """As `tasks.run`, but another thread waits for the disk, so that the core can go on to the next task."""
+    finishing: list[Future[None]] = []
+    with ThreadPoolExecutor(1, "sync") as pool:
+        yield lambda task: finishing.append(pool.submit(tasks.finish, task, tasks.compute(task)))
+    for future in finishing:
+        future.result()
 
 
 def _feature_keys(spec: EncodingSpec, events: Shards, segments: list[Segment], runner: DistributedQuery) -> list[str]:

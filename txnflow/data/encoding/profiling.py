@@ -105,7 +105,7 @@ def profile_inputs(
     sequences = Sequences.open(folder)
     rows = _sample_rows(sequences, periods)
     time = sequences.time[rows]
-    features = dict(zip(feature_names(spec.groups), Examples.open(folder).context[rows].T, strict=False))
+    features = dict(zip(feature_names(spec.groups), Examples.open(folder).context[rows].T.copy(), strict=False))
     return InputProfile(
         first_day=first_day,
         counts={name: DailyRate.fit(daily) for name, daily in counts.items()},

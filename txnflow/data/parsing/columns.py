@@ -7,7 +7,15 @@ from typing import Self
 from txnflow.config.data import Column, DataConfig
 from txnflow.data.headers import quoted
 from txnflow.data.parsing.numbers import NumberSurvey, decimal_mark, read_number, survey_numbers
-from txnflow.data.parsing.text import MISSING, find_words, present, read_text, space_format, with_spellings
+from txnflow.data.parsing.text import (
+    MISSING,
+    find_words,
+    mark_clean_columns,
+    present,
+    read_text,
+    space_format,
+    with_spellings,
+)
 from txnflow.data.parsing.timestamps import TimeColumns, is_placeholder, read_time
 from txnflow.data.table import RowParser, Table
 
@@ -34,7 +42,9 @@ class Columns:
         formats: Mapping[str, str] | None,
     ) -> Self:
         """`keys` are the columns that identify a row. A model's `formats` settle what the table leaves open."""
-        words = _words(table, [*keys, *(column.name for column in columns if not column.is_number)], keys, formats)
+        texts = [*keys, *(column.name for column in columns if not column.is_number)]
+        table = mark_clean_columns(table, texts)
+        words = _words(table, texts, keys, formats)
         for column in columns if formats is None else ():
             if listed := _listed_words(column):
                 words[column.name] = sorted(listed.union(words[column.name]))

@@ -1,11 +1,12 @@
 """Values as text. An id or a category has one spelling, however its file stored it."""
 
+import re
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 from txnflow.data.database import literal
-from txnflow.data.table import INTEGER_TYPES, RowParser, SourceColumn, Table, is_numeric
+from txnflow.data.table import INTEGER_TYPES, Batch, RowParser, SourceColumn, Table, is_numeric
 
 MAX_VALUE_BYTES = 65_536
 MISSING = ("", "-", "--", "?", "na", "n/a", "n.a.", "#n/a", "<na>", "nan", "nat", "null", "(null)", "none", "\\n")
@@ -14,6 +15,9 @@ FOLDED_SPACES = {"spaces": "folded"}
 
 _LONGEST = max(map(len, MISSING))
 _FIRST_LETTERS = tuple(sorted({ord(letter) for word in MISSING for letter in word[:1] + word[:1].upper()}))
+_SPECIAL_WORDS = "|".join(re.escape(word) for word in (*MISSING, "true", "false") if word)
+_NEEDS_CLEANING = rf"[^ -~]|^[ =]| $|^(?i:{_SPECIAL_WORDS})$|^-?\d+[.,eE][-\d.,+eE]*$"
+"""It must match every text that `read_text` changes or refuses, but for an empty one and one that is too long."""
 _SPACE = r"[\s\pZ\x00\x{200B}\x{FEFF}]"
 # The whole numbers that a float holds exactly.
 _EXACT_BELOW = {"FLOAT": 2**24, "DOUBLE": 2**53}
@@ -44,12 +48,39 @@ def trimmed(parser: RowParser, name: str) -> str:
 
 def present(parser: RowParser, name: str) -> str:
     """Trimmed text, or NULL for any spelling of missing."""
+    column = parser.column(name)
+    if column.is_clean:
+        return parser.let(f"nullif({column.sql}, '')")
     text = trimmed(parser, name)
     missing = ", ".join(map(literal, MISSING))
-    kept = "".join(f" OR {text} = {literal(word)}" for word in parser.column(name).words)
+    kept = "".join(f" OR {text} = {literal(word)}" for word in column.words)
     return parser.let(
         f"CASE WHEN strlen({text}) > {_LONGEST}{kept} THEN {text} WHEN lower({text}) NOT IN ({missing}) THEN {text} END"
     )
+
+
+def mark_clean_columns(table: Table, names: Collection[str]) -> Table:
+    """The table, with `is_clean` set wherever it holds for one of these columns in a batch."""
+
+    def texts(batch: Batch) -> dict[str, SourceColumn]:
+        return {name: column for name, column in batch.columns.items() if name in names and column.type == "VARCHAR"}
+
+    def query(batch: Batch) -> str:
+        findings = (
+            f"bool_or(regexp_matches({value}, '{_NEEDS_CLEANING}')) OR max(strlen({value})) > {MAX_VALUE_BYTES}"
+            for value in (column.sql for column in texts(batch).values())
+        )
+        return f"SELECT [{', '.join(findings)}] FROM ({batch.query})"
+
+    results = iter(table.query_batches([query(batch) for batch in table.batches if texts(batch)]))
+    batches = []
+    for batch in table.batches:
+        columns = dict(batch.columns)
+        [(findings,)] = next(results) if texts(batch) else [([],)]
+        for name, needs_cleaning in zip(texts(batch), findings, strict=True):
+            columns[name] = replace(columns[name], is_clean=not needs_cleaning)
+        batches.append(replace(batch, columns=columns))
+    return replace(table, batches=batches)
 
 
 def find_words(table: Table, names: Sequence[str]) -> dict[str, list[str]]:
@@ -59,7 +90,8 @@ def find_words(table: Table, names: Sequence[str]) -> dict[str, list[str]]:
     text_columns = []
     queries = []
     for batch in table.batches:
-        if texts := [name for name in words if batch.has_nulls and batch.columns[name].type == "VARCHAR"]:
+        texts = [name for name in words if batch.has_nulls and batch.columns[name].type == "VARCHAR"]
+        if texts := [name for name in texts if not batch.columns[name].is_clean]:
             aggregates = (
                 f"list(DISTINCT {value}) FILTER (ascii({value}) IN {_FIRST_LETTERS} AND lower({value}) IN ({missing}))"
                 for value in (batch.columns[name].sql for name in texts)
@@ -99,7 +131,7 @@ def read_text(parser: RowParser, name: str) -> str:
     """`_read_spelling`, with a no-break space or the like as an ordinary one."""
     text = _read_spelling(parser, name)
     column = parser.column(name)
-    if not column.folds_spaces or is_numeric(column.type):
+    if column.is_clean or not column.folds_spaces or is_numeric(column.type):
         return text
     return parser.let(rf"if(strlen({text}) = length({text}), {text}, regexp_replace({text}, '\p{{Zs}}', ' ', 'g'))")
 
@@ -121,6 +153,8 @@ def _read_spelling(parser: RowParser, name: str) -> str:
         return parser.let(rf"regexp_replace({value}::VARCHAR, '\.0+$', '')")
 
     text = present(parser, name)
+    if column.is_clean:
+        return text
     marked = parser.let(f"contains({text}, '.') OR contains({text}, ',') OR contains({text}, '+')")
     exponent = parser.let(rf"CASE WHEN {marked} THEN regexp_full_match({text}, '-?\d([.,]\d+)?[eE]\+\d+') END")
     number = parser.let(f"CASE WHEN {exponent} THEN try_cast(replace({text}, ',', '.') AS DOUBLE) END")
