@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import lru_cache
+from typing import Any
 from zlib import crc32
 
 import numpy as np
@@ -137,11 +138,24 @@ def _cut(sequences: Sequences, rows: np.ndarray, length: int, lookback: int) -> 
     is_new[1:] = (entity[1:] != entity[:-1]) | (fortnight[1:] != fortnight[:-1])
     block = np.cumsum(is_new) - 1
     opening, earliest = first_row_from(sequences, entity[is_new], fortnight[is_new] - [[0], [lookback]])[:, block]
-    stride = length // 2
-    stride_start = opening + (rows - opening) // stride * stride
-    is_new[1:] |= stride_start[1:] != stride_start[:-1]
-    start = np.maximum(stride_start - (length - stride), earliest)
+    full_start = _full_window_start(rows, opening, length)
+    is_new[1:] |= full_start[1:] != full_start[:-1]
+    start = np.maximum(full_start, earliest)
     return np.array([start[is_new], rows[is_new], rows[np.concatenate([is_new[1:], is_new[:1]])] + 1])
+
+
+def _full_window_start(rows: Any, opening: Any, length: int) -> Any:
+    """Where each row's window starts if the history is long enough. `opening` is its fortnight's first row."""
+    stride = length // 2
+    return opening + (rows - opening) // stride * stride - (length - stride)
+
+
+def scoring_window_start(sequences: Sequences, row: int, length: int, lookback: int) -> int:
+    """`ScoringWindows.start` for a single row, in far fewer calls."""
+    first = int(sequences.entity.searchsorted(sequences.entity[row]))
+    fortnight = sequences.time.item(row) // FORTNIGHT * FORTNIGHT
+    opening, earliest = sequences.time[first:row].searchsorted([fortnight, fortnight - lookback]).tolist()
+    return max(_full_window_start(row, first + opening, length), first + earliest)
 
 
 class RandomStream(IntEnum):

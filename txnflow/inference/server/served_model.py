@@ -24,11 +24,11 @@ from txnflow.inference.bundle.model import StoredModel
 from txnflow.inference.cutoff_examples import target_reach
 from txnflow.inference.explainers import EventExplainer, EventTargetExplainer
 from txnflow.inference.server.online_features import OnlineFeatureState
+from txnflow.inference.server.replayed_inputs import ReplayedInputs, single_event_network
 from txnflow.inference.server.request_parser import RequestParser
 from txnflow.inference.server.side_tables import SideTables, read_side_tables, source_versions, with_target_columns
 from txnflow.inference.server.state import SCRATCH, Event, EventBatch, ServerState
 from txnflow.inference.validation.findings import Finding
-from txnflow.prediction.anchors import EventInputs
 
 
 class ServedModel:
@@ -147,6 +147,8 @@ class ServedModel:
             )
         for task in self.model.tasks.values():
             task.load()
+        on_events = {None: self._fraud, **self.model.event_targets}
+        self._single_event_networks = {name: single_event_network(task) for name, task in on_events.items() if task}
         if batch and self._fraud:
             last_columns = self.columns(EventBatch(row=batch.row[-1:], time=batch.time[-1:]), set())
             self.answers(np.array([len(self.features) - 1]), last_columns, [0])
@@ -187,7 +189,7 @@ class ServedModel:
         if not (self._fraud and self._policy):
             return answers
         sequences, examples, order = self.features.inputs(rows, self._encode_attributes(columns))
-        inputs = EventInputs(sequences, examples)
+        inputs = ReplayedInputs(sequences, examples, self._single_event_networks[None])
         scores = self._fraud.scores(inputs, np.arange(len(rows)), self.config.runtime)
         amounts = np.array(columns["n0"], np.float64)[order] if self.config.data.amount else None
         alerts = self._policy.alerts(scores, amounts)
@@ -216,7 +218,7 @@ class ServedModel:
         predicted = task.linear_model.predict(token_bags(self.model.tokenizer, sequences, examples.rows(numbers)))
         keyed = features.keyed_events(rows[order])
         context = encoder.encode(examples.context[numbers], encoder.histories(labels), keyed, predicted)
-        inputs = EventInputs(sequences, replace(examples, context=context))
+        inputs = ReplayedInputs(sequences, replace(examples, context=context), self._single_event_networks[name])
         answers = pa.table(
             task.output.prediction_columns(task.scores(inputs, numbers, self.config.runtime))
         ).to_pylist()
