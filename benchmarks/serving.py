@@ -1,11 +1,12 @@
 """The server on the Handbook's table, over HTTP on loopback, with the load generator on the same cores.
 
-MODEL is a run of benchmarks/configs/handbook.yaml.
+MODEL is a run of benchmarks/configs/handbook.yaml. With --against, both versions must be able to load it.
 """
 
 import argparse
 import asyncio
 import json
+import os
 import random
 import subprocess
 import sys
@@ -14,8 +15,9 @@ import threading
 import time
 import warnings
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from datetime import datetime, timedelta
+from functools import partial
 from http.client import HTTPConnection, HTTPException
 from itertools import cycle, takewhile
 from pathlib import Path
@@ -25,6 +27,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
+from releases import CURRENT, add_against_option, versions
 
 import txnflow
 
@@ -36,14 +39,21 @@ LABEL = "TX_FRAUD"
 TEST_START = datetime(2018, 8, 8)
 BUSY_ID = 999_999
 CLIENTS = 32
+TURNS = 10
+EVENTS_PER_TURN = 500
 Event = dict[str, Any]
 
 
 class Server:
-    def __init__(self, model: str, state: Path, *options: object) -> None:
+    def __init__(self, model: str, state: Path, *options: object, version: dict[str, str] | None = None) -> None:
         command = ["-m", "txnflow", "serve", "--model", model, "--state", state, "--port", 0, "--json", *options]
         started = time.perf_counter()
-        self.process = subprocess.Popen([sys.executable, *map(str, command)], stdout=subprocess.PIPE, text=True)
+        self.process = subprocess.Popen(
+            [sys.executable, *map(str, command)],
+            stdout=subprocess.PIPE,
+            text=True,
+            env=os.environ | (version or {}),
+        )
         reply = json.loads("".join(takewhile("}\n".__ne__, self.process.stdout)) + "}")
         self.seconds = round(time.perf_counter() - started, 1)
         self.events = reply["events"]
@@ -72,7 +82,7 @@ class Server:
 
 def milliseconds(seconds: list[float]) -> dict[str, float]:
     return {
-        name: round(1000 * np.quantile(seconds, share), 1) for name, share in (("median_ms", 0.5), ("p99_ms", 0.99))
+        name: round(1000 * np.quantile(seconds, share), 2) for name, share in (("median_ms", 0.5), ("p99_ms", 0.99))
     }
 
 
@@ -106,30 +116,48 @@ def with_busy_groups(history: pa.Table) -> pa.Table:
     return history
 
 
+def one_caller(model: str, table: pa.Table, folder: Path, against: str | None) -> dict[str, Any]:
+    """One event a request. The versions take turns at the same events, with the same model and history."""
+    pq.write_table(table.filter(pc.field(TIME) < TEST_START), folder / "past.parquet")
+    events = table.filter(pc.field(TIME) >= TEST_START).slice(0, TURNS * EVENTS_PER_TURN).to_pylist()
+    with versions(against) as environments, ExitStack() as stack:
+        servers = {}
+        for number, (name, version) in enumerate(environments.items()):
+            server = Server(model, folder / f"caller-{number}", "--history", folder / "past.parquet", version=version)
+            servers[name] = stack.enter_context(server)
+        os.sync()  # the disk would still be busy with the histories
+        seconds: dict[str, list[float]] = {name: [] for name in servers}
+        for start in range(0, len(events), EVENTS_PER_TURN):
+            for name, server in servers.items():
+                seconds[name] += map(server.timed, events[start : start + EVENTS_PER_TURN])
+    figures = {name: milliseconds(of_version) for name, of_version in seconds.items()}
+    if against:
+        ratios = {key.removesuffix("_ms"): figures[against][key] / own for key, own in figures[CURRENT].items()}
+        figures["times_as_fast"] = {key: round(ratio, 2) for key, ratio in ratios.items()}
+    return figures
+
+
 def speed(model: str, table: pa.Table, folder: Path) -> dict[str, Any]:
     history = table.filter(pc.field(TIME) < TEST_START)
     week = table.filter(pc.field(TIME) >= TEST_START)
     pq.write_table(with_busy_groups(history), folder / "history.parquet")
-    events = week.slice(0, 20_000).to_pylist()
+    events = week.slice(0, 17_000).to_pylist()
     figures = {}
     with Server(model, folder / "speed", "--history", folder / "history.parquet") as server:
-        figures["one_at_a_time"] = milliseconds([server.timed(event) for event in events[:3_000]])
         kinds = {"typical": {}, "busy_entity": {ENTITY: BUSY_ID}, "busy_merchant": {COUNTERPARTY: BUSY_ID}}
         latencies: dict[str, list[float]] = {kind: [] for kind in kinds}
-        for event, kind in zip(events[3_000:3_900], cycle(kinds)):
+        for event, kind in zip(events[:900], cycle(kinds)):
             latencies[kind].append(server.timed(event | kinds[kind]))
         typical = np.median(latencies.pop("typical"))
         figures["latency_over_usual"] = {kind: round(np.median(latencies[kind]) / typical, 2) for kind in latencies}
-        figures["sustained"] = asyncio.run(sustained(server.port, events[4_000:]))
+        figures["sustained"] = asyncio.run(sustained(server.port, events[900:]))
     loaded = txnflow.load_model(model)
     seconds = []
     for event in events[:3]:
         started = time.perf_counter()
         loaded.score(event, history=folder / "history.parquet")
         seconds.append(time.perf_counter() - started)
-    return figures | {
-        "times_faster_than_model_score": round(1000 * min(seconds) / figures["one_at_a_time"]["median_ms"])
-    }
+    return figures | {"times_faster_than_model_score": round(min(seconds) / typical)}
 
 
 def starting(model: str, table: pa.Table, folder: Path) -> dict[str, Any]:
@@ -203,11 +231,13 @@ def kills(model: str, table: pa.Table, folder: Path, count: int = 20) -> dict[st
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (speed, starting, kills)}
+    parts = {part.__name__: part for part in (one_caller, speed, starting, kills)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", metavar="MODEL")
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
+    add_against_option(parser)
     arguments = parser.parse_args()
+    parts["one_caller"] = partial(one_caller, against=arguments.against)
     columns = [ID, TIME, ENTITY, COUNTERPARTY, "TX_AMOUNT", LABEL]
     table = pq.read_table(Path(__file__).parent / "data" / "handbook.parquet", columns=columns)
     table = table.sort_by([(TIME, "ascending"), (ID, "ascending")])

@@ -18,10 +18,10 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 Arrays = dict[str, np.ndarray]
 Step = Callable[[], object]
 
-_NAMES_WITH_OUT = """add addcmul addmm bmm cat div eq gather index_select le log log1p mean minimum mm mul nan_to_num
-    rsqrt stack sub sum where"""
+_NAMES_WITH_OUT = """_log_softmax add addcmul addmm bmm cat div eq gather index_select le log log1p mean minimum mm
+    mul nan_to_num rsqrt stack sub sum where"""
 _WITH_OUT = {name: getattr(torch, name) for name in _NAMES_WITH_OUT.split()}
-_WITH_OUT["linalg_vector_norm"] = torch.linalg.vector_norm
+_WITH_OUT |= {"linalg_vector_norm": torch.linalg.vector_norm, "silu": torch._C._nn.silu}
 """The common operations, as functions that write into `out`. Any other is replayed too, at the cost of a copy."""
 
 

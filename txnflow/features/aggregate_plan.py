@@ -22,6 +22,7 @@ _PRIOR_LABELS = 5
 """So many genuine labels are added to a group's, so that one fraud in one is not a rate of 100%."""
 _ROUNDED_COUNT = Unit("about", lambda value: np.expm1(3 * value))
 _SHRUNK_SHARE = Unit("share", lambda value: value * value / 4)
+_NUMBER = Unit("number", float)
 _SURGE = 3.0
 """In standard deviations. A smaller excess of frauds is chance, and would only identify a moment."""
 
@@ -45,13 +46,19 @@ class AggregatePlan(Document):
 
     def _covered_span(self, history: GroupHistory) -> np.ndarray:
         """How much of the longest window has passed since the table began, in whole days."""
-        return np.minimum((np.maximum(history.queries.time - self.began, 0) // DAY + 1) * DAY, history.settings.longest)
+        if "covered" not in history.shared:
+            days = np.maximum(history.queries.time - self.began, 0) // DAY + 1
+            history.shared["covered"] = np.minimum(days * DAY, history.settings.longest)
+        return history.shared["covered"]
 
     def _is_busy(self, history: GroupHistory) -> np.ndarray:
         """The last day is left out if there are more, because a burst is what the detail is for."""
-        covered = self._covered_span(history)
-        last_day = np.where(covered > 2 * DAY, history.timeline.count(DAY), 0)
-        return (history.timeline.count(history.settings.longest) - last_day) * DAY > self.busy * covered
+        if "is_busy" not in history.shared:
+            covered = self._covered_span(history)
+            last_day = np.where(covered > 2 * DAY, history.timeline.count(DAY), 0)
+            earlier = history.timeline.count(history.settings.longest) - last_day
+            history.shared["is_busy"] = earlier * DAY > self.busy * covered
+        return history.shared["is_busy"]
 
     def _longest_full_window(self, history: GroupHistory) -> int:
         """The longest window that is full for most of training, or else the shortest."""
@@ -63,11 +70,11 @@ class AggregatePlan(Document):
         labels = history.labels
         rate = history.timeline.count(longest) * (longest / self._covered_span(history))
         feature = activity_feature("how common", "recent events {at}", _ROUNDED_COUNT)
-        yield feature._replace(tier=Tier.SUMMARY), np.rint(4 * np.log1p(rate)) / 12
+        yield feature.having(tier=Tier.SUMMARY), np.rint(4 * np.log1p(rate)) / 12
         frauds = labels.total(history.cumulative_frauds, longest)
         description = "the share of known frauds {at}, shrunk toward zero"
         feature = label_feature("share of known frauds", description, _SHRUNK_SHARE)
-        yield feature._replace(tier=Tier.SUMMARY), 2 * np.sqrt(frauds / (labels.count(longest) + _PRIOR_LABELS))
+        yield feature.having(tier=Tier.SUMMARY), 2 * np.sqrt(frauds / (labels.count(longest) + _PRIOR_LABELS))
         if len(history.settings.windows) > 1:
             window, span = list(history.settings.windows.items())[-2]
             recent_frauds = labels.total(history.cumulative_frauds, span)
@@ -78,7 +85,7 @@ class AggregatePlan(Document):
             surge = np.where(earlier_labels >= _PRIOR_LABELS, np.rint(np.maximum(excess - _SURGE, 0)), 0)
             description = f"how far known frauds {{at}} in {in_words(window)} are above their usual"
             feature = label_feature(f"surge of known frauds in {window}", description)
-            yield feature._replace(tier=Tier.SUMMARY), np.log1p(surge)
+            yield feature.having(tier=Tier.SUMMARY), np.log1p(surge)
 
     def detail(self, history: GroupHistory) -> Features:
         is_busy = self._is_busy(history)
@@ -107,7 +114,7 @@ class AggregatePlan(Document):
                 description = f"distinct {plural} {{at}} in {{window}}"
                 yield activity_feature(f"distinct {noun} in {window}", description, LOG_COUNT, span), np.log1p(count)
         name = f"distinct {noun} per event"
-        feature = activity_feature(name, f"{name} {{at}}", Unit("number", float)).having(Trait.MISSING_WHEN_BUSY)
+        feature = activity_feature(name, f"{name} {{at}}", _NUMBER).having(Trait.MISSING_WHEN_BUSY)
         yield feature, counts[-1] / (history.timeline.count(history.settings.longest) + 1)
 
     def pair(self, history: GroupHistory) -> Features:

@@ -7,7 +7,7 @@ and labels that arrive out of order are binary searches here, and awkward as SQL
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -66,6 +66,7 @@ class Timeline:
         self._query_time = queries.time
         self._time = time if len(time) else np.zeros(1, np.int64)
         self._starts: dict[int, np.ndarray] = {}
+        self._counts: dict[int, np.ndarray] = {}
 
     @cached_property
     def end(self) -> np.ndarray:
@@ -77,7 +78,9 @@ class Timeline:
         return self._starts[span]
 
     def count(self, span: int) -> np.ndarray:
-        return self.end - self.start(span)
+        if span not in self._counts:
+            self._counts[span] = self.end - self.start(span)
+        return self._counts[span]
 
     def total(self, cumulative: np.ndarray, span: int) -> np.ndarray:
         return cumulative[self.end] - cumulative[self.start(span)]
@@ -109,6 +112,8 @@ class GroupHistory:
         self.is_fraud = order >= len(cleared)
         self.labels = Timeline(events.group[self.label_rows], known_at[order], queries, stride)
         self.cumulative_frauds = _cumulative(self.is_fraud)
+        self.shared: dict[str, np.ndarray] = {}
+        """What several functions of features need, and the first has computed."""
 
     @cached_property
     def amounts(self) -> "_Amounts":
@@ -141,7 +146,11 @@ def _cumulative(values: np.ndarray) -> np.ndarray:
 
 
 def _mean(total: np.ndarray, count: np.ndarray) -> np.ndarray:
-    return total / np.where(count > 0, count, np.nan)
+    return total / _divisor(count)
+
+
+def _divisor(count: np.ndarray) -> np.ndarray:
+    return np.where(count, count, np.nan)
 
 
 def _clipped(amounts: np.ndarray) -> np.ndarray:
@@ -150,6 +159,13 @@ def _clipped(amounts: np.ndarray) -> np.ndarray:
 
 def _log_amount(amounts: np.ndarray) -> np.ndarray:
     return np.arcsinh(4 * amounts)
+
+
+class _Mean(NamedTuple):
+    divisor: np.ndarray
+    """It turns a sum in fixed point into a mean."""
+    value: np.ndarray
+    log_value: np.ndarray
 
 
 class _Amounts:
@@ -161,23 +177,26 @@ class _Amounts:
         self._amounts = _clipped(np.where(is_present, amounts, 0))
         self._counts = _cumulative(is_present)
         self._sums = _cumulative(np.rint(self._amounts * _FIXED_POINT))
-        self._log_means: dict[int, np.ndarray] = {}
+        self._means: dict[int, _Mean] = {}
 
     def log_mean(self, span: int) -> np.ndarray:
-        if span not in self._log_means:
-            self._log_means[span] = _log_amount(self._average(self._sums, span))
-        return self._log_means[span]
+        return self._mean(span).log_value
 
     def z_scores(self, amounts: np.ndarray, span: int) -> np.ndarray:
         """How far `amounts` lie from the mean, in standard deviations, with the large distances compressed."""
-        mean = self._average(self._sums, span)
-        square = self._average(_cumulative(np.rint(self._amounts**2 * _FIXED_POINT)), span)
+        divisor, mean, _ = self._mean(span)
+        square = self._timeline.total(_cumulative(np.rint(self._amounts**2 * _FIXED_POINT)), span) / divisor
         return np.arcsinh((amounts - mean) / (np.sqrt(np.maximum(square - mean**2, 0)) + 0.05))
 
-    def _average(self, sums: np.ndarray, span: int) -> np.ndarray:
-        return _mean(self._timeline.total(sums, span), self._timeline.total(self._counts, span)) / _FIXED_POINT
+    def _mean(self, span: int) -> _Mean:
+        if span not in self._means:
+            divisor = _divisor(self._timeline.total(self._counts, span)) * _FIXED_POINT
+            value = self._timeline.total(self._sums, span) / divisor
+            self._means[span] = _Mean(divisor, value, _log_amount(value))
+        return self._means[span]
 
 
+@cache
 def _feature(
     group: str, name: str, text: str = "", unit: Unit | None = None, span: int | None = None, reads_frauds: bool = False
 ) -> FeatureSpec:

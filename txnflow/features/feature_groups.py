@@ -73,7 +73,7 @@ class FeatureGroup:
         """No event further back than this changes a value, but for `late_reach`."""
         return max(feature.look_back or 0 for feature in self.features) + self.margin
 
-    @property
+    @cached_property
     def key_columns(self) -> list[int]:
         """`by`, as columns of `keys`, which has the entity and then each counterparty."""
         return [0 if name == "entity" else 1 + int(name[1:]) for name in self.by]

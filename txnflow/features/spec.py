@@ -7,6 +7,7 @@ names and formula versions of its features and gets exactly those, so a new feat
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from enum import Enum, IntEnum, auto
+from functools import lru_cache
 from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
@@ -60,7 +61,7 @@ ROOT_SHARE = Unit("share", np.square)
 
 
 class FeatureSpec(NamedTuple):
-    """A named tuple, because the server makes these for every request."""
+    """A named tuple, which is quick to hash: the server declares features for every request, through caches."""
 
     name: str
     group: str
@@ -79,8 +80,9 @@ class FeatureSpec(NamedTuple):
     reads_frauds: bool = False
     """Whether it depends on fraud labels, which a target does without."""
 
-    def having(self, *traits: Trait) -> "FeatureSpec":
-        return self._replace(traits=traits)
+    @lru_cache(1024)  # noqa: B019
+    def having(self, *traits: Trait, tier: Tier | None = None) -> "FeatureSpec":
+        return self._replace(traits=traits, tier=self.tier if tier is None else tier)
 
     def describe(self, entity: str = "entity") -> str:
         return self.description.replace(ENTITY, entity)

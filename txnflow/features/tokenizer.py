@@ -149,7 +149,12 @@ class NumberField(FieldEncoder):
         return EncodedColumn(self.tokens(numbers), self.values(numbers))
 
     def tokens(self, numbers: np.ndarray) -> np.ndarray:
-        return np.where(np.isnan(numbers), MISSING, 1 + np.searchsorted(self.edges, numbers, side="right"))
+        return np.where(np.isnan(numbers), MISSING, 1 + np.frombuffer(self._edge_bytes).searchsorted(numbers, "right"))
+
+    @cached_property
+    def _edge_bytes(self) -> bytes:
+        """An array among a model's attributes would break its comparison with another."""
+        return np.array(self.edges, np.float64).tobytes()
 
     def values(self, numbers: np.ndarray) -> np.ndarray:
         """Linear near the centre and logarithmic in the tails; 0 where missing."""
@@ -330,7 +335,7 @@ class TextField(CategoryField):
 
     @cached_property
     def _vector_bytes(self) -> bytes:
-        """An array among a model's attributes would break its comparison with another."""
+        """As `NumberField._edge_bytes`."""
         return np.frombuffer(base64.b64decode(self.vectors), "<f2").astype(np.float32).tobytes()
 
     @cached_property
@@ -483,7 +488,7 @@ class Tokenizer(Document):
 
     def place(self, field: FieldEncoder) -> int:
         """A field's column in `Sequences.tokens` and, if it has a value, in `Sequences.values`."""
-        return next(place for place, other in enumerate(self.fields) if other is field)
+        return list(map(id, self.fields)).index(id(field))
 
     def encode(self, events: EventColumns) -> dict[str, np.ndarray]:
         """The `tokens`, `values` and any `ngrams` of `Sequences`. The gap needs other events: see `encode_gaps`."""

@@ -34,7 +34,7 @@ class Clock:
         self._times = np.concatenate([self._times, np.fromiter(times, np.int64)])[-CLOCK_EVENTS:]
         arrived = self._times if len(self._times) else np.array([-NEVER])
         ordered = np.sort(arrived)
-        gaps = np.diff(ordered)
+        gaps = ordered[1:] - ordered[:-1]
         middle = (len(ordered) - 1) // 2
         self._median = int(ordered[middle])
         usual_gap = _longest_usual_gap(gaps[:middle])

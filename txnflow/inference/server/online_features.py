@@ -54,6 +54,9 @@ class OnlineFeatureState:
         self._label_delay = microseconds(config.data.label_delay)
         self._counterparty_count = len(config.data.counterparties)
         self._parts, self._columns_by_group = distinct_parts(feature_groups)
+        self._aggregating = [feature_group for feature_group in feature_groups if feature_group.parts]
+        counted = [[*group.counted, *[0] * self._counterparty_count] for group in self._aggregating]
+        self._counted_by_group = [columns[: self._counterparty_count] for columns in counted]
         self._key_by_name: dict[str | None, int] = {None: 0}
         """One number for each name, whether of an entity or of a counterparty."""
         self._ids: list[str] = []
@@ -127,7 +130,7 @@ class OnlineFeatureState:
             raise
 
     def _add(self, events: EventBatch, columns: dict[str, list[Any]], replaced: Sequence[int]) -> np.ndarray:
-        for row in self.rows_of(list(filter(self.holds, replaced))).tolist():
+        for row in self.rows_of(list(filter(self.holds, replaced))).tolist() if replaced else ():
             for index, key in zip(self._indexes, self.keys[row].tolist(), strict=True):
                 self._undo_log.setdefault((index, key), index[key])
                 index.changed[key] = index[key][index[key] != row]
@@ -137,7 +140,7 @@ class OnlineFeatureState:
                 if key:
                     history = index[key]
                     self._undo_log.setdefault((index, key), history)
-                    position = bisect_right(history, self._sort_key(row), key=self._sort_key)
+                    position = self._position(history, row)
                     index.changed[key] = np.concatenate([history[:position], [row], history[position:]])
         return rows
 
@@ -221,7 +224,7 @@ class OnlineFeatureState:
         offset = 0
         for entity, entity_rows in rows_by_entity.items():
             history = self._indexes[0][entity]
-            in_history = [bisect_left(history, self._sort_key(row), key=self._sort_key) for row in entity_rows]
+            in_history = [self._position(history, row) - 1 for row in entity_rows]
             start = max(0, in_history[0] - max(window, RECENT_EVENTS) - 1)
             # Windows are counted from the fortnight's first event, so only whole strides of it may be left out.
             fortnight = self.time.item(entity_rows[0]) // FORTNIGHT * FORTNIGHT
@@ -230,35 +233,38 @@ class OnlineFeatureState:
             positions += [offset + position - start for position in in_history]
             offset += len(histories[-1])
         recent = np.concatenate(histories)
-        entities = np.repeat(np.arange(len(histories)), list(map(len, histories)))
+        entities = np.arange(len(histories)).repeat(list(map(len, histories)))
         tokens = self.tokens.take(recent, axis=0)
         values = self.values.take(recent, axis=0)
         time = self.time[recent]
-        self._tokenizer.encode_gaps(tokens, values, np.diff(time, prepend=0), np.diff(entities, prepend=-1) != 0)
+        previous = np.arange(-1, len(recent) - 1)
+        is_first = entities != entities[previous]
+        is_first[0] = True
+        self._tokenizer.encode_gaps(tokens, values, time - time[previous], is_first)
         ngrams = self.ngrams.take(recent, axis=0) if self._tokenizer.texts else None
         return Sequences(entities, time, tokens, values, ngrams=ngrams), np.array(positions)
 
     def _aggregates(self, rows: np.ndarray) -> list[np.ndarray]:
         """The columns of each feature group that aggregates a past. Calls cost the time, so one computes them all."""
-        aggregating = [feature_group for feature_group in self._feature_groups if feature_group.parts]
-        keys = self.keys[rows]
+        aggregating = self._aggregating
+        keys = self.keys[rows].tolist()
         times = self.time[rows].tolist()
         pasts = []
         queries = []
         others = []
         examples_by_group: list[list[int]] = [[] for _ in aggregating]
-        for feature_group, examples in zip(aggregating, examples_by_group, strict=True):
+        for feature_group, counts, examples in zip(aggregating, self._counted_by_group, examples_by_group, strict=True):
             by = feature_group.key_columns
             examples_by_key: dict[tuple[int, ...], list[int]] = {}
-            for example, key in enumerate(map(tuple, keys[:, by].tolist())):
-                if all(key):
+            for example, of_example in enumerate(keys):
+                if all(key := tuple(map(of_example.__getitem__, by))):
                     examples_by_key.setdefault(key, []).append(example)
             index = self._indexes[0 if feature_group.as_entity else by[-1]]
             for key, members in examples_by_key.items():
                 past = self._past(feature_group, index[key[-1]], [times[example] for example in members])
                 pasts.append(past[self.keys[:, by[0]][past] == key[0]] if len(by) > 1 else past)
                 queries.append(rows[members])
-                others.append([*feature_group.counted, *[0] * (self._counterparty_count - len(feature_group.counted))])
+                others.append(counts)
                 examples += members
         assert aggregating[0].settings
         counted = np.array(others, np.int64).reshape(len(others), self._counterparty_count)
@@ -266,9 +272,12 @@ class OnlineFeatureState:
         values = compute_parts(self._parts, history)
         blocks = []
         start = 0
+        in_order = list(range(len(rows)))
         for examples, columns in zip(examples_by_group, self._columns_by_group, strict=True):
-            block = np.full((len(rows), len(columns)), np.nan, np.float32)
-            block[examples] = values[start : start + len(examples), columns]
+            block = values[start : start + len(examples)].take(columns, axis=1)
+            if examples != in_order:
+                block, unordered = np.full((len(rows), len(columns)), np.nan, np.float32), block
+                block[examples] = unordered
             blocks.append(block)
             start += len(examples)
         return blocks
@@ -307,6 +316,13 @@ class OnlineFeatureState:
 
     def rows_of(self, numbers: Sequence[int]) -> np.ndarray:
         return self.number[: len(self)].searchsorted(np.array(numbers, np.int64))
+
+    def _position(self, history: np.ndarray, row: int) -> int:
+        """How many rows of `history` are not after `row`. Mostly all are."""
+        key = self._sort_key(row)
+        if len(history) and self._sort_key(history.item(-1)) <= key:
+            return len(history)
+        return bisect_right(history, key, key=self._sort_key)
 
     def _sort_key(self, row: int) -> tuple[int, int, str]:
         """As in a file, an entity's simultaneous events are ordered by id, and integer ids numerically."""

@@ -46,6 +46,9 @@ class RequestParser:
         assert data.id
         self._data = data
         self._id = data.id
+        self._model_columns = data.source_columns
+        self._is_product = {column.alias: data.is_product(column) for column in data.columns}
+        """For each of the model's columns, whether it is the amount as a product of other columns."""
         formats = model.info.formats
         for target in model.targets.values():
             formats = target.spec.formats | formats
@@ -122,7 +125,7 @@ class RequestParser:
             for row, value in zip(rows, normalised[name], strict=True):
                 if name in row and not (type(row[name]) is str and str(row[name]).isdigit()):  # 01234 may be a code.
                     row[name] = value
-        if data.amount_factors or data.currency:
+        if data.currency or any(self._is_product.values()):
             columns = self._source_columns(rows, times, side_tables, set())
             for index, values in zip(indices, _by_row(columns), strict=True):
                 if problem := amount_problem(data, values, self.formats):
@@ -216,10 +219,11 @@ class RequestParser:
         self, rows: Sequence[Row], times: Sequence[int], side_tables: SideTables, incomplete: set[str]
     ) -> dict[str, list[Any]]:
         """The model's columns by alias. One that is absent or has invalid values is added to `incomplete`."""
-        data = self._data
         columns = self._source_columns(rows, times, side_tables, incomplete)
-        products = [product_of(data, values) for values in _by_row(columns)] if data.amount_factors else []
-        return {column.alias: products if data.is_product(column) else columns[column.alias] for column in data.columns}
+        return {
+            alias: [product_of(self._data, values) for values in _by_row(columns)] if is_product else columns[alias]
+            for alias, is_product in self._is_product.items()
+        }
 
     def _source_columns(
         self,
@@ -250,7 +254,7 @@ class RequestParser:
             return [None if type(value) is InvalidValue else value for value in values]
 
         side_tables.fill(raw, times, parse)
-        return {column.alias: parse(column.name, column.is_number) for column in labels or self._data.source_columns}
+        return {column.alias: parse(column.name, column.is_number) for column in labels or self._model_columns}
 
     def _row(self, location: str, event: object) -> Row:
         row = flatten(location, event, self._parents)

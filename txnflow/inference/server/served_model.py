@@ -71,6 +71,7 @@ class ServedModel:
         self._online_look_back = max([feature_reach, *label_reaches])
         """How far back the events in memory go. A target on entities reads their events from the stored state."""
         self.look_back = max([self._online_look_back, *(target_reach(task.target_spec) for task in entity_targets)])
+        self._attribute_columns = self.config.data.attribute_columns
         self.label_delay = microseconds(self.config.data.label_delay)
         with ExitStack() as stack:
             con = stack.enter_context(connect(state_folder / SCRATCH, self.config.runtime.memory_bytes, 1))
@@ -195,8 +196,7 @@ class ServedModel:
         alerts = self._policy.alerts(scores, amounts)
         for position, score, alert in zip(order.tolist(), scores.tolist(), alerts.tolist(), strict=True):
             answers[position].update(score=score, alert=alert)
-        explained = np.flatnonzero(alerts & (np.array(reason_counts)[order] > 0))
-        if len(explained):
+        if any(reason_counts) and len(explained := np.flatnonzero(alerts & (np.array(reason_counts)[order] > 0))):
             positions = order[explained].tolist()
             raw_values = {alias: [values[position] for position in positions] for alias, values in columns.items()}
             explainer = EventExplainer(self.model, self._fraud, self.config, inputs, lambda _: raw_values)
@@ -235,7 +235,7 @@ class ServedModel:
     def _encode_attributes(self, columns: dict[str, list[Any]]) -> np.ndarray:
         arrays = {
             column.alias: pa.array(columns[column.alias], pa.float64() if column.is_number else pa.string())
-            for column in self.config.data.attribute_columns
+            for column in self._attribute_columns
         }
         return self.model.attributes.encode(pa.table(arrays)) if arrays else np.zeros(0)
 
