@@ -10,7 +10,7 @@ from txnflow.features.periods import DAY, NEVER
 from txnflow.features.windows import concatenated_ranges
 
 _QUERIES_AT_ONCE = 30_000
-"""With a power of two, turning a chunk's columns into rows takes five times as long, for conflicts in the CPU's cache."""
+"""With a power of two, turning a chunk's columns into rows is five times as slow: they collide in the cache."""
 _RECORD = {"row": "i8", "time": "i8", "amount": "f8", "cleared_at": "i8", "fraud_at": "i8", "wanted": "u8"}
 Columns = dict[str, np.ndarray]
 
