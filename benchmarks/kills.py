@@ -27,6 +27,7 @@ from simulated import simulated_config
 
 from txnflow.config import load_config
 from txnflow.flows.connection import EmbeddedServer
+from txnflow.pipeline.child import PROCESS_NAME
 from txnflow.pipeline.runner import run_stages
 from txnflow.store.home import Home
 from txnflow.store.job import read_live_status
@@ -82,7 +83,7 @@ def run_with_kills(run: Run, rng: random.Random, kills_allowed: Counter[str], ki
                 time.sleep(0.0005)
         kills_command = rng.random() < WHOLE_COMMAND_SHARE
         with suppress(psutil.NoSuchProcess, ValueError):  # the stage may have just ended
-            [child] = [process for process in descendants if "txnflow.pipeline.child" in process.cmdline()]
+            [child] = [process for process in descendants if process.name() == PROCESS_NAME]
             for process in [child, command] if kills_command else [child]:
                 process.kill()
             time.sleep(0.05)

@@ -22,6 +22,7 @@ from txnflow.cli.exit_handling import handling_signals
 from txnflow.errors import Stopped, TxnflowError
 from txnflow.flows.connection import ServerUrls, connect
 from txnflow.masking import without_secrets
+from txnflow.pipeline.fork_server import sharing_imports
 from txnflow.store.files import writing
 from txnflow.store.home import Home
 from txnflow.store.job import LiveStatus
@@ -158,7 +159,13 @@ def run_flow(home: Home, flow: str, **parameters: object) -> Any:
 def run_with_server(home: Home, work: Callable[[ServerUrls, Display], T]) -> T:
     """Do some work with Prefect's server and a progress display. A signal or a cancellation raises Stopped."""
     logging.raiseExceptions = False  # otherwise Prefect complains of each log record that it could not send
-    with Display("starting Prefect") as display, writing(home.path), connect(home) as server, observing(display):
+    with (
+        Display("starting Prefect") as display,
+        writing(home.path),
+        sharing_imports(),
+        connect(home) as server,
+        observing(display),
+    ):
         import httpx
         from prefect.exceptions import Abort, CancelledRun
 

@@ -1,6 +1,7 @@
 import shutil
 import signal
 import threading
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -8,6 +9,7 @@ import pytest
 from support.commands import api, ask, read, task_states, wait_for
 from support.stages import STAGES
 from txnflow.ops.tracking.client import open_client
+from txnflow.pipeline.child import PROCESS_NAME
 from txnflow.store.runs import Run
 
 pytestmark = pytest.mark.usefixtures("own_server")
@@ -92,9 +94,10 @@ def test_bad_data_fails_once_and_says_why(project, prefect_url, capfd):
 
 def kill_next_stage_process():
     def find():
-        for child in psutil.Process().children():
-            if child.status() != psutil.STATUS_ZOMBIE and "txnflow.pipeline.child" in child.cmdline():
-                return child
+        for child in psutil.Process().children(recursive=True):
+            with suppress(psutil.Error):
+                if child.status() != psutil.STATUS_ZOMBIE and child.name() == PROCESS_NAME:
+                    return child
 
     thread = threading.Thread(target=lambda: wait_for(find, "a stage's process").send_signal(signal.SIGKILL))
     thread.start()

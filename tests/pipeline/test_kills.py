@@ -14,6 +14,7 @@ from support.stages import STAGES, run_here
 from support.tables import small_config
 from support.training import Trained
 from txnflow.errors import DivergedError
+from txnflow.pipeline.child import PROCESS_NAME
 from txnflow.pipeline.runner import run_stages
 from txnflow.store.checkpoints import checkpoints_in
 from txnflow.store.home import Home
@@ -36,7 +37,7 @@ def outcome(folders):
 def worker_of(processes):
     for process in processes:
         with suppress(psutil.Error):
-            if "txnflow.pipeline.child" in process.cmdline():
+            if process.name() == PROCESS_NAME and process.status() != psutil.STATUS_ZOMBIE:
                 return process
     return None
 
@@ -75,7 +76,7 @@ def test_a_run_that_is_killed_in_every_stage_resumes_to_identical_weights_and_pr
         command.wait_for(lambda: is_saving("finetune"), "a save in finetune")
         time.sleep(chance.uniform(0, 0.05))
         command.process.kill()
-        wait_for(lambda: not worker_of(command.family()), "the child to end with its parent", seconds=30)
+        wait_for(lambda: not command.family(), "every process to end with the command", seconds=60)
     record = run.record()
     assert (record.state, record.stages["pretrain"].status, record.stages["finetune"].status) == (
         "crashed",

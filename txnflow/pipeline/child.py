@@ -1,7 +1,7 @@
 """Running a planned stage in a child process, which can be killed without taking its parent along.
 
-This module is also the entry point of that process, and of each worker that torchrun starts for it. Its
-argument is a folder that holds the plan, and receives the result or the failure.
+This module is also the entry point of that process, whether it is forked or new, and of each worker that torchrun
+starts for it. Its argument is a folder that holds the plan, and receives the result or the failure.
 """
 
 import gc
@@ -13,20 +13,27 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
+from typing import IO
 
 from txnflow import errors
 from txnflow.errors import ConfigError, LocalFaultError, Stopped, TransientError, TxnflowError
+from txnflow.pipeline.fork_server import ForkedProcess, fork_server
 from txnflow.pipeline.plan import ProgressCallback, StagePlan, StageResult, execute
 from txnflow.pipeline.ray_train import train_on_ray_cluster
 from txnflow.store import cache
 from txnflow.store.executors import uses_ray_cluster
 from txnflow.store.files import Document, Lock, no_space_errno
+from txnflow.store.graph import Node
 from txnflow.store.job import LAUNCHER_VARIABLES, RENDEZVOUS_VARIABLE, LiveStatus, launched_workers, read_live_status
 
 StopSignal = Callable[[], int | None]
+_Child = subprocess.Popen[bytes] | ForkedProcess
+_ENTRY = "txnflow.pipeline.child"
+PROCESS_NAME = "txnflow-stage"
+"""What `top` shows on Linux. A forked child has its server's command line."""
 _DISK_FULL_EXIT_CODE = 74
 """The exit code of a child that had no room to say why it failed."""
 _LOST_PEER_TEXTS = ("connection closed by peer", "connection reset by peer", "broken pipe", "nccl", "timed out", "gloo")
@@ -103,13 +110,9 @@ def run_in_child(
     parent_lock.acquire()
     try:
         (attempt / PLAN).write_text(plan.model_dump_json(), "utf-8")
-        command, environment = _command(plan, attempt)
-        with log.open("ab") as output:
-            # In a session of its own, it gets Ctrl-C once, from this process, and not from the terminal too.
-            child = subprocess.Popen(
-                command, env=environment, stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True
-            )
         started = time.time()
+        with log.open("ab") as output:
+            child = _start(plan, attempt, output)
         try:
             while not _has_ended(child, _POLL_SECONDS) and not stop_signal():
                 on_live(_live_status(plan, started))
@@ -120,17 +123,37 @@ def run_in_child(
         on_live(_live_status(plan, started))
         if signal_number := stop_signal():
             raise Stopped(signal_number)
-        raise _failure(plan, attempt, child.returncode, log)
+        raise _failure(plan, attempt, child.wait(), log)
     finally:
         parent_lock.release()
         shutil.rmtree(attempt, ignore_errors=True)
 
 
-def _command(plan: StagePlan, attempt: Path) -> tuple[list[str], dict[str, str]]:
-    environment = {name: value for name, value in os.environ.items() if name not in LAUNCHER_VARIABLES}
+def preload(nodes: Iterable[Node]) -> None:
+    """Start importing the code of stages that will run, in the background."""
+    if server := fork_server(_ENTRY, _environment()):
+        server.preload([_ENTRY, *(node.stage.module for node in nodes)])
+
+
+def _start(plan: StagePlan, attempt: Path, output: IO[bytes]) -> _Child:
+    """In a session of its own, the child gets Ctrl-C once, from this process, and not from the terminal too."""
+    if plan.workers == 1 and (server := fork_server(_ENTRY, _environment())):
+        return server.fork([plan.definition.module], attempt, output)
+    command, environment = _command(plan, attempt)
+    return subprocess.Popen(
+        command, env=environment, stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True
+    )
+
+
+def _environment() -> dict[str, str]:
+    environment = {name: value for name, value in os.environ.copy().items() if name not in LAUNCHER_VARIABLES}
     # The user's folder stays off the path: a `logging.py` or a `tasks/` in it must not shadow anything.
-    environment |= {"PYTHONSAFEPATH": "1", "PYTHONUNBUFFERED": "1"}
-    entry = ["-m", "txnflow.pipeline.child", str(attempt)]
+    return environment | {"PYTHONSAFEPATH": "1", "PYTHONUNBUFFERED": "1"}
+
+
+def _command(plan: StagePlan, attempt: Path) -> tuple[list[str], dict[str, str]]:
+    environment = _environment()
+    entry = ["-m", _ENTRY, str(attempt)]
     if plan.workers == 1 or uses_ray_cluster(plan.config.runtime):
         return [sys.executable, *entry], environment
     # With a file for the rendezvous and loopback for the traffic, no port is open to the network.
@@ -145,7 +168,7 @@ def _command(plan: StagePlan, attempt: Path) -> tuple[list[str], dict[str, str]]
     return [sys.executable, *torchrun, *entry], environment
 
 
-def _has_ended(child: subprocess.Popen[bytes], within: float) -> bool:
+def _has_ended(child: _Child, within: float) -> bool:
     with suppress(subprocess.TimeoutExpired):
         child.wait(within)
     return child.returncode is not None
@@ -157,13 +180,13 @@ def _live_status(plan: StagePlan, started: float) -> LiveStatus:
     return live if live and live.written >= started else LiveStatus()
 
 
-def _stop(child: subprocess.Popen[bytes]) -> None:
+def _stop(child: _Child) -> None:
     """Ask the child to save and exit. It is killed if it takes too long, or if this process gets a second signal."""
     try:
-        child.terminate()
+        child.send_signal(signal.SIGTERM)
         _has_ended(child, _GRACE_SECONDS)
     finally:
-        child.kill()
+        child.send_signal(signal.SIGKILL)
         child.wait()
 
 
@@ -186,6 +209,8 @@ def _failure(plan: StagePlan, attempt: Path, code: int, log: Path) -> TxnflowErr
 def main(attempt: Path) -> int:
     # Until a stage asks to save first, a signal ends it at once: nothing that it has half written counts.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
+    with suppress(OSError):
+        Path("/proc/self/comm").write_text(PROCESS_NAME)
     threading.Thread(target=_end_with_parent, args=(Lock(attempt / PARENT_LOCK), os.getppid()), daemon=True).start()
     # Importing torch makes a million objects that stay, and by default they are searched for cycles again and again.
     gc.set_threshold(100_000)

@@ -9,7 +9,7 @@ from pathlib import Path
 from txnflow.config import Config
 from txnflow.errors import ConfigError, LocalFaultError, Stopped, TransientError, TxnflowError
 from txnflow.ops.tracking.run_summary import record_summary
-from txnflow.pipeline.child import StopSignal, as_txnflow_error, run_in_child
+from txnflow.pipeline.child import StopSignal, as_txnflow_error, preload, run_in_child
 from txnflow.pipeline.plan import (
     ProgressCallback,
     StagePlan,
@@ -104,6 +104,13 @@ def _nodes_to_run(run: Run) -> list[Node]:
     return [node for node in graph(run.config) if node.stage.name in stages and not node.skipped]
 
 
+def preload_stages(run: Run, first: Node) -> None:
+    """When a stage has to be computed, most of those after it have too."""
+    nodes = _nodes_to_run(run)
+    if local := [node for node in nodes[nodes.index(first) :] if not run.config.runtime.work_pool_of(node.name)]:
+        preload(local)
+
+
 def _can_do_without_ingest(run: Run) -> bool:
     """Whether the run has no shards (they were cleaned, or it is from format 2), and no stage still needs them."""
     shards = run.stage_folder(INGEST)
@@ -146,6 +153,7 @@ def _reuse_or_run(
         )
     result = stored_result(run.home, plan.folder)
     if result is None:
+        preload_stages(run, node)
         result = launch(plan, run.folder / _log_of(stage), on_live, stop_signal)
         fetch_stage(run.home, plan.folder, ())  # another machine may have computed it
     return result.model_copy(update={"warnings": warnings + result.warnings})

@@ -12,6 +12,7 @@ from pathlib import Path
 from txnflow.config.root import RuntimeConfig
 from txnflow.errors import DamagedInputError
 from txnflow.pipeline.child import StopSignal
+from txnflow.pipeline.fork_server import sharing_imports
 from txnflow.store.executors import cores
 from txnflow.store.graph import Node, graph
 from txnflow.store.runs import Run
@@ -46,7 +47,7 @@ def _run_nodes(run: Run, run_node: NodeRunner) -> None:
         local = [other for other in running.values() if not runtime.work_pool_of(other.name)]
         return len(local) < slots or bool(runtime.work_pool_of(node.name))
 
-    with ThreadPoolExecutor(len(waiting), "stage") as pool:
+    with sharing_imports(), ThreadPoolExecutor(len(waiting), "stage") as pool:
         try:
             while waiting or running:
                 for node in filter(can_start, list(waiting)):

@@ -72,6 +72,10 @@ class Stage:
     cites_parents: bool = True
     """Whether its output names its inputs' keys, so that its own key must hash them too."""
 
+    @property
+    def module(self) -> str:
+        return self.run.partition(":")[0]
+
 
 @dataclass(frozen=True)
 class Node:
