@@ -7,6 +7,7 @@ import torch
 
 from txnflow.config.root import RuntimeConfig
 from txnflow.errors import ConfigError
+from txnflow.pipeline.ray_train import train_on_ray_cluster
 from txnflow.store import executors
 from txnflow.training.engine.devices import scoring_device, setup_torch
 
@@ -46,3 +47,21 @@ def test_tasks_on_a_local_ray_share_the_memory_limit_and_reserve_their_part():
         ray = tasks.ray
         [reserved] = tasks.map(lambda _: ray.get_runtime_context().get_assigned_resources()["memory"], [0])
     assert tasks.memory_bytes == reserved == RuntimeConfig(memory_limit="3GB").memory_bytes / 2
+
+
+@pytest.mark.networked
+@pytest.mark.slow
+def test_ray_workers_see_all_of_their_nodes_gpus_and_each_takes_its_own(tmp_path, monkeypatch):
+    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+    monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,3")  # Ray only counts them
+    import ray
+
+    def note_gpus():
+        (tmp_path / f"gpu-{os.environ['LOCAL_RANK']}").write_text(os.environ["CUDA_VISIBLE_DEVICES"])
+        return 0
+
+    options = {"object_store_memory": 100_000_000, "_node_ip_address": "127.0.0.1", "include_dashboard": False}
+    with ray.init("local", num_cpus=1, num_gpus=2, **options):
+        train_on_ray_cluster(RuntimeConfig(engine="ray", workers=2, device="cuda"), note_gpus, tmp_path)
+    assert {path.name: path.read_text() for path in tmp_path.glob("gpu-*")} == {"gpu-0": "3,5", "gpu-1": "3,5"}

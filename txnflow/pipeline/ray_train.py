@@ -13,6 +13,7 @@ def train_on_ray_cluster(runtime: RuntimeConfig, work: Callable[[], int], folder
     """`work` finds its rank in the environment, and returns an exit code. Every node must see `folder`."""
     with ray_connection(runtime) as ray:
         from ray import train
+        from ray.train.backend import Backend, BackendConfig
         from ray.train.v2.api.config import FailureConfig
         from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
@@ -25,10 +26,23 @@ def train_on_ray_cluster(runtime: RuntimeConfig, work: Callable[[], int], folder
                 "Lower it, or add nodes."
             )
 
+        class SharedGpus(Backend):
+            """NCCL can use the direct links only between GPUs that a worker sees."""
+
+            share_cuda_visible_devices = True
+
+        class SharedGpusConfig(BackendConfig):
+            """Ray's own for torch would also start a process group, on a port."""
+
+            backend_cls = SharedGpus
+
         def run_worker() -> None:
-            context = train.get_context()
-            # Ray shows each worker its own GPU and no other.
-            os.environ.update(RANK=str(context.get_world_rank()), WORLD_SIZE=str(runtime.workers), LOCAL_RANK="0")
+            from ray import get_gpu_ids
+
+            visible_gpus = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
+            gpu_index = visible_gpus.index(str(get_gpu_ids()[0])) if device == "GPU" else 0
+            rank = train.get_context().get_world_rank()
+            os.environ.update(RANK=str(rank), WORLD_SIZE=str(runtime.workers), LOCAL_RANK=str(gpu_index))
             if code := work():
                 raise RuntimeError(f"A worker ended with {code}.")
 
@@ -36,6 +50,7 @@ def train_on_ray_cluster(runtime: RuntimeConfig, work: Callable[[], int], folder
         no_restarts = FailureConfig(max_failures=0, max_preemption_failures=0)
         trainer = DataParallelTrainer(
             run_worker,
+            backend_config=SharedGpusConfig(),
             scaling_config=train.ScalingConfig(num_workers=runtime.workers, use_gpu=device == "GPU"),
             run_config=train.RunConfig(name="train", storage_path=str(folder), failure_config=no_restarts),
         )
