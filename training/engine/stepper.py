@@ -134,6 +134,7 @@ class Stepper:
             self.compiled = False
         if self.graphed:
             self.graphed = self._succeeds("CUDA graphs", lambda: self._capture(example))
+            free_memory()  # what the trial passes left cached for their stream, which nothing else can use
         return self._forward_backward
 
     def _capture(self, example: Batch) -> None:

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
-from txnflow.training.model.dense_embedding import MAX_DENSE_TABLE_ROWS, dense_sum_of_embeddings
+from txnflow.training.model.dense_embedding import gpu_sum_of_embeddings
 
 NORM_EPSILON = 1e-5
 _EPSILON = torch.tensor(NORM_EPSILON, dtype=torch.float32, device="cpu")
@@ -108,8 +108,8 @@ def history_blocks(positions: Tensor) -> BlockMask:
 
 def sum_of_embeddings(table: Tensor, tokens: Tensor) -> Tensor:
     """[..., D] from [..., fields] rows of the table."""
-    if tokens.is_cuda and len(table) <= MAX_DENSE_TABLE_ROWS and torch.is_grad_enabled():
-        return dense_sum_of_embeddings(table, tokens)
+    if tokens.is_cuda:
+        return gpu_sum_of_embeddings(table, tokens)
     if eager_on_cpu(tokens):
         add_up = _SumOfRows.apply if torch.is_grad_enabled() else _sum_of_rows
         return add_up(table, tokens.flatten(0, -2)).unflatten(0, tokens.shape[:-1])

@@ -4,6 +4,7 @@ import torch
 
 from txnflow.config.stages import ModelConfig
 from txnflow.training.model import kernels
+from txnflow.training.model.dense_embedding import dense_sum_of_embeddings
 from txnflow.training.model.lfm2 import Lfm2
 from txnflow.training.model.shared_windows import plan_sharing
 
@@ -95,7 +96,7 @@ def test_the_forms_for_a_cpu_equal_those_for_the_compiler(backbone, monkeypatch)
 
     by_hand = loss_and_gradients(kernels.sum_of_embeddings)
     monkeypatch.setattr(kernels, "eager_on_cpu", lambda x: False)
-    torch.testing.assert_close(by_hand, loss_and_gradients(kernels.dense_sum_of_embeddings), atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(by_hand, loss_and_gradients(dense_sum_of_embeddings), atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("blocks", ["c", "a", "cac", "ccacc", "aca", "cacac"])
