@@ -7,7 +7,8 @@ import os
 import shutil
 import signal
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,14 +17,16 @@ from unittest.mock import patch
 import numpy as np
 import torch
 import torch.distributed as dist
-from prepared import new_stepper
+from prepared import MANY_MERCHANTS, new_stepper, write_prepared
 from safetensors.torch import load_file
 
+from txnflow.config.stages import PretrainConfig
 from txnflow.errors import DivergedError
 from txnflow.features.cutoffs import Cutoffs
 from txnflow.features.prepared import Examples, Sequences
 from txnflow.store.job import RENDEZVOUS_VARIABLE, ProgressReporter
 from txnflow.training.engine import forward
+from txnflow.training.engine.cuda_graphs import Graph
 from txnflow.training.engine.devices import World, free_memory, process_group
 from txnflow.training.engine.inference import embed_rows, score_examples, target_outputs
 from txnflow.training.engine.loop import train
@@ -122,6 +125,9 @@ def paths(objective: str, bench: Bench) -> Measurements:
     settings: dict[str, Any] = {"objective": objective, "dropout": 0.1, "lr": 0.001}
     if objective == "pretraining":
         settings["objectives"] = ["next_event", "future", "past", "contrastive", "masked"]
+    if objective == "a large category":  # its embedding is not dense, and the default objectives include `next_items`
+        bench = replace(bench, prepared=write_prepared(bench.folder / "prepared", 60_000, 400, MANY_MERCHANTS))
+        settings |= {"objective": "pretraining", "objectives": PretrainConfig().objectives}
     if objective == "frozen fraud":  # attention without a gradient is compiled in another way
         settings |= {"objective": "fraud", "freeze": "^(embedding|backbone)"}
     losses = {}
@@ -139,6 +145,29 @@ def paths(objective: str, bench: Bench) -> Measurements:
         assert_close("Graphed and launched losses", losses["compiled and graphed"], losses["compiled"], 0)
     eager = losses.pop("eager")
     return {mode: assert_close(f"Losses, {mode} and eager,", losses[mode], eager, 0.03) for mode in losses}
+
+
+def invalidated_capture(bench: Bench) -> Measurements:
+    """A capture that CUDA invalidates gives its memory back, and the next one works."""
+    if bench.device == "cpu":
+        raise Skipped("It needs a GPU.")
+    device = torch.device("cuda", 0)
+    total = torch.zeros((), device=device)
+
+    def work(inputs: dict[str, torch.Tensor], invalidate: bool = False) -> None:
+        total.copy_(torch.ones(2**26, device=device).mean() + inputs["offset"])
+        if invalidate and torch.cuda.is_current_stream_capturing():
+            total.item()
+
+    with suppress(RuntimeError):
+        Graph(partial(work, invalidate=True), device, {"offset": torch.zeros(())})
+        raise AssertionError("The capture did not fail.")
+    free_memory()
+    reserved = torch.cuda.memory_reserved()
+    assert reserved < 2**27, f"{reserved:,} bytes are still reserved."
+    Graph(work, device, {"offset": torch.zeros(())})({"offset": torch.ones(())})
+    assert total.item() == 2, "The next graph gave a wrong result."
+    return {"reserved_bytes": reserved}
 
 
 def precision(name: str, bench: Bench) -> Measurements:
@@ -271,6 +300,22 @@ def workers(size: int, backend: str, bench: Bench) -> Measurements:
     return {"difference": assert_close("The losses", bench.losses("distributed"), bench.losses("single"), 1e-4)}
 
 
+def visits(bench: Bench) -> Measurements:
+    """Batches of visits run eagerly, and follow the CPU's losses."""
+    if bench.device == "cpu":
+        raise Skipped("It needs a GPU.")
+    losses = {}
+    for device in ("cuda", "cpu"):
+        model = MODELS["cuda"] | {"position": "visit"}
+        training = {"steps": STEPS, "batch_size": 8, "precision": "fp32", "optimizer": "adamw", "lr": 0.001}
+        output = bench.folder / device
+        runtime = {"device": device, "threads": 1}
+        stepper = new_stepper("pretraining", bench.prepared, output, model, training, runtime, RecordingReporter())
+        losses[device] = run_steps(stepper)
+        assert_ran(stepper, "eager")
+    return {"difference": assert_close("The losses", losses["cuda"], losses["cpu"], 0.01)}
+
+
 def scores(bench: Bench) -> Measurements:
     """Logits, embeddings and a target's predictions match the CPU's."""
     if bench.device == "cpu":
@@ -292,12 +337,17 @@ def scores(bench: Bench) -> Measurements:
 
 CHECKS: dict[str, Callable[[Bench], Measurements]] = {
     "resume": resume,
-    **{f"paths of {name}": partial(paths, name) for name in ("pretraining", "fraud", "frozen fraud")},
+    **{
+        f"paths of {name}": partial(paths, name)
+        for name in ("pretraining", "a large category", "fraud", "frozen fraud")
+    },
     **{name: partial(precision, name) for name in ("bf16", "fp16")},
+    "invalidated capture": invalidated_capture,
     "not finite": not_finite,
     "out of memory": memory,
     "NCCL on one GPU": partial(workers, 1, "nccl"),
     "NCCL on two GPUs": partial(workers, 2, "nccl"),
     "two workers over gloo": partial(workers, 2, "gloo"),
+    "visits": visits,
     "scores": scores,
 }

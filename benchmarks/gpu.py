@@ -2,6 +2,9 @@
 
 It needs torch, numpy, scipy, pyarrow, safetensors and pydantic, and for the baselines transformers. Each check runs in
 a separate process, so that one failure hides no other. The JSON file is rewritten after each result.
+
+`pretraining` and `fraud` are the stages with default settings. `loop_ms` is a step of the real loop, `step_ms` one
+whose batch is ready, and `batch_ms` the time to build a batch. A loop that is slower than the step starves the GPU.
 """
 
 import argparse
@@ -30,7 +33,12 @@ from throughput import ThroughputComparison
 from txnflow.training.engine.devices import device_name
 
 SIZES = {"cuda": ["small", "base"], "cpu": ["tiny"]}
-VARIANTS = ["default", "long", "plain", "tuned", "matmul"]
+VARIANTS = ["default", "long", "pretraining", "fraud", "plain", "tuned", "matmul"]
+
+
+def variants_of(size: str) -> list[str]:
+    """For `base`, `default` compiles as `long` does. It is left out, since all share the GPU's memory."""
+    return [name for name in VARIANTS if (size, name) != ("base", "default")]
 
 
 def _check_in_child(name: str, bench: Bench, pipe: Connection) -> None:
@@ -74,7 +82,8 @@ def run_all(arguments: argparse.Namespace, folder: Path, record: Callable[[str, 
         record("checks", name, run_check(name, Bench(device, prepared, folder / name), ready_by))
 
     comparisons = [
-        ThroughputComparison(device, size, VARIANTS, folder / size, arguments.steps) for size in arguments.sizes
+        ThroughputComparison(device, size, variants_of(size), folder / size, arguments.steps)
+        for size in arguments.sizes
     ]
     try:
         for comparison in comparisons if device == "cuda" else []:
@@ -85,6 +94,7 @@ def run_all(arguments: argparse.Namespace, folder: Path, record: Callable[[str, 
             comparison.wait_until_ready(ready_by)
         for comparison in comparisons:
             record("throughput", comparison.size, comparison.run(arguments.turns, deadline))
+            comparison.close()
     finally:
         for comparison in comparisons:
             comparison.close()
@@ -96,7 +106,7 @@ def main() -> int:
     parser.add_argument("--output", type=Path, default=Path("gpu.json"))
     parser.add_argument("--checks", nargs="*", choices=CHECKS, default=list(CHECKS), metavar="NAME")
     parser.add_argument("--sizes", nargs="*", choices=["tiny", "small", "base"])
-    parser.add_argument("--turns", type=int, default=5)
+    parser.add_argument("--turns", type=int, default=3)
     parser.add_argument("--steps", type=int, default=80, help="in each turn")
     parser.add_argument("--seconds", type=int, help="after which unfinished work fails: by default 450 on a GPU")
     arguments = parser.parse_args()

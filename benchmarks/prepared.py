@@ -25,7 +25,7 @@ from txnflow.training.objectives.target import TargetObjective
 
 CATEGORIES = {"category": 10, "channel": 3, "country": 8}
 MANY_MERCHANTS = 20_000
-"""With so many, the default objectives include `next_items`, and a GPU looks embeddings up by index."""
+"""With so many, the default objectives include `next_items`, and a GPU's embedding is not dense."""
 DATA = {
     "path": "payments.parquet",
     "entity": "customer",
@@ -124,11 +124,13 @@ def new_stepper(
     training: dict[str, Any],
     runtime: dict[str, Any],
     reporter: ProgressReporter,
+    backbone: Path | None = None,
 ) -> Stepper:
     section = STAGES[objective].partition(".")[0]
     config = Config.model_validate(
         {"name": "benchmark", "data": DATA, "model": model, section: training, "runtime": runtime}
     )
     output.mkdir(parents=True, exist_ok=True)
-    job = Job(STAGES[objective], config, {"prepare": prepared, "label": prepared}, output, reporter=reporter)
+    inputs = {"prepare": prepared, "label": prepared} | ({"pretrain": backbone} if backbone else {})
+    job = Job(STAGES[objective], config, inputs, output, reporter=reporter)
     return Stepper(job, OBJECTIVES[objective](job), setup_torch(config.runtime), World.current())

@@ -6,6 +6,8 @@ bare        the long stage's step, without data, logging or checkpoints
 objectives  the long stage with the default objectives
 finetune    the default fraud stage; `scoring` is its network, scoring
 packed      the default stage on short histories; `padded` has one history to a window
+pretraining the stage with default settings, as long as in configs/gpu.yaml, on a table with a large category
+fraud       the same for fine-tuning, from a backbone
 
 Each variant runs in a separate process, so that its peak memory can be measured. They take turns at a few steps
 each, so that a drift in the machine's speed affects them alike.
@@ -29,7 +31,8 @@ from unittest.mock import patch
 import checkout  # noqa: F401
 import numpy as np
 import torch
-from prepared import new_stepper, write_prepared
+from default_stages import DEFAULT_STAGES, default_stepper, time_parts
+from prepared import MANY_MERCHANTS, new_stepper, write_prepared
 
 from txnflow.features.prepared import Examples, Sequences
 from txnflow.features.windows import PADDING, positions
@@ -43,7 +46,7 @@ BATCH_SIZES = {"tiny": 32, "small": 128, "base": 64}
 WARM_UP = 5
 STAGES = ["default", "long", "objectives", "finetune", "packed"]
 BASELINES = {"plain": "transformers", "tuned": "transformers", "lifestream": "ptls"}
-VARIANTS = [*STAGES, "bare", "scoring", "padded", "matmul", "fp32_matmul", *BASELINES]
+VARIANTS = [*STAGES, *DEFAULT_STAGES, "bare", "scoring", "padded", "matmul", "fp32_matmul", *BASELINES]
 
 
 def peak_resident_bytes() -> int:
@@ -106,6 +109,11 @@ def run_variant(name: str, device: str, size: str, prepared: Path, pipe: Connect
     if objective == "pretraining" and name != "objectives":
         training["objectives"] = ["next_event"]
     try:
+        if name in DEFAULT_STAGES:
+            stepper = default_stepper(name, prepared, size, BATCH_SIZES[size], device, timer)
+            timer.describe = lambda: path_of(stepper, must_compile=False) | time_parts(stepper, max(1, steps // 4))
+            train(stepper, {})
+            return
         output = prepared.parent / name
         stepper = new_stepper(objective, prepared, output, {"size": size}, training, {"device": device}, timer)
         if name in (*STAGES, "bare", "padded"):
@@ -184,9 +192,12 @@ class ThroughputComparison:
         typical = write_prepared(self.folder / "typical", 300_000, 3_000)
         if {"packed", "padded"} & set(self.names):
             write_prepared(self.folder / "short", 300_000, 33_000)
+        if DEFAULT_STAGES.keys() & set(self.names):
+            write_prepared(self.folder / "wide", 300_000, 3_000, MANY_MERCHANTS)
         for name in self.names:
             self.pipes[name], child_pipe = context.Pipe()
             table = self.folder / "short" if name in ("packed", "padded") else typical
+            table = self.folder / "wide" if name in DEFAULT_STAGES else table
             arguments = name, self.device, self.size, table, child_pipe, self.steps
             self.processes.append(context.Process(target=run_variant, args=arguments))
             self.processes[-1].start()
@@ -234,6 +245,9 @@ class ThroughputComparison:
             pairs = {f"times_{other}": (name, other) for other in BASELINES if other != name}
             same_work = name in ("default", "long", "bare", *BASELINES)
             shares = {f"share_of_{other}_rate": (name, other) for other in ("matmul", "fp32_matmul")}
+            if name in DEFAULT_STAGES:
+                loop_ms = 1_000 * seconds[name] / (turns * self.steps)
+                return ratios(pairs) | {"loop_ms": round(loop_ms, 2)}
             return ratios(pairs | shares) if same_work else {}
 
         pairs = {"long_over_bare": ("long", "bare"), "scoring_over_finetune": ("scoring", "finetune")}

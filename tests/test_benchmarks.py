@@ -22,8 +22,13 @@ def test_every_check_that_can_run_passes_on_a_bare_machine(tmp_path):
     assert process.returncode == 0, process.stdout + process.stderr
     report = json.loads((tmp_path / "gpu.json").read_text())
     skipped = {name for name, result in report["checks"].items() if result["result"] != "passed"}
-    assert skipped <= {"NCCL on two GPUs", *["NCCL on one GPU", "scores"] * (device == "cpu")}
+    assert skipped <= {
+        "NCCL on two GPUs",
+        *["NCCL on one GPU", "invalidated capture", "visits", "scores"] * (device == "cpu"),
+    }
     assert all(result["long"]["path"].startswith("compiled") for result in report["throughput"].values())
+    stages = [result[name] for result in report["throughput"].values() for name in ("pretraining", "fraud")]
+    assert all(stage["batch_ms"] > 0 and stage["step_ms"] > 0 and stage["loop_ms"] > 0 for stage in stages)
 
 
 def test_the_baselines_run_and_say_their_path():
