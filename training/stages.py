@@ -52,9 +52,8 @@ def _finetune_fraud(job: Job) -> Outcome:
     run = _TrainingStage(job, FraudObjective)
     run.write_outputs()
     if job.config.finetune.refit:
-        objective = FraudObjective(job, periods=("train", "validation"))
-        objective.network.load_state_dict(run.stepper.best_weights)
-        objective.config = refit_settings(objective.config, run.best_step)
+        objective = run.objective
+        objective.plan(refit_settings(objective.config, run.best_step), periods=("train", "validation"))
         objective.backbone_frozen_share = 1.0
         run.train_further("refit", objective)
         run.write_weights(REFIT_WEIGHTS, objective.network)

@@ -14,6 +14,7 @@ from txnflow.config.stages import TrainingConfig
 from txnflow.store.progress import LossScale
 from txnflow.training.engine.devices import World, device_name
 from txnflow.training.engine.optimizers import matching
+from txnflow.training.model.lfm2 import Block
 from txnflow.training.model.networks import Batch
 
 # Gradients of activations and the allocator's slack come on top of what the forward pass keeps.
@@ -86,8 +87,12 @@ def autocast(dtype: torch.dtype, device: torch.device) -> torch.autocast:
 
 def keep_in_fp32(network: nn.Module, patterns: list[str], stage: str) -> None:
     modules = {name: module for name, module in network.named_modules() if name}
-    for name in matching(modules, patterns, f"{stage}.fp32_modules"):
-        modules[name].forward = functools.partial(_in_fp32, modules[name].forward)
+    kept = matching(modules, patterns, f"{stage}.fp32_modules")
+    for name, module in modules.items():
+        if name in kept:
+            module.forward = functools.partial(_in_fp32, module.forward)
+        if isinstance(module, Block):
+            module.may_fuse = not any(inner.startswith(f"{name}.") for inner in kept)
 
 
 def _in_fp32(forward: Callable[..., Any], *inputs: Any) -> Any:

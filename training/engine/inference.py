@@ -1,7 +1,7 @@
 """Running a network over chosen events, each in its scoring window, or over entities' histories up to a cutoff."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 import torch
@@ -115,13 +115,19 @@ def hidden_states(
 
 @torch.inference_mode()
 def event_outputs(
-    network: Network, sequences: Sequences, examples: Examples, chosen: np.ndarray, world: World
+    network: Network,
+    sequences: Sequences,
+    examples: Examples,
+    chosen: np.ndarray,
+    world: World,
+    batches: Iterable[tuple[np.ndarray, Tensor]] | None = None,
 ) -> np.ndarray:
-    """The head's raw output for each of the chosen examples, which are sorted."""
+    """The head's raw output for each of the chosen examples, which are sorted. `batches` are their `hidden_states`."""
     assert isinstance(network, EventModel)
     logits = np.zeros((len(chosen), network.spec.outputs) if network.spec.outputs > 1 else len(chosen), np.float32)
-    rows = examples.rows(chosen)
-    for indices, states in hidden_states(network, sequences, rows, world, surprise=network.spec.surprise):
+    if batches is None:
+        batches = hidden_states(network, sequences, examples.rows(chosen), world, surprise=network.spec.surprise)
+    for indices, states in batches:
         events = event_inputs(sequences, examples, chosen[indices], network.reads_ngrams)
         predict = functools.partial(_predict, network, states, events)
         logits[indices] = within_memory(predict, np.arange(len(indices))).cpu().numpy()
@@ -192,22 +198,20 @@ def target_outputs(
     return (outputs if network.spec.outputs > 1 else outputs[:, 0]).astype(np.float64)
 
 
-def embed_rows(network: Network, sequences: Sequences, rows: np.ndarray, device: torch.device = CPU) -> np.ndarray:
-    """[rows, width]: the backbone's state at each of the sorted rows, in fp32."""
-    vectors = np.zeros((len(rows), network.spec.model.width), np.float32)
-    for indices, states in hidden_states(_for_scoring(network, device), sequences, rows, World()):
+def embed_rows(
+    network: Network, sequences: Sequences, rows: np.ndarray, device: torch.device = CPU, surprise: bool = False
+) -> np.ndarray:
+    """[rows, width]: the backbone's state at each of the sorted rows, in fp32, and after it any `surprise`."""
+    spec = network.spec
+    vectors = np.zeros((len(rows), spec.model.width + surprise * len(spec.field_sizes)), np.float32)
+    for indices, states in hidden_states(_for_scoring(network, device), sequences, rows, World(), surprise=surprise):
         vectors[indices] = states.cpu().numpy()
     return vectors
 
 
 def head_states(network: Network, sequences: Sequences, rows: np.ndarray, device: torch.device = CPU) -> np.ndarray:
-    """What a head on events reads of the history at each of the sorted rows: the state, and any surprise."""
-    assert isinstance(network, EventModel)
-    vectors = np.zeros((len(rows), network.head_state_width), np.float32)
-    batches = hidden_states(_for_scoring(network, device), sequences, rows, World(), surprise=network.spec.surprise)
-    for indices, states in batches:
-        vectors[indices] = states.cpu().numpy()
-    return vectors
+    """What a head on events reads of the history at each of the sorted rows."""
+    return embed_rows(network, sequences, rows, device, network.spec.surprise)
 
 
 @torch.no_grad()

@@ -51,6 +51,8 @@ class Objective(ABC):
     backbone_lr_ratio = 1.0
     backbone_frozen_share = 0.0
     """The backbone is frozen for this share of the steps, from the start."""
+    backbone_is_frozen = False
+    """Whether the latest step was one of those."""
     group_size = 1
     """This many windows are compared with each other, and must share a forward pass."""
     has_fixed_shapes = True

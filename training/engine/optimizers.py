@@ -19,6 +19,7 @@ _MOMENTUM = 0.95
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 _ITERATIONS = 5
 _ADAMW_STATE = ["exp_avg", "exp_avg_sq", "step"]
+_BACKBONE = ("embedding.", "backbone.")
 _ALIGNMENT = 16
 """Fused kernels use vector loads only on tensors that start at a multiple of this many elements."""
 
@@ -86,14 +87,13 @@ class Optimizers:
 
     def __init__(self, network: nn.Module, config: TrainingConfig, backbone_lr_ratio: float, losses: int) -> None:
         self.parameters = {name: value for name, value in network.named_parameters() if value.requires_grad}
-        self._weights = list(self.parameters.values())
+        self._weights: list[Any] = list(self.parameters.values())
         sizes = [math.ceil(weight.numel() / _ALIGNMENT) * _ALIGNMENT for weight in self._weights]
         self.sums = torch.zeros(sum(sizes) + losses, device=self._weights[0].device)
         self._flat_gradients, self.losses = self.sums.split([sum(sizes), losses])
-        self._gradients = []
         for weight, part in zip(self._weights, self._flat_gradients.split(sizes), strict=True):
             weight.grad = part[: weight.numel()].view_as(weight)
-            self._gradients.append(weight.grad)
+        self._backbone: list[Any] = [weight for name, weight in self.parameters.items() if name.startswith(_BACKBONE)]
 
         self._adamw_options: dict[str, Any] = {"beta1": config.betas[0], "beta2": config.betas[1], "eps": 1e-8}
         self._adamw_options |= {"fused": True, "amsgrad": False, "maximize": False}
@@ -101,7 +101,7 @@ class Optimizers:
         self._groups: dict[_ParameterGroup, list[str]] = defaultdict(list)
         for name, weight in self.parameters.items():
             is_muon = config.optimizer == "muon" and name.startswith("backbone.") and name.endswith("_proj.weight")
-            is_backbone = name.startswith(("embedding.", "backbone."))
+            is_backbone = name.startswith(_BACKBONE)
             peak_lr = (config.muon_lr if is_muon else config.lr) * (backbone_lr_ratio if is_backbone else 1)
             decay = config.weight_decay if weight.ndim >= 2 else 0.0
             self._groups[_ParameterGroup(peak_lr, decay, is_backbone, weight.shape if is_muon else None)].append(name)
@@ -113,8 +113,22 @@ class Optimizers:
 
     def add(self, losses: Tensor, factors: Tensor) -> None:
         """Accumulate the losses, and the gradients of their sum weighted by the factors."""
-        gradients = torch.autograd.grad(losses, self._weights, factors, materialize_grads=True)
-        torch._foreach_add_([*self._gradients, self.losses], [*gradients, losses.detach()])
+        weights = [weight for weight in self._weights if weight.requires_grad]
+        gradients = torch.autograd.grad(losses, weights, factors, materialize_grads=True) if weights else ()
+        torch._foreach_add_([*(weight.grad for weight in weights), self.losses], [*gradients, losses.detach()])
+
+    @contextmanager
+    def backbone_frozen(self, is_eager: bool) -> Iterator[None]:
+        """Passes within it leave the backbone's gradients at zero. Compiled or captured ones still compute them."""
+        for weight in self._backbone:
+            weight.requires_grad_(not is_eager)
+        try:
+            yield
+        finally:
+            for weight in self._backbone:
+                weight.requires_grad_(True)
+        if self._backbone and not is_eager:
+            torch._foreach_zero_([weight.grad for weight in self._backbone])
 
     def gradient_norm(self) -> Tensor:
         return torch.linalg.vector_norm(self._flat_gradients)
@@ -129,12 +143,14 @@ class Optimizers:
         for (group, names), rate in zip(self._groups.items(), rates, strict=True):
             weights: list[Any] = [self.parameters[name] for name in names]
             gradients = [weight.grad for weight in weights]
+            # A frozen backbone's moments must not count its zero gradients, or its first updates would be too large.
+            skip_group = skip | (rate == 0) if group.is_backbone else skip
             if group.muon_shape:
                 momenta = [self.state[f"muon/{name}/momentum"] for name in names]
-                muon(weights, momenta, gradients, rate, group.weight_decay, skip)
+                muon(weights, momenta, gradients, rate, group.weight_decay, skip_group)
             else:
                 means, squares, steps = ([self.state[f"adamw/{name}/{key}"] for name in names] for key in _ADAMW_STATE)
-                options = {"lr": rate, "weight_decay": group.weight_decay, "found_inf": skip.float()}
+                options = {"lr": rate, "weight_decay": group.weight_decay, "found_inf": skip_group.float()}
                 adamw(weights, gradients, means, squares, [], steps, **(self._adamw_options | options))
 
 

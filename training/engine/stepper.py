@@ -7,6 +7,7 @@ learns of it when it reads them.
 import math
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from itertools import compress
 from typing import Any, TypeVar
@@ -167,6 +168,7 @@ class Stepper:
     def step(self) -> Step:
         started = time.perf_counter()
         progress = self.progress
+        self.objective.backbone_is_frozen = progress.step < self.objective.backbone_frozen_share * self._planned_steps
         lr_factor = rate_factor(self.config, progress.step + 1, self.total_steps)
         lr_factor /= self.config.plateau.factor ** len(progress.rate_cuts)
         batch = self._within_memory(self._accumulate)
@@ -208,8 +210,10 @@ class Stepper:
         batch = self.batches.draw(self.progress.windows, self.progress.batch_size, self.micro_batch)
         factors = self._loss_factors(self.progress.loss_scale.scale / batch.total_weight)
         self.optimizers.sums.zero_()
-        for micro_batch in batch.micro_batches:
-            forward_backward(micro_batch | factors)
+        is_eager = self.mode == "eager"
+        with self.optimizers.backbone_frozen(is_eager) if self.objective.backbone_is_frozen else nullcontext():
+            for micro_batch in batch.micro_batches:
+                forward_backward(micro_batch | factors)
         return batch
 
     def _loss_factors(self, scale: float) -> Batch:
@@ -222,10 +226,10 @@ class Stepper:
 
     def _schedule(self, lr_factor: float, total_weight: float) -> Batch:
         """The numbers that change from one update to the next, as a tensor that a CUDA graph can read."""
-        freeze_backbone = self.progress.step < self.objective.backbone_frozen_share * self._planned_steps
         scalars = [total_weight, self.progress.loss_scale.scale, self.average.rate(self.progress.step + 1)]
+        rates = self.optimizers.rates(lr_factor, self.objective.backbone_is_frozen)
         with np.errstate(over="ignore"):  # an absurd rate is infinite, and the stage diverges
-            schedule = np.array(scalars + self.optimizers.rates(lr_factor, freeze_backbone), np.float32)
+            schedule = np.array(scalars + rates, np.float32)
         return on_host({"schedule": schedule}, self.device)
 
     def _apply_gradients(self, inputs: Batch) -> None:

@@ -28,25 +28,15 @@ def eager_on_cpu(x: Tensor) -> bool:
 def rms_norm(x: Tensor, weight: Tensor) -> Tensor:
     if eager_on_cpu(x):
         x = x.float()
-        return _RMSNorm.apply(x, weight) if torch.is_grad_enabled() else (x * _inverse_rms(x)).mul_(weight)
+        return _RMSNorm.apply(x, weight) if torch.is_grad_enabled() else (x * inverse_rms(x)).mul_(weight)
     return F.rms_norm(x.float(), weight.shape, weight, NORM_EPSILON)
-
-
-def split_linear(x: Tensor, weight: Tensor, bias: Tensor | None, widths: list[int]) -> tuple[Tensor, ...]:
-    """A linear map whose output is split. On a CPU, a product per part spares joining their gradients."""
-    if not eager_on_cpu(x) or not torch.is_grad_enabled():
-        return F.linear(x, weight, bias).split(widths, dim=-1)
-    x, weight = _autocast_input(x), _autocast_input(weight)  # else each product would convert them anew
-    biases = [None] * len(widths) if bias is None else bias.split(widths)
-    return tuple(F.linear(x, *part) for part in zip(weight.split(widths), biases, strict=True))
 
 
 def causal_conv(x: Tensor, taps: Tensor, positions: Tensor) -> Tensor:
     """Depthwise over [B, L, D]; tap k weighs the event k places back, if it is of the same history."""
     taps = taps.to(x.dtype)
     follows = (positions > 0).to(x.dtype)[..., None]
-    if eager_on_cpu(x):
-        convolve = _CausalConv.apply if torch.is_grad_enabled() else _convolve
+    if eager_on_cpu(x) and not torch.is_grad_enabled():
         return convolve(x.flatten(0, 1), taps, follows.flatten(0, 1)).view_as(x)
     mixed = x * taps[0]
     for tap in taps[1:]:
@@ -70,9 +60,14 @@ def attend(q: Tensor, k: Tensor, v: Tensor, positions: Tensor) -> Tensor:
     if q.is_cuda and torch.compiler.is_compiling() and q.shape[1] % _BLOCK == 0 and q.shape[3] in (32, 64, 128):
         q, k, v = (part.transpose(1, 2) for part in (q, k, v))
         return flex_attention(q, k, v, block_mask=history_blocks(positions), enable_gqa=True).transpose(1, 2)
-    index = torch.arange(q.shape[1], device=q.device)
+    return attend_where(q, k, v, history_mask(positions))
+
+
+def history_mask(positions: Tensor) -> Tensor:
+    """[B, 1, L, L]: whether an event sees another."""
+    index = torch.arange(positions.shape[1], device=positions.device)
     back = index[:, None] - index
-    return attend_where(q, k, v, (back >= 0) & (back <= positions[:, None, :, None]))
+    return (back >= 0) & (back <= positions[:, None, :, None])
 
 
 def attend_where(q: Tensor, k: Tensor, v: Tensor, visible: Tensor) -> Tensor:
@@ -142,7 +137,7 @@ def linear_cross_entropies(
     targets = targets.flatten(0, -3)
     weights = weights.flatten()
     if eager_on_cpu(x):
-        return _CrossEntropies.apply(_autocast_input(x), _autocast_input(weight), bias, classes, targets, weights)
+        return _CrossEntropies.apply(autocast_input(x), autocast_input(weight), bias, classes, targets, weights)
     losses = []
     for logits, drawn in zip(F.linear(x, weight, bias).float().split(classes, -1), targets.unbind(-1), strict=True):
         shares = (drawn[..., None] == torch.arange(logits.shape[-1], device=x.device)).float().mean(-2)
@@ -150,7 +145,7 @@ def linear_cross_entropies(
     return (torch.stack(losses) * weights).sum(-1)
 
 
-def _autocast_input(x: Tensor) -> Tensor:
+def autocast_input(x: Tensor) -> Tensor:
     return x.to(torch.get_autocast_dtype("cpu")) if torch.is_autocast_enabled("cpu") else x
 
 
@@ -204,7 +199,7 @@ class _SumOfRows(torch.autograd.Function):
         return F.embedding_bag(torch.from_numpy(events), gradient.contiguous(), starts, mode="sum"), None
 
 
-def _inverse_rms(x: Tensor) -> Tensor:
+def inverse_rms(x: Tensor) -> Tensor:
     norm = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
     return torch.addcmul(_EPSILON, norm, norm, value=1 / x.shape[-1]).rsqrt_()
 
@@ -212,7 +207,7 @@ def _inverse_rms(x: Tensor) -> Tensor:
 class _RMSNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
-        scale = _inverse_rms(x)
+        scale = inverse_rms(x)
         ctx.save_for_backward(x, weight, scale)
         return (x * scale).mul_(weight)
 
@@ -227,30 +222,11 @@ class _RMSNorm(torch.autograd.Function):
         return x_gradient.add_((gradient @ (weight / len(weight)))[..., None].mul_(scale)), weight_gradient
 
 
-def _convolve(x: Tensor, taps: Tensor, follows: Tensor) -> Tensor:
+def convolve(x: Tensor, taps: Tensor, follows: Tensor) -> Tensor:
+    """This runs over all windows laid end to end. Each starts a history, so nothing crosses between them."""
     current, *earlier = taps.unbind()
     mixed = x * current
     for back, tap in enumerate(earlier, 1):
         x = x[:-1] * follows[back:]
         mixed[back:].addcmul_(x, tap)
     return mixed
-
-
-class _CausalConv(torch.autograd.Function):
-    """This runs over all windows laid end to end. Each starts a history, so nothing crosses between them."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, taps: Tensor, follows: Tensor) -> Tensor:
-        ctx.save_for_backward(x, taps, follows)
-        return _convolve(x, taps, follows)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
-        x, taps, follows = ctx.saved_tensors
-        x_gradient = gradient * taps[0]
-        tap_gradients = [(gradient * x).sum(0)]
-        for back in range(1, len(taps)):
-            gradient = gradient[1:] * follows[1 : len(gradient)]
-            x_gradient[:-back].addcmul_(gradient, taps[back])
-            tap_gradients.append((gradient * x[:-back]).sum(0))
-        return x_gradient, torch.stack(tap_gradients), None

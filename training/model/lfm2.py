@@ -9,7 +9,16 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from txnflow.config.stages import Architecture
-from txnflow.training.model.kernels import attend, attend_where, causal_conv, rms_norm, rotate, split_linear
+from txnflow.training.model.fused_branches import ATTENTION, GATED_CONV, SWIGLU, ResidualBranch
+from txnflow.training.model.kernels import (
+    attend,
+    attend_where,
+    causal_conv,
+    eager_on_cpu,
+    history_mask,
+    rms_norm,
+    rotate,
+)
 from txnflow.training.model.shared_windows import KERNEL, SharingPlan, WindowGroup, attention_span
 
 ROPE_BASE = 1_000_000.0
@@ -32,7 +41,7 @@ class Projections(nn.Linear):
         self.widths = widths
 
     def forward(self, x: Tensor) -> tuple[Tensor, ...]:  # type: ignore[override]
-        return split_linear(x, self.weight, self.bias, self.widths)
+        return F.linear(x, self.weight, self.bias).split(self.widths, dim=-1)
 
 
 class ShortConv(nn.Module):
@@ -45,6 +54,10 @@ class ShortConv(nn.Module):
     def forward(self, x: Tensor, positions: Tensor) -> Tensor:
         in_gate, out_gate, x = self.in_proj(x)
         return self.out_proj(out_gate * causal_conv(in_gate * x, self.taps, positions))
+
+    def add_fused(self, x: Tensor, norm: RMSNorm, mask: Tensor | None, positions: Tensor) -> Tensor:
+        weights = norm.weight, self.in_proj.weight, self.out_proj.weight
+        return ResidualBranch.apply(GATED_CONV, self.in_proj.widths, mask, x, *weights, self.taps, positions)
 
     def diagnostics(self) -> dict[str, Tensor]:
         return {"weight_on_the_past": self.taps[1:].abs().sum() / self.taps.abs().sum()}
@@ -75,6 +88,14 @@ class Attention(nn.Module):
         k = rotate(self.k_norm(k), rotations).to(v.dtype)
         return self.out_proj(attend(q, k, v, positions).flatten(2))
 
+    def add_fused(self, x: Tensor, norm: RMSNorm, mask: Tensor | None, positions: Tensor) -> Tensor:
+        q_width, k_width, v_width = self.qkv_proj.widths
+        weights = norm.weight, self.qkv_proj.weight, self.out_proj.weight
+        q_norms = self.q_norm.weight.expand(q_width // self.head_width, -1)
+        k_norms = self.k_norm.weight.expand(k_width // self.head_width, -1)
+        core_inputs = torch.cat([q_norms, k_norms]), self.rotations[: x.shape[1]], history_mask(positions)
+        return ResidualBranch.apply(ATTENTION, [q_width + k_width, v_width], mask, x, *weights, *core_inputs)
+
     def _in_windows(self, q: Tensor, k: Tensor, v: Tensor, group: WindowGroup[Tensor]) -> Tensor:
         events, queries, unpadded = group
         width = events.shape[1]
@@ -103,6 +124,10 @@ class SwiGLU(nn.Module):
         gate, x = self.in_proj(x)
         return self.out_proj(F.silu(gate) * x)
 
+    def add_fused(self, x: Tensor, norm: RMSNorm, mask: Tensor | None) -> Tensor:
+        weights = norm.weight, self.in_proj.weight, self.out_proj.weight
+        return ResidualBranch.apply(SWIGLU, self.in_proj.widths, mask, x, *weights)
+
 
 def apply_dropout(x: Tensor, masks: Tensor | None, site: int) -> Tensor:
     """Dropout by masks that come with the batch: `masks` is [B, sites, D], one mask for a whole window."""
@@ -110,6 +135,9 @@ def apply_dropout(x: Tensor, masks: Tensor | None, site: int) -> Tensor:
 
 
 class Block(nn.Module):
+    may_fuse = True
+    """A fused branch reads its modules' weights and does not call them, so none can have a precision of its own."""
+
     def __init__(self, config: Architecture, kind: str) -> None:
         super().__init__()
         self.mixer_norm = RMSNorm(config.width)
@@ -117,11 +145,29 @@ class Block(nn.Module):
         self.mlp_norm = RMSNorm(config.width)
         self.mlp = SwiGLU(config.width, config.mlp_width)
 
-    def forward(self, x: Tensor, positions: Tensor | list[WindowGroup[Tensor]], masks: Tensor | None = None) -> Tensor:
+    def forward(
+        self,
+        x: Tensor,
+        positions: Tensor | list[WindowGroup[Tensor]],
+        masks: Tensor | None = None,
+        selection: Tensor | None = None,
+    ) -> Tensor:
         """Given groups of windows over [1, events, D], an attention block returns only their queries."""
+        if self.may_fuse and eager_on_cpu(x) and torch.is_grad_enabled() and not isinstance(positions, list):
+            mixer_mask, mlp_mask = (None, None) if masks is None else masks[:, :2].split(1, dim=1)
+            x = self.mixer.add_fused(x, self.mixer_norm, mixer_mask, positions)
+            return self.mlp.add_fused(_selected(x, selection), self.mlp_norm, mlp_mask)
         mixed = apply_dropout(self.mixer(self.mixer_norm(x), positions), masks, 0)
-        x = (_query_rows(x, positions) if isinstance(positions, list) else x) + mixed
+        x = _selected((_query_rows(x, positions) if isinstance(positions, list) else x) + mixed, selection)
         return x + apply_dropout(self.mlp(self.mlp_norm(x)), masks, 1)
+
+
+def _selected(x: Tensor, selection: Tensor | None) -> Tensor:
+    """A product, whose gradient needs no scatter. The residual stream stays in fp32 under autocast."""
+    if selection is None:
+        return x
+    with torch.autocast(x.device.type, enabled=False):
+        return selection @ x.float()
 
 
 class Lfm2(nn.Module):
@@ -131,11 +177,17 @@ class Lfm2(nn.Module):
         self.norm = RMSNorm(config.width)
         self._first_attention, self._last_attention = attention_span(config.blocks)
 
-    def forward(self, x: Tensor, positions: Tensor, masks: Tensor | None = None) -> Tensor:
-        """`masks` has two sites per block, then one for the input."""
+    def forward(
+        self, x: Tensor, positions: Tensor, masks: Tensor | None = None, selection: Tensor | None = None
+    ) -> Tensor:
+        """`masks` has two sites per block, then one for the input.
+
+        Given a one-hot [B, chosen, L] `selection`, it returns only those states, and spares the others the last MLP.
+        """
         x = apply_dropout(x, masks, -1)
         for index, block in enumerate(self.blocks):
-            x = block(x, positions, None if masks is None else masks[:, 2 * index :])
+            is_last = index == len(self.blocks) - 1
+            x = block(x, positions, None if masks is None else masks[:, 2 * index :], selection if is_last else None)
         return self.norm(x)
 
     def forward_shared(self, x: Tensor, plan: SharingPlan[Tensor]) -> Tensor:

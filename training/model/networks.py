@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from itertools import accumulate
 from typing import ClassVar
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -12,9 +13,16 @@ from txnflow.features.history_windows import window_groups
 from txnflow.features.ngrams import NO_NGRAM
 from txnflow.features.tokenizer import MISSING
 from txnflow.training.model.heads import EnsembleHead, new_head
-from txnflow.training.model.kernels import cross_entropies, linear_cross_entropies, sum_of_bags, sum_of_embeddings
+from txnflow.training.model.kernels import (
+    cross_entropies,
+    eager_on_cpu,
+    linear_cross_entropies,
+    sum_of_bags,
+    sum_of_embeddings,
+)
 from txnflow.training.model.lfm2 import Lfm2, Projections
 from txnflow.training.model.pooling import pool_by_age
+from txnflow.training.model.shared_windows import plan_sharing
 from txnflow.training.model.spec import HORIZONS, NetworkSpec
 
 Batch = dict[str, Tensor]
@@ -84,20 +92,29 @@ class Network(nn.Module):
         assert isinstance(self.head, EnsembleHead)
         return self.head
 
-    def states(self, batch: Batch) -> Tensor:
-        """[B, L, D]: the backbone's hidden state at each position."""
-        return self.backbone(self.embedding(batch), batch["positions"], batch.get("keep_backbone"))
+    def states(self, batch: Batch, selection: Tensor | None = None) -> Tensor:
+        """[B, L, D]: the backbone's state at each position, or at those of a one-hot [B, chosen, L] selection."""
+        return self.backbone(self.embedding(batch), batch["positions"], batch.get("keep_backbone"), selection)
 
     def pooled_history(self, batch: Batch) -> Tensor:
         """[examples, pooled width]: one vector for each example of `history_inputs`."""
         inputs = self.embedding(batch)
         masks = batch.get("keep_backbone")
+        if masks is None and eager_on_cpu(inputs) and not torch.is_grad_enabled():
+            return pool_by_age(inputs, self._states_in_shared_windows(inputs, batch), batch)
         outputs = []
         for rows, owners in window_groups(batch):
             windows = inputs.index_select(0, rows.flatten()).unflatten(0, rows.shape)
             positions = torch.arange(rows.shape[1], device=rows.device).expand_as(rows)
             outputs.append(self.backbone(windows, positions, None if masks is None else masks[owners]).flatten(0, 1))
         return pool_by_age(inputs, torch.cat(outputs).index_select(0, batch["state_rows"]), batch)
+
+    def _states_in_shared_windows(self, inputs: Tensor, batch: Batch) -> Tensor:
+        """The same states, without most of the work on the windows' overlaps and padding."""
+        first_rows = torch.cat([rows[:, :1].expand_as(rows).flatten() for rows, _ in window_groups(batch)])
+        starts, window = np.unique(first_rows[batch["state_rows"]].numpy(), return_inverse=True)
+        rows, plan = plan_sharing(self.spec.model.blocks, starts, window, np.arange(len(inputs)))
+        return self.backbone.forward_shared(inputs.index_select(0, torch.from_numpy(rows)), plan.map(torch.from_numpy))
 
 
 class EventModel(Network, ABC):

@@ -107,7 +107,7 @@ class EventTargetObjective(LabelledObjective):
     def member_outputs(self, batch: Batch) -> Tensor:
         states = batch.get("states")
         if states is None:
-            states = (self.network.states(batch) * batch["is_event"][..., None]).sum(1)
+            states = self.network.states(batch, batch["is_event"][:, None])[:, 0]
         events = {name.removeprefix("event_"): values for name, values in batch.items() if name.startswith("event_")}
         return self.network.member_outputs(states, events, batch.get("keep_head"))
 

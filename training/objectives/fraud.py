@@ -1,6 +1,7 @@
 """The fine-tuning objective: is this event a fraud?"""
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from txnflow.config.stages import FinetuneConfig
 from txnflow.features.feature_groups import feature_specs, prepared_groups
 from txnflow.features.periods import Periods
 from txnflow.features.prepared import PERIODS_FILE, UNKNOWN, Examples, Sequences
@@ -22,6 +24,7 @@ from txnflow.training.engine.inference import (
     backbone_inputs,
     event_inputs,
     event_outputs,
+    hidden_states,
     on_device,
     scoring_windows,
 )
@@ -34,6 +37,7 @@ _MIN_STEPS = 500
 _STATE_GAIN = 0.1
 _DETAIL_GAIN = 0.1
 """Detailed aggregates are most of the inputs, and together they nearly identify an event, so they are learnt slowly."""
+_MAX_KEPT_NUMBERS = 1 << 25
 _NO_LABEL, _GENUINE, _FRAUD = range(3)
 _OUTPUT = Binary("average_precision")
 
@@ -49,31 +53,18 @@ class FraudObjective(FineTuningObjective):
     monitor = "calibrated_loss"
     loss_names = ["fraud"]
 
-    def __init__(self, job: Job, periods: tuple[str, ...] = ("train",)) -> None:
-        """Batches are drawn from the labelled events of `periods`. The head's width and bins are those of `train`."""
+    def __init__(self, job: Job) -> None:
         prepared = job.inputs["prepare"]
-        length = job.config.model.max_window
-        split = Periods.read(prepared / PERIODS_FILE)
-        self._seed = seed = job.config.seed
+        self._split = Periods.read(prepared / PERIODS_FILE)
+        self._seed = job.config.seed
         self._sequences = sequences = Sequences.open(prepared)
         self._examples = examples = Examples.open(prepared)
-        self._events_per_window = max(length // 4, 2)
-        train = examples.to_fit(*split.bounds("train"))
+        self._events_per_window = max(job.config.model.max_window // 4, 2)
+        train = examples.to_fit(*self._split.bounds("train"))
         frauds = train[examples.target[train] == 1]
         head = {"context": examples.context.shape[1], "state_gain": _STATE_GAIN, **_surprise_spec(job)}
         super().__init__(job, FraudModel, len(frauds), **head)
-        self.evaluation_sets = {}
-        for period, limit in self._evaluation_limits().items():
-            rows = train if period == "train" else examples.to_fit(*split.bounds(period))
-            windows = scoring_windows(self.network, sequences, rows)
-            subset = EvaluationSet.draw(windows, limit, seed, rare=rows[examples.target[rows] == 1])
-            known = examples.target[subset.rows] != UNKNOWN
-            self.evaluation_sets[period] = EvaluationSet(subset.rows[known], subset.weights[known])
-        labelled = np.sort(np.concatenate([examples.to_fit(*split.bounds(period)) for period in periods]))
-        stream = _labelled_stream(sequences, labelled, split.start, length // 2)
-        fraud_places = stream.places_of(labelled[examples.target[labelled] == 1])
-        self.sampler = Sampler(stream, length, seed, fraud_places, job.config.finetune.fraud_share)
-        self.auto_steps = self._steps_for(_EPOCHS * self.sampler.windows_per_epoch, len(labelled), _MIN_STEPS)
+        self.plan(self.config, ("train",))
 
         sample = train[:: 1 + len(train) // 50_000]
         sample = sample[:: 1 + len(sample) // 6_000]
@@ -86,17 +77,35 @@ class FraudObjective(FineTuningObjective):
         priors = np.where(tiers >= Tier.DETAIL, _DETAIL_GAIN, 1)
         self.network.trainable_head.pieces.fit(features, examples.target[sample, None] == 1, effective_size, priors)
 
+    def plan(self, config: FinetuneConfig, periods: tuple[str, ...]) -> None:
+        """Set up the next run of the loop, whose batches are drawn from the labelled events of `periods`."""
+        self.config = config
+        sequences = self._sequences
+        target = self._examples.target
+        limits = self._evaluation_limits()
+        period_rows = {period: self._examples.to_fit(*self._split.bounds(period)) for period in limits}
+        self.evaluation_sets = {}
+        self._frozen_states: dict[str, list[tuple[np.ndarray, Tensor]]] = {}
+        for period, rows in period_rows.items():
+            windows = scoring_windows(self.network, sequences, rows)
+            subset = EvaluationSet.draw(windows, limits[period], self._seed, rare=rows[target[rows] == 1])
+            known = target[subset.rows] != UNKNOWN
+            self.evaluation_sets[period] = EvaluationSet(subset.rows[known], subset.weights[known])
+        length = self.job.config.model.max_window
+        labelled = np.sort(np.concatenate([period_rows[period] for period in periods]))
+        stream = _labelled_stream(sequences, labelled, self._split.start, length // 2)
+        fraud_places = stream.places_of(labelled[target[labelled] == 1])
+        self.sampler = Sampler(stream, length, self._seed, fraud_places, config.fraud_share)
+        self.auto_steps = self._steps_for(_EPOCHS * self.sampler.windows_per_epoch, len(labelled), _MIN_STEPS)
+
     def weights(self, rows: np.ndarray) -> np.ndarray:
         return ((self._examples.target.take(rows) != UNKNOWN) & (rows != PADDING)).astype(np.float32)
 
     def arrays(self, rows: np.ndarray) -> dict[str, np.ndarray]:
         head_rows = np.where(rows == PADDING, self.sampler.stream.starts[0], rows)
-        arrays = backbone_inputs(self._sequences, rows)
-        weights = self.weights(rows)
-        if self._events_per_window < rows.shape[1]:
-            indices, weights = self._subsample(rows, weights * (1 + (self._examples.target[head_rows] == 1)))
-            arrays["asked"] = indices
-            head_rows = np.take_along_axis(head_rows, indices, axis=1)
+        indices, weights = self._subsample(rows, self.weights(rows) * (1 + (self._examples.target[head_rows] == 1)))
+        arrays = backbone_inputs(self._sequences, rows) | {"asked": indices}
+        head_rows = np.take_along_axis(head_rows, indices, axis=1)
         for name, values in event_inputs(self._sequences, self._examples, head_rows).items():
             arrays[f"asked_{name}"] = values
         return arrays | {"targets": (self._examples.target[head_rows] == 1).astype(np.float32), "shares": weights}
@@ -119,28 +128,26 @@ class FraudObjective(FineTuningObjective):
         return indices, weights
 
     def losses(self, batch: Batch) -> Tensor:
-        def asked(vectors: Tensor) -> Tensor:
-            """A product, whose gradient needs no scatter."""
-            if "asked" not in batch:
-                return vectors
-            is_asked = batch["asked"][..., None] == torch.arange(vectors.shape[1], device=vectors.device)
-            return is_asked.float() @ vectors
-
-        all_states = self.network.states(batch)
-        states = asked(all_states)
+        network = self.network
+        positions = batch["positions"]
         events = {name: batch[f"asked_{name}"] for name in ("tokens", "values", "context")}
-        if self.network.spec.surprise:
-            previous_states = asked(all_states.detach().roll(1, dims=1))
-            has_previous = asked((batch["positions"][..., None] > 0).float()).squeeze(-1)
-            states = self.network.with_surprise(states, previous_states, has_previous, events["tokens"])
-        logits = self.network.member_logits(states, events, batch.get("keep_head"))
+        selection = (batch["asked"][..., None] == torch.arange(positions.shape[1], device=positions.device)).float()
+        if network.spec.surprise:
+            with_previous = torch.cat([selection, selection.roll(-1, dims=2)], dim=1)
+            states, previous_states = network.states(batch, with_previous).chunk(2, dim=1)
+            has_previous = positions.gather(1, batch["asked"]) > 0
+            states = network.with_surprise(states, previous_states, has_previous, events["tokens"])
+        else:
+            states = network.states(batch, selection)
+        logits = network.member_logits(states, events, batch.get("keep_head"))
         targets = batch["targets"][..., None].expand_as(logits)
         weights = batch["shares"][..., None] / logits.shape[-1]
         return F.binary_cross_entropy_with_logits(logits, targets, weights, reduction="sum")[None]
 
     def evaluate(self, period: str, world: World) -> dict[str, float]:
         chosen = self.evaluation_sets[period]
-        logits = event_outputs(self.network, self._sequences, self._examples, chosen.rows, world)
+        states = self._evaluation_states(period, world)
+        logits = event_outputs(self.network, self._sequences, self._examples, chosen.rows, world, states)
         if not np.isfinite(logits).all():
             return dict.fromkeys(["loss", "accuracy", "average_precision", self.monitor], math.nan)
         truth = self._examples.target[chosen.rows] == 1
@@ -152,6 +159,18 @@ class FraudObjective(FineTuningObjective):
             "average_precision": figures["average_precision"] or 0.0,
             self.monitor: _calibrated_loss(logits, truth, chosen.weights),
         }
+
+    def _evaluation_states(self, period: str, world: World) -> Iterable[tuple[np.ndarray, Tensor]]:
+        """Until the backbone is first updated, validations share its states, if they are few enough to keep."""
+        network = self.network
+        rows = self.evaluation_sets[period].rows
+        batches = hidden_states(network, self._sequences, rows, world, surprise=network.spec.surprise)
+        if not self.backbone_is_frozen or len(rows) * network.head_state_width > _MAX_KEPT_NUMBERS:
+            self._frozen_states.pop(period, None)
+            return batches
+        if period not in self._frozen_states:
+            self._frozen_states[period] = list(batches)
+        return self._frozen_states[period]
 
     def samples(self) -> list[dict[str, object]]:
         rows = self.evaluation_sets["validation"].rows

@@ -24,6 +24,13 @@ _STATES = "states.arrow"
 _EXAMPLES_AT_ONCE = 1 << 11
 
 
+def backbone_digest(network: HistoryModel) -> str:
+    digest = hashlib.sha256()
+    for weight in (*network.embedding.parameters(), *network.backbone.parameters()):
+        digest.update(weight.detach().cpu().numpy().tobytes())
+    return digest.hexdigest()
+
+
 class FrozenStates:
     """Those of the training and validation examples under the network's present backbone. Every rank must make it.
 
@@ -56,8 +63,7 @@ class FrozenStates:
         key = hashlib.sha256(f"{version} {checksum(job.inputs['label'] / SEQUENCES)}".encode())
         key.update(network.spec.model_dump_json(include={"model", "visits"}).encode())
         key.update(self._bounds.tobytes())
-        for weight in (*network.embedding.parameters(), *network.backbone.parameters()):
-            key.update(weight.detach().cpu().numpy().tobytes())
+        key.update(backbone_digest(network).encode())
         return key.hexdigest()[:20]
 
     def _compute(self, folder: Path) -> None:

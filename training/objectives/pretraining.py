@@ -96,7 +96,9 @@ class PretrainingObjective(Objective):
             is_long_enough = ends - starts >= (2 if period == "train" else 1)
             stream = Stream.of(starts[is_long_enough], ends[is_long_enough])
             samplers[period] = sampler = Sampler(stream, self.network.spec.model.window, seed)
-            count = min(sampler.windows_per_epoch, limit or sampler.windows_per_epoch)
+            count = sampler.windows_per_epoch
+            if limit:
+                count = min(count, math.ceil(config.pretext_eval_share * limit))
             self._limits[period] = Limits(bounds[1], ends)
             self._pretext_windows[period] = sampler.rows(0, math.ceil(count / self.group_size) * self.group_size)
         self.sampler = samplers["train"]

@@ -23,7 +23,7 @@ from txnflow.training.engine.inference import target_head_outputs, target_output
 from txnflow.training.engine.objective import DEFAULT_BATCH_SIZE, SAMPLES, EvaluationSet, FineTuningObjective
 from txnflow.training.model.networks import Batch, Network
 from txnflow.training.model.targets import HistoryModel
-from txnflow.training.objectives.frozen_states import FrozenStates
+from txnflow.training.objectives.frozen_states import FrozenStates, backbone_digest
 
 _ENCODING_SAMPLE_SIZE = 10_000
 _EPOCHS = 6
@@ -132,18 +132,25 @@ class TargetObjective(LabelledObjective):
         self.network.trainable_head.pieces.fit(cutoffs.context[sample], correlates, len(sample))
         self.network.start_from(*output.initial_state(cutoffs.label[train]))
         self.network.to(setup_torch(job.config.runtime))
+        self._states_by_backbone: dict[str, FrozenStates] = {}
         is_pretrained = "pretrain" in job.inputs
         if is_pretrained:
-            self.network.standardizer.fit(FrozenStates(job, self.network, cutoffs).raw(sample))
+            self.network.standardizer.fit(self._present_states().raw(sample))
         self.plan(self.config, train, freeze_backbone=is_pretrained and self.config.backbone_lr_ratio == "auto")
 
     def plan(self, config: FinetuneConfig, examples: np.ndarray, freeze_backbone: bool) -> None:
         """Set up the next run of the loop, which goes on from the network's present weights."""
-        self.frozen_states = FrozenStates(self.job, self.network, self.cutoffs) if freeze_backbone else None
+        self.frozen_states = self._present_states() if freeze_backbone else None
         largest_batch = _MAX_FROZEN_BATCH if freeze_backbone else DEFAULT_BATCH_SIZE
         auto_batch = min(max(_EPOCHS * len(examples) // _FROZEN_STEPS, DEFAULT_BATCH_SIZE), largest_batch)
         self._plan(config, examples, freeze_backbone, auto_batch)
         self.auto_steps = self._steps_for(_EPOCHS * len(examples), 8 * len(examples))
+
+    def _present_states(self) -> FrozenStates:
+        digest = backbone_digest(self.network)
+        if digest not in self._states_by_backbone:
+            self._states_by_backbone[digest] = FrozenStates(self.job, self.network, self.cutoffs)
+        return self._states_by_backbone[digest]
 
     def arrays(self, rows: np.ndarray) -> dict[str, np.ndarray]:
         cutoffs = self.cutoffs

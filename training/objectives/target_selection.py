@@ -5,7 +5,6 @@ the backbone is tried only if the head alone is clearly best, which shows that t
 model.
 """
 
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -17,6 +16,7 @@ from txnflow.store.progress import Progress
 from txnflow.training.engine.checkpoints import snapshot
 from txnflow.training.engine.devices import World
 from txnflow.training.engine.objective import Objective, refit_settings
+from txnflow.training.engine.optimizers import matching
 from txnflow.training.objectives.probe import Probe, ProbeFitter
 from txnflow.training.objectives.target import TargetObjective
 
@@ -96,12 +96,14 @@ class TargetSelection:
         if self._best.name != "probe":
             self._train_further("refit", objective)
         if self._best.name != "head":
-            refitted = self._probe_fitter(examples).fit(self._best.probe.recipes)
+            sample = self._probe_sample(examples)
+            refitted = self._probe_fitter(sample, self._probe_inputs(sample)).fit(self._best.probe.recipes)
             self._use_probe(refitted, _PROBE_SHARES[self._best.name])
 
     def _backbone_may_train(self) -> bool:
-        names = (name for name, _ in self._network.named_parameters() if not name.startswith(self._network.head_prefix))
-        return any(not any(re.search(pattern, name) for pattern in self._config.freeze) for name in names)
+        names = [name for name, _ in self._network.named_parameters()]
+        frozen = matching(names, self._config.freeze, "finetune.freeze")
+        return any(name not in frozen and not name.startswith(self._network.head_prefix) for name in names)
 
     def _continue(self, freeze_backbone: bool) -> _Candidate:
         """A second, short run of the loop, which stops as soon as it does not help."""
@@ -126,7 +128,8 @@ class TargetSelection:
         objective.plan(self._config, self._train, freeze_backbone=True)
         objective.job.reporter.progress(self._progress.step, self._progress.step, "fitting the probe")
         validation = objective.evaluation_sets["validation"].rows
-        inputs = self._probe_inputs(self._train[:: 1 + len(self._train) // self._probe_sample_size])
+        sample = self._probe_sample(self._train)
+        inputs = self._probe_inputs(sample)
         self._network.probe.standardizer.fit(inputs)
         validation_inputs = self._standardized(self._probe_inputs(validation))
 
@@ -135,7 +138,7 @@ class TargetSelection:
             return self._validation_loss(outputs if outputs.shape[1] > 1 else outputs[:, 0])
 
         states = inputs.shape[1] - self._network.spec.context
-        probe = self._probe_fitter(self._train).select(states, probe_loss)
+        probe = self._probe_fitter(sample, inputs).select(states, probe_loss)
         losses = {}
         for name, share in _PROBE_SHARES.items():
             self._use_probe(probe, share)
@@ -144,6 +147,9 @@ class TargetSelection:
             self.losses[key] = min(losses[name], self.losses.get(key, np.inf))
         self._use_probe(probe, _PROBE_SHARES[min(losses, key=losses.__getitem__)])
         return _Candidate(backbone, losses, probe, snapshot(self._network.state_dict()))
+
+    def _probe_sample(self, examples: np.ndarray) -> np.ndarray:
+        return examples[:: 1 + len(examples) // self._probe_sample_size]
 
     def _probe_inputs(self, examples: np.ndarray) -> Tensor:
         objective = self._objective
@@ -157,10 +163,9 @@ class TargetSelection:
     def _link(self, outputs: Tensor) -> Tensor:
         return self._network.link(outputs.to(self._network.device)).cpu()
 
-    def _probe_fitter(self, examples: np.ndarray) -> ProbeFitter:
+    def _probe_fitter(self, sample: np.ndarray, inputs: Tensor) -> ProbeFitter:
         objective = self._objective
         output = objective.output
-        sample = examples[:: 1 + len(examples) // self._probe_sample_size]
         label = objective.cutoffs.label[sample]
         targets = torch.from_numpy(output.training_targets(label).astype(np.float32))
 
@@ -168,7 +173,7 @@ class TargetSelection:
             return output.training_losses(self._link(outputs), targets, objective.label_scale).sum(-1).mean()
 
         bias = torch.from_numpy(output.initial_state(label)[0]).float()
-        return ProbeFitter(self._standardized(self._probe_inputs(sample)), output.correlates(label), loss, bias)
+        return ProbeFitter(self._standardized(inputs), output.correlates(label), loss, bias)
 
     def _use_probe(self, fit: Probe, share: float) -> None:
         self._network.probe.weight.copy_(fit.weight)

@@ -196,6 +196,9 @@ class PretrainConfig(TrainingConfig):
     """A MODEL whose pretrained backbone and tokenizer are used instead of training new ones."""
     max_classes: int = Field(128, ge=2)
     """The most classes of one softmax; a field's rarer tokens share the last. `next_items` tells those apart."""
+    pretext_eval_share: Annotated[float, Field(gt=0, le=1), Added(was=1.0)] = 0.25
+    """The share of `eval_batches` and `train_eval_batches` on which objectives other than `next_event` are measured.
+    They need fewer windows, because every event of theirs counts."""
 
     @field_validator("objectives")
     @classmethod

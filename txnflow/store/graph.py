@@ -213,7 +213,7 @@ _STAGES = (
     ),
     Stage(
         name="finetune",
-        version=6,
+        version=7,
         description="Train the fraud head and the backbone on the labels.",
         run="txnflow.training.stages:finetune",
         settings=_settings_except("data", "split", "features", "pretrain", "evaluate"),
@@ -277,7 +277,7 @@ _TARGET_STAGES = {
     "label": STAGE_DEFINITIONS["label"],
     "finetune": replace(
         STAGE_DEFINITIONS["finetune"],
-        version=2,
+        version=3,
         description="Fit a target's probe and head on its examples, and tune the backbone if that helps.",
         reads={
             "prepare": (*_FILES_FOR_TARGETS, "sequences.arrow"),  # without pretraining, it settles the architecture
@@ -302,7 +302,7 @@ _EVENT_TARGET_STAGES = _TARGET_STAGES | {
     ),
     "finetune": replace(
         _TARGET_STAGES["finetune"],
-        version=1,
+        version=2,
         description="Train a target's head on its labelled events.",
         reads=_TARGET_STAGES["finetune"].reads | {"label": ("sequences.arrow", "event_examples.arrow")},
     ),

@@ -4,29 +4,32 @@ import torch
 import torch.nn.functional as F
 
 from support.tables import small_config
-from support.training import train
+from support.training import Onlooker, train
+from txnflow.errors import Stopped
 from txnflow.features.periods import Periods
 from txnflow.features.prepared import PERIODS_FILE, Examples, Sequences
 from txnflow.store.job import Job, ProgressReporter
 from txnflow.training.engine.inference import CPU, head_states, on_device, score_examples
+from txnflow.training.engine.stepper import Stepper
 from txnflow.training.model.loading import load_network
+from txnflow.training.objectives import fraud
 from txnflow.training.objectives.fraud import FraudObjective
 
 
-def test_batches_come_from_the_given_periods_and_the_head_from_training_alone(pretrained, tmp_path):
+def test_batches_come_from_the_given_periods(pretrained, tmp_path):
     table, inputs = pretrained
     job = Job("finetune", small_config(table), inputs, tmp_path, reporter=ProgressReporter())
     split = Periods.read(inputs["prepare"] / PERIODS_FILE)
     time = Examples.open(inputs["prepare"]).time
     usual = FraudObjective(job)
-    refit = FraudObjective(job, ("train", "validation"))
+    refit = FraudObjective(job)
+    refit.plan(refit.config, ("train", "validation"))
 
     def latest_drawn(objective):
         return time[objective.sampler.rows(0, objective.sampler.windows_per_epoch)].max()
 
     assert latest_drawn(usual) < split.validation_start <= latest_drawn(refit) < split.validation_end
     assert len(refit.sampler.frauds) > len(usual.sampler.frauds)
-    torch.testing.assert_close(refit.network.state_dict(), usual.network.state_dict(), rtol=0, atol=0)
 
 
 @pytest.fixture(scope="module")
@@ -75,3 +78,27 @@ def test_without_a_pretrained_next_event_head_there_is_no_surprise(pretrained, t
     network = FraudObjective(job).network
     states = head_states(network, Sequences.open(inputs["prepare"]), np.arange(4))
     assert states.shape == (4, network.spec.model.width)
+
+
+@pytest.mark.parametrize("stage", ["finetune"])
+def test_the_work_that_a_frozen_backbone_is_spared_changes_no_result(fit, monkeypatch):
+    """It is frozen for 4 of the 10 steps. A compiled or captured step computes its gradients, and then drops them."""
+    settings = ("steps=10", "backbone_lr_ratio=auto", "eval_every=2", "runtime.diagnostics_every=1")
+    spared = fit(*settings)
+    norms = spared.metric("diagnostics/gradient_norm/backbone.norm")
+    assert [step for step, norm in norms.items() if norm == 0] == [1, 2, 3, 4]
+    assert spared.weights(file="optimizers.safetensors")["adamw/backbone.norm.weight/step"] == 6
+    with pytest.raises(Stopped):
+        fit(*settings, folder="resumed", reporter=Onlooker(stop_after=2))
+    assert fit(*settings, folder="resumed").result() == spared.result()
+    monkeypatch.setattr(Stepper, "mode", "graphed")
+    monkeypatch.setattr(fraud, "_MAX_KEPT_NUMBERS", 0)
+    assert fit(*settings).result() == spared.result()
+
+
+@pytest.mark.parametrize("stage", ["finetune"])
+def test_a_frozen_head_waits_for_the_backbone_to_train(fit):
+    start = fit("steps=0").weights()
+    end = fit("freeze=^head", "backbone_lr_ratio=auto").weights()
+    moved = {name.partition(".")[0] for name in start if not torch.equal(start[name], end[name])}
+    assert moved == {"embedding", "backbone"}

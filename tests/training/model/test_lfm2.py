@@ -3,9 +3,10 @@ import pytest
 import torch
 
 from txnflow.config.stages import ModelConfig
+from txnflow.training.engine.forward import autocast
 from txnflow.training.model import kernels
 from txnflow.training.model.dense_embedding import dense_sum_of_embeddings
-from txnflow.training.model.lfm2 import Lfm2
+from txnflow.training.model.lfm2 import Block, Lfm2
 from txnflow.training.model.shared_windows import plan_sharing
 
 CONFIG = ModelConfig.model_validate({"width": 32, "blocks": ["conv", "attention", "conv", "attention"], "window": 24})
@@ -96,7 +97,28 @@ def test_the_forms_for_a_cpu_equal_those_for_the_compiler(backbone, monkeypatch)
 
     by_hand = loss_and_gradients(kernels.sum_of_embeddings)
     monkeypatch.setattr(kernels, "eager_on_cpu", lambda x: False)
+    monkeypatch.setattr(Block, "may_fuse", False)
     torch.testing.assert_close(by_hand, loss_and_gradients(dense_sum_of_embeddings), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 0.1), (torch.float16, 0.02)])
+def test_fused_branches_at_selected_positions_have_autograds_gradients(backbone, monkeypatch, dtype, tolerance):
+    events = torch.randn(2, 12, 32, requires_grad=True)
+    positions = torch.tensor([[0, 1, 2, 0, 0, 1, 0, 1, 2, 3, 4, 5], range(12)])
+    dropout_masks = (torch.rand(2, 9, 32) > 0.2) / 0.8
+    selection = torch.eye(12)[torch.tensor([[0, 5, 11], [7, 7, 2]])]
+    output_gradient = torch.randn(2, 3, 32)
+
+    def with_gradients(states):
+        return states, *torch.autograd.grad(states, [events, *backbone.parameters()], output_gradient)
+
+    with autocast(dtype, torch.device("cpu")):
+        states = backbone(events, positions, dropout_masks, selection)
+    fused = with_gradients(states)
+    monkeypatch.setattr(Block, "may_fuse", False)
+    plain = with_gradients(selection @ backbone(events, positions, dropout_masks))
+    for found, expected in zip(fused, plain, strict=True):
+        assert (found - expected).norm() < tolerance * expected.norm()
 
 
 @pytest.mark.parametrize("blocks", ["c", "a", "cac", "ccacc", "aca", "cacac"])
