@@ -19,7 +19,8 @@ from sklearn.preprocessing import StandardScaler
 
 import txnflow
 from txnflow.config import Config
-from txnflow.evaluation.gbdt import BoostedTrees, TreeFitter, TreeSettings, WeightedSample
+from txnflow.evaluation.boosting import TreeFitter, TreeSettings
+from txnflow.evaluation.gbdt import BoostedTrees, WeightedSample
 from txnflow.evaluation.search import search_tree_shapes
 from txnflow.features.cutoffs import Cutoffs
 from txnflow.features.periods import Periods

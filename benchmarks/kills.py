@@ -43,7 +43,15 @@ SETTINGS = [
     "runtime={threads: 1, checkpoint_every: 7, retries: 1000}",
 ]
 COMPARED = {"pretrain": "model.safetensors", "finetune": "model.safetensors", "evaluate": "predictions.parquet"}
-LONGEST_WAIT = {"ingest": 0.4, "prepare": 0.6, "pretrain": 0.3, "finetune": 0.3, "evaluate": 2.0, "report": 2.0}
+LONGEST_WAIT = {
+    "ingest": 0.4,
+    "prepare": 0.6,
+    "pretrain": 0.3,
+    "finetune": 0.3,
+    "baseline": 1.0,
+    "evaluate": 2.0,
+    "report": 2.0,
+}
 WHOLE_COMMAND_SHARE = 0.25
 DURING_SAVE_SHARE = 0.4
 
@@ -133,7 +141,7 @@ def main() -> None:
     different = []
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        config = load_config(simulated_config(folder, 10_000), SETTINGS)
+        config = load_config(simulated_config(folder, 10_000), [*SETTINGS, "runtime.parallel=1"])  # one child to kill
         undisturbed = Run.create(Home(folder / "undisturbed"), config)
         run_stages(undisturbed)
         pretrain = Progress.read(stage_file(undisturbed, "pretrain", "progress.json"))

@@ -1,12 +1,14 @@
 """The search for fraud's LightGBM, on a table whose label follows one raw column and one aggregate."""
 
+import itertools
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from scipy.special import expit
 
-from txnflow.evaluation.gbdt import BoostedTrees, Hyperparameters, TreeFitter, TreeSettings, WeightedSample, refit
+from txnflow.evaluation.boosting import Hyperparameters, TreeFitter, TreeSettings, refit
+from txnflow.evaluation.gbdt import BoostedTrees, WeightedSample
 from txnflow.evaluation.search import search_features
 from txnflow.features.spec import FeatureSpec, Tier
 from txnflow.prediction.outputs import Binary
@@ -24,14 +26,13 @@ def events(seed, count, aggregate_effect=0.0):
     return WeightedSample(features, (random.random(count) < expit(odds)).astype(np.int8), np.ones(count))
 
 
-def fitter(train, validation, threads=1):
-    return TreeFitter(
-        train, validation, TreeSettings(40, 0, threads, objective=Binary("average_precision").lightgbm_parameters())
-    )
+def fitter(train, validation, threads=1, max_trees=40, **settings):
+    objective = Binary("average_precision").lightgbm_parameters()
+    return TreeFitter(train, validation, TreeSettings(max_trees, 0, threads, objective=objective, **settings))
 
 
-def search(screener, on_all_rows=None):
-    return search_features(screener, on_all_rows or screener, NO_CATEGORIES, FEATURES)
+def search(trees):
+    return search_features(trees, NO_CATEGORIES, FEATURES)
 
 
 def test_an_average_is_one_model_with_the_mean_of_its_members_logits_before_and_after_a_refit():
@@ -67,8 +68,35 @@ def test_features_that_mislead_on_validation_give_way_to_the_raw_columns():
     assert not any(3 in member.hyperparameters.columns for member in best.recipe.members)
 
 
-def test_on_a_large_table_a_few_recipes_are_fitted_again_on_all_rows():
-    screener = fitter(events(0, 300), events(1, 1000))
-    best, _ = search(screener, fitter(events(2, 3000), events(1, 1000)))
-    assert len(best.recipe.members) <= 3
-    assert best.loss < search(screener)[0].loss
+def test_a_large_table_keeps_at_most_three_recipes():
+    best, _ = search(fitter(events(0, 51_000, 1), events(1, 60, 1), max_trees=3))
+    assert len(best.recipe.members) == 3
+
+
+def test_sampling_the_easy_negatives_keeps_the_loss_and_the_calibration_at_any_thread_count():
+    def rare_frauds(seed):
+        sample = events(seed, 60_000, 3)
+        return WeightedSample(sample.features, sample.label * (sample.features[:, 2] > 1.3), sample.weight)
+
+    train, validation = rare_frauds(0), rare_frauds(1)
+    recipes = [Hyperparameters("", {"num_leaves": leaves, "learning_rate": 0.3}) for leaves in (7, 15)]
+    thinning = fitter(train, validation, thins_negatives=True)
+    thinned, whole = thinning.fit_best(recipes), fitter(train, validation).fit_best(recipes)
+    logits = BoostedTrees(thinned.text, 1).logits(validation.features)
+
+    assert len(thinning.validation.label) < 15_000 and thinning.validation.label.sum() == validation.label.sum()
+    assert validation.summed_log_loss(logits) / 60_000 < 1.05 * whole.loss
+    assert expit(logits).sum() == pytest.approx(validation.label.sum(), rel=0.1)
+    assert fitter(train, validation, threads=2, thins_negatives=True).fit_best(recipes).text == thinned.text
+
+
+def test_an_error_in_one_fit_is_raised_and_ends_the_fits_beside_it():
+    trees = itertools.count()
+
+    def on_tree():
+        if next(trees) == 5:
+            raise OSError("the lease is lost")
+
+    endless = Hyperparameters("", {"early_stopping_round": 10**6})
+    with pytest.raises(OSError, match="lease"):
+        fitter(events(0, 300), events(1, 60), 2, max_trees=10**6, on_tree=on_tree).fit([endless, endless])

@@ -5,8 +5,9 @@ from sklearn.metrics import f1_score
 
 from txnflow.errors import DamagedError
 from txnflow.evaluation.blending import calibrate, fit_blends
+from txnflow.evaluation.boosting import Hyperparameters, TreeFitter, TreeSettings
 from txnflow.evaluation.candidates import CandidateModels, ModelSelection
-from txnflow.evaluation.gbdt import BoostedTrees, Hyperparameters, TreeFitter, TreeSettings, WeightedSample, sample_rows
+from txnflow.evaluation.gbdt import BoostedTrees, WeightedSample, sample_rows
 from txnflow.evaluation.selection import choose_threshold, select_best, select_cautiously
 from txnflow.prediction.outputs import Binary
 

@@ -1,6 +1,7 @@
 import numpy as np
 
-from txnflow.evaluation.gbdt import Hyperparameters, TreeFitter, TreeSettings, WeightedSample
+from txnflow.evaluation.boosting import Hyperparameters, TreeFitter, TreeSettings
+from txnflow.evaluation.gbdt import WeightedSample
 from txnflow.evaluation.search import search_tree_shapes
 
 

@@ -120,7 +120,7 @@ def test_every_command_works_with_only_the_bucket(published, worker, s3, tmp_pat
 
     assert answer("clean", "--yes")["items"] == []
     freed = answer("clean", "--keep", 0, "--yes")["items"]
-    assert [item["kind"] for item in freed] == ["run", *["stage"] * 6]
+    assert [item["kind"] for item in freed] == ["run", *["stage"] * 7]
     assert [name for name in objects_of(s3, published.home) if not name.startswith(".")] == ["summary.csv"]
     assert answer("status")["runs"] == []
 

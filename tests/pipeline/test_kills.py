@@ -24,7 +24,7 @@ HARD_TO_RESUME = [
     *("pretrain.steps=200", "pretrain.dropout=0.1", "pretrain.optimizer=muon"),
     *("finetune.steps=200", "finetune.precision=fp16", "finetune.lr=0.05", "finetune.clip_norm=null"),
     *("finetune.plateau={action: reduce_lr, patience: 1, min_delta: 1, max_actions: 99}", "features.bins=16"),
-    *("runtime.checkpoint_every=3", "runtime.retries=3"),
+    *("runtime.checkpoint_every=3", "runtime.retries=3", "runtime.parallel=1"),
 ]
 
 
@@ -85,12 +85,12 @@ def test_a_run_that_is_killed_in_every_stage_resumes_to_identical_weights_and_pr
     )
 
     with started(tmp_path, "resume", "--json") as command:
+        kill_child(command, "baseline", has_begun)
         kill_child(command, "evaluate", has_begun)
         kill_child(command, "report", has_begun)
         assert command.finish() == 0, command.err.read_text()
         statuses = [command.answer()["stages"][stage]["status"] for stage in STAGES]
-    assert statuses.pop(4) in ("computed", "reused")  # the baseline may have ended beside training
-    assert statuses == ["reused", "reused", "reused", "resumed", "computed", "computed"]
+    assert statuses == ["reused", "reused", "reused", "resumed", "computed", "computed", "computed"]
     assert outcome({stage: run.stage_folder(stage) for stage in STAGES}) == outcome(calm)
 
 

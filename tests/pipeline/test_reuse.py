@@ -82,6 +82,7 @@ def test_a_corrected_label_reuses_pretraining(home):
         ("prepare", "labels.arrow", "computed"),
         ("pretrain", "model.safetensors", "resumed"),
         ("finetune", "steps.csv", "resumed"),
+        ("baseline", "gbdt.refit.txt", "computed"),
         ("evaluate", "predictions.parquet", "computed"),
     ],
 )

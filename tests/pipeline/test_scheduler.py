@@ -23,6 +23,7 @@ def new_run(tmp_path_factory):
     ("overrides", "together"),
     [
         (["runtime.parallel=3"], ["label.churn", "label.spend", "pretrain"]),
+        (["runtime.parallel=2"], ["pretrain", "baseline.spend"]),
         (["runtime.parallel=2"], ["finetune.churn", "finetune.spend"]),
         (["runtime.parallel=1", "runtime.work_pools={pretrain: gpu}"], ["label.spend", "pretrain"]),
     ],
@@ -44,6 +45,25 @@ def test_independent_stages_run_side_by_side_and_each_after_its_inputs(new_run, 
 
     run_graph(run, run_node)
     assert sorted(done) == sorted(run.record().stages) and done[-1] == "report"
+
+
+def test_training_never_waits_for_a_baseline_that_could_start_after_it(new_run):
+    started = []
+    run_graph(new_run("runtime.parallel=1"), lambda node, _: started.append(node.stage.name))
+    assert started[4:] == ["pretrain", *["finetune"] * 2, *["baseline"] * 2, *["evaluate"] * 2, "report"]
+
+
+@pytest.mark.parametrize(
+    ("pools", "expected"),
+    [
+        ({"finetune": "gpu"}, None),
+        ({"evaluate": "large"}, "large"),
+        ({"evaluate": "large", "evaluate.churn": "small"}, "small"),
+        ({"evaluate.churn": "gpu", "baseline": "cpu"}, "cpu"),
+    ],
+)
+def test_a_baseline_runs_on_the_pool_of_its_evaluate_stage_unless_it_has_its_own(pools, expected):
+    assert RuntimeConfig(work_pools=pools).work_pool_of("baseline.churn") == expected
 
 
 def test_a_failure_stops_the_stages_beside_it_and_starts_no_more(new_run):

@@ -2,30 +2,23 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 
+from txnflow.evaluation.boosting import FittedTrees, Recipe, TreeFitter, TreeSettings, refit
 from txnflow.evaluation.dataset import Dataset
-from txnflow.evaluation.gbdt import (
-    BoostedTrees,
-    FittedTrees,
-    Recipe,
-    TreeFitter,
-    TreeSettings,
-    WeightedSample,
-    candidate_sample,
-    concatenated,
-    refit,
-    sample_rows,
-)
+from txnflow.evaluation.gbdt import BoostedTrees, WeightedSample, candidate_sample, concatenated, sample_rows
 from txnflow.prediction.anchors import Inputs
-from txnflow.prediction.outputs import Binary
-from txnflow.store.executors import Executor, cores
+from txnflow.prediction.outputs import Binary, score_array, score_column
+from txnflow.store.executors import Executor
 from txnflow.store.files import Document, write_text
 
 _SUMMARY = "baseline.json"
+_OUTPUTS = "outputs.parquet"
 _ROWS_OF_A_SHORT_LIST = 2
 """An example with a short list counts as so many of `evaluate.gbdt.max_rows`."""
 
@@ -38,14 +31,14 @@ class BaselineFitter:
 
     def search(self) -> dict[str, FittedTrees]:
         """`gbdt` and any boosted baseline, fitted on the training examples and judged on validation."""
-        max_rows = self.dataset.config.evaluate.gbdt.max_rows
-        fitter_for = cache(self._fitter)
-        return self.dataset.fit_lightgbm(lambda limit: fitter_for(min(limit, max_rows)))
+        dataset = self.dataset
+        train = self._sample(dataset.examples("train"), dataset.fit_label)
+        validation = self._sample(dataset.examples("validation"), dataset.fit_label)
+        return dataset.fit_lightgbm(TreeFitter(train, validation, self._settings))
 
     def refit(self, recipes: dict[str, Recipe], chosen: np.ndarray, label: np.ndarray) -> dict[str, str]:
         """Each model's trees, fitted again on the chosen examples. `label` has those of all examples."""
-        sample = self._sample(chosen, label, self.dataset.config.evaluate.gbdt.max_rows)
-        return refit(recipes, sample, self._settings)
+        return refit(recipes, self._sample(chosen, label), self._settings)
 
     @property
     def _settings(self) -> TreeSettings:
@@ -54,24 +47,20 @@ class BaselineFitter:
         return TreeSettings(
             max_trees=config.evaluate.gbdt.max_trees,
             seed=config.seed,
-            threads=config.runtime.threads or cores(),
+            threads=config.runtime.threads,
             on_tree=self.on_tree,
             names=lightgbm_names(dataset),
             objective=(Binary("log_loss") if dataset.short_list else dataset.task.output).lightgbm_parameters(),
+            thins_negatives=dataset.task.target is None,
         )
 
-    def _fitter(self, limit: int) -> TreeFitter:
-        dataset = self.dataset
-        train = self._sample(dataset.examples("train"), dataset.fit_label, limit)
-        validation = self._sample(dataset.examples("validation"), dataset.fit_label, limit)
-        return TreeFitter(train, validation, self._settings)
-
-    def _sample(self, chosen: np.ndarray, label: np.ndarray, limit: int) -> WeightedSample:
+    def _sample(self, chosen: np.ndarray, label: np.ndarray) -> WeightedSample:
         anchor = self.dataset.task.anchor
         output = self.dataset.task.output
         short_list = self.dataset.short_list
         seed = self.dataset.config.seed
-        limit = limit // _ROWS_OF_A_SHORT_LIST if short_list else limit
+        max_rows = self.dataset.config.evaluate.gbdt.max_rows
+        limit = max_rows // _ROWS_OF_A_SHORT_LIST if short_list else max_rows
         chosen, weight = sample_rows(chosen, output.informative(label[chosen]), limit, seed)
         chunks = np.array_split(np.arange(len(chosen)), 1 + len(chosen) // anchor.chunk_size)
         features = self.pool.map(partial(_features, anchor, self.dataset.folder), [chosen[chunk] for chunk in chunks])
@@ -113,7 +102,8 @@ class StoredBaseline:
         _Summary(recipes={name: model.recipe for name, model in fitted.items()}).write(self.folder / _SUMMARY)
         for name, model in fitted.items():
             write_text(self.folder / f"{name}.txt", model.text)
-            np.save(self.folder / f"{name}.validation.npy", validation_outputs[name])
+        columns = {name: score_column(outputs) for name, outputs in validation_outputs.items()}
+        pq.write_table(pa.table(columns), self.folder / _OUTPUTS)
         for name, text in refitted.items():
             write_text(self.folder / f"{name}.refit.txt", text)
 
@@ -122,7 +112,8 @@ class StoredBaseline:
 
     def validation_outputs(self) -> dict[str, np.ndarray]:
         """The raw outputs of the trees before the refit, on every validation example."""
-        return {name: np.load(self.folder / f"{name}.validation.npy") for name in self.recipes()}
+        table = pq.read_table(self.folder / _OUTPUTS)
+        return {name: score_array(table[name]) for name in table.column_names}
 
     def trees(self, dataset: Dataset, final: bool) -> dict[str, BoostedTrees]:
         """Those that validation judges, or the `final` ones, which are tested and stored in the model."""

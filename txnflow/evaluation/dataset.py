@@ -1,7 +1,7 @@
 """A task's labelled examples as evaluation sees them. Each anchor has its own `Dataset`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -19,8 +19,8 @@ from txnflow.prediction.task import PredictionTask
 from txnflow.store.executors import Executor
 
 if TYPE_CHECKING:
+    from txnflow.evaluation.boosting import FittedTrees, TreeFitter
     from txnflow.evaluation.candidates import CandidateModels
-    from txnflow.evaluation.gbdt import FittedTrees, TreeFitter
     from txnflow.training.model.networks import Network
 
 Scores = dict[str, np.ndarray]
@@ -100,8 +100,8 @@ class Dataset(ABC):
     # Fitting
 
     @abstractmethod
-    def fit_lightgbm(self, fitter_for: Callable[[int], "TreeFitter"]) -> dict[str, "FittedTrees"]:
-        """`gbdt`, and any boosted baseline. `fitter_for` gives a fitter with at most so many rows."""
+    def fit_lightgbm(self, fitter: "TreeFitter") -> dict[str, "FittedTrees"]:
+        """`gbdt`, and any boosted baseline."""
 
     def fit_controls(self) -> dict[str, Control]:
         """The rules on one feature, fitted on the training examples."""

@@ -1,6 +1,6 @@
 """Evaluation's view of a task on events, from the prepare stage's folder."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,10 +10,11 @@ import pyarrow as pa
 
 from txnflow.config import Config
 from txnflow.evaluation import breakdown
+from txnflow.evaluation.boosting import FittedTrees, TreeFitter
 from txnflow.evaluation.candidates import CandidateModels
 from txnflow.evaluation.dataset import Dataset, Group, ScoredExamples
 from txnflow.evaluation.events import known_compromised, read_amounts, read_rows
-from txnflow.evaluation.gbdt import FittedTrees, TreeFitter, sample_rows
+from txnflow.evaluation.gbdt import sample_rows
 from txnflow.evaluation.importance import leaking_fields, permutation_importance
 from txnflow.evaluation.policy import costs_by_event
 from txnflow.evaluation.results import FEW_ENTITIES, FEW_EXAMPLES, LEAKAGE, RAW, Counts, EventSlice, Metrics
@@ -34,8 +35,6 @@ if TYPE_CHECKING:
 _ENOUGH_TO_SUSPECT = 10
 """With fewer frauds, a near-perfect figure may be luck, so there is no warning of leakage."""
 _TOO_GOOD = 0.995
-_SCREENING_ROWS = 50_000
-"""LightGBM's search compares hyperparameters on at most this many events, to be quick."""
 
 
 class EventDataset(Dataset):
@@ -72,13 +71,10 @@ class EventDataset(Dataset):
             "label": pa.array(scored.label, mask=~scored.is_labelled),
         }
 
-    def fit_lightgbm(self, fitter_for: Callable[[int], TreeFitter]) -> dict[str, FittedTrees]:
-        settings = self.config.evaluate.gbdt
-        if not settings.search:
-            return {"gbdt": fit_on_all_features(fitter_for(settings.max_rows), self.tokenizer)}
-        best, raw = search_features(
-            fitter_for(_SCREENING_ROWS), fitter_for(settings.max_rows), self.tokenizer, self.features
-        )
+    def fit_lightgbm(self, fitter: TreeFitter) -> dict[str, FittedTrees]:
+        if not self.config.evaluate.gbdt.search:
+            return {"gbdt": fit_on_all_features(fitter, self.tokenizer)}
+        best, raw = search_features(fitter, self.tokenizer, self.features)
         return {"gbdt": best, RAW: raw}
 
     def mature_examples(self) -> tuple[np.ndarray, np.ndarray]:

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache
 
 import numpy as np
 
-from txnflow.evaluation.gbdt import FittedTrees, Hyperparameters, TreeFitter, category_columns
+from txnflow.evaluation.boosting import FittedTrees, Hyperparameters, TreeFitter
+from txnflow.evaluation.gbdt import category_columns
 from txnflow.features.spec import FeatureSpec, Tier
 from txnflow.features.tokenizer import Tokenizer
 
@@ -20,8 +20,9 @@ _FEW_FRAUDS = 300
 _NEGLIGIBLE_GAIN = 0.1
 _CLEAR_GAIN = 2.0
 """Both are in the log loss summed over validation, so that fewer frauds need a larger relative gain."""
-_MAX_MEMBERS_TO_FIT_AGAIN = 3
-"""On a large table each member is fitted again on more rows, which is slow. Three give most of the gain."""
+_LARGE_TABLE = 50_000
+_MEMBERS_ON_A_LARGE_TABLE = 3
+"""With more training events than that, each member is slow to refit and to score. Three give most of the gain."""
 _NAMES = {
     Tier.COLUMN: "the raw columns",
     Tier.SUMMARY: "the fields and summary point-in-time features",
@@ -41,48 +42,44 @@ def fit_on_all_features(fitter: TreeFitter, tokenizer: Tokenizer) -> FittedTrees
 
 
 def search_features(
-    screener: TreeFitter, fitter: TreeFitter, tokenizer: Tokenizer, features: Sequence[FeatureSpec]
+    fitter: TreeFitter, tokenizer: Tokenizer, features: Sequence[FeatureSpec]
 ) -> tuple[FittedTrees, FittedTrees]:
     """For fraud: the best model, and the baseline on the raw columns. Each is the average of several recipes.
 
     Validation seldom has the frauds to tell which recipe is best, and those on different features make different
-    errors, so it only leaves out the ones that clearly hurt. They are compared on `screener`'s sample.
+    errors, so it only leaves out the ones that clearly hurt.
     """
     tiers = np.array([feature.tier for feature in features])
     likely_size, other_size = (_SMALL, _LARGE) if fitter.train.label.sum() < _FEW_FRAUDS else (_LARGE, _SMALL)
-    quick = _QUICK | {"early_stopping_min_delta": _NEGLIGIBLE_GAIN / float(screener.validation.weight.sum())}
-    has_more_rows = len(fitter.train.label) > len(screener.train.label)
+    quick = _QUICK | {"early_stopping_min_delta": _NEGLIGIBLE_GAIN / float(fitter.validation.weight.sum())}
+    most_members = _MEMBERS_ON_A_LARGE_TABLE if len(fitter.train.label) > _LARGE_TABLE else None
 
-    def screen(tier: Tier, size: dict[str, float], categories: Sequence[int] = ()) -> FittedTrees:
-        columns = np.flatnonzero(tiers <= tier).tolist()
-        return screener.fit(Hyperparameters(_NAMES[tier], size | quick, categories, columns))
-
-    @cache
-    def on_all_rows(model: FittedTrees) -> FittedTrees:
-        return fitter.fit(model.recipe.members[0].hyperparameters) if has_more_rows else model
+    def candidate(tier: Tier, size: dict[str, float], categories: Sequence[int] = ()) -> Hyperparameters:
+        return Hyperparameters(_NAMES[tier], size | quick, categories, np.flatnonzero(tiers <= tier).tolist())
 
     def average(models: list[FittedTrees]) -> FittedTrees:
-        members = _useful_members(models, screener, _MAX_MEMBERS_TO_FIT_AGAIN if has_more_rows else len(models))
+        members = _useful_members(models, fitter, most_members or len(models))
         widest_tier = Tier(max(tiers[member.recipe.members[0].hyperparameters.columns].max() for member in members))
-        return fitter.average(_NAMES[widest_tier], [on_all_rows(member) for member in members])
+        return fitter.average(_NAMES[widest_tier], members)
 
-    on_raw_columns = [screen(Tier.COLUMN, size) for size in (likely_size, _UNTUNED)]
-    by_tier = {tier: screen(tier, likely_size) for tier in (Tier.SUMMARY, Tier.DETAIL, Tier.RECENT)}
+    on_raw_columns = fitter.fit([candidate(Tier.COLUMN, size) for size in (likely_size, _UNTUNED)])
+    wider_tiers = (Tier.SUMMARY, Tier.DETAIL, Tier.RECENT)
+    by_tier = dict(zip(wider_tiers, fitter.fit([candidate(tier, likely_size) for tier in wider_tiers]), strict=True))
     best_tier = min(by_tier, key=lambda tier: by_tier[tier].loss)
-    variants = [screen(best_tier, size) for size in (other_size, _UNTUNED)]
+    variants = [candidate(best_tier, size) for size in (other_size, _UNTUNED)]
     if categories := category_columns(tokenizer):  # else they are numbers, in the order of their frequency
-        variants.append(screen(best_tier, likely_size, categories))
+        variants.append(candidate(best_tier, likely_size, categories))
     raw = average(on_raw_columns)
-    best = average([*on_raw_columns, *by_tier.values(), *variants])
+    best = average([*on_raw_columns, *by_tier.values(), *fitter.fit(variants)])
     return best if best.loss < raw.loss else raw, raw
 
 
-def _useful_members(models: list[FittedTrees], screener: TreeFitter, limit: int) -> list[FittedTrees]:
+def _useful_members(models: list[FittedTrees], fitter: TreeFitter, limit: int) -> list[FittedTrees]:
     """Backward elimination: drop a model while their average is clearly better without it, or they are too many."""
-    logits = {model: screener.validation_logits(model.text) for model in models}
+    logits = {model: fitter.validation_logits(model.text) for model in models}
 
     def summed_loss(members: list[FittedTrees]) -> float:
-        return screener.validation.summed_log_loss(np.mean([logits[member] for member in members], axis=0))
+        return fitter.validation.summed_log_loss(np.mean([logits[member] for member in members], axis=0))
 
     while len(models) > 1:
         fewer = min(([model for model in models if model is not dropped] for dropped in models), key=summed_loss)
@@ -104,10 +101,8 @@ def search_tree_shapes(fitter: TreeFitter) -> FittedTrees:
     if len(fitter.train.label) < _EXAMPLES_TO_SCREEN:
         return fitter.fit_best(recipes)
 
-    def screening_loss(recipe: Hyperparameters) -> float:
-        return fitter.fit_best([replace(recipe, parameters=recipe.parameters | _SCREENING)]).loss
-
-    return fitter.fit_best([min(recipes, key=screening_loss)])
+    screened = fitter.fit([replace(recipe, parameters=recipe.parameters | _SCREENING) for recipe in recipes])
+    return fitter.fit_best([recipes[np.argmin([model.loss for model in screened])]])
 
 
 def fit_on_candidates(fitter: TreeFitter) -> FittedTrees:

@@ -1,14 +1,14 @@
 """What evaluation's views of targets have in common. Each reads its label stage's folder."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
 
 from txnflow.config import Config
+from txnflow.evaluation.boosting import FittedTrees, TreeFitter
 from txnflow.evaluation.controls import USUAL, Control, fit_controls
 from txnflow.evaluation.dataset import Dataset, ScoredExamples, Scores
-from txnflow.evaluation.gbdt import FittedTrees, TreeFitter
 from txnflow.evaluation.results import LEAKAGE, Counts, Metrics
 from txnflow.evaluation.search import fit_on_candidates, search_tree_shapes
 from txnflow.features.cutoffs import BaseTargetSpec, Cutoffs
@@ -40,9 +40,9 @@ class TargetDataset(Dataset):
         label = self.labelled.label[chosen]
         return ScoredExamples(chosen, label, ~np.isnan(label), self.labelled.entity[chosen], self.labelled.time[chosen])
 
-    def fit_lightgbm(self, fitter_for: Callable[[int], TreeFitter]) -> dict[str, FittedTrees]:
+    def fit_lightgbm(self, fitter: TreeFitter) -> dict[str, FittedTrees]:
         search = fit_on_candidates if self.short_list else search_tree_shapes
-        return {"gbdt": search(fitter_for(self.config.evaluate.gbdt.max_rows))}
+        return {"gbdt": search(fitter)}
 
     def fit_controls(self) -> dict[str, Control]:
         train = self.examples("train")

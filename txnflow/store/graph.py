@@ -223,7 +223,7 @@ _STAGES = (
     ),
     Stage(
         name=BASELINE,
-        version=1,
+        version=2,
         description="Fit LightGBM: search on validation, and refit with validation's labels.",
         run="txnflow.pipeline.stages.baseline:run",
         settings=_baseline_settings,

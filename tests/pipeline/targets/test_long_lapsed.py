@@ -6,7 +6,8 @@ from sklearn.metrics import roc_auc_score
 
 from support.shop import START, shop_config
 from support.stages import run_here
-from txnflow.evaluation.gbdt import BoostedTrees, TreeFitter, TreeSettings, WeightedSample
+from txnflow.evaluation.boosting import TreeFitter, TreeSettings
+from txnflow.evaluation.gbdt import BoostedTrees, WeightedSample
 from txnflow.evaluation.search import search_tree_shapes
 from txnflow.features.cutoff_aggregates import RECENCY
 from txnflow.features.cutoffs import TARGET_SPEC, Cutoffs, TargetSpec

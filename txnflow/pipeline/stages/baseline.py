@@ -5,8 +5,9 @@ from functools import partial
 import numpy as np
 
 from txnflow.evaluation.baseline import BaselineFitter, StoredBaseline, boosted_trees
+from txnflow.evaluation.boosting import tree_counter
 from txnflow.evaluation.dataset import Dataset
-from txnflow.evaluation.gbdt import BoostedTrees, tree_counter
+from txnflow.evaluation.gbdt import BoostedTrees
 from txnflow.evaluation.measurement import open_dataset
 from txnflow.prediction.anchors import raw_outputs
 from txnflow.store.executors import Executor, executor
