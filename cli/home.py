@@ -123,7 +123,7 @@ def clean(
 ) -> None:
     """List old runs and unused files, and delete them with --yes.
 
-    It keeps the newest runs, and whatever an alias, a pretrain.from, a study or a running process needs.
+    It keeps the newest runs, and whatever an alias, a pretrain.from, a study, a search or a running process needs.
     """
     from txnflow.ops.cleaning import free, unneeded_items
     from txnflow.ops.tracking.model_references import runs_with_aliases

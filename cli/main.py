@@ -19,7 +19,7 @@ from txnflow.cli.retraining import retrain, schedule
 from txnflow.cli.serving import log, serve
 from txnflow.cli.stages import compare, stage
 from txnflow.cli.status import status
-from txnflow.cli.training import resume, run, study
+from txnflow.cli.training import resume, run, study, tune
 from txnflow.errors import on_command_line
 from txnflow.store.home import Home
 from txnflow.telemetry import turn_off_telemetry
@@ -50,7 +50,7 @@ def _add_command(command: Callable[..., None]) -> None:
 # In the order of --help.
 _GETTING_STARTED = (init, check, run, resume, status)
 _USING_MODELS = (score, serve, log, embed, monitor, models, promote)
-_ADVANCED = (study, compare, retrain, schedule, deploy, inspect, stage, ui, clean)
+_ADVANCED = (tune, study, compare, retrain, schedule, deploy, inspect, stage, ui, clean)
 for function in (*_GETTING_STARTED, *_USING_MODELS, *_ADVANCED):
     _add_command(function)
 

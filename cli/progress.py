@@ -96,10 +96,14 @@ class Display(Observer):
 
     def ended(self, stage: str, record: StageRecord) -> None:
         with self._lock:
+            self.forget(stage)
+            self.note(f"{stage:<{self._width}} {describe_stage(record)}")
+
+    def forget(self, stage: str) -> None:
+        with self._lock:
             self.stop_waiting()
             self._remove(stage)
             self._last_line.pop(stage, None)
-            self.note(f"{stage:<{self._width}} {describe_stage(record)}")
 
     def warn(self, *messages: str) -> None:
         with self._lock:

@@ -7,13 +7,23 @@ import typer
 
 from txnflow.cli import output
 from txnflow.cli.progress import describe_progress, describe_stage
+from txnflow.cli.searches import show_trials, show_verdict
 from txnflow.errors import DamagedError, FormatError, TxnflowError
 from txnflow.evaluation.report.task import TaskReport
 from txnflow.evaluation.report.verdict import automation, totals, verdict
 from txnflow.evaluation.report.wording import MODEL_NAMES, metric_name
 from txnflow.ops.tracking.launcher import links, registered_as, run_assignments
 from txnflow.ops.tracking.run_summary import outline, run_metrics
-from txnflow.pipeline.study.state import RESULTS, BudgetResult, Study, StudyResults, all_studies, describe_study
+from txnflow.pipeline.study.state import (
+    RESULTS,
+    BudgetResult,
+    Study,
+    StudyResults,
+    all_studies,
+    describe_study,
+    is_study,
+)
+from txnflow.pipeline.tuning.state import Search, describe_search
 from txnflow.store.home import HOST, Home, default_port
 from txnflow.store.job import read_live_status
 from txnflow.store.runs import Run
@@ -27,8 +37,8 @@ def status(
     """Show runs, their stages, and why a run failed."""
     if not run:
         _list_runs(home)
-    elif run.startswith(Study.PREFIX):
-        show_study(Study.open(home, run))
+    elif is_study(run):
+        show_study(open_study(home, run))
     else:
         chosen = Run.open(home, run)
         output.emit(run_json(chosen))
@@ -92,7 +102,7 @@ def _show_stages(run: Run) -> None:
             output.echo(f"  {'':<{width}} warning: {warning}")
     if record.error and all(stage.reason != record.error for stage in record.stages.values()):
         output.echo(record.error)
-    if record.state not in ("completed", "running"):
+    if record.state not in ("completed", "running") and not record.is_search_trial:
         output.echo(resume_hint(run))
 
 
@@ -159,16 +169,35 @@ def task_score(target: str | None, metric: str, value: float | None) -> str:
     return f"{target or 'fraud'}: {metric_name(metric)} {_format(value)}"
 
 
+def open_study(home: Home, study_id: str) -> Study:
+    return (Search if study_id.startswith(Search.PREFIX) else Study).open(home, study_id)
+
+
+def study_json(study: Study) -> dict[str, Any]:
+    if isinstance(study, Search):
+        return describe_search(study) | {"links": links(run_assignments(study))}
+    return describe_study(study)
+
+
 def show_study(study: Study) -> None:
-    summary = describe_study(study)
+    summary = study_json(study)
     output.emit(summary)
     output.echo(f"{study.id} of {summary['name']}: {summary['state']}")
+    if isinstance(study, Search):
+        show_trials(study.state())
     if summary["state"] != "completed" or not summary["results"]:
-        output.echo_table((trial["run"], trial["state"], title) for title, trial in summary["trials"].items())
+        if not isinstance(study, Search):
+            output.echo_table((trial["run"], trial["state"], title) for title, trial in summary["trials"].items())
         if summary["reason"]:
             output.echo(summary["reason"])
         if summary["state"] != "running":
             output.echo(resume_hint(study))
+        return
+    if isinstance(study, Search):
+        output.echo()
+        show_verdict(study, summary["output"] or summary["best_config"])
+        output.echo()
+        output.echo_table([("Report", summary["report"]), *link_rows(study.home, summary["links"])])
         return
     results = StudyResults.read(study.folder / RESULTS)
     for point in results.grid:

@@ -1,4 +1,4 @@
-"""`txnflow run`, `study` and `resume`: the commands that start or continue a training flow."""
+"""`txnflow run`, `study`, `tune` and `resume`: the commands that start or continue a training flow."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -7,9 +7,9 @@ from typing import Annotated
 import typer
 
 from txnflow.cli import output
-from txnflow.cli.options import ConfigArgument, SetOption, StageName
+from txnflow.cli.options import ConfigArgument, SetOption, StageName, TargetOption
 from txnflow.cli.progress import run_flow
-from txnflow.cli.status import resume_hint, run_json, show_results, show_study
+from txnflow.cli.status import open_study, resume_hint, run_json, show_results, show_study, study_json
 from txnflow.config import load_config
 from txnflow.data.sources.source import local_files
 from txnflow.errors import ConfigError, DataError, DivergedError, MismatchError, TransientError
@@ -17,6 +17,7 @@ from txnflow.onboarding.demo import demo_config
 from txnflow.ops.tracking.launcher import mirroring, publish_receipts, run_assignments, unsent
 from txnflow.ops.tracking.run_summary import outline
 from txnflow.pipeline.study.state import Study, describe_study, study_to_resume
+from txnflow.pipeline.tuning.state import DEFAULT_TRIALS, Search, start_search
 from txnflow.store.graph import REPORT
 from txnflow.store.home import Home
 from txnflow.store.runs import Run, is_finished, newest_unfinished, reopen
@@ -57,6 +58,31 @@ def study(home: Home, config: ConfigArgument, overrides: SetOption = None) -> No
     _run_study(Study.create(home, settings))
 
 
+def tune(
+    home: Home,
+    config: ConfigArgument,
+    best: Annotated[
+        str, typer.Option("--output", "-o", metavar="FILE", help="Where to write the best config, as YAML.")
+    ],
+    target: TargetOption = None,
+    trials: Annotated[
+        int | None,
+        typer.Option(min=1, metavar="N", help=f"The most trials. Without this or --budget, {DEFAULT_TRIALS}."),
+    ] = None,
+    budget: Annotated[str | None, typer.Option(metavar="DURATION", help="The most time, such as 30min.")] = None,
+    overrides: SetOption = None,
+) -> None:
+    """Search for better settings on validation, and write the best config.
+
+    The first trial is the config as it is. Its tune.space lists the settings to vary, or else fine-tuning's main ones
+    are varied. No trial looks at the test.
+    """
+    output.announce("a search", home)
+    settings = load_config(config, overrides or ())
+    local_files(settings.data.path)  # reports a wrong path before a server starts
+    _run_study(start_search(home, settings, str(config), target, trials, budget, best))
+
+
 def resume(
     home: Home,
     run: Annotated[str | None, typer.Argument(metavar="[RUN]", help="By default the newest unfinished run.")] = None,
@@ -65,14 +91,14 @@ def resume(
         typer.Option("--set", metavar="KEY=VALUE", help="Change a runtime.* or tracking.* setting. Repeatable."),
     ] = None,
 ) -> None:
-    """Continue a run or a study from its last checkpoint.
+    """Continue a run, a study or a search from its last checkpoint.
 
     It keeps its id, its config and its prepared data.
     """
     if home.uri:
         output.note(f"Looking into {home}. A run whose worker was lost is taken over when its lease has expired.")
     if study := study_to_resume(home, run):
-        _resume_study(study, overrides or [])
+        _resume_study(open_study(home, study.id), overrides or [])
     elif run:
         _resume_run(Run.open(home, run), overrides or [])
     elif unfinished := newest_unfinished(home):
@@ -98,7 +124,9 @@ def _resume_run(run: Run, overrides: list[str]) -> None:
 
 def _resume_study(study: Study, overrides: list[str]) -> None:
     if study.record().state == "completed" and describe_study(study)["report"]:
-        output.echo("Nothing to resume.")
+        assignments = unsent(run_assignments(study, register=False)) if isinstance(study, Search) else []
+        with mirroring(assignments, output.warn):
+            output.echo("Nothing to resume.")
         show_study(study)
     else:
         _run_study(study.reopen(overrides))
@@ -111,7 +139,9 @@ def _train(run: Run) -> None:
 
 
 def _run_study(study: Study) -> None:
-    _run_resumable_flow("txnflow.flows.study:study", study)
+    _run_resumable_flow(
+        "txnflow.flows.tuning:tune" if isinstance(study, Search) else "txnflow.flows.study:study", study
+    )
     output.echo()
     show_study(study)
 
@@ -124,5 +154,5 @@ def _run_resumable_flow(flow: str, run: Run) -> None:
         with suppress(TransientError):  # the home's bucket is away
             if not isinstance(error, _PERMANENT_ERRORS) and not run.lock.may_be_held():
                 error.add_note(resume_hint(run))
-            output.emit_on_failure(describe_study(run) if isinstance(run, Study) else outline(run))
+            output.emit_on_failure(study_json(run) if isinstance(run, Study) else outline(run))
         raise

@@ -3,7 +3,7 @@
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from contextvars import copy_context
 from datetime import timedelta
 from pathlib import Path
@@ -69,7 +69,8 @@ def supervised(home: Home, lease: timedelta = DEFAULT_LEASE) -> Iterator[None]:
             ask_server(lambda client: _crash_task_runs(client, attempt.id))
         in_background(lambda: _try_marking_dead_runs(home))  # in a bucket, it waits for a sign from each lease
         context = copy_context()  # the storage asks from threads of its own
-        with home.storage.giving_up_when(lambda: context.copy().run(stop_signal)):
+        giving_up = home.storage.giving_up_when(lambda: context.copy().run(stop_signal))
+        with nullcontext() if status.parent else giving_up:  # subflows may run side by side, and stop one by one
             yield
     finally:
         _wait_for_last_task(status)

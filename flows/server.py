@@ -97,7 +97,7 @@ def _app(home: Home, secret: str) -> Callable[..., Any]:
 
     def report(run_id: str) -> Callable[..., Any]:
         """A page cannot link to a file, so the report artifacts link here."""
-        path = home.path / ("studies" if run_id.startswith("study-") else "runs") / run_id / "report.html"
+        path = home.path / ("studies" if run_id.startswith(("study-", "tune-")) else "runs") / run_id / "report.html"
         if not path.is_file():
             return PlainTextResponse(f"Run {run_id} has no report any more.", 404)
         return FileResponse(path, headers={"Content-Security-Policy": "sandbox allow-scripts"})

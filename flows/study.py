@@ -1,27 +1,19 @@
 """The study flow: the training flow over folds, seeds, label budgets, controls and a grid."""
 
-import signal
-from functools import partial
 from typing import Any
 
-from prefect.exceptions import CancelledRun
-
 from txnflow.config import load_config
-from txnflow.errors import ConfigError, Stopped
 from txnflow.evaluation.report.wording import metric_name
 from txnflow.flows.decorator import home_flow
-from txnflow.flows.lifecycle import name_flow_run, supervised
-from txnflow.flows.placement import prepare_pools
-from txnflow.flows.training import train
+from txnflow.flows.trials import find_or_create, train_trial, working_on_trials
 from txnflow.pipeline.study import trials
 from txnflow.pipeline.study.report import write_results
+from txnflow.pipeline.study.scheduler import run_trials
 from txnflow.pipeline.study.state import Study, StudyResults, describe_study
 from txnflow.pipeline.study.summary import choose_settings, summarise
 from txnflow.store.home import Home
-from txnflow.store.job import LiveStatus
-from txnflow.store.runs import Run
 from txnflow.tasks.attempts import format_score, publish_artifact, warn
-from txnflow.tasks.observer import observer, raise_if_stopping, stop_signal
+from txnflow.tasks.observer import observer
 from txnflow.tasks.stages import run_stage
 
 
@@ -40,10 +32,15 @@ def study(
         run: Instead of a config: the id of a study to continue.
         home: Where state lives. By default TXNFLOW_HOME, else ./.txnflow.
     """
-    study = _find_or_create(Home.find(home), config, overrides or [], run)
-    prepare_pools(study.home, study.config)
-    with supervised(study.home, study.config.runtime.lease), study.working():
-        name_flow_run(f"{study.config.name} {study.id}")
+    place = Home.find(home)
+
+    def create() -> Study:
+        settings = load_config(str(config), overrides or [])
+        trials.check_study(settings)
+        return Study.create(place, settings)
+
+    study = find_or_create(Study, place, run, config, [overrides], create)
+    with working_on_trials(study):
         folds = trials.plan_folds(study, run_stage)
         grid_outcomes = _run_trials(study, "grid trial", trials.grid_trials(study.config, folds))
         settings, grid = choose_settings(study.config, grid_outcomes)
@@ -55,25 +52,17 @@ def study(
 
 
 def _run_trials(study: Study, noun: str, planned: list[trials.Trial]) -> list[trials.TrialOutcome]:
-    outcomes = []
-    for index, trial in enumerate(planned):
-        progress = LiveStatus(
-            done=index, total=len(planned), doing=f"{noun} {index + 1} of {len(planned)}: {trial.title}"
-        )
-        outcome = trials.ensure_trial(study, trial, partial(_train, progress))
-        outcomes.append(outcome)
+    outcomes: dict[str, trials.TrialOutcome] = {}
+    waiting = iter(planned)
+
+    def record(trial: trials.Trial, outcome: trials.TrialOutcome) -> None:
+        outcomes[trial.title] = outcome
         if isinstance(outcome, trials.FailedTrial):
             warn(f"Left out {trial.title}. {outcome.reason}")
-    return outcomes
+        observer().note(f"Ended {noun} {len(outcomes)} of {len(planned)}: {trial.title}")
 
-
-def _train(progress: LiveStatus, run: Run) -> None:
-    observer().update("study", progress)
-    raise_if_stopping()
-    try:
-        train(run=run.id, home=str(run.home), register_model=False)
-    except CancelledRun:
-        raise Stopped(stop_signal() or signal.SIGTERM) from None
+    run_trials(study, train_trial, trials.trials_at_once(study.config), lambda: next(waiting, None), record)
+    return [outcomes[trial.title] for trial in planned]
 
 
 def _publish(study: Study, results: StudyResults) -> None:
@@ -85,13 +74,3 @@ def _publish(study: Study, results: StudyResults) -> None:
         ]
         description = f"Mean test {metric_name(task.metric)} in {study.id}."
         publish_artifact(study.config.name, f"study {target or ''}", description, rows)
-
-
-def _find_or_create(home: Home, config: str | None, overrides: list[str], run: str | None) -> Study:
-    if (config is None) == (run is None) or (run and overrides):
-        raise ConfigError("Give either `config`, with any `overrides`, or `run` alone.")
-    if run:
-        return Study.open(home, run)
-    settings = load_config(str(config), overrides)
-    trials.check_study(settings)
-    return Study.create(home, settings)

@@ -85,7 +85,8 @@ def working_on(run: Run, register: bool = True) -> Iterator[None]:
             get_run_logger().info("Run %s is in %s", run.id, run.home.address(run.folder))
             observer().began(run)
             yield
-        publish_report(run)
+        if not run.config.tune.trial:  # its search publishes all trials together
+            publish_report(run)
     status.run = None
 
 

@@ -19,7 +19,7 @@ from txnflow.training.model.spec import WEIGHTS
 def publish_stage(run: Run, node: Node, record: StageRecord, folder: Path) -> None:
     if node.stage.name in ("evaluate", "decide"):
         _publish_metrics(run, node, folder)
-    elif node.publishes != REPORT:  # that one waits for the link to MLflow
+    elif node.publishes != REPORT and not run.config.tune.trial:  # the report waits for the link to MLflow
         titles = {
             "ingest": "Ingested events",
             "prepare": "Prepared events",

@@ -24,7 +24,11 @@ class Observer:
 
     def ended(self, stage: str, record: StageRecord) -> None: ...
 
+    def forget(self, stage: str) -> None: ...
+
     def warn(self, *messages: str) -> None: ...
+
+    def note(self, line: str) -> None: ...
 
 
 @dataclass
@@ -64,7 +68,8 @@ def observing(new_observer: Observer) -> Iterator[None]:
 
 @contextmanager
 def also_stopping_on(other_signal: Callable[[], int | None]) -> Iterator[None]:
-    token = _other_stop_signal.set(other_signal)
+    earlier_signal = _other_stop_signal.get()
+    token = _other_stop_signal.set(lambda: other_signal() or earlier_signal())
     try:
         yield
     finally:

@@ -97,7 +97,7 @@ class RuntimeConfig(Section):
     def work_pool_of(self, node: str) -> str | None:
         stage, dot, target = node.partition(".")
         pool = self.work_pools.get(node) or self.work_pools.get(stage)
-        if pool is None and stage == "baseline":
+        if pool is None and stage in ("baseline", "select"):
             return self.work_pool_of(f"evaluate{dot}{target}")
         return pool
 
@@ -210,6 +210,8 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _check_targets(self) -> Self:
+        if self.tune.trial and self.tune.trial.target not in self.tasks:
+            raise ValueError("tune.trial names a task that the config does not have; remove it")
         for name, target in self.targets.items():
             if any(same_column(column, self.data.label) for column in filter(None, [target.column, *target.where])):
                 raise ValueError(

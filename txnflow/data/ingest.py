@@ -32,7 +32,7 @@ from txnflow.data.table import BadRows
 from txnflow.data.time_line import TimeLine
 from txnflow.features.periods import NEVER, time_of
 from txnflow.features.prepared import JOINS
-from txnflow.store.graph import INGEST, STAGE_DEFINITIONS, Node, graph
+from txnflow.store.graph import INGEST, STAGE_DEFINITIONS, Node, whole_graph
 from txnflow.store.task_cache import link
 
 
@@ -51,7 +51,7 @@ def ingest(runner: DistributedQuery, config: Config, folder: Path) -> IngestResu
     sources = sources_read(config)
     table_files = sources["data"]
     assert isinstance(table_files, Files)
-    nodes = [node for node in graph(config) if INGEST in node.after and node.name != "prepare"]
+    nodes = [node for node in whole_graph(config) if INGEST in node.after and node.name != "prepare"]
     further_columns = [column for node in nodes for column in _table_columns(config, node)]
     bad_rows = BadRows(data.on_bad_rows == "skip", folder / ingested.BAD_ROWS)
 

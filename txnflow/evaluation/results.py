@@ -8,7 +8,7 @@ details.json          curves, slices and single events, for the report
 
 import json
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import AliasChoices, BaseModel, Field
 
@@ -49,6 +49,19 @@ class Estimate(BaseModel):
     @property
     def interval(self) -> tuple[float, float] | None:
         return None if self.low is None or self.high is None else (self.low, self.high)
+
+
+class ValidationFigures(Document):
+    """What the select stage writes for a search's trial."""
+
+    FILE: ClassVar[str] = "validation.json"
+    metric: str
+    selected: str
+    value: float | None
+    resampled: list[float | None]
+    """The figure on each bootstrap resample of the entities."""
+    examples: str
+    """A hash of the examples and their labels."""
 
 
 class Counts(BaseModel):

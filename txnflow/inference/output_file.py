@@ -30,7 +30,7 @@ def check_output(given: str | Path, *inputs: object, suffixes: tuple[str, ...] =
     location = resolve(given, argument("output"))
     output = argument("output", location)
     if not location.lower().endswith(suffixes):
-        common = " or ".join(suffix for suffix in (".parquet", ".csv", ".html") if suffix in suffixes)
+        common = " or ".join(suffix for suffix in (".parquet", ".csv", ".html", ".yaml") if suffix in suffixes)
         raise ConfigError(f"{output}: the extension says which format to write. End it in {common}.")
     if is_address(location):
         if not BucketAddress.parse(location).key:

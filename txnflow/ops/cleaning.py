@@ -12,7 +12,7 @@ from txnflow.data.sources.local_copies import FOLDER as COPIES
 from txnflow.errors import DamagedError
 from txnflow.ops.retraining import last_ticks
 from txnflow.pipeline.study.state import all_studies
-from txnflow.store.graph import STAGE_DEFINITIONS
+from txnflow.store.graph import SELECT, STAGE_DEFINITIONS
 from txnflow.store.home import Home
 from txnflow.store.runs import Run
 
@@ -116,7 +116,8 @@ def _inputs_of_live_stages(home: Home, stored: list[Path], run_stages: set[Path]
     locks = (file for file in home.storage.files(home.store) if file.parent.parent == home.store)
     begun = {lock.with_name(lock.stem[1:]) for lock in locks if lock.suffix == ".lock"}
     live = {folder for folder in begun - run_stages if home.lock_beside(folder).may_be_held()}
-    earlier = {role for folder in live for role in STAGE_DEFINITIONS[folder.parent.name.partition(".")[0]].reads}
+    kinds = {folder.parent.name.partition(".")[0] for folder in live} - {SELECT}  # that one is always part of a run
+    earlier = {role for kind in kinds for role in STAGE_DEFINITIONS[kind].reads}
     if any("." in folder.parent.name for folder in live):  # a target's stage
         earlier.add("label")
     return live | {folder for folder in stored if folder.parent.name.startswith(tuple(earlier))}

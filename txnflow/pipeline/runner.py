@@ -22,7 +22,7 @@ from txnflow.pipeline.plan import (
 from txnflow.pipeline.run_outputs import publish_model, publish_result
 from txnflow.pipeline.scheduler import run_graph
 from txnflow.store import cache
-from txnflow.store.graph import BASELINE, INGEST, Node, ancestors, graph, node_name, node_of, stages_up_to
+from txnflow.store.graph import BASELINE, INGEST, SELECT, Node, ancestors, graph, node_name, node_of, stages_up_to
 from txnflow.store.home import Home
 from txnflow.store.job import adopt_slurm_ranks, is_lead_worker, launched_workers
 from txnflow.store.manifest import MANIFEST, read_manifest
@@ -101,7 +101,7 @@ def _reason_to_skip(run: Run, node: Node) -> str | None:
 
 def _nodes_to_run(run: Run) -> list[Node]:
     stages = stages_up_to(run.record().until)
-    return [node for node in graph(run.config) if node.stage.name in stages and not node.skipped]
+    return [node for node in graph(run.config) if node.stage.name in (*stages, SELECT) and not node.skipped]
 
 
 def preload_stages(run: Run, first: Node) -> None:

@@ -17,6 +17,8 @@ TARGETS = "targets"
 """The folder, in a run and in a model, with a folder for each target."""
 INGEST = "ingest"
 BASELINE = "baseline"
+SELECT = "select"
+"""The stage that takes the place of evaluate in a search's trial."""
 PINNED = "pinned"
 """The subfolder of the prepare stage that holds its copy of a pinned backbone."""
 CHECKPOINTS = "checkpoints"
@@ -317,6 +319,22 @@ def _stages_of(config: Config, target: str | None) -> dict[str, Stage]:
 
 def graph(config: Config) -> list[Node]:
     """Each node comes after those that it reads. A target's are named like `finetune.churn`."""
+    nodes = whole_graph(config)
+    if config.tune.trial is None:
+        return nodes
+    target = config.tune.trial.target
+    evaluate = next(node for node in nodes if node.name == node_name("evaluate", target))
+    stage = replace(
+        evaluate.stage,
+        name=SELECT,
+        description="Select a model, and measure it on validation.",
+        run="txnflow.pipeline.stages.select:run",
+    )
+    return [*_needed_by(evaluate, nodes), Node(node_name(SELECT, target), stage, evaluate.after, None)]
+
+
+def whole_graph(config: Config) -> list[Node]:
+    """That of an ordinary run, even if the config is a trial's."""
     nodes: list[Node] = []
 
     def add(name: str, target: str | None = None, skipped: str | None = None, **changes: Any) -> None:
@@ -395,9 +413,12 @@ def node_of(config: Config, name: str) -> Node:
 
 def ancestors(config: Config, name: str, given: Collection[str] = ()) -> list[str]:
     """The nodes that a node depends on, however indirectly, in the graph's order. `given` nodes need no inputs."""
-    needed = set(node_of(config, name).after.values())
-    nodes = graph(config)
+    return [node.name for node in _needed_by(node_of(config, name), graph(config), given)]
+
+
+def _needed_by(last: Node, nodes: list[Node], given: Collection[str] = ()) -> list[Node]:
+    needed = set(last.after.values())
     for node in reversed(nodes):
         if node.name in needed and node.name not in given:
             needed |= set(node.after.values())
-    return [node.name for node in nodes if node.name in needed]
+    return [node for node in nodes if node.name in needed]

@@ -32,7 +32,7 @@ from txnflow.errors import (
 from txnflow.masking import may_hold_a_secret, without_secrets
 from txnflow.store import cache
 from txnflow.store.files import Document, Lock, write_text
-from txnflow.store.graph import INGEST, METRICS, MODEL, graph, node_of
+from txnflow.store.graph import INGEST, METRICS, MODEL, SELECT, graph, node_of
 from txnflow.store.home import Home
 from txnflow.store.manifest import MANIFEST
 
@@ -75,6 +75,10 @@ class RunRecord(Document):
     @property
     def ran_every_stage(self) -> bool:
         return self.state == "completed" and not self.until
+
+    @property
+    def is_search_trial(self) -> bool:
+        return any(name.partition(".")[0] == SELECT for name in self.stages)
 
 
 @dataclass(frozen=True)
@@ -299,13 +303,13 @@ def read_config(path: Path, overrides: Sequence[str] = ()) -> Config:
 
 
 def newest_unfinished(home: Home) -> Run | None:
-    """Runs that another process is working on do not count."""
+    """Runs that another process is working on do not count. Nor do a search's trials, which it may have pruned."""
     for run in reversed(Run.all(home)):
         try:
             record = run.record()
         except (DamagedError, FormatError):
             continue
-        if not record.ran_every_stage and not run.lock.is_held():
+        if not record.ran_every_stage and not record.is_search_trial and not run.lock.is_held():
             return run
     return None
 

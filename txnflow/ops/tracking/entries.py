@@ -91,10 +91,10 @@ def entries_of_run(run: Run, config: Config, flow_run_url: str | None = None) ->
         name=config.tracking.run_name or run.id,
         kind="run",
         status=status,
-        parameters=_parameters(config),
+        parameters=config_parameters(config),
         tags={name: value for name, value in tags.items() if value},
         results=results,
-        files=_modification_times(run.folder, _RUN_FILES) if status != "RUNNING" else {},
+        files=modification_times(run.folder, _RUN_FILES) if status != "RUNNING" else {},
     )
     return [parent] + [
         entry_of_stage(run.home, config, name, run.home.stage_folder(name, stage.key), stage.status, run.id)
@@ -116,16 +116,16 @@ def entry_of_stage(home: Home, config: Config, stage: str, folder: Path, status:
         name=stage if run_id else config.tracking.run_name or f"{stage} {folder.name}",
         kind=stage,
         status=SINK_STATUS[status],
-        parameters=_parameters(config),
+        parameters=config_parameters(config),
         tags=tags | {"txnflow.status": status},
         parent=run_id,
         folder=folder,
         results=_numbers({"best": summary.pop("metrics", None), "summary": summary | {"format": None}}),
-        files=_modification_times(folder, _STAGE_FILES) if status != "running" else {},
+        files=modification_times(folder, _STAGE_FILES) if status != "running" else {},
     )
 
 
-def _parameters(config: Config) -> dict[str, str]:
+def config_parameters(config: Config) -> dict[str, str]:
     settings = config.model_dump(mode="json", exclude={"tracking": {"uri"}})
     return {
         name: without_secrets(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
@@ -145,7 +145,7 @@ def _flatten(tree: Mapping[str, Any], separator: str, prefix: str = "") -> Itera
             yield prefix + name, value
 
 
-def _modification_times(folder: Path, names: tuple[str, ...]) -> dict[Path, int]:
+def modification_times(folder: Path, names: tuple[str, ...]) -> dict[Path, int]:
     return {folder / name: (folder / name).stat().st_mtime_ns for name in names if (folder / name).is_file()}
 
 

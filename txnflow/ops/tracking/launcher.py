@@ -41,6 +41,7 @@ def run_assignments(run: Run, register: bool = True, flow_run_url: str | None = 
             sink=sink, home=run.home, config=run.config, run=run.id, registers=register, flow_run_url=flow_run_url
         )
         for sink in active_sinks(run.home, run.config)
+        if not run.config.tune.trial  # its search's tracker mirrors it
     ]
 
 

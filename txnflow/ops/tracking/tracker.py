@@ -25,6 +25,7 @@ from txnflow.masking import without_secrets
 from txnflow.ops.tracking.client import tracking_uri, upload_timeout
 from txnflow.ops.tracking.entries import Entry, entries_of_run, entry_of_stage
 from txnflow.ops.tracking.sinks import MlflowSink, WandbSink
+from txnflow.pipeline.study.state import Study, is_study
 from txnflow.store.files import Document
 from txnflow.store.graph import MODEL
 from txnflow.store.home import Home
@@ -55,7 +56,7 @@ class Receipt(Document):
 
 
 class Assignment(BaseModel):
-    """What one tracker mirrors to its sink: a run, or else one stage on its own."""
+    """What one tracker mirrors to its sink: a run or a search, or else one stage on its own."""
 
     sink: SinkName
     home: Home
@@ -69,7 +70,7 @@ class Assignment(BaseModel):
     @property
     def folder(self) -> Path:
         if self.run:
-            return Run(self.home, self.run).folder / "tracking"
+            return (Study if is_study(self.run) else Run)(self.home, self.run).folder / "tracking"
         return self.home.path / "tracking" / f"{self.stage}-{self.key}"
 
     @property
@@ -103,6 +104,10 @@ class Assignment(BaseModel):
         return f"MLflow at {without_secrets(tracking_uri(self.home, self.config.tracking))}"
 
     def entries(self, outcome: str | None) -> list[Entry]:
+        if self.run and is_study(self.run):
+            from txnflow.ops.tracking.search_entries import entries_of_search  # It imports the pipeline.
+
+            return entries_of_search(self.home, self.run, self.config, self.flow_run_url)
         if self.run:
             return entries_of_run(Run(self.home, self.run), self.config, self.flow_run_url)
         folder = self.home.stage_folder(self.stage, self.key)

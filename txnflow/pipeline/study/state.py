@@ -1,9 +1,10 @@
 """A study on disk: a run's id, config, record and lock, and results.json. Each of its trials is an ordinary run."""
 
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from pydantic import AliasChoices, BaseModel, Field
 
@@ -18,10 +19,14 @@ from txnflow.store.runs import Run, newest_unfinished, reopen
 
 STATE = "study.json"
 RESULTS = "results.json"
+SEARCH_PREFIX = "tune-"
+"""A search is kept as a study, under an id that begins so."""
 SELECTED = "shipped"
 """The name, among a study's models, of whichever model each run selected."""
 _FIGURES = AliasChoices("figures", "average_precision")
 """An older results.json has only the second name."""
+_editing = threading.Lock()
+"""Trials that run side by side edit one state."""
 
 
 class StudyState(Document):
@@ -37,29 +42,35 @@ class StudyState(Document):
 class Study(Run):
     PREFIX = "study-"
     FOLDER = "studies"
+    STATE_TYPE: ClassVar[type[StudyState]] = StudyState
 
     @classmethod
-    def create(cls, home: Home, config: Config, until: str | None = None) -> Self:
+    def create(cls, home: Home, config: Config, until: str | None = None, state: StudyState | None = None) -> Self:
         study = super().create(home, config, until)
         with study.lock.waiting():
-            StudyState().write(study.folder / STATE)
+            (state or StudyState()).write(study.folder / STATE)
             study.publish(STATE)
         return study
 
     def state(self) -> StudyState:
-        return StudyState.read(self.folder / STATE)
+        return self.STATE_TYPE.read(self.folder / STATE)
 
     @contextmanager
     def editing_state(self) -> Iterator[StudyState]:
-        state = self.state()
-        yield state
-        state.write(self.folder / STATE)
-        self.publish(STATE)
+        with _editing:
+            state = self.state()
+            yield state
+            state.write(self.folder / STATE)
+            self.publish(STATE)
 
     def runs(self) -> dict[str, Run]:
         """The runs of its trials, by title, except those that have been deleted."""
         runs = {title: Run(self.home, run) for title, run in self.state().trials.items()}
         return {title: run for title, run in runs.items() if run.exists()}
+
+    def run_of(self, title: str) -> Run | None:
+        run_id = self.state().trials.get(title)
+        return Run(self.home, run_id) if run_id and Run(self.home, run_id).exists() else None
 
     def migrate(self) -> bool:
         """Trials that used removed settings could not be compared with the rest, so all are run again."""
@@ -70,17 +81,17 @@ class Study(Run):
             state.periods = None
         return True
 
-    def reopen(self, overrides: list[str]) -> "Study":
+    def reopen(self, overrides: list[str]) -> Self:
         """Prepare to resume, applying the `runtime` and `tracking` overrides to the unfinished trials too."""
         reopen(self, overrides)
         for run in self.runs().values():
             if run.record().state != "completed":
                 reopen(run, overrides)
-        return Study(self.home, self.id)
+        return type(self)(self.home, self.id)
 
 
 def all_studies(home: Home) -> list[Study]:
-    """The studies that can be read, oldest first."""
+    """The studies and searches that can be read, oldest first."""
     studies = []
     for study in Study.all(home):
         with suppress(DamagedError, FormatError):
@@ -90,10 +101,14 @@ def all_studies(home: Home) -> list[Study]:
     return studies
 
 
+def is_study(run_id: str) -> bool:
+    return run_id.startswith((Study.PREFIX, SEARCH_PREFIX))
+
+
 def study_to_resume(home: Home, run_id: str | None) -> Study | None:
     """The study that `txnflow resume [RUN]` means, or None if it means a run."""
     if run_id:
-        return Study.open(home, run_id) if run_id.startswith(Study.PREFIX) else None
+        return Study.open(home, run_id) if is_study(run_id) else None
     unfinished = [study for study in all_studies(home) if study.record().state != "completed"]
     unfinished = [study for study in unfinished if not study.lock.is_held()]
     if not unfinished:

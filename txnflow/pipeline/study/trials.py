@@ -2,21 +2,22 @@
 
 import json
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from datetime import timedelta
 from itertools import product
 from math import prod
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
 from txnflow.config import Config
 from txnflow.config.loading import parse_config
 from txnflow.config.values import format_duration
 from txnflow.data.sources.local_copies import copying_into
 from txnflow.data.sources.source import sources_read
-from txnflow.errors import ConfigError, DamagedError, DataError, DivergedError, override_argument
+from txnflow.errors import ConfigError, DamagedError, DataError, DivergedError, TxnflowError, override_argument
 from txnflow.evaluation.results import DETAILS, Details, Metrics
-from txnflow.features import prepared
 from txnflow.features.periods import Periods, microseconds, show_time, time_of
+from txnflow.pipeline.scheduler import stages_at_once
 from txnflow.pipeline.study.state import Study
 from txnflow.store.graph import METRICS, Node, final_result_folders, node_of
 from txnflow.store.runs import Run
@@ -28,9 +29,32 @@ CONTROLS = {
 }
 """The overrides that make each control model."""
 _MAX_GRID_POINTS = 1000
+_STAGES_OF_A_TRIAL = 2
+"""Training and LightGBM. With room for more stages than that, a study's trials run side by side."""
 
 GridPoint = dict[str, Any]
 """A value for each key of `study.grid`."""
+
+
+Results = TypeVar("Results", covariant=True)
+
+
+class AnyTrial(Protocol[Results]):
+    """A study's `Trial`, or a trial of a search."""
+
+    @property
+    def title(self) -> str: ...
+
+    @property
+    def settings(self) -> dict[str, Any]: ...
+
+    def config_in(self, study: Study) -> Config: ...
+
+    def results_of(self, run: Run) -> Results | None:
+        """For a completed run. If they are gone, it gives None or raises DamagedError."""
+
+    def is_finding(self, error: TxnflowError, has_failed_before: bool) -> bool:
+        """Whether the error ends only this trial."""
 
 
 @dataclass(frozen=True)
@@ -60,17 +84,44 @@ class Trial:
         control = [] if self.variant == MAIN else [self.variant]
         return ", ".join([*parts, *as_overrides(self.settings), *control])
 
+    def config_in(self, study: Study) -> Config:
+        overrides = [*self.overrides, f"tracking.run_name={study.id}: {self.title}"]
+        if trials_at_once(study.config) > 1:
+            overrides.append(f"runtime.parallel={_STAGES_OF_A_TRIAL}")
+        return with_overrides(study.config, overrides)
+
+    def results_of(self, run: Run) -> "CompletedTrial | None":
+        folders = final_result_folders(run.outputs())
+        if folders.keys() != set(run.config.tasks):
+            return None
+        by_task = {}
+        for task in run.config.tasks:
+            run.home.storage.fetch_sealed(folders[task], ())
+            resampled = Details.read(folders[task] / DETAILS).resampled
+            by_task[task] = TaskEvaluation(self, run.id, Metrics.read(folders[task] / METRICS), resampled)
+        return CompletedTrial(self, run.id, by_task)
+
+    def is_finding(self, error: TxnflowError, has_failed_before: bool) -> bool:
+        """Such as too small a label budget, or too high a learning rate in the grid."""
+        return isinstance(error, DataError | DivergedError)
+
+
+def trials_at_once(config: Config) -> int:
+    return max(1, stages_at_once(config.runtime) // _STAGES_OF_A_TRIAL)
+
+
+def format_value(value: Any) -> str:
+    """As `--set` takes it."""
+    is_plain = isinstance(value, str) and value.replace(".", "").replace("-", "").isalnum() and value != "null"
+    return value if is_plain else json.dumps(value, ensure_ascii=False)
+
 
 def as_overrides(settings: GridPoint) -> list[str]:
-    def format_value(value: Any) -> str:
-        is_plain = isinstance(value, str) and value.replace(".", "").replace("-", "").isalnum() and value != "null"
-        return value if is_plain else json.dumps(value, ensure_ascii=False)
-
     return [f"{key}={format_value(value)}" for key, value in settings.items()]
 
 
-def with_overrides(config: Config, overrides: list[str]) -> Config:
-    return parse_config(config.model_dump(mode="json"), overrides, origin="study")
+def with_overrides(config: Config, overrides: list[str], origin: str = "study") -> Config:
+    return parse_config(config.model_dump(mode="json"), overrides, origin=origin)
 
 
 def check_study(config: Config) -> None:
@@ -161,15 +212,22 @@ class CompletedTrial:
 class FailedTrial:
     """A trial that can give no result, however often it is tried."""
 
-    trial: Trial
+    trial: AnyTrial[object]
     reason: str
+    error: TxnflowError | None = field(default=None, compare=False)
 
 
 TrialOutcome = CompletedTrial | FailedTrial
 
 
 def plan_folds(study: Study, run_stage: Callable[[Run, Node], object]) -> list[Fold]:
-    """The first time, the study prepares its own config, to find where its split lies."""
+    return rolling_folds(study.config, prepare_data(study, run_stage))
+
+
+def prepare_data(study: Study, run_stage: Callable[[Run, Node], object]) -> Periods:
+    """The first time, the study prepares its own config, to find where its split lies and which data it has."""
+    from txnflow.features import prepared  # it loads numpy, which `status` does not need
+
     periods = study.state().periods
     if periods is None:
         for stage in ("ingest", "prepare"):
@@ -182,44 +240,35 @@ def plan_folds(study: Study, run_stage: Callable[[Run, Node], object]) -> list[F
             for role, source in sources_read(study.config).items():
                 if role not in state.sources:  # a target's label file
                     state.sources[role] = source.identity().checksums
-    return rolling_folds(study.config, periods)
+    return periods
 
 
-def ensure_trial(study: Study, trial: Trial, train: Callable[[Run], object]) -> TrialOutcome:
+def ensure_trial(study: Study, trial: AnyTrial[Results], train: Callable[[Run], object]) -> Results | FailedTrial:
     """Read the trial's result from its finished run, or else resume that run or start one."""
-    run = study.runs().get(trial.title)
-    completed = _read_results(trial, run) if run else None
-    if completed:
-        return completed
+    run = study.run_of(trial.title)
+    if run and (results := _read_results(trial, run)):
+        return results
     _check_data_is_unchanged(study)
     if run is None:
-        name = f"tracking.run_name={study.id}: {trial.title}"
-        run = Run.create(study.home, with_overrides(study.config, [*trial.overrides, name]))
+        run = Run.create(study.home, trial.config_in(study))
         with study.editing_state() as state:
             state.trials[trial.title] = run.id
+    has_failed_before = run.record().state == "failed"
     try:
         train(run)
-    except (DataError, DivergedError) as error:
-        # Too small a label budget, or too high a learning rate in the grid, is a finding and not the end of the study.
+    except TxnflowError as error:
+        if not trial.is_finding(error, has_failed_before):
+            raise
         _check_data_is_unchanged(study)
-        return FailedTrial(trial, str(error))
+        return FailedTrial(trial, str(error), error)
     return _read_results(trial, run) or FailedTrial(trial, f"The results of run {run.id} were deleted.")
 
 
-def _read_results(trial: Trial, run: Run) -> CompletedTrial | None:
+def _read_results(trial: AnyTrial[Results], run: Run) -> Results | None:
     """None if the run is unfinished, or its results are gone."""
-    folders = final_result_folders(run.outputs())
-    if run.record().state != "completed" or folders.keys() != set(run.config.tasks):
-        return None
-    by_task = {}
-    for task in run.config.tasks:
-        try:
-            run.home.storage.fetch_sealed(folders[task], ())
-            resampled = Details.read(folders[task] / DETAILS).resampled
-            by_task[task] = TaskEvaluation(trial, run.id, Metrics.read(folders[task] / METRICS), resampled)
-        except DamagedError:
-            return None
-    return CompletedTrial(trial, run.id, by_task)
+    with suppress(DamagedError):
+        return trial.results_of(run) if run.record().state == "completed" else None
+    return None
 
 
 def _check_data_is_unchanged(study: Study) -> None:
@@ -229,5 +278,5 @@ def _check_data_is_unchanged(study: Study) -> None:
         if checksums != study.state().sources[role]:
             raise DataError(
                 f"{source.name} has changed since {study.id} began, so its runs could not be compared. "
-                "Put the old data back and resume it, or start a new study."
+                "Put the old data back and resume it, or start a new one."
             )
