@@ -22,15 +22,16 @@ from txnflow.training.engine.objective import Objective, refit_settings
 from txnflow.training.engine.stepper import Stepper
 from txnflow.training.model.loading import write_tensors
 from txnflow.training.model.networks import Network
-from txnflow.training.model.spec import NETWORK, REFIT_WEIGHTS, WEIGHTS, fingerprints
+from txnflow.training.model.spec import NETWORK, REFIT_WEIGHTS, VALIDATION_OUTPUTS, WEIGHTS, fingerprints
 from txnflow.training.objectives.event_target import EventTargetObjective
 from txnflow.training.objectives.fraud import FraudObjective
 from txnflow.training.objectives.pretraining import PretrainingObjective
-from txnflow.training.objectives.target import TargetObjective
+from txnflow.training.objectives.target import LabelledObjective, TargetObjective
 from txnflow.training.objectives.target_selection import TargetSelection
 
 AnObjective = TypeVar("AnObjective", bound=Objective)
 _REFIT_LR_SHARE = 0.3
+_EXAMPLES_AT_ONCE = 1 << 12
 
 
 def pretrain(job: Job) -> Outcome:
@@ -64,6 +65,7 @@ def _finetune_target(job: Job) -> Outcome:
     run = _TrainingStage(job, TargetObjective)
     selection = TargetSelection(run.objective, run.stepper.progress, run.train_further)
     run.write_outputs(network=selection.select(), network_losses=selection.losses)
+    _write_validation_outputs(run.objective)
     if job.config.finetune.refit:
         selection.refit()
         run.write_weights(REFIT_WEIGHTS, run.objective.network)
@@ -80,12 +82,23 @@ def _finetune_event_target(job: Job) -> Outcome:
         best = run.train_further("head", objective).best
         best_step = best.step if best else 0
     run.write_outputs()
+    _write_validation_outputs(objective)
     if config.refit:
         examples = np.flatnonzero(objective.labelled.part < 2)
         objective.plan(refit_settings(config, best_step, _REFIT_LR_SHARE), examples, freeze_backbone=True)
         run.train_further("refit", objective)
         run.write_weights(REFIT_WEIGHTS, objective.network)
     return run.outcome
+
+
+def _write_validation_outputs(objective: LabelledObjective) -> None:
+    """The backbone is frozen by now and its states are at hand, which spares evaluate reading every history again."""
+    if not World.current().is_leader:
+        return
+    examples = objective.labelled.of_part("validation")
+    chunks = np.array_split(examples, 1 + len(examples) // _EXAMPLES_AT_ONCE)
+    outputs = [objective.raw_outputs(chunk, World()).astype(np.float32) for chunk in chunks]
+    np.save(objective.job.output / VALIDATION_OUTPUTS, np.concatenate(outputs))
 
 
 class _TrainingStage(Generic[AnObjective]):

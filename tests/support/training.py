@@ -6,12 +6,15 @@ import signal
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import numpy as np
 from safetensors.torch import load_file
 
+from txnflow.evaluation.measurement import open_dataset
 from txnflow.store.checkpoints import checkpoints_in, step_of
 from txnflow.store.graph import node_of
 from txnflow.store.job import Job, ProgressReporter
 from txnflow.store.progress import Progress, read_journal
+from txnflow.training.model.loading import load_network
 
 
 @dataclass
@@ -74,3 +77,13 @@ def train(stage, config, inputs, folder, reporter=None):
 
 def largest_difference(weights, others):
     return max(float((weights[name] - others[name]).abs().max()) for name in weights)
+
+
+def assert_validation_outputs_are_the_networks(run, target):
+    """The stored ones come from states in half precision."""
+    finetuned = run.outputs()[f"finetune.{target}"]
+    dataset = open_dataset(run.config, target, {"label": run.outputs()[f"label.{target}"]})
+    network = load_network(finetuned)
+    inputs = dataset.task.anchor.open(dataset.folder)
+    expected = inputs.network_outputs(network, dataset.examples("validation"), network.device)
+    np.testing.assert_allclose(np.load(finetuned / "validation.npy"), expected, atol=0.01 * expected.std())

@@ -15,6 +15,8 @@ NETWORK = "network.json"
 WEIGHTS = "model.safetensors"
 REFIT_WEIGHTS = "refit.safetensors"
 """In a finetune stage: the weights after `finetune.refit`, which have seen the validation labels."""
+VALIDATION_OUTPUTS = "validation.npy"
+"""In a target's finetune stage: the raw outputs, before the refit, on every validation example."""
 HORIZONS = 3
 """The number of time spans, in the future and in the past, that pretraining teaches a backbone to summarise."""
 _NOT_IN_FINGERPRINT = ("size", "position", "window", "lookback")

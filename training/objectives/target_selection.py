@@ -73,7 +73,7 @@ class TargetSelection:
         """The validation loss of each network that was tried."""
 
     def select(self) -> str:
-        """Leave the best network's weights in place, and return its name in `losses`."""
+        """Leave the best network's weights and states in place, and return its name in `losses`."""
         is_frozen = self._objective.frozen_states is not None
         best = self._candidate("frozen" if is_frozen else "tuned")
         # Where the backbone took most of each step's time, the head of a large table has not seen enough examples.
@@ -82,6 +82,7 @@ class TargetSelection:
         if self._progress.step and (head_needs_more or tuning_may_help):
             best = min(best, self._continue(freeze_backbone=head_needs_more), key=lambda candidate: candidate.loss)
         self._network.load_state_dict(best.weights)
+        self._objective.plan(self._config, self._train, freeze_backbone=True)
         self._best = best
         return f"{best.backbone} {best.name}"
 

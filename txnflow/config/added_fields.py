@@ -28,6 +28,8 @@ class Added:
 
 def unused_added_fields(value: Any) -> dict[Any, Any]:
     """The nested `exclude=` of a model's added fields that equal their `was`."""
+    if isinstance(value, float | int | str):  # most of a large document
+        return {}
     fields = type(value).model_fields if isinstance(value, BaseModel) else {}
     if isinstance(value, list | tuple):
         value = dict(enumerate(value))
@@ -47,6 +49,8 @@ def stable_dump(model: BaseModel) -> dict[str, Any]:
 
 def with_added_fields(kind: Any, stored: Any) -> Any:
     """Stored data of a type, with `was` for each added field that it lacks."""
+    if not isinstance(stored, list | dict):
+        return stored
     origin = get_origin(kind)
     arguments = get_args(kind)
     if origin in (Union, UnionType, Annotated):

@@ -20,8 +20,7 @@ from txnflow.store.executors import Executor
 
 if TYPE_CHECKING:
     from txnflow.evaluation.boosting import FittedTrees, TreeFitter
-    from txnflow.evaluation.candidates import CandidateModels
-    from txnflow.training.model.networks import Network
+    from txnflow.evaluation.importance import SelectedModel
 
 Scores = dict[str, np.ndarray]
 """By model."""
@@ -119,7 +118,7 @@ class Dataset(ABC):
     def mature_examples(self) -> tuple[np.ndarray, np.ndarray] | None:
         """For `evaluate.fresh`: every example with a mature label, the test's too, and the labels of all examples."""
 
-    def inspect(self, network: "Network", models: "CandidateModels") -> tuple[list[str], dict[str, Any]]:
+    def inspect(self, model: "SelectedModel", pool: Executor) -> tuple[list[str], dict[str, Any]]:
         """What validation shows about the inputs: warnings, and fields of `Details`."""
         return [], {}
 

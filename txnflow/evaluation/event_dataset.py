@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -11,11 +11,10 @@ import pyarrow as pa
 from txnflow.config import Config
 from txnflow.evaluation import breakdown
 from txnflow.evaluation.boosting import FittedTrees, TreeFitter
-from txnflow.evaluation.candidates import CandidateModels
 from txnflow.evaluation.dataset import Dataset, Group, ScoredExamples
 from txnflow.evaluation.events import known_compromised, read_amounts, read_rows
 from txnflow.evaluation.gbdt import sample_rows
-from txnflow.evaluation.importance import leaking_fields, permutation_importance
+from txnflow.evaluation.importance import SelectedModel, leaking_fields, permutation_importance
 from txnflow.evaluation.policy import costs_by_event
 from txnflow.evaluation.results import FEW_ENTITIES, FEW_EXAMPLES, LEAKAGE, RAW, Counts, EventSlice, Metrics
 from txnflow.evaluation.search import fit_on_all_features, search_features
@@ -28,9 +27,6 @@ from txnflow.prediction.anchors import EventInputs
 from txnflow.prediction.metrics import Meter, calibration_meter, cost_meter, ranking_meter, review_meter
 from txnflow.prediction.task import PredictionTask
 from txnflow.store.executors import Executor
-
-if TYPE_CHECKING:
-    from txnflow.training.model.networks import Network
 
 _ENOUGH_TO_SUSPECT = 10
 """With fewer frauds, a near-perfect figure may be luck, so there is no warning of leakage."""
@@ -84,22 +80,14 @@ class EventDataset(Dataset):
         chosen = np.sort(np.concatenate([self.examples("train"), self.examples("validation"), later]))
         return chosen[label[chosen] != UNKNOWN], label
 
-    def inspect(self, network: "Network", models: CandidateModels) -> tuple[list[str], dict[str, Any]]:
+    def inspect(self, model: SelectedModel, pool: Executor) -> tuple[list[str], dict[str, Any]]:
         config = self.config
         train = self.examples("train")
         validation = self.examples("validation")
         sample, _ = sample_rows(train, self.fit_label[train] == 1, config.evaluate.gbdt.max_rows, config.seed)
-        blend = models.choices.blends[models.shipped]
-
-        def score(inputs: EventInputs, chosen: np.ndarray) -> np.ndarray:
-            raw = {"gbdt": models.gbdt.logits(inputs.features(chosen))}
-            if "finetuned" in blend.weights:
-                raw["finetuned"] = inputs.network_outputs(network, chosen, network.device)
-            return self.task.output.link(blend.total(raw))
-
         context = feature_specs(self.feature_groups)
         importance = permutation_importance(
-            score, self.inputs, validation, self.tokenizer, context, config.model.max_window // 2, config.seed
+            model, self.inputs, validation, self.tokenizer, context, config.model.max_window // 2, config.seed, pool
         )
         return list(leaking_fields(self.tokenizer, self.inputs, sample, validation)), {"reliance": importance}
 

@@ -5,17 +5,26 @@ measured on a small excerpt of validation that is rich in frauds, since each inp
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from dataclasses import replace
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 
+from txnflow.config.root import RuntimeConfig
+from txnflow.evaluation.candidates import CandidateModels
 from txnflow.evaluation.results import LEAKAGE, PermutationImportance
 from txnflow.features.prepared import Examples, Sequences
 from txnflow.features.spec import FeatureSpec, Tier
 from txnflow.features.tokenizer import Tokenizer
 from txnflow.prediction.anchors import EventInputs
+from txnflow.prediction.calibration import Blend, probability
 from txnflow.prediction.outputs import Binary
+from txnflow.store.executors import Executor
+
+if TYPE_CHECKING:
+    from txnflow.training.model.networks import Network
 
 _EVENT_BUDGET = 600_000
 """Events that the network may read, over all the passes."""
@@ -54,14 +63,52 @@ def leaking_fields(
             yield f"{LEAKAGE} the field {finding}. If it is filled in after the event, leave it out."
 
 
+@dataclass(frozen=True)
+class SelectedModel:
+    """The selected candidate, as the tasks that permute its inputs run it. Each reads all examples of `inputs`."""
+
+    network: "Network"
+    models: CandidateModels
+    runtime: RuntimeConfig
+
+    @property
+    def blend(self) -> Blend:
+        return self.models.choices.blends[self.models.shipped]
+
+    def states(self, inputs: EventInputs) -> np.ndarray | None:
+        from txnflow.training.engine.devices import scoring_device
+        from txnflow.training.engine.inference import head_states
+
+        if "finetuned" not in self.blend.weights:
+            return None
+        rows = inputs.examples.rows(np.arange(len(inputs.examples.time)))
+        return head_states(self.network, inputs.sequences, rows, scoring_device(self.runtime))
+
+    def average_precision(self, inputs: EventInputs, states: np.ndarray | None = None) -> float:
+        from txnflow.training.engine.devices import set_threads
+        from txnflow.training.engine.inference import event_inputs, head_logits
+
+        numbers = np.arange(len(inputs.examples.time))
+        raw = {}
+        if "gbdt" in self.blend.weights:
+            raw["gbdt"] = self.models.gbdt.logits(inputs.features(numbers), self.runtime.threads)
+        if (states := self.states(inputs) if states is None else states) is not None:
+            set_threads(self.runtime.threads)
+            raw["finetuned"] = head_logits(
+                self.network, states, event_inputs(inputs.sequences, inputs.examples, numbers)
+            )
+        return _average_precision(inputs.examples.target, probability(self.blend.total(raw)))
+
+
 def permutation_importance(
-    score: Callable[[EventInputs, np.ndarray], np.ndarray],
+    model: SelectedModel,
     inputs: EventInputs,
     validation: np.ndarray,
     tokenizer: Tokenizer,
     context: list[FeatureSpec],
     history: int,
     seed: int,
+    pool: Executor,
 ) -> PermutationImportance:
     random = np.random.default_rng(seed)
     groups = _context_groups(context)
@@ -74,10 +121,7 @@ def permutation_importance(
     numbers = np.arange(len(examples.time))
     donated_features = inputs.examples.context[donors[examples.rows(numbers)]]
 
-    def precision(sequences: Sequences, examples: Examples) -> float:
-        return _average_precision(examples.target, score(EventInputs(sequences, examples), numbers))
-
-    def without_field(column: int) -> float:
+    def without_field(column: int) -> EventInputs:
         tokens = sequences.tokens.copy()
         values = sequences.values.copy()
         tokens[:, column] = inputs.sequences.tokens[donors, column]
@@ -89,18 +133,21 @@ def permutation_importance(
         permuted = replace(sequences, tokens=tokens, values=values, ngrams=ngrams)
         return without_features(of_fields[tokenizer.fields[column].name], permuted)
 
-    def without_features(columns: list[int], sequences: Sequences = sequences) -> float:
+    def without_features(columns: list[int], sequences: Sequences = sequences) -> EventInputs:
         features = examples.context[numbers]
         features[:, columns] = donated_features[:, columns]
-        return precision(sequences, replace(examples, context=features))
+        return EventInputs(sequences, replace(examples, context=features))
 
-    intact = precision(sequences, examples)
+    # The backbone reads only the fields, so its states stay as they are when features are replaced.
+    with_intact_states = partial(model.average_precision, states=model.states(EventInputs(sequences, examples)))
+    intact, *without_groups = pool.map(with_intact_states, map(without_features, [[], *groups.values()]))
+    without_fields = pool.map(model.average_precision, map(without_field, range(len(tokenizer.fields))))
     return PermutationImportance(
         events=len(numbers),
         frauds=int(examples.target.sum()),
         average_precision=intact,
-        fields={field.name: intact - without_field(column) for column, field in enumerate(tokenizer.fields)},
-        context={name: intact - without_features(columns) for name, columns in groups.items()},
+        fields={name: intact - precision for name, precision in zip(of_fields, without_fields, strict=True)},
+        context={name: intact - precision for name, precision in zip(groups, without_groups, strict=True)},
     )
 
 

@@ -279,7 +279,7 @@ _TARGET_STAGES = {
     "label": STAGE_DEFINITIONS["label"],
     "finetune": replace(
         STAGE_DEFINITIONS["finetune"],
-        version=3,
+        version=4,
         description="Fit a target's probe and head on its examples, and tune the backbone if that helps.",
         reads={
             "prepare": (*_FILES_FOR_TARGETS, "sequences.arrow"),  # without pretraining, it settles the architecture
@@ -290,7 +290,12 @@ _TARGET_STAGES = {
     BASELINE: replace(STAGE_DEFINITIONS[BASELINE], reads={"label": _EVERY_FILE}),
     "evaluate": replace(
         STAGE_DEFINITIONS["evaluate"],
-        reads={"prepare": _FILES_FOR_TARGETS, "label": _EVERY_FILE, "finetune": _TRAINED_FILES, BASELINE: _EVERY_FILE},
+        reads={
+            "prepare": _FILES_FOR_TARGETS,
+            "label": _EVERY_FILE,
+            "finetune": (*_TRAINED_FILES, "validation.npy"),
+            BASELINE: _EVERY_FILE,
+        },
     ),
     "decide": replace(STAGE_DEFINITIONS["decide"], reads={"label": _EVERY_FILE, "evaluate": _EVERY_FILE}),
 }
@@ -304,7 +309,7 @@ _EVENT_TARGET_STAGES = _TARGET_STAGES | {
     ),
     "finetune": replace(
         _TARGET_STAGES["finetune"],
-        version=2,
+        version=3,
         description="Train a target's head on its labelled events.",
         reads=_TARGET_STAGES["finetune"].reads | {"label": ("sequences.arrow", "event_examples.arrow")},
     ),

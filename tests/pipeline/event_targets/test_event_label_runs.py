@@ -17,7 +17,7 @@ from support.commands import ask, started
 from support.ledger import CATEGORY, DISPUTED, FEE, TEST_START, TRADES, ledger_config, ledger_table
 from support.models import train_trial, trained
 from support.stages import run_here
-from support.training import Onlooker, train
+from support.training import Onlooker, assert_validation_outputs_are_the_networks, train
 from txnflow.errors import ConfigError, DataError, Stopped
 from txnflow.inference.bundle.model import StoredModel
 from txnflow.inference.request import ScoreRequest
@@ -144,6 +144,10 @@ def test_reasons_name_the_predicted_class_and_its_evidence(run):
     for text, prediction in zip(texts[is_habit], scored["prediction"][is_habit], strict=True):
         assert f"the share of {prediction} in the known labels of this card" in text
     assert texts[~is_habit].str.contains("merchant is|such values").all()
+
+
+def test_finetune_hands_evaluate_the_networks_outputs_on_validation(run):
+    assert_validation_outputs_are_the_networks(run, "category")
 
 
 def test_a_stopped_target_resumes_to_identical_bits(run, tmp_path):

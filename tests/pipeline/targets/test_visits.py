@@ -13,7 +13,7 @@ import txnflow
 from support.shop import CHURN, SPEND, START
 from support.stages import run_here
 from support.tables import SMALL
-from support.training import Onlooker, train
+from support.training import Onlooker, assert_validation_outputs_are_the_networks, train
 from txnflow.config import load_config
 from txnflow.errors import Stopped
 from txnflow.store.home import Home
@@ -105,6 +105,11 @@ def test_validation_chooses_the_network_and_the_model_gets_the_refitted_one(run)
     assert stored == (finetuned / "refit.safetensors").read_bytes() != (finetuned / "model.safetensors").read_bytes()
 
 
+@pytest.mark.parametrize("target", ["churn", "spend"])
+def test_finetune_hands_evaluate_the_chosen_networks_outputs_on_validation(run, target):
+    assert_validation_outputs_are_the_networks(run, target)
+
+
 def test_a_stop_in_a_later_run_of_the_loop_resumes_to_identical_bits(folder, run, tmp_path):
     class StopsInTheSecondRun(Onlooker):
         def progress(self, done, total, doing="", events=None):
@@ -120,7 +125,7 @@ def test_a_stop_in_a_later_run_of_the_loop_resumes_to_identical_bits(folder, run
     with pytest.raises(Stopped):
         train("finetune.churn", config, inputs, tmp_path / "stopped", StopsInTheSecondRun())
     resumed = train("finetune.churn", config, inputs, tmp_path / "stopped").folder
-    for name in ("model.safetensors", "refit.safetensors"):
+    for name in ("model.safetensors", "refit.safetensors", "validation.npy"):
         assert (resumed / name).read_bytes() == (whole / name).read_bytes()
     tables = [load_file(stage / "model.safetensors")["embedding.table"] for stage in (whole, inputs["pretrain"])]
     assert not np.array_equal(*tables)

@@ -13,6 +13,7 @@ from txnflow.evaluation.blending import calibrate, fit_blends
 from txnflow.evaluation.candidates import CandidateModels, ModelSelection
 from txnflow.evaluation.dataset import Dataset, ScoredExamples
 from txnflow.evaluation.gbdt import BoostedTrees
+from txnflow.evaluation.importance import SelectedModel
 from txnflow.evaluation.measurement import ValidationResults, measure, open_dataset, write_predictions
 from txnflow.evaluation.results import VALIDATION
 from txnflow.evaluation.selection import choose_threshold, select_best, select_cautiously
@@ -26,7 +27,7 @@ from txnflow.store.job import Job, Outcome
 from txnflow.store.manifest import read_manifest
 from txnflow.training.engine.devices import setup_torch
 from txnflow.training.model.loading import load_network
-from txnflow.training.model.spec import final_weights
+from txnflow.training.model.spec import VALIDATION_OUTPUTS, final_weights
 
 if TYPE_CHECKING:
     from txnflow.training.model.networks import Network
@@ -51,7 +52,9 @@ def _evaluate(job: Job, pool: Executor) -> Outcome:
     selection, blends = select_on_validation(dataset, job.inputs, pool, partial(_progress, job, "scoring validation"))
     write_predictions(job.output / VALIDATION, dataset, selection.validation, selection.choices.shipped)
     judged = CandidateModels(baseline.trees(dataset, final=False)["gbdt"], selection.choices)
-    warnings, details = dataset.inspect(load_network(finetuned), judged)
+    network = load_network(finetuned)
+    with network_tasks(pool, config.runtime, network) as (workers, runtime):
+        warnings, details = dataset.inspect(SelectedModel(network, judged, runtime), workers)
 
     # Both models have been refitted with validation's labels. They keep the blend and the threshold.
     boosters = baseline.trees(dataset, final=True)
@@ -106,7 +109,10 @@ def select_on_validation(
     controls = dataset.fit_controls()
     setup_torch(config.runtime)
     of_trees = StoredBaseline(stages["baseline"]).validation_outputs()
-    raw = _raw_outputs(dataset, chosen, load_network(stages["finetune"]), {}, pool, on_progress)
+    if dataset.task.target:
+        raw = {"finetuned": np.load(stages["finetune"] / VALIDATION_OUTPUTS).astype(np.float64)}
+    else:
+        raw = _raw_outputs(dataset, chosen, load_network(stages["finetune"]), {}, pool, on_progress)
     raw |= of_trees | dataset.control_outputs(controls, chosen)
 
     candidates, shares = fit_blends(output, raw, label, entity, list(controls), pool)
