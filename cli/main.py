@@ -1,5 +1,6 @@
 """The `txnflow` command. To start quickly, each command imports the heavy libraries inside its function."""
 
+import gc
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
@@ -82,4 +83,8 @@ def execute(arguments: Sequence[str]) -> int:
 
 
 def main() -> None:
-    sys.exit(execute(sys.argv[1:]))
+    # Imports make millions of objects that stay. By default they are searched for cycles often, and again at the exit.
+    gc.set_threshold(100_000)
+    exit_code = execute(sys.argv[1:])
+    gc.freeze()
+    sys.exit(exit_code)

@@ -155,19 +155,26 @@ def describe_stage(record: StageRecord) -> str:
     return f"{record.status}: {record.reason}" if record.reason else record.status
 
 
-def run_flow(home: Home, flow: str, **parameters: object) -> Any:
-    """`flow` is `module:function`, so that Prefect is imported only while its server starts."""
-    return run_with_server(home, lambda *_: pkgutil.resolve_name(flow)(home=str(home), **parameters))
+def run_flow(home: Home, flow: str, meanwhile: Callable[[], object] = lambda: None, **parameters: object) -> Any:
+    """`flow` is `module:function`, so that it is imported while Prefect's server starts. So is `meanwhile` called."""
+
+    def prepare() -> None:
+        pkgutil.resolve_name(flow)
+        meanwhile()
+
+    return run_with_server(home, lambda *_: pkgutil.resolve_name(flow)(home=str(home), **parameters), prepare)
 
 
-def run_with_server(home: Home, work: Callable[[ServerUrls, Display], T]) -> T:
+def run_with_server(
+    home: Home, work: Callable[[ServerUrls, Display], T], meanwhile: Callable[[], object] = lambda: None
+) -> T:
     """Do some work with Prefect's server and a progress display. A signal or a cancellation raises Stopped."""
     logging.raiseExceptions = False  # otherwise Prefect complains of each log record that it could not send
     with (
         Display("starting Prefect") as display,
         writing(home.path),
         sharing_imports(),
-        connect(home) as server,
+        connect(home, meanwhile=meanwhile) as server,
         observing(display),
     ):
         import httpx

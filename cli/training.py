@@ -1,6 +1,8 @@
 """`txnflow run`, `study`, `tune` and `resume`: the commands that start or continue a training flow."""
 
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -14,11 +16,11 @@ from txnflow.config import load_config
 from txnflow.data.sources.source import local_files
 from txnflow.errors import ConfigError, DataError, DivergedError, MismatchError, TransientError
 from txnflow.onboarding.demo import demo_config
-from txnflow.ops.tracking.launcher import mirroring, publish_receipts, run_assignments, unsent
+from txnflow.ops.tracking.launcher import mirroring, publish_receipts, run_assignments, start_early, unsent
 from txnflow.ops.tracking.run_summary import outline
 from txnflow.pipeline.study.state import Study, describe_study, study_to_resume
 from txnflow.pipeline.tuning.state import DEFAULT_TRIALS, Search, start_search
-from txnflow.store.graph import REPORT
+from txnflow.store.graph import INGEST, REPORT, node_of
 from txnflow.store.home import Home
 from txnflow.store.runs import Run, is_finished, newest_unfinished, reopen
 
@@ -133,9 +135,19 @@ def _resume_study(study: Study, overrides: list[str]) -> None:
 
 
 def _train(run: Run) -> None:
-    _run_resumable_flow("txnflow.flows.training:train", run)
+    _run_resumable_flow("txnflow.flows.training:train", run, partial(_start_what_is_needed_first, run))
     output.emit(run_json(run))
     show_results(run)
+
+
+def _start_what_is_needed_first(run: Run) -> None:
+    """In an empty home, that is the stages' code. In another, a run may well wait for nothing but its trackers."""
+    from txnflow.pipeline.runner import preload_stages
+
+    if run.home.uri or run.home.store.exists():
+        start_early(run_assignments(run))
+    else:
+        preload_stages(run, node_of(run.config, INGEST))
 
 
 def _run_study(study: Study) -> None:
@@ -146,10 +158,10 @@ def _run_study(study: Study) -> None:
     show_study(study)
 
 
-def _run_resumable_flow(flow: str, run: Run) -> None:
+def _run_resumable_flow(flow: str, run: Run, meanwhile: Callable[[], object] = lambda: None) -> None:
     try:
         # Only the id is a parameter, because Prefect stores parameters and a config may hold a secret.
-        run_flow(run.home, flow, run=run.id)
+        run_flow(run.home, flow, meanwhile, run=run.id)
     except BaseException as error:
         with suppress(TransientError):  # the home's bucket is away
             if not isinstance(error, _PERMANENT_ERRORS) and not run.lock.may_be_held():

@@ -14,7 +14,7 @@ import threading
 import time
 import tomllib
 import urllib.request
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
@@ -204,11 +204,14 @@ class ServerUrls:
 
 
 @contextmanager
-def connect(home: Home, configured: bool = False) -> Iterator[ServerUrls]:
+def connect(
+    home: Home, configured: bool = False, meanwhile: Callable[[], object] = lambda: None
+) -> Iterator[ServerUrls]:
     """Inside the block, flows of this process and of its children report to the server.
 
     Import Prefect only inside it: the embedded server then starts during that import. A caller that has imported it
-    passes whether a server is `configured`, since that can be set in code as well as in files.
+    passes whether a server is `configured`, since that can be set in code as well as in files. `meanwhile` is
+    for more work that needs no server, and is called only if the embedded one is used.
     """
     with ExitStack() as stack:
         stack.enter_context(quiet_prefect_logs())
@@ -224,6 +227,7 @@ def connect(home: Home, configured: bool = False) -> Iterator[ServerUrls]:
             "PREFECT_API_AUTH_STRING": server.secret,
             "PREFECT_UI_URL": url,
             "PREFECT_HOME": str(server.folder),
+            "PREFECT_CLIENT_SERVER_VERSION_CHECK_ENABLED": "false",  # it is the same installation
             **{name: os.environ[name] for name in TELEMETRY_OFF if name.startswith("PREFECT_") and name in os.environ},
         }
         no_proxy = ",".join(filter(None, [os.environ.get("no_proxy") or os.environ.get("NO_PROXY"), HOST]))
@@ -234,6 +238,7 @@ def connect(home: Home, configured: bool = False) -> Iterator[ServerUrls]:
         if was_imported:  # it has read the environment already
             updates = {getattr(prefect.settings, name): value for name, value in settings.items()}
             stack.enter_context(prefect.settings.temporary_settings(updates))
+        meanwhile()
         server.wait_until_ready(url)
         stack.callback(_flush)
         yield ServerUrls(url, f"{url}/api", is_embedded=True)

@@ -8,12 +8,15 @@ import gc
 import os
 import re
 import socket
+import sqlite3
 import sys
 import threading
 import time
 from collections.abc import Callable
+from contextlib import closing
 from functools import cache
 from importlib.metadata import version
+from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +34,7 @@ def serve(home: Home, listener: socket.socket, secret: str) -> None:
     if migrated_by is None:  # a first migration that was interrupted cannot be continued
         for leftover in folder.glob("prefect.db*"):
             leftover.unlink()
+        create_database(folder / "prefect.db")
     os.environ.update(_settings(folder, listener.getsockname()[1], secret, migrate=migrated_by != installed))
 
     server = None
@@ -47,6 +51,7 @@ def serve(home: Home, listener: socket.socket, secret: str) -> None:
 
     server = uvicorn.Server(uvicorn.Config(_app(home, secret), log_level="warning", timeout_graceful_shutdown=1))
     gc.freeze()
+    gc.set_threshold(100_000)
     gc.enable()
 
     async def run() -> None:
@@ -61,6 +66,12 @@ def serve(home: Home, listener: socket.socket, secret: str) -> None:
     asyncio.run(run())
 
 
+def create_database(path: Path) -> None:
+    """Start from the tables that Prefect's first hundred migrations make, since running those takes seconds."""
+    with closing(sqlite3.connect(path)) as database:
+        database.executescript(files("txnflow.flows").joinpath("prefect_tables.sql").read_text())
+
+
 def _settings(folder: Path, port: int, secret: str, migrate: bool) -> dict[str, str]:
     return {
         "PREFECT_HOME": str(folder),
@@ -68,6 +79,7 @@ def _settings(folder: Path, port: int, secret: str, migrate: bool) -> dict[str, 
         "PREFECT_SERVER_DATABASE_CONNECTION_URL": "sqlite+aiosqlite:///prefect.db",
         "PREFECT_SERVER_DATABASE_MIGRATE_ON_START": str(migrate),
         "PREFECT_SERVER_REGISTER_BLOCKS_ON_START": "false",
+        "PREFECT_MEMOIZE_BLOCK_AUTO_REGISTRATION": "false",  # it would import every installed integration
         "PREFECT_SERVER_API_PORT": str(port),
         "PREFECT_SERVER_API_AUTH_STRING": secret,  # whoever can call the API can run code as the home's owner
         # By default any web page that the user opens may call the API.
@@ -88,7 +100,7 @@ def _app(home: Home, secret: str) -> Callable[..., Any]:
     from prefect.settings import PREFECT_SERVER_UI_ENABLED, temporary_settings
     from starlette.responses import FileResponse, PlainTextResponse, RedirectResponse
 
-    api = create_app(final=True)
+    api = create_app()
 
     @cache
     def ui() -> Callable[..., Any]:

@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import psutil
 
@@ -26,6 +27,8 @@ _LOCAL_SILENT_SECONDS = 60  # It may be waiting for another command to create th
 _WANDB_SECONDS = 30  # A child process of W&B's does the sending.
 _STOPPING_SECONDS = 4
 _MAX_SECONDS = 3600
+_started_early: dict[Path, subprocess.Popen[bytes]] = {}
+"""By the path of their receipts."""
 
 
 def active_sinks(home: Home, config: Config) -> list[SinkName]:
@@ -102,29 +105,46 @@ def mirroring(
                 tracker.kill()
 
 
+def start_early(assignments: list[Assignment]) -> None:
+    """Let the trackers load their libraries now. They send nothing until `mirroring` takes them over."""
+    _started_early.update({assignment.receipt_path: _start(assignment) for assignment in assignments})
+
+
+def _start(assignment: Assignment) -> subprocess.Popen[bytes]:
+    assignment.folder.mkdir(parents=True, exist_ok=True)
+    with (assignment.folder / f"{assignment.sink}.log").open("ab") as log:
+        child = subprocess.Popen(
+            [sys.executable, "-P", "-m", "txnflow.ops.tracking.tracker"],
+            env=TELEMETRY_OFF | dict(os.environ),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=log,
+            bufsize=0,
+            start_new_session=True,  # It must outlive Ctrl-C in order to record it.
+        )
+    _write(child, assignment.model_dump_json() + "\n")
+    return child
+
+
+def _write(child: subprocess.Popen[bytes], text: str) -> None:
+    assert child.stdin
+    with suppress(BrokenPipeError):
+        child.stdin.write(text.encode())
+
+
 class _TrackerProcess:
     def __init__(self, assignment: Assignment, warn: Callable[[str], None]) -> None:
         self.assignment = assignment
         self.warn = warn
-        assignment.folder.mkdir(parents=True, exist_ok=True)
         assignment.receipt_path.unlink(missing_ok=True)
-        with (assignment.folder / f"{assignment.sink}.log").open("ab") as log:
-            self.child = subprocess.Popen(
-                [sys.executable, "-P", "-m", "txnflow.ops.tracking.tracker"],
-                env=TELEMETRY_OFF | dict(os.environ),
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=log,
-                bufsize=0,
-                start_new_session=True,  # It must outlive Ctrl-C in order to record it.
-            )
-        self._write(assignment.model_dump_json() + "\n")
+        self.child = _started_early.pop(assignment.receipt_path, None) or _start(assignment)
+        _write(self.child, assignment.model_dump_json() + "\n")
         self.listener = threading.Thread(target=self._forward_warnings, daemon=True)
         self.listener.start()
 
     def request_finish(self, outcome: str) -> None:
         assert self.child.stdin
-        self._write(outcome)
+        _write(self.child, outcome)
         self.child.stdin.close()
         self.finish_requested_at = time.monotonic()
 
@@ -170,11 +190,6 @@ class _TrackerProcess:
             return UPLOAD_SECONDS
         uri = tracking_uri(self.assignment.home, self.assignment.config.tracking)
         return _LOCAL_SILENT_SECONDS if uri.startswith("sqlite:") else _SILENT_SECONDS
-
-    def _write(self, text: str) -> None:
-        assert self.child.stdin
-        with suppress(BrokenPipeError):
-            self.child.stdin.write(text.encode())
 
     def _forward_warnings(self) -> None:
         assert self.child.stdout

@@ -1,10 +1,11 @@
 """The tracker's process, which copies a run's files to one sink.
 
-Training only appends to local files, so no server can slow it. The first line of input is an Assignment; the
-end of input, which a killed parent causes too, asks for a last pass. Each line of output is a warning.
+Training only appends to local files, so no server can slow it. The first line of input is an Assignment to prepare
+for, and the second is the one to work on. The end of input, which a killed parent causes too, asks for a last pass. Each line of output is a warning.
 """
 
 import gc
+import importlib
 import io
 import os
 import select
@@ -135,9 +136,9 @@ class Assignment(BaseModel):
 
 
 class Tracker:
-    def __init__(self, assignment: Assignment) -> None:
+    def __init__(self, assignment: Assignment, sink: Sink | None = None) -> None:
         self.assignment = assignment
-        self.sink: Sink | None = None
+        self.sink = sink
 
     def send_all(self, outcome: str | None) -> None:
         """After an error, such as a deleted run, start over by asking the sink what it has."""
@@ -162,8 +163,19 @@ class Tracker:
             receipt.write(self.assignment.receipt_path, durable=False)
 
 
-def track(assignment: Assignment, warn: Callable[[str], None]) -> None:
-    tracker = Tracker(assignment)
+def _prepare(assignment: Assignment) -> Sink | None:
+    """Do what needs no server. An error comes again with the first pass, which reports it."""
+    with suppress(Exception):
+        importlib.import_module(assignment.sink)
+        if assignment.sink == "mlflow" and tracking_uri(assignment.home, assignment.config.tracking).startswith(
+            "sqlite:"
+        ):
+            return assignment.open_sink()
+    return None
+
+
+def track(assignment: Assignment, warn: Callable[[str], None], sink: Sink | None = None) -> None:
+    tracker = Tracker(assignment, sink)
     outcome = None
     has_warned = False
     while True:
@@ -200,12 +212,15 @@ def main() -> None:
         with suppress(BrokenPipeError):
             os.write(to_parent, f"{message}\n".encode(errors="replace"))
 
-    # Unbuffered, so that `select` sees whatever follows the first line.
-    assignment = Assignment.model_validate_json(io.FileIO(0, closefd=False).readline())
+    lines = io.FileIO(0, closefd=False)  # Unbuffered, so that `select` sees whatever follows.
+    sink = _prepare(Assignment.model_validate_json(lines.readline()))
+    if not (line := lines.readline()):  # The command ended before its work began.
+        os._exit(0)
+    assignment = Assignment.model_validate_json(line)
     with FileLock(assignment.folder / f".{assignment.sink}.lock"):  # An earlier tracker may still be running.
         assignment.receipt_path.unlink(missing_ok=True)
         assignment.upload_marker.unlink(missing_ok=True)
-        track(assignment, warn)
+        track(assignment, warn, sink)
     os._exit(0)  # Unloading MLflow would take most of a second.
 
 
