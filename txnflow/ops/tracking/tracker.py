@@ -1,7 +1,8 @@
 """The tracker's process, which copies a run's files to one sink.
 
 Training only appends to local files, so no server can slow it. The first line of input is an Assignment to prepare
-for, and the second is the one to work on. The end of input, which a killed parent causes too, asks for a last pass. Each line of output is a warning.
+for, and the second is the one to work on. The end of input, which a killed parent causes too, asks for a last pass.
+Each line of output is a warning.
 """
 
 import gc
