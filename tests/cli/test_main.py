@@ -39,6 +39,19 @@ print(codes, sorted({"torch", "prefect", "mlflow", "duckdb", "lightgbm", "numpy"
     assert done.stdout.splitlines()[-1] == "[0, 0, 2, 2, 2] []"
 
 
+@pytest.mark.slow
+def test_scoring_imports_nothing_that_only_training_and_tracking_need(finished_run, tmp_path):
+    script = """
+import sys
+from txnflow.cli.main import execute
+code = execute(sys.argv[1:])
+print(code, sorted({"prefect", "mlflow", "sklearn", "matplotlib", "torch._dynamo"} & set(sys.modules)))
+"""
+    line = ["score", finished_run.config.data.path, "--model", finished_run.folder / "model", "-o", tmp_path / "s.csv"]
+    done = subprocess.run([sys.executable, "-c", script, *line], capture_output=True, text=True, check=True)
+    assert done.stdout.splitlines()[-1] == "0 []"
+
+
 @pytest.mark.parametrize("line", ["run", "run config.yaml", "study config.yaml", "schedule config.yaml --cron @"])
 def test_a_first_run_speaks_before_it_imports_anything_slow(home, line):
     script = """
