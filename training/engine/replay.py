@@ -18,11 +18,23 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 Arrays = dict[str, np.ndarray]
 Step = Callable[[], object]
 
-_NAMES_WITH_OUT = """_log_softmax add addcmul addmm bmm cat div eq gather index_select le log log1p mean minimum mm
-    mul nan_to_num rsqrt stack sub sum where"""
+_NAMES_WITH_OUT = """_log_softmax add addcmul addmm bmm cat div gather index_select log log1p mean mm mul
+    nan_to_num rsqrt stack sub sum where"""
 _WITH_OUT = {name: getattr(torch, name) for name in _NAMES_WITH_OUT.split()}
-_WITH_OUT |= {"linalg_vector_norm": torch.linalg.vector_norm, "silu": torch._C._nn.silu}
 """The common operations, as functions that write into `out`. Any other is replayed too, at the cost of a copy."""
+_WITH_OUT |= {"linalg_vector_norm": torch.linalg.vector_norm, "silu": torch._C._nn.silu}
+_IN_NUMPY: dict[str, np.ufunc] = {
+    "add": np.add,
+    "div": np.divide,
+    "eq": np.equal,
+    "isnan": np.isnan,
+    "le": np.less_equal,
+    "minimum": np.minimum,
+    "mul": np.multiply,
+    "sub": np.subtract,
+}
+"""On up to `_MOST_FOR_NUMPY` numbers, these take less time than torch's."""
+_MOST_FOR_NUMPY = 2_000
 
 
 class Replay:
@@ -35,7 +47,7 @@ class Replay:
         self._inputs = [{name: array.copy() for name, array in arrays.items()} for arrays in examples]
         batches = [{name: torch.from_numpy(array) for name, array in arrays.items()} for arrays in self._inputs]
         recorder = _Recorder(batches)
-        with torch.no_grad(), recorder:
+        with torch.inference_mode(), recorder:
             output = function(*batches)
         self._output = output.numpy()
         self._steps = recorder.steps
@@ -46,8 +58,9 @@ class Replay:
         for buffers, arrays in zip(self._inputs, inputs, strict=True):
             for name, buffer in buffers.items():
                 buffer[...] = arrays[name]
-        for step in self._steps:
-            step()
+        with np.errstate(all="ignore"):  # as in torch
+            for step in self._steps:
+                step()
         return self._output.copy()
 
 
@@ -68,6 +81,9 @@ class _Recorder(TorchDispatchMode):
         self, op: OpOverload, types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
+        with self:  # an operation that is made of others, such as `linear`, is recorded as those
+            if (result := op.decompose(*args, **kwargs)) is not NotImplemented:
+                return result
         used = _storages((args, kwargs))
         if used.isdisjoint(self._varying) or torch.Tag.inplace_view in op.tags:
             return op(*args, **kwargs)
@@ -91,13 +107,17 @@ class _Recorder(TorchDispatchMode):
 
 def _writing_into(results: list[Tensor], op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Step:
     name = op.overloadpacket.__name__
+    out = results[0]
+    if name in _IN_NUMPY and out.numel() <= _MOST_FOR_NUMPY and not kwargs:
+        return partial(_IN_NUMPY[name], *tree_map_only(Tensor, Tensor.numpy, args), out=out.numpy())
     if name in _WITH_OUT:
-        return partial(_WITH_OUT[name], *args, **kwargs, out=results[0])
+        return partial(_WITH_OUT[name], *args, **kwargs, out=out)
     if name in ("_to_copy", "clone"):
-        return partial(results[0].copy_, args[0])
+        return partial(out.copy_, args[0])
+    compute = partial(getattr(torch, name, op), *args, **kwargs)  # torch's own functions are quicker to call
 
     def compute_and_copy() -> None:
-        values = op(*args, **kwargs)
+        values = compute()
         for result, value in zip(results, [values] if isinstance(values, Tensor) else values, strict=True):
             result.copy_(value)
 

@@ -1,5 +1,6 @@
 """LightGBM's trees as a model that scores, and the weighted samples that they are fitted on."""
 
+import ctypes
 import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -37,10 +38,24 @@ class BoostedTrees:
         if not len(features):
             return np.empty(0)
         rows = self.short_list.rows(features) if self.short_list else features
-        logits = np.asarray(self.booster.predict(rows, raw_score=True, num_threads=threads or self.threads or 0))
+        if len(rows) == 1 and rows.dtype == np.float32:
+            logits = self._logits_of_one_row(np.ascontiguousarray(rows))
+        else:
+            logits = np.asarray(self.booster.predict(rows, raw_score=True, num_threads=threads or self.threads or 0))
         if not self.short_list:
             return logits
         return self.short_list.spread(features, log_expit(logits).reshape(len(features), -1))
+
+    def _logits_of_one_row(self, row: np.ndarray) -> np.ndarray:
+        """The same as `Booster.predict`, which has no way to LightGBM's quicker call for one row."""
+        outputs = self.booster.num_model_per_iteration()
+        logits = np.empty((1, outputs) if outputs > 1 else 1)
+        as_float32 = row.ctypes, lgb.basic._C_API_DTYPE_FLOAT32, row.size, True
+        of_all_trees = lgb.basic._C_API_PREDICT_RAW_SCORE, 0, -1, b"num_threads=1"
+        into_logits = ctypes.byref(ctypes.c_int64()), logits.ctypes
+        predict = lgb.basic._LIB.LGBM_BoosterPredictForMatSingleRow
+        lgb.basic._safe_call(predict(self.booster._handle, *as_float32, *of_all_trees, *into_logits))
+        return logits
 
     def largest_gains(self, names: Sequence[str]) -> dict[str, float]:
         """The features whose splits gained most, with their shares of all gain."""

@@ -12,7 +12,14 @@ from typing import Self
 import numpy as np
 
 from txnflow.features import event_aggregates
-from txnflow.features.event_aggregates import GroupHistory, activity_feature, label_feature, sort_keys, stable_order
+from txnflow.features.event_aggregates import (
+    GroupHistory,
+    activity_feature,
+    cumulative,
+    label_feature,
+    sort_keys,
+    stable_order,
+)
 from txnflow.features.periods import DAY, NEVER
 from txnflow.features.spec import LOG_COUNT, LOG_RATIO, Features, Tier, Trait, Unit, in_words
 from txnflow.store.files import Document
@@ -139,11 +146,12 @@ def _distinct_counts(history: GroupHistory, column: int, is_quiet: np.ndarray) -
     time = history.events.time[is_counted]
     keys = history.events.counted_keys[is_counted, column]
     order = stable_order(keys)
-    repeats = (np.diff(group[order]) == 0) & (np.diff(keys[order]) == 0)
+    group_in_order, keys_in_order = group[order], keys[order]
+    repeats = (group_in_order[1:] == group_in_order[:-1]) & (keys_in_order[1:] == keys_in_order[:-1])
     previous_time = np.full(len(time), -NEVER)
     previous_time[order[1:][repeats]] = time[order[:-1][repeats]]
     query_keys = history.timeline.query_keys[is_quiet]
-    counted_before = np.append(0, is_counted.cumsum())
+    counted_before = cumulative(is_counted)
     for span in history.settings.windows.values():
         counts_from = sort_keys(group, np.maximum(time, previous_time + span), history.stride)
         counts_from.sort(kind="quicksort" if history.stride else "stable")

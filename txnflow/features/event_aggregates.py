@@ -82,8 +82,8 @@ class Timeline:
             self._counts[span] = self.end - self.start(span)
         return self._counts[span]
 
-    def total(self, cumulative: np.ndarray, span: int) -> np.ndarray:
-        return cumulative[self.end] - cumulative[self.start(span)]
+    def total(self, sums: np.ndarray, span: int) -> np.ndarray:
+        return sums[self.end] - sums[self.start(span)]
 
     def age(self, index: np.ndarray, exists: np.ndarray) -> np.ndarray:
         return np.where(exists, self._query_time - self._time.take(index, mode="clip"), np.nan)
@@ -111,7 +111,7 @@ class GroupHistory:
         """The event of each label, in the order in which the labels became known."""
         self.is_fraud = order >= len(cleared)
         self.labels = Timeline(events.group[self.label_rows], known_at[order], queries, stride)
-        self.cumulative_frauds = _cumulative(self.is_fraud)
+        self.cumulative_frauds = cumulative(self.is_fraud)
         self.shared: dict[str, np.ndarray] = {}
         """What several functions of features need, and the first has computed."""
 
@@ -138,7 +138,7 @@ def stable_order(hashes: np.ndarray) -> np.ndarray:
     return np.lexsort(np.ascontiguousarray(hashes, "<u8").view("<u2").reshape(-1, 4).T)
 
 
-def _cumulative(values: np.ndarray) -> np.ndarray:
+def cumulative(values: np.ndarray) -> np.ndarray:
     """Sums of the first 0, 1, 2... values. They may wrap around, which cancels in a difference."""
     sums = np.zeros(len(values) + 1, np.int64)
     sums[1:] = values
@@ -175,8 +175,8 @@ class _Amounts:
         is_present = ~np.isnan(amounts)
         self._timeline = timeline
         self._amounts = _clipped(np.where(is_present, amounts, 0))
-        self._counts = _cumulative(is_present)
-        self._sums = _cumulative(np.rint(self._amounts * _FIXED_POINT))
+        self._counts = cumulative(is_present)
+        self._sums = cumulative(np.rint(self._amounts * _FIXED_POINT))
         self._means: dict[int, _Mean] = {}
 
     def log_mean(self, span: int) -> np.ndarray:
@@ -185,7 +185,7 @@ class _Amounts:
     def z_scores(self, amounts: np.ndarray, span: int) -> np.ndarray:
         """How far `amounts` lie from the mean, in standard deviations, with the large distances compressed."""
         divisor, mean, _ = self._mean(span)
-        square = self._timeline.total(_cumulative(np.rint(self._amounts**2 * _FIXED_POINT)), span) / divisor
+        square = self._timeline.total(cumulative(np.rint(self._amounts**2 * _FIXED_POINT)), span) / divisor
         return np.arcsinh((amounts - mean) / (np.sqrt(np.maximum(square - mean**2, 0)) + 0.05))
 
     def _mean(self, span: int) -> _Mean:

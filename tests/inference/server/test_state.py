@@ -1,5 +1,6 @@
 """What the engine keeps, forgets and refuses."""
 
+import shutil
 import sqlite3
 import threading
 from contextlib import closing
@@ -109,6 +110,14 @@ def test_a_write_that_fails_leaves_no_trace(scorer, table, warm):
     assert keys == keys_before
     sql.execute("PRAGMA max_page_count = 1000000")
     assert scores(scorer.score(live)) == pytest.approx(warm[1], abs=1e-5)
+
+
+def test_in_a_pause_the_write_ahead_log_is_copied_into_the_file(scorer, table, state, tmp_path):
+    scorer.score(table[1][:3])
+    for _ in range(2):
+        scorer._engine.upkeep()
+    with closing(sqlite3.connect(shutil.copy(state / "state.sqlite", tmp_path / "alone.sqlite"))) as alone:
+        assert alone.execute("SELECT count(answer) FROM events").fetchone() == (3,)
 
 
 @pytest.mark.parametrize("days", [29, 2400])

@@ -61,7 +61,7 @@ class Scorer:
         """Score one event, or a list of them, and predict the `targets` that have a label for each event."""
         check_reasons(reasons or 0)
         [answer] = self._open_engine().score([EventsToScore(_as_list(events), reasons or 0, _as_list(targets))])
-        self._engine.score_shadow()
+        self._engine.catch_up()
         if isinstance(answer, TxnflowError):
             raise answer
         return answer

@@ -40,6 +40,8 @@ Answer = dict[str, Any]
 _RESPONSE_KEYS = ("score", "alert", "late", "reasons", "model_key")
 _NO_SCORE: Answer = {"score": None, "alert": False, "late": False}
 _EXPIRY_BATCH = 200
+_CHANGES_PER_CHECKPOINT = 1_500
+"""An event that is stored alone adds about 18 kB to the write-ahead log."""
 
 
 class EventsToScore(NamedTuple):
@@ -85,7 +87,9 @@ class Engine:
         self._upkeep_lock = threading.Lock()
         self._backlog: list[Callable[[ServedModel], object]] | None = None
         """The changes since a replacement model began to read the state."""
-        self._shadow_queue: list[tuple[EventBatch, list[int]]] = []
+        self._answered: list[tuple[EventBatch, list[int]]] = []
+        """What `catch_up` has yet to see: new events, and the numbers of those that they replace."""
+        self._changes_at_upkeep = self._changes_at_checkpoint = 0
         with ExitStack() as stack:
             self._state = stack.enter_context(owned_state(self.folder))
             self._upkeep_state = stack.enter_context(closing(ServerState(self.folder)))
@@ -210,11 +214,11 @@ class Engine:
             self._stack.close()
 
     def score(self, requests: Sequence[EventsToScore]) -> list[Answer | TxnflowError]:
-        """Score several requests in one pass and one write. Call `score_shadow` once the answers are sent."""
+        """Score several requests in one pass and one write. Call `catch_up` once the answers are sent."""
         parsed: list[list[ParsedEvent] | TxnflowError] = []
         distinct: dict[str, _Requested] = {}
         with self._lock:
-            self.score_shadow()
+            self.catch_up()
             main = self.models[MAIN]
             with self._state.transaction():
                 for request in requests:
@@ -311,9 +315,7 @@ class Engine:
         self._last_number += len(new_events)
         alerts = sum(answer["alert"] for answer in answers)
         self.counts.update(events=len(answers), alerts=alerts, late_events=sum(late))
-        self._clock.observe(batch.time)
-        if SHADOW in self.models:
-            self._shadow_queue.append((batch, replaced))
+        self._answered.append((batch, replaced))
         if self._backlog is not None:
             self._backlog.append(lambda served: served.add(batch, replaced))
         return answers_by_id
@@ -345,22 +347,26 @@ class Engine:
         clock = self._clock
         return event.time < clock.late_before or main.features.has_event_between(event.entity, event.time, clock.now)
 
-    def score_shadow(self) -> None:
-        """Let the shadow model score what the main model has answered. Its errors never reach a caller."""
+    def catch_up(self) -> None:
+        """Do what no answer waits for: move the clock, and let any shadow model score. Its errors reach no caller."""
         with self._lock:
-            while self._shadow_queue:
-                batch, replaced = self._shadow_queue.pop(0)
-                shadow = self.models[SHADOW]
-                with self._surviving_errors("shadow scores"):
-                    rows, columns = shadow.add(batch, replaced)
-                    answers = shadow.answers(rows, columns, [0] * len(rows))
-                    patches = ({"shadow_score": answer["score"], "shadow_model": shadow.version} for answer in answers)
-                    with self._state.transaction():
-                        self._state.patch_answers(zip(batch.number, patches, strict=True))
+            while self._answered:
+                batch, replaced = self._answered.pop(0)
+                self._clock.observe(batch.time)
+                if SHADOW in self.models:
+                    with self._surviving_errors("shadow scores"):
+                        self._score_shadow(self.models[SHADOW], batch, replaced)
+
+    def _score_shadow(self, shadow: ServedModel, batch: EventBatch, replaced: list[int]) -> None:
+        rows, columns = shadow.add(batch, replaced)
+        answers = shadow.answers(rows, columns, [0] * len(rows))
+        patches = ({"shadow_score": answer["score"], "shadow_model": shadow.version} for answer in answers)
+        with self._state.transaction():
+            self._state.patch_answers(zip(batch.number, patches, strict=True))
 
     def label(self, labels: Sequence[Any], target: str | None = None) -> Answer:
         with self._lock:
-            self.score_shadow()
+            self.catch_up()
             main = self.models[MAIN]
             reports, patches = main.parser.labels(labels, target)
             with self._state.transaction():
@@ -392,6 +398,7 @@ class Engine:
     def target(self, name: str, entities: Sequence[Any], at: TimeArgument | None, force: bool) -> Answer:
         """This takes a good part of a second, during which events go on being scored."""
         with self._lock:
+            self.catch_up()
             main = self.models[MAIN]
             now = self.now
             query = parse_entities(main, name, entities)
@@ -407,7 +414,7 @@ class Engine:
         with self._upkeep_lock:
             with self._surviving_errors("state"):
                 self._expire()
-                self._upkeep_state.checkpoint()
+                self._checkpoint()
             known_errors = self.messages("error")
             for role, reloader in self._reloaders.items():
                 for follow in (reloader.follow_alias, reloader.follow_side_tables, reloader.follow_clock):
@@ -418,6 +425,20 @@ class Engine:
                     self._warn(message)
                     with self._surviving_errors("state"), self._lock, self._state.transaction():
                         self._state.set("troubled", True)
+
+    def _checkpoint(self) -> None:
+        """It slows the writes beside it, so it waits for many changes, or for a pause.
+
+        The write-ahead log starts again only if all of it has been copied, and syncing it is quicker than if it grew.
+        """
+        changes = self._state.changes
+        is_idle = changes == self._changes_at_upkeep
+        self._changes_at_upkeep = changes
+        if is_idle or changes - self._changes_at_checkpoint >= _CHANGES_PER_CHECKPOINT:
+            self._upkeep_state.checkpoint()
+            with self._lock:  # Requests wait only for what was written meanwhile.
+                self._upkeep_state.checkpoint()
+            self._changes_at_checkpoint = changes
 
     def _expire(self) -> None:
         retention = max(self._upkeep_state.setting("reach"), self._upkeep_state.setting("archive", DEFAULT_ARCHIVE))
@@ -440,7 +461,7 @@ class Engine:
             while len(backlog) > 10:  # Requests wait only for the last few.
                 backlog.pop(0)(new)
             with self._lock:
-                self.score_shadow()
+                self.catch_up()
                 for change in backlog:
                     change(new)
                 with self._state.transaction():

@@ -95,7 +95,9 @@ class MicroBatcher:
             for _ in range(_LOOP_TURNS):
                 await asyncio.sleep(0)
             if SHADOW in self.engine.models:
-                await asyncio.to_thread(self.engine.score_shadow)
+                await asyncio.to_thread(self.engine.catch_up)
+            else:
+                self.engine.catch_up()
 
     def _answers(self, batch: list[_QueuedRequest]) -> list[Answer | Exception]:
         try:

@@ -148,8 +148,8 @@ class ServedModel:
             )
         for task in self.model.tasks.values():
             task.load()
-        on_events = {None: self._fraud, **self.model.event_targets}
-        self._single_event_networks = {name: single_event_network(task) for name, task in on_events.items() if task}
+        on_events = [(None, self._fraud), *self.model.event_targets.items()]
+        self._single_event_networks = {name: single_event_network(task) for name, task in on_events if task}
         if batch and self._fraud:
             last_columns = self.columns(EventBatch(row=batch.row[-1:], time=batch.time[-1:]), set())
             self.answers(np.array([len(self.features) - 1]), last_columns, [0])

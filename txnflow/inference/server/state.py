@@ -109,7 +109,7 @@ class ServerState:
             # `checkpoint` copies the write-ahead log into the file, so that no request has to.
             for setting in ("journal_mode = WAL", "synchronous = FULL", "wal_autocheckpoint = 20000"):
                 self._sql.execute(f"PRAGMA {setting}")
-            self._sql.execute("PRAGMA journal_size_limit = 16000000")
+            self._sql.execute("PRAGMA journal_size_limit = 40000000")
             self._sql.execute("PRAGMA fullfsync = ON")  # On macOS, a plain fsync leaves the data in the disk's cache.
             if not stored:
                 self._sql.executescript(_TABLES)
@@ -301,6 +301,11 @@ class ServerState:
         self._sql.execute("DELETE FROM waiting_patches WHERE since < ?", [oldest])
         query = "DELETE FROM events WHERE number IN (SELECT number FROM events WHERE time < ? LIMIT ?)"
         return self._sql.execute(query, (oldest, limit)).rowcount
+
+    @property
+    def changes(self) -> int:
+        """How many rows this connection has written."""
+        return self._sql.total_changes
 
     def checkpoint(self) -> None:
         with self._translating_errors():
