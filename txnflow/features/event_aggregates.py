@@ -26,7 +26,7 @@ _RECENT_SPAN = 30 * DAY
 """An event is compared with up to `RECENT_EVENTS` earlier ones of its entity, from within this span."""
 _DEPTHS = (3, RECENT_EVENTS)
 _LATEST_EVENTS = 8
-_ROWS_AT_ONCE = 2_000
+_ROWS_AT_ONCE = 6_000
 """Not a power of two, at which the rows of a matrix compete for the CPU's cache and transposing it is slow."""
 _FIXED_POINT = 2.0**16
 _LARGEST_AMOUNT = 1e3

@@ -44,7 +44,7 @@ def encode_histories(con: Connection, data: DataConfig, tokenizer: Tokenizer, re
     columns = create_columns(folder / SEQUENCES, count + 1, Sequences.layout(tokenizer))
     columns["entity"][-1] = np.iinfo(np.int32).max
     start = 0
-    selected = ", ".join(["who", "time", *data.field_columns, *category_hashes(data)])
+    selected = ", ".join(["who", "time", *data.field_columns, *category_hashes(tokenizer)])
     for batch in con.sql(f"SELECT {selected} {visible} ORDER BY who, time, length(id), id").to_arrow_reader(BATCH_ROWS):
         entity = batch["who"].to_numpy()
         time = batch["time"].to_numpy()

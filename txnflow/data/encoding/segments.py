@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from txnflow.config.data import DataConfig
-from txnflow.data.database import Connection
+from txnflow.data.database import Connection, literal
 from txnflow.data.distributed_query import DistributedQuery
 from txnflow.data.encoding.label_times import DAY_OF_TIME, hash_sql
 from txnflow.data.shards import Shard, Shards
@@ -32,6 +32,7 @@ _LEAST_SHARE = 1 / 64
 """A segment ends with the day on which it has both: so many events, and that share of all before it."""
 _FEW_SEGMENTS = 4
 _FILES_OPEN_AT_ONCE = 4
+_UNHASHED_VALUES = 256
 
 
 @dataclass(frozen=True)
@@ -71,8 +72,14 @@ class Segment:
         return batch["name"][:-1], batch["start"].to_numpy()
 
 
-def category_hashes(data: DataConfig) -> list[str]:
-    return [f"{hash_sql(f'c{index}')} AS hash{index}" for index in range(len(data.categorical))]
+def category_hashes(tokenizer: Tokenizer) -> list[str]:
+    """A select list for `CategoryField.encode`. MD5 is slow, and the commonest values need none."""
+    hashes = []
+    for index, field in enumerate(tokenizer.categories):
+        common = [literal(value) for value in field.values[:_UNHASHED_VALUES] if "\0" not in value]
+        may_be_rare = f"c{index} NOT IN ({', '.join(common)})" if common else "true"
+        hashes.append(f"CASE WHEN {may_be_rare} THEN {hash_sql(f'c{index}')} END AS hash{index}")
+    return hashes
 
 
 def sort_into_segments(
@@ -88,7 +95,8 @@ def sort_into_segments(
     # These hashes are only compared with each other.
     aliases = ["entity", *(f"p{index}" for index in range(len(data.counterparties)))]
     keys = [f"CASE WHEN {key} IS NULL THEN 0 ELSE hash({key}) END::UBIGINT AS key{i}" for i, key in enumerate(aliases)]
-    columns = ", ".join([*kept, *category_hashes(data), *keys, f"label, known_at, ({selection.wanted}) AS wanted"])
+    wanted = f"({selection.wanted}) AS wanted"
+    columns = ", ".join([*kept, *category_hashes(tokenizer), *keys, "label, known_at", wanted])
 
     tokenizer_digest = tokenizer.fingerprint().digest
     tasks = []
