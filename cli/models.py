@@ -3,7 +3,7 @@
 import csv
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from enum import StrEnum
 from functools import partial
 from typing import Annotated
@@ -16,6 +16,7 @@ from txnflow.cli.progress import Display
 from txnflow.cli.status import task_score
 from txnflow.errors import ConfigError
 from txnflow.evaluation.report.wording import NOTHING, count, short_time
+from txnflow.inference.network_process import network_process
 from txnflow.inference.request import ScoreRequest
 from txnflow.store.home import Home
 
@@ -77,7 +78,8 @@ def score(
         columns=column_names(columns),
         force=force,
     )
-    _write_results(home, model, request, file, overrides or (), embed=False)
+    with nullcontext() if reasons else network_process():  # reasons need the network in this process
+        _write_results(home, model, request, file, overrides or (), embed=False)
 
 
 class EmbeddingUnit(StrEnum):

@@ -14,6 +14,8 @@ from support.tables import SMALL
 from txnflow.cli import output
 from txnflow.cli.exit_handling import describe_failure
 from txnflow.config.loading import parse_config
+from txnflow.inference.bundle.model import StoredModel
+from txnflow.store.executors import cores
 from txnflow.store.home import Home
 from txnflow.store.runs import Run, StageRecord
 from txnflow.telemetry import turn_off_telemetry
@@ -40,16 +42,20 @@ print(codes, sorted({"torch", "prefect", "mlflow", "duckdb", "lightgbm", "numpy"
 
 
 @pytest.mark.slow
-def test_scoring_imports_nothing_that_only_training_and_tracking_need(finished_run, tmp_path):
+@pytest.mark.skipif(sys.platform != "linux" or cores() == 1, reason="the network has no process of its own")
+def test_score_leaves_torch_to_a_second_process_and_gives_the_same_scores(finished_run, tmp_path, capfd):
     script = """
 import sys
 from txnflow.cli.main import execute
 code = execute(sys.argv[1:])
-print(code, sorted({"prefect", "mlflow", "sklearn", "matplotlib", "torch._dynamo"} & set(sys.modules)))
+print(code, sorted({"prefect", "mlflow", "sklearn", "matplotlib", "torch"} & set(sys.modules)))
 """
-    line = ["score", finished_run.config.data.path, "--model", finished_run.folder / "model", "-o", tmp_path / "s.csv"]
-    done = subprocess.run([sys.executable, "-c", script, *line], capture_output=True, text=True, check=True)
+    line = ["score", finished_run.config.data.path, "--model", finished_run.folder / "model", "-o"]
+    done = subprocess.run([sys.executable, "-c", script, *line, tmp_path / "two.csv"], capture_output=True, text=True)
     assert done.stdout.splitlines()[-1] == "0 []"
+    assert StoredModel(finished_run.folder / "model").fraud().uses_network
+    assert ask(capfd, *line, tmp_path / "one.csv")[0] == 0
+    assert (tmp_path / "two.csv").read_bytes() == (tmp_path / "one.csv").read_bytes()
 
 
 @pytest.mark.parametrize("line", ["run", "run config.yaml", "study config.yaml", "schedule config.yaml --cron @"])

@@ -31,6 +31,7 @@ from txnflow.inference.entity_embeddings import EntityEmbeddingBuilder, history_
 from txnflow.inference.event_examples import EventExampleBuilder
 from txnflow.inference.event_target_examples import EventTargetExampleBuilder
 from txnflow.inference.examples import Chunk, Columns, ExampleBuilder
+from txnflow.inference.network_process import network_outputs
 from txnflow.inference.request import ScoreRequest
 from txnflow.inference.validation.checks import check_tables
 from txnflow.inference.validation.fields import check_drift
@@ -46,6 +47,8 @@ if TYPE_CHECKING:
 SCORE = "score"
 EMBEDDING = "embedding"
 _BATCH_ROWS = 1 << 15
+_FEW_EXAMPLES = 1 << 15
+"""So many may go to the network's own process, which answers all at once and shows no progress."""
 # The shares of the progress bar that are full once the input is read, and once it is encoded.
 _READ = 0.1
 _ENCODED = 0.5
@@ -217,6 +220,13 @@ def _compute(
     activity = "scoring" if task else "embedding"
     done = 0
     reporter.progress(_ENCODED, 1, activity, done)
+    if task and task.uses_network and not pool.ray and examples.count <= _FEW_EXAMPLES:
+        chunks = list(examples.chunks(con, folder))
+        runtime = examples.config.runtime
+        if by_chunk := network_outputs(task.folder, folder, [chosen for chosen, _ in chunks], runtime):
+            for (chosen, output_rows), outputs in zip(chunks, by_chunk, strict=True):
+                values[output_rows] = task.scores(task.anchor.open(folder), chosen, runtime, outputs)
+            return values
     if task:
         task.load()  # once, and not in each thread or on each node
         network = task.network if task.uses_network else None

@@ -110,10 +110,14 @@ class StoredTask:
         outputs = {name: control.raw_outputs(features) for name, control in self.candidates.choices.controls.items()}
         return outputs | {"gbdt": self.output.from_lightgbm(self.candidates.gbdt.logits(features, runtime.threads))}
 
-    def scores(self, inputs: Inputs, chosen: np.ndarray, runtime: RuntimeConfig) -> np.ndarray:
-        """The selected model's scores for the chosen examples, which are sorted."""
+    def scores(
+        self, inputs: Inputs, chosen: np.ndarray, runtime: RuntimeConfig, network_outputs: np.ndarray | None = None
+    ) -> np.ndarray:
+        """The selected model's scores for the chosen examples, which are sorted. The network may have run already."""
         outputs = self.feature_outputs(inputs.features(chosen), runtime) if self.uses_gbdt else {}
-        if self.uses_network:
+        if network_outputs is not None:
+            outputs["finetuned"] = network_outputs
+        elif self.uses_network:
             from txnflow.training.engine.devices import scoring_device
 
             outputs["finetuned"] = inputs.network_outputs(self.network, chosen, scoring_device(runtime))
