@@ -64,8 +64,11 @@ def test_a_run_that_is_killed_in_every_stage_resumes_to_identical_weights_and_pr
         return any((folder / "checkpoints" / ".writing").exists() for _ in range(20_000))
 
     def kill_child(command, stage, when):
-        command.wait_for(lambda: has_begun(stage), stage)
-        child = worker_of(command.family())
+        """Polls often, because a small stage takes a tenth of a second."""
+        while not has_begun(stage):
+            assert command.process.poll() is None, command.err.read_text()
+            time.sleep(0.005)
+        child = worker_of(psutil.Process(command.process.pid).children(recursive=True))
         command.wait_for(lambda: when(stage), f"the moment in {stage}")
         child.kill()
 

@@ -115,7 +115,7 @@ def _start(assignment: Assignment) -> subprocess.Popen[bytes]:
     with (assignment.folder / f"{assignment.sink}.log").open("ab") as log:
         child = subprocess.Popen(
             [sys.executable, "-P", "-m", "txnflow.ops.tracking.tracker"],
-            env=TELEMETRY_OFF | dict(os.environ),
+            env=TELEMETRY_OFF | dict(os.environ) | {"OPENBLAS_NUM_THREADS": "1"},  # idle threads spin at first
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=log,

@@ -168,10 +168,10 @@ def _prepare(assignment: Assignment) -> Sink | None:
     """Do what needs no server. An error comes again with the first pass, which reports it."""
     with suppress(Exception):
         importlib.import_module(assignment.sink)
-        if assignment.sink == "mlflow" and tracking_uri(assignment.home, assignment.config.tracking).startswith(
-            "sqlite:"
-        ):
-            return assignment.open_sink()
+        if assignment.sink == "mlflow":
+            importlib.import_module("txnflow.ops.tracking.registry")
+            if tracking_uri(assignment.home, assignment.config.tracking).startswith("sqlite:"):
+                return assignment.open_sink()
     return None
 
 
