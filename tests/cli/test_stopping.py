@@ -14,6 +14,7 @@ from txnflow.store.runs import Run
 
 # So long that it never ends, and with no checkpoint but those that a stop asks for.
 ENDLESS = ["--set", "pretrain.steps=1000000", "--set", "runtime.checkpoint_every=1000000"]
+ONE_AT_A_TIME = ["--set", "runtime.parallel=1"]
 
 
 def logged_step(home):
@@ -34,7 +35,7 @@ def wait_for_training(command, home, after):
 def test_every_stop_saves_and_leaves_true_states(project, embedded):
     home = project.home
 
-    with started(project.folder, "run", project.config, *ENDLESS, "--json") as command:
+    with started(project.folder, "run", project.config, *ENDLESS, *ONE_AT_A_TIME, "--json") as command:
         seen = wait_for_training(command, home, 0)
         os.killpg(command.process.pid, signal.SIGINT)
         assert command.finish() == 130

@@ -74,7 +74,7 @@ class ForkServer:
             self.process = subprocess.Popen(
                 [sys.executable, "-m", __name__, entry],
                 env=environment,
-                stdin=theirs,
+                stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
                 start_new_session=True,
@@ -145,10 +145,10 @@ def serve(entry: str) -> None:
     signal.set_wakeup_fd(wakeup)
     gc.disable()  # imports make millions of objects that stay
     while True:
-        readable, _, _ = select.select([requests, signals], [], [], 0 if to_preload else None)
+        readable, _, _ = select.select([requests.fileno(), signals], [], [], 0 if to_preload else None)
         if signals in readable:
             os.read(signals, _MAX_MESSAGE_BYTES)
-        elif requests in readable:
+        elif readable:
             message, descriptors, *_ = socket.recv_fds(requests, _MAX_MESSAGE_BYTES, 2)
             if not message:
                 os._exit(0)

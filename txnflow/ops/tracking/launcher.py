@@ -137,7 +137,8 @@ class _TrackerProcess:
         self.assignment = assignment
         self.warn = warn
         assignment.receipt_path.unlink(missing_ok=True)
-        self.child = _started_early.pop(assignment.receipt_path, None) or _start(assignment)
+        early = _started_early.pop(assignment.receipt_path, None)
+        self.child = early or _start(assignment)
         _write(self.child, assignment.model_dump_json() + "\n")
         self.listener = threading.Thread(target=self._forward_warnings, daemon=True)
         self.listener.start()
