@@ -39,8 +39,9 @@ _VALUES_PER_THREAD = 2_000_000
 _PILOT = {"num_leaves": 15, "learning_rate": 0.25, "feature_fraction": 0.5, "max_bin": 63}
 _PILOT_TREES = 25
 _PILOT_ROWS = 15_000
-_KEPT_FACTOR = 3.0
-"""A negative is kept with this times the root of its probability under the pilot, so all are from a ninth on."""
+_KEPT_FACTORS = (1.5, 3.0)
+_ENOUGH_NEGATIVES = 40_000
+"""A negative is kept with a factor times the root of its probability: the one in this range that keeps about so many."""
 _LEAST_KEPT_SHARE = 0.02
 _LEAST_KEPT_ROWS = 10_000
 """The pilot is wrong about some, so this share and this many are kept however easy they look."""
@@ -106,6 +107,7 @@ class TreeFitter:
         self.train = train
         self.settings = settings
         self._trainer = _Trainer(train, validation, settings)
+        self._logits: dict[FittedTrees, np.ndarray] = {}
 
     @property
     def validation(self) -> WeightedSample:
@@ -124,12 +126,17 @@ class TreeFitter:
     def average(self, name: str, models: Sequence[FittedTrees]) -> FittedTrees:
         """For a binary label: one model whose logit is the mean of theirs."""
         text = _averaged([model.text for model in models])
-        loss = self.validation.summed_log_loss(self.validation_logits(text)) / float(self.validation.weight.sum())
+        loss = self.summed_loss(models) / float(self.validation.weight.sum())
         members = [member for model in models for member in model.recipe.members]
         return FittedTrees(Recipe(name, members, float(self.train.weight.sum())), text, loss)
 
-    def validation_logits(self, text: str) -> np.ndarray:
-        return BoostedTrees(text, self.settings.threads).logits(self.validation.features)
+    def summed_loss(self, models: Sequence[FittedTrees]) -> float:
+        """For a binary label: the log loss of their average, summed over validation."""
+        for model in models:
+            if model not in self._logits:
+                trees = BoostedTrees(model.text, self._trainer.threads_each(1))
+                self._logits[model] = trees.logits(self.validation.features)
+        return self.validation.summed_log_loss(np.mean([self._logits[model] for model in models], axis=0))
 
 
 def refit(recipes: Mapping[str, Recipe], sample: WeightedSample, settings: TreeSettings) -> dict[str, str]:
@@ -157,7 +164,7 @@ class _Trainer:
         self.settings = settings
         self._binned: dict[Hashable, tuple[lgb.Dataset, lgb.Dataset | None]] = {}
         self._is_ending = threading.Event()
-        self.validation = validation and self._thinned(validation, None, self._threads_each(1))
+        self.validation = validation and self._thinned(validation, None, self.threads_each(1))
 
     def boost(self, members: Sequence[Member]) -> list[FittedTrees]:
         """With validation, a member's `trees` are the most that it may have."""
@@ -171,7 +178,7 @@ class _Trainer:
 
         LightGBM has one number of threads for the whole process, so all of them get the same.
         """
-        threads = self._threads_each(len(items))
+        threads = self.threads_each(len(items))
         with ThreadPoolExecutor(self.settings.threads or cores(), "lightgbm") as pool:
             try:
                 futures = [pool.submit(work, item, threads) for item in items]
@@ -182,7 +189,7 @@ class _Trainer:
                 self._is_ending.set()
                 raise
 
-    def _threads_each(self, fits: int) -> int:
+    def threads_each(self, fits: int) -> int:
         share = (self.settings.threads or cores()) // max(fits, 1)
         return max(1, min(share, self.train.features.size // _VALUES_PER_THREAD))
 
@@ -225,9 +232,11 @@ class _Trainer:
         """Local case-control sampling: negatives that are easy on these columns add next to nothing to a gradient."""
         if not self.settings.thins_negatives or len(sample.label) <= _LEAST_KEPT_ROWS:
             return sample
-        probability = self._pilot(columns, threads).predict(sample.features, num_threads=threads)
+        is_positive = sample.label == 1
+        hardness = np.sqrt(self._pilot(columns, threads).predict(sample.features, num_threads=threads))
+        factor = np.clip(_ENOUGH_NEGATIVES / (1 + hardness[~is_positive].sum()), *_KEPT_FACTORS)
         least_share = max(_LEAST_KEPT_SHARE, _LEAST_KEPT_ROWS / len(sample.label))
-        kept_share = np.where(sample.label == 1, 1, np.clip(_KEPT_FACTOR * np.sqrt(probability), least_share, 1))
+        kept_share = np.where(is_positive, 1, np.clip(factor * hardness, least_share, 1))
         return sample.thinned(kept_share, [self.settings.seed, len(columns or ())])
 
     def _pilot(self, columns: Sequence[int] | None, threads: int) -> lgb.Booster:

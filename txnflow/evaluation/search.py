@@ -76,14 +76,9 @@ def search_features(
 
 def _useful_members(models: list[FittedTrees], fitter: TreeFitter, limit: int) -> list[FittedTrees]:
     """Backward elimination: drop a model while their average is clearly better without it, or they are too many."""
-    logits = {model: fitter.validation_logits(model.text) for model in models}
-
-    def summed_loss(members: list[FittedTrees]) -> float:
-        return fitter.validation.summed_log_loss(np.mean([logits[member] for member in members], axis=0))
-
     while len(models) > 1:
-        fewer = min(([model for model in models if model is not dropped] for dropped in models), key=summed_loss)
-        if len(models) <= limit and summed_loss(models) - summed_loss(fewer) < _CLEAR_GAIN:
+        fewer = min(([model for model in models if model is not dropped] for dropped in models), key=fitter.summed_loss)
+        if len(models) <= limit and fitter.summed_loss(models) - fitter.summed_loss(fewer) < _CLEAR_GAIN:
             break
         models = fewer
     return models
