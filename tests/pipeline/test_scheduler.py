@@ -47,6 +47,22 @@ def test_independent_stages_run_side_by_side_and_each_after_its_inputs(new_run, 
     assert sorted(done) == sorted(run.record().stages) and done[-1] == "report"
 
 
+def test_with_a_gpu_only_a_baseline_runs_beside_another_stage(new_run, monkeypatch):
+    monkeypatch.setattr(scheduler.shutil, "which", lambda name: name)
+    monkeypatch.setattr(scheduler, "_free_memory", lambda: 64 * 10**9)
+    meeting = threading.Barrier(2, timeout=30)
+    slots = {True: threading.Lock(), False: threading.Lock()}
+
+    def run_node(node, _):
+        slot = slots[node.stage.name == "baseline"]
+        assert slot.acquire(blocking=False)
+        if node.name in ("finetune.churn", "baseline.spend"):
+            meeting.wait()
+        slot.release()
+
+    run_graph(new_run("runtime.device=auto"), run_node)
+
+
 def test_training_never_waits_for_a_baseline_that_could_start_after_it(new_run):
     started = []
     run_graph(new_run("runtime.parallel=1"), lambda node, _: started.append(node.stage.name))

@@ -41,7 +41,7 @@ _PILOT_TREES = 25
 _PILOT_ROWS = 15_000
 _KEPT_FACTORS = (1.5, 3.0)
 _ENOUGH_NEGATIVES = 40_000
-"""A negative is kept with a factor times the root of its probability: the one in this range that keeps about so many."""
+"""A negative is kept with the root of its probability times a factor: the one in this range that keeps so many."""
 _LEAST_KEPT_SHARE = 0.02
 _LEAST_KEPT_ROWS = 10_000
 """The pilot is wrong about some, so this share and this many are kept however easy they look."""

@@ -14,7 +14,7 @@ from txnflow.errors import DamagedInputError
 from txnflow.pipeline.child import StopSignal
 from txnflow.pipeline.fork_server import sharing_imports
 from txnflow.store.executors import cores
-from txnflow.store.graph import Node, graph
+from txnflow.store.graph import BASELINE, Node, graph
 from txnflow.store.runs import Run
 
 NodeRunner = Callable[[Node, StopSignal], object]
@@ -33,6 +33,7 @@ def run_graph(run: Run, run_node: NodeRunner) -> None:
 def _run_nodes(run: Run, run_node: NodeRunner) -> None:
     runtime = run.config.runtime
     slots = stages_at_once(runtime)
+    has_baseline_slot = _has_baseline_slot(runtime)
     waiting = graph(run.config)
     running: dict[Future[object], Node] = {}
     is_ending = threading.Event()
@@ -45,6 +46,8 @@ def _run_nodes(run: Run, run_node: NodeRunner) -> None:
         if unfinished if node.name == "report" else unfinished & set(node.after.values()):
             return False
         local = [other for other in running.values() if not runtime.work_pool_of(other.name)]
+        if has_baseline_slot:
+            local = [other for other in local if (other.stage.name == BASELINE) == (node.stage.name == BASELINE)]
         return len(local) < slots or bool(runtime.work_pool_of(node.name))
 
     with sharing_imports(), ThreadPoolExecutor(len(waiting), "stage") as pool:
@@ -64,12 +67,21 @@ def stages_at_once(runtime: RuntimeConfig) -> int:
     """A stage has the same threads however many run beside it, since the last bits of weights depend on them."""
     if runtime.parallel != "auto":
         return runtime.parallel
-    has_gpu = runtime.device != "cpu" and shutil.which("nvidia-smi")
-    if has_gpu or runtime.workers > 1 or runtime.engine == "ray":  # one stage fills the GPUs or the cluster
+    if _has_gpu(runtime) or runtime.workers > 1 or runtime.engine == "ray":  # one stage fills the GPUs or the cluster
         return 1
     # A stage that has every core leaves them idle while it starts and in its serial parts, which a second one fills.
     by_cores = cores() // runtime.threads if runtime.threads else min(2, cores())
     return max(1, min(by_cores, _free_memory() // runtime.memory_bytes))
+
+
+def _has_baseline_slot(runtime: RuntimeConfig) -> bool:
+    """Whether a baseline may run beside the one stage that has the GPUs, on the cores that it leaves idle."""
+    is_one_gpu_stage = runtime.parallel == "auto" and runtime.engine == "local" and _has_gpu(runtime)
+    return is_one_gpu_stage and _free_memory() >= 2 * runtime.memory_bytes
+
+
+def _has_gpu(runtime: RuntimeConfig) -> bool:
+    return runtime.device != "cpu" and shutil.which("nvidia-smi") is not None
 
 
 def _free_memory() -> int:
