@@ -234,7 +234,7 @@ _STAGES = (
     ),
     Stage(
         name="evaluate",
-        version=9,
+        version=10,
         description="Select a model on validation, and score the test period.",
         run="txnflow.pipeline.stages.evaluate:run",
         settings=_settings_except(join_paths=True),

@@ -21,6 +21,7 @@ from txnflow.evaluation.selection import choose_threshold
 from txnflow.evaluation.slices import groups_by_value
 from txnflow.inference.bundle.writing import reseal_model
 from txnflow.prediction.outputs import OutputType
+from txnflow.store.executors import SEQUENTIAL
 from txnflow.store.graph import INGEST, METRICS, MODEL, PREDICTIONS
 from txnflow.store.job import Job, Outcome
 
@@ -62,7 +63,8 @@ def run(job: Job) -> Outcome:
     selection = ValidationResults(
         choices, before.selected_by, before.shares, validation, before.warnings + warnings, details
     )
-    metrics = measure(job.output, dataset, selection, test, groups)
+    threads = SEQUENTIAL.for_small_tasks(config.runtime)
+    metrics = measure(job.output, dataset, selection, test, groups, threads)
     shutil.copytree(evaluated / MODEL, job.output / MODEL)
     choices.of_candidates().write(job.output / MODEL / SELECTION_FILE)
     if not job.target:

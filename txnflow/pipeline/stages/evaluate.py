@@ -34,6 +34,9 @@ if TYPE_CHECKING:
 
 # Where on the progress bar each part of the work begins and ends.
 _PHASES = {"scoring validation": (0.0, 0.3), "scoring the test": (0.3, 0.6), "measuring": (0.6, 1.0)}
+_ENOUGH_TASKS = 16
+"""A short period gets smaller chunks, or it would keep only one core busy. They must not depend on the number of
+cores, since they settle the last bits of the network's outputs."""
 
 
 def run(job: Job) -> Outcome:
@@ -152,8 +155,9 @@ def _raw_outputs(
     output = dataset.task.output
     shape = (len(chosen),) if output.is_scalar else (len(chosen), output.width)
     raw = {name: np.empty(shape) for name in ("finetuned", *boosters)}
-    starts = range(0, len(chosen), anchor.chunk_size)
-    chunks = (chosen[start : start + anchor.chunk_size] for start in starts)
+    chunk_size = int(np.clip(len(chosen) // _ENOUGH_TASKS, anchor.chunk_size // 4, anchor.chunk_size))
+    starts = range(0, len(chosen), chunk_size)
+    chunks = (chosen[start : start + chunk_size] for start in starts)
     with network_tasks(pool, dataset.config.runtime, network) as (workers, runtime):
         score_chunk = partial(raw_outputs, anchor, dataset.folder, network, boosters, runtime)
         for start, outputs in zip(starts, workers.map(score_chunk, chunks), strict=True):
