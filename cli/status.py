@@ -86,6 +86,8 @@ def _run_row(run: Run, summary: dict[str, Any]) -> list[str]:
     state = f"{summary['state']} in {unfinished[0]}" if unfinished else summary["state"]
     by_task = run_metrics(run)
     scores = [task_score(task, metrics.metric, metrics.selected_figure.value) for task, metrics in by_task.items()]
+    if stages and run.record().is_search_trial:
+        scores = ["none: a search's trial"]
     return [run.id, summary.get("name", ""), state, ", ".join(scores)]
 
 
