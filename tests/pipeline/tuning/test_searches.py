@@ -142,6 +142,25 @@ def test_the_budget_counts_the_time_of_every_attempt_and_stops_all_but_the_first
     assert answer["verdict"]["outcome"] == "unknown" and answer["spent_seconds"] > 3600 - 5
 
 
+def test_seeds_that_do_not_fit_into_the_budget_are_left_out_and_spare_time_buys_more(searched):
+    search, answer = searched
+    assert [trial["seed"] for trial in answer["repeats"]] == [1, 1, 2, 2, 3, 3]
+
+    def finish_with(seconds_left):
+        config = search.config.without_secrets()
+        again = start_search(search.home, config, "config.yaml", budget="10h")
+        with again.editing_state() as state:
+            done = search.state()
+            state.history = [trial.model_copy(update={"started": 0, "ended": 100}) for trial in done.searched]
+            state.trials = done.trials
+            state.metric = done.metric
+            state.spent_seconds = 36_000 - seconds_left
+        return finish_search(again)["verdict"]["seeds"]
+
+    assert finish_with(seconds_left=300) == 0
+    assert finish_with(seconds_left=3000) == 10
+
+
 def test_too_few_labels_end_the_search_at_its_first_trial(tmp_path):
     with pytest.raises(DataError):
         finish_search(new_search(tmp_path, small_config(tmp_path, *QUICK, "split.label_share=0.001")))

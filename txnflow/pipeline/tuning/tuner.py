@@ -35,6 +35,7 @@ from txnflow.store.graph import node_name
 from txnflow.store.runs import Run, StageRecord
 
 _FRESH_SEEDS = 3
+_MAX_FRESH_SEEDS = 10
 _MAX_SHARE_FOR_SEEDS = 0.4
 """Of the budget."""
 _MARGIN_FOR_SEEDS = 1.15
@@ -100,8 +101,7 @@ class Tuner:
             # Alone, since it builds the stages that the others would only wait for.
             self._run_trials(lambda: self._next_unfinished(state.history[:1]))
             self._run_trials(lambda: self._next_unfinished(state.history) or self._next_proposal())
-            self._plan_repeats()
-        self._run_trials(lambda: self._next_unfinished(state.repeats))
+        self._run_trials(lambda: self._next_unfinished(state.repeats) or self._next_seed())
         verdict = self._verdict()
         self._save()
         best = 0 if verdict.outcome == "worse" else verdict.trial
@@ -163,15 +163,26 @@ class Tuner:
             config = with_overrides(config, ["runtime.parallel=1"])
         return PlannedTrial(trial, state.target, config)
 
-    def _plan_repeats(self) -> None:
+    def _next_seed(self) -> PlannedTrial | None:
+        """A search that its budget ended spends the rest on more seeds, which narrow the interval."""
         state = self._state
-        seeds = self._seeds_within(self._seconds_left())
-        first_seed = self._search.config.for_finetuning(state.target).seed + 1
-        for seed in range(first_seed, first_seed + seeds):
-            assert state.leader
-            for trial in (state.history[0], state.leader):
-                state.history.append(SearchTrial(number=trial.number, settings=trial.settings, seed=seed % 2**31))
-        self._save()
+        seeds = len(state.repeats) // 2
+        has_more_trials = len(state.searched) < (state.max_trials or math.inf)
+        was_ended_by_budget = has_more_trials and self.spent > (state.budget_seconds or math.inf) / 2
+        if not self._has_challenger() or seeds >= (_MAX_FRESH_SEEDS if was_ended_by_budget else _FRESH_SEEDS):
+            return None
+        if self._seconds_for(max(1, FEWEST_SEEDS - seeds)) > self._seconds_left():
+            return None
+        assert state.leader
+        seed = (self._search.config.for_finetuning(state.target).seed + 1 + seeds) % 2**31
+        pair = (state.history[0], state.leader)
+        state.history += [SearchTrial(number=trial.number, settings=trial.settings, seed=seed) for trial in pair]
+        return self._next_unfinished(state.repeats)
+
+    def _has_challenger(self) -> bool:
+        """Whether a trial is ahead of the config as it is."""
+        defaults = self._state.history[0]
+        return defaults.state == "completed" and self._state.leader is not defaults
 
     # The budget
 
@@ -180,24 +191,21 @@ class Tuner:
 
     def _seconds_to_search(self) -> float:
         """What is left once the time for fresh seeds is set aside."""
-        seeds = self._seeds_within(_MAX_SHARE_FOR_SEEDS * (self._state.budget_seconds or 0))
-        return self._seconds_left() - _MARGIN_FOR_SEEDS * self._seconds_for(seeds)
-
-    def _seeds_within(self, seconds: float) -> int:
-        state = self._state
-        if state.history[0].state != "completed" or state.leader is state.history[0]:
-            return 0
-        counts = range(FEWEST_SEEDS, _FRESH_SEEDS + 1)
-        return max((seeds for seeds in counts if self._seconds_for(seeds) <= seconds), default=0)
+        counts = range(FEWEST_SEEDS, _FRESH_SEEDS + 1) if self._has_challenger() else ()
+        needs = [_MARGIN_FOR_SEEDS * self._seconds_for(seeds) for seeds in counts]
+        most = _MAX_SHARE_FOR_SEEDS * (self._state.budget_seconds or 0)
+        return self._seconds_left() - max((seconds for seconds in needs if seconds <= most), default=0)
 
     def _seconds_for(self, seeds: int) -> float:
-        """An estimate of how long the repeats take."""
+        """An estimate of how long the repeats with so many seeds take."""
         state = self._state
-        if not seeds or not state.leader:
-            return 0
-        seconds = max(trial.seconds for trial in state.completed)
-        if state.leader_shares_the_backbone:  # the first trial's time includes the stages that all share
+        assert state.leader
+        if measured := [trial.seconds for trial in state.repeats if trial.state == "completed"]:
+            seconds = median(measured)
+        elif state.leader_shares_the_backbone:  # the first trial's time includes the stages that all share
             seconds = (state.leader.seconds + median(trial.seconds for trial in state.completed if trial.number)) / 2
+        else:
+            seconds = max(trial.seconds for trial in state.completed)
         return seconds * math.ceil(2 * seeds / self._at_once)
 
     def _is_out_of_time(self, trial: SearchTrial) -> bool:
