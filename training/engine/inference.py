@@ -160,7 +160,12 @@ def _history_batches(network: Network, first: np.ndarray, end: np.ndarray) -> li
 
 @torch.no_grad()
 def pooled_histories(
-    network: Network, sequences: Sequences, first: np.ndarray, end: np.ndarray, cutoff: np.ndarray
+    network: Network,
+    sequences: Sequences,
+    first: np.ndarray,
+    end: np.ndarray,
+    cutoff: np.ndarray,
+    share_windows: bool = False,
 ) -> np.ndarray:
     """[examples, pooled width]: the backbone's states of the events [first, end), pooled by their age at the cutoff."""
     spec = network.spec
@@ -168,7 +173,7 @@ def pooled_histories(
     def pool(indices: np.ndarray) -> Tensor:
         bounds = first[indices], end[indices], cutoff[indices]
         inputs = history_inputs(sequences, *bounds, spec.model.window, spec.visits_to_read)
-        return network.pooled_history(on_device(inputs, network.device))
+        return network.pooled_history(on_device(inputs, network.device), share_windows)
 
     vectors = np.zeros((len(first), pooled_width(spec.model.width)), np.float32)
     for indices in _history_batches(network, first, end):

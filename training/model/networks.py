@@ -13,13 +13,7 @@ from txnflow.features.history_windows import window_groups
 from txnflow.features.ngrams import NO_NGRAM
 from txnflow.features.tokenizer import MISSING
 from txnflow.training.model.heads import EnsembleHead, new_head
-from txnflow.training.model.kernels import (
-    cross_entropies,
-    eager_on_cpu,
-    linear_cross_entropies,
-    sum_of_bags,
-    sum_of_embeddings,
-)
+from txnflow.training.model.kernels import cross_entropies, linear_cross_entropies, sum_of_bags, sum_of_embeddings
 from txnflow.training.model.lfm2 import Lfm2, Projections
 from txnflow.training.model.pooling import pool_by_age
 from txnflow.training.model.shared_windows import plan_sharing
@@ -96,12 +90,15 @@ class Network(nn.Module):
         """[B, L, D]: the backbone's state at each position, or at those of a one-hot [B, chosen, L] selection."""
         return self.backbone(self.embedding(batch), batch["positions"], batch.get("keep_backbone"), selection)
 
-    def pooled_history(self, batch: Batch) -> Tensor:
-        """[examples, pooled width]: one vector for each example of `history_inputs`."""
+    def pooled_history(self, batch: Batch, share_windows: bool = False) -> Tensor:
+        """[examples, pooled width]: one vector for each example of `history_inputs`.
+
+        `share_windows` saves a third of the time on a CPU. It rounds differently, so stored models score without it.
+        """
         inputs = self.embedding(batch)
-        masks = batch.get("keep_backbone")
-        if masks is None and eager_on_cpu(inputs) and not torch.is_grad_enabled():
+        if share_windows and inputs.is_cpu:
             return pool_by_age(inputs, self._states_in_shared_windows(inputs, batch), batch)
+        masks = batch.get("keep_backbone")
         outputs = []
         for rows, owners in window_groups(batch):
             windows = inputs.index_select(0, rows.flatten()).unflatten(0, rows.shape)

@@ -77,4 +77,5 @@ class FrozenStates:
             if reporter.stop_signal:
                 raise Stopped(reporter.stop_signal)
             part = slice(start, start + _EXAMPLES_AT_ONCE)
-            states[part] = pooled_histories(self._network, sequences, *self._bounds[:, part])
+            first, end, cutoff = self._bounds[:, part]
+            states[part] = pooled_histories(self._network, sequences, first, end, cutoff, share_windows=True)

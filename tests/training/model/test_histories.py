@@ -5,13 +5,12 @@ import pytest
 import torch
 
 from txnflow.config.stages import ModelConfig
-from txnflow.features.history_windows import history_inputs
 from txnflow.features.periods import DAY, SECOND, Periods
 from txnflow.features.prepared import Sequences, WithheldEvents
 from txnflow.features.tokenizer import CategoryField, NumberField, Tokenizer
 from txnflow.features.visits import VisitEncoder
 from txnflow.training.engine.architecture import fit_architecture
-from txnflow.training.engine.inference import CPU, on_device, pooled_histories
+from txnflow.training.engine.inference import pooled_histories
 from txnflow.training.model.networks import PretrainedModel
 from txnflow.training.model.spec import NetworkSpec
 
@@ -89,12 +88,12 @@ def test_an_example_is_the_same_alone_as_among_others_and_sees_nothing_later(pos
 
 
 @pytest.mark.parametrize("position", ["event", "visit"])
-def test_training_and_scoring_pool_a_history_of_several_windows_alike(position):
+def test_a_history_of_several_windows_is_pooled_alike_if_they_share_their_work(position):
     network = backbone(position)
     events = baskets(entities=2, visits=21, lines=3)
     bounds = np.array([0, 0, 0, 63]), np.array([0, 4, 63, 100]), np.full(4, events.time[-1])
-    batch = on_device(history_inputs(events, *bounds, 8, network.spec.visits_to_read), CPU)
-    np.testing.assert_allclose(pooled(network, events, *bounds), network.pooled_history(batch).detach(), atol=1e-5)
+    shared = pooled_histories(network, events, *bounds, share_windows=True)
+    np.testing.assert_allclose(shared, pooled(network, events, *bounds), atol=1e-5)
 
 
 @pytest.mark.parametrize("position", ["event", "visit"])
