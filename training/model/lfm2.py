@@ -136,7 +136,7 @@ def apply_dropout(x: Tensor, masks: Tensor | None, site: int) -> Tensor:
 
 class Block(nn.Module):
     may_fuse = True
-    """A fused branch reads its modules' weights and does not call them, so none can have a precision of its own."""
+    """False if `fp32_modules` names one of its modules: a fused branch reads their weights and never calls them."""
 
     def __init__(self, config: Architecture, kind: str) -> None:
         super().__init__()

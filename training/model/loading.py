@@ -24,7 +24,7 @@ HEADS: dict[str, type[Network]] = {
 
 def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
     """This writes through Python's own file, so that a full disk is an OSError."""
-    path.write_bytes(save(tensors))
+    path.write_bytes(save({name: tensor.contiguous() for name, tensor in tensors.items()}))
 
 
 def load_network(folder: Path, weights: str = WEIGHTS) -> Network:

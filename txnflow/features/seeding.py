@@ -1,7 +1,8 @@
 """Uniform numbers from many generators, each with a seed of its own.
 
 numpy takes ten times as long to seed a generator as to draw a window's numbers from it, and holds the GIL meanwhile.
-So the hash of its `SeedSequence` is computed here for all seeds at once. A test holds the two equal.
+So the hash of its `SeedSequence` is computed here for all seeds at once, and a test holds the two equal. The hash does
+not change between versions, because numpy promises that a seed always gives `PCG64` the same stream.
 """
 
 from dataclasses import dataclass

@@ -85,6 +85,13 @@ def test_a_nan_reaches_neither_weights_nor_checkpoints_and_leaves_a_dump(
     assert load_file(dump / "batch.safetensors")["tokens"].shape[:2] == (8, 16)
 
 
+@pytest.mark.parametrize("stage", ["pretrain"])
+def test_a_batch_of_visits_is_dumped_too(fit, tmp_path):
+    with pytest.raises(DivergedError, match="pretrain diverged"):
+        fit("lr=1e39", "model.position=visit", folder="out")
+    assert "bag_tokens" in load_file(tmp_path / "out" / "dump" / "batch.safetensors")
+
+
 def test_an_update_that_overflows_the_weights_is_not_saved(fit, tmp_path):
     with pytest.raises(DivergedError):
         fit("lr=1e39", "runtime.checkpoint_every=1", folder="out")
