@@ -83,6 +83,8 @@ def _require_home(home: Home) -> None:
 
 
 def _announce_failure(run: Run | None, error: Exception) -> None:
+    if run and run.config.tune.trial:  # some trials are bound to fail, and a search that fails announces that itself
+        return
     flow_run = current_flow_run()
     resource_id = f"txnflow.run.{run.id}" if run else f"prefect.flow-run.{flow_run.id}"
     emit_event(

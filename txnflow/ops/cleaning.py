@@ -12,6 +12,7 @@ from txnflow.data.sources.local_copies import FOLDER as COPIES
 from txnflow.errors import DamagedError
 from txnflow.ops.retraining import last_ticks
 from txnflow.pipeline.study.state import all_studies
+from txnflow.pipeline.tuning.state import Search
 from txnflow.store.graph import SELECT, STAGE_DEFINITIONS
 from txnflow.store.home import Home
 from txnflow.store.runs import Run
@@ -78,6 +79,8 @@ def _kept_runs(home: Home, runs: list[Run], keep: int, aliased: set[str]) -> tup
     for study in all_studies(home):
         ids = {run.id for run in study.runs().values()}
         trials |= ids
+        if study.id.startswith(Search.PREFIX) and (best := Search(home, study.id).best_run()):
+            trials.remove(best.id)
         if study.record().state != "completed":
             kept_ids |= ids
             references.append(study.config.pretrain.pinned)
@@ -85,14 +88,14 @@ def _kept_runs(home: Home, runs: list[Run], keep: int, aliased: set[str]) -> tup
         if last.run:
             kept_ids.add(last.run)
         references.append(last.pinned)
-    newer_runs = Counter[tuple[str, bool]]()
+    newer_runs = Counter[tuple[str, bool, bool]]()
     for run in reversed(runs):
         if run.lock.may_be_held() or _is_starting(run):
             kept_ids.add(run.id)
-        # Neither a study's trials nor failed runs may push out the models that work, so they are not counted together.
+        # Neither trials nor failed runs may push out the models that work, so they are not counted together.
         if run.id not in trials:
             record = run.record()
-            group = record.name, record.state == "completed" and not record.until
+            group = record.name, record.ran_every_stage, record.is_search_trial
             if newer_runs[group] < keep:
                 kept_ids.add(run.id)
             newer_runs[group] += 1

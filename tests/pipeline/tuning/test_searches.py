@@ -60,6 +60,12 @@ def test_every_value_is_tried_once_after_the_config_as_it_is_and_poor_ones_end_e
     assert newest_unfinished(search.home) is None and study_to_resume(search.home, None) is None
 
 
+def test_cleaning_frees_every_trial_but_the_best(searched):
+    search, answer = searched
+    doomed = {item.path.name for item in unneeded_items(search.home, 1, set())}
+    assert {run.id for run in search.runs().values()} - doomed == {answer["best"]["run"]}
+
+
 def test_the_best_config_reuses_its_stages_and_gets_the_figure_that_the_search_saw(searched):
     search, answer = searched
     text = Path(answer["output"]).read_text()

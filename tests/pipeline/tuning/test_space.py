@@ -10,6 +10,7 @@ from txnflow.config import parse_config
 from txnflow.errors import ConfigError
 from txnflow.pipeline.study.state import all_studies
 from txnflow.pipeline.tuning.space import configured, space_of, task_to_tune
+from txnflow.pipeline.tuning.state import start_search
 from txnflow.store.graph import graph
 from txnflow.store.home import Home
 
@@ -44,6 +45,8 @@ def changed_nodes(before, after):
         ("{targets.churn.horizon: [7d]}", "same examples, split and metric"),
         ("{targets.spend.finetune.lr: [1]}", "cannot be tuned for churn"),
         ("{targets.churn.finetune.lr: [1], finetune.lr: [2]}", "the same setting"),
+        ("{finetune.steps: [5], targets.churn.finetune.epochs: [2]}", "replace each other"),
+        ("{finetune.muon_lr: [0.1]}", "finetune.optimizer is not muon"),
         ("{seed: [1, 2]}", "lucky seed"),
         ("{finetune.refit: [true, false]}", "only after validation"),
         ("{finetune.fraud_share: [0.1]}", "does nothing for churn"),
@@ -82,6 +85,25 @@ def test_each_default_dimension_changes_the_tuned_task_and_no_other(settings, ta
         assert f"finetune.{task}".removesuffix(".None") in changed or key.startswith("pretrain")
         assert not changed & others and not changed & {"prepare", "baseline"}
         assert ("pretrain" in changed) == (key.startswith("pretrain") and dimension.is_costly)
+
+
+def test_the_configs_own_size_keeps_the_dimensions_that_it_sets_and_another_brings_its_own():
+    config = parse_config(SMALL, ["tune.space={model.size: [tiny, small]}"])
+    assert configured(config, None, {"model.size": "tiny"}) == config
+    assert configured(config, None, {"model.size": "small"}).model.width == 256
+
+
+def test_a_trial_replaces_a_targets_own_settings_and_keeps_its_others():
+    config = parse_config(WITH_TARGETS, ["targets.churn.finetune={lr: 0.001, steps: 7, members: 2}"])
+    tuned = configured(config, "churn", {"finetune.lr": 0.02, "finetune.epochs": 3}).for_task("churn").finetune
+    assert (tuned.lr, tuned.steps, tuned.epochs, tuned.members) == (0.02, None, 3, 2)
+
+
+def test_the_config_is_not_overwritten_under_another_spelling_of_its_path(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "config.yaml").touch()
+    with pytest.raises(ConfigError, match="is the config itself"):
+        start_search(Home(tmp_path), parse_config(SMALL), "~/config.yaml", output=str(tmp_path / "config.yaml"))
 
 
 def test_tuning_frauds_length_leaves_the_targets_theirs():

@@ -56,11 +56,13 @@ def _distributions(state: SearchState) -> dict[str, BaseDistribution]:
         if span is None:
             distributions[key] = CategoricalDistribution(range(len(dimension.choices)))
             continue
-        high = span.low + math.floor((span.high - span.low) / span.step + 1e-9) * span.step if span.step else span.high
+        high = span.high
+        if span.step:  # Optuna wants the range to end on a step
+            high = round(span.low + math.floor((high - span.low) / span.step + 1e-9) * span.step, 12)
         if dimension.is_whole:
             distributions[key] = IntDistribution(int(span.low), int(high), span.log, int(span.step or 1))
         else:
-            distributions[key] = FloatDistribution(span.low, round(high, 12), span.log, span.step)
+            distributions[key] = FloatDistribution(span.low, high, span.log, span.step)
     return distributions
 
 

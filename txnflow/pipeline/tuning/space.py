@@ -9,6 +9,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from txnflow.config import Config
+from txnflow.config.stages import TrainingConfig
 from txnflow.config.tuning import MAY_VARY, Range, Space
 from txnflow.errors import ConfigError, argument, did_you_mean, shortened
 from txnflow.pipeline.study.trials import as_overrides, with_overrides
@@ -66,6 +67,8 @@ def configured(config: Config, task: str | None, settings: Settings) -> Config:
     for key, value in settings.items():
         own_key = _finetune_of(task) + _shared_key(key, task).removeprefix("finetune.")
         placed[own_key if is_fine_tuning(key, task) else key] = value
+    if placed.get("model.size") == config.model.size:  # setting it again would reset the dimensions that the user set
+        del placed["model.size"]
     changed = with_overrides(config, as_overrides(placed), _ORIGIN)
     # Fraud's settings are the top-level ones, so a target that inherited them is given the values that it had.
     kept: Settings = {}
@@ -110,6 +113,15 @@ def _problem_with(config: Config, task: str | None, key: str) -> str | None:
         )
     if shared != key and shared in space:
         return f"and {shared} are the same setting here. Keep one of them."
+    section, _, name = shared.rpartition(".")
+    varied = {_shared_key(other, task) for other in space}
+    for first, second in TrainingConfig.alternatives:
+        if name == first and f"{section}.{second}" in varied:
+            return f"and {section}.{second} replace each other. Keep one of them."
+    is_muon_rate = shared in ("pretrain.muon_lr", "finetune.muon_lr")
+    optimizer = f"{section}.optimizer"
+    if is_muon_rate and optimizer not in varied and value_in(config, task, optimizer) != "muon":
+        return f"does nothing while {optimizer} is not muon. Vary {section}.lr."
     if shared in _AFTER_VALIDATION:
         return "applies only after validation, which therefore cannot judge it. Remove it."
     if task and shared in ("finetune.fraud_share", "evaluate.gbdt.search"):

@@ -1,14 +1,14 @@
 """A search on disk. It is a study whose state also has its space, its limits, the time spent and every trial."""
 
-import os
 from dataclasses import dataclass
 from datetime import timedelta
+from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import BaseModel
 
 from txnflow.config import Config
-from txnflow.config.addresses import is_address
+from txnflow.config.addresses import is_address, local_path
 from txnflow.config.targets import direction
 from txnflow.config.values import parse_duration
 from txnflow.data.sources.snapshots import import_extra
@@ -153,6 +153,11 @@ class Search(Study):
     def results(self) -> SearchResults | None:
         return SearchResults.read(self.folder / RESULTS) if (self.folder / RESULTS).exists() else None
 
+    def best_run(self) -> Run | None:
+        """The run whose stages the best config reuses."""
+        results = self.results()
+        return self.run_of(self.state().history[results.best].title) if results else None
+
 
 @dataclass(frozen=True)
 class PlannedTrial:
@@ -238,7 +243,7 @@ def _checked_output(output: str, config_path: str) -> str:
     from txnflow.inference.output_file import check_output  # it loads Arrow, which `status` does not need
 
     location = check_output(output, suffixes=(".yaml", ".yml"))
-    if not is_address(location) and os.path.exists(location) and os.path.samefile(location, config_path):  # noqa: PTH110, PTH121
+    if not is_address(location) and Path(location).exists() and local_path(config_path).samefile(location):
         raise ConfigError(f"{argument('output', location)} is the config itself, which would be lost. Write elsewhere.")
     return location
 

@@ -63,6 +63,7 @@ class Tuner:
         self._at_once = _TRIALS_ON_A_POOL if is_on_a_pool else stages_at_once(runtime)
         self._started: set[str] = set()
         self._polled: dict[str, float] = {}
+        self._has_tried_everything = False
         self._tried = {self._fingerprint(trial.settings if trial.number else {}) for trial in state.searched}
         waited = (datetime.now(UTC) - search.record().created).total_seconds()
         # A new search has spent the time in which its command started Prefect.
@@ -137,8 +138,10 @@ class Tuner:
     def _next_proposal(self) -> PlannedTrial | None:
         """None at a limit, or when every valid combination has been tried."""
         state = self._state
+        if self._has_tried_everything or len(state.searched) >= (state.max_trials or math.inf):
+            return None
         quickest = min((trial.seconds for trial in state.completed if trial.number), default=0)
-        if len(state.searched) >= (state.max_trials or math.inf) or self._seconds_to_search() <= quickest:
+        if self._seconds_to_search() <= quickest:
             return None
         for settings in sampling.proposals(state, self._search.config.seed):
             with suppress(ConfigError):  # values that are valid one by one may not go together
@@ -146,6 +149,7 @@ class Tuner:
                     self._tried.add(fingerprint)
                     state.history.append(SearchTrial(number=len(state.history), settings=settings))
                     return self._next_unfinished(state.history)
+        self._has_tried_everything = True
         return None
 
     def _fingerprint(self, settings: Settings) -> str:

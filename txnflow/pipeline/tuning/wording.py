@@ -56,4 +56,7 @@ def search_warnings(state: SearchState) -> list[str]:
         )
     if len(state.completed) > 1 and all(trial.selected == "gbdt" for trial in state.completed):
         warnings.append("Every trial selected LightGBM alone, so the network's settings made no difference.")
+    elif len(state.completed) > 2 and len({trial.value for trial in state.completed}) == 1:
+        cause = ", as when a target's linear probe beats its head" if state.target else ""
+        warnings.append(f"Every trial has the same figure, so its settings did not reach the selected model{cause}.")
     return warnings
