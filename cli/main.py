@@ -22,6 +22,7 @@ from txnflow.cli.stages import compare, stage
 from txnflow.cli.status import status
 from txnflow.cli.training import resume, run, study, tune
 from txnflow.errors import on_command_line
+from txnflow.imports import speed_up_imports
 from txnflow.store.home import Home
 from txnflow.telemetry import turn_off_telemetry
 
@@ -83,8 +84,7 @@ def execute(arguments: Sequence[str]) -> int:
 
 
 def main() -> None:
-    # Imports make millions of objects that stay. By default they are searched for cycles often, and again at the exit.
-    gc.set_threshold(100_000)
+    speed_up_imports()
     exit_code = execute(sys.argv[1:])
-    gc.freeze()
+    gc.freeze()  # or the exit would search every object for cycles
     sys.exit(exit_code)

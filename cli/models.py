@@ -1,9 +1,8 @@
 """The commands that use a trained model: `score`, `embed`, `monitor`, `models` and `promote`."""
 
 import csv
-import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Sequence
+from contextlib import nullcontext
 from enum import StrEnum
 from functools import partial
 from typing import Annotated
@@ -120,23 +119,12 @@ def only_one(option: str, values: list[str] | None) -> str | None:
     return values[0] if values else None
 
 
-@contextmanager
-def _as_if_not_installed(module: str) -> Iterator[None]:
-    """LightGBM imports scikit-learn if it can, which takes longer than scoring a day, for classes that are not used."""
-    sys.modules.setdefault(module, None)  # type: ignore[arg-type]
-    try:
-        yield
-    finally:
-        if sys.modules[module] is None:
-            del sys.modules[module]
-
-
 def _write_results(
     home: Home, model: str, request: ScoreRequest, file: str, overrides: Sequence[str], embed: bool
 ) -> None:
     from txnflow.inference.batch import score_to_file
 
-    with Display("Loading the model") as display, _as_if_not_installed("sklearn"):
+    with Display("Loading the model") as display:
         on_live = partial(display.update, "embed" if embed else "score")
         summary = score_to_file(home, model, request, file, embed=embed, overrides=overrides, on_live=on_live)
     output.warn(*summary.warnings)

@@ -1,4 +1,5 @@
 -- The empty database that the migrations of Prefect 3.9.0 make (Apache License 2.0), as SQLite's .dump prints it.
+-- It is generated, and tests/flows/test_prefect_tables.py compares it with what the installed Prefect makes.
 -- It needs no update: a later Prefect applies its further migrations to it.
 BEGIN TRANSACTION;
 CREATE TABLE agent (

@@ -67,7 +67,10 @@ def serve(home: Home, listener: socket.socket, secret: str) -> None:
 
 
 def create_database(path: Path) -> None:
-    """Start from the tables that Prefect's first hundred migrations make, since running those takes seconds."""
+    """Start from the tables that Prefect's first hundred migrations make, since running those takes five seconds.
+
+    Prefect's ORM models cannot create them: they declare some indexes twice.
+    """
     with closing(sqlite3.connect(path)) as database:
         database.executescript(files("txnflow.flows").joinpath("prefect_tables.sql").read_text())
 
@@ -96,16 +99,18 @@ def _app(home: Home, secret: str) -> Callable[..., Any]:
 
     The UI is set up only when someone first opens it, since that copies its files.
     """
-    from prefect.server.api.server import create_app, create_ui_app
+    import prefect.server.api.server as prefect_server
     from prefect.settings import PREFECT_SERVER_UI_ENABLED, temporary_settings
     from starlette.responses import FileResponse, PlainTextResponse, RedirectResponse
 
-    api = create_app()
+    api = prefect_server.create_app()
+    # Prefect's services call it again to get this app from its cache, and computing the key takes 0.2 s each time.
+    prefect_server.create_app = lambda *_, **__: api
 
     @cache
     def ui() -> Callable[..., Any]:
         with temporary_settings({PREFECT_SERVER_UI_ENABLED: True}):
-            return create_ui_app(ephemeral=False)
+            return prefect_server.create_ui_app(ephemeral=False)
 
     def report(run_id: str) -> Callable[..., Any]:
         """A page cannot link to a file, so the report artifacts link here."""

@@ -19,6 +19,8 @@ FORMULA_THAT_CAN_CALL = f"{_ALWAYS_ESCAPED}|{_SIGNED}.*[^0-9A-Za-z_.-]"
 
 def encoding_of(sample: bytes, fallback: str = "utf-8") -> str:
     """Python's name for the documented encoding that fits. By default UTF-8 if none does, so that decoding says why."""
+    if re.fullmatch(rb"[\t\n\r -~]+", sample):  # chardet takes a tenth of a second to load
+        return "ascii"
     import chardet  # which a bare GPU node may not have
 
     detection = chardet.detect(sample, include_encodings=_ENCODINGS, compat_names=False, no_match_encoding=None)

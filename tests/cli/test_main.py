@@ -46,9 +46,11 @@ print(codes, sorted({"torch", "prefect", "mlflow", "duckdb", "lightgbm", "numpy"
 def test_score_leaves_torch_to_a_second_process_and_gives_the_same_scores(finished_run, tmp_path, capfd):
     script = """
 import sys
-from txnflow.cli.main import execute
-code = execute(sys.argv[1:])
-print(code, sorted({"prefect", "mlflow", "sklearn", "matplotlib", "torch"} & set(sys.modules)))
+from txnflow.cli.main import main
+try:
+    main()
+except SystemExit as end:
+    print(end.code, [name for name in ("prefect", "mlflow", "sklearn", "matplotlib", "torch") if sys.modules.get(name)])
 """
     line = ["score", finished_run.config.data.path, "--model", finished_run.folder / "model", "-o"]
     done = subprocess.run([sys.executable, "-c", script, *line, tmp_path / "two.csv"], capture_output=True, text=True)

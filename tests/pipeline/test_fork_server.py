@@ -85,17 +85,44 @@ def test_a_killed_server_is_replaced(environment, tmp_path):
         assert seen_by_child(environment, tmp_path / "log")["importer"] != server.pid
 
 
+def has_ended(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def test_a_server_that_dies_takes_its_child_along_and_gives_it_the_cause(environment, tmp_path):
+    log = tmp_path / "sleep"
+    with sharing_imports():
+        child = fork(environment, log)
+        wait_for(lambda: log.read_text().endswith("\n"), "the child to start")
+        fork_server("entry", environment).process.terminate()
+        assert child.wait() == -signal.SIGTERM
+    pid = json.loads(log.read_text())["pid"]
+    wait_for(lambda: has_ended(pid), "the child to end", seconds=20)
+
+
+@pytest.mark.slow
+def test_importing_the_stages_starts_nothing_that_a_fork_would_break():
+    script = """
+import importlib, threading, duckdb, torch
+from txnflow.pipeline.child import _modules
+from txnflow.store.graph import STAGE_DEFINITIONS
+calls = []
+torch.cuda.is_available = torch.cuda._lazy_init = duckdb.connect = lambda *_, **__: calls.append("started")
+for stage in STAGE_DEFINITIONS.values():
+    for module in _modules(stage):
+        importlib.import_module(module)
+print(calls, threading.active_count())
+"""
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "[] 1\n"
+
+
 def test_the_server_ends_when_its_parent_is_killed(environment):
     script = (
         "import os; from txnflow.pipeline.fork_server import ForkServer; "
         "server = ForkServer('entry', os.environ); print(server.process.pid, flush=True); os.kill(os.getpid(), 9)"
     )
     pid = int(subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True).stdout)
-
-    def has_ended():
-        try:
-            return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return True
-
-    wait_for(has_ended, "the server to end", seconds=60)
+    wait_for(lambda: has_ended(pid), "the server to end", seconds=60)

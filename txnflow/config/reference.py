@@ -1,8 +1,11 @@
 """The config reference, generated from the models. `make docs` writes it to docs/config.md."""
 
+import ast
+import inspect
 import json
 import typing
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import Any
 
 from txnflow.config.loading import is_collection, parse_config, subsection
@@ -40,7 +43,20 @@ def _table(rows: Iterator[str]) -> list[str]:
     return ["| Key | Default | Meaning |", "|---|---|---|", *rows]
 
 
+def _meanings(section: type[Section]) -> dict[str, str]:
+    """Each setting's docstring. Pydantic could read them, but would take a tenth of a second in every process."""
+    docstrings = {}
+    for base in reversed(section.__mro__[: section.__mro__.index(Section)]):
+        (definition,) = ast.parse(inspect.getsource(base)).body
+        for statements in pairwise(ast.iter_child_nodes(definition)):
+            match statements:
+                case ast.AnnAssign(target=ast.Name(name)), ast.Expr(ast.Constant(str(text))):
+                    docstrings[name] = " ".join(text.split())
+    return docstrings
+
+
 def _rows(section: type[Section], defaults: dict[str, Any], prefix: str, nested: bool) -> Iterator[str]:
+    meanings = _meanings(section)
     for name, field in section.model_fields.items():
         key = field.alias or name
         inner = subsection(section, name)
@@ -50,7 +66,7 @@ def _rows(section: type[Section], defaults: dict[str, Any], prefix: str, nested:
         if not (inner and isinstance(default, dict)):
             required = key not in defaults and field.is_required()
             shown = "required" if required else "`" + json.dumps(default).replace('"', "") + "`"
-            meaning = " ".join(str(field.description).split())
+            meaning = meanings[name]
             if typing.get_origin(field.annotation) is typing.Literal:
                 meaning += " One of " + ", ".join(f"`{word}`" for word in typing.get_args(field.annotation)) + "."
             yield f"| `{prefix}{key}` | {shown} | {meaning} |"

@@ -119,7 +119,6 @@ class Section(BaseModel):
         frozen=True,
         allow_inf_nan=False,
         coerce_numbers_to_str=True,
-        use_attribute_docstrings=True,
         serialize_by_alias=True,
     )
 

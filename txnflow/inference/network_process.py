@@ -25,7 +25,8 @@ _pipe: ContextVar[Connection | None] = ContextVar("network_process", default=Non
 @contextmanager
 def network_process() -> Iterator[None]:
     """Enter it before importing anything slow. It starts nothing where forking is unsafe or would gain nothing."""
-    if sys.platform != "linux" or threading.active_count() > 1 or "torch" in sys.modules or cores() == 1:
+    may_have_threads = threading.active_count() > 1 or "numpy" in sys.modules  # LightGBM's and torch's are not Python's
+    if sys.platform != "linux" or may_have_threads or cores() == 1:
         yield
         return
     ours, theirs = multiprocessing.Pipe()
@@ -57,6 +58,7 @@ def network_outputs(
 
 def _answer_once(pipe: Connection, parents_end: Connection) -> None:
     parents_end.close()  # so that this process ends if its parent is killed
+    sys.modules["pandas"] = None  # type: ignore[assignment]  # Arrow imports it if it can, even to read numbers
     with suppress(BaseException):
         import txnflow.training.engine.inference  # noqa: F401
         from txnflow.inference.bundle.networks import load_for_scoring, network_tasks

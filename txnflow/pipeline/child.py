@@ -4,7 +4,6 @@ This module is also the entry point of that process, whether it is forked or new
 starts for it. Its argument is a folder that holds the plan, and receives the result or the failure.
 """
 
-import gc
 import os
 import shutil
 import signal
@@ -20,13 +19,14 @@ from typing import IO
 
 from txnflow import errors
 from txnflow.errors import ConfigError, LocalFaultError, Stopped, TransientError, TxnflowError
+from txnflow.imports import speed_up_imports
 from txnflow.pipeline.fork_server import ForkedProcess, fork_server
 from txnflow.pipeline.plan import ProgressCallback, StagePlan, StageResult, execute
 from txnflow.pipeline.ray_train import train_on_ray_cluster
 from txnflow.store import cache
 from txnflow.store.executors import uses_ray_cluster
 from txnflow.store.files import Document, Lock, no_space_errno
-from txnflow.store.graph import Node
+from txnflow.store.graph import Node, Stage
 from txnflow.store.job import LAUNCHER_VARIABLES, RENDEZVOUS_VARIABLE, LiveStatus, launched_workers, read_live_status
 
 StopSignal = Callable[[], int | None]
@@ -40,6 +40,9 @@ _LOST_PEER_TEXTS = ("connection closed by peer", "connection reset by peer", "br
 _POLL_SECONDS = 0.1
 _GRACE_SECONDS = 20.0
 """How long a child has to save. Prefect allows a cancelled flow 30 seconds."""
+_LATE_IMPORTS = ("pandas",)
+_LATE_TRAINING_IMPORTS = ("scipy.optimize", "torch.utils.tensorboard", "torch.fx.experimental.symbolic_shapes")
+"""What stages, Arrow and torch import only on first use, which would otherwise happen again in each child."""
 PLAN = "plan.json"
 RESULT = "result.json"
 PARENT_LOCK = "parent.lock"
@@ -132,13 +135,17 @@ def run_in_child(
 def preload(nodes: Iterable[Node]) -> None:
     """Start importing the code of stages that will run, in the background."""
     if server := fork_server(_ENTRY, _environment()):
-        server.preload([_ENTRY, *(node.stage.module for node in nodes)])
+        server.preload([_ENTRY, *(module for node in nodes for module in _modules(node.stage))])
+
+
+def _modules(stage: Stage) -> list[str]:
+    return [stage.module, *_LATE_IMPORTS, *(_LATE_TRAINING_IMPORTS if stage.trains else ())]
 
 
 def _start(plan: StagePlan, attempt: Path, output: IO[bytes]) -> _Child:
     """In a session of its own, the child gets Ctrl-C once, from this process, and not from the terminal too."""
     if plan.workers == 1 and (server := fork_server(_ENTRY, _environment())):
-        return server.fork([plan.definition.module], attempt, output)
+        return server.fork(_modules(plan.definition), attempt, output)
     command, environment = _command(plan, attempt)
     return subprocess.Popen(
         command, env=environment, stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True
@@ -212,8 +219,7 @@ def main(attempt: Path) -> int:
     with suppress(OSError):
         Path("/proc/self/comm").write_text(PROCESS_NAME)
     threading.Thread(target=_end_with_parent, args=(Lock(attempt / PARENT_LOCK), os.getppid()), daemon=True).start()
-    # Importing torch makes a million objects that stay, and by default they are searched for cycles again and again.
-    gc.set_threshold(100_000)
+    speed_up_imports()
     return _run_plan(attempt)
 
 

@@ -23,6 +23,8 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import IO, NamedTuple, NoReturn
 
+from txnflow.imports import speed_up_imports
+
 _MAX_MESSAGE_BYTES = 1 << 16
 
 
@@ -35,8 +37,9 @@ class _Request(NamedTuple):
 class ForkedProcess:
     """It has what a caller needs of `subprocess.Popen`. The server sends its pid, and later its exit code."""
 
-    def __init__(self, connection: socket.socket) -> None:
+    def __init__(self, connection: socket.socket, server: subprocess.Popen[bytes]) -> None:
         self._connection = connection
+        self._server = server
         self._pid: int | None = None
         self.returncode: int | None = None
 
@@ -62,7 +65,13 @@ class ForkedProcess:
             self._pid = int(message)
             return
         self._connection.close()
-        self.returncode = int(message or -signal.SIGKILL)  # without a message, the server itself was killed
+        if message:
+            self.returncode = int(message)
+            return
+        # The server itself has died. Its child must not go on writing while the caller tries again.
+        if self._pid:
+            self.send_signal(signal.SIGKILL)
+        self.returncode = self._server.wait()
 
 
 class ForkServer:
@@ -89,7 +98,7 @@ class ForkServer:
         ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with theirs:
             self._send(_Request(modules, argument), [theirs.fileno(), output.fileno()])
-        return ForkedProcess(ours)
+        return ForkedProcess(ours, self.process)
 
     def close(self) -> None:
         self._requests.close()
@@ -143,7 +152,7 @@ def serve(entry: str) -> None:
     # A signal that comes just before `select`, or goes to a library's thread, would not end the wait.
     signals, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     signal.set_wakeup_fd(wakeup)
-    gc.disable()  # imports make millions of objects that stay
+    speed_up_imports()
     while True:
         readable, _, _ = select.select([requests.fileno(), signals], [], [], 0 if to_preload else None)
         if signals in readable:
@@ -191,7 +200,6 @@ def _run_child(entry: str, request: _Request, output: int, connections: list[soc
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         os.dup2(output, 1)
         os.dup2(output, 2)
-        gc.enable()
         os._exit(importlib.import_module(entry).main(request.argument))
     except BaseException:
         traceback.print_exc()

@@ -1,5 +1,6 @@
 """Starting the trackers of a run or a stage, and waiting for them with timeouts."""
 
+import atexit
 import importlib.util
 import os
 import signal
@@ -107,7 +108,9 @@ def mirroring(
 
 def start_early(assignments: list[Assignment]) -> None:
     """Let the trackers load their libraries now. They send nothing until `mirroring` takes them over."""
-    _started_early.update({assignment.receipt_path: _start(assignment) for assignment in assignments})
+    for assignment in assignments:
+        child = _started_early[assignment.receipt_path] = _start(assignment)
+        atexit.register(child.kill)  # the command may end before its flow begins
 
 
 def _start(assignment: Assignment) -> subprocess.Popen[bytes]:

@@ -36,6 +36,8 @@ from txnflow.store.runs import Run
 
 SinkName = Literal["mlflow", "wandb"]
 _PASS_SECONDS = 2
+_FIRST_PAUSES = (0.05,) * 10
+"""A run that reuses its stages is over in a second, and the command then waits for whatever is left to send."""
 _RETRY_SECONDS = 15
 
 
@@ -179,22 +181,22 @@ def track(assignment: Assignment, warn: Callable[[str], None], sink: Sink | None
     tracker = Tracker(assignment, sink)
     outcome = None
     has_warned = False
+    first_pauses = list(_FIRST_PAUSES)
     while True:
         started = time.monotonic()
-        pause = _PASS_SECONDS
         try:
             tracker.send_all(outcome)
+            # A long journal is read less often, so that the tracker stays a small share of one core.
+            pause = first_pauses.pop() if first_pauses else max(_PASS_SECONDS, 10 * (time.monotonic() - started))
         except Exception as error:
-            pause = _RETRY_SECONDS
+            pause = max(_RETRY_SECONDS, 10 * (time.monotonic() - started))
             if not has_warned:
                 has_warned = True
                 print(without_secrets(traceback.format_exc()), file=sys.stderr, flush=True)
                 warn(f"Cannot write to {assignment.destination}: {_root_cause(error)}. Training is not affected.")
         if outcome:
             return
-        # A long journal is read less often, so that the tracker stays a small share of one core.
-        timeout = min(60, max(pause, 10 * (time.monotonic() - started)))
-        if select.select([sys.stdin], [], [], timeout)[0]:
+        if select.select([sys.stdin], [], [], min(60, pause))[0]:
             outcome = sys.stdin.read().strip() or "stopped"
 
 
