@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -38,16 +39,17 @@ _MOST_FOR_NUMPY = 2_000
 
 
 class Replay:
-    """`function` takes a dict of tensors for each dict of arrays. It must not branch on their values.
+    """`function` takes a dict of tensors for each dict of arrays. Their values must not decide what it does.
 
-    The weights must stay as they are, and only one thread may call it at a time.
+    A function that reads them, or makes a shape of them, is refused. The weights must stay as they are, and only one
+    thread may call a replay at a time.
     """
 
     def __init__(self, function: Callable[..., Tensor], *examples: Arrays) -> None:
         self._inputs = [{name: array.copy() for name, array in arrays.items()} for arrays in examples]
         batches = [{name: torch.from_numpy(array) for name, array in arrays.items()} for arrays in self._inputs]
         recorder = _Recorder(batches)
-        with torch.inference_mode(), recorder:
+        with torch.inference_mode(), torch.autocast("cpu", enabled=False), _RefusingReads(), recorder:
             output = function(*batches)
         self._output = output.numpy()
         self._steps = recorder.steps
@@ -58,10 +60,30 @@ class Replay:
         for buffers, arrays in zip(self._inputs, inputs, strict=True):
             for name, buffer in buffers.items():
                 buffer[...] = arrays[name]
-        with np.errstate(all="ignore"):  # as in torch
-            for step in self._steps:
-                step()
+        threads = torch.get_num_threads()
+        torch.set_num_threads(1)  # on a busy machine, waiting for a second thread takes many times as long as a step
+        try:
+            with np.errstate(all="ignore"):  # as in torch
+                for step in self._steps:
+                    step()
+        finally:
+            torch.set_num_threads(threads)
         return self._output.copy()
+
+
+class _RefusingReads(TorchFunctionMode):
+    """These methods read a tensor's memory without an operation, so `_Recorder` would not see them."""
+
+    def __torch_function__(
+        self,
+        function: Callable[..., Any],
+        types: object,
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        if function in (Tensor.numpy, Tensor.tolist, Tensor.__array__):
+            raise NotImplementedError(f"{function.__name__} hands values to Python, so it cannot be replayed.")
+        return function(*args, **(kwargs or {}))
 
 
 class _Recorder(TorchDispatchMode):
@@ -94,8 +116,10 @@ class _Recorder(TorchDispatchMode):
             self.steps.insert(0, partial(kept_args[0].copy_, kept_args[0].clone()))
         result = op(*args, **kwargs)
         results = [leaf.detach() for leaf in tree_leaves(result) if isinstance(leaf, Tensor)]
-        if not results:
-            raise NotImplementedError(f"{op} hands a value to Python, so it cannot be replayed.")
+        if not results or torch.Tag.dynamic_output_shape in op.tags:
+            raise NotImplementedError(
+                f"{op} hands a value to Python, or makes a shape of it, so it cannot be replayed."
+            )
         if op._schema.is_mutable:
             is_method = name.endswith("_") and hasattr(Tensor, name)
             self.steps.append(partial(getattr(Tensor, name) if is_method else op, *kept_args, **kept_kwargs))

@@ -110,7 +110,7 @@ def _take(x: Tensor, indices: Tensor) -> Tensor:
 
 
 def _query_rows(x: Tensor, groups: list[WindowGroup[Tensor]]) -> Tensor:
-    indices = [events.gather(1, queries).flatten()[unpadded] for events, queries, unpadded in groups]
+    indices = [_take(events.gather(1, queries).flatten(), unpadded) for events, queries, unpadded in groups]
     return _take(x[0], torch.cat(indices))[None]
 
 
