@@ -220,13 +220,19 @@ class Engine:
         with self._lock:
             self.catch_up()
             main = self.models[MAIN]
-            with self._state.transaction():
-                for request in requests:
-                    try:
-                        parsed.append(self._accept(main, request, distinct))
-                    except DataError as error:
-                        parsed.append(error)
-            answers = self._score_and_store(main, list(distinct.values()))
+            with ExitStack() as rollback:
+                with self._state.transaction():
+                    for request in requests:
+                        try:
+                            parsed.append(self._accept(main, request, distinct))
+                        except DataError as error:
+                            parsed.append(error)
+                    requested = list(distinct.values())
+                    answers, batch, replaced = self._score_and_store(main, requested, rollback)
+                    self._answer_targets(main, requested, answers)
+                rollback.pop_all()
+            if batch.id:
+                self._note_stored(batch, replaced, [answers[id] for id in batch.id])
 
         def answer_to(event: Event | None, targets: Sequence[str]) -> Answer:
             answer = answers[event.id] if event else _NO_SCORE | {"reasons": [], "model_key": main.key}
@@ -263,62 +269,56 @@ class Engine:
         self.counts["filtered_events"] += sum(event is None for event, _ in events)
         return events
 
-    def _score_and_store(self, main: ServedModel, requested: list[_Requested]) -> dict[str, Answer]:
-        """The answers by id. An event that was scored before gets its first answer again."""
-        state = self._state
+    def _score_and_store(
+        self, main: ServedModel, requested: list[_Requested], rollback: ExitStack
+    ) -> tuple[dict[str, Answer], EventBatch, list[int]]:
+        """The answers by id, the new events, and the numbers of those that they replace.
+
+        An event that was scored before gets its first answer again.
+        """
         repeated_answers = {}
         new_events: list[Event] = []
         reason_counts = []
         replaced = []
-        with ExitStack() as rollback:
-            with state.transaction():
-                for event, stored, reason_count, _ in requested:
-                    if stored and stored.answer:
-                        # An answer of format 1 names its model only by the version.
-                        key = main.key if stored.answer["model"] == main.version else stored.answer["model"]
-                        repeated_answers[event.id] = {"model_key": key} | stored.answer
-                        self.counts["repeated_events"] += 1
-                        continue
-                    revision = LabelRevision(event.label)
-                    if stored:
-                        replaced.append(stored.number)
-                        if stored.revision.known_at is not None or event.label is None:
-                            revision = revise(revision, stored.revision, event.time, main.label_delay)
-                    if pending := state.pop_pending_label(event.id):
-                        revision = revise(revision, pending, event.time, main.label_delay)
-                    number = self._last_number + 1 + len(new_events)
-                    new_events.append(
-                        Event(
-                            number,
-                            event.id,
-                            event.entity,
-                            event.time,
-                            *revision,
-                            self._labelled_row(main, event, stored),
-                        )
-                    )
-                    reason_counts.append(reason_count)
-                if not new_events:
-                    self._answer_targets(main, requested, repeated_answers)
-                    return repeated_answers
-                batch = EventBatch.of(new_events)
-                late = [self._is_late(main, event) for event in new_events]
-                rows, columns = main.add(batch, replaced)
-                rollback.callback(main.features.undo_add)
-                answers = main.answers(rows, columns, reason_counts)
-                for answer, is_late in zip(answers, late, strict=True):
-                    answer.update(late=is_late, model=main.version, model_key=main.key)
-                state.add(new_events, answers)
-                answers_by_id = repeated_answers | dict(zip(batch.id, answers, strict=True))
-                self._answer_targets(main, requested, answers_by_id)
-            rollback.pop_all()
-        self._last_number += len(new_events)
-        alerts = sum(answer["alert"] for answer in answers)
-        self.counts.update(events=len(answers), alerts=alerts, late_events=sum(late))
+        for event, stored, reason_count, _ in requested:
+            if stored and stored.answer:
+                # An answer of format 1 names its model only by the version.
+                key = main.key if stored.answer["model"] == main.version else stored.answer["model"]
+                repeated_answers[event.id] = {"model_key": key} | stored.answer
+                self.counts["repeated_events"] += 1
+                continue
+            revision = LabelRevision(event.label)
+            if stored:
+                replaced.append(stored.number)
+                if stored.revision.known_at is not None or event.label is None:
+                    revision = revise(revision, stored.revision, event.time, main.label_delay)
+            if pending := self._state.pop_pending_label(event.id):
+                revision = revise(revision, pending, event.time, main.label_delay)
+            number = self._last_number + 1 + len(new_events)
+            row = self._labelled_row(main, event, stored)
+            new_events.append(Event(number, event.id, event.entity, event.time, *revision, row))
+            reason_counts.append(reason_count)
+        if not new_events:
+            return repeated_answers, EventBatch(), []
+        batch = EventBatch.of(new_events)
+        late = [self._is_late(main, event) for event in new_events]
+        rows, columns = main.add(batch, replaced)
+        rollback.callback(main.features.undo_add)
+        answers = main.answers(rows, columns, reason_counts)
+        for answer, is_late in zip(answers, late, strict=True):
+            answer.update(late=is_late, model=main.version, model_key=main.key)
+        self._state.add(new_events, answers)
+        return repeated_answers | dict(zip(batch.id, answers, strict=True)), batch, replaced
+
+    def _note_stored(self, batch: EventBatch, replaced: list[int], answers: list[Answer]) -> None:
+        """These new events are on the disk."""
+        self._last_number += len(answers)
+        self.counts["events"] += len(answers)
+        self.counts["alerts"] += sum(answer["alert"] for answer in answers)
+        self.counts["late_events"] += sum(answer["late"] for answer in answers)
         self._answered.append((batch, replaced))
         if self._backlog is not None:
             self._backlog.append(lambda served: served.add(batch, replaced))
-        return answers_by_id
 
     def _labelled_row(self, main: ServedModel, event: Event, stored: StoredEvent | None) -> dict[str, Any]:
         """A new event's row, with the targets' labels that a history had for it, or that were reported before it."""

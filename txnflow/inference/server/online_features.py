@@ -55,8 +55,9 @@ class OnlineFeatureState:
         self._counterparty_count = len(config.data.counterparties)
         self._parts, self._columns_by_group = distinct_parts(feature_groups)
         self._aggregating = [feature_group for feature_group in feature_groups if feature_group.parts]
-        counted = [[*group.counted, *[0] * self._counterparty_count] for group in self._aggregating]
-        self._counted_by_group = [columns[: self._counterparty_count] for columns in counted]
+        padding = [0] * self._counterparty_count
+        self._counted_by_group = [[*group.counted, *padding][: len(padding)] for group in self._aggregating]
+        """Each group's `counted`, padded to one length."""
         self._key_by_name: dict[str | None, int] = {None: 0}
         """One number for each name, whether of an entity or of a counterparty."""
         self._ids: list[str] = []
@@ -130,7 +131,8 @@ class OnlineFeatureState:
             raise
 
     def _add(self, events: EventBatch, columns: dict[str, list[Any]], replaced: Sequence[int]) -> np.ndarray:
-        for row in self.rows_of(list(filter(self.holds, replaced))).tolist() if replaced else ():
+        for number in filter(self.holds, replaced):
+            row = self.rows_of([number]).item()
             for index, key in zip(self._indexes, self.keys[row].tolist(), strict=True):
                 self._undo_log.setdefault((index, key), index[key])
                 index.changed[key] = index[key][index[key] != row]
