@@ -1,6 +1,9 @@
 """No result depends on the partitions or on where their tasks run, and finished ones are not lost."""
 
+import errno
+import os
 import sys
+from itertools import count
 
 import psutil
 import pyarrow.csv
@@ -54,6 +57,21 @@ def test_many_partitions_on_threads_give_the_same_bytes_and_a_failed_attempt_kee
     prepared = run_here(home, config, "prepare")["prepare"].path
     assert files_of(prepared) == files_of(whole[1].stage_folder("prepare"))
     assert not (prepared / ".partitions").exists()
+
+
+def test_after_a_write_to_the_disk_has_failed_the_stage_fails_and_no_task_counts_as_finished(
+    whole, tmp_path, monkeypatch
+):
+    calls = count()
+
+    def fail_once(path):  # as the kernel does, whichever task's write it was
+        if next(calls) == 0:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(partition_tasks, "sync", fail_once)
+    with pytest.raises(OSError, match="No space left"):
+        run_here(Home(tmp_path), transfers_config(whole[0], "runtime.partitions=3", "runtime.threads=2"), "prepare")
+    assert [marker.name for marker in tmp_path.glob("store/prepare/*/.partitions/*/*.done")] == ["created.done"]
 
 
 def test_without_ray_the_error_names_the_extra(whole, monkeypatch):

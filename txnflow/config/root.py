@@ -32,7 +32,7 @@ class RuntimeConfig(Section):
     engine: Annotated[Literal["local", "ray"], Added(was="local")] = "local"
     """Where partitions are encoded and scored. `ray` takes the cluster of `RAY_ADDRESS`, or else starts one."""
     partitions: Annotated[Annotated[int, Field(ge=1, le=4096)] | None, Added(was=None)] = None
-    """By default one for every 500,000 events. No result depends on it."""
+    """By default each has 50,000 to 500,000 events. No result depends on it."""
     memory_limit: str = "4GB"
     """The working memory for reading and sorting the table; the rest spills to disk."""
     micro_batch: Literal["auto"] | Annotated[int, Field(ge=1)] | None = "auto"

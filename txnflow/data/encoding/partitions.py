@@ -3,7 +3,7 @@
 import math
 import shutil
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 from itertools import takewhile
@@ -24,6 +24,8 @@ from txnflow.store.task_cache import TaskCache, link
 _ROWS_IN_A_PARTITION = 500_000
 """A task holds its partition in memory, at some hundreds of bytes an event."""
 _FEWEST_ROWS = 50_000
+_FEWEST_PARTITIONS = 16
+"""If there are rows for so many. Small tasks reuse their memory, end together, and leave little to sync at the end."""
 _MOST_PARTITIONS = 1_000
 """Each reads a shard of every other's output."""
 _FEATURES = "context.arrow"
@@ -45,7 +47,8 @@ def encode_events(
     folder = folder.absolute()
     keys = _feature_keys(spec, events, segments, runner) if len(segments) > 1 else []
     cached = sum(takewhile(bool, executor.map(runner.cache.find, keys)))
-    suitable = max(math.ceil(count / _ROWS_IN_A_PARTITION), min(2 * executor.width, count // _FEWEST_ROWS))
+    fewest = min(max(_FEWEST_PARTITIONS, 2 * executor.width), count // _FEWEST_ROWS)
+    suitable = max(math.ceil(count / _ROWS_IN_A_PARTITION), fewest)
     partitions = spec.config.runtime.partitions or min(suitable, _MOST_PARTITIONS)
     label_query = events.with_reports(Shard("FROM stretch")).apply(spec.label_query())
     segment_keys = [segment.folder.name for segment in segments]
@@ -59,8 +62,8 @@ def encode_events(
         scratch.mkdir(parents=True)
         tasks.create_files()
         if is_durable:
-            for file in scratch.rglob("*"):
-                sync(file)
+            for path in (*scratch.rglob("*"), scratch):
+                sync(path)
         created.touch()
 
     rounds = tasks.rounds()
@@ -87,11 +90,25 @@ def encode_events(
 @contextmanager
 def _finishing_in_background(tasks: PartitionTasks) -> Iterator[Callable[[Task], None]]:
     """As `tasks.run`, but another thread waits for the disk, so that the core can go on to the next task."""
-    finishing: list[Future[None]] = []
+    errors: list[Exception] = []
+
+    def finish(task: Task, files: list[Path]) -> None:
+        # Tasks share files, and only one sync learns of a failed write. It may have been any task's.
+        try:
+            if not errors:
+                tasks.finish(task, files)
+        except Exception as error:
+            errors.append(error)
+
+    def run(task: Task) -> None:
+        if errors:
+            raise errors[0]
+        pool.submit(finish, task, tasks.compute(task))
+
     with ThreadPoolExecutor(1, "sync") as pool:
-        yield lambda task: finishing.append(pool.submit(tasks.finish, task, tasks.compute(task)))
-    for future in finishing:
-        future.result()
+        yield run
+    if errors:
+        raise errors[0]
 
 
 def _feature_keys(spec: EncodingSpec, events: Shards, segments: list[Segment], runner: DistributedQuery) -> list[str]:
