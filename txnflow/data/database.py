@@ -32,7 +32,7 @@ def connect(scratch: Path, memory_bytes: int, threads: int | None) -> Iterator[C
         }
     )
     try:
-        threads = threads or int(one(con, "SELECT current_setting('threads')")[0])
+        threads = threads or thread_count(con)
         con.execute(f"SET threads = {max(1, min(threads, memory_bytes // _BYTES_PER_THREAD))}")
         con.execute("SET GLOBAL TimeZone = 'UTC'; SET GLOBAL Calendar = 'gregorian'")
         with writing(scratch):
@@ -57,6 +57,10 @@ def _without_progress_bar(con: Connection) -> Connection:
     with suppress(duckdb.InvalidInputException):
         con.execute("SET enable_progress_bar = false")
     return con
+
+
+def thread_count(con: Connection) -> int:
+    return int(one(con, "SELECT current_setting('threads')")[0])
 
 
 def scratch_folder(con: Connection) -> Path:

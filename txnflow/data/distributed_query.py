@@ -5,7 +5,7 @@ import re
 import shutil
 import uuid
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
@@ -14,7 +14,7 @@ from pathlib import Path
 import duckdb
 
 from txnflow import __version__
-from txnflow.data.database import Connection, another, connect, literal
+from txnflow.data.database import Connection, another, connect, literal, thread_count
 from txnflow.data.shards import ROWS_IN_A_GROUP, Shard
 from txnflow.store.executors import Executor
 from txnflow.store.files import checksum, digest
@@ -56,11 +56,22 @@ class DistributedQuery:
 
     def entries(self, makers: Sequence[Maker]) -> list[Path]:
         if not self.executor.ray:
-            return list(self.executor.map(self._entry, makers))
+            with self._sharing_cores(len(makers)):
+                return list(self.executor.map(self._entry, makers))
         count = min(len(makers), _TASKS_PER_CORE * self.executor.width)
         chunks = [makers[len(makers) * i // count : len(makers) * (i + 1) // count] for i in range(count)]
         task = partial(_entries, self.cache, self.scratch, self.executor.memory_bytes)
         return list(chain.from_iterable(self.executor.map(task, chunks)))
+
+    @contextmanager
+    def _sharing_cores(self, tasks: int) -> Iterator[None]:
+        """While tasks keep every core busy, each query runs on its task's thread alone, which takes less work."""
+        with another(self.con) as con, ExitStack() as stack:  # the setting is the whole database's
+            threads = thread_count(con)
+            if 1 < threads <= self.width and tasks >= 2 * threads:  # with fewer tasks, the last leave cores idle
+                con.execute("SET threads = 1")
+                stack.callback(con.execute, f"SET threads = {threads}")
+            yield
 
     def _entry(self, maker: Maker) -> Path:
         key, make = maker

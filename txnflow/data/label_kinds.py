@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -12,7 +13,9 @@ from txnflow.data.headers import quoted
 from txnflow.data.parsing.text import read_text
 from txnflow.data.table import BadRows, Table, parse_into
 from txnflow.errors import DataError
-from txnflow.prediction.outputs import OUTPUT_TYPES, Binary, Multiclass, OutputType, Regression
+
+if TYPE_CHECKING:
+    from txnflow.prediction.outputs import OutputType
 
 _FEW_VALUES = 10
 _MOST_SURVEYED = 20_000
@@ -27,11 +30,13 @@ _AMOUNT_WORDS = "amount amt spend revenue sales value ltv price cost loss income
 
 def infer_output_type(
     table: Table, column: str, name: str, target: Target, read_answers: Callable[[], str] | None = None
-) -> tuple[type[OutputType], list[str]]:
+) -> tuple[type["OutputType"], list[str]]:
     """From the target's settings, or else from its labels. Also returns a warning if that was a guess.
 
     `read_answers` gives SQL for a table with the labels as text in `answer`. By default they are read from `table`.
     """
+    from txnflow.prediction.outputs import OUTPUT_TYPES, Binary, Multiclass, Regression  # scipy is slow to import
+
     if kind := target.kind or target.implied_kind:
         return OUTPUT_TYPES[kind], []
     if target.metric in METRICS["regression"]:

@@ -1,5 +1,6 @@
 """Profiling a table's events. The same daily counts are taken in training and of what is scored later."""
 
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,6 +20,7 @@ from txnflow.features.input_profile import (
     DailyCounts,
     DailyRate,
     InputProfile,
+    ShareRanges,
     field_columns,
     fit_ranges,
 )
@@ -100,21 +102,33 @@ def profile_inputs(
     end = periods.validation_end
     first_day = max(periods.start // DAY + 1, end // DAY - _PROFILED_DAYS)  # whole days only
     label = label_known_at(config, min(spec.selection.as_of, periods.test_start))
-    counts = count_by_day(events, config, tokenizer, np.arange(first_day, end // DAY), label, whole_days)
     recent = events.unlabelled().between(end - history_needed(config, spec.groups), end)
-    sequences = Sequences.open(folder)
-    rows = _sample_rows(sequences, periods)
-    time = sequences.time[rows]
-    features = dict(zip(feature_names(spec.groups), Examples.open(folder).context[rows].T.copy(), strict=False))
+    with ThreadPoolExecutor(1, "ranges") as pool:  # they take one core, and the queries leave gaps
+        ranges = pool.submit(_sample_ranges, spec, periods, folder)
+        counts = count_by_day(events, config, tokenizer, np.arange(first_day, end // DAY), label, whole_days)
+        entities = recent.count_distinct("entity")
+        parties = {name: _effective_count(recent, f"p{index}") for index, name in enumerate(config.data.counterparties)}
+    since, fields, context = ranges.result()
     return InputProfile(
         first_day=first_day,
         counts={name: DailyRate.fit(daily) for name, daily in counts.items()},
-        entities=recent.count_distinct("entity"),
-        parties={name: _effective_count(recent, f"p{index}") for index, name in enumerate(config.data.counterparties)},
-        since=int(time.min(initial=end)),
-        fields=fit_ranges(field_columns(tokenizer, sequences.tokens[rows]), time, tokenizer.fields),
-        context=fit_ranges(features, time, []),
+        entities=entities,
+        parties=parties,
+        since=since,
+        fields=fields,
+        context=context,
     )
+
+
+def _sample_ranges(spec: EncodingSpec, periods: Periods, folder: Path) -> tuple[int, ShareRanges, ShareRanges]:
+    """When a sample of recent events begins, the ranges of its fields, and those of its features."""
+    sequences = Sequences.open(folder)
+    rows = _sample_rows(sequences, periods)
+    time = sequences.time[rows]
+    fields = field_columns(spec.tokenizer, sequences.tokens[rows])
+    features = dict(zip(feature_names(spec.groups), Examples.open(folder).context[rows].T.copy(), strict=False))
+    since = int(time.min(initial=periods.validation_end))
+    return since, fit_ranges(fields, time, spec.tokenizer.fields), fit_ranges(features, time, [])
 
 
 def _effective_count(events: Shards, column: str) -> float:

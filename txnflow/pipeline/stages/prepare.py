@@ -19,7 +19,6 @@ from txnflow.features.feature_groups import feature_groups, feature_names, featu
 from txnflow.features.input_profile import INPUT_PROFILE
 from txnflow.features.periods import labels_as_of, plan_periods
 from txnflow.features.spec import formula_versions
-from txnflow.pipeline.stages.pinned_backbone import adopt_pinned
 from txnflow.store.executors import executor
 from txnflow.store.graph import INGEST
 from txnflow.store.job import Job, Outcome
@@ -65,6 +64,8 @@ def _prepare(job: Job, runner: DistributedQuery) -> Outcome:
         withheld.write(folder / prepared.WITHHELD)
     training = fittable.between(end=periods.validation_start)
     if "pinned" in job.inputs:
+        from txnflow.pipeline.stages.pinned_backbone import adopt_pinned  # it needs scipy, which is slow to import
+
         tokenizer = adopt_pinned(job.inputs["pinned"], config, periods, folder)
     else:
         tokenizer = fit_tokenizer(training, data, config.features)
