@@ -8,15 +8,12 @@ import gc
 import os
 import re
 import socket
-import sqlite3
 import sys
 import threading
 import time
 from collections.abc import Callable
-from contextlib import closing
 from functools import cache
 from importlib.metadata import version
-from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +31,6 @@ def serve(home: Home, listener: socket.socket, secret: str) -> None:
     if migrated_by is None:  # a first migration that was interrupted cannot be continued
         for leftover in folder.glob("prefect.db*"):
             leftover.unlink()
-        create_database(folder / "prefect.db")
     os.environ.update(_settings(folder, listener.getsockname()[1], secret, migrate=migrated_by != installed))
 
     server = None
@@ -64,15 +60,6 @@ def serve(home: Home, listener: socket.socket, secret: str) -> None:
         os._exit(0 if server.started else 1)  # everything is saved, and unloading Prefect would take another second
 
     asyncio.run(run())
-
-
-def create_database(path: Path) -> None:
-    """Start from the tables that Prefect's first hundred migrations make, since running those takes five seconds.
-
-    Prefect's ORM models cannot create them: they declare some indexes twice.
-    """
-    with closing(sqlite3.connect(path)) as database:
-        database.executescript(files("txnflow.flows").joinpath("prefect_tables.sql").read_text())
 
 
 def _settings(folder: Path, port: int, secret: str, migrate: bool) -> dict[str, str]:
