@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from scipy.special import expit
 
+from txnflow.evaluation import boosting
 from txnflow.evaluation.boosting import Hyperparameters, TreeFitter, TreeSettings, refit
 from txnflow.evaluation.gbdt import BoostedTrees, WeightedSample
 from txnflow.evaluation.search import search_features
@@ -57,6 +58,12 @@ def test_a_handful_of_frauds_leaves_every_recipe_in_the_average_at_any_thread_co
     assert search(fitter(events(0, 1500, 1), events(1, 60, 1), threads=2))[0].text == best.text
 
 
+def test_a_handful_of_frauds_cannot_turn_the_search_away_from_the_wider_features():
+    results = [search(fitter(events(0, 1500, 1), events(seed, 60, 1), max_trees=10)) for seed in range(1, 9)]
+    last_members = [best.recipe.members[-1] for best, raw in results if best is not raw]
+    assert {len(member.hyperparameters.columns) for member in last_members} == {len(TIERS)}
+
+
 def test_recipes_that_lack_a_decisive_feature_are_left_out():
     best, raw = search(fitter(events(0, 1500, 4), events(1, 1500, 4)))
     assert all(3 in member.hyperparameters.columns for member in best.recipe.members)
@@ -73,7 +80,7 @@ def test_a_large_table_keeps_at_most_three_recipes():
     assert len(best.recipe.members) == 3
 
 
-def test_sampling_the_easy_negatives_keeps_the_loss_and_the_calibration_at_any_thread_count():
+def test_sampling_the_easy_negatives_keeps_the_loss_and_the_calibration_at_any_thread_count(monkeypatch):
     def rare_frauds(seed):
         sample = events(seed, 60_000, 3)
         return WeightedSample(sample.features, sample.label * (sample.features[:, 2] > 1.3), sample.weight)
@@ -87,7 +94,8 @@ def test_sampling_the_easy_negatives_keeps_the_loss_and_the_calibration_at_any_t
     assert len(thinning.validation.label) < 15_000 and thinning.validation.label.sum() == validation.label.sum()
     assert validation.summed_log_loss(logits) / 60_000 < 1.05 * whole.loss
     assert expit(logits).sum() == pytest.approx(validation.label.sum(), rel=0.1)
-    assert fitter(train, validation, threads=2, thins_negatives=True).fit_best(recipes).text == thinned.text
+    monkeypatch.setattr(boosting, "_VALUES_PER_THREAD", 1)  # as on a large table, each fit has two threads
+    assert fitter(train, validation, threads=4, thins_negatives=True).fit_best(recipes).text == thinned.text
 
 
 def test_an_error_in_one_fit_is_raised_and_ends_the_fits_beside_it():

@@ -19,6 +19,21 @@ from txnflow.features.tokenizer import Tokenizer
 if sys.platform == "darwin":
     lgb.basic._LIB.LGBM_SetMaxThreads(1)
 
+BASE_PARAMETERS = {
+    "learning_rate": 0.05,
+    # With rare positives a leaf's hessian is tiny, and an unregularised Newton step diverges.
+    "lambda_l2": 10.0,
+    "max_delta_step": 4.0,
+    "min_data_in_leaf": 10,
+    "feature_fraction": 0.6,
+    "cat_smooth": 30.0,
+    "min_data_per_group": 50,
+    # Column-wise histograms add each feature's rows in one order, whatever the number of threads.
+    "deterministic": True,
+    "force_col_wise": True,
+    "feature_pre_filter": False,
+    "verbosity": -1,
+}
 _LEAST_KEPT_SHARE = 0.05
 _LISTED_FEATURES = 10
 
@@ -67,6 +82,12 @@ class BoostedTrees:
 def category_columns(tokenizer: Tokenizer) -> list[int]:
     """The columns whose tokens have no order. Hours and weekdays have one, and split better as numbers."""
     return [column for column, field in enumerate([*tokenizer.fields] * 2) if not field.is_ordered]
+
+
+def only_columns(features: np.ndarray, columns: Sequence[int]) -> np.ndarray:
+    """The other columns become constant, so that LightGBM leaves them out, and its model still takes all."""
+    is_used = np.isin(range(features.shape[1]), columns)
+    return features if is_used.all() else np.where(is_used, features, 0)
 
 
 @dataclass(frozen=True)

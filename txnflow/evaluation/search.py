@@ -16,6 +16,8 @@ _LARGE = {"num_leaves": 31, "min_sum_hessian_in_leaf": 1.0}
 _UNTUNED = {"num_leaves": 31, "min_data_in_leaf": 20, "lambda_l2": 0.0, "feature_fraction": 1.0}
 """LightGBM's own defaults. Only the cap on a leaf's step stays, without which they diverge on rare frauds."""
 _QUICK = {"learning_rate": 0.1, "early_stopping_round": 20}
+_WIDE = {"feature_fraction": 0.3}
+"""The detailed features are many and say much the same, so a tree does as well with fewer of them."""
 _FEW_FRAUDS = 300
 _NEGLIGIBLE_GAIN = 0.1
 _CLEAR_GAIN = 2.0
@@ -55,7 +57,8 @@ def search_features(
     most_members = _MEMBERS_ON_A_LARGE_TABLE if len(fitter.train.label) > _LARGE_TABLE else None
 
     def candidate(tier: Tier, size: dict[str, float], categories: Sequence[int] = ()) -> Hyperparameters:
-        return Hyperparameters(_NAMES[tier], size | quick, categories, np.flatnonzero(tiers <= tier).tolist())
+        parameters = (_WIDE if tier >= Tier.DETAIL else {}) | size | quick
+        return Hyperparameters(_NAMES[tier], parameters, categories, np.flatnonzero(tiers <= tier).tolist())
 
     def average(models: list[FittedTrees]) -> FittedTrees:
         members = _useful_members(models, fitter, most_members or len(models))
@@ -65,7 +68,9 @@ def search_features(
     on_raw_columns = fitter.fit([candidate(Tier.COLUMN, size) for size in (likely_size, _UNTUNED)])
     wider_tiers = (Tier.SUMMARY, Tier.DETAIL, Tier.RECENT)
     by_tier = dict(zip(wider_tiers, fitter.fit([candidate(tier, likely_size) for tier in wider_tiers]), strict=True))
-    best_tier = min(by_tier, key=lambda tier: by_tier[tier].loss)
+    losses = {tier: fitter.summed_loss([model]) for tier, model in by_tier.items()}
+    # The widest that is not clearly behind, or a few frauds would settle it by chance.
+    best_tier = max(tier for tier, loss in losses.items() if loss - min(losses.values()) < _CLEAR_GAIN)
     variants = [candidate(best_tier, size) for size in (other_size, _UNTUNED)]
     if categories := category_columns(tokenizer):  # else they are numbers, in the order of their frequency
         variants.append(candidate(best_tier, likely_size, categories))

@@ -225,7 +225,7 @@ _STAGES = (
     ),
     Stage(
         name=BASELINE,
-        version=3,
+        version=4,
         description="Fit LightGBM: search on validation, and refit with validation's labels.",
         run="txnflow.pipeline.stages.baseline:run",
         settings=_baseline_settings,
