@@ -35,4 +35,5 @@ def versions(against: str | None) -> Iterator[dict[str, dict[str, str]]]:
         for subpackage in _SUBPACKAGES:
             shutil.copytree(checkout / subpackage, package / subpackage)
         compileall.compile_dir(package, quiet=1)  # as pip does
-        yield {CURRENT: {}, against: {"PYTHONPATH": str(package.parent)}}
+        # Without the safe path, `python -m txnflow` in the checkout would import the checkout.
+        yield {CURRENT: {}, against: {"PYTHONPATH": str(package.parent), "PYTHONSAFEPATH": "1"}}
