@@ -209,6 +209,21 @@ def test_study_refuses_a_source_that_changed_under_it(tmp_path):
         ensure_trial(study, trial, never)
 
 
+def test_study_refuses_a_pinned_reference_that_has_moved_to_another_backbone(tmp_path):
+    home = Home(tmp_path / "home")
+    first, second = (
+        run_here(home, small_config(tmp_path, f"seed={seed}"), "pretrain")["pretrain"].path for seed in (1, 2)
+    )
+    pinned = shutil.copytree(first, tmp_path / "backbone")
+    study = new_study(tmp_path, f"pretrain.from={pinned}")
+    trial = evaluation_trials(study.config, plan_folds(study, prepare), {})[0]
+    with pytest.raises(AssertionError, match="was run again"):
+        ensure_trial(study, trial, never)
+    shutil.copytree(second, pinned, dirs_exist_ok=True)
+    with pytest.raises(DataError, match="has become another backbone"):
+        ensure_trial(study, trial, never)
+
+
 def test_resume_means_the_study_unless_another_unfinished_run_is_newer(tmp_path):
     study = new_study(tmp_path)
     with study.editing_state() as state:

@@ -34,6 +34,8 @@ class StudyState(Document):
     """The config's own split."""
     sources: dict[str, list[str]] = {}
     """The checksums of the data that was split."""
+    backbone: dict[str, str] = {}
+    """Those of a pinned backbone's files. An alias such as `champion` may move to another while the study runs."""
     trials: dict[str, str] = {}
     """The run of each trial that has started, by the trial's title."""
 

@@ -19,7 +19,8 @@ from txnflow.evaluation.results import DETAILS, Details, Metrics
 from txnflow.features.periods import Periods, microseconds, show_time, time_of
 from txnflow.pipeline.scheduler import stages_at_once
 from txnflow.pipeline.study.state import Study
-from txnflow.store.graph import METRICS, Node, final_result_folders, node_of
+from txnflow.store.graph import METRICS, PINNED, Node, final_result_folders, node_of
+from txnflow.store.manifest import read_manifest
 from txnflow.store.runs import Run
 
 MAIN = "main"
@@ -240,6 +241,8 @@ def prepare_data(study: Study, run_stage: Callable[[Run, Node], object]) -> Peri
             for role, source in sources_read(study.config).items():
                 if role not in state.sources:  # a target's label file
                     state.sources[role] = source.identity().checksums
+            if study.config.pretrain.pinned:
+                state.backbone = read_manifest(folder / PINNED).files
     return periods
 
 
@@ -248,7 +251,7 @@ def ensure_trial(study: Study, trial: AnyTrial[Results], train: Callable[[Run], 
     run = study.run_of(trial.title)
     if run and (results := _read_results(trial, run)):
         return results
-    _check_data_is_unchanged(study)
+    _check_inputs_are_unchanged(study)
     if run is None:
         run = Run.create(study.home, trial.config_in(study))
         with study.editing_state() as state:
@@ -259,7 +262,7 @@ def ensure_trial(study: Study, trial: AnyTrial[Results], train: Callable[[Run], 
     except TxnflowError as error:
         if not trial.is_finding(error, has_failed_before):
             raise
-        _check_data_is_unchanged(study)
+        _check_inputs_are_unchanged(study)
         return FailedTrial(trial, str(error), error)
     return _read_results(trial, run) or FailedTrial(trial, f"The results of run {run.id} were deleted.")
 
@@ -271,7 +274,7 @@ def _read_results(trial: AnyTrial[Results], run: Run) -> Results | None:
     return None
 
 
-def _check_data_is_unchanged(study: Study) -> None:
+def _check_inputs_are_unchanged(study: Study) -> None:
     for role, source in sources_read(study.config).items():
         with copying_into(study.home.path):
             checksums = source.identity().checksums
@@ -279,4 +282,14 @@ def _check_data_is_unchanged(study: Study) -> None:
             raise DataError(
                 f"{source.name} has changed since {study.id} began, so its runs could not be compared. "
                 "Put the old data back and resume it, or start a new one."
+            )
+    reference = study.config.pretrain.pinned
+    if reference and (backbone := study.state().backbone):
+        from txnflow.ops.tracking.model_references import locate_backbone  # may import MLflow
+
+        files = read_manifest(locate_backbone(study.home, reference, study.config.tracking)).files
+        if any(files.get(name) != checksum for name, checksum in backbone.items()):
+            raise DataError(
+                f"pretrain.from: {reference} has become another backbone since {study.id} began, so its runs could "
+                "not be compared. Point it back and resume, or start again with a run's id, which never moves."
             )
