@@ -129,8 +129,8 @@ class Dataset(ABC):
         """Which test examples count in the metrics, and the counts for metrics.json."""
 
     def meters(self, test: ScoredExamples, entity: np.ndarray, model: str) -> list[Meter]:
-        """Its metrics beside those of the output type."""
-        return []
+        """What is measured of a model's scores on the test."""
+        return [self.task.output.meter(test.label, test.scores[model], entity)]
 
     def measure_slice(self, test: ScoredExamples, selected: str, group: Group) -> Slice:
         name, members = group

@@ -25,6 +25,7 @@ from txnflow.features.prepared import UNKNOWN, PreparedSummary
 from txnflow.features.tokenizer import Tokenizer
 from txnflow.prediction.anchors import EventInputs
 from txnflow.prediction.metrics import Meter, calibration_meter, cost_meter, ranking_meter, review_meter
+from txnflow.prediction.outputs.binary import log_loss_meter
 from txnflow.prediction.task import PredictionTask
 from txnflow.store.executors import Executor
 
@@ -107,6 +108,7 @@ class EventDataset(Dataset):
         meters = [
             ranking_meter(test.label, score, entity, test.amount, settings.false_positive_rates),
             review_meter(test.label, score, entity, test.time // DAY, settings.alerts_per_day),
+            log_loss_meter(test.label, score, entity),
             calibration_meter(test.label, score, entity),
         ]
         if settings.costs:

@@ -174,7 +174,7 @@ def _resample(
 
 
 def _meters(dataset: Dataset, test: ScoredExamples, entity: np.ndarray, model: str) -> list[Meter]:
-    meters = [dataset.task.output.meter(test.label, test.scores[model], entity), *dataset.meters(test, entity, model)]
+    meters = dataset.meters(test, entity, model)
     if test.alerts:
         meters.append(alert_meter(test.label, test.alerts[model], entity))
     return meters

@@ -17,6 +17,10 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 
+def log_loss_meter(label: np.ndarray, score: np.ndarray, entity: np.ndarray) -> Meter:
+    return mean_meter({"log_loss": log_losses(np.where(label == 1, score, 1 - score))}, entity)
+
+
 class Binary(OutputType):
     kind = "binary"
     has_alerts = True
@@ -39,8 +43,8 @@ class Binary(OutputType):
 
     def meter(self, label: np.ndarray, score: np.ndarray, entity: np.ndarray) -> Meter:
         ranking = ranking_meter(label, score, entity)
-        means = mean_meter({"log_loss": log_losses(np.where(label == 1, score, 1 - score))}, entity)
-        return lambda weights: ranking(weights) | means(weights)
+        log_loss = log_loss_meter(label, score, entity)
+        return lambda weights: ranking(weights) | log_loss(weights)
 
     def informative(self, label: np.ndarray) -> np.ndarray:
         """The examples of the rarer class."""
