@@ -187,7 +187,7 @@ def short_plan(campaign: Campaign) -> None:
 
 
 def run_campaign(
-    folder: Path, config: Path, settings: list[str], undisturbed: Run, compared: dict[str, str], short: bool, seed: int
+    folder: Path, config: Path, settings: list[str], undisturbed: Run, compared: list[Path], short: bool, seed: int
 ) -> dict[str, Any]:
     """The result lists under `faults` whatever did not end as it should."""
     with running_cluster(folder) as cluster:
@@ -206,13 +206,11 @@ def run_campaign(
         last_day = f"{max(events['time'].to_pylist()):%Y-%m-%d}T06:00:00Z"
         scoring, monitoring = (campaign.run_undisturbed(purpose, last_day) for purpose in ("score", "monitor"))
 
-        record = undisturbed.record()
         different = []
-        for stage, file in compared.items():
-            path = f"store/{stage}/{record.stages[stage].key}/{file}"
+        for path in compared:
             with cluster.bucket.open_input_stream(f"{BUCKET}/home/{path}") as stored:
                 if stored.read() != (undisturbed.home.path / path).read_bytes():
-                    different.append(stage)
+                    different.append(str(path))
         found = _what_the_servers_show(cluster) | {
             "first tick": first_tick["name"],
             "second tick": second_tick["name"],

@@ -29,20 +29,21 @@ from txnflow.config import load_config
 from txnflow.flows.connection import EmbeddedServer
 from txnflow.pipeline.child import PROCESS_NAME
 from txnflow.pipeline.runner import run_stages
+from txnflow.store.checkpoints import checkpoints_in
 from txnflow.store.home import Home
 from txnflow.store.job import read_live_status
 from txnflow.store.progress import Progress
 from txnflow.store.runs import Run
 
+# No validation gains as much as `min_delta`, so the plateau actions happen however a CPU rounds.
 SETTINGS = [
     "model={width: 16, blocks: [conv, attention], heads: 2, kv_heads: 1, mlp_width: 32, window: 16}",
     "pretrain={steps: 600, batch_size: 8, dropout: 0.1, optimizer: muon, eval_every: 50, eval_batches: 2}",
     "pretrain.plateau={action: grow_batch, patience: 5, min_delta: 100}",
     "finetune={steps: 600, batch_size: 1, precision: fp16, lr: 0.1, clip_norm: null, eval_every: 50, dropout: 0.1}",
-    "finetune.plateau={action: reduce_lr, patience: 3, max_actions: 9}",
+    "finetune.plateau={action: reduce_lr, patience: 3, min_delta: 100, max_actions: 9}",
     "runtime={threads: 1, checkpoint_every: 7, retries: 1000}",
 ]
-COMPARED = {"pretrain": "model.safetensors", "finetune": "model.safetensors", "evaluate": "predictions.parquet"}
 LONGEST_WAIT = {
     "ingest": 0.4,
     "prepare": 0.6,
@@ -58,6 +59,16 @@ DURING_SAVE_SHARE = 0.4
 
 def stage_file(run: Run, stage: str, name: str) -> Path:
     return Path(str(run.stage_folder(stage)), name)
+
+
+def compared_files(run: Run) -> list[Path]:
+    """Relative to the home. A stage's output has its best step's weights, so only its last checkpoint covers all."""
+    files = [stage_file(run, "evaluate", "predictions.parquet")]
+    for stage in ("pretrain", "finetune"):
+        weights = stage_file(run, stage, "model.safetensors")
+        last_checkpoint = checkpoints_in(weights.parent)[-1]
+        files += [weights, last_checkpoint / "model.safetensors", last_checkpoint / "optimizers.safetensors"]
+    return [file.relative_to(run.home.path) for file in files]
 
 
 def running_stage(run: Run, since: float) -> tuple[str, Path] | None:
@@ -119,7 +130,7 @@ def run_deployed(is_short: bool, seed: int) -> None:
     config = simulated_config(folder, 10_000)
     undisturbed = Run.create(Home(folder / "undisturbed"), load_config(config, settings))
     run_stages(undisturbed)
-    result = run_campaign(folder, config, settings, undisturbed, COMPARED, is_short, seed)
+    result = run_campaign(folder, config, settings, undisturbed, compared_files(undisturbed), is_short, seed)
     print(json.dumps(result, indent=2))
     if not result["faults"]:
         shutil.rmtree(folder)
@@ -164,9 +175,9 @@ def main() -> None:
                 kills_left = arguments.kills - kills["in all"]
                 per_stage = min(arguments.per_stage, math.ceil(kills_left / len(LONGEST_WAIT)))
                 run_with_kills(run, rng, Counter(dict.fromkeys(LONGEST_WAIT, per_stage)), kills)
-                for stage, file in COMPARED.items():
-                    if stage_file(run, stage, file).read_bytes() != stage_file(undisturbed, stage, file).read_bytes():
-                        different.append(f"run {runs}: {stage}")
+                for file in compared_files(undisturbed):
+                    if (run.home.path / file).read_bytes() != (undisturbed.home.path / file).read_bytes():
+                        different.append(f"run {runs}: {file}")
     print(json.dumps({"kills": kills, "runs": runs, "in each run": exercised, "different": different}, indent=2))
     sys.exit(bool(different))
 
