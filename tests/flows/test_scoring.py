@@ -4,6 +4,7 @@ import pandas as pd
 import pytest
 
 from support.commands import api, wait_for
+from support.pools import events_of
 from txnflow.errors import DataError
 from txnflow.flows.scoring import monitor, score
 
@@ -40,7 +41,6 @@ def test_an_unhealthy_model_names_the_state_emits_an_event_and_returns_its_repor
     [flow_run] = api(own_server, "flow_runs/filter", {"sort": "START_TIME_DESC", "limit": 1})
     assert (flow_run["state_type"], flow_run["state_name"]) == ("COMPLETED", "Unhealthy")
     assert "The events have stopped" in flow_run["state"]["message"]
-    query = {"filter": {"event": {"name": ["txnflow.monitor.unhealthy"]}}}
-    [event] = wait_for(lambda: api(own_server, "events/filter", query)["events"], "the event", 60)
+    [event] = wait_for(lambda: events_of(own_server, "txnflow.monitor.unhealthy", "txnflow.model.small"), "the event")
     assert event["resource"] == {"prefect.resource.id": "txnflow.model.small", "prefect.resource.name": "small"}
     assert event["payload"]["findings"] == report["findings"]
