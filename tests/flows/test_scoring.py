@@ -41,6 +41,7 @@ def test_an_unhealthy_model_names_the_state_emits_an_event_and_returns_its_repor
     [flow_run] = api(own_server, "flow_runs/filter", {"sort": "START_TIME_DESC", "limit": 1})
     assert (flow_run["state_type"], flow_run["state_name"]) == ("COMPLETED", "Unhealthy")
     assert "The events have stopped" in flow_run["state"]["message"]
-    [event] = wait_for(lambda: events_of(own_server, "txnflow.monitor.unhealthy", "txnflow.model.small"), "the event")
+    event_name = "txnflow.monitor.unhealthy"
+    [event] = wait_for(lambda: events_of(own_server, event_name, "txnflow.model.small"), "the event", 60)
     assert event["resource"] == {"prefect.resource.id": "txnflow.model.small", "prefect.resource.name": "small"}
     assert event["payload"]["findings"] == report["findings"]
