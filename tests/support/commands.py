@@ -102,6 +102,10 @@ def started(folder, *arguments, module="txnflow", **environment):
     command = Command(module, arguments, folder, environment)
     try:
         yield command
+    except Exception as error:
+        printed = "".join(path.read_text(errors="replace")[-3000:] for path in (command.err, command.out))
+        error.add_note(f"`{module} {' '.join(map(str, arguments))}` printed:\n{printed}")
+        raise
     finally:
         command.kill_family()
 
