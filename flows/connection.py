@@ -172,6 +172,10 @@ class EmbeddedServer:
             )
             record = ServerRecord(port=listener.getsockname()[1], pid=child.pid, host_name=socket.gethostname())
         record.write(self.folder / "server.json", durable=False)
+        # Until it is loaded, a process has no command line. Another command would then start a second server.
+        with suppress(psutil.Error):
+            while child.poll() is None and not psutil.Process(child.pid).cmdline():
+                time.sleep(0.005)
         return record
 
     def _is_unused(self) -> bool:

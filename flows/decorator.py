@@ -19,6 +19,7 @@ from txnflow.flows.recovery import run_on_worker
 from txnflow.masking import without_secrets
 from txnflow.store.home import Home
 from txnflow.store.runs import Run
+from txnflow.tasks.server_calls import start_flow
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -31,13 +32,14 @@ class HomeFlow(Flow[P, T]):
     """If no server is configured, it uses the embedded one of its `home` instead of a temporary one."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        call = functools.partial(super().__call__, *args, **kwargs)
         if FlowRunContext.get() or TaskRunContext.get():  # a subflow reports where its parent does
-            return super().__call__(*args, **kwargs)
+            return start_flow(call)
         with (
             connect(_home_argument(self.fn, args, kwargs), configured=bool(get_current_settings().api.url)),
             temporary_settings(set_defaults=_CLIENT_DEFAULTS),
         ):
-            return super().__call__(*args, **kwargs)
+            return start_flow(call)
 
     def with_options(self, **options: Any) -> Flow[P, T]:
         flow = super().with_options(**options)

@@ -1,3 +1,4 @@
+import itertools
 import socket
 import stat
 import urllib.error
@@ -37,6 +38,15 @@ def test_a_secret_is_private_and_lasts_for_as_long_as_it_is_in_use(tmp_path):
                 assert joined == first
     with using_secret(home) as later:
         assert later != first
+
+
+def test_a_server_whose_process_is_still_being_loaded_is_joined(tmp_path, monkeypatch):
+    cmdline = psutil.Process.cmdline
+    looks = itertools.count()
+    monkeypatch.setattr(psutil.Process, "cmdline", lambda process: cmdline(process) if next(looks) >= 3 else [])
+    home = Home(tmp_path)
+    with EmbeddedServer(home).using() as first_url, EmbeddedServer(home).using() as second_url:
+        assert second_url == first_url
 
 
 @pytest.mark.slow
