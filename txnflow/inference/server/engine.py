@@ -452,9 +452,9 @@ class Engine:
         old = self.models[role]
         backlog: list[Callable[[ServedModel], object]] = []
         try:
-            with self._upkeep_state.transaction():
+            with self._upkeep_state.snapshot():
                 with self._lock:
-                    new.check_compatible(self._upkeep_state)  # The first read fixes what this transaction sees.
+                    new.check_compatible(self._upkeep_state)  # The first read fixes what the snapshot holds.
                     self._backlog = backlog
                     watermark = self._clock.watermark
                 new.warm_up(self._upkeep_state, watermark)

@@ -46,7 +46,7 @@ def export_log(folder: Path, output: str | Path, since: TimeArgument | None = No
     """Write the stored events in order of arrival, each with its label as known now and its answer."""
     output = check_output(output)
     export = LogExport(output=output)
-    with closing(ServerState(local_path(folder, argument("state")))) as state, state.transaction():
+    with closing(ServerState(local_path(folder, argument("state")))) as state, state.snapshot():
         data = DataConfig.model_validate(with_added_fields(DataConfig, state.setting("data")))
         start = parse_time("since", since, data)
         start = -NEVER if start is None else start

@@ -109,7 +109,7 @@ class Reloader:
         self._swap(new)
 
     def _findings(self, served: ServedModel, validate: Validate) -> list[Finding]:
-        with self._state.transaction():
+        with self._state.snapshot():
             return validate(served, self._state, self._clock)
 
     @contextmanager

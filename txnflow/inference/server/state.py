@@ -3,7 +3,7 @@
 import json
 import sqlite3
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -125,11 +125,21 @@ class ServerState:
     def close(self) -> None:
         self._sql.close()
 
+    def transaction(self) -> AbstractContextManager[None]:
+        """When it ends, its writes are either all on the disk or all discarded.
+
+        It takes the write lock at once, because SQLite does not wait for that lock in a transaction that has read.
+        """
+        return self._begin("BEGIN IMMEDIATE")
+
+    def snapshot(self) -> AbstractContextManager[None]:
+        """Its reads all see the state as it was at the first of them, and hold up no writer."""
+        return self._begin("BEGIN DEFERRED")
+
     @contextmanager
-    def transaction(self) -> Iterator[None]:
-        """When it ends, its writes are either all on the disk or all discarded."""
+    def _begin(self, statement: str) -> Iterator[None]:
         with self._translating_errors():
-            self._sql.execute("BEGIN")
+            self._sql.execute(statement)
             with self._sql:
                 yield
 
