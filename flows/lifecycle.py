@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from contextvars import copy_context
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from uuid import UUID
 
@@ -18,6 +19,7 @@ from prefect.context import FlowRunContext
 from prefect.exceptions import ObjectNotFound
 from prefect.states import Crashed
 
+from txnflow.background import NETWORK_EXIT_WAIT_SECONDS, BackgroundThread
 from txnflow.errors import TxnflowError
 from txnflow.flows.automations import is_recovered
 from txnflow.store.home import Home
@@ -42,13 +44,11 @@ def current_flow_run() -> FlowRun:
 def watching() -> Iterator[FlowRunStatus]:
     """Around a whole flow: poll the server for a reason to stop."""
     status = FlowRunStatus(parent=flow_run_status.get())
-    done = threading.Event()
     token = flow_run_status.set(status)
     try:
-        in_background(lambda: _poll(status, done))
-        yield status
+        with in_background("flow-run-state", partial(_poll, status)):
+            yield status
     finally:
-        done.set()
         flow_run_status.reset(token)
 
 
@@ -67,7 +67,8 @@ def supervised(home: Home, lease: timedelta = DEFAULT_LEASE) -> Iterator[None]:
         status.has_reached_home = True
         if attempt.run_count > 1:
             ask_server(lambda client: _crash_task_runs(client, attempt.id))
-        in_background(lambda: _try_marking_dead_runs(home))  # in a bucket, it waits for a sign from each lease
+        # In a bucket this waits for a sign from each lease, so it may outlast the flow.
+        _start_thread("dead-runs", lambda _: _try_marking_dead_runs(home))
         context = copy_context()  # the storage asks from threads of its own
         giving_up = home.storage.giving_up_when(lambda: context.copy().run(stop_signal))
         with nullcontext() if status.parent else giving_up:  # subflows may run side by side, and stop one by one
@@ -81,8 +82,21 @@ def supervised(home: Home, lease: timedelta = DEFAULT_LEASE) -> Iterator[None]:
         lock.release()
 
 
-def in_background(work: Callable[[], None]) -> None:
-    threading.Thread(target=copy_context().run, args=(work,), daemon=True).start()
+@contextmanager
+def in_background(name: str, work: Callable[[threading.Event], None]) -> Iterator[None]:
+    """`work` runs beside the block, in the flow's context. Its event is set when the block ends."""
+    thread = _start_thread(name, work)
+    try:
+        yield
+    finally:
+        thread.stopping.set()
+
+
+def _start_thread(name: str, work: Callable[[threading.Event], None]) -> BackgroundThread:
+    context = copy_context()
+    thread = BackgroundThread(name, lambda stopping: context.run(work, stopping), NETWORK_EXIT_WAIT_SECONDS)
+    thread.start()
+    return thread
 
 
 def name_flow_run(name: str) -> None:

@@ -5,10 +5,11 @@ off, and its successor. Prefect counts each start in `run_count`, and the attemp
 """
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from contextvars import copy_context
+from functools import partial
 from typing import Any
 
 import httpx
@@ -27,7 +28,7 @@ from txnflow.tasks.server_calls import ask_server
 def run_on_worker(work: Callable[[], Any], status: FlowRunStatus) -> Any:
     """Do the work of a deployed flow run. If it is interrupted, the run ends Crashed and the server starts it again."""
     attempt = current_flow_run()
-    with _sending_heartbeats(attempt):
+    with in_background("heartbeats", partial(_send_heartbeats, attempt)):
         outcome, termination = _run_until_saved(work, status)
         error = termination or outcome.exception()
         is_interrupted = bool(termination) or (is_recovered(attempt) and _is_interruption(error, status))
@@ -77,20 +78,10 @@ def _read_again(attempt: FlowRun) -> FlowRun:
     return attempt
 
 
-@contextmanager
-def _sending_heartbeats(attempt: FlowRun) -> Iterator[None]:
+def _send_heartbeats(attempt: FlowRun, done: threading.Event) -> None:
     """Prefect's own heartbeats are three minutes apart, and cannot be set below 30 seconds."""
-    done = threading.Event()
-
-    def send() -> None:
-        while is_recovered(attempt) and not done.wait(HEARTBEAT_SECONDS):
-            emit_event(HEARTBEAT, _as_resource(attempt))
-
-    in_background(send)
-    try:
-        yield
-    finally:
-        done.set()
+    while is_recovered(attempt) and not done.wait(HEARTBEAT_SECONDS):
+        emit_event(HEARTBEAT, _as_resource(attempt))
 
 
 def _as_resource(attempt: FlowRun) -> dict[str, str]:

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
 
+from txnflow.background import NETWORK_EXIT_WAIT_SECONDS, BackgroundThread
 from txnflow.errors import DataError, LeaseLostError, TxnflowError
 from txnflow.store.buckets import translating_errors
 from txnflow.store.files import Document, Lock
@@ -52,7 +53,7 @@ class Lease(Lock):
         self._version: Version | None = None
         self._renewed_at = (0.0, 0.0)
         self._writing = threading.Lock()
-        self._released = threading.Event()
+        self._renewer: BackgroundThread | None = None
 
     def acquire(self, shared: bool = False) -> bool:
         """Take the lease unless its holder is alive. This waits until the holder renews it, or lets it expire."""
@@ -65,8 +66,8 @@ class Lease(Lock):
             self._objects.patiently(self._objects.require_conditional_writes)
             if self._take():
                 self._held[self.path] = self
-                self._released = threading.Event()
-                threading.Thread(target=self._keep_renewing, args=(self._released,), daemon=True).start()
+                self._renewer = BackgroundThread("lease", self._keep_renewing, NETWORK_EXIT_WAIT_SECONDS)
+                self._renewer.start()
                 return True
         except BaseException:
             super().release()
@@ -77,7 +78,8 @@ class Lease(Lock):
     def release(self) -> None:
         if self._held.get(self.path) is self:
             del self._held[self.path]
-            self._released.set()
+            if self._renewer:
+                self._renewer.stopping.set()
             with suppress(TxnflowError), translating_errors(self._objects.uri):  # then it expires instead
                 self._write(holder=None)
         super().release()

@@ -2,7 +2,10 @@
 
 import shutil
 import sqlite3
+import subprocess
+import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing
 from datetime import datetime, timedelta
 
@@ -110,6 +113,45 @@ def test_a_write_that_fails_leaves_no_trace(scorer, table, warm):
     assert keys == keys_before
     sql.execute("PRAGMA max_page_count = 1000000")
     assert scores(scorer.score(live)) == pytest.approx(warm[1], abs=1e-5)
+
+
+def test_a_request_waits_while_another_connection_holds_the_write_lock(scorer, table, warm, state):
+    with ThreadPoolExecutor(1) as pool:
+        with closing(sqlite3.connect(state / "state.sqlite")) as other:
+            other.execute("BEGIN IMMEDIATE")
+            request = pool.submit(scorer.score, table[1][:3])
+            assert not wait([request], timeout=1.5).done
+        assert scores(request.result()) == pytest.approx(warm[1][:3], abs=1e-5)
+    assert scorer._engine.troubles == []
+
+
+ENDING_DURING_UPKEEP = """
+import sys, threading
+import torch
+import txnflow
+
+scorer = txnflow.Scorer(sys.argv[1], state=sys.argv[2])
+has_begun = threading.Event()
+
+def reload_slowly():
+    has_begun.set()
+    while threading.main_thread().is_alive():
+        torch.ones(1 << 20)
+    for _ in range(200):
+        torch.ones(1 << 20)
+    scorer._engine._warn("The reload was cut short.")
+    print("ended")
+
+scorer._engine.upkeep = reload_slowly
+has_begun.wait()
+"""
+
+
+@pytest.mark.slow
+def test_a_program_that_never_closes_its_scorer_ends_cleanly_during_a_reload(model, state):
+    done = subprocess.run([sys.executable, "-c", ENDING_DURING_UPKEEP, model, state], capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (0, "ended\n"), done.stderr
+    assert "cut short" not in done.stderr
 
 
 def test_in_a_pause_the_write_ahead_log_is_copied_into_the_file(scorer, table, state, tmp_path):

@@ -8,6 +8,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any, Self
 
+from txnflow.background import BackgroundThread, is_exiting
 from txnflow.errors import ConfigError, TxnflowError
 from txnflow.inference.api import Events, ScoringWarning, as_source
 from txnflow.inference.request import TimeArgument, check_reasons
@@ -48,13 +49,9 @@ class Scorer:
             force=force,
             overrides=overrides,
         )
-        self._engine = Engine(
-            watchers_by_role(Home.find(home), model, shadow),
-            options,
-            lambda message: warnings.warn(message, ScoringWarning, stacklevel=2),
-        )
-        self._closed = threading.Event()
-        self._upkeep_thread = threading.Thread(target=self._run_upkeep, name="txnflow-upkeep", daemon=True)
+        self._engine = Engine(watchers_by_role(Home.find(home), model, shadow), options, _warn)
+        self._is_closed = False
+        self._upkeep_thread = BackgroundThread("txnflow-upkeep", self._run_upkeep)
         self._upkeep_thread.start()
 
     def score(self, events: Rows, *, reasons: int = 0, targets: Sequence[str] = ()) -> dict[str, Any]:
@@ -77,7 +74,8 @@ class Scorer:
 
     def close(self) -> None:
         """Release the state for another Scorer. Nothing is lost if this is never called."""
-        self._closed.set()
+        self._is_closed = True
+        self._upkeep_thread.stopping.set()
         self._upkeep_thread.join()
         self._engine.close()
 
@@ -88,13 +86,18 @@ class Scorer:
         self.close()
 
     def _open_engine(self) -> Engine:
-        if self._closed.is_set():
+        if self._is_closed:
             raise ConfigError("This Scorer is closed. Make a new one, which goes on from its state.")
         return self._engine
 
-    def _run_upkeep(self) -> None:
-        while not self._closed.wait(UPKEEP_SECONDS):
+    def _run_upkeep(self, stopping: threading.Event) -> None:
+        while not stopping.wait(UPKEEP_SECONDS):
             self._engine.upkeep()
+
+
+def _warn(message: str) -> None:
+    if not is_exiting():  # The exit makes a reload fail, which changes nothing.
+        warnings.warn(message, ScoringWarning, stacklevel=2)
 
 
 def _as_list(rows: Any) -> list[Any]:
