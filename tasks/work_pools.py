@@ -51,7 +51,7 @@ def run_on_pool(
 ) -> StageResult:
     """With its first two arguments bound, this takes the place of `run_in_child`."""
     try:
-        subflow_id = ask_server(partial(_adopt_or_start, run=run, pool=pool, plan=plan))
+        subflow_id = ask_server(partial(_adopt_or_start, run=run, pool=pool, plan=plan, request_key=str(uuid4())))
         state = _wait_for(subflow_id, pool, on_live, stop_signal)
     except ObjectNotFound:
         raise TxnflowError(
@@ -73,8 +73,11 @@ def run_on_pool(
     return result.model_copy(update=status_and_warnings)
 
 
-def _adopt_or_start(client: SyncPrefectClient, run: Run, pool: str, plan: StagePlan) -> UUID:
-    """A parent that was restarted finds the flow run that its predecessor started."""
+def _adopt_or_start(client: SyncPrefectClient, run: Run, pool: str, plan: StagePlan, request_key: str) -> UUID:
+    """A parent that was restarted finds the flow run that its predecessor started.
+
+    If the call is repeated with the same `request_key`, the server creates nothing a second time.
+    """
     deployment = client.read_deployment_by_name(f"{STAGE_FLOW}/{deployment_name(run.config.name, pool)}")
     name = f"{plan.stage} {plan.key[:8]} of {run.id}"
     alive = FlowRunFilter(
@@ -84,15 +87,17 @@ def _adopt_or_start(client: SyncPrefectClient, run: Run, pool: str, plan: StageP
         return subflows[0].id
     # Prefect links a subflow through a task run. `run_deployment` numbers those from 0 in every attempt of the
     # parent, and would give one task run to two subflows.
+    link_name = f"{plan.stage} on {pool}"
     link = client.create_task_run(
-        Task(lambda: None, name=f"{plan.stage} on {pool}"),
+        Task(lambda: None, name=link_name),
         flow_run_id=UUID(flow_run.id),
-        dynamic_key=str(uuid4()),
+        dynamic_key=request_key,
+        name=link_name,
         task_inputs={"__parents__": [TaskRunResult(id=task_run.id)]},
     )
     parameters = {"home": str(run.home), "run": run.id, "stage": plan.stage, "key": plan.key}
     return client.create_flow_run_from_deployment(
-        deployment.id, parameters=parameters, name=name, parent_task_run_id=link.id
+        deployment.id, parameters=parameters, name=name, parent_task_run_id=link.id, idempotency_key=request_key
     ).id
 
 
