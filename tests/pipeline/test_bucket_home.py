@@ -28,6 +28,7 @@ from txnflow.pipeline.runner import ensure_stage, run_stages
 from txnflow.store import cache
 from txnflow.store.graph import graph
 from txnflow.store.home import Home
+from txnflow.store.job import LIVE_STATUS, read_live_status
 from txnflow.store.runs import Run
 
 pytestmark = pytest.mark.networked
@@ -210,11 +211,19 @@ def test_a_run_outlasts_a_destroyed_worker_a_sigterm_and_an_outage(
         manifests = home.storage.files(home.stage_folder("pretrain", local.key) / "checkpoints")
         return max((int(file.parent.name[5:]) for file in manifests if file.name == "manifest.json"), default=0)
 
+    disks = []
+
     def on_a_new_worker(*arguments, **environment):
-        cache_folder = str(tmp_path / f"disk-{time.time_ns()}")
+        disks.append(tmp_path / f"disk-{len(disks)}")
         return started(
-            tmp_path, *arguments, "--home", home, "--json", TXNFLOW_CACHE=cache_folder, **services, **environment
+            tmp_path, *arguments, "--home", home, "--json", TXNFLOW_CACHE=str(disks[-1]), **services, **environment
         )
+
+    def has_trained_past(step):
+        """The printed progress is too rare for so short a stage."""
+        files = disks[-1].glob(f"*/*/store/pretrain/{local.key}/{LIVE_STATUS}")
+        statuses = (read_live_status(file.parent) for file in files)
+        return any(live and live.doing == "training" and live.done > step for live in statuses)
 
     overrides = [word for setting in LONG for word in ("--set", setting)]
     with on_a_new_worker("run", small_config_file(tmp_path), "--until", "pretrain", *overrides) as command:
@@ -223,16 +232,17 @@ def test_a_run_outlasts_a_destroyed_worker_a_sigterm_and_an_outage(
     wait_for(lambda: Run.all(home)[0].record().state == "crashed", "the lease to expire", 30)
 
     with on_a_new_worker("resume", "--set", "runtime.checkpoint_every=1000") as command:
-        command.wait_for(lambda: "training" in command.err.read_text(), "training")
+        command.wait_for(lambda: has_trained_past(after_kill), "training")
         command.process.terminate()
         assert command.finish() == 128 + signal.SIGTERM
-    assert after_kill < newest_step() < 400
+    after_sigterm = newest_step()
+    assert after_kill < after_sigterm < 400
 
     with (
         switchable_route_to(s3_server[0]) as (route, is_up),
         on_a_new_worker("resume", AWS_ENDPOINT_URL=route, TXNFLOW_CACHE_LIMIT="1KB") as command,
     ):
-        command.wait_for(lambda: "training" in command.err.read_text(), "training")
+        command.wait_for(lambda: has_trained_past(after_sigterm), "training")
         is_up.clear()
         time.sleep(12)
         is_up.set()

@@ -12,6 +12,7 @@ from datetime import timedelta
 
 import pytest
 
+from support.commands import wait_for
 from support.stores import KEYS, free_ports, objects_of
 from txnflow.errors import ConfigError, LeaseLostError, TransientError
 from txnflow.store import bucket_storage
@@ -76,7 +77,7 @@ def test_a_frozen_worker_that_wakes_publishes_nothing_whatever_its_clock_says(wo
             assert not lock.acquire()
 
             holder.send_signal(signal.SIGSTOP)
-            assert lock.acquire()
+            wait_for(lock.acquire, "the lease", 30)  # A renewal that was already sent is still a sign of life.
             (home.path / "replaced").write_text("the successor's")
             home.storage.publish([home.path / "replaced"], lock)
             lock.release()
