@@ -30,9 +30,11 @@ def busy_database(own_server, shared_server, caplog, monkeypatch):
 
         def on_response(record):
             _, url, _, status, _ = record.args
-            if url.path == preceding_path and len(refusals) < times:
-                writer.execute("BEGIN IMMEDIATE")
-            elif url.path.endswith(("/flow_runs/", "/create_flow_run")) and status == 503:
+            if not writer.in_transaction:
+                # The server's own writes can make it refuse the preceding request too, which is then sent again.
+                if url.path == preceding_path and status < 300 and len(refusals) < times:
+                    writer.execute("BEGIN IMMEDIATE")
+            elif url.path.endswith(("/flow_runs/", "/create_flow_run")) and status >= 500:
                 refusals.append(record)
                 writer.rollback()
 
