@@ -25,7 +25,10 @@ def test_a_killed_search_goes_on_from_its_checkpoints_and_is_one_tree_in_mlflow(
     space = "tune.space={pretrain.lr: [0.002], finetune.lr: [1e-6, 1e-5], finetune.steps: [150]}"
     options = ["--set", space, "--set", "runtime.parallel=2", "--set", "finetune.plateau.action=none", "--budget", "1h"]
     with started(project.folder, "tune", project.config, "-o", "best.yaml", *options) as command:
-        command.wait_for(lambda: has_checkpoint(project.home, "trial 1"), "a checkpoint of the second trial")
+        # The two run side by side, and either may get far ahead of the other.
+        ahead, *_ = command.wait_for(
+            lambda: [number for number in (1, 2) if has_checkpoint(project.home, f"trial {number}")], "a checkpoint"
+        )
     killed_at = time.monotonic()
     [search] = Search.all(project.home)
     killed = ask(capfd, "status", search.id)[1]
@@ -38,7 +41,7 @@ def test_a_killed_search_goes_on_from_its_checkpoints_and_is_one_tree_in_mlflow(
     assert killed["spent_seconds"] < answer["spent_seconds"] < killed["spent_seconds"] + time.monotonic() - killed_at
     assert [trial["state"] for trial in answer["trials"]] == ["completed"] * 3
     first, second, third = (Run(project.home, trial["run"]).record() for trial in answer["trials"])
-    assert len(first.flow_runs) == 1 and second.stages["finetune"].status == "resumed"
+    assert len(first.flow_runs) == 1 and (first, second, third)[ahead].stages["finetune"].status == "resumed"
     assert second.stages["pretrain"].key == third.stages["pretrain"].key != first.stages["pretrain"].key
     assert api(prefect_url, f"flow_runs/{first.flow_runs[0]}")["parent_task_run_id"]
     assert (project.folder / "best.yaml").read_text() == Path(answer["best_config"]).read_text()
